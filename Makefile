@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The generator's version sets the floor for protobuf and grpcio, so an older one is kept apart.
+GENERATOR := .venv-proto/bin
+PROTOS := $(shell find proto -name '*.proto' | sort)
+protoc = PATH="$(CURDIR)/$(GENERATOR):$$PATH" $(GENERATOR)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+.PHONY: install demo test lint format generate verify-generated clean
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+.venv/lint-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[lint]'
+	touch $@
+
+.venv-proto/installed:
+	$(PYTHON) -m venv .venv-proto
+	$(GENERATOR)/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 buf-bin
+	touch $@
+
+demo: install
+	$(BIN)/python -m examples.demo
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+lint: .venv/lint-installed .venv-proto/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(GENERATOR)/buf lint proto
+
+format: .venv/lint-installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+generate: .venv-proto/installed
+	$(call protoc,.)
+
+verify-generated: .venv-proto/installed
+	rm -rf build/generated && mkdir -p build/generated
+	$(call protoc,build/generated)
+	for package in v1 internal; do \
+		diff -r -x __pycache__ -x __init__.py build/generated/raftsched/$$package raftsched/$$package \
+		|| exit 1; \
+	done
+
+clean:
+	rm -rf .venv .venv-proto build

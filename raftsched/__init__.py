@@ -1,0 +1,1 @@
+"""A replicated task scheduler that is its own database."""

@@ -1,0 +1,75 @@
+"""What a replica exchanges with the node that hosts it."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from msgspec import Struct
+
+ReplicaId = int
+
+
+class Membership(Struct, frozen=True, array_like=True):
+    """Who votes, and who only receives the log. Both are sorted."""
+
+    voters: tuple[ReplicaId, ...] = ()
+    learners: tuple[ReplicaId, ...] = ()
+
+
+class EntryKind(IntEnum):
+    """The values are type bytes that pysyncobj skips, so it never unpickles an entry."""
+
+    NOOP = 0x01
+    DATA = 0x10
+    MEMBERSHIP = 0x11
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    """One log entry. `command` is its kind's byte, then its data."""
+
+    index: int
+    term: int
+    command: bytes
+
+    @property
+    def kind(self) -> int:
+        return self.command[0]
+
+    @property
+    def data(self) -> memoryview:
+        return memoryview(self.command)[1:]
+
+
+class Position(Struct, frozen=True, array_like=True):
+    """The last entry that a state holds, and the membership as of that entry.
+
+    A founding replica starts at `Position(1, 0, founders)`. One that joins later starts at
+    `Position()`, holds nothing, and must be sent a checkpoint.
+    """
+
+    index: int = 0
+    term: int = 0
+    membership: Membership = Membership()
+
+
+class Ballot(Struct, frozen=True, array_like=True):
+    """The current term, and the vote cast in it."""
+
+    term: int = 0
+    vote: ReplicaId | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Timeouts:
+    heartbeat_s: float = 0.1
+    # A follower waits between one and two of these before it campaigns.
+    election_s: float = 1.0
+
+
+@dataclass(slots=True)
+class LogWrite:
+    """Changes to store atomically: first delete the ranges, then put the entries and ballot."""
+
+    number: int
+    deleted: list[range] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    ballot: Ballot | None = None

@@ -1,0 +1,85 @@
+"""The errors that cross the API. Each has a canonical gRPC code and a stable reason."""
+
+from typing import ClassVar
+
+ERROR_DOMAIN = "raftsched"
+
+
+class RaftschedError(Exception):
+    """The base of every error that raftsched raises."""
+
+    code: ClassVar[int] = 13  # INTERNAL
+    default_reason: ClassVar[str] = "INTERNAL"
+    retryable: ClassVar[bool] = False
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.reason = reason or self.default_reason
+
+
+class InvalidArgument(RaftschedError, ValueError):
+    """The request breaks a rule. Nothing was changed."""
+
+    code = 3
+    default_reason = "INVALID_ARGUMENT"
+
+
+class NotFound(RaftschedError):
+    """There is no such thing, or it has been swept."""
+
+    code = 5
+    default_reason = "NOT_FOUND"
+
+
+class AlreadyExists(RaftschedError):
+    """The id belongs to a task with other content, or to a cancelled one."""
+
+    code = 6
+    default_reason = "ALREADY_EXISTS"
+
+
+class ResourceExhausted(RaftschedError):
+    """The cluster has too much to do. Nothing was changed; try again later."""
+
+    code = 8
+    default_reason = "OVERLOADED"
+    retryable = True
+
+
+class FailedPrecondition(RaftschedError):
+    """The operation makes no sense in the current state."""
+
+    code = 9
+    default_reason = "WRONG_STATE"
+
+
+class VersionConflict(RaftschedError):
+    """The task does not have the version that the write expected."""
+
+    code = 10  # ABORTED
+    default_reason = "VERSION_CONFLICT"
+
+
+class Unavailable(RaftschedError):
+    """No node, leader or quorum could be reached. Nothing was changed."""
+
+    code = 14
+    default_reason = "UNAVAILABLE"
+    retryable = True
+
+
+class OutcomeUnknown(Unavailable):
+    """A write may or may not have happened. Repeating it with the same ids is safe."""
+
+    default_reason = "OUTCOME_UNKNOWN"
+
+
+_BY_CODE = {kind.code: kind for kind in RaftschedError.__subclasses__()}
+
+
+def error_from(code: int, reason: str, message: str) -> RaftschedError:
+    """Rebuild an error that came over the wire."""
+    if reason == OutcomeUnknown.default_reason:
+        return OutcomeUnknown(message)
+    return _BY_CODE.get(code, RaftschedError)(message, reason)

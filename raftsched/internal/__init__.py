@@ -1,0 +1,1 @@
+"""The gRPC API between nodes, generated from proto/ by `make generate`."""
