@@ -1,0 +1,6 @@
+"""Runs handlers for the tasks that a cluster leases out. docs/workers.md is the manual."""
+
+from raftsched.worker.handler import Handler, PermanentError, Snooze
+from raftsched.worker.task_context import Context, context
+
+__all__ = ["Context", "Handler", "PermanentError", "Snooze", "context"]

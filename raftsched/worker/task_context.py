@@ -1,0 +1,140 @@
+"""What a running handler can learn about its task."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from raftsched import limits
+
+if TYPE_CHECKING:
+    from raftsched.v1.worker_service_pb2 import LeasedTask
+
+# One lock serves all contexts: it is taken only to cancel and to wait for that.
+_listeners_lock = threading.Lock()
+
+
+class Context:
+    """One attempt at a task, as its handler sees it. Fields are decoded when they are read."""
+
+    __slots__ = ("_cancelled", "_listeners", "leased")
+
+    def __init__(self, leased: LeasedTask) -> None:
+        self.leased = leased
+        self._cancelled = False
+        self._listeners: tuple[Callable[[], object], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Context of {self.type} task {self.task_id!r}, attempt {self.attempt}>"
+
+    @property
+    def task_id(self) -> str:
+        return self.leased.id
+
+    @property
+    def type(self) -> str:
+        return self.leased.type
+
+    @property
+    def queue(self) -> str:
+        return self.leased.options.queue or limits.DEFAULT_QUEUE
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.leased.options.labels)
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1."""
+        return self.leased.attempt
+
+    @property
+    def scheduled_time(self) -> datetime:
+        """When this attempt was due, in UTC."""
+        return self.leased.scheduled_time.ToDatetime(UTC)
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt. Give it to the systems that the handler changes."""
+        return self.leased.idempotency_key
+
+    @property
+    def fencing_token(self) -> int:
+        """Higher for each later attempt. A store that keeps the highest can refuse a stale one."""
+        return self.leased.fencing_token
+
+    @property
+    def shard_index(self) -> int:
+        """Which of `shard_count` shards this is. A plain task is its own only shard."""
+        return 0
+
+    @property
+    def shard_count(self) -> int:
+        return 1
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The results of the tasks that this one depends on. A plain task has none."""
+        return {}
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the handler should stop: a cancel, a timeout or a lost lease ended its turn."""
+        return self._cancelled
+
+    def cancel(self) -> None:
+        """Tell the handler to stop. Safe from any thread."""
+        with _listeners_lock:
+            self._cancelled = True
+            for listener in self._listeners:
+                # The loop of an abandoned coroutine may have been closed.
+                with contextlib.suppress(RuntimeError):
+                    listener()
+
+    def wait_cancelled(self, timeout: timedelta | float | None = None) -> bool:
+        """Sleep until `cancelled` or for `timeout` (a number counts seconds). Says which it was."""
+        told = threading.Event()
+        with self._listening(told.set):
+            return self._cancelled or told.wait(_seconds(timeout))
+
+    async def wait_cancelled_async(self, timeout: timedelta | float | None = None) -> bool:
+        """`wait_cancelled` for an `async def` handler."""
+        import asyncio  # slow to import, and already loaded if this runs
+
+        told = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        with self._listening(lambda: loop.call_soon_threadsafe(told.set)):
+            if not self._cancelled:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_seconds(timeout)):
+                        await told.wait()
+        return self._cancelled
+
+    @contextlib.contextmanager
+    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
+        with _listeners_lock:
+            self._listeners += (listener,)
+        try:
+            yield
+        finally:
+            with _listeners_lock:
+                self._listeners = tuple(each for each in self._listeners if each is not listener)
+
+
+current: ContextVar[Context] = ContextVar("raftsched.context")
+
+
+def context() -> Context:
+    """The context of the task that this handler is running."""
+    try:
+        return current.get()
+    except LookupError:
+        raise RuntimeError("raftsched.context() works only inside a running handler") from None
+
+
+def _seconds(timeout: timedelta | float | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
