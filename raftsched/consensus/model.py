@@ -3,9 +3,13 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 ReplicaId = int
+
+
+class BrokenInvariant(Exception):
+    """The replica cannot go on safely, and must be stopped."""
 
 
 class Membership(Struct, frozen=True, array_like=True):
@@ -13,6 +17,13 @@ class Membership(Struct, frozen=True, array_like=True):
 
     voters: tuple[ReplicaId, ...] = ()
     learners: tuple[ReplicaId, ...] = ()
+
+    @property
+    def quorum(self) -> int:
+        return len(self.voters) // 2 + 1
+
+    def includes(self, replica: ReplicaId) -> bool:
+        return replica in self.voters or replica in self.learners
 
 
 class EntryKind(IntEnum):
@@ -37,6 +48,11 @@ class Entry(Struct, frozen=True, array_like=True):
     @property
     def data(self) -> memoryview:
         return memoryview(self.command)[1:]
+
+
+def membership_of(entry: Entry) -> Membership:
+    """Decode the data of a MEMBERSHIP entry."""
+    return msgpack.decode(entry.data, type=Membership)
 
 
 class Position(Struct, frozen=True, array_like=True):

@@ -1,0 +1,192 @@
+"""One term of leadership: replication, reads, handing over, and noticing a lost quorum."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raftsched.consensus.deadline import Deadline
+from raftsched.consensus.library import Engine
+from raftsched.consensus.log import Log
+from raftsched.consensus.messages import Accepted, Append, Rejected, TimeoutNow
+from raftsched.consensus.model import Entry, ReplicaId, Timeouts
+from raftsched.consensus.outbox import Outbox
+from raftsched.consensus.progress import Progress
+
+# Answers wait for the followers' disks, so a leader allows them the longest election timeout.
+_QUORUM_ELECTION_TIMEOUTS = 2
+
+
+class _ReadRound(NamedTuple):
+    """Reads up to `ticket` wait for a quorum to answer past `serial`, and for `log_index`."""
+
+    ticket: int
+    serial: int
+    log_index: int
+
+
+class Leadership:
+    def __init__(
+        self,
+        me: ReplicaId,
+        log: Log,
+        engine: Engine,
+        outbox: Outbox,
+        clock: Callable[[], float],
+        timeouts: Timeouts,
+    ) -> None:
+        self._me = me
+        self._log = log
+        self._engine = engine
+        self._outbox = outbox
+        self._clock = clock
+        self._timeouts = timeouts
+
+        # The library has just appended the term's first entry.
+        self.first_index = log.last_index
+        self.peers: dict[ReplicaId, Progress] = {}
+        self._voters: list[Progress] = []
+        self._serial = 0
+        self._reads: deque[_ReadRound] = deque()
+        self.successor: ReplicaId | None = None
+        self._transfer_ends_at = 0.0
+        self._is_successor_told = False
+        self._patience_s = _QUORUM_ELECTION_TIMEOUTS * timeouts.election_s
+        self.deadline = Deadline(clock() + self._patience_s)
+        self.adopt_membership()
+
+    @property
+    def next_deadline(self) -> float:
+        if self.successor is None:
+            return self.deadline.at
+        return min(self.deadline.at, self._transfer_ends_at)
+
+    def adopt_membership(self) -> None:
+        membership, now = self._log.membership, self._clock()
+        self.peers = {
+            peer: self.peers.get(peer) or Progress(self._log, now)
+            for peer in membership.voters + membership.learners
+            if peer != self._me
+        }
+        self._engine.set_voters(membership.voters)
+        self._voters = []
+        for peer, progress in self.peers.items():
+            if peer in membership.voters:
+                self._voters.append(progress)
+                self._engine.count_match(peer, progress.match_index)
+
+    def is_responsive(self, peer: ReplicaId) -> bool:
+        progress = self.peers.get(peer)
+        if progress is None:
+            return False
+        return self._clock() - progress.answered_at < self._timeouts.election_s
+
+    def on_answer(self, peer: ReplicaId, answer: Accepted | Rejected) -> None:
+        progress = self.peers[peer]
+        if answer.serial > self._serial:
+            return
+        if isinstance(answer, Rejected):
+            progress.on_rejected(answer, self._serial)
+        elif answer.match_index <= self._log.last_index:
+            if answer.match_index > progress.match_index and progress in self._voters:
+                self._engine.count_match(peer, answer.match_index)
+            progress.on_accepted(answer)
+        progress.answered_at = self._clock()
+        progress.answered_serial = max(progress.answered_serial, answer.serial)
+
+    def beat(self) -> None:
+        self._is_successor_told = False
+        for progress in self.peers.values():
+            progress.is_owed_beat |= not progress.was_sent_since_beat
+            progress.was_sent_since_beat = False
+
+    def begin_read(self, ticket: int) -> None:
+        if self._reads and self._reads[-1].serial == self._serial:
+            self._reads.pop()
+        # Until its first entry commits, a leader does not know how much of its log is committed.
+        log_index = max(self._log.commit_index, self.first_index)
+        self._reads.append(_ReadRound(ticket, self._serial, log_index))
+        for progress in self._voters:
+            progress.is_owed_ping = True
+
+    def take_confirmed_read(self, applied_index: int) -> int:
+        """The highest ticket confirmed since the last call, or 0."""
+        ticket = 0
+        while self._reads and self._reads[0].log_index <= applied_index:
+            serial = self._reads[0].serial
+            if not self._is_quorum(sum(voter.answered_serial > serial for voter in self._voters)):
+                break
+            ticket = self._reads.popleft().ticket
+        return ticket
+
+    def transfer_to(self, peer: ReplicaId) -> None:
+        if peer != self.successor and self.peers.get(peer) in self._voters:
+            self.successor = peer
+            self._transfer_ends_at = self._clock() + self._timeouts.election_s
+            self._is_successor_told = False
+
+    def has_lost_quorum(self, now: float) -> bool:
+        if now < self.deadline.at:
+            return False
+        contacts = [now, *(max(voter.answered_at, voter.known_since) for voter in self._voters)]
+        contacts.sort(reverse=True)
+        self.deadline.set(contacts[self._log.membership.quorum - 1] + self._patience_s)
+        return now >= self.deadline.at
+
+    def step(self, now: float) -> None:
+        if self._may_commit():
+            self._engine.advance_commit()
+        # A sole voter leads before its term is on disk. Were it to send entries and then crash,
+        # it could lead the same term again with other entries.
+        if self._log.is_ballot_durable:
+            for peer, progress in self.peers.items():
+                self._replicate(peer, progress)
+        if self.successor is not None:
+            self._hand_over(self.successor, now)
+
+    def _is_quorum(self, other_voters: int) -> bool:
+        return other_voters + 1 >= self._log.membership.quorum
+
+    def _may_commit(self) -> bool:
+        """Whether the library's commit rule has anything to find; a tick is not free."""
+        index = max(self._log.commit_index + 1, self.first_index)
+        return index <= self._log.durable_index and self._is_quorum(
+            sum(voter.match_index >= index for voter in self._voters)
+        )
+
+    def _replicate(self, peer: ReplicaId, progress: Progress) -> None:
+        log, serial = self._log, self._serial
+        if progress.sent_index < log.last_index:
+            last_index = log.last_index
+            # A voter that heard of its demotion too early could neither campaign nor, with its
+            # longer log, vote for the others. So learners get only committed memberships.
+            if log.membership_index > log.commit_index and progress not in self._voters:
+                last_index = log.membership_index - 1
+            while batch := progress.take_batch(last_index):
+                self._send(peer, batch[0].index - 1, batch)
+        if serial == self._serial:
+            if not (progress.is_owed_ping or progress.is_owed_beat):
+                return
+            self._send(peer, max(progress.sent_index, log.first_index), [])
+        progress.was_sent_since_beat = not progress.is_owed_beat
+        progress.is_owed_ping = progress.is_owed_beat = False
+
+    def _send(self, peer: ReplicaId, previous_index: int, entries: list[Entry]) -> None:
+        log = self._log
+        self._serial += 1
+        previous_term = log.entry(previous_index).term
+        append = Append(
+            log.ballot.term, self._serial, previous_index, previous_term, log.commit_index, entries
+        )
+        self._outbox.send_now(peer, append)
+
+    def _hand_over(self, successor: ReplicaId, now: float) -> None:
+        log = self._log
+        if now >= self._transfer_ends_at:
+            self.successor = None
+        # Waiting for the commit lets the host answer every proposal before it stops leading.
+        elif (
+            not self._is_successor_told
+            and self.peers[successor].match_index == log.commit_index == log.last_index
+        ):
+            self._is_successor_told = True
+            self._outbox.send_now(successor, TimeoutNow(log.ballot.term))

@@ -1,0 +1,349 @@
+"""One member of a Raft group. Inputs are method calls; `step` returns what the host must do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from msgspec import msgpack
+
+from raftsched.consensus import follower
+from raftsched.consensus.election import Election
+from raftsched.consensus.leader import Leadership
+from raftsched.consensus.library import Engine
+from raftsched.consensus.log import Log
+from raftsched.consensus.messages import (
+    Accepted,
+    Append,
+    Message,
+    NewerTerm,
+    PreVote,
+    PreVoteRequest,
+    Rejected,
+    TimeoutNow,
+    Vote,
+    VoteRequest,
+)
+from raftsched.consensus.model import (
+    Ballot,
+    BrokenInvariant,
+    Entry,
+    EntryKind,
+    LogWrite,
+    Membership,
+    Position,
+    ReplicaId,
+    Timeouts,
+)
+from raftsched.consensus.outbox import Outbox
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.limits import MAX_ENTRY_BYTES, MIB
+
+MAX_STEP_BYTES = MIB
+MAX_STEP_ENTRIES = 64
+
+# A gap this long between steps means that the host was stalled. Peers then get as long again
+# to be heard.
+_STALL_HEARTBEATS = 3
+
+_DATA = bytes([EntryKind.DATA])
+_MEMBERSHIP = bytes([EntryKind.MEMBERSHIP])
+
+
+@dataclass(slots=True)
+class Effects:
+    # Safe to send at once.
+    messages: list[tuple[ReplicaId, Message]]
+    # To store after all earlier writes, and to report with `Replica.synced` when durable.
+    write: LogWrite | None
+    # To apply now, in order. Each entry is handed out once.
+    committed: list[Entry]
+    # More entries are ready to apply: step again soon.
+    more: bool
+
+
+class Replica:
+    """The host calls `step` after any input, after each `beat`, and at `next_deadline`.
+
+    `applied` is what the state store holds; `ballot` and `entries` are what the log store holds.
+    After a `BrokenInvariant` the replica must not be used again.
+    """
+
+    def __init__(
+        self,
+        me: ReplicaId,
+        applied: Position,
+        ballot: Ballot,
+        entries: Sequence[Entry],
+        *,
+        clock: Callable[[], float],
+        random: Random,
+        timeouts: Timeouts,
+    ) -> None:
+        self.me = me
+        # The highest ticket of `begin_read` that may be served from the applied state.
+        self.confirmed_read = 0
+        self._clock = clock
+        self._timeouts = timeouts
+        self._log = log = Log(applied, ballot, entries)
+        self._engine = Engine(me, log)
+        self._outbox = Outbox(log)
+        self._election = Election(me, log, self._engine, self._outbox, clock, random, timeouts)
+        self._leadership: Leadership | None = None
+        self._applied_index = applied.index
+        self._last_ticket = 0
+        self._stall_s = _STALL_HEARTBEATS * timeouts.heartbeat_s
+        self._stepped_at = clock()
+
+    # Driving
+
+    def receive(self, sender: ReplicaId, message: Message) -> None:
+        if not self._is_admissible(sender, message):
+            return
+        if message.term < self.term:
+            if isinstance(message, Append | PreVoteRequest | VoteRequest):
+                self._outbox.send_when_durable(sender, NewerTerm(self.term))
+            return
+        if message.term > self.term and not isinstance(message, PreVoteRequest):
+            self._follow(message.term)
+        if self._leadership is None:
+            self._receive_as_follower(sender, message)
+        elif isinstance(message, Accepted | Rejected):
+            self._leadership.on_answer(sender, message)
+
+    def synced(self, number: int) -> None:
+        """All writes up to `number` are durable."""
+        self._log.synced(number)
+
+    def beat(self) -> None:
+        """A leader pings each peer to which nothing went since the last beat."""
+        if self._leadership is not None:
+            self._leadership.beat()
+
+    def step(self) -> Effects:
+        now, log = self._clock(), self._log
+        if now - self._stepped_at > self._stall_s:
+            (self._leadership or self._election).deadline.extend_once(now + self._stall_s)
+        self._stepped_at = now
+
+        if self._leadership is None:
+            self._election.step(now)
+            self._lead_if_elected()
+        elif self._leadership.has_lost_quorum(now):
+            self._follow(self.term)
+        leadership = self._leadership
+        if leadership is not None:
+            leadership.step(now)
+
+        ready_index = min(log.commit_index, log.durable_index)
+        committed = []
+        if ready_index > self._applied_index:
+            last_index = min(ready_index, self._applied_index + MAX_STEP_ENTRIES)
+            committed = log.batch(self._applied_index, last_index, MAX_STEP_BYTES)
+            self._applied_index += len(committed)
+        if leadership is not None and (
+            ticket := leadership.take_confirmed_read(self._applied_index)
+        ):
+            self.confirmed_read = ticket
+        more = ready_index > self._applied_index
+        return Effects(self._outbox.take(), log.take_write(), committed, more)
+
+    @property
+    def next_deadline(self) -> float | None:
+        return (self._leadership or self._election).next_deadline
+
+    # Leading
+
+    def propose(self, data: bytes) -> int:
+        """Append `data` to the log, and return its index."""
+        if not self.accepts_proposals:
+            raise Unavailable("this replica does not accept proposals")
+        if len(data) > MAX_ENTRY_BYTES:
+            raise InvalidArgument(f"entry: {len(data)} bytes is more than {MAX_ENTRY_BYTES}")
+        self._engine.append_as_leader(_DATA + data)
+        return self._log.last_index
+
+    def change_membership(self, membership: Membership) -> bool:
+        """Start a change of at most one voter, or return False if that is not safe now."""
+        log, voters = self._log, set(membership.voters)
+        if (
+            self._leadership is None
+            or not (self.accepts_proposals and self.is_settled)
+            or log.membership_index > log.commit_index
+            or len(voters ^ set(log.membership.voters)) > 1
+            or self.me not in voters
+        ):
+            return False
+        learners = set(membership.learners) - voters
+        ordered = Membership(tuple(sorted(voters)), tuple(sorted(learners)))
+        self._engine.append_as_leader(_MEMBERSHIP + msgpack.encode(ordered))
+        self._leadership.adopt_membership()
+        return True
+
+    def begin_read(self) -> int:
+        """Return a ticket. The read is linearizable once `confirmed_read` has reached it."""
+        if self._leadership is None:
+            raise Unavailable("this replica does not lead")
+        self._last_ticket += 1
+        self._leadership.begin_read(self._last_ticket)
+        return self._last_ticket
+
+    def transfer_to(self, replica: ReplicaId) -> None:
+        """Refuse proposals until another voter has taken over, or an election timeout is up."""
+        if self._leadership is not None:
+            self._leadership.transfer_to(replica)
+
+    def match_index(self, replica: ReplicaId) -> int:
+        """How much of this leader's log `replica` is known to hold durably."""
+        if replica == self.me:
+            return self._log.durable_index
+        progress = self._leadership.peers.get(replica) if self._leadership else None
+        return progress.match_index if progress else 0
+
+    def is_responsive(self, replica: ReplicaId) -> bool:
+        """Whether `replica` has answered this leader within an election timeout."""
+        if self._leadership is None:
+            return False
+        return replica == self.me or self._leadership.is_responsive(replica)
+
+    # Hastening an election
+
+    def suspect(self, replica: ReplicaId) -> None:
+        """The link from `replica` broke. If it led, look for another leader without delay."""
+        self._election.suspect(replica)
+
+    def campaign_soon(self) -> None:
+        """Unless a leader is being heard, ask for pre-votes at the next step and keep asking."""
+        if self._leadership is None:
+            self._election.campaign_soon()
+
+    # Trimming and checkpoints
+
+    def trim_point(self, keep_bytes: int) -> int:
+        """The highest applied index that leaves `keep_bytes` of entries after it."""
+        return min(self._log.index_leaving(keep_bytes), self._applied_index)
+
+    def trim(self, index: int) -> None:
+        """The state is durable up to `index`: drop the entries below it."""
+        if index > self._applied_index:
+            raise BrokenInvariant(f"cannot trim to {index}: only {self._applied_index} is applied")
+        self._log.trim(index)
+
+    def needs_checkpoint(self) -> list[ReplicaId]:
+        """The peers that answer this leader, but that its log can no longer serve."""
+        if self._leadership is None:
+            return []
+        return [
+            peer
+            for peer, progress in self._leadership.peers.items()
+            if progress.needs_checkpoint and self._leadership.is_responsive(peer)
+        ]
+
+    def wants_checkpoint(self, position: Position) -> bool:
+        """False if the log covers `position`: installing would wipe acknowledged entries."""
+        return (
+            self._leadership is None
+            and position.index > self._log.commit_index
+            and self._log.term_at(position.index) != position.term
+        )
+
+    def restore(self, position: Position) -> None:
+        """The state has just been replaced, durably, by a wanted checkpoint."""
+        if not self.wants_checkpoint(position):
+            raise BrokenInvariant(f"the checkpoint at {position.index} was not wanted")
+        if position.term > self.term or self.leader is None:
+            self._follow(position.term)
+        self._engine.restore(position)
+        self._applied_index = position.index
+        self._election.restart()
+
+    # State
+
+    @property
+    def is_leader(self) -> bool:
+        return self._leadership is not None
+
+    @property
+    def accepts_proposals(self) -> bool:
+        return self._leadership is not None and self._leadership.successor is None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether this replica leads and has handed out the first entry of its term."""
+        return self._leadership is not None and self._applied_index >= self._leadership.first_index
+
+    @property
+    def leader(self) -> ReplicaId | None:
+        return self._election.leader if self._leadership is None else self.me
+
+    @property
+    def term(self) -> int:
+        return self._log.ballot.term
+
+    @property
+    def membership(self) -> Membership:
+        """The newest in the log, committed or not."""
+        return self._log.membership
+
+    @property
+    def first_index(self) -> int:
+        return self._log.first_index
+
+    @property
+    def last_index(self) -> int:
+        return self._log.last_index
+
+    @property
+    def commit_index(self) -> int:
+        return self._log.commit_index
+
+    @property
+    def log_bytes(self) -> int:
+        """The size of the entries in memory, but for the first, which is always kept."""
+        return self._log.bytes_between(self._log.first_index, self._log.last_index)
+
+    @property
+    def uncommitted_bytes(self) -> int:
+        return self._log.bytes_between(self._log.commit_index, self._log.last_index)
+
+    def _is_admissible(self, sender: ReplicaId, message: Message) -> bool:
+        if sender == self.me:
+            return False
+        # A replica that lags has not heard of the newest members, yet they may lead or campaign.
+        if isinstance(message, Append):
+            return message.is_well_formed()
+        if isinstance(message, PreVoteRequest | VoteRequest):
+            return True
+        return self._log.membership.includes(sender)
+
+    def _receive_as_follower(self, sender: ReplicaId, message: Message) -> None:
+        match message:
+            case Append():
+                if sender != self._election.leader:
+                    self._engine.follow(message.term)
+                self._election.hear(sender)
+                if answer := follower.accept(self._log, self._engine, sender, message):
+                    self._outbox.send_when_durable(sender, answer)
+            case PreVoteRequest():
+                self._election.on_pre_vote_request(sender, message)
+            case PreVote():
+                self._election.on_pre_vote(sender)
+            case VoteRequest():
+                self._election.on_vote_request(sender, message)
+            case Vote():
+                self._election.on_vote(sender)
+                self._lead_if_elected()
+            case TimeoutNow():
+                self._election.take_over()
+
+    def _follow(self, term: int) -> None:
+        self._engine.follow(term)
+        self._election.forget_leader()
+        if self._leadership is not None:
+            self._leadership = None
+            self._election.restart()
+
+    def _lead_if_elected(self) -> None:
+        if self._engine.is_leader:
+            self._leadership = Leadership(
+                self.me, self._log, self._engine, self._outbox, self._clock, self._timeouts
+            )
