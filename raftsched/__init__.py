@@ -1,1 +1,98 @@
-"""A replicated task scheduler that is its own database."""
+"""A replicated task scheduler that is its own database.
+
+Its names are imported on first use, so that `import raftsched` and `raftctl --help` stay quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+_EXPORTS = {
+    "app": ["App", "Submitter", "TaskFunction"],
+    "client.clients": ["AsyncClient", "Client"],
+    "client.enums": ["Backoff", "Outcome", "Priority", "State"],
+    "client.items": ["BatchError", "Refusal"],
+    "client.new_task": ["NewTask"],
+    "client.options": ["RunOptions", "SubmitOptions"],
+    "client.status": ["ClusterStatus", "QueueStatus", "WorkerStatus"],
+    "client.task": [
+        "Attempt",
+        "Task",
+        "TaskCancelled",
+        "TaskError",
+        "TaskExpired",
+        "TaskFailed",
+        "TaskNotFinished",
+        "TaskSkipped",
+    ],
+    "client.transport": ["Transport"],
+    "errors": [
+        "AlreadyExists",
+        "FailedPrecondition",
+        "InvalidArgument",
+        "NotFound",
+        "OutcomeUnknown",
+        "RaftschedError",
+        "ResourceExhausted",
+        "Unavailable",
+        "VersionConflict",
+    ],
+    "worker": ["Context", "PermanentError", "Snooze", "Worker", "context"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if TYPE_CHECKING:
+    # The same list, for type checkers and editors. A test keeps the two equal.
+    from raftsched import testing as testing
+    from raftsched.app import App as App
+    from raftsched.app import Submitter as Submitter
+    from raftsched.app import TaskFunction as TaskFunction
+    from raftsched.client.clients import AsyncClient as AsyncClient
+    from raftsched.client.clients import Client as Client
+    from raftsched.client.enums import Backoff as Backoff
+    from raftsched.client.enums import Outcome as Outcome
+    from raftsched.client.enums import Priority as Priority
+    from raftsched.client.enums import State as State
+    from raftsched.client.items import BatchError as BatchError
+    from raftsched.client.items import Refusal as Refusal
+    from raftsched.client.new_task import NewTask as NewTask
+    from raftsched.client.options import RunOptions as RunOptions
+    from raftsched.client.options import SubmitOptions as SubmitOptions
+    from raftsched.client.status import ClusterStatus as ClusterStatus
+    from raftsched.client.status import QueueStatus as QueueStatus
+    from raftsched.client.status import WorkerStatus as WorkerStatus
+    from raftsched.client.task import Attempt as Attempt
+    from raftsched.client.task import Task as Task
+    from raftsched.client.task import TaskCancelled as TaskCancelled
+    from raftsched.client.task import TaskError as TaskError
+    from raftsched.client.task import TaskExpired as TaskExpired
+    from raftsched.client.task import TaskFailed as TaskFailed
+    from raftsched.client.task import TaskNotFinished as TaskNotFinished
+    from raftsched.client.task import TaskSkipped as TaskSkipped
+    from raftsched.client.transport import Transport as Transport
+    from raftsched.errors import AlreadyExists as AlreadyExists
+    from raftsched.errors import FailedPrecondition as FailedPrecondition
+    from raftsched.errors import InvalidArgument as InvalidArgument
+    from raftsched.errors import NotFound as NotFound
+    from raftsched.errors import OutcomeUnknown as OutcomeUnknown
+    from raftsched.errors import RaftschedError as RaftschedError
+    from raftsched.errors import ResourceExhausted as ResourceExhausted
+    from raftsched.errors import Unavailable as Unavailable
+    from raftsched.errors import VersionConflict as VersionConflict
+    from raftsched.worker import Context as Context
+    from raftsched.worker import PermanentError as PermanentError
+    from raftsched.worker import Snooze as Snooze
+    from raftsched.worker import Worker as Worker
+    from raftsched.worker import context as context
+else:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name == "testing":
+            return import_module("raftsched.testing")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raftsched' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"raftsched.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return [*__all__, "testing"]

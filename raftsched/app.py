@@ -1,0 +1,150 @@
+"""An application's handlers, and the typed way to submit tasks for them."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, update_wrapper
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
+
+from raftsched import limits
+from raftsched.client.clients import Client
+from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.options import RunOptions, SubmitOptions
+from raftsched.client.settings import Settings
+from raftsched.client.steps import run_async
+from raftsched.client.task import Task
+from raftsched.errors import InvalidArgument
+from raftsched.worker import Handler
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class App:
+    """Holds handlers for a worker to run, and a client to submit their tasks through."""
+
+    def __init__(
+        self,
+        endpoints: str | Iterable[str] | None = None,
+        *,
+        tenant: str | None = None,
+        token: str | None = None,
+    ) -> None:
+        self.handlers: dict[str, Handler] = {}
+        self._given_settings = (endpoints, tenant, token)
+        self._borrowed_client: Client | None = None
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Resolved on first use, so that variables set after the import still count."""
+        return Settings.resolve(*self._given_settings)
+
+    @property
+    def client(self) -> Client:
+        return self._borrowed_client or self._own_client
+
+    @cached_property
+    def _own_client(self) -> Client:
+        settings = self.settings
+        return Client(settings.endpoints, tenant=settings.tenant, token=settings.token)
+
+    @contextmanager
+    def using(self, client: Client) -> Iterator[None]:
+        """Send the submissions of every thread and event loop through another client."""
+        previous, self._borrowed_client = self._borrowed_client, client
+        try:
+            yield
+        finally:
+            self._borrowed_client = previous
+
+    @overload
+    def task(self, function: Callable[P, R], /) -> "TaskFunction[P, R]": ...
+
+    @overload
+    def task(
+        self, /, *, name: str | None = None, isolate: bool = False, **options: Unpack[RunOptions]
+    ) -> Callable[[Callable[P, R]], "TaskFunction[P, R]"]: ...
+
+    def task(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        isolate: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Any:
+        """Make a function the handler of the task type `name`, by default its own name.
+
+        With `isolate` it runs in a process that can be killed. The options are its tasks' defaults.
+        """
+
+        def register(function: Callable[P, R]) -> TaskFunction[P, R]:
+            task_type = function.__name__ if name is None else name
+            to_message(NewTask(task_type, **options))  # Refuses a bad option at import.
+            if task_type in self.handlers:
+                raise InvalidArgument(f"name {task_type!r} already has a handler in this app")
+            task_function = TaskFunction(self, task_type, function, options)
+            queue = options.get("queue") or limits.DEFAULT_QUEUE
+            self.handlers[task_type] = Handler(task_type, function, queue, isolate)
+            return task_function
+
+        if function is not None and not callable(function):
+            raise TypeError(f"give the task's name by keyword: @app.task(name={function!r})")
+        return register if function is None else register(function)
+
+
+class Submitter(Generic[P]):
+    """Submits tasks of one type with one set of options. It takes the handler's arguments."""
+
+    def __init__(
+        self, app: App, name: str, signature: inspect.Signature, options: SubmitOptions
+    ) -> None:
+        self.name = name
+        self._app = app
+        self._signature = signature
+        self._options = options
+
+    def options(self, **options: Unpack[SubmitOptions]) -> "Submitter[P]":
+        """These options over the ones so far. Labels add up, and None changes nothing."""
+        merged: Any = self._options | {k: v for k, v in options.items() if v is not None}
+        if (inherited := self._options.get("labels")) and (added := options.get("labels")):
+            merged["labels"] = {**inherited, **added}
+        return Submitter(self._app, self.name, self._signature, merged)
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
+        return self._app.client.submit(self.name, self._payload(args, kwargs), **self._options)
+
+    async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
+        payload = self._payload(args, kwargs)
+        operations = self._app.client.operations
+        return await run_async(operations.submit(self.name, payload, **self._options))
+
+    def new_task(self, /, *args: P.args, **kwargs: P.kwargs) -> NewTask:
+        """An item for `submit_many`."""
+        return NewTask(self.name, self._payload(args, kwargs), **self._options)
+
+    def _payload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}: {error}") from None
+        return dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+
+
+class TaskFunction(Submitter[P], Generic[P, R]):
+    """A handler. Calling it runs the plain function, here and now."""
+
+    def __init__(self, app: App, name: str, function: Callable[P, R], options: RunOptions) -> None:
+        signature = inspect.signature(function)
+        for parameter in signature.parameters.values():
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+                raise TypeError(
+                    f"{name}: a payload is passed by keyword, so {parameter} cannot be positional"
+                )
+        super().__init__(app, name, signature, cast(SubmitOptions, options))
+        self.function = function
+        update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)

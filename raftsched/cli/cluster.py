@@ -1,0 +1,43 @@
+"""`raftctl cluster`."""
+
+import click
+
+from raftsched import limits
+from raftsched.cli.cluster_printers import print_status
+from raftsched.cli.invocation import Group, Invocation, pass_invocation
+from raftsched.cli.output import progress
+
+
+@click.group(cls=Group)
+def cluster() -> None:
+    """Form and inspect the cluster."""
+
+
+@cluster.command()
+@click.option(
+    "--partitions",
+    type=click.IntRange(1, limits.MAX_PARTITIONS),
+    metavar="N",
+    help=f"Default: {limits.DEFAULT_PARTITIONS}.",
+)
+@click.option(
+    "--replicas",
+    type=click.Choice([1, 3, 5]),
+    help=f"Copies of each partition. Default: {limits.DEFAULT_REPLICAS}, or 1 on a single node.",
+)
+@pass_invocation
+def init(invocation: Invocation, partitions: int | None, replicas: int | None) -> None:
+    """Make a cluster of the nodes that have found each other.
+
+    It waits until every group has a leader. Running it again resumes or confirms the same cluster.
+    """
+    with progress("Waiting for nodes and leaders"):
+        formed = invocation.client.init_cluster(partitions=partitions, replicas=replicas)
+    print_status(formed, invocation.json)
+
+
+@cluster.command()
+@pass_invocation
+def status(invocation: Invocation) -> None:
+    """Show the cluster as one node sees it. This needs no quorum."""
+    print_status(invocation.client.cluster_status(), invocation.json)

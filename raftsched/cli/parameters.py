@@ -1,0 +1,111 @@
+"""Durations, times, labels and JSON as people type them, in flags and in task files."""
+
+import re
+import reprlib
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import click
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
+_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[smhdw]) ?")
+_DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
+_YEAR_LAST = re.compile(r"[0-9]{1,2}[/.-][0-9]{1,2}[/.-][0-9]{2,4}\b")
+
+
+def parse_duration(text: str) -> timedelta:
+    """Such as 90s, 1h30m or 2d. A bare number counts seconds."""
+    spelled = text.strip()
+    if re.fullmatch(_NUMBER, spelled):
+        spelled += "s"
+    if not _DURATION.fullmatch(spelled):
+        raise ValueError(
+            f"{reprlib.repr(text)} is not a duration; write it like 500ms, 90s, 5m, 1h30m or 2d"
+        )
+    parts = _DURATION_PART.findall(spelled)
+    try:
+        return timedelta(seconds=sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts))
+    except OverflowError:
+        raise ValueError(f"{reprlib.repr(text)} is too long a duration") from None
+
+
+def parse_time(text: str) -> datetime:
+    """RFC 3339 or its close relatives, always with a zone, or `now`."""
+    spelled = text.strip().upper()
+    if spelled == "NOW":
+        return datetime.now(UTC)
+    try:
+        time = datetime.fromisoformat(re.sub(r" ?(UTC|GMT)$", "Z", spelled).replace("/", "-"))
+    except ValueError:
+        fault = "is ambiguous: the year must come first" if _YEAR_LAST.match(spelled) else None
+        raise ValueError(
+            f"{text[:60]!r} {fault or 'is not a time'}; write it like 2030-01-31T09:00:00Z"
+            " or 2030-01-31T09:00:00+01:00"
+        ) from None
+    if time.tzinfo is None:
+        raise ValueError(
+            f"{text!r} has no time zone; write {time.isoformat()}Z for UTC,"
+            f" or add an offset as in {time.isoformat()}+01:00"
+        )
+    return time
+
+
+def parse_label(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{reprlib.repr(text)} is not a label; write it as NAME=VALUE")
+    return name.strip(), value
+
+
+def labels_of(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for name, value in pairs:
+        if labels.setdefault(name, value) != value:
+            raise ValueError(f"the label {reprlib.repr(name)} has two values")
+    return labels
+
+
+def parse_json(text: str) -> object:
+    """Only white space is dropped, so numbers keep every digit."""
+    import msgspec
+
+    try:
+        return msgspec.Raw(msgspec.json.format(text.encode(), indent=-1))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{reprlib.repr(text)} is not JSON ({error})") from None
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A parameter type made of a function that raises ValueError."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _merge_labels(_: click.Context, __: click.Parameter, pairs: Any) -> dict[str, str] | None:
+    try:
+        return labels_of(pairs) or None
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def label_option(help: str) -> Callable[[Any], Any]:
+    """A repeatable --label, which the command gets as `labels`: a dict, or None."""
+    return click.option(
+        "--label", "labels", type=LABEL, multiple=True, callback=_merge_labels, help=help
+    )
+
+
+DURATION = Parsed("duration", parse_duration)
+TIME = Parsed("time", parse_time)
+LABEL = Parsed("name=value", parse_label)
+JSON = Parsed("json", parse_json)

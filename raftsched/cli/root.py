@@ -1,0 +1,56 @@
+"""The top of the command tree. A command's module is imported only when the command is used."""
+
+from importlib import import_module
+from typing import Any, cast
+
+import click
+
+from raftsched.cli.exits import Failure
+from raftsched.cli.invocation import Group
+from raftsched.errors import RaftschedError
+
+# Each is the click command of that name in the module of that name.
+COMMANDS = {
+    "dev": "Run a durable local cluster in the foreground.",
+    "serve": "Run one node.",
+    "cluster": "Form and inspect the cluster.",
+    "node": "Inspect nodes.",
+    "partition": "Inspect partitions and move their leaders.",
+    "worker": "Run and list workers.",
+    "task": "Submit, inspect and change tasks.",
+    "dlq": "List, replay and purge dead letters.",
+    "queue": "Inspect queues.",
+    "bench": "Put load on a cluster and measure it.",
+}
+
+
+class Root(Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return cast(click.Command, getattr(import_module(f"raftsched.cli.{cmd_name}"), cmd_name))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except RaftschedError as error:
+            raise Failure.of(error) from error
+
+
+@click.group(
+    "raftctl",
+    cls=Root,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit codes: 0 done, 1 refused or failed, 2 usage or bad input, 3 unreachable,"
+    " 4 outcome unknown.",
+)
+@click.version_option(package_name="raftsched")
+def main() -> None:
+    """Run and use raftsched, a replicated task scheduler."""

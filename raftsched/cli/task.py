@@ -1,0 +1,223 @@
+"""`raftctl task`."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from raftsched import limits
+from raftsched.cli import task_printers as printers
+from raftsched.cli.exits import Failure
+from raftsched.cli.invocation import Group, Invocation, pass_invocation
+from raftsched.cli.output import format_cell, warn
+from raftsched.cli.parameters import DURATION
+from raftsched.cli.task_options import due_options, list_options, submit_options
+from raftsched.client.enums import State
+from raftsched.errors import RaftschedError
+
+if TYPE_CHECKING:
+    from raftsched.client.clients import Client
+    from raftsched.client.task import Task
+
+_id_argument = click.argument("id")
+_stale_option = click.option("--stale", is_flag=True, help="Needs no quorum, but may be behind.")
+_version_option = click.option(
+    "--expected-version",
+    type=click.IntRange(1, 2**63 - 1),
+    metavar="N",
+    help="Refuse unless the task has this version.",
+)
+
+
+@click.group(cls=Group)
+def task() -> None:
+    """Submit, inspect and change tasks."""
+
+
+@task.command()
+@click.argument("type", required=False)
+@click.option(
+    "-f",
+    "--file",
+    type=click.File("rb"),
+    help="Submit each row of this JSON Lines or CSV file; - is stdin.",
+)
+@submit_options
+@click.option("--wait", is_flag=True, help="Wait until it has finished; exit 1 unless it succeeds.")
+@pass_invocation
+def submit(
+    invocation: Invocation, type: str | None, file: BinaryIO | None, wait: bool, **flags: Any
+) -> None:
+    """Submit one task of TYPE, or a file of tasks.
+
+    A file's keys are `type` and the flags, with _ for -. TYPE and flags fill in what a row leaves
+    out. The whole file is checked first, and one bad row keeps all of it from being submitted.
+    """
+    options = {name: value for name, value in flags.items() if value is not None}
+    if "at" in options and "delay" in options:
+        raise click.UsageError("--at and --in exclude each other.")
+    if file is not None:
+        if wait or "id" in options:
+            raise click.UsageError("--id and --wait are for one task, not for a file.")
+        from raftsched.cli.file_submission import submit_file
+
+        tally = submit_file(invocation, file, options | ({"type": type} if type else {}))
+        if not tally.exit_code:
+            _warn_unless_served(invocation.client, tally.kinds)
+        raise click.exceptions.Exit(tally.exit_code)
+    if type is None:
+        raise click.UsageError("Give a TYPE, or a file with -f.")
+    submitted = invocation.client.submit(type, **options)
+    if not submitted.state.finished:
+        _warn_unless_served(invocation.client, [(submitted.queue, type)])
+    if not wait:
+        printers.print_submitted(submitted, invocation.json)
+        return
+    try:
+        finished = invocation.client.wait(submitted.id)
+    except BaseException:
+        warn(f"the task was submitted as {submitted.id}; only the wait for it has ended")
+        raise
+    printers.print_finished(finished, invocation.json, created=submitted.created)
+    finished.raise_unless_succeeded()
+
+
+@task.command()
+@_id_argument
+@_stale_option
+@pass_invocation
+def get(invocation: Invocation, id: str, stale: bool) -> None:
+    """Show a task."""
+    printers.print_task(invocation.client.get(id, stale=stale), invocation.json)
+
+
+@task.command()
+@_id_argument
+@_stale_option
+@pass_invocation
+def describe(invocation: Invocation, id: str, stale: bool) -> None:
+    """Show all about a task: its options, its timeline and what it waits for."""
+    found = invocation.client.get(id, stale=stale)
+    if invocation.json:
+        printers.print_task(found, as_json=True)
+    else:
+        printers.print_description(found, _waiting_for(invocation.client, found))
+
+
+@task.command()
+@_id_argument
+@click.option("--timeout", type=DURATION, help="Give up after this long. Default: never.")
+@pass_invocation
+def wait(invocation: Invocation, id: str, timeout: timedelta | None) -> None:
+    """Wait until a task has finished; exit 1 unless it succeeds."""
+    try:
+        finished = invocation.client.wait(id, timeout)
+    except TimeoutError as error:
+        raise Failure(str(error)) from None
+    printers.print_finished(finished, invocation.json)
+    finished.raise_unless_succeeded()
+
+
+@task.command()
+@_id_argument
+@_version_option
+@pass_invocation
+def cancel(invocation: Invocation, **arguments: Any) -> None:
+    """End a task. A running handler is told, and its result is refused."""
+    printers.print_task(invocation.client.cancel(**arguments), invocation.json)
+
+
+@task.command()
+@_id_argument
+@_version_option
+@pass_invocation
+def pause(invocation: Invocation, **arguments: Any) -> None:
+    """Hold back a task that is not running."""
+    printers.print_task(invocation.client.pause(**arguments), invocation.json)
+
+
+@task.command()
+@_id_argument
+@_version_option
+@pass_invocation
+def resume(invocation: Invocation, **arguments: Any) -> None:
+    """Let a paused task run."""
+    printers.print_task(invocation.client.resume(**arguments), invocation.json)
+
+
+@task.command()
+@_id_argument
+@_version_option
+@pass_invocation
+def retry(invocation: Invocation, **arguments: Any) -> None:
+    """Run a finished task again, or cut a retry's wait short."""
+    printers.print_task(invocation.client.retry(**arguments), invocation.json)
+
+
+@task.command()
+@_id_argument
+@due_options
+@_version_option
+@pass_invocation
+def reschedule(
+    invocation: Invocation, at: datetime | None, delay: timedelta | None, **arguments: Any
+) -> None:
+    """Change when a task that is not running is due."""
+    if (at is None) == (delay is None):
+        raise click.UsageError("Give exactly one of --at and --in.")
+    rescheduled = invocation.client.reschedule(at=at, delay=delay, **arguments)
+    printers.print_task(rescheduled, invocation.json)
+
+
+@task.command("list")
+@click.option(
+    "--state",
+    type=click.Choice([str(state) for state in State], case_sensitive=False),
+    metavar="STATE",
+    help=f"Only in this state: {', '.join(State).lower()}.",
+)
+@list_options
+@pass_invocation
+def list_(invocation: Invocation, **arguments: Any) -> None:
+    """List tasks in the order of their ids."""
+    list_tasks(invocation, **arguments)
+
+
+def list_tasks(invocation: Invocation, limit: int | None, **arguments: Any) -> None:
+    page_size = min(limit or limits.MAX_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+    tasks = islice(invocation.client.list(page_size=page_size, **arguments), limit)
+    printers.print_tasks(tasks, invocation.json, arguments["with_payloads"])
+
+
+def _unserved(client: "Client", kinds: Iterable[tuple[str, str]]) -> list[str]:
+    try:
+        workers = client.workers()
+    except RaftschedError:
+        return []  # This is only advice, and must not fail a command that has done its job.
+    return [
+        f"no worker serves type {task_type} on queue {queue}"
+        for queue, task_type in sorted(kinds)
+        if not any(worker.serves(queue, task_type) for worker in workers)
+    ]
+
+
+def _warn_unless_served(client: "Client", kinds: Iterable[tuple[str, str]]) -> None:
+    for gap in _unserved(client, kinds):
+        warn(f"{gap}; such tasks wait until one does")
+
+
+def _waiting_for(client: "Client", found: "Task") -> str | None:
+    match found.state:
+        case State.SCHEDULED | State.RETRYING:
+            return f"its due time, {format_cell(found.scheduled_time)}"
+        case State.QUEUED:
+            gaps = _unserved(client, [(found.queue, found.type)])
+            return f"a worker: {gaps[0]}" if gaps else "a worker with a free slot"
+        case State.PAUSED:
+            return "`raftctl task resume`"
+        case State.FAILED:
+            return "`raftctl dlq replay` or `raftctl dlq purge`"
+        case _:
+            return None

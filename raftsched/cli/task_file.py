@@ -1,0 +1,112 @@
+"""Reads the rows of a task file, JSON Lines or CSV, as people and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import msgspec
+
+from raftsched import limits
+
+# The header may stand below a title, within this many lines.
+HEAD_LINES = 30
+DELIMITERS = ",;\t|"
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[tuple[str, Any]]
+    """Keys and values. A payload is JSON text."""
+    fault: str | None = None
+
+
+@lru_cache(maxsize=256)
+def normal_key(text: str) -> str:
+    """`Max Attempts`, `maxAttempts` and `--max-attempts` are all `max_attempts`."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", text).strip("_").lower()
+
+
+def read_rows(lines: Iterable[str], keys: Collection[str]) -> Iterator[Row]:
+    """Yield every row that is not empty. A fault that hides the rest of the file is the last."""
+    remaining = iter(lines)
+    skipped = 0
+    for first in remaining:
+        if first.strip():
+            break
+        skipped += 1
+    else:
+        return
+    head = [first, *islice(remaining, HEAD_LINES)]
+    _, place, delimiter = min(
+        (-sum(key in keys for key in _header(line, delimiter)), place, delimiter)
+        for place, line in enumerate(head)
+        for delimiter in DELIMITERS
+    )
+    if first.lstrip().startswith("{"):
+        yield from _json_rows(chain(head, remaining), skipped + 1)
+    elif any(key in keys for key in _header(head[place], delimiter)):
+        yield from _csv_rows(chain(head[place:], remaining), skipped + place + 1, delimiter, keys)
+    elif first.lstrip().startswith("["):
+        yield Row(skipped + 1, [], "this is a JSON array; write one object a line (jq -c '.[]')")
+    else:
+        yield Row(
+            skipped + 1, [], "expected a JSON object, or a CSV header such as type,payload,at"
+        )
+
+
+def _header(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:4096]], delimiter=delimiter, skipinitialspace=True), [])
+    return [normal_key(cell) for cell in cells]
+
+
+def _json_rows(lines: Iterable[str], first_line: int) -> Iterator[Row]:
+    decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+    for number, line in enumerate(lines, first_line):
+        if not line.strip():
+            continue
+        try:
+            raw = [(normal_key(key), value) for key, value in decode_object(line).items()]
+            cells = [
+                (key, str(value, "utf-8") if key == "payload" else msgspec.json.decode(value))
+                for key, value in raw
+                if bytes(value) != b"null"
+            ]
+        except (ValueError, RecursionError) as error:
+            yield Row(number, [], f"each line must be one JSON object ({error})")
+        else:
+            yield Row(number, cells)
+
+
+def _csv_rows(
+    lines: Iterable[str], first_line: int, delimiter: str, keys: Collection[str]
+) -> Iterator[Row]:
+    csv.field_size_limit(limits.MAX_CALL_BYTES)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = first_line
+    try:
+        titles = next(reader)
+        header = [normal_key(title) for title in titles]
+        if unknown := [t for t, key in zip(titles, header, strict=True) if key and key not in keys]:
+            yield Row(number, [], f"unknown column {unknown[0]!r}; the keys are {', '.join(keys)}")
+            return
+        number = first_line + reader.line_num
+        for values in reader:
+            if values != titles and (row := _csv_row(number, header, values)) is not None:
+                yield row
+            number = first_line + reader.line_num
+    except csv.Error as error:
+        yield Row(number, [], f'broken CSV ({error}); a " inside a quoted cell is written ""')
+
+
+def _csv_row(number: int, header: list[str], values: list[str]) -> Row | None:
+    cells = []
+    for column, value in enumerate(values):
+        if value := value.strip():
+            if column >= len(header) or not header[column]:
+                fault = f"column {column + 1} has a value but no header"
+                return Row(number, [], f"{fault}; quote a cell that holds the separator")
+            cells.append((header[column], value))
+    return Row(number, cells) if cells else None

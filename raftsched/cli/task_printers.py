@@ -1,0 +1,132 @@
+"""Tasks as tables and as JSON."""
+
+import base64
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raftsched.cli.output import print_fields, print_json, print_json_array, print_table
+from raftsched.client.enums import State
+
+if TYPE_CHECKING:
+    from raftsched.client.task import Task
+
+SHOWN_CHARACTERS = 2000
+
+_HEADINGS = ["id", "type", "queue", "state", "due", "attempt", "error"]
+
+
+def print_task(task: "Task", as_json: bool) -> None:
+    if as_json:
+        print_json(task_json(task) | _bodies_json(task))
+    else:
+        print_table(_HEADINGS, [_row(task)])
+
+
+def print_tasks(tasks: Iterable["Task"], as_json: bool, with_payloads: bool = False) -> None:
+    if as_json:
+        print_json_array(task_json(t) | (_bodies_json(t) if with_payloads else {}) for t in tasks)
+    elif with_payloads:
+        rows = ([*_row(task), _shown(task.raw_payload)] for task in tasks)
+        print_table([*_HEADINGS, "payload"], rows)
+    else:
+        print_table(_HEADINGS, map(_row, tasks))
+
+
+def print_submitted(task: "Task", as_json: bool) -> None:
+    if as_json:
+        names = ["id", "state", "created", "tenant", "type", "queue", "priority", "key", "labels"]
+        print_json({name: getattr(task, name) for name in [*names, "scheduled_time"]})
+    else:
+        row = [task.id, task.type, task.queue, task.state, task.scheduled_time, task.created]
+        print_table(["id", "type", "queue", "state", "due", "created"], [row])
+
+
+def print_finished(task: "Task", as_json: bool, **extra: object) -> None:
+    if as_json:
+        print_json(task_json(task) | _bodies_json(task) | extra)
+    elif task.state is State.SUCCEEDED:
+        print_table([*_HEADINGS[:-1], "result"], [[*_row(task)[:-1], _shown(task.raw_result)]])
+    else:
+        print_task(task, as_json)
+
+
+def print_description(task: "Task", waiting_for: str | None) -> None:
+    facts = {
+        "id": task.id,
+        "tenant": task.tenant,
+        "type": task.type,
+        "state": task.state,
+        "waiting for": waiting_for,
+        "error": task.error,
+        "key": task.key,
+        "due": task.scheduled_time,
+        "expires": task.expire_time,
+        "payload": _shown(task.raw_payload),
+        "result": _shown(task.raw_result) if task.state is State.SUCCEEDED else None,
+        **{name.replace("_", " "): value for name, value in task.options.items()},
+        "version": task.version,
+        "generation": task.generation,
+        "replacement pending": task.replacement_pending or None,
+        "idempotency key": task.idempotency_key,
+    }
+    print_fields({name.capitalize(): value for name, value in facts.items() if value is not None})
+    click.echo()
+    print_table(["time", "event"], _timeline(task))
+
+
+def task_json(task: "Task") -> dict[str, Any]:
+    """Everything but the payload and the result."""
+    options = {
+        f"{name}_s" if isinstance(value, timedelta) else name: (
+            value.total_seconds() if isinstance(value, timedelta) else value
+        )
+        for name, value in task.options.items()
+    }
+    names = ["id", "state", "tenant", "type", "key", "scheduled_time", "expire_time"]
+    names += ["create_time", "finish_time", "submitter", "version", "generation"]
+    names += ["replacement_pending", "idempotency_key", "error", "attempts"]
+    return {name: getattr(task, name) for name in names} | options
+
+
+def _bodies_json(task: "Task") -> dict[str, Any]:
+    result = task.result if task.state is State.SUCCEEDED else None
+    bodies = {}
+    for name, body in (("payload", task.payload), ("result", result)):
+        if isinstance(body, bytes):
+            bodies |= {name: None, f"{name}_base64": base64.b64encode(body).decode()}
+        else:
+            bodies[name] = body
+    return bodies
+
+
+def _row(task: "Task") -> list[object]:
+    attempts = task.attempts
+    number = attempts[-1].number if attempts else None
+    error = _cut(task.error or "", 80)
+    return [task.id, task.type, task.queue, task.state, task.scheduled_time, number, error]
+
+
+def _timeline(task: "Task") -> list[tuple[Any, str]]:
+    events = [(task.create_time, f"submitted by {task.submitter}")]
+    for attempt in task.attempts:
+        name = f"attempt {attempt.number}"
+        if attempt.generation != task.generation:
+            name += f" of generation {attempt.generation}"
+        token = attempt.fencing_token
+        events.append((attempt.start_time, f"{name} leased to {attempt.worker}, token {token}"))
+        if attempt.outcome is not None:
+            cause = f": {attempt.error}" if attempt.error else ""
+            events.append((attempt.end_time, f"{name} {attempt.outcome}{cause}"))
+    events.append((task.finish_time, f"finished as {task.state}"))
+    return sorted(((time, event) for time, event in events if time), key=lambda each: each[0])
+
+
+def _shown(body: bytes) -> str:
+    return _cut(body.decode(errors="backslashreplace"), SHOWN_CHARACTERS)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."

@@ -1,0 +1,92 @@
+"""Turns the rows of a task file into tasks. A cell is read like the flag of the same name."""
+
+import re
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import click
+import msgspec
+
+from raftsched.cli.parameters import labels_of, parse_duration, parse_json, parse_label, parse_time
+from raftsched.cli.task_file import Row
+from raftsched.client.new_task import NewTask
+
+# A comma or semicolon parts two labels only where another NAME= follows.
+_BETWEEN_LABELS = re.compile(r"\s*[,;]\s*(?=[\w.:/-]+=)")
+
+
+def _whole_number(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[.,]0{1,2})?", text)):
+        raise ValueError(f"{reprlib.repr(text)} is not a whole number")
+    return int(match[1])
+
+
+def _fraction(text: str) -> float:
+    return float(text.replace(",", "."))
+
+
+def _switch(text: str) -> bool:
+    try:
+        return bool(click.BOOL.convert(text, None, None))
+    except click.BadParameter:
+        raise ValueError(f"{reprlib.repr(text)} is neither true nor false") from None
+
+
+def _labels(value: object) -> list[tuple[str, Any]]:
+    match value:
+        case dict():
+            return [(name, str(v) if type(v) is int else v) for name, v in value.items()]
+        case list():
+            return [parse_label(str(label)) for label in value]
+        case str() if value.startswith("{"):
+            return _labels(msgspec.json.decode(value))
+        case _:
+            return [parse_label(label) for label in _BETWEEN_LABELS.split(str(value))]
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "payload": parse_json,
+    **dict.fromkeys(["type", "id", "key", "queue", "priority", "backoff"], str),
+    **dict.fromkeys(["at", "expires"], parse_time),
+    **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
+    **dict.fromkeys(["retry_delay", "max_retry_delay"], parse_duration),
+    **dict.fromkeys(["max_attempts", "max_lost_leases"], _whole_number),
+    "retry_jitter": _fraction,
+    **dict.fromkeys(["replace", "at_most_once", "exclusive"], _switch),
+}
+# Where a flag and the SDK's option differ in name, a file may use either.
+_OPTION_OF = {"in": "delay", "label": "labels"}
+
+KEYS = (*_PARSERS, *_OPTION_OF, "labels")
+
+
+def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
+    """Raises ValueError, which names the key."""
+    if row.fault:
+        raise ValueError(row.fault)
+    options: dict[str, Any] = {}
+    labels: list[tuple[str, str]] = []
+    for key, value in row.cells:
+        option = _OPTION_OF.get(key, key)
+        if option in options:
+            raise ValueError(f"{key} is given twice")
+        if key not in KEYS:
+            raise ValueError(f"unknown key {reprlib.repr(key)}; the keys are {', '.join(KEYS)}")
+        try:
+            if option == "labels":
+                labels += _labels(value)
+            elif type(value) in (str, int):
+                options[option] = _PARSERS[option](str(value))
+            else:
+                options[option] = value
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+    if labels:
+        options["labels"] = defaults.get("labels", {}) | labels_of(labels)
+    if "at" in options or "delay" in options:
+        options = {"at": None, "delay": None} | options  # A row's own time beats both flags.
+    options = defaults | options
+    if "type" not in options:
+        raise ValueError("type is missing; give it here, or for all rows as TYPE")
+    return NewTask(**options)

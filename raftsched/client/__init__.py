@@ -1,0 +1,1 @@
+"""The client SDK. Its public names are exported by the `raftsched` package."""

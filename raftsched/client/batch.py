@@ -1,0 +1,126 @@
+"""The tasks of one SubmitTasks call."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+from raftsched import ids, limits
+from raftsched.client.enums import State
+from raftsched.client.items import ItemizedCall
+from raftsched.client.steps import Steps
+from raftsched.client.task import STATES, Task, left_out
+from raftsched.v1 import task_pb2
+from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
+
+MAX_TASKS = 1000
+# One more task may come on top of this.
+FULL_BYTES = 2 * limits.MIB - 2 * limits.MAX_PAYLOAD_BYTES
+
+_COUNTERS = [f"{ids.SHARED_ROOT}{index:03}" for index in range(MAX_TASKS)]
+
+
+class Batch(ItemizedCall):
+    """Filled, then sent. The ids that it makes share a root, so they go to one partition."""
+
+    def __init__(self, tenant: str, submitter: str) -> None:
+        self._root = ids.new_id()
+        request = SubmitTasksRequest(tenant=tenant, submitter=submitter, request_id=self._root)
+        super().__init__("/raftsched.v1.TaskService/SubmitTasks", request, "tasks")
+        self.count = 0
+        self.full = False
+        self.chosen_ids: set[str] = set()
+        self._bytes = 0
+        self._append = request.tasks.append
+
+    def add(self, message: task_pb2.NewTask) -> int:
+        """Returns the task's index in the batch."""
+        index = self.count
+        if chosen_id := message.id:
+            self.chosen_ids.add(chosen_id)
+        elif key := message.key:
+            message.id = ids.keyed_id(key, self._root + _COUNTERS[index])
+        else:
+            message.id = self._root + _COUNTERS[index]
+        self._append(message)
+        self._bytes += message.ByteSize()
+        self.count = index + 1
+        self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
+        return index
+
+    def task(self, index: int) -> Steps[Task]:
+        """Wait for one task's answer."""
+        yield from self.settled(index)
+        if index in self.errors:
+            # A copy, since many callers may raise the same error, each with its own traceback.
+            error = copy.copy(self.errors[index])
+            error.add_note(f"The task's id is {self.request.tasks[index].id}")
+            raise error
+        return SubmittedTask(self.receipt, index)
+
+    @cached_property
+    def receipt(self) -> "Receipt":
+        return Receipt(self.request, self.results, self._root)
+
+    def _must_repeat_whole(self, indexes: Sequence[int]) -> bool:
+        # The cluster recognises a repeated `replace` only in a call with the same tasks.
+        return any(self.request.tasks[index].replace for index in indexes)
+
+
+class Receipt:
+    """What a batch's tasks keep alive. The request is rarely read again, so it is kept packed."""
+
+    def __init__(
+        self, request: SubmitTasksRequest, results: Sequence[SubmitResult], root: str
+    ) -> None:
+        self._packed_request = request.SerializeToString()
+        self.results = results
+        self.root = root
+
+    @cached_property
+    def request(self) -> SubmitTasksRequest:
+        return SubmitTasksRequest.FromString(self._packed_request)
+
+
+class SubmittedTask(Task):
+    """What was sent and what the cluster answered. Only `get` tells the rest, such as attempts."""
+
+    __slots__ = ("_index", "_receipt")
+
+    def __init__(self, receipt: Receipt, index: int) -> None:
+        self._receipt = receipt
+        self._index = index
+
+    @property
+    def id(self) -> str:
+        return self._receipt.results[self._index].id
+
+    @property
+    def state(self) -> State:
+        return STATES[self._receipt.results[self._index].state]
+
+    @property
+    def created(self) -> bool:
+        result = self._receipt.results[self._index]
+        # If an id made for this batch was there already, an unanswered send of it put it there.
+        return result.created or self._receipt.root in result.id
+
+    @property
+    def raw_result(self) -> bytes:
+        self.raise_unless_succeeded()
+        raise left_out("result", "use get or wait")
+
+    @property
+    def _message(self) -> task_pb2.Task:
+        request, result = self._receipt.request, self._receipt.results[self._index]
+        sent = request.tasks[self._index]
+        return task_pb2.Task(
+            id=result.id,
+            state=result.state,
+            scheduled_time=result.scheduled_time,
+            tenant=request.tenant,
+            type=sent.type,
+            payload=sent.payload,
+            options=sent.options,
+            key=sent.key,
+            expire_time=sent.expire_time if sent.HasField("expire_time") else None,
+        )

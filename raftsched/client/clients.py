@@ -1,0 +1,157 @@
+"""The two clients. Their methods, with their signatures and docs, are those of `Operations`."""
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from raftsched.client import steps
+from raftsched.client.failover import Nodes
+from raftsched.client.grpc_transport import GrpcTransport
+from raftsched.client.operations import Operations
+from raftsched.client.settings import Settings
+from raftsched.client.steps import Pages, Steps
+from raftsched.client.times import Seconds, seconds_of
+from raftsched.client.transport import Transport
+from raftsched.errors import InvalidArgument
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_S = 15.0
+
+
+class BaseClient:
+    def __init__(
+        self,
+        endpoints: str | Iterable[str] | None = None,
+        *,
+        tenant: str | None = None,
+        token: str | None = None,
+        timeout: Seconds = DEFAULT_TIMEOUT_S,
+        transport: Transport | None = None,
+    ) -> None:
+        """Nothing connects until the first call.
+
+        `endpoints`, `tenant` and `token` default to their RAFTSCHED_* variables. `timeout` is how
+        long a call keeps trying. A `transport` takes the place of the endpoints.
+        """
+        self.settings = settings = Settings.resolve(endpoints, tenant, token)
+        if not (timeout_s := seconds_of(timeout, "timeout")):
+            raise InvalidArgument("timeout must be more than 0")
+        transports = (
+            [GrpcTransport(endpoint, settings.metadata) for endpoint in settings.endpoints]
+            if transport is None
+            else [transport]
+        )
+        self._nodes = Nodes(transports, timeout_s)
+        self.operations = Operations(self._nodes, settings.tenant)
+
+
+def _blocking(
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> Callable[Concatenate[BaseClient, P], T]:
+    @wraps(operation)
+    def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return steps.run(operation(self.operations, *args, **kwargs))
+
+    return method
+
+
+def _awaitable(
+    operation: Callable[Concatenate[Operations, P], Steps[T]],
+) -> Callable[Concatenate[BaseClient, P], Coroutine[Any, Any, T]]:
+    @wraps(operation)
+    async def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await steps.run_async(operation(self.operations, *args, **kwargs))
+
+    return method
+
+
+def _iterator(
+    operation: Callable[Concatenate[Operations, P], Pages[T]],
+) -> Callable[Concatenate[BaseClient, P], Iterator[T]]:
+    @wraps(operation)
+    def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        return steps.iterate(operation(self.operations, *args, **kwargs))
+
+    return method
+
+
+def _async_iterator(
+    operation: Callable[Concatenate[Operations, P], Pages[T]],
+) -> Callable[Concatenate[BaseClient, P], AsyncIterator[T]]:
+    @wraps(operation)
+    def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> AsyncIterator[T]:
+        return steps.iterate_async(operation(self.operations, *args, **kwargs))
+
+    return method
+
+
+class Client(BaseClient):
+    """A blocking client, which any number of threads may share."""
+
+    submit = _blocking(Operations.submit)
+    submit_many = _blocking(Operations.submit_many)
+    submit_each = _iterator(Operations.submit_each)
+    get = _blocking(Operations.get)
+    get_many = _blocking(Operations.get_many)
+    states = _blocking(Operations.states)
+    list = _iterator(Operations.list)
+    wait = _blocking(Operations.wait)
+    cancel = _blocking(Operations.cancel)
+    pause = _blocking(Operations.pause)
+    resume = _blocking(Operations.resume)
+    retry = _blocking(Operations.retry)
+    reschedule = _blocking(Operations.reschedule)
+    dead_letters = _iterator(Operations.dead_letters)
+    replay_dead_letters = _blocking(Operations.replay_dead_letters)
+    purge_dead_letters = _blocking(Operations.purge_dead_letters)
+    cluster_status = _blocking(Operations.cluster_status)
+    init_cluster = _blocking(Operations.init_cluster)
+    transfer_leadership = _blocking(Operations.transfer_leadership)
+    workers = _blocking(Operations.workers)
+    queues = _blocking(Operations.queues)
+
+    def close(self) -> None:
+        self._nodes.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(BaseClient):
+    """The twin of `Client` for asyncio, which any number of event loops may share."""
+
+    submit = _awaitable(Operations.submit)
+    submit_many = _awaitable(Operations.submit_many)
+    submit_each = _async_iterator(Operations.submit_each)
+    get = _awaitable(Operations.get)
+    get_many = _awaitable(Operations.get_many)
+    states = _awaitable(Operations.states)
+    list = _async_iterator(Operations.list)
+    wait = _awaitable(Operations.wait)
+    cancel = _awaitable(Operations.cancel)
+    pause = _awaitable(Operations.pause)
+    resume = _awaitable(Operations.resume)
+    retry = _awaitable(Operations.retry)
+    reschedule = _awaitable(Operations.reschedule)
+    dead_letters = _async_iterator(Operations.dead_letters)
+    replay_dead_letters = _awaitable(Operations.replay_dead_letters)
+    purge_dead_letters = _awaitable(Operations.purge_dead_letters)
+    cluster_status = _awaitable(Operations.cluster_status)
+    init_cluster = _awaitable(Operations.init_cluster)
+    transfer_leadership = _awaitable(Operations.transfer_leadership)
+    workers = _awaitable(Operations.workers)
+    queues = _awaitable(Operations.queues)
+
+    async def close(self) -> None:
+        self._nodes.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,49 @@
+"""Sends the single submissions that queue up during one call together in the next."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from raftsched.client.batch import Batch
+from raftsched.client.failover import Nodes, Tries
+from raftsched.client.steps import Steps, run_in_background
+from raftsched.client.task import Task
+from raftsched.v1 import task_pb2
+
+
+class Coalescer:
+    """It has no timer and no thread: on an idle client, the caller sends its own task at once."""
+
+    def __init__(self, nodes: Nodes, new_batch: Callable[[], Batch]) -> None:
+        self._nodes = nodes
+        self._new_batch = new_batch
+        self._lock = threading.Lock()
+        self._queued: deque[tuple[Batch, Tries]] = deque()
+        self._sending = False
+
+    def submit(self, message: task_pb2.NewTask) -> Steps[Task]:
+        with self._lock:
+            if not self._queued or self._queued[-1][0].full:
+                self._queued.append((self._new_batch(), Tries(self._nodes)))
+            batch = self._queued[-1][0]
+            index = batch.add(message)
+            was_idle, self._sending = not self._sending, True
+        if was_idle:
+            try:
+                run_in_background(self._send_queued())
+            except BaseException:  # Ctrl-C must not leave later submissions without a sender.
+                self._sending = False
+                raise
+        return batch.task(index)
+
+    def _send_queued(self) -> Steps[None]:
+        while True:
+            with self._lock:
+                if not self._queued:
+                    self._sending = False
+                    return
+                batch, tries = self._queued.popleft()
+            # A batch's later sends go on beside the next batch, and hold up nobody else.
+            first_answer = batch.progress
+            run_in_background(batch.send(tries))
+            yield first_answer

@@ -1,0 +1,90 @@
+"""The transport to a real node.
+
+It uses a synchronous channel with futures, because a grpc.aio channel belongs to one event loop.
+"""
+
+import os
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+from raftsched import errors
+from raftsched.client.channels import CHANNEL_OPTIONS
+from raftsched.client.transport import response_type
+
+# How gRPC words a call that never left this process. Any other failure may have reached the node.
+_NEVER_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+_UNANSWERED = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+
+class _Connection:
+    def __init__(self, endpoint: str) -> None:
+        self.channel = grpc.insecure_channel(endpoint, CHANNEL_OPTIONS)
+        self.pid = os.getpid()
+        self._stubs: dict[str, grpc.UnaryUnaryMultiCallable[Message, Message]] = {}
+
+    def stub(self, method: str) -> "grpc.UnaryUnaryMultiCallable[Message, Message]":
+        if method not in self._stubs:
+            self._stubs[method] = self.channel.unary_unary(
+                method,
+                lambda request: request.SerializeToString(),
+                response_type(method).FromString,
+            )
+        return self._stubs[method]
+
+
+class GrpcTransport:
+    """Connects on first use, and again in a forked child."""
+
+    def __init__(self, endpoint: str, metadata: tuple[tuple[str, str], ...] = ()) -> None:
+        self._endpoint = endpoint
+        self._metadata = metadata
+        self._connection: _Connection | None = None
+
+    def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
+        connection = self._connection
+        if connection is None or connection.pid != os.getpid():
+            connection = self._connection = _Connection(self._endpoint)
+        answer: Future[Any] = Future()
+        call = connection.stub(method).future(request, timeout_s, self._metadata)
+        call.add_done_callback(partial(self._deliver, connection, answer))
+        return answer
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and connection.pid == os.getpid():
+            connection.channel.close()
+
+    def _deliver(self, connection: _Connection, answer: Future[Any], call: Any) -> None:
+        if call.code() is grpc.StatusCode.OK:
+            answer.set_result(call.result())
+            return
+        if call.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self._connection is connection:
+            # TCP takes many minutes to notice a silent peer. The old channel closes by itself
+            # once its other calls have ended.
+            self._connection = None
+        answer.set_exception(error_of(call, self._endpoint))
+
+
+def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
+    """The error that a failed call stands for."""
+    code, details = call.code(), call.details() or ""
+    status = rpc_status.from_call(call)
+    info = error_details_pb2.ErrorInfo()
+    if status is not None and any(detail.Unpack(info) for detail in status.details):
+        return errors.error_from(code.value[0], info.reason, details)
+    if code not in _UNANSWERED:
+        # gRPC itself refused, as it does an oversized call, and would refuse again.
+        return errors.RaftschedError(f"{endpoint}: {details}", code.name)
+    if details.startswith(_NEVER_SENT):
+        return errors.Unavailable(f"cannot connect to {endpoint}", "UNREACHABLE")
+    return errors.OutcomeUnknown(f"no answer from {endpoint} ({details})")

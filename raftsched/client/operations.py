@@ -1,0 +1,259 @@
+"""Everything that a client can do, as steps. `Client` and `AsyncClient` only run them."""
+
+import builtins
+import getpass
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from functools import cache
+from itertools import islice
+from typing import Any, TypeVar, Unpack
+
+from raftsched import limits
+from raftsched.client import bulk, waiting
+from raftsched.client.batch import Batch
+from raftsched.client.coalescer import Coalescer
+from raftsched.client.enums import State
+from raftsched.client.failover import Nodes, Tries
+from raftsched.client.filters import Filters, list_request
+from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
+from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.options import SubmitOptions, text_of
+from raftsched.client.status import ClusterStatus, QueueStatus, WorkerStatus
+from raftsched.client.steps import Pages, Steps, collect
+from raftsched.client.task import STATES, ListedTask, StoredTask, Task
+from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.ids import check_id, new_id
+from raftsched.v1 import cluster_service_pb2 as cluster_api
+from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
+from raftsched.v1 import task_pb2
+from raftsched.v1 import task_service_pb2 as task_api
+from raftsched.v1 import worker_service_pb2 as worker_api
+
+T = TypeVar("T")
+
+_TASKS = "/raftsched.v1.TaskService/"
+_DEAD_LETTERS = "/raftsched.v1.DeadLetterService/"
+_CLUSTER = "/raftsched.v1.ClusterService/"
+_WORKERS = "/raftsched.v1.WorkerService/"
+
+IDS_PER_READ = 5000
+IDS_PER_WRITE = 1000
+# How long a node may take over forming a cluster or moving a leader.
+ELECTION_HOLD_S = 10.0
+
+
+class Operations:
+    def __init__(self, nodes: Nodes, tenant: str) -> None:
+        self._nodes = nodes
+        self._tenant = tenant
+        self._coalescers: dict[int, Coalescer] = {}
+
+    def submit(
+        self, type: str, payload: object = None, **options: Unpack[SubmitOptions]
+    ) -> Steps[Task]:
+        """Store one task durably. Concurrent submissions share calls."""
+        message = to_message(NewTask(type, payload, **options))
+        # A forked child must not inherit a held lock, or a call that will never be answered.
+        pid = os.getpid()
+        if pid not in self._coalescers:
+            self._coalescers.setdefault(pid, Coalescer(self._nodes, self._new_batch))
+        return self._coalescers[pid].submit(message)
+
+    def submit_many(self, tasks: Iterable[NewTask]) -> Steps[builtins.list[Task]]:
+        """Store all the tasks, and return them in order. A BatchError lists any refused ones."""
+        outcomes: list[Any] = yield from collect(self.submit_each(tasks))
+        raise_for_refusals(outcomes)
+        return outcomes
+
+    def submit_each(self, tasks: Iterable[NewTask]) -> Pages[Task | Refusal]:
+        """Like `submit_many` in flat memory: as it is iterated, it yields each item's outcome."""
+        return bulk.submit_each(self._nodes, self._new_batch, tasks)
+
+    def get(self, id: str, *, stale: bool = False) -> Steps[Task]:
+        """Read a task. A stale read needs no quorum, but may be behind."""
+        request = task_api.GetTaskRequest(tenant=self._tenant, id=_checked(id), stale=stale)
+        return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request)).task)
+
+    def get_many(self, ids: Iterable[str], *, stale: bool = False) -> Steps[dict[str, Task]]:
+        """Read tasks by id. An id that names no task is left out."""
+        return self._get_many(ids, StoredTask, stale=stale)
+
+    def states(self, ids: Iterable[str], *, stale: bool = False) -> Steps[dict[str, State]]:
+        """Like `get_many` for the states alone, and several times faster."""
+        return self._get_many(ids, lambda task: STATES[task.state], stale=stale, state_only=True)
+
+    def list(
+        self,
+        *,
+        state: State | str | None = None,
+        with_payloads: bool = False,
+        stale: bool = False,
+        page_size: int = limits.MAX_PAGE_SIZE,
+        **filters: Unpack[Filters],
+    ) -> Pages[Task]:
+        """Iterate over the matching tasks in the order of their ids, fetching pages as needed."""
+        request = list_request(state, filters)
+        request.tenant, request.page_size = self._tenant, page_size
+        request.with_payloads, request.stale = with_payloads, stale
+        kind = StoredTask if with_payloads else ListedTask
+        return self._pages(_TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
+
+    def wait(self, id: str, timeout: Seconds | None = None) -> Steps[Task]:
+        """Return the task once it has finished, in whatever way, or raise TimeoutError."""
+        request = task_api.WaitTaskRequest(tenant=self._tenant, id=_checked(id))
+        timeout_s = None if timeout is None else seconds_of(timeout, "timeout")
+        return waiting.wait(self._nodes, request, timeout_s)
+
+    def cancel(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+        """End a task. A running handler is told, and its result is refused."""
+        return self._change("CancelTask", task_api.CancelTaskRequest(), id, expected_version)
+
+    def pause(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+        """Hold back a task that is not running."""
+        return self._change("PauseTask", task_api.PauseTaskRequest(), id, expected_version)
+
+    def resume(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+        """Let a paused task run."""
+        return self._change("ResumeTask", task_api.ResumeTaskRequest(), id, expected_version)
+
+    def retry(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+        """Run a finished task again with fresh attempts, or cut a retry's wait short."""
+        return self._change("RetryTask", task_api.RetryTaskRequest(), id, expected_version)
+
+    def reschedule(
+        self,
+        id: str,
+        *,
+        at: datetime | None = None,
+        delay: Seconds | None = None,
+        expected_version: int | None = None,
+    ) -> Steps[Task]:
+        """Change when a task that is not running is due."""
+        request = task_api.RescheduleTaskRequest()
+        if at is not None and delay is None:
+            set_instant(request.scheduled_time, at, "at")
+        elif delay is not None and at is None:
+            set_duration(request.delay, delay, "delay")
+        else:
+            raise InvalidArgument("give exactly one of at and delay")
+        return self._change("RescheduleTask", request, id, expected_version)
+
+    def dead_letters(
+        self, *, with_payloads: bool = False, **filters: Unpack[Filters]
+    ) -> Pages[Task]:
+        """Iterate over the tasks in the dead-letter queue."""
+        return self.list(state=State.FAILED, with_payloads=with_payloads, **filters)
+
+    def replay_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+        """Run dead letters again, and return their ids. A BatchError lists any refused ones."""
+        return self._settle("ReplayDeadLetters", dead_letter_api.ReplayDeadLettersRequest, ids)
+
+    def purge_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+        """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
+        return self._settle("PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids)
+
+    def cluster_status(self) -> Steps[ClusterStatus]:
+        """What the first node to answer knows of the cluster. It needs no quorum."""
+        request = cluster_api.GetClusterStatusRequest()
+        response = yield from self._nodes.read(_CLUSTER + "GetClusterStatus", request)
+        return ClusterStatus.of(response.status)
+
+    def init_cluster(
+        self, *, partitions: int | None = None, replicas: int | None = None
+    ) -> Steps[ClusterStatus]:
+        """Form the cluster, or confirm it, and return once every group has a leader."""
+        request = cluster_api.InitClusterRequest(partitions=partitions or 0, replicas=replicas or 0)
+        return ClusterStatus.of((yield from self._elect("InitCluster", request)).status)
+
+    def transfer_leadership(self, partition: int, node_id: str) -> Steps[None]:
+        """Return once the node leads the partition."""
+        request = cluster_api.TransferLeadershipRequest(partition=partition, node_id=node_id)
+        yield from self._elect("TransferLeadership", request)
+
+    def workers(self) -> Steps[builtins.list[WorkerStatus]]:
+        """The tenant's workers that hold a stream."""
+        request = worker_api.ListWorkersRequest(tenant=self._tenant)
+        method = _WORKERS + "ListWorkers"
+        return collect(
+            self._pages(method, request, lambda page: map(WorkerStatus.of, page.workers))
+        )
+
+    def queues(self) -> Steps[builtins.list[QueueStatus]]:
+        """The tenant's queues that hold any task."""
+        request = cluster_api.ListQueuesRequest(tenant=self._tenant, page_size=limits.MAX_PAGE_SIZE)
+        method = _CLUSTER + "ListQueues"
+        return collect(self._pages(method, request, lambda page: map(QueueStatus.of, page.queues)))
+
+    def _new_batch(self) -> Batch:
+        return Batch(self._tenant, _submitter())
+
+    def _get_many(
+        self, ids: Iterable[str], convert: Callable[[task_pb2.Task], T], **flags: Any
+    ) -> Steps[dict[str, T]]:
+        found: dict[str, T] = {}
+        for wanted in _chunks(ids, IDS_PER_READ):
+            while wanted:
+                request = task_api.GetTasksRequest(tenant=self._tenant, ids=wanted, **flags)
+                response = yield from self._nodes.read(_TASKS + "GetTasks", request)
+                found.update({task.id: convert(task) for task in response.tasks})
+                wanted = response.remaining_ids
+        return found
+
+    def _pages(self, method: str, request: Any, items: Callable[[Any], Iterable[T]]) -> Pages[T]:
+        def fetch() -> Steps[Iterable[T]]:
+            response = yield from self._nodes.read(method, request)
+            request.page_token = response.next_page_token
+            return items(response)
+
+        yield fetch()
+        while request.page_token:
+            yield fetch()
+
+    def _change(self, name: str, request: Any, id: str, version: int | None) -> Steps[Task]:
+        request.tenant, request.id = self._tenant, _checked(id)
+        request.request_id, request.expected_version = new_id(), version or 0
+        return StoredTask((yield from self._nodes.write(_TASKS + name, request)).task)
+
+    def _settle(self, name: str, kind: Any, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+        outcomes: list[Any] = []
+        for chunk in _chunks(ids, IDS_PER_WRITE):
+            request = kind(tenant=self._tenant, ids=chunk, request_id=new_id())
+            call = ItemizedCall(_DEAD_LETTERS + name, request, "ids")
+            yield from call.send(Tries(self._nodes))
+            for index, id in enumerate(chunk):
+                error = call.errors.get(index)
+                outcomes.append(id if error is None else Refusal(len(outcomes), id, error))
+            if any(isinstance(error, Unavailable) for error in call.errors.values()):
+                break
+        raise_for_refusals(outcomes)
+        return outcomes
+
+    def _elect(self, name: str, request: Any) -> Steps[Any]:
+        hold_s = min(ELECTION_HOLD_S, self._nodes.timeout_s)
+        tries = Tries(self._nodes, self._nodes.timeout_s + hold_s, hold_s)
+        return self._nodes.write(_CLUSTER + name, request, tries)
+
+
+def _checked(id: str) -> str:
+    check_id(text_of(id, "id"))
+    return id
+
+
+def _chunks(ids: Iterable[str], size: int) -> Iterator[list[str]]:
+    if isinstance(ids, str):
+        raise InvalidArgument("ids must be a list of ids, not one string")
+    remaining = iter(ids)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+@cache
+def _submitter() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a user who has no name.
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"

@@ -1,0 +1,131 @@
+"""The options of a submission: their names, their rules and their form on the wire."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, TypedDict
+
+from raftsched import ids, limits
+from raftsched.client.enums import Backoff, Priority, member_of, wire_name
+from raftsched.client.times import Seconds, set_duration
+from raftsched.errors import InvalidArgument
+from raftsched.v1 import task_pb2
+
+
+class RunOptions(TypedDict, total=False):
+    """How a task is run. None takes the default."""
+
+    queue: str | None
+    priority: Priority | str | None
+    max_attempts: int | None
+    backoff: Backoff | str | None
+    retry_delay: Seconds | None
+    max_retry_delay: Seconds | None
+    retry_jitter: float | None
+    timeout: Seconds | None
+    cancel_grace: Seconds | None
+    max_lost_leases: int | None
+    retention: Seconds | None
+    at_most_once: bool | None
+    exclusive: bool | None
+    labels: Mapping[str, str] | None
+    content_type: str | None
+
+
+class SubmitOptions(RunOptions, total=False):
+    """Those, and what sets one task apart from others of its type."""
+
+    id: str | None
+    key: str | None
+    at: datetime | None
+    delay: Seconds | None
+    expires: datetime | None
+    replace: bool
+
+
+def text_of(value: object, field: str) -> str:
+    if not isinstance(value, str):
+        raise _wrong(field, "a string", value)
+    return value
+
+
+def name_of(value: object, field: str) -> str:
+    ids.check_name(name := text_of(value, field), field)
+    return name
+
+
+def flag_of(value: object, field: str) -> bool:
+    if not isinstance(value, bool):
+        raise _wrong(field, "true or false", value)
+    return value
+
+
+def check_labels(labels: Mapping[str, str]) -> None:
+    if not isinstance(labels, Mapping) or len(labels) > limits.MAX_LABELS:
+        raise _wrong("labels", f"a mapping of at most {limits.MAX_LABELS} entries", labels)
+    for name, value in labels.items():
+        name_of(name, "the name of a label")
+        _short_text(value, f"labels[{name}]", limits.MAX_LABEL_VALUE_BYTES)
+
+
+def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
+    message = task_pb2.TaskOptions()
+    for name, value in options.items():
+        if name not in RunOptions.__optional_keys__:
+            known = ", ".join(SubmitOptions.__annotations__)
+            raise InvalidArgument(f"there is no option {name!r}; the options are {known}")
+        if value is None or name == "backoff":
+            continue
+        if name in _SCALARS:
+            setattr(message, name, _SCALARS[name](value, name))
+        elif name == "labels":
+            check_labels(value)
+            message.labels.update(value)
+        else:
+            set_duration(getattr(message, name), value, name)
+    # Last, because no backoff overrides max_attempts.
+    if options.get("backoff") is not None:
+        backoff = member_of(Backoff, options["backoff"], "backoff")
+        if backoff is Backoff.NONE:
+            message.max_attempts = 1
+        else:
+            message.backoff = task_pb2.Backoff.Value(wire_name(backoff))
+    return message
+
+
+def _short_text(value: object, field: str, max_bytes: int = limits.MAX_NAME_BYTES) -> str:
+    text = text_of(value, field)
+    try:
+        if len(text.encode()) <= max_bytes:
+            return text
+    except UnicodeEncodeError:
+        pass
+    raise _wrong(field, f"at most {max_bytes} bytes of UTF-8", value)
+
+
+def _count(value: object, field: str) -> int:
+    if type(value) is not int or not 1 <= value <= limits.MAX_ATTEMPTS:
+        raise _wrong(field, f"a whole number from 1 to {limits.MAX_ATTEMPTS}", value)
+    return value
+
+
+def _fraction(value: object, field: str) -> float:
+    if not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise _wrong(field, "a number from 0 to 1", value)
+    return value
+
+
+def _wrong(field: str, rule: str, value: object) -> InvalidArgument:
+    return InvalidArgument(f"{field} must be {rule}; got {reprlib.repr(value)}")
+
+
+_SCALARS: dict[str, Callable[[Any, str], object]] = {
+    "queue": name_of,
+    "priority": lambda value, field: wire_name(member_of(Priority, value, field)),
+    "max_attempts": _count,
+    "retry_jitter": _fraction,
+    "max_lost_leases": _count,
+    "at_most_once": flag_of,
+    "exclusive": flag_of,
+    "content_type": _short_text,
+}

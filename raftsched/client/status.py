@@ -1,0 +1,145 @@
+"""What the cluster tells of itself, its workers and its queues."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Self
+
+from raftsched import limits
+from raftsched.client.times import instant_of
+from raftsched.v1 import cluster_service_pb2, worker_service_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    id: str
+    address: str
+    peer_address: str
+    zone: str
+    reachable: bool
+    member: bool
+    leaders: int
+    clock_offset_s: float
+    clock_alarm: bool
+
+    @classmethod
+    def of(cls, node: cluster_service_pb2.NodeStatus) -> Self:
+        return cls(
+            id=node.id,
+            address=node.address,
+            peer_address=node.peer_address,
+            zone=node.zone,
+            reachable=node.reachable,
+            member=node.member,
+            leaders=node.leaders,
+            clock_offset_s=node.clock_offset.ToTimedelta().total_seconds(),
+            clock_alarm=node.clock_alarm,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    node_id: str
+    role: str
+    applied_index: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupStatus:
+    """One Raft group: a partition, or the catalog."""
+
+    id: int
+    leader_node_id: str | None
+    term: int
+    replicas: list[ReplicaStatus]
+    first_slot: int
+    last_slot: int
+
+    @classmethod
+    def of(cls, group: cluster_service_pb2.GroupStatus) -> Self:
+        return cls(
+            id=group.id,
+            leader_node_id=group.leader_node_id or None,
+            term=group.term,
+            replicas=[ReplicaStatus(r.node_id, r.role, r.applied_index) for r in group.replicas],
+            first_slot=group.first_slot,
+            last_slot=group.last_slot,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    """The cluster as the node `node_id` sees it. `cluster_id` is None until it is initialised."""
+
+    cluster_id: str | None
+    node_id: str
+    available: bool
+    nodes: list[NodeStatus]
+    catalog: GroupStatus | None
+    partitions: list[GroupStatus]
+    alarms: list[str]
+
+    @classmethod
+    def of(cls, status: cluster_service_pb2.ClusterStatus) -> Self:
+        return cls(
+            cluster_id=status.cluster_id or None,
+            node_id=status.node_id,
+            available=status.available,
+            nodes=[NodeStatus.of(node) for node in status.nodes],
+            catalog=GroupStatus.of(status.catalog) if status.HasField("catalog") else None,
+            partitions=[GroupStatus.of(group) for group in status.partitions],
+            alarms=list(status.alarms),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStatus:
+    """How many tasks a queue holds. `queued` is the part of `pending` that is due."""
+
+    name: str
+    pending: int
+    queued: int
+    running: int
+    paused: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+
+    @classmethod
+    def of(cls, counts: cluster_service_pb2.QueueCounts) -> Self:
+        return cls(*(getattr(counts, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """A worker that holds a stream. No `types` means all."""
+
+    name: str
+    session_id: str
+    queues: list[str]
+    types: list[str]
+    lease_s: float
+    slots: int
+    prefetch: int
+    leased: int
+    node: str
+    connect_time: datetime
+
+    @classmethod
+    def of(cls, connected: worker_service_pb2.ConnectedWorker) -> Self:
+        worker = connected.worker
+        return cls(
+            name=worker.name,
+            session_id=worker.session_id,
+            queues=list(worker.queues) or [limits.DEFAULT_QUEUE],
+            types=list(worker.types),
+            lease_s=worker.lease_duration.ToTimedelta().total_seconds(),
+            slots=connected.capacity.slots,
+            prefetch=connected.capacity.prefetch,
+            leased=connected.leased,
+            node=connected.node,
+            connect_time=instant_of(connected.connect_time),
+        )
+
+    def serves(self, queue: str, task_type: str) -> bool:
+        return queue in self.queues and (not self.types or task_type in self.types)
