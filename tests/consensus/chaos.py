@@ -14,16 +14,17 @@ class Chaos:
         self.proposals = 0
         self.installs = 0
 
-    def run(self, actions=1500):
+    def run(self, actions=2000):
         group = self.group
         for member in A, B, C, D, E:
             if member not in group.hosts:
                 group.add_host(member)
         group.delay_syncs(*group.hosts)
         ordinary = {self.deliver: 50, self.sync: 25, self.pass_time: 10, self.serve: 12}
-        faults = [self.crash, self.partition, self.garble, self.hasten, self.reconfigure, self.trim]
+        faults = [self.crash, self.partition, self.garble, self.hasten]
         # Each seed has a climate of its own, so that some runs are calm and some are stormy.
         weights = ordinary | {fault: self.random.choice((0.1, 0.5, 2)) for fault in faults}
+        weights |= {chore: self.random.choice((0.5, 4)) for chore in (self.reconfigure, self.trim)}
         weights |= {self.recover: 2, self.move_checkpoint: 3}
         for action in self.random.choices(list(weights), list(weights.values()), k=actions):
             if group.running:
