@@ -2,5 +2,6 @@
 
 from raftsched.worker.handler import Handler, PermanentError, Snooze
 from raftsched.worker.task_context import Context, context
+from raftsched.worker.worker import Worker
 
-__all__ = ["Context", "Handler", "PermanentError", "Snooze", "context"]
+__all__ = ["Context", "Handler", "PermanentError", "Snooze", "Worker", "context"]

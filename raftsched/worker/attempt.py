@@ -1,0 +1,102 @@
+"""A delivered task as the worker tracks it, and what every pool of runners has in common."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections import deque
+from typing import Protocol
+
+from google.protobuf.duration_pb2 import Duration
+
+from raftsched.v1.task_pb2 import OUTCOME_UNSPECIFIED, Outcome
+from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.worker.handler import Handler
+from raftsched.worker.task_context import Context
+
+# A task's id and fencing token. One task can be here twice, under two tokens.
+LeaseKey = tuple[str, int]
+
+NEVER = math.inf
+
+
+class Attempt(Context):
+    """The handler's context with the worker's bookkeeping added, so that a task costs one object.
+
+    Instants are on the monotonic clock.
+    """
+
+    __slots__ = (
+        "force_at_s",
+        "forced",
+        "handler",
+        "key",
+        "pool",
+        "safe_until_s",
+        "since_s",
+        "started",
+        "stop_outcome",
+        "timeout_at_s",
+    )
+
+    def __init__(
+        self, leased: LeasedTask, key: LeaseKey, handler: Handler, pool: Pool, now_s: float
+    ) -> None:
+        Context.__init__(self, leased)
+        self.key = key
+        self.handler = handler
+        self.pool = pool
+        self.since_s = now_s  # when it began to wait, and later when it got its slot
+        self.started = False
+        self.timeout_at_s = NEVER
+        self.stop_outcome: Outcome.ValueType = (
+            OUTCOME_UNSPECIFIED  # once set, it overrides the handler's
+        )
+        self.force_at_s = NEVER  # when the grace period of a stop ends
+        self.forced = False
+        self.safe_until_s = NEVER  # an exclusive task must have ended by then
+
+    @property
+    def grace_s(self) -> float:
+        return seconds(self.leased.options.cancel_grace)
+
+
+class Referee(Protocol):
+    """What a runner asks before it calls a handler, and tells afterwards."""
+
+    def begin(self, attempt: Attempt) -> bool:
+        """Whether the handler may start now. Its timeout counts from here."""
+
+    def finish(self, attempt: Attempt, report: Report | None) -> None:
+        """Give up the slot, with the handler's report if there is one. Called exactly once."""
+
+
+class Pool(abc.ABC):
+    """Long-lived runners for one kind of handler.
+
+    Runners wake each other in a chain: one that takes an attempt and sees more wakes the next,
+    unless one is already waking. So handlers that block soon all have a runner, and tiny ones are
+    run back to back by the few that are awake.
+    """
+
+    can_interrupt = True
+
+    def __init__(self, referee: Referee) -> None:
+        self._referee = referee
+        self.inbox: deque[Attempt] = deque()  # attempts that have a slot and need a runner
+
+    @abc.abstractmethod
+    def wake(self) -> None:
+        """See to it that some runner looks at the inbox. Safe from any thread."""
+
+    @abc.abstractmethod
+    def interrupt(self, attempt: Attempt) -> None:
+        """End a running handler by force, as far as its kind allows."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the runners, and interrupt what they run."""
+
+
+def seconds(duration: Duration) -> float:
+    return duration.seconds + duration.nanos * 1e-9

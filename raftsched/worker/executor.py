@@ -1,0 +1,222 @@
+"""Takes each attempt from its delivery to its one report: slots, priority, timeouts and stops.
+
+The path that every task takes holds no lock, since threads that queue for a lock and for the GIL
+in turn cost more than a small task does. It rests on single operations on deques, lists and sets
+being atomic: whoever pops a thing owns it.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from raftsched.v1.task_pb2 import (
+    OUTCOME_CANCELLED,
+    OUTCOME_LEASE_LOST,
+    OUTCOME_RELEASED,
+    OUTCOME_TIMED_OUT,
+    PRIORITY_LOW,
+    PRIORITY_NORMAL,
+    Outcome,
+)
+from raftsched.v1.worker_service_pb2 import Report
+from raftsched.worker.attempt import Attempt, LeaseKey, Pool, seconds
+from raftsched.worker.invoke import report_of
+from raftsched.worker.prefetch import MAX_WAIT_S, Prefetch
+
+logger = logging.getLogger(__name__)
+
+# How long an interrupted handler has to unwind before it is reported without it.
+UNWIND_S = 1.0
+
+
+class Executor:
+    """Shares a number of slots among all kinds of handlers."""
+
+    def __init__(
+        self, slots: int, prefetch: Prefetch, send: Callable[[LeaseKey, Report], None]
+    ) -> None:
+        self._slots = slots
+        self._prefetch = prefetch
+        self._send = send
+        self._free_slots = [None] * slots
+        self._waiting: list[deque[Attempt]] = [deque() for _ in range(PRIORITY_LOW)]
+        self._in_slots: set[Attempt] = set()
+        self._abandoned: list[Attempt] = []  # reported, but still in their slots
+        self._unreported: dict[LeaseKey, Attempt] = {}
+        self._stop_lock = threading.Lock()
+        self._draining = False
+
+    @property
+    def usable_slots(self) -> int:
+        return 0 if self._draining else max(0, self._slots - len(self._abandoned))
+
+    @property
+    def backlog(self) -> int:
+        return sum(map(len, self._waiting))
+
+    @property
+    def unreported(self) -> int:
+        return len(self._unreported)
+
+    def is_live(self, attempt: Attempt) -> bool:
+        """Whether its handler runs, or may yet."""
+        return attempt.key in self._unreported or attempt in self._in_slots
+
+    def accept(self, attempt: Attempt) -> None:
+        """Owe a report for the attempt."""
+        self._unreported[attempt.key] = attempt
+
+    def enqueue(self, attempt: Attempt, priority: int) -> None:
+        """Line an accepted attempt up for a slot. Follow with `fill`."""
+        self._waiting[(priority or PRIORITY_NORMAL) - 1].append(attempt)
+
+    def fill(self, now_s: float) -> None:
+        """Give free slots to waiting attempts."""
+        while any(self._waiting):
+            try:
+                self._free_slots.pop()
+            except IndexError:
+                return
+            self._pass_slot_on(now_s, None)
+
+    def begin(self, attempt: Attempt) -> bool:
+        # This marks and then looks, and `stop` does the reverse, so one of them sees the other.
+        attempt.started = True
+        now_s = time.monotonic()
+        if attempt.stop_outcome or self._draining or now_s >= attempt.safe_until_s:
+            return False
+        task = attempt.leased
+        if task.HasField("expire_time") and task.expire_time.ToNanoseconds() <= time.time_ns():
+            return False
+        if timeout_s := seconds(task.options.timeout):
+            attempt.timeout_at_s = now_s + timeout_s
+        return True
+
+    def finish(self, attempt: Attempt, report: Report | None) -> None:
+        now_s = time.monotonic()
+        if report is None:
+            report = _unstarted_report(attempt)
+        elif attempt.stop_outcome:
+            report = _stopped_report(attempt, attempt.stop_outcome)
+        elif now_s > attempt.timeout_at_s:
+            report = _stopped_report(attempt, OUTCOME_TIMED_OUT)
+        self._in_slots.remove(attempt)
+        self._prefetch.finished += 1
+        self._prefetch.slot_time_s += now_s - attempt.since_s
+        self._report(attempt, report)
+        # The caller is about to look at its own inbox, so its pool needs no waking.
+        if not self._pass_slot_on(now_s, attempt.pool):
+            self.fill(now_s)
+
+    def revoke(self, key: LeaseKey) -> None:
+        if attempt := self._unreported.get(key):
+            self.stop(attempt, OUTCOME_CANCELLED)
+
+    def stop(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
+        """Tell the handler to stop and begin its grace period, or see that it never starts."""
+        with self._stop_lock:
+            if not attempt.stop_outcome:
+                attempt.force_at_s = time.monotonic() + attempt.grace_s
+                attempt.stop_outcome = outcome
+            elif outcome == OUTCOME_CANCELLED:
+                attempt.stop_outcome = outcome
+        attempt.cancel()
+        if not attempt.started:
+            self._report(attempt, _unstarted_report(attempt))
+
+    def drain(self) -> None:
+        """Start nothing more. The next tick hands back what waits."""
+        self._draining = True
+
+    def halt(self) -> None:
+        """Start nothing more, and tell every handler to stop."""
+        self.drain()
+        for attempt in self._unreported.copy().values():
+            self.stop(attempt, OUTCOME_CANCELLED)
+
+    def tick(self, now_s: float) -> None:
+        """Do what time asks for. One scan of the slots stands in for a timer on each task."""
+        self._abandoned = [each for each in self._abandoned if each in self._in_slots]
+        for attempt in self._in_slots.copy():
+            if attempt.stop_outcome or now_s > attempt.timeout_at_s:
+                self._press(attempt, now_s)
+        self._release_overdue(now_s)
+
+    def _pass_slot_on(self, now_s: float, awake: Pool | None) -> bool:
+        """Give the caller's slot to the most urgent attempt, or else free it."""
+        for line in self._waiting:
+            if not line:
+                continue
+            try:
+                attempt = line.popleft()
+            except IndexError:
+                continue
+            attempt.since_s = now_s
+            self._in_slots.add(attempt)
+            attempt.pool.inbox.append(attempt)
+            if attempt.pool is not awake:
+                attempt.pool.wake()
+            return True
+        self._free_slots.append(None)
+        return False
+
+    def _press(self, attempt: Attempt, now_s: float) -> None:
+        """Take a handler that must stop one step further: told, interrupted, abandoned."""
+        if attempt.key not in self._unreported:
+            return
+        if not attempt.stop_outcome:
+            self.stop(attempt, OUTCOME_TIMED_OUT)
+        force_at_s = min(attempt.force_at_s, attempt.safe_until_s)
+        if not attempt.pool.can_interrupt:
+            # The report starts the retry, so an exclusive handler first gets its time to stop.
+            exclusive = attempt.leased.options.exclusive
+            if now_s >= force_at_s or (attempt.stop_outcome == OUTCOME_TIMED_OUT and not exclusive):
+                self._abandon(attempt)
+        elif attempt.forced:
+            if now_s >= attempt.force_at_s + UNWIND_S:
+                self._abandon(attempt)
+        elif now_s >= force_at_s:
+            attempt.forced = True
+            attempt.force_at_s = now_s
+            attempt.pool.interrupt(attempt)
+
+    def _abandon(self, attempt: Attempt) -> None:
+        # Capacity falls first, or the report would earn a task for the slot that is still taken.
+        self._abandoned.append(attempt)
+        self._report(attempt, _stopped_report(attempt, attempt.stop_outcome))
+
+    def _release_overdue(self, now_s: float) -> None:
+        """Hand back what another worker could start sooner."""
+        cutoff_s = now_s - MAX_WAIT_S
+        for line in self._waiting:
+            try:
+                while self._draining or line[0].since_s < cutoff_s:
+                    attempt = line.popleft()
+                    self._prefetch.reset()
+                    self._report(attempt, _unstarted_report(attempt))
+            except IndexError:
+                continue
+
+    def _report(self, attempt: Attempt, report: Report) -> None:
+        """Send the report, unless one has been sent."""
+        if self._unreported.pop(attempt.key, None) is None:
+            return
+        self._send(attempt.key, report)
+        if report.error:
+            logger.warning("%s task %s failed: %s", attempt.type, attempt.task_id, report.error)
+
+
+def _unstarted_report(attempt: Attempt) -> Report:
+    revoked = attempt.stop_outcome == OUTCOME_CANCELLED
+    return report_of(attempt.leased, OUTCOME_CANCELLED if revoked else OUTCOME_RELEASED)
+
+
+def _stopped_report(attempt: Attempt, outcome: Outcome.ValueType) -> Report:
+    error = ""
+    if outcome == OUTCOME_TIMED_OUT:
+        error = f"the handler outran its timeout of {seconds(attempt.leased.options.timeout):g} s"
+    elif outcome == OUTCOME_LEASE_LOST:
+        error = "the exclusive task was stopped because its lease could not be renewed in time"
+    return report_of(attempt.leased, outcome, error)

@@ -1,0 +1,153 @@
+"""The one place where a leased task becomes a call of its handler, and the call a report."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import traceback
+from typing import Any
+
+from raftsched import limits
+from raftsched.client import payloads
+from raftsched.v1.task_pb2 import (
+    OUTCOME_FAILED,
+    OUTCOME_FAILED_PERMANENTLY,
+    OUTCOME_SNOOZED,
+    OUTCOME_SUCCEEDED,
+    Outcome,
+)
+from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.worker.handler import Handler, PermanentError, Snooze
+from raftsched.worker.task_context import Context, current
+
+_CUT = b"\n[...]\n"
+
+
+def run_sync(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
+    """Run any handler to its end on this thread. Pass a context to be able to cancel it."""
+    if handler.is_async:
+        return asyncio.run(run_async(handler, task, context))
+    return contextvars.copy_context().run(call, handler, context or Context(task))
+
+
+async def run_async(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
+    """Run any handler to its end on this loop. A plain `def` blocks the loop."""
+    if not handler.is_async:
+        return run_sync(handler, task, context)
+    return await call_async(handler, context or Context(task))
+
+
+def call(handler: Handler, context: Context) -> Report:
+    """Call a `def` handler. The caller provides fresh context variables."""
+    task = context.leased
+    current.set(context)
+    try:
+        return _success(task, _apply(handler, task))
+    except BaseException as error:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and isinstance(error, KeyboardInterrupt):
+            raise  # a person's Ctrl-C, not the handler's doing
+        return _failure(task, error)
+
+
+async def call_async(handler: Handler, context: Context) -> Report:
+    """Await an `async def` handler. Raises only if the asyncio task that runs it is cancelled."""
+    task = context.leased
+    previous = current.set(context)
+    try:
+        return _success(task, await _apply(handler, task))
+    except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+            raise
+        return _failure(task, error)
+    finally:
+        current.reset(previous)
+
+
+def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> Report:
+    """A report with no result."""
+    return Report(
+        task_id=task.id, fencing_token=task.fencing_token, outcome=outcome, error=_fit(error)
+    )
+
+
+class _Unusable(PermanentError):
+    """The payload or the result is at fault, so a traceback would only mislead."""
+
+
+def _apply(handler: Handler, task: LeasedTask) -> Any:
+    payload = task.payload
+    content_type = task.options.content_type
+    if content_type != limits.DEFAULT_CONTENT_TYPE and not _is_json(content_type):
+        return handler.function(payload)
+    if not payload:
+        return handler.function()
+    try:
+        arguments = payloads.decode(payload)
+    except (ValueError, RecursionError) as error:
+        raise _Unusable(f"the payload is not valid JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise _Unusable(
+            "the payload must be a JSON object, whose keys name the handler's arguments;"
+            f" got {payload[:40].decode(errors='replace')}"
+        )
+    return handler.function(**arguments)
+
+
+def _is_json(content_type: str) -> bool:
+    media_type = content_type.partition(";")[0].strip().lower()
+    return media_type in ("", limits.DEFAULT_CONTENT_TYPE) or media_type.endswith("+json")
+
+
+def _success(task: LeasedTask, value: object) -> Report:
+    try:
+        result = payloads.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        if inspect.iscoroutine(value):
+            value.close()
+            raise _Unusable("the handler returned a coroutine: declare it `async def`") from None
+        raise _Unusable(f"the handler's result cannot be written as JSON: {error}") from None
+    if len(result) > limits.MAX_RESULT_BYTES:
+        raise _Unusable(
+            f"the handler's result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
+        )
+    return Report(
+        task_id=task.id, fencing_token=task.fencing_token, outcome=OUTCOME_SUCCEEDED, result=result
+    )
+
+
+def _failure(task: LeasedTask, error: BaseException) -> Report:
+    if isinstance(error, Snooze):
+        report = report_of(task, OUTCOME_SNOOZED)
+        report.snooze.FromTimedelta(error.delay)
+        return report
+    if isinstance(error, _Unusable):
+        return report_of(task, OUTCOME_FAILED_PERMANENTLY, str(error))
+    outcome = OUTCOME_FAILED_PERMANENTLY if isinstance(error, PermanentError) else OUTCOME_FAILED
+    return report_of(task, outcome, _describe(error))
+
+
+def _describe(error: BaseException) -> str:
+    """The exception first, for lists that show one line, and then the handler's traceback."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    described = traceback.TracebackException(type(error), error, frames)
+    summary = "".join(described.format_exception_only()).rstrip()
+    if frames is None:
+        return summary
+    return f"{summary}\n\n{''.join(described.format()).rstrip()}"
+
+
+def _fit(error: str) -> str:
+    """Valid UTF-8 within the limit. The middle goes: the cause and the last frames are the ends."""
+    text = error.encode(errors="backslashreplace")
+    if len(text) > limits.MAX_ERROR_BYTES:
+        half = (limits.MAX_ERROR_BYTES - len(_CUT)) // 2
+        text = text[:half] + _CUT + text[-half:]
+    return text.decode(errors="ignore")
+
+
+def _being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -1,0 +1,98 @@
+"""The process in which isolated handlers run, one at a time.
+
+It says that it is ready, and then answers each LeasedTask on its pipe with a Report.
+"""
+
+import dataclasses
+import importlib
+import operator
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from ctypes import c_double
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raftsched.v1.worker_service_pb2 import LeasedTask
+from raftsched.worker.attempt import NEVER
+from raftsched.worker.children import bind_to_parent
+from raftsched.worker.handler import Handler
+from raftsched.worker.invoke import run_sync
+from raftsched.worker.task_context import Context
+
+READY = b""
+CANCEL = b""
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """Where another process finds a handler. Pickle would refuse a name that a decorator took."""
+
+    module: str
+    qualified_name: str
+    is_async: bool
+
+    def load(self, name: str) -> Handler:
+        found = operator.attrgetter(self.qualified_name)(importlib.import_module(self.module))
+        if not self.is_async:
+            return Handler(name, found)
+
+        async def await_found(*args: Any, **kwargs: Any) -> Any:
+            return await found(*args, **kwargs)
+
+        return Handler(name, await_found)
+
+
+def address_of(handler: Handler) -> Address:
+    return Address(handler.function.__module__, handler.function.__qualname__, handler.is_async)
+
+
+def serve(pipe: Connection, addresses: dict[str, Address], safe_until_s: c_double) -> None:
+    bind_to_parent()
+    # A service manager signals every process, but it is the worker that decides how to drain.
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda *_: None)
+    handlers = {name: address.load(name) for name, address in addresses.items()}
+    contexts: queue.SimpleQueue[Context] = queue.SimpleQueue()
+    finished = threading.Event()
+    threading.Thread(
+        target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
+    ).start()
+    pipe.send_bytes(READY)
+    while True:
+        context = contexts.get()
+        report = run_sync(handlers[context.type], context.leased, context)
+        # This process ends by SIGKILL, which would lose what the handler printed.
+        sys.stdout.flush()
+        finished.set()
+        pipe.send_bytes(report.SerializeToString())
+
+
+def _listen(
+    pipe: Connection,
+    contexts: queue.SimpleQueue[Context],
+    finished: threading.Event,
+    safe_until_s: c_double,
+) -> None:
+    """Pass on tasks and cancels. End an exclusive handler in time even if the worker is frozen."""
+    context = None
+    try:
+        while True:
+            running = context is not None and not finished.is_set()
+            left_s = safe_until_s.value - time.monotonic() if running else NEVER
+            if left_s <= 0:
+                break
+            if not pipe.poll(None if left_s == NEVER else left_s):
+                continue
+            message = pipe.recv_bytes()
+            if message != CANCEL:
+                context = Context(LeasedTask.FromString(message))
+                finished.clear()
+                contexts.put(context)
+            elif context is not None:
+                context.cancel()
+    finally:
+        os.killpg(0, signal.SIGKILL)

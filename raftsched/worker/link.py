@@ -1,0 +1,116 @@
+"""Keeps one stream open to some node of the cluster."""
+
+import itertools
+import logging
+import random
+import threading
+import time
+from typing import Protocol
+
+import grpc
+
+from raftsched.client.settings import Settings
+from raftsched.errors import error_from
+from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
+from raftsched.worker.stream import Source, Stream
+
+logger = logging.getLogger(__name__)
+
+# No other node would answer differently.
+_FATAL = {
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.UNAUTHENTICATED,
+}
+# The pause after every node has failed in turn.
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 0.5
+# A stream that lasted this long has shown that the cluster is up.
+_HEALTHY_S = 1.0
+_GOODBYE_S = 0.25
+
+
+class Receiver(Source, Protocol):
+    def receive(self, stream: Stream, response: WorkResponse) -> None: ...
+
+
+class Link:
+    """One thread opens each stream and reads it, so no task arrives once `held` has been listed."""
+
+    def __init__(self, settings: Settings, worker: Worker, receiver: Receiver) -> None:
+        self.stream: Stream | None = None
+        self.failure: BaseException | None = None
+        self._settings = settings
+        self._worker = worker
+        self._receiver = receiver
+        self._complained_of: set[str] = set()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="raftsched-link", daemon=True)
+
+    def open(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            stream = self.stream
+        if stream is not None:
+            stream.stop_sending()
+            self._thread.join(_GOODBYE_S)
+            stream.cancel()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._reconnect_until_closed()
+        except BaseException as error:
+            self.failure = error
+
+    def _reconnect_until_closed(self) -> None:
+        # Each worker has its own order, which spreads workers over the nodes.
+        endpoints = random.sample(self._settings.endpoints, len(self._settings.endpoints))
+        failures = 0
+        pause_s = _FIRST_PAUSE_S
+        for number, endpoint in enumerate(itertools.cycle(endpoints), start=1):
+            opened_s = time.monotonic()
+            if self._use_stream(endpoint, number) and time.monotonic() - opened_s > _HEALTHY_S:
+                failures, pause_s = 0, _FIRST_PAUSE_S
+            failures += 1
+            if failures % len(endpoints) == 0:
+                self._closing.wait(pause_s * random.uniform(0.5, 1))
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            if self._closing.is_set():
+                return
+
+    def _use_stream(self, endpoint: str, number: int) -> bool:
+        """Returns when the stream has ended, and says whether the node ever answered."""
+        outbox = self._receiver.outbox
+        outbox.rewind()
+        held = [Lease(task_id=task_id, fencing_token=token) for task_id, token in outbox.held]
+        hello = Hello(worker=self._worker, stream_number=number, held=held)
+        with self._lock:
+            if self._closing.is_set():
+                return False
+            stream = self.stream = Stream(self._settings, endpoint, hello, self._receiver)
+        answered = False
+        cause = "the node ended the stream"
+        try:
+            for response in stream.responses():
+                if not answered:
+                    answered = True
+                    self._complained_of.discard(endpoint)
+                    logger.info("worker %s connected to %s", self._worker.name, endpoint)
+                self._receiver.receive(stream, response)
+        except grpc.RpcError as error:
+            if error.code() in _FATAL:
+                message = f"{endpoint} refused the worker: {error.details()}"
+                raise error_from(error.code().value[0], error.code().name, message) from None
+            cause = "it does not answer" if stream.fell_silent else str(error.details())
+        finally:
+            self.stream = None
+            stream.close()
+        if not self._closing.is_set() and endpoint not in self._complained_of:
+            self._complained_of.add(endpoint)
+            logger.warning("no stream to %s (%s); still trying every endpoint", endpoint, cause)
+        return answered

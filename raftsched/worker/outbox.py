@@ -1,0 +1,78 @@
+"""The leases that the worker holds, and their reports until the receipts come."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from raftsched import limits
+from raftsched.v1.worker_service_pb2 import Receipt, Report
+from raftsched.worker.attempt import LeaseKey
+
+logger = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 2 * limits.MIB
+# A batch stops growing here, so that its last report still fits in the request.
+_BATCH_BYTES = MAX_REQUEST_BYTES - limits.MAX_RESULT_BYTES - 2 * limits.MAX_ERROR_BYTES
+_FRAMING_BYTES = 4
+
+
+class Outbox:
+    """Any thread may `put`. One stream at a time does the rest."""
+
+    def __init__(self, on_round_trip: Callable[[float], None]) -> None:
+        self.held: set[LeaseKey] = set()
+        self.doorbell = threading.Event()  # set when the stream may have something to send
+        self._unsent: deque[tuple[LeaseKey, Report]] = deque()
+        self._sent: dict[LeaseKey, Report] = {}
+        self._on_round_trip = on_round_trip
+        self._timed: tuple[LeaseKey, float] | None = None  # one report at a time is timed
+
+    @property
+    def unsent(self) -> int:
+        return len(self._unsent)
+
+    @property
+    def unacknowledged(self) -> int:
+        return len(self._unsent) + len(self._sent)
+
+    def put(self, key: LeaseKey, report: Report) -> None:
+        self._unsent.append((key, report))
+        if not self.doorbell.is_set():
+            self.doorbell.set()
+
+    def take(self) -> list[Report]:
+        """The next request's reports."""
+        reports = []
+        size = 0
+        unsent, sent = self._unsent, self._sent
+        while unsent and size < _BATCH_BYTES:
+            key, report = unsent.popleft()
+            sent[key] = report
+            reports.append(report)
+            size += report.ByteSize() + _FRAMING_BYTES
+        if reports and self._timed is None:
+            self._timed = key, time.monotonic()
+        if unsent:
+            self.doorbell.set()
+        return reports
+
+    def acknowledge(self, receipts: Iterable[Receipt]) -> None:
+        for receipt in receipts:
+            key = receipt.task_id, receipt.fencing_token
+            report = self._sent.pop(key, None)
+            if report is None:
+                continue
+            self.held.discard(key)
+            if receipt.HasField("error") and report.result:
+                logger.warning("task %s: result refused: %s", key[0], receipt.error.message)
+        if self._timed is not None and self._timed[0] not in self._sent:
+            self._on_round_trip(time.monotonic() - self._timed[1])
+            self._timed = None
+
+    def rewind(self) -> None:
+        """Queue again what an ended stream sent in vain."""
+        self._unsent.extendleft(reversed(self._sent.items()))
+        self._sent.clear()
+        self._timed = None

@@ -1,0 +1,188 @@
+"""One run of a worker: joins the link to the executor, and keeps time for both."""
+
+import contextlib
+import itertools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from raftsched import limits
+from raftsched.client.settings import Settings
+from raftsched.errors import OutcomeUnknown
+from raftsched.v1.task_pb2 import OUTCOME_FAILED
+from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkResponse
+from raftsched.worker.async_pool import AsyncPool
+from raftsched.worker.attempt import NEVER, Attempt, Pool, seconds
+from raftsched.worker.exclusive import ExclusiveGuard
+from raftsched.worker.executor import Executor
+from raftsched.worker.handler import Handler
+from raftsched.worker.invoke import report_of
+from raftsched.worker.keeper import Keeper, Orders
+from raftsched.worker.link import Link
+from raftsched.worker.outbox import Outbox
+from raftsched.worker.prefetch import Prefetch
+from raftsched.worker.process_pool import ProcessPool
+from raftsched.worker.stream import PATIENCE_S, Stream
+from raftsched.worker.thread_pool import ThreadPool
+
+logger = logging.getLogger(__name__)
+
+TICK_S = 0.025
+# A drained worker waits this long for its last receipts, or for a lease if that is longer.
+MIN_RECEIPT_WAIT_S = 10.0
+
+_LONGEST_HEARTBEAT_INTERVAL_S = 1.0
+_DRAINED = (0, 0)
+
+
+class Session:
+    """The threads: the caller of `run` ticks, the link's receives, gRPC's sends, the pools' run."""
+
+    def __init__(
+        self, settings: Settings, worker: Worker, handlers: Mapping[str, Handler], slots: int
+    ) -> None:
+        self._settings = settings
+        self._worker = worker
+        self._handlers = handlers
+        self._lease_s = seconds(worker.lease_duration)
+        self._prefetch = Prefetch()
+        self.outbox = Outbox(self._prefetch.note_round_trip)
+        self.heartbeat_interval_s = min(self._lease_s / 4, _LONGEST_HEARTBEAT_INTERVAL_S)
+        self.heartbeat_numbers: Iterator[int] = itertools.count(1)
+        self._executor = Executor(slots, self._prefetch, self.outbox.put)
+        self._guard = ExclusiveGuard(self._executor, self._lease_s)
+        self._link = Link(settings, worker, self)
+        self._routes: dict[str, tuple[Handler, Pool]] = {}
+        self._draining = False
+        self._idle_since_s = NEVER
+
+    def run(self, should_drain: Callable[[], bool], should_halt: Callable[[], bool]) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self._keeper = Keeper(self._keeper_orders())
+            cleanup.callback(self._keeper.close)
+            self._open_pools(cleanup)
+            cleanup.callback(self._executor.halt)
+            self._link.open()
+            # The link closes first: an interrupted handler must not be reported as failed.
+            cleanup.callback(self._link.close)
+            ticked_s = time.monotonic()
+            while not should_halt() and not (self._draining and self._has_drained(ticked_s)):
+                time.sleep(TICK_S)
+                if self._link.failure is not None:
+                    raise self._link.failure
+                if should_drain() and not self._draining:
+                    self._drain()
+                now_s = time.monotonic()
+                self._tick(now_s, now_s - ticked_s)
+                ticked_s = now_s
+
+    def capacity(self) -> tuple[int, int]:
+        slots = self._executor.usable_slots
+        # Reports stay held until their receipts, and all that is held must fit in a Hello.
+        room = limits.MAX_WORKER_TASKS - slots - self.outbox.unacknowledged
+        return slots, max(0, min(self._prefetch.tasks, room)) if slots else 0
+
+    def backlog(self) -> int:
+        return self._executor.backlog
+
+    def receive(self, stream: Stream, response: WorkResponse) -> None:
+        now_s = time.monotonic()
+        if response.renewals or stream.confirmed_capacity is None:
+            self._keeper.pulse()
+        if response.tasks and self._accept(response.tasks, now_s):
+            stream.beat_now()
+        for revocation in response.revocations:
+            self._executor.revoke((revocation.task_id, revocation.fencing_token))
+        self._executor.fill(now_s)
+        if response.receipts:
+            self.outbox.acknowledge(response.receipts)
+        for renewal in response.renewals:
+            sent_s = stream.note_renewal(renewal.heartbeat)
+            if sent_s is not None and renewal.exclusive:
+                keys = [(lease.task_id, lease.fencing_token) for lease in renewal.exclusive]
+                self._guard.renew(keys, sent_s, time.monotonic())
+
+    def _accept(self, tasks: Iterable[LeasedTask], now_s: float) -> bool:
+        """Line up the tasks that are new. Says whether any of them is exclusive."""
+        held, executor = self.outbox.held, self._executor
+        any_exclusive = False
+        for task in tasks:
+            key = task.id, task.fencing_token
+            if key in held:
+                continue
+            held.add(key)
+            route = self._routes.get(task.type)
+            if route is None:
+                error = f"worker {self._worker.name} has no handler for type {task.type!r}"
+                self.outbox.put(key, report_of(task, OUTCOME_FAILED, error))
+                continue
+            attempt = Attempt(task, key, route[0], route[1], now_s)
+            executor.accept(attempt)
+            options = task.options
+            if options.exclusive:
+                self._guard.hold_back(attempt)
+                any_exclusive = True
+            else:
+                executor.enqueue(attempt, options.priority)
+        return any_exclusive
+
+    def _tick(self, now_s: float, elapsed_s: float) -> None:
+        self._prefetch.update(now_s, time.process_time(), self._executor.usable_slots)
+        self._guard.tick(now_s, self._draining)
+        self._executor.tick(now_s)
+        if stream := self._link.stream:
+            # Time for which this process could not run is not the node's silence.
+            stream.tick(min(elapsed_s, 2 * TICK_S))
+
+    def _drain(self) -> None:
+        self._draining = True
+        self._executor.drain()
+        logger.info("worker %s is draining", self._worker.name)
+        if stream := self._link.stream:
+            stream.beat_now()
+
+    def _has_drained(self, now_s: float) -> bool:
+        if self._executor.unreported:
+            self._idle_since_s = NEVER
+            return False
+        # Tasks may be on their way until a heartbeat sent after the zero capacity is answered.
+        stream = self._link.stream
+        if (stream is None or stream.confirmed_capacity == _DRAINED) and not self.outbox.held:
+            return True
+        self._idle_since_s = min(self._idle_since_s, now_s)
+        wait_s = max(self._lease_s, MIN_RECEIPT_WAIT_S) if self.outbox.held else PATIENCE_S
+        if now_s < self._idle_since_s + wait_s:
+            return False
+        if self.outbox.held:
+            raise OutcomeUnknown(
+                f"the cluster did not acknowledge {len(self.outbox.held)} of the worker's reports,"
+                " so those tasks may run again"
+            )
+        return True
+
+    def _open_pools(self, cleanup: contextlib.ExitStack) -> None:
+        handlers = self._handlers.values()
+        isolated = [each for each in handlers if each.isolate]
+        coroutines = [each for each in handlers if not each.isolate and each.is_async]
+        plain = [each for each in handlers if not each.isolate and not each.is_async]
+
+        def serve_by(pool: Pool, served: list[Handler]) -> None:
+            cleanup.callback(pool.close)
+            self._routes.update((handler.name, (handler, pool)) for handler in served)
+
+        serve_by(ThreadPool(self._executor), plain)
+        if coroutines:
+            serve_by(AsyncPool(self._executor), coroutines)
+        if isolated:
+            serve_by(ProcessPool(self._executor, isolated), isolated)
+
+    def _keeper_orders(self) -> Orders:
+        return Orders(
+            worker_pid=os.getpid(),
+            endpoints=list(self._settings.endpoints),
+            tenant=self._worker.tenant,
+            metadata=list(self._settings.metadata),
+            session_id=self._worker.session_id,
+            lease_s=self._lease_s,
+        )

@@ -1,0 +1,89 @@
+"""Runs several worker processes, and replaces those that die."""
+
+import logging
+import multiprocessing
+import signal
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import msgspec
+
+from raftsched.errors import RaftschedError, error_from
+from raftsched.worker.children import bind_to_parent, describe_exit
+from raftsched.worker.worker import INTERRUPTED, Worker, on_stop_signals
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+# A process that keeps dying is started no more often than this.
+_RESTART_INTERVAL_S = 1.0
+
+
+def supervise(make_worker: Callable[[], Worker], processes: int) -> None:
+    """Like `Worker.run`, for many. Each process calls `make_worker`, which must be picklable."""
+    signals: list[int] = []
+    members: list[_Member] = []
+    with on_stop_signals(signals.append):
+        try:
+            members.extend(_Member(make_worker) for _ in range(processes))
+            while not signals and not any(member.read_failure() for member in members):
+                members[:] = [_living(member, make_worker) for member in members]
+                time.sleep(_POLL_S)
+            for member in members:
+                member.process.terminate()
+            while any(member.process.is_alive() for member in members):
+                if len(signals) > 1:
+                    raise InterruptedError(INTERRUPTED)
+                time.sleep(_POLL_S)
+        finally:
+            for member in members:
+                member.process.kill()
+                member.process.join()
+    for member in members:
+        if failure := member.read_failure():
+            raise failure
+
+
+class _Member:
+    """One worker process."""
+
+    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+        spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
+        self._failures, far_end = spawn.Pipe(duplex=False)
+        self._failure: RaftschedError | None = None
+        self.process = spawn.Process(target=_serve, args=(make_worker, far_end))
+        with far_end:
+            self.process.start()
+        self.started_s = time.monotonic()
+
+    def read_failure(self) -> RaftschedError | None:
+        """The error that ended its worker, which a restart would only meet again."""
+        if not self._failures.closed and self._failures.poll():
+            with self._failures:
+                try:
+                    self._failure = error_from(*msgspec.json.decode(self._failures.recv_bytes()))
+                except EOFError:
+                    return None
+        return self._failure
+
+
+def _living(member: _Member, make_worker: Callable[[], Worker]) -> _Member:
+    too_soon = time.monotonic() < member.started_s + _RESTART_INTERVAL_S
+    if member.process.is_alive() or too_soon or member.read_failure():
+        return member
+    cause = describe_exit(member.process.exitcode)
+    logger.warning("worker process %s ended (%s); starting another", member.process.pid, cause)
+    return _Member(make_worker)
+
+
+def _serve(make_worker: Callable[[], Worker], failures: Connection) -> None:
+    bind_to_parent()
+    try:
+        worker = make_worker()
+        # A service manager's signal comes here twice, directly and passed on. Both mean drain.
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(signum, lambda *_: worker.stop())
+        worker.run(handle_signals=False)
+    except RaftschedError as error:
+        failures.send_bytes(msgspec.json.encode((error.code, error.reason, error.message)))

@@ -1,0 +1,63 @@
+"""Runs `def` handlers on threads."""
+
+import contextvars
+import threading
+
+from raftsched.v1.worker_service_pb2 import Report
+from raftsched.worker.attempt import Attempt, Pool, Referee
+from raftsched.worker.invoke import call
+
+
+class ThreadPool(Pool):
+    """Threads are made as needed. They are daemons, since an abandoned handler may never return."""
+
+    can_interrupt = False
+
+    def __init__(self, referee: Referee) -> None:
+        super().__init__(referee)
+        self._sleepers: list[threading.Lock] = []  # each thread sleeps on a lock of its own
+        self._waking = False
+        self._closed = False
+
+    def wake(self) -> None:
+        if self._waking:
+            return
+        self._waking = True
+        try:
+            self._sleepers.pop().release()
+        except IndexError:
+            threading.Thread(target=self._serve, name="raftsched-handler", daemon=True).start()
+
+    def interrupt(self, attempt: Attempt) -> None:
+        """Python cannot stop a thread."""
+
+    def close(self) -> None:
+        self._closed = True
+        while self._sleepers:
+            self._sleepers.pop().release()
+
+    def _run(self, attempt: Attempt) -> Report | None:
+        if not self._referee.begin(attempt):
+            return None
+        return contextvars.Context().run(call, attempt.handler, attempt)
+
+    def _serve(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while not self._closed:
+            self._waking = False
+            self._empty_inbox()
+            self._sleepers.append(alarm)
+            if not self._closed:
+                alarm.acquire()
+
+    def _empty_inbox(self) -> None:
+        inbox = self.inbox
+        while inbox:
+            try:
+                attempt = inbox.popleft()
+            except IndexError:
+                return
+            if inbox and not self._waking:
+                self.wake()
+            self._referee.finish(attempt, self._run(attempt))

@@ -1,0 +1,199 @@
+"""The worker as its users see it: its settings, and how it is started and stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Protocol, Self
+
+from raftsched import ids, limits
+from raftsched.client.settings import Settings
+from raftsched.errors import InvalidArgument
+from raftsched.worker.handler import Handler
+
+DEFAULT_CONCURRENCY = 16
+DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
+
+
+class Application(Protocol):
+    """What a worker needs of an App."""
+
+    @property
+    def handlers(self) -> Mapping[str, Handler]: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+
+class Worker:
+    """Runs an app's handlers: on this thread with `run`, or in the background in a `with` block.
+
+    `concurrency` bounds the handlers of all kinds together. `lease` is how long its tasks stay
+    its own after its last heartbeat; a number counts seconds. A worker runs once.
+    """
+
+    def __init__(
+        self,
+        app: Application,
+        *,
+        endpoints: str | Iterable[str] | None = None,
+        queues: str | Iterable[str] | None = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        lease: timedelta | float = DEFAULT_LEASE,
+        name: str | None = None,
+    ) -> None:
+        self._handlers = _checked_handlers(app.handlers)
+        self.settings = app.settings
+        if endpoints is not None:
+            self.settings = Settings.resolve(endpoints, self.settings.tenant, self.settings.token)
+        if queues is None:
+            queues = [handler.queue for handler in self._handlers.values()]
+        self.queues = _checked_queues(queues)
+        self.concurrency = _checked_concurrency(concurrency)
+        self.lease = _checked_lease(lease)
+        self.name = name or f"{socket.gethostname()}:{os.getpid()}"
+        # Plain flags, which a signal handler can set without taking a lock.
+        self._draining = False
+        self._halting = False
+        self._started = False
+        self._background: threading.Thread | None = None
+        self._background_failure: BaseException | None = None
+
+    def run(self, *, handle_signals: bool = True) -> None:
+        """Serve tasks until stopped. Raises if the cluster refuses this worker.
+
+        On the main thread, SIGTERM or SIGINT drains the worker, and a second one stops it at once
+        and raises InterruptedError.
+        """
+        from raftsched.v1 import worker_service_pb2
+        from raftsched.worker.session import Session
+
+        if self._started:
+            raise RuntimeError("a Worker runs once; make another")
+        self._started = True
+        description = worker_service_pb2.Worker(
+            tenant=self.settings.tenant,
+            session_id=ids.new_id(),
+            name=self.name,
+            queues=self.queues,
+            types=list(self._handlers),
+        )
+        description.lease_duration.FromTimedelta(self.lease)
+        session = Session(self.settings, description, self._handlers, self.concurrency)
+        signals: list[int] = []
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        with contextlib.ExitStack() as cleanup:
+            if handle_signals and on_main_thread:
+                cleanup.enter_context(on_stop_signals(signals.append))
+            session.run(
+                should_drain=lambda: self._draining or len(signals) > 0,
+                should_halt=lambda: self._halting or len(signals) > 1,
+            )
+        if len(signals) > 1:
+            raise InterruptedError(INTERRUPTED)
+
+    def stop(self, *, drain: bool = True) -> None:
+        """Ask `run` to return, without waiting for that. Safe from any thread or signal handler.
+
+        A draining worker hands back the tasks that it has not started and finishes the rest.
+        Otherwise it drops them all, and they run again when their leases have expired.
+        """
+        self._draining = True
+        if not drain:
+            self._halting = True
+
+    def __enter__(self) -> Self:
+        if self._background is not None:
+            raise RuntimeError("a Worker runs once; make another")
+        self._background = threading.Thread(
+            target=self._run_in_background, name="raftsched-worker", daemon=True
+        )
+        self._background.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Drain; or stop at once if the block raised, since a handler may be waiting on it."""
+        assert self._background is not None
+        self.stop(drain=error is None)
+        try:
+            self._background.join()
+        finally:
+            self.stop(drain=False)
+        if self._background_failure is not None:
+            raise self._background_failure
+
+    def _run_in_background(self) -> None:
+        try:
+            self.run()
+        except BaseException as error:
+            self._background_failure = error
+
+
+INTERRUPTED = "stopped by a second signal; unfinished tasks run again when their leases expire"
+
+
+@contextlib.contextmanager
+def on_stop_signals(action: Callable[[int], object]) -> Iterator[None]:
+    previous = {
+        signum: signal.signal(signum, lambda signum, _: action(signum))
+        for signum in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for signum, handler in previous.items():
+            signal.signal(signum, handler)
+
+
+def _checked_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
+    # To the cluster, a worker with no types would be one that serves them all.
+    if not 1 <= len(handlers) <= limits.MAX_WORKER_NAMES:
+        raise InvalidArgument(
+            f"a worker's app must have 1 to {limits.MAX_WORKER_NAMES} handlers; got {len(handlers)}"
+        )
+    for handler in handlers.values():
+        ids.check_name(handler.name, "a handler's name")
+        function = handler.function
+        importable = "<" not in getattr(function, "__qualname__", "<")
+        if handler.isolate and (not importable or hasattr(function, "__self__")):
+            raise InvalidArgument(
+                f"handler {handler.name!r} has isolate=True, so it must be a function at the top"
+                " level of a module, where another process can import it"
+            )
+    return {handler.name: handler for handler in handlers.values()}
+
+
+def _checked_queues(queues: str | Iterable[str]) -> list[str]:
+    names = [queues] if isinstance(queues, str) else list(dict.fromkeys(queues))
+    if not 1 <= len(names) <= limits.MAX_WORKER_NAMES:
+        raise InvalidArgument(
+            f"queues must name 1 to {limits.MAX_WORKER_NAMES} queues; got {len(names)}"
+        )
+    for name in names:
+        ids.check_name(name, "queue")
+    return names
+
+
+def _checked_concurrency(concurrency: int) -> int:
+    if not isinstance(concurrency, int) or not 1 <= concurrency <= limits.MAX_WORKER_TASKS:
+        raise InvalidArgument(
+            f"concurrency must be a whole number from 1 to {limits.MAX_WORKER_TASKS};"
+            f" got {concurrency!r}"
+        )
+    return concurrency
+
+
+def _checked_lease(lease: timedelta | float) -> timedelta:
+    lease_s = lease.total_seconds() if isinstance(lease, timedelta) else lease
+    shortest_s = limits.MIN_LEASE_US // limits.SECOND_US
+    longest_s = limits.MAX_LEASE_US // limits.SECOND_US
+    if not shortest_s <= lease_s <= longest_s:
+        raise InvalidArgument(
+            f"lease must be from {shortest_s} to {longest_s} s; got {lease_s:g} s"
+        )
+    return timedelta(seconds=lease_s)

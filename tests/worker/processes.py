@@ -1,0 +1,44 @@
+"""Worker processes for tests, and what can be seen of them from outside."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.worker.scripted import until
+
+ROOT = Path(__file__).parents[2]
+RAFTCTL = [sys.executable, "-c", "from raftsched.cli import main; main()"]
+
+
+@contextlib.contextmanager
+def worker_process(settings, *flags):
+    process = subprocess.Popen(
+        [*RAFTCTL, "worker", "run", "tests.worker.handlers:app", *flags],
+        cwd=ROOT,
+        env={
+            **os.environ,
+            "RAFTSCHED_ENDPOINTS": ",".join(settings.endpoints),
+            "RAFTSCHED_TENANT": settings.tenant,
+        },
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def pid_in(path):
+    until(path.exists)
+    return int(path.read_text())
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
