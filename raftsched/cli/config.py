@@ -11,8 +11,8 @@ from raftsched.errors import InvalidArgument
 
 def read_yaml(path: Path) -> Any:
     """YAML 1.2, in which `no` and `12:30` are text and a repeated key is an error."""
-    from ruamel.yaml import YAML, YAMLError
-    from ruamel.yaml.error import MarkedYAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
     try:
         return YAML(typ="safe", pure=True).load(path.read_bytes())

@@ -29,7 +29,7 @@ def dlq() -> None:
 @dlq.command("list")
 @list_options
 @pass_invocation
-def list_(invocation: Invocation, **arguments: Any) -> None:
+def list_(invocation: Invocation, /, **arguments: Any) -> None:
     """List dead letters in the order of their ids."""
     list_tasks(invocation, state=State.FAILED, **arguments)
 
@@ -39,7 +39,9 @@ def list_(invocation: Invocation, **arguments: Any) -> None:
 @filter_options
 @_all_option
 @pass_invocation
-def replay(invocation: Invocation, ids: tuple[str, ...], everything: bool, **filters: Any) -> None:
+def replay(
+    invocation: Invocation, /, ids: tuple[str, ...], everything: bool, **filters: Any
+) -> None:
     """Run dead letters again, with fresh attempts."""
     chosen = _chosen(invocation, ids, everything, filters)
     _apply(invocation, invocation.client.replay_dead_letters, chosen, "replayed")
@@ -52,7 +54,7 @@ def replay(invocation: Invocation, ids: tuple[str, ...], everything: bool, **fil
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @pass_invocation
 def purge(
-    invocation: Invocation, ids: tuple[str, ...], everything: bool, yes: bool, **filters: Any
+    invocation: Invocation, /, ids: tuple[str, ...], everything: bool, yes: bool, **filters: Any
 ) -> None:
     """Delete dead letters for good."""
     chosen = _chosen(invocation, ids, everything, filters)

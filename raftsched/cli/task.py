@@ -48,7 +48,7 @@ def task() -> None:
 @click.option("--wait", is_flag=True, help="Wait until it has finished; exit 1 unless it succeeds.")
 @pass_invocation
 def submit(
-    invocation: Invocation, type: str | None, file: BinaryIO | None, wait: bool, **flags: Any
+    invocation: Invocation, /, type: str | None, file: BinaryIO | None, wait: bool, **flags: Any
 ) -> None:
     """Submit one task of TYPE, or a file of tasks.
 
@@ -124,7 +124,7 @@ def wait(invocation: Invocation, id: str, timeout: timedelta | None) -> None:
 @_id_argument
 @_version_option
 @pass_invocation
-def cancel(invocation: Invocation, **arguments: Any) -> None:
+def cancel(invocation: Invocation, /, **arguments: Any) -> None:
     """End a task. A running handler is told, and its result is refused."""
     printers.print_task(invocation.client.cancel(**arguments), invocation.json)
 
@@ -133,7 +133,7 @@ def cancel(invocation: Invocation, **arguments: Any) -> None:
 @_id_argument
 @_version_option
 @pass_invocation
-def pause(invocation: Invocation, **arguments: Any) -> None:
+def pause(invocation: Invocation, /, **arguments: Any) -> None:
     """Hold back a task that is not running."""
     printers.print_task(invocation.client.pause(**arguments), invocation.json)
 
@@ -142,7 +142,7 @@ def pause(invocation: Invocation, **arguments: Any) -> None:
 @_id_argument
 @_version_option
 @pass_invocation
-def resume(invocation: Invocation, **arguments: Any) -> None:
+def resume(invocation: Invocation, /, **arguments: Any) -> None:
     """Let a paused task run."""
     printers.print_task(invocation.client.resume(**arguments), invocation.json)
 
@@ -151,7 +151,7 @@ def resume(invocation: Invocation, **arguments: Any) -> None:
 @_id_argument
 @_version_option
 @pass_invocation
-def retry(invocation: Invocation, **arguments: Any) -> None:
+def retry(invocation: Invocation, /, **arguments: Any) -> None:
     """Run a finished task again, or cut a retry's wait short."""
     printers.print_task(invocation.client.retry(**arguments), invocation.json)
 
@@ -162,7 +162,7 @@ def retry(invocation: Invocation, **arguments: Any) -> None:
 @_version_option
 @pass_invocation
 def reschedule(
-    invocation: Invocation, at: datetime | None, delay: timedelta | None, **arguments: Any
+    invocation: Invocation, /, at: datetime | None, delay: timedelta | None, **arguments: Any
 ) -> None:
     """Change when a task that is not running is due."""
     if (at is None) == (delay is None):
@@ -180,7 +180,7 @@ def reschedule(
 )
 @list_options
 @pass_invocation
-def list_(invocation: Invocation, **arguments: Any) -> None:
+def list_(invocation: Invocation, /, **arguments: Any) -> None:
     """List tasks in the order of their ids."""
     list_tasks(invocation, **arguments)
 

@@ -93,7 +93,7 @@ def task_json(task: "Task") -> dict[str, Any]:
 
 def _bodies_json(task: "Task") -> dict[str, Any]:
     result = task.result if task.state is State.SUCCEEDED else None
-    bodies = {}
+    bodies: dict[str, Any] = {}
     for name, body in (("payload", task.payload), ("result", result)):
         if isinstance(body, bytes):
             bodies |= {name: None, f"{name}_base64": base64.b64encode(body).decode()}
