@@ -49,10 +49,8 @@ async def block_loop(seconds):
 
 
 @app.task
-def kill_worker_once():
-    if raftsched.context().attempt == 1:
-        os._exit(2)
-    return os.getpid()
+def kill_worker():
+    os._exit(2)
 
 
 @app.task(isolate=True)

@@ -14,6 +14,10 @@ ROOT = Path(__file__).parents[2]
 RAFTCTL = [sys.executable, "-c", "from raftsched.cli import main; main()"]
 
 
+def raftctl(*arguments):
+    return subprocess.run([*RAFTCTL, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
 @contextlib.contextmanager
 def worker_process(settings, *flags):
     process = subprocess.Popen(

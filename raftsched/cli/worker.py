@@ -1,0 +1,146 @@
+"""`raftctl worker`."""
+
+import dataclasses
+import importlib
+import logging
+import os
+import sys
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raftsched.cli.exits import Failure
+from raftsched.cli.invocation import Group, Invocation, pass_invocation
+from raftsched.cli.output import format_duration, print_json_array, print_table, printable
+from raftsched.cli.parameters import DURATION
+from raftsched.client.settings import Settings
+from raftsched.errors import InvalidArgument
+from raftsched.worker.worker import DEFAULT_CONCURRENCY, DEFAULT_LEASE, Worker
+
+if TYPE_CHECKING:
+    from raftsched.app import App
+
+MAX_PROCESSES = 256
+
+
+@click.group(cls=Group)
+def worker() -> None:
+    """Run and list workers."""
+
+
+@worker.command()
+@click.argument("target", metavar="MODULE:APP")
+@click.option(
+    "--queue", "queues", multiple=True, help="A queue to serve. Default: those of the handlers."
+)
+@click.option(
+    "--concurrency",
+    default=DEFAULT_CONCURRENCY,
+    show_default=True,
+    help="How many handlers run at once in each process.",
+)
+@click.option(
+    "--processes",
+    type=click.IntRange(1, MAX_PROCESSES),
+    help="Run this many worker processes, and replace any that dies.",
+)
+@click.option(
+    "--lease",
+    type=DURATION,
+    default=format_duration(DEFAULT_LEASE),
+    show_default=True,
+    help="How long after its last heartbeat a worker loses its tasks.",
+)
+@pass_invocation
+def run(
+    invocation: Invocation,
+    target: str,
+    queues: tuple[str, ...],
+    concurrency: int,
+    processes: int | None,
+    lease: timedelta,
+) -> None:
+    """Run the handlers of an App, such as tasks:app for `app` in tasks.py.
+
+    SIGTERM or Ctrl-C lets the running tasks finish and hands back the rest. A second one stops the
+    worker at once.
+    """
+    from raftsched.worker.supervisor import supervise
+
+    # So the app, in whichever process it is imported, submits to the cluster that it serves.
+    for name, value in invocation.chosen_settings.items():
+        os.environ[f"RAFTSCHED_{name.upper()}"] = value
+    flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
+    make_worker = partial(
+        _make_worker, target, flags, queues=queues or None, concurrency=concurrency, lease=lease
+    )
+    only_worker = make_worker()  # with --processes too, to report a fault once and at once
+    try:
+        if processes is None:
+            only_worker.run()
+        else:
+            supervise(make_worker, processes)
+    except InterruptedError as error:
+        raise Failure(str(error)) from None
+
+
+@worker.command("list")
+@pass_invocation
+def list_(invocation: Invocation) -> None:
+    """List the tenant's connected workers."""
+    workers = invocation.client.workers()
+    if invocation.json:
+        print_json_array(workers)
+        return
+    print_table(
+        ["name", "queues", "types", "slots", "leased", "node", "connected"],
+        (
+            [w.name, w.queues, w.types or "(all)", w.slots, w.leased, w.node, w.connect_time]
+            for w in workers
+        ),
+    )
+
+
+def _make_worker(target: str, flags: dict[str, str], **options: Any) -> Worker:
+    app = _import_app(target)
+    app.settings = Settings.resolve(**dataclasses.asdict(app.settings) | flags)
+    # This comes after the import, so that the app's own logging setup wins.
+    stderr = logging.StreamHandler()
+    stderr.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[stderr])
+    return Worker(app, **options)
+
+
+def _import_app(target: str) -> "App":
+    from raftsched.app import App
+
+    path, _, attribute = target.partition(":")
+    module_name = ".".join(Path(path.removesuffix(".py")).parts)
+    attribute = attribute or "app"
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise InvalidArgument(
+            f"MODULE:APP must name a module and its App, such as tasks:app; got {target!r}"
+        )
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module's own import failed, and its traceback shows where
+        raise InvalidArgument(
+            f"there is no module {module_name!r} in this directory or on Python's path"
+        ) from None
+    app = getattr(module, attribute, None)
+    if not isinstance(app, App):
+        raise InvalidArgument(f"module {module_name!r} has no raftsched.App named {attribute!r}")
+    return app
+
+
+class _PrintableFormatter(logging.Formatter):
+    """An error can quote a payload. Later lines are indented, so none passes for a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n    ".join(map(printable, super().format(record).split("\n")))
