@@ -98,15 +98,15 @@ class AsyncPool(Pool):
             attempt = inbox.popleft()
             if inbox and not self._waking:
                 self._wake_runner()
-            report = None
+            ending = None
             if referee.begin(attempt):
                 self._running[attempt] = runner
                 try:
-                    report = await call_async(attempt.handler, attempt)
+                    ending = await call_async(attempt.handler, attempt)
                 except asyncio.CancelledError:
-                    report = report_of(attempt.leased, OUTCOME_FAILED, "the handler was cancelled")
+                    ending = report_of(attempt.leased, OUTCOME_FAILED, "the handler was cancelled")
                 del self._running[attempt]
-            referee.finish(attempt, report)
+            referee.finish(attempt, ending)
             if runner.cancelling() or contextvars.copy_context():
                 return False
             if inbox and time.monotonic() > turn_ends_s:

@@ -10,8 +10,9 @@ from typing import Protocol
 from google.protobuf.duration_pb2 import Duration
 
 from raftsched.v1.task_pb2 import OUTCOME_UNSPECIFIED, Outcome
-from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.v1.worker_service_pb2 import LeasedTask
 from raftsched.worker.handler import Handler
+from raftsched.worker.invoke import Ending
 from raftsched.worker.task_context import Context
 
 # A task's id and fencing token. One task can be here twice, under two tokens.
@@ -27,6 +28,7 @@ class Attempt(Context):
     """
 
     __slots__ = (
+        "_timeout_s",
         "force_at_s",
         "forced",
         "handler",
@@ -34,9 +36,8 @@ class Attempt(Context):
         "pool",
         "safe_until_s",
         "since_s",
-        "started",
+        "started_s",
         "stop_outcome",
-        "timeout_at_s",
     )
 
     def __init__(
@@ -47,14 +48,24 @@ class Attempt(Context):
         self.handler = handler
         self.pool = pool
         self.since_s = now_s  # when it began to wait, and later when it got its slot
-        self.started = False
-        self.timeout_at_s = NEVER
+        self.started_s = NEVER
+        self._timeout_s = 0.0
         self.stop_outcome: Outcome.ValueType = (
             OUTCOME_UNSPECIFIED  # once set, it overrides the handler's
         )
         self.force_at_s = NEVER  # when the grace period of a stop ends
         self.forced = False
         self.safe_until_s = NEVER  # an exclusive task must have ended by then
+
+    @property
+    def started(self) -> bool:
+        return self.started_s != NEVER
+
+    @property
+    def timeout_s(self) -> float:
+        if not self._timeout_s:
+            self._timeout_s = seconds(self.leased.options.timeout) or NEVER
+        return self._timeout_s
 
     @property
     def grace_s(self) -> float:
@@ -67,8 +78,8 @@ class Referee(Protocol):
     def begin(self, attempt: Attempt) -> bool:
         """Whether the handler may start now. Its timeout counts from here."""
 
-    def finish(self, attempt: Attempt, report: Report | None) -> None:
-        """Give up the slot, with the handler's report if there is one. Called exactly once."""
+    def finish(self, attempt: Attempt, ending: Ending | None) -> None:
+        """Give up the slot, saying how the handler ended if it ran. Called exactly once."""
 
 
 class Pool(abc.ABC):

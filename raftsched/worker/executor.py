@@ -21,21 +21,23 @@ from raftsched.v1.task_pb2 import (
     Outcome,
 )
 from raftsched.v1.worker_service_pb2 import Report
-from raftsched.worker.attempt import Attempt, LeaseKey, Pool, seconds
-from raftsched.worker.invoke import report_of
+from raftsched.worker.attempt import Attempt, LeaseKey, Pool
+from raftsched.worker.invoke import Ending, report_of
 from raftsched.worker.prefetch import MAX_WAIT_S, Prefetch
 
 logger = logging.getLogger(__name__)
 
 # How long an interrupted handler has to unwind before it is reported without it.
 UNWIND_S = 1.0
+# A handler this quick is never late, which saves decoding its timeout.
+SHORTEST_TIMEOUT_S = 0.001
 
 
 class Executor:
     """Shares a number of slots among all kinds of handlers."""
 
     def __init__(
-        self, slots: int, prefetch: Prefetch, send: Callable[[LeaseKey, Report], None]
+        self, slots: int, prefetch: Prefetch, send: Callable[[LeaseKey, Ending], None]
     ) -> None:
         self._slots = slots
         self._prefetch = prefetch
@@ -83,29 +85,25 @@ class Executor:
 
     def begin(self, attempt: Attempt) -> bool:
         # This marks and then looks, and `stop` does the reverse, so one of them sees the other.
-        attempt.started = True
-        now_s = time.monotonic()
+        attempt.started_s = now_s = time.monotonic()
         if attempt.stop_outcome or self._draining or now_s >= attempt.safe_until_s:
             return False
         task = attempt.leased
-        if task.HasField("expire_time") and task.expire_time.ToNanoseconds() <= time.time_ns():
-            return False
-        if timeout_s := seconds(task.options.timeout):
-            attempt.timeout_at_s = now_s + timeout_s
-        return True
+        return not task.HasField("expire_time") or time.time_ns() < task.expire_time.ToNanoseconds()
 
-    def finish(self, attempt: Attempt, report: Report | None) -> None:
+    def finish(self, attempt: Attempt, ending: Ending | None) -> None:
         now_s = time.monotonic()
-        if report is None:
-            report = _unstarted_report(attempt)
+        ran_s = now_s - attempt.started_s
+        if ending is None:
+            ending = _unstarted_report(attempt)
         elif attempt.stop_outcome:
-            report = _stopped_report(attempt, attempt.stop_outcome)
-        elif now_s > attempt.timeout_at_s:
-            report = _stopped_report(attempt, OUTCOME_TIMED_OUT)
+            ending = _stopped_report(attempt, attempt.stop_outcome)
+        elif ran_s > SHORTEST_TIMEOUT_S and ran_s > attempt.timeout_s:
+            ending = _stopped_report(attempt, OUTCOME_TIMED_OUT)
         self._in_slots.remove(attempt)
         self._prefetch.finished += 1
         self._prefetch.slot_time_s += now_s - attempt.since_s
-        self._report(attempt, report)
+        self._report(attempt, ending)
         # The caller is about to look at its own inbox, so its pool needs no waking.
         if not self._pass_slot_on(now_s, attempt.pool):
             self.fill(now_s)
@@ -140,7 +138,7 @@ class Executor:
         """Do what time asks for. One scan of the slots stands in for a timer on each task."""
         self._abandoned = [each for each in self._abandoned if each in self._in_slots]
         for attempt in self._in_slots.copy():
-            if attempt.stop_outcome or now_s > attempt.timeout_at_s:
+            if attempt.stop_outcome or now_s - attempt.started_s > attempt.timeout_s:
                 self._press(attempt, now_s)
         self._release_overdue(now_s)
 
@@ -199,13 +197,13 @@ class Executor:
             except IndexError:
                 continue
 
-    def _report(self, attempt: Attempt, report: Report) -> None:
+    def _report(self, attempt: Attempt, ending: Ending) -> None:
         """Send the report, unless one has been sent."""
         if self._unreported.pop(attempt.key, None) is None:
             return
-        self._send(attempt.key, report)
-        if report.error:
-            logger.warning("%s task %s failed: %s", attempt.type, attempt.task_id, report.error)
+        self._send(attempt.key, ending)
+        if type(ending) is Report and ending.error:
+            logger.warning("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
 
 
 def _unstarted_report(attempt: Attempt) -> Report:
@@ -216,7 +214,7 @@ def _unstarted_report(attempt: Attempt) -> Report:
 def _stopped_report(attempt: Attempt, outcome: Outcome.ValueType) -> Report:
     error = ""
     if outcome == OUTCOME_TIMED_OUT:
-        error = f"the handler outran its timeout of {seconds(attempt.leased.options.timeout):g} s"
+        error = f"the handler outran its timeout of {attempt.timeout_s:g} s"
     elif outcome == OUTCOME_LEASE_LOST:
         error = "the exclusive task was stopped because its lease could not be renewed in time"
     return report_of(attempt.leased, outcome, error)

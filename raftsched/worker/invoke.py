@@ -20,6 +20,9 @@ from raftsched.v1.worker_service_pb2 import LeasedTask, Report
 from raftsched.worker.handler import Handler, PermanentError, Snooze
 from raftsched.worker.task_context import Context, current
 
+# How a call ended: a success is only its encoded result, which costs far less than a Report.
+Ending = bytes | Report
+
 _CUT = b"\n[...]\n"
 
 
@@ -27,22 +30,23 @@ def run_sync(handler: Handler, task: LeasedTask, context: Context | None = None)
     """Run any handler to its end on this thread. Pass a context to be able to cancel it."""
     if handler.is_async:
         return asyncio.run(run_async(handler, task, context))
-    return contextvars.copy_context().run(call, handler, context or Context(task))
+    ending = contextvars.copy_context().run(call, handler, context or Context(task))
+    return _as_report(task, ending)
 
 
 async def run_async(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
     """Run any handler to its end on this loop. A plain `def` blocks the loop."""
     if not handler.is_async:
         return run_sync(handler, task, context)
-    return await call_async(handler, context or Context(task))
+    return _as_report(task, await call_async(handler, context or Context(task)))
 
 
-def call(handler: Handler, context: Context) -> Report:
+def call(handler: Handler, context: Context) -> Ending:
     """Call a `def` handler. The caller provides fresh context variables."""
     task = context.leased
     current.set(context)
     try:
-        return _success(task, _apply(handler, task))
+        return _encode(_apply(handler, task))
     except BaseException as error:
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and isinstance(error, KeyboardInterrupt):
@@ -50,12 +54,12 @@ def call(handler: Handler, context: Context) -> Report:
         return _failure(task, error)
 
 
-async def call_async(handler: Handler, context: Context) -> Report:
+async def call_async(handler: Handler, context: Context) -> Ending:
     """Await an `async def` handler. Raises only if the asyncio task that runs it is cancelled."""
     task = context.leased
     previous = current.set(context)
     try:
-        return _success(task, await _apply(handler, task))
+        return _encode(await _apply(handler, task))
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and _being_cancelled():
             raise
@@ -99,7 +103,7 @@ def _is_json(content_type: str) -> bool:
     return media_type in ("", limits.DEFAULT_CONTENT_TYPE) or media_type.endswith("+json")
 
 
-def _success(task: LeasedTask, value: object) -> Report:
+def _encode(value: object) -> bytes:
     try:
         result = payloads.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -111,9 +115,15 @@ def _success(task: LeasedTask, value: object) -> Report:
         raise _Unusable(
             f"the handler's result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
         )
-    return Report(
-        task_id=task.id, fencing_token=task.fencing_token, outcome=OUTCOME_SUCCEEDED, result=result
-    )
+    return result
+
+
+def _as_report(task: LeasedTask, ending: Ending) -> Report:
+    if isinstance(ending, Report):
+        return ending
+    report = report_of(task, OUTCOME_SUCCEEDED)
+    report.result = ending
+    return report
 
 
 def _failure(task: LeasedTask, error: BaseException) -> Report:

@@ -3,6 +3,7 @@
 It says that it is ready, and then answers each LeasedTask on its pipe with a Report.
 """
 
+import contextlib
 import dataclasses
 import importlib
 import operator
@@ -66,7 +67,8 @@ def serve(pipe: Connection, addresses: dict[str, Address], safe_until_s: c_doubl
         context = contexts.get()
         report = run_sync(handlers[context.type], context.leased, context)
         # This process ends by SIGKILL, which would lose what the handler printed.
-        sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
         finished.set()
         pipe.send_bytes(report.SerializeToString())
 

@@ -112,10 +112,9 @@ class Stream:
                 if not self._sending:
                     return
                 outbox.doorbell.clear()
-                reports = outbox.take()
-                request = WorkRequest(reports=reports)
+                request = outbox.take()
                 has_news = self._add_news(request)
-            if reports or has_news:
+            if has_news or request.reports:
                 yield request
 
     def _add_news(self, request: WorkRequest) -> bool:

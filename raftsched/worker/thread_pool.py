@@ -1,11 +1,13 @@
 """Runs `def` handlers on threads."""
 
 import contextvars
+import logging
 import threading
 
-from raftsched.v1.worker_service_pb2 import Report
 from raftsched.worker.attempt import Attempt, Pool, Referee
-from raftsched.worker.invoke import call
+from raftsched.worker.invoke import Ending, call
+
+logger = logging.getLogger(__name__)
 
 
 class ThreadPool(Pool):
@@ -26,7 +28,7 @@ class ThreadPool(Pool):
         try:
             self._sleepers.pop().release()
         except IndexError:
-            threading.Thread(target=self._serve, name="raftsched-handler", daemon=True).start()
+            self._add_thread()
 
     def interrupt(self, attempt: Attempt) -> None:
         """Python cannot stop a thread."""
@@ -36,7 +38,14 @@ class ThreadPool(Pool):
         while self._sleepers:
             self._sleepers.pop().release()
 
-    def _run(self, attempt: Attempt) -> Report | None:
+    def _add_thread(self) -> None:
+        try:
+            threading.Thread(target=self._serve, name="raftsched-handler", daemon=True).start()
+        except RuntimeError as error:
+            logger.warning("%s; tasks wait for the threads that there are", error)
+            self._waking = False
+
+    def _run(self, attempt: Attempt) -> Ending | None:
         if not self._referee.begin(attempt):
             return None
         return contextvars.Context().run(call, attempt.handler, attempt)

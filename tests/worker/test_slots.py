@@ -117,8 +117,10 @@ def test_a_drain_releases_all_that_has_not_started():
 
 
 def test_a_result_after_the_timeout_is_a_timeout_though_no_tick_saw_it(rig):
-    rig.deliver("slow", timeout={"nanos": 1})
-    rig.succeed(rig.start())
+    rig.deliver("slow", timeout={"seconds": 1})
+    attempt = rig.start()
+    attempt.started_s -= 2
+    rig.succeed(attempt)
     assert rig.outcomes == [("slow", pb.OUTCOME_TIMED_OUT)]
 
 
