@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
 
 from raftsched import limits
 from raftsched.client.clients import Client
-from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.new_task import NewTask, checked
 from raftsched.client.options import RunOptions, SubmitOptions
 from raftsched.client.settings import Settings
 from raftsched.client.steps import run_async
@@ -81,7 +81,7 @@ class App:
 
         def register(function: Callable[P, R]) -> TaskFunction[P, R]:
             task_type = function.__name__ if name is None else name
-            to_message(NewTask(task_type, **options))  # Refuses a bad option at import.
+            checked(NewTask(task_type, **options))  # Refuses a bad option at import.
             if task_type in self.handlers:
                 raise InvalidArgument(f"name {task_type!r} already has a handler in this app")
             task_function = TaskFunction(self, task_type, function, options)

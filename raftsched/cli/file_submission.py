@@ -18,7 +18,7 @@ from raftsched.cli.task_file import Row, read_rows
 from raftsched.cli.task_rows import KEYS, new_task
 from raftsched.client.clients import Client
 from raftsched.client.items import Refusal
-from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.new_task import NewTask, checked
 from raftsched.errors import OutcomeUnknown, Unavailable
 
 MAX_FAULTS_SHOWN = 20
@@ -76,7 +76,7 @@ def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> Tally:
         for row in rows:
             tally.rows += 1
             try:
-                message = to_message(new_task(row, defaults))
+                message = checked(new_task(row, defaults))
             except ValueError as error:
                 note(f"line {row.line}: {error}")
                 if (faults := faults + 1) == MAX_FAULTS_SHOWN:

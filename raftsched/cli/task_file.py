@@ -15,6 +15,8 @@ from raftsched import limits
 HEAD_LINES = 30
 DELIMITERS = ",;\t|"
 
+_TOTAL = re.compile(r"(?:Total|TOTAL|Subtotal|Grand [Tt]otal):?")
+
 
 class Row(NamedTuple):
     line: int
@@ -109,4 +111,9 @@ def _csv_row(number: int, header: list[str], values: list[str]) -> Row | None:
                 fault = f"column {column + 1} has a value but no header"
                 return Row(number, [], f"{fault}; quote a cell that holds the separator")
             cells.append((header[column], value))
+    if cells and _TOTAL.fullmatch(cells[0][1]):
+        return Row(number, [], "this looks like a spreadsheet's row of totals; delete it")
+    if cells and any(header[len(values) :]):
+        # A cut-off row would lose its due time, and a footer would become a task.
+        return Row(number, [], f"it has {len(values)} of the header's {len(header)} columns")
     return Row(number, cells) if cells else None

@@ -76,7 +76,9 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
         try:
             if option == "labels":
                 labels += _labels(value)
-            elif type(value) in (str, int):
+            elif type(value) in (str, int) or (
+                type(value) is float and _PARSERS[option] is not str
+            ):
                 options[option] = _PARSERS[option](str(value))
             else:
                 options[option] = value

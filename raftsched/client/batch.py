@@ -7,6 +7,7 @@ from functools import cached_property
 from raftsched import ids, limits
 from raftsched.client.enums import State
 from raftsched.client.items import ItemizedCall
+from raftsched.client.new_task import NewTask, write
 from raftsched.client.steps import Steps
 from raftsched.client.task import STATES, Task, left_out
 from raftsched.v1 import task_pb2
@@ -30,19 +31,19 @@ class Batch(ItemizedCall):
         self.full = False
         self.chosen_ids: set[str] = set()
         self._bytes = 0
-        self._append = request.tasks.append
+        self._tasks = request.tasks
 
-    def add(self, message: task_pb2.NewTask) -> int:
-        """Returns the task's index in the batch."""
+    def add(self, task: NewTask) -> int:
+        """Returns the task's index in the batch. A task that fails its checks leaves no trace."""
         index = self.count
-        if chosen_id := message.id:
-            self.chosen_ids.add(chosen_id)
-        elif key := message.key:
-            message.id = ids.keyed_id(key, self._root + _COUNTERS[index])
-        else:
-            message.id = self._root + _COUNTERS[index]
-        self._append(message)
-        self._bytes += message.ByteSize()
+        message = self._tasks.add()
+        try:
+            self._bytes += write(task, message, self._root + _COUNTERS[index])
+        except BaseException:
+            del self._tasks[index]
+            raise
+        if task.id is not None:
+            self.chosen_ids.add(message.id)
         self.count = index + 1
         self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
         return index
@@ -59,22 +60,15 @@ class Batch(ItemizedCall):
 
     @cached_property
     def receipt(self) -> "Receipt":
-        return Receipt(self.request, self.results, self._root)
-
-    def _must_repeat_whole(self, indexes: Sequence[int]) -> bool:
-        # The cluster recognises a repeated `replace` only in a call with the same tasks.
-        return any(self.request.tasks[index].replace for index in indexes)
+        return Receipt(self.request, self.results)
 
 
 class Receipt:
     """What a batch's tasks keep alive. The request is rarely read again, so it is kept packed."""
 
-    def __init__(
-        self, request: SubmitTasksRequest, results: Sequence[SubmitResult], root: str
-    ) -> None:
+    def __init__(self, request: SubmitTasksRequest, results: Sequence[SubmitResult]) -> None:
         self._packed_request = request.SerializeToString()
         self.results = results
-        self.root = root
 
     @cached_property
     def request(self) -> SubmitTasksRequest:
@@ -100,9 +94,7 @@ class SubmittedTask(Task):
 
     @property
     def created(self) -> bool:
-        result = self._receipt.results[self._index]
-        # If an id made for this batch was there already, an unanswered send of it put it there.
-        return result.created or self._receipt.root in result.id
+        return self._receipt.results[self._index].created
 
     @property
     def raw_result(self) -> bytes:

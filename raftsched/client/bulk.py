@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from raftsched.client.batch import MAX_TASKS, Batch, SubmittedTask
 from raftsched.client.failover import Nodes, Tries
 from raftsched.client.items import Refusal
-from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.new_task import NewTask
 from raftsched.client.steps import Pages, Steps, run_in_background
 from raftsched.client.task import Task
 from raftsched.errors import InvalidArgument, Unavailable
@@ -33,7 +33,7 @@ class _Stretch:
         batch = self.batch
         for task in tasks:
             try:
-                batch.add(to_message(task))
+                batch.add(task)
             except InvalidArgument as error:
                 self.invalid.append(
                     Refusal(self.start + len(self), getattr(task, "id", None), error)
@@ -47,7 +47,6 @@ class _Stretch:
         batch = self.batch
         outcomes: list[Task | Refusal] = []
         if batch.count:
-            yield batch.progress  # Even if it is done, this gives an event loop its turn.
             yield from batch.settled()
             receipt = batch.receipt
             outcomes = [SubmittedTask(receipt, index) for index in range(batch.count)]
@@ -91,6 +90,7 @@ def submit_each(
         if stretch.batch.count:
             run_in_background(stretch.batch.send(Tries(nodes)))
         in_flight.append(stretch)
+        yield _give_way()
         if len(in_flight) == CALLS_IN_FLIGHT:
             yield in_flight[0].outcomes()
             lost_cluster |= in_flight.popleft().lost_cluster
@@ -98,3 +98,9 @@ def submit_each(
         yield in_flight.popleft().outcomes()
     if fault is not None:
         raise fault
+
+
+def _give_way() -> Steps[list[Task | Refusal]]:
+    """An empty page, which gives an event loop its turn between two batches."""
+    yield 0.0
+    return []

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from raftsched.client.batch import Batch
 from raftsched.client.failover import Nodes, Tries
+from raftsched.client.new_task import NewTask
 from raftsched.client.steps import Steps, run_in_background
 from raftsched.client.task import Task
-from raftsched.v1 import task_pb2
 
 
 class Coalescer:
@@ -21,12 +21,13 @@ class Coalescer:
         self._queued: deque[tuple[Batch, Tries]] = deque()
         self._sending = False
 
-    def submit(self, message: task_pb2.NewTask) -> Steps[Task]:
+    def submit(self, task: NewTask) -> Steps[Task]:
         with self._lock:
-            if not self._queued or self._queued[-1][0].full:
-                self._queued.append((self._new_batch(), Tries(self._nodes)))
-            batch = self._queued[-1][0]
-            index = batch.add(message)
+            has_room = self._queued and not self._queued[-1][0].full
+            batch = self._queued[-1][0] if has_room else self._new_batch()
+            index = batch.add(task)
+            if not has_room:
+                self._queued.append((batch, Tries(self._nodes)))
             was_idle, self._sending = not self._sending, True
         if was_idle:
             try:

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from raftsched.client.enums import State, member_of, wire_name
-from raftsched.client.options import check_labels, text_of
+from raftsched.client.options import set_labels, text_of
 from raftsched.client.times import set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
@@ -36,8 +36,7 @@ def list_request(state: State | str | None, filters: Mapping[str, Any]) -> ListT
         if value is None:
             continue
         if name == "labels":
-            check_labels(value)
-            request.labels.update(value)
+            set_labels(request.labels, value)
         elif name in ("since", "until"):
             set_instant(getattr(request, name), value, name)
         elif not text_of(value, name):

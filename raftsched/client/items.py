@@ -101,14 +101,10 @@ class ItemizedCall:
             self.errors.update(dict.fromkeys(indexes, unknown))
         self._publish({})
 
-    def _must_repeat_whole(self, indexes: Sequence[int]) -> bool:
-        return False
-
     def _send_once(self, tries: Tries, indexes: Sequence[int]) -> Steps[dict[int, RaftschedError]]:
         """Returns the items that are worth another send."""
-        whole = self.results is None or self._must_repeat_whole(indexes)
         try:
-            request = self.request if whole else self._request_for(indexes)
+            request = self.request if self.results is None else self._request_for(indexes)
             results = (yield from tries.send(self._method, request)).results
         except RaftschedError as error:
             failed = dict.fromkeys(indexes, error)
@@ -116,19 +112,16 @@ class ItemizedCall:
             if self.results is None:
                 self.results = results
             else:
-                for place, index in enumerate(indexes):
-                    self.results[index].CopyFrom(results[index if whole else place])
-            failed = self._errors_among(indexes)
+                for index, result in zip(indexes, results, strict=True):
+                    self.results[index].CopyFrom(result)
+            failed = {
+                index: error_from(result.error.code, result.error.reason, result.error.message)
+                for index, result in zip(indexes, results, strict=True)
+                if result.HasField("error")
+            }
         self._in_doubt.update(i for i, error in failed.items() if isinstance(error, OutcomeUnknown))
         self.errors.update((i, error) for i, error in failed.items() if not error.retryable)
         return {index: error for index, error in failed.items() if error.retryable}
-
-    def _errors_among(self, indexes: Sequence[int]) -> dict[int, RaftschedError]:
-        results = self.results
-        errors = (
-            (index, results[index].error) for index in indexes if results[index].HasField("error")
-        )
-        return {index: error_from(each.code, each.reason, each.message) for index, each in errors}
 
     def _request_for(self, indexes: Sequence[int]) -> Any:
         request = type(self.request)()

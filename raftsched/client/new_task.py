@@ -8,10 +8,10 @@ from raftsched import ids, limits
 from raftsched.client import payloads
 from raftsched.client.options import (
     RunOptions,
-    check_labels,
     flag_of,
     name_of,
     options_message,
+    set_labels,
     text_of,
 )
 from raftsched.client.times import Seconds, set_duration, set_instant
@@ -19,6 +19,10 @@ from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
 
 BYTES_CONTENT_TYPE = "application/octet-stream"
+
+_BYTES = (bytes, bytearray, memoryview)
+_LABEL_BYTES = limits.MAX_NAME_BYTES + limits.MAX_LABEL_VALUE_BYTES + 16
+_OTHER_FIELDS_BYTES = 2 * limits.MAX_ID_BYTES + 128
 
 
 class NewTask:
@@ -56,13 +60,43 @@ class NewTask:
         return f"NewTask({self.type!r}, id={self.id!r})"
 
 
-def to_message(task: NewTask) -> task_pb2.NewTask:
-    """Check a task against the limits. Its id stays empty if the caller chose none."""
+def checked(task: NewTask) -> task_pb2.NewTask:
+    """Check a task without submitting it."""
+    message = task_pb2.NewTask()
+    write(task, message, ids.new_id())
+    return message
+
+
+def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
+    """Check a task and fill an empty message with it. Returns a bound on the message's bytes.
+
+    This runs for every task of a bulk, so it writes in place and does not measure the message.
+    """
     if not isinstance(task, NewTask):
         raise InvalidArgument(f"a task must be a NewTask; got {type(task).__name__}")
-    message = _from_template(task.type, task.options)
-    payload = task.payload
-    if isinstance(payload, (bytes, bytearray, memoryview)):
+    size = _write_options(task.type, task.options, message)
+    task_id = generated_id
+    if task.id is not None:
+        ids.check_new_id(task_id := text_of(task.id, "id"))
+    if task.key is not None:
+        ids.check_new_id(task_id := ids.keyed_id(text_of(task.key, "key"), task_id), "key~~id")
+        message.key = task.key
+    message.id = task_id
+    if task.at is not None:
+        if task.delay is not None:
+            raise InvalidArgument("at and delay exclude each other; give one of them")
+        set_instant(message.scheduled_time, task.at, "at")
+    elif task.delay is not None:
+        set_duration(message.delay, task.delay, "delay")
+    if task.expires is not None:
+        set_instant(message.expire_time, task.expires, "expires")
+    if task.replace:
+        message.replace = flag_of(task.replace, "replace")
+    return size + _write_payload(task.payload, message) + _OTHER_FIELDS_BYTES
+
+
+def _write_payload(payload: object, message: task_pb2.NewTask) -> int:
+    if isinstance(payload, _BYTES):
         data = bytes(payload)
         message.options.content_type = message.options.content_type or BYTES_CONTENT_TYPE
     else:
@@ -76,29 +110,10 @@ def to_message(task: NewTask) -> task_pb2.NewTask:
             f" ({limits.MAX_PAYLOAD_BYTES // limits.KIB} KiB); got {len(data)}"
         )
     message.payload = data
-    if task.id is not None:
-        ids.check_new_id(text_of(task.id, "id"))
-        message.id = task.id
-    if task.key is not None:
-        whole_id = ids.keyed_id(text_of(task.key, "key"), message.id)
-        message.key = task.key
-        if task.id is not None:
-            ids.check_new_id(whole_id, "key~~id")
-            message.id = whole_id
-    if task.at is not None:
-        if task.delay is not None:
-            raise InvalidArgument("at and delay exclude each other; give one of them")
-        set_instant(message.scheduled_time, task.at, "at")
-    elif task.delay is not None:
-        set_duration(message.delay, task.delay, "delay")
-    if task.expires is not None:
-        set_instant(message.expire_time, task.expires, "expires")
-    if task.replace:
-        message.replace = flag_of(task.replace, "replace")
-    return message
+    return len(data)
 
 
-def _from_template(task_type: str, options: RunOptions) -> task_pb2.NewTask:
+def _write_options(task_type: str, options: RunOptions, message: task_pb2.NewTask) -> int:
     """Tasks mostly share their type and options, which so are checked and encoded once."""
     labels = options.get("labels")
     if labels is not None:
@@ -107,11 +122,11 @@ def _from_template(task_type: str, options: RunOptions) -> task_pb2.NewTask:
         template = _template(task_type, **options)
     except TypeError:  # The cache cannot hash some value; the checks will name it.
         template = _template.__wrapped__(task_type, **options)
-    message = task_pb2.NewTask.FromString(template)
-    if labels is not None:
-        check_labels(labels)
-        message.options.labels.update(labels)
-    return message
+    message.MergeFromString(template)
+    if labels is None:
+        return len(template)
+    set_labels(message.options.labels, labels)
+    return len(template) + len(labels) * _LABEL_BYTES
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -18,7 +18,7 @@ from raftsched.client.enums import State
 from raftsched.client.failover import Nodes, Tries
 from raftsched.client.filters import Filters, list_request
 from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
-from raftsched.client.new_task import NewTask, to_message
+from raftsched.client.new_task import NewTask
 from raftsched.client.options import SubmitOptions, text_of
 from raftsched.client.status import ClusterStatus, QueueStatus, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
@@ -55,12 +55,11 @@ class Operations:
         self, type: str, payload: object = None, **options: Unpack[SubmitOptions]
     ) -> Steps[Task]:
         """Store one task durably. Concurrent submissions share calls."""
-        message = to_message(NewTask(type, payload, **options))
         # A forked child must not inherit a held lock, or a call that will never be answered.
         pid = os.getpid()
         if pid not in self._coalescers:
             self._coalescers.setdefault(pid, Coalescer(self._nodes, self._new_batch))
-        return self._coalescers[pid].submit(message)
+        return self._coalescers[pid].submit(NewTask(type, payload, **options))
 
     def submit_many(self, tasks: Iterable[NewTask]) -> Steps[builtins.list[Task]]:
         """Store all the tasks, and return them in order. A BatchError lists any refused ones."""
@@ -247,6 +246,8 @@ def _chunks(ids: Iterable[str], size: int) -> Iterator[list[str]]:
         raise InvalidArgument("ids must be a list of ids, not one string")
     remaining = iter(ids)
     while chunk := list(islice(remaining, size)):
+        if not all(isinstance(id, str) for id in chunk):
+            raise InvalidArgument("ids must be strings")
         yield chunk
 
 

@@ -1,7 +1,7 @@
 """The options of a submission: their names, their rules and their form on the wire."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -60,12 +60,12 @@ def flag_of(value: object, field: str) -> bool:
     return value
 
 
-def check_labels(labels: Mapping[str, str]) -> None:
+def set_labels(target: MutableMapping[str, str], labels: Mapping[str, str]) -> None:
     if not isinstance(labels, Mapping) or len(labels) > limits.MAX_LABELS:
         raise _wrong("labels", f"a mapping of at most {limits.MAX_LABELS} entries", labels)
     for name, value in labels.items():
         name_of(name, "the name of a label")
-        _short_text(value, f"labels[{name}]", limits.MAX_LABEL_VALUE_BYTES)
+        target[name] = _short_text(value, f"labels[{name}]", limits.MAX_LABEL_VALUE_BYTES)
 
 
 def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
@@ -79,8 +79,7 @@ def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
         if name in _SCALARS:
             setattr(message, name, _SCALARS[name](value, name))
         elif name == "labels":
-            check_labels(value)
-            message.labels.update(value)
+            set_labels(message.labels, value)
         else:
             set_duration(getattr(message, name), value, name)
     # Last, because no backoff overrides max_attempts.
