@@ -1,0 +1,101 @@
+"""`raftctl serve`."""
+
+import ipaddress
+import socket
+from contextlib import suppress
+from pathlib import Path
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from raftsched.addresses import DEFAULT_PORT, LOOPBACK, Address
+from raftsched.cli.config import read_yaml
+from raftsched.errors import InvalidArgument
+
+_F = TypeVar("_F", bound=Callable[..., None])
+_SETTINGS = ("data_dir", "listen", "peer_listen", "join", "advertise", "zone")
+
+
+def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    """The file gives the defaults, so flags and variables win over it."""
+    if path is None:
+        return
+    content = read_yaml(path) or {}
+    if not isinstance(content, dict):
+        raise InvalidArgument(f"{path} must hold lines of the form `setting: value`")
+    context.default_map = {}
+    for name, value in content.items():
+        setting = str(name).replace("-", "_")
+        if setting not in _SETTINGS:
+            raise InvalidArgument(f"{path}: {name!r} is not one of {', '.join(_SETTINGS)}")
+        if value is not None:
+            values = value if isinstance(value, list) else [value]
+            context.default_map[setting] = ",".join(map(str, values))
+
+
+def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
+    return click.option(flag, envvar=f"RAFTSCHED_{flag[2:].upper().replace('-', '_')}", **traits)
+
+
+@click.command()
+@_setting(
+    "--data-dir",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where the node keeps everything. It is made if it is missing.",
+)
+@_setting(
+    "--listen",
+    metavar="HOST:PORT",
+    default=f"{LOOPBACK}:{DEFAULT_PORT}",
+    show_default=True,
+    help="For clients and workers.",
+)
+@_setting("--peer-listen", metavar="HOST:PORT", help="For other nodes. Default: the next port.")
+@_setting("--join", metavar="PEER,...", help="Other nodes' peer addresses; its own may be listed.")
+@_setting("--advertise", metavar="HOST", help="The host by which others reach this node.")
+@_setting("--zone", help="Its failure domain. Default: the host name.")
+@click.option(
+    "--config",
+    envvar="RAFTSCHED_NODE_CONFIG",
+    type=click.Path(dir_okay=False, path_type=Path),
+    is_eager=True,
+    expose_value=False,
+    callback=_load_config,
+    help="A YAML file with any of the settings above.",
+)
+@click.option("--supervised", is_flag=True, help="Stop when standard input closes.")
+def serve(
+    data_dir: Path,
+    listen: str,
+    peer_listen: str | None,
+    join: str | None,
+    advertise: str | None,
+    zone: str | None,
+    supervised: bool,
+) -> None:
+    """Run one node, until SIGTERM or Ctrl-C."""
+    public = Address.parse(listen, "--listen")
+    internal = Address.parse(
+        peer_listen or str(public._replace(port=public.port + 1)), "--peer-listen"
+    )
+    peers = tuple(Address.parse(peer, "--join") for peer in (join or "").replace(",", " ").split())
+    address, peer_address = _advertised(public, advertise), _advertised(internal, advertise)
+
+    from raftsched.server import ServerConfig, run
+
+    zone = zone or socket.gethostname()
+    run(ServerConfig(data_dir, public, internal, address, peer_address, zone, peers, supervised))
+
+
+def _advertised(listening: Address, host: str | None) -> Address:
+    if host:
+        with suppress(ValueError):
+            return Address(str(ipaddress.ip_address(host.strip("[]"))), listening.port)
+        if ":" in host:
+            raise InvalidArgument(f"--advertise must be a host without a port; got {host!r}")
+        return Address(host, listening.port)
+    if listening.host in ("0.0.0.0", "::"):
+        return Address(socket.gethostname(), listening.port)
+    return listening

@@ -1,0 +1,146 @@
+"""What a partition's log holds, and what applying each command answers.
+
+Tags and the order of fields are part of the storage format.
+"""
+
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.errors import RaftschedError, error_from
+
+Answer = TypeVar("Answer")
+
+
+class Request(Struct, Generic[Answer], array_like=True, tag_field="kind"):
+    """Something to ask of a group or a node. The parameter is the type of its answer."""
+
+
+class Refusal(Struct, array_like=True, tag="no"):
+    code: int
+    reason: str
+    message: str
+
+    @staticmethod
+    def of(error: RaftschedError) -> "Refusal":
+        return Refusal(error.code, error.reason, error.message)
+
+    def error(self) -> RaftschedError:
+        return error_from(self.code, self.reason, self.message)
+
+
+class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: str
+    spec: int  # Its place in Submit.specs.
+    payload: bytes
+    due_us: int  # An instant if positive; otherwise a delay, negated.
+    expires_us: int = 0
+    replace: bool = False
+
+
+class Stored(Struct, array_like=True, tag="ok", gc=False):
+    created: bool
+    state: State
+    due_us: int
+
+
+class Submit(Request[list[Stored | Refusal]], tag="submit"):
+    tenant: str
+    submitter: str
+    request_id: str
+    specs: list[bytes]
+    tasks: list[Submission]
+
+
+class Operation(IntEnum):
+    CANCEL = 1
+    PAUSE = 2
+    RESUME = 3
+    RESCHEDULE = 4
+    RETRY = 5
+    REPLAY = 6
+    PURGE = 7
+
+
+class Seen(Struct, array_like=True, tag="task", gc=False):
+    """A task at one moment."""
+
+    id: str
+    state: State
+    record: TaskRecord
+
+
+class Change(Request[list[Seen | Refusal | None]], tag="change"):
+    """Answers None for a task that is gone, and for all that were done unless `show` is set."""
+
+    tenant: str
+    request_id: str
+    operation: Operation
+    ids: list[str]
+    expected_version: int = 0
+    due_us: int = 0  # As in Submission.
+    show: bool = True
+
+
+class Report(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: str
+    token: int
+    outcome: Outcome
+    result: bytes = b""
+    error: str = ""
+    snooze_us: int = 0
+
+
+class Complete(Request[list[int]], tag="complete"):
+    """Answers with the tokens that it refused as stale, by their places in `reports`."""
+
+    tenant: str
+    reports: list[Report]
+
+
+# The leader's duties propose the rest. Each names the first segments of an index, as the leader
+# saw them; applying it takes whatever they hold by then.
+
+
+class Fire(Request[None], tag="fire"):
+    timers: list[bytes]
+
+
+class Order(Struct, array_like=True):
+    session: bytes
+    worker: str
+    lease_us: int
+    picks: list[tuple[bytes, int]]  # a ready segment, and how many to take from it
+
+
+Leased = tuple[bytes, TaskRecord]
+
+
+class Grant(Request[list[list[Leased]]], tag="grant"):
+    orders: list[Order]
+
+
+class Reclaim(Request[None], tag="reclaim"):
+    leases: list[bytes]
+    outcome: Outcome
+
+
+class Expire(Request[None], tag="expire"):
+    deadlines: list[bytes]
+
+
+class Sweep(Request[None], tag="sweep"):
+    history: list[bytes]
+
+
+class Nothing(Request[None], tag="nothing"):
+    """Any group takes it. That it commits shows that the group has a quorum."""
+
+
+Command = Nothing | Submit | Change | Complete | Fire | Grant | Reclaim | Expire | Sweep
+
+
+def resolve_due_us(sent_due_us: int, now_us: int) -> int:
+    return sent_due_us if sent_due_us > 0 else now_us - sent_due_us

@@ -1,0 +1,141 @@
+"""Where a task is leased, and what follows from each way that a lease can end."""
+
+from raftsched.core import lifecycle
+from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
+from raftsched.core.records import Attempt, Outcome, State, TaskRecord
+from raftsched.core.spec import Spec, decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.limits import MAX_RECORDED_ATTEMPTS
+from raftsched.storage import keys
+from raftsched.timing.backoff import retry_delay_us
+
+_RECLAIMED = {
+    Outcome.LEASE_LOST: "the worker's heartbeats stopped",
+    Outcome.TIMED_OUT: "the worker did not report within the task's timeout",
+}
+
+
+def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
+    picked = [segment for order in command.orders for segment, _ in order.picks]
+    txn.segments.load(picked)
+    granted = [_fill(txn, order) for order in command.orders]
+    txn.segments.raise_floors(picked)
+    return granted
+
+
+def _fill(txn: Transaction, order: Order) -> list[Leased]:
+    task_keys: list[bytes] = []
+    for segment, count in order.picks:
+        members = txn.segments.members(segment)
+        task_keys += members[:count]
+        del members[:count]
+    leased, now_us = [], txn.now_us
+    for key, record in txn.listed_tasks(task_keys):
+        spec = decode_spec(record.spec)
+        lifecycle.taken_out(txn, key, record, spec)
+        if record.expires_us and record.misses_deadline(now_us):
+            lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+            continue
+        txn.token += 1
+        record.attempt += 1
+        # A grant may be committed just ahead; the task reaches the worker only when it is due.
+        started_us = max(now_us, record.due_us)
+        attempt = Attempt(txn.token, record.attempt, record.generation, order.worker, started_us)
+        record.attempts = (*record.attempts[1 - MAX_RECORDED_ATTEMPTS :], attempt)
+        lifecycle.lease(txn, key, record, spec, order.session, order.lease_us)
+        leased.append((key, record))
+    return leased
+
+
+def complete(txn: Transaction, command: Complete) -> list[int]:
+    prefix = keys.tasks_of(command.tenant)
+    task_keys = [prefix + report.id.encode() for report in command.reports]
+    txn.load(task_keys)
+    stale = []
+    for place, report in enumerate(command.reports):
+        key = task_keys[place]
+        record = txn.task(key)
+        if record is not None and record.holds(report.token):
+            spec, attempt = decode_spec(record.spec), record.attempts[-1]
+            lifecycle.take_out(txn, key, record, spec)
+            attempt.ended_us, attempt.reported = txn.now_us, True
+            attempt.outcome, attempt.error = report.outcome, report.error
+            if report.outcome is Outcome.SUCCEEDED:
+                record.result = report.result
+                lifecycle.finish(txn, key, record, spec, State.SUCCEEDED)
+            else:
+                _after_setback(txn, key, record, spec, report.snooze_us)
+        elif record is None or not _is_repeat(record, report):
+            stale.append(place)
+    return stale
+
+
+def _is_repeat(record: TaskRecord, report: Report) -> bool:
+    attempt = record.attempt_with(report.token)
+    if attempt is None or not attempt.reported or attempt.outcome is not report.outcome:
+        return False
+    gave_result = record.state is State.SUCCEEDED and attempt is record.attempts[-1]
+    return not gave_result or record.result == report.result
+
+
+def reclaim(txn: Transaction, command: Reclaim) -> None:
+    txn.segments.load(command.leases)
+    task_keys = [key for segment in command.leases for key in txn.segments.members(segment)]
+    for key, record in txn.listed_tasks(task_keys):
+        spec = decode_spec(record.spec)
+        lifecycle.take_out(txn, key, record, spec)
+        revoke(txn, record, command.outcome, _RECLAIMED[command.outcome])
+        _after_setback(txn, key, record, spec)
+    txn.segments.raise_floors(command.leases)
+
+
+def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = "") -> None:
+    """End a running task's attempt without its worker."""
+    attempt = record.attempts[-1]
+    attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
+    txn.revoked_from.append(keys.index_of(record.segment))
+
+
+def _after_setback(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, snooze_us: int = 0
+) -> None:
+    """Queue the task again, or make it a dead letter."""
+    attempt = record.attempts[-1]
+    error = attempt.error or f"the attempt ended as {attempt.outcome.name}"
+    match attempt.outcome:
+        case Outcome.RELEASED:
+            record.attempt -= 1
+            is_over = False
+        case Outcome.SNOOZED:
+            record.attempt -= 1
+            record.due_us = txn.now_us + snooze_us
+            is_over, error = spec.at_most_once, "an at-most-once task cannot be snoozed"
+        case Outcome.LEASE_LOST:
+            record.lost_leases += 1
+            record.error = error = f"lost lease {record.lost_leases}: {error}"
+            is_over = spec.at_most_once or record.lost_leases >= spec.max_lost_leases
+        case _:
+            record.failures += 1
+            record.error = error
+            is_over = (
+                spec.at_most_once
+                or record.failures >= spec.max_attempts
+                or attempt.outcome is Outcome.FAILED_PERMANENTLY
+            )
+            if not is_over:
+                record.due_us = txn.now_us + _backoff_us(key, record, spec)
+    if is_over:
+        lifecycle.finish(txn, key, record, spec, State.FAILED, error)
+    else:
+        lifecycle.enqueue(txn, key, record, spec)
+
+
+def _backoff_us(key: bytes, record: TaskRecord, spec: Spec) -> int:
+    return retry_delay_us(
+        record.failures,
+        first_us=spec.retry_delay_us,
+        cap_us=spec.max_retry_delay_us,
+        doubling=spec.doubling_backoff,
+        jitter=spec.retry_jitter,
+        seed=b"%b %d" % (key, record.attempts[-1].token),
+    )

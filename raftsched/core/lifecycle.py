@@ -1,0 +1,137 @@
+"""How a task moves between states, and where each state keeps it.
+
+    SCHEDULED, RETRYING   a timer until it fires, then its lane; and its start deadline
+    RUNNING               its worker session's leases
+    PAUSED                the state index; and its start deadline
+    FAILED                the state index, until it is replayed or purged
+    other finished ones   history, until it is swept
+
+A move is `take_out`, then exactly one of `enqueue`, `lease`, `pause`, `finish` or `delete`.
+"""
+
+from raftsched import limits
+from raftsched.core.records import PARKED, PENDING, State, TaskRecord
+from raftsched.core.spec import Spec, decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.storage import keys
+from raftsched.timing.clock import ceil_ms
+
+# Workers enforce timeouts. The leader steps in only if one has not done so this much later.
+TIMEOUT_SLACK_US = 5 * limits.SECOND_US
+_NEVER_MS = limits.LATEST_TIME_US // 1000
+
+MISSED_DEADLINE = "its start deadline passed"
+
+
+def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Remove a task from wherever its state keeps it."""
+    if record.segment:
+        members = txn.segments.members(record.segment)
+        if not members and record.state in PENDING:
+            fired = keys.moved(record.segment, _lane(record, spec))
+            members = txn.segments.members(fired)
+        members.remove(key)
+    else:
+        txn.put(keys.listed(keys.state_index(spec.tenant, record.state), key), None)
+    taken_out(txn, key, record, spec)
+
+
+def taken_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """The rest of `take_out`, for a caller that removed many from a segment at once."""
+    txn.count_changes[spec.counts_key][record.state] -= 1
+    if record.deadline_segment:
+        txn.segments.members(record.deadline_segment).remove(key)
+        record.deadline_segment = b""
+
+
+def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Have a task run at its due time."""
+    due_us = record.due_us
+    if record.expires_us:
+        if record.misses_deadline(max(due_us, txn.now_us)):
+            finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
+            return
+        _watch_deadline(txn, key, record)
+    lane, size = _lane(record, spec), len(record.payload) + len(record.spec)
+    if due_us <= txn.now_us:
+        segment = txn.segments.add(lane, ceil_ms(due_us), b"", key, size)
+    else:
+        segment = txn.segments.add(keys.TIMERS, ceil_ms(due_us), lane, key, size)
+    state = State.RETRYING if record.failures or record.lost_leases else State.SCHEDULED
+    _settle(txn, key, record, spec, state, segment)
+
+
+def lease(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, session: bytes, lease_us: int
+) -> None:
+    overdue_ms = _NEVER_MS
+    if spec.timeout_us:
+        overdue_us = txn.now_us + spec.timeout_us + spec.cancel_grace_us + TIMEOUT_SLACK_US
+        overdue_ms = overdue_us // 1000
+    segment = txn.segments.add(session, overdue_ms, lease_us, key, len(record.payload))
+    _settle(txn, key, record, spec, State.RUNNING, segment)
+
+
+def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    _watch_deadline(txn, key, record)
+    _park(txn, key, record, spec, State.PAUSED)
+
+
+def finish(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
+) -> None:
+    if record.successor is not None:
+        supersede(txn, key, record, record.successor)
+        return
+    record.finished_us, record.error = txn.now_us, error
+    if state in PARKED:
+        _park(txn, key, record, spec, state)
+        return
+    sweep_ms = ceil_ms(txn.now_us + spec.retention_us)
+    size = len(record.payload) + len(record.result)
+    _settle(txn, key, record, spec, state, txn.segments.add(keys.HISTORY, sweep_ms, b"", key, size))
+
+
+def delete(txn: Transaction, key: bytes, spec: Spec) -> None:
+    index_labels(txn, key, spec, listed=False)
+    txn.changed[key] = None
+
+
+def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> None:
+    """Put the next generation in place of one that has been taken out."""
+    new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
+    spec = decode_spec(new.spec)
+    index_labels(txn, key, decode_spec(old.spec), listed=False)
+    index_labels(txn, key, spec, listed=True)
+    enqueue(txn, key, new, spec)
+
+
+def index_labels(txn: Transaction, key: bytes, spec: Spec, *, listed: bool) -> None:
+    for label, value in spec.labels:
+        index = keys.label_index(spec.tenant, label, value)
+        txn.put(keys.listed(index, key), b"" if listed else None)
+
+
+def _lane(record: TaskRecord, spec: Spec) -> bytes:
+    return spec.lane_after(record.lost_leases) if record.lost_leases else spec.lane
+
+
+def _watch_deadline(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    if record.expires_us and not record.deadline_waived:
+        missed_ms = ceil_ms(record.expires_us + 1)
+        size = len(record.payload)
+        record.deadline_segment = txn.segments.add(keys.DEADLINES, missed_ms, b"", key, size)
+
+
+def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    txn.put(keys.listed(keys.state_index(spec.tenant, state), key), b"")
+    _settle(txn, key, record, spec, state, b"")
+
+
+def _settle(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
+) -> None:
+    record.state, record.segment = state, segment
+    record.version += 1
+    txn.count_changes[spec.counts_key][state] += 1
+    txn.changed[key] = record

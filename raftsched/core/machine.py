@@ -1,0 +1,48 @@
+"""What every state machine shares: the form of a log entry, and what applying one gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Raw, Struct, msgpack
+
+from raftsched.core.records import TaskRecord
+from raftsched.core.segments import Head
+from raftsched.errors import FailedPrecondition
+from raftsched.storage.interface import FORMAT_VERSION, Store
+
+
+class _Batch(Struct, array_like=True):
+    format_version: int
+    now_us: int
+    commands: list[Raw]
+
+
+_decode_batch = msgpack.Decoder(_Batch).decode
+
+
+def encode_batch(now_us: int, commands: Sequence[bytes]) -> bytes:
+    return msgpack.encode(_Batch(FORMAT_VERSION, now_us, [Raw(each) for each in commands]))
+
+
+def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:
+    batch = _decode_batch(data)
+    if batch.format_version > FORMAT_VERSION:
+        raise FailedPrecondition(
+            f"the log holds an entry in format {batch.format_version}, and this release knows"
+            f" formats up to {FORMAT_VERSION}; upgrade this node"
+        )
+    return batch.now_us, batch.commands
+
+
+@dataclass(slots=True)
+class Applied:
+    changes: dict[bytes, bytes | None]
+    answers: list[object]  # one for each command
+    # What moved, so that the leader's duties need not scan for it.
+    heads: dict[bytes, Head] = field(default_factory=dict)
+    new_segments: list[bytes] = field(default_factory=list)
+    tasks: dict[bytes, TaskRecord | None] = field(default_factory=dict)
+    revoked_from: list[bytes] = field(default_factory=list)
+
+
+Machine = Callable[[Store, bytes | memoryview], Applied]

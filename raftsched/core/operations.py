@@ -1,0 +1,130 @@
+"""What each operation does to a task in each state. docs/tasks.md has the same table."""
+
+from collections.abc import Callable
+from copy import copy
+from enum import Enum
+
+from raftsched.core import leases, lifecycle, requests
+from raftsched.core.commands import Change, Operation, Refusal, Seen, resolve_due_us
+from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.errors import FailedPrecondition, NotFound, VersionConflict
+from raftsched.storage import keys
+
+
+class Effect(Enum):
+    NO = "refused"
+    SAME = "no change"
+    CANCEL = "cancelled"
+    PAUSE = "paused"
+    RESUME = "resumed"
+    MOVE = "new due time"
+    NOW = "due now"
+    AGAIN = "runs again"
+    DELETE = "deleted"
+
+
+NO, SAME, CANCEL, PAUSE, RESUME, MOVE, NOW, AGAIN, DELETE = Effect
+
+# fmt: off
+_ROWS = {
+    #                 cancel  pause  resume  reschedule  retry  replay  purge
+    State.SCHEDULED: (CANCEL, PAUSE, SAME,   MOVE,       NO,    NO,     NO),
+    State.QUEUED:    (CANCEL, PAUSE, SAME,   MOVE,       NO,    NO,     NO),
+    State.RUNNING:   (CANCEL, NO,    SAME,   NO,         NO,    NO,     NO),
+    State.RETRYING:  (CANCEL, PAUSE, SAME,   MOVE,       NOW,   NO,     NO),
+    State.PAUSED:    (CANCEL, SAME,  RESUME, MOVE,       NO,    NO,     NO),
+    State.SUCCEEDED: (NO,     NO,    NO,     NO,         AGAIN, NO,     NO),
+    State.FAILED:    (NO,     NO,    NO,     NO,         AGAIN, AGAIN,  DELETE),
+    State.CANCELLED: (SAME,   NO,    NO,     NO,         AGAIN, NO,     NO),
+    State.EXPIRED:   (NO,     NO,    NO,     NO,         AGAIN, NO,     NO),
+}
+# fmt: on
+EFFECTS = {state: dict(zip(Operation, row, strict=True)) for state, row in _ROWS.items()}
+
+
+def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
+    task_keys = [keys.task(command.tenant, task_id) for task_id in command.ids]
+    txn.load(task_keys)
+    answers: list[Seen | Refusal | None] = []
+    for key, task_id in zip(task_keys, command.ids, strict=True):
+        request_key = keys.request(key, b"%d%b" % (command.operation, command.request_id.encode()))
+        if remembered := requests.recall(txn, request_key):
+            refusal = remembered.refusal
+        else:
+            refusal = _change_one(txn, command, key, task_id)
+            requests.remember(txn, request_key, refusal)
+        record = txn.task(key)
+        if refusal or record is None or not command.show:
+            answers.append(refusal)
+        else:
+            # A later command in this entry may change the record again.
+            answers.append(Seen(task_id, record.state_at(txn.now_us), copy(record)))
+    return answers
+
+
+def _change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> Refusal | None:
+    record = txn.task(key)
+    if record is None:
+        return Refusal.of(NotFound(f"there is no task {task_id!r}"))
+    if command.expected_version not in (0, record.version):
+        return Refusal.of(
+            VersionConflict(
+                f"task {task_id!r} has version {record.version}, not {command.expected_version}"
+            )
+        )
+    state, verb = record.state_at(txn.now_us), command.operation.name.lower()
+    effect = EFFECTS[state][command.operation]
+    due_us = resolve_due_us(command.due_us, txn.now_us)
+    if effect is NO:
+        return Refusal.of(FailedPrecondition(f"cannot {verb} task {task_id!r}: it is {state.name}"))
+    if effect is MOVE and record.misses_deadline(due_us):
+        return Refusal.of(
+            FailedPrecondition(f"cannot {verb} task {task_id!r} past its start deadline")
+        )
+    if effect is not SAME:
+        lifecycle.take_out(txn, key, record, decode_spec(record.spec))
+        _ACTIONS[effect](txn, key, record, due_us)
+    return None
+
+
+def _cancel(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    if record.state is State.RUNNING:
+        leases.revoke(txn, record, Outcome.CANCELLED)
+    record.successor = None
+    lifecycle.finish(txn, key, record, decode_spec(record.spec), State.CANCELLED)
+
+
+def _pause(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    lifecycle.pause(txn, key, record, decode_spec(record.spec))
+
+
+def _resume(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    lifecycle.enqueue(txn, key, record, decode_spec(record.spec))
+
+
+def _move(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    record.due_us = due_us
+    (_pause if record.state is State.PAUSED else _resume)(txn, key, record, due_us)
+
+
+def _run_again(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    record.failures = record.lost_leases = record.finished_us = 0
+    record.result, record.error, record.deadline_waived = b"", "", True
+    _move(txn, key, record, due_us)
+
+
+def _delete(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
+    lifecycle.delete(txn, key, decode_spec(record.spec))
+
+
+_ACTIONS: dict[Effect, Callable[[Transaction, bytes, TaskRecord, int], None]] = {
+    CANCEL: _cancel,
+    PAUSE: _pause,
+    RESUME: _resume,
+    MOVE: _move,
+    NOW: _move,
+    AGAIN: _run_again,
+    DELETE: _delete,
+}

@@ -1,0 +1,40 @@
+"""A partition's state machine."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import msgpack
+
+from raftsched.core import commands, leases, operations, submit, upkeep
+from raftsched.core.machine import Applied, decode_batch
+from raftsched.core.transaction import Counters, Transaction
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+_APPLY: dict[type, Callable[[Transaction, Any], object]] = {
+    commands.Nothing: lambda txn, command: None,
+    commands.Submit: submit.submit,
+    commands.Change: operations.change,
+    commands.Grant: leases.grant,
+    commands.Complete: leases.complete,
+    commands.Reclaim: leases.reclaim,
+    commands.Fire: upkeep.fire,
+    commands.Expire: upkeep.expire,
+    commands.Sweep: upkeep.sweep,
+}
+_decode_command = msgpack.Decoder(commands.Command).decode
+
+
+def founding_state(now_us: int) -> dict[bytes, bytes | None]:
+    # Tokens start at the time, so that they are above those of any cluster before this one.
+    return {keys.COUNTERS: msgpack.encode(Counters(token=now_us, stamp_us=now_us))}
+
+
+def apply(store: Store, data: bytes | memoryview) -> Applied:
+    now_us, encoded = decode_batch(data)
+    txn = Transaction(store, now_us)
+    answers = [_APPLY[type(command)](txn, command) for command in map(_decode_command, encoded)]
+    segments = txn.segments
+    return Applied(
+        txn.changes(), answers, segments.heads, segments.created, txn.changed, txn.revoked_from
+    )

@@ -1,0 +1,167 @@
+"""Reads of a partition's state. Each does a bounded amount of work."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.commands import Request, Seen
+from raftsched.core.records import PARKED, Outcome, State, TaskRecord, decode_record
+from raftsched.core.segments import read_heads
+from raftsched.core.spec import decode_spec
+from raftsched.ids import SHARED_ROOT
+from raftsched.limits import ANSWER_BUDGET_BYTES
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+MAX_EXAMINED = 2000
+_READ_AHEAD = 50
+
+
+class Get(Request[list[Seen | None]], tag="get"):
+    """Answers for the first ids only, if the rest would not fit."""
+
+    tenant: str
+    ids: list[str]
+
+
+class GetStates(Request[list[tuple[State, int] | None]], tag="states"):
+    """Like Get, with only each task's state and version."""
+
+    tenant: str
+    ids: list[str]
+
+
+class CheckLeases(Request[list[Outcome | None]], tag="check"):
+    """Answers why each lease ended, or None if the session still holds it."""
+
+    tenant: str
+    session: bytes
+    leases: list[tuple[str, int]]  # task id, token
+
+
+class Page(Struct, array_like=True):
+    tasks: list[Seen]
+    examined_through: str | None  # None when nothing is left
+
+
+class Search(Request[Page], tag="search"):
+    tenant: str
+    limit: int
+    after: str = ""
+    id_prefix: str = ""
+    state: State | None = None
+    queue: str = ""
+    type: str = ""
+    labels: tuple[tuple[str, str], ...] = ()
+    keyed_only: bool = False
+    parent: str = ""
+    since_us: int | None = None
+    until_us: int | None = None
+
+
+class Counts(Struct, array_like=True):
+    by_state: list[int]
+    queued: int
+
+
+class CountQueues(Request[dict[str, Counts]], tag="count"):
+    tenant: str
+    after: str
+    limit: int
+
+
+Query = Get | GetStates | CheckLeases | Search | CountQueues
+
+
+def answer(store: Store, query: Query, now_us: int) -> object:
+    match query:
+        case Get():
+            records = _records(store, query.tenant, query.ids)
+            return [
+                record and Seen(task_id, record.state_at(now_us), record)
+                for task_id, record in zip(query.ids, records, strict=False)
+            ]
+        case GetStates():
+            records = _records(store, query.tenant, query.ids)
+            return [record and (record.state_at(now_us), record.version) for record in records]
+        case CheckLeases():
+            return [_ending(store, query, *lease) for lease in query.leases]
+        case Search():
+            return _search(store, query, now_us)
+        case CountQueues():
+            return _count_queues(store, query)
+
+
+def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord | None]:
+    prefix, size = keys.tasks_of(tenant), 0
+    for start in range(0, len(ids), _READ_AHEAD):
+        task_keys = [prefix + task_id.encode() for task_id in ids[start : start + _READ_AHEAD]]
+        for stored in store.get_many(task_keys):
+            if size >= ANSWER_BUDGET_BYTES:
+                return
+            size += len(stored or b"")
+            yield None if stored is None else decode_record(stored)
+
+
+def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outcome | None:
+    [record] = _records(store, query.tenant, [task_id])
+    if record is None:
+        return Outcome.LEASE_LOST
+    is_live = record.holds(token) and record.segment.startswith(query.session)
+    return None if is_live else record.why_ended(token)
+
+
+def _search(store: Store, search: Search, now_us: int) -> Page:
+    found: list[Seen] = []
+    size = 0
+    for examined, (task_id, stored) in enumerate(_candidates(store, search), 1):
+        record = decode_record(stored)
+        seen = Seen(task_id, record.state_at(now_us), record)
+        if _matches(search, seen):
+            found.append(seen)
+        size += len(stored)
+        if len(found) == search.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
+            return Page(found, task_id)
+    return Page(found, None)
+
+
+def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes]]:
+    """Tasks that may match, in the order of their ids, through the narrowest index there is."""
+    index = records = keys.tasks_of(search.tenant)
+    if search.labels:
+        index = keys.label_index(search.tenant, *search.labels[0])
+    elif search.state is not None and search.state in PARKED:
+        index = keys.state_index(search.tenant, search.state)
+    prefix = index + search.id_prefix.encode()
+    start = max(prefix, index + search.after.encode() + b"\0")
+    for key, value in store.scan(start, max(start, keys.end_of(prefix))):
+        task_id = key[len(index) :]
+        stored = value if index is records else store.get(records + task_id)
+        assert stored is not None, "an index lists a task that is gone"
+        yield task_id.decode(), stored
+
+
+def _matches(search: Search, seen: Seen) -> bool:
+    spec, due_us = decode_spec(seen.record.spec), seen.record.due_us
+    return (
+        search.state in (None, seen.state)
+        and search.queue in ("", spec.queue)
+        and search.type in ("", spec.type)
+        and all(label in spec.labels for label in search.labels)
+        and (spec.keyed or not search.keyed_only)
+        and not (search.parent and seen.id.startswith(search.parent + SHARED_ROOT))
+        and (search.since_us is None or due_us >= search.since_us)
+        and (search.until_us is None or due_us < search.until_us)
+    )
+
+
+def _count_queues(store: Store, query: CountQueues) -> dict[str, Counts]:
+    prefix = keys.counts(query.tenant, "")
+    rows = store.scan(keys.counts(query.tenant, query.after + "\0"), keys.end_of(prefix))
+    counts = {}
+    for key, stored in islice(rows, query.limit):
+        queue = key[len(prefix) :].decode()
+        lanes = read_heads(store, keys.lanes_of(query.tenant, queue))
+        counts[queue] = Counts(msgpack.decode(stored), sum(head.count for _, head in lanes))
+    return counts

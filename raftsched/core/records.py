@@ -1,0 +1,116 @@
+"""A task as it is stored. Fields are stored by position: add new ones last, with defaults."""
+
+import hashlib
+from enum import IntEnum
+from typing import Final
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.spec import Handling, decode_spec
+
+
+class State(IntEnum):
+    """The numbers are those of the public API."""
+
+    WAITING = 1
+    SCHEDULED = 2
+    QUEUED = 3
+    RUNNING = 4
+    RETRYING = 5
+    PAUSED = 6
+    SUCCEEDED = 7
+    FAILED = 8
+    CANCELLED = 9
+    EXPIRED = 10
+    SKIPPED = 11
+
+
+PENDING: Final = frozenset({State.SCHEDULED, State.RETRYING})
+FINISHED: Final = frozenset(
+    {State.SUCCEEDED, State.FAILED, State.CANCELLED, State.EXPIRED, State.SKIPPED}
+)
+# Tasks can stay in these states for good, so each has an index to list them by.
+PARKED: Final = frozenset({State.PAUSED, State.FAILED})
+
+
+class Outcome(IntEnum):
+    """The numbers are those of the public API."""
+
+    RUNNING = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    FAILED_PERMANENTLY = 3
+    TIMED_OUT = 4
+    SNOOZED = 5
+    RELEASED = 6
+    LEASE_LOST = 7
+    CANCELLED = 8
+
+
+class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
+    token: int
+    number: int
+    generation: int
+    worker: str
+    started_us: int
+    ended_us: int = 0
+    outcome: Outcome = Outcome.RUNNING
+    reported: bool = False  # The outcome came from the worker, which may send it again.
+    error: str = ""
+
+
+class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
+    spec: bytes
+    payload: bytes
+    submitter: str
+    request: int  # A digest of the id of the request that made it.
+    created_us: int
+    sent_due_us: int  # As in Submission, to tell a repeat from other content.
+    first_due_us: int
+    due_us: int
+    state: State = State.SCHEDULED  # Never QUEUED: see `state_at`.
+    version: int = 0
+    segment: bytes = b""  # The segment that lists it. A timer's keeps its place when it fires.
+    expires_us: int = 0
+    generation: int = 1
+    attempt: int = 0
+    attempts: tuple[Attempt, ...] = ()
+    finished_us: int = 0
+    result: bytes = b""
+    failures: int = 0
+    lost_leases: int = 0
+    error: str = ""
+    deadline_segment: bytes = b""
+    deadline_waived: bool = False
+    successor: "TaskRecord | None" = None
+
+    def state_at(self, now_us: int) -> State:
+        """Timers fire without touching records, so being queued is worked out from the time."""
+        return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
+
+    def holds(self, token: int) -> bool:
+        return self.state is State.RUNNING and self.attempts[-1].token == token
+
+    def attempt_with(self, token: int) -> Attempt | None:
+        return next((attempt for attempt in self.attempts if attempt.token == token), None)
+
+    def why_ended(self, token: int) -> Outcome:
+        """What to tell a worker that still holds a lease that is no longer live."""
+        attempt = self.attempt_with(token)
+        if attempt and attempt.outcome in (Outcome.CANCELLED, Outcome.TIMED_OUT):
+            return attempt.outcome
+        return Outcome.LEASE_LOST
+
+    def is_kept_apart(self) -> bool:
+        return decode_spec(self.spec).handling(self.lost_leases) is Handling.ALONE
+
+    def misses_deadline(self, start_us: int) -> bool:
+        return 0 < self.expires_us < start_us and not self.deadline_waived
+
+    def idempotency_key(self, task_key: bytes) -> str:
+        """Made only of what no retry changes. Users store it, so the formula is fixed for good."""
+        content = b"%b\0%d\0%d\0%b" % (task_key, self.generation, self.first_due_us, self.payload)
+        return hashlib.blake2b(content, digest_size=16).hexdigest()
+
+
+decode_record = msgpack.Decoder(TaskRecord).decode

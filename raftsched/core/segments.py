@@ -1,0 +1,159 @@
+"""Indexes ordered by time, packed many keys to a segment.
+
+A record names the segment that lists it, and is taken out of it when it moves on. So an index
+holds no dead entries, and its count is exact.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct, msgpack
+
+from raftsched.limits import MIB
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+MAX_SEGMENT_MEMBERS = 250
+MAX_SEGMENT_BYTES = MIB  # of the payloads that it stands for
+
+_NO_KEY = b"\xff"
+
+
+class Segment(Struct, array_like=True, gc=False):
+    members: list[bytes]
+    # What the members share: a timer's lane, or a session's lease duration.
+    tag: bytes | int
+    # The largest member's size, so that work can be bounded without reading the records.
+    member_bytes: int = 0
+
+
+class Head(Struct, array_like=True):
+    count: int = 0
+    # No segment lies below this key. Scans start here, past the tombstones of finished work.
+    floor: bytes = _NO_KEY
+    # The lowest key added since the floor last rose: the leader may have planned without it.
+    lowest_new: bytes = _NO_KEY
+
+
+_decode_segment = msgpack.Decoder(Segment).decode
+_decode_head = msgpack.Decoder(Head).decode
+
+
+def read_head(store: Store, index: bytes) -> Head:
+    stored = store.get(keys.HEADS + index)
+    return Head() if stored is None else _decode_head(stored)
+
+
+def read_heads(store: Store, prefix: bytes, after: bytes = b"") -> Iterator[tuple[bytes, Head]]:
+    """The indexes that hold anything, among those whose names begin with the prefix."""
+    start = keys.HEADS + max(prefix, after + b"\0")
+    for key, stored in store.scan(start, keys.end_of(keys.HEADS + prefix)):
+        yield key[1:], _decode_head(stored)
+
+
+def read_segments(
+    store: Store, index: bytes, through_ms: int | None = None
+) -> Iterator[tuple[bytes, Segment]]:
+    """An index's segments, earliest first."""
+    floor = read_head(store, index).floor
+    end = keys.end_of(index) if through_ms is None else keys.segment(index, through_ms + 1)
+    if floor < end:
+        for key, stored in store.scan(floor, end):
+            yield key, _decode_segment(stored)
+
+
+def first_segments(store: Store, index: bytes, through_ms: int | None, members: int) -> list[bytes]:
+    """As many of an index's first segments as make one bounded step of work."""
+    names, size = [], 0
+    for key, segment in read_segments(store, index, through_ms):
+        names.append(key)
+        members -= len(segment.members)
+        size += len(segment.members) * segment.member_bytes
+        if members <= 0 or size >= MAX_SEGMENT_BYTES:
+            break
+    return names
+
+
+class SegmentEdits:
+    """One log entry's changes to the indexes."""
+
+    def __init__(self, store: Store, serial: int) -> None:
+        self._store = store
+        self.serial = serial
+        self.heads: dict[bytes, Head] = {}
+        self.created: list[bytes] = []
+        self._segments: dict[bytes, Segment] = {}
+        self._stored_counts: dict[bytes, int] = {}
+        self._filling: dict[tuple[bytes, int, bytes | int], tuple[bytes, Segment]] = {}
+
+    def add(self, index: bytes, time_ms: int, tag: bytes | int, member: bytes, size: int) -> bytes:
+        """List a key in an index. Returns its segment's key."""
+        filling = self._filling.get((index, time_ms, tag))
+        if filling is None:
+            self.serial += 1
+            filling = keys.segment(index, time_ms, self.serial), Segment([], tag)
+            self._filling[index, time_ms, tag] = filling
+            self._create(*filling)
+        key, segment = filling
+        segment.members.append(member)
+        if size > segment.member_bytes:
+            segment.member_bytes = size
+        count = len(segment.members)
+        if count >= MAX_SEGMENT_MEMBERS or count * segment.member_bytes >= MAX_SEGMENT_BYTES:
+            del self._filling[index, time_ms, tag]
+        return key
+
+    def members(self, key: bytes) -> list[bytes]:
+        """A segment's members, to read or change; none if it is gone."""
+        if key not in self._segments:
+            self.load([key])
+        return self._segments[key].members
+
+    def load(self, segment_keys: Iterable[bytes]) -> None:
+        wanted = [key for key in segment_keys if key not in self._segments]
+        for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
+            segment = Segment([], b"") if stored is None else _decode_segment(stored)
+            self._segments[key] = segment
+            self._stored_counts[key] = len(segment.members)
+
+    def fire(self, timer_key: bytes) -> None:
+        """Move a whole segment of timers to its lane."""
+        if self.members(timer_key):
+            segment = self._segments[timer_key]
+            assert isinstance(segment.tag, bytes)
+            ready = Segment(segment.members, b"", segment.member_bytes)
+            self._create(keys.moved(timer_key, segment.tag), ready)
+            segment.members = []
+
+    def raise_floors(self, taken: Iterable[bytes]) -> None:
+        """Note that these were the first segments of their indexes when the leader planned."""
+        floors: dict[bytes, bytes] = {}
+        for key in sorted(taken, reverse=True):
+            index = keys.index_of(key)
+            if index not in floors or self.members(key):
+                floors[index] = key
+        for index, floor in floors.items():
+            head = self._head(index)
+            head.floor, head.lowest_new = min(floor, head.lowest_new), _NO_KEY
+
+    def write_to(self, changes: dict[bytes, bytes | None]) -> None:
+        encode = msgpack.encode
+        for key, segment in self._segments.items():
+            # A stored segment only ever shrinks, so the same count means the same members.
+            if growth := len(segment.members) - self._stored_counts.get(key, 0):
+                self._head(keys.index_of(key)).count += growth
+                changes[key] = encode(segment) if segment.members else None
+        for index, head in self.heads.items():
+            changes[keys.HEADS + index] = encode(head) if head.count else None
+
+    def _create(self, key: bytes, segment: Segment) -> None:
+        self._segments[key] = segment
+        self.created.append(key)
+        head = self._head(keys.index_of(key))
+        if key < head.lowest_new:
+            head.lowest_new = key
+            head.floor = min(head.floor, key)
+
+    def _head(self, index: bytes) -> Head:
+        if index not in self.heads:
+            self.heads[index] = read_head(self._store, index)
+        return self.heads[index]

@@ -1,0 +1,85 @@
+"""How a task is run: the part of it that a whole batch usually shares."""
+
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack
+
+from raftsched import limits
+from raftsched.storage import keys
+
+
+class Priority(IntEnum):
+    CRITICAL = 1
+    HIGH = 2
+    NORMAL = 3
+    LOW = 4
+
+
+class Handling(IntEnum):
+    """What a worker must have free to be given a lane's tasks."""
+
+    PREFETCH = 1  # room to wait
+    FREE_SLOT = 2  # a slot, since a lost lease would end a task that never started
+    ALONE = 3  # a slot, and no other such task: each is one lost lease from the dead letters
+
+
+class Lane(NamedTuple):
+    """Ready tasks that are interchangeable to a worker, so that none hides another."""
+
+    tenant: str
+    queue: str
+    type: str
+    key: str  # Empty for the lane that all keys share, which keeps due order across keys.
+    priority: int
+    handling: int
+
+    @staticmethod
+    def of(index: bytes) -> "Lane":
+        return Lane(*keys.parts_of_lane(index))
+
+
+class Spec(Struct, array_like=True, dict=True):
+    tenant: str
+    type: str
+    queue: str = limits.DEFAULT_QUEUE
+    priority: Priority = Priority.NORMAL
+    max_attempts: int = limits.DEFAULT_MAX_ATTEMPTS
+    doubling_backoff: bool = True
+    retry_delay_us: int = limits.DEFAULT_RETRY_DELAY_US
+    max_retry_delay_us: int = limits.DEFAULT_MAX_RETRY_DELAY_US
+    retry_jitter: float = limits.DEFAULT_RETRY_JITTER
+    timeout_us: int = limits.DEFAULT_TIMEOUT_US
+    cancel_grace_us: int = limits.DEFAULT_CANCEL_GRACE_US
+    max_lost_leases: int = limits.DEFAULT_MAX_LOST_LEASES
+    retention_us: int = limits.DEFAULT_RETENTION_US
+    at_most_once: bool = False
+    exclusive: bool = False
+    keyed: bool = False  # The id's root is the task's key.
+    content_type: str = limits.DEFAULT_CONTENT_TYPE
+    labels: tuple[tuple[str, str], ...] = ()
+
+    def encode(self) -> bytes:
+        return msgpack.encode(self)
+
+    def handling(self, lost_leases: int) -> Handling:
+        if lost_leases and lost_leases + 1 >= self.max_lost_leases:
+            return Handling.ALONE
+        return Handling.FREE_SLOT if self.at_most_once else Handling.PREFETCH
+
+    def lane_after(self, lost_leases: int) -> bytes:
+        handling = self.handling(lost_leases)
+        return keys.lane(*Lane(self.tenant, self.queue, self.type, "", self.priority, handling))
+
+    @cached_property
+    def lane(self) -> bytes:
+        return self.lane_after(lost_leases=0)
+
+    @cached_property
+    def counts_key(self) -> bytes:
+        return keys.counts(self.tenant, self.queue)
+
+
+# Records hold a spec as bytes, so that it is parsed once for all the tasks that share it.
+decode_spec = lru_cache(maxsize=4096)(msgpack.Decoder(Spec).decode)

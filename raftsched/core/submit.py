@@ -1,0 +1,101 @@
+"""Storing new tasks, and what happens when an id is already taken."""
+
+import hashlib
+
+from raftsched.core import lifecycle, requests
+from raftsched.core.commands import Refusal, Stored, Submission, Submit, resolve_due_us
+from raftsched.core.records import FINISHED, State, TaskRecord
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.errors import AlreadyExists
+from raftsched.storage import keys
+
+
+def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
+    prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
+    task_keys = [prefix + task.id.encode() for task in command.tasks]
+    txn.load(task_keys)
+    specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
+    request = int.from_bytes(_digest(command.request_id.encode(), size=4))
+    repeats = _note_replacements(txn, command, task_keys)
+    answered: set[bytes] = set()
+    answers: list[Stored | Refusal] = []
+    for key, task in zip(task_keys, command.tasks, strict=True):
+        encoded, spec = specs[task.spec]
+        due_us = resolve_due_us(task.due_us, now_us)
+        new = TaskRecord(
+            encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
+        )
+        new.expires_us = task.expires_us
+        old = txn.task(key)
+        if old is None:
+            if spec.labels:
+                lifecycle.index_labels(txn, key, spec, listed=True)
+            lifecycle.enqueue(txn, key, new, spec)
+            answers.append(Stored(True, new.state_at(now_us), due_us))
+        elif task.replace:
+            if _replacement_key(command, key, task) not in repeats:
+                old = _replace(txn, key, old, new)
+            answers.append(Stored(True, old.state_at(now_us), old.due_us))
+        elif refusal := _conflict(task.id, old, new):
+            answers.append(refusal)
+        else:
+            # A caller whose first answer was lost still learns that it made the task.
+            created = old.request == request and key not in answered
+            answers.append(Stored(created, old.state_at(now_us), old.due_us))
+        answered.add(key)
+    return answers
+
+
+def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    has_started = old.state is State.RUNNING or old.failures or old.lost_leases
+    if has_started and old.state not in FINISHED:
+        old.successor = new
+        old.version += 1
+        txn.changed[key] = old
+        return old
+    lifecycle.take_out(txn, key, old, decode_spec(old.spec))
+    lifecycle.supersede(txn, key, old, new)
+    # An operator's pause outlasts a producer's debouncing.
+    if old.state is State.PAUSED and new.state not in FINISHED:
+        spec = decode_spec(new.spec)
+        lifecycle.take_out(txn, key, new, spec)
+        lifecycle.pause(txn, key, new, spec)
+    return new
+
+
+def _conflict(task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
+    if old.state is State.CANCELLED:
+        cause = "was cancelled"
+    elif _content(old.successor or old) != _content(new):
+        cause = "already exists with other content"
+    else:
+        return None
+    return Refusal.of(AlreadyExists(f"task {task_id!r} {cause}; use replace to overwrite it"))
+
+
+def _content(record: TaskRecord) -> tuple[object, ...]:
+    return record.spec, record.payload, record.sent_due_us, record.expires_us
+
+
+def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]) -> set[bytes]:
+    """Remember this request's replacements. Returns those that an earlier copy of it made."""
+    known = {
+        (request_key := _replacement_key(command, key, task)): requests.recall(txn, request_key)
+        for key, task in zip(task_keys, command.tasks, strict=True)
+        if task.replace
+    }
+    for request_key, remembered in known.items():
+        if remembered is None:
+            requests.remember(txn, request_key)
+    return {request_key for request_key, remembered in known.items() if remembered}
+
+
+def _replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
+    # One request may replace a task several times, in commands of their own.
+    content = b"%d %d %b%b" % (task.due_us, task.expires_us, command.specs[task.spec], task.payload)
+    return keys.request(key, command.request_id.encode() + _digest(content, size=8))
+
+
+def _digest(content: bytes, size: int) -> bytes:
+    return hashlib.blake2b(content, digest_size=size).digest()

@@ -1,0 +1,81 @@
+"""The reads and writes of one log entry, which reach the store as one batch."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.records import State, TaskRecord, decode_record
+from raftsched.core.segments import SegmentEdits
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+
+class Counters(Struct, array_like=True):
+    token: int = 0
+    segment_serial: int = 0
+    stamp_us: int = 0
+
+
+def no_counts() -> list[int]:
+    """A queue's counts are indexed by state."""
+    return [0] * (max(State) + 1)
+
+
+def read_counters(store: Store) -> Counters:
+    stored = store.get(keys.COUNTERS)
+    return Counters() if stored is None else msgpack.decode(stored, type=Counters)
+
+
+class Transaction:
+    def __init__(self, store: Store, now_us: int) -> None:
+        counters = read_counters(store)
+        self._store = store
+        self._tasks: dict[bytes, TaskRecord | None] = {}
+        self._other: dict[bytes, bytes | None] = {}
+        self.now_us = now_us
+        self.token = counters.token
+        self.segments = SegmentEdits(store, counters.segment_serial)
+        self.changed: dict[bytes, TaskRecord | None] = {}
+        self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
+        # Sessions that lost a lease without reporting on it, and must be told.
+        self.revoked_from: list[bytes] = []
+
+    def load(self, task_keys: Iterable[bytes]) -> None:
+        """Read records ahead, all at once."""
+        tasks = self._tasks
+        wanted = [key for key in task_keys if key not in tasks]
+        for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
+            tasks[key] = None if stored is None else decode_record(stored)
+
+    def task(self, key: bytes) -> TaskRecord | None:
+        """A record that has been loaded."""
+        return self.changed[key] if key in self.changed else self._tasks[key]
+
+    def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
+        """The records that an index lists."""
+        self.load(task_keys)
+        found = [(key, record) for key in task_keys if (record := self.task(key)) is not None]
+        assert len(found) == len(task_keys), "an index lists a task that is gone"
+        return found
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._other[key] if key in self._other else self._store.get(key)
+
+    def put(self, key: bytes, value: bytes | None) -> None:
+        self._other[key] = value
+
+    def changes(self) -> dict[bytes, bytes | None]:
+        encode = msgpack.Encoder().encode
+        changes = {
+            key: None if record is None else encode(record) for key, record in self.changed.items()
+        }
+        changes.update(self._other)
+        self.segments.write_to(changes)
+        for key, growth in self.count_changes.items():
+            stored = self._store.get(key)
+            before = no_counts() if stored is None else msgpack.decode(stored)
+            counts = [count + more for count, more in zip(before, growth, strict=True)]
+            changes[key] = encode(counts) if any(counts) else None
+        changes[keys.COUNTERS] = encode(Counters(self.token, self.segments.serial, self.now_us))
+        return changes

@@ -1,0 +1,1 @@
+"""The public API. A gateway keeps nothing that matters: it validates, routes and relays."""

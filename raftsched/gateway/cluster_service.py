@@ -1,0 +1,84 @@
+"""ClusterService."""
+
+import asyncio
+
+from raftsched import limits
+from raftsched.core.queries import CountQueues
+from raftsched.core.records import State
+from raftsched.errors import InvalidArgument, NotFound, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.cluster_status import cluster_status
+from raftsched.gateway.scatter import each
+from raftsched.node.identity import node_name
+from raftsched.node.messages import Prefer
+from raftsched.node.node import Node
+from raftsched.v1 import cluster_service_pb2 as pb
+
+INIT_PATIENCE_S = 30
+_HAND_OVER_POLL_S = 0.05
+
+
+class ClusterService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def init_cluster(
+        self, request: pb.InitClusterRequest, call: Call
+    ) -> pb.InitClusterResponse:
+        if request.partitions:
+            fields.number(request.partitions, "partitions", 1, limits.MAX_PARTITIONS)
+        if request.replicas not in (0, 1, 3, 5):
+            raise InvalidArgument(f"replicas must be 1, 3 or 5; got {request.replicas}")
+        # Shielded, since a caller that hangs up must not stop a node halfway through founding.
+        created = await asyncio.shield(
+            self._node.formation.initialize(
+                request.partitions, request.replicas, call.deadline(INIT_PATIENCE_S)
+            )
+        )
+        return pb.InitClusterResponse(status=cluster_status(self._node), created=created)
+
+    async def get_cluster_status(
+        self, request: pb.GetClusterStatusRequest, call: Call
+    ) -> pb.GetClusterStatusResponse:
+        return pb.GetClusterStatusResponse(status=cluster_status(self._node))
+
+    async def transfer_leadership(
+        self, request: pb.TransferLeadershipRequest, call: Call
+    ) -> pb.TransferLeadershipResponse:
+        cluster_map, deadline = self._node.topology.map, call.deadline()
+        partition = fields.number(request.partition, "partition", 1, len(cluster_map.partitions))
+        named = {node_name(node): node for node in cluster_map.nodes}
+        if request.node_id not in named:
+            raise NotFound(f"there is no node {request.node_id[:40]!r}")
+        while not await self._node.router.ask(partition, Prefer(named[request.node_id]), deadline):
+            await asyncio.sleep(_HAND_OVER_POLL_S)
+            if asyncio.get_running_loop().time() > deadline:
+                raise Unavailable(f"node {request.node_id} did not take over in time")
+        return pb.TransferLeadershipResponse()
+
+    async def list_queues(self, request: pb.ListQueuesRequest, call: Call) -> pb.ListQueuesResponse:
+        size, deadline = fields.page_size(request.page_size), call.deadline()
+        query = CountQueues(
+            fields.tenant(request.tenant), fields.page_start(request.page_token), size
+        )
+        router, partitions = self._node.router, self._node.topology.map.partitions
+        answers = await each([router.ask(partition, query, deadline) for partition in partitions])
+        response = pb.ListQueuesResponse()
+        for name in sorted({name for answer in answers for name in answer})[:size]:
+            parts = [answer[name] for answer in answers if name in answer]
+            total = [sum(counts) for counts in zip(*(part.by_state for part in parts), strict=True)]
+            response.queues.add(
+                name=name,
+                pending=total[State.SCHEDULED] + total[State.RETRYING],
+                queued=sum(part.queued for part in parts),
+                running=total[State.RUNNING],
+                paused=total[State.PAUSED],
+                succeeded=total[State.SUCCEEDED],
+                failed=total[State.FAILED],
+                cancelled=total[State.CANCELLED],
+                expired=total[State.EXPIRED],
+            )
+        if len(response.queues) == size:
+            response.next_page_token = fields.page_token(response.queues[-1].name)
+        return response

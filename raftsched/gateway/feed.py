@@ -1,0 +1,260 @@
+"""Feeds one worker session: leases tasks for its free room, and knows what it holds.
+
+Each partition gets one call at a time. So an attachment lists every lease that was delivered
+before it, and the leader can safely send the rest again.
+"""
+
+import asyncio
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from raftsched import limits
+from raftsched.concurrency import Signal, Tasks
+from raftsched.core.records import Outcome
+from raftsched.core.spec import decode_spec
+from raftsched.errors import Unavailable
+from raftsched.gateway.exchange import Appetite, Exchange, Wants
+from raftsched.node.messages import Attach, Deliveries, Delivery, Lease
+from raftsched.node.node import Node
+from raftsched.storage import keys
+
+MAX_LEASE_TASKS = 2000  # in one round
+RETRY_S = 0.05
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    tenant: str
+    session_id: str
+    name: str
+    queues: tuple[str, ...]
+    types: frozenset[str]
+    lease_us: int
+
+
+@dataclass(slots=True)
+class Holding:
+    """A session's leases in one partition, by token."""
+
+    partition: int
+    attachment: int
+    is_attached: bool = False
+    is_busy: bool = False
+    is_attaching: bool = False
+    reserved: int = 0
+    unreported: dict[int, str] = field(default_factory=dict)
+    reported: dict[int, str] = field(default_factory=dict)  # until the receipt
+    withheld: set[int] = field(default_factory=set)  # leased ahead, and not yet due
+    exclusive: set[int] = field(default_factory=set)
+    alone: set[int] = field(default_factory=set)
+
+
+class Feed:
+    def __init__(
+        self,
+        node: Node,
+        exchange: Exchange,
+        worker: WorkerInfo,
+        stream_number: int,
+        tasks: Tasks,
+        deliver: Callable[[list[Delivery]], None],
+        revoke: Callable[[str, int, Outcome], None],
+    ) -> None:
+        self.worker = worker
+        self.session = keys.session(worker.tenant, worker.session_id)
+        self.holdings = {p: Holding(p, self._nonce(node)) for p in node.topology.map.partitions}
+        self.slots = self.prefetch = 0
+        self.changed = Signal()
+        self._node = node
+        self._clock = node.env.clock
+        self._exchange = exchange
+        self._stream_number = stream_number
+        self._tasks = tasks
+        self._deliver = deliver
+        self._revoke = revoke
+        self._queues = [(worker.tenant, queue) for queue in worker.queues]
+        self._claimed: Wants = {}
+        self._is_gathering = False
+        self._due: list[Delivery] = []
+        self._withheld: list[tuple[int, int, int, Delivery]] = []  # a heap, by monotonic time
+        self._release: asyncio.TimerHandle | None = None
+        exchange.join(self)
+
+    def close(self) -> None:
+        self._exchange.leave(self, self._queues)
+        if self._release is not None:
+            self._release.cancel()
+
+    @property
+    def leased(self) -> int:
+        return sum(len(holding.unreported) for holding in self.holdings.values())
+
+    @property
+    def is_quiet(self) -> bool:
+        """Nothing is on its way to the worker."""
+        return not any(each.reserved or each.withheld for each in self.holdings.values())
+
+    def hold(self, leases: Iterable[tuple[str, int]]) -> None:
+        for task_id, token in leases:
+            partition = self._node.router.partition_of(self.worker.tenant, task_id)
+            self.holdings[partition].unreported[token] = task_id
+
+    def detach(self, partition: int) -> None:
+        self.holdings[partition].is_attached = False
+        self.changed.notify()
+
+    def take_turn(self) -> None:
+        taken = sum(len(each.unreported) + each.reserved for each in self.holdings.values())
+        room = min(self.slots + self.prefetch - taken, MAX_LEASE_TASKS)
+        if room > 0 and not self._claimed:
+            holdings = self.holdings.values()
+            self._claimed = self._exchange.claim(
+                Appetite(
+                    self._queues,
+                    self.worker.types,
+                    {each.partition for each in holdings if each.is_attached and not each.is_busy},
+                    room,
+                    min(self.slots - taken, room),
+                    any(each.alone for each in holdings),
+                )
+            )
+            if not self._claimed:
+                self._exchange.wait_for_work(self, self._queues)
+                return
+            self.changed.notify()
+        self._exchange.stop_waiting(self, self._queues)
+
+    async def run_round(self, patience_s: float | None) -> bool:
+        """Attach or lease, at several partitions at once. False if there was nothing to do.
+
+        What comes back within the patience is delivered together, most urgent first.
+        """
+        calls = [
+            self._start_attaching(holding)
+            for holding in self.holdings.values()
+            if not (holding.is_attached or holding.is_busy or holding.partition in self._claimed)
+            and self._exchange.down_since(holding.partition) is None
+        ]
+        if not calls:
+            self.take_turn()
+        claimed, self._claimed = self._claimed, {}
+        for partition, wants in claimed.items():
+            holding = self.holdings[partition]
+            holding.is_busy, holding.reserved = True, sum(wants.values())
+            max_bytes = limits.ANSWER_BUDGET_BYTES // len(claimed)
+            calls.append(self._tasks.spawn(self._lease(holding, wants, max_bytes)))
+        if calls:
+            self._exchange.stop_waiting(self, self._queues)
+            self._is_gathering = True
+            await asyncio.wait(calls, timeout=patience_s)
+            self._is_gathering = False
+            self._flush()
+        return bool(calls)
+
+    def _start_attaching(self, holding: Holding) -> "asyncio.Task[None]":
+        holding.is_busy = holding.is_attaching = True
+        return self._tasks.spawn(self._attach(holding))
+
+    async def _attach(self, holding: Holding) -> None:
+        worker, is_done = self.worker, False
+        try:
+            async with self._exchange.attaching:
+                # Set before the call, so that a notice that comes during it is not lost.
+                holding.attachment, holding.is_attached = self._nonce(self._node), True
+                request = Attach(
+                    worker.tenant,
+                    self.session,
+                    worker.lease_us,
+                    self._stream_number,
+                    holding.attachment,
+                    holding.unreported | holding.reported,
+                    MAX_LEASE_TASKS,
+                    limits.ANSWER_BUDGET_BYTES,
+                )
+                attached = await self._node.router.try_leader(holding.partition, request)
+        except Unavailable:
+            await asyncio.sleep(RETRY_S)
+        else:
+            holding.exclusive = set(attached.exclusive).intersection(holding.unreported)
+            holding.alone.update(set(attached.alone).intersection(holding.unreported))
+            for token, outcome in attached.ended.items():
+                self._end(holding, token, outcome)
+            self._take(holding, attached.missing)
+            is_done = not attached.more_missing
+            if not (is_done or attached.missing.tasks):
+                await asyncio.sleep(RETRY_S)
+        holding.is_attached &= is_done
+        self._call_ended(holding)
+
+    async def _lease(self, holding: Holding, wants: dict[bytes, int], max_bytes: int) -> None:
+        request = Lease(self.session, holding.attachment, self.worker.name, wants, max_bytes)
+        try:
+            leases = await self._node.router.try_leader(holding.partition, request)
+        except Unavailable:
+            leases = None
+        if leases is None:
+            holding.is_attached = False
+        else:
+            self._take(holding, leases.deliveries)
+            self._exchange.update(holding.partition, leases.offers)
+        self._call_ended(holding)
+
+    def _call_ended(self, holding: Holding) -> None:
+        holding.is_busy = holding.is_attaching = False
+        holding.reserved = 0
+        if not self._is_gathering:
+            self._flush()
+        self.changed.notify()
+
+    def _end(self, holding: Holding, token: int, outcome: Outcome) -> None:
+        if token in holding.withheld:  # The worker never saw it.
+            holding.withheld.remove(token)
+            holding.alone.discard(token)
+            del holding.unreported[token]
+        elif token in holding.unreported:
+            self._revoke(holding.unreported[token], token, outcome)
+
+    def _take(self, holding: Holding, deliveries: Deliveries) -> None:
+        cluster_us, now_us = deliveries.cluster_time_us, self._clock.monotonic_us()
+        for each in deliveries.tasks:
+            holding.unreported[each.token] = each.id
+            if decode_spec(each.spec).exclusive:
+                holding.exclusive.add(each.token)
+            if each.alone:
+                holding.alone.add(each.token)
+            if each.due_us <= cluster_us:
+                self._due.append(each)
+            else:
+                holding.withheld.add(each.token)
+                release_us = now_us + each.due_us - cluster_us
+                heapq.heappush(self._withheld, (release_us, holding.partition, each.token, each))
+        if holding.withheld:
+            self._release_due()
+
+    def _release_due(self) -> None:
+        now_us, released = self._clock.monotonic_us(), []
+        while self._withheld and self._withheld[0][0] <= now_us:
+            _, partition, token, delivery = heapq.heappop(self._withheld)
+            if token in self.holdings[partition].withheld:
+                self.holdings[partition].withheld.remove(token)
+                released.append(delivery)
+        if self._release is not None:
+            self._release.cancel()
+        if self._withheld:
+            # The loop's timers count whole milliseconds.
+            wait_s = max(self._withheld[0][0] - now_us, 1000) / limits.SECOND_US
+            self._release = asyncio.get_running_loop().call_later(wait_s, self._release_due)
+        if released:
+            self._deliver(released)
+            self.changed.notify()
+
+    def _flush(self) -> None:
+        if self._due:
+            due, self._due = self._due, []
+            due.sort(key=lambda each: (decode_spec(each.spec).priority, each.due_us))
+            self._deliver(due)
+
+    @staticmethod
+    def _nonce(node: Node) -> int:
+        return node.env.random.getrandbits(62) + 1

@@ -1,0 +1,43 @@
+"""The table of public calls, which both gRPC and in-process callers go through."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from google.protobuf.descriptor import MethodDescriptor
+
+from raftsched.gateway.cluster_service import ClusterService
+from raftsched.gateway.task_service import DeadLetterService, TaskService
+from raftsched.gateway.worker_service import WorkerService
+from raftsched.node.node import Node
+from raftsched.v1 import (
+    cluster_service_pb2,
+    dead_letter_service_pb2,
+    task_service_pb2,
+    worker_service_pb2,
+)
+
+
+class Method(NamedTuple):
+    descriptor: MethodDescriptor
+    # `(request, call) -> response`, or for a stream `(receive, send, call)`
+    serve: Callable[..., Any]
+
+
+class Gateway:
+    def __init__(self, node: Node) -> None:
+        self.workers = WorkerService(node)
+        services = {
+            task_service_pb2: TaskService(node),
+            dead_letter_service_pb2: DeadLetterService(node),
+            worker_service_pb2: self.workers,
+            cluster_service_pb2: ClusterService(node),
+        }
+        self.methods = {
+            f"/{described.full_name}/{method.name}": Method(
+                method, getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
+            )
+            for module, service in services.items()
+            for described in module.DESCRIPTOR.services_by_name.values()
+            for method in described.methods
+        }

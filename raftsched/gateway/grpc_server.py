@@ -1,0 +1,94 @@
+"""Serves a gateway over gRPC, with health checks and reflection."""
+
+from collections import defaultdict
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+import structlog
+from google.protobuf import message_factory
+from google.protobuf.message import DecodeError, Message
+from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from grpc_status import rpc_status
+
+from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
+from raftsched.gateway.call import Call
+from raftsched.gateway.gateway import Gateway, Method
+from raftsched.limits import MAX_CALL_BYTES
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_CALL_BYTES),
+    ("grpc.so_reuseport", 0),
+    # Clients ping to notice a node that has gone silent.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+
+_log = structlog.get_logger()
+
+
+async def add_services(server: grpc.aio.Server, gateway: Gateway) -> None:
+    handlers: dict[str, dict[str, Any]] = defaultdict(dict)
+    for method in gateway.methods.values():
+        described = method.descriptor
+        handlers[described.containing_service.full_name][described.name] = _handler(method)
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(*service) for service in handlers.items()]
+    )
+    checks = health.aio.HealthServicer()
+    for service in handlers:
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    names = [*handlers, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+
+
+def _handler(method: Method) -> Any:
+    request_type = message_factory.GetMessageClass(method.descriptor.input_type)
+
+    def parse(encoded: bytes) -> Message:
+        try:
+            return request_type.FromString(encoded)
+        except DecodeError:
+            raise InvalidArgument(f"the request is not a {request_type.__name__}") from None
+
+    async def unary(encoded: bytes, context: Any) -> bytes:
+        try:
+            response: Message = await method.serve(parse(encoded), _begin(context))
+        except Exception as error:
+            await _abort(context, error)
+        return response.SerializeToString()
+
+    async def stream(_: object, context: Any) -> None:
+        async def receive() -> Message | None:
+            encoded = await context.read()
+            return parse(encoded) if isinstance(encoded, bytes) else None
+
+        async def send(response: Message) -> None:
+            await context.write(response.SerializeToString())
+
+        try:
+            await method.serve(receive, send, _begin(context))
+        except Exception as error:
+            if not context.done():
+                await _abort(context, error)
+
+    if method.descriptor.client_streaming:
+        return grpc.stream_stream_rpc_method_handler(stream)
+    return grpc.unary_unary_rpc_method_handler(unary)
+
+
+def _begin(context: Any) -> Call:
+    host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
+    return Call.begin(host, context.time_remaining())
+
+
+async def _abort(context: Any, error: Exception) -> None:
+    if not isinstance(error, RaftschedError):
+        _log.error("a call failed", exc_info=error)
+        error = RaftschedError("the node failed to serve this call; see its log")
+    status = status_pb2.Status(code=error.code, message=error.message)
+    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
+    await context.abort_with_status(rpc_status.to_status(status))

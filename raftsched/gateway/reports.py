@@ -1,0 +1,48 @@
+"""Checks workers' reports and has them committed."""
+
+from collections.abc import Sequence
+
+from raftsched import limits
+from raftsched.core.commands import Complete, Refusal, Report
+from raftsched.core.records import Outcome
+from raftsched.errors import FailedPrecondition, InvalidArgument
+from raftsched.gateway import fields
+from raftsched.gateway.scatter import scatter
+from raftsched.node.node import Node
+from raftsched.v1 import worker_service_pb2 as pb
+
+_OUTCOMES = {int(outcome): outcome for outcome in Outcome if outcome is not Outcome.RUNNING}
+_STALE = Refusal.of(FailedPrecondition("the lease has ended", "STALE_TOKEN"))
+
+
+def parse_reports(given: Sequence[pb.Report]) -> list[Report]:
+    fields.batch(given, "reports")
+    return [_parse(report) for report in given]
+
+
+def _parse(given: pb.Report) -> Report:
+    task_id, outcome, result = given.task_id, _OUTCOMES.get(given.outcome), given.result
+    if outcome is None or len(task_id) > limits.MAX_ID_BYTES:
+        raise InvalidArgument("each report must have an outcome and its task's task_id")
+    report = Report(task_id, given.fencing_token, outcome)
+    if outcome is not Outcome.SUCCEEDED:
+        report.error = given.error.encode()[: limits.MAX_ERROR_BYTES].decode(errors="ignore")
+        report.snooze_us = fields.duration_us(given.snooze, "snooze")
+    elif len(result) <= limits.MAX_RESULT_BYTES:
+        report.result = result
+    else:
+        report.outcome = Outcome.FAILED_PERMANENTLY
+        report.error = f"the result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
+    return report
+
+
+async def commit_reports(
+    node: Node, tenant: str, reports: list[Report], places: dict[int, list[int]], deadline: float
+) -> list[Refusal | None]:
+    async def send(partition: int, chunk: list[Report]) -> list[Refusal | None]:
+        answers: list[Refusal | None] = [None] * len(chunk)
+        for place in await node.router.ask(partition, Complete(tenant, chunk), deadline):
+            answers[place] = _STALE
+        return answers
+
+    return await scatter(reports, places, lambda each: len(each.result) + len(each.error), send)

@@ -1,0 +1,71 @@
+"""Splits a batch among the partitions, and puts the answers back in the batch's order."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from raftsched.core.commands import Refusal
+from raftsched.errors import RaftschedError
+from raftsched.ids import slot_of
+from raftsched.limits import KIB
+from raftsched.node.node import Node
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# One command is applied in one step of every replica's event loop.
+COMMAND_ITEMS = 1000
+COMMAND_BYTES = 512 * KIB
+
+
+def places_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
+    owners = node.topology.map.partition_of_slot
+    places: dict[int, list[int]] = defaultdict(list)
+    for place, task_id in enumerate(ids):
+        places[owners[slot_of(tenant, task_id)]].append(place)
+    return places
+
+
+async def each(work: Sequence[Awaitable[Result]]) -> list[Result]:
+    """All at once. The first failure is raised and ends the rest."""
+    if len(work) == 1:
+        return [await work[0]]
+    tasks = [asyncio.ensure_future(part) for part in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def scatter(
+    items: Sequence[Item],
+    places: dict[int, list[int]],
+    size_of: Callable[[Item], int],
+    send: Callable[[int, list[Item]], Awaitable[Sequence[Result]]],
+) -> list[Result | Refusal]:
+    """A partition gets its items in order. Where it fails, the rest of them are refused."""
+    results: dict[int, Result | Refusal] = {}
+
+    async def send_all(partition: int, own: list[int]) -> None:
+        done = 0
+        try:
+            for chunk in _chunks([items[place] for place in own], size_of):
+                answers = await send(partition, chunk)
+                results.update(zip(own[done : done + len(chunk)], answers, strict=True))
+                done += len(chunk)
+        except RaftschedError as error:
+            results.update(dict.fromkeys(own[done:], Refusal.of(error)))
+
+    await each([send_all(partition, own) for partition, own in places.items()])
+    return [results[place] for place in range(len(items))]
+
+
+def _chunks(items: list[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    start = size = 0
+    for end, item_size in enumerate(map(size_of, items), 1):
+        size += item_size
+        if end - start == COMMAND_ITEMS or size >= COMMAND_BYTES or end == len(items):
+            yield items[start:end]
+            start, size = end, 0

@@ -1,0 +1,105 @@
+"""Checks new tasks and sends each to its partition."""
+
+import asyncio
+from collections.abc import Sequence
+
+from raftsched import ids, limits
+from raftsched.core.commands import Refusal, Stored, Submission, Submit
+from raftsched.errors import InvalidArgument
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
+from raftsched.gateway.specs import spec_for
+from raftsched.node.node import Node
+from raftsched.v1 import task_pb2 as pb
+from raftsched.v1 import task_service_pb2 as service_pb
+
+
+def random_id(node: Node) -> str:
+    """Like `ids.new_id`, by the node's own clock and random source."""
+    return f"{node.env.clock.wall_us() // 1000:011x}{node.env.random.getrandbits(64):016x}"
+
+
+def request_id(node: Node, given: str) -> str:
+    """A call without one still needs one, because the gateway itself retries."""
+    return fields.text(given, "request_id", limits.MAX_NAME_BYTES) or random_id(node)
+
+
+def due_us(request: pb.NewTask | service_pb.RescheduleTaskRequest) -> int:
+    """As in Submission."""
+    given = request.WhichOneof("due")
+    if given == "scheduled_time":
+        return fields.time_us(request.scheduled_time, "scheduled_time")
+    return -fields.duration_us(request.delay, "delay") if given else 0
+
+
+async def submit(
+    node: Node,
+    call: Call,
+    request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
+    tasks: Sequence[pb.NewTask],
+) -> list[tuple[str, Stored | Refusal]]:
+    """Each task's whole id, and what became of it."""
+    fields.batch(tasks, "tasks")
+    tenant = fields.tenant(request.tenant)
+    submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
+    this_request = request_id(node, request.request_id)
+    parser, deadline = _Parser(tenant, random_id(node)), call.deadline()
+    refused: list[tuple[int, str, Refusal]] = []
+    valid: list[Submission] = []
+    for place, task in enumerate(tasks):
+        try:
+            valid.append(parser.parse(task, place))
+        except InvalidArgument as error:
+            refused.append((place, task.id[: limits.MAX_ID_BYTES], Refusal.of(error)))
+        if place % COMMAND_ITEMS == 0 and place:
+            await asyncio.sleep(0)
+    specs = list(parser.specs)
+
+    async def send(partition: int, chunk: list[Submission]) -> list[Stored | Refusal]:
+        command = Submit(tenant, submitter, this_request, _specs_used(chunk, specs), chunk)
+        return await node.router.ask(partition, command, deadline)
+
+    task_ids = [task.id for task in valid]
+    places = places_by_partition(node, tenant, task_ids)
+    answers = await scatter(valid, places, lambda t: len(t.payload) + len(specs[t.spec]), send)
+    results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
+    for place, task_id, refusal in refused:
+        results.insert(place, (task_id, refusal))
+    return results
+
+
+def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
+    """Renumbers the chunk's specs, so that its command carries no others."""
+    if len(specs) == 1:
+        return specs
+    used: dict[int, int] = {}
+    for task in chunk:
+        task.spec = used.setdefault(task.spec, len(used))
+    return [specs[place] for place in used]
+
+
+class _Parser:
+    def __init__(self, tenant: str, root: str) -> None:
+        self._tenant = tenant
+        self._root = root
+        self.specs: dict[bytes, int] = {}
+
+    def parse(self, task: pb.NewTask, place: int) -> Submission:
+        key, payload = task.key, task.payload
+        task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{place:04}"
+        if key:
+            task_id = ids.keyed_id(key, task_id)
+        ids.check_new_id(task_id)
+        if len(payload) > limits.MAX_PAYLOAD_BYTES:
+            raise InvalidArgument(
+                f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
+            )
+        spec = spec_for(self._tenant, task.type, task.options, bool(key))
+        sent_due_us, expires_us = due_us(task), 0
+        if task.HasField("expire_time"):
+            expires_us = fields.time_us(task.expire_time, "expire_time")
+            if expires_us < sent_due_us:
+                raise InvalidArgument("expire_time must not be before scheduled_time")
+        spec_place = self.specs.setdefault(spec, len(self.specs))
+        return Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)

@@ -1,0 +1,94 @@
+"""What is stored, as the API shows it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from raftsched.core.commands import Refusal, Seen
+from raftsched.core.records import Attempt
+from raftsched.core.spec import decode_spec
+from raftsched.gateway.specs import options_of
+from raftsched.ids import root_of
+from raftsched.limits import SECOND_US
+from raftsched.node.messages import Delivery
+from raftsched.storage import keys
+from raftsched.v1 import task_pb2 as pb
+from raftsched.v1 import worker_service_pb2 as worker_pb
+
+
+@lru_cache(256)  # The tasks of a batch mostly share their times.
+def timestamp(time_us: int) -> Timestamp | None:
+    if not time_us:
+        return None
+    return Timestamp(seconds=time_us // SECOND_US, nanos=time_us % SECOND_US * 1000)
+
+
+def error(refusal: Refusal | None) -> pb.Error | None:
+    if refusal is None:
+        return None
+    return pb.Error(code=refusal.code, reason=refusal.reason, message=refusal.message)
+
+
+def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
+    record = seen.record
+    spec = decode_spec(record.spec)
+    return pb.Task(
+        id=seen.id,
+        tenant=spec.tenant,
+        type=spec.type,
+        state=pb.State.ValueType(seen.state),
+        payload=record.payload if with_payloads else b"",
+        options=options_of(record.spec),
+        key=root_of(seen.id) if spec.keyed else "",
+        scheduled_time=timestamp(record.due_us),
+        expire_time=timestamp(0 if record.deadline_waived else record.expires_us),
+        create_time=timestamp(record.created_us),
+        finish_time=timestamp(record.finished_us),
+        submitter=record.submitter,
+        version=record.version,
+        generation=record.generation,
+        idempotency_key=record.idempotency_key(keys.task(spec.tenant, seen.id)),
+        attempts=map(_attempt, record.attempts),
+        result=record.result if with_payloads else b"",
+        error=record.error,
+        replacement_pending=record.successor is not None,
+    )
+
+
+def _attempt(attempt: Attempt) -> pb.Attempt:
+    return pb.Attempt(
+        number=attempt.number,
+        generation=attempt.generation,
+        worker=attempt.worker,
+        fencing_token=attempt.token,
+        start_time=timestamp(attempt.started_us),
+        end_time=timestamp(attempt.ended_us),
+        outcome=pb.Outcome.ValueType(attempt.outcome),
+        error=attempt.error,
+    )
+
+
+def add_leased(
+    tasks: "RepeatedCompositeFieldContainer[worker_pb.LeasedTask]", deliveries: Iterable[Delivery]
+) -> None:
+    add = tasks.add
+    for each in deliveries:
+        leased = add()
+        leased.MergeFromString(_shared_part(each.spec, each.due_us, each.expires_us, each.attempt))
+        leased.id = each.id
+        leased.fencing_token = each.token
+        leased.payload = each.payload
+        leased.idempotency_key = each.idempotency_key
+
+
+@lru_cache(256)
+def _shared_part(spec: bytes, due_us: int, expires_us: int, attempt: int) -> bytes:
+    return worker_pb.LeasedTask(
+        type=decode_spec(spec).type,
+        attempt=attempt,
+        scheduled_time=timestamp(due_us),
+        expire_time=timestamp(expires_us),
+        options=options_of(spec),
+    ).SerializeToString()

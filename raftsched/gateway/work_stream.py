@@ -1,0 +1,206 @@
+"""One worker's stream: its reports and heartbeats in; tasks, receipts and revocations out."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from raftsched import limits
+from raftsched.concurrency import Signal, Tasks, reject, resolve
+from raftsched.core.commands import Report
+from raftsched.core.records import Outcome
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.gateway import fields, views
+from raftsched.gateway.call import PATIENCE_S
+from raftsched.gateway.exchange import Exchange
+from raftsched.gateway.feed import Feed, Holding, WorkerInfo
+from raftsched.gateway.heartbeats import Heartbeats
+from raftsched.gateway.reports import commit_reports, parse_reports
+from raftsched.gateway.scatter import places_by_partition
+from raftsched.node.messages import DELIVERY_OVERHEAD_BYTES, Delivery
+from raftsched.node.node import Node
+from raftsched.v1 import task_pb2
+from raftsched.v1 import worker_service_pb2 as pb
+
+Receive = Callable[[], Awaitable[pb.WorkRequest | None]]  # None at the end
+Send = Callable[[pb.WorkResponse], Awaitable[None]]
+
+ROUND_PATIENCE_S = 0.25
+# The stream ends, so that the worker tries another node, when this one has gone so long without
+# a leader for any partition, or for some partition.
+ALL_DOWN_S = 0.5
+ONE_DOWN_S = 3
+WATCH_S = 0.25
+# The gateway stops reading while this many reports await their receipts.
+MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
+MAX_NOTES_A_MESSAGE = 2000
+
+
+class WorkStream:
+    def __init__(
+        self,
+        node: Node,
+        exchange: Exchange,
+        heartbeats: Heartbeats,
+        worker: WorkerInfo,
+        hello: pb.Hello,
+    ) -> None:
+        self._node = node
+        self._exchange = exchange
+        self._heartbeats = heartbeats
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._tasks = Tasks(self.end)
+        self._deliveries: deque[Delivery] = deque()
+        self._receipts: deque[tuple[Report, task_pb2.Error | None]] = deque()
+        self._revocations: deque[pb.Revocation] = deque()
+        self._renewal: pb.Renewal | None = None
+        self._open_reports = 0
+        self._outgoing = Signal()
+        self._written = Signal()
+        self._opened_at = self._heard_at = self._loop.time()
+        self.connected_us = node.env.clock.wall_us()
+        self.feed = Feed(
+            node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
+        )
+        self.feed.hold((lease.task_id, lease.fencing_token) for lease in hello.held)
+
+    async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
+        try:
+            for job in (self._read(first, receive), self._write(send), self._fill(), self._watch()):
+                self._tasks.spawn(job)
+            await self._ended
+        finally:
+            self._tasks.cancel()
+            self.feed.close()
+
+    def end(self, error: Exception) -> None:
+        reject(self._ended, error)
+
+    async def _fill(self) -> None:
+        while True:
+            if not await self.feed.run_round(ROUND_PATIENCE_S):
+                await self.feed.changed.wait()
+
+    async def _read(self, request: pb.WorkRequest | None, receive: Receive) -> None:
+        while request is not None:
+            self._heard_at = self._loop.time()
+            self._on_request(request)
+            while self._open_reports > MAX_OPEN_REPORTS:
+                await self._written.wait()
+            if (request := await receive()) and request.HasField("hello"):
+                raise InvalidArgument("hello belongs in the first message only")
+        self.feed.slots = self.feed.prefetch = 0
+        while self._open_reports:
+            await self._written.wait()
+        resolve(self._ended, None)
+
+    def _on_request(self, request: pb.WorkRequest) -> None:
+        feed = self.feed
+        if request.HasField("capacity"):
+            most = limits.MAX_WORKER_TASKS
+            feed.slots = fields.number(request.capacity.slots, "slots", 0, most)
+            feed.prefetch = fields.number(
+                request.capacity.prefetch, "prefetch", 0, most - feed.slots
+            )
+            feed.changed.notify()
+        if request.reports:
+            self._on_reports(parse_reports(request.reports))
+        if request.heartbeat:
+            self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
+
+    def _on_reports(self, reports: list[Report]) -> None:
+        self._open_reports += len(reports)
+        tenant = self.feed.worker.tenant
+        places = places_by_partition(self._node, tenant, [report.id for report in reports])
+        for partition, own_places in places.items():
+            holding, own = self.feed.holdings[partition], [reports[place] for place in own_places]
+            tokens = {report.token: report.id for report in own}
+            holding.reported.update(tokens)
+            for token in tokens:
+                holding.unreported.pop(token, None)
+            for marked in (holding.exclusive, holding.alone, holding.withheld):
+                if marked:
+                    marked.difference_update(tokens)
+            self._tasks.spawn(self._commit(holding, own))
+        self.feed.changed.notify()
+
+    async def _commit(self, holding: Holding, reports: list[Report]) -> None:
+        while True:
+            places = {holding.partition: list(range(len(reports)))}
+            tenant, deadline = self.feed.worker.tenant, self._loop.time() + PATIENCE_S
+            refusals = await commit_reports(self._node, tenant, reports, places, deadline)
+            unsettled = []
+            for report, refusal in zip(reports, refusals, strict=True):
+                if refusal and refusal.error().retryable:
+                    unsettled.append(report)
+                else:
+                    holding.reported.pop(report.token, None)
+                    self._receipts.append((report, views.error(refusal)))
+            self._outgoing.notify()
+            if not (reports := unsettled):
+                return
+            await asyncio.sleep(WATCH_S)
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        self._deliveries.extend(deliveries)
+        self._outgoing.notify()
+
+    def _revoke(self, task_id: str, token: int, outcome: Outcome) -> None:
+        told = task_pb2.Outcome.ValueType(outcome)
+        self._revocations.append(pb.Revocation(task_id=task_id, fencing_token=token, outcome=told))
+        self._outgoing.notify()
+
+    def _renewed(self, heartbeat: int, exclusive: list[tuple[str, int]]) -> None:
+        # For a worker that is draining, a renewal also says that no task is still on its way.
+        if self.feed.slots + self.feed.prefetch == 0 and not self.feed.is_quiet:
+            self._heartbeats.beat(self.feed, partial(self._renewed, heartbeat))
+            return
+        leases = (pb.Lease(task_id=task_id, fencing_token=token) for task_id, token in exclusive)
+        self._renewal = pb.Renewal(heartbeat=heartbeat, exclusive=leases)
+        self._outgoing.notify()
+
+    async def _write(self, send: Send) -> None:
+        await send(pb.WorkResponse())
+        while True:
+            if not (self._deliveries or self._receipts or self._revocations or self._renewal):
+                await self._outgoing.wait()
+                continue
+            response = self._next_response()
+            await send(response)
+            self._open_reports -= len(response.receipts)
+            self._written.notify()
+
+    def _next_response(self) -> pb.WorkResponse:
+        response, room, tasks = pb.WorkResponse(), limits.ANSWER_BUDGET_BYTES, []
+        while self._deliveries and room > 0:
+            tasks.append(each := self._deliveries.popleft())
+            room -= len(each.payload) + len(each.spec) + DELIVERY_OVERHEAD_BYTES
+        views.add_leased(response.tasks, tasks)
+        add_receipt = response.receipts.add
+        for _ in range(min(len(self._receipts), MAX_NOTES_A_MESSAGE)):
+            report, error = self._receipts.popleft()
+            add_receipt(task_id=report.id, fencing_token=report.token, error=error)
+        # These speak of tasks, so they must not overtake them.
+        if not self._deliveries:
+            for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):
+                response.revocations.append(self._revocations.popleft())
+            if self._renewal is not None:
+                response.renewals.append(self._renewal)
+                self._renewal = None
+        return response
+
+    async def _watch(self) -> None:
+        lease_s = self.feed.worker.lease_us / limits.SECOND_US
+        while True:
+            await asyncio.sleep(WATCH_S)
+            now = self._loop.time()
+            down_s = [
+                0 if since is None else now - max(since, self._opened_at)
+                for since in map(self._exchange.down_since, self.feed.holdings)
+            ]
+            if min(down_s) > ALL_DOWN_S or max(down_s) > ONE_DOWN_S:
+                raise Unavailable("this node cannot reach a partition's leader", "NO_LEADER")
+            # Otherwise a frozen worker would go on being leased tasks, and so never expire.
+            if now - self._heard_at > lease_s * 3 / 4:
+                raise Unavailable("the worker's heartbeats have stopped", "NO_HEARTBEAT")

@@ -1,0 +1,204 @@
+"""WorkerService."""
+
+import asyncio
+import heapq
+from contextlib import suppress
+from itertools import islice
+
+from raftsched import ids, limits
+from raftsched.concurrency import Tasks
+from raftsched.core.queries import CheckLeases
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.gateway import fields, views
+from raftsched.gateway.call import Call
+from raftsched.gateway.exchange import Exchange
+from raftsched.gateway.feed import MAX_LEASE_TASKS, Feed, WorkerInfo
+from raftsched.gateway.heartbeats import Heartbeats
+from raftsched.gateway.reports import commit_reports, parse_reports
+from raftsched.gateway.scatter import each, places_by_partition
+from raftsched.gateway.specs import duration
+from raftsched.gateway.submitting import random_id
+from raftsched.gateway.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
+from raftsched.node.messages import Delivery, GetWorkers, Renew
+from raftsched.node.node import Node
+from raftsched.storage import keys
+from raftsched.v1 import worker_service_pb2 as pb
+
+# Time left after a long poll, for a lease that is under way to come back in.
+_LAST_LEASE_S = 0.3
+
+
+class WorkerService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._exchange = Exchange(node)
+        self._heartbeats = Heartbeats(node)
+        self._streams: dict[WorkStream, None] = {}
+        node.list_workers = self._own_workers
+
+    def end_streams(self) -> None:
+        for stream in self._streams:
+            stream.end(Unavailable("the node is stopping"))
+
+    async def work(self, receive: Receive, send: Send, call: Call) -> None:
+        if (first := await receive()) is None or not first.HasField("hello"):
+            raise InvalidArgument("the first message must have hello")
+        fields.batch(first.hello.held, "held", 4 * limits.MAX_WORKER_TASKS)
+        worker = _parse_worker(first.hello.worker, call, default_session="")
+        stream = WorkStream(self._node, self._exchange, self._heartbeats, worker, first.hello)
+        self._streams[stream] = None
+        try:
+            await stream.serve(first, receive, send)
+        finally:
+            del self._streams[stream]
+
+    async def lease_tasks(self, request: pb.LeaseTasksRequest, call: Call) -> pb.LeaseTasksResponse:
+        worker = _parse_worker(request.worker, call, default_session=random_id(self._node))
+        max_tasks = fields.number(request.max_tasks, "max_tasks", 0, limits.MAX_WORKER_TASKS) or 1
+        wait_s = fields.wait_s(request.wait if request.HasField("wait") else None)
+        until = min(asyncio.get_running_loop().time() + wait_s, call.answer_by - _LAST_LEASE_S)
+        leased: list[Delivery] = []
+        failures: list[Exception] = []
+        tasks = Tasks(failures.append)
+        feed = Feed(self._node, self._exchange, worker, 0, tasks, leased.extend, lambda *_: None)
+        feed.slots = min(max_tasks, MAX_LEASE_TASKS)
+        try:
+            async with asyncio.timeout_at(call.deadline(wait_s + ONE_DOWN_S)):
+                await self._poll(feed, until, failures)
+        except TimeoutError:
+            if not leased:
+                raise Unavailable("no partition's leader answered in time", "NO_LEADER") from None
+        finally:
+            tasks.cancel()
+            feed.close()
+        response = pb.LeaseTasksResponse(session_id=worker.session_id)
+        views.add_leased(response.tasks, leased)
+        return response
+
+    async def heartbeat(self, request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
+        node, tenant, deadline = self._node, fields.tenant(request.tenant), call.deadline()
+        session = keys.session(tenant, fields.name(request.session_id, "session_id"))
+        fields.batch(request.leases, "leases")
+        leases = [(lease.task_id, lease.fencing_token) for lease in request.leases]
+        for task_id, _ in leases:
+            ids.check_id(task_id, "task_id")
+        places = places_by_partition(node, tenant, [task_id for task_id, _ in leases])
+        response = pb.HeartbeatResponse()
+
+        async def renew(partition: int) -> None:
+            renewal = Renew([(session, 0)])
+            if partition not in places:
+                with suppress(Unavailable, TimeoutError):
+                    async with asyncio.timeout_at(call.deadline(1)):
+                        await node.router.try_leader(partition, renewal)
+                return
+            await node.router.ask(partition, renewal, deadline)
+            own = [leases[place] for place in places[partition]]
+            endings = await node.router.ask(partition, CheckLeases(tenant, session, own), deadline)
+            for (task_id, token), outcome in zip(own, endings, strict=True):
+                if outcome is not None:
+                    response.revocations.add(task_id=task_id, fencing_token=token, outcome=outcome)
+
+        await each([renew(partition) for partition in node.topology.map.partitions])
+        return response
+
+    async def complete_tasks(
+        self, request: pb.CompleteTasksRequest, call: Call
+    ) -> pb.CompleteTasksResponse:
+        tenant, reports = fields.tenant(request.tenant), parse_reports(request.reports)
+        places = places_by_partition(self._node, tenant, [report.id for report in reports])
+        refusals = await commit_reports(self._node, tenant, reports, places, call.deadline())
+        return pb.CompleteTasksResponse(
+            receipts=(
+                pb.Receipt(task_id=r.id, fencing_token=r.token, error=views.error(no))
+                for r, no in zip(reports, refusals, strict=True)
+            )
+        )
+
+    async def list_workers(
+        self, request: pb.ListWorkersRequest, call: Call
+    ) -> pb.ListWorkersResponse:
+        size = fields.page_size(request.page_size)
+        asked = GetWorkers(
+            fields.tenant(request.tenant), fields.page_start(request.page_token), size
+        )
+
+        async def ask(node: int) -> list[pb.ConnectedWorker]:
+            with suppress(Unavailable):
+                found = await self._node.calls.ask(node, 0, asked)
+                return [pb.ConnectedWorker.FromString(worker) for worker in found]
+            return []
+
+        lists = await each([ask(node) for node, _ in self._node.topology.live()])
+        response = pb.ListWorkersResponse()
+        room = limits.ANSWER_BUDGET_BYTES
+        for worker in islice(heapq.merge(*lists, key=lambda w: w.worker.session_id), size):
+            response.workers.append(worker)
+            room -= worker.ByteSize()
+            if room <= 0 or len(response.workers) == size:
+                response.next_page_token = fields.page_token(worker.worker.session_id)
+                break
+        return response
+
+    async def _poll(self, feed: Feed, until: float, failures: list[Exception]) -> None:
+        loop = asyncio.get_running_loop()
+        while not feed.leased:
+            was_busy = await feed.run_round(patience_s=None)
+            for failure in failures:
+                raise failure
+            if was_busy:
+                continue
+            left_s = until - loop.time()
+            downs = [t for t in map(self._exchange.down_since, feed.holdings) if t is not None]
+            # A gateway that had no workers must hear from the leaders before it says "nothing".
+            is_warming_up = any(loop.time() - since < _LAST_LEASE_S for since in downs)
+            if left_s < 0.001 and not is_warming_up and len(downs) < len(feed.holdings):
+                return
+            await feed.changed.wait(max(left_s, 0.01))
+        while not feed.is_quiet:
+            await feed.changed.wait()
+
+    def _own_workers(self, request: GetWorkers) -> list[bytes]:
+        streams = {
+            stream.feed.worker.session_id: stream
+            for stream in self._streams
+            if stream.feed.worker.tenant == request.tenant
+        }
+        page = sorted(session for session in streams if session > request.after)[: request.limit]
+        return [self._describe(streams[session]).SerializeToString() for session in page]
+
+    def _describe(self, stream: WorkStream) -> pb.ConnectedWorker:
+        feed, worker = stream.feed, stream.feed.worker
+        return pb.ConnectedWorker(
+            worker=pb.Worker(
+                tenant=worker.tenant,
+                session_id=worker.session_id,
+                name=worker.name,
+                queues=worker.queues,
+                types=sorted(worker.types),
+                lease_duration=duration(worker.lease_us),
+            ),
+            capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch),
+            leased=feed.leased,
+            node=self._node.env.address,
+            connect_time=views.timestamp(stream.connected_us),
+        )
+
+
+def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> WorkerInfo:
+    fields.batch(worker.queues, "queues", limits.MAX_WORKER_NAMES)
+    fields.batch(worker.types, "types", limits.MAX_WORKER_NAMES)
+    lease_us = limits.DEFAULT_LEASE_US
+    if worker.HasField("lease_duration"):
+        lease_us = fields.duration_us(
+            worker.lease_duration, "lease_duration", limits.MIN_LEASE_US, limits.MAX_LEASE_US
+        )
+    queues = {fields.name(queue, "each of queues") for queue in worker.queues}
+    return WorkerInfo(
+        fields.tenant(worker.tenant),
+        fields.name(worker.session_id, "session_id", default_session),
+        fields.text(worker.name, "name", limits.MAX_NAME_BYTES) or call.caller,
+        tuple(sorted(queues)) or (limits.DEFAULT_QUEUE,),
+        frozenset(fields.name(task_type, "each of types") for task_type in worker.types),
+        lease_us,
+    )

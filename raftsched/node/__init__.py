@@ -1,0 +1,1 @@
+"""One node: its replicas, its links to the others, and its duties where it leads."""

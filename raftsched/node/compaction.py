@@ -1,0 +1,140 @@
+"""Keeps a group's log short, and sends a checkpoint to a replica that the log cannot serve."""
+
+import asyncio
+
+import structlog
+
+from raftsched.consensus import ReplicaId
+from raftsched.errors import FailedPrecondition, RaftschedError
+from raftsched.limits import MIB, SECOND_US
+from raftsched.node.group import Group, decode_position
+from raftsched.node.identity import node_name, node_of
+from raftsched.node.messages import PutChunk
+from raftsched.storage import keys
+from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError
+
+# How many times its usual size a log may grow for a slow follower, and during a transfer.
+LAGGING_ALLOWANCE = 4
+TRANSFER_ALLOWANCE = 16
+MAX_USUAL_LOG_BYTES = 8 * MIB
+# What was applied since the last flush is applied again after a crash.
+FLUSH_INTERVAL_US = 30 * SECOND_US
+STALLED_TRANSFER_US = 30 * SECOND_US
+
+_log = structlog.get_logger()
+
+
+class Compaction:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._env = group.host.env
+        self._sending: set[ReplicaId] = set()
+        self._is_flushing = False
+        self._flushed_index = group.position.index
+        self._flushed_us = self._env.clock.monotonic_us()
+        self._incoming: IncomingCheckpoint | None = None
+        self._expected = (0, 0)  # transfer, chunk number
+        self._received_us = 0
+
+    def tick(self, groups: int) -> None:
+        group, now_us = self._group, self._env.clock.monotonic_us()
+        for peer in group.replica.needs_checkpoint():
+            if peer not in self._sending:
+                self._sending.add(peer)
+                group.tasks.spawn(self._send(peer))
+        if not self._is_flushing:
+            trim_index = self._trim_index(groups)
+            is_overdue = now_us - self._flushed_us > FLUSH_INTERVAL_US
+            if trim_index or (is_overdue and group.position.index > self._flushed_index):
+                self._is_flushing = True
+                group.tasks.spawn(self._flush_then_trim(trim_index))
+        if now_us - self._received_us > STALLED_TRANSFER_US:
+            self.discard_incoming()
+
+    async def receive(self, put: PutChunk) -> None:
+        group = self._group
+        if put.number == 0 and put.recipient == group.replica.me:
+            self.discard_incoming()
+            self._incoming = self._env.disk.receive_checkpoint(group.id)
+            self._expected = put.transfer, 0
+        incoming = self._incoming
+        if incoming is None or (put.transfer, put.number) != self._expected:
+            raise FailedPrecondition("this chunk belongs to no transfer that is under way")
+        self._expected = put.transfer, put.number + 1
+        self._received_us = self._env.clock.monotonic_us()
+        if put.chunk is not None:
+            await incoming.add(put.chunk)
+            return
+        position = decode_position(await incoming.verify(keys.POSITION))
+        if incoming is self._incoming and group.replica.wants_checkpoint(position):
+            try:
+                group.store.close()
+                group.store, group.position = incoming.install(), position
+                group.replica.restore(position)
+            except Exception as error:
+                group.fail(error)
+                raise StorageError(f"the checkpoint could not be installed: {error}") from error
+            group.wake()
+            _log.info("installed a checkpoint", group=group.id, index=position.index)
+        if incoming is self._incoming:
+            self.discard_incoming()
+
+    def discard_incoming(self) -> None:
+        if self._incoming is not None:
+            self._incoming.discard()
+            self._incoming = None
+
+    def _trim_index(self, groups: int) -> int:
+        """Where to trim to, or zero if that is not worth a flush yet."""
+        replica, tuning = self._group.replica, self._env.tuning
+        usual_bytes = min(tuning.log_bytes // groups, MAX_USUAL_LOG_BYTES)
+        entries = replica.last_index - replica.first_index
+        fullness = max(replica.log_bytes / usual_bytes, entries / tuning.log_entries)
+        if fullness < (TRANSFER_ALLOWANCE if self._sending else 1):
+            return 0
+        applied = self._group.position.index
+        index = max(replica.trim_point(usual_bytes // 4), applied - tuning.log_entries // 4)
+        if fullness < LAGGING_ALLOWANCE:
+            peers = *replica.membership.voters, *replica.membership.learners
+            index = min(
+                [index, *(replica.match_index(p) for p in peers if replica.is_responsive(p))]
+            )
+        return index if index - replica.first_index > entries // 4 else 0
+
+    async def _flush_then_trim(self, trim_index: int) -> None:
+        group = self._group
+        index = group.position.index
+        await group.store.sync()
+        self._flushed_index, self._flushed_us = index, self._env.clock.monotonic_us()
+        if trim_index > group.replica.first_index:
+            group.replica.trim(trim_index)
+            group.wake()
+        self._is_flushing = False
+
+    async def _send(self, peer: ReplicaId) -> None:
+        group = self._group
+        await group.store.sync()
+        checkpoint = self._env.disk.checkpoint(group.id)
+        _log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
+        try:
+            await self._stream(checkpoint, peer)
+        finally:
+            checkpoint.discard()
+        # The peer needs a moment to tell the leader where it now stands.
+        await asyncio.sleep(self._env.tuning.timeouts.election_s)
+        self._sending.remove(peer)
+
+    async def _stream(self, checkpoint: Checkpoint, peer: ReplicaId) -> None:
+        """One chunk at a time, each awaited, so that a slow peer costs one chunk of memory."""
+        group, transfer, number = self._group, self._env.random.getrandbits(62), 0
+        while group.replica.is_leader:
+            chunk = await checkpoint.next_chunk()
+            try:
+                put = PutChunk(peer, transfer, number, chunk)
+                await group.host.calls.ask(node_of(peer), group.id, put)
+            except RaftschedError as error:
+                _log.warning("checkpoint not taken", group=group.id, cause=error.message)
+                return
+            if chunk is None:
+                return
+            number += 1

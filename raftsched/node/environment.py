@@ -1,0 +1,70 @@
+"""All that a node takes from outside, so that the same code runs on virtual time."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple, Protocol
+
+from raftsched.consensus import Timeouts
+from raftsched.core.cluster_map import NodeId
+from raftsched.limits import MIB, MILLISECOND_US
+from raftsched.storage.interface import Disk
+from raftsched.timing.clock import Clock
+
+
+class Greeting(NamedTuple):
+    format_version: int
+    node_id: NodeId
+    cluster_id: str
+    address: str
+    peer_address: str
+    zone: str
+
+
+class Outlet(Protocol):
+    """The sending end of a link. Frames arrive in order, until it breaks."""
+
+    greeting: Greeting  # of the node at the other end
+
+    async def send(self, frame: bytes) -> None:
+        """Raises Unavailable once the link is broken."""
+
+    def close(self) -> None: ...
+
+
+class Inlet(Protocol):
+    """The receiving end of a link."""
+
+    def receive(self, frame: bytes) -> None:
+        """Raises a RaftschedError to have the link closed."""
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
+        """Raises a RaftschedError if nobody answers, or the greeting is refused."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    # Timers fire and leases are committed this far ahead, which hides two Raft round trips.
+    # The gateway holds each task back until it is due.
+    lead_us: int = 50 * MILLISECOND_US
+    # The Raft logs are trimmed to about this size in all, but for what a follower still needs.
+    log_bytes: int = 48 * MIB
+    log_entries: int = 10_000  # for each group
+    wheel_timers: int = 20_000  # for each partition
+
+
+@dataclass(frozen=True)
+class Environment:
+    address: str
+    peer_address: str
+    zone: str
+    join: tuple[str, ...]
+    clock: Clock
+    random: Random
+    network: Network
+    disk: Disk
+    tuning: Tuning = field(default_factory=Tuning)

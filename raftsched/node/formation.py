@@ -1,0 +1,167 @@
+"""How nodes come to be one cluster, and keep their copies of its map current."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from raftsched import limits
+from raftsched.core.catalog import SetMember, read_map
+from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, found_cluster
+from raftsched.errors import FailedPrecondition, Unavailable
+from raftsched.node.host import Host
+from raftsched.node.identity import Identity, node_name
+from raftsched.node.messages import Found, GetMap
+from raftsched.node.replicas import Replicas
+
+POLL_S = 0.05
+# How long `init` waits for nodes beyond the number that it needs, and for leaders to even out.
+STRAGGLER_WAIT_S = 5
+
+_log = structlog.get_logger()
+
+
+class Formation:
+    def __init__(self, host: Host, identity: Identity, replicas: Replicas) -> None:
+        self._host = host
+        self._identity = identity
+        self._replicas = replicas
+        self._adopting = asyncio.Lock()
+
+    async def initialize(self, partitions: int, replicas: int, deadline: float) -> bool:
+        """Zero means the default. Returns whether this call made the cluster."""
+        proposed = None
+        if self._identity.cluster_map is None:
+            proposed = await self._found(partitions, replicas, deadline)
+        cluster_map = self._host.topology.map
+        shape = len(cluster_map.partitions), len(cluster_map.placements[CATALOG].nodes)
+        if (partitions or shape[0], replicas or shape[1]) != shape:
+            raise FailedPrecondition(
+                f"the cluster already exists, with {shape[0]} partitions of {shape[1]} replicas"
+            )
+        await self._await_leaders(cluster_map, deadline, is_new=proposed is not None)
+        return proposed is not None and proposed.cluster_id == cluster_map.cluster_id
+
+    async def refuse_other_cluster(self) -> None:
+        """Before starting: fail if --join leads to nodes, and all of them turn this one away."""
+        env, greeting = self._host.env, self._host.peers.greeting()
+
+        async def welcomes(address: str) -> bool | FailedPrecondition:
+            try:
+                (await env.network.connect(address, greeting)).close()
+            except FailedPrecondition as refusal:
+                return refusal
+            except Unavailable:
+                return False
+            return True
+
+        others = [address for address in env.join if address != env.peer_address]
+        answers = await asyncio.gather(*map(welcomes, others))
+        refusals = [answer for answer in answers if isinstance(answer, FailedPrecondition)]
+        # One stray node must not keep a member from starting while the rest are down.
+        if 2 * len(refusals) > len(others) and True not in answers:
+            raise refusals[0]
+
+    async def adopt(self, cluster_map: ClusterMap) -> ClusterMap:
+        """Take a first map, or a newer one of the same cluster. Returns the map in force."""
+        identity = self._identity
+        async with self._adopting:
+            ours = identity.cluster_map
+            if ours is None and cluster_map.version == 1:
+                await self._replicas.found(cluster_map)
+            elif ours is None or (
+                cluster_map.cluster_id == ours.cluster_id and cluster_map.version > ours.version
+            ):
+                identity.cluster_map = cluster_map
+                identity.save(self._host.env.disk)
+            if ours is None:
+                _log.info("joined", cluster=cluster_map.cluster_id)
+        return self._host.topology.map
+
+    async def refresh(self) -> None:
+        """Fetch a newer map from whoever has one. This also completes an interrupted `init`."""
+        host, version = self._host, self.map_version
+        for node, status in list(host.topology.statuses.items()):
+            if status.map_version > version and node != self._identity.node:
+                with suppress(Unavailable):
+                    if cluster_map := await host.calls.ask(node, CATALOG, GetMap()):
+                        await self.adopt(cluster_map)
+                        return
+        if (group := self._replicas.groups.get(CATALOG)) is None:
+            return
+        if (cluster_map := read_map(group.store)) and cluster_map.version > version:
+            await self.adopt(cluster_map)
+        if group.duties and (change := self._member_change()):
+            with suppress(Unavailable):
+                await group.duties.proposals.commit(change)
+
+    @property
+    def map_version(self) -> int:
+        return self._identity.cluster_map.version if self._identity.cluster_map else 0
+
+    def _found_nodes(self) -> list[Member]:
+        peers = self._host.peers
+        greetings = [peers.greeting(), *(peer.greeting for peer in peers.known.values())]
+        return [
+            Member(greeting.node_id, greeting.zone, greeting.peer_address)
+            for greeting in greetings
+            if peers.is_reachable(greeting.node_id)
+        ]
+
+    def _member_change(self) -> SetMember | None:
+        """A member that has moved, or a new node where one that is gone used to be."""
+        found = {member.node: member for member in self._found_nodes()}
+        members = self._host.topology.map.members
+        known = self._host.topology.map.nodes
+        newcomers = {each.peer_address: each for each in found.values() if each.node not in known}
+        for member in members:
+            current = found.get(member.node) or newcomers.get(member.peer_address, member)
+            if current != member:
+                return SetMember(member.node, current)
+        return None
+
+    async def _found(self, partitions: int, replicas: int, deadline: float) -> ClusterMap | None:
+        env, peers, loop = self._host.env, self._host.peers, asyncio.get_running_loop()
+        patience = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1)
+        while self._identity.cluster_map is None:
+            for refusal in peers.refusals.values():
+                raise refusal
+            members = self._found_nodes()
+            is_complete = peers.reaches_all_it_knows_of()
+            is_alone = is_complete and len(members) == 1
+            needed = replicas or (1 if is_alone else limits.DEFAULT_REPLICAS)
+            if len(members) >= needed and (is_complete or loop.time() > patience):
+                proposed = found_cluster(
+                    f"{env.random.getrandbits(64):016x}",
+                    env.clock.wall_us(),
+                    members,
+                    partitions or limits.DEFAULT_PARTITIONS,
+                    needed,
+                )
+                # Of two `init` calls at once, the one that reaches the lowest node first wins.
+                arbiter = min(proposed.nodes)
+                await self.adopt(await self._host.calls.ask(arbiter, CATALOG, Found(proposed)))
+                return proposed
+            if loop.time() > deadline:
+                raise FailedPrecondition(
+                    f"{needed} replicas need {needed} nodes, and only {len(members)} have found"
+                    " each other; start the rest with --join, or ask for fewer replicas"
+                )
+            await asyncio.sleep(POLL_S)
+        return None
+
+    async def _await_leaders(self, cluster_map: ClusterMap, deadline: float, is_new: bool) -> None:
+        topology, peers, loop = self._host.topology, self._host.peers, asyncio.get_running_loop()
+        patience = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1) if is_new else 0
+        while True:
+            for refusal in peers.refusals.values() if is_new else ():
+                raise refusal
+            absent = [n for n in cluster_map.nodes if is_new and not peers.in_our_cluster(n)]
+            leaders = [topology.leader_of(each.group) for each in cluster_map.placements]
+            is_even = leaders == [each.nodes[0] for each in cluster_map.placements]
+            if not absent and None not in leaders and (is_even or loop.time() > patience):
+                return
+            if loop.time() > deadline:
+                cause = f"node {node_name(absent[0])} has not joined" if absent else "no leader yet"
+                raise Unavailable(f"the cluster is not ready: {cause}; run init again to resume")
+            await asyncio.sleep(POLL_S)

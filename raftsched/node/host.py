@@ -1,0 +1,18 @@
+"""What a node lends to each of its replicas."""
+
+from dataclasses import dataclass
+
+from raftsched.node.calls import Calls
+from raftsched.node.environment import Environment
+from raftsched.node.peers import Peers
+from raftsched.node.topology import Topology
+from raftsched.timing.cluster_time import JumpDetector
+
+
+@dataclass(frozen=True)
+class Host:
+    env: Environment
+    peers: Peers
+    calls: Calls
+    topology: Topology
+    jumps: JumpDetector

@@ -1,0 +1,74 @@
+"""Who a node is. It lives in the data directory, so an emptied directory is a new node."""
+
+import zlib
+from random import Random
+
+from msgspec import MsgspecError, Raw, Struct, json
+
+from raftsched.consensus import ReplicaId
+from raftsched.core.cluster_map import ClusterMap, NodeId
+from raftsched.errors import FailedPrecondition
+from raftsched.storage.interface import FORMAT_VERSION, Disk
+
+_NODE_BITS = 40
+_SERIAL_BITS = 23
+FOUNDING_SERIAL = 0
+
+
+def replica_id(node: NodeId, serial: int) -> ReplicaId:
+    return node << _SERIAL_BITS | serial
+
+
+def node_of(replica: ReplicaId) -> NodeId:
+    return replica >> _SERIAL_BITS
+
+
+def node_name(node: NodeId) -> str:
+    return f"{node:010x}"
+
+
+class Identity(Struct):
+    node: NodeId
+    # A copy, so that the node starts and routes while the catalog has no leader.
+    cluster_map: ClusterMap | None = None
+    replicas: dict[int, ReplicaId] = {}  # by group
+    last_serial: int = FOUNDING_SERIAL
+
+    @property
+    def cluster_id(self) -> str:
+        return self.cluster_map.cluster_id if self.cluster_map else ""
+
+    def save(self, disk: Disk) -> None:
+        content = json.encode(self)
+        disk.write_identity(json.encode(_File(FORMAT_VERSION, zlib.crc32(content), Raw(content))))
+
+
+class _File(Struct):
+    format_version: int
+    checksum: int = 0
+    identity: Raw = Raw()
+
+
+def load_identity(disk: Disk, random: Random) -> Identity:
+    stored = disk.read_identity()
+    if stored is None:
+        identity = Identity(random.randrange(1, 1 << _NODE_BITS))
+        identity.save(disk)
+        return identity
+    try:
+        file = json.decode(stored, type=_File)
+    except (MsgspecError, UnicodeDecodeError):
+        file = None
+    if file and file.format_version > FORMAT_VERSION:
+        raise FailedPrecondition(
+            f"the data directory has format {file.format_version}, and this release knows formats"
+            f" up to {FORMAT_VERSION}; run a newer release",
+            "NEWER_FORMAT",
+        )
+    if file is None or zlib.crc32(memoryview(file.identity)) != file.checksum:
+        raise FailedPrecondition(
+            "identity.json in the data directory is damaged; if the rest of the cluster is well,"
+            " empty the directory to have the node rejoin as a new member",
+            "DAMAGED_IDENTITY",
+        )
+    return json.decode(file.identity, type=Identity)

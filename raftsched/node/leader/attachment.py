@@ -1,0 +1,59 @@
+"""Squares what a worker holds with what its session has leased."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from raftsched.core.records import Outcome, State, TaskRecord, decode_record
+from raftsched.core.segments import read_segments
+from raftsched.core.spec import decode_spec
+from raftsched.errors import Unavailable
+from raftsched.node.group import Group
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import DELIVERY_OVERHEAD_BYTES, Attach, Attached, Deliveries, Delivery
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+
+READ_STEP = 250
+
+
+async def square(group: Group, proposals: Proposals, time: LeaderTime, request: Attach) -> Attached:
+    """It reads in steps. A lease that is revoked between two detaches the session again."""
+
+    async def read(task_keys: list[bytes]) -> AsyncIterator[tuple[bytes, TaskRecord | None]]:
+        for start in range(0, len(task_keys), READ_STEP):
+            if start:
+                await asyncio.sleep(0)
+                proposals.require_current()
+            step = task_keys[start : start + READ_STEP]
+            for key, stored in zip(step, group.store.get_many(step), strict=True):
+                yield key, None if stored is None else decode_record(stored)
+
+    if (cluster_us := time.cluster_us()) is None:
+        raise Unavailable("no majority of clocks has been heard from")
+    answer = Attached({}, [], [], Deliveries(cluster_us, []), more_missing=False)
+    unmatched, missing = dict(request.held), answer.missing.tasks
+    room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
+    segments = read_segments(group.store, request.session)
+    async for key, record in read([key for _, each in segments for key in each.members]):
+        if record is None or not _is_leased_to(record, request.session):
+            continue
+        token = record.attempts[-1].token
+        if unmatched.pop(token, None) is not None:
+            if decode_spec(record.spec).exclusive:
+                answer.exclusive.append(token)
+            if record.is_kept_apart():
+                answer.alone.append(token)
+        elif room <= 0 or len(missing) >= request.max_tasks or record.due_us > horizon_us:
+            answer.more_missing = True
+        else:
+            missing.append(Delivery.of(key, record))
+            room -= len(record.payload) + len(record.spec) + DELIVERY_OVERHEAD_BYTES
+    tokens = iter(unmatched)
+    async for _, record in read([keys.task(request.tenant, each) for each in unmatched.values()]):
+        token = next(tokens)
+        answer.ended[token] = record.why_ended(token) if record else Outcome.LEASE_LOST
+    return answer
+
+
+def _is_leased_to(record: TaskRecord, session: bytes) -> bool:
+    return record.state is State.RUNNING and record.segment.startswith(session)

@@ -1,0 +1,74 @@
+"""Reads the near time buckets into a timing wheel, and fires timers as they fall due."""
+
+import asyncio
+from itertools import islice
+
+from raftsched.concurrency import Signal
+from raftsched.core.commands import Fire
+from raftsched.core.machine import Applied
+from raftsched.core.segments import read_head
+from raftsched.node.group import Group
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+from raftsched.timing.wheel import TimingWheel
+
+NEAR_BUCKETS = 2
+LOAD_STEP = 1000
+FIRE_STEP = 500
+# Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
+LONGEST_WAIT_MS = 500
+
+
+class Firing:
+    def __init__(self, group: Group, proposals: Proposals, time: LeaderTime) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._time = time
+        self._budget = group.host.env.tuning.wheel_timers
+        self._wheel: TimingWheel | None = None
+        self._cursor = b""  # Every timer below this key is in the wheel.
+        self._news = Signal()
+
+    def observe(self, applied: Applied) -> None:
+        if self._wheel is None or keys.TIMERS not in applied.heads:
+            return
+        for key in applied.new_segments:
+            if key < self._cursor and key.startswith(keys.TIMERS):
+                self._wheel.add(keys.time_ms_of(key), key)
+                self._news.notify()
+        if len(self._wheel) > 2 * self._budget:
+            self._wheel = None  # Read the nearest again.
+
+    async def run(self) -> None:
+        while True:
+            if (cluster_us := self._time.cluster_us()) is None:
+                await asyncio.sleep(self._group.host.env.tuning.timeouts.heartbeat_s)
+                continue
+            horizon_ms = self._time.horizon_ms(cluster_us)
+            if self._wheel is None:
+                self._wheel = TimingWheel(horizon_ms, NEAR_BUCKETS * keys.BUCKET_MS // 1000)
+                self._cursor = b""
+            self._wheel.advance(horizon_ms)
+            more_to_load = self._load(self._wheel, horizon_ms)
+            # Waiting out half of the lead gathers the timers that follow into the same entry.
+            next_ms, wait_ms = self._wheel.next_due_ms(), LONGEST_WAIT_MS
+            if next_ms is not None:
+                wait_ms = min(wait_ms, next_ms + self._time.lead_us // 2000 - horizon_ms)
+            if wait_ms <= 0:
+                await self._proposals.commit(Fire(self._wheel.pop_due(horizon_ms, FIRE_STEP)))
+            else:
+                await self._news.wait(0 if more_to_load else wait_ms / 1000)
+
+    def _load(self, wheel: TimingWheel, horizon_ms: int) -> bool:
+        end_ms = (horizon_ms // keys.BUCKET_MS + NEAR_BUCKETS) * keys.BUCKET_MS
+        end = keys.segment(keys.TIMERS, end_ms)
+        if self._cursor >= end or len(wheel) >= self._budget:
+            return False
+        store = self._group.store
+        start = min(max(self._cursor, read_head(store, keys.TIMERS).floor), end)
+        loaded = [key for key, _ in islice(store.scan(start, end), min(LOAD_STEP, self._budget))]
+        for key in loaded:
+            wheel.add(keys.time_ms_of(key), key)
+        self._cursor = loaded[-1] + b"\0" if loaded else end
+        return bool(loaded)

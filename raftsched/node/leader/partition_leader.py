@@ -1,0 +1,94 @@
+"""A partition's leader: it starts the duties, and passes each request to the one that it is for."""
+
+from typing import cast
+
+from raftsched.core import queries
+from raftsched.core.cluster_map import NodeId
+from raftsched.core.commands import Change, Complete, Operation, Seen, Submit
+from raftsched.core.machine import Applied
+from raftsched.errors import ResourceExhausted
+from raftsched.limits import MIB
+from raftsched.node import messages
+from raftsched.node.group import Group
+from raftsched.node.leader.attachment import square
+from raftsched.node.leader.dispatch import Dispatch
+from raftsched.node.leader.firing import Firing
+from raftsched.node.leader.offers import OfferBoard
+from raftsched.node.leader.sessions import Sessions
+from raftsched.node.leader.sweeping import keep_sweeping
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.leader.waiters import Waiters
+from raftsched.node.stewardship import Stewardship
+
+# Past this, submissions are refused, so that leases and results never queue for long behind them.
+MAX_QUEUED_BYTES = 4 * MIB
+
+
+class PartitionLeader(Stewardship):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        proposals = self.proposals
+        self._time = time = LeaderTime(group)
+        self._firing = Firing(group, proposals, time)
+        self._board = OfferBoard(group, proposals)
+        self._sessions = Sessions(group, proposals, time, self._board)
+        self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions)
+        self._waiters = Waiters(proposals, self._read_one)
+        for duty in (
+            self._firing.run(),
+            self._board.load(),
+            self._sessions.keep_time(),
+            self._sessions.reclaim(),
+            self._dispatch.run(),
+            keep_sweeping(group, proposals, time),
+        ):
+            self.tasks.spawn(duty)
+
+    def stamp_us(self) -> int:
+        return self._time.stamp_us()
+
+    def observe(self, applied: Applied) -> None:
+        self._firing.observe(applied)
+        self._board.observe(applied)
+        self._sessions.observe(applied)
+        self._waiters.observe(applied)
+
+    def close(self) -> None:
+        super().close()
+        self._dispatch.close()
+        self._waiters.close()
+        self._board.news.notify()
+
+    async def serve(self, caller: NodeId, request: messages.LeaderRequest) -> object:
+        match request:
+            case Submit():
+                if self.proposals.queued_bytes > MAX_QUEUED_BYTES:
+                    raise ResourceExhausted(f"partition {self.group.id} is overloaded")
+                if any(task.due_us < 0 for task in request.tasks):
+                    await self._time.require_agreement()
+                return await self.proposals.commit(request)
+            case Change():
+                if request.operation is Operation.RESCHEDULE and request.due_us < 0:
+                    await self._time.require_agreement()
+                return await self.proposals.commit(request)
+            case Complete():
+                return await self.proposals.commit(request)
+            case messages.Lease():
+                return await self._dispatch.lease(request)
+            case messages.Watch():
+                return await self._board.watch(caller, request)
+            case messages.Renew():
+                return await self._sessions.renew(request)
+            case messages.Attach():
+                await self.proposals.confirm()
+                self._sessions.attach(caller, request)
+                return await square(self.group, self.proposals, self._time, request)
+            case messages.Wait():
+                return await self._waiters.wait(request)
+            case _:
+                await self.proposals.confirm()
+                return queries.answer(self.group.store, request, self.stamp_us())
+
+    def _read_one(self, tenant: str, task_id: str) -> Seen | None:
+        answer = queries.answer(self.group.store, queries.Get(tenant, [task_id]), self.stamp_us())
+        return cast(list[Seen | None], answer)[0]

@@ -1,0 +1,26 @@
+"""Expires tasks whose start deadline has passed, and sweeps history that has had its time."""
+
+import asyncio
+
+from raftsched.core.commands import Expire, Sweep
+from raftsched.core.segments import first_segments
+from raftsched.node.group import Group
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+
+CHECK_S = 0.5
+STEP = 500
+
+
+async def keep_sweeping(group: Group, proposals: Proposals, time: LeaderTime) -> None:
+    def due(index: bytes, now_us: int | None) -> list[bytes]:
+        return [] if now_us is None else first_segments(group.store, index, now_us // 1000, STEP)
+
+    while True:
+        if deadlines := due(keys.DEADLINES, time.agreed_us()):
+            await proposals.commit(Expire(deadlines))
+        if history := due(keys.HISTORY, time.trusted_us()):
+            await proposals.commit(Sweep(history))
+        if not (deadlines or history):
+            await asyncio.sleep(CHECK_S)

@@ -1,0 +1,44 @@
+"""Callers that wait for a task to finish."""
+
+import asyncio
+from collections.abc import Callable
+
+from raftsched.concurrency import Signal
+from raftsched.core.commands import Seen
+from raftsched.core.machine import Applied
+from raftsched.core.records import FINISHED
+from raftsched.limits import SECOND_US
+from raftsched.node.messages import Wait
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+
+
+class Waiters:
+    def __init__(self, proposals: Proposals, read: Callable[[str, str], Seen | None]) -> None:
+        self._proposals = proposals
+        self._read = read
+        self._finished: dict[bytes, Signal] = {}
+
+    async def wait(self, request: Wait) -> Seen | None:
+        loop, key = asyncio.get_running_loop(), keys.task(request.tenant, request.id)
+        until = loop.time() + request.wait_us / SECOND_US
+        while True:
+            await self._proposals.confirm()
+            seen, left_s = self._read(request.tenant, request.id), until - loop.time()
+            if seen is None or seen.state in FINISHED or left_s < 0.001:
+                return seen
+            finished = self._finished.setdefault(key, Signal())
+            try:
+                await finished.wait(left_s)
+            finally:
+                if not finished.is_awaited:
+                    del self._finished[key]
+
+    def observe(self, applied: Applied) -> None:
+        for key, record in applied.tasks.items() if self._finished else ():
+            if key in self._finished and (record is None or record.state in FINISHED):
+                self._finished[key].notify()
+
+    def close(self) -> None:
+        for finished in self._finished.values():
+            finished.notify()

@@ -1,0 +1,237 @@
+"""What nodes say to each other, and what a gateway asks of a leader."""
+
+from enum import Enum
+
+from msgspec import Raw, Struct
+
+from raftsched import consensus
+from raftsched.consensus import ReplicaId
+from raftsched.core import queries
+from raftsched.core.cluster_map import ClusterMap, NodeId
+from raftsched.core.commands import Change, Complete, Refusal, Request, Seen, Submit
+from raftsched.core.records import Outcome, TaskRecord
+from raftsched.limits import MAX_ID_BYTES
+from raftsched.storage import keys
+from raftsched.storage.interface import Chunk
+
+# Work for workers
+
+DELIVERY_OVERHEAD_BYTES = MAX_ID_BYTES + 128  # at most, beside the payload and the spec
+
+
+class Run(Struct, array_like=True, gc=False):
+    """Ready tasks that are due together. A lane's last run also stands for all behind it."""
+
+    due_ms: int
+    count: int
+
+
+class Offers(Struct, array_like=True):
+    """What is ready in a partition, by lane."""
+
+    version: tuple[int, int]  # the leader's term, and a count within it
+    lanes: dict[bytes, list[Run]]
+
+
+class Watched(Struct, array_like=True):
+    offers: Offers
+    detached: list[bytes]  # sessions at the asking node that must attach again
+
+
+class Watch(Request[Watched], tag="watch"):
+    """Answered when there is news since this version."""
+
+    version: tuple[int, int]
+
+
+class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+    id: str
+    token: int
+    spec: bytes
+    payload: bytes
+    attempt: int
+    idempotency_key: str
+    due_us: int
+    expires_us: int = 0
+    alone: bool = False
+
+    @staticmethod
+    def of(key: bytes, record: TaskRecord) -> "Delivery":
+        return Delivery(
+            keys.id_of(key),
+            record.attempts[-1].token,
+            record.spec,
+            record.payload,
+            record.attempt,
+            record.idempotency_key(key),
+            record.due_us,
+            0 if record.deadline_waived else record.expires_us,
+            record.lost_leases > 0 and record.is_kept_apart(),
+        )
+
+
+class Deliveries(Struct, array_like=True):
+    """Each task is held back until it is due by this time plus the time since it arrived."""
+
+    cluster_time_us: int
+    tasks: list[Delivery]
+
+
+class Attached(Struct, array_like=True):
+    ended: dict[int, Outcome]  # held tokens that are no longer live
+    exclusive: list[int]  # held tokens that are live, of exclusive tasks
+    alone: list[int]  # and of tasks that are kept apart
+    missing: Deliveries
+    more_missing: bool
+
+
+class Attach(Request[Attached], tag="attach"):
+    """Squares what a worker holds with its session's leases, and lets the gateway lease for it.
+
+    Whenever the two may differ, the leader forgets the attachment and so forces another.
+    """
+
+    tenant: str
+    session: bytes
+    lease_us: int
+    stream_number: int
+    attachment: int  # random
+    held: dict[int, str]  # task ids by token
+    max_tasks: int
+    max_bytes: int
+
+
+class Leases(Struct, array_like=True):
+    deliveries: Deliveries
+    offers: Offers
+
+
+class Lease(Request[Leases | None], tag="lease"):
+    """Answers None if the session is not attached."""
+
+    session: bytes
+    attachment: int
+    worker: str
+    wants: dict[bytes, int]  # counts by lane, most urgent first
+    max_bytes: int
+
+
+class Renew(Request[list[int]], tag="renew"):
+    """Answers with the attachments that are not current."""
+
+    sessions: list[tuple[bytes, int]]  # each with its attachment
+
+
+# Other calls to a leader
+
+
+class Wait(Request[Seen | None], tag="wait"):
+    tenant: str
+    id: str
+    wait_us: int
+
+
+class Probe(Request[None], tag="probe"):
+    """Answered once the group has committed a fresh entry."""
+
+
+class Prefer(Request[bool], tag="prefer"):
+    """Has this node lead, and keep leading for a while. Answers whether it does."""
+
+    node: NodeId
+
+
+# Calls to any node
+
+
+class ReadStale(Request[Raw], tag="stale"):
+    query: queries.Query
+
+
+class GetMap(Request[ClusterMap | None], tag="map"):
+    pass
+
+
+class Found(Request[ClusterMap], tag="found"):
+    """Has a node that is in no cluster found this one. Answers with the one that it is in."""
+
+    proposed: ClusterMap
+
+
+class PutChunk(Request[None], tag="chunk"):
+    recipient: ReplicaId
+    transfer: int
+    number: int
+    chunk: Chunk | None  # None after the last
+
+
+class GetWorkers(Request[list[bytes]], tag="workers"):
+    """Answers with ConnectedWorker messages of the public API."""
+
+    tenant: str
+    after: str
+    limit: int
+
+
+Write = Submit | Change | Complete
+LeaderRequest = Write | queries.Query | Watch | Attach | Lease | Renew | Wait
+GroupRequest = Probe | Prefer | ReadStale | PutChunk
+NodeRequest = GetMap | Found | GetWorkers
+
+
+# Frames
+
+
+class Role(Enum):
+    LEADER = "leader"
+    FOLLOWER = "follower"
+    LEARNER = "learner"
+    STOPPED = "stopped"
+
+
+class ReplicaStatus(Struct, array_like=True, gc=False):
+    replica: ReplicaId
+    role: Role
+    term: int
+    applied_index: int
+
+
+class Status(Struct, array_like=True, tag="status"):
+    """Sent to every peer at each heartbeat, and at once when a leadership changes."""
+
+    map_version: int
+    replicas: dict[int, ReplicaStatus]  # by group
+    peer_addresses: list[str]
+    clocks_ahead_us: dict[NodeId, int]  # each peer's clock is at least this far ahead
+    clock_skewed: bool
+    clock_jumped: bool
+    is_leaving: bool
+    failures: list[str]
+
+
+class Raft(Struct, array_like=True, tag="raft"):
+    group: int
+    sender: ReplicaId
+    recipient: ReplicaId
+    message: consensus.Message
+
+
+class Call(Struct, array_like=True, tag="call"):
+    number: int
+    group: int
+    request: LeaderRequest | GroupRequest | NodeRequest
+
+
+class Reply(Struct, array_like=True, tag="reply"):
+    number: int
+    refusal: Refusal | None
+    answer: Raw
+
+
+PeerMessage = Status | Raft | Call | Reply
+
+
+class Frame(Struct, array_like=True):
+    cluster_id: str
+    wall_us: int
+    messages: list[PeerMessage]

@@ -1,0 +1,175 @@
+"""A node: its parts wired together, its heartbeat, and who answers each request."""
+
+import asyncio
+from collections.abc import Callable
+
+import structlog
+from msgspec import Raw, msgpack
+
+from raftsched.concurrency import Tasks
+from raftsched.core import queries
+from raftsched.core.cluster_map import NodeId
+from raftsched.core.commands import Nothing
+from raftsched.errors import Unavailable
+from raftsched.node import messages
+from raftsched.node.calls import Calls
+from raftsched.node.environment import Environment
+from raftsched.node.formation import Formation
+from raftsched.node.host import Host
+from raftsched.node.identity import load_identity, node_of
+from raftsched.node.leader import PartitionLeader
+from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
+from raftsched.node.peers import Peers
+from raftsched.node.replicas import Replicas
+from raftsched.node.router import Router, group_name
+from raftsched.node.stewardship import Stewardship
+from raftsched.node.topology import Topology
+from raftsched.storage.interface import StorageError
+from raftsched.timing.cluster_time import JumpDetector
+
+UPKEEP_S = 0.25
+AFTER_DISK_FAILURE_S = 2
+HAND_OVER_S = 2
+
+_log = structlog.get_logger()
+
+
+class Node:
+    """Made and used on a running event loop. `on_crash` hears of a bug that no replica owns."""
+
+    def __init__(self, env: Environment, on_crash: Callable[[Exception], None]) -> None:
+        self.env = env
+        self.tasks = Tasks(on_crash)
+        self.identity = identity = load_identity(env.disk, env.random)
+        self.peers = peers = Peers(env, identity, self.tasks)
+        self.calls = Calls(identity.node, env.random.getrandbits(60), peers, self.serve, self.tasks)
+        self.topology = Topology(identity, peers)
+        self.router = Router(self.topology, self.calls)
+        self._host = Host(env, peers, self.calls, self.topology, JumpDetector(env.clock))
+        self.replicas = Replicas(self._host, identity, self.router, self._announce)
+        self.formation = Formation(self._host, identity, self.replicas)
+        self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
+        self._is_leaving = False
+        peers.on_message, peers.on_break = self._on_message, self._on_break
+
+    def start(self) -> None:
+        self.replicas.open()
+        self._announce()
+        for address in self.env.join:
+            self.peers.dial(address)
+        self.tasks.spawn(self._beat())
+        self.tasks.spawn(self._keep_up())
+
+    async def hand_over(self) -> None:
+        """Before a planned stop: pass on each leadership that another replica can take."""
+        self._is_leaving = True
+        self._announce()
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + HAND_OVER_S
+        while loop.time() < deadline:
+            leaders = [group.duties for group in self.replicas.groups.values()]
+            moving = [each.step_aside() for each in leaders if isinstance(each, Stewardship)]
+            if not any(moving):
+                return
+            await self.topology.changed.wait(0.02)
+
+    def close(self) -> None:
+        self.tasks.cancel()
+        self.replicas.close()
+
+    async def serve(self, caller: NodeId, group_id: int, request: object) -> object:
+        match request:
+            case messages.GetMap():
+                return self.identity.cluster_map
+            case messages.Found():
+                return await self.formation.adopt(request.proposed)
+            case messages.GetWorkers():
+                return self.list_workers(request)
+        if not self.peers.in_our_cluster(caller):
+            raise Unavailable("the nodes are not in one cluster yet")
+        group = self.replicas.running(group_id)
+        if isinstance(request, messages.PutChunk):
+            await self.replicas.compactions[group_id].receive(request)
+            return None
+        try:
+            match request, group.duties:
+                case messages.ReadStale(query), _:
+                    answer = queries.answer(group.store, query, self.env.clock.wall_us())
+                    return Raw(msgpack.encode(answer))
+                case messages.Probe(), Stewardship() as leader:
+                    await leader.proposals.commit(Nothing())
+                    return None
+                case messages.Prefer(node), Stewardship() as leader:
+                    return leader.prefer(node)
+                case _, PartitionLeader() as leader if isinstance(request, messages.LeaderRequest):
+                    return await leader.serve(caller, request)
+        except StorageError as error:
+            group.fail(error)
+        raise Unavailable(f"this node does not lead {group_name(group_id)}", "NO_LEADER")
+
+    def _on_message(self, sender: NodeId, message: PeerMessage) -> None:
+        match message:
+            case Raft():
+                group = self.replicas.groups.get(message.group)
+                if (
+                    group
+                    and node_of(message.sender) == sender
+                    and self.peers.in_our_cluster(sender)
+                ):
+                    group.receive(message)
+            case Call():
+                self.calls.on_call(sender, message)
+            case Reply():
+                self.calls.on_reply(sender, message)
+            case Status():
+                self.topology.update(sender, message)
+                for address in message.peer_addresses:
+                    self.peers.dial(address)
+
+    def _on_break(self, node: NodeId) -> None:
+        self.calls.give_up_on(node)
+        for group in list(self.replicas.groups.values()):
+            group.suspect(node)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(self.env.tuning.timeouts.heartbeat_s)
+            self.replicas.beat()
+            self.peers.drop_silent_links()
+            for node in self.peers.known:
+                if not self.peers.is_reachable(node):
+                    self.calls.give_up_on(node)
+            # After the groups' rounds, so that it shares a frame with their heartbeats.
+            asyncio.get_running_loop().call_soon(self._announce)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(UPKEEP_S)
+            try:
+                await self.formation.refresh()
+                if self.identity.cluster_map is not None:
+                    await self.replicas.repair()
+            except StorageError as error:
+                _log.critical("cannot use the data directory", cause=error.message)
+                await asyncio.sleep(AFTER_DISK_FAILURE_S)
+
+    def _announce(self) -> None:
+        peers, topology = self.peers, self.topology
+        reached = [peer for node, peer in peers.known.items() if peers.is_reachable(node)]
+        clocks_ahead_us = topology.clocks_ahead_us()
+        status = Status(
+            self.formation.map_version,
+            self.replicas.statuses(),
+            [peer.greeting.peer_address for peer in reached],
+            clocks_ahead_us,
+            topology.is_clock_skewed(clocks_ahead_us),
+            self._host.jumps.has_jumped(),
+            self._is_leaving,
+            [f"{group_name(group)}: {error}" for group, error in self.replicas.failures.items()],
+        )
+        before = topology.statuses.get(topology.me, status)
+        if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
+            _log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
+        topology.update(topology.me, status)
+        for node in peers.known:
+            peers.send(node, status)

@@ -1,0 +1,224 @@
+"""Links to the other nodes: one each way for each pair, shared by all groups."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+from msgspec import MsgspecError, Raw, msgpack
+
+from raftsched.concurrency import Signal, Tasks
+from raftsched.core.cluster_map import NodeId
+from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError, Unavailable
+from raftsched.limits import MIB, MINUTE_US, SECOND_US
+from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
+from raftsched.node.identity import Identity, node_name
+from raftsched.node.messages import Frame, PeerMessage
+from raftsched.storage.interface import FORMAT_VERSION
+from raftsched.timing.cluster_time import ClockReadings
+
+FRAME_BYTES = 2 * MIB  # A frame stops growing here.
+MAX_QUEUED_BYTES = 64 * MIB
+REDIAL_S = 0.2
+# A link that a partition has cut can stay open for minutes after the network heals.
+SILENCE_US = 3 * SECOND_US
+FORGET_ADDRESS_US = 10 * MINUTE_US
+
+_decode_frame = msgpack.Decoder(Frame).decode
+_log = structlog.get_logger()
+
+
+@dataclass
+class Peer:
+    greeting: Greeting
+    cluster_id: str = ""
+    heard_us: int = 0
+    inlet: "_Inlet | None" = None
+    writer: "asyncio.Task[None] | None" = None
+    connected_us: int = 0
+    queue: deque[bytes] = field(default_factory=deque)
+    queued_bytes: int = 0
+    queued: Signal = field(default_factory=Signal)
+
+
+class Peers:
+    def __init__(self, env: Environment, identity: Identity, tasks: Tasks) -> None:
+        self._env = env
+        self._identity = identity
+        self._tasks = tasks
+        self._dialled: dict[str, Signal] = {}
+        self._node_at: dict[str, NodeId] = {}
+        self._inlets = 0
+        self._fresh_us = int(env.tuning.timeouts.election_s * SECOND_US)
+        self.known: dict[NodeId, Peer] = {}
+        self.refusals: dict[str, RaftschedError] = {}  # by address
+        self.clocks = ClockReadings(identity.node, env.clock, self._fresh_us)
+        self.on_message: Callable[[NodeId, PeerMessage], None]
+        # Messages to or from this node may have been lost.
+        self.on_break: Callable[[NodeId], None]
+
+    def greeting(self) -> Greeting:
+        env, me = self._env, self._identity
+        return Greeting(
+            FORMAT_VERSION, me.node, me.cluster_id, env.address, env.peer_address, env.zone
+        )
+
+    def dial(self, peer_address: str) -> None:
+        if peer_address not in self._dialled:
+            self._dialled[peer_address] = Signal()
+            self._tasks.spawn(self._keep_dialling(peer_address))
+
+    def accept(self, greeting: Greeting) -> Inlet:
+        self._check(greeting.cluster_id, greeting.peer_address)
+        if greeting.node_id != self._identity.node:
+            self._meet(greeting)
+            self.dial(greeting.peer_address)
+            self._dialled[greeting.peer_address].notify()
+        self._inlets += 1
+        return _Inlet(self, greeting.node_id, self._inlets)
+
+    def send(self, node: NodeId, message: PeerMessage) -> None:
+        """Queue a message for the next frame, or drop it if there is no link."""
+        peer = self.known.get(node)
+        if peer is None or peer.writer is None:
+            return
+        encoded = msgpack.encode(message)
+        peer.queue.append(encoded)
+        peer.queued_bytes += len(encoded)
+        peer.queued.notify()
+        if peer.queued_bytes > MAX_QUEUED_BYTES:
+            peer.writer.cancel()
+
+    def is_reachable(self, node: NodeId, heard_within_us: int = 0) -> bool:
+        if node == self._identity.node:
+            return True
+        peer = self.known.get(node)
+        return (
+            peer is not None
+            and peer.writer is not None
+            and peer.inlet is not None
+            and self._env.clock.monotonic_us() - peer.heard_us < (heard_within_us or self._fresh_us)
+        )
+
+    def reaches_all_it_knows_of(self) -> bool:
+        nodes = (self._node_at.get(address) for address in self._dialled)
+        return all(node is not None and self.is_reachable(node) for node in nodes)
+
+    def in_our_cluster(self, node: NodeId) -> bool:
+        return node == self._identity.node or (
+            node in self.known and self.known[node].cluster_id == self._identity.cluster_id != ""
+        )
+
+    def drop_silent_links(self) -> None:
+        now_us = self._env.clock.monotonic_us()
+        for peer in self.known.values():
+            if peer.writer and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
+                peer.writer.cancel()
+
+    def _check(self, cluster_id: str, peer_address: str) -> None:
+        ours = self._identity.cluster_id
+        if cluster_id and ours and cluster_id != ours:
+            raise FailedPrecondition(
+                f"the data directory of {peer_address} belongs to cluster {cluster_id}, and that"
+                f" of {self._env.peer_address} to another cluster, {ours}",
+                "OTHER_CLUSTER",
+            )
+
+    def _meet(self, greeting: Greeting) -> Peer:
+        peer = self.known.setdefault(greeting.node_id, Peer(greeting))
+        peer.greeting, peer.cluster_id = greeting, greeting.cluster_id
+        return peer
+
+    async def _keep_dialling(self, address: str) -> None:
+        clock = self._env.clock
+        answered_us = clock.monotonic_us()
+        while address in self._env.join or clock.monotonic_us() - answered_us < FORGET_ADDRESS_US:
+            try:
+                outlet = await self._env.network.connect(address, self.greeting())
+            except Unavailable:
+                self.refusals.pop(address, None)
+            except RaftschedError as refusal:
+                if address not in self.refusals:
+                    _log.error("refused by a peer", peer=address, cause=refusal.message)
+                self.refusals[address] = refusal
+            else:
+                self.refusals.pop(address, None)
+                self._node_at[address] = outlet.greeting.node_id
+                if outlet.greeting.node_id == self._identity.node:
+                    outlet.close()
+                    return
+                await self._use(outlet)
+                answered_us = clock.monotonic_us()
+            await self._dialled[address].wait(REDIAL_S)
+        del self._dialled[address]
+
+    async def _use(self, outlet: Outlet) -> None:
+        node = outlet.greeting.node_id
+        peer = self._meet(outlet.greeting)
+        if peer.writer is not None:  # It has two addresses, and the other is in use.
+            outlet.close()
+            await asyncio.wait([peer.writer])
+            return
+        peer.connected_us = self._env.clock.monotonic_us()
+        peer.writer = self._tasks.spawn(self._write(peer, outlet))
+        _log.info("linked", node=node_name(node), peer=outlet.greeting.peer_address)
+        try:
+            await asyncio.wait([peer.writer])
+        finally:
+            outlet.close()
+        peer.writer, peer.queued_bytes = None, 0
+        peer.queue.clear()
+        _log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
+        self.on_break(node)
+
+    async def _write(self, peer: Peer, outlet: Outlet) -> None:
+        while True:
+            if not peer.queue:
+                await peer.queued.wait()
+            messages, size = [], 0
+            while peer.queue and size < FRAME_BYTES:
+                size += len(peer.queue[0])
+                messages.append(Raw(peer.queue.popleft()))
+            peer.queued_bytes -= size
+            frame = self._identity.cluster_id, self._env.clock.wall_us(), messages
+            try:
+                await outlet.send(msgpack.encode(frame))
+            except Unavailable:
+                return
+
+    def _receive(self, inlet: "_Inlet", encoded: bytes) -> None:
+        peer = self.known.get(inlet.node)
+        if peer is None or (peer.inlet is not None and peer.inlet.number > inlet.number):
+            raise Unavailable("a newer link has taken this one's place")
+        try:
+            frame = _decode_frame(encoded)
+        except (MsgspecError, UnicodeDecodeError) as error:
+            raise InvalidArgument(f"frame: {error}") from error
+        self._check(frame.cluster_id, peer.greeting.peer_address)
+        if peer.inlet is not None and peer.inlet is not inlet:
+            self.on_break(inlet.node)
+        peer.inlet, peer.cluster_id = inlet, frame.cluster_id
+        peer.heard_us = self._env.clock.monotonic_us()
+        self.clocks.record(inlet.node, frame.wall_us)
+        for message in frame.messages:
+            self.on_message(inlet.node, message)
+
+    def _closed(self, inlet: "_Inlet") -> None:
+        peer = self.known.get(inlet.node)
+        if peer is not None and peer.inlet is inlet:
+            peer.inlet = None
+            self.on_break(inlet.node)
+
+
+@dataclass(eq=False)
+class _Inlet:
+    peers: Peers
+    node: NodeId
+    number: int
+
+    def receive(self, frame: bytes) -> None:
+        self.peers._receive(self, frame)
+
+    def close(self) -> None:
+        self.peers._closed(self)

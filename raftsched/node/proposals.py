@@ -1,0 +1,99 @@
+"""Commands and reads on their way through one leadership of a group."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import msgpack
+
+from raftsched.concurrency import reject, resolve
+from raftsched.consensus import Replica
+from raftsched.core.commands import Answer, Request
+from raftsched.core.machine import encode_batch
+from raftsched.errors import OutcomeUnknown, Unavailable
+from raftsched.limits import KIB
+
+ENTRY_BYTES = 256 * KIB  # An entry stops growing here, so that applying it is a short step.
+ENTRY_COMMANDS = 200
+# Commands that come while this many are in flight wait, and so share the next entry.
+ENTRIES_IN_FLIGHT = 2
+
+
+class Proposals:
+    def __init__(self, replica: Replica, wake: Callable[[], None]) -> None:
+        self._replica = replica
+        self._wake = wake
+        self._queued: deque[tuple[bytes, asyncio.Future[Any]]] = deque()
+        self._in_flight: dict[int, list[asyncio.Future[Any]]] = {}  # by log index
+        self._reads: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._is_over = False
+        self.term = replica.term
+        self.queued_bytes = 0
+
+    @property
+    def is_current(self) -> bool:
+        return not self._is_over and self._replica.is_leader and self._replica.term == self.term
+
+    async def commit(self, command: Request[Answer]) -> Answer:
+        """Answers once the command is durable on a majority and applied here."""
+        self.require_current()
+        encoded = msgpack.encode(command)
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._queued.append((encoded, answer))
+        self.queued_bytes += len(encoded)
+        self._wake()
+        return await answer
+
+    async def confirm(self) -> None:
+        """Returns once the state holds every write that was acknowledged before the call."""
+        self.require_current()
+        confirmed = asyncio.get_running_loop().create_future()
+        self._reads.append((self._replica.begin_read(), confirmed))
+        self._wake()
+        await confirmed
+        self.require_current()
+
+    def require_current(self) -> None:
+        if not self.is_current:
+            raise _leader_changed()
+
+    @property
+    def can_propose(self) -> bool:
+        return (
+            bool(self._queued)
+            and len(self._in_flight) < ENTRIES_IN_FLIGHT
+            and self._replica.accepts_proposals
+        )
+
+    def propose(self, now_us: int) -> None:
+        commands: list[bytes] = []
+        answers: list[asyncio.Future[Any]] = []
+        size = 0
+        while self._queued and size < ENTRY_BYTES and len(commands) < ENTRY_COMMANDS:
+            encoded, answer = self._queued.popleft()
+            size += len(encoded)
+            commands.append(encoded)
+            answers.append(answer)
+        self.queued_bytes -= size
+        self._in_flight[self._replica.propose(encode_batch(now_us, commands))] = answers
+
+    def applied(self, index: int, answers: list[object]) -> None:
+        for waiter, answer in zip(self._in_flight.pop(index, ()), answers, strict=False):
+            resolve(waiter, answer)
+
+    def release_reads(self) -> None:
+        while self._reads and self._reads[0][0] <= self._replica.confirmed_read:
+            resolve(self._reads.popleft()[1], None)
+
+    def abandon(self) -> None:
+        self._is_over = True
+        for answers in self._in_flight.values():
+            for answer in answers:
+                reject(answer, OutcomeUnknown("the leader changed"))
+        for _, waiter in (*self._queued, *self._reads):
+            reject(waiter, _leader_changed())
+
+
+def _leader_changed() -> Unavailable:
+    return Unavailable("the leader changed", "NO_LEADER")

@@ -1,0 +1,200 @@
+"""The replicas on this node: opening them, stopping one that fails, and building it anew."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+from msgspec import msgpack
+
+from raftsched.consensus import Membership, Position
+from raftsched.core import catalog, partition
+from raftsched.core.cluster_map import CATALOG, ClusterMap
+from raftsched.errors import RaftschedError, Unavailable
+from raftsched.node.compaction import Compaction
+from raftsched.node.group import Duties, Group
+from raftsched.node.host import Host
+from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id
+from raftsched.node.leader import PartitionLeader
+from raftsched.node.log_writer import LogWriter
+from raftsched.node.messages import Probe, ReplicaStatus, Role
+from raftsched.node.router import Router, group_name
+from raftsched.node.stewardship import Stewardship
+from raftsched.storage import keys
+from raftsched.storage.interface import Changes, StorageError
+from raftsched.storage.raft_log import RaftLog
+
+PROBE_S = 5
+
+_log = structlog.get_logger()
+
+
+class Replicas:
+    def __init__(
+        self, host: Host, identity: Identity, router: Router, announce: Callable[[], None]
+    ) -> None:
+        self._host = host
+        self._disk = host.env.disk
+        self._identity = identity
+        self._router = router
+        self._announce = announce
+        self._log_writer: LogWriter | None = None
+        self.groups: dict[int, Group] = {}
+        self.compactions: dict[int, Compaction] = {}
+        self.failures: dict[int, Exception] = {}
+
+    def open(self) -> None:
+        if not self._identity.replicas:
+            return
+        try:
+            self._log_writer = LogWriter(self._disk.open_log(create=False), self._log_failed)
+        except StorageError as error:
+            self._log_failed(error)
+            return
+        for group in self._identity.replicas:
+            self._start(group)
+
+    def close(self) -> None:
+        for group in list(self.groups):
+            self._stop(group)
+        if self._log_writer is not None:
+            with suppress(StorageError):
+                self._log_writer.close()
+            self._log_writer = None
+
+    def running(self, group: int) -> Group:
+        if group not in self.groups:
+            raise Unavailable(f"no replica of {group_name(group)} runs here", "NO_LEADER")
+        return self.groups[group]
+
+    def statuses(self) -> dict[int, ReplicaStatus]:
+        stopped = {
+            group: ReplicaStatus(replica, Role.STOPPED, 0, 0)
+            for group, replica in self._identity.replicas.items()
+            if group not in self.groups
+        }
+        return stopped | {group_id: group.status() for group_id, group in self.groups.items()}
+
+    def beat(self) -> None:
+        for group in list(self.groups.values()):
+            group.beat()
+        for compaction in self.compactions.values():
+            compaction.tick(len(self.groups))
+
+    async def found(self, cluster_map: ClusterMap) -> None:
+        """Create this node's replicas of a new cluster. Until the identity is saved, none runs."""
+        identity = self._identity
+        placed = [each for each in cluster_map.placements if identity.node in each.nodes]
+        for placement in placed:
+            founders = sorted(replica_id(node, FOUNDING_SERIAL) for node in placement.nodes)
+            state = (
+                catalog.founding_state(cluster_map)
+                if placement.group == CATALOG
+                else partition.founding_state(cluster_map.founded_us)
+            )
+            await self._create(placement.group, Position(1, 0, Membership(tuple(founders))), state)
+        identity.cluster_map = cluster_map
+        identity.replicas = {p.group: replica_id(identity.node, FOUNDING_SERIAL) for p in placed}
+        identity.save(self._disk)
+        for placement in placed:
+            self._start(placement.group)
+
+    async def repair(self) -> None:
+        """Give each group that is placed here, and has no working replica, a new empty one."""
+        identity = self._identity
+        damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
+        if self._log_writer is None and identity.replicas:
+            # The log that they share must go, so it is all or none.
+            if not all([await self._lives_without_us(group) for group in identity.replicas]):
+                return
+            self._discard(list(identity.replicas))
+        elif spare := [group for group in damaged if await self._lives_without_us(group)]:
+            self._discard(spare)
+        for placement in self._host.topology.map.placements:
+            if identity.node in placement.nodes and placement.group not in identity.replicas:
+                if self._log_writer is None and identity.replicas:
+                    return
+                await self._create(placement.group, Position(), {})
+                identity.last_serial += 1
+                identity.replicas[placement.group] = replica_id(identity.node, identity.last_serial)
+                identity.save(self._disk)
+                _log.info("building a new replica", group=placement.group)
+                self._start(placement.group)
+
+    # As the groups' owner
+
+    def lead(self, group: Group) -> Duties:
+        return Stewardship(group) if group.id == CATALOG else PartitionLeader(group)
+
+    def role_changed(self, group: Group) -> None:
+        event = "leading" if group.duties else "no longer leading"
+        _log.info(event, group=group.id, term=group.replica.term)
+        self._announce()
+
+    def failed(self, group: Group, error: Exception) -> None:
+        self._note_failure(group.id, error)
+        self._stop(group.id)
+        self._announce()
+
+    def _log_failed(self, error: Exception) -> None:
+        for group in self._identity.replicas:
+            self._note_failure(group, error)
+        self.close()
+        self._announce()
+
+    def _note_failure(self, group: int, error: Exception) -> None:
+        self.failures[group] = error
+        is_bug = not isinstance(error, RaftschedError)
+        _log.critical("replica stopped", group=group, cause=str(error), exc_info=is_bug and error)
+
+    async def _lives_without_us(self, group: int) -> bool:
+        """Damaged data may still be the best copy. It goes only when a quorum does without it."""
+        try:
+            async with asyncio.timeout(PROBE_S):
+                await self._router.try_leader(group, Probe())
+        except (RaftschedError, TimeoutError):
+            return False
+        return True
+
+    def _discard(self, groups: list[int]) -> None:
+        for group in groups:
+            self._disk.remove_state(group)
+            del self._identity.replicas[group]
+            self.failures.pop(group, None)
+
+    async def _create(self, group: int, position: Position, state: Changes) -> None:
+        # No crash may leave an old replica's id beside a new one's empty data.
+        self._identity.save(self._disk)
+        if self._log_writer is None:
+            self._log_writer = LogWriter(self._disk.open_log(create=True), self._log_failed)
+        log = self._log_writer.store
+        self._log_writer.write(RaftLog(log, group).erasure(), lambda: None)
+        await log.sync()
+        store = self._disk.open_state(group, create=True)
+        try:
+            store.write({**state, keys.POSITION: msgpack.encode(position)})
+            await store.sync()
+        finally:
+            store.close()
+
+    def _start(self, group_id: int) -> None:
+        me, store = self._identity.replicas[group_id], None
+        machine = catalog.apply if group_id == CATALOG else partition.apply
+        try:
+            if self._log_writer is None:
+                raise StorageError("the Raft log has failed")
+            store = self._disk.open_state(group_id, create=False)
+            group = Group(group_id, me, store, machine, self._log_writer, self._host, self)
+        except StorageError as error:
+            self._note_failure(group_id, error)
+            if store is not None:
+                store.close()
+            return
+        self.groups[group_id], self.compactions[group_id] = group, Compaction(group)
+        if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
+            group.replica.campaign_soon()
+
+    def _stop(self, group: int) -> None:
+        self.compactions.pop(group).discard_incoming()
+        with suppress(StorageError):  # Closing flushes, which a failed disk may refuse.
+            self.groups.pop(group).close()

@@ -1,0 +1,132 @@
+"""Runs a node as a process: real clocks, sockets and disk."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import sys
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import grpc
+import structlog
+import uvloop
+
+from raftsched.addresses import Address
+from raftsched.concurrency import reject, resolve
+from raftsched.errors import FailedPrecondition
+from raftsched.gateway import grpc_server
+from raftsched.gateway.gateway import Gateway
+from raftsched.internal.v1.peer_service_pb2_grpc import add_PeerServiceServicer_to_server
+from raftsched.node import grpc_network
+from raftsched.node.environment import Environment
+from raftsched.node.identity import node_name
+from raftsched.node.node import Node
+from raftsched.storage.data_directory import DataDirectory
+from raftsched.timing.clock import Clock
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    data_dir: Path
+    listen: Address
+    peer_listen: Address
+    # Where others reach the two.
+    address: Address
+    peer_address: Address
+    zone: str
+    join: tuple[Address, ...] = ()
+    # Stop when standard input closes, so as not to outlive the process that started it.
+    supervised: bool = False
+
+
+class SystemClock:
+    def wall_us(self) -> int:
+        return time.time_ns() // 1000
+
+    def monotonic_us(self) -> int:
+        return time.monotonic_ns() // 1000
+
+
+def run(config: ServerConfig, clock: Clock | None = None) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.dev.ConsoleRenderer(
+                colors=False, exception_formatter=structlog.dev.plain_traceback, pad_event_to=20
+            ),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    # The sync thread needs the interpreter for a moment on each side of an fsync.
+    sys.setswitchinterval(0.0005)
+    # A batch makes thousands of short-lived objects and no cycles.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    uvloop.run(_serve(config, clock or SystemClock()))
+
+
+async def _serve(config: ServerConfig, clock: Clock) -> None:
+    loop = asyncio.get_running_loop()
+    stopped: asyncio.Future[None] = loop.create_future()
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(stop_signal, resolve, stopped, None)
+    if config.supervised:
+        loop.add_reader(sys.stdin, resolve, stopped, None)
+        stopped.add_done_callback(lambda _: loop.remove_reader(sys.stdin))
+    async with AsyncExitStack() as cleanup:
+        disk = DataDirectory(config.data_dir)
+        cleanup.callback(disk.close)
+        public = _bind(config.listen, "--listen", grpc_server.OPTIONS)
+        internal = _bind(config.peer_listen, "--peer-listen", grpc_network.GRPC_OPTIONS)
+        env = Environment(
+            str(config.address),
+            str(config.peer_address),
+            config.zone,
+            tuple(map(str, config.join)),
+            clock,
+            Random(),
+            grpc_network.GrpcNetwork(),
+            disk,
+        )
+        node = Node(env, on_crash=lambda error: reject(stopped, error))
+        await node.formation.refuse_other_cluster()
+        cleanup.callback(node.close)
+        gateway = Gateway(node)
+        add_PeerServiceServicer_to_server(grpc_network.PeerService(node.peers), internal)
+        await grpc_server.add_services(public, gateway)
+        node.start()
+        for server in (internal, public):
+            await server.start()
+            cleanup.push_async_callback(server.stop, None)
+        _log.info("serving", node=node_name(node.identity.node), address=env.address)
+        await stopped
+        gateway.workers.end_streams()
+        await node.hand_over()
+        _log.info("stopping")
+
+
+def _bind(address: Address, flag: str, options: list[tuple[str, int]]) -> grpc.aio.Server:
+    server = grpc.aio.server(options=options)
+    try:
+        # gRPC does not say why it cannot bind, so try first.
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server(address, family=family).close()
+        server.add_insecure_port(str(address))
+    except (OSError, RuntimeError) as error:
+        cause = (
+            error.strerror.partition(" (")[0]
+            if isinstance(error, OSError) and error.strerror
+            else error
+        )
+        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {cause}") from None
+    return server

@@ -1,0 +1,78 @@
+"""A RocksDB checkpoint's files, cut into checksummed chunks and put together again."""
+
+import asyncio
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from raftsched.limits import MIB
+from raftsched.storage.files import fsync, rename_durably, storage_errors
+from raftsched.storage.interface import Chunk, StorageError, Store
+
+CHUNK_BYTES = MIB
+REPLACED_SUFFIX = ".replaced"
+
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+
+
+class OutgoingFiles:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._chunks = self._read()
+
+    async def next_chunk(self) -> Chunk | None:
+        with storage_errors():
+            return await asyncio.to_thread(lambda: next(self._chunks, None))
+
+    def discard(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def _read(self) -> Iterator[Chunk]:
+        for path in sorted(self._path.iterdir()):
+            with path.open("rb") as file:
+                for _ in range(0, max(path.stat().st_size, 1), CHUNK_BYTES):
+                    data = file.read(CHUNK_BYTES)
+                    yield Chunk(path.name, data, zlib.crc32(data))
+
+
+class IncomingFiles:
+    def __init__(self, path: Path, target: Path, open_store: Callable[[Path], Store]) -> None:
+        self._path = path
+        self._target = target
+        self._open_store = open_store
+        with storage_errors():
+            path.mkdir()
+
+    async def add(self, chunk: Chunk) -> None:
+        if not _PLAIN_NAME.fullmatch(chunk.file) or zlib.crc32(chunk.data) != chunk.checksum:
+            raise StorageError(f"a chunk of checkpoint file {chunk.file!r} is damaged")
+        with storage_errors():
+            await asyncio.to_thread(self._append, chunk)
+
+    async def verify(self, key: bytes) -> bytes | None:
+        store = self._open_store(self._path)
+        try:
+            return store.get(key)
+        finally:
+            store.close()
+
+    def install(self) -> Store:
+        # After a crash between the renames, the data directory puts the old state back.
+        replaced = self._target.with_suffix(REPLACED_SUFFIX)
+        with storage_errors():
+            rename_durably(self._target, replaced)
+            rename_durably(self._path, self._target)
+            shutil.rmtree(replaced)
+        return self._open_store(self._target)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def _append(self, chunk: Chunk) -> None:
+        path = self._path / chunk.file
+        with path.open("ab") as file:
+            file.write(chunk.data)
+        # Syncing as it comes keeps the log's own fsyncs from queueing behind a gigabyte.
+        fsync(path)

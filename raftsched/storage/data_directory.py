@@ -1,0 +1,113 @@
+"""A node's data directory.
+
+identity.json   who the node is, and the format of everything here
+lock            held while a node runs
+log/            the Raft logs of all its replicas
+state/N/        its replica of group N
+transfers/      checkpoints on their way in or out; emptied at every start
+"""
+
+import fcntl
+import itertools
+import shutil
+from pathlib import Path
+
+from raftsched.errors import FailedPrecondition
+from raftsched.storage.checkpoints import REPLACED_SUFFIX, IncomingFiles, OutgoingFiles
+from raftsched.storage.files import fsync, rename_durably, storage_errors
+from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, Store
+from raftsched.storage.rocks import LogStore, StateStore, new_block_cache
+
+
+class DataDirectory:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._identity = path / "identity.json"
+        self._transfers = path / "transfers"
+        self._transfer_numbers = itertools.count()
+        self._cache = new_block_cache()
+        self._states: dict[Path, StateStore] = {}
+        with storage_errors():
+            (path / "state").mkdir(parents=True, exist_ok=True)
+            fsync(path.resolve().parent)
+            self._lock = (path / "lock").open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise FailedPrecondition(
+                f"the data directory {path} is locked: another node is using it", "LOCKED"
+            ) from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def read_identity(self) -> bytes | None:
+        with storage_errors():
+            if self._identity.exists():
+                return self._identity.read_bytes()
+            if any((self._path / "state").iterdir()):
+                raise FailedPrecondition(
+                    f"{self._path} holds data but no identity.json; restore that file, or empty"
+                    " the directory to have the node rejoin as a new member"
+                )
+        return None
+
+    def write_identity(self, content: bytes) -> None:
+        draft = self._identity.with_suffix(".draft")
+        with storage_errors():
+            draft.write_bytes(content)
+            rename_durably(draft, self._identity)
+
+    def open_log(self, *, create: bool) -> Store:
+        path = self._path / "log"
+        with storage_errors():
+            # Not before now: the node has yet to check that this format is one that it knows.
+            self._clear_leftovers()
+            if create:
+                shutil.rmtree(path, ignore_errors=True)
+            store = LogStore(path, create=create)
+            fsync(self._path)
+        return store
+
+    def open_state(self, group: int, *, create: bool) -> Store:
+        path = self._state_path(group)
+        if create:
+            self.remove_state(group)
+        store = self._open_state(path, create=create)
+        with storage_errors():
+            fsync(path.parent)
+        return store
+
+    def remove_state(self, group: int) -> None:
+        self._states.pop(self._state_path(group), None)
+        shutil.rmtree(self._state_path(group), ignore_errors=True)
+
+    def checkpoint(self, group: int) -> Checkpoint:
+        path = self._new_transfer_path()
+        self._states[self._state_path(group)].copy_to(path)
+        return OutgoingFiles(path)
+
+    def receive_checkpoint(self, group: int) -> IncomingCheckpoint:
+        return IncomingFiles(self._new_transfer_path(), self._state_path(group), self._open_state)
+
+    def _open_state(self, path: Path, *, create: bool = False) -> StateStore:
+        store = StateStore(path, self._cache, create=create)
+        if path.parent != self._transfers:
+            self._states[path] = store
+        return store
+
+    def _state_path(self, group: int) -> Path:
+        return self._path / "state" / str(group)
+
+    def _new_transfer_path(self) -> Path:
+        return self._transfers / str(next(self._transfer_numbers))
+
+    def _clear_leftovers(self) -> None:
+        shutil.rmtree(self._transfers, ignore_errors=True)
+        self._transfers.mkdir(exist_ok=True)
+        for replaced in (self._path / "state").glob(f"*{REPLACED_SUFFIX}"):
+            if replaced.with_suffix("").exists():
+                shutil.rmtree(replaced)
+            else:
+                rename_durably(replaced, replaced.with_suffix(""))

@@ -1,0 +1,88 @@
+"""What the rest of a node asks of its disk. RocksDB provides it, and so does a simulated disk."""
+
+from collections.abc import Iterator, Mapping
+from typing import Protocol
+
+from msgspec import Struct
+
+from raftsched.errors import RaftschedError
+
+# Of data directories, log entries and frames between nodes.
+FORMAT_VERSION = 1
+
+Changes = Mapping[bytes, bytes | None]  # None deletes the key
+
+
+class StorageError(RaftschedError):
+    """A read, write or sync failed, or a file is damaged. The store must not be used again."""
+
+    default_reason = "STORAGE_FAILED"
+
+
+class Chunk(Struct, array_like=True):
+    """The next piece of one of a checkpoint's files."""
+
+    file: str
+    data: bytes
+    checksum: int
+
+
+class Store(Protocol):
+    """An ordered map of bytes."""
+
+    def get(self, key: bytes) -> bytes | None: ...
+
+    def get_many(self, keys: list[bytes]) -> list[bytes | None]: ...
+
+    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Keys from `start` up to but not including `end`. Do not keep it across a write."""
+
+    def write(self, changes: Changes) -> None:
+        """Atomic, and seen by reads at once, but durable only after `sync`."""
+
+    async def sync(self) -> None:
+        """Make every earlier write durable, without blocking the event loop."""
+
+    def close(self) -> None: ...
+
+
+class Checkpoint(Protocol):
+    """A frozen copy of a state store."""
+
+    async def next_chunk(self) -> Chunk | None: ...
+
+    def discard(self) -> None: ...
+
+
+class IncomingCheckpoint(Protocol):
+    """A checkpoint that is arriving, to replace a state store."""
+
+    async def add(self, chunk: Chunk) -> None: ...
+
+    async def verify(self, key: bytes) -> bytes | None:
+        """Make it durable, check that it opens, and read one key from it."""
+
+    def install(self) -> Store:
+        """Atomically take the place of the state store, which must be closed."""
+
+    def discard(self) -> None: ...
+
+
+class Disk(Protocol):
+    """One node's data. Opening a store that is missing is an error; creating one empties it."""
+
+    def read_identity(self) -> bytes | None: ...
+
+    def write_identity(self, content: bytes) -> None:
+        """Atomic and durable."""
+
+    def open_log(self, *, create: bool) -> Store: ...
+
+    def open_state(self, group: int, *, create: bool) -> Store: ...
+
+    def remove_state(self, group: int) -> None: ...
+
+    def checkpoint(self, group: int) -> Checkpoint:
+        """Freeze the open state store as it is now. It is quick after a `sync`."""
+
+    def receive_checkpoint(self, group: int) -> IncomingCheckpoint: ...

@@ -1,0 +1,115 @@
+r"""Where everything lies in a replica's state store.
+
+    m                                  the last applied log entry and the membership
+    g                                  the cluster map (in the catalog group only)
+    n                                  the partition's counters
+    t tenant \0 id                     a task's record
+    l tenant \0 label \0 value \0 id   the label index
+    x tenant \0 state id               the index of paused and failed tasks
+    c tenant \0 queue                  a queue's counts
+    q tenant \0 id \0 request          a remembered request's outcome
+    h INDEX                            an index's head
+    INDEX bucket offset serial         a segment of an index: keys that share a millisecond
+
+where INDEX is one of
+
+    T                                  timers, by due time
+    R tenant \0 queue \0 type \0 key \0 priority handling
+                                       a lane's ready tasks, by due time
+    S tenant \0 session \0             a worker session's leases, by when they time out
+    D                                  start deadlines
+    E                                  history, by when it is swept
+
+Names and ids hold no control characters, so no index's name is a prefix of another's.
+"""
+
+import struct
+
+POSITION = b"m"
+CLUSTER_MAP = b"g"
+COUNTERS = b"n"
+TASKS = b"t"
+HEADS = b"h"
+
+TIMERS = b"T"
+READY = b"R"
+SESSIONS = b"S"
+DEADLINES = b"D"
+HISTORY = b"E"
+
+BUCKET_MS = 5 * 60 * 1000
+_PLACE = struct.Struct(">IIQ")
+_PLACE_SIZE = _PLACE.size
+
+
+def end_of(prefix: bytes) -> bytes:
+    """A key after all that begin with the prefix. Neither UTF-8 nor a bucket begins with 0xff."""
+    return prefix + b"\xff"
+
+
+def tasks_of(tenant: str) -> bytes:
+    return f"t{tenant}\0".encode()
+
+
+def task(tenant: str, task_id: str) -> bytes:
+    return f"t{tenant}\0{task_id}".encode()
+
+
+def id_of(task_key: bytes) -> str:
+    return task_key.partition(b"\0")[2].decode()
+
+
+def label_index(tenant: str, label: str, value: str) -> bytes:
+    return f"l{tenant}\0{label}\0{value}\0".encode()
+
+
+def state_index(tenant: str, state: int) -> bytes:
+    return f"x{tenant}\0{state:c}".encode()
+
+
+def listed(index: bytes, task_key: bytes) -> bytes:
+    """A task's entry in a label or state index."""
+    return index + task_key.partition(b"\0")[2]
+
+
+def counts(tenant: str, queue: str) -> bytes:
+    return f"c{tenant}\0{queue}".encode()
+
+
+def request(task_key: bytes, request_id: bytes) -> bytes:
+    return b"q" + task_key[1:] + b"\0" + request_id
+
+
+def lane(tenant: str, queue: str, task_type: str, key: str, priority: int, handling: int) -> bytes:
+    return f"R{tenant}\0{queue}\0{task_type}\0{key}\0{priority:c}{handling:c}".encode()
+
+
+def lanes_of(tenant: str, queue: str) -> bytes:
+    return f"R{tenant}\0{queue}\0".encode()
+
+
+def parts_of_lane(index: bytes) -> tuple[str, str, str, str, int, int]:
+    tenant, queue, task_type, key = index[1:-3].decode().split("\0")
+    return tenant, queue, task_type, key, index[-2], index[-1]
+
+
+def session(tenant: str, session_id: str) -> bytes:
+    return f"S{tenant}\0{session_id}\0".encode()
+
+
+def segment(index: bytes, time_ms: int, serial: int = 0) -> bytes:
+    return index + _PLACE.pack(time_ms // BUCKET_MS, time_ms % BUCKET_MS, serial)
+
+
+def index_of(segment_key: bytes) -> bytes:
+    return segment_key[:-_PLACE_SIZE]
+
+
+def time_ms_of(segment_key: bytes) -> int:
+    bucket, offset_ms, _ = _PLACE.unpack(segment_key[-_PLACE_SIZE:])
+    return int(bucket * BUCKET_MS + offset_ms)
+
+
+def moved(segment_key: bytes, index: bytes) -> bytes:
+    """The same place in another index."""
+    return index + segment_key[-_PLACE_SIZE:]

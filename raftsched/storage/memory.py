@@ -1,0 +1,152 @@
+"""A disk in memory, for virtual time. When its power fails it forgets what was not synced."""
+
+import asyncio
+import bisect
+import zlib
+from collections.abc import Callable, Iterator
+
+from msgspec import msgpack
+
+from raftsched.storage.interface import (
+    Changes,
+    Checkpoint,
+    Chunk,
+    IncomingCheckpoint,
+    StorageError,
+    Store,
+)
+
+_LOG = -1
+_ITEMS_A_CHUNK = 64
+
+
+def _change(items: dict[bytes, bytes], changes: Changes) -> None:
+    for key, value in changes.items():
+        if value is None:
+            items.pop(key, None)
+        else:
+            items[key] = value
+
+
+class MemoryStore:
+    def __init__(self, items: dict[bytes, bytes], sync_delay_s: Callable[[], float]) -> None:
+        self._sync_delay_s = sync_delay_s
+        self._durable = items
+        self._unsynced: list[Changes] = []
+        self._writes = 0
+        self.lose_unsynced()
+
+    def get(self, key: bytes) -> bytes | None:
+        return self.items.get(key)
+
+    def get_many(self, keys: list[bytes]) -> list[bytes | None]:
+        return [self.items.get(key) for key in keys]
+
+    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        for place in range(*(bisect.bisect_left(self._order, key) for key in (start, end))):
+            yield self._order[place], self.items[self._order[place]]
+
+    def write(self, changes: Changes) -> None:
+        for key, value in changes.items():
+            if value is None and key in self.items:
+                del self._order[bisect.bisect_left(self._order, key)]
+            elif value is not None and key not in self.items:
+                bisect.insort(self._order, key)
+        _change(self.items, changes)
+        self._unsynced.append(dict(changes))
+        self._writes += 1
+
+    async def sync(self) -> None:
+        covered = self._writes
+        await asyncio.sleep(self._sync_delay_s())
+        self._persist(len(self._unsynced) - (self._writes - covered))
+
+    def close(self) -> None:
+        pass
+
+    def lose_unsynced(self, surviving_share: float = 0) -> None:
+        """Writes reach the disk in order, so what survives by luck is the oldest of them."""
+        self._persist(int(len(self._unsynced) * surviving_share))
+        self._unsynced = []
+        self.items = dict(self._durable)
+        self._order = sorted(self.items)
+
+    def _persist(self, count: int) -> None:
+        for _ in range(count):
+            _change(self._durable, self._unsynced.pop(0))
+
+
+class MemoryDisk:
+    def __init__(self, sync_delay_s: Callable[[], float] = lambda: 0) -> None:
+        self._sync_delay_s = sync_delay_s
+        self._identity: bytes | None = None
+        self.stores: dict[int, MemoryStore] = {}
+
+    def lose_power(self, surviving_share: Callable[[], float] = lambda: 0) -> None:
+        for store in self.stores.values():
+            store.lose_unsynced(surviving_share())
+
+    def read_identity(self) -> bytes | None:
+        return self._identity
+
+    def write_identity(self, content: bytes) -> None:
+        self._identity = content
+
+    def open_log(self, *, create: bool) -> Store:
+        return self.open_state(_LOG, create=create)
+
+    def open_state(self, group: int, *, create: bool) -> Store:
+        if create:
+            return self.put_state(group, {})
+        if group not in self.stores:
+            raise StorageError(f"store {group} is missing")
+        # RocksDB makes whatever it recovers durable.
+        self.stores[group].lose_unsynced(surviving_share=1)
+        return self.stores[group]
+
+    def put_state(self, group: int, items: dict[bytes, bytes]) -> Store:
+        self.stores[group] = MemoryStore(items, self._sync_delay_s)
+        return self.stores[group]
+
+    def remove_state(self, group: int) -> None:
+        self.stores.pop(group, None)
+
+    def checkpoint(self, group: int) -> Checkpoint:
+        return _Outgoing(list(self.stores[group].items.items()))
+
+    def receive_checkpoint(self, group: int) -> IncomingCheckpoint:
+        return _Incoming(self, group)
+
+
+class _Outgoing:
+    def __init__(self, items: list[tuple[bytes, bytes]]) -> None:
+        self._items = items
+
+    async def next_chunk(self) -> Chunk | None:
+        if not self._items:
+            return None
+        data = msgpack.encode(self._items[-_ITEMS_A_CHUNK:])
+        del self._items[-_ITEMS_A_CHUNK:]
+        return Chunk("items", data, zlib.crc32(data))
+
+    def discard(self) -> None:
+        self._items = []
+
+
+class _Incoming:
+    def __init__(self, disk: MemoryDisk, group: int) -> None:
+        self._disk = disk
+        self._group = group
+        self._items: dict[bytes, bytes] = {}
+
+    async def add(self, chunk: Chunk) -> None:
+        self._items.update(msgpack.decode(chunk.data))
+
+    async def verify(self, key: bytes) -> bytes | None:
+        return self._items.get(key)
+
+    def install(self) -> Store:
+        return self._disk.put_state(self._group, self._items)
+
+    def discard(self) -> None:
+        self._items = {}

@@ -1,0 +1,171 @@
+"""Stores on RocksDB. This is the only module that imports rocksdict."""
+
+import asyncio
+import os
+import struct
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import rocksdict
+
+from raftsched.limits import KIB, MIB
+from raftsched.storage.interface import Changes, StorageError
+
+BLOCK_CACHE_BYTES = 48 * MIB
+STATE_MEMTABLE_BYTES = 8 * MIB
+LOG_MEMTABLE_BYTES = 16 * MIB
+
+
+def new_block_cache() -> rocksdict.Cache:
+    return rocksdict.Cache(BLOCK_CACHE_BYTES)
+
+
+class RocksStore:
+    """rocksdict reports every failure as a bare Exception; here each becomes a StorageError."""
+
+    def __init__(self, path: Path, options: rocksdict.Options, *, create: bool, wal: bool) -> None:
+        self._path = path
+        options.create_if_missing(create)
+        options.set_keep_log_file_num(2)
+        options.set_max_log_file_size(MIB)
+        options.set_stats_dump_period_sec(0)
+        self._write_options = rocksdict.WriteOptions()
+        self._write_options.disable_wal = not wal  # type: ignore[assignment,method-assign]
+        self._sync_thread = ThreadPoolExecutor(1, thread_name_prefix="sync")
+        # rocksdict would make a new database in place of one that has vanished.
+        if not create and not (path / "CURRENT").exists():
+            raise StorageError(f"{path} is missing")
+        try:
+            # Naming the column family keeps rocksdict from loading options saved on disk.
+            self._db: Any = rocksdict.Rdict(str(path), options, {"default": options})
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def get(self, key: bytes) -> bytes | None:
+        try:
+            return self._db.get(key)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def get_many(self, keys: list[bytes]) -> list[bytes | None]:
+        try:
+            return self._db.get(keys)  # type: ignore[no-any-return]
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        # The bound keeps a seek from wading through tombstones past the range. RocksDB does not
+        # copy it, so `end` must stay referenced while the cursor lives.
+        bounded = rocksdict.ReadOptions()
+        bounded.set_iterate_upper_bound(end)
+        try:
+            cursor = self._db.iter(bounded)
+            cursor.seek(start)
+            while cursor.valid():
+                yield cursor.key(), cursor.value()
+                cursor.next()
+            cursor.status()  # A damaged block ends the scan as if it were complete.
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def write(self, changes: Changes) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        put, delete = batch.put, batch.delete
+        for key, value in changes.items():
+            if value is None:
+                delete(key)
+            else:
+                put(key, value)
+        try:
+            self._db.write(batch, self._write_options)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    async def sync(self) -> None:
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._sync_thread, self._sync)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def close(self) -> None:
+        self._sync_thread.shutdown()
+        try:
+            self._db.close()
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _sync(self) -> None:
+        raise NotImplementedError
+
+    def _failure(self, error: Exception) -> StorageError:
+        return StorageError(f"{self._path}: {error}")
+
+
+class StateStore(RocksStore):
+    """A replica's state. The Raft log is its write-ahead log, so it keeps none of its own."""
+
+    def __init__(self, path: Path, cache: rocksdict.Cache, *, create: bool) -> None:
+        table = rocksdict.BlockBasedOptions()
+        table.set_block_cache(cache)
+        table.set_block_size(8 * KIB)
+        table.set_bloom_filter(10, False)
+        # Indexes and filters grow with the data, so they must compete for the bounded cache.
+        table.set_cache_index_and_filter_blocks(True)
+        table.set_pin_l0_filter_and_index_blocks_in_cache(True)
+        options = rocksdict.Options(raw_mode=True)
+        options.set_block_based_table_factory(table)
+        options.set_compression_type(rocksdict.DBCompressionType.lz4())
+        options.set_write_buffer_size(STATE_MEMTABLE_BYTES)
+        options.set_max_write_buffer_number(3)
+        options.set_target_file_size_base(8 * MIB)
+        options.set_max_bytes_for_level_base(32 * MIB)
+        # Most submissions look up an id that is not there.
+        options.set_memtable_prefix_bloom_ratio(0.02)
+        options.set_memtable_whole_key_filtering(True)
+        super().__init__(path, options, create=create, wal=False)
+
+    def copy_to(self, path: Path) -> None:
+        try:
+            rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _sync(self) -> None:
+        self._db.flush(True)
+
+
+class LogStore(RocksStore):
+    """All of a node's Raft logs, so that one fsync serves every group.
+
+    RocksDB takes a truncated or damaged write-ahead log for one that a crash cut short, and opens
+    without a word. A replica that forgets what it acknowledged breaks Raft, so each sync's
+    sequence number is noted in a file beside it. The note needs no sync of its own: an old one
+    only proves less.
+    """
+
+    _NOTE = struct.Struct(">QQ")  # The number twice, so that damage to the note is not believed.
+
+    def __init__(self, path: Path, *, create: bool) -> None:
+        options = rocksdict.Options(raw_mode=True)
+        options.set_write_buffer_size(LOG_MEMTABLE_BYTES)
+        options.set_compression_type(rocksdict.DBCompressionType.lz4())
+        super().__init__(path, options, create=create, wal=True)
+        self._note = os.open(path / "SYNCED", os.O_RDWR | os.O_CREAT, 0o644)
+        note = os.pread(self._note, self._NOTE.size, 0).ljust(self._NOTE.size, b"\0")
+        synced, again = self._NOTE.unpack(note)
+        if synced == again and synced > self._db.latest_sequence_number():
+            self.close()
+            raise StorageError(f"{path} has lost writes that were synced")
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            os.close(self._note)
+
+    def _sync(self) -> None:
+        written = self._db.latest_sequence_number()
+        self._db.flush_wal(True)
+        os.pwrite(self._note, self._NOTE.pack(written, written), 0)

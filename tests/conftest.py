@@ -1,0 +1,10 @@
+import pytest
+
+from raftsched.local_cluster import LocalCluster
+
+
+@pytest.fixture(scope="session")
+def endpoints(tmp_path_factory):
+    """A real one-node cluster that tests share. Each keeps to its own tenant or queue."""
+    with LocalCluster(tmp_path_factory.mktemp("cluster"), nodes=1) as cluster:
+        yield cluster.endpoints
