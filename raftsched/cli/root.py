@@ -18,6 +18,7 @@ COMMANDS = {
     "partition": "Inspect partitions and move their leaders.",
     "worker": "Run and list workers.",
     "task": "Submit, inspect and change tasks.",
+    "schedule": "Preview and manage recurring schedules.",
     "dlq": "List, replay and purge dead letters.",
     "queue": "Inspect queues.",
     "bench": "Put load on a cluster and measure it.",

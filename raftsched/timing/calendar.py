@@ -1,0 +1,236 @@
+"""When a schedule ticks: a rule in a zone, between a start and an end, less excluded dates."""
+
+import reprlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from datetime import date, timedelta
+from enum import StrEnum
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Self, TypeVar
+
+from msgspec import Struct, structs
+
+from raftsched import limits
+from raftsched.errors import InvalidArgument
+from raftsched.timing.cron_syntax import Dialect, parse_cron, parse_every_us, split_zone
+from raftsched.timing.rules import CronRule, Missing, RateRule, Repeated
+from raftsched.timing.zones import start_of_day_s, zone_name
+
+__all__ = ["Calendar", "Dialect", "Missing", "Repeated"]
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """Make one with `of`. Decoding a stored one checks nothing and reads no zone.
+
+    Instants are Unix microseconds. A tick may fall on `start_us` and on `end_us`. A fixed delay
+    has no grid, so it has a next tick but no past ones to find or count.
+    """
+
+    cron: str = ""
+    dialect: Dialect | None = None
+    zone: str = "UTC"
+    every_us: int = 0
+    after_each_us: int = 0
+    anchor_us: int = 0
+    start_us: int | None = None
+    end_us: int | None = None
+    excluded: tuple[date, ...] = ()
+    missing: Missing = Missing.AUTO
+    repeated: Repeated = Repeated.AUTO
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        cron: str | None = None,
+        every_us: int | None = None,
+        after_each_us: int | None = None,
+        zone: str | None = None,
+        dialect: str | None = None,
+        start_us: int | None = None,
+        end_us: int | None = None,
+        excluded: Iterable[date | str] = (),
+        missing: str | None = None,
+        repeated: str | None = None,
+    ) -> Self:
+        """Check a definition and put it in one form. A `CRON_TZ=` prefix overrides `zone`."""
+        if [cron, every_us, after_each_us].count(None) != 2:
+            raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
+        zone = zone_name(zone or "UTC")
+        given_dialect = _choice(Dialect, dialect, "dialect") if dialect else None
+        text = ""
+        if cron is not None:
+            prefix, text = split_zone(cron)
+            zone = prefix or zone
+            every_us = parse_every_us(text)
+        is_cron = every_us is None and after_each_us is None
+        _check_bounds(start_us, end_us)
+        return cls(
+            cron=text if is_cron else "",
+            dialect=parse_cron(text, given_dialect).dialect if is_cron else None,
+            zone=zone,
+            every_us=_interval_us(every_us, "every"),
+            after_each_us=_interval_us(after_each_us, "after_each"),
+            start_us=start_us,
+            end_us=end_us,
+            excluded=_dates(excluded),
+            missing=_choice(Missing, missing or Missing.AUTO, "missing"),
+            repeated=_choice(Repeated, repeated or Repeated.AUTO, "repeated"),
+        )
+
+    def anchored_at(self, now_us: int) -> Self:
+        """Count a fixed rate that has no start from this second. Any other is unchanged."""
+        if not self.every_us or self.start_us is not None:
+            return self
+        return structs.replace(self, anchor_us=now_us - now_us % limits.SECOND_US)
+
+    def next_after(self, instant_us: int) -> int | None:
+        """The first tick strictly after the instant. For a fixed delay, give the last run's end."""
+        earliest_us, stop_us = self._bounds_us()
+        if self.after_each_us:
+            tick_us = earliest_us if instant_us < earliest_us else instant_us + self.after_each_us
+            if span := self._excluded_span(tick_us):
+                tick_us = span.stop
+            return tick_us if tick_us < stop_us else None
+        rule, from_us = self._rule(), max(instant_us + 1, earliest_us)
+        while from_us < stop_us:
+            found_us = rule.first_from(from_us)
+            if found_us is None or found_us >= stop_us:
+                break
+            span = self._excluded_span(found_us)
+            if span is None:
+                return found_us
+            from_us = span.stop
+        return None
+
+    def last_at_or_before(self, instant_us: int) -> int | None:
+        if self.after_each_us:
+            return None
+        earliest_us, stop_us = self._bounds_us()
+        rule, before_us = self._rule(), min(instant_us + 1, stop_us)
+        while before_us > earliest_us:
+            found_us = rule.last_before(before_us)
+            if found_us is None or found_us < earliest_us:
+                break
+            span = self._excluded_span(found_us)
+            if span is None:
+                return found_us
+            before_us = span.start
+        return None
+
+    def ticks(self, after_us: int, until_us: int = limits.LATEST_TIME_US) -> Iterator[int]:
+        """The ticks with after < tick <= until, lazily. A fixed delay's runs take no time here."""
+        while (tick_us := self.next_after(after_us)) is not None and tick_us <= until_us:
+            yield (after_us := tick_us)
+
+    def count(self, after_us: int, until_us: int) -> int:
+        """How many ticks have after < tick <= until. The cost follows the months, not the ticks."""
+        earliest_us, stop_us = self._bounds_us()
+        from_us, to_us = max(after_us + 1, earliest_us), min(until_us + 1, stop_us)
+        if self.after_each_us or from_us >= to_us:
+            return 0
+        if to_us - from_us > limits.MAX_DURATION_US:
+            longest = limits.MAX_DURATION_US // limits.DAY_US
+            raise InvalidArgument(f"a range of ticks must be at most {longest} days long")
+        rule = self._rule()
+        return rule.count_in(from_us, to_us) - sum(
+            rule.count_in(max(from_us, span.start), min(to_us, span.stop))
+            for span in _spans(self.zone, self.excluded)
+            if span.start < to_us and span.stop > from_us
+        )
+
+    def jitter_us(self, tick_us: int, seed: bytes, up_to_us: int | None = None) -> int:
+        """How long after the tick its run is due: the seed's share of what is allowed.
+
+        That is `up_to_us`, or else a tenth of the period and at most 30 s. It is always less than
+        the period, which is the time to the rule's next tick.
+        """
+        allowed_us = limits.MAX_DEFAULT_JITTER_US if up_to_us is None else up_to_us
+        if allowed_us <= 0:
+            return 0
+        if period_us := self._period_us(tick_us):
+            allowed_us = min(allowed_us, period_us // 10 if up_to_us is None else period_us)
+        jitter_us = allowed_us * int.from_bytes(blake2b(seed, digest_size=8).digest()) >> 64
+        return jitter_us - jitter_us % limits.MILLISECOND_US
+
+    def _period_us(self, tick_us: int) -> int | None:
+        if not self.cron:
+            return self.every_us or self.after_each_us
+        following_us = self._rule().first_from(tick_us + 1)
+        return None if following_us is None else following_us - tick_us
+
+    def _rule(self) -> CronRule | RateRule:
+        if self.cron:
+            return CronRule(self.cron, self.dialect, self.zone, self.missing, self.repeated)
+        return RateRule(self.every_us, self.anchor_us if self.start_us is None else self.start_us)
+
+    def _bounds_us(self) -> tuple[int, int]:
+        return self.start_us or 0, limits.LATEST_TIME_US if self.end_us is None else self.end_us + 1
+
+    def _excluded_span(self, instant_us: int) -> range | None:
+        if not self.excluded:
+            return None
+        spans = _spans(self.zone, self.excluded)
+        place = bisect_right(spans, instant_us, key=lambda span: span.start)
+        return spans[place - 1] if place and instant_us in spans[place - 1] else None
+
+
+@lru_cache(maxsize=256)
+def _spans(zone: str, dates: tuple[date, ...]) -> list[range]:
+    """The instants of the dates. Dates in a row make one span."""
+    spans: list[range] = []
+    for day in dates:
+        start_us = start_of_day_s(zone, day) * limits.SECOND_US
+        if spans and spans[-1].stop == start_us:
+            start_us = spans.pop().start
+        spans.append(range(start_us, start_of_day_s(zone, day + timedelta(1)) * limits.SECOND_US))
+    return spans
+
+
+def _choice(kind: type[Choice], value: str, field: str) -> Choice:
+    try:
+        return kind(value.strip().lower())
+    except ValueError:
+        raise InvalidArgument(
+            f"{field} must be one of {', '.join(kind)}; got {reprlib.repr(value)}"
+        ) from None
+
+
+def _interval_us(interval_us: int | None, field: str) -> int:
+    if interval_us is None:
+        return 0
+    if not limits.MIN_INTERVAL_US <= interval_us <= limits.MAX_DURATION_US:
+        raise InvalidArgument(
+            f"{field} must be from {limits.MIN_INTERVAL_US // limits.MILLISECOND_US} ms"
+            f" to {limits.MAX_DURATION_US // limits.DAY_US} days"
+        )
+    return interval_us
+
+
+def _check_bounds(start_us: int | None, end_us: int | None) -> None:
+    for field, instant_us in (("start", start_us), ("end", end_us)):
+        if instant_us is not None and not 0 <= instant_us < limits.LATEST_TIME_US:
+            raise InvalidArgument(f"{field} must be in the years 1970 to 8999")
+    if start_us is not None and end_us is not None and end_us < start_us:
+        raise InvalidArgument("end must not be before start")
+
+
+def _dates(given: Iterable[date | str]) -> tuple[date, ...]:
+    dates = set()
+    for each in given:
+        try:
+            day = date.fromisoformat(str(each).strip())
+        except ValueError:
+            day = date.min
+        if not 1970 <= day.year < 9000:
+            raise InvalidArgument(
+                "exclude must list dates such as 2030-12-25, in the years 1970 to 8999;"
+                f" got {reprlib.repr(str(each))}"
+            )
+        dates.add(day)
+        if len(dates) > limits.MAX_EXCLUDED_DATES:
+            raise InvalidArgument(f"exclude must list at most {limits.MAX_EXCLUDED_DATES} dates")
+    return tuple(sorted(dates))

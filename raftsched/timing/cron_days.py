@@ -1,0 +1,119 @@
+"""The days of a month that the two day fields choose. The sole importer of croniter.
+
+croniter gets only naive times and plain lists in its own spelling. The answer depends on nothing
+but a month's length and first weekday, so it is asked once for each of those 28 shapes.
+"""
+
+import re
+from calendar import monthrange
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from croniter import croniter
+
+from raftsched.timing.cron_fields import DAY, Field
+
+_FROM_END = re.compile(r"L(?:-([0-9]+))?(W?)")
+_NEAREST = re.compile(r"([0-9]+)W")
+_NTH = re.compile(r"(\w+)#([0-9]+)")
+_LAST = re.compile(r"([0-9]|[A-Z]{3})L|L([0-9])")
+_LAST_SAFE_NEAREST = 28
+
+# A month's first weekday and its length.
+Shape = tuple[int, int]
+_SAMPLE_MONTHS: dict[Shape, tuple[int, int]] = {
+    monthrange(year, month): (year, month) for year in range(2001, 2029) for month in range(1, 13)
+}
+
+
+class Days(NamedTuple):
+    """Days of the month count from 1, or back from 0, which is the last. Sunday is 0."""
+
+    exact: tuple[int, ...]
+    nearest: tuple[int, ...]
+    weekdays: tuple[int, ...]
+    nth_weekdays: tuple[str, ...]
+    # Whether a day needs to match only one of the two fields.
+    either: bool
+
+    @classmethod
+    def parse(cls, days: list[str], weekdays: list[str], weekday: Field, *, either: bool) -> Self:
+        return cls(*_parse_days(days), *_parse_weekdays(weekdays, weekday), either)
+
+    def of_month(self, year: int, month: int) -> tuple[int, ...]:
+        return _chosen(self, monthrange(year, month))
+
+
+def _parse_days(terms: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    plain: list[str] = []
+    exact: set[int] = set()
+    nearest: set[int] = set()
+    for term in terms:
+        if match := _FROM_END.fullmatch(term):
+            back = int(match[1] or 0)
+            if back >= DAY.high:
+                raise DAY.refusal("can be at most 30 days before the last", term)
+            (nearest if match[2] else exact).add(-back)
+        elif match := _NEAREST.fullmatch(term):
+            day = DAY.value(match[1])
+            if day > _LAST_SAFE_NEAREST:
+                raise DAY.refusal("cannot be 29W to 31W, which some months lack: use LW", term)
+            nearest.add(day)
+        else:
+            plain.append(term)
+    return tuple(sorted(exact.union(DAY.values(plain)))), tuple(sorted(nearest))
+
+
+def _parse_weekdays(terms: list[str], field: Field) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    def from_sunday(value: int) -> int:
+        return (value - field.low) % 7
+
+    plain: list[str] = []
+    nth: set[str] = set()
+    for term in terms:
+        if match := _NTH.fullmatch(term):
+            if not 1 <= int(match[2]) <= 5:
+                raise field.refusal("must have 1 to 5 after #", term)
+            nth.add(f"{from_sunday(field.value(match[1]))}#{int(match[2])}")
+        elif match := _LAST.fullmatch(term):
+            nth.add(f"L{from_sunday(field.value(match[1] or match[2]))}")
+        else:
+            plain.append("SAT" if term == "L" else term)
+    return tuple(map(from_sunday, field.values(plain))), tuple(sorted(nth))
+
+
+@lru_cache(maxsize=8192)
+def _chosen(days: Days, shape: Shape) -> tuple[int, ...]:
+    length = shape[1]
+
+    def in_month(listed: tuple[int, ...]) -> list[int]:
+        counted = (day if day > 0 else length + day for day in listed)
+        return [day for day in counted if 1 <= day <= length]
+
+    by_day = _matches(_listed(in_month(days.exact)), "*", shape).union(
+        *(_matches(f"{day}W", "*", shape) for day in in_month(days.nearest))
+    )
+    if not by_day and not days.either:
+        return ()
+    by_weekday = _matches("*", _listed(days.weekdays), shape).union(
+        *(_matches("*", nth, shape) for nth in days.nth_weekdays)
+    )
+    return tuple(sorted(by_day | by_weekday if days.either else by_day & by_weekday))
+
+
+@lru_cache(maxsize=8192)
+def _matches(day: str, weekday: str, shape: Shape) -> frozenset[int]:
+    if not day or not weekday:
+        return frozenset()
+    first = datetime(*_SAMPLE_MONTHS[shape], 1)  # noqa: DTZ001
+    midnights = croniter(f"0 0 {day} * {weekday}", first - timedelta(minutes=1))
+    found = []
+    while (since_first := (midnights.get_next(datetime) - first).days) < shape[1]:
+        found.append(since_first + 1)
+    return frozenset(found)
+
+
+def _listed(values: Iterable[int]) -> str:
+    return ",".join(map(str, values))

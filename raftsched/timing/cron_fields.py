@@ -1,0 +1,79 @@
+"""One field of a cron expression, spelled out as the values that it lists."""
+
+import re
+import reprlib
+from dataclasses import dataclass
+
+from raftsched.errors import InvalidArgument
+
+_TERM = re.compile(r"(?:\*|(?P<first>\w+)(?:-(?P<last>\w+))?)(?:/(?P<step>[0-9]+))?", re.ASCII)
+_RANDOM = re.compile(r"[HR](?:[(/].*)?|.*~.*")
+_MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
+_WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
+
+
+@dataclass(frozen=True)
+class Field:
+    """Terms are in upper case."""
+
+    name: str
+    low: int
+    high: int
+    names: tuple[str, ...] = ()
+    # Whether `high + 1` is another way to write `low`, as 7 is for Sunday.
+    has_alias: bool = False
+    # Where `a/n` ends, if not at `high`.
+    step_end: int = 0
+    wraps: bool = True
+
+    def values(self, terms: list[str]) -> tuple[int, ...]:
+        return tuple(sorted({value for term in set(terms) for value in self._expand(term)}))
+
+    def value(self, text: str) -> int:
+        highest = self.high + self.has_alias
+        if text.isascii() and text.isdigit() and self.low <= int(text) <= highest:
+            return int(text)
+        for number, name in enumerate(self.names, self.low):
+            if text in (name, name[:3]):
+                return number
+        names = f" or {self.names[0][:3]} to {self.names[-1][:3]}" if self.names else ""
+        raise self.refusal(f"must be from {self.low} to {highest}{names}", text)
+
+    def refusal(self, rule: str, text: str) -> InvalidArgument:
+        return InvalidArgument(f"cron: the {self.name} {rule}; got {reprlib.repr(text)}")
+
+    def _expand(self, term: str) -> list[int]:
+        if _RANDOM.fullmatch(term):
+            raise self.refusal(
+                "cannot be random or hashed, since replicas would disagree: use jitter", term
+            )
+        match = _TERM.fullmatch(term)
+        if match is None:
+            raise self.refusal("must list values, ranges or steps, as in 1,5-8,*/15", term)
+        step = int(match["step"] or 1)
+        if step == 0:
+            raise self.refusal("must have a step of at least 1", term)
+        first, last = self.low, self.high
+        if match["first"]:
+            first = last = self.value(match["first"])
+            if match["last"]:
+                last = self.value(match["last"])
+            elif match["step"]:
+                last = max(first, self.step_end or self.high)
+        size = self.high - self.low + 1
+        if last < first:
+            if not self.wraps:
+                raise self.refusal("must have its lower bound first", term)
+            last += size
+        return [self.low + (value - self.low) % size for value in range(first, last + 1, step)]
+
+
+SECOND = Field("second", 0, 59)
+MINUTE = Field("minute", 0, 59)
+HOUR = Field("hour", 0, 23)
+DAY = Field("day of the month", 1, 31)
+MONTH = Field("month", 1, 12, tuple(_MONTHS.split()))
+YEAR = Field("year", 1970, 2199, wraps=False)
+UNIX_WEEKDAY = Field("weekday", 0, 6, tuple(_WEEKDAYS.split()), has_alias=True)
+SPRING_WEEKDAY = Field("weekday", 0, 6, UNIX_WEEKDAY.names, has_alias=True, step_end=7)
+QUARTZ_WEEKDAY = Field("weekday", 1, 7, UNIX_WEEKDAY.names)

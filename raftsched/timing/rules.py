@@ -1,0 +1,141 @@
+"""The two rules that put ticks on a grid: cron in a zone, and a fixed rate.
+
+Both speak Unix microseconds, and a range includes its start and not its end.
+"""
+
+from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+from raftsched.limits import LATEST_TIME_US, SECOND_US
+from raftsched.timing.cron_syntax import Cron, Dialect, parse_cron
+from raftsched.timing.zones import MAX_OFFSET_S, Stretch, stretch_at
+
+# A rule can name only times that its zone skips every year. A search gives up after this many
+# stretches, which is over forty years of those.
+_MAX_STRETCHES = 150
+_LATEST_S = LATEST_TIME_US // SECOND_US
+
+
+class Missing(StrEnum):
+    """What becomes of a time that the clock jumps over."""
+
+    AUTO = "auto"  # Debian's rule: RUN for a fixed job, and SKIP for any other
+    RUN = "run"  # at the first instant after the jump
+    SKIP = "skip"
+
+
+class Repeated(StrEnum):
+    """Which pass counts of a time that the clock shows twice."""
+
+    AUTO = "auto"  # Debian's rule: FIRST for a fixed job, and BOTH for any other
+    FIRST = "first"
+    SECOND = "second"
+    BOTH = "both"
+
+
+class RateRule(NamedTuple):
+    every_us: int
+    anchor_us: int
+
+    def first_from(self, start_us: int) -> int | None:
+        return start_us + (self.anchor_us - start_us) % self.every_us
+
+    def last_before(self, end_us: int) -> int | None:
+        return end_us - 1 - (end_us - 1 - self.anchor_us) % self.every_us
+
+    def count_in(self, start_us: int, end_us: int) -> int:
+        anchor_us, every_us = self.anchor_us, self.every_us
+        return (anchor_us - start_us) // every_us - (anchor_us - end_us) // every_us
+
+
+class CronRule(NamedTuple):
+    """Answers are cached, because many schedules share a rule and a tick."""
+
+    text: str
+    dialect: Dialect | None
+    zone: str
+    missing: Missing
+    repeated: Repeated
+
+    def first_from(self, start_us: int) -> int | None:
+        return _first_from_us(self, _round_up_s(start_us))
+
+    def last_before(self, end_us: int) -> int | None:
+        return _last_before_us(self, _round_up_s(end_us))
+
+    def count_in(self, start_us: int, end_us: int) -> int:
+        return _count_in(self, _round_up_s(start_us), _round_up_s(end_us))
+
+
+@lru_cache(maxsize=16_384)
+def _first_from_us(rule: CronRule, start_s: int) -> int | None:
+    cron = parse_cron(rule.text, rule.dialect)
+    for _ in range(_MAX_STRETCHES):
+        stretch = stretch_at(rule.zone, start_s)
+        if start_s == stretch.start_s and _makes_up_for_gap(rule, cron, stretch):
+            return start_s * SECOND_US
+        if _counts(rule, cron, stretch):
+            wall_s = cron.times.first_from(start_s + stretch.offset_s)
+            if wall_s is not None and wall_s - stretch.offset_s < stretch.end_s:
+                return (wall_s - stretch.offset_s) * SECOND_US
+        # Whatever the offset is by then, no tick comes much before the next wall time.
+        wall_s = cron.times.first_from(stretch.end_s - MAX_OFFSET_S)
+        if wall_s is None or stretch.end_s > _LATEST_S:
+            break
+        start_s = max(stretch.end_s, wall_s - MAX_OFFSET_S)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _last_before_us(rule: CronRule, end_s: int) -> int | None:
+    cron = parse_cron(rule.text, rule.dialect)
+    for _ in range(_MAX_STRETCHES):
+        stretch = stretch_at(rule.zone, end_s - 1)
+        if _counts(rule, cron, stretch):
+            wall_s = cron.times.last_before(end_s + stretch.offset_s)
+            if wall_s is not None and wall_s - stretch.offset_s >= stretch.start_s:
+                return (wall_s - stretch.offset_s) * SECOND_US
+        if _makes_up_for_gap(rule, cron, stretch):
+            return stretch.start_s * SECOND_US
+        wall_s = cron.times.last_before(stretch.start_s + MAX_OFFSET_S)
+        if wall_s is None or stretch.start_s <= 0:
+            break
+        end_s = min(stretch.start_s, wall_s + MAX_OFFSET_S)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _count_in(rule: CronRule, start_s: int, end_s: int) -> int:
+    cron = parse_cron(rule.text, rule.dialect)
+    total = 0
+    while start_s < end_s:
+        stretch = stretch_at(rule.zone, start_s)
+        if start_s == stretch.start_s and _makes_up_for_gap(rule, cron, stretch):
+            total += 1
+            start_s += 1  # this second is one tick, even if the rule names it too
+        if _counts(rule, cron, stretch):
+            stop_s = min(end_s, stretch.end_s)
+            total += cron.times.count_in(start_s + stretch.offset_s, stop_s + stretch.offset_s)
+        start_s = stretch.end_s
+    return total
+
+
+def _makes_up_for_gap(rule: CronRule, cron: Cron, stretch: Stretch) -> bool:
+    """Whether the stretch begins with a tick that stands for times that were jumped over."""
+    runs = cron.is_fixed if rule.missing is Missing.AUTO else rule.missing is Missing.RUN
+    wall_s = stretch.start_s + stretch.offset_s
+    return runs and stretch.gap_s > 0 and cron.times.count_in(wall_s - stretch.gap_s, wall_s) > 0
+
+
+def _counts(rule: CronRule, cron: Cron, stretch: Stretch) -> bool:
+    """Whether the times that the rule names are ticks in this stretch."""
+    if stretch.pass_number == 1:
+        return rule.repeated is not Repeated.SECOND
+    if stretch.pass_number == 2 and rule.repeated is Repeated.AUTO:
+        return not cron.is_fixed
+    return stretch.pass_number == 0 or rule.repeated is not Repeated.FIRST
+
+
+def _round_up_s(instant_us: int) -> int:
+    return -(-instant_us // SECOND_US)
