@@ -8,12 +8,11 @@ import socket
 import sys
 import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
 import grpc
-import structlog
 import uvloop
 
 from raftsched.addresses import Address
@@ -22,14 +21,13 @@ from raftsched.errors import FailedPrecondition
 from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
 from raftsched.internal.v1.peer_service_pb2_grpc import add_PeerServiceServicer_to_server
+from raftsched.log import log
 from raftsched.node import grpc_network
-from raftsched.node.environment import Environment
+from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import node_name
 from raftsched.node.node import Node
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock
-
-_log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,7 @@ class ServerConfig:
     join: tuple[Address, ...] = ()
     # Stop when standard input closes, so as not to outlive the process that started it.
     supervised: bool = False
+    tuning: Tuning = field(default_factory=Tuning)
 
 
 class SystemClock:
@@ -56,17 +55,7 @@ class SystemClock:
 
 def run(config: ServerConfig, clock: Clock | None = None) -> None:
     """Serve until SIGTERM or SIGINT."""
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.dev.ConsoleRenderer(
-                colors=False, exception_formatter=structlog.dev.plain_traceback, pad_event_to=20
-            ),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)-8s %(message)s")
     # The sync thread needs the interpreter for a moment on each side of an fsync.
     sys.setswitchinterval(0.0005)
     # A batch makes thousands of short-lived objects and no cycles.
@@ -97,6 +86,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             Random(),
             grpc_network.GrpcNetwork(),
             disk,
+            config.tuning,
         )
         node = Node(env, on_crash=lambda error: reject(stopped, error))
         await node.formation.refuse_other_cluster()
@@ -108,11 +98,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         for server in (internal, public):
             await server.start()
             cleanup.push_async_callback(server.stop, None)
-        _log.info("serving", node=node_name(node.identity.node), address=env.address)
+        log.info("serving", node=node_name(node.identity.node), address=env.address)
         await stopped
         gateway.workers.end_streams()
         await node.hand_over()
-        _log.info("stopping")
+        log.info("stopping")
 
 
 def _bind(address: Address, flag: str, options: list[tuple[str, int]]) -> grpc.aio.Server:

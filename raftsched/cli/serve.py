@@ -2,9 +2,9 @@
 
 import ipaddress
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click

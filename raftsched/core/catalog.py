@@ -3,8 +3,8 @@
 from msgspec import msgpack, structs
 
 from raftsched.core.cluster_map import ClusterMap, Member, NodeId
-from raftsched.core.commands import Nothing, Request
-from raftsched.core.machine import Applied, decode_batch
+from raftsched.core.commands import Mark, Request
+from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -16,10 +16,10 @@ class SetMember(Request[None], tag="member"):
     new: Member
 
 
-_decode_command = msgpack.Decoder(Nothing | SetMember).decode
+_decode_command = msgpack.Decoder(Mark | SetMember).decode
 
 
-def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
+def as_changes(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
     return {keys.CLUSTER_MAP: msgpack.encode(cluster_map)}
 
 
@@ -32,10 +32,11 @@ def apply(store: Store, data: bytes | memoryview) -> Applied:
     _, encoded = decode_batch(data)
     cluster_map = read_map(store)
     assert cluster_map is not None, "a catalog begins with its founding map or a checkpoint"
-    for command in map(_decode_command, encoded):
+    batch = [_decode_command(command) for command in encoded]
+    for command in batch:
         if isinstance(command, SetMember):
             cluster_map = _set_member(cluster_map, command)
-    return Applied({keys.CLUSTER_MAP: msgpack.encode(cluster_map)}, [None] * len(encoded))
+    return Applied(as_changes(cluster_map), [None] * len(batch), mark_among(batch))
 
 
 def _set_member(cluster_map: ClusterMap, command: SetMember) -> ClusterMap:

@@ -135,11 +135,16 @@ class Sweep(Request[None], tag="sweep"):
     history: list[bytes]
 
 
-class Nothing(Request[None], tag="nothing"):
-    """Any group takes it. That it commits shows that the group has a quorum."""
+class Mark(Request[None], tag="mark"):
+    """Changes nothing, in any group. That it commits shows that the group has a quorum.
+
+    With a number, it is also the point at which every replica digests its state.
+    """
+
+    number: int = 0
 
 
-Command = Nothing | Submit | Change | Complete | Fire | Grant | Reclaim | Expire | Sweep
+Command = Mark | Submit | Change | Complete | Fire | Grant | Reclaim | Expire | Sweep
 
 
 def resolve_due_us(sent_due_us: int, now_us: int) -> int:

@@ -1,10 +1,11 @@
 """What every state machine shares: the form of a log entry, and what applying one gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Raw, Struct, msgpack
 
+from raftsched.core.commands import Mark
 from raftsched.core.records import TaskRecord
 from raftsched.core.segments import Head
 from raftsched.errors import FailedPrecondition
@@ -38,11 +39,16 @@ def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:
 class Applied:
     changes: dict[bytes, bytes | None]
     answers: list[object]  # one for each command
+    mark: int = 0
     # What moved, so that the leader's duties need not scan for it.
     heads: dict[bytes, Head] = field(default_factory=dict)
     new_segments: list[bytes] = field(default_factory=list)
     tasks: dict[bytes, TaskRecord | None] = field(default_factory=dict)
     revoked_from: list[bytes] = field(default_factory=list)
+
+
+def mark_among(commands: Iterable[object]) -> int:
+    return max((each.number for each in commands if isinstance(each, Mark)), default=0)
 
 
 Machine = Callable[[Store, bytes | memoryview], Applied]

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import msgpack
 
 from raftsched.core import commands, leases, operations, submit, upkeep
-from raftsched.core.machine import Applied, decode_batch
+from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.core.transaction import Counters, Transaction
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
 _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
-    commands.Nothing: lambda txn, command: None,
+    commands.Mark: lambda txn, command: None,
     commands.Submit: submit.submit,
     commands.Change: operations.change,
     commands.Grant: leases.grant,
@@ -33,8 +33,14 @@ def founding_state(now_us: int) -> dict[bytes, bytes | None]:
 def apply(store: Store, data: bytes | memoryview) -> Applied:
     now_us, encoded = decode_batch(data)
     txn = Transaction(store, now_us)
-    answers = [_APPLY[type(command)](txn, command) for command in map(_decode_command, encoded)]
-    segments = txn.segments
+    batch = [_decode_command(command) for command in encoded]
+    answers = [_APPLY[type(command)](txn, command) for command in batch]
     return Applied(
-        txn.changes(), answers, segments.heads, segments.created, txn.changed, txn.revoked_from
+        txn.changes(),
+        answers,
+        mark_among(batch),
+        txn.segments.heads,
+        txn.segments.created,
+        txn.changed,
+        txn.revoked_from,
     )

@@ -3,6 +3,8 @@
 import asyncio
 
 from raftsched import limits
+from raftsched.core.cluster_map import NodeId, Placement
+from raftsched.core.commands import Mark
 from raftsched.core.queries import CountQueues
 from raftsched.core.records import State
 from raftsched.errors import InvalidArgument, NotFound, Unavailable
@@ -11,7 +13,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.cluster_status import cluster_status
 from raftsched.gateway.scatter import each
 from raftsched.node.identity import node_name
-from raftsched.node.messages import Prefer
+from raftsched.node.messages import Digest, GetDigest, Prefer
 from raftsched.node.node import Node
 from raftsched.v1 import cluster_service_pb2 as pb
 
@@ -57,6 +59,12 @@ class ClusterService:
                 raise Unavailable(f"node {request.node_id} did not take over in time")
         return pb.TransferLeadershipResponse()
 
+    async def verify_cluster(
+        self, request: pb.VerifyClusterRequest, call: Call
+    ) -> pb.VerifyClusterResponse:
+        placements = self._node.topology.map.placements
+        return pb.VerifyClusterResponse(groups=[await self._verify(p, call) for p in placements])
+
     async def list_queues(self, request: pb.ListQueuesRequest, call: Call) -> pb.ListQueuesResponse:
         size, deadline = fields.page_size(request.page_size), call.deadline()
         query = CountQueues(
@@ -82,3 +90,21 @@ class ClusterService:
         if len(response.queues) == size:
             response.next_page_token = fields.page_token(response.queues[-1].name)
         return response
+
+    async def _verify(self, placement: Placement, call: Call) -> pb.GroupVerification:
+        node, mark = self._node, self._node.env.random.getrandbits(62) + 1
+        await node.router.ask(placement.group, Mark(mark), call.deadline())
+
+        async def digest_at(holder: NodeId) -> Digest:
+            try:
+                return await node.calls.ask(holder, placement.group, GetDigest(mark))
+            except Unavailable:
+                return Digest(0, "")
+
+        digests = await each([digest_at(holder) for holder in placement.nodes])
+        return pb.GroupVerification(
+            id=placement.group,
+            consistent=all(digest.hex and digest == digests[0] for digest in digests),
+            index=max(digest.index for digest in digests),
+            digests={node_name(n): d.hex for n, d in zip(placement.nodes, digests, strict=True)},
+        )

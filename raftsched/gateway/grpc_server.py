@@ -5,7 +5,6 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-import structlog
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
@@ -17,6 +16,7 @@ from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
 from raftsched.gateway.call import Call
 from raftsched.gateway.gateway import Gateway, Method
 from raftsched.limits import MAX_CALL_BYTES
+from raftsched.log import log
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_CALL_BYTES),
@@ -25,8 +25,6 @@ OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-
-_log = structlog.get_logger()
 
 
 async def add_services(server: grpc.aio.Server, gateway: Gateway) -> None:
@@ -87,7 +85,7 @@ def _begin(context: Any) -> Call:
 
 async def _abort(context: Any, error: Exception) -> None:
     if not isinstance(error, RaftschedError):
-        _log.error("a call failed", exc_info=error)
+        log.error("a call failed", exc_info=error)
         error = RaftschedError("the node failed to serve this call; see its log")
     status = status_pb2.Status(code=error.code, message=error.message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))

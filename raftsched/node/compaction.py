@@ -2,11 +2,10 @@
 
 import asyncio
 
-import structlog
-
 from raftsched.consensus import ReplicaId
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.limits import MIB, SECOND_US
+from raftsched.log import log
 from raftsched.node.group import Group, decode_position
 from raftsched.node.identity import node_name, node_of
 from raftsched.node.messages import PutChunk
@@ -20,8 +19,6 @@ MAX_USUAL_LOG_BYTES = 8 * MIB
 # What was applied since the last flush is applied again after a crash.
 FLUSH_INTERVAL_US = 30 * SECOND_US
 STALLED_TRANSFER_US = 30 * SECOND_US
-
-_log = structlog.get_logger()
 
 
 class Compaction:
@@ -75,7 +72,7 @@ class Compaction:
                 group.fail(error)
                 raise StorageError(f"the checkpoint could not be installed: {error}") from error
             group.wake()
-            _log.info("installed a checkpoint", group=group.id, index=position.index)
+            log.info("installed a checkpoint", group=group.id, index=position.index)
         if incoming is self._incoming:
             self.discard_incoming()
 
@@ -115,7 +112,7 @@ class Compaction:
         group = self._group
         await group.store.sync()
         checkpoint = self._env.disk.checkpoint(group.id)
-        _log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
+        log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
         try:
             await self._stream(checkpoint, peer)
         finally:
@@ -133,7 +130,7 @@ class Compaction:
                 put = PutChunk(peer, transfer, number, chunk)
                 await group.host.calls.ask(node_of(peer), group.id, put)
             except RaftschedError as error:
-                _log.warning("checkpoint not taken", group=group.id, cause=error.message)
+                log.warning("checkpoint not taken", group=group.id, cause=error.message)
                 return
             if chunk is None:
                 return

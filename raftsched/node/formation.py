@@ -3,12 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-import structlog
-
 from raftsched import limits
 from raftsched.core.catalog import SetMember, read_map
 from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, found_cluster
 from raftsched.errors import FailedPrecondition, Unavailable
+from raftsched.log import log
 from raftsched.node.host import Host
 from raftsched.node.identity import Identity, node_name
 from raftsched.node.messages import Found, GetMap
@@ -17,8 +16,6 @@ from raftsched.node.replicas import Replicas
 POLL_S = 0.05
 # How long `init` waits for nodes beyond the number that it needs, and for leaders to even out.
 STRAGGLER_WAIT_S = 5
-
-_log = structlog.get_logger()
 
 
 class Formation:
@@ -75,7 +72,7 @@ class Formation:
                 identity.cluster_map = cluster_map
                 identity.save(self._host.env.disk)
             if ours is None:
-                _log.info("joined", cluster=cluster_map.cluster_id)
+                log.info("joined", cluster=cluster_map.cluster_id)
         return self._host.topology.map
 
     async def refresh(self) -> None:

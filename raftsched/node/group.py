@@ -47,6 +47,8 @@ class Owner(Protocol):
 
     def role_changed(self, group: "Group") -> None: ...
 
+    def marked(self, group: "Group", mark: int) -> None: ...
+
     def failed(self, group: "Group", error: Exception) -> None: ...
 
 
@@ -192,6 +194,8 @@ class Group:
         self.position = Position(entry.index, entry.term, membership)
         applied.changes[keys.POSITION] = msgpack.encode(self.position)
         self.store.write(applied.changes)
+        if applied.mark:
+            self._owner.marked(self, applied.mark)
         if self.duties is not None:
             self.duties.observe(applied)
             self.duties.proposals.applied(entry.index, applied.answers)

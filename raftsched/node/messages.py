@@ -8,7 +8,7 @@ from raftsched import consensus
 from raftsched.consensus import ReplicaId
 from raftsched.core import queries
 from raftsched.core.cluster_map import ClusterMap, NodeId
-from raftsched.core.commands import Change, Complete, Refusal, Request, Seen, Submit
+from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
 from raftsched.core.records import Outcome, TaskRecord
 from raftsched.limits import MAX_ID_BYTES
 from raftsched.storage import keys
@@ -131,10 +131,6 @@ class Wait(Request[Seen | None], tag="wait"):
     wait_us: int
 
 
-class Probe(Request[None], tag="probe"):
-    """Answered once the group has committed a fresh entry."""
-
-
 class Prefer(Request[bool], tag="prefer"):
     """Has this node lead, and keep leading for a while. Answers whether it does."""
 
@@ -146,6 +142,15 @@ class Prefer(Request[bool], tag="prefer"):
 
 class ReadStale(Request[Raw], tag="stale"):
     query: queries.Query
+
+
+class Digest(Struct, array_like=True):
+    index: int
+    hex: str
+
+
+class GetDigest(Request[Digest], tag="digest"):
+    mark: int
 
 
 class GetMap(Request[ClusterMap | None], tag="map"):
@@ -175,7 +180,7 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
 
 Write = Submit | Change | Complete
 LeaderRequest = Write | queries.Query | Watch | Attach | Lease | Renew | Wait
-GroupRequest = Probe | Prefer | ReadStale | PutChunk
+GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | Found | GetWorkers
 
 

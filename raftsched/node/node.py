@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Callable
 
-import structlog
 from msgspec import Raw, msgpack
 
 from raftsched.concurrency import Tasks
 from raftsched.core import queries
 from raftsched.core.cluster_map import NodeId
-from raftsched.core.commands import Nothing
+from raftsched.core.commands import Mark
 from raftsched.errors import Unavailable
+from raftsched.log import log
 from raftsched.node import messages
 from raftsched.node.calls import Calls
 from raftsched.node.environment import Environment
@@ -30,8 +30,6 @@ from raftsched.timing.cluster_time import JumpDetector
 UPKEEP_S = 0.25
 AFTER_DISK_FAILURE_S = 2
 HAND_OVER_S = 2
-
-_log = structlog.get_logger()
 
 
 class Node:
@@ -96,8 +94,10 @@ class Node:
                 case messages.ReadStale(query), _:
                     answer = queries.answer(group.store, query, self.env.clock.wall_us())
                     return Raw(msgpack.encode(answer))
-                case messages.Probe(), Stewardship() as leader:
-                    await leader.proposals.commit(Nothing())
+                case messages.GetDigest(number), _:
+                    return await self.replicas.digests[group_id].digest(number)
+                case Mark() as mark, Stewardship() as leader:
+                    await leader.proposals.commit(mark)
                     return None
                 case messages.Prefer(node), Stewardship() as leader:
                     return leader.prefer(node)
@@ -150,7 +150,7 @@ class Node:
                 if self.identity.cluster_map is not None:
                     await self.replicas.repair()
             except StorageError as error:
-                _log.critical("cannot use the data directory", cause=error.message)
+                log.critical("cannot use the data directory", cause=error.message)
                 await asyncio.sleep(AFTER_DISK_FAILURE_S)
 
     def _announce(self) -> None:
@@ -169,7 +169,7 @@ class Node:
         )
         before = topology.statuses.get(topology.me, status)
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
-            _log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
+            log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
         topology.update(topology.me, status)
         for node in peers.known:
             peers.send(node, status)

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import structlog
 from msgspec import MsgspecError, Raw, msgpack
 
 from raftsched.concurrency import Signal, Tasks
 from raftsched.core.cluster_map import NodeId
 from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError, Unavailable
 from raftsched.limits import MIB, MINUTE_US, SECOND_US
+from raftsched.log import log
 from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
 from raftsched.node.identity import Identity, node_name
 from raftsched.node.messages import Frame, PeerMessage
@@ -26,7 +26,6 @@ SILENCE_US = 3 * SECOND_US
 FORGET_ADDRESS_US = 10 * MINUTE_US
 
 _decode_frame = msgpack.Decoder(Frame).decode
-_log = structlog.get_logger()
 
 
 @dataclass
@@ -140,7 +139,7 @@ class Peers:
                 self.refusals.pop(address, None)
             except RaftschedError as refusal:
                 if address not in self.refusals:
-                    _log.error("refused by a peer", peer=address, cause=refusal.message)
+                    log.error("refused by a peer", peer=address, cause=refusal.message)
                 self.refusals[address] = refusal
             else:
                 self.refusals.pop(address, None)
@@ -162,14 +161,14 @@ class Peers:
             return
         peer.connected_us = self._env.clock.monotonic_us()
         peer.writer = self._tasks.spawn(self._write(peer, outlet))
-        _log.info("linked", node=node_name(node), peer=outlet.greeting.peer_address)
+        log.info("linked", node=node_name(node), peer=outlet.greeting.peer_address)
         try:
             await asyncio.wait([peer.writer])
         finally:
             outlet.close()
         peer.writer, peer.queued_bytes = None, 0
         peer.queue.clear()
-        _log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
+        log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
         self.on_break(node)
 
     async def _write(self, peer: Peer, outlet: Outlet) -> None:

@@ -4,20 +4,22 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
 from msgspec import msgpack
 
 from raftsched.consensus import Membership, Position
 from raftsched.core import catalog, partition
 from raftsched.core.cluster_map import CATALOG, ClusterMap
+from raftsched.core.commands import Mark
 from raftsched.errors import RaftschedError, Unavailable
+from raftsched.log import log
 from raftsched.node.compaction import Compaction
+from raftsched.node.digests import Digests
 from raftsched.node.group import Duties, Group
 from raftsched.node.host import Host
 from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id
 from raftsched.node.leader import PartitionLeader
 from raftsched.node.log_writer import LogWriter
-from raftsched.node.messages import Probe, ReplicaStatus, Role
+from raftsched.node.messages import ReplicaStatus, Role
 from raftsched.node.router import Router, group_name
 from raftsched.node.stewardship import Stewardship
 from raftsched.storage import keys
@@ -25,8 +27,6 @@ from raftsched.storage.interface import Changes, StorageError
 from raftsched.storage.raft_log import RaftLog
 
 PROBE_S = 5
-
-_log = structlog.get_logger()
 
 
 class Replicas:
@@ -41,6 +41,7 @@ class Replicas:
         self._log_writer: LogWriter | None = None
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
+        self.digests: dict[int, Digests] = {}
         self.failures: dict[int, Exception] = {}
 
     def open(self) -> None:
@@ -88,7 +89,7 @@ class Replicas:
         for placement in placed:
             founders = sorted(replica_id(node, FOUNDING_SERIAL) for node in placement.nodes)
             state = (
-                catalog.founding_state(cluster_map)
+                catalog.as_changes(cluster_map)
                 if placement.group == CATALOG
                 else partition.founding_state(cluster_map.founded_us)
             )
@@ -118,7 +119,7 @@ class Replicas:
                 identity.last_serial += 1
                 identity.replicas[placement.group] = replica_id(identity.node, identity.last_serial)
                 identity.save(self._disk)
-                _log.info("building a new replica", group=placement.group)
+                log.info("building a new replica", group=placement.group)
                 self._start(placement.group)
 
     # As the groups' owner
@@ -128,8 +129,11 @@ class Replicas:
 
     def role_changed(self, group: Group) -> None:
         event = "leading" if group.duties else "no longer leading"
-        _log.info(event, group=group.id, term=group.replica.term)
+        log.info(event, group=group.id, term=group.replica.term)
         self._announce()
+
+    def marked(self, group: Group, mark: int) -> None:
+        self.digests[group.id].begin(mark)
 
     def failed(self, group: Group, error: Exception) -> None:
         self._note_failure(group.id, error)
@@ -145,13 +149,13 @@ class Replicas:
     def _note_failure(self, group: int, error: Exception) -> None:
         self.failures[group] = error
         is_bug = not isinstance(error, RaftschedError)
-        _log.critical("replica stopped", group=group, cause=str(error), exc_info=is_bug and error)
+        log.critical("replica stopped", group=group, cause=str(error), exc_info=is_bug and error)
 
     async def _lives_without_us(self, group: int) -> bool:
         """Damaged data may still be the best copy. It goes only when a quorum does without it."""
         try:
             async with asyncio.timeout(PROBE_S):
-                await self._router.try_leader(group, Probe())
+                await self._router.try_leader(group, Mark())
         except (RaftschedError, TimeoutError):
             return False
         return True
@@ -167,9 +171,9 @@ class Replicas:
         self._identity.save(self._disk)
         if self._log_writer is None:
             self._log_writer = LogWriter(self._disk.open_log(create=True), self._log_failed)
-        log = self._log_writer.store
-        self._log_writer.write(RaftLog(log, group).erasure(), lambda: None)
-        await log.sync()
+        logs = self._log_writer.store
+        self._log_writer.write(RaftLog(logs, group).erasure(), lambda: None)
+        await logs.sync()
         store = self._disk.open_state(group, create=True)
         try:
             store.write({**state, keys.POSITION: msgpack.encode(position)})
@@ -191,10 +195,12 @@ class Replicas:
                 store.close()
             return
         self.groups[group_id], self.compactions[group_id] = group, Compaction(group)
+        self.digests[group_id] = Digests(group)
         if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
             group.replica.campaign_soon()
 
     def _stop(self, group: int) -> None:
+        del self.digests[group]
         self.compactions.pop(group).discard_incoming()
         with suppress(StorageError):  # Closing flushes, which a failed disk may refuse.
             self.groups.pop(group).close()

@@ -2,14 +2,13 @@
 
 import asyncio
 
-import structlog
-
 from raftsched.concurrency import Tasks
 from raftsched.consensus import Membership, ReplicaId
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.limits import MINUTE_US, SECOND_US
+from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.identity import node_name, node_of
 from raftsched.node.messages import Role
@@ -20,8 +19,6 @@ CAUGHT_UP_ENTRIES = 32
 # A node takes leaderships back only when it has been well for this long.
 PROBATION_US = 2 * SECOND_US
 PREFERENCE_US = 10 * MINUTE_US
-
-_log = structlog.get_logger()
 
 
 class Stewardship:
@@ -96,7 +93,7 @@ class Stewardship:
             voters.add(ready[0])
         membership = Membership(tuple(sorted(voters)), tuple(sorted(wanted - voters)))
         if membership != replica.membership and replica.change_membership(membership):
-            _log.info("changing members", group=self.group.id, members=membership)
+            log.info("changing members", group=self.group.id, members=membership)
             self.group.wake()
 
     def _balance(self) -> None:
@@ -135,7 +132,7 @@ class Stewardship:
 
     def _hand_over(self, successor: ReplicaId) -> None:
         if self.group.replica.accepts_proposals:
-            _log.info("handing over", group=self.group.id, to=node_name(node_of(successor)))
+            log.info("handing over", group=self.group.id, to=node_name(node_of(successor)))
             self._stay_until_us = self._clock.monotonic_us() + 5 * PROBATION_US
             self.group.replica.transfer_to(successor)
             self.group.wake()

@@ -37,6 +37,9 @@ class Store(Protocol):
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Keys from `start` up to but not including `end`. Do not keep it across a write."""
 
+    def freeze(self) -> Iterator[tuple[bytes, bytes]]:
+        """Everything as it is now, whatever is written later. Closing the store ends it early."""
+
     def write(self, changes: Changes) -> None:
         """Atomic, and seen by reads at once, but durable only after `sync`."""
 

@@ -46,6 +46,9 @@ class MemoryStore:
         for place in range(*(bisect.bisect_left(self._order, key) for key in (start, end))):
             yield self._order[place], self.items[self._order[place]]
 
+    def freeze(self) -> Iterator[tuple[bytes, bytes]]:
+        return iter(sorted(self.items.items()))
+
     def write(self, changes: Changes) -> None:
         for key, value in changes.items():
             if value is None and key in self.items:

@@ -3,10 +3,12 @@
 import asyncio
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import rocksdict
 
@@ -33,6 +35,7 @@ class RocksStore:
         options.set_stats_dump_period_sec(0)
         self._write_options = rocksdict.WriteOptions()
         self._write_options.disable_wal = not wal  # type: ignore[assignment,method-assign]
+        self._frozen: WeakSet[Generator[tuple[bytes, bytes], None, None]] = WeakSet()
         self._sync_thread = ThreadPoolExecutor(1, thread_name_prefix="sync")
         # rocksdict would make a new database in place of one that has vanished.
         if not create and not (path / "CURRENT").exists():
@@ -55,7 +58,7 @@ class RocksStore:
         except Exception as error:
             raise self._failure(error) from error
 
-    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+    def scan(self, start: bytes, end: bytes) -> Generator[tuple[bytes, bytes], None, None]:
         # The bound keeps a seek from wading through tombstones past the range. RocksDB does not
         # copy it, so `end` must stay referenced while the cursor lives.
         bounded = rocksdict.ReadOptions()
@@ -69,6 +72,12 @@ class RocksStore:
             cursor.status()  # A damaged block ends the scan as if it were complete.
         except Exception as error:
             raise self._failure(error) from error
+
+    def freeze(self) -> Iterator[tuple[bytes, bytes]]:
+        # A cursor sees the database as it was when the cursor was made, at the first item.
+        items = self.scan(b"", b"\xff")
+        self._frozen.add(items)
+        return chain(list(islice(items, 1)), items)
 
     def write(self, changes: Changes) -> None:
         batch = rocksdict.WriteBatch(raw_mode=True)
@@ -91,6 +100,8 @@ class RocksStore:
 
     def close(self) -> None:
         self._sync_thread.shutdown()
+        for items in self._frozen:
+            items.close()  # An open cursor would keep the database locked.
         try:
             self._db.close()
         except Exception as error:

@@ -298,6 +298,86 @@ class TransferLeadershipResponse(google.protobuf.message.Message):
 global___TransferLeadershipResponse = TransferLeadershipResponse
 
 @typing.final
+class VerifyClusterRequest(google.protobuf.message.Message):
+    """Asks for the replicas to be compared."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___VerifyClusterRequest = VerifyClusterRequest
+
+@typing.final
+class GroupVerification(google.protobuf.message.Message):
+    """The comparison of one group's replicas."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class DigestsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    CONSISTENT_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Partitions count from 1; the catalog is 0."""
+    consistent: builtins.bool
+    """Every replica answered, and with the same digest."""
+    index: builtins.int
+    """The log entry at which they were compared."""
+    @property
+    def digests(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Digests by node id. Empty for a replica that did not answer."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        consistent: builtins.bool = ...,
+        index: builtins.int = ...,
+        digests: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["consistent", b"consistent", "digests", b"digests", "id", b"id", "index", b"index"]) -> None: ...
+
+global___GroupVerification = GroupVerification
+
+@typing.final
+class VerifyClusterResponse(google.protobuf.message.Message):
+    """The answer to VerifyCluster."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GroupVerification]:
+        """The catalog, then each partition."""
+
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[global___GroupVerification] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
+
+global___VerifyClusterResponse = VerifyClusterResponse
+
+@typing.final
 class ListQueuesRequest(google.protobuf.message.Message):
     """Asks for a tenant's queues."""
 

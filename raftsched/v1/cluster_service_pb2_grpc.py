@@ -50,6 +50,11 @@ class ClusterServiceStub(object):
                 request_serializer=raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipRequest.SerializeToString,
                 response_deserializer=raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipResponse.FromString,
                 _registered_method=True)
+        self.VerifyCluster = channel.unary_unary(
+                '/raftsched.v1.ClusterService/VerifyCluster',
+                request_serializer=raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterResponse.FromString,
+                _registered_method=True)
         self.ListQueues = channel.unary_unary(
                 '/raftsched.v1.ClusterService/ListQueues',
                 request_serializer=raftsched_dot_v1_dot_cluster__service__pb2.ListQueuesRequest.SerializeToString,
@@ -83,6 +88,14 @@ class ClusterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VerifyCluster(self, request, context):
+        """Has every replica digest its whole state at one point in its group's log, and compares them.
+        It reads all the data, so give it a deadline to match.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListQueues(self, request, context):
         """Counts a tenant's tasks, by queue and state.
         """
@@ -107,6 +120,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.TransferLeadership,
                     request_deserializer=raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipRequest.FromString,
                     response_serializer=raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipResponse.SerializeToString,
+            ),
+            'VerifyCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.VerifyCluster,
+                    request_deserializer=raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterResponse.SerializeToString,
             ),
             'ListQueues': grpc.unary_unary_rpc_method_handler(
                     servicer.ListQueues,
@@ -196,6 +214,33 @@ class ClusterService(object):
             '/raftsched.v1.ClusterService/TransferLeadership',
             raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipRequest.SerializeToString,
             raftsched_dot_v1_dot_cluster__service__pb2.TransferLeadershipResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raftsched.v1.ClusterService/VerifyCluster',
+            raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterRequest.SerializeToString,
+            raftsched_dot_v1_dot_cluster__service__pb2.VerifyClusterResponse.FromString,
             options,
             channel_credentials,
             insecure,

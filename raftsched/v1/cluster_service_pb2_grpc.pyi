@@ -41,6 +41,14 @@ class ClusterServiceStub:
     ]
     """Asks a partition's leader to hand over to another replica."""
 
+    VerifyCluster: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.cluster_service_pb2.VerifyClusterRequest,
+        raftsched.v1.cluster_service_pb2.VerifyClusterResponse,
+    ]
+    """Has every replica digest its whole state at one point in its group's log, and compares them.
+    It reads all the data, so give it a deadline to match.
+    """
+
     ListQueues: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.cluster_service_pb2.ListQueuesRequest,
         raftsched.v1.cluster_service_pb2.ListQueuesResponse,
@@ -69,6 +77,14 @@ class ClusterServiceAsyncStub:
         raftsched.v1.cluster_service_pb2.TransferLeadershipResponse,
     ]
     """Asks a partition's leader to hand over to another replica."""
+
+    VerifyCluster: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.cluster_service_pb2.VerifyClusterRequest,
+        raftsched.v1.cluster_service_pb2.VerifyClusterResponse,
+    ]
+    """Has every replica digest its whole state at one point in its group's log, and compares them.
+    It reads all the data, so give it a deadline to match.
+    """
 
     ListQueues: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.cluster_service_pb2.ListQueuesRequest,
@@ -104,6 +120,16 @@ class ClusterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.cluster_service_pb2.TransferLeadershipResponse, collections.abc.Awaitable[raftsched.v1.cluster_service_pb2.TransferLeadershipResponse]]:
         """Asks a partition's leader to hand over to another replica."""
+
+    @abc.abstractmethod
+    def VerifyCluster(
+        self,
+        request: raftsched.v1.cluster_service_pb2.VerifyClusterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[raftsched.v1.cluster_service_pb2.VerifyClusterResponse, collections.abc.Awaitable[raftsched.v1.cluster_service_pb2.VerifyClusterResponse]]:
+        """Has every replica digest its whole state at one point in its group's log, and compares them.
+        It reads all the data, so give it a deadline to match.
+        """
 
     @abc.abstractmethod
     def ListQueues(

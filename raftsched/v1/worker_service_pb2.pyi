@@ -277,7 +277,9 @@ class Capacity(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     PREFETCH_FIELD_NUMBER: builtins.int
     slots: builtins.int
-    """Tasks that it can run at once. Zero, with no prefetch, drains the worker."""
+    """Tasks that it can run at once. Zero, with no prefetch, drains the worker: no task comes after
+    the answer to its next heartbeat.
+    """
     prefetch: builtins.int
     """Tasks beyond those that may wait in the worker. At-most-once tasks never do."""
     def __init__(

@@ -1,0 +1,48 @@
+"""Hashes a replica's whole state as of a mark in its log, so that replicas can be compared."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from itertools import islice
+
+from raftsched.errors import Unavailable
+from raftsched.node.group import Group
+from raftsched.node.messages import Digest
+
+STEP_KEYS = 200
+POLL_S = 0.05
+MARK_WAIT_POLLS = 100
+
+
+class Digests:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._mark = 0
+        self._hashing: asyncio.Task[Digest | None] | None = None
+
+    def begin(self, mark: int) -> None:
+        """The mark has just been applied. Only the latest is worked on."""
+        if self._hashing is not None:
+            self._hashing.cancel()
+        group = self._group
+        self._mark = mark
+        self._hashing = group.tasks.spawn(self._hash(group.position.index, group.store.freeze()))
+
+    async def digest(self, mark: int) -> Digest:
+        for _ in range(MARK_WAIT_POLLS):
+            if self._mark == mark and (hashing := self._hashing) is not None:
+                await asyncio.wait([hashing])
+                if not (hashing.cancelled() or hashing.exception()) and (done := hashing.result()):
+                    return done
+                break
+            await asyncio.sleep(POLL_S)
+        raise Unavailable("this replica has no digest for that mark")
+
+    async def _hash(self, index: int, items: Iterator[tuple[bytes, bytes]]) -> Digest | None:
+        store, digest = self._group.store, hashlib.blake2b(digest_size=16)
+        while step := list(islice(items, STEP_KEYS)):
+            for key, value in step:
+                digest.update(b"%d %d %b%b" % (len(key), len(value), key, value))
+            await asyncio.sleep(0)
+        # A checkpoint that replaces the store cuts the items short.
+        return Digest(index, digest.hexdigest()) if store is self._group.store else None

@@ -1,0 +1,139 @@
+"""Whole nodes, gateways included, on a virtual loop, network and disk."""
+
+import asyncio
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from google.protobuf.message import Message
+
+from raftsched.concurrency import Tasks
+from raftsched.errors import OutcomeUnknown, Unavailable
+from raftsched.gateway.call import Call
+from raftsched.gateway.gateway import Gateway
+from raftsched.gateway.work_stream import Receive, Send
+from raftsched.limits import SECOND_US
+from raftsched.node.environment import Environment, Tuning
+from raftsched.node.node import Node
+from raftsched.storage.memory import MemoryDisk
+from raftsched.testing.virtual_loop import VirtualLoop
+from raftsched.testing.virtual_network import VirtualNetwork
+from raftsched.v1.cluster_service_pb2 import InitClusterRequest
+
+DEFAULT_EPOCH_US = 1_800_000_000 * SECOND_US
+
+
+class VirtualCluster:
+    """Make it on a running VirtualLoop. `crashes` collects the bugs that ended a node."""
+
+    def __init__(
+        self,
+        nodes: int = 3,
+        *,
+        seed: int = 0,
+        tuning: Tuning | None = None,
+        epoch_us: int = DEFAULT_EPOCH_US,
+        network: VirtualNetwork | None = None,
+        sync_delay_s: Callable[[], float] = lambda: 0,
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, VirtualLoop)
+        self.loop = loop
+        self.random = Random(seed)
+        self.tuning = tuning or Tuning()
+        self.epoch_us = epoch_us
+        self.network = network or VirtualNetwork()
+        self.crashes: list[Exception] = []
+        self.machines = [
+            Machine(self, f"node{number}", MemoryDisk(sync_delay_s)) for number in range(nodes)
+        ]
+
+    def now_us(self) -> int:
+        """The true time."""
+        return self.epoch_us + self.loop.now_us
+
+    async def start(self, partitions: int = 0, replicas: int = 0) -> None:
+        for machine in self.machines:
+            machine.start()
+        request = InitClusterRequest(partitions=partitions, replicas=replicas)
+        await self.machines[0].call("/raftsched.v1.ClusterService/InitCluster", request)
+
+    def stop(self) -> None:
+        for machine in self.machines:
+            machine.kill()
+
+    def leader_of(self, group: int) -> "Machine | None":
+        leaders = [
+            (replica.replica.term, place)
+            for place, machine in enumerate(self.machines)
+            if machine.node and (replica := machine.node.replicas.groups.get(group))
+            if replica.duties
+        ]
+        return self.machines[max(leaders)[1]] if leaders else None
+
+
+class Machine:
+    """A disk and a clock, and the node that runs on them while it is up."""
+
+    def __init__(self, cluster: VirtualCluster, name: str, disk: MemoryDisk) -> None:
+        self.name = name
+        self.disk = disk
+        self.clock_offset_us = 0
+        self.node: Node | None = None
+        self._cluster = cluster
+        self._gateway: Gateway | None = None
+        self._calls = Tasks(lambda _: None)  # Each failure goes to its caller.
+
+    def wall_us(self) -> int:
+        return self._cluster.now_us() + self.clock_offset_us
+
+    def monotonic_us(self) -> int:
+        return self._cluster.loop.now_us
+
+    def start(self) -> None:
+        cluster = self._cluster
+        env = Environment(
+            address=self.name,
+            peer_address=self.name,
+            zone=self.name,
+            join=tuple(other.name for other in cluster.machines if other is not self),
+            clock=self,
+            random=Random(cluster.random.getrandbits(64)),
+            network=cluster.network,
+            disk=self.disk,
+            tuning=cluster.tuning,
+        )
+        self.node = Node(env, cluster.crashes.append)
+        self._gateway, self._calls = Gateway(self.node), Tasks(lambda _: None)
+        cluster.network.listeners[self.name] = self.node.peers
+        self.node.start()
+
+    def kill(self) -> None:
+        """Like kill -9. For a power failure, call `disk.lose_power` after it."""
+        if self.node is not None:
+            self._calls.cancel()
+            self.node.close()
+            self._cluster.network.hang_up(self.name)
+            self.node = self._gateway = None
+
+    async def call(self, method: str, request: Message, timeout_s: float | None = None) -> Any:
+        """A unary call, such as "/raftsched.v1.TaskService/GetTask"."""
+        return await self._serve(method, request, Call.begin("test", timeout_s))
+
+    async def work(self, receive: Receive, send: Send) -> None:
+        """A worker's stream, until it ends."""
+        await self._serve(
+            "/raftsched.v1.WorkerService/Work", receive, send, Call.begin("test", None)
+        )
+
+    async def _serve(self, method: str, *arguments: object) -> Any:
+        if self._gateway is None:
+            raise Unavailable(f"{self.name} is down")
+        serving = self._calls.spawn(self._gateway.methods[method].serve(*arguments))
+        try:
+            await asyncio.wait([serving])
+        finally:
+            serving.cancel()
+        if serving.cancelled():
+            raise OutcomeUnknown(f"{self.name} went down")
+        return serving.result()

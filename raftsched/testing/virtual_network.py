@@ -1,0 +1,102 @@
+"""Links between nodes in one process. Like TCP, a link delays frames or breaks, but keeps order."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from raftsched.errors import RaftschedError, Unavailable
+from raftsched.node.environment import Greeting, Inlet, Outlet
+from raftsched.node.peers import Peers
+
+
+class VirtualNetwork:
+    """Nodes are named by their peer addresses, and a route is a (from, to) pair of them."""
+
+    def __init__(self, delay_s: Callable[[], float] = lambda: 0.001) -> None:
+        self.delay_s = delay_s
+        self.listeners: dict[str, Peers] = {}
+        self.blocked: set[tuple[str, str]] = set()
+        self.links: dict[_Link, None] = {}
+
+    async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
+        await asyncio.sleep(2 * self.delay_s())
+        route = greeting.peer_address, peer_address
+        listener = self.listeners.get(peer_address)
+        if listener is None or route in self.blocked:
+            raise Unavailable("no answer")
+        link = _Link(self, route, listener.accept(greeting), listener.greeting())
+        self.links[link] = None
+        return link
+
+    def block(self, source: str, target: str) -> None:
+        """Silently hold back what is sent this way."""
+        self.blocked.add((source, target))
+
+    def heal(self) -> None:
+        self.blocked.clear()
+        for link in list(self.links):
+            link.deliver()
+
+    def reset(self, address: str) -> None:
+        """Break every link to and from a node. What was on its way is lost."""
+        for link in [link for link in self.links if address in link.route]:
+            link.break_off()
+
+    def hang_up(self, address: str) -> None:
+        """A node's process has ended. What it had already sent still arrives."""
+        self.listeners.pop(address, None)
+        for link in list(self.links):
+            if link.route[0] == address:
+                link.close()
+            elif link.route[1] == address:
+                link.inlet = None
+                link.break_off()
+
+
+@dataclass(eq=False)
+class _Link:
+    network: VirtualNetwork
+    route: tuple[str, str]
+    inlet: Inlet | None
+    greeting: Greeting
+
+    def __post_init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._frames: deque[tuple[float, bytes | None]] = deque()  # None is the sender's close
+        self._is_open = True
+
+    async def send(self, frame: bytes) -> None:
+        if not self._is_open:
+            raise Unavailable("the link broke")
+        self._queue(frame)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._queue(None)
+
+    def break_off(self) -> None:
+        self._is_open = False
+        self._frames.clear()
+        self.network.links.pop(self, None)
+        if self.inlet is not None:
+            inlet, self.inlet = self.inlet, None
+            inlet.close()
+
+    def deliver(self) -> None:
+        now = self._loop.time() + 1e-6
+        while self._frames and self._frames[0][0] <= now and self.route not in self.network.blocked:
+            frame = self._frames.popleft()[1]
+            if frame is None or self.inlet is None:
+                self.break_off()
+                return
+            try:
+                self.inlet.receive(frame)
+            except RaftschedError:
+                self.break_off()
+
+    def _queue(self, frame: bytes | None) -> None:
+        arrival = self._loop.time() + self.network.delay_s()
+        self._frames.append((arrival, frame))
+        self._loop.call_at(arrival, self.deliver)
