@@ -1,0 +1,1 @@
+"""Puts raftsched under faults, records what happens, and checks the record against its promises."""

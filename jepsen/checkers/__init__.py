@@ -1,0 +1,36 @@
+"""Checkers: pure functions from a history to a verdict, one for each promise."""
+
+from collections.abc import Callable, Iterable
+
+from jepsen.checkers import convergence, durability, faults, fencing, ledger, linearizable, timing
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding, Verdict, overall
+from jepsen.history import Event
+
+__all__ = ["CHECKERS", "Finding", "Index", "Verdict", "check", "overall"]
+
+CHECKERS: dict[str, Callable[[Index], Finding]] = {
+    "nothing_lost": durability.nothing_lost,
+    "nothing_invented": durability.nothing_invented,
+    "never_early": timing.never_early,
+    "on_time": timing.on_time,
+    "one_result": fencing.one_result,
+    "tokens_grow": fencing.tokens_grow,
+    "stale_refused": fencing.stale_refused,
+    "at_most_once": fencing.at_most_once,
+    "repeats_have_cause": fencing.repeats_have_cause,
+    "linearizable": linearizable.linearizable,
+    "ledger_exact": ledger.ledger_exact,
+    "all_finish": convergence.all_finish,
+    "replicas_agree": convergence.replicas_agree,
+    "faults_took_effect": faults.faults_took_effect,
+    "no_incidents": faults.no_incidents,
+}
+
+
+def check(events: Iterable[Event]) -> dict[str, Finding]:
+    """Run the checkers that the history's Setup names, or else all of them."""
+    index = Index(events)
+    if strangers := set(index.setup.checkers) - set(CHECKERS):
+        raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
+    return {name: CHECKERS[name](index) for name in index.setup.checkers or CHECKERS}

@@ -1,0 +1,33 @@
+"""After healing, the cluster comes to rest."""
+
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding
+
+
+def all_finish(index: Index) -> Finding:
+    """Every task has finished by the final read, unless it is not due yet."""
+    finding = Finding()
+    for task, story in index.stories.items():
+        if story.final is None:
+            if story.submissions:
+                finding.doubts.append(f"{task} was not read at the end")
+        elif seen := story.final.seen:
+            finding.judged += 1
+            is_asked_for = any(call.due_us == seen.due_us for call in story.calls)
+            if not seen.state.finished and not (is_asked_for and seen.due_us > story.final.at_us):
+                finding.problems.append(f"{task} is still {seen.state}")
+    return finding
+
+
+def replicas_agree(index: Index) -> Finding:
+    """Every replica of each group answers, and with the same digest of its state."""
+    finding = Finding()
+    for group in index.digests:
+        finding.judged += bool(group.digests)
+        if silent := sorted(node for node, digest in group.digests.items() if not digest):
+            finding.problems.append(f"group {group.group} has no digest from {', '.join(silent)}")
+        if len(set(group.digests.values()) - {""}) > 1:
+            finding.problems.append(
+                f"group {group.group} differs at index {group.index}: {group.digests}"
+            )
+    return finding

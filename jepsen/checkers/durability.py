@@ -1,0 +1,36 @@
+"""The cluster holds the tasks that it was given, and no others."""
+
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding
+from jepsen.history import Answer
+from raftsched.client.enums import State
+
+
+def nothing_lost(index: Index) -> Finding:
+    """A task that was acknowledged, read or started is there at the end, and ran if it says so."""
+    finding = Finding()
+    for task, story in index.stories.items():
+        if not story.starts and not any(call.answer is Answer.OK for call in story.calls):
+            continue
+        finding.judged += 1
+        if story.final is None:
+            finding.doubts.append(f"{task} was not read at the end")
+        elif story.state is None:
+            finding.problems.append(f"{task} was acknowledged, and is gone")
+        elif story.state is State.SUCCEEDED and not story.starts:
+            finding.problems.append(f"{task} is SUCCEEDED, and never ran")
+    return finding
+
+
+def nothing_invented(index: Index) -> Finding:
+    """No task runs or is stored unless it was submitted, and the client not told otherwise."""
+    finding = Finding()
+    for task, story in index.stories.items():
+        if not story.starts and story.state is None:
+            continue
+        finding.judged += 1
+        if not story.submissions:
+            finding.problems.append(f"{task} exists, and no submission can have made it")
+        elif story.starts and story.starts[0].at_us < min(c.began_us for c in story.submissions):
+            finding.problems.append(f"{task} ran before it was submitted")
+    return finding

@@ -1,0 +1,20 @@
+"""The run did what it set out to do, and nothing else went wrong."""
+
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding
+
+
+def faults_took_effect(index: Index) -> Finding:
+    """Each kind of fault that was tried left evidence. One that missed proves nothing."""
+    missed = [fault for fault in index.faults if not fault.evidence]
+    proven = {fault.kind for fault in index.faults if fault.evidence}
+    return Finding(
+        judged=len(index.faults) - len(missed),
+        doubts=[f"{kind} never took effect" for kind in sorted({f.kind for f in missed} - proven)],
+        notes=[f"no effect: {fault.kind} ({fault.detail})" for fault in missed],
+    )
+
+
+def no_incidents(index: Index) -> Finding:
+    """No process died unasked, hit a bug or failed to recover."""
+    return Finding(len(index.stories), [incident.what for incident in index.incidents])

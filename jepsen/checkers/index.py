@@ -1,0 +1,118 @@
+"""A history sorted by task, once for all the checkers."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
+
+from jepsen.history import (
+    Answer,
+    Attempt,
+    Balance,
+    Call,
+    Digests,
+    Event,
+    Fault,
+    Final,
+    Incident,
+    Posting,
+    Receipt,
+    Setup,
+    Start,
+    Verb,
+)
+from raftsched.client.enums import State
+from raftsched.limits import MAX_RECORDED_ATTEMPTS
+
+
+@dataclass(slots=True)
+class Story:
+    """All that is known of one task."""
+
+    calls: list[Call] = field(default_factory=list)
+    submissions: list[Call] = field(default_factory=list)  # Those that may have made it.
+    starts: list[Start] = field(default_factory=list)  # by time
+    receipts: list[Receipt] = field(default_factory=list)
+    postings: list[Posting] = field(default_factory=list)
+    final: Final | None = None
+
+    @property
+    def state(self) -> State | None:
+        return self.final.seen.state if self.final and self.final.seen else None
+
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return self.final.attempts if self.final else ()
+
+    @property
+    def is_neglected(self) -> bool:
+        return any(call.neglected for call in self.submissions)
+
+    def would_record(self, token: int) -> bool:
+        """Whether the final read must list a lease with this token. It keeps only the latest."""
+        attempts = self.attempts
+        has_room = len(attempts) < MAX_RECORDED_ATTEMPTS
+        return self.state is not None and (has_room or token >= attempts[0].token)
+
+
+class Index:
+    def __init__(self, events: Iterable[Event]) -> None:
+        self.setup = Setup()
+        self.faults: list[Fault] = []
+        self.incidents: list[Incident] = []
+        self.digests: list[Digests] = []
+        self.balance: Balance | None = None
+        self.stories: dict[str, Story] = defaultdict(Story)
+        for event in events:
+            self._file(event)
+        for story in self.stories.values():
+            story.starts.sort(key=attrgetter("at_us"))
+        self.faults.sort(key=attrgetter("began_us"))
+        self._disturbed: list[tuple[int, int]] = []  # Faults with their recovery, merged.
+        for fault in self.faults:
+            began_us, ended_us = fault.began_us, fault.ended_us + self.setup.recovery_us
+            if self._disturbed and began_us <= self._disturbed[-1][1]:
+                began_us, earlier_end_us = self._disturbed.pop()
+                ended_us = max(ended_us, earlier_end_us)
+            self._disturbed.append((began_us, ended_us))
+
+    def longest_calm_us(self, from_us: int, until_us: int) -> int:
+        """The longest part of this span that is neither in a fault nor in the recovery from one."""
+        longest_us = 0
+        first = bisect_right(self._disturbed, from_us, key=itemgetter(1))
+        for began_us, ended_us in self._disturbed[first:]:
+            if began_us >= until_us:
+                break
+            longest_us, from_us = max(longest_us, began_us - from_us), ended_us
+        return max(longest_us, until_us - from_us)
+
+    def is_calm(self, from_us: int, until_us: int) -> bool:
+        first = bisect_right(self._disturbed, from_us, key=itemgetter(1))
+        return first == len(self._disturbed) or self._disturbed[first][0] > until_us
+
+    def _file(self, event: Event) -> None:
+        match event:
+            case Call():
+                story = self.stories[event.task]
+                story.calls.append(event)
+                if event.verb is Verb.SUBMIT and event.answer is not Answer.NOT_DONE:
+                    story.submissions.append(event)
+            case Start():
+                self.stories[event.task].starts.append(event)
+            case Receipt():
+                self.stories[event.task].receipts.append(event)
+            case Final():
+                self.stories[event.task].final = event
+            case Posting():
+                self.stories[event.task].postings.append(event)
+            case Fault():
+                self.faults.append(event)
+            case Incident():
+                self.incidents.append(event)
+            case Digests():
+                self.digests.append(event)
+            case Balance():
+                self.balance = event
+            case Setup():
+                self.setup = event

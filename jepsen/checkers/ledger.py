@@ -1,0 +1,28 @@
+"""Money that handlers move under the idempotency key and the fencing token."""
+
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding
+from raftsched.client.enums import State
+
+
+def ledger_exact(index: Index) -> Finding:
+    """Each payment that succeeded is posted once, last by the lease whose result was accepted."""
+    finding, expected = Finding(), 0
+    for task, story in index.stories.items():
+        amount = max((call.amount for call in story.submissions), default=0)
+        has_succeeded = story.state is State.SUCCEEDED
+        if not story.postings and not (amount and has_succeeded):
+            continue
+        finding.judged += 1
+        # One that was cancelled or gave up may have been posted first.
+        expected += amount
+        posted = [posting.amount for posting in story.postings]
+        if posted != [amount]:
+            finding.problems.append(f"{task} should post {amount} once, and posted {posted}")
+        elif has_succeeded and [story.postings[0].token] != [a.token for a in story.attempts[-1:]]:
+            finding.problems.append(f"{task} was last posted by a lease that did not win")
+    if index.balance is None:
+        finding.doubts.append("the balance was not read")
+    elif index.balance.amount != expected:
+        finding.problems.append(f"the balance is {index.balance.amount}, not {expected}")
+    return finding

@@ -1,0 +1,75 @@
+"""Tasks start when they are due."""
+
+from collections.abc import Iterator
+
+from jepsen.checkers.index import Index, Story
+from jepsen.checkers.verdict import Finding
+from jepsen.history import Answer, Call, Start, Verb
+from raftsched.client.enums import Outcome
+
+
+def never_early(index: Index) -> Finding:
+    """No start comes before the time that clients asked for, or the time the worker was told."""
+    finding = Finding()
+    for task, story in index.stories.items():
+        for start in story.starts:
+            finding.judged += 1
+            asked_us = min((call.due_us for call in _maybe_in_force(story, start)), default=0)
+            if (early_us := max(asked_us, start.due_us) - start.at_us) > 0:
+                finding.problems.append(f"{task} started {early_us / 1000:.3f} ms early")
+    return finding
+
+
+def on_time(index: Index) -> Finding:
+    """No task that is ready waits through more calm than the bound on lateness."""
+    finding, worst_us = Finding(), 0
+    for task, ready_us, started_us in waits(index):
+        calm_us = index.longest_calm_us(ready_us, started_us)
+        if calm_us or index.is_calm(ready_us, started_us):
+            finding.judged += 1
+            worst_us = max(worst_us, calm_us)
+        if calm_us > index.setup.lateness_us:
+            finding.problems.append(f"{task} waited {calm_us / 1000:.0f} ms with no fault about")
+    if finding.judged:
+        finding.notes.append(f"the longest wait outside faults was {worst_us / 1000:.0f} ms")
+    return finding
+
+
+def waits(index: Index) -> Iterator[tuple[str, int, int]]:
+    """Each task, when it was ready and when it started.
+
+    A start after a lost lease is left out, since no client knows when that task became ready.
+    """
+    for task, story in index.stories.items():
+        if story.is_neglected:
+            continue
+        for start in story.starts:
+            earlier = [each for each in story.attempts if each.token < start.token]
+            if earlier and earlier[-1].outcome not in (Outcome.FAILED, Outcome.SNOOZED):
+                continue
+            writes = _maybe_in_force(story, start)
+            asked_us = max((call.due_us for call in writes), default=start.due_us)
+            ready_us = max(
+                # A worker that is told too late a time must not hide a late first start.
+                [start.due_us if earlier else min(start.due_us, asked_us)]
+                + [call.ended_us for call in writes]
+                + [each.at_us for each in story.starts if each.token < start.token]
+            )
+            yield task, min(ready_us, start.at_us), start.at_us
+
+
+def _maybe_in_force(story: Story, start: Start) -> list[Call]:
+    """The calls that may have been the last to set the due time before this start's lease."""
+    moves = [
+        call
+        for call in story.calls
+        if call.verb is Verb.RESCHEDULE and call.answer in (Answer.OK, Answer.UNKNOWN)
+    ]
+    # A reschedule whose answer shows only older leases came before this one.
+    known_us = [call.began_us for call in moves if call.seen and call.seen.token < start.token]
+    if known_us:
+        latest_us = max(known_us)
+        calls = [c for c in moves if c.answer is Answer.UNKNOWN or c.ended_us >= latest_us]
+    else:
+        calls = story.submissions + moves
+    return [call for call in calls if call.began_us <= start.at_us]

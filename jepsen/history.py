@@ -1,0 +1,195 @@
+"""What a run saw, as small events. It is all that the checkers are given.
+
+Times are true time in microseconds, never a node's own clock. The order of events means nothing.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Self
+
+from msgspec import DecodeError, Struct, json
+
+from raftsched.client.enums import Outcome, State
+from raftsched.client.task import Task
+from raftsched.errors import AlreadyExists, FailedPrecondition, NotFound, OutcomeUnknown
+from raftsched.limits import MILLISECOND_US, SECOND_US
+
+
+class _Event(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="event", tag=str.lower):
+    pass
+
+
+class Setup(_Event, frozen=True):
+    """The terms on which a run is judged. A history without one has the defaults."""
+
+    title: str = ""
+    checkers: tuple[str, ...] = ()  # Those that apply to its workloads. None named means all.
+    lateness_us: int = SECOND_US
+    recovery_us: int = 5 * SECOND_US  # For this long after a fault, it still excuses delays.
+    lead_us: int = 50 * MILLISECOND_US  # A lease may be committed this long before it is due.
+
+
+class Verb(StrEnum):
+    SUBMIT = auto()
+    CANCEL = auto()
+    RESCHEDULE = auto()
+    GET = auto()
+
+
+class Answer(StrEnum):
+    OK = auto()
+    NOT_FOUND = auto()
+    REFUSED = auto()  # The task's state forbids it, or the id is taken.
+    NOT_DONE = auto()  # The client was told that nothing was changed.
+    UNKNOWN = auto()  # It may take effect at any later time, or never.
+
+    @classmethod
+    def of(cls, error: Exception) -> "Answer":
+        if isinstance(error, NotFound):
+            return cls.NOT_FOUND
+        if isinstance(error, AlreadyExists | FailedPrecondition):
+            return cls.REFUSED
+        is_certain = getattr(error, "retryable", False) and not isinstance(error, OutcomeUnknown)
+        return cls.NOT_DONE if is_certain else cls.UNKNOWN
+
+
+class Seen(Struct, frozen=True, gc=False, array_like=True):
+    """A task as an answer showed it."""
+
+    state: State
+    due_us: int
+    version: int
+    token: int = 0  # of its latest lease
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        attempts = task.attempts
+        due_us = round(task.scheduled_time.timestamp() * SECOND_US)
+        token = attempts[-1].fencing_token if attempts else 0
+        return cls(task.state, due_us, task.version or 0, token)
+
+
+class Call(_Event, frozen=True):
+    """One call by a client, with all of its tries."""
+
+    verb: Verb
+    task: str
+    began_us: int
+    ended_us: int
+    answer: Answer
+    seen: Seen | None = None  # A submission's answer shows too little to have one.
+    due_us: int = 0  # What a submit or reschedule asked for.
+    # The rest are a submission's.
+    created: bool = True
+    at_most_once: bool = False
+    neglected: bool = False  # Its worker is late and silent on purpose.
+    amount: int = 0  # What its handler posts to the ledger.
+
+
+class Start(_Event, frozen=True):
+    """A handler began."""
+
+    task: str
+    token: int
+    at_us: int
+    due_us: int  # as the worker was told
+    worker: str = ""
+
+
+class Receipt(_Event, frozen=True):
+    """The cluster's answer to a worker's report."""
+
+    task: str
+    token: int
+    outcome: Outcome
+    accepted: bool
+    sent_us: int  # The report's first send was no earlier.
+    result: str = ""
+
+
+class Attempt(Struct, frozen=True, gc=False, array_like=True):
+    token: int
+    outcome: Outcome | None
+
+
+class Final(_Event, frozen=True):
+    """A task as it was read after healing. Nothing is seen if there is no such task."""
+
+    task: str
+    at_us: int  # when the read ended
+    seen: Seen | None
+    attempts: tuple[Attempt, ...] = ()
+    result: str = ""
+
+    @classmethod
+    def of(cls, task: Task, at_us: int) -> Self:
+        attempts = tuple(Attempt(each.fencing_token, each.outcome) for each in task.attempts)
+        result = task.raw_result.decode(errors="replace") if task.state is State.SUCCEEDED else ""
+        return cls(task.id, at_us, Seen.of(task), attempts, result)
+
+
+class Fault(_Event, frozen=True):
+    """From a fault's start until it was healed. With no evidence, it is taken to have missed."""
+
+    kind: str
+    began_us: int
+    ended_us: int
+    detail: str = ""
+    evidence: str = ""
+
+
+class Incident(_Event, frozen=True):
+    """Something that no fault accounts for, such as a process that died unasked."""
+
+    at_us: int
+    what: str
+
+
+class Posting(_Event, frozen=True):
+    """A row of the ledger at the end."""
+
+    idempotency_key: str
+    task: str
+    token: int
+    amount: int
+
+
+class Balance(_Event, frozen=True):
+    """The ledger's total at the end, which handlers add to apart from its rows."""
+
+    amount: int
+
+
+class Digests(_Event, frozen=True):
+    """A group's replicas at one log index, by node. One that did not answer has an empty digest."""
+
+    group: int
+    index: int
+    digests: dict[str, str]
+
+
+Event = Setup | Call | Start | Receipt | Final | Fault | Incident | Posting | Balance | Digests
+
+_decode = json.Decoder(Event).decode
+
+
+def line_of(event: Event) -> bytes:
+    return json.encode(event) + b"\n"
+
+
+def write(path: Path, events: Iterable[Event]) -> None:
+    with path.open("wb") as file:
+        file.writelines(map(line_of, events))
+
+
+def read(path: Path) -> list[Event]:
+    events: list[Event] = []
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if not line.isspace():
+                    events.append(_decode(line))
+            except (DecodeError, UnicodeDecodeError) as error:
+                raise ValueError(f"{path}, line {number}: not an event: {error}") from None
+    return events
