@@ -13,7 +13,7 @@ _EXPORTS = {
     "client.items": ["BatchError", "Refusal"],
     "client.new_task": ["NewTask"],
     "client.options": ["RunOptions", "SubmitOptions"],
-    "client.status": ["ClusterStatus", "QueueStatus", "WorkerStatus"],
+    "client.status": ["ClusterStatus", "QueueStatus", "Verification", "WorkerStatus"],
     "client.task": [
         "Attempt",
         "Task",
@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from raftsched.client.options import SubmitOptions as SubmitOptions
     from raftsched.client.status import ClusterStatus as ClusterStatus
     from raftsched.client.status import QueueStatus as QueueStatus
+    from raftsched.client.status import Verification as Verification
     from raftsched.client.status import WorkerStatus as WorkerStatus
     from raftsched.client.task import Attempt as Attempt
     from raftsched.client.task import Task as Task

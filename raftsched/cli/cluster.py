@@ -3,7 +3,8 @@
 import click
 
 from raftsched import limits
-from raftsched.cli.cluster_printers import print_status
+from raftsched.cli.cluster_printers import print_status, print_verification
+from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import progress
 
@@ -41,3 +42,18 @@ def init(invocation: Invocation, partitions: int | None, replicas: int | None) -
 def status(invocation: Invocation) -> None:
     """Show the cluster as one node sees it. This needs no quorum."""
     print_status(invocation.client.cluster_status(), invocation.json)
+
+
+@cluster.command()
+@pass_invocation
+def verify(invocation: Invocation) -> None:
+    """Check that the replicas of each group hold the same state.
+
+    Every replica reads all its data, while tasks keep firing. It exits with 1 if any replica
+    differs or does not answer.
+    """
+    with progress("Comparing replicas"):
+        verification = invocation.client.verify_cluster()
+    print_verification(verification, invocation.json)
+    if failed := sum(not group.consistent for group in verification.groups):
+        raise Failure(f"{failed} of {len(verification.groups)} groups did not verify")

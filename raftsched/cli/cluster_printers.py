@@ -7,7 +7,7 @@ import click
 from raftsched.cli.output import print_fields, print_json, print_table
 
 if TYPE_CHECKING:
-    from raftsched.client.status import ClusterStatus, GroupStatus
+    from raftsched.client.status import ClusterStatus, GroupStatus, GroupVerification, Verification
 
 
 def print_status(status: "ClusterStatus", as_json: bool) -> None:
@@ -53,6 +53,29 @@ def print_groups(groups: "list[GroupStatus]") -> None:
         for group in groups
     )
     print_table(["partition", "slots", "leader", "term", "replicas (node:role@applied)"], rows)
+
+
+def print_verification(verification: "Verification", as_json: bool) -> None:
+    if as_json:
+        print_json(verification)
+        return
+    rows = (
+        [
+            *(group.id or "catalog", _finding(group), group.index),
+            "  ".join(f"{node}:{(digest or 'none')[:8]}" for node, digest in group.digests.items()),
+        ]
+        for group in verification.groups
+    )
+    print_table(["partition", "replicas", "at index", "digests (node:prefix)"], rows)
+
+
+def _finding(group: "GroupVerification") -> str:
+    if group.consistent:
+        return "identical"
+    answers = [digest for digest in group.digests.values() if digest]
+    if len(set(answers)) <= 1 and len(answers) < len(group.digests):
+        return f"{len(answers)} of {len(group.digests)} answered"
+    return "DIFFERENT"
 
 
 def _groups(status: "ClusterStatus") -> "list[GroupStatus]":

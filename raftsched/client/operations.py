@@ -20,11 +20,11 @@ from raftsched.client.filters import Filters, list_request
 from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.new_task import NewTask
 from raftsched.client.options import SubmitOptions, text_of
-from raftsched.client.status import ClusterStatus, QueueStatus, WorkerStatus
+from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
 from raftsched.client.task import STATES, ListedTask, StoredTask, Task
 from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
-from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from raftsched.ids import check_id, new_id
 from raftsched.v1 import cluster_service_pb2 as cluster_api
 from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
@@ -43,6 +43,7 @@ IDS_PER_READ = 5000
 IDS_PER_WRITE = 1000
 # How long a node may take over forming a cluster or moving a leader.
 ELECTION_HOLD_S = 10.0
+VERIFY_TIMEOUT_S = 3600.0
 
 
 class Operations:
@@ -166,6 +167,19 @@ class Operations:
         """Form the cluster, or confirm it, and return once every group has a leader."""
         request = cluster_api.InitClusterRequest(partitions=partitions or 0, replicas=replicas or 0)
         return ClusterStatus.of((yield from self._elect("InitCluster", request)).status)
+
+    def verify_cluster(self, timeout: Seconds = VERIFY_TIMEOUT_S) -> Steps[Verification]:
+        """Compare the whole state of each group's replicas. It reads all the data, in one try."""
+        if not (timeout_s := seconds_of(timeout, "timeout")):
+            raise InvalidArgument("timeout must be more than 0")
+        # A quick call first steers the long one to a node that answers.
+        yield from self.cluster_status()
+        once = Tries(self._nodes, timeout_s, hold_s=timeout_s)
+        request = cluster_api.VerifyClusterRequest()
+        try:
+            return Verification.of((yield from once.send(_CLUSTER + "VerifyCluster", request)))
+        except OutcomeUnknown as error:
+            raise Unavailable(error.message) from None
 
     def transfer_leadership(self, partition: int, node_id: str) -> Steps[None]:
         """Return once the node leads the partition."""

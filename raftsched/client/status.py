@@ -92,6 +92,34 @@ class ClusterStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class GroupVerification:
+    """A group's digests at log entry `index`, by node id: None where a replica gave none."""
+
+    id: int
+    consistent: bool
+    index: int
+    digests: dict[str, str | None]
+
+    @classmethod
+    def of(cls, group: cluster_service_pb2.GroupVerification) -> Self:
+        digests = {node: digest or None for node, digest in sorted(group.digests.items())}
+        return cls(group.id, group.consistent, group.index, digests)
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """Consistent if every replica of every group answered, and agreed with the others."""
+
+    consistent: bool
+    groups: list[GroupVerification]
+
+    @classmethod
+    def of(cls, response: cluster_service_pb2.VerifyClusterResponse) -> Self:
+        groups = [GroupVerification.of(group) for group in response.groups]
+        return cls(all(group.consistent for group in groups), groups)
+
+
+@dataclass(frozen=True, slots=True)
 class QueueStatus:
     """How many tasks a queue holds. `queued` is the part of `pending` that is due."""
 
