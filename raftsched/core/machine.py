@@ -8,8 +8,9 @@ from msgspec import Raw, Struct, msgpack
 from raftsched.core.commands import Mark
 from raftsched.core.records import TaskRecord
 from raftsched.core.segments import Head
+from raftsched.core.write_back import WriteBack
 from raftsched.errors import FailedPrecondition
-from raftsched.storage.interface import FORMAT_VERSION, Store
+from raftsched.storage.interface import FORMAT_VERSION
 
 
 class _Batch(Struct, array_like=True):
@@ -37,7 +38,7 @@ def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:
 
 @dataclass(slots=True)
 class Applied:
-    changes: dict[bytes, bytes | None]
+    changes: dict[bytes, bytes | None]  # to write together with `tasks`
     answers: list[object]  # one for each command
     mark: int = 0
     # What moved, so that the leader's duties need not scan for it.
@@ -51,4 +52,4 @@ def mark_among(commands: Iterable[object]) -> int:
     return max((each.number for each in commands if isinstance(each, Mark)), default=0)
 
 
-Machine = Callable[[Store, bytes | memoryview], Applied]
+Machine = Callable[[WriteBack, bytes | memoryview], Applied]

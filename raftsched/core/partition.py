@@ -8,8 +8,8 @@ from msgspec import msgpack
 from raftsched.core import commands, leases, operations, submit, upkeep
 from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.core.transaction import Counters, Transaction
+from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
 
 _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     commands.Mark: lambda txn, command: None,
@@ -30,7 +30,7 @@ def founding_state(now_us: int) -> dict[bytes, bytes | None]:
     return {keys.COUNTERS: msgpack.encode(Counters(token=now_us, stamp_us=now_us))}
 
 
-def apply(store: Store, data: bytes | memoryview) -> Applied:
+def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     now_us, encoded = decode_batch(data)
     txn = Transaction(store, now_us)
     batch = [_decode_command(command) for command in encoded]

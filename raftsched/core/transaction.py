@@ -1,12 +1,12 @@
 """The reads and writes of one log entry, which reach the store as one batch."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from msgspec import Struct, msgpack
 
-from raftsched.core.records import State, TaskRecord, decode_record
+from raftsched.core.records import State, TaskRecord
 from raftsched.core.segments import SegmentEdits
+from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -28,10 +28,10 @@ def read_counters(store: Store) -> Counters:
 
 
 class Transaction:
-    def __init__(self, store: Store, now_us: int) -> None:
+    def __init__(self, store: WriteBack, now_us: int) -> None:
         counters = read_counters(store)
         self._store = store
-        self._tasks: dict[bytes, TaskRecord | None] = {}
+        self._loaded: dict[bytes, TaskRecord | None] = {}
         self._other: dict[bytes, bytes | None] = {}
         self.now_us = now_us
         self.token = counters.token
@@ -41,21 +41,21 @@ class Transaction:
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
 
-    def load(self, task_keys: Iterable[bytes]) -> None:
+    def load(self, task_keys: list[bytes]) -> None:
         """Read records ahead, all at once."""
-        tasks = self._tasks
-        wanted = [key for key in task_keys if key not in tasks]
-        for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
-            tasks[key] = None if stored is None else decode_record(stored)
+        if self.changed:
+            task_keys = [key for key in task_keys if key not in self.changed]
+        self._loaded.update(self._store.records(task_keys))
 
     def task(self, key: bytes) -> TaskRecord | None:
         """A record that has been loaded."""
-        return self.changed[key] if key in self.changed else self._tasks[key]
+        return self.changed[key] if key in self.changed else self._loaded[key]
 
     def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
         """The records that an index lists."""
         self.load(task_keys)
-        found = [(key, record) for key in task_keys if (record := self.task(key)) is not None]
+        current = self._loaded | self.changed if self.changed else self._loaded
+        found = [(key, record) for key in task_keys if (record := current[key]) is not None]
         assert len(found) == len(task_keys), "an index lists a task that is gone"
         return found
 
@@ -66,11 +66,8 @@ class Transaction:
         self._other[key] = value
 
     def changes(self) -> dict[bytes, bytes | None]:
-        encode = msgpack.Encoder().encode
-        changes = {
-            key: None if record is None else encode(record) for key, record in self.changed.items()
-        }
-        changes.update(self._other)
+        """All but the records, which are in `changed`."""
+        encode, changes = msgpack.encode, self._other
         self.segments.write_to(changes)
         for key, growth in self.count_changes.items():
             stored = self._store.get(key)

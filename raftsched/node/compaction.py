@@ -3,6 +3,7 @@
 import asyncio
 
 from raftsched.consensus import ReplicaId
+from raftsched.core.write_back import WriteBack
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.limits import MIB, SECOND_US
 from raftsched.log import log
@@ -18,6 +19,7 @@ TRANSFER_ALLOWANCE = 16
 MAX_USUAL_LOG_BYTES = 8 * MIB
 # What was applied since the last flush is applied again after a crash.
 FLUSH_INTERVAL_US = 30 * SECOND_US
+DRAIN_INTERVAL_US = 2 * SECOND_US
 STALLED_TRANSFER_US = 30 * SECOND_US
 
 
@@ -28,7 +30,7 @@ class Compaction:
         self._sending: set[ReplicaId] = set()
         self._is_flushing = False
         self._flushed_index = group.position.index
-        self._flushed_us = self._env.clock.monotonic_us()
+        self._flushed_us = self._drained_us = self._env.clock.monotonic_us()
         self._incoming: IncomingCheckpoint | None = None
         self._expected = (0, 0)  # transfer, chunk number
         self._received_us = 0
@@ -45,6 +47,9 @@ class Compaction:
             if trim_index or (is_overdue and group.position.index > self._flushed_index):
                 self._is_flushing = True
                 group.tasks.spawn(self._flush_then_trim(trim_index))
+        if now_us - self._drained_us > DRAIN_INTERVAL_US:
+            self._drained_us = now_us
+            group.drain()
         if now_us - self._received_us > STALLED_TRANSFER_US:
             self.discard_incoming()
 
@@ -66,7 +71,7 @@ class Compaction:
         if incoming is self._incoming and group.replica.wants_checkpoint(position):
             try:
                 group.store.close()
-                group.store, group.position = incoming.install(), position
+                group.store, group.position = WriteBack(incoming.install()), position
                 group.replica.restore(position)
             except Exception as error:
                 group.fail(error)
@@ -111,6 +116,7 @@ class Compaction:
     async def _send(self, peer: ReplicaId) -> None:
         group = self._group
         await group.store.sync()
+        group.store.drain()
         checkpoint = self._env.disk.checkpoint(group.id)
         log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
         try:

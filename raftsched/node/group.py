@@ -20,6 +20,7 @@ from raftsched.consensus import (
 )
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied, Machine
+from raftsched.core.write_back import WriteBack
 from raftsched.node.host import Host
 from raftsched.node.identity import node_of
 from raftsched.node.log_writer import LogWriter
@@ -71,7 +72,7 @@ class Group:
     ) -> None:
         self.id = group_id
         self.host = host
-        self.store = store
+        self.store = WriteBack(store)
         self.position = decode_position(store.get(keys.POSITION))
         self.duties: Duties | None = None
         self.tasks = Tasks(self.fail)
@@ -116,6 +117,9 @@ class Group:
 
     def beat(self) -> None:
         self._give(self.replica.beat)
+
+    def drain(self) -> None:
+        self._give(self.store.drain)
 
     def suspect(self, node: NodeId) -> None:
         leader = self.replica.leader
@@ -193,7 +197,7 @@ class Group:
             membership = membership_of(entry)
         self.position = Position(entry.index, entry.term, membership)
         applied.changes[keys.POSITION] = msgpack.encode(self.position)
-        self.store.write(applied.changes)
+        self.store.write(applied.changes, applied.tasks)
         if applied.mark:
             self._owner.marked(self, applied.mark)
         if self.duties is not None:

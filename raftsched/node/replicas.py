@@ -79,7 +79,7 @@ class Replicas:
     def beat(self) -> None:
         for group in list(self.groups.values()):
             group.beat()
-        for compaction in self.compactions.values():
+        for compaction in list(self.compactions.values()):
             compaction.tick(len(self.groups))
 
     async def found(self, cluster_map: ClusterMap) -> None:

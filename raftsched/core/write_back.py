@@ -1,0 +1,100 @@
+"""Holds a replica's latest changes in memory, and writes them to its store in large batches.
+
+A task is usually leased and finished within one batch. It is then read, decoded, encoded and
+written once instead of twice, which halves the cost of applying it. A crash loses nothing: each
+batch includes the applied index, and the log is trimmed only after a `sync`.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import msgpack
+
+from raftsched.core.records import TaskRecord, decode_record
+from raftsched.limits import MIB
+from raftsched.storage import keys
+from raftsched.storage.interface import Changes, Store
+
+MAX_HELD_KEYS = 6000
+MAX_HELD_BYTES = 2 * MIB  # of payloads and results
+
+Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
+
+_encode = msgpack.Encoder().encode
+
+
+class WriteBack:
+    """A Store that also takes and gives task records as objects."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._records: dict[bytes, TaskRecord | None] = {}
+        self._others: dict[bytes, bytes | None] = {}
+        self._held_bytes = 0
+
+    def records(self, task_keys: Iterable[bytes]) -> Records:
+        """These may be the held objects. Whoever changes one must `write` it."""
+        held, found, wanted = self._records, {}, []
+        for key in task_keys:
+            if key in held:
+                found[key] = held[key]
+            else:
+                wanted.append(key)
+        if wanted:
+            for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
+                found[key] = None if stored is None else decode_record(stored)
+        return found
+
+    def get(self, key: bytes) -> bytes | None:
+        if key in self._others:
+            return self._others[key]
+        if key in self._records:
+            record = self._records[key]
+            return None if record is None else _encode(record)
+        return self._store.get(key)
+
+    def get_many(self, keys: list[bytes]) -> list[bytes | None]:
+        held = [key in self._others or key in self._records for key in keys]
+        if not any(held):
+            return self._store.get_many(keys)
+        stored = iter(self._store.get_many([k for k, h in zip(keys, held, strict=True) if not h]))
+        return [self.get(k) if h else next(stored) for k, h in zip(keys, held, strict=True)]
+
+    def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        if start < keys.end_of(keys.TASKS) and end > keys.TASKS:
+            self.drain()
+        held = {key: value for key, value in self._others.items() if start <= key < end}
+        stored = self._store.scan(start, end)
+        if not held:
+            return stored
+        newer = sorted((key, value) for key, value in held.items() if value is not None)
+        return heapq.merge((item for item in stored if item[0] not in held), newer)
+
+    def freeze(self) -> Iterator[tuple[bytes, bytes]]:
+        self.drain()
+        return self._store.freeze()
+
+    def write(self, changes: Changes, records: Records | None = None) -> None:
+        self._others.update(changes)
+        if records:
+            self._records.update(records)
+            self._held_bytes += sum(len(r.payload) + len(r.result) for r in records.values() if r)
+        held_keys = len(self._records) + len(self._others)
+        if held_keys > MAX_HELD_KEYS or self._held_bytes > MAX_HELD_BYTES:
+            self.drain()
+
+    def drain(self) -> None:
+        if self._others or self._records:
+            changes = self._others
+            for key, record in self._records.items():
+                changes[key] = None if record is None else _encode(record)
+            self._store.write(changes)
+            self._records, self._others, self._held_bytes = {}, {}, 0
+
+    async def sync(self) -> None:
+        self.drain()
+        await self._store.sync()
+
+    def close(self) -> None:
+        """What is held is dropped, since an entry that failed may have half changed it."""
+        self._store.close()
