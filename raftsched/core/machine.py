@@ -1,14 +1,16 @@
 """What every state machine shares: the form of a log entry, and what applying one gives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Raw, Struct, msgpack
 
+from raftsched.core.commands import Mark
 from raftsched.core.records import TaskRecord
 from raftsched.core.segments import Head
+from raftsched.core.write_back import WriteBack
 from raftsched.errors import FailedPrecondition
-from raftsched.storage.interface import FORMAT_VERSION, Store
+from raftsched.storage.interface import FORMAT_VERSION
 
 
 class _Batch(Struct, array_like=True):
@@ -36,8 +38,9 @@ def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:
 
 @dataclass(slots=True)
 class Applied:
-    changes: dict[bytes, bytes | None]
+    changes: dict[bytes, bytes | None]  # to write together with `tasks`
     answers: list[object]  # one for each command
+    mark: int = 0
     # What moved, so that the leader's duties need not scan for it.
     heads: dict[bytes, Head] = field(default_factory=dict)
     new_segments: list[bytes] = field(default_factory=list)
@@ -45,4 +48,8 @@ class Applied:
     revoked_from: list[bytes] = field(default_factory=list)
 
 
-Machine = Callable[[Store, bytes | memoryview], Applied]
+def mark_among(commands: Iterable[object]) -> int:
+    return max((each.number for each in commands if isinstance(each, Mark)), default=0)
+
+
+Machine = Callable[[WriteBack, bytes | memoryview], Applied]
