@@ -82,7 +82,7 @@ def read_crontab(content: bytes, *, system: bool = False, zone: str = "UTC") -> 
         raise InvalidArgument(f"a crontab must have at most {limits.MAX_CRONTAB_LINES} lines")
     reader = _Reader(system, zone_name(zone))
     for number, line in enumerate(lines, 1):
-        reader.read(number, line.decode("utf-8-sig", "surrogateescape").lstrip())
+        reader.read(number, line.decode("utf-8-sig", "surrogateescape").strip())
     for job in [] if system else reader.crontab.jobs:
         if (word := job.command.split()[0]) in _SYSTEM_ACCOUNTS:
             raise InvalidArgument(
@@ -145,7 +145,7 @@ class _Reader:
             raise InvalidArgument("the line has no command")
         if command.split()[0] in ("*", "?"):
             raise InvalidArgument("the line has more than five time fields")
-        if re.search(r"(?<!\\)\\$", rest.rstrip()):
+        if re.search(r"(?<!\\)\\$", rest):
             raise InvalidArgument("the line ends with \\, but cron does not join lines")
         for name, line_number in self._unreadable.items():
             raise InvalidArgument(f"it depends on {name}, which line {line_number} fails to set")

@@ -1,18 +1,19 @@
 """The days of a month that the two day fields choose. The sole importer of croniter.
 
-croniter gets only naive times and plain lists in its own spelling. The answer depends on nothing
-but a month's length and first weekday, so it is asked once for each of those 28 shapes.
+croniter gets only naive times, and one term at a time in its own spelling. The answer depends on
+nothing but a month's length and first weekday, so it is asked at most once for each of 80 terms in
+each of those 28 shapes.
 """
 
 import re
 from calendar import monthrange
-from collections.abc import Iterable
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple, Self
 
 from croniter import croniter
 
+from raftsched.limits import MAX_CRON_SPECIAL_DAYS
 from raftsched.timing.cron_fields import DAY, Field
 
 _FROM_END = re.compile(r"L(?:-([0-9]+))?(W?)")
@@ -29,18 +30,18 @@ _SAMPLE_MONTHS: dict[Shape, tuple[int, int]] = {
 
 
 class Days(NamedTuple):
-    """Days of the month count from 1, or back from 0, which is the last. Sunday is 0."""
+    """Days of the month count from 1, or back from 0, which is the last."""
 
     exact: tuple[int, ...]
     nearest: tuple[int, ...]
-    weekdays: tuple[int, ...]
-    nth_weekdays: tuple[str, ...]
+    # As croniter spells them: 0 is Sunday, 5#2 the second Friday and L5 the last.
+    weekdays: tuple[str, ...]
     # Whether a day needs to match only one of the two fields.
     either: bool
 
     @classmethod
     def parse(cls, days: list[str], weekdays: list[str], weekday: Field, *, either: bool) -> Self:
-        return cls(*_parse_days(days), *_parse_weekdays(weekdays, weekday), either)
+        return cls(*_parse_days(days), _parse_weekdays(weekdays, weekday), either)
 
     def of_month(self, year: int, month: int) -> tuple[int, ...]:
         return _chosen(self, monthrange(year, month))
@@ -63,10 +64,12 @@ def _parse_days(terms: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
             nearest.add(day)
         else:
             plain.append(term)
+    if len(nearest) > MAX_CRON_SPECIAL_DAYS:
+        raise DAY.refusal(f"can have {MAX_CRON_SPECIAL_DAYS} terms with W", ",".join(terms))
     return tuple(sorted(exact.union(DAY.values(plain)))), tuple(sorted(nearest))
 
 
-def _parse_weekdays(terms: list[str], field: Field) -> tuple[tuple[int, ...], tuple[str, ...]]:
+def _parse_weekdays(terms: list[str], field: Field) -> tuple[str, ...]:
     def from_sunday(value: int) -> int:
         return (value - field.low) % 7
 
@@ -81,7 +84,9 @@ def _parse_weekdays(terms: list[str], field: Field) -> tuple[tuple[int, ...], tu
             nth.add(f"L{from_sunday(field.value(match[1] or match[2]))}")
         else:
             plain.append("SAT" if term == "L" else term)
-    return tuple(map(from_sunday, field.values(plain))), tuple(sorted(nth))
+    if len(nth) > MAX_CRON_SPECIAL_DAYS:
+        raise field.refusal(f"can have {MAX_CRON_SPECIAL_DAYS} terms with # or L", ",".join(terms))
+    return *(str(from_sunday(value)) for value in field.values(plain)), *sorted(nth)
 
 
 @lru_cache(maxsize=8192)
@@ -92,28 +97,20 @@ def _chosen(days: Days, shape: Shape) -> tuple[int, ...]:
         counted = (day if day > 0 else length + day for day in listed)
         return [day for day in counted if 1 <= day <= length]
 
-    by_day = _matches(_listed(in_month(days.exact)), "*", shape).union(
-        *(_matches(f"{day}W", "*", shape) for day in in_month(days.nearest))
+    by_day = set(in_month(days.exact)).union(
+        *(_matches(f"{day}W * *", shape) for day in in_month(days.nearest))
     )
     if not by_day and not days.either:
         return ()
-    by_weekday = _matches("*", _listed(days.weekdays), shape).union(
-        *(_matches("*", nth, shape) for nth in days.nth_weekdays)
-    )
+    by_weekday = {day for term in days.weekdays for day in _matches(f"* * {term}", shape)}
     return tuple(sorted(by_day | by_weekday if days.either else by_day & by_weekday))
 
 
-@lru_cache(maxsize=8192)
-def _matches(day: str, weekday: str, shape: Shape) -> frozenset[int]:
-    if not day or not weekday:
-        return frozenset()
+@cache
+def _matches(date_fields: str, shape: Shape) -> tuple[int, ...]:
     first = datetime(*_SAMPLE_MONTHS[shape], 1)  # noqa: DTZ001
-    midnights = croniter(f"0 0 {day} * {weekday}", first - timedelta(minutes=1))
+    midnights = croniter(f"0 0 {date_fields}", first - timedelta(minutes=1))
     found = []
     while (since_first := (midnights.get_next(datetime) - first).days) < shape[1]:
         found.append(since_first + 1)
-    return frozenset(found)
-
-
-def _listed(values: Iterable[int]) -> str:
-    return ",".join(map(str, values))
+    return tuple(found)

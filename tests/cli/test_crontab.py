@@ -47,7 +47,7 @@ def test_each_job_has_the_variables_and_zone_above_it():
     [
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace("\n", "\r").encode(),
-        TABLE.replace(" * ", "\t*  ").replace("1\n", "1 \t\n").rstrip().encode(),
+        TABLE.replace(" * ", "\t*  ").replace("\n", " \t\n").rstrip().encode(),
         TABLE.replace("The greenhouse", "Gewächshaus").encode("latin-1"),
     ],
     ids=["windows", "cr", "spacing", "latin-1 comment"],

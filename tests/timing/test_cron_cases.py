@@ -57,6 +57,7 @@ def test_the_dialect_is_told_from_the_fields(expression, dialect):
         ("@every -5m", "needs a duration"),
         ("@every 0s", "every must be from 100 ms"),
         ("0 0 29W * *", "use LW"),
+        ("0 0 1W,2W,3W,4W,5W,6W,7W,8W,9W,10W,11W * *", "can have 10 terms with W"),
         ("0 0 L-31 * *", "at most 30 days"),
         ("0 0 L-30 2,4 *", "never fires"),
         ("0 0 31 4 *", "never fires"),
