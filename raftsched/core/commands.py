@@ -91,6 +91,7 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     result: bytes = b""
     error: str = ""
     snooze_us: int = 0
+    retry_after_us: int = 0
 
 
 class Complete(Request[list[int]], tag="complete"):

@@ -64,7 +64,7 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
                 record.result = report.result
                 lifecycle.finish(txn, key, record, spec, State.SUCCEEDED)
             else:
-                _after_setback(txn, key, record, spec, report.snooze_us)
+                _after_setback(txn, key, record, spec, report.snooze_us, report.retry_after_us)
         elif record is None or not _is_repeat(record, report):
             stale.append(place)
     return stale
@@ -97,7 +97,12 @@ def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = 
 
 
 def _after_setback(
-    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, snooze_us: int = 0
+    txn: Transaction,
+    key: bytes,
+    record: TaskRecord,
+    spec: Spec,
+    snooze_us: int = 0,
+    retry_after_us: int = 0,
 ) -> None:
     """Queue the task again, or make it a dead letter."""
     attempt = record.attempts[-1]
@@ -123,7 +128,7 @@ def _after_setback(
                 or attempt.outcome is Outcome.FAILED_PERMANENTLY
             )
             if not is_over:
-                record.due_us = txn.now_us + _backoff_us(key, record, spec)
+                record.due_us = txn.now_us + (retry_after_us or _backoff_us(key, record, spec))
     if is_over:
         lifecycle.finish(txn, key, record, spec, State.FAILED, error)
     else:

@@ -28,6 +28,7 @@ def _parse(given: pb.Report) -> Report:
     if outcome is not Outcome.SUCCEEDED:
         report.error = given.error.encode()[: limits.MAX_ERROR_BYTES].decode(errors="ignore")
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
+        report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
     elif len(result) <= limits.MAX_RESULT_BYTES:
         report.result = result
     else:

@@ -151,6 +151,7 @@ class Report(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     SNOOZE_FIELD_NUMBER: builtins.int
+    RETRY_AFTER_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -165,6 +166,10 @@ class Report(google.protobuf.message.Message):
     def snooze(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_SNOOZED, how long until the task is due again."""
 
+    @property
+    def retry_after(self) -> google.protobuf.duration_pb2.Duration:
+        """With OUTCOME_FAILED, the wait before the retry, if one is left. Unset or zero: the task's backoff."""
+
     def __init__(
         self,
         *,
@@ -174,9 +179,10 @@ class Report(google.protobuf.message.Message):
         result: builtins.bytes = ...,
         error: builtins.str = ...,
         snooze: google.protobuf.duration_pb2.Duration | None = ...,
+        retry_after: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snooze", b"snooze"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "outcome", b"outcome", "result", b"result", "snooze", b"snooze", "task_id", b"task_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id"]) -> None: ...
 
 global___Report = Report
 
