@@ -32,7 +32,7 @@ def worker() -> None:
 
 
 @worker.command()
-@click.argument("target", metavar="MODULE:APP")
+@click.argument("target", metavar="[MODULE:APP]", required=False)
 @click.option(
     "--queue", "queues", multiple=True, help="A queue to serve. Default: those of the handlers."
 )
@@ -54,28 +54,51 @@ def worker() -> None:
     show_default=True,
     help="How long after its last heartbeat a worker loses its tasks.",
 )
+@click.option(
+    "--allow-shell",
+    is_flag=True,
+    help="Serve `shell` tasks. Whoever can submit to its queues can run commands as this account.",
+)
+@click.option(
+    "--allow-http",
+    "http_hosts",
+    metavar="HOST[:PORT]",
+    multiple=True,
+    help="Serve `http` tasks, and let them reach this host.",
+)
 @pass_invocation
 def run(
     invocation: Invocation,
-    target: str,
+    target: str | None,
     queues: tuple[str, ...],
     concurrency: int,
     processes: int | None,
     lease: timedelta,
+    allow_shell: bool,
+    http_hosts: tuple[str, ...],
 ) -> None:
-    """Run the handlers of an App, such as tasks:app for `app` in tasks.py.
+    """Run the handlers of an App, such as tasks:app for `app` in tasks.py, or built-in ones.
 
     SIGTERM or Ctrl-C lets the running tasks finish and hands back the rest. A second one stops the
     worker at once.
     """
     from raftsched.worker.supervisor import supervise
 
+    if target is None and not allow_shell and not http_hosts:
+        raise click.UsageError("Give MODULE:APP, --allow-shell or --allow-http.")
     # So the app, in whichever process it is imported, submits to the cluster that it serves.
     for name, value in invocation.chosen_settings.items():
         os.environ[f"RAFTSCHED_{name.upper()}"] = value
     flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
     make_worker = partial(
-        _make_worker, target, flags, queues=queues or None, concurrency=concurrency, lease=lease
+        _make_worker,
+        target,
+        flags,
+        allow_shell,
+        http_hosts,
+        queues=queues or None,
+        concurrency=concurrency,
+        lease=lease,
     )
     only_worker = make_worker()  # with --processes too, to report a fault once and at once
     try:
@@ -104,8 +127,23 @@ def list_(invocation: Invocation) -> None:
     )
 
 
-def _make_worker(target: str, flags: dict[str, str], **options: Any) -> Worker:
-    app = _import_app(target)
+def _make_worker(
+    target: str | None,
+    flags: dict[str, str],
+    allow_shell: bool,
+    http_hosts: tuple[str, ...],
+    **options: Any,
+) -> Worker:
+    from raftsched.app import App
+    from raftsched.worker.builtin import builtin_handlers
+
+    app = App() if target is None else _import_app(target)
+    for handler in builtin_handlers(allow_shell=allow_shell, http_hosts=http_hosts):
+        if app.handlers.setdefault(handler.name, handler) is not handler:
+            raise InvalidArgument(
+                f"the app has a handler of its own named {handler.name!r};"
+                f" rename it or leave out --allow-{handler.name}"
+            )
     app.settings = Settings.resolve(**dataclasses.asdict(app.settings) | flags)
     # This comes after the import, so that the app's own logging setup wins.
     stderr = logging.StreamHandler()

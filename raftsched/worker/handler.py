@@ -30,6 +30,17 @@ class PermanentError(Exception):
     """Raise this from a handler to make the task a dead letter without further attempts."""
 
 
+class AttemptFailed(Exception):
+    """A failure that its message explains, so that no traceback is kept."""
+
+    def __init__(
+        self, message: str, *, permanent: bool = False, retry_after: timedelta | None = None
+    ) -> None:
+        super().__init__(message)
+        self.permanent = permanent
+        self.retry_after = retry_after
+
+
 class Snooze(Exception):
     """Raise this from a handler to run the task again after `delay`, without spending an attempt.
 

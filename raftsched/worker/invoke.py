@@ -17,7 +17,7 @@ from raftsched.v1.task_pb2 import (
     Outcome,
 )
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report
-from raftsched.worker.handler import Handler, PermanentError, Snooze
+from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
 from raftsched.worker.task_context import Context, current
 
 # How a call ended: a success is only its encoded result, which costs far less than a Report.
@@ -75,8 +75,11 @@ def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> 
     )
 
 
-class _Unusable(PermanentError):
+class _Unusable(AttemptFailed):
     """The payload or the result is at fault, so a traceback would only mislead."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, permanent=True)
 
 
 def _apply(handler: Handler, task: LeasedTask) -> Any:
@@ -131,8 +134,12 @@ def _failure(task: LeasedTask, error: BaseException) -> Report:
         report = report_of(task, OUTCOME_SNOOZED)
         report.snooze.FromTimedelta(error.delay)
         return report
-    if isinstance(error, _Unusable):
-        return report_of(task, OUTCOME_FAILED_PERMANENTLY, str(error))
+    if isinstance(error, AttemptFailed):
+        outcome = OUTCOME_FAILED_PERMANENTLY if error.permanent else OUTCOME_FAILED
+        report = report_of(task, outcome, str(error))
+        if error.retry_after:
+            report.retry_after.FromTimedelta(error.retry_after)
+        return report
     outcome = OUTCOME_FAILED_PERMANENTLY if isinstance(error, PermanentError) else OUTCOME_FAILED
     return report_of(task, outcome, _describe(error))
 

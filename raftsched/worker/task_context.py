@@ -98,7 +98,7 @@ class Context:
     def wait_cancelled(self, timeout: timedelta | float | None = None) -> bool:
         """Sleep until `cancelled` or for `timeout` (a number counts seconds). Says which it was."""
         told = threading.Event()
-        with self._listening(told.set):
+        with self.on_cancel(told.set):
             return self._cancelled or told.wait(_seconds(timeout))
 
     async def wait_cancelled_async(self, timeout: timedelta | float | None = None) -> bool:
@@ -107,7 +107,7 @@ class Context:
 
         told = asyncio.Event()
         loop = asyncio.get_running_loop()
-        with self._listening(lambda: loop.call_soon_threadsafe(told.set)):
+        with self.on_cancel(lambda: loop.call_soon_threadsafe(told.set)):
             if not self._cancelled:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_seconds(timeout)):
@@ -115,7 +115,8 @@ class Context:
         return self._cancelled
 
     @contextlib.contextmanager
-    def _listening(self, listener: Callable[[], object]) -> Iterator[None]:
+    def on_cancel(self, listener: Callable[[], object]) -> Iterator[None]:
+        """Have a cancel that comes during the block call the listener, which must not block."""
         with _listeners_lock:
             self._listeners += (listener,)
         try:

@@ -19,9 +19,9 @@ def raftctl(*arguments):
 
 
 @contextlib.contextmanager
-def worker_process(settings, *flags):
+def worker_process(settings, *flags, app=("tests.worker.handlers:app",)):
     process = subprocess.Popen(
-        [*RAFTCTL, "worker", "run", "tests.worker.handlers:app", *flags],
+        [*RAFTCTL, "worker", "run", *app, *flags],
         cwd=ROOT,
         env={
             **os.environ,

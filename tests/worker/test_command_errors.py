@@ -9,6 +9,8 @@ from tests.worker.processes import raftctl
     [
         (["no_such.module:app"], "there is no module 'no_such.module'"),
         (["tests/worker/handlers.py:pid"], "has no raftsched.App named 'pid'"),
+        ([], "Give MODULE:APP, --allow-shell or --allow-http"),
+        (["--allow-http", "http://localhost/hook"], "must be a host name or address"),
         ([":app"], "must name a module and its App"),
         (["tests.worker.handlers", "--lease", "10ms"], "lease must be from 1 to"),
     ],

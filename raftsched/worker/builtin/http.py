@@ -1,0 +1,178 @@
+"""The `http` handler: makes one request, to a host that the worker allows.
+
+It uses http.client, which follows no redirect and reads no proxy setting of its own accord.
+"""
+
+import contextlib
+import re
+import reprlib
+import socket
+import ssl
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnection
+from typing import Any, NamedTuple
+from urllib.parse import quote, urljoin
+
+import msgspec
+
+from raftsched import limits
+from raftsched.worker.builtin.hosts import AllowedHosts, Origin
+from raftsched.worker.builtin.payloads import read_payload, refusal
+from raftsched.worker.handler import AttemptFailed
+from raftsched.worker.task_context import Context, context
+
+_CONNECT_TIMEOUT_S = 10
+_REDIRECTS = {301, 302, 303, 307, 308}
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_RESERVED = re.compile(
+    "host|content-length|transfer-encoding|idempotency-key"
+    "|raftsched-(fencing-token|task-id|attempt)",
+    re.IGNORECASE,
+)
+
+
+class Call(msgspec.Struct, forbid_unknown_fields=True):
+    url: str
+    method: str | None = None
+    headers: dict[str, str | int] = {}
+    body: str | None = None
+    json: Any = msgspec.UNSET
+
+    def __post_init__(self) -> None:
+        if self.body is not None and self.json is not msgspec.UNSET:
+            raise ValueError("give `body` or `json`, not both")
+        if self.method and (not _TOKEN.fullmatch(self.method) or self.method.upper() == "CONNECT"):
+            raise ValueError("`method` must be one such as GET or POST")
+        for name, value in self.headers.items():
+            if _RESERVED.fullmatch(name):
+                raise ValueError(f"the header {name} is set by the worker")
+            if not _TOKEN.fullmatch(name) or _CONTROL.search(str(value)):
+                raise ValueError(f"the header {reprlib.repr(name)} has a forbidden character")
+
+
+class _Request(NamedTuple):
+    method: str
+    headers: dict[str, str]  # names in title case
+    body: bytes | None
+
+
+class _Answer(NamedTuple):
+    status: int
+    headers: HTTPMessage
+    body: str
+    truncated: bool
+
+
+class HttpHandler:
+    def __init__(self, hosts: Iterable[str]) -> None:
+        self._hosts = AllowedHosts(hosts)
+        self._tls = ssl.create_default_context()
+
+    def __call__(self, /, *raw: bytes, **fields: Any) -> dict[str, object]:
+        call = read_payload(Call, raw, fields)
+        url, request = call.url.strip(), _request_of(call)
+        origin, target = self._hosts.locate(url)
+        for _ in range(1 + limits.MAX_REDIRECTS):
+            answer = self._exchange(origin, target, request, context())
+            if answer.status not in _REDIRECTS or "Location" not in answer.headers:
+                return _result_of(origin, answer)
+            previous = origin
+            try:
+                url = urljoin(url, answer.headers["Location"])
+                origin, target = self._hosts.locate(url)
+            except (AttemptFailed, ValueError) as error:
+                raise refusal(f"a redirect from {previous} was refused: {error}") from None
+            if (previous.scheme, origin.scheme) == ("https", "http"):
+                raise refusal(f"a redirect from {previous} was refused: it leaves https")
+            request = _redirected(request, answer.status, same_origin=origin == previous)
+        raise refusal(f"there were more than {limits.MAX_REDIRECTS} redirects")
+
+    def _exchange(
+        self, origin: Origin, target: str, request: _Request, attempt: Context
+    ) -> _Answer:
+        connection = (
+            HTTPSConnection(origin.host, origin.port, timeout=_CONNECT_TIMEOUT_S, context=self._tls)
+            if origin.scheme == "https"
+            else HTTPConnection(origin.host, origin.port, timeout=_CONNECT_TIMEOUT_S)
+        )
+        headers = request.headers | _headers_of(attempt)
+        encoded = {name: value.encode() for name, value in headers.items()}
+        try:
+            connection.connect()
+            line = connection.sock
+            line.settimeout(None)  # the task's timeout cancels the attempt
+            with attempt.on_cancel(lambda: _hang_up(line)):
+                if attempt.cancelled:
+                    raise AttemptFailed("the request was cancelled")
+                connection.request(request.method, target, request.body, encoded)
+                with connection.getresponse() as response:
+                    body = response.read(limits.MAX_CAPTURED_BYTES + 1)
+        except (OSError, HTTPException) as error:
+            raise AttemptFailed(f"{origin} failed: {type(error).__name__}: {error}") from None
+        finally:
+            connection.close()
+        text = body[: limits.MAX_CAPTURED_BYTES].decode(errors="replace")
+        return _Answer(response.status, response.msg, text, len(body) > limits.MAX_CAPTURED_BYTES)
+
+
+def _request_of(call: Call) -> _Request:
+    headers = {"User-Agent": "raftsched"}
+    body = None if call.body is None else call.body.encode()
+    if call.json is not msgspec.UNSET:
+        body, headers["Content-Type"] = msgspec.json.encode(call.json), "application/json"
+    headers |= {name.title(): str(value) for name, value in call.headers.items()}
+    return _Request((call.method or ("GET" if body is None else "POST")).upper(), headers, body)
+
+
+def _headers_of(attempt: Context) -> dict[str, str]:
+    return {
+        "Idempotency-Key": attempt.idempotency_key,
+        "Raftsched-Fencing-Token": str(attempt.fencing_token),
+        "Raftsched-Task-Id": quote(attempt.task_id, safe=":/"),
+        "Raftsched-Attempt": str(attempt.attempt),
+    }
+
+
+def _redirected(request: _Request, status: int, *, same_origin: bool) -> _Request:
+    method, headers, body = request
+    if not same_origin:  # any other header may be a credential
+        headers = {name: headers[name] for name in headers.keys() & {"Content-Type", "User-Agent"}}
+    if (status == 303 and method != "HEAD") or (status in (301, 302) and method == "POST"):
+        return _Request("GET", {k: v for k, v in headers.items() if k != "Content-Type"}, None)
+    return _Request(method, headers, body)
+
+
+def _result_of(origin: Origin, answer: _Answer) -> dict[str, object]:
+    if 200 <= answer.status < 300:
+        return {
+            "status": answer.status,
+            "content_type": answer.headers.get("Content-Type", "")[: limits.KIB],
+            "body": answer.body,
+            "truncated": answer.truncated,
+        }
+    message = f"{origin} answered {answer.status}\n\n{answer.body}".rstrip()
+    if answer.status != 429 and answer.status < 500:
+        raise refusal(message)
+    raise AttemptFailed(message, retry_after=_retry_after(answer.headers.get("Retry-After", "")))
+
+
+def _retry_after(header: str) -> timedelta | None:
+    """The header holds seconds or a date."""
+    if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
+        wait_s = float(header)
+    else:
+        try:
+            time = parsedate_to_datetime(header)
+        except (ValueError, OverflowError):
+            return None
+        wait_s = (time.replace(tzinfo=time.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    return timedelta(seconds=min(max(wait_s, 0), limits.MAX_RETRY_AFTER_US / limits.SECOND_US))
+
+
+def _hang_up(line: socket.socket) -> None:
+    """Wake the thread that waits on the socket, without touching its TLS state."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(line, socket.SHUT_RDWR)
