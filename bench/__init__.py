@@ -1,0 +1,1 @@
+"""raftsched beside its peers and against its targets. `make bench` runs it."""

@@ -1,0 +1,1 @@
+"""The client and worker of each peer, and the servers that they need."""

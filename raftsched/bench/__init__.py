@@ -1,0 +1,1 @@
+"""Load through the public SDK, and its measurement, for `raftctl bench` and `make bench`."""

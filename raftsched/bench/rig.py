@@ -1,0 +1,165 @@
+"""One system's client and workers, and the means to load and watch them."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from raftsched import Client
+from raftsched.bench import sdk_roles
+from raftsched.bench.processes import Role, cpu_s
+from raftsched.bench.roles import Mode, Reply, Request
+from raftsched.bench.runs import LOG_VARIABLE, POLL_S, Runs
+from raftsched.bench.samples import samples
+from raftsched.client.settings import Settings
+
+Figures = dict[str, float]
+# Takes a description and a total, and yields what to call with the amount done.
+Progress = Callable[[str, float | None], AbstractContextManager[Callable[[float], None]]]
+
+# Longer than a lease, so that tasks that are only delayed by a fault still count.
+PATIENCE_S = 30.0
+
+
+@contextmanager
+def no_progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    yield lambda done: None
+
+
+@dataclass(frozen=True)
+class System:
+    """How to run a system's roles. `servers` gives the process ids of those on this machine."""
+
+    client: Sequence[str]
+    worker: Sequence[str]
+    variables: Mapping[str, str]
+    servers: Callable[[], Mapping[str, int]] = field(default=dict)
+
+
+class Rig:
+    """As a context manager, it has a client inside, and no process after."""
+
+    def __init__(self, system: System, directory: Path, progress: Progress = no_progress) -> None:
+        self.progress = progress
+        self.workers: list[Role] = []
+        self._system = system
+        self._directory = directory
+        self._log_path = directory / "runs"
+        self._variables = {**system.variables, LOG_VARIABLE: str(self._log_path)}
+        self._next_number = 0
+
+    def __enter__(self) -> Self:
+        self._log_path.touch()
+        self._client = Role("client", self._system.client, self._variables, self._directory)
+        self._client.hear()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for role in (self._client, *self.workers):
+            role.kill()
+
+    def start_workers(self, count: int) -> float:
+        """Have this many workers. Returns when the new ones, already loaded, were told to begin."""
+        present = len(self.workers)
+        for number in range(present + 1, count + 1):
+            command = self._system.worker
+            self.workers.append(Role(f"worker{number}", command, self._variables, self._directory))
+        for worker in self.workers[present:]:
+            worker.hear()
+        told_s = time.time()
+        for worker in self.workers[present:]:
+            worker.tell(b"")
+        return told_s
+
+    def expect(self, count: int) -> Runs:
+        """Set aside numbers for this many tasks."""
+        numbers = range(self._next_number, self._next_number + count)
+        self._next_number = numbers.stop
+        return Runs(self._log_path, numbers)
+
+    def submit(
+        self, due_times_s: Iterable[float], mode: Mode = "bulk", *, random_ids: bool = False
+    ) -> tuple[Runs, Reply]:
+        """The tasks are made before the client starts its clock."""
+        tasks = list(samples(self._next_number, due_times_s, random_ids=random_ids))
+        runs = self.expect(len(tasks))
+        with self.progress(f"Submitting {len(tasks):,} tasks", None):
+            return runs, self._ask(Request(mode, tasks))
+
+    def finish(self, runs: Runs) -> tuple[float | None, Figures]:
+        """Wait until the tasks have run, or nothing happens any more.
+
+        Returns when their results were seen to be durable, if they were, and `cpu_s` by then.
+        """
+        with self.progress("Running", len(runs.numbers)) as advance:
+            while True:
+                complete = runs.wait_for_lines(PATIENCE_S, advance)
+                durable_s = self._wait_until_durable() if complete else None
+                used_s = self.cpu_s()
+                runs.read()
+                for worker in self.workers:
+                    worker.check()
+                if not (complete and runs.missing):
+                    return durable_s, used_s
+
+    def cpu_s(self) -> Figures:
+        """The CPU time so far of each server and worker."""
+        pids = {**self._system.servers(), **{worker.name: worker.pid for worker in self.workers}}
+        return {name: cpu_s(pid) for name, pid in pids.items()}
+
+    def _wait_until_durable(self) -> float | None:
+        deadline_s = time.monotonic() + PATIENCE_S
+        while (reply := self._ask(Request("count"))).unfinished and time.monotonic() < deadline_s:
+            time.sleep(POLL_S / 4)
+        return reply.end_s if reply.unfinished == 0 else None
+
+    def _ask(self, request: Request) -> Reply:
+        self._client.tell(msgspec.json.encode(request))
+        return msgspec.json.decode(self._client.hear(), type=Reply)
+
+
+class ClusterRig(Rig):
+    """A rig on raftsched, which also has a client in this process."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        options: sdk_roles.Options,
+        directory: Path,
+        progress: Progress = no_progress,
+        servers: Callable[[], Mapping[str, int]] = dict,
+    ) -> None:
+        def command(role: str) -> list[str]:
+            encoded = msgspec.json.encode(options).decode()
+            return [sys.executable, "-m", sdk_roles.__name__, role, encoded]
+
+        variables = {
+            "RAFTSCHED_ENDPOINTS": ",".join(settings.endpoints),
+            "RAFTSCHED_TENANT": settings.tenant,
+            "RAFTSCHED_TOKEN": settings.token or "",
+        }
+        system = System(command("client"), command("worker"), variables, servers)
+        super().__init__(system, directory, progress)
+        self.client = Client(settings.endpoints, tenant=settings.tenant, token=settings.token)
+        self.producer = sdk_roles.SdkProducer(self.client, options)
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self.client.close()
+
+    def empty_queue(self, workers: int) -> None:
+        """Run the tasks that a workload has only submitted. They must be due."""
+        if not (total := self.producer.count_unfinished()):
+            return
+        self.start_workers(workers)
+        with self.progress("Emptying the queue", total) as advance:
+            while left := self.producer.count_unfinished():
+                advance(total - left)
+                for worker in self.workers:
+                    worker.check()
+                time.sleep(POLL_S)

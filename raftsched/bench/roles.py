@@ -1,0 +1,88 @@
+"""How a rig talks to a system's client and worker processes: a line of JSON each way."""
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+import msgspec
+
+from raftsched.bench.samples import Sample
+
+Mode = Literal["bulk", "serial", "concurrent"]
+
+
+class Request(msgspec.Struct):
+    mode: Mode | Literal["count"]
+    samples: list[Sample] = []
+
+
+class Reply(msgspec.Struct):
+    elapsed_s: float
+    cpu_s: float
+    end_s: float
+    calls_s: list[float] = []
+    unfinished: int | None = None
+
+
+class Producer(Protocol):
+    """A system's client. Each submission returns once it has been acknowledged."""
+
+    def submit_one(self, sample: Sample) -> None: ...
+
+    def submit_bulk(self, samples: list[Sample]) -> None: ...
+
+    def submit_concurrently(self, samples: list[Sample]) -> None:
+        """With one call a task."""
+
+    def count_unfinished(self) -> int | None:
+        """The tasks with no durable result yet, if the system can tell."""
+
+
+def serve_client(producer: Producer) -> None:
+    say_ready()
+    for line in sys.stdin.buffer:
+        request = msgspec.json.decode(line, type=Request)
+        # A real producer does not hold its whole input, so the collector need not walk it.
+        gc.freeze()
+        print(msgspec.json.encode(_answer(producer, request)).decode(), flush=True)
+
+
+def serve_worker(work: Callable[[], object]) -> None:
+    """Start on the rig's word, so that imports are not timed, and end when the rig does."""
+
+    def follow_rig() -> None:
+        while os.read(0, 1):
+            pass
+        os._exit(0)
+
+    say_ready()
+    if os.read(0, 1):
+        threading.Thread(target=follow_rig, daemon=True).start()
+        work()
+
+
+def say_ready() -> None:
+    print("ready", flush=True)
+
+
+def _answer(producer: Producer, request: Request) -> Reply:
+    calls_s, unfinished = [], None
+    start_s, start_cpu_s = time.perf_counter(), time.process_time()
+    match request.mode:
+        case "bulk":
+            producer.submit_bulk(request.samples)
+        case "concurrent":
+            producer.submit_concurrently(request.samples)
+        case "serial":
+            for sample in request.samples:
+                called_s = time.perf_counter()
+                producer.submit_one(sample)
+                calls_s.append(time.perf_counter() - called_s)
+        case "count":
+            unfinished = producer.count_unfinished()
+    elapsed_s, cpu_s = time.perf_counter() - start_s, time.process_time() - start_cpu_s
+    return Reply(elapsed_s, cpu_s, time.time(), calls_s, unfinished)
