@@ -5,6 +5,7 @@ import re
 import reprlib
 import time
 import zlib
+from collections.abc import Iterable
 
 from raftsched import limits
 from raftsched.errors import InvalidArgument
@@ -37,8 +38,14 @@ def keyed_id(key: str, task_id: str) -> str:
 
 
 def slot_of(tenant: str, task_id: str) -> int:
-    """Part of the storage format: stored tasks are found by this hash."""
-    return zlib.crc32(f"{tenant}\0{task_id.partition(CHILD)[0]}".encode()) % limits.SLOTS
+    return slots_of(tenant, [task_id])[0]
+
+
+def slots_of(tenant: str, task_ids: Iterable[str]) -> list[int]:
+    """Part of the storage format: stored tasks are found by this hash of tenant and root."""
+    crc32, slots = zlib.crc32, limits.SLOTS
+    start = crc32(f"{tenant}\0".encode())
+    return [crc32(task_id.partition(CHILD)[0].encode(), start) % slots for task_id in task_ids]
 
 
 def check_new_id(task_id: str, field: str = "id") -> None:

@@ -39,9 +39,12 @@ def _fill(txn: Transaction, order: Order) -> list[Leased]:
         txn.token += 1
         record.attempt += 1
         # A grant may be committed just ahead; the task reaches the worker only when it is due.
-        started_us = max(now_us, record.due_us)
+        started_us = now_us if now_us > record.due_us else record.due_us
         attempt = Attempt(txn.token, record.attempt, record.generation, order.worker, started_us)
-        record.attempts = (*record.attempts[1 - MAX_RECORDED_ATTEMPTS :], attempt)
+        earlier = record.attempts
+        record.attempts = (
+            (*earlier[1 - MAX_RECORDED_ATTEMPTS :], attempt) if earlier else (attempt,)
+        )
         lifecycle.lease(txn, key, record, spec, order.session, order.lease_us)
         leased.append((key, record))
     return leased
@@ -52,6 +55,8 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
     task_keys = [prefix + report.id.encode() for report in command.reports]
     txn.load(task_keys)
     stale = []
+    # Looking up an enum's member costs as much as a call.
+    succeeded, state_succeeded = Outcome.SUCCEEDED, State.SUCCEEDED
     for place, report in enumerate(command.reports):
         key = task_keys[place]
         record = txn.task(key)
@@ -60,9 +65,9 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             lifecycle.take_out(txn, key, record, spec)
             attempt.ended_us, attempt.reported = txn.now_us, True
             attempt.outcome, attempt.error = report.outcome, report.error
-            if report.outcome is Outcome.SUCCEEDED:
+            if report.outcome is succeeded:
                 record.result = report.result
-                lifecycle.finish(txn, key, record, spec, State.SUCCEEDED)
+                lifecycle.finish(txn, key, record, spec, state_succeeded)
             else:
                 _after_setback(txn, key, record, spec, report.snooze_us)
         elif record is None or not _is_repeat(record, report):

@@ -20,6 +20,9 @@ from raftsched.timing.clock import ceil_ms
 TIMEOUT_SLACK_US = 5 * limits.SECOND_US
 _NEVER_MS = limits.LATEST_TIME_US // 1000
 
+# Looking up an enum's member costs as much as a call.
+_SCHEDULED, _RETRYING, _RUNNING = State.SCHEDULED, State.RETRYING, State.RUNNING
+
 MISSED_DEADLINE = "its start deadline passed"
 
 
@@ -57,7 +60,7 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
         segment = txn.segments.add(lane, ceil_ms(due_us), b"", key, size)
     else:
         segment = txn.segments.add(keys.TIMERS, ceil_ms(due_us), lane, key, size)
-    state = State.RETRYING if record.failures or record.lost_leases else State.SCHEDULED
+    state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
 
 
@@ -69,7 +72,7 @@ def lease(
         overdue_us = txn.now_us + spec.timeout_us + spec.cancel_grace_us + TIMEOUT_SLACK_US
         overdue_ms = overdue_us // 1000
     segment = txn.segments.add(session, overdue_ms, lease_us, key, len(record.payload))
-    _settle(txn, key, record, spec, State.RUNNING, segment)
+    _settle(txn, key, record, spec, _RUNNING, segment)
 
 
 def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:

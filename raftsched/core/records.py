@@ -33,6 +33,9 @@ FINISHED: Final = frozenset(
 PARKED: Final = frozenset({State.PAUSED, State.FAILED})
 
 
+_RUNNING = State.RUNNING
+
+
 class Outcome(IntEnum):
     """The numbers are those of the public API."""
 
@@ -89,7 +92,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
 
     def holds(self, token: int) -> bool:
-        return self.state is State.RUNNING and self.attempts[-1].token == token
+        return self.state is _RUNNING and self.attempts[-1].token == token
 
     def attempt_with(self, token: int) -> Attempt | None:
         return next((attempt for attempt in self.attempts if attempt.token == token), None)

@@ -8,6 +8,7 @@ import asyncio
 import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from raftsched import limits
 from raftsched.concurrency import Signal, Tasks
@@ -217,18 +218,16 @@ class Feed:
 
     def _take(self, holding: Holding, deliveries: Deliveries) -> None:
         cluster_us, now_us = deliveries.cluster_time_us, self._clock.monotonic_us()
-        for each in deliveries.tasks:
-            holding.unreported[each.token] = each.id
-            if decode_spec(each.spec).exclusive:
-                holding.exclusive.add(each.token)
-            if each.alone:
-                holding.alone.add(each.token)
-            if each.due_us <= cluster_us:
-                self._due.append(each)
-            else:
-                holding.withheld.add(each.token)
-                release_us = now_us + each.due_us - cluster_us
-                heapq.heappush(self._withheld, (release_us, holding.partition, each.token, each))
+        tasks = deliveries.tasks
+        holding.unreported.update({each.token: each.id for each in tasks})
+        holding.alone.update([each.token for each in tasks if each.alone])
+        if exclusive := {spec for spec in {t.spec for t in tasks} if decode_spec(spec).exclusive}:
+            holding.exclusive.update(each.token for each in tasks if each.spec in exclusive)
+        self._due += [each for each in tasks if each.due_us <= cluster_us]
+        for each in [each for each in tasks if each.due_us > cluster_us]:
+            holding.withheld.add(each.token)
+            release_us = now_us + each.due_us - cluster_us
+            heapq.heappush(self._withheld, (release_us, holding.partition, each.token, each))
         if holding.withheld:
             self._release_due()
 
@@ -252,7 +251,10 @@ class Feed:
     def _flush(self) -> None:
         if self._due:
             due, self._due = self._due, []
-            due.sort(key=lambda each: (decode_spec(each.spec).priority, each.due_us))
+            due.sort(key=attrgetter("due_us"))
+            priorities = {spec: decode_spec(spec).priority for spec in {each.spec for each in due}}
+            if len(priorities) > 1:
+                due.sort(key=lambda each: priorities[each.spec])
             self._deliver(due)
 
     @staticmethod

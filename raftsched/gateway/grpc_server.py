@@ -64,11 +64,8 @@ def _handler(method: Method) -> Any:
             encoded = await context.read()
             return parse(encoded) if isinstance(encoded, bytes) else None
 
-        async def send(response: Message) -> None:
-            await context.write(response.SerializeToString())
-
         try:
-            await method.serve(receive, send, _begin(context))
+            await method.serve(receive, context.write, _begin(context))
         except Exception as error:
             if not context.done():
                 await _abort(context, error)

@@ -12,6 +12,7 @@ from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 
 _OUTCOMES = {int(outcome): outcome for outcome in Outcome if outcome is not Outcome.RUNNING}
+_SUCCEEDED = Outcome.SUCCEEDED
 _STALE = Refusal.of(FailedPrecondition("the lease has ended", "STALE_TOKEN"))
 
 
@@ -25,7 +26,7 @@ def _parse(given: pb.Report) -> Report:
     if outcome is None or len(task_id) > limits.MAX_ID_BYTES:
         raise InvalidArgument("each report must have an outcome and its task's task_id")
     report = Report(task_id, given.fencing_token, outcome)
-    if outcome is not Outcome.SUCCEEDED:
+    if outcome is not _SUCCEEDED:
         report.error = given.error.encode()[: limits.MAX_ERROR_BYTES].decode(errors="ignore")
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
     elif len(result) <= limits.MAX_RESULT_BYTES:

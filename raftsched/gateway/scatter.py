@@ -1,13 +1,15 @@
 """Splits a batch among the partitions, and puts the answers back in the batch's order."""
 
 import asyncio
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import TypeVar
 
 from raftsched.core.commands import Refusal
 from raftsched.errors import RaftschedError
-from raftsched.ids import slot_of
+from raftsched.ids import slots_of
 from raftsched.limits import KIB
 from raftsched.node.node import Node
 
@@ -18,12 +20,14 @@ Result = TypeVar("Result")
 COMMAND_ITEMS = 1000
 COMMAND_BYTES = 512 * KIB
 
+_UNANSWERED = Refusal.of(RaftschedError("the item was sent to no partition"))
+
 
 def places_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
     owners = node.topology.map.partition_of_slot
     places: dict[int, list[int]] = defaultdict(list)
-    for place, task_id in enumerate(ids):
-        places[owners[slot_of(tenant, task_id)]].append(place)
+    for place, slot in enumerate(slots_of(tenant, ids)):
+        places[owners[slot]].append(place)
     return places
 
 
@@ -46,26 +50,29 @@ async def scatter(
     send: Callable[[int, list[Item]], Awaitable[Sequence[Result]]],
 ) -> list[Result | Refusal]:
     """A partition gets its items in order. Where it fails, the rest of them are refused."""
-    results: dict[int, Result | Refusal] = {}
+    results: list[Result | Refusal] = [_UNANSWERED] * len(items)
 
     async def send_all(partition: int, own: list[int]) -> None:
         done = 0
         try:
             for chunk in _chunks([items[place] for place in own], size_of):
                 answers = await send(partition, chunk)
-                results.update(zip(own[done : done + len(chunk)], answers, strict=True))
+                for place, answer in zip(own[done : done + len(chunk)], answers, strict=True):
+                    results[place] = answer
                 done += len(chunk)
         except RaftschedError as error:
-            results.update(dict.fromkeys(own[done:], Refusal.of(error)))
+            refusal = Refusal.of(error)
+            for place in own[done:]:
+                results[place] = refusal
 
     await each([send_all(partition, own) for partition, own in places.items()])
-    return [results[place] for place in range(len(items))]
+    return results
 
 
 def _chunks(items: list[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    start = size = 0
-    for end, item_size in enumerate(map(size_of, items), 1):
-        size += item_size
-        if end - start == COMMAND_ITEMS or size >= COMMAND_BYTES or end == len(items):
-            yield items[start:end]
-            start, size = end, 0
+    ends = [0, *accumulate(map(size_of, items))]
+    start = 0
+    while start < len(items):
+        end = min(bisect_left(ends, ends[start] + COMMAND_BYTES), start + COMMAND_ITEMS)
+        yield items[start:end]
+        start = end

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.core.commands import Refusal, Seen
@@ -70,17 +69,17 @@ def _attempt(attempt: Attempt) -> pb.Attempt:
     )
 
 
-def add_leased(
-    tasks: "RepeatedCompositeFieldContainer[worker_pb.LeasedTask]", deliveries: Iterable[Delivery]
-) -> None:
-    add = tasks.add
+def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
+    """Encoded LeasedTasks. Two encoded messages, one after the other, are their merger."""
+    own, encoded = worker_pb.LeasedTask(), []
     for each in deliveries:
-        leased = add()
-        leased.MergeFromString(_shared_part(each.spec, each.due_us, each.expires_us, each.attempt))
-        leased.id = each.id
-        leased.fencing_token = each.token
-        leased.payload = each.payload
-        leased.idempotency_key = each.idempotency_key
+        own.id = each.id
+        own.fencing_token = each.token
+        own.payload = each.payload
+        own.idempotency_key = each.idempotency_key
+        shared = _shared_part(each.spec, each.due_us, each.expires_us, each.attempt)
+        encoded.append(own.SerializeToString() + shared)
+    return encoded
 
 
 @lru_cache(256)

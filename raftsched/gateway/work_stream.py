@@ -17,13 +17,14 @@ from raftsched.gateway.feed import Feed, Holding, WorkerInfo
 from raftsched.gateway.heartbeats import Heartbeats
 from raftsched.gateway.reports import commit_reports, parse_reports
 from raftsched.gateway.scatter import places_by_partition
+from raftsched.internal.v1.encoded_pb2 import EncodedTasks
 from raftsched.node.messages import DELIVERY_OVERHEAD_BYTES, Delivery
 from raftsched.node.node import Node
 from raftsched.v1 import task_pb2
 from raftsched.v1 import worker_service_pb2 as pb
 
 Receive = Callable[[], Awaitable[pb.WorkRequest | None]]  # None at the end
-Send = Callable[[pb.WorkResponse], Awaitable[None]]
+Send = Callable[[bytes], Awaitable[None]]  # an encoded WorkResponse
 
 ROUND_PATIENCE_S = 0.25
 # The stream ends, so that the worker tries another node, when this one has gone so long without
@@ -161,22 +162,26 @@ class WorkStream:
         self._outgoing.notify()
 
     async def _write(self, send: Send) -> None:
-        await send(pb.WorkResponse())
+        await send(b"")
         while True:
             if not (self._deliveries or self._receipts or self._revocations or self._renewal):
                 await self._outgoing.wait()
                 continue
-            response = self._next_response()
-            await send(response)
-            self._open_reports -= len(response.receipts)
+            tasks = self._next_tasks()
+            notes = self._next_notes()
+            await send(tasks.SerializeToString() + notes.SerializeToString())
+            self._open_reports -= len(notes.receipts)
             self._written.notify()
 
-    def _next_response(self) -> pb.WorkResponse:
-        response, room, tasks = pb.WorkResponse(), limits.ANSWER_BUDGET_BYTES, []
+    def _next_tasks(self) -> EncodedTasks:
+        room, tasks = limits.ANSWER_BUDGET_BYTES, []
         while self._deliveries and room > 0:
             tasks.append(each := self._deliveries.popleft())
             room -= len(each.payload) + len(each.spec) + DELIVERY_OVERHEAD_BYTES
-        views.add_leased(response.tasks, tasks)
+        return EncodedTasks(tasks=views.leased_tasks(tasks))
+
+    def _next_notes(self) -> pb.WorkResponse:
+        response = pb.WorkResponse()
         add_receipt = response.receipts.add
         for _ in range(min(len(self._receipts), MAX_NOTES_A_MESSAGE)):
             report, error = self._receipts.popleft()

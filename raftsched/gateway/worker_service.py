@@ -71,9 +71,8 @@ class WorkerService:
         finally:
             tasks.cancel()
             feed.close()
-        response = pb.LeaseTasksResponse(session_id=worker.session_id)
-        views.add_leased(response.tasks, leased)
-        return response
+        found = map(pb.LeasedTask.FromString, views.leased_tasks(leased))
+        return pb.LeaseTasksResponse(session_id=worker.session_id, tasks=found)
 
     async def heartbeat(self, request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
         node, tenant, deadline = self._node, fields.tenant(request.tenant), call.deadline()

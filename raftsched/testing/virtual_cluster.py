@@ -1,7 +1,7 @@
 """Whole nodes, gateways included, on a virtual loop, network and disk."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import Random
 from typing import Any
 
@@ -11,7 +11,7 @@ from raftsched.concurrency import Tasks
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.gateway.call import Call
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.work_stream import Receive, Send
+from raftsched.gateway.work_stream import Receive
 from raftsched.limits import SECOND_US
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.node import Node
@@ -19,6 +19,7 @@ from raftsched.storage.memory import MemoryDisk
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.testing.virtual_network import VirtualNetwork
 from raftsched.v1.cluster_service_pb2 import InitClusterRequest
+from raftsched.v1.worker_service_pb2 import WorkResponse
 
 DEFAULT_EPOCH_US = 1_800_000_000 * SECOND_US
 
@@ -120,10 +121,13 @@ class Machine:
         """A unary call, such as "/raftsched.v1.TaskService/GetTask"."""
         return await self._serve(method, request, Call.begin("test", timeout_s))
 
-    async def work(self, receive: Receive, send: Send) -> None:
+    async def work(self, receive: Receive, send: Callable[[WorkResponse], Awaitable[None]]) -> None:
         """A worker's stream, until it ends."""
         await self._serve(
-            "/raftsched.v1.WorkerService/Work", receive, send, Call.begin("test", None)
+            "/raftsched.v1.WorkerService/Work",
+            receive,
+            lambda encoded: send(WorkResponse.FromString(encoded)),
+            Call.begin("test", None),
         )
 
     async def _serve(self, method: str, *arguments: object) -> Any:

@@ -21,6 +21,7 @@ from raftsched.storage.interface import Store
 GRANT_TASKS = 1000  # An entry stops growing here.
 OFFER_AGAIN_S = 0.05
 
+_RUNNING = State.RUNNING
 _Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
 
 
@@ -130,9 +131,7 @@ class Dispatch:
             # Whoever attached meanwhile has not seen these leases.
             self._sessions.detach(request.session)
             return None
-        tasks = [
-            Delivery.of(key, record) for key, record in leased if record.state is State.RUNNING
-        ]
+        tasks = [Delivery.of(key, record) for key, record in leased if record.state is _RUNNING]
         return Leases(Deliveries(cluster_us, tasks), self._board.offers())
 
     def _offer_again_soon(self) -> None:
