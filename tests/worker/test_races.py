@@ -43,8 +43,10 @@ def test_every_task_is_reported_once_and_slots_are_never_exceeded(node, eager_sw
     @app.task
     async def on_loop():
         task_id = enter()
-        await asyncio.sleep(0)
-        running.remove(task_id)
+        try:
+            await asyncio.sleep(0)
+        finally:  # a revoked task has no grace here, so it may be cancelled
+            running.remove(task_id)
 
     rng = random.Random(1)
     with raftsched.Worker(app, concurrency=SLOTS):
