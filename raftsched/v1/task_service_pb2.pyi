@@ -86,7 +86,7 @@ class SubmitTasksRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant. Default: "default"."""
     request_id: builtins.str
-    """Makes each `replace` safe to repeat for ten minutes, in a call with the same tasks."""
+    """Makes each `replace` safe to repeat for ten minutes."""
     submitter: builtins.str
     """Who is submitting, such as user@host. Default: the caller's address."""
     @property
