@@ -1,12 +1,14 @@
 """Network addresses as people type them."""
 
+import socket
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from raftsched.errors import InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7400
+MAX_PORT = 65_535
 
 
 class Address(NamedTuple):
@@ -15,6 +17,15 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def check_free(self, flag: str) -> None:
+        """Raise with the cause unless a server could listen here."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            socket.create_server(self, family=family).close()
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (")[0]
+            raise FailedPrecondition(f"{flag}: cannot listen on {self}: {cause}") from None
 
     @staticmethod
     def parse(text: str, field: str) -> "Address":
@@ -26,5 +37,5 @@ class Address(NamedTuple):
         except ValueError:
             pass
         raise InvalidArgument(
-            f"{field} must be HOST:PORT, with a port from 1 to 65535; got {text!r}"
+            f"{field} must be HOST:PORT, with a port from 1 to {MAX_PORT}; got {text!r}"
         )

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from raftsched.addresses import LOOPBACK
+from raftsched.addresses import LOOPBACK, Address
 from raftsched.client.clients import Client
 from raftsched.errors import FailedPrecondition
 
@@ -62,7 +62,8 @@ class LocalNode:
         raise FailedPrecondition(f"the node at {self.address} did not start: {self.last_words()}")
 
     def last_words(self) -> str:
-        return self._output().decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = self._output().decode(errors="replace").strip().rpartition("\n")[2]
+        return last_line.removeprefix("Error: ")
 
     def kill(self) -> None:
         """SIGKILL."""
@@ -105,6 +106,7 @@ class LocalCluster:
             for number, each in enumerate(ports, 1)
         ]
         self.endpoints = ",".join(node.address for node in self.nodes)
+        self._ports = ports
         self._partitions = partitions
         self._replicas = replicas or (3 if nodes >= 3 else 1)
 
@@ -119,11 +121,20 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def check_ports(self, flag: str) -> None:
+        """Before the first start: raise if a node would find one of its ports taken."""
+        for port in self._ports:
+            Address(LOOPBACK, port).check_free(flag)
+            Address(LOOPBACK, port + 1).check_free(flag)
+
     def start(self) -> None:
-        self.directory.mkdir(parents=True, exist_ok=True)
-        for node in self.nodes:
-            if not node.is_running:
-                node.start()
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            for node in self.nodes:
+                if not node.is_running:
+                    node.start()
+        except OSError as error:
+            raise FailedPrecondition(f"cannot use {error.filename}: {error.strerror}") from None
         for node in self.nodes:
             node.wait_until_serving()
         with Client(self.nodes[0].address, timeout=START_S) as client:

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import signal
-import socket
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -73,10 +72,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         loop.add_reader(sys.stdin, resolve, stopped, None)
         stopped.add_done_callback(lambda _: loop.remove_reader(sys.stdin))
     async with AsyncExitStack() as cleanup:
-        disk = DataDirectory(config.data_dir)
-        cleanup.callback(disk.close)
+        # The ports come first, so that a node that cannot listen leaves the disk alone.
         public = _bind(config.listen, "--listen", grpc_server.OPTIONS)
         internal = _bind(config.peer_listen, "--peer-listen", grpc_network.GRPC_OPTIONS)
+        disk = DataDirectory(config.data_dir)
+        cleanup.callback(disk.close)
         env = Environment(
             str(config.address),
             str(config.peer_address),
@@ -106,17 +106,10 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
 
 
 def _bind(address: Address, flag: str, options: list[tuple[str, int]]) -> grpc.aio.Server:
+    address.check_free(flag)  # gRPC does not say why it cannot bind.
     server = grpc.aio.server(options=options)
     try:
-        # gRPC does not say why it cannot bind, so try first.
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server(address, family=family).close()
         server.add_insecure_port(str(address))
-    except (OSError, RuntimeError) as error:
-        cause = (
-            error.strerror.partition(" (")[0]
-            if isinstance(error, OSError) and error.strerror
-            else error
-        )
-        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {cause}") from None
+    except RuntimeError as error:
+        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
     return server

@@ -38,8 +38,10 @@ def dev(nodes: int, data_dir: Path, port: int, partitions: int | None) -> None:
         raise FailedPrecondition(
             f"{data_dir} holds a cluster; use --nodes {existing}, or another --data-dir"
         )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     cluster = LocalCluster(data_dir, nodes, port=port, partitions=partitions)
+    cluster.check_ports("--port")
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
     with suppress(KeyboardInterrupt), cluster:
         for node in cluster.nodes:
             assert node.process is not None

@@ -1,5 +1,6 @@
 """The top of the command tree. A command's module is imported only when the command is used."""
 
+import os
 from importlib import import_module
 from typing import Any, cast
 
@@ -54,3 +55,5 @@ class Root(Group):
 @click.version_option(package_name="raftsched")
 def main() -> None:
     """Run and use raftsched, a replicated task scheduler."""
+    # Otherwise gRPC writes a line to stderr whenever a node stops. It reads this on import.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

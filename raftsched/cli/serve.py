@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from raftsched.addresses import DEFAULT_PORT, LOOPBACK, Address
+from raftsched.addresses import DEFAULT_PORT, LOOPBACK, MAX_PORT, Address
 from raftsched.cli.config import read_yaml
 from raftsched.errors import InvalidArgument
 
@@ -77,6 +77,8 @@ def serve(
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
     public = Address.parse(listen, "--listen")
+    if public.port == MAX_PORT and not peer_listen:
+        raise InvalidArgument(f"--listen: no port follows {MAX_PORT}, so give --peer-listen too")
     internal = Address.parse(
         peer_listen or str(public._replace(port=public.port + 1)), "--peer-listen"
     )
@@ -86,6 +88,7 @@ def serve(
     from raftsched.server import ServerConfig, run
 
     zone = zone or socket.gethostname()
+    data_dir = data_dir.expanduser()  # No shell does this for a file's setting.
     run(ServerConfig(data_dir, public, internal, address, peer_address, zone, peers, supervised))
 
 

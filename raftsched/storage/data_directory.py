@@ -46,10 +46,11 @@ class DataDirectory:
         with storage_errors():
             if self._identity.exists():
                 return self._identity.read_bytes()
-            if any((self._path / "state").iterdir()):
+            # A new node clears these, so they must hold nothing, of a node's or of anyone's.
+            if any(any(self._path.glob(f"{name}/*")) for name in ("log", "state", "transfers")):
                 raise FailedPrecondition(
-                    f"{self._path} holds data but no identity.json; restore that file, or empty"
-                    " the directory to have the node rejoin as a new member"
+                    f"{self._path} holds data but no identity.json; restore that file, or give the"
+                    " node an empty directory to have it join as a new member"
                 )
         return None
 

@@ -1,0 +1,1 @@
+"""Programs that show raftsched at work. Run them from the root of the repository."""
