@@ -19,12 +19,11 @@ from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
-from raftsched.internal.v1.peer_service_pb2_grpc import add_PeerServiceServicer_to_server
 from raftsched.log import log
-from raftsched.node import grpc_network
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import node_name
 from raftsched.node.node import Node
+from raftsched.node.tcp_network import PeerListener, TcpNetwork
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock
 
@@ -73,8 +72,8 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         stopped.add_done_callback(lambda _: loop.remove_reader(sys.stdin))
     async with AsyncExitStack() as cleanup:
         # The ports come first, so that a node that cannot listen leaves the disk alone.
-        public = _bind(config.listen, "--listen", grpc_server.OPTIONS)
-        internal = _bind(config.peer_listen, "--peer-listen", grpc_network.GRPC_OPTIONS)
+        public = _bind(config.listen)
+        config.peer_listen.check_free("--peer-listen")
         disk = DataDirectory(config.data_dir)
         cleanup.callback(disk.close)
         env = Environment(
@@ -84,7 +83,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             tuple(map(str, config.join)),
             clock,
             Random(),
-            grpc_network.GrpcNetwork(),
+            TcpNetwork(),
             disk,
             config.tuning,
         )
@@ -92,12 +91,13 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         await node.formation.refuse_other_cluster()
         cleanup.callback(node.close)
         gateway = Gateway(node)
-        add_PeerServiceServicer_to_server(grpc_network.PeerService(node.peers), internal)
         await grpc_server.add_services(public, gateway)
         node.start()
-        for server in (internal, public):
-            await server.start()
-            cleanup.push_async_callback(server.stop, None)
+        listener = PeerListener(node.peers)
+        await listener.start(config.peer_listen)
+        cleanup.callback(listener.close)
+        await public.start()
+        cleanup.push_async_callback(public.stop, None)
         log.info("serving", node=node_name(node.identity.node), address=env.address)
         await stopped
         gateway.workers.end_streams()
@@ -105,11 +105,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         log.info("stopping")
 
 
-def _bind(address: Address, flag: str, options: list[tuple[str, int]]) -> grpc.aio.Server:
-    address.check_free(flag)  # gRPC does not say why it cannot bind.
-    server = grpc.aio.server(options=options)
+def _bind(address: Address) -> grpc.aio.Server:
+    address.check_free("--listen")  # gRPC does not say why it cannot bind.
+    server = grpc.aio.server(options=grpc_server.OPTIONS)
     try:
         server.add_insecure_port(str(address))
     except RuntimeError as error:
-        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
+        raise FailedPrecondition(f"--listen: cannot listen on {address}: {error}") from None
     return server
