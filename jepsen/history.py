@@ -28,6 +28,7 @@ class Setup(_Event, frozen=True):
     lateness_us: int = SECOND_US
     recovery_us: int = 5 * SECOND_US  # For this long after a fault, it still excuses delays.
     lead_us: int = 50 * MILLISECOND_US  # A lease may be committed this long before it is due.
+    optional: tuple[str, ...] = ()  # Checkers that are left out if they have nothing to judge.
 
 
 class Verb(StrEnum):

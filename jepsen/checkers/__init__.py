@@ -33,4 +33,9 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
     index = Index(events)
     if strangers := set(index.setup.checkers) - set(CHECKERS):
         raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
-    return {name: CHECKERS[name](index) for name in index.setup.checkers or CHECKERS}
+    findings = {name: CHECKERS[name](index) for name in index.setup.checkers or CHECKERS}
+    return {
+        name: finding
+        for name, finding in findings.items()
+        if finding.judged or finding.problems or name not in index.setup.optional
+    }

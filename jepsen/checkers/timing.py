@@ -71,5 +71,6 @@ def _maybe_in_force(story: Story, start: Start) -> list[Call]:
         latest_us = max(known_us)
         calls = [c for c in moves if c.answer is Answer.UNKNOWN or c.ended_us >= latest_us]
     else:
-        calls = story.submissions + moves
+        makers = [call for call in story.submissions if call.answer is Answer.OK and call.created]
+        calls = (makers or story.submissions) + moves
     return [call for call in calls if call.began_us <= start.at_us]

@@ -1,0 +1,50 @@
+"""A SIGKILL at a named point of a node's work with its disk."""
+
+from functools import partial
+
+from jepsen.nemeses.nemesis import Nemesis, Target, Trial
+from jepsen.rig.cluster import Node
+from jepsen.rig.controls import CrashPoint
+from jepsen.rig.orders import CRASHING, LOG_ENTRIES
+from jepsen.rig.processes import wait_for
+
+PATIENCE_S = 20
+_IN_A_CHECKPOINT = {
+    CrashPoint.MID_TRANSFER,
+    CrashPoint.BEFORE_INSTALL,
+    CrashPoint.MID_INSTALL,
+    CrashPoint.AFTER_INSTALL,
+}
+
+
+def _crash(point: CrashPoint, trial: Trial) -> None:
+    node = trial.any_node()
+    trial.detail, log_start = node.name, node.log_end
+    if point in _IN_A_CHECKPOINT:
+        node.kill()
+        _let_fall_behind(next(other for other in trial.cluster.nodes if other is not node))
+    node.controls.crash_point = point
+    node.start()
+    wait_for(lambda: not node.is_running, PATIENCE_S)
+    node.controls.crash_point = None
+    trial.evidence = node.find(CRASHING, log_start)
+    node.kill(may_be_dead=bool(trial.evidence))
+    trial.cluster.start([node])
+
+
+def _let_fall_behind(witness: Node) -> None:
+    """Wait until some log has been trimmed past all that the absent node has."""
+    first: dict[int, int] = {}
+
+    def has_moved_on() -> bool:
+        status = witness.status()
+        for group in status.partitions if status else ():
+            index = max(replica.applied_index for replica in group.replicas)
+            if index - first.setdefault(group.id, index) > 1.25 * LOG_ENTRIES:
+                return True
+        return False
+
+    wait_for(has_moved_on, PATIENCE_S, 0.2)
+
+
+NEMESES = [Nemesis(f"crash-{point}", Target.NODES, partial(_crash, point)) for point in CrashPoint]

@@ -1,0 +1,136 @@
+"""Power loss and damage. Damage hits one node, and lasts until that node has been rebuilt."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
+from jepsen.rig.cluster import Node
+from jepsen.rig.orders import REFUSING
+from jepsen.rig.processes import wait_for
+from jepsen.rig.volumes import Ext4Volume, Volume
+from raftsched.errors import Unavailable
+
+PATIENCE_S = 20
+_STOPPED = "replica stopped"
+# A file of each sort is as likely as one of another, however many there are.
+_FILES = [
+    "identity.json",
+    "log/*.log",
+    "log/*.sst",
+    "log/MANIFEST-*",
+    "log/CURRENT",
+    "state/*/*.sst",
+    "state/*/MANIFEST-*",
+    "state/*/CURRENT",
+]
+
+
+def _lose_power(trial: Trial, victims: list[Node]) -> None:
+    trial.detail = names(victims)
+    volumes = [node.volume for node in victims if isinstance(node.volume, Ext4Volume)]
+    # Without power a node sees no errors from its disk, so it stops first.
+    for node in victims:
+        node.pause()
+    for volume in volumes:
+        volume.cut_power()
+    for node in victims:
+        node.kill()
+    have_forgotten = [volume.restore_power() for volume in volumes]
+    if all(have_forgotten):
+        trial.evidence = "a write that was not synced is gone from each disk"
+    trial.cluster.start(victims)
+
+
+@contextmanager
+def _damaging(trial: Trial) -> Iterator[tuple[Node, int]]:
+    """A victim, and the offset from which its log may tell of damage."""
+    node = trial.any_node()
+    trial.detail, log_start = node.name, node.log_end
+    yield node, log_start
+    trial.cluster.wait_until_whole([node])
+    node.damaged_spans.append(range(log_start, node.log_end))
+
+
+def _fill_disk(trial: Trial) -> None:
+    with _damaging(trial) as (node, log_start):
+        volume = node.volume
+        assert volume is not None
+
+        def fill() -> str:
+            volume.fill()  # Again and again, since the node frees room as it stops replicas.
+            return node.find(_STOPPED, log_start)
+
+        trial.evidence = wait_for(fill, PATIENCE_S)
+        wait_for(volume.fill, trial.random.uniform(0, 4))
+        volume.make_room()
+
+
+def _wipe(trial: Trial) -> None:
+    with _damaging(trial) as (node, log_start):
+        _replace(trial, node)
+        trial.evidence = wait_for(lambda: node.find("building a new", log_start), PATIENCE_S)
+
+
+def _replace(trial: Trial, node: Node) -> None:
+    node.kill()
+    node.wipe()
+    trial.cluster.start([node])
+
+
+def _spoil_file(spoil: Callable[[Path, Random], None], trial: Trial) -> None:
+    with _damaging(trial) as (node, log_start):
+        node.kill()
+        sorts = [[p for p in sorted(node.data_dir.glob(f)) if p.stat().st_size] for f in _FILES]
+        path = trial.random.choice(trial.random.choice([paths for paths in sorts if paths]))
+        trial.detail = f"{path.relative_to(node.data_dir)} of {node.name}"
+        spoil(path, trial.random)
+        if trial.cluster.start([node]):
+            trial.evidence = node.find(f"{REFUSING} identity.json", log_start)
+            node.kill(may_be_dead=bool(trial.evidence))
+            _replace(trial, node)  # as that message tells the operator to
+        elif not node.find(_STOPPED, log_start):
+            _read_everything(trial, node, log_start)
+        trial.evidence = trial.evidence or node.find(_STOPPED, log_start)
+        if not trial.evidence:
+            # Damage that lies unnoticed must not be there when the next node is hit.
+            _replace(trial, node)
+
+
+def _read_everything(trial: Trial, node: Node, log_start: int) -> None:
+    """Comparing digests makes the node meet its damage, or shows that it serves wrong data."""
+
+    def is_settled() -> bool:
+        with suppress(Unavailable):
+            groups = trial.cluster.digests(timeout_s=5)
+            if all(all(group.digests.values()) for group in groups):
+                for group in groups:
+                    trial.cluster.recorder.record(group)
+                return True
+        return bool(node.find(_STOPPED, log_start))
+
+    wait_for(is_settled, PATIENCE_S, 0.5)
+
+
+def _flip_bits(path: Path, random: Random) -> None:
+    content = bytearray(path.read_bytes())
+    for place in random.sample(range(len(content)), min(random.choice([1, 8]), len(content))):
+        content[place] ^= 1 << random.randrange(8)
+    path.write_bytes(content)
+
+
+def _truncate(path: Path, random: Random) -> None:
+    with path.open("r+b") as file:
+        file.truncate(random.randrange(path.stat().st_size))
+
+
+NEMESES = [
+    Nemesis("power-minority", Target.NODES, lambda t: _lose_power(t, t.minority()), Ext4Volume),
+    Nemesis("power-all", Target.NODES, lambda t: _lose_power(t, t.cluster.nodes), Ext4Volume),
+    Nemesis("disk-full", Target.NODES, _fill_disk, Volume),
+    Nemesis("disk-corrupt", Target.NODES, partial(_spoil_file, _flip_bits)),
+    Nemesis("disk-truncate", Target.NODES, partial(_spoil_file, _truncate)),
+    Nemesis("disk-wipe", Target.NODES, _wipe),
+]

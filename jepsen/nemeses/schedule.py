@@ -1,0 +1,71 @@
+"""Which fault strikes when."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+from jepsen.history import Fault
+from jepsen.nemeses.nemesis import Nemesis, Trial
+from jepsen.recorder import now_us
+from jepsen.rig.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+OPENING_CALM_S = 3
+# Some faults come hard on the last. Others leave a calm in which lateness is judged.
+_GAPS_S = (0.5, 0.5, 2, 8)
+
+
+def rounds(nemeses: Sequence[Nemesis], random: Random) -> Iterator[list[Nemesis]]:
+    """Every kind has a round before any has a second. Others join some rounds."""
+    while True:
+        for first in random.sample(nemeses, len(nemeses)):
+            together = [first]
+            while random.random() < 1 / 3 and (
+                others := [n for n in nemeses if not any(_clash(n, each) for each in together)]
+            ):
+                together.append(random.choice(others))
+            yield together
+
+
+def _clash(one: Nemesis, other: Nemesis) -> bool:
+    # Two faults of the clocks could make a majority of them wrong.
+    return one.target is other.target or one.family == other.family == "clock"
+
+
+def strike_until(
+    deadline: float,
+    cluster: Cluster,
+    nemeses: Sequence[Nemesis],
+    random: Random,
+    between_rounds: Callable[[], None],
+) -> None:
+    """The round that is under way at the deadline is finished, so all is healed on return."""
+    upcoming = rounds(nemeses, random)
+    gap_s = OPENING_CALM_S if nemeses else float("inf")
+    while _rest(gap_s, deadline):
+        between_rounds()
+        together = next(upcoming)
+        with ThreadPoolExecutor(len(together)) as threads:
+            trials = [Trial(cluster, Random(random.getrandbits(64))) for _ in together]
+            list(threads.map(_strike, together, trials))
+        if not cluster.wait_until_whole([*cluster.nodes, *cluster.workers]):
+            return
+        gap_s = random.choice(_GAPS_S)
+
+
+def _rest(gap_s: float, deadline: float) -> bool:
+    time.sleep(max(0, min(gap_s, deadline - time.monotonic())))
+    return time.monotonic() < deadline
+
+
+def _strike(nemesis: Nemesis, trial: Trial) -> None:
+    began_us = now_us()
+    try:
+        nemesis.strike(trial)
+    finally:
+        fault = Fault(nemesis.kind, began_us, now_us(), trial.detail, trial.evidence)
+        trial.cluster.recorder.record(fault)
+    logger.info("%s (%s): %s", fault.kind, fault.detail, fault.evidence or "no effect")

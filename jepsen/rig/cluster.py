@@ -1,0 +1,168 @@
+"""Starts the nodes and workers of a run, watches their health, and clears them away."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from jepsen.history import Digests
+from jepsen.recorder import Recorder
+from jepsen.rig.controls import Controls
+from jepsen.rig.orders import DIRECTORY_VARIABLE, NodeOrders, WorkerOrders
+from jepsen.rig.processes import START_S, Process, wait_for
+from jepsen.rig.proxies import Proxies
+from jepsen.rig.volumes import Volume
+from raftsched.addresses import LOOPBACK
+from raftsched.client.clients import Client
+from raftsched.client.status import ClusterStatus
+from raftsched.errors import Unavailable
+from raftsched.limits import DEFAULT_TENANT
+from raftsched.local_cluster import PORT_SPACING, free_port
+
+DISKS = "disks"
+WORKERS = "workers"  # As one end of a pair of the proxies.
+PARTITIONS = 3
+HEAL_S = 60
+
+
+class StartError(Exception):
+    pass
+
+
+def client_of(nodes: Iterable["Node"], timeout_s: float) -> Client:
+    return Client([node.address for node in nodes], tenant=DEFAULT_TENANT, timeout=timeout_s)
+
+
+class Node(Process):
+    def __init__(self, orders: NodeOrders, directory: Path, recorder: Recorder) -> None:
+        super().__init__("jepsen.rig.node_main", orders, directory, recorder, {})
+        self.address = orders.address
+        self.data_dir = Path(orders.data_dir)
+        self.controls = Controls(Path(orders.controls))
+        self.volume: Volume | None = None
+        self.damaged_spans: list[range] = []  # The parts of its log that may tell of damage.
+        self.client = client_of([self], timeout_s=0.5)
+
+    def status(self) -> ClusterStatus | None:
+        with suppress(Unavailable):
+            return self.client.cluster_status()
+        return None
+
+    def wipe(self) -> None:
+        shutil.rmtree(self.data_dir)
+
+
+class Cluster:
+    """Every node holds every group, so a minority of the nodes is a minority of each group."""
+
+    def __init__(self, directory: Path, recorder: Recorder, cleanup: ExitStack) -> None:
+        self.recorder = recorder
+        self.nodes: list[Node] = []
+        self.workers: list[Process] = []
+        self.proxies = Proxies()
+        self._directory = directory
+        self._cleanup = cleanup
+        self._ports: dict[str, int] = {}
+        cleanup.callback(self.proxies.close)
+
+    def start_nodes(self, count: int, volume: type[Volume] | None) -> None:
+        first = free_port(count)
+        self._ports = {f"node{n + 1}": first + n * PORT_SPACING for n in range(count)}
+        for name, port in self._ports.items():
+            disk = self._directory / DISKS / name
+            disk.mkdir(parents=True)
+            proxies = {
+                f"{LOOPBACK}:{far + 1}": (
+                    f"{LOOPBACK}:{far + 1}"
+                    if other == name
+                    else self.proxies.add((name, other), far + 1)
+                )
+                for other, far in self._ports.items()
+            }
+            paths = str(disk / "data"), str(disk.with_suffix(".controls"))
+            addresses = f"{LOOPBACK}:{port}", f"{LOOPBACK}:{port + 1}"
+            orders = NodeOrders(name, *paths, *addresses, proxies)
+            node = Node(orders, self._directory, self.recorder)
+            self._cleanup.callback(node.client.close)
+            if volume is not None:
+                node.volume = volume(disk)
+                self._cleanup.callback(node.volume.unmount)
+                node.volume.mount()
+            self._cleanup.callback(node.kill)
+            self.nodes.append(node)
+        self._start_or_fail(self.nodes)
+        with client_of(self.nodes[:1], START_S) as client:
+            client.init_cluster(partitions=PARTITIONS, replicas=count)
+
+    def start_workers(self, count: int, apps: list[str], concurrency: int) -> None:
+        endpoints = [self.proxies.add((WORKERS, name), port) for name, port in self._ports.items()]
+        for number in range(count):
+            turn = number % len(endpoints)
+            variables = {
+                "RAFTSCHED_ENDPOINTS": ",".join(endpoints[turn:] + endpoints[:turn]),
+                DIRECTORY_VARIABLE: str(self._directory),
+            }
+            orders = WorkerOrders(f"worker{number + 1}", apps, concurrency)
+            module = "jepsen.rig.worker_main"
+            worker = Process(module, orders, self._directory, self.recorder, variables)
+            self._cleanup.callback(worker.kill)
+            self.workers.append(worker)
+        self._start_or_fail(self.workers)
+        with client_of(self.nodes, START_S) as client:
+            if not wait_for(lambda: len(client.workers()) == count, START_S):
+                raise StartError("the workers did not connect")
+
+    def start(self, processes: Sequence[Process]) -> list[Process]:
+        """Start those that do not run. Returns those that failed to."""
+        for process in processes:
+            process.start()
+        return [process for process in processes if not process.wait_until_serving()]
+
+    def leader(self) -> Node:
+        """The node that leads the most partitions, by its own word."""
+
+        def leaderships(node: Node) -> int:
+            status = node.status()
+            own = (each for each in status.nodes if each.id == status.node_id) if status else ()
+            return sum(each.leaders for each in own)
+
+        return max(self.nodes, key=leaderships)
+
+    def ailment(self) -> str:
+        """Why the cluster is not whole, if it is not: every replica must vote, in every view."""
+        for node in self.nodes:
+            if (status := node.status()) is None or status.catalog is None:
+                return f"{node.name} does not answer as a member"
+            for group in (status.catalog, *status.partitions):
+                roles = sorted(replica.role for replica in group.replicas)
+                if roles != ["follower"] * (len(self.nodes) - 1) + ["leader"]:
+                    return f"{node.name} sees group {group.id} as {', '.join(roles)}"
+        return ""
+
+    def wait_until_whole(self, revived: Sequence[Process]) -> bool:
+        """Any of `revived` that has died unasked is started again first."""
+        self.start(revived)
+        if wait_for(lambda: not self.ailment(), HEAL_S, 0.2):
+            return True
+        self.recorder.incident(f"not whole {HEAL_S} s after healing: {self.ailment()}")
+        return False
+
+    def digests(self, timeout_s: float) -> list[Digests]:
+        with client_of(self.nodes, timeout_s) as client:
+            groups = client.verify_cluster(timeout_s).groups
+        return [
+            Digests(each.id, each.index, {node: it or "" for node, it in each.digests.items()})
+            for each in groups
+        ]
+
+    def report_logged_trouble(self) -> None:
+        """A traceback in a node's log is a bug, as is a stopped replica that nobody damaged."""
+        for node in self.nodes:
+            for offset, line in node.lines():
+                is_damaged = any(offset in span for span in node.damaged_spans)
+                if line.startswith("Traceback") or (" CRITICAL " in line and not is_damaged):
+                    self.recorder.incident(f"{node.log_path.name}, byte {offset}: {line}")
+
+    def _start_or_fail(self, processes: Sequence[Process]) -> None:
+        for process in self.start(processes):
+            raise StartError(f"{process.name} did not start: {process.last_words()}")

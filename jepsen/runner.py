@@ -1,0 +1,175 @@
+"""One run, from starting a cluster to the verdict."""
+
+import logging
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from jepsen import history, nemeses, report, workloads
+from jepsen.checkers import Finding, Verdict, check, overall
+from jepsen.history import Final, Setup
+from jepsen.nemeses.nemesis import Nemesis
+from jepsen.nemeses.schedule import strike_until
+from jepsen.recorder import Recorder, join_parts, now_us
+from jepsen.rig.cluster import DISKS, Cluster, client_of
+from jepsen.rig.processes import wait_for
+from jepsen.rig.volumes import Ext4Volume, Volume, VolumeError
+from jepsen.workloads import Workload
+from jepsen.workloads.load import Load
+from raftsched.client.clients import Client
+from raftsched.errors import Unavailable
+from raftsched.limits import HOUR_US
+
+logger = logging.getLogger(__name__)
+
+HISTORY = "history.jsonl"
+REPORT = "report.html"
+# A run need not exercise these, unless one of its workloads is there to.
+_OCCASIONAL = ("tokens_grow", "stale_refused", "at_most_once", "ledger_exact")
+_READ_BATCH = 2000
+
+
+@dataclass(frozen=True)
+class Plan:
+    workloads: Sequence[str | Workload] = ("all",)
+    faults: Sequence[str] = ("all",)
+    nodes: int = 3
+    duration_s: float = 60
+    seed: int = 0
+    workers: int = 2
+    concurrency: int = 200  # of each worker
+    settle_s: float = 60  # How long the last tasks have to finish.
+
+
+@dataclass(frozen=True)
+class Result:
+    findings: dict[str, Finding]
+    report: Path
+
+    @property
+    def verdict(self) -> Verdict:
+        return overall(self.findings.values())
+
+
+def run(plan: Plan, directory: Path) -> Result:
+    """Leaves the history, logs and report in `directory`, and the disks too unless all is valid."""
+    loads, faults = workloads.choose(plan.workloads), nemeses.choose(plan.faults)
+    if plan.nodes not in (3, 5):
+        raise ValueError(f"nodes must be 3 or 5; got {plan.nodes}")
+    if not loads or plan.workers < 1:
+        raise ValueError("a run needs a workload and a worker")
+    directory = directory.resolve()
+    directory.mkdir(parents=True, exist_ok=True)
+    if any(directory.iterdir()):
+        raise ValueError(f"{directory} is not empty; each run needs a directory of its own")
+    with ExitStack() as cleanup:
+        cleanup.callback(join_parts, directory, directory / HISTORY)
+        recorder = cleanup.enter_context(closing(Recorder(directory, "harness")))
+        possible, volume = _possible(faults, directory)
+        recorder.record(_setup(plan, loads, faults, possible))
+        cluster = Cluster(directory, recorder, cleanup)
+        for workload in loads:
+            workload.prepare(directory)
+        cluster.start_nodes(plan.nodes, volume)
+        cluster.start_workers(plan.workers, sorted({each.app for each in loads}), plan.concurrency)
+        _exercise(plan, cluster, loads, possible)
+        for worker in cluster.workers:
+            worker.terminate()
+        for event in (event for workload in loads for event in workload.conclude(directory)):
+            recorder.record(event)
+        cluster.report_logged_trouble()
+    result = recheck(directory / HISTORY)
+    if result.verdict is Verdict.VALID:
+        shutil.rmtree(directory / DISKS)
+    return result
+
+
+def recheck(path: Path) -> Result:
+    """Judge a history, or the one in a run's directory, and write the report beside it."""
+    path = path / HISTORY if path.is_dir() else path
+    events = history.read(path)
+    result = Result(check(events), path.with_name(REPORT))
+    result.report.write_text(report.render(events, result.findings), encoding="utf-8")
+    return result
+
+
+def _possible(faults: list[Nemesis], directory: Path) -> tuple[list[Nemesis], type[Volume] | None]:
+    """The faults that this host allows, and the kind of volume that serves them all."""
+    for volume in (Ext4Volume, Volume):
+        if needy := [fault.kind for fault in faults if fault.volume is volume]:
+            if not (obstacle := _obstacle_to(volume, directory / DISKS / "probe")):
+                return faults, volume
+            logger.warning("skipping %s: %s", ", ".join(needy), obstacle)
+            faults = [fault for fault in faults if fault.volume is not volume]
+    return faults, None
+
+
+def _obstacle_to(kind: type[Volume], path: Path) -> str:
+    if os.geteuid() != 0:
+        return "only root can mount a file system"
+    path.mkdir(parents=True, exist_ok=True)
+    volume = kind(path)
+    try:
+        volume.mount()
+    except VolumeError as error:
+        return str(error)
+    finally:
+        volume.unmount()
+    return ""
+
+
+def _setup(
+    plan: Plan, loads: list[Workload], faults: list[Nemesis], possible: list[Nemesis]
+) -> Setup:
+    title = (
+        f"{', '.join(each.name for each in loads)} under faults {', '.join(plan.faults)};"
+        f" {plan.nodes} nodes, {plan.duration_s:g} s, seed {plan.seed}"
+    )
+    if skipped := [fault.kind for fault in faults if fault not in possible]:
+        title += f"; skipped {', '.join(skipped)}"
+    exercised = {name for workload in loads for name in workload.exercises}
+    optional = [name for name in _OCCASIONAL if name not in exercised]
+    return Setup(title, optional=(*optional, *([] if faults else ["faults_took_effect"])))
+
+
+def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[Nemesis]) -> None:
+    random = Random(plan.seed)
+    with closing(Load(cluster, loads, random)) as load, client_of(cluster.nodes, 15) as client:
+        deadline = time.monotonic() + plan.duration_s
+        strike_until(deadline, cluster, faults, random, between_rounds=load.raise_failure)
+        tasks = load.wind_down()
+        try:
+            tasks |= {task.id for task in client.list()}
+            _read_finally(client, cluster.recorder, sorted(tasks), plan.settle_s)
+            for digests in cluster.digests(timeout_s=60):
+                cluster.recorder.record(digests)
+        except Unavailable as error:
+            cluster.recorder.incident(f"the healed cluster cannot be read: {error.message}")
+    load.raise_failure()
+
+
+def _read_finally(client: Client, recorder: Recorder, tasks: list[str], settle_s: float) -> None:
+    """Record each task once it has come to rest, and the others as they are when time is up."""
+    moving: dict[str, Final | None] = dict.fromkeys(tasks)
+
+    def all_rest() -> bool:
+        unread = list(moving)
+        for start in range(0, len(unread), _READ_BATCH):
+            batch = unread[start : start + _READ_BATCH]
+            found, at_us = client.get_many(batch), now_us()
+            for task in batch:
+                final = Final.of(found[task], at_us) if task in found else Final(task, at_us, None)
+                moving[task], seen = final, final.seen
+                if seen is None or seen.state.finished or seen.due_us > at_us + HOUR_US:
+                    recorder.record(final)
+                    del moving[task]
+        return not moving
+
+    wait_for(all_rest, settle_s, 0.25)
+    for final in filter(None, moving.values()):
+        recorder.record(final)

@@ -1,0 +1,27 @@
+"""What clients and workers do while the faults strike."""
+
+from collections.abc import Callable, Iterable
+
+from jepsen.workloads.builtin import Ledger, Register, Timers
+from jepsen.workloads.stragglers import Stragglers
+from jepsen.workloads.workload import Tasks, Workload
+
+__all__ = ["WORKLOADS", "Tasks", "Workload", "choose"]
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    kind.name: kind for kind in (Timers, Register, Ledger, Stragglers)
+}
+
+
+def choose(wanted: Iterable[str | Workload]) -> list[Workload]:
+    """Each is a workload, the name of a built-in one, or "all"."""
+    chosen: list[Workload] = []
+    names: list[str] = []
+    for each in wanted:
+        if isinstance(each, Workload):
+            chosen.append(each)
+        elif each == "all" or each in WORKLOADS:
+            names += WORKLOADS if each == "all" else [each]
+        else:
+            raise ValueError(f"there is no workload {each!r}; give all, {', '.join(WORKLOADS)}")
+    return chosen + [WORKLOADS[name]() for name in dict.fromkeys(names)]

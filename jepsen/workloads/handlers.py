@@ -1,0 +1,38 @@
+"""The handlers of the built-in workloads. Each returns its token, to show whose result was kept."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+import raftsched
+from jepsen.rig.orders import DIRECTORY_VARIABLE
+from jepsen.workloads import books
+
+app = raftsched.App()
+
+
+class PlannedFailure(Exception):
+    pass
+
+
+@app.task(retry_delay=0.2, max_retry_delay=1, max_attempts=6, max_lost_leases=10)
+async def work(duration_s: float, failures: int = 0) -> int:
+    await asyncio.sleep(duration_s)
+    return _token_after(failures)
+
+
+@app.task(retry_delay=0.2, max_retry_delay=1, max_attempts=6, max_lost_leases=10)
+def pay(amount: int, duration_s: float, failures: int) -> int:
+    # Time passes on both sides of the posting, so that faults fall on both.
+    time.sleep(duration_s / 2)
+    books.post(Path(os.environ[DIRECTORY_VARIABLE]), raftsched.context(), amount)
+    time.sleep(duration_s / 2)
+    return _token_after(failures)
+
+
+def _token_after(failures: int) -> int:
+    context = raftsched.context()
+    if context.attempt <= failures:
+        raise PlannedFailure
+    return context.fencing_token

@@ -1,0 +1,49 @@
+"""What a workload is, and the one that runs any App's handlers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from random import Random
+
+from jepsen.history import Event
+from jepsen.workloads.session import Session, due_in_us
+from raftsched.client.new_task import NewTask
+
+
+class Workload(ABC):
+    name: str
+    app: str = "jepsen.workloads.handlers:app"  # What the workers serve, as MODULE:ATTRIBUTE.
+    threads: int = 3
+    steps_per_s: float = 10  # of all its threads together
+    # It is there to exercise these checkers, so they must find something to judge.
+    exercises: tuple[str, ...] = ()
+
+    @abstractmethod
+    def step(self, session: Session) -> None:
+        """Make a call or a few."""
+
+    def prepare(self, directory: Path) -> None:  # noqa: B027
+        """Before the first step."""
+
+    def wind_down(self, session: Session) -> None:  # noqa: B027
+        """In place of `step`, while the last tasks finish."""
+
+    def conclude(self, directory: Path) -> Iterable[Event]:
+        """What it left outside the cluster, after the workers have stopped."""
+        return ()
+
+
+class Tasks(Workload):
+    """Submits what `make_task` returns, due within two seconds, for the handlers of `app`."""
+
+    name = "tasks"
+
+    def __init__(
+        self, app: str, make_task: Callable[[Random], NewTask], *, per_second: float = 20
+    ) -> None:
+        self.app = app
+        self.steps_per_s = per_second
+        self._make_task = make_task
+
+    def step(self, session: Session) -> None:
+        session.submit(self._make_task(session.random), due_in_us(session.random.uniform(0, 2)))
