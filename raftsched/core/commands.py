@@ -38,6 +38,7 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     due_us: int  # An instant if positive; otherwise a delay, negated.
     expires_us: int = 0
     replace: bool = False
+    copy: int = 0  # How many like it came earlier in the call, which may span several commands.
 
 
 class Stored(Struct, array_like=True, tag="ok", gc=False):

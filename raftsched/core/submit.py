@@ -18,7 +18,6 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
     request = int.from_bytes(_digest(command.request_id.encode(), size=4))
     repeats = _note_replacements(txn, command, task_keys)
-    answered: set[bytes] = set()
     answers: list[Stored | Refusal] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
@@ -41,9 +40,8 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             answers.append(refusal)
         else:
             # A caller whose first answer was lost still learns that it made the task.
-            created = old.request == request and key not in answered
+            created = old.request == request and not task.copy
             answers.append(Stored(created, old.state_at(now_us), old.due_us))
-        answered.add(key)
     return answers
 
 
@@ -93,7 +91,8 @@ def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]
 
 def _replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
     # One request may replace a task several times, in commands of their own.
-    content = b"%d %d %b%b" % (task.due_us, task.expires_us, command.specs[task.spec], task.payload)
+    numbers = b"%d %d %d " % (task.copy, task.due_us, task.expires_us)
+    content = numbers + command.specs[task.spec] + task.payload
     return keys.request(key, command.request_id.encode() + _digest(content, size=8))
 
 

@@ -45,6 +45,7 @@ class Taker(Protocol):
 class _Partition:
     down_since: float | None  # None while its leader answers
     version: tuple[int, int] = (0, 0)
+    offers: Offers | None = None  # as they came, before any claim
     lanes: dict[Queue, list[tuple[Lane, bytes, list[Run]]]] = field(default_factory=dict)
 
 
@@ -63,6 +64,8 @@ class Exchange:
             if partition not in self._partitions:
                 self._partitions[partition] = _Partition(self._loop.time())
                 self._node.tasks.spawn(self._watch(partition))
+            elif not self._takers and self._partitions[partition].version == (0, 0):
+                self._partitions[partition].down_since = self._loop.time()  # Its watch had paused.
         self._takers.setdefault(taker.session, []).append(taker)
         self._wanted.notify()
 
@@ -120,11 +123,18 @@ class Exchange:
             taken += count
         return wants
 
+    def give_back(self, partition: int) -> None:
+        """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
+        known = self._partitions[partition]
+        if known.offers is not None and known.offers.version == known.version:
+            known.version = 0, 0
+            self.update(partition, known.offers)
+
     def update(self, partition: int, offers: Offers) -> None:
         known = self._partitions[partition]
         if offers.version <= known.version:
             return
-        known.version, known.lanes = offers.version, {}
+        known.version, known.offers, known.lanes = offers.version, offers, {}
         for index, runs in offers.lanes.items():
             lane = _lane_of(index)
             # A leader on this node shares its runs, and a claim changes them.
@@ -141,9 +151,8 @@ class Exchange:
         term = 0
         while True:
             if not self._takers:
-                await self._wanted.wait()
-                known.down_since = self._loop.time()
                 known.version, known.lanes, term = (0, 0), {}, 0
+                await self._wanted.wait()
             try:
                 watched = await node.router.try_leader(partition, Watch(known.version))
             except Unavailable:

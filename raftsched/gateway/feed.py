@@ -84,6 +84,9 @@ class Feed:
 
     def close(self) -> None:
         self._exchange.leave(self, self._queues)
+        for partition, holding in self.holdings.items():
+            if holding.reserved or partition in self._claimed:
+                self._exchange.give_back(partition)
         if self._release is not None:
             self._release.cancel()
 
@@ -196,6 +199,7 @@ class Feed:
             leases = None
         if leases is None:
             holding.is_attached = False
+            self._exchange.give_back(holding.partition)
         else:
             self._take(holding, leases.deliveries)
             self._exchange.update(holding.partition, leases.offers)

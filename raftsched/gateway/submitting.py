@@ -1,6 +1,7 @@
 """Checks new tasks and sends each to its partition."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 
 from raftsched import ids, limits
@@ -51,7 +52,8 @@ async def submit(
         try:
             valid.append(parser.parse(task, place))
         except InvalidArgument as error:
-            refused.append((place, task.id[: limits.MAX_ID_BYTES], Refusal.of(error)))
+            shown = task.id.encode()[: limits.MAX_ID_BYTES].decode(errors="ignore")
+            refused.append((place, shown, Refusal.of(error)))
         if place % COMMAND_ITEMS == 0 and place:
             await asyncio.sleep(0)
     specs = list(parser.specs)
@@ -61,12 +63,23 @@ async def submit(
         return await node.router.ask(partition, command, deadline)
 
     task_ids = [task.id for task in valid]
+    if len(set(task_ids)) < len(task_ids):
+        _number_copies(valid)
     places = places_by_partition(node, tenant, task_ids)
     answers = await scatter(valid, places, lambda t: len(t.payload) + len(specs[t.spec]), send)
     results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
     for place, task_id, refusal in refused:
         results.insert(place, (task_id, refusal))
     return results
+
+
+def _number_copies(tasks: list[Submission]) -> None:
+    """So that a partition does not take them for a repeat of the call."""
+    seen: Counter[tuple[object, ...]] = Counter()
+    for task in tasks:
+        content = task.id, task.spec, task.payload, task.due_us, task.expires_us
+        task.copy = seen[content]
+        seen[content] += 1
 
 
 def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:

@@ -56,6 +56,7 @@ class TaskService:
             else:
                 due = views.timestamp(stored.due_us)
                 add(id=task_id, created=stored.created, state=stored.state, scheduled_time=due)
+        views.fit(response, (result.error for result in response.results))
         return response
 
     async def get_task(self, request: pb.GetTaskRequest, call: Call) -> pb.GetTaskResponse:
@@ -166,13 +167,17 @@ class DeadLetterService:
         self, request: dead_pb.ReplayDeadLettersRequest, call: Call
     ) -> dead_pb.ReplayDeadLettersResponse:
         results = await self._change(Operation.REPLAY, request, call)
-        return dead_pb.ReplayDeadLettersResponse(results=results)
+        response = dead_pb.ReplayDeadLettersResponse(results=results)
+        views.fit(response, (result.error for result in response.results))
+        return response
 
     async def purge_dead_letters(
         self, request: dead_pb.PurgeDeadLettersRequest, call: Call
     ) -> dead_pb.PurgeDeadLettersResponse:
         results = await self._change(Operation.PURGE, request, call)
-        return dead_pb.PurgeDeadLettersResponse(results=results)
+        response = dead_pb.PurgeDeadLettersResponse(results=results)
+        views.fit(response, (result.error for result in response.results))
+        return response
 
     async def _change(
         self,

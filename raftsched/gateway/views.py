@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
+from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.core.commands import Refusal, Seen
@@ -10,7 +11,7 @@ from raftsched.core.records import Attempt
 from raftsched.core.spec import decode_spec
 from raftsched.gateway.specs import options_of
 from raftsched.ids import root_of
-from raftsched.limits import SECOND_US
+from raftsched.limits import MAX_CALL_BYTES, SECOND_US
 from raftsched.node.messages import Delivery
 from raftsched.storage import keys
 from raftsched.v1 import task_pb2 as pb
@@ -28,6 +29,15 @@ def error(refusal: Refusal | None) -> pb.Error | None:
     if refusal is None:
         return None
     return pb.Error(code=refusal.code, reason=refusal.reason, message=refusal.message)
+
+
+def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
+    """Drop the last errors' messages until a batch's answer fits. Their reasons remain."""
+    excess = answer.ByteSize() - MAX_CALL_BYTES
+    for each in reversed(list(errors)) if excess > 0 else ():
+        if excess > 0 and each.message:
+            excess -= len(each.message)
+            each.message = ""
 
 
 def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:

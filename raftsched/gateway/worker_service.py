@@ -141,6 +141,14 @@ class WorkerService:
 
     async def _poll(self, feed: Feed, until: float, failures: list[Exception]) -> None:
         loop = asyncio.get_running_loop()
+
+        def downs() -> list[float]:
+            return [t for t in map(self._exchange.down_since, feed.holdings) if t is not None]
+
+        # A gateway that had no workers must hear from every leader first. Otherwise it would miss
+        # the most urgent task, or some of the leases that a repeated call is owed.
+        while downs() and (left_s := max(downs()) + _LAST_LEASE_S - loop.time()) > 0.001:
+            await feed.changed.wait(left_s)
         while not feed.leased:
             was_busy = await feed.run_round(patience_s=None)
             for failure in failures:
@@ -148,10 +156,7 @@ class WorkerService:
             if was_busy:
                 continue
             left_s = until - loop.time()
-            downs = [t for t in map(self._exchange.down_since, feed.holdings) if t is not None]
-            # A gateway that had no workers must hear from the leaders before it says "nothing".
-            is_warming_up = any(loop.time() - since < _LAST_LEASE_S for since in downs)
-            if left_s < 0.001 and not is_warming_up and len(downs) < len(feed.holdings):
+            if left_s < 0.001 and len(downs()) < len(feed.holdings):
                 return
             await feed.changed.wait(max(left_s, 0.01))
         while not feed.is_quiet:

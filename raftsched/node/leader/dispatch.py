@@ -42,7 +42,7 @@ class _Plan:
             while wanted and (first := self._first_of(lane)):
                 key, segment = first
                 each = segment.member_bytes + DELIVERY_OVERHEAD_BYTES
-                count = min(wanted, len(segment.members), max(room // each, not picks))
+                count = min(wanted, len(segment.members), max(room // each, 0 if picks else 1))
                 if count <= 0:
                     return picks
                 picks.append((key, count))

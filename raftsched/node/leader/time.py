@@ -25,7 +25,10 @@ class LeaderTime:
         return ceil_ms(cluster_us + self.lead_us)
 
     def agreed_us(self) -> int | None:
-        return self._host.peers.clocks.agreed_time_us(self._group.voter_nodes)
+        agreed_us = self._host.peers.clocks.agreed_time_us(self._group.voter_nodes)
+        if agreed_us is not None:
+            self._coasting_base_us = agreed_us - self._clock.monotonic_us()
+        return agreed_us
 
     def trusted_us(self) -> int | None:
         """The time, if it is sure enough to destroy something by."""
@@ -34,8 +37,8 @@ class LeaderTime:
     def stamp_us(self) -> int:
         """The time for a log entry. While the clocks disagree it coasts on monotonic time."""
         if (agreed_us := self.agreed_us()) is None:
-            return self._coasting_base_us + self._clock.monotonic_us()
-        self._coasting_base_us = agreed_us - self._clock.monotonic_us()
+            # A new leader coasts from the last entry, which may be days old.
+            return max(self._coasting_base_us + self._clock.monotonic_us(), self.cluster_us() or 0)
         return agreed_us
 
     async def require_agreement(self) -> None:
@@ -45,4 +48,3 @@ class LeaderTime:
             raise Unavailable(
                 "a delay cannot be resolved while no majority of clocks agrees", "CLOCKS_DISAGREE"
             )
-        self.stamp_us()
