@@ -153,6 +153,8 @@ class WorkStream:
         self._outgoing.notify()
 
     def _renewed(self, heartbeat: int, exclusive: list[tuple[str, int]]) -> None:
+        if self._ended.done():
+            return  # Beating again would keep a dead worker's leases for ever.
         # For a worker that is draining, a renewal also says that no task is still on its way.
         if self.feed.slots + self.feed.prefetch == 0 and not self.feed.is_quiet:
             self._heartbeats.beat(self.feed, partial(self._renewed, heartbeat))
