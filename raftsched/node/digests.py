@@ -3,13 +3,14 @@
 import asyncio
 import hashlib
 from collections.abc import Iterator
-from itertools import islice
 
 from raftsched.errors import Unavailable
+from raftsched.limits import MIB
 from raftsched.node.group import Group
 from raftsched.node.messages import Digest
 
 STEP_KEYS = 200
+STEP_BYTES = MIB
 POLL_S = 0.05
 MARK_WAIT_POLLS = 100
 
@@ -40,9 +41,12 @@ class Digests:
 
     async def _hash(self, index: int, items: Iterator[tuple[bytes, bytes]]) -> Digest | None:
         store, digest = self._group.store, hashlib.blake2b(digest_size=16)
-        while step := list(islice(items, STEP_KEYS)):
-            for key, value in step:
-                digest.update(b"%d %d %b%b" % (len(key), len(value), key, value))
-            await asyncio.sleep(0)
+        step_keys = step_bytes = 0
+        for key, value in items:
+            digest.update(b"%d %d %b%b" % (len(key), len(value), key, value))
+            step_keys, step_bytes = step_keys + 1, step_bytes + len(value)
+            if step_keys == STEP_KEYS or step_bytes >= STEP_BYTES:
+                step_keys = step_bytes = 0
+                await asyncio.sleep(0)
         # A checkpoint that replaces the store cuts the items short.
         return Digest(index, digest.hexdigest()) if store is self._group.store else None
