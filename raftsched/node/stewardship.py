@@ -73,7 +73,7 @@ class Stewardship:
             self._balance()
 
     def _mend_membership(self) -> None:
-        """One step of: add as a learner, catch up, promote, remove the one that it replaces."""
+        """One step of: add as a learner, catch up, and swap it for the voter that it replaces."""
         replica = self.group.replica
         placed = self._topology.map.placements[self.group.id].nodes
         voters, learners = set(replica.membership.voters), set(replica.membership.learners)
@@ -87,7 +87,8 @@ class Stewardship:
         wanted = {newest[node] for node in placed if node in newest}
         ready = sorted(each for each in learners & wanted if self._is_caught_up(each))
         surplus = sorted(voters - wanted - {replica.me})
-        if surplus and len(voters) > len(placed):
+        # A lost voter goes first: beside its successor it would only raise the quorum.
+        if surplus and (len(voters) > len(placed) or (ready and self._is_lost(surplus[0]))):
             voters.remove(surplus[0])
         elif ready:
             voters.add(ready[0])
@@ -95,6 +96,11 @@ class Stewardship:
         if membership != replica.membership and replica.change_membership(membership):
             log.info("changing members", group=self.group.id, members=membership)
             self.group.wake()
+
+    def _is_lost(self, surplus: ReplicaId) -> bool:
+        """Its node has built a newer replica, or has itself been replaced."""
+        cluster_map, node = self._topology.map, node_of(surplus)
+        return node in cluster_map.placements[self.group.id].nodes or node not in cluster_map.nodes
 
     def _balance(self) -> None:
         me, now_us = self._topology.me, self._clock.monotonic_us()
