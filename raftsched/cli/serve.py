@@ -82,6 +82,8 @@ def serve(
     internal = Address.parse(
         peer_listen or str(public._replace(port=public.port + 1)), "--peer-listen"
     )
+    if internal == public:
+        raise InvalidArgument(f"--peer-listen must differ from --listen; both are {public}")
     peers = tuple(Address.parse(peer, "--join") for peer in (join or "").replace(",", " ").split())
     address, peer_address = _advertised(public, advertise), _advertised(internal, advertise)
 
