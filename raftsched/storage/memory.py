@@ -16,7 +16,7 @@ from raftsched.storage.interface import (
     Store,
 )
 
-_LOG = -1
+LOG = -1  # The key of the Raft log in `MemoryDisk.stores`; the others are groups.
 _ITEMS_A_CHUNK = 64
 
 
@@ -31,7 +31,8 @@ def _change(items: dict[bytes, bytes], changes: Changes) -> None:
 class MemoryStore:
     def __init__(self, items: dict[bytes, bytes], sync_delay_s: Callable[[], float]) -> None:
         self._sync_delay_s = sync_delay_s
-        self._durable = items
+        self.durable = items
+        self.fails_next_sync = self.has_failed = False
         self._unsynced: list[Changes] = []
         self._writes = 0
         self.lose_unsynced()
@@ -62,21 +63,26 @@ class MemoryStore:
     async def sync(self) -> None:
         covered = self._writes
         await asyncio.sleep(self._sync_delay_s())
+        if self.fails_next_sync:
+            self.fails_next_sync, self.has_failed = False, True
+            raise StorageError("fsync failed")
         self._persist(len(self._unsynced) - (self._writes - covered))
 
     def close(self) -> None:
         pass
 
-    def lose_unsynced(self, surviving_share: float = 0) -> None:
-        """Writes reach the disk in order, so what survives by luck is the oldest of them."""
+    def lose_unsynced(self, surviving_share: float = 0) -> int:
+        """Returns how many writes were lost. They reach the disk in order: the oldest survive."""
         self._persist(int(len(self._unsynced) * surviving_share))
-        self._unsynced = []
-        self.items = dict(self._durable)
+        lost, self._unsynced, self.has_failed = len(self._unsynced), [], False
+        self.items = dict(self.durable)
         self._order = sorted(self.items)
+        return lost
 
     def _persist(self, count: int) -> None:
-        for _ in range(count):
-            _change(self._durable, self._unsynced.pop(0))
+        # Like the kernel, which drops the pages that it could not write and then reports success.
+        for _ in range(0 if self.has_failed else count):
+            _change(self.durable, self._unsynced.pop(0))
 
 
 class MemoryDisk:
@@ -84,10 +90,19 @@ class MemoryDisk:
         self._sync_delay_s = sync_delay_s
         self._identity: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
+        self.checkpoints_installed = 0
 
-    def lose_power(self, surviving_share: Callable[[], float] = lambda: 0) -> None:
-        for store in self.stores.values():
-            store.lose_unsynced(surviving_share())
+    def lose_process(self) -> None:
+        """The log's writes are with the kernel by now, but those of a state were in memory."""
+        for group, store in self.stores.items():
+            if group != LOG:
+                store.lose_unsynced()
+
+    def lose_power(self, surviving_share: Callable[[], float] = lambda: 0) -> int:
+        return sum(store.lose_unsynced(surviving_share()) for store in self.stores.values())
+
+    def wipe(self) -> None:
+        self._identity, self.stores = None, {}
 
     def read_identity(self) -> bytes | None:
         return self._identity
@@ -96,7 +111,7 @@ class MemoryDisk:
         self._identity = content
 
     def open_log(self, *, create: bool) -> Store:
-        return self.open_state(_LOG, create=create)
+        return self.open_state(LOG, create=create)
 
     def open_state(self, group: int, *, create: bool) -> Store:
         if create:
@@ -143,12 +158,15 @@ class _Incoming:
         self._items: dict[bytes, bytes] = {}
 
     async def add(self, chunk: Chunk) -> None:
+        if zlib.crc32(chunk.data) != chunk.checksum:
+            raise StorageError("a chunk of the checkpoint is damaged")
         self._items.update(msgpack.decode(chunk.data))
 
     async def verify(self, key: bytes) -> bytes | None:
         return self._items.get(key)
 
     def install(self) -> Store:
+        self._disk.checkpoints_installed += 1
         return self._disk.put_state(self._group, self._items)
 
     def discard(self) -> None:

@@ -114,6 +114,7 @@ class Machine:
         if self.node is not None:
             self._calls.cancel()
             self.node.close()
+            self.disk.lose_process()
             self._cluster.network.hang_up(self.name)
             self.node = self._gateway = None
 

@@ -12,12 +12,18 @@ from raftsched.limits import SECOND_US
 
 
 class _TimeSkipper(selectors.SelectSelector):
-    def __init__(self) -> None:
+    def __init__(self, max_turns_at_once: float) -> None:
         super().__init__()
+        self._max_turns = max_turns_at_once
+        self._turns = 0
         self.now_us = 0
         self.idle_waiters: list[asyncio.Future[None]] = []
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        self._turns += 1
+        if self._turns > self._max_turns:
+            self._turns = 0
+            raise RuntimeError("the loop spins, and no time passes")
         if timeout == 0:
             return []
         if self.idle_waiters:
@@ -26,14 +32,15 @@ class _TimeSkipper(selectors.SelectSelector):
             raise RuntimeError("every task waits for another, and no timer is set")
         else:
             self.now_us += math.ceil(timeout * SECOND_US)
+            self._turns = 0
         return []
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     """It does no I/O and wakes for no other thread, so the same start gives the same run."""
 
-    def __init__(self) -> None:
-        self._skipper = _TimeSkipper()
+    def __init__(self, max_turns_at_once: float = math.inf) -> None:
+        self._skipper = _TimeSkipper(max_turns_at_once)
         super().__init__(self._skipper)
 
     @property

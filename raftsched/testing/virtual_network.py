@@ -1,7 +1,7 @@
 """Links between nodes in one process. Like TCP, a link delays frames or breaks, but keeps order."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,7 +16,8 @@ class VirtualNetwork:
     def __init__(self, delay_s: Callable[[], float] = lambda: 0.001) -> None:
         self.delay_s = delay_s
         self.listeners: dict[str, Peers] = {}
-        self.blocked: set[tuple[str, str]] = set()
+        self.blocked: Counter[tuple[str, str]] = Counter()
+        self.frames_held_back = 0
         self.links: dict[_Link, None] = {}
 
     async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
@@ -30,8 +31,13 @@ class VirtualNetwork:
         return link
 
     def block(self, source: str, target: str) -> None:
-        """Silently hold back what is sent this way."""
-        self.blocked.add((source, target))
+        """Silently hold back what is sent this way, until each block has been lifted."""
+        self.blocked[source, target] += 1
+
+    def unblock(self, source: str, target: str) -> None:
+        self.blocked -= Counter([(source, target)])
+        for link in [link for link in self.links if link.route == (source, target)]:
+            link.deliver()
 
     def heal(self) -> None:
         self.blocked.clear()
@@ -51,7 +57,8 @@ class VirtualNetwork:
                 link.close()
             elif link.route[1] == address:
                 link.inlet = None
-                link.break_off()
+                if link.route not in self.blocked:
+                    link.break_off()
 
 
 @dataclass(eq=False)
@@ -99,4 +106,5 @@ class _Link:
     def _queue(self, frame: bytes | None) -> None:
         arrival = self._loop.time() + self.network.delay_s()
         self._frames.append((arrival, frame))
+        self.network.frames_held_back += self.route in self.network.blocked
         self._loop.call_at(arrival, self.deliver)

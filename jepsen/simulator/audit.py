@@ -1,0 +1,77 @@
+"""Works out from a partition's records what its indexes and counts must be, and compares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from msgspec import msgpack
+
+from raftsched.core.records import PARKED, PENDING, State, TaskRecord, decode_record
+from raftsched.core.segments import Head, Segment
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import no_counts
+from raftsched.storage import keys
+
+_INDEXES = keys.TIMERS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.HISTORY
+_LISTS, _COUNTS, _REQUESTS = (b"l", b"x"), b"c", b"q"
+
+
+def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
+    """Each way in which a partition's stored state contradicts itself."""
+
+    def under(prefixes: bytes | tuple[bytes, ...]) -> dict[bytes, bytes]:
+        return {key: value for key, value in items.items() if key.startswith(prefixes)}
+
+    segments = {k: msgpack.decode(v, type=Segment) for k, v in under(_INDEXES).items()}
+    heads = {k[1:]: msgpack.decode(v, type=Head) for k, v in under(keys.HEADS).items()}
+    yield from _audit_heads(segments, heads)
+
+    places: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for key, segment in segments.items():
+        for member in segment.members:
+            places[member].append(key)
+    listed: set[bytes] = set()
+    counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
+    for key, stored in under(keys.TASKS).items():
+        record = decode_record(stored)
+        spec = decode_spec(record.spec)
+        counts[spec.counts_key][record.state] += 1
+        indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
+        if record.state in PARKED:
+            indexes.append(keys.state_index(spec.tenant, record.state))
+        listed.update(keys.listed(index, key) for index in indexes)
+        if not _is_filed_well(record, found := places.pop(key, [])):
+            yield f"{record.state.name} task {keys.id_of(key)} is in the segments {found}"
+    for key in under(_REQUESTS):
+        if [place[:1] for place in places.pop(key, [])] != [keys.HISTORY]:
+            yield f"the remembered request {key!r} is not in the history just once"
+    if places:
+        yield f"segments list what is not stored: {sorted(places)}"
+    if wrong := listed.symmetric_difference(under(_LISTS)):
+        yield f"the label and state indexes are wrong about {sorted(wrong)}"
+    if (stored_counts := {k: msgpack.decode(v) for k, v in under(_COUNTS).items()}) != counts:
+        yield f"the counts are {stored_counts}, and the records add up to {dict(counts)}"
+
+
+def _audit_heads(segments: dict[bytes, Segment], heads: dict[bytes, Head]) -> Iterator[str]:
+    sizes: Counter[bytes] = Counter()
+    for key, segment in segments.items():
+        sizes[index := keys.index_of(key)] += len(segment.members)
+        if not segment.members or key < heads.get(index, Head()).floor:
+            yield f"segment {key!r} is empty, or hidden below its index's floor"
+    if (claimed := {index: head.count for index, head in heads.items()}) != dict(sizes):
+        yield f"the heads count {claimed}, and the segments hold {dict(sizes)}"
+
+
+def _is_filed_well(record: TaskRecord, found: list[bytes]) -> bool:
+    deadlines = [key for key in found if key.startswith(keys.DEADLINES)]
+    homes = [key for key in found if key not in deadlines]
+    may_expire = record.state in (*PENDING, State.PAUSED) and not record.deadline_waived
+    if deadlines != ([record.deadline_segment] if may_expire and record.expires_us else []):
+        return False
+    if record.state in PARKED:
+        return not homes
+    if record.state in PENDING:
+        lane = decode_spec(record.spec).lane_after(record.lost_leases)
+        return homes in ([keys.moved(record.segment, index)] for index in (keys.TIMERS, lane))
+    index = keys.SESSIONS if record.state is State.RUNNING else keys.HISTORY
+    return homes == [record.segment] and record.segment.startswith(index)

@@ -1,0 +1,112 @@
+"""Runs a range of seeds, or shows all that happens in one."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import resource
+import signal
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from types import FrameType
+
+import click
+
+from jepsen.simulator.simulation import simulate
+from raftsched.limits import MIB, SECOND_US
+from raftsched.testing.virtual_cluster import DEFAULT_EPOCH_US
+
+MAX_MEMORY_BYTES = 2048 * MIB
+MAX_CPU_S = 30  # for one seed
+PROBLEMS_SHOWN = 3
+PROGRESS_SEEDS = 1000
+
+
+class _OutOfTime(SystemExit):
+    """Of the kind that neither asyncio nor a node catches."""
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    raise _OutOfTime(f"still running after {MAX_CPU_S} s of CPU")
+
+
+def _limit_process() -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    signal.signal(signal.SIGVTALRM, _interrupt)
+    logging.disable()
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def _run_seed(seed: int) -> tuple[list[str], Counter[str], float]:
+    began_s = time.process_time()
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S, MAX_CPU_S)
+    try:
+        result = simulate(seed)
+    except (Exception, _OutOfTime):
+        return [traceback.format_exc()], Counter(), time.process_time() - began_s
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return result.problems, result.totals, time.process_time() - began_s
+
+
+class _Trace(logging.Handler):
+    """The nodes' log, by virtual time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[tuple[float, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append((asyncio.get_running_loop().time(), record.getMessage()))
+
+
+def _trace(seed: int) -> bool:
+    _limit_process()
+    logging.disable(logging.NOTSET)
+    logging.basicConfig(level=logging.INFO, handlers=[trace := _Trace()])
+    result = simulate(seed)
+    for event in result.events:
+        times_us = [getattr(event, name, 0) for name in ("began_us", "at_us", "sent_us")]
+        at_s = (max(times_us) - DEFAULT_EPOCH_US) / SECOND_US if any(times_us) else float("inf")
+        trace.lines.append((at_s, repr(event)))
+    click.echo(result.shape)
+    for at_s, line in sorted(trace.lines, key=lambda each: each[0]):
+        click.echo(f"{at_s:10.6f} {line}")
+    click.echo("\n".join([f"fingerprint {result.fingerprint}", *result.problems]))
+    return not result.problems
+
+
+def _search(seeds: range, jobs: int) -> bool:
+    totals, failed, cpu_s = Counter[str](), 0, 0.0
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _limit_process) as pool:
+        results = zip(seeds, pool.map(_run_seed, seeds, chunksize=5), strict=True)
+        for done, (seed, (problems, seed_totals, seed_cpu_s)) in enumerate(results, 1):
+            totals += seed_totals
+            failed, cpu_s = failed + bool(problems), cpu_s + seed_cpu_s
+            if problems:
+                click.echo("\n  ".join([f"seed {seed} failed", *problems[:PROBLEMS_SHOWN]]))
+                click.echo(f"  replay: python -m jepsen.simulator --trace {seed}")
+            if done % PROGRESS_SEEDS == 0:
+                click.echo(f"{done} seeds, {failed} failed", err=True)
+    for name, total in sorted(totals.items()):
+        click.echo(f"{total:>12,} {name}")
+    click.echo(
+        f"seeds {seeds[0]} to {seeds[-1]}: {len(seeds) - failed} clean, {failed} failed;"
+        f" {cpu_s / len(seeds):.2f} s of CPU a seed"
+    )
+    return not failed
+
+
+@click.command()
+@click.option("--seeds", type=click.IntRange(1), default=200, help="How many seeds to run.")
+@click.option("--first", type=click.IntRange(0), default=0, help="The first seed.")
+@click.option("--jobs", type=click.IntRange(1), default=2, help="How many processes share them.")
+@click.option("--trace", type=click.IntRange(0), metavar="SEED", help="Replay one seed in full.")
+def main(seeds: int, first: int, jobs: int, trace: int | None) -> None:
+    """Run clusters under random faults on virtual time, and check every promise."""
+    is_clean = _search(range(first, first + seeds), jobs) if trace is None else _trace(trace)
+    sys.exit(0 if is_clean else 1)

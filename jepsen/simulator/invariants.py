@@ -1,0 +1,103 @@
+"""What must hold at every instant, and can be seen only from inside the nodes and their disks."""
+
+from collections.abc import Callable
+
+from jepsen.simulator.world import World
+from raftsched.consensus import Position, ReplicaId
+from raftsched.ids import slot_of
+from raftsched.limits import DEFAULT_TENANT
+from raftsched.node.group import Group, decode_position
+from raftsched.storage import keys
+from raftsched.storage.interface import StorageError
+from raftsched.storage.memory import LOG, MemoryDisk
+from raftsched.storage.raft_log import RaftLog
+from raftsched.testing.virtual_cluster import Machine
+
+
+class Invariants:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._leaders: dict[tuple[int, int], ReplicaId] = {}  # by group and term
+        self._applied_terms: dict[tuple[int, int], int] = {}  # by group and index
+        self._positions: dict[Group, Position] = {}  # as last checked
+        self._leading: list[Group] = []
+
+    def check(self) -> None:
+        self._leading = []
+        for machine in self._world.machines:
+            if machine.node is None:
+                continue
+            replicas = machine.node.replicas
+            for group_id, error in replicas.failures.items():
+                self._stopped_with_cause(machine, group_id, error)
+            for group in replicas.groups.values():
+                if group.replica.is_leader:
+                    self._leading.append(group)
+                    self._only_leader(group)
+                if self._positions.get(group) is not group.position:
+                    self._check_applied(group)
+
+    def check_leaders(self) -> None:
+        """The part of `check` that is worth doing at every frame."""
+        for group in self._leading:
+            if self._positions[group] is not group.position:
+                self._check_applied(group)
+
+    def acknowledged(self, task_id: str) -> None:
+        """A client has just been told that this task is stored."""
+        group_id = self._world.partition_of_slot[slot_of(DEFAULT_TENANT, task_id)]
+        key, encoded_id = keys.task(DEFAULT_TENANT, task_id), task_id.encode()
+
+        def holds(disk: MemoryDisk) -> bool:
+            return key in _durable(disk, group_id) or any(
+                encoded_id in entry for entry in _durable(disk, LOG).values()
+            )
+
+        self._require_majority(group_id, holds, f"the acknowledged task {task_id}")
+
+    def _only_leader(self, group: Group) -> None:
+        term, me = group.replica.term, group.replica.me
+        if (group.id, term) not in self._leaders:
+            self._world.totals["elections won"] += 1
+        if self._leaders.setdefault((group.id, term), me) != me:
+            self._world.incident(f"group {group.id} has two leaders in term {term}")
+
+    def _check_applied(self, group: Group) -> None:
+        self._positions[group] = group.position
+        group_id, index, term = group.id, group.position.index, group.position.term
+        if (known_term := self._applied_terms.get((group_id, index))) is not None:
+            if known_term != term:
+                self._world.incident(f"group {group_id} applied two entries at index {index}")
+            return
+        self._applied_terms[group_id, index] = term
+        # The entry's key in any node's log, and how its value must begin.
+        log = RaftLog(group.store, group_id)
+        [(key, start)] = log.changes((), [(index, term, b"")], None).items()
+
+        def holds(disk: MemoryDisk) -> bool:
+            if _durable(disk, LOG).get(key, b"").startswith(start or b""):
+                return True
+            stored = _durable(disk, group_id).get(keys.POSITION)
+            return stored is not None and decode_position(stored).index >= index
+
+        self._require_majority(group_id, holds, f"the applied entry {index} of group {group_id}")
+
+    def _require_majority(
+        self, group_id: int, holds: Callable[[MemoryDisk], bool], what: str
+    ) -> None:
+        world, holders = self._world, self._world.holders[group_id]
+        # The damaged one may have held it when it said so.
+        count = sum(machine is world.damaged or holds(machine.disk) for machine in holders)
+        world.totals["writes seen durable on a majority"] += 2 * count > len(holders)
+        if 2 * count <= len(holders):
+            world.incident(f"{what} is durable on only {count} of {len(holders)} disks")
+
+    def _stopped_with_cause(self, machine: Machine, group_id: int, error: Exception) -> None:
+        if machine is not self._world.damaged or not isinstance(error, StorageError):
+            self._world.incident(
+                f"{machine.name} stopped its replica of group {group_id}: {error!r}"
+            )
+
+
+def _durable(disk: MemoryDisk, store: int) -> dict[bytes, bytes]:
+    return disk.stores[store].durable if store in disk.stores else {}

@@ -1,0 +1,112 @@
+"""Chooses faults at random, and lets them overlap as far as the promises allow."""
+
+import asyncio
+from collections.abc import Callable
+from itertools import product
+
+from jepsen.simulator.crew import Crew
+from jepsen.simulator.faults import Faults, Lasting, both_ways
+from jepsen.simulator.workers import StreamWorker
+from jepsen.simulator.world import World
+from raftsched.limits import DAY_US, MILLISECOND_US
+from raftsched.testing.virtual_cluster import Machine
+
+SMALLEST_STEP_US = 50 * MILLISECOND_US
+LARGEST_STEP_US = 30 * DAY_US
+MAX_FAULTS_AT_ONCE = 3
+
+Choice = Callable[[], Lasting | None]  # None if that fault cannot be made now
+
+
+class Nemesis:
+    def __init__(self, world: World, faults: Faults, crew: Crew) -> None:
+        self._world = world
+        self._faults = faults
+        self._crew = crew
+        self._random = random = world.random
+        self.lasting: list[asyncio.Task[None]] = []
+        # Always the same minority, since a reading of a clock outlives the setting of it.
+        self._bad_clocks = random.sample(world.machines, world.shape.replicas // 2)
+        weights: dict[Choice, float] = {self._crash: 4, self._trouble_worker: 3}
+        if world.shape.nodes > 1:
+            weights |= {self._partition: 5, self._reset: 1.5, self._transfer: 1.5}
+            weights |= {self._step_clock: 2.5, self._damage: 2}
+        # A run that leaves some kinds out goes deeper into the others.
+        self._weights = {kind: w * random.choice([0.1, 1, 1, 3]) for kind, w in weights.items()}
+
+    def strike(self) -> None:
+        self.lasting = [task for task in self.lasting if not task.done()]
+        if len(self.lasting) < MAX_FAULTS_AT_ONCE:
+            [choice] = self._random.choices([*self._weights], [*self._weights.values()])
+            self.lasting.append(self._world.tasks.spawn(self._inflict(choice)))
+
+    async def _inflict(self, choice: Choice) -> None:
+        duration_s = self._random.choices([0.1, 1, 2.2, 4.5], [3, 5, 4, 0.5])[0]
+        if (fault := choice()) is not None:
+            with fault:
+                await self._world.idle(duration_s / 3, duration_s)
+
+    def _victim(self) -> Machine:
+        """Mostly a leader."""
+        world = self._world
+        leader = world.cluster.leader_of(self._random.randint(1, world.shape.partitions))
+        return leader if leader and world.chance(0.6) else world.any_machine()
+
+    def _with_victim(self, count: int) -> list[Machine]:
+        victim = self._victim()
+        return [victim, *self._random.sample(self._faults.others([victim]), count - 1)]
+
+    def _crash(self) -> Lasting:
+        nodes = self._world.shape.nodes
+        machines = self._with_victim(self._random.choices([1, nodes // 2 + 1, nodes], [4, 1, 1])[0])
+        return (self._faults.kill if self._world.chance(0.4) else self._faults.lose_power)(machines)
+
+    def _partition(self) -> Lasting:
+        faults, machines = self._faults, self._with_victim(self._world.shape.nodes)
+        half = len(machines) // 2
+        match self._random.randrange(5):
+            case 0:
+                return faults.isolate(machines[:1])
+            case 1:
+                return faults.isolate(machines[: half + self._random.randrange(2)], "halves")
+            case 2:
+                return faults.cut("one-way", [*product(machines[:1], machines[1:])])
+            case 3:
+                return faults.cut("one-way", [*product(machines[half:], machines[:half])])
+        return faults.cut("bridge", both_ways(machines[:half], machines[half + 1 :]))
+
+    def _reset(self) -> Lasting:
+        return self._faults.reset_links(self._victim())
+
+    def _transfer(self) -> Lasting:
+        partition = self._random.randint(1, self._world.shape.partitions)
+        return self._faults.transfer(partition, self._random.choice(self._world.holders[partition]))
+
+    def _step_clock(self) -> Lasting:
+        random = self._random
+        # The square favours the small steps, which are the hard ones to notice.
+        size_us = SMALLEST_STEP_US * (LARGEST_STEP_US / SMALLEST_STEP_US) ** random.random() ** 2
+        step_us = random.choice([-1, 1]) * int(
+            LARGEST_STEP_US if random.random() < 0.1 else size_us
+        )
+        return self._faults.step_clock(random.choice(self._bad_clocks), step_us)
+
+    def _damage(self) -> Lasting | None:
+        """One disk at a time: the last must have been made good."""
+        machine, world = self._victim(), self._world
+        stores = [store for each in world.machines for store in each.disk.stores.values()]
+        if not world.is_whole() or any(each.fails_next_sync for each in stores):
+            return None
+        if not machine.disk.stores or world.chance(0.3):
+            return self._faults.wipe(machine)
+        damage = self._faults.fail_sync if world.chance(0.6) else self._faults.lose_store
+        return damage(machine, self._random.choice(sorted(machine.disk.stores)))
+
+    def _trouble_worker(self) -> Lasting | None:
+        workers = self._crew.workers
+        if not workers:
+            return None
+        worker = self._random.choice([each for each in workers if each.held] or workers)
+        if isinstance(worker, StreamWorker) and self._world.chance(0.35):
+            return self._faults.reset_stream(worker)
+        return (self._faults.freeze if self._world.chance(0.65) else self._crew.kill)(worker)

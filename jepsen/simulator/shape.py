@@ -1,0 +1,42 @@
+"""The cluster that a seed picks, and how slow its network and disks are."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from raftsched.consensus import Timeouts
+from raftsched.limits import KIB
+from raftsched.node.environment import Tuning
+
+
+@dataclass(frozen=True)
+class Shape:
+    nodes: int = 3
+    replicas: int = 3
+    partitions: int = 1
+    network_delay_s: float = 0.001  # a mean, like the next
+    sync_delay_s: float = 0.002
+    lease_s: float = 1.5
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @staticmethod
+    def draw(random: Random) -> "Shape":
+        nodes, replicas = random.choices([(1, 1), (3, 3), (5, 3), (5, 5)], [1.5, 7, 0.5, 1])[0]
+        # Few heartbeats to an election timeout make a run cheap.
+        timeouts = random.choices(
+            [Timeouts(0.25, 0.6), Timeouts(0.2, 0.5), Timeouts()], [6, 4, 0.5]
+        )
+        return Shape(
+            nodes,
+            replicas,
+            partitions=random.choice([1, 1, 1, 2]),
+            network_delay_s=random.choice([0.0002, 0.002, 0.015]),
+            sync_delay_s=random.choice([0.0005, 0.005, 0.025]),
+            lease_s=random.choice([1, 1, 2]),
+            # So small that a few dozen tasks bring trims, checkpoints and reloads of the wheel.
+            tuning=Tuning(
+                timeouts[0],
+                log_bytes=random.choice([4 * KIB, 64 * KIB]),
+                log_entries=random.choice([4, 12, 40]),
+                wheel_timers=random.choice([1, 3, 100]),
+            ),
+        )

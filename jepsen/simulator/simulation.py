@@ -1,0 +1,186 @@
+"""One run: form a cluster, break it under load, heal it, demand convergence, and judge."""
+
+import asyncio
+import hashlib
+import traceback
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from jepsen.history import Digests, Event, Final, line_of
+from jepsen.simulator.audit import audit
+from jepsen.simulator.clients import FLEETING, PLAIN, Clients
+from jepsen.simulator.crew import Crew
+from jepsen.simulator.faults import Faults
+from jepsen.simulator.invariants import Invariants
+from jepsen.simulator.judging import RECOVERY_US, judge
+from jepsen.simulator.nemesis import Nemesis
+from jepsen.simulator.shape import Shape
+from jepsen.simulator.workers import UnaryWorker
+from jepsen.simulator.world import PATIENCE_S, World
+from raftsched.client.task import StoredTask
+from raftsched.core.cluster_map import CATALOG
+from raftsched.core.records import FINISHED
+from raftsched.errors import Unavailable
+from raftsched.limits import SECOND_US
+from raftsched.testing.virtual_cluster import Machine
+from raftsched.testing.virtual_loop import VirtualLoop
+from raftsched.v1.cluster_service_pb2 import VerifyClusterRequest
+from raftsched.v1.task_service_pb2 import GetTasksRequest
+
+TROUBLE_S = 3.5
+FAULT_GAP_S = 0.4
+STORY_GAP_S = 0.45
+CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
+LONGEST_RUN_S = 300
+MAX_TURNS_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    shape: Shape
+    problems: list[str]
+    totals: Counter[str]
+    events: list[Event]
+    fingerprint: str  # of the history and of every random draw
+
+
+class Simulation:
+    """What a schedule has to work with."""
+
+    def __init__(self, shape: Shape, random: Random) -> None:
+        self.world = world = World(shape, random)
+        self.invariants = Invariants(world)
+        self.clients = Clients(world, self.invariants)
+        self.faults = Faults(world)
+        self.crew = Crew(world, self.faults)
+
+    async def run(self, schedule: "Schedule") -> None:
+        world = self.world
+        try:
+            async with asyncio.timeout(LONGEST_RUN_S):
+                await world.form()
+                world.on_sync, world.on_frame = self.invariants.check, self.invariants.check_leaders
+                await schedule(self)
+                await self._converge()
+        except Exception as error:
+            world.crashed(error)
+        self.invariants.check()
+        for crash in world.cluster.crashes:
+            world.incident("".join(traceback.format_exception(crash)))
+        self._tally()
+        self.crew.dismiss()
+        world.tasks.cancel()
+        world.cluster.stop()
+
+    def audit(self, machine: Machine) -> None:
+        for group, store in machine.disk.stores.items():
+            if group > CATALOG:
+                self.world.totals["states audited"] += 1
+                for problem in audit(store.items):
+                    self.world.incident(f"partition {group} on {machine.name}: {problem}")
+
+    async def _converge(self) -> None:
+        world, clients = self.world, self.clients
+        if not self.crew.workers:
+            self.crew.hire()
+        calm_in_s = RECOVERY_US / SECOND_US if world.chance(CALM_SHARE) else 0
+        await clients.submit([clients.new_task(calm_in_s + n / 10) for n in range(2)], tries=20)
+        await asyncio.sleep(calm_in_s + 0.2)
+        await world.until(world.is_whole, "every replica to be a voter")
+        await world.until(lambda: all(s.done() for s in clients.stories), "clients")
+        await self._read_finished_tasks()
+        await self._verify()
+        world.events += [*self.crew.ledger.rows.values(), self.crew.ledger.balance(PLAIN)]
+        self.audit(world.holders[-1][0])
+
+    async def _read_finished_tasks(self) -> None:
+        world, request = self.world, GetTasksRequest(ids=self.clients.task_ids, state_only=True)
+        deadline_us = world.now_us() + PATIENCE_S * SECOND_US
+        while world.now_us() < deadline_us:
+            found = await self.clients.insist("GetTasks", request)
+            if all(task.state in FINISHED for task in found.tasks):
+                break
+            await asyncio.sleep(0.3)
+        request.state_only = False
+        found = await self.clients.insist("GetTasks", request)
+        world.events += [Final.of(StoredTask(task), world.now_us()) for task in found.tasks]
+        world.events += [Final(task_id, world.now_us(), None) for task_id in found.missing_ids]
+        for task in found.tasks:
+            world.totals[f"tasks: {StoredTask(task).state.lower()}"] += 1
+            if task.id.startswith(FLEETING) and task.state not in FINISHED:
+                world.incident(f"{task.id} neither ran nor expired")
+
+    async def _verify(self) -> None:
+        world, method = self.world, "ClusterService/VerifyCluster"
+        while True:
+            try:
+                verified = await world.call(world.any_machine(), method, VerifyClusterRequest(), 10)
+                break
+            except Unavailable:
+                await asyncio.sleep(0.5)
+        for group in verified.groups:
+            world.events.append(Digests(group.id, group.index, dict(sorted(group.digests.items()))))
+            if not group.consistent:
+                world.incident(f"VerifyCluster finds group {group.id} inconsistent")
+
+    def _tally(self) -> None:
+        world, totals = self.world, self.world.totals
+        totals[f"clusters: {world.shape.nodes} nodes, {world.shape.replicas} replicas"] += 1
+        totals["virtual seconds"] += round(world.cluster.loop.time())
+        for machine in world.machines:
+            totals["checkpoints installed"] += machine.disk.checkpoints_installed
+            totals["replicas rebuilt"] += machine.node.identity.last_serial if machine.node else 0
+
+
+# It returns with all of its faults healed.
+Schedule = Callable[[Simulation], Awaitable[None]]
+
+
+async def random_trouble(simulation: Simulation) -> None:
+    world, crew = simulation.world, simulation.crew
+    crew.hire()
+    if world.chance(0.5):
+        crew.hire()
+    if world.chance(0.3):
+        crew.hire(UnaryWorker)
+    load = world.tasks.spawn(simulation.clients.keep_busy(STORY_GAP_S))
+    nemesis, until_us = (
+        Nemesis(world, simulation.faults, crew),
+        world.now_us() + TROUBLE_S * SECOND_US,
+    )
+    while world.now_us() < until_us:
+        nemesis.strike()
+        await asyncio.sleep(world.delay_s(FAULT_GAP_S))
+        if world.chance(0.25):
+            simulation.audit(world.any_machine())
+    load.cancel()
+    await asyncio.wait(nemesis.lasting)
+
+
+def simulate(seed: int, schedule: Schedule = random_trouble, shape: Shape | None = None) -> Result:
+    random, loop = Random(seed), VirtualLoop(MAX_TURNS_AT_ONCE)
+    shape = shape or Shape.draw(random)
+
+    async def prepare() -> Simulation:
+        return Simulation(shape, random)
+
+    def note_unhandled(_: object, context: dict[str, Any]) -> None:
+        world.crashed(context.get("exception") or RuntimeError(context["message"]))
+
+    simulation = loop.run_until_complete(prepare())
+    world = simulation.world
+    loop.set_exception_handler(note_unhandled)
+    try:
+        loop.run_until_complete(simulation.run(schedule))
+    except RuntimeError as error:
+        world.incident(str(error))
+    finally:
+        loop.dispose()
+    digest = hashlib.blake2b(b"".join(map(line_of, world.events)), digest_size=8)
+    digest.update(random.randbytes(8))
+    problems = judge(world.events, world.totals)
+    return Result(seed, shape, problems, +world.totals, world.events, digest.hexdigest())

@@ -1,0 +1,254 @@
+"""Workers that speak the public protocol, over a stream or by plain calls, and their ledger."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from google.protobuf.message import Message
+
+from jepsen.history import Balance, Posting, Receipt, Start
+from jepsen.simulator.world import World
+from raftsched.client.enums import Outcome
+from raftsched.concurrency import Tasks
+from raftsched.errors import RaftschedError, Unavailable
+from raftsched.limits import SECOND_US
+from raftsched.v1 import task_pb2
+from raftsched.v1 import worker_service_pb2 as pb
+
+# As long as the SDK's worker waits for the answer to a heartbeat.
+SILENCE_US = 5 * SECOND_US // 4
+_OUTCOME_WEIGHTS = {
+    task_pb2.OUTCOME_SUCCEEDED: 15,
+    task_pb2.OUTCOME_FAILED: 3,
+    task_pb2.OUTCOME_FAILED_PERMANENTLY: 0.5,
+    task_pb2.OUTCOME_SNOOZED: 1,
+    task_pb2.OUTCOME_RELEASED: 1,
+}
+
+Key = tuple[str, int]  # a task's id and a token
+
+
+class Ledger:
+    """A resource that takes each idempotency key once, and no token below the last."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, Posting] = {}
+
+    def post(self, task: pb.LeasedTask) -> None:
+        key, token = task.idempotency_key, task.fencing_token
+        if key not in self.rows or token > self.rows[key].token:
+            self.rows[key] = Posting(key, task.id, token, int(task.payload))
+
+    def balance(self, id_prefix: str) -> Balance:
+        return Balance(sum(r.amount for r in self.rows.values() if r.task.startswith(id_prefix)))
+
+
+class Worker(ABC):
+    """One run of a worker's process, and so one session."""
+
+    def __init__(self, world: World, ledger: Ledger, name: str) -> None:
+        self.name = name
+        self.held: dict[Key, None] = {}
+        self._world = world
+        self._ledger = ledger
+        self._described = pb.Worker(session_id=name, name=name)
+        self._described.lease_duration.FromMilliseconds(int(1000 * world.shape.lease_s))
+        self._slots = world.random.randint(3, 6)
+        self._free_slots = asyncio.Semaphore(self._slots)
+        self._revoked: dict[Key, task_pb2.Outcome.ValueType] = {}
+        self._reports: dict[Key, tuple[pb.Report, int]] = {}  # with when each was made
+        self._awake = asyncio.Event()
+        self._awake.set()
+        self._tasks = Tasks(world.crashed)
+        self._tasks.spawn(self._run())
+
+    def freeze(self) -> None:
+        self._awake.clear()
+
+    def thaw(self) -> None:
+        self._awake.set()
+
+    def die(self) -> None:
+        self._tasks.cancel()
+
+    @abstractmethod
+    async def _run(self) -> None: ...
+
+    async def _sleep(self, duration_s: float) -> None:
+        await asyncio.sleep(duration_s)
+        await self._awake.wait()
+
+    async def _attempt(self, task: pb.LeasedTask) -> pb.Report:
+        world, key = self._world, (task.id, task.fencing_token)
+        [outcome] = world.random.choices([*_OUTCOME_WEIGHTS], [*_OUTCOME_WEIGHTS.values()])
+        async with self._free_slots:
+            await self._awake.wait()
+            if outcome != task_pb2.OUTCOME_RELEASED and key not in self._revoked:
+                due_us = task.scheduled_time.ToMicroseconds()
+                world.events.append(Start(*key, world.now_us(), due_us, self.name))
+                world.totals["handlers started"] += 1
+                self._ledger.post(task)
+                await self._sleep(world.random.choice([0.002, 0.05, 0.6]) * world.random.random())
+                if world.chance(0.5):  # This handler never looks whether it has been revoked.
+                    self._revoked.pop(key, None)
+        report = pb.Report(task_id=task.id, fencing_token=task.fencing_token)
+        report.outcome, report.result = self._revoked.pop(key, outcome), b"%d" % task.fencing_token
+        report.snooze.FromMilliseconds(150)
+        self._reports[key] = report, world.now_us()
+        return report
+
+    def _note_revocation(self, revocation: pb.Revocation) -> None:
+        self._revoked[revocation.task_id, revocation.fencing_token] = revocation.outcome
+        self._world.totals["leases revoked"] += 1
+
+    def _note_receipt(self, receipt: pb.Receipt) -> None:
+        key, is_accepted = (receipt.task_id, receipt.fencing_token), not receipt.HasField("error")
+        report, sent_us = self._reports.pop(key)
+        del self.held[key]
+        outcome = Outcome[task_pb2.Outcome.Name(report.outcome).removeprefix("OUTCOME_")]
+        self._world.events.append(
+            Receipt(*key, outcome, is_accepted, sent_us, report.result.decode())
+        )
+        self._world.totals[f"reports: {outcome.lower() if is_accepted else 'refused'}"] += 1
+
+
+class _Wire:
+    """One direction of a stream. It delays messages and keeps their order."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._loop = asyncio.get_running_loop()
+        self._messages: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
+
+    def put(self, message: pb.WorkRequest | pb.WorkResponse) -> None:
+        arrival = self._loop.time() + self._world.delay_s(self._world.shape.network_delay_s)
+        self._messages.put_nowait((arrival, message.SerializeToString()))
+
+    async def get(self) -> bytes:
+        arrival, encoded = await self._messages.get()
+        await asyncio.sleep(arrival - self._loop.time())
+        return encoded
+
+
+class StreamWorker(Worker):
+    _outgoing: _Wire
+    _stream_broke: asyncio.Future[None]
+
+    def reset_stream(self) -> None:
+        """What is on its way is lost. The gateway hears of it a little later."""
+        self._stream_broke.cancel()
+
+    async def _run(self) -> None:
+        for number in count(1):
+            await self._hold_stream(number)
+            self._world.totals["worker streams ended"] += 1
+            await self._sleep(self._world.random.uniform(0.02, 0.15))
+
+    async def _hold_stream(self, number: int) -> None:
+        world, loop = self._world, asyncio.get_running_loop()
+        self._outgoing, incoming = _Wire(world), _Wire(world)
+        self._stream_broke, self._heard_us = loop.create_future(), world.now_us()
+        held = [pb.Lease(task_id=task_id, fencing_token=token) for task_id, token in self.held]
+        self._outgoing.put(
+            pb.WorkRequest(
+                hello=pb.Hello(worker=self._described, stream_number=number, held=held),
+                capacity=pb.Capacity(slots=self._slots, prefetch=world.random.choice([0, 2])),
+                heartbeat=1,
+                reports=[report for report, _ in self._reports.values()],
+            )
+        )
+        serving = world.tasks.spawn(self._be_served(self._outgoing, incoming))
+        ours = [self._tasks.spawn(self._listen(incoming)), self._tasks.spawn(self._beat())]
+        try:
+            await asyncio.wait([serving, self._stream_broke], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in ours:
+                task.cancel()
+            loop.call_later(world.random.choice([0, 0.05, 0.5]), serving.cancel)
+
+    async def _be_served(self, requests: _Wire, responses: _Wire) -> None:
+        async def receive() -> pb.WorkRequest:
+            return pb.WorkRequest.FromString(await requests.get())
+
+        async def send(response: pb.WorkResponse) -> None:
+            responses.put(response)
+
+        try:
+            await self._world.any_machine().work(receive, send)
+        except RaftschedError as error:
+            if not (error.retryable or error.reason == "SUPERSEDED"):
+                raise
+
+    async def _beat(self) -> None:
+        for heartbeat in count(2):
+            await self._sleep(self._world.shape.lease_s / 4)
+            self._outgoing.put(pb.WorkRequest(heartbeat=heartbeat))
+            if self._world.now_us() - self._heard_us > SILENCE_US:
+                self.reset_stream()
+
+    async def _listen(self, incoming: _Wire) -> None:
+        while True:
+            response = pb.WorkResponse.FromString(await incoming.get())
+            await self._awake.wait()
+            self._heard_us = self._world.now_us()
+            for task in response.tasks:
+                if (task.id, task.fencing_token) not in self.held:
+                    self.held[task.id, task.fencing_token] = None
+                    self._tasks.spawn(self._work_on(task))
+            for revocation in response.revocations:
+                self._note_revocation(revocation)
+            for receipt in response.receipts:
+                self._note_receipt(receipt)
+
+    async def _work_on(self, task: pb.LeasedTask) -> None:
+        report = await self._attempt(task)
+        self._outgoing.put(pb.WorkRequest(reports=[report]))
+
+
+class UnaryWorker(Worker):
+    """Takes a few tasks at a time, each time in a session of its own."""
+
+    async def _run(self) -> None:
+        for number in count(1):
+            request = pb.LeaseTasksRequest(worker=self._described, max_tasks=self._slots)
+            request.worker.session_id = session_id = f"{self.name}.{number}"
+            request.wait.FromSeconds(2)
+            leased = pb.LeaseTasksResponse()
+            while not leased.tasks:
+                leased = await self._ask("LeaseTasks", request, timeout_s=3) or leased
+            self._world.totals["leases by plain calls"] += len(leased.tasks)
+            self.held = {(task.id, task.fencing_token): None for task in leased.tasks}
+            beating = self._tasks.spawn(self._beat(session_id))
+            await asyncio.wait([self._tasks.spawn(self._work_on(task)) for task in leased.tasks])
+            beating.cancel()
+
+    async def _beat(self, session_id: str) -> None:
+        while True:
+            await self._sleep(self._world.shape.lease_s / 4)
+            leases = (pb.Lease(task_id=task, fencing_token=token) for task, token in self.held)
+            request = pb.HeartbeatRequest(session_id=session_id, leases=leases)
+            if response := await self._ask("Heartbeat", request, timeout_s=0.5):
+                for revocation in response.revocations:
+                    self._note_revocation(revocation)
+
+    async def _work_on(self, task: pb.LeasedTask) -> None:
+        request = pb.CompleteTasksRequest(reports=[await self._attempt(task)])
+        while True:
+            response = await self._ask("CompleteTasks", request, timeout_s=1)
+            if response and response.receipts[0].error.code != Unavailable.code:
+                self._note_receipt(response.receipts[0])
+                return
+            await self._sleep(0.05)
+
+    async def _ask(self, method: str, request: Message, timeout_s: float) -> Any:
+        """The answer, or None if this try got none."""
+        world = self._world
+        await self._awake.wait()
+        with suppress(Unavailable):
+            return await world.call(
+                world.any_machine(), f"WorkerService/{method}", request, timeout_s
+            )
+        await self._sleep(0.1)
+        return None

@@ -1,0 +1,119 @@
+"""What all parts of a simulation share: the cluster, the random source and the records."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any
+
+from google.protobuf.message import Message
+
+from jepsen.history import Event, Incident
+from jepsen.simulator.shape import Shape
+from raftsched.concurrency import Tasks
+from raftsched.consensus import Membership
+from raftsched.limits import SECOND_US
+from raftsched.node.group import Group
+from raftsched.testing.virtual_cluster import Machine, VirtualCluster
+from raftsched.testing.virtual_network import VirtualNetwork
+
+PATIENCE_S = 30
+_LONGEST_DELAY_MEANS = 4
+
+
+class World:
+    def __init__(self, shape: Shape, random: Random) -> None:
+        self.shape = shape
+        self.random = random
+        self.events: list[Event] = []
+        self.totals: Counter[str] = Counter()
+        self.tasks = Tasks(self.crashed)
+        # The last machine whose disk was made to lose data that it had synced.
+        self.damaged: Machine | None = None
+        self.holders: list[list[Machine]] = []  # by group
+        self.partition_of_slot: list[int] = []
+        # An election or a trim is followed by a sync, and a commit by a frame.
+        self.on_sync: Callable[[], None] = lambda: None
+        self.on_frame: Callable[[], None] = lambda: None
+        self.network = VirtualNetwork(self._frame_delay_s)
+        self.cluster = VirtualCluster(
+            shape.nodes,
+            seed=random.getrandbits(64),
+            tuning=shape.tuning,
+            network=self.network,
+            sync_delay_s=self._sync_delay_s,
+        )
+        self.machines = self.cluster.machines
+        self.now_us = self.cluster.now_us
+
+    async def form(self) -> None:
+        await self.cluster.start(self.shape.partitions, self.shape.replicas)
+        node = self.machines[0].node
+        assert node is not None
+        cluster_map, named = node.topology.map, {each.name: each for each in self.machines}
+        machine_of = {member.node: named[member.peer_address] for member in cluster_map.members}
+        self.holders = [[machine_of[n] for n in each.nodes] for each in cluster_map.placements]
+        self.partition_of_slot = cluster_map.partition_of_slot
+
+    def groups(self) -> Iterator[tuple[Machine, Group]]:
+        """Every replica that runs."""
+        for machine in self.machines:
+            if machine.node is not None:
+                for group in machine.node.replicas.groups.values():
+                    yield machine, group
+
+    def is_whole(self) -> bool:
+        """Whether each group's replicas all run where they were placed, as its only members."""
+        nodes = [machine.node for machine in self.machines]
+        members = {node.identity.node for node in nodes if node}
+        if not all(node and node.identity.cluster_map for node in nodes):
+            return False
+        if any(node and set(node.topology.map.nodes) != members for node in nodes):
+            return False
+        for group_id, holders in enumerate(self.holders):
+            groups = [group for _, group in self.groups() if group.id == group_id]
+            wanted = Membership(tuple(sorted(group.replica.me for group in groups)))
+            if len(groups) != len(holders) or any(g.position.membership != wanted for g in groups):
+                return False
+        return True
+
+    def any_machine(self) -> Machine:
+        return self.random.choice(self.machines)
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def delay_s(self, mean_s: float) -> float:
+        return min(self.random.expovariate(1), _LONGEST_DELAY_MEANS) * mean_s
+
+    async def idle(self, least_s: float, most_s: float) -> None:
+        await asyncio.sleep(self.random.uniform(least_s, most_s))
+
+    async def call(self, machine: Machine, method: str, request: Message, timeout_s: float) -> Any:
+        """One try from outside the cluster, where no partition reaches."""
+        try:
+            return await machine.call(f"/raftsched.v1.{method}", request, timeout_s)
+        finally:
+            await asyncio.sleep(self.delay_s(self.shape.network_delay_s))
+
+    async def until(self, condition: Callable[[], object], what: str, poll_s: float = 0.05) -> None:
+        deadline_us = self.now_us() + PATIENCE_S * SECOND_US
+        while not condition():
+            if self.now_us() > deadline_us:
+                raise TimeoutError(f"waited {PATIENCE_S} s for {what}")
+            await asyncio.sleep(poll_s)
+
+    def incident(self, what: str) -> None:
+        if not any(isinstance(each, Incident) and each.what == what for each in self.events):
+            self.events.append(Incident(self.now_us(), what))
+
+    def crashed(self, error: Exception) -> None:
+        self.cluster.crashes.append(error)
+
+    def _frame_delay_s(self) -> float:
+        self.on_frame()
+        return self.delay_s(self.shape.network_delay_s)
+
+    def _sync_delay_s(self) -> float:
+        self.on_sync()
+        return self.delay_s(self.shape.sync_delay_s)

@@ -1,0 +1,60 @@
+"""Bugs to plant in the product, each through pytest's monkeypatch."""
+
+import asyncio
+
+from msgspec import structs
+
+from raftsched.consensus import Replica
+from raftsched.consensus.messages import Accepted
+from raftsched.core.commands import Stored, Submit
+from raftsched.core.records import State, TaskRecord
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.log_writer import LogWriter
+from raftsched.node.proposals import Proposals
+
+
+def no_fsync(monkeypatch):
+    def write(self, changes, on_durable):
+        self.store.write(changes)
+        asyncio.get_running_loop().call_soon(on_durable)
+
+    monkeypatch.setattr(LogWriter, "write", write)
+
+
+def no_term_on_replies(monkeypatch):
+    receive = Replica.receive
+
+    def receive_unstamped(self, sender, message):
+        is_reply = isinstance(message, Accepted)
+        receive(self, sender, structs.replace(message, term=self.term) if is_reply else message)
+
+    monkeypatch.setattr(Replica, "receive", receive_unstamped)
+
+
+def token_not_checked(monkeypatch):
+    monkeypatch.setattr(TaskRecord, "holds", lambda self, token: self.state is State.RUNNING)
+
+
+def fire_on_own_clock(monkeypatch):
+    monkeypatch.setattr(LeaderTime, "cluster_us", lambda self: self._clock.wall_us())
+
+
+def reply_before_commit(monkeypatch):
+    commit = Proposals.commit
+
+    async def answer_at_once(self, command):
+        if not isinstance(command, Submit):
+            return await commit(self, command)
+        self.require_current()
+        committing = asyncio.create_task(commit(self, command))
+        committing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return [Stored(True, State.SCHEDULED, task.due_us) for task in command.tasks]
+
+    monkeypatch.setattr(Proposals, "commit", answer_at_once)
+
+
+def stale_read(monkeypatch):
+    async def trust_own_lead(self):
+        self.require_current()
+
+    monkeypatch.setattr(Proposals, "confirm", trust_own_lead)

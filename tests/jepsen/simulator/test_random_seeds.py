@@ -1,0 +1,53 @@
+"""Random faults break no promise, and a seed replays exactly."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import jepsen
+from jepsen.simulator import simulate
+
+SEEDS = 200
+SEEDS_A_CASE = 25
+
+
+def run_python(*arguments, hash_seed="0"):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(jepsen.__file__).parent.parent,
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, SEEDS_A_CASE))
+def test_seeds_are_clean(first):
+    totals = Counter()
+    for seed in range(first, first + SEEDS_A_CASE):
+        result = simulate(seed)
+        assert result.problems == [], f"replay: python -m jepsen.simulator --trace {seed}"
+        totals += result.totals
+    for exercised in ("faults: power loss", "checkpoints installed", "judged: linearizable"):
+        assert totals[exercised], exercised
+
+
+def test_a_seed_replays_in_any_process():
+    script = "from jepsen.simulator import *; print(*(simulate(s).fingerprint for s in range(6)))"
+    here = [simulate(seed).fingerprint for seed in reversed(range(6))][::-1]
+    assert len(set(here)) == len(here)
+    for hash_seed in ("1", "2"):
+        assert run_python("-c", script, hash_seed=hash_seed).split() == here
+
+
+def test_the_command_totals_a_search_and_traces_a_seed():
+    assert "3 to 4: 2 clean" in run_python("-m", "jepsen.simulator", "--first=3", "--seeds=2")
+    trace = run_python("-m", "jepsen.simulator", "--trace=3")
+    assert f"fingerprint {simulate(3).fingerprint}" in trace
+    assert "leading" in trace
+    assert "Fault(" in trace
