@@ -10,13 +10,13 @@ import click
 from bench.peers import servers
 from bench.report import note_run, print_results
 from bench.results import Results
-from bench.suite import COMPARISONS, Suite
+from bench.suite import COMPARISONS, TRIALS, Suite
 from bench.systems import CONTENDERS
 from raftsched.cli.exits import Failure
 from raftsched.cli.output import print_json
 from raftsched.errors import RaftschedError
 
-WORKLOADS = [*COMPARISONS]
+WORKLOADS = [*COMPARISONS, *TRIALS]
 
 
 def _systems(context: click.Context, option: click.Parameter, text: str) -> list[str]:
@@ -30,9 +30,9 @@ def _systems(context: click.Context, option: click.Parameter, text: str) -> list
     "--systems",
     default="",
     callback=_systems,
-    help=f"Some of {','.join(CONTENDERS)}. raftsched has three nodes, and raftsched-1 one.",
+    help=f"To compare: some of {','.join(CONTENDERS)}. raftsched-1 has one node, not three.",
 )
-@click.option("--rounds", type=click.IntRange(1), default=3, help="Of each comparison.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Of each comparison and fault.")
 @click.option(
     "--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Of sizes and durations."
 )

@@ -4,13 +4,13 @@ import click
 
 from bench.results import Results, Run
 from raftsched.cli.bench import format_figure
-from raftsched.cli.output import note, print_table
+from raftsched.cli.output import note, print_table, printable
 
 
 def note_run(run: Run) -> None:
     figures = " ".join(f"{name}={format_figure(value)}" for name, value in run.figures.items())
     void = f"VOID ({run.void}) " if run.void else ""
-    note(f"{run.workload} {run.system} #{run.round} [{run.took_s:.0f} s]: {void}{figures}")
+    note(f"{run.workload} {run.system} #{run.number} [{run.took_s:.0f} s]: {void}{figures}")
 
 
 def print_results(results: Results) -> None:
@@ -26,6 +26,9 @@ def print_results(results: Results) -> None:
             for v in results.verdicts()
         ),
     )
+    for run in results.runs:
+        if run.void:
+            click.echo(printable(f"Not counted: {run.workload} on {run.system}; {run.void}"))
     if results.scale != 1:
         click.echo(f"This ran at {results.scale:g} of the size that the targets are set for.")
     click.echo(f"Every run is in {results.path}")

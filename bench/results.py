@@ -9,18 +9,18 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from bench.targets import TARGETS, Verdict
+from bench.targets import Verdict, verdicts
 from raftsched.bench.rig import Figures
 
 # These are summed over all runs, the void ones too.
-FAULTS = ("missing", "early", "repeated")
+FAULTS = ("missing", "early", "repeated", "lost_leases", "elections")
 
 
 @dataclass(frozen=True)
 class Run:
     workload: str
     system: str
-    round: int
+    number: int
     took_s: float
     figures: Figures
     void: str | None = None
@@ -65,8 +65,7 @@ class Results:
         }
 
     def verdicts(self) -> list[Verdict]:
-        medians = self.medians()
-        return [target.judge(medians) for target in TARGETS if target.applies(medians)]
+        return verdicts(self.medians())
 
 
 def _summary(runs: list[Run]) -> Figures:

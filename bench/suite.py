@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +10,15 @@ from pathlib import Path
 
 from bench.results import Run
 from bench.systems import CONTENDERS, Setup
+from bench.trials.capacity import idle, scaling
+from bench.trials.failover import failover
+from bench.trials.growth import growth
+from bench.trials.holding import holding
+from bench.trials.soak import soak
+from bench.trials.trial import Rows, Trial
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
 from raftsched.errors import RaftschedError
+from raftsched.local_cluster import LocalCluster
 
 # The systems that each workload runs on, unless others are chosen.
 COMPARISONS = {
@@ -20,8 +28,17 @@ COMPARISONS = {
     "scattered-submit": ("raftsched", "pgqueuer"),
     "concurrent-submit": ("raftsched",),
     "single-submit": ("raftsched", "pgqueuer"),
-    "lateness": ("raftsched", "pgqueuer", "bullmq", "celery"),
+    "lateness": ("raftsched", "bullmq", "celery"),
     "reads": ("raftsched",),
+}
+# The longest come last.
+TRIALS: dict[str, Callable[[Trial], Rows]] = {
+    "idle": idle,
+    "scaling": scaling,
+    "failover": failover,
+    "holding": holding,
+    "soak": soak,
+    "growth": growth,
 }
 _LATENCIES = ("lateness", "single-submit")
 
@@ -48,17 +65,33 @@ class Suite:
         ]
 
     def run(self) -> Iterator[Run]:
-        for round in range(1, self.rounds + 1):
+        runs_so_far: Counter[tuple[str, str]] = Counter()
+        start_s = time.monotonic()
+        for system, row, measured in self._measurements():
+            runs_so_far[row, system] += 1
+            took_s = time.monotonic() - start_s
+            yield Run(
+                row, system, runs_so_far[row, system], took_s, measured.figures, measured.void
+            )
+            start_s = time.monotonic()
+
+    def _measurements(self) -> Iterator[tuple[str, str, Measurement]]:
+        for round in range(self.rounds):
             # Every other round goes backwards, so that no system always follows the same one.
-            for workload, system in self.pairs()[:: 1 if round % 2 else -1]:
+            for workload, system in self.pairs()[:: -1 if round % 2 else 1]:
                 # A void run gets a second try, with more time to submit.
                 for lead in (1, 2):
                     compare = partial(self._compare, workload, system, lead)
-                    yield (run := self._attempt(workload, system, round, compare))
-                    if run.void is None:
+                    *_, (_, measured) = self._attempt(workload, compare)
+                    yield system, workload, measured
+                    if measured.void is None:
                         break
+        for workload in self.workloads:
+            if workload in TRIALS:
+                for row, measured in self._attempt(workload, partial(self._try, workload)):
+                    yield "raftsched", row, measured
 
-    def _compare(self, workload: str, system: str, lead: float, directory: Path) -> Measurement:
+    def _compare(self, workload: str, system: str, lead: float, directory: Path) -> Rows:
         (measure, usual_tasks), contender = WORKLOADS[workload], CONTENDERS[system]
         share = 1 if workload in _LATENCIES else contender.share
         tasks = self.tasks or max(1, round(usual_tasks * share * self.scale))
@@ -67,16 +100,16 @@ class Suite:
         if contender.server is None:
             workers = self.workers or workers
         with contender.start(Setup(directory, punctual, self.threads)) as rig:
-            return measure(rig, Load(tasks, workers, lead=lead))
+            yield workload, measure(rig, Load(tasks, workers, lead=lead))
 
-    def _attempt(
-        self, workload: str, system: str, round: int, measure: Callable[[Path], Measurement]
-    ) -> Run:
-        start_s = time.monotonic()
+    def _try(self, workload: str, directory: Path) -> Rows:
+        with LocalCluster(directory) as cluster:
+            yield from TRIALS[workload](Trial(cluster, self.scale, self.rounds))
+
+    def _attempt(self, workload: str, measure: Callable[[Path], Rows]) -> Rows:
+        """A failure is a void run, and the suite goes on."""
         with tempfile.TemporaryDirectory(prefix="raftsched-bench-", dir=self.scratch) as directory:
             try:
-                measured = measure(Path(directory))
+                yield from measure(Path(directory))
             except RaftschedError as error:
-                measured = Measurement({}, f"it failed: {error}")
-        took_s = time.monotonic() - start_s
-        return Run(workload, system, round, took_s, measured.figures, measured.void)
+                yield workload, Measurement({}, f"it failed: {error}")

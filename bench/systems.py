@@ -12,6 +12,7 @@ from raftsched.bench.rig import ClusterRig, Rig, System
 from raftsched.bench.sdk_roles import Options
 from raftsched.cli.output import progress
 from raftsched.client.settings import Settings
+from raftsched.errors import FailedPrecondition
 from raftsched.local_cluster import LocalCluster, free_port
 
 _PEERS = Path(__file__).resolve().parent / "peers"
@@ -36,19 +37,23 @@ class Contender:
     server: str | None = None
 
 
-def cluster_rig(cluster: LocalCluster, options: Options) -> ClusterRig:
+def cluster_rig(cluster: LocalCluster, options: Options, directory: Path) -> ClusterRig:
     def nodes() -> dict[str, int]:
+        for node in cluster.nodes:
+            # The others would carry on, and be measured with one copy less.
+            if node.process and not node.is_running:
+                raise FailedPrecondition(f"{node.data_dir.name} has ended: {node.last_words()}")
         return {node.data_dir.name: node.process.pid for node in cluster.nodes if node.process}
 
     settings = Settings(tuple(node.address for node in cluster.nodes))
-    return ClusterRig(settings, options, cluster.directory, progress, nodes)
+    return ClusterRig(settings, options, directory, progress, nodes)
 
 
 @contextmanager
 def _raftsched(nodes: int, setup: Setup) -> Iterator[Rig]:
     with (
         LocalCluster(setup.directory, nodes) as cluster,
-        cluster_rig(cluster, Options("bench", threads=setup.threads)) as rig,
+        cluster_rig(cluster, Options("bench", threads=setup.threads), setup.directory) as rig,
     ):
         yield rig
 
@@ -78,7 +83,8 @@ def _bullmq(setup: Setup) -> Iterator[Rig]:
 def _celery(setup: Setup) -> Iterator[Rig]:
     port = free_port()
     command = [sys.executable, "-m", "bench.peers.celery_roles", str(port)]
-    with servers.redis(setup.directory, port, hz=10) as pid, _peer(setup, pid, command) as rig:
+    hz, poll_s = (10, "1") if setup.punctual else (500, "0.001")
+    with servers.redis(setup.directory, port, hz) as pid, _peer(setup, pid, command, poll_s) as rig:
         yield rig
 
 

@@ -59,6 +59,26 @@ def _against(peer: str, name: str, figure: Figure, relation: str, bound: float) 
     return Target(f"{name}, to {peer}", figure, relation, bound, figure._replace(system=peer))
 
 
+def _beside(row: str, name: str, figure: Figure, relation: str, bound: float) -> Target:
+    return Target(f"{name}, to {row}", figure, relation, bound, figure._replace(workload=row))
+
+
+def verdicts(medians: Medians) -> list[Verdict]:
+    """On the targets whose workloads ran, and on the promises that hold in every workload."""
+    judged = [target.judge(medians) for target in TARGETS if target.applies(medians)]
+    ours = [
+        figures
+        for systems in medians.values()
+        for system, figures in systems.items()
+        if system.startswith("raftsched")
+    ]
+    for fault in ("early", "missing"):
+        if counts := [figures[fault] for figures in ours if fault in figures]:
+            name, total = f"{fault} tasks in all runs", sum(counts)
+            judged.append(Verdict(name, total, None, None, "<= 0", "missed" if total else "met"))
+    return judged
+
+
 TARGETS = [
     _against("pgqueuer", "herd /s", Figure("herd", "per_s"), ">=", 1.5),
     _against("pgqueuer", "herd on one node /s", Figure("herd", "per_s", "raftsched-1"), ">=", 2.5),
@@ -74,6 +94,29 @@ TARGETS = [
     ),
     _against("pgqueuer", "one submit, p50 ms", Figure("single-submit", "call_p50_ms"), "<=", 3),
     _against("bullmq", "lateness, p99 ms", Figure("lateness", "late_p99_ms"), "<=", 1),
-    Target("lateness, early runs", Figure("lateness", "early"), "<=", 0),
     Target("state reads /s", Figure("reads", "per_s"), ">=", 50_000),
+    Target("idle node, % of a core", Figure("idle", "cpu_percent"), "<", 5),
+    _beside("workers-1", "8 workers /s", Figure("workers-8", "per_s"), ">=", 8 * 0.9),
+    Target("gap after kill -9, s", Figure("kill", "gap_s"), "<", 1),
+    Target("gap after a silent cut, s", Figure("silent-cut", "gap_s"), "<", 3),
+    Target("holding, tasks never leased", Figure("holding", "not_leased"), "<=", 0),
+    Target("holding, lost leases", Figure("holding", "lost_leases"), "<=", 0),
+    Target("soak, p99.9 ms", Figure("soak", "late_p999_ms"), "<", 1000),
+    Target("soak, elections", Figure("soak", "elections"), "<=", 0),
+    Target(
+        "soak, last fifth /s, to the first",
+        Figure("soak", "last_per_s"),
+        ">=",
+        0.98,
+        Figure("soak", "first_per_s"),
+    ),
+    Target("10m pending, peak MB", Figure("pending-10m", "peak_rss_mb"), "<", 400),
+    _beside("pending-1m", "10m pending, MB", Figure("pending-10m", "rss_mb"), "<=", 1.25),
+    _beside("pending-1m", "10m pending, p99 ms", Figure("pending-10m", "late_p99_ms"), "<=", 1.5),
+    _beside("kill-1m", "10m pending, restart s", Figure("kill-10m", "restart_s"), "<=", 1.5),
+    _beside("kill-1m", "10m pending, gap s", Figure("kill-10m", "gap_s"), "<=", 1.5),
+    Target("10m pending, disk bytes a task", Figure("pending-10m", "disk_bytes_a_task"), "<=", 200),
+    Target("5m backlog, peak MB", Figure("backlog-5m", "peak_rss_mb"), "<", 400),
+    _beside("pending-1m", "5m backlog, MB", Figure("backlog-5m", "rss_mb"), "<=", 1.25),
+    _beside("pending-1m", "5m backlog, p99 ms", Figure("backlog-5m", "late_p99_ms"), "<=", 1.5),
 ]

@@ -146,6 +146,7 @@ class ClusterRig(Rig):
         system = System(command("client"), command("worker"), variables, servers)
         super().__init__(system, directory, progress)
         self.client = Client(settings.endpoints, tenant=settings.tenant, token=settings.token)
+        self.queue = options.queue
         self.producer = sdk_roles.SdkProducer(self.client, options)
 
     def __exit__(self, *_: object) -> None:

@@ -39,7 +39,7 @@ class Measurement:
 
 
 def herd(rig: Rig, load: Load) -> Measurement:
-    """Tasks due at one instant, until the last has run."""
+    """Tasks due at one instant, until the last handler has begun."""
     due_s = time_to_submit_by(rig, load)
     runs, reply = rig.submit(repeat(due_s, load.tasks))
     sleep_until(due_s - 0.05)

@@ -55,7 +55,7 @@ def bench(
     """Put load on a cluster and measure it.
 
     The client and the workers run on this machine, whose clock judges lateness. They use a new
-    queue and leave nothing pending in it; its finished tasks are kept for ten minutes.
+    queue and, unless interrupted, run all its tasks, which are then kept for ten minutes.
     """
     if work > MAX_WORK:
         raise click.BadParameter(f"it must be at most {MAX_WORK.seconds}s", param_hint="--work")

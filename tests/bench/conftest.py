@@ -1,0 +1,3 @@
+from tests.cli.conftest import client, raftctl
+
+__all__ = ["client", "raftctl"]

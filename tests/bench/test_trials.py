@@ -1,0 +1,87 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+import raftsched
+from bench.trials.capacity import idle, scaling
+from bench.trials.failover import failover
+from bench.trials.growth import growth
+from bench.trials.holder import Holder
+from bench.trials.holding import holding
+from bench.trials.soak import soak
+from bench.trials.trial import Trial, wait_until
+from raftsched.ids import new_id
+from raftsched.local_cluster import LocalCluster
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with LocalCluster(tmp_path_factory.mktemp("trials"), partitions=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def trial(cluster):
+    cluster.start()  # A test may leave a node dead.
+    return Trial(cluster, scale=0.0001, lead=0.2)
+
+
+def figures_of(rows):
+    figures = {}
+    for name, measured in rows:
+        assert measured.void is None or "overran" in measured.void  # That is a matter of speed.
+        assert measured.figures.get("missing", 0) == measured.figures.get("early", 0) == 0
+        figures[name] = measured.figures
+    return figures
+
+
+def test_idle_nodes_are_measured(trial):
+    assert figures_of(idle(trial))["idle"].keys() == {"cpu_percent", "rss_mb", "peak_rss_mb"}
+
+
+def test_each_number_of_workers_gets_its_herd(trial):
+    rows = figures_of(scaling(trial, worker_counts=[2]))
+    assert {name: row["tasks"] for name, row in rows.items()} == {"workers-2": 8}
+
+
+def test_a_soak_runs_all_that_it_submits(trial):
+    row = figures_of(soak(trial))["soak"]
+    assert row["tasks"] == round(row["full_per_s"] / 2) > 0
+
+
+def test_a_growing_cluster_is_surveyed_at_each_size(trial):
+    rows = figures_of(growth(replace(trial, rounds=0)))
+    pending = {name: row["pending"] for name, row in rows.items()}
+    assert pending == {"pending-1m": 100, "backlog-5m": 600, "pending-10m": 1000}
+
+
+def test_both_faults_cause_an_election_and_lose_no_task(trial):
+    terms = [trial.terms()]
+    for name, measured in failover(trial):
+        assert figures_of([(name, measured)])[name]["tasks"] == 300
+        terms.append(trial.terms())
+    assert terms[0] < terms[1] < terms[2]
+
+
+def test_held_tasks_keep_their_leases_through_a_kill(trial):
+    row = figures_of(holding(trial, lease_s=2))["holding"]
+    assert (row["tasks"], row["not_leased"], row["lost_leases"]) == (1500, 0, 0)
+    assert row["moved_streams"] == 1
+
+
+async def cancel_a_held_task(holder, client, task, endpoints):
+    running = asyncio.create_task(holder.run([endpoints]))
+    await asyncio.to_thread(wait_until, lambda: holder.held, "the lease")
+    client.cancel(task.id)
+    await asyncio.to_thread(wait_until, lambda: holder.lost, "the revocation")
+    running.cancel()
+
+
+def test_a_holder_notices_a_lease_that_ends(endpoints):
+    queue = new_id()
+    holder = Holder(queue, slots=1, lease_s=10)
+    with raftsched.Client(endpoints) as client:
+        task = client.submit("anything", queue=queue)
+        asyncio.run(cancel_a_held_task(holder, client, task, endpoints))
+    assert holder.lost == {task.id}
