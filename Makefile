@@ -68,3 +68,9 @@ build/bench/installed: pyproject.toml bench/requirements.txt bench/package.json
 # For a part of it: make bench ARGS="herd --rounds 1"
 bench: build/bench/installed
 	build/bench/venv/bin/python -m bench $(ARGS)
+
+.PHONY: simulate
+
+SEEDS ?= 200
+simulate: install
+	$(BIN)/python -m jepsen.simulator --seeds $(SEEDS)
