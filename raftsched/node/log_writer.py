@@ -1,8 +1,10 @@
 """Stores every group's log writes, with one fsync for all that came during the last."""
 
+import asyncio
 from collections.abc import Callable
+from functools import partial
 
-from raftsched.concurrency import Signal, Tasks
+from raftsched.concurrency import Signal, Tasks, resolve
 from raftsched.storage.interface import Changes, StorageError, Store
 
 
@@ -14,7 +16,7 @@ class LogWriter:
         self._written = Signal()
         # A failed sync is never retried: the kernel may have dropped the pages it could not write.
         self._tasks = Tasks(on_failure)
-        self._tasks.spawn(self._sync())
+        self._syncing = self._tasks.spawn(self._sync())
 
     def write(self, changes: Changes, on_durable: Callable[[], None]) -> None:
         try:
@@ -24,6 +26,14 @@ class LogWriter:
             raise
         self._unsynced.append(on_durable)
         self._written.notify()
+
+    async def write_durably(self, changes: Changes) -> None:
+        """Nobody else may sync the store: a failure is reported once, and must be heard here."""
+        durable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.write(changes, partial(resolve, durable, None))
+        await asyncio.wait([durable, self._syncing], return_when=asyncio.FIRST_COMPLETED)
+        if not durable.done():
+            raise StorageError("the Raft log has failed")
 
     def close(self) -> None:
         self._tasks.cancel()

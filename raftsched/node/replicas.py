@@ -171,9 +171,7 @@ class Replicas:
         self._identity.save(self._disk)
         if self._log_writer is None:
             self._log_writer = LogWriter(self._disk.open_log(create=True), self._log_failed)
-        logs = self._log_writer.store
-        self._log_writer.write(RaftLog(logs, group).erasure(), lambda: None)
-        await logs.sync()
+        await self._log_writer.write_durably(RaftLog(self._log_writer.store, group).erasure())
         store = self._disk.open_state(group, create=True)
         try:
             store.write({**state, keys.POSITION: msgpack.encode(position)})
