@@ -42,6 +42,9 @@ class Nemesis:
 
     async def _inflict(self, choice: Choice) -> None:
         duration_s = self._random.choices([0.1, 1, 2.2, 4.5], [3, 5, 4, 0.5])[0]
+        if self._world.chance(0.7):  # An idle cluster has little to lose.
+            await self._world.syncing.wait(0.3)
+            await self._world.idle(0, self._world.shape.network_delay_s * 2)
         if (fault := choice()) is not None:
             with fault:
                 await self._world.idle(duration_s / 3, duration_s)

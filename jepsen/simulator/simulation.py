@@ -30,7 +30,9 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1.cluster_service_pb2 import VerifyClusterRequest
 from raftsched.v1.task_service_pb2 import GetTasksRequest
 
-TROUBLE_S = 3.5
+TROUBLE_S = 3
+LONG_TROUBLE_S = 12
+LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 STORY_GAP_S = 0.45
 CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
@@ -148,10 +150,9 @@ async def random_trouble(simulation: Simulation) -> None:
     if world.chance(0.3):
         crew.hire(UnaryWorker)
     load = world.tasks.spawn(simulation.clients.keep_busy(STORY_GAP_S))
-    nemesis, until_us = (
-        Nemesis(world, simulation.faults, crew),
-        world.now_us() + TROUBLE_S * SECOND_US,
-    )
+    nemesis = Nemesis(world, simulation.faults, crew)
+    trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
+    until_us = world.now_us() + trouble_s * SECOND_US
     while world.now_us() < until_us:
         nemesis.strike()
         await asyncio.sleep(world.delay_s(FAULT_GAP_S))

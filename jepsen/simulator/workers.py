@@ -90,7 +90,7 @@ class Worker(ABC):
                 world.events.append(Start(*key, world.now_us(), due_us, self.name))
                 world.totals["handlers started"] += 1
                 self._ledger.post(task)
-                await self._sleep(world.random.choice([0.002, 0.05, 0.6]) * world.random.random())
+                await self._sleep(world.random.choice([0.002, 0.1, 0.8]) * world.random.random())
                 if world.chance(0.5):  # This handler never looks whether it has been revoked.
                     self._revoked.pop(key, None)
         report = pb.Report(task_id=task.id, fencing_token=task.fencing_token)
@@ -166,11 +166,14 @@ class StreamWorker(Worker):
         finally:
             for task in ours:
                 task.cancel()
+            if world.chance(0.5):  # gRPC may show a lost connection as the end of the requests.
+                self._outgoing.put(pb.WorkRequest())
             loop.call_later(world.random.choice([0, 0.05, 0.5]), serving.cancel)
 
     async def _be_served(self, requests: _Wire, responses: _Wire) -> None:
-        async def receive() -> pb.WorkRequest:
-            return pb.WorkRequest.FromString(await requests.get())
+        async def receive() -> pb.WorkRequest | None:
+            encoded = await requests.get()
+            return pb.WorkRequest.FromString(encoded) if encoded else None
 
         async def send(response: pb.WorkResponse) -> None:
             responses.put(response)

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
-from raftsched.concurrency import Tasks
+from raftsched.concurrency import Signal, Tasks
 from raftsched.consensus import Membership
 from raftsched.limits import SECOND_US
 from raftsched.node.group import Group
@@ -35,6 +35,7 @@ class World:
         # An election or a trim is followed by a sync, and a commit by a frame.
         self.on_sync: Callable[[], None] = lambda: None
         self.on_frame: Callable[[], None] = lambda: None
+        self.syncing = Signal()
         self.network = VirtualNetwork(self._frame_delay_s)
         self.cluster = VirtualCluster(
             shape.nodes,
@@ -116,4 +117,5 @@ class World:
 
     def _sync_delay_s(self) -> float:
         self.on_sync()
+        self.syncing.notify()
         return self.delay_s(self.shape.sync_delay_s)

@@ -17,7 +17,7 @@ from raftsched.storage.interface import (
 )
 
 LOG = -1  # The key of the Raft log in `MemoryDisk.stores`; the others are groups.
-_ITEMS_A_CHUNK = 64
+_ITEMS_A_CHUNK = 16
 
 
 def _change(items: dict[bytes, bytes], changes: Changes) -> None:
@@ -87,7 +87,7 @@ class MemoryStore:
 
 class MemoryDisk:
     def __init__(self, sync_delay_s: Callable[[], float] = lambda: 0) -> None:
-        self._sync_delay_s = sync_delay_s
+        self.sync_delay_s = sync_delay_s
         self._identity: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
         self.checkpoints_installed = 0
@@ -123,7 +123,7 @@ class MemoryDisk:
         return self.stores[group]
 
     def put_state(self, group: int, items: dict[bytes, bytes]) -> Store:
-        self.stores[group] = MemoryStore(items, self._sync_delay_s)
+        self.stores[group] = MemoryStore(items, self.sync_delay_s)
         return self.stores[group]
 
     def remove_state(self, group: int) -> None:
@@ -161,6 +161,7 @@ class _Incoming:
         if zlib.crc32(chunk.data) != chunk.checksum:
             raise StorageError("a chunk of the checkpoint is damaged")
         self._items.update(msgpack.decode(chunk.data))
+        await asyncio.sleep(self._disk.sync_delay_s())
 
     async def verify(self, key: bytes) -> bytes | None:
         return self._items.get(key)

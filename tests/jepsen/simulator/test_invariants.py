@@ -30,6 +30,9 @@ def state():
         load = sim.world.tasks.spawn(sim.clients.keep_busy(0.03))
         await asyncio.sleep(1)
         load.cancel()
+        expiring = sim.clients.new_task(due_in_s=1)
+        expiring.expire_time.FromSeconds(expiring.scheduled_time.seconds + 60)
+        await sim.clients.submit([expiring])
         items.update(leader(sim).node.replicas.groups[PARTITION].store.freeze())
 
     assert problems_of(keep_busy) == ""
