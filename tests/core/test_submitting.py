@@ -8,7 +8,7 @@ from raftsched.errors import FailedPrecondition
 from raftsched.limits import HOUR_US, SECOND_US
 from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION
-from tests.core.rig import START_US, TENANT, apply_entry
+from tests.core.rig import START_US, TENANT, apply_entry, plan_grant
 
 
 def test_a_repeat_returns_the_stored_task_and_does_not_restart_its_delay(partition):
@@ -107,3 +107,13 @@ def test_the_idempotency_key_never_changes_between_releases(partition):
 def test_an_entry_in_a_newer_format_is_refused_by_name(partition):
     with pytest.raises(FailedPrecondition, match=f"format {FORMAT_VERSION + 1}"):
         apply_entry(partition.store, msgpack.encode([FORMAT_VERSION + 1, START_US, []]))
+
+
+def test_a_task_filed_behind_a_plan_that_is_under_way_is_still_found(partition):
+    partition.submit("planned")
+    stale_plan = plan_grant(partition.store, START_US // 1000, 1)
+    partition.submit("later")
+    partition.submit("earlier", due_us=START_US - HOUR_US)
+    partition.apply(stale_plan)
+    assert partition.state("planned") is State.RUNNING
+    assert len(partition.lease(5)) == 2

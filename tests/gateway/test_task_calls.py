@@ -74,7 +74,7 @@ async def test_a_full_batch_of_refusals_fits_in_one_answer(rig, method):
     ids = [f"{n}".rjust(limits.MAX_ID_BYTES, "x") for n in range(limits.MAX_BATCH_ITEMS)]
     if method == "SubmitTasks":
         results = (
-            await rig.call(method, tasks=[{"id": id, "type": "no such name"} for id in ids])
+            await rig.call(method, tasks=[{"id": id, "type": "no such name" * 3} for id in ids])
         ).results
     else:
         results = (await rig.call(method, ids=ids)).results

@@ -1,9 +1,11 @@
 import asyncio
+from contextlib import suppress
+from random import Random
 
 import pytest
 
 from raftsched import limits
-from raftsched.errors import FailedPrecondition, InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument, NotFound
 from raftsched.v1.worker_service_pb2 import WorkRequest
 from tests.gateway.rig import Worker, on_cluster, outcome_name, seconds
 
@@ -153,14 +155,14 @@ async def test_a_revocation_that_overtakes_a_request_for_work_hides_no_task(rig,
 @on_cluster(nodes=1, partitions=1)
 async def test_a_worker_that_dies_as_it_asks_for_work_hides_no_task(rig, turns):
     await rig.submit("t")
-    dying, other = Worker(rig, "dying", slots=0), Worker(rig, "other", slots=0)
+    dying, other = Worker(rig, "dying", slots=0, lease_duration=seconds(1)), Worker(rig, slots=0)
     await asyncio.sleep(0.6)
-    dying.kill()
     dying.resize(1)
     for _ in range(turns):
         await asyncio.sleep(0)
+    dying.kill()
     other.resize(1)
-    await other.gets(1, within_s=12)
+    await other.gets(1, within_s=2)
 
 
 @on_cluster()
@@ -278,6 +280,52 @@ async def test_workers_at_every_node_are_listed_in_pages(rig):
     listed = [*first.workers, *last.workers]
     assert [each.worker.session_id for each in listed] == [f"w{n}" for n in range(5)]
     assert (sum(each.leased for each in listed), last.next_page_token) == (1, "")
+
+
+@pytest.mark.parametrize("seed", range(2))
+@on_cluster(partitions=4)
+async def test_churn_of_every_kind_strands_nothing_and_loses_no_lease(rig, seed):
+    random, ids, reported = Random(seed), names(40), set()
+    rig.network.delay_s = lambda: random.uniform(0.0002, 0.004)
+    workers = [Worker(rig, f"w{n}", slots=2, via=via) for n, via in enumerate(rig.machines)]
+
+    def report_some(outcomes):
+        for worker in workers:
+            for task in worker.tasks:
+                if (task.id, task.fencing_token) not in reported and random.random() < 0.3:
+                    reported.add((task.id, task.fencing_token))
+                    worker.report(task, random.choice(outcomes))
+
+    async def act():
+        id, worker = random.choice(ids), random.choice(workers)
+        with suppress(NotFound, FailedPrecondition):
+            match random.randrange(8):
+                case 0:
+                    await rig.call(random.choice(["CancelTask", "RetryTask"]), worker.via, id=id)
+                case 1:
+                    await rig.call("RescheduleTask", worker.via, id=id, delay=seconds(0.03))
+                case 2:
+                    worker.resize(random.randint(1, 4), random.randrange(3))
+                case 3 if random.random() < 0.2:
+                    worker.hang_up()
+                case _:
+                    options = {"priority": random.randrange(5), "retry_delay": seconds(0.02)}
+                    options["at_most_once"] = random.random() < 0.2
+                    delay = seconds(random.choice([0, 0.01, 0.06]))
+                    await rig.submit(id, worker.via, replace=True, delay=delay, options=options)
+
+    async def all_have_finished():
+        report_some(["SUCCEEDED"])
+        [queue] = (await rig.call("ListQueues")).queues
+        return queue.pending == queue.running == 0
+
+    for _ in range(100):
+        await asyncio.gather(act(), act(), act())
+        report_some(["SUCCEEDED", "FAILED", "RELEASED", "SNOOZED"])
+    await rig.until(all_have_finished, within_s=5)
+    leases = [(task.id, task.fencing_token) for worker in workers for task in worker.tasks]
+    assert len(set(leases)) == len(leases) > 50
+    assert "LEASE_LOST" not in {outcome_name(a) for t in await rig.list_all() for a in t.attempts}
 
 
 async def stream(rig, *requests):
