@@ -2,6 +2,7 @@
 
 from raftsched.core import lifecycle
 from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
+from raftsched.core.lifecycle import Tasks
 from raftsched.core.records import Attempt, Outcome, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
@@ -9,6 +10,7 @@ from raftsched.limits import MAX_RECORDED_ATTEMPTS
 from raftsched.storage import keys
 from raftsched.timing.backoff import retry_delay_us
 
+_SUCCEEDED = Outcome.SUCCEEDED  # Looking up an enum's member costs as much as a call.
 _RECLAIMED = {
     Outcome.LEASE_LOST: "the worker's heartbeats stopped",
     Outcome.TIMED_OUT: "the worker did not report within the task's timeout",
@@ -29,55 +31,66 @@ def _fill(txn: Transaction, order: Order) -> list[Leased]:
         members = txn.segments.members(segment)
         task_keys += members[:count]
         del members[:count]
-    leased, now_us = [], txn.now_us
-    for key, record in txn.listed_tasks(task_keys):
-        spec = decode_spec(record.spec)
-        lifecycle.taken_out(txn, key, record, spec)
-        if record.expires_us and record.misses_deadline(now_us):
-            lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
-            continue
-        txn.token += 1
-        record.attempt += 1
-        # A grant may be committed just ahead; the task reaches the worker only when it is due.
-        started_us = now_us if now_us > record.due_us else record.due_us
-        attempt = Attempt(txn.token, record.attempt, record.generation, order.worker, started_us)
-        earlier = record.attempts
-        record.attempts = (
-            (*earlier[1 - MAX_RECORDED_ATTEMPTS :], attempt) if earlier else (attempt,)
-        )
-        lifecycle.lease(txn, key, record, spec, order.session, order.lease_us)
-        leased.append((key, record))
+    leased: list[Leased] = []
+    for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
+        lifecycle.taken_out(txn, tasks, spec)
+        started = _begin_attempts(txn, tasks, spec, order.worker)
+        lifecycle.lease(txn, started, spec, order.session, order.lease_us)
+        leased += started
     return leased
 
 
+def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> Tasks:
+    started, now_us, token = [], txn.now_us, txn.token
+    for task in tasks:
+        key, record = task
+        if record.expires_us and record.misses_deadline(now_us):
+            lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+            continue
+        token += 1
+        record.attempt += 1
+        # A grant may be committed just ahead; the task reaches the worker only when it is due.
+        started_us = now_us if now_us > record.due_us else record.due_us
+        attempts = (Attempt(token, record.attempt, record.generation, worker, started_us),)
+        earlier = record.attempts
+        record.attempts = earlier[1 - MAX_RECORDED_ATTEMPTS :] + attempts if earlier else attempts
+        started.append(task)
+    txn.token = token
+    return started
+
+
 def complete(txn: Transaction, command: Complete) -> list[int]:
-    prefix = keys.tasks_of(command.tenant)
+    prefix, now_us = keys.tasks_of(command.tenant), txn.now_us
     task_keys = [prefix + report.id.encode() for report in command.reports]
     txn.load(task_keys)
-    stale = []
-    # Looking up an enum's member costs as much as a call.
-    succeeded, state_succeeded = Outcome.SUCCEEDED, State.SUCCEEDED
+    succeeded: Tasks = []
+    not_live = []
     for place, report in enumerate(command.reports):
         key = task_keys[place]
         record = txn.task(key)
-        if record is not None and record.holds(report.token):
-            spec, attempt = decode_spec(record.spec), record.attempts[-1]
+        if record is None or not record.holds(report.token):
+            not_live.append(place)
+            continue
+        attempt = record.attempts[-1]
+        attempt.ended_us, attempt.reported = now_us, True
+        attempt.outcome, attempt.error = report.outcome, report.error
+        if report.outcome is _SUCCEEDED:
+            record.result = report.result
+            txn.segments.members(record.segment).remove(key)
+            succeeded.append((key, record))
+        else:
+            spec = decode_spec(record.spec)
             lifecycle.take_out(txn, key, record, spec)
-            attempt.ended_us, attempt.reported = txn.now_us, True
-            attempt.outcome, attempt.error = report.outcome, report.error
-            if report.outcome is succeeded:
-                record.result = report.result
-                lifecycle.finish(txn, key, record, spec, state_succeeded)
-            else:
-                _after_setback(txn, key, record, spec, report.snooze_us)
-        elif record is None or not _is_repeat(record, report):
-            stale.append(place)
-    return stale
+            _after_setback(txn, key, record, spec, report.snooze_us)
+    for spec, tasks in lifecycle.by_spec(succeeded):
+        lifecycle.taken_out(txn, tasks, spec)
+        lifecycle.finish_all(txn, tasks, spec, State.SUCCEEDED)
+    return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
 
 
-def _is_repeat(record: TaskRecord, report: Report) -> bool:
-    attempt = record.attempt_with(report.token)
-    if attempt is None or not attempt.reported or attempt.outcome is not report.outcome:
+def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
+    attempt = record.attempt_with(report.token) if record else None
+    if not (record and attempt and attempt.reported and attempt.outcome is report.outcome):
         return False
     gave_result = record.state is State.SUCCEEDED and attempt is record.attempts[-1]
     return not gave_result or record.result == report.result

@@ -9,6 +9,8 @@
 A move is `take_out`, then exactly one of `enqueue`, `lease`, `pause`, `finish` or `delete`.
 """
 
+from itertools import groupby
+
 from raftsched import limits
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
@@ -21,9 +23,21 @@ TIMEOUT_SLACK_US = 5 * limits.SECOND_US
 _NEVER_MS = limits.LATEST_TIME_US // 1000
 
 # Looking up an enum's member costs as much as a call.
-_SCHEDULED, _RETRYING, _RUNNING = State.SCHEDULED, State.RETRYING, State.RUNNING
+_SCHEDULED, _RETRYING = State.SCHEDULED, State.RETRYING
+
+Tasks = list[tuple[bytes, TaskRecord]]  # each with its key
 
 MISSED_DEADLINE = "its start deadline passed"
+
+
+def by_spec(tasks: Tasks) -> list[tuple[Spec, Tasks]]:
+    """Runs of tasks that can be moved together, which is three times cheaper than one by one."""
+    runs, start = [], 0
+    for encoded, run in groupby([record.spec for _, record in tasks]):
+        end = start + len(list(run))
+        runs.append((decode_spec(encoded), tasks[start:end]))
+        start = end
+    return runs
 
 
 def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -36,15 +50,17 @@ def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> No
         members.remove(key)
     else:
         txn.put(keys.listed(keys.state_index(spec.tenant, record.state), key), None)
-    taken_out(txn, key, record, spec)
+    taken_out(txn, [(key, record)], spec)
 
 
-def taken_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
-    """The rest of `take_out`, for a caller that removed many from a segment at once."""
-    txn.count_changes[spec.counts_key][record.state] -= 1
-    if record.deadline_segment:
-        txn.segments.members(record.deadline_segment).remove(key)
-        record.deadline_segment = b""
+def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
+    """The rest of `take_out`, for a caller that has removed these from their segments."""
+    counts = txn.count_changes[spec.counts_key]
+    for key, record in tasks:
+        counts[record.state] -= 1
+        if record.deadline_segment:
+            txn.segments.members(record.deadline_segment).remove(key)
+            record.deadline_segment = b""
 
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -64,15 +80,12 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
     _settle(txn, key, record, spec, state, segment)
 
 
-def lease(
-    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, session: bytes, lease_us: int
-) -> None:
+def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
     overdue_ms = _NEVER_MS
     if spec.timeout_us:
         overdue_us = txn.now_us + spec.timeout_us + spec.cancel_grace_us + TIMEOUT_SLACK_US
         overdue_ms = overdue_us // 1000
-    segment = txn.segments.add(session, overdue_ms, lease_us, key, len(record.payload))
-    _settle(txn, key, record, spec, _RUNNING, segment)
+    _settle_all(txn, tasks, spec, State.RUNNING, session, overdue_ms, lease_us)
 
 
 def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -83,16 +96,24 @@ def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
 def finish(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
 ) -> None:
-    if record.successor is not None:
-        supersede(txn, key, record, record.successor)
-        return
-    record.finished_us, record.error = txn.now_us, error
+    finish_all(txn, [(key, record)], spec, state, error)
+
+
+def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: str = "") -> None:
+    finished, now_us = [], txn.now_us
+    for task in tasks:
+        key, record = task
+        if record.successor is None:
+            record.finished_us, record.error = now_us, error
+            finished.append(task)
+        else:
+            supersede(txn, key, record, record.successor)
     if state in PARKED:
-        _park(txn, key, record, spec, state)
-        return
-    sweep_ms = ceil_ms(txn.now_us + spec.retention_us)
-    size = len(record.payload) + len(record.result)
-    _settle(txn, key, record, spec, state, txn.segments.add(keys.HISTORY, sweep_ms, b"", key, size))
+        for key, record in finished:
+            _park(txn, key, record, spec, state)
+    else:
+        sweep_ms = ceil_ms(now_us + spec.retention_us)
+        _settle_all(txn, finished, spec, state, keys.HISTORY, sweep_ms, b"")
 
 
 def delete(txn: Transaction, key: bytes, spec: Spec) -> None:
@@ -138,3 +159,21 @@ def _settle(
     record.version += 1
     txn.count_changes[spec.counts_key][state] += 1
     txn.changed[key] = record
+
+
+def _settle_all(
+    txn: Transaction,
+    tasks: Tasks,
+    spec: Spec,
+    state: State,
+    index: bytes,
+    time_ms: int,
+    tag: bytes | int,
+) -> None:
+    size = max([len(record.payload) + len(record.result) for _, record in tasks], default=0)
+    segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
+    for (_, record), segment in zip(tasks, segments, strict=True):
+        record.state, record.segment = state, segment
+        record.version += 1
+    txn.count_changes[spec.counts_key][state] += len(tasks)
+    txn.changed.update(tasks)

@@ -33,9 +33,6 @@ FINISHED: Final = frozenset(
 PARKED: Final = frozenset({State.PAUSED, State.FAILED})
 
 
-_RUNNING = State.RUNNING
-
-
 class Outcome(IntEnum):
     """The numbers are those of the public API."""
 
@@ -92,7 +89,8 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
 
     def holds(self, token: int) -> bool:
-        return self.state is _RUNNING and self.attempts[-1].token == token
+        latest = self.attempts[-1] if self.attempts else None
+        return latest is not None and latest.token == token and not latest.outcome
 
     def attempt_with(self, token: int) -> Attempt | None:
         return next((attempt for attempt in self.attempts if attempt.token == token), None)

@@ -73,6 +73,10 @@ def first_segments(store: Store, index: bytes, through_ms: int | None, members: 
     return names
 
 
+def _capacity(member_bytes: int) -> int:
+    return min(MAX_SEGMENT_MEMBERS, MAX_SEGMENT_BYTES // (member_bytes + 1) + 1)
+
+
 class SegmentEdits:
     """One log entry's changes to the indexes."""
 
@@ -87,20 +91,21 @@ class SegmentEdits:
 
     def add(self, index: bytes, time_ms: int, tag: bytes | int, member: bytes, size: int) -> bytes:
         """List a key in an index. Returns its segment's key."""
-        filling = self._filling.get((index, time_ms, tag))
-        if filling is None:
-            self.serial += 1
-            filling = keys.segment(index, time_ms, self.serial), Segment([], tag)
-            self._filling[index, time_ms, tag] = filling
-            self._create(*filling)
-        key, segment = filling
+        key, segment, _ = self._room(index, time_ms, tag, size)
         segment.members.append(member)
-        if size > segment.member_bytes:
-            segment.member_bytes = size
-        count = len(segment.members)
-        if count >= MAX_SEGMENT_MEMBERS or count * segment.member_bytes >= MAX_SEGMENT_BYTES:
-            del self._filling[index, time_ms, tag]
         return key
+
+    def add_all(
+        self, index: bytes, time_ms: int, tag: bytes | int, members: list[bytes], size: int
+    ) -> list[bytes]:
+        """The same for many, of which none is larger than `size`."""
+        segment_keys: list[bytes] = []
+        while (done := len(segment_keys)) < len(members):
+            key, segment, room = self._room(index, time_ms, tag, size)
+            fitting = members[done : done + room]
+            segment.members += fitting
+            segment_keys += [key] * len(fitting)
+        return segment_keys
 
     def members(self, key: bytes) -> list[bytes]:
         """A segment's members, to read or change; none if it is gone."""
@@ -144,6 +149,22 @@ class SegmentEdits:
                 changes[key] = encode(segment) if segment.members else None
         for index, head in self.heads.items():
             changes[keys.HEADS + index] = encode(head) if head.count else None
+
+    def _room(
+        self, index: bytes, time_ms: int, tag: bytes | int, size: int
+    ) -> tuple[bytes, Segment, int]:
+        """A segment to add members of this size to, and how many it takes."""
+        key, segment = self._filling.get((index, time_ms, tag)) or (b"", None)
+        if segment is not None:
+            largest = max(segment.member_bytes, size)
+            if (room := _capacity(largest) - len(segment.members)) > 0:
+                segment.member_bytes = largest
+                return key, segment, room
+        self.serial += 1
+        key, segment = keys.segment(index, time_ms, self.serial), Segment([], tag, size)
+        self._filling[index, time_ms, tag] = key, segment
+        self._create(key, segment)
+        return key, segment, _capacity(size)
 
     def _create(self, key: bytes, segment: Segment) -> None:
         self._segments[key] = segment

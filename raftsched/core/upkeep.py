@@ -30,10 +30,10 @@ def sweep(txn: Transaction, command: Sweep) -> None:
             task_keys.append(key)
         else:
             txn.put(key, None)
-    for key, record in txn.listed_tasks(task_keys):
-        spec = decode_spec(record.spec)
-        lifecycle.taken_out(txn, key, record, spec)
-        lifecycle.delete(txn, key, spec)
+    for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
+        lifecycle.taken_out(txn, tasks, spec)
+        for key, _ in tasks:
+            lifecycle.delete(txn, key, spec)
     for segment in command.history:
         txn.segments.members(segment).clear()
     txn.segments.raise_floors(command.history)

@@ -132,6 +132,9 @@ class StateStore(RocksStore):
         options.set_max_write_buffer_number(3)
         options.set_target_file_size_base(8 * MIB)
         options.set_max_bytes_for_level_base(32 * MIB)
+        # A write that RocksDB stalls would stall the event loop, heartbeats and all.
+        options.set_level_zero_slowdown_writes_trigger(60)
+        options.set_level_zero_stop_writes_trigger(100)
         # Most submissions look up an id that is not there.
         options.set_memtable_prefix_bloom_ratio(0.02)
         options.set_memtable_whole_key_filtering(True)
