@@ -70,7 +70,7 @@ def run(plan: Plan, directory: Path) -> Result:
     with ExitStack() as cleanup:
         cleanup.callback(join_parts, directory, directory / HISTORY)
         recorder = cleanup.enter_context(closing(Recorder(directory, "harness")))
-        possible, volume = _possible(faults, directory)
+        possible, volume = possible_here(faults, directory)
         recorder.record(_setup(plan, loads, faults, possible))
         cluster = Cluster(directory, recorder, cleanup)
         for workload in loads:
@@ -98,7 +98,9 @@ def recheck(path: Path) -> Result:
     return result
 
 
-def _possible(faults: list[Nemesis], directory: Path) -> tuple[list[Nemesis], type[Volume] | None]:
+def possible_here(
+    faults: list[Nemesis], directory: Path
+) -> tuple[list[Nemesis], type[Volume] | None]:
     """The faults that this host allows, and the kind of volume that serves them all."""
     for volume in (Ext4Volume, Volume):
         if needy := [fault.kind for fault in faults if fault.volume is volume]:

@@ -26,9 +26,10 @@ def _crash(point: CrashPoint, trial: Trial) -> None:
     node.controls.crash_point = point
     node.start()
     wait_for(lambda: not node.is_running, PATIENCE_S)
-    node.controls.crash_point = None
+    node.pause()  # If it is still running, it must not crash after its log has been read.
     trial.evidence = node.find(CRASHING, log_start)
     node.kill(may_be_dead=bool(trial.evidence))
+    node.controls.crash_point = None
     trial.cluster.start([node])
 
 

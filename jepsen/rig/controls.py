@@ -10,6 +10,7 @@ class CrashPoint(StrEnum):
     AFTER_SYNC = "after-sync"
     BEFORE_APPLY = "before-apply"
     AFTER_APPLY = "after-apply"
+    BEFORE_FLUSH = "before-flush"
     BEFORE_TRIM = "before-trim"
     AFTER_TRIM = "after-trim"
     MID_TRANSFER = "mid-transfer"

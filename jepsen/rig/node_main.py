@@ -15,6 +15,7 @@ from jepsen.rig.controls import Controls, CrashPoint
 from jepsen.rig.orders import CRASHING, LOG_ENTRIES, REFUSING, NodeOrders
 from raftsched import server
 from raftsched.addresses import Address
+from raftsched.core.write_back import WriteBack
 from raftsched.errors import RaftschedError
 from raftsched.node.environment import Greeting, Outlet, Tuning
 from raftsched.node.tcp_network import TcpNetwork
@@ -62,7 +63,8 @@ def _plant_crash_points(controls: Controls) -> None:
         setattr(owner, name, surrounded)
 
     surround(LogStore, "_sync", CrashPoint.BEFORE_SYNC, CrashPoint.AFTER_SYNC)
-    surround(StateStore, "write", CrashPoint.BEFORE_APPLY, CrashPoint.AFTER_APPLY)
+    surround(WriteBack, "write", CrashPoint.BEFORE_APPLY, CrashPoint.AFTER_APPLY)
+    surround(StateStore, "write", None, CrashPoint.BEFORE_FLUSH)
     surround(IncomingFiles, "_append", None, CrashPoint.MID_TRANSFER)
     surround(IncomingFiles, "install", CrashPoint.BEFORE_INSTALL, CrashPoint.AFTER_INSTALL)
     # The first of an install's two renames leaves the replica with no state at all.

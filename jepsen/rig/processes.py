@@ -109,8 +109,8 @@ class Process:
         """Returns whether the kernel shows it as stopped."""
         if self._child is None or not self.is_running:
             return False
-        self._child.send_signal(signal.SIGSTOP)
         process = psutil.Process(self._child.pid)
+        process.suspend()
         return wait_for(lambda: process.status() == psutil.STATUS_STOPPED, 5, 0.001)
 
     def resume(self) -> None:

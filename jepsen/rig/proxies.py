@@ -86,6 +86,10 @@ class Proxies:
     def pairs(self) -> list[Pair]:
         return list(self._links)
 
+    @property
+    def hindered_bytes(self) -> int:
+        return sum(link.hindered_bytes for link in self._links.values())
+
     def add(self, pair: Pair, target_port: int) -> str:
         """Returns the address that leads to that port of this host."""
         link = self._links[pair] = _Link(target_port)
@@ -111,7 +115,7 @@ class Proxies:
         """Returns how many bytes were held back since the last time."""
 
         def heal_all() -> int:
-            hindered_bytes = sum(link.hindered_bytes for link in self._links.values())
+            hindered_bytes = self.hindered_bytes
             for link in self._links.values():
                 link.is_whole.set()
                 link.delay_s = link.hindered_bytes = 0

@@ -1,0 +1,25 @@
+import psutil
+
+from jepsen import history
+from jepsen.checkers import CHECKERS
+from jepsen.history import Fault, Final
+from jepsen.runner import Plan, recheck, run
+from jepsen.workloads import Tasks
+from tests.jepsen.shop import ship
+
+
+def test_a_cluster_and_a_users_handlers_keep_the_promises_under_faults(tmp_path):
+    orders = Tasks("tests.jepsen.shop:app", lambda random: ship.new_task(random.randrange(100)))
+    plan = Plan(["all", orders], ["kill-leader", "partition-leader"], duration_s=10, seed=1)
+    children = set(psutil.Process().children())
+
+    result = run(plan, tmp_path)
+
+    # Lateness is judged too, but on a busy host it is no measure of the product.
+    verdicts = {name: finding.verdict for name, finding in result.findings.items()}
+    assert verdicts | {"on_time": "valid"} == dict.fromkeys(CHECKERS, "valid"), result.findings
+    events = history.read(tmp_path / "history.jsonl")
+    assert {each.kind for each in events if isinstance(each, Fault)} == set(plan.faults)
+    assert any(isinstance(each, Final) and "shipped" in each.result for each in events)
+    assert recheck(tmp_path) == result
+    assert set(psutil.Process().children()) <= children
