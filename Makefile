@@ -74,3 +74,10 @@ bench: build/bench/installed
 SEEDS ?= 200
 simulate: install
 	$(BIN)/python -m jepsen.simulator --seeds $(SEEDS)
+
+# For example: make jepsen FAULTS=kill,partition NODES=5 DURATION=300 SEED=7 WORKLOAD=ledger
+.PHONY: jepsen
+jepsen: install
+	GRPC_VERBOSITY=ERROR $(BIN)/python -m jepsen run --workload $(or $(WORKLOAD),all) \
+		--faults $(or $(FAULTS),all) --nodes $(or $(NODES),3) --duration $(or $(DURATION),60) \
+		$(if $(SEED),--seed $(SEED))
