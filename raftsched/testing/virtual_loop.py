@@ -1,79 +1,139 @@
 """An event loop on which time passes only when there is nothing else to do."""
 
 import asyncio
+import heapq
 import math
-import selectors
+from collections import deque
 from collections.abc import Callable
-from contextvars import Context
-from typing import Any
+from contextvars import Context, copy_context
+from itertools import count
+from typing import Any, TypeVarTuple
 
 from raftsched.concurrency import resolve
 from raftsched.limits import SECOND_US
 
-
-class _TimeSkipper(selectors.SelectSelector):
-    def __init__(self, max_turns_at_once: float) -> None:
-        super().__init__()
-        self._max_turns = max_turns_at_once
-        self._turns = 0
-        self.now_us = 0
-        self.idle_waiters: list[asyncio.Future[None]] = []
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        self._turns += 1
-        if self._turns > self._max_turns:
-            self._turns = 0
-            raise RuntimeError("the loop spins, and no time passes")
-        if timeout == 0:
-            return []
-        if self.idle_waiters:
-            resolve(self.idle_waiters.pop(), None)
-        elif timeout is None:
-            raise RuntimeError("every task waits for another, and no timer is set")
-        else:
-            self.now_us += math.ceil(timeout * SECOND_US)
-            self._turns = 0
-        return []
+Arguments = TypeVarTuple("Arguments")
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
+class _Handle:
+    __slots__ = ("args", "callback", "context")
+
+    def __init__(
+        self, callback: Callable[..., object], args: tuple[Any, ...], context: Context | None
+    ) -> None:
+        self.callback: Callable[..., object] | None = callback
+        self.args = args
+        self.context = copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.callback, self.args = None, ()
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
     """It does no I/O and wakes for no other thread, so the same start gives the same run."""
 
     def __init__(self, max_turns_at_once: float = math.inf) -> None:
-        self._skipper = _TimeSkipper(max_turns_at_once)
-        super().__init__(self._skipper)
-
-    @property
-    def now_us(self) -> int:
-        return self._skipper.now_us
+        self._is_running = False
+        super().__init__()
+        self.now_us = 0
+        self._max_turns = max_turns_at_once
+        self._runnable: deque[_Handle] = deque()
+        self._timers: list[tuple[int, int, _Handle]] = []  # a heap, by time and then by age
+        self._timer_numbers = count()
+        self._idle_waiters: list[asyncio.Future[None]] = []
 
     def time(self) -> float:
-        return self._skipper.now_us / SECOND_US
+        return self.now_us / SECOND_US
 
-    def call_at(  # type: ignore[override]
+    def call_soon(
+        self,
+        callback: Callable[[*Arguments], object],
+        *args: *Arguments,
+        context: Context | None = None,
+    ) -> Any:
+        self._runnable.append(handle := _Handle(callback, args, context))
+        return handle
+
+    def call_at(
         self,
         when: float,
-        callback: Callable[..., object],
-        *args: Any,
+        callback: Callable[[*Arguments], object],
+        *args: *Arguments,
         context: Context | None = None,
-    ) -> asyncio.TimerHandle:
-        # Between two microseconds, so that rounding never decides whether a timer is due.
-        if math.isfinite(when):
-            when = (round(when * SECOND_US) - 0.5) / SECOND_US
-        return super().call_at(when, callback, *args, context=context)
+    ) -> Any:
+        handle = _Handle(callback, args, context)
+        if when != math.inf:
+            timer = round(when * SECOND_US), next(self._timer_numbers), handle
+            heapq.heappush(self._timers, timer)
+        return handle
+
+    def call_later(
+        self,
+        delay: float,
+        callback: Callable[[*Arguments], object],
+        *args: *Arguments,
+        context: Context | None = None,
+    ) -> Any:
+        return self.call_at(self.now_us / SECOND_US + delay, callback, *args, context=context)
+
+    def run_forever(self) -> None:
+        asyncio._set_running_loop(self)
+        self._is_running = True
+        try:
+            self._run_turns()
+        finally:
+            self._is_running = False
+            asyncio._set_running_loop(None)
+
+    def stop(self) -> None:
+        self._is_running = False
+
+    def is_running(self) -> bool:
+        return self._is_running
 
     def leap(self, duration_us: int) -> None:
         """Skip ahead. A periodic timer fires once for the whole stretch."""
-        self._skipper.now_us += duration_us
+        self.now_us += duration_us
 
     async def settle(self) -> None:
         """Return when nothing more can happen unless time passes."""
-        self._skipper.idle_waiters.append(idle := self.create_future())
+        self._idle_waiters.append(idle := self.create_future())
         await idle
 
     def dispose(self) -> None:
         for task in asyncio.all_tasks(self):
             task.cancel()
         self.run_until_complete(self.settle())
-        self.run_until_complete(self.shutdown_asyncgens())
         self.close()
+
+    def _run_turns(self) -> None:
+        runnable, timers, turns = self._runnable, self._timers, 0
+        while self._is_running:
+            if not runnable and self._wait():
+                turns = 0
+            while timers and timers[0][0] <= self.now_us:
+                runnable.append(heapq.heappop(timers)[2])
+            if (turns := turns + 1) > self._max_turns:
+                raise RuntimeError("the loop spins, and no time passes")
+            for _ in range(len(runnable)):
+                handle = runnable.popleft()
+                try:
+                    if handle.callback is not None:
+                        handle.context.run(handle.callback, *handle.args)
+                except (Exception, asyncio.CancelledError) as error:
+                    self.call_exception_handler({"message": "in a callback", "exception": error})
+
+    def _wait(self) -> bool:
+        """With nothing to run, wake whoever waits for that, or else skip to the next timer."""
+        timers = self._timers
+        while timers and timers[0][2].callback is None:
+            heapq.heappop(timers)
+        if timers and timers[0][0] <= self.now_us:
+            return False
+        if self._idle_waiters:
+            resolve(self._idle_waiters.pop(), None)
+            return False
+        if not timers:
+            raise RuntimeError("every task waits for another, and no timer is set")
+        self.now_us = timers[0][0]
+        return True
