@@ -73,7 +73,7 @@ def _bullmq(setup: Setup) -> Iterator[Rig]:
     command = ["node", str(_PEERS / "bullmq_roles.js"), str(port)]
     concurrency = "100" if setup.punctual else "200"
     with (
-        servers.redis(setup.directory, port, hz=500) as pid,
+        servers.redis(setup.directory, port) as pid,
         _peer(setup, pid, command, concurrency) as rig,
     ):
         yield rig
@@ -83,8 +83,7 @@ def _bullmq(setup: Setup) -> Iterator[Rig]:
 def _celery(setup: Setup) -> Iterator[Rig]:
     port = free_port()
     command = [sys.executable, "-m", "bench.peers.celery_roles", str(port)]
-    hz, poll_s = (10, "1") if setup.punctual else (500, "0.001")
-    with servers.redis(setup.directory, port, hz) as pid, _peer(setup, pid, command, poll_s) as rig:
+    with servers.redis(setup.directory, port) as pid, _peer(setup, pid, command) as rig:
         yield rig
 
 

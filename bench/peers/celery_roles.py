@@ -1,4 +1,4 @@
-"""Celery: `python -m bench.peers.celery_roles PORT client`, or `PORT worker POLL_S`."""
+"""Celery: `python -m bench.peers.celery_roles PORT client|worker`."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,11 +39,11 @@ class CeleryProducer:
         """It keeps no results."""
 
 
-def main(port: str, role: str, poll_s: str = "1") -> None:
+def main(port: str, role: str) -> None:
     app, record = Celery("bench", broker=f"redis://{LOOPBACK}:{port}/0"), recorder()
     app.conf.update(task_ignore_result=True, worker_prefetch_multiplier=64)
     # A worker starts ten due tasks and then sleeps until Redis answers, by default for a second.
-    app.conf.broker_transport_options = {"polling_interval": float(poll_s)}
+    app.conf.broker_transport_options = {"polling_interval": 0.001}
 
     def handle(n: int, due_s: float, user: int, order: str, template: str) -> None:
         record(n, due_s)

@@ -58,10 +58,10 @@ def postgres(directory: Path, port: int) -> Iterator[int]:
 
 
 @contextmanager
-def redis(directory: Path, port: int, hz: int) -> Iterator[int]:
-    """`hz` is how often it looks at timeouts. Yields its process id."""
+def redis(directory: Path, port: int) -> Iterator[int]:
+    """It looks at timeouts every 2 ms, not every 100. Yields its process id."""
     command = [str(locate("redis-server")), "--bind", LOOPBACK, "--port", str(port)]
-    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", "--hz", str(hz)]
+    command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", "--hz", "500"]
     with _server(command, directory, signal.SIGTERM) as pid:
         yield pid
 
