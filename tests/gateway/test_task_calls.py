@@ -73,9 +73,8 @@ async def test_tasks_with_one_id_take_effect_in_order_however_large_the_batch(ri
 async def test_a_full_batch_of_refusals_fits_in_one_answer(rig, method):
     ids = [f"{n}".rjust(limits.MAX_ID_BYTES, "x") for n in range(limits.MAX_BATCH_ITEMS)]
     if method == "SubmitTasks":
-        results = (
-            await rig.call(method, tasks=[{"id": id, "type": "no such name" * 3} for id in ids])
-        ).results
+        await rig.submit_all(ids)
+        results = (await rig.call(method, tasks=[{"id": id, "type": "new"} for id in ids])).results
     else:
         results = (await rig.call(method, ids=ids)).results
     assert [result.id for result in results if result.error.reason] == ids
