@@ -95,6 +95,7 @@ class Simulation:
         await world.until(world.is_whole, "every replica to be a voter")
         await world.until(lambda: all(s.done() for s in clients.stories), "clients")
         await self._read_finished_tasks()
+        await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
         world.events += [*self.crew.ledger.rows.values(), self.crew.ledger.balance(PLAIN)]
         self.audit(world.holders[-1][0])

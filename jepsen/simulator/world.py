@@ -78,6 +78,14 @@ class World:
                 return False
         return True
 
+    def is_at_rest(self) -> bool:
+        """Whether all nodes hear each other, and no replica is behind another."""
+        nodes = [machine.node for machine in self.machines if machine.node]
+        positions = {(group.id, group.position.index) for _, group in self.groups()}
+        return len(positions) == len(self.holders) and all(
+            node.peers.is_reachable(other.identity.node) for node in nodes for other in nodes
+        )
+
     def any_machine(self) -> Machine:
         return self.random.choice(self.machines)
 
