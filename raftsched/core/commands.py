@@ -9,7 +9,9 @@ from typing import Generic, TypeVar
 from msgspec import Struct
 
 from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.core.spec import decode_spec
 from raftsched.errors import RaftschedError, error_from
+from raftsched.storage import keys
 
 Answer = TypeVar("Answer")
 
@@ -71,6 +73,10 @@ class Seen(Struct, array_like=True, tag="task", gc=False):
     id: str
     state: State
     record: TaskRecord
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.record.idempotency_key(keys.task(decode_spec(self.record.spec).tenant, self.id))
 
 
 class Change(Request[list[Seen | Refusal | None]], tag="change"):

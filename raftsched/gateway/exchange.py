@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -9,7 +10,7 @@ from typing import Protocol
 from raftsched.concurrency import Signal
 from raftsched.core.spec import Handling, Lane
 from raftsched.errors import Unavailable
-from raftsched.node.messages import Offers, Run, Watch
+from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch
 from raftsched.node.node import Node
 
 MAX_PARTITIONS_A_ROUND = 8
@@ -41,12 +42,21 @@ class Taker(Protocol):
     def detach(self, partition: int) -> None: ...
 
 
+@dataclass(slots=True)
+class _Offer:
+    lane: Lane
+    offered: list[Run]  # A leader on this node shares these, so they must not change.
+    unclaimed: list[Run]
+
+
 @dataclass
 class _Partition:
     down_since: float | None  # None while its leader answers
-    version: tuple[int, int] = (0, 0)
-    offers: Offers | None = None  # as they came, before any claim
-    lanes: dict[Queue, list[tuple[Lane, bytes, list[Run]]]] = field(default_factory=dict)
+    version: Version = NO_VERSION
+    offers: dict[Queue, dict[bytes, _Offer]] = field(default_factory=dict)
+
+    def forget(self) -> None:
+        self.version, self.offers = NO_VERSION, {}
 
 
 class Exchange:
@@ -64,7 +74,7 @@ class Exchange:
             if partition not in self._partitions:
                 self._partitions[partition] = _Partition(self._loop.time())
                 self._node.tasks.spawn(self._watch(partition))
-            elif not self._takers and self._partitions[partition].version == (0, 0):
+            elif not self._takers and self._partitions[partition].version == NO_VERSION:
                 self._partitions[partition].down_since = self._loop.time()  # Its watch had paused.
         self._takers.setdefault(taker.session, []).append(taker)
         self._wanted.notify()
@@ -92,12 +102,12 @@ class Exchange:
         """Count the most urgent tasks that fit as taken, until their leaders say otherwise."""
         runs = sorted(
             (
-                (lane.priority, run.due_ms, partition, index, lane.handling, run)
+                (offer.lane.priority, run.due_ms, partition, index, offer.lane.handling, run)
                 for partition in sorted(appetite.partitions)
                 for queue in appetite.queues
-                for lane, index, front in self._partitions[partition].lanes.get(queue, ())
-                if not appetite.types or lane.type in appetite.types
-                for run in front
+                for index, offer in self._partitions[partition].offers.get(queue, {}).items()
+                if not appetite.types or offer.lane.type in appetite.types
+                for run in offer.unclaimed
                 if run.count
             ),
             key=lambda offered: offered[:2],
@@ -123,27 +133,40 @@ class Exchange:
             taken += count
         return wants
 
-    def give_back(self, partition: int) -> None:
+    def version(self, partition: int) -> Version:
+        return self._partitions[partition].version
+
+    def give_back(self, partition: int, lanes: Iterable[bytes]) -> None:
         """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
-        known = self._partitions[partition]
-        if known.offers is not None and known.offers.version == known.version:
-            known.version = 0, 0
-            self.update(partition, known.offers)
+        known = self._partitions[partition].offers
+        offers = {index: known.get(_lane_of(index)[:2], {}).get(index) for index in lanes}
+        self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
 
     def update(self, partition: int, offers: Offers) -> None:
         known = self._partitions[partition]
-        if offers.version <= known.version:
-            return
-        known.version, known.offers, known.lanes = offers.version, offers, {}
-        for index, runs in offers.lanes.items():
+        if offers.since <= known.version < offers.version:
+            if offers.since == NO_VERSION:
+                known.forget()
+            known.version = offers.version
+            self._put(partition, offers.lanes)
+
+    def _put(self, partition: int, fronts: dict[bytes, list[Run]]) -> None:
+        known = self._partitions[partition].offers
+        changed: dict[Queue, None] = {}
+        for index, runs in fronts.items():
             lane = _lane_of(index)
-            # A leader on this node shares its runs, and a claim changes them.
-            front = [Run(run.due_ms, run.count) for run in runs]
-            known.lanes.setdefault((lane.tenant, lane.queue), []).append((lane, index, front))
-        for queue, lanes in known.lanes.items():
+            queue = lane.tenant, lane.queue
+            if runs:
+                unclaimed = [Run(run.due_ms, run.count) for run in runs]
+                known.setdefault(queue, {})[index] = _Offer(lane, runs, unclaimed)
+            elif known.get(queue, {}).pop(index, None) and not known[queue]:
+                del known[queue]
+            changed[queue] = None
+        # An emptied lane counts too: a worker may have been keeping a slot for it.
+        for queue in changed:
             for taker in list(self._hungry.get(queue, ())):
                 taker.take_turn()
-                if not any(front[-1].count for _, _, front in lanes):
+                if not any(offer.unclaimed[-1].count for offer in known.get(queue, {}).values()):
                     break
 
     async def _watch(self, partition: int) -> None:
@@ -151,20 +174,23 @@ class Exchange:
         term = 0
         while True:
             if not self._takers:
-                known.version, known.lanes, term = (0, 0), {}, 0
+                known.forget()
+                term = 0
                 await self._wanted.wait()
             try:
                 watched = await node.router.try_leader(partition, Watch(known.version))
             except Unavailable:
                 if known.down_since is None:
                     known.down_since = self._loop.time()
-                known.version, known.lanes, term = (0, 0), {}, 0
+                known.forget()
+                term = 0
                 await node.topology.changed.wait(RETRY_S)
                 continue
             sessions = watched.detached
             if watched.offers.version[0] != term:  # Any notice may have been lost.
                 term, known.down_since = watched.offers.version[0], None
                 sessions = list(self._takers)
+                known.forget()
             for session in sessions:
                 for taker in self._takers.get(session, ()):
                     taker.detach(partition)

@@ -16,9 +16,8 @@ from raftsched.core.records import Outcome
 from raftsched.core.spec import decode_spec
 from raftsched.errors import Unavailable
 from raftsched.gateway.exchange import Appetite, Exchange, Wants
-from raftsched.node.messages import Attach, Deliveries, Delivery, Lease
+from raftsched.node.messages import Attach, Deliveries, Delivery, Lease, session_name
 from raftsched.node.node import Node
-from raftsched.storage import keys
 
 MAX_LEASE_TASKS = 2000  # in one round
 RETRY_S = 0.05
@@ -43,7 +42,7 @@ class Holding:
     is_attached: bool = False
     is_busy: bool = False
     is_attaching: bool = False
-    reserved: int = 0
+    wants: dict[bytes, int] = field(default_factory=dict)  # of the call under way
     unreported: dict[int, str] = field(default_factory=dict)
     reported: dict[int, str] = field(default_factory=dict)  # until the receipt
     withheld: set[int] = field(default_factory=set)  # leased ahead, and not yet due
@@ -63,7 +62,7 @@ class Feed:
         revoke: Callable[[str, int, Outcome], None],
     ) -> None:
         self.worker = worker
-        self.session = keys.session(worker.tenant, worker.session_id)
+        self.session = session_name(worker.tenant, worker.session_id)
         self.holdings = {p: Holding(p, self._nonce(node)) for p in node.topology.map.partitions}
         self.slots = self.prefetch = 0
         self.changed = Signal()
@@ -85,8 +84,7 @@ class Feed:
     def close(self) -> None:
         self._exchange.leave(self, self._queues)
         for partition, holding in self.holdings.items():
-            if holding.reserved or partition in self._claimed:
-                self._exchange.give_back(partition)
+            self._exchange.give_back(partition, self._claimed.get(partition) or holding.wants)
         if self._release is not None:
             self._release.cancel()
 
@@ -97,7 +95,7 @@ class Feed:
     @property
     def is_quiet(self) -> bool:
         """Nothing is on its way to the worker."""
-        return not any(each.reserved or each.withheld for each in self.holdings.values())
+        return not any(each.wants or each.withheld for each in self.holdings.values())
 
     def hold(self, leases: Iterable[tuple[str, int]]) -> None:
         for task_id, token in leases:
@@ -109,7 +107,7 @@ class Feed:
         self.changed.notify()
 
     def take_turn(self) -> None:
-        taken = sum(len(each.unreported) + each.reserved for each in self.holdings.values())
+        taken = sum(sum(each.wants.values()) for each in self.holdings.values()) + self.leased
         room = min(self.slots + self.prefetch - taken, MAX_LEASE_TASKS)
         if room > 0 and not self._claimed:
             holdings = self.holdings.values()
@@ -145,9 +143,9 @@ class Feed:
         claimed, self._claimed = self._claimed, {}
         for partition, wants in claimed.items():
             holding = self.holdings[partition]
-            holding.is_busy, holding.reserved = True, sum(wants.values())
+            holding.is_busy, holding.wants = True, wants
             max_bytes = limits.ANSWER_BUDGET_BYTES // len(claimed)
-            calls.append(self._tasks.spawn(self._lease(holding, wants, max_bytes)))
+            calls.append(self._tasks.spawn(self._lease(holding, max_bytes)))
         if calls:
             self._exchange.stop_waiting(self, self._queues)
             self._is_gathering = True
@@ -191,15 +189,16 @@ class Feed:
         holding.is_attached &= is_done
         self._call_ended(holding)
 
-    async def _lease(self, holding: Holding, wants: dict[bytes, int], max_bytes: int) -> None:
-        request = Lease(self.session, holding.attachment, self.worker.name, wants, max_bytes)
+    async def _lease(self, holding: Holding, max_bytes: int) -> None:
+        name, known = self.worker.name, self._exchange.version(holding.partition)
+        request = Lease(self.session, holding.attachment, name, holding.wants, max_bytes, known)
         try:
             leases = await self._node.router.try_leader(holding.partition, request)
         except Unavailable:
             leases = None
         if leases is None:
             holding.is_attached = False
-            self._exchange.give_back(holding.partition)
+            self._exchange.give_back(holding.partition, holding.wants)
         else:
             self._take(holding, leases.deliveries)
             self._exchange.update(holding.partition, leases.offers)
@@ -207,7 +206,7 @@ class Feed:
 
     def _call_ended(self, holding: Holding) -> None:
         holding.is_busy = holding.is_attaching = False
-        holding.reserved = 0
+        holding.wants = {}
         if not self._is_gathering:
             self._flush()
         self.changed.notify()

@@ -7,13 +7,12 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.core.commands import Refusal, Seen
-from raftsched.core.records import Attempt
+from raftsched.core.records import Attempt, Outcome
 from raftsched.core.spec import decode_spec
 from raftsched.gateway.specs import options_of
 from raftsched.ids import root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
 from raftsched.node.messages import Delivery
-from raftsched.storage import keys
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1 import worker_service_pb2 as worker_pb
 
@@ -40,6 +39,10 @@ def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
             each.message = ""
 
 
+def outcome(ended: Outcome) -> pb.Outcome.ValueType:
+    return pb.Outcome.ValueType(ended)
+
+
 def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
     record = seen.record
     spec = decode_spec(record.spec)
@@ -58,7 +61,7 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
         submitter=record.submitter,
         version=record.version,
         generation=record.generation,
-        idempotency_key=record.idempotency_key(keys.task(spec.tenant, seen.id)),
+        idempotency_key=seen.idempotency_key,
         attempts=map(_attempt, record.attempts),
         result=record.result if with_payloads else b"",
         error=record.error,
@@ -74,7 +77,7 @@ def _attempt(attempt: Attempt) -> pb.Attempt:
         fencing_token=attempt.token,
         start_time=timestamp(attempt.started_us),
         end_time=timestamp(attempt.ended_us),
-        outcome=pb.Outcome.ValueType(attempt.outcome),
+        outcome=outcome(attempt.outcome),
         error=attempt.error,
     )
 

@@ -148,7 +148,7 @@ class WorkStream:
         self._outgoing.notify()
 
     def _revoke(self, task_id: str, token: int, outcome: Outcome) -> None:
-        told = task_pb2.Outcome.ValueType(outcome)
+        told = views.outcome(outcome)
         self._revocations.append(pb.Revocation(task_id=task_id, fencing_token=token, outcome=told))
         self._outgoing.notify()
 
@@ -169,6 +169,11 @@ class WorkStream:
             if not (self._deliveries or self._receipts or self._revocations or self._renewal):
                 await self._outgoing.wait()
                 continue
+            if self._renewal is not None and not self._deliveries:
+                # By itself, since it may list every task that the worker holds.
+                renewal, self._renewal = self._renewal, None
+                await send(pb.WorkResponse(renewals=[renewal]).SerializeToString())
+                continue
             tasks = self._next_tasks()
             notes = self._next_notes()
             await send(tasks.SerializeToString() + notes.SerializeToString())
@@ -188,13 +193,10 @@ class WorkStream:
         for _ in range(min(len(self._receipts), MAX_NOTES_A_MESSAGE)):
             report, error = self._receipts.popleft()
             add_receipt(task_id=report.id, fencing_token=report.token, error=error)
-        # These speak of tasks, so they must not overtake them.
+        # A revocation must not overtake its task.
         if not self._deliveries:
             for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):
                 response.revocations.append(self._revocations.popleft())
-            if self._renewal is not None:
-                response.renewals.append(self._renewal)
-                self._renewal = None
         return response
 
     async def _watch(self) -> None:

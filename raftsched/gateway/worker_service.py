@@ -19,13 +19,13 @@ from raftsched.gateway.scatter import each, places_by_partition
 from raftsched.gateway.specs import duration
 from raftsched.gateway.submitting import random_id
 from raftsched.gateway.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
-from raftsched.node.messages import Delivery, GetWorkers, Renew
+from raftsched.node.messages import Delivery, GetWorkers, Renew, session_name
 from raftsched.node.node import Node
-from raftsched.storage import keys
 from raftsched.v1 import worker_service_pb2 as pb
 
 # Time left after a long poll, for a lease that is under way to come back in.
 _LAST_LEASE_S = 0.3
+_CHECK_STEP = 250
 
 
 class WorkerService:
@@ -76,7 +76,7 @@ class WorkerService:
 
     async def heartbeat(self, request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
         node, tenant, deadline = self._node, fields.tenant(request.tenant), call.deadline()
-        session = keys.session(tenant, fields.name(request.session_id, "session_id"))
+        session = session_name(tenant, fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
         leases = [(lease.task_id, lease.fencing_token) for lease in request.leases]
         for task_id, _ in leases:
@@ -92,11 +92,17 @@ class WorkerService:
                         await node.router.try_leader(partition, renewal)
                 return
             await node.router.ask(partition, renewal, deadline)
-            own = [leases[place] for place in places[partition]]
-            endings = await node.router.ask(partition, CheckLeases(tenant, session, own), deadline)
-            for (task_id, token), outcome in zip(own, endings, strict=True):
-                if outcome is not None:
-                    response.revocations.add(task_id=task_id, fencing_token=token, outcome=outcome)
+            for start in range(0, len(places[partition]), _CHECK_STEP):
+                own = [leases[place] for place in places[partition][start : start + _CHECK_STEP]]
+                check = CheckLeases(tenant, session, own)
+                endings = await node.router.ask(partition, check, deadline)
+                response.revocations.extend(
+                    pb.Revocation(
+                        task_id=task_id, fencing_token=token, outcome=views.outcome(outcome)
+                    )
+                    for (task_id, token), outcome in zip(own, endings, strict=True)
+                    if outcome is not None
+                )
 
         await each([renew(partition) for partition in node.topology.map.partitions])
         return response

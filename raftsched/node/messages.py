@@ -19,6 +19,9 @@ from raftsched.storage.interface import Chunk
 DELIVERY_OVERHEAD_BYTES = MAX_ID_BYTES + 128  # at most, beside the payload and the spec
 
 
+session_name = keys.session  # A gateway only passes it on.
+
+
 class Run(Struct, array_like=True, gc=False):
     """Ready tasks that are due together. A lane's last run also stands for all behind it."""
 
@@ -26,10 +29,15 @@ class Run(Struct, array_like=True, gc=False):
     count: int
 
 
-class Offers(Struct, array_like=True):
-    """What is ready in a partition, by lane."""
+Version = tuple[int, int]  # a leader's term, and a count within it
+NO_VERSION = 0, 0
 
-    version: tuple[int, int]  # the leader's term, and a count within it
+
+class Offers(Struct, array_like=True):
+    """What is ready in the lanes of a partition that have changed since a version."""
+
+    since: Version
+    version: Version
     lanes: dict[bytes, list[Run]]
 
 
@@ -41,7 +49,7 @@ class Watched(Struct, array_like=True):
 class Watch(Request[Watched], tag="watch"):
     """Answered when there is news since this version."""
 
-    version: tuple[int, int]
+    version: Version
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -114,6 +122,7 @@ class Lease(Request[Leases | None], tag="lease"):
     worker: str
     wants: dict[bytes, int]  # counts by lane, most urgent first
     max_bytes: int
+    known_offers: Version
 
 
 class Renew(Request[list[int]], tag="renew"):

@@ -231,7 +231,9 @@ class TaskOptions(google.protobuf.message.Message):
     backoff: global___Backoff.ValueType
     """How the wait between attempts changes."""
     retry_jitter: builtins.float
-    """Each wait is lengthened by up to this fraction of itself, from 0 to 1. Default: 0.1."""
+    """Each wait is lengthened by up to this fraction of itself, from 0 to 1, or shortened where
+    that would pass the cap. Default: 0.1.
+    """
     max_lost_leases: builtins.int
     """Lost leases after which the task is a dead letter. Default: 3."""
     at_most_once: builtins.bool

@@ -19,7 +19,7 @@ from raftsched.node.proposals import Proposals
 from raftsched.storage.interface import Store
 
 GRANT_TASKS = 1000  # An entry stops growing here.
-OFFER_AGAIN_S = 0.05
+NO_TIME_RETRY_S = 0.05
 
 _RUNNING = State.RUNNING
 _Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
@@ -95,7 +95,7 @@ class Dispatch:
             if not self._waiting:
                 await self._asked.wait()
             if (cluster_us := self._time.cluster_us()) is None:
-                await asyncio.sleep(OFFER_AGAIN_S)
+                await asyncio.sleep(NO_TIME_RETRY_S)
                 continue
             planned_us = self._clock.monotonic_us()
             orders = self._plan(self._time.horizon_ms(cluster_us))
@@ -105,8 +105,7 @@ class Dispatch:
                 granted = [[] for _ in orders]
             # This only times the rest of the lead, so it does not stretch the reading's life.
             cluster_us += self._clock.monotonic_us() - planned_us
-            if not all(granted):
-                self._offer_again_soon()
+            self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
             for (request, answer), leased in zip(self._granting, granted, strict=True):
                 resolve(answer, self._answer(request, leased, cluster_us))
             self._granting = []
@@ -132,8 +131,4 @@ class Dispatch:
             self._sessions.detach(request.session)
             return None
         tasks = [Delivery.of(key, record) for key, record in leased if record.state is _RUNNING]
-        return Leases(Deliveries(cluster_us, tasks), self._board.offers())
-
-    def _offer_again_soon(self) -> None:
-        """A gateway that got nothing waits for news, yet a lane may be only just short of due."""
-        asyncio.get_running_loop().call_later(OFFER_AGAIN_S, self._board.publish)
+        return Leases(Deliveries(cluster_us, tasks), self._board.offers(request.known_offers))

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Iterable
+from itertools import islice, takewhile
 
 from raftsched.concurrency import Signal
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied
 from raftsched.core.segments import read_head, read_heads, read_segments
 from raftsched.node.group import Group
-from raftsched.node.messages import Offers, Run, Watch, Watched
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch, Watched
 from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 
@@ -18,65 +20,95 @@ LOAD_STEP = 500
 FRONT_SEGMENTS = 16
 FRONT_TASKS = 500
 LONGEST_WATCH_S = 30
+LOOK_AGAIN_S = 0.05
+# Past this many, emptied lanes are forgotten, and a gateway that is behind is told everything.
+MAX_EMPTIED_LANES = 1000
 
 
 class OfferBoard:
-    def __init__(self, group: Group, proposals: Proposals) -> None:
+    def __init__(self, group: Group, proposals: Proposals, time: LeaderTime) -> None:
         self._group = group
         self._proposals = proposals
-        self._lanes: dict[bytes, list[Run] | None] = {}  # None until it is read again
-        self._version = proposals.term, 0
+        self._time = time
+        self._version = self._oldest_known = proposals.term, 0
+        self._changed_at: dict[bytes, Version] = {}  # by lane, oldest first
+        self._emptied: set[bytes] = set()
+        self._fronts: dict[bytes, list[Run]] = {}
+        self._not_yet_due: dict[bytes, None] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
         self.news = Signal()
 
     async def load(self) -> None:
         after = b""
         while heads := list(islice(read_heads(self._group.store, keys.READY, after), LOAD_STEP)):
-            self._lanes.update((lane, None) for lane, _ in heads)
-            self.publish()
+            self._publish([lane for lane, _ in heads])
             after = heads[-1][0]
             await asyncio.sleep(0)
 
     def observe(self, applied: Applied) -> None:
         lanes = [lane for lane in applied.heads if lane.startswith(keys.READY)]
-        for lane in lanes:
-            if applied.heads[lane].count:
-                self._lanes[lane] = None
-            else:
-                self._lanes.pop(lane, None)
-        if lanes:
-            self.publish()
+        self._publish(lanes)
+        self._emptied.difference_update(lanes)
+        self._emptied.update(lane for lane in lanes if not applied.heads[lane].count)
+        if len(self._emptied) > MAX_EMPTIED_LANES:
+            while self._emptied:
+                del self._changed_at[lane := self._emptied.pop()]
+                self._fronts.pop(lane, None)
+            self._oldest_known = self._version
 
-    def publish(self) -> None:
-        self._version = self._version[0], self._version[1] + 1
-        self.news.notify()
+    def refresh(self, lanes: Iterable[bytes]) -> None:
+        """Tell of these again, since a gateway has counted some of their tasks as its own."""
+        self._publish([lane for lane in lanes if lane in self._changed_at])
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
         self._detached[gateway][session] = None
         self.news.notify()
 
-    def offers(self) -> Offers:
-        lanes = {lane: runs or self._front(lane) for lane, runs in self._lanes.items()}
-        self._lanes.update(lanes)
-        return Offers(self._version, lanes)
+    def offers(self, since: Version) -> Offers:
+        if not self._oldest_known <= since <= self._version:
+            since = NO_VERSION
+        news = takewhile(lambda lane: self._changed_at[lane] > since, reversed(self._changed_at))
+        return Offers(since, self._version, {lane: self._front(lane) for lane in news})
 
     async def watch(self, gateway: NodeId, watch: Watch) -> Watched:
-        loop = asyncio.get_running_loop()
-        until = loop.time() + LONGEST_WATCH_S
-        while watch.version == self._version and not self._detached[gateway]:
+        if watch.version == self._version and not self._detached[gateway]:
             await self.news.wait(LONGEST_WATCH_S)
             self._proposals.require_current()
-            if loop.time() >= until - 1:
-                break
-        return Watched(self.offers(), list(self._detached.pop(gateway, ())))
+        return Watched(self.offers(watch.version), list(self._detached.pop(gateway, ())))
+
+    def _publish(self, lanes: list[bytes]) -> None:
+        if lanes:
+            self._version = self._version[0], self._version[1] + 1
+            for lane in lanes:
+                self._fronts.pop(lane, None)
+                self._changed_at.pop(lane, None)
+                self._changed_at[lane] = self._version
+            self.news.notify()
 
     def _front(self, lane: bytes) -> list[Run]:
+        if lane not in self._fronts:
+            self._fronts[lane] = [] if lane in self._emptied else self._read_front(lane)
+        return self._fronts[lane]
+
+    def _read_front(self, lane: bytes) -> list[Run]:
+        store, cluster_us = self._group.store, self._time.cluster_us()
+        horizon_ms = 0 if cluster_us is None else self._time.horizon_ms(cluster_us)
         runs: list[Run] = []
         seen = 0
-        for key, segment in islice(read_segments(self._group.store, lane), FRONT_SEGMENTS):
+        for key, segment in islice(read_segments(store, lane, horizon_ms), FRONT_SEGMENTS):
             runs.append(Run(keys.time_ms_of(key), len(segment.members)))
             seen += len(segment.members)
             if seen >= FRONT_TASKS:
                 break
-        runs[-1].count += read_head(self._group.store, lane).count - seen
+        if runs:
+            runs[-1].count += read_head(store, lane).count - seen
+        else:
+            # Cluster time lags the stamp that made these ready, or has gone back.
+            if not self._not_yet_due:
+                asyncio.get_running_loop().call_later(LOOK_AGAIN_S, self._look_again)
+            self._not_yet_due[lane] = None
         return runs
+
+    def _look_again(self) -> None:
+        lanes, self._not_yet_due = self._not_yet_due, {}
+        self.refresh(lanes)

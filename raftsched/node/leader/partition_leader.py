@@ -30,7 +30,7 @@ class PartitionLeader(Stewardship):
         proposals = self.proposals
         self._time = time = LeaderTime(group)
         self._firing = Firing(group, proposals, time)
-        self._board = OfferBoard(group, proposals)
+        self._board = OfferBoard(group, proposals, time)
         self._sessions = Sessions(group, proposals, time, self._board)
         self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions)
         self._waiters = Waiters(proposals, self._read_one)
