@@ -42,6 +42,8 @@ class CeleryProducer:
 def main(port: str, role: str) -> None:
     app, record = Celery("bench", broker=f"redis://{LOOPBACK}:{port}/0"), recorder()
     app.conf.update(task_ignore_result=True, worker_prefetch_multiplier=64)
+    # A worker starts ten due tasks and then sleeps until Redis answers, by default for a second.
+    app.conf.broker_transport_options = {"polling_interval": 0.001}
 
     def handle(n: int, due_s: float, user: int, order: str, template: str) -> None:
         record(n, due_s)
