@@ -2,11 +2,13 @@
 
     SCHEDULED, RETRYING   a timer until it fires, then its lane; and its start deadline
     RUNNING               its worker session's leases
+    WAITING               the state index, until its schedule lets it go
     PAUSED                the state index; and its start deadline
     FAILED                the state index, until it is replayed or purged
     other finished ones   history, until it is swept
 
-A move is `take_out`, then exactly one of `enqueue`, `lease`, `pause`, `finish` or `delete`.
+A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `finish` or
+`delete`.
 """
 
 from itertools import groupby
@@ -88,6 +90,10 @@ def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: 
     _settle_all(txn, tasks, spec, State.RUNNING, session, overdue_ms, lease_us)
 
 
+def wait(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    _park(txn, key, record, spec, State.WAITING)
+
+
 def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     _watch_deadline(txn, key, record)
     _park(txn, key, record, spec, State.PAUSED)
@@ -106,6 +112,8 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
         if record.successor is None:
             record.finished_us, record.error = now_us, error
             finished.append(task)
+            if record.incarnation:
+                txn.moved_runs.append((key, record.incarnation, state))
         else:
             supersede(txn, key, record, record.successor)
     if state in PARKED:

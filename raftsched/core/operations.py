@@ -30,6 +30,7 @@ NO, SAME, CANCEL, PAUSE, RESUME, MOVE, NOW, AGAIN, DELETE = Effect
 # fmt: off
 _ROWS = {
     #                 cancel  pause  resume  reschedule  retry  replay  purge
+    State.WAITING:   (CANCEL, NO,    SAME,   NO,         NO,    NO,     NO),
     State.SCHEDULED: (CANCEL, PAUSE, SAME,   MOVE,       NO,    NO,     NO),
     State.QUEUED:    (CANCEL, PAUSE, SAME,   MOVE,       NO,    NO,     NO),
     State.RUNNING:   (CANCEL, NO,    SAME,   NO,         NO,    NO,     NO),
@@ -39,6 +40,7 @@ _ROWS = {
     State.FAILED:    (NO,     NO,    NO,     NO,         AGAIN, AGAIN,  DELETE),
     State.CANCELLED: (SAME,   NO,    NO,     NO,         AGAIN, NO,     NO),
     State.EXPIRED:   (NO,     NO,    NO,     NO,         AGAIN, NO,     NO),
+    State.SKIPPED:   (NO,     NO,    NO,     NO,         AGAIN, NO,     NO),
 }
 # fmt: on
 EFFECTS = {state: dict(zip(Operation, row, strict=True)) for state, row in _ROWS.items()}
@@ -112,6 +114,8 @@ def _move(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None
 def _run_again(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
+    if record.incarnation:
+        txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
     _move(txn, key, record, due_us)
 
 

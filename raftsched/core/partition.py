@@ -7,6 +7,8 @@ from msgspec import msgpack
 
 from raftsched.core import commands, leases, operations, submit, upkeep
 from raftsched.core.machine import Applied, decode_batch, mark_among
+from raftsched.core.schedules import runs, ticks, writes
+from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
 from raftsched.core.transaction import Counters, Transaction
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
@@ -21,8 +23,11 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     commands.Fire: upkeep.fire,
     commands.Expire: upkeep.expire,
     commands.Sweep: upkeep.sweep,
+    PutSchedules: writes.put,
+    ChangeSchedule: writes.change,
+    Tick: ticks.tick,
 }
-_decode_command = msgpack.Decoder(commands.Command).decode
+_decode_command = msgpack.Decoder(commands.Command | ScheduleCommand).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
@@ -34,7 +39,11 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     now_us, encoded = decode_batch(data)
     txn = Transaction(store, now_us)
     batch = [_decode_command(command) for command in encoded]
-    answers = [_APPLY[type(command)](txn, command) for command in batch]
+    answers = []
+    for command in batch:
+        answers.append(_APPLY[type(command)](txn, command))
+        if txn.moved_runs:
+            runs.follow(txn)
     return Applied(
         txn.changes(),
         answers,

@@ -30,7 +30,7 @@ FINISHED: Final = frozenset(
     {State.SUCCEEDED, State.FAILED, State.CANCELLED, State.EXPIRED, State.SKIPPED}
 )
 # Tasks can stay in these states for good, so each has an index to list them by.
-PARKED: Final = frozenset({State.PAUSED, State.FAILED})
+PARKED: Final = frozenset({State.WAITING, State.PAUSED, State.FAILED})
 
 
 class Outcome(IntEnum):
@@ -83,6 +83,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     deadline_segment: bytes = b""
     deadline_waived: bool = False
     successor: "TaskRecord | None" = None
+    incarnation: int = 0  # Of the schedule that it is a run of. `sent_due_us` is then its tick.
 
     def state_at(self, now_us: int) -> State:
         """Timers fire without touching records, so being queued is worked out from the time."""

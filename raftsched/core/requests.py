@@ -20,5 +20,9 @@ def recall(txn: Transaction, request_key: bytes) -> Remembered | None:
 
 
 def remember(txn: Transaction, request_key: bytes, refusal: Refusal | None = None) -> None:
-    txn.put(request_key, msgpack.encode(Remembered(refusal)))
+    remember_answer(txn, request_key, Remembered(refusal))
+
+
+def remember_answer(txn: Transaction, request_key: bytes, answer: object) -> None:
+    txn.put(request_key, msgpack.encode(answer))
     txn.segments.add(keys.HISTORY, ceil_ms(txn.now_us + REQUEST_MEMORY_US), b"", request_key, 0)

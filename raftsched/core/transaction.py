@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import Struct, msgpack
 
 from raftsched.core.records import State, TaskRecord
+from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.segments import SegmentEdits
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
@@ -40,6 +41,9 @@ class Transaction:
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
+        self.schedules = ScheduleEdits(store)
+        # Runs that finished or were set running again, each with its schedule's incarnation.
+        self.moved_runs: list[tuple[bytes, int, State]] = []
 
     def load(self, task_keys: list[bytes]) -> None:
         """Read records ahead, all at once."""
@@ -69,6 +73,7 @@ class Transaction:
         """All but the records, which are in `changed`."""
         encode, changes = msgpack.encode, self._other
         self.segments.write_to(changes)
+        self.schedules.write_to(changes)
         for key, growth in self.count_changes.items():
             stored = self._store.get(key)
             before = no_counts() if stored is None else msgpack.decode(stored)

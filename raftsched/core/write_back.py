@@ -83,6 +83,10 @@ class WriteBack:
         if held_keys > MAX_HELD_KEYS or self._held_bytes > MAX_HELD_BYTES:
             self.drain()
 
+    def expect_bytes(self, size: int) -> None:
+        """Count large values that the next write has among its changes."""
+        self._held_bytes += size
+
     def drain(self) -> None:
         if self._others or self._records:
             changes = self._others

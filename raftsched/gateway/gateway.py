@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.cluster_service import ClusterService
+from raftsched.gateway.schedule_service import ScheduleService
 from raftsched.gateway.task_service import DeadLetterService, TaskService
 from raftsched.gateway.worker_service import WorkerService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    schedule_service_pb2,
     task_service_pb2,
     worker_service_pb2,
 )
@@ -30,6 +32,7 @@ class Gateway:
         services = {
             task_service_pb2: TaskService(node),
             dead_letter_service_pb2: DeadLetterService(node),
+            schedule_service_pb2: ScheduleService(node),
             worker_service_pb2: self.workers,
             cluster_service_pb2: ClusterService(node),
         }

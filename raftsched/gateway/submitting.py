@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from hashlib import blake2b
 
 from raftsched import ids, limits
 from raftsched.core.commands import Refusal, Stored, Submission, Submit
@@ -92,6 +93,16 @@ def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
     return [specs[place] for place in used]
 
 
+def _with_jitter(task: pb.NewTask, task_id: str, sent_due_us: int, expires_us: int) -> int:
+    """The id fixes the share, so that a repeated submission is the same task."""
+    allowed_us = fields.duration_us(task.jitter, "jitter")
+    if 0 < sent_due_us <= expires_us < sent_due_us + allowed_us:
+        raise InvalidArgument("jitter must not reach past expire_time")
+    share = int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest())
+    jitter_us = allowed_us * share >> 64
+    return sent_due_us + jitter_us if sent_due_us > 0 else sent_due_us - jitter_us
+
+
 class _Parser:
     def __init__(self, tenant: str, root: str) -> None:
         self._tenant = tenant
@@ -114,5 +125,7 @@ class _Parser:
             expires_us = fields.time_us(task.expire_time, "expire_time")
             if expires_us < sent_due_us:
                 raise InvalidArgument("expire_time must not be before scheduled_time")
+        if task.HasField("jitter"):
+            sent_due_us = _with_jitter(task, task_id, sent_due_us, expires_us)
         spec_place = self.specs.setdefault(spec, len(self.specs))
         return Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)

@@ -10,6 +10,8 @@ from raftsched.core import queries
 from raftsched.core.cluster_map import ClusterMap, NodeId
 from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
 from raftsched.core.records import Outcome, TaskRecord
+from raftsched.core.schedules.commands import ScheduleWrite
+from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.limits import MAX_ID_BYTES
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
@@ -187,8 +189,9 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
     limit: int
 
 
-Write = Submit | Change | Complete
-LeaderRequest = Write | queries.Query | Watch | Attach | Lease | Renew | Wait
+Write = Submit | Change | Complete | ScheduleWrite
+ScheduleRequest = ScheduleWrite | ScheduleQuery
+LeaderRequest = Write | queries.Query | ScheduleQuery | Watch | Attach | Lease | Renew | Wait
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | Found | GetWorkers
 

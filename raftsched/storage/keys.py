@@ -5,9 +5,11 @@ r"""Where everything lies in a replica's state store.
     n                                  the partition's counters
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
-    x tenant \0 state id               the index of paused and failed tasks
+    x tenant \0 state id               the index of waiting, paused and failed tasks
     c tenant \0 queue                  a queue's counts
     q tenant \0 id \0 request          a remembered request's outcome
+    s tenant \0 name                   a schedule's record
+    k tenant \0 name ~ run             a stretch of skipped ticks, named like its last tick's run
     h INDEX                            an index's head
     INDEX bucket offset serial         a segment of an index: keys that share a millisecond
 
@@ -17,6 +19,7 @@ where INDEX is one of
     R tenant \0 queue \0 type \0 key \0 priority handling
                                        a lane's ready tasks, by due time
     S tenant \0 session \0             a worker session's leases, by when they time out
+    C                                  schedules, by when their next tick is due
     D                                  start deadlines
     E                                  history, by when it is swept
 
@@ -34,6 +37,7 @@ HEADS = b"h"
 TIMERS = b"T"
 READY = b"R"
 SESSIONS = b"S"
+TICKS = b"C"
 DEADLINES = b"D"
 HISTORY = b"E"
 
@@ -78,6 +82,24 @@ def counts(tenant: str, queue: str) -> bytes:
 
 def request(task_key: bytes, request_id: bytes) -> bytes:
     return b"q" + task_key[1:] + b"\0" + request_id
+
+
+def schedule(tenant: str, name: str) -> bytes:
+    return f"s{tenant}\0{name}".encode()
+
+
+def run(schedule_key: bytes, run_name: bytes) -> bytes:
+    """The key of the task that is one of a schedule's runs."""
+    return b"t%b~%b" % (schedule_key[1:], run_name)
+
+
+def schedule_and_run(task_key: bytes) -> tuple[bytes, bytes]:
+    root, _, run_name = task_key.partition(b"~")
+    return b"s" + root[1:], run_name
+
+
+def skip(schedule_key: bytes, run_name: bytes) -> bytes:
+    return b"k%b~%b" % (schedule_key[1:], run_name)
 
 
 def lane(tenant: str, queue: str, task_type: str, key: str, priority: int, handling: int) -> bytes:

@@ -30,7 +30,7 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     STATE_UNSPECIFIED: _State.ValueType  # 0
     """Not a state; as a filter, any state."""
     STATE_WAITING: _State.ValueType  # 1
-    """Waiting for other tasks to finish."""
+    """Waiting for other tasks to finish, such as an earlier run of its schedule."""
     STATE_SCHEDULED: _State.ValueType  # 2
     """Not due yet."""
     STATE_QUEUED: _State.ValueType  # 3
@@ -58,7 +58,7 @@ class State(_State, metaclass=_StateEnumTypeWrapper):
 STATE_UNSPECIFIED: State.ValueType  # 0
 """Not a state; as a filter, any state."""
 STATE_WAITING: State.ValueType  # 1
-"""Waiting for other tasks to finish."""
+"""Waiting for other tasks to finish, such as an earlier run of its schedule."""
 STATE_SCHEDULED: State.ValueType  # 2
 """Not due yet."""
 STATE_QUEUED: State.ValueType  # 3
@@ -311,6 +311,7 @@ class NewTask(google.protobuf.message.Message):
     KEY_FIELD_NUMBER: builtins.int
     REPLACE_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    JITTER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -339,6 +340,10 @@ class NewTask(google.protobuf.message.Message):
     def options(self) -> global___TaskOptions:
         """How the task is run."""
 
+    @property
+    def jitter(self) -> google.protobuf.duration_pb2.Duration:
+        """Makes it due later by up to this much, by a share that its id fixes. Default: none."""
+
     def __init__(
         self,
         *,
@@ -351,9 +356,10 @@ class NewTask(google.protobuf.message.Message):
         key: builtins.str = ...,
         replace: builtins.bool = ...,
         options: global___TaskOptions | None = ...,
+        jitter: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "id", b"id", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask

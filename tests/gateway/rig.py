@@ -17,6 +17,7 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    schedule_service_pb2,
     task_pb2,
     task_service_pb2,
     worker_service_pb2,
@@ -30,6 +31,7 @@ METHODS = {
     for module in (
         task_service_pb2,
         dead_letter_service_pb2,
+        schedule_service_pb2,
         worker_service_pb2,
         cluster_service_pb2,
     )

@@ -14,6 +14,7 @@ from raftsched.node.leader.attachment import square
 from raftsched.node.leader.dispatch import Dispatch
 from raftsched.node.leader.firing import Firing
 from raftsched.node.leader.offers import OfferBoard
+from raftsched.node.leader.scheduling import Scheduling
 from raftsched.node.leader.sessions import Sessions
 from raftsched.node.leader.sweeping import keep_sweeping
 from raftsched.node.leader.time import LeaderTime
@@ -34,7 +35,9 @@ class PartitionLeader(Stewardship):
         self._sessions = Sessions(group, proposals, time, self._board)
         self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions)
         self._waiters = Waiters(proposals, self._read_one)
+        self._scheduling = Scheduling(group, proposals, time)
         for duty in (
+            self._scheduling.run(),
             self._firing.run(),
             self._board.load(),
             self._sessions.keep_time(),
@@ -52,6 +55,7 @@ class PartitionLeader(Stewardship):
         self._board.observe(applied)
         self._sessions.observe(applied)
         self._waiters.observe(applied)
+        self._scheduling.observe(applied)
 
     def close(self) -> None:
         super().close()
@@ -86,6 +90,8 @@ class PartitionLeader(Stewardship):
             case messages.Wait():
                 return await self._waiters.wait(request)
             case _:
+                if isinstance(request, messages.ScheduleRequest):
+                    return await self._scheduling.serve(request)
                 await self.proposals.confirm()
                 return queries.answer(self.group.store, request, self.stamp_us())
 

@@ -46,5 +46,5 @@ class LeaderTime:
             await asyncio.sleep(2 * self._host.env.tuning.timeouts.heartbeat_s)
         if self.agreed_us() is None:
             raise Unavailable(
-                "a delay cannot be resolved while no majority of clocks agrees", "CLOCKS_DISAGREE"
+                "the time cannot be told while no majority of clocks agrees", "CLOCKS_DISAGREE"
             )

@@ -1,0 +1,78 @@
+"""Moves a schedule on in time: where its one next tick is filed, and the ticks that did not run."""
+
+from msgspec import msgpack
+
+from raftsched.core.schedules import run_names
+from raftsched.core.schedules.records import (
+    Cursor,
+    Definition,
+    ScheduleRecord,
+    Skip,
+    decode_definition,
+    decode_skip,
+)
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.storage import keys
+from raftsched.timing.clock import ceil_ms
+
+
+def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: int = 0) -> None:
+    """Store a new revision, listed under the time at which the leader must next look at it."""
+    unfile(txn, key, schedule)
+    definition = decode_definition(schedule.definition)
+    wake_ms = None
+    if definition.calendar.after_each_us and _starts_delay(txn, schedule, definition):
+        wake_ms = txn.now_us // 1000
+    elif schedule.cursor.tick_us and not schedule.paused_because:
+        wake_ms = ceil_ms(schedule.cursor.due_us)
+    if schedule.backfill is not None and schedule.is_ready_to_backfill:
+        wake_ms = txn.now_us // 1000
+    if wake_ms is not None:
+        size = len(schedule.payload) + len(schedule.definition)
+        wake_ms = max(wake_ms, not_before_us // 1000)
+        schedule.segment = txn.segments.add(keys.TICKS, wake_ms, b"", key, size)
+    schedule.revision = next_revision(txn)
+    txn.schedules.put(key, schedule)
+
+
+def unfile(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+    if schedule.segment:
+        txn.segments.members(schedule.segment).remove(key)
+        schedule.segment = b""
+
+
+def next_revision(txn: Transaction) -> int:
+    txn.segments.serial += 1
+    return txn.segments.serial
+
+
+def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Definition) -> bool:
+    """Count a fixed delay from now, if its last run is over. True if the leader must check it."""
+    cursor, calendar = schedule.cursor, definition.calendar
+    if cursor.tick_us or cursor.is_over or schedule.is_busy or schedule.paused_because:
+        return False
+    now_us, start_us = max(txn.now_us, cursor.through_us), calendar.start_us or 0
+    tick_us = start_us if now_us < start_us else now_us + calendar.after_each_us
+    if calendar.end_us is not None and tick_us > calendar.end_us:
+        schedule.cursor = Cursor(now_us, is_over=True)
+        return False
+    schedule.cursor = Cursor(now_us, tick_us, tick_us + schedule.delay_jitter_us)
+    # Only the leader can tell on which date the tick falls.
+    return bool(calendar.excluded)
+
+
+def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Skip) -> None:
+    """Put ticks on record, as part of the stretch before them if that has the same reason."""
+    schedule.skipped += skip.count
+    stored = txn.get(schedule.open_skip) if schedule.open_skip else None
+    if stored is not None and (earlier := decode_skip(stored)).reason is skip.reason:
+        txn.segments.members(earlier.segment).remove(schedule.open_skip)
+        txn.put(schedule.open_skip, None)
+        skip = Skip(earlier.first_us, skip.last_us, earlier.count + skip.count, skip.reason)
+    retention_us = decode_spec(decode_definition(schedule.definition).spec).retention_us
+    skip_key = keys.skip(key, run_names.name_of(skip.last_us, schedule.incarnation))
+    sweep_ms = ceil_ms(txn.now_us + retention_us)
+    skip.segment = txn.segments.add(keys.HISTORY, sweep_ms, b"", skip_key, 0)
+    txn.put(skip_key, msgpack.encode(skip))
+    schedule.open_skip = skip_key

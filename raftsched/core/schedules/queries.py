@@ -1,0 +1,101 @@
+"""Reads of schedules and their runs. Each does a bounded amount of work."""
+
+import heapq
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from raftsched.core.commands import Request, Seen
+from raftsched.core.queries import MAX_EXAMINED
+from raftsched.core.records import decode_record
+from raftsched.core.schedules import run_names
+from raftsched.core.schedules.records import (
+    ScheduleRecord,
+    Skip,
+    decode_definition,
+    decode_schedule,
+    decode_skip,
+)
+from raftsched.limits import ANSWER_BUDGET_BYTES
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+
+class GetSchedule(Request[ScheduleRecord | None], tag="schedule"):
+    tenant: str
+    name: str
+
+
+class SchedulePage(Struct, array_like=True):
+    schedules: list[tuple[str, ScheduleRecord]]
+    examined_through: str | None  # None when nothing is left
+
+
+class ListSchedules(Request[SchedulePage], tag="schedules"):
+    tenant: str
+    limit: int
+    after: str = ""
+    name_prefix: str = ""
+    source: str = ""
+
+
+class RunPage(Struct, array_like=True):
+    runs: list[tuple[Seen | None, Skip | None]]  # one of the two in each
+    examined_through: str | None
+
+
+class ListRuns(Request[RunPage], tag="runs"):
+    """Runs and skips by tick, those of earlier schedules of this name included."""
+
+    tenant: str
+    name: str
+    limit: int
+    after: str = ""
+    since_us: int = 0
+
+
+ScheduleQuery = GetSchedule | ListSchedules | ListRuns
+
+
+def read_schedule(store: Store, key: bytes) -> ScheduleRecord | None:
+    stored = store.get(key)
+    return None if stored is None else decode_schedule(stored)
+
+
+def list_schedules(store: Store, query: ListSchedules) -> SchedulePage:
+    prefix = keys.schedule(query.tenant, query.name_prefix)
+    start = max(prefix, keys.schedule(query.tenant, query.after + "\0"))
+    found, size = [], 0
+    for examined, (key, stored) in enumerate(store.scan(start, max(start, keys.end_of(prefix))), 1):
+        name, schedule = keys.id_of(key), decode_schedule(stored)
+        if query.source in ("", decode_definition(schedule.definition).source):
+            found.append((name, schedule))
+        size += len(stored)
+        if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
+            return SchedulePage(found, name)
+    return SchedulePage(found, None)
+
+
+def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
+    key = keys.schedule(query.tenant, query.name)
+    start = max(run_names.stamp(query.since_us), query.after.encode() + b"\0")
+
+    def scan(prefix: bytes, is_skip: bool) -> Iterator[tuple[bytes, bool, bytes]]:
+        rows = store.scan(prefix + start, prefix + max(start, run_names.AFTER_ALL))
+        return ((each[len(prefix) :], is_skip, stored) for each, stored in rows)
+
+    page, size = RunPage([], None), 0
+    # The scan of tasks comes first, since it may write held changes to the store.
+    rows = heapq.merge(scan(keys.run(key, b""), False), scan(keys.skip(key, b""), True))
+    for run, is_skip, stored in rows:
+        if is_skip:
+            page.runs.append((None, decode_skip(stored)))
+        else:
+            task = decode_record(stored)
+            task_id = keys.id_of(keys.run(key, run))
+            page.runs.append((Seen(task_id, task.state_at(now_us), task), None))
+        size += len(stored)
+        if len(page.runs) == query.limit or size >= ANSWER_BUDGET_BYTES:
+            page.examined_through = run.decode()
+            break
+    return page

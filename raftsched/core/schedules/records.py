@@ -1,0 +1,119 @@
+"""A schedule as it is stored. Fields are stored by position: add new ones last, with defaults."""
+
+from enum import IntEnum
+from functools import lru_cache
+
+from msgspec import Struct, msgpack
+
+from raftsched import limits
+from raftsched.timing.calendar import Calendar
+
+BACKFILL_STEP = 100
+
+
+class Misfire(IntEnum):
+    """The numbers of this and the next two are those of the public API."""
+
+    SKIP = 1
+    ONCE = 2
+    ALL = 3
+
+
+class Overlap(IntEnum):
+    SKIP = 1
+    QUEUE = 2
+    REPLACE = 3
+    ALLOW = 4
+
+
+class SkipReason(IntEnum):
+    MISFIRE = 1
+    TOO_OLD = 2
+    OVERLAP = 3
+    BACKLOG = 4
+    PAUSED = 5
+    UPDATED = 6
+    DELETED = 7
+
+
+class Definition(Struct, array_like=True, omit_defaults=True, frozen=True):
+    """All that a user says of a schedule but its name and payload. Many schedules share one."""
+
+    calendar: Calendar  # not anchored
+    spec: bytes
+    jitter_us: int | None = None
+    overlap: Overlap = Overlap.SKIP
+    misfire: Misfire = Misfire.ONCE
+    source: str = ""
+    grace_us: int = limits.DEFAULT_MISFIRE_GRACE_US
+    catch_up_us: int = limits.DEFAULT_CATCH_UP_US
+    max_runs: int = 0
+    pause_after_failures: int = 0
+
+    def encode(self) -> bytes:
+        return msgpack.encode(self)
+
+
+class Cursor(Struct, array_like=True, frozen=True, gc=False):
+    """How far a schedule has got. A fixed delay has no next tick while a run is unfinished."""
+
+    through_us: int  # Every tick up to here has a run or a skip. A fixed delay counts from here.
+    tick_us: int = 0
+    due_us: int = 0  # the tick plus its jitter
+    is_over: bool = False
+
+
+class Skip(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Ticks in a row that did not run, for one reason."""
+
+    first_us: int
+    last_us: int
+    count: int
+    reason: SkipReason
+    segment: bytes = b""  # where history lists it
+
+
+class Backfill(Struct, array_like=True, gc=False):
+    tag: bytes  # ends the ids of its runs
+    through_us: int
+    end_us: int
+
+
+class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Runs are named by what follows `name~` in their ids."""
+
+    definition: bytes
+    payload: bytes
+    incarnation: int  # Tells it from an earlier schedule of the same name.
+    created_us: int
+    cursor: Cursor
+    anchor_us: int = 0  # where a fixed rate counts from
+    version: int = 1  # of the definition
+    revision: int = 0  # of all that a plan depends on; never used twice in a partition
+    segment: bytes = b""  # where the index of ticks lists it
+    runs: int = 0
+    started: list[bytes] = []  # unfinished runs that wait for no other, oldest first
+    last_run: bytes = b""
+    skipped: int = 0
+    open_skip: bytes = b""  # the key of the skip that holds the latest tick, if one does
+    failures: int = 0  # in a row
+    waiting: list[bytes] = []
+    more_started: int = 0  # those that `started` had no room for
+    paused_because: str = ""
+    backfill: Backfill | None = None
+    delay_jitter_us: int = 0  # A fixed delay's jitter is the same for every tick.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.started or self.waiting or self.more_started)
+
+    @property
+    def is_ready_to_backfill(self) -> bool:
+        """Half of the waiting line is left to the schedule's own ticks."""
+        room = limits.MAX_WAITING_RUNS // 2 - len(self.waiting)
+        return self.backfill is not None and room >= BACKFILL_STEP
+
+
+decode_definition = lru_cache(maxsize=4096)(msgpack.Decoder(Definition).decode)
+decode_schedule = msgpack.Decoder(ScheduleRecord).decode
+decode_skip = msgpack.Decoder(Skip).decode

@@ -1,0 +1,140 @@
+"""A schedule's runs, which are ordinary tasks: how they begin, wait for each other and end."""
+
+from raftsched import limits
+from raftsched.core import leases, lifecycle
+from raftsched.core.records import FINISHED, Outcome, State, TaskRecord
+from raftsched.core.schedules import cursors, run_names
+from raftsched.core.schedules.records import Overlap, ScheduleRecord, decode_definition
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.storage import keys
+
+SUBMITTER = "schedule"
+
+_SUCCEEDED, _FAILED = State.SUCCEEDED, State.FAILED
+
+
+def create(
+    txn: Transaction,
+    key: bytes,
+    schedule: ScheduleRecord,
+    run: bytes,
+    tick_us: int,
+    due_us: int,
+    *,
+    waits: bool,
+) -> None:
+    encoded = decode_definition(schedule.definition).spec
+    spec, task_key = decode_spec(encoded), keys.run(key, run)
+    task = TaskRecord(encoded, schedule.payload, SUBMITTER, 0, txn.now_us, tick_us, due_us, due_us)
+    task.incarnation, schedule.last_run = schedule.incarnation, run
+    if spec.labels:
+        lifecycle.index_labels(txn, task_key, spec, listed=True)
+    if waits:
+        lifecycle.wait(txn, task_key, task, spec)
+        schedule.waiting.append(run)
+    else:
+        lifecycle.enqueue(txn, task_key, task, spec)
+        _count_as_started(schedule, run)
+
+
+def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+    """End the runs that a new one replaces."""
+    end(txn, key, schedule.started, State.CANCELLED, "a later run replaced it")
+    schedule.started = []
+    skip_waiting(txn, key, schedule, run_names.Cause.TICK, "a later run replaced it")
+
+
+def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) -> None:
+    schedule.paused_because = because
+    skip_waiting(txn, key, schedule, run_names.Cause.TICK, "its schedule was paused")
+
+
+def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str) -> None:
+    """End unfinished runs. The caller takes them off the schedule's lists."""
+    for task_key, task in txn.listed_tasks([keys.run(key, run) for run in runs]):
+        spec = decode_spec(task.spec)
+        lifecycle.take_out(txn, task_key, task, spec)
+        if task.state is State.RUNNING:
+            leases.revoke(txn, task, Outcome.CANCELLED)
+        lifecycle.finish(txn, task_key, task, spec, state, why)
+        txn.moved_runs.pop()
+
+
+def follow(txn: Transaction) -> None:
+    """Tell schedules of the runs that a command has finished, or has set running again."""
+    moved, txn.moved_runs = txn.moved_runs, []
+    places = [keys.schedule_and_run(task_key) for task_key, _, _ in moved]
+    schedules = txn.schedules.load([key for key, _ in places])
+    touched: dict[bytes, ScheduleRecord] = {}
+    for (key, run), schedule, (_, incarnation, state) in zip(places, schedules, moved, strict=True):
+        if schedule is not None and schedule.incarnation == incarnation:
+            _note(schedule, run, state)
+            touched[key] = schedule
+    for key, schedule in touched.items():
+        _proceed(txn, key, schedule)
+
+
+def _note(schedule: ScheduleRecord, run: bytes, state: State) -> None:
+    if state not in FINISHED:
+        _count_as_started(schedule, run)
+    elif run in schedule.started:
+        schedule.started.remove(run)
+    elif run in schedule.waiting:
+        schedule.waiting.remove(run)
+    else:
+        schedule.more_started -= 1
+    if state is _SUCCEEDED:
+        schedule.failures = 0
+    elif state is _FAILED:
+        schedule.failures += 1
+
+
+def _proceed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+    definition = decode_definition(schedule.definition)
+    has_failed = 0 < definition.pause_after_failures <= schedule.failures
+    if pauses := has_failed and not schedule.paused_because:
+        pause(txn, key, schedule, f"{schedule.failures} runs in a row failed")
+    if schedule.waiting:
+        start_next(txn, key, schedule)
+    if pauses or schedule.backfill is not None or definition.calendar.after_each_us:
+        cursors.file(txn, key, schedule)
+    else:
+        txn.schedules.put(key, schedule)
+
+
+def start_next(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+    """Let the first waiting run go if its turn has come, as the schedule is defined by now."""
+    definition = decode_definition(schedule.definition)
+    is_held = (schedule.started or schedule.more_started) and definition.overlap != Overlap.ALLOW
+    if is_held or not schedule.waiting:
+        return
+    run = schedule.waiting.pop(0)
+    [(task_key, task)] = txn.listed_tasks([keys.run(key, run)])
+    old, new = decode_spec(task.spec), decode_spec(definition.spec)
+    lifecycle.take_out(txn, task_key, task, old)
+    if task.spec != definition.spec:
+        lifecycle.index_labels(txn, task_key, old, listed=False)
+        lifecycle.index_labels(txn, task_key, new, listed=True)
+    task.spec, task.payload = definition.spec, schedule.payload
+    lifecycle.enqueue(txn, task_key, task, new)
+    _count_as_started(schedule, run)
+
+
+def _count_as_started(schedule: ScheduleRecord, run: bytes) -> None:
+    schedule.started.append(run)
+    if len(schedule.started) > limits.MAX_REPLACED_RUNS:
+        del schedule.started[0]
+        schedule.more_started += 1
+
+
+def skip_waiting(
+    txn: Transaction, key: bytes, schedule: ScheduleRecord, cause: run_names.Cause, why: str
+) -> None:
+    """End the waiting runs that have this cause. The others keep their places."""
+    ended: list[bytes] = []
+    kept: list[bytes] = []
+    for run in schedule.waiting:
+        (ended if run_names.cause_of(run) is cause else kept).append(run)
+    end(txn, key, ended, State.SKIPPED, why)
+    schedule.waiting = kept

@@ -1,0 +1,72 @@
+"""Where a tick becomes a run or a skip, in the same entry that files the next one."""
+
+from raftsched import limits
+from raftsched.core.schedules import cursors, run_names, runs
+from raftsched.core.schedules.commands import Move, Tick
+from raftsched.core.schedules.records import (
+    Cursor,
+    Overlap,
+    ScheduleRecord,
+    Skip,
+    SkipReason,
+    decode_definition,
+)
+from raftsched.core.transaction import Transaction
+from raftsched.storage import keys
+
+
+def tick(txn: Transaction, command: Tick) -> None:
+    txn.segments.load(command.segments)
+    schedules = txn.schedules.load([move.key for move in command.moves])
+    for move, schedule in zip(command.moves, schedules, strict=True):
+        if schedule is not None and schedule.revision == move.revision:
+            _move(txn, move, schedule)
+            # One that has more to catch up on goes behind the others that are due.
+            cursors.file(txn, move.key, schedule, command.cluster_us)
+    txn.segments.raise_floors(command.segments)
+
+
+def _move(txn: Transaction, move: Move, schedule: ScheduleRecord) -> None:
+    key, definition = move.key, decode_definition(schedule.definition)
+    schedule.cursor = move.cursor
+    for skip in move.skips:
+        cursors.record_skip(txn, key, schedule, skip)
+    for tick_us, due_us in move.runs:
+        waits = False
+        if schedule.is_busy and definition.overlap is not Overlap.ALLOW:
+            waits = move.is_catching_up or definition.overlap is Overlap.QUEUE
+            if reason := _reason_to_skip(schedule, definition.overlap, waits):
+                cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, reason))
+                continue
+            if not waits:
+                runs.make_way(txn, key, schedule)
+        run = run_names.name_of(tick_us, schedule.incarnation)
+        runs.create(txn, key, schedule, run, tick_us, due_us, waits=waits)
+        schedule.open_skip = b""
+        schedule.runs += 1
+        if schedule.runs == definition.max_runs:
+            schedule.cursor = Cursor(tick_us, is_over=True)
+            break
+    if schedule.backfill is not None:
+        _backfill(txn, move, schedule, definition.overlap)
+
+
+def _reason_to_skip(schedule: ScheduleRecord, overlap: Overlap, waits: bool) -> SkipReason | None:
+    if waits:
+        return SkipReason.BACKLOG if len(schedule.waiting) >= limits.MAX_WAITING_RUNS else None
+    return SkipReason.OVERLAP if overlap is Overlap.SKIP else None
+
+
+def _backfill(txn: Transaction, move: Move, schedule: ScheduleRecord, overlap: Overlap) -> None:
+    backfill = schedule.backfill
+    assert backfill is not None
+    for tick_us in move.backfilled:
+        run = run_names.name_of(tick_us, schedule.incarnation, backfill.tag)
+        txn.load([task_key := keys.run(move.key, run)])
+        # It is there if the request came again after it had been forgotten.
+        if txn.task(task_key) is None:
+            waits = schedule.is_busy and overlap is not Overlap.ALLOW
+            runs.create(txn, move.key, schedule, run, tick_us, tick_us, waits=waits)
+        backfill.through_us = tick_us
+    if move.ends_backfill:
+        schedule.backfill = None

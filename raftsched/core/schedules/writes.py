@@ -1,0 +1,184 @@
+"""What users do to schedules: create or update, pause, resume, delete, trigger and backfill."""
+
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from raftsched import limits
+from raftsched.core import requests
+from raftsched.core.commands import Refusal
+from raftsched.core.records import State
+from raftsched.core.schedules import cursors, run_names, runs
+from raftsched.core.schedules.commands import (
+    Action,
+    ChangeSchedule,
+    Done,
+    Plan,
+    Put,
+    PutSchedules,
+    Wanted,
+)
+from raftsched.core.schedules.records import Backfill, Overlap, ScheduleRecord, decode_definition
+from raftsched.core.transaction import Transaction
+from raftsched.errors import FailedPrecondition, InvalidArgument, NotFound, VersionConflict
+from raftsched.storage import keys
+
+_decode_puts = msgpack.Decoder(list[Put | Refusal]).decode
+_decode_change = msgpack.Decoder(Done | Refusal).decode
+
+
+def is_unchanged(wanted: Wanted, old: ScheduleRecord | None) -> bool:
+    return old is not None and (old.definition, old.payload) == (wanted.definition, wanted.payload)
+
+
+def judge(wanted: Wanted, old: ScheduleRecord | None) -> Put | Refusal:
+    """What putting it would do."""
+    if wanted.expected_version and (refusal := _check(wanted.name, old, wanted.expected_version)):
+        return refusal
+    if old is not None:
+        return Put.UNCHANGED if is_unchanged(wanted, old) else Put.UPDATED
+    if wanted.plan is not None and wanted.plan.cursor.is_over:
+        return Refusal.of(InvalidArgument(f"schedule {wanted.name!r} never fires from now on"))
+    return Put.CREATED
+
+
+def put(txn: Transaction, command: PutSchedules) -> list[Put | Refusal] | None:
+    schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
+    request_key = keys.request(schedule_keys[0], b"put " + command.request_id.encode())
+    if (remembered := txn.get(request_key)) is not None:
+        earlier: list[Put | Refusal] = _decode_puts(remembered)
+        return earlier
+    pairs = list(zip(command.schedules, txn.schedules.load(schedule_keys), strict=True))
+    if not all(is_unchanged(wanted, old) or _is_current(wanted.plan, old) for wanted, old in pairs):
+        return None
+    answers = [judge(wanted, old) for wanted, old in pairs]
+    for key, (wanted, old), answer in zip(schedule_keys, pairs, answers, strict=True):
+        if answer is Put.CREATED or answer is Put.UPDATED:
+            _define(txn, key, wanted, old)
+    requests.remember_answer(txn, request_key, answers)
+    return answers
+
+
+def _define(txn: Transaction, key: bytes, wanted: Wanted, schedule: ScheduleRecord | None) -> None:
+    plan = wanted.plan
+    assert plan is not None
+    if schedule is None:
+        incarnation = cursors.next_revision(txn)
+        schedule = ScheduleRecord(b"", b"", incarnation, txn.now_us, plan.cursor, version=0)
+    _follow_plan(txn, key, schedule, plan)
+    schedule.definition, schedule.payload = wanted.definition, wanted.payload
+    schedule.anchor_us, schedule.delay_jitter_us = plan.anchor_us, plan.delay_jitter_us
+    schedule.version += 1
+    schedule.open_skip = b""
+    runs.start_next(txn, key, schedule)
+    cursors.file(txn, key, schedule)
+
+
+def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
+    key = keys.schedule(command.tenant, command.name)
+    request_key = keys.request(key, b"act %d %b" % (command.action, command.request_id.encode()))
+    if (remembered := txn.get(request_key)) is not None:
+        earlier: Done | Refusal = _decode_change(remembered)
+        return earlier
+    [schedule] = txn.schedules.load([key])
+    answer: Done | Refusal | None = _check(command.name, schedule, command.expected_version)
+    if answer is None and schedule is not None:
+        if not _is_current(command.plan, schedule):
+            return None
+        answer = _ACTIONS[command.action](txn, key, schedule, command) or Done()
+        if command.action is not Action.DELETE:
+            cursors.file(txn, key, schedule)
+    requests.remember_answer(txn, request_key, answer)
+    return answer
+
+
+def _pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, _: ChangeSchedule) -> None:
+    if not schedule.paused_because:
+        runs.pause(txn, key, schedule, "on request")
+
+
+def _resume(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule) -> None:
+    if schedule.paused_because:
+        _follow_plan(txn, key, schedule, act.plan)
+        schedule.paused_because, schedule.failures = "", 0
+
+
+def _delete(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule) -> None:
+    _follow_plan(txn, key, schedule, act.plan)
+    runs.end(txn, key, schedule.waiting, State.SKIPPED, "its schedule was deleted")
+    cursors.unfile(txn, key, schedule)
+    txn.schedules.put(key, None)
+
+
+def _trigger(
+    txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule
+) -> Done | Refusal:
+    overlap = decode_definition(schedule.definition).overlap
+    waits = schedule.is_busy and overlap in (Overlap.SKIP, Overlap.QUEUE)
+    if waits and len(schedule.waiting) >= limits.MAX_WAITING_RUNS:
+        return _refuse(act, f"{len(schedule.waiting)} of its runs are waiting already")
+    tag = run_names.tag_of(run_names.Cause.TRIGGER, act.request_id)
+    run = run_names.name_of(txn.now_us, schedule.incarnation, tag)
+    txn.load([task_key := keys.run(key, run)])
+    if txn.task(task_key) is None:
+        if overlap is Overlap.REPLACE:
+            runs.make_way(txn, key, schedule)
+        runs.create(txn, key, schedule, run, txn.now_us, txn.now_us, waits=waits)
+    return Done(task_id=keys.id_of(task_key))
+
+
+def _backfill(
+    txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule
+) -> Done | Refusal:
+    if decode_definition(schedule.definition).calendar.after_each_us:
+        return _refuse(act, "a fixed delay has no past ticks")
+    if schedule.backfill is not None:
+        return _refuse(act, "another backfill is under way")
+    if act.ticks:
+        tag = run_names.tag_of(run_names.Cause.BACKFILL, act.request_id)
+        schedule.backfill = Backfill(tag, act.start_us - 1, act.end_us)
+    return Done(ticks=act.ticks)
+
+
+def _stop_backfill(
+    txn: Transaction, key: bytes, schedule: ScheduleRecord, _: ChangeSchedule
+) -> None:
+    schedule.backfill = None
+    runs.skip_waiting(txn, key, schedule, run_names.Cause.BACKFILL, "its backfill was stopped")
+
+
+def _follow_plan(txn: Transaction, key: bytes, schedule: ScheduleRecord, plan: Plan | None) -> None:
+    assert plan is not None
+    if plan.skip is not None:
+        cursors.record_skip(txn, key, schedule, plan.skip)
+    schedule.cursor = plan.cursor
+
+
+def _is_current(plan: Plan | None, schedule: ScheduleRecord | None) -> bool:
+    return plan is not None and plan.revision == (schedule.revision if schedule else 0)
+
+
+def _check(name: str, schedule: ScheduleRecord | None, expected_version: int) -> Refusal | None:
+    if schedule is None:
+        return Refusal.of(NotFound(f"there is no schedule {name!r}"))
+    if expected_version in (0, schedule.version):
+        return None
+    return Refusal.of(
+        VersionConflict(f"schedule {name!r} has version {schedule.version}, not {expected_version}")
+    )
+
+
+def _refuse(act: ChangeSchedule, why: str) -> Refusal:
+    verb = act.action.name.lower()
+    return Refusal.of(FailedPrecondition(f"cannot {verb} schedule {act.name!r}: {why}"))
+
+
+_Act = Callable[[Transaction, bytes, ScheduleRecord, ChangeSchedule], Done | Refusal | None]
+_ACTIONS: dict[Action, _Act] = {
+    Action.PAUSE: _pause,
+    Action.RESUME: _resume,
+    Action.DELETE: _delete,
+    Action.TRIGGER: _trigger,
+    Action.BACKFILL: _backfill,
+    Action.STOP_BACKFILL: _stop_backfill,
+}

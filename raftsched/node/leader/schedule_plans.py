@@ -1,0 +1,182 @@
+"""Works out a schedule's ticks, and which of them misfired, for the state machine to apply."""
+
+from functools import lru_cache
+from itertools import islice
+
+from raftsched import limits
+from raftsched.core.schedules.commands import Move, Plan
+from raftsched.core.schedules.records import (
+    BACKFILL_STEP,
+    Cursor,
+    Misfire,
+    ScheduleRecord,
+    Skip,
+    SkipReason,
+    decode_definition,
+)
+from raftsched.errors import InvalidArgument
+from raftsched.timing.calendar import Calendar
+
+CATCH_UP_STEP = 100
+
+
+class Ticks:
+    """The ticks of one schedule, each with the time at which its run is due."""
+
+    def __init__(self, key: bytes, definition: bytes, anchor_us: int) -> None:
+        self._key = key
+        self._shared = definition, anchor_us
+        self.definition = decode_definition(definition)
+        self.calendar = _calendar(definition, anchor_us)
+
+    @staticmethod
+    def of(key: bytes, schedule: ScheduleRecord) -> "Ticks":
+        return Ticks(key, schedule.definition, schedule.anchor_us)
+
+    def jitter_us(self, tick_us: int) -> int:
+        return self.calendar.jitter_us(tick_us, self._key, self.definition.jitter_us)
+
+    def at(self, through_us: int, tick_us: int) -> Cursor:
+        return Cursor(through_us, tick_us, tick_us + self.jitter_us(tick_us))
+
+    def after(self, instant_us: int) -> Cursor:
+        tick_us = _next_after(*self._shared, instant_us)
+        return Cursor(instant_us, is_over=True) if tick_us is None else self.at(instant_us, tick_us)
+
+    def past(self, tick_us: int) -> Cursor:
+        """Where handling this tick leaves the schedule."""
+        return Cursor(tick_us) if self.calendar.after_each_us else self.after(tick_us)
+
+    def latest_due(self, cursor: Cursor, by_us: int) -> int:
+        """The latest tick from the cursor on whose run is due by then, or 0."""
+        if not cursor.tick_us or cursor.due_us > by_us:
+            return 0
+        tick_us = self.calendar.last_at_or_before(by_us)
+        if tick_us is not None and tick_us + self.jitter_us(tick_us) > by_us:
+            tick_us = self.calendar.last_at_or_before(tick_us - 1)
+        return max(tick_us or 0, cursor.tick_us)
+
+    def stretch(self, cursor: Cursor, until_us: int, reason: SkipReason) -> Skip | None:
+        """The ticks from the cursor up to an instant."""
+        first_us = cursor.tick_us
+        if not 0 < first_us <= until_us:
+            return None
+        until_us = min(until_us, first_us + limits.MAX_DURATION_US)
+        last_us = max(self.calendar.last_at_or_before(until_us) or 0, first_us)
+        return Skip(first_us, last_us, 1 + self.calendar.count(first_us, last_us), reason)
+
+
+@lru_cache(maxsize=1024)
+def _calendar(definition: bytes, anchor_us: int) -> Calendar:
+    return decode_definition(definition).calendar.anchored_at(anchor_us)
+
+
+@lru_cache(maxsize=1024)  # The schedules of a herd share their ticks.
+def _next_after(definition: bytes, anchor_us: int, instant_us: int) -> int | None:
+    return _calendar(definition, anchor_us).next_after(instant_us)
+
+
+def plan_move(
+    key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
+) -> Move | None:
+    """At most `most` runs of each kind. None for a misfire, which only agreed time can judge."""
+    ticks, move = Ticks.of(key, schedule), Move(key, schedule.revision, schedule.cursor)
+    definition = ticks.definition
+    if schedule.backfill is not None and schedule.is_ready_to_backfill:
+        step = min(most, BACKFILL_STEP)
+        rest = ticks.calendar.ticks(schedule.backfill.through_us, schedule.backfill.end_us)
+        move.backfilled = [] if ticks.calendar.after_each_us else list(islice(rest, step))
+        move.ends_backfill = len(move.backfilled) < step or next(rest, None) is None
+    if schedule.paused_because or not move.cursor.tick_us:
+        return move
+    if ticks.calendar.after_each_us:  # Its tick was set without regard to excluded dates.
+        move.cursor = ticks.after(move.cursor.through_us)
+    is_late = 0 < move.cursor.due_us < (agreed_us or cluster_us) - definition.grace_us
+    if is_late:
+        if agreed_us is None:
+            return None
+        _skip_misfires(move, ticks, cluster_us, agreed_us)
+    cursor, runs, step = move.cursor, move.runs, min(most, CATCH_UP_STEP)
+    while 0 < cursor.due_us <= cluster_us and len(runs) < step:
+        runs.append((cursor.tick_us, cursor.due_us))
+        cursor = ticks.past(cursor.tick_us)
+    move.cursor = cursor
+    if is_late or len(runs) > 1 or 0 < cursor.due_us <= cluster_us:
+        move.is_catching_up = definition.misfire is Misfire.ALL
+    return move
+
+
+def _skip_misfires(move: Move, ticks: Ticks, cluster_us: int, agreed_us: int) -> None:
+    def skip_through(until_us: int, reason: SkipReason) -> None:
+        if skip := ticks.stretch(move.cursor, until_us, reason):
+            move.skips.append(skip)
+            move.cursor = ticks.past(skip.last_us)
+
+    def later_than(lateness_us: int) -> int:
+        return ticks.latest_due(move.cursor, min(agreed_us - lateness_us - 1, cluster_us))
+
+    definition = ticks.definition
+    if definition.misfire is Misfire.SKIP:
+        skip_through(later_than(definition.grace_us), SkipReason.MISFIRE)
+        return
+    skip_through(later_than(max(definition.catch_up_us, definition.grace_us)), SkipReason.TOO_OLD)
+    if definition.misfire is Misfire.ONCE:
+        skip_through(ticks.latest_due(move.cursor, cluster_us) - 1, SkipReason.MISFIRE)
+
+
+def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: int) -> Plan:
+    every_us = decode_definition(definition).calendar.every_us
+    anchor_us = now_us if every_us else 0
+    if old is not None and decode_definition(old.definition).calendar.every_us == every_us:
+        anchor_us = old.anchor_us
+    ticks = Ticks(key, definition, anchor_us)
+    delay_jitter_us = ticks.jitter_us(now_us) if ticks.calendar.after_each_us else 0
+    if old is None:
+        return Plan(0, ticks.after(now_us), anchor_us, delay_jitter_us)
+    before, cursor, skip = Ticks.of(key, old), old.cursor, None
+    now_us = max(now_us, cursor.through_us)
+    has_run_out = 0 < ticks.definition.max_runs <= old.runs
+    if cursor.tick_us and not has_run_out and _keeps_tick(before, ticks, cursor, now_us):
+        cursor = ticks.at(cursor.through_us, cursor.tick_us)
+    else:
+        reason = SkipReason.PAUSED if old.paused_because else SkipReason.UPDATED
+        skip = before.stretch(cursor, now_us, reason)
+        if has_run_out or (ticks.calendar.after_each_us and old.is_busy):
+            cursor = Cursor(now_us, is_over=has_run_out)
+        else:
+            cursor = ticks.after(now_us)
+    return Plan(old.revision, cursor, anchor_us, delay_jitter_us, skip)
+
+
+def _keeps_tick(old: Ticks, new: Ticks, cursor: Cursor, now_us: int) -> bool:
+    """A tick that has passed, and is waiting out its jitter, outlives a rule that has it too."""
+    return old.calendar == new.calendar or (
+        old.calendar.last_at_or_before(now_us)
+        == new.calendar.last_at_or_before(now_us)
+        == cursor.tick_us
+    )
+
+
+def plan_resume(key: bytes, schedule: ScheduleRecord, now_us: int) -> Plan:
+    ticks, cursor = Ticks.of(key, schedule), schedule.cursor
+    skip = ticks.stretch(cursor, ticks.latest_due(cursor, now_us), SkipReason.PAUSED)
+    return Plan(schedule.revision, ticks.past(skip.last_us) if skip else cursor, skip=skip)
+
+
+def plan_delete(key: bytes, schedule: ScheduleRecord, now_us: int) -> Plan:
+    reason = SkipReason.PAUSED if schedule.paused_because else SkipReason.DELETED
+    skip = Ticks.of(key, schedule).stretch(schedule.cursor, now_us, reason)
+    return Plan(schedule.revision, schedule.cursor, skip=skip)
+
+
+def count_backfill(
+    key: bytes, schedule: ScheduleRecord, start_us: int, end_us: int, now_us: int
+) -> int:
+    if not start_us <= end_us <= now_us:
+        raise InvalidArgument("a backfill must end after its start, and not in the future")
+    count = Ticks.of(key, schedule).calendar.count(start_us - 1, end_us)
+    if count > limits.MAX_BACKFILL_TICKS:
+        raise InvalidArgument(
+            f"a backfill may have at most {limits.MAX_BACKFILL_TICKS} ticks; this has {count}"
+        )
+    return count

@@ -1,0 +1,158 @@
+"""Fires schedules' ticks as they come, and plans the writes that users make to schedules.
+
+A tick gets no lead. Its run is made only once it is due, so an update, a pause or a delete has
+nothing to take back, and overlap is judged at the tick and not before it.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from raftsched import limits
+from raftsched.concurrency import Signal
+from raftsched.core.commands import Answer, Request
+from raftsched.core.machine import Applied
+from raftsched.core.schedules import queries, writes
+from raftsched.core.schedules.commands import Action, ChangeSchedule, Plan, PutSchedules, Tick
+from raftsched.core.schedules.records import decode_schedule
+from raftsched.core.segments import first_segments, read_head, read_segments
+from raftsched.errors import NotFound
+from raftsched.node.group import Group
+from raftsched.node.leader import schedule_plans as plans
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import ScheduleRequest
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+
+TICK_STEP = 500
+TICK_STEP_BYTES = limits.MIB
+# Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
+LONGEST_WAIT_MS = 500
+
+
+class Scheduling:
+    def __init__(self, group: Group, proposals: Proposals, time: LeaderTime) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._time = time
+        self._news = Signal()
+        # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
+        self._planning = asyncio.Lock()
+
+    def observe(self, applied: Applied) -> None:
+        if keys.TICKS in applied.heads:
+            self._news.notify()
+
+    async def run(self) -> None:
+        while True:
+            async with self._planning:
+                if tick := self._plan_tick():
+                    await self._proposals.commit(tick)
+                    continue
+            await self._news.wait(self._wait_s())
+
+    async def serve(self, request: ScheduleRequest) -> object:
+        store = self._group.store
+        match request:
+            case PutSchedules(dry_run=False):
+                return await self._commit(request, lambda now_us: self._plan_put(request, now_us))
+            case ChangeSchedule():
+                return await self._commit(request, lambda now: self._plan_change(request, now))
+        await self._proposals.confirm()
+        match request:
+            case PutSchedules():
+                return self._plan_put(request, self._time.stamp_us())
+            case queries.GetSchedule():
+                return queries.read_schedule(store, keys.schedule(request.tenant, request.name))
+            case queries.ListSchedules():
+                return queries.list_schedules(store, request)
+            case queries.ListRuns():
+                return self._list_runs(request)
+
+    def _plan_tick(self) -> Tick | None:
+        if (cluster_us := self._time.cluster_us()) is None:
+            return None
+        store, agreed_us = self._group.store, self._time.agreed_us()
+        tick, size = Tick([], cluster_us, []), 0
+        due: list[bytes] = []
+        for key, segment in read_segments(store, keys.TICKS, cluster_us // 1000):
+            tick.segments.append(key)
+            due += segment.members
+            size += len(segment.members) * segment.member_bytes
+            if len(due) >= TICK_STEP or size >= TICK_STEP_BYTES:
+                break
+        room, room_bytes = TICK_STEP, TICK_STEP_BYTES
+        for key, stored in zip(due, store.get_many(due), strict=True):
+            assert stored is not None, "an index lists a schedule that is gone"
+            most = max(min(room, room_bytes // len(stored)), 1)
+            if move := plans.plan_move(key, decode_schedule(stored), cluster_us, agreed_us, most):
+                tick.moves.append(move)
+                count = len(move.runs) + len(move.backfilled) or 1
+                room, room_bytes = room - count, room_bytes - count * len(stored)
+                if room <= 0 or room_bytes <= 0:
+                    break
+        return tick if tick.moves else None
+
+    def _wait_s(self) -> float | None:
+        store, cluster_us = self._group.store, self._time.cluster_us()
+        if not read_head(store, keys.TICKS).count:
+            return None
+        if cluster_us is not None:
+            first = first_segments(store, keys.TICKS, cluster_us // 1000 + LONGEST_WAIT_MS, 1)
+            if not first:
+                return LONGEST_WAIT_MS / 1000
+            wait_us = keys.time_ms_of(first[0]) * 1000 - cluster_us
+            if wait_us > 0 or self._time.agreed_us() is not None:
+                return max(wait_us, 0) / limits.SECOND_US
+        return self._group.host.env.tuning.timeouts.heartbeat_s
+
+    async def _commit(
+        self, command: Request[Answer | None], plan: Callable[[int], object]
+    ) -> Answer:
+        while True:
+            await self._time.require_agreement()
+            async with self._planning:
+                self._proposals.require_current()
+                plan(max(self._time.stamp_us(), self._time.cluster_us() or 0))
+                if (answer := await self._proposals.commit(command)) is not None:
+                    return answer
+
+    def _plan_put(self, command: PutSchedules, now_us: int) -> object:
+        """Fills in the plans, and returns what applying them would answer."""
+        schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
+        answers = []
+        for key, wanted, stored in zip(
+            schedule_keys, command.schedules, self._group.store.get_many(schedule_keys), strict=True
+        ):
+            old = None if stored is None else decode_schedule(stored)
+            if not writes.is_unchanged(wanted, old):
+                wanted.plan = plans.plan_put(key, old, wanted.definition, now_us)
+            answers.append(writes.judge(wanted, old))
+        return answers
+
+    def _plan_change(self, command: ChangeSchedule, now_us: int) -> None:
+        key = keys.schedule(command.tenant, command.name)
+        if (schedule := queries.read_schedule(self._group.store, key)) is None:
+            return
+        command.plan = Plan(schedule.revision, schedule.cursor)
+        if command.action is Action.RESUME:
+            command.plan = plans.plan_resume(key, schedule, now_us)
+        elif command.action is Action.DELETE:
+            command.plan = plans.plan_delete(key, schedule, now_us)
+        elif command.action is Action.BACKFILL:
+            start_us = command.start_us
+            end_us = command.end_us = command.end_us or now_us
+            command.ticks = plans.count_backfill(key, schedule, start_us, end_us, now_us)
+
+    def _list_runs(self, query: queries.ListRuns) -> queries.RunPage:
+        store, now_us = self._group.store, self._time.stamp_us()
+        page = queries.list_runs(store, query, now_us)
+        schedule = queries.read_schedule(store, key := keys.schedule(query.tenant, query.name))
+        if schedule is None:
+            if not (page.runs or query.after or query.since_us):
+                raise NotFound(f"there is no schedule {query.name!r}")
+        elif schedule.paused_because and page.examined_through is None:
+            # A paused schedule costs no writes, so its stretch is stored only when it ends.
+            skip = plans.plan_resume(key, schedule, now_us).skip
+            if skip is not None and skip.last_us >= query.since_us:
+                page.runs.append((None, skip))
+        return page
