@@ -9,10 +9,23 @@ from typing import TYPE_CHECKING
 _EXPORTS = {
     "app": ["App", "Submitter", "TaskFunction"],
     "client.clients": ["AsyncClient", "Client"],
-    "client.enums": ["Backoff", "Outcome", "Priority", "State"],
+    "client.enums": [
+        "Backoff",
+        "Misfire",
+        "Outcome",
+        "Overlap",
+        "Priority",
+        "PutEffect",
+        "RunCause",
+        "ScheduleState",
+        "SkipReason",
+        "State",
+    ],
     "client.items": ["BatchError", "Refusal"],
+    "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
     "client.new_task": ["NewTask"],
     "client.options": ["RunOptions", "SubmitOptions"],
+    "client.schedule": ["PutResult", "Run", "Schedule"],
     "client.status": ["ClusterStatus", "QueueStatus", "Verification", "WorkerStatus"],
     "client.task": [
         "Attempt",
@@ -49,14 +62,25 @@ if TYPE_CHECKING:
     from raftsched.client.clients import AsyncClient as AsyncClient
     from raftsched.client.clients import Client as Client
     from raftsched.client.enums import Backoff as Backoff
+    from raftsched.client.enums import Misfire as Misfire
     from raftsched.client.enums import Outcome as Outcome
+    from raftsched.client.enums import Overlap as Overlap
     from raftsched.client.enums import Priority as Priority
+    from raftsched.client.enums import PutEffect as PutEffect
+    from raftsched.client.enums import RunCause as RunCause
+    from raftsched.client.enums import ScheduleState as ScheduleState
+    from raftsched.client.enums import SkipReason as SkipReason
     from raftsched.client.enums import State as State
     from raftsched.client.items import BatchError as BatchError
     from raftsched.client.items import Refusal as Refusal
+    from raftsched.client.new_schedule import NewSchedule as NewSchedule
+    from raftsched.client.new_schedule import ScheduleOptions as ScheduleOptions
     from raftsched.client.new_task import NewTask as NewTask
     from raftsched.client.options import RunOptions as RunOptions
     from raftsched.client.options import SubmitOptions as SubmitOptions
+    from raftsched.client.schedule import PutResult as PutResult
+    from raftsched.client.schedule import Run as Run
+    from raftsched.client.schedule import Schedule as Schedule
     from raftsched.client.status import ClusterStatus as ClusterStatus
     from raftsched.client.status import QueueStatus as QueueStatus
     from raftsched.client.status import Verification as Verification

@@ -1,13 +1,14 @@
 """An application's handlers, and the typed way to submit tasks for them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
 
 from raftsched import limits
 from raftsched.client.clients import Client
+from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.new_task import NewTask, checked
 from raftsched.client.options import RunOptions, SubmitOptions
 from raftsched.client.settings import Settings
@@ -31,6 +32,7 @@ class App:
         token: str | None = None,
     ) -> None:
         self.handlers: dict[str, Handler] = {}
+        self.schedules: dict[str, NewSchedule] = {}
         self._given_settings = (endpoints, tenant, token)
         self._borrowed_client: Client | None = None
 
@@ -92,6 +94,32 @@ class App:
         if function is not None and not callable(function):
             raise TypeError(f"give the task's name by keyword: @app.task(name={function!r})")
         return register if function is None else register(function)
+
+    def schedule(
+        self,
+        name: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Callable[["TaskFunction[P, R]"], "TaskFunction[P, R]"]:
+        """Declare a schedule above `@app.task`. A worker puts it when it starts.
+
+        Its name is by default the task's, and `payload` holds the handler's arguments.
+        """
+
+        def declare(handler: TaskFunction[P, R]) -> TaskFunction[P, R]:
+            if not isinstance(handler, TaskFunction):
+                raise TypeError("@app.schedule(...) goes above @app.task")
+            given: Any = {"source": "app"} | options
+            new_task: Callable[..., NewTask] = handler.options(**given).new_task
+            task = new_task(**(payload or {}))
+            merged: Any = {"jitter": task.jitter, **task.options}
+            schedule = NewSchedule(name or handler.name, handler.name, task.payload, **merged)
+            definition_of(schedule)  # Refuses a bad option at import.
+            if self.schedules.setdefault(schedule.name, schedule) is not schedule:
+                raise InvalidArgument(f"name {schedule.name!r} already has a schedule in this app")
+            return handler
+
+        return declare
 
 
 class Submitter(Generic[P]):

@@ -1,13 +1,12 @@
 """`raftctl dlq`."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import click
 
-from raftsched.cli.exits import Exit
+from raftsched.cli.exits import Exit, require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, progress
 from raftsched.cli.task import list_tasks
@@ -61,16 +60,7 @@ def purge(
     # Only those that were counted are deleted, not any that fail while the question stands.
     if not yes and (chosen := list(chosen)):
         question = f"Delete {_dead_letters(len(chosen))} of tenant {invocation.settings.tenant}?"
-        try:
-            agreed = click.confirm(question, err=True)
-        except click.Abort:
-            agreed = False
-            note("")
-        if not agreed:
-            note(
-                "Nothing was deleted." + ("" if sys.stdin.isatty() else " Pass --yes to go ahead.")
-            )
-            raise click.exceptions.Exit(Exit.REFUSED)
+        require_consent(question)
     _apply(invocation, invocation.client.purge_dead_letters, chosen, "purged")
 
 

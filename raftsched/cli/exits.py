@@ -1,11 +1,12 @@
 """The exit codes, which are the same for every command."""
 
+import sys
 from enum import IntEnum
 from typing import Self
 
 import click
 
-from raftsched.cli.output import printable
+from raftsched.cli.output import note, printable
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError, Unavailable
 
 
@@ -41,3 +42,15 @@ class Failure(click.ClickException):
         elif error.reason == "UNREACHABLE":
             sentences.append("Is a node running there? Name others with --endpoints")
         return cls(". ".join(sentences), Exit.of(error))
+
+
+def require_consent(question: str) -> None:
+    """Ask before deleting, and end the command unless the answer is yes."""
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+        note("")
+    if not agreed:
+        note("Nothing was deleted." + ("" if sys.stdin.isatty() else " Pass --yes to go ahead."))
+        raise click.exceptions.Exit(Exit.REFUSED)

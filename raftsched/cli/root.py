@@ -20,6 +20,7 @@ COMMANDS = {
     "worker": "Run and list workers.",
     "task": "Submit, inspect and change tasks.",
     "schedule": "Preview and manage recurring schedules.",
+    "apply": "Create or update the schedules in a file.",
     "dlq": "List, replay and purge dead letters.",
     "queue": "Inspect queues.",
     "bench": "Put load on a cluster and measure it.",

@@ -1,19 +1,28 @@
 """`raftctl schedule`."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from raftsched import limits
+from raftsched.cli import schedule_printers as printers
+from raftsched.cli.exits import require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import note, print_json_array, print_table
-from raftsched.cli.parameters import TIME
+from raftsched.cli.output import note, print_json, print_json_array, print_table
+from raftsched.cli.parameters import DURATION, TIME
+from raftsched.cli.schedule_import import import_
+from raftsched.cli.task_options import run_options
+from raftsched.client.enums import Misfire, Overlap
 from raftsched.errors import InvalidArgument
 from raftsched.timing.calendar import Calendar, Dialect, Missing, Repeated
 from raftsched.timing.zones import load_zone
+
+if TYPE_CHECKING:
+    from raftsched.client.schedule import Run
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -24,18 +33,22 @@ def schedule() -> None:
     """Preview and manage recurring schedules."""
 
 
+schedule.add_command(import_)
+
+
+def _one_of(flag: str, kind: Any, help: str) -> Callable[[Any], Any]:
+    choices = click.Choice([each.value for each in kind], case_sensitive=False)
+    return click.option(flag, type=choices, help=help)
+
+
 def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
     """The flags that qualify a rule. They are named as the arguments of `Calendar.of`."""
 
-    def one_of(flag: str, kind: Any, help: str) -> Callable[[Any], Any]:
-        choices = click.Choice([each.value for each in kind], case_sensitive=False)
-        return click.option(flag, type=choices, help=help)
-
     options = [
         click.option("--tz", "zone", metavar="ZONE", help="An IANA time zone. Default: UTC."),
-        one_of("--dialect", Dialect, "Default: told from the fields."),
-        one_of("--missing", Missing, "For a time that the clock jumps over. Default: auto."),
-        one_of("--repeated", Repeated, "For a time that the clock shows twice. Default: auto."),
+        _one_of("--dialect", Dialect, "Default: told from the fields."),
+        _one_of("--missing", Missing, "For a time that the clock jumps over. Default: auto."),
+        _one_of("--repeated", Repeated, "For a time that the clock shows twice. Default: auto."),
         click.option(
             "--exclude",
             "excluded",
@@ -88,3 +101,128 @@ def next_(
     print_table(["tick", f"in {calendar.zone}"], rows)
     if len(ticks) < count:
         note("There are no more ticks.")
+
+
+@schedule.command()
+@click.argument("name")
+@click.argument("task_type", metavar="TYPE")
+@click.option("--cron", metavar="EXPR", help="Tick by a cron expression.")
+@click.option("--every", type=DURATION, help="Tick at a fixed rate.")
+@click.option("--after-each", type=DURATION, help="Tick this long after each run has ended.")
+@calendar_options
+@click.option("--start", type=TIME, help="No tick comes before this.")
+@click.option("--end", type=TIME, help="No tick comes after this.")
+@click.option("--max-runs", type=int, help="Finish after this many runs.")
+@click.option("--jitter", type=DURATION, help="Default: a tenth of the period, at most 30s.")
+@_one_of("--misfire", Misfire, "For missed ticks. Default: once.")
+@click.option("--misfire-grace", type=DURATION, help="Later than this is missed. Default: 60s.")
+@click.option("--catch-up-window", type=DURATION, help="Later than this never runs. Default: 24h.")
+@_one_of("--overlap", Overlap, "For a tick while a run is unfinished. Default: skip.")
+@click.option("--pause-after-failures", type=int, help="Pause when this many runs in a row fail.")
+@run_options
+@pass_invocation
+def create(invocation: Invocation, /, name: str, task_type: str, **options: Any) -> None:
+    """Create a schedule that runs tasks of a TYPE, or replace its whole definition.
+
+    For example: raftctl schedule create weekly report --cron '0 9 * * MON' --tz Europe/Paris
+    """
+    options["tz"], options["exclude"] = options.pop("zone"), options.pop("excluded")
+    stored = invocation.client.put_schedule(name, task_type, **options)
+    printers.print_schedule(stored, invocation.json)
+
+
+@schedule.command("list")
+@click.option("--prefix", help="Only with names that begin with this.")
+@click.option("--limit", type=click.IntRange(min=1), help="Stop after this many.")
+@pass_invocation
+def list_(invocation: Invocation, /, prefix: str | None, limit: int | None) -> None:
+    """List schedules in the order of their names. The next run includes its jitter."""
+    schedules = islice(invocation.client.schedules(prefix=prefix), limit)
+    printers.print_schedules(schedules, invocation.json)
+
+
+@schedule.command()
+@click.argument("name")
+@pass_invocation
+def describe(invocation: Invocation, /, name: str) -> None:
+    """Show a schedule's state and its whole definition."""
+    stored = invocation.client.get_schedule(name)
+    if invocation.json:
+        printers.print_schedule(stored, as_json=True)
+    else:
+        printers.print_description(stored)
+
+
+@schedule.command()
+@click.argument("name")
+@click.option("--since", type=TIME, help="Only from this tick on.")
+@click.option("--last", type=click.IntRange(min=1), help="Only this many, from the end.")
+@pass_invocation
+def runs(invocation: Invocation, /, name: str, since: datetime | None, last: int | None) -> None:
+    """List a schedule's runs, and the ticks that it skipped with the reason, oldest first."""
+    found: Iterable[Run] = invocation.client.schedule_runs(name, since=since)
+    printers.print_runs(deque(found, last) if last else found, invocation.json)
+
+
+@schedule.command()
+@click.argument("name")
+@pass_invocation
+def pause(invocation: Invocation, /, name: str) -> None:
+    """Skip a schedule's ticks until it is resumed. Runs that are queued or running go on."""
+    printers.print_schedule(invocation.client.pause_schedule(name), invocation.json)
+
+
+@schedule.command()
+@click.argument("name")
+@pass_invocation
+def resume(invocation: Invocation, /, name: str) -> None:
+    """Go on from the next tick. To run those of the pause, use backfill."""
+    printers.print_schedule(invocation.client.resume_schedule(name), invocation.json)
+
+
+@schedule.command()
+@click.argument("name")
+@pass_invocation
+def trigger(invocation: Invocation, /, name: str) -> None:
+    """Make one extra run now, and print its task's id. The next tick stays as it is."""
+    task_id = invocation.client.trigger_schedule(name)
+    _report(invocation, task_id, name=name, id=task_id)
+
+
+@schedule.command()
+@click.argument("name")
+@click.option("--start", "--from", type=TIME, help="The range's first instant.")
+@click.option("--end", "--to", type=TIME, help="Its last instant. Default: now.")
+@click.option("--stop", is_flag=True, help="End the backfill that is under way.")
+@pass_invocation
+def backfill(
+    invocation: Invocation, /, name: str, start: datetime | None, end: datetime | None, stop: bool
+) -> None:
+    """Run every tick of a past range, whether or not it has run before."""
+    if stop and not (start or end):
+        printers.print_schedule(invocation.client.stop_backfill(name), invocation.json)
+    elif start and not stop:
+        count = invocation.client.backfill_schedule(name, start, end)
+        _report(invocation, f"Ticks to backfill: {count}.", name=name, tick_count=count)
+    else:
+        raise click.UsageError("Give either --start or --stop.")
+
+
+@schedule.command()
+@click.argument("name")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@pass_invocation
+def delete(invocation: Invocation, /, name: str, yes: bool) -> None:
+    """Delete a schedule. Runs that are queued or running go on, and its history stays."""
+    if not yes:
+        invocation.client.get_schedule(name)
+        require_consent(f"Delete schedule {name} of tenant {invocation.settings.tenant}?")
+    invocation.client.delete_schedule(name)
+    _report(invocation, f"Deleted {name}.", name=name, deleted=True)
+
+
+def _report(invocation: Invocation, text: str, **fields: object) -> None:
+    if invocation.json:
+        print_json(fields)
+    else:
+        click.echo(text)

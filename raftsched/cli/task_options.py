@@ -33,16 +33,12 @@ due_options = _together(
     click.option("--in", "delay", type=DURATION, help="How long until it is due, such as 90s."),
 )
 
-# The command gets these under the names of the SDK's options.
-submit_options = _together(
+# The command gets these, and the next, under the names of the SDK's options.
+run_options = _together(
     click.option("--payload", type=JSON, help="The handler's arguments, as a JSON object."),
-    due_options,
-    click.option("--id", help="Makes the submission safe to repeat. Default: a new id."),
-    click.option("--key", help="What the task is about, such as a customer."),
     click.option("--queue", help="Default: default."),
     click.option("--priority", type=_choice(Priority), help="Default: normal."),
     label_option("A tag to list tasks by. Repeatable."),
-    click.option("--expires", type=TIME, help="No attempt starts after this time."),
     click.option("--timeout", type=DURATION, help="For one attempt; 0 for none. Default: 1h."),
     click.option("--cancel-grace", type=DURATION, help="Time to stop when told. Default: 10s."),
     click.option("--max-attempts", type=int, help="Default: 4."),
@@ -52,9 +48,18 @@ submit_options = _together(
     click.option("--retry-jitter", type=float, help="From 0 to 1. Default: 0.1."),
     click.option("--max-lost-leases", type=int, help="Default: 3."),
     click.option("--retention", type=DURATION, help="Kept this long after its end. Default: 30d."),
-    _switch("--replace", "Overwrite or follow the task with this id."),
     _switch("--at-most-once", "Never start it twice."),
     _switch("--exclusive", "Stop its handler before its lease can expire."),
+)
+
+submit_options = _together(
+    due_options,
+    click.option("--id", help="Makes the submission safe to repeat. Default: a new id."),
+    click.option("--key", help="What the task is about, such as a customer."),
+    click.option("--expires", type=TIME, help="No attempt starts after this time."),
+    _switch("--replace", "Overwrite or follow the task with this id."),
+    click.option("--jitter", type=DURATION, help="Make it due later by up to this much."),
+    run_options,
 )
 
 # The command gets these under the names of the SDK's filters.

@@ -33,14 +33,14 @@ def _switch(text: str) -> bool:
         raise ValueError(f"{reprlib.repr(text)} is neither true nor false") from None
 
 
-def _labels(value: object) -> list[tuple[str, Any]]:
+def labels_in(value: object) -> list[tuple[str, Any]]:
     match value:
         case dict():
             return [(name, str(v) if type(v) is int else v) for name, v in value.items()]
         case list():
             return [parse_label(str(label)) for label in value]
         case str() if value.startswith("{"):
-            return _labels(msgspec.json.decode(value))
+            return labels_in(msgspec.json.decode(value))
         case _:
             return [parse_label(label) for label in _BETWEEN_LABELS.split(str(value))]
 
@@ -50,7 +50,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["type", "id", "key", "queue", "priority", "backoff"], str),
     **dict.fromkeys(["at", "expires"], parse_time),
     **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
-    **dict.fromkeys(["retry_delay", "max_retry_delay"], parse_duration),
+    **dict.fromkeys(["retry_delay", "max_retry_delay", "jitter"], parse_duration),
     **dict.fromkeys(["max_attempts", "max_lost_leases"], _whole_number),
     "retry_jitter": _fraction,
     **dict.fromkeys(["replace", "at_most_once", "exclusive"], _switch),
@@ -59,6 +59,12 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 _OPTION_OF = {"in": "delay", "label": "labels"}
 
 KEYS = (*_PARSERS, *_OPTION_OF, "labels")
+
+
+def option_value(option: str, value: object) -> object:
+    parse = _PARSERS[option]
+    is_text = type(value) in (str, int) or (type(value) is float and parse is not str)
+    return parse(str(value)) if is_text else value
 
 
 def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
@@ -75,13 +81,9 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
             raise ValueError(f"unknown key {reprlib.repr(key)}; the keys are {', '.join(KEYS)}")
         try:
             if option == "labels":
-                labels += _labels(value)
-            elif type(value) in (str, int) or (
-                type(value) is float and _PARSERS[option] is not str
-            ):
-                options[option] = _PARSERS[option](str(value))
+                labels += labels_in(value)
             else:
-                options[option] = value
+                options[option] = option_value(option, value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
     if labels:

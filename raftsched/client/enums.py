@@ -62,6 +62,62 @@ class Backoff(StrEnum):
     EXPONENTIAL = auto()
 
 
+# The members of these six are in the order of their numbers in the API.
+
+
+class ScheduleState(StrEnum):
+    """Whether a schedule ticks."""
+
+    ACTIVE = "ACTIVE"
+    PAUSED = "PAUSED"
+    FINISHED = "FINISHED"
+
+
+class Misfire(StrEnum):
+    """What becomes of ticks that were missed."""
+
+    SKIP = auto()
+    ONCE = auto()
+    ALL = auto()
+
+
+class Overlap(StrEnum):
+    """What a tick does while an earlier run is unfinished."""
+
+    SKIP = auto()
+    QUEUE = auto()
+    REPLACE = auto()
+    ALLOW = auto()
+
+
+class SkipReason(StrEnum):
+    """Why ticks did not run."""
+
+    MISFIRE = auto()
+    TOO_OLD = auto()
+    OVERLAP = auto()
+    BACKLOG = auto()
+    PAUSED = auto()
+    UPDATED = auto()
+    DELETED = auto()
+
+
+class RunCause(StrEnum):
+    """What made a run."""
+
+    TICK = auto()
+    TRIGGER = auto()
+    BACKFILL = auto()
+
+
+class PutEffect(StrEnum):
+    """What putting a schedule did."""
+
+    CREATED = auto()
+    UPDATED = auto()
+    UNCHANGED = auto()
+
+
 def member_of(kind: type[E], value: str, field: str) -> E:
     """The member with this name, in any letter case."""
     member = kind.__members__.get(str(value).upper())

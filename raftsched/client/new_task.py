@@ -31,7 +31,18 @@ class NewTask:
     It is checked when it is submitted, so that a bad item does not break off its neighbours.
     """
 
-    __slots__ = ("at", "delay", "expires", "id", "key", "options", "payload", "replace", "type")
+    __slots__ = (
+        "at",
+        "delay",
+        "expires",
+        "id",
+        "jitter",
+        "key",
+        "options",
+        "payload",
+        "replace",
+        "type",
+    )
 
     def __init__(
         self,
@@ -44,6 +55,7 @@ class NewTask:
         delay: Seconds | None = None,
         expires: datetime | None = None,
         replace: bool = False,
+        jitter: Seconds | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         self.type = type
@@ -54,6 +66,7 @@ class NewTask:
         self.delay = delay
         self.expires = expires
         self.replace = replace
+        self.jitter = jitter
         self.options = options
 
     def __repr__(self) -> str:
@@ -90,6 +103,8 @@ def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
         set_duration(message.delay, task.delay, "delay")
     if task.expires is not None:
         set_instant(message.expire_time, task.expires, "expires")
+    if task.jitter is not None:
+        set_duration(message.jitter, task.jitter, "jitter")
     if task.replace:
         message.replace = flag_of(task.replace, "replace")
     return size + _write_payload(task.payload, message) + _OTHER_FIELDS_BYTES

@@ -20,6 +20,8 @@ from raftsched.client.filters import Filters, list_request
 from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.new_task import NewTask
 from raftsched.client.options import SubmitOptions, text_of
+from raftsched.client.paging import pages
+from raftsched.client.schedule_operations import ScheduleOperations
 from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
 from raftsched.client.task import STATES, ListedTask, StoredTask, Task
@@ -46,7 +48,7 @@ ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations:
+class Operations(ScheduleOperations):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant
@@ -99,7 +101,7 @@ class Operations:
         request.tenant, request.page_size = self._tenant, page_size
         request.with_payloads, request.stale = with_payloads, stale
         kind = StoredTask if with_payloads else ListedTask
-        return self._pages(_TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
+        return pages(self._nodes, _TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
 
     def wait(self, id: str, timeout: Seconds | None = None) -> Steps[Task]:
         """Return the task once it has finished, in whatever way, or raise TimeoutError."""
@@ -191,14 +193,16 @@ class Operations:
         request = worker_api.ListWorkersRequest(tenant=self._tenant)
         method = _WORKERS + "ListWorkers"
         return collect(
-            self._pages(method, request, lambda page: map(WorkerStatus.of, page.workers))
+            pages(self._nodes, method, request, lambda page: map(WorkerStatus.of, page.workers))
         )
 
     def queues(self) -> Steps[builtins.list[QueueStatus]]:
         """The tenant's queues that hold any task."""
         request = cluster_api.ListQueuesRequest(tenant=self._tenant, page_size=limits.MAX_PAGE_SIZE)
         method = _CLUSTER + "ListQueues"
-        return collect(self._pages(method, request, lambda page: map(QueueStatus.of, page.queues)))
+        return collect(
+            pages(self._nodes, method, request, lambda page: map(QueueStatus.of, page.queues))
+        )
 
     def _new_batch(self) -> Batch:
         return Batch(self._tenant, _submitter())
@@ -214,16 +218,6 @@ class Operations:
                 found.update({task.id: convert(task) for task in response.tasks})
                 wanted = response.remaining_ids
         return found
-
-    def _pages(self, method: str, request: Any, items: Callable[[Any], Iterable[T]]) -> Pages[T]:
-        def fetch() -> Steps[Iterable[T]]:
-            response = yield from self._nodes.read(method, request)
-            request.page_token = response.next_page_token
-            return items(response)
-
-        yield fetch()
-        while request.page_token:
-            yield fetch()
 
     def _change(self, name: str, request: Any, id: str, version: int | None) -> Steps[Task]:
         request.tenant, request.id = self._tenant, _checked(id)

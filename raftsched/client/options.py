@@ -41,6 +41,7 @@ class SubmitOptions(RunOptions, total=False):
     delay: Seconds | None
     expires: datetime | None
     replace: bool
+    jitter: Seconds | None
 
 
 def text_of(value: object, field: str) -> str:

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from raftsched.app import App
 from raftsched.client.clients import AsyncClient, Client
 from raftsched.client.times import Seconds, seconds_of
-from raftsched.core.segments import read_segments
+from raftsched.core.segments import first_segments
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.node.environment import Tuning
@@ -24,6 +24,7 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
+from raftsched.worker.declaring import put_declared
 from raftsched.worker.invoke import run_sync
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ def cluster(app: App | None = None, *, start: datetime | None = None) -> Iterato
     """Inside, the app submits to a scheduler whose clock stands at `start` until it is advanced."""
     app = app or App()
     with closing(AppCluster(app, start)) as running, app.using(running.client):
+        put_declared(running.client, app.schedules.values())
         yield running
 
 
@@ -64,7 +66,7 @@ class AppCluster:
         return _EPOCH + self._cluster.now_us() * _MICROSECOND
 
     def advance(self, duration: Seconds = 0) -> None:
-        """Let time pass, running each task that falls due at its own time, retries included."""
+        """Let time pass, running each task and tick at its own time, retries included."""
         for _ in self._steps(duration):
             pass
 
@@ -134,8 +136,8 @@ class AppCluster:
     async def _leap_to_next_timer(self, end_ms: int) -> None:
         assert self._machine.node is not None
         store = self._machine.node.replicas.running(_PARTITION).store
-        timer = next(read_segments(store, keys.TIMERS, end_ms), None)
-        next_us = (keys.time_ms_of(timer[0]) if timer else end_ms) * 1000
+        firsts = [first_segments(store, index, end_ms, 1) for index in (keys.TIMERS, keys.TICKS)]
+        next_us = min([end_ms, *(keys.time_ms_of(first[0]) for first in firsts if first)]) * 1000
         self._loop.leap(max(next_us - self._cluster.now_us(), 1))
 
     async def _stop(self) -> None:

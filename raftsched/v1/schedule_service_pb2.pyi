@@ -680,7 +680,7 @@ class ListSchedulesRequest(google.protobuf.message.Message):
     name_prefix: builtins.str
     """Only those whose names begin with this."""
     source: builtins.str
-    """Only those with this source."""
+    """Only those with this source. "kind:" takes every source of the form "kind:name"."""
     page_size: builtins.int
     """At most this many. Default: 100; at most 1,000."""
     page_token: builtins.str

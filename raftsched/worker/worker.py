@@ -9,12 +9,15 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from raftsched import ids, limits
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import Handler
+
+if TYPE_CHECKING:
+    from raftsched.client.new_schedule import NewSchedule
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
@@ -25,6 +28,9 @@ class Application(Protocol):
 
     @property
     def handlers(self) -> Mapping[str, Handler]: ...
+
+    @property
+    def schedules(self) -> Mapping[str, NewSchedule]: ...
 
     @property
     def settings(self) -> Settings: ...
@@ -48,6 +54,7 @@ class Worker:
         name: str | None = None,
     ) -> None:
         self._handlers = _checked_handlers(app.handlers)
+        self._schedules = list(app.schedules.values())
         self.settings = app.settings
         if endpoints is not None:
             self.settings = Settings.resolve(endpoints, self.settings.tenant, self.settings.token)
@@ -71,6 +78,7 @@ class Worker:
         and raises InterruptedError.
         """
         from raftsched.v1 import worker_service_pb2
+        from raftsched.worker.declaring import declare
         from raftsched.worker.session import Session
 
         if self._started:
@@ -90,6 +98,8 @@ class Worker:
         with contextlib.ExitStack() as cleanup:
             if handle_signals and on_main_thread:
                 cleanup.enter_context(on_stop_signals(signals.append))
+            if self._schedules:
+                declare(self.settings, self._schedules, lambda: self._draining or bool(signals))
             session.run(
                 should_drain=lambda: self._draining or len(signals) > 0,
                 should_halt=lambda: self._halting or len(signals) > 1,

@@ -68,7 +68,8 @@ def list_schedules(store: Store, query: ListSchedules) -> SchedulePage:
     found, size = [], 0
     for examined, (key, stored) in enumerate(store.scan(start, max(start, keys.end_of(prefix))), 1):
         name, schedule = keys.id_of(key), decode_schedule(stored)
-        if query.source in ("", decode_definition(schedule.definition).source):
+        source = decode_definition(schedule.definition).source
+        if query.source in ("", source, source.partition(":")[0] + ":"):
             found.append((name, schedule))
         size += len(stored)
         if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:

@@ -1,8 +1,8 @@
 """What follows `name~` in the id of a run. These names sort by tick.
 
-    20300131T090000-1f                             a tick, in UTC, and the incarnation
-    20300131T090000.250000-1f-trigger-9a0c...      with a digest of the request's id
-    20300131T090000-1f-backfill-9a0c...
+20300131T090000-1f                             a tick, in UTC, and the incarnation
+20300131T090000.250000-1f-trigger-9a0c...      with a digest of the request's id
+20300131T090000-1f-backfill-9a0c...
 """
 
 import hashlib

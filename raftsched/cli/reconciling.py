@@ -1,0 +1,115 @@
+"""Makes the cluster's schedules match a file's. `apply` and `schedule import` share it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import click
+
+from raftsched.cli.invocation import Invocation
+from raftsched.cli.output import printable
+from raftsched.cli.schedule_printers import flat_settings
+from raftsched.errors import NotFound, RaftschedError
+
+if TYPE_CHECKING:
+    from raftsched.client.clients import Client
+    from raftsched.client.new_schedule import NewSchedule
+    from raftsched.client.schedule import Schedule
+
+_SIGNS = {"created": "+", "updated": "~", "unchanged": "=", "deleted": "-"}
+_SHOWN_CHARACTERS = 300
+
+
+@dataclass
+class Change:
+    name: str
+    effect: str  # created, updated, unchanged or deleted
+    # Each setting's old and new text. Those of a new schedule are the ones that its file gives.
+    diff: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+
+
+@dataclass
+class Comparison:
+    changes: list[Change]  # one for each schedule that can be put
+    refused: dict[str, RaftschedError]
+    leftovers: list["Schedule"]  # of the same source, and no longer in the file
+
+
+def compare(client: "Client", schedules: list["NewSchedule"], source: str) -> Comparison:
+    stored = {schedule.name: schedule for schedule in client.schedules(source=source)}
+    comparison = Comparison([], {}, [])
+    results = client.put_schedules(schedules, dry_run=True)
+    for given, result in zip(schedules, results, strict=True):
+        old = stored.pop(given.name, None)
+        if result.error is not None:
+            if result.error.retryable:
+                raise result.error
+            comparison.refused[given.name] = result.error
+            continue
+        assert result.effect is not None and result.definition is not None
+        change, after = Change(given.name, result.effect), flat_settings(result.definition)
+        if result.effect == "created":
+            stated = {"type", "payload", *given.options} - {"source"}
+            change.diff = {
+                name: (None, text)
+                for name, text in after.items()
+                if name.removeprefix("task.") in stated
+            }
+        elif result.effect == "updated":
+            before = flat_settings((old or client.get_schedule(given.name)).definition)
+            pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+            change.diff = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        comparison.changes.append(change)
+    comparison.leftovers = list(stored.values())
+    return comparison
+
+
+def finish(
+    invocation: Invocation, schedules: list["NewSchedule"], changes: list[Change], dry_run: bool
+) -> None:
+    """Make the changes, unless it is a dry run, and print each as a person would read it."""
+
+    def show(change: Change) -> None:
+        if not invocation.json:
+            _print_change(change, dry_run)
+
+    if dry_run:
+        for change in changes:
+            show(change)
+    else:
+        _carry_out(invocation.client, schedules, changes, show)
+
+
+def _carry_out(
+    client: "Client",
+    schedules: list["NewSchedule"],
+    changes: list[Change],
+    done: Callable[[Change], None],
+) -> None:
+    """Deletes come first, so that an old schedule and its successor never both fire."""
+    for change in changes:
+        if change.effect == "deleted":
+            try:
+                client.delete_schedule(change.name)
+            except NotFound:
+                continue
+            done(change)
+    by_name = {change.name: change for change in changes}
+    results = client.put_schedules(each for each in schedules if each.name in by_name)
+    for result in results:
+        if result.effect is not None:
+            by_name[result.name].effect = result.effect
+            done(by_name[result.name])
+    for result in results:
+        if (error := result.error) is not None:
+            raise type(error)(f"schedule {result.name!r}: {error.message}", error.reason)
+
+
+def _print_change(change: Change, dry_run: bool) -> None:
+    would = "would be " if dry_run and change.effect != "unchanged" else ""
+    click.echo(f"{_SIGNS[change.effect]} {change.name}: {would}{change.effect}")
+    for name, texts in change.diff.items() if dry_run or change.effect == "updated" else ():
+        for sign, text in zip("-+", texts, strict=True):
+            if text is not None:
+                cut = "..." if len(text) > _SHOWN_CHARACTERS else ""
+                click.echo(printable(f"    {sign} {name}: {text[:_SHOWN_CHARACTERS]}{cut}"))
