@@ -1,0 +1,67 @@
+"""Every tick of a schedule is accounted for once, and its runs keep its overlap rule."""
+
+from collections import Counter
+from itertools import pairwise
+
+from jepsen.checkers.index import Index, Story
+from jepsen.checkers.verdict import Finding
+from jepsen.history import Answer, Declared, Listed
+from raftsched.ids import root_of
+from raftsched.limits import MAX_CLOCK_SKEW_US
+
+
+def one_per_tick(index: Index) -> Finding:
+    """Each tick has exactly one run or lies in exactly one skip record, and no run is early."""
+    finding = Finding()
+    for name, declared in index.declared.items():
+        if (listed := index.listed.get(name)) is None:
+            finding.doubts.append(f"the runs of {name} were not read at the end")
+        elif listed.exists or declared.answer is Answer.OK:
+            _match_ticks(declared, listed, finding)
+    ticks = {run.task: run.tick_us for listed in index.listed.values() for run in listed.runs}
+    for task, story in index.runs.items():
+        if story.starts and task not in ticks and root_of(task) in index.listed:
+            finding.problems.append(f"{task} ran, and its schedule does not list it")
+        elif story.starts and story.starts[0].at_us < ticks.get(task, 0):
+            finding.problems.append(f"{task} started before its tick")
+    return finding
+
+
+def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
+    name, grid = declared.schedule, range(declared.first_us, declared.last_us + 1, declared.every_us)
+    accounts = Counter(run.tick_us for run in listed.runs)
+    for skip in listed.skips:
+        ticks = range(skip.first_us, skip.last_us + 1, declared.every_us)
+        accounts.update(ticks)
+        if len(ticks) != skip.count:
+            finding.problems.append(f"{name} counts {skip.count} in a skip of {len(ticks)} ticks")
+    finding.problems += [f"{name} has no tick at {at}" for at in accounts if at not in grid]
+    # It was created at some instant of the call, and has every tick from then on.
+    from_us = min([declared.ended_us + MAX_CLOCK_SKEW_US, *accounts])
+    for tick_us in (each for each in grid if each >= from_us):
+        finding.judged += 1
+        if (count := accounts[tick_us]) != 1:
+            finding.problems.append(f"{name} has {count} runs or skips for the tick at {tick_us}")
+
+
+def no_overlap(index: Index) -> Finding:
+    """Unless overlap is allowed, a run is leased only after the one before it has ended."""
+    finding = Finding()
+    for name, declared in index.declared.items():
+        if declared.may_overlap or name not in index.listed:
+            continue
+        runs = sorted(index.listed[name].runs, key=lambda run: run.tick_us)
+        started = [run.task for run in runs if run.task in index.runs and index.runs[run.task].starts]
+        for earlier, later in pairwise(started):
+            finding.judged += 1
+            if _overlaps(index.runs[earlier], index.runs[later]):
+                finding.problems.append(f"{later} started before {earlier} had ended")
+    return finding
+
+
+def _overlaps(earlier: Story, later: Story) -> bool:
+    """A handler that has lost its lease may still be running, so only live leases count."""
+    last_token = max(start.token for start in earlier.starts)
+    return last_token > min(start.token for start in later.starts) or any(
+        receipt.accepted and receipt.sent_us > later.starts[0].at_us for receipt in earlier.receipts
+    )

@@ -1,0 +1,74 @@
+"""Schedules of a few ticks each, which clients update, pause and resume under way."""
+
+import asyncio
+from typing import Any
+
+from google.protobuf.message import Message
+
+from jepsen.history import Answer, Declared, Listed
+from jepsen.simulator.clients import RECURRING, Clients
+from jepsen.simulator.world import PATIENCE_S, World
+from raftsched.client.schedule import Run
+from raftsched.errors import InvalidArgument, RaftschedError
+from raftsched.limits import SECOND_US
+from raftsched.v1 import schedule_service_pb2 as pb
+
+
+class Recurring:
+    def __init__(self, world: World, clients: Clients) -> None:
+        self._world = world
+        self._clients = clients
+        self._names: list[str] = []
+
+    def begin(self) -> None:
+        self._clients.stories.append(self._world.tasks.spawn(self._story()))
+
+    async def read_back(self) -> None:
+        world = self._world
+        for name in self._names:
+            deadline_us = world.now_us() + PATIENCE_S * SECOND_US
+            while not await self._is_over(name):
+                if world.now_us() > deadline_us:
+                    raise TimeoutError(f"waited {PATIENCE_S} s for {name} to finish")
+                await asyncio.sleep(0.3)
+            page = await self._insist("ListRuns", pb.ListRunsRequest(name=name))
+            world.events.append(Listed.of(name, list(map(Run.of, page.runs))))
+
+    async def _story(self) -> None:
+        world, random, name = self._world, self._world.random, f"{RECURRING}{len(self._names)}"
+        every_us, first_us = random.choice([150_000, 600_000]), world.now_us() + 300_000
+        last_us = first_us + 4 * every_us
+        definition = pb.ScheduleDefinition(name=name, type="pay", payload=b"1")
+        definition.every.FromMicroseconds(every_us)
+        definition.start_time.FromMicroseconds(first_us)
+        definition.end_time.FromMicroseconds(last_us)
+        definition.misfire = random.choice(pb.Misfire.values())
+        definition.overlap = random.choice(pb.Overlap.values())
+        definition.misfire_grace.FromMilliseconds(random.choice([200, 60_000]))
+        definition.options.retry_delay.FromMilliseconds(100)
+        put = pb.PutScheduleRequest(definition=definition, request_id=name)
+        if isinstance(await self._clients.insist("PutSchedule", put, "Schedule"), InvalidArgument):
+            return  # Its last tick passed before the cluster could be reached.
+        self._names.append(name)
+        may_overlap = definition.overlap == pb.OVERLAP_ALLOW
+        world.events.append(
+            Declared(name, world.now_us(), Answer.OK, first_us, last_us, every_us, may_overlap)
+        )
+        await world.idle(0, 4 * every_us / SECOND_US)
+        if world.chance(0.4):
+            put.definition.payload, put.request_id = b"2", f"{name}-update"
+            await self._insist("PutSchedule", put)
+        elif world.chance(0.5):
+            await self._insist("PauseSchedule", pb.PauseScheduleRequest(name=name, request_id=name))
+            await world.idle(0, 0.5)
+            resume = pb.ResumeScheduleRequest(name=name, request_id=name)
+            await self._insist("ResumeSchedule", resume)
+
+    async def _is_over(self, name: str) -> bool:
+        schedule = (await self._insist("GetSchedule", pb.GetScheduleRequest(name=name))).schedule
+        return schedule.state == pb.SCHEDULE_STATE_FINISHED and not schedule.unfinished_count
+
+    async def _insist(self, method: str, request: Message) -> Any:
+        if isinstance(answer := await self._clients.insist(method, request, "Schedule"), RaftschedError):
+            raise answer
+        return answer
