@@ -7,12 +7,13 @@ import pytest
 
 from jepsen.simulator import simulate
 from jepsen.simulator.audit import audit
+from jepsen.simulator.faults import both_ways
 from raftsched.consensus.library import Engine
 from raftsched.consensus.messages import TimeoutNow
 from raftsched.storage.interface import StorageError
 from raftsched.storage.memory import MemoryStore
 from tests.jepsen.simulator import schedules
-from tests.jepsen.simulator.schedules import PARTITION, THREE, leader
+from tests.jepsen.simulator.schedules import PARTITION, THREE, leader, replica_on
 
 
 def problems_of(schedule):
@@ -48,11 +49,13 @@ def test_the_audit_misses_no_kind_of_key(state, prefix):
 
 def test_two_leaders_in_a_term_are_noticed(monkeypatch):
     async def split(sim):
-        for machine in sim.faults.others([leader(sim)]):
-            schedules.replica_on(machine).receive(
-                schedules.replica_on(leader(sim)).me, TimeoutNow(1)
-            )
-            machine.node.replicas.groups[PARTITION].wake()
+        await asyncio.sleep(0.3)
+        old, rivals = replica_on(leader(sim)), sim.faults.others([leader(sim)])
+        with sim.faults.cut("bridge", both_ways(rivals[:1], rivals[1:])):
+            for machine in rivals:
+                replica_on(machine).receive(old.me, TimeoutNow(old.term))
+                machine.node.replicas.groups[PARTITION].wake()
+            await asyncio.sleep(0.1)
 
     assert problems_of(split) == ""
     monkeypatch.setattr(Engine, "cast_vote", lambda *_: True)

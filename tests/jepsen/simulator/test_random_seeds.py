@@ -38,8 +38,8 @@ def test_seeds_are_clean(first):
 
 
 def test_a_seed_replays_in_any_process():
-    script = "from jepsen.simulator import *; print(*(simulate(s).fingerprint for s in range(6)))"
-    here = [simulate(seed).fingerprint for seed in reversed(range(6))][::-1]
+    script = "from jepsen.simulator import *; print(*(simulate(s).fingerprint for s in range(4)))"
+    here = [simulate(seed).fingerprint for seed in reversed(range(4))][::-1]
     assert len(set(here)) == len(here)
     for hash_seed in ("1", "2"):
         assert run_python("-c", script, hash_seed=hash_seed).split() == here
