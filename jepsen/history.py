@@ -3,7 +3,7 @@
 Times are true time in microseconds, never a node's own clock. The order of events means nothing.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum, auto
 from pathlib import Path
 from typing import Self
@@ -11,8 +11,15 @@ from typing import Self
 from msgspec import DecodeError, Struct, json
 
 from raftsched.client.enums import Outcome, State
+from raftsched.client.schedule import Run
 from raftsched.client.task import Task
-from raftsched.errors import AlreadyExists, FailedPrecondition, NotFound, OutcomeUnknown
+from raftsched.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    NotFound,
+    OutcomeUnknown,
+    VersionConflict,
+)
 from raftsched.limits import MILLISECOND_US, SECOND_US
 
 
@@ -49,7 +56,7 @@ class Answer(StrEnum):
     def of(cls, error: Exception) -> "Answer":
         if isinstance(error, NotFound):
             return cls.NOT_FOUND
-        if isinstance(error, AlreadyExists | FailedPrecondition):
+        if isinstance(error, AlreadyExists | FailedPrecondition | VersionConflict):
             return cls.REFUSED
         is_certain = getattr(error, "retryable", False) and not isinstance(error, OutcomeUnknown)
         return cls.NOT_DONE if is_certain else cls.UNKNOWN
@@ -170,7 +177,52 @@ class Digests(_Event, frozen=True):
     digests: dict[str, str]
 
 
-Event = Setup | Call | Start | Receipt | Final | Fault | Incident | Posting | Balance | Digests
+class Declared(_Event, frozen=True):
+    """The call that created a fixed-rate schedule. Updates keep its ticks and overlap rule."""
+
+    schedule: str
+    ended_us: int
+    answer: Answer
+    first_us: int
+    last_us: int
+    every_us: int
+    may_overlap: bool
+
+
+class Occurrence(Struct, frozen=True, gc=False, array_like=True):
+    task: str
+    tick_us: int
+
+
+class Skipped(Struct, frozen=True, gc=False, array_like=True):
+    first_us: int
+    last_us: int
+    count: int
+
+
+class Listed(_Event, frozen=True):
+    """A schedule's runs and skips, as they were read after its last tick."""
+
+    schedule: str
+    runs: tuple[Occurrence, ...] = ()
+    skips: tuple[Skipped, ...] = ()
+    exists: bool = True
+
+    @classmethod
+    def of(cls, schedule: str, listed: Sequence[Run]) -> Self:
+        runs, skips = [], []
+        for run in listed:
+            first_us = round(run.tick_time.timestamp() * SECOND_US)
+            last_us = round(run.last_tick_time.timestamp() * SECOND_US)
+            if run.task is None:
+                skips.append(Skipped(first_us, last_us, run.count))
+            else:
+                runs.append(Occurrence(run.task.id, first_us))
+        return cls(schedule, tuple(runs), tuple(skips))
+
+
+_OfTasks = Call | Start | Receipt | Final | Posting
+Event = Setup | _OfTasks | Declared | Listed | Fault | Incident | Balance | Digests
 
 _decode = json.Decoder(Event).decode
 

@@ -146,6 +146,9 @@ def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[
         strike_until(deadline, cluster, faults, random, between_rounds=load.raise_failure)
         tasks = load.wind_down()
         try:
+            for workload in loads:
+                for event in workload.read_back(client, plan.settle_s):
+                    cluster.recorder.record(event)
             tasks |= {task.id for task in client.list()}
             _read_finally(client, cluster.recorder, sorted(tasks), plan.settle_s)
             for digests in cluster.digests(timeout_s=60):

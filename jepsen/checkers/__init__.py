@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Iterable
 
-from jepsen.checkers import convergence, durability, faults, fencing, ledger, linearizable, timing
+from jepsen.checkers import (
+    convergence,
+    durability,
+    faults,
+    fencing,
+    ledger,
+    linearizable,
+    schedules,
+    timing,
+)
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding, Verdict, overall
 from jepsen.history import Event
@@ -21,19 +30,25 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "repeats_have_cause": fencing.repeats_have_cause,
     "linearizable": linearizable.linearizable,
     "ledger_exact": ledger.ledger_exact,
+    "one_per_tick": schedules.one_per_tick,
+    "no_overlap": schedules.no_overlap,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
     "faults_took_effect": faults.faults_took_effect,
     "no_incidents": faults.no_incidents,
 }
+OF_SCHEDULES = "one_per_tick", "no_overlap"
 
 
 def check(events: Iterable[Event]) -> dict[str, Finding]:
-    """Run the checkers that the history's Setup names, or else all of them."""
+    """Run the checkers that the history's Setup names, or else all that apply to it."""
     index = Index(events)
     if strangers := set(index.setup.checkers) - set(CHECKERS):
         raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
-    findings = {name: CHECKERS[name](index) for name in index.setup.checkers or CHECKERS}
+    names = index.setup.checkers or [
+        name for name in CHECKERS if index.declared or name not in OF_SCHEDULES
+    ]
+    findings = {name: CHECKERS[name](index) for name in names}
     return {
         name: finding
         for name, finding in findings.items()

@@ -11,11 +11,13 @@ from jepsen.history import (
     Attempt,
     Balance,
     Call,
+    Declared,
     Digests,
     Event,
     Fault,
     Final,
     Incident,
+    Listed,
     Posting,
     Receipt,
     Setup,
@@ -23,6 +25,7 @@ from jepsen.history import (
     Verb,
 )
 from raftsched.client.enums import State
+from raftsched.ids import CHILD, SHARED_ROOT
 from raftsched.limits import MAX_RECORDED_ATTEMPTS
 
 
@@ -64,10 +67,15 @@ class Index:
         self.digests: list[Digests] = []
         self.balance: Balance | None = None
         self.stories: dict[str, Story] = defaultdict(Story)
+        self.declared: dict[str, Declared] = {}
+        self.listed: dict[str, Listed] = {}
         for event in events:
             self._file(event)
         for story in self.stories.values():
             story.starts.sort(key=attrgetter("at_us"))
+        # No client submitted a schedule's runs, so they have checkers of their own.
+        runs = [task for task in self.stories if CHILD in task.replace(SHARED_ROOT, "")]
+        self.runs = {task: self.stories.pop(task) for task in runs}
         self.faults.sort(key=attrgetter("began_us"))
         self._disturbed: list[tuple[int, int]] = []  # Faults with their recovery, merged.
         for fault in self.faults:
@@ -106,6 +114,10 @@ class Index:
                 self.stories[event.task].final = event
             case Posting():
                 self.stories[event.task].postings.append(event)
+            case Declared():
+                self.declared[event.schedule] = event
+            case Listed():
+                self.listed[event.schedule] = event
             case Fault():
                 self.faults.append(event)
             case Incident():

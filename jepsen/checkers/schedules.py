@@ -28,7 +28,10 @@ def one_per_tick(index: Index) -> Finding:
 
 
 def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
-    name, grid = declared.schedule, range(declared.first_us, declared.last_us + 1, declared.every_us)
+    name, grid = (
+        declared.schedule,
+        range(declared.first_us, declared.last_us + 1, declared.every_us),
+    )
     accounts = Counter(run.tick_us for run in listed.runs)
     for skip in listed.skips:
         ticks = range(skip.first_us, skip.last_us + 1, declared.every_us)
@@ -51,7 +54,9 @@ def no_overlap(index: Index) -> Finding:
         if declared.may_overlap or name not in index.listed:
             continue
         runs = sorted(index.listed[name].runs, key=lambda run: run.tick_us)
-        started = [run.task for run in runs if run.task in index.runs and index.runs[run.task].starts]
+        started = [
+            run.task for run in runs if run.task in index.runs and index.runs[run.task].starts
+        ]
         for earlier, later in pairwise(started):
             finding.judged += 1
             if _overlaps(index.runs[earlier], index.runs[later]):

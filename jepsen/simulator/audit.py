@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import msgpack
 
-from raftsched.core.records import PARKED, PENDING, State, TaskRecord, decode_record
+from raftsched.core.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
+from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
 from raftsched.core.segments import Head, Segment
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import no_counts
 from raftsched.storage import keys
 
-_INDEXES = keys.TIMERS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.HISTORY
-_LISTS, _COUNTS, _REQUESTS = (b"l", b"x"), b"c", b"q"
+_INDEXES = keys.TIMERS, keys.TICKS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.HISTORY
+_LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
 
 
 def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
@@ -30,10 +31,13 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         for member in segment.members:
             places[member].append(key)
     listed: set[bytes] = set()
+    runs: defaultdict[int, dict[bytes, State]] = defaultdict(dict)  # unfinished, by incarnation
     counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
     for key, stored in under(keys.TASKS).items():
         record = decode_record(stored)
         spec = decode_spec(record.spec)
+        if record.incarnation and record.state not in FINISHED:
+            runs[record.incarnation][key] = record.state
         counts[spec.counts_key][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
         if record.state in PARKED:
@@ -41,9 +45,11 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         listed.update(keys.listed(index, key) for index in indexes)
         if not _is_filed_well(record, found := places.pop(key, [])):
             yield f"{record.state.name} task {keys.id_of(key)} is in the segments {found}"
-    for key in under(_REQUESTS):
+    for key in under(_SWEPT):
         if [place[:1] for place in places.pop(key, [])] != [keys.HISTORY]:
-            yield f"the remembered request {key!r} is not in the history just once"
+            yield f"the remembered request or skip {key!r} is not in the history just once"
+    for key, stored in under(_SCHEDULES).items():
+        yield from _audit_schedule(key, decode_schedule(stored), places.pop(key, []), runs)
     if places:
         yield f"segments list what is not stored: {sorted(places)}"
     if wrong := listed.symmetric_difference(under(_LISTS)):
@@ -60,6 +66,25 @@ def _audit_heads(segments: dict[bytes, Segment], heads: dict[bytes, Head]) -> It
             yield f"segment {key!r} is empty, or hidden below its index's floor"
     if (claimed := {index: head.count for index, head in heads.items()}) != dict(sizes):
         yield f"the heads count {claimed}, and the segments hold {dict(sizes)}"
+
+
+def _audit_schedule(
+    key: bytes, schedule: ScheduleRecord, found: list[bytes], runs: Mapping[int, dict[bytes, State]]
+) -> Iterator[str]:
+    name, own = keys.id_of(key), runs.get(schedule.incarnation, {})
+    is_ticking = schedule.cursor.tick_us and not schedule.paused_because
+    if found != ([schedule.segment] if is_ticking or schedule.is_ready_to_backfill else []):
+        yield f"schedule {name} is in the segments {found}"
+    waiting = {run for run, state in own.items() if state is State.WAITING}
+    started = {keys.run(key, run) for run in schedule.started}
+    if (
+        waiting != {keys.run(key, run) for run in schedule.waiting}
+        or not started <= own.keys() - waiting
+        or len(own) != len(waiting) + len(started) + schedule.more_started
+    ):
+        yield f"schedule {name} is wrong about its unfinished runs, which are {own}"
+    if waiting and len(waiting) == len(own):
+        yield f"the runs of schedule {name} wait for nothing"
 
 
 def _is_filed_well(record: TaskRecord, found: list[bytes]) -> bool:

@@ -31,6 +31,7 @@ from raftsched.v1 import task_service_pb2 as pb
 PLAIN = "plain"
 EDITED = "edited"  # paused or replaced
 FLEETING = "fleeting"  # expires, or is swept at once
+RECURRING = "recurring"  # a schedule's run
 
 CALL_TIMEOUT_S = 1
 _STUBBORN_TRIES = 1000
@@ -118,9 +119,9 @@ class Clients:
         )
         await self._recorded(Verb.RESCHEDULE, "RescheduleTask", request, at, due_us)
 
-    async def insist(self, method: str, request: Message) -> Any:
+    async def insist(self, method: str, request: Message, service: str = "Task") -> Any:
         """The answer or the refusal, however long the cluster takes to give one."""
-        return (await self._ask(method, request, None, _STUBBORN_TRIES))[0]
+        return (await self._ask(method, request, None, _STUBBORN_TRIES, service))[0]
 
     # Stories
 
@@ -215,13 +216,13 @@ class Clients:
         self._record(call, verb)
 
     async def _ask(
-        self, method: str, request: Message, at: Machine | None, tries: int
+        self, method: str, request: Message, at: Machine | None, tries: int, service: str = "Task"
     ) -> tuple[Any, bool]:
         """The last try's answer or error, and whether any try was left in doubt."""
         world, is_doubted = self._world, False
         while True:
             try:
-                machine, path = at or world.any_machine(), f"TaskService/{method}"
+                machine, path = at or world.any_machine(), f"{service}Service/{method}"
                 return await world.call(machine, path, request, CALL_TIMEOUT_S), is_doubted
             except RaftschedError as error:
                 is_doubted, tries = is_doubted or isinstance(error, OutcomeUnknown), tries - 1

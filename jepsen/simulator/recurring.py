@@ -69,6 +69,8 @@ class Recurring:
         return schedule.state == pb.SCHEDULE_STATE_FINISHED and not schedule.unfinished_count
 
     async def _insist(self, method: str, request: Message) -> Any:
-        if isinstance(answer := await self._clients.insist(method, request, "Schedule"), RaftschedError):
+        if isinstance(
+            answer := await self._clients.insist(method, request, "Schedule"), RaftschedError
+        ):
             raise answer
         return answer

@@ -17,6 +17,7 @@ from jepsen.simulator.faults import Faults
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.judging import RECOVERY_US, judge
 from jepsen.simulator.nemesis import Nemesis
+from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.shape import Shape
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
@@ -36,6 +37,7 @@ LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 STORY_GAP_S = 0.45
 CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
+RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
 
@@ -57,6 +59,7 @@ class Simulation:
         self.world = world = World(shape, random)
         self.invariants = Invariants(world)
         self.clients = Clients(world, self.invariants)
+        self.recurring = Recurring(world, self.clients)
         self.faults = Faults(world)
         self.crew = Crew(world, self.faults)
 
@@ -94,6 +97,7 @@ class Simulation:
         await asyncio.sleep(calm_in_s + 0.2)
         await world.until(world.is_whole, "every replica to be a voter")
         await world.until(lambda: all(s.done() for s in clients.stories), "clients")
+        await self.recurring.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
@@ -151,6 +155,8 @@ async def random_trouble(simulation: Simulation) -> None:
     if world.chance(0.3):
         crew.hire(UnaryWorker)
     load = world.tasks.spawn(simulation.clients.keep_busy(STORY_GAP_S))
+    if world.chance(RECURRING_SHARE):
+        simulation.recurring.begin()
     nemesis = Nemesis(world, simulation.faults, crew)
     trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
     until_us = world.now_us() + trouble_s * SECOND_US

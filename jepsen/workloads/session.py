@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from random import Random
+from typing import TypeVar
 
 from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.recorder import Recorder, now_us
@@ -15,6 +16,8 @@ from raftsched.client.new_task import NewTask
 from raftsched.client.task import Task
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
+
+T = TypeVar("T")
 
 ROOTS = 16  # Tokens compare only among tasks with one root.
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -50,13 +53,13 @@ class Session:
         if task.at or task.delay is not None or task.expires or task.replace:
             raise InvalidArgument("a workload's task must not set at, delay, expires or replace")
         task = copy.copy(task)
-        task.at = _instant(due_us)
+        task.at = instant(due_us)
         if task.id is None:
             root = "" if task.key else f"root{self.random.randrange(ROOTS)}{ids.SHARED_ROOT}"
             task.id = f"{root}{self._name}-{next(self._numbers)}"
         task_id = ids.keyed_id(task.key, task.id) if task.key else task.id
         self.tasks.add(task_id)
-        began_us, answer, stored = self._call(
+        began_us, answer, stored = self.call(
             lambda client: client.submit(
                 task.type, task.payload, id=task.id, key=task.key, at=task.at, **task.options
             )
@@ -83,17 +86,18 @@ class Session:
         self._record(Verb.CANCEL, task, lambda client: client.cancel(task))
 
     def reschedule(self, task: str, due_us: int) -> None:
-        at = _instant(due_us)
+        at = instant(due_us)
         self._record(Verb.RESCHEDULE, task, lambda client: client.reschedule(task, at=at), due_us)
 
     def _record(
         self, verb: Verb, task: str, request: Callable[[Client], Task], due_us: int = 0
     ) -> None:
-        began_us, answer, stored = self._call(request)
+        began_us, answer, stored = self.call(request)
         seen = None if stored is None else Seen.of(stored)
         self.recorder.record(Call(verb, task, began_us, now_us(), answer, seen, due_us))
 
-    def _call(self, request: Callable[[Client], Task]) -> tuple[int, Answer, Task | None]:
+    def call(self, request: Callable[[Client], T]) -> tuple[int, Answer, T | None]:
+        """When it began, how it was answered, and with what. The caller records it."""
         client = self.random.choice([self._roaming, self.random.choice(self._pinned)])
         began_us = now_us()
         try:
@@ -107,5 +111,5 @@ class Session:
             return began_us, answer, None
 
 
-def _instant(time_us: int) -> datetime:
+def instant(time_us: int) -> datetime:
     return _EPOCH + timedelta(microseconds=time_us)

@@ -7,6 +7,7 @@ from random import Random
 
 from jepsen.history import Event
 from jepsen.workloads.session import Session, due_in_us
+from raftsched.client.clients import Client
 from raftsched.client.new_task import NewTask
 
 
@@ -27,6 +28,10 @@ class Workload(ABC):
 
     def wind_down(self, session: Session) -> None:  # noqa: B027
         """In place of `step`, while the last tasks finish."""
+
+    def read_back(self, client: Client, settle_s: float) -> Iterable[Event]:
+        """What it left in the healed cluster, apart from tasks."""
+        return ()
 
     def conclude(self, directory: Path) -> Iterable[Event]:
         """What it left outside the cluster, after the workers have stopped."""

@@ -36,15 +36,17 @@ def apply(
 
     check_name(set_name, "--set")
     source, content = f"apply:{set_name}", file.read(limits.MAX_APPLY_BYTES + 1)
-    entries = {entry.schedule.name: entry for entry in read_schedules(content, file.name, source)}
-    if prune and not entries and b"schedules" not in content:
+    name = getattr(file, "name", "<stdin>")
+    listed = read_schedules(content, name, source)
+    entries = {entry.schedule.name: entry for entry in listed or ()}
+    if prune and listed is None:
         raise Failure(
-            f"{file.name} is empty; to prune every schedule, write `schedules: []`", Exit.BAD_INPUT
+            f"{name} is empty; to prune every schedule, write `schedules: []`", Exit.BAD_INPUT
         )
     schedules = [entry.schedule for entry in entries.values()]
     comparison = reconciling.compare(invocation.client, schedules, source)
-    for name, error in comparison.refused.items():
-        note(f"{file.name}, line {entries[name].line_of(error.message)}: {error.message}")
+    for refused, error in comparison.refused.items():
+        note(f"{name}, line {entries[refused].line_of(error.message)}: {error.message}")
     if comparison.refused:
         raise Failure("Nothing was changed.", Exit.BAD_INPUT)
     changes = comparison.changes

@@ -59,7 +59,8 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
-def read_schedules(content: bytes, name: str, source: str) -> list[Entry]:
+def read_schedules(content: bytes, name: str, source: str) -> list[Entry] | None:
+    """None if the file has no list of schedules, not even an empty one."""
     if len(content) > limits.MAX_APPLY_BYTES:
         raise InvalidArgument(f"{name} must be at most {limits.MAX_APPLY_BYTES} bytes")
     try:
@@ -86,8 +87,9 @@ class _Reader:
         self._yaml.Constructor = _Constructor
         self._sizes: dict[int, int] = {}
 
-    def read(self, content: bytes) -> list[Entry]:
+    def read(self, content: bytes) -> list[Entry] | None:
         entries: dict[str, Entry] = {}
+        has_list = False
         for document in list(self._yaml.compose_all(content)):
             if self._size(document) > 4 * limits.MAX_APPLY_BYTES:
                 raise self._error(document, "aliases make the file too large")
@@ -96,12 +98,13 @@ class _Reader:
             for node in self._fields(document, "the file", ["schedules"]).values():
                 if not isinstance(node, SequenceNode):
                     raise self._error(node, "schedules must be a list")
+                has_list = True
                 for item in node.value:
                     entry = self._entry(item)
                     if (first := entries.setdefault(entry.schedule.name, entry)) is not entry:
                         message = f"the name {first.schedule.name!r} is also on line {first.line}"
                         raise self._error(item, message)
-        return list(entries.values())
+        return list(entries.values()) if has_list else None
 
     def _entry(self, node: Node) -> Entry:
         fields = self._fields(node, "a schedule", _SCHEDULE_KEYS)

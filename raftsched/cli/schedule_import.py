@@ -48,7 +48,10 @@ def import_(
 
     The jobs run in workers that were started with --allow-shell.
     """
-    prefix, queue = prefix or _prefix_for(file.name), queue or limits.DEFAULT_QUEUE
+    prefix, queue = (
+        prefix or _prefix_for(getattr(file, "name", "<stdin>")),
+        queue or limits.DEFAULT_QUEUE,
+    )
     check_name(prefix, "--name")
     check_name(queue, "--queue")
     if len(prefix) > _MAX_PREFIX:

@@ -66,8 +66,8 @@ class ScheduleOperations:
         """Iterate over the tenant's schedules in the order of their names."""
         request = pb.ListSchedulesRequest(
             tenant=self._tenant,
-            name_prefix=prefix and name_of(prefix, "prefix"),
-            source=source and text_of(source, "source"),
+            name_prefix=name_of(prefix, "prefix") if prefix else "",
+            source=text_of(source or "", "source"),
             page_size=limits.MAX_PAGE_SIZE,
         )
         method = _SCHEDULES + "ListSchedules"

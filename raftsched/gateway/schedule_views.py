@@ -82,7 +82,7 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
     calendar = stored.calendar
     return pb.ScheduleDefinition(
         name=name,
-        cron=calendar.cron or None,
+        cron=calendar.cron or None,  # type: ignore[arg-type]
         every=duration(calendar.every_us) if calendar.every_us else None,
         after_each=duration(calendar.after_each_us) if calendar.after_each_us else None,
         time_zone=calendar.zone,
@@ -144,4 +144,6 @@ def run(seen: Seen | None, skip: Skip | None) -> pb.Run:
         count=skip.count,
         reason=pb.SkipReason.ValueType(skip.reason),
     )
-    return pb.Run(tick_time=views.timestamp(skip.first_us), cause="RUN_CAUSE_TICK", skipped=skipped)
+    return pb.Run(
+        tick_time=views.timestamp(skip.first_us), cause=pb.RUN_CAUSE_TICK, skipped=skipped
+    )

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from msgspec import msgpack
 
-from raftsched.core import partition, queries
+from raftsched.core import lifecycle, partition, queries
 from raftsched.core.commands import (
     Change,
     Complete,
@@ -22,6 +22,7 @@ from raftsched.core.machine import encode_batch
 from raftsched.core.records import PARKED, PENDING, Outcome, State, decode_record
 from raftsched.core.segments import first_segments, read_heads, read_segments
 from raftsched.core.spec import Spec, decode_spec
+from raftsched.core.transaction import Transaction
 from raftsched.core.write_back import WriteBack
 from raftsched.limits import SECOND_US
 from raftsched.storage import keys
@@ -78,6 +79,18 @@ class Partition:
 
     def submit(self, id="t", request_id="", **fields):
         return self.apply(submission(request_id or self._new_request(), id, **fields))[0][0]
+
+    def plant(self, state, id="t"):
+        """A task in a state that only a schedule brings about."""
+        self.submit(id)
+        txn = Transaction(self.store, self.now_us)
+        [(key, record)] = txn.listed_tasks([keys.task(TENANT, id)])
+        lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
+        if state is State.WAITING:
+            lifecycle.wait(txn, key, record, spec)
+        else:
+            lifecycle.finish(txn, key, record, spec, state)
+        self.store.write(txn.changes(), txn.changed)
 
     def change(self, operation, id="t", request_id="", **fields):
         change = Change(TENANT, request_id or self._new_request(), operation, [id], **fields)

@@ -12,6 +12,9 @@ LATER_US = START_US + HOUR_US
 
 
 def bring_to(partition, state):
+    if state in (State.WAITING, State.SKIPPED):
+        partition.plant(state)
+        return
     partition.submit(
         due_us=-SECOND_US if state is State.SCHEDULED else 0,
         expires_us=1 if state is State.EXPIRED else LATER_US,

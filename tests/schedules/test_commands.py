@@ -64,7 +64,10 @@ def test_applying_twice_changes_nothing_and_a_dry_run_shows_the_difference(raftc
     for effect in ("created", "unchanged"):
         assert [each["effect"] for each in raftctl.json("apply -f -", stdin=FILE)] == [effect] * 2
     stored = client.get_schedule("weekly-report")
-    assert (stored.payload, stored.definition.options["labels"]) == ({"note": "no"}, {"build": "007"})
+    assert (stored.payload, stored.definition.options["labels"]) == (
+        {"note": "no"},
+        {"build": "007"},
+    )
     assert raftctl("apply -f - --dry-run", stdin=FILE.replace("30s", "1m")).stdout == (
         "= weekly-report: unchanged\n~ poll: would be updated\n    - every: 30s\n    + every: 1m\n"
     )
@@ -92,10 +95,18 @@ def test_pruning_deletes_only_what_the_same_set_applied(raftctl, client):
         ("Europe/Paris", "Europe/Pariss", "line 4: "),
         ("0s", "soon", "line 5: jitter"),
         ("misfire: once", "misfire: twice", "line 6: misfire"),
-        ("overlap:", "overlapp:", "line 7: a schedule has no key 'overlapp'; did you mean overlap?"),
+        (
+            "overlap:",
+            "overlapp:",
+            "line 7: a schedule has no key 'overlapp'; did you mean overlap?",
+        ),
         ("overlap: skip", "jitter: 1s", "line 7: found duplicate key"),
         ("2030-12-25", "2030-13-25", "line 8: exclude"),
-        ("name: poll", "name: weekly-report", "line 10: the name 'weekly-report' is also on line 2"),
+        (
+            "name: poll",
+            "name: weekly-report",
+            "line 10: the name 'weekly-report' is also on line 2",
+        ),
         ("task: {type: job}", "workflow: billing", "line 10: workflow is not supported"),
         ("schedules:", "queues: []\nschedules:", "line 1: queues is not supported"),
         ("schedules:", "workflows: []\nschedules:", "line 1: workflows is not supported"),
@@ -119,7 +130,11 @@ def test_imported_lines_behave_as_under_cron_and_are_not_copied(raftctl, client)
     backup, _ = client.schedules()
     options = backup.definition.options
     assert (backup.version, backup.payload["command"]) == (1, "backup --all")
-    assert (options["queue"], options["overlap"], options["at_most_once"]) == ("box1", "allow", True)
+    assert (options["queue"], options["overlap"], options["at_most_once"]) == (
+        "box1",
+        "allow",
+        True,
+    )
     assert not options["timeout"] and backup.next_run_time == backup.next_tick_time
     assert "both fire" in raftctl("schedule import - --name again", stdin=CRONTAB).stderr
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from jepsen.simulator.audit import audit
-from raftsched.errors import NotFound, ResourceExhausted
+from raftsched.errors import NotFound
 from raftsched.limits import DAY_US, SECOND_US
 from raftsched.v1 import schedule_service_pb2 as pb
 from tests.gateway.rig import DAY_S, Worker, on_cluster, seconds
@@ -17,7 +17,9 @@ def definition(name="s", **fields):
 
 
 async def put(rig, name="s", request_id="", **fields):
-    return await rig.call("PutSchedule", definition=definition(name, **fields), request_id=request_id)
+    return await rig.call(
+        "PutSchedule", definition=definition(name, **fields), request_id=request_id
+    )
 
 
 async def put_many(rig, count, **fields):
