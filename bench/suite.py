@@ -14,6 +14,7 @@ from bench.trials.capacity import idle, scaling
 from bench.trials.failover import failover
 from bench.trials.growth import growth
 from bench.trials.holding import holding
+from bench.trials.recurring import recurring
 from bench.trials.soak import soak
 from bench.trials.trial import Rows, Trial
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
@@ -39,6 +40,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "holding": holding,
     "soak": soak,
     "growth": growth,
+    "recurring": recurring,
 }
 _LATENCIES = ("lateness", "single-submit")
 

@@ -43,7 +43,7 @@ def herd(rig: Rig, load: Load) -> Measurement:
     due_s = time_to_submit_by(rig, load)
     runs, reply = rig.submit(repeat(due_s, load.tasks))
     sleep_until(due_s - 0.05)
-    figures = _drain(rig, runs, due_s, rig.cpu_s()) | {"submit_per_s": load.tasks / reply.elapsed_s}
+    figures = drain(rig, runs, due_s, rig.cpu_s()) | {"submit_per_s": load.tasks / reply.elapsed_s}
     return judged(figures, slack_s=due_s - reply.end_s)
 
 
@@ -51,7 +51,7 @@ def scattered_herd(rig: Rig, load: Load) -> Measurement:
     """Tasks with random ids, due over the past hour, from when the workers start."""
     runs, _ = rig.submit(scattered(load.tasks, time.time() - HOUR_S, HOUR_S), random_ids=True)
     start_s = rig.start_workers(load.workers)
-    return judged(_drain(rig, runs, start_s, rig.cpu_s()))
+    return judged(drain(rig, runs, start_s, rig.cpu_s()))
 
 
 def submit(rig: Rig, load: Load) -> Measurement:
@@ -153,7 +153,7 @@ def judged(figures: Figures, slack_s: float = 0) -> Measurement:
     return Measurement(figures)
 
 
-def _drain(rig: Rig, runs: Runs, start_s: float, before_s: Figures) -> Figures:
+def drain(rig: Rig, runs: Runs, start_s: float, before_s: Figures) -> Figures:
     durable_s, after_s = rig.finish(runs)
     figures, done = runs.counts(), len(runs.ran_s)
     if done:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from raftsched.cli.output import (
     format_cell,
-    format_duration,
     print_fields,
     print_json,
     print_json_array,
@@ -33,7 +32,7 @@ _WHY_SKIPPED = {
 
 
 def settings_of(definition: "NewSchedule") -> dict[str, Any]:
-    """A stored definition as a file for `raftctl apply` would spell it."""
+    """A stored definition, laid out as in a file for `raftctl apply`."""
     import msgspec
 
     from raftsched.client.options import RunOptions
@@ -48,7 +47,7 @@ def settings_of(definition: "NewSchedule") -> dict[str, Any]:
     for option, value in definition.options.items():
         if value is not None:
             section = task if option in RunOptions.__optional_keys__ else settings
-            section[option] = format_duration(value) if isinstance(value, timedelta) else value
+            section[option] = value
     return settings | {"task": task}
 
 
@@ -64,7 +63,17 @@ def flat_settings(definition: "NewSchedule") -> dict[str, str]:
 def schedule_json(schedule: "Schedule") -> dict[str, Any]:
     status = {field.name: getattr(schedule, field.name) for field in fields(schedule)}
     del status["definition"]
-    return status | settings_of(schedule.definition)
+    return status | _in_seconds(settings_of(schedule.definition))
+
+
+def _in_seconds(settings: dict[str, Any]) -> dict[str, Any]:
+    converted: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, timedelta):
+            converted[f"{name}_s"] = value.total_seconds()
+        else:
+            converted[name] = _in_seconds(value) if name == "task" else value
+    return converted
 
 
 def print_schedule(schedule: "Schedule", as_json: bool) -> None:
@@ -113,7 +122,9 @@ def print_runs(runs: Iterable["Run"], as_json: bool) -> None:
 def _row(schedule: "Schedule") -> list[object]:
     settings = settings_of(schedule.definition)
     rule = settings.get("cron") or next(
-        f"{kind} {settings[kind]}" for kind in ("every", "after_each") if kind in settings
+        f"{kind} {format_cell(settings[kind])}"
+        for kind in ("every", "after_each")
+        if kind in settings
     )
     return [
         schedule.name,

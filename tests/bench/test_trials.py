@@ -9,6 +9,7 @@ from bench.trials.failover import failover
 from bench.trials.growth import growth
 from bench.trials.holder import Holder
 from bench.trials.holding import holding
+from bench.trials.recurring import recurring
 from bench.trials.soak import soak
 from bench.trials.trial import Trial, wait_until
 from raftsched.ids import new_id
@@ -54,6 +55,12 @@ def test_a_growing_cluster_is_surveyed_at_each_size(trial):
     rows = figures_of(growth(replace(trial, rounds=0)))
     pending = {name: row["pending"] for name, row in rows.items()}
     assert pending == {"pending-1m": 100, "backlog-5m": 600, "pending-10m": 1000}
+
+
+def test_schedules_are_measured_as_a_herd_and_at_rest(trial):
+    rows = figures_of(recurring(trial))
+    assert rows["schedule-herd"].get("tasks", 10) == rows["one-off-herd"]["tasks"] == 10
+    assert rows["schedules-5m"]["schedules"] == 500
 
 
 def test_both_faults_cause_an_election_and_lose_no_task(trial):

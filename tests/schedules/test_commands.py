@@ -33,7 +33,7 @@ def names(client):
 
 def test_a_schedule_goes_through_its_life(raftctl, cluster):
     created = raftctl.json("schedule create s job --every 1m --payload '{\"note\": 1}'")
-    assert (created["every"], created["task"]["payload"]) == ("1m", {"note": 1})
+    assert (created["every_s"], created["task"]["payload"]) == (60, {"note": 1})
     assert created["next_run_time"] > created["next_tick_time"].removesuffix("Z")
     cluster.advance(70)
     assert raftctl.json("schedule pause s")["state"] == "PAUSED"
