@@ -78,7 +78,7 @@ class ClusterService:
             total = [sum(counts) for counts in zip(*(part.by_state for part in parts), strict=True)]
             response.queues.add(
                 name=name,
-                pending=total[State.SCHEDULED] + total[State.RETRYING],
+                pending=total[State.WAITING] + total[State.SCHEDULED] + total[State.RETRYING],
                 queued=sum(part.queued for part in parts),
                 running=total[State.RUNNING],
                 paused=total[State.PAUSED],

@@ -421,7 +421,7 @@ class QueueCounts(google.protobuf.message.Message):
     name: builtins.str
     """The queue's name."""
     pending: builtins.int
-    """Scheduled, queued or retrying."""
+    """Waiting, scheduled, queued or retrying."""
     queued: builtins.int
     """Those of the pending that are queued for a worker."""
     running: builtins.int
