@@ -71,13 +71,15 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
             return
         _watch_deadline(txn, key, record)
-    lane, size = _lane(record, spec), len(record.payload) + len(record.spec)
-    if due_us <= txn.now_us:
-        segment = txn.segments.add(lane, ceil_ms(due_us), b"", key, size)
-    else:
-        segment = txn.segments.add(keys.TIMERS, ceil_ms(due_us), lane, key, size)
+    index, time_ms, tag = _waiting_place(txn, _lane(record, spec), due_us)
+    segment = txn.segments.add(index, time_ms, tag, key, len(record.payload) + len(record.spec))
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
+
+
+def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
+    """The same for new tasks that are due together and have no start deadline."""
+    _settle_all(txn, tasks, spec, _SCHEDULED, *_waiting_place(txn, spec.lane, due_us))
 
 
 def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
@@ -140,6 +142,13 @@ def _lane(record: TaskRecord, spec: Spec) -> bytes:
     return spec.lane_after(record.lost_leases) if record.lost_leases else spec.lane
 
 
+def _waiting_place(txn: Transaction, lane: bytes, due_us: int) -> tuple[bytes, int, bytes]:
+    """An index, a time in it, and a tag."""
+    if due_us <= txn.now_us:
+        return lane, ceil_ms(due_us), b""
+    return keys.TIMERS, ceil_ms(due_us), lane
+
+
 def _watch_deadline(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     if record.expires_us and not record.deadline_waived:
         missed_ms = ceil_ms(record.expires_us + 1)
@@ -170,7 +179,9 @@ def _settle_all(
     time_ms: int,
     tag: bytes | int,
 ) -> None:
-    size = max([len(record.payload) + len(record.result) for _, record in tasks], default=0)
+    if not tasks:
+        return
+    size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
     segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
     for (_, record), segment in zip(tasks, segments, strict=True):
         record.state, record.segment = state, segment

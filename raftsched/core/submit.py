@@ -15,8 +15,10 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
     task_keys = [prefix + task.id.encode() for task in command.tasks]
     txn.load(task_keys)
-    specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
     request = int.from_bytes(_digest(command.request_id.encode(), size=4))
+    if _is_plain_batch(txn, command, task_keys):
+        return _submit_plain_batch(txn, command, task_keys, request)
+    specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
     repeats = _note_replacements(txn, command, task_keys)
     answers: list[Stored | Refusal] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
@@ -43,6 +45,31 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             created = old.request == request and not task.copy
             answers.append(Stored(created, old.state_at(now_us), old.due_us))
     return answers
+
+
+def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
+    """All are new, and differ only in id and payload."""
+    shapes = {(task.spec, task.due_us, task.expires_us, task.replace) for task in command.tasks}
+    return (
+        len(shapes) == 1
+        and shapes.pop()[2:] == (0, False)
+        and len(set(task_keys)) == len(task_keys)
+        and not any(map(txn.task, task_keys))
+    )
+
+
+def _submit_plain_batch(
+    txn: Transaction, command: Submit, task_keys: list[bytes], request: int
+) -> list[Stored | Refusal]:
+    first, now_us = command.tasks[0], txn.now_us
+    encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
+    shared = command.submitter, request, now_us, first.due_us, due_us, due_us
+    records = [TaskRecord(encoded, task.payload, *shared) for task in command.tasks]
+    spec = decode_spec(encoded)
+    for key in task_keys if spec.labels else ():
+        lifecycle.index_labels(txn, key, spec, listed=True)
+    lifecycle.enqueue_new(txn, list(zip(task_keys, records, strict=True)), spec, due_us)
+    return [Stored(True, records[0].state_at(now_us), due_us)] * len(records)
 
 
 def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:

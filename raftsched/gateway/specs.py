@@ -15,8 +15,8 @@ _COUNTS = "max_attempts", "max_lost_leases"
 _CACHED = 4096
 
 
-def spec_for(tenant: str, task_type: str, options: pb.TaskOptions, keyed: bool) -> bytes:
-    serialized = options.SerializeToString()
+def spec_for(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes:
+    """The spec for an encoded TaskOptions."""
     # Only unknown fields can make them this long, and the cache must not keep those.
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     return parse(tenant, task_type, serialized, keyed)

@@ -2,7 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from functools import cache
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched import ids, limits
 from raftsched.core.commands import Refusal, Stored, Submission, Submit
@@ -11,8 +14,8 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
 from raftsched.gateway.specs import spec_for
+from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
-from raftsched.v1 import task_pb2 as pb
 from raftsched.v1 import task_service_pb2 as service_pb
 
 
@@ -26,21 +29,13 @@ def request_id(node: Node, given: str) -> str:
     return fields.text(given, "request_id", limits.MAX_NAME_BYTES) or random_id(node)
 
 
-def due_us(request: pb.NewTask | service_pb.RescheduleTaskRequest) -> int:
-    """As in Submission."""
-    given = request.WhichOneof("due")
-    if given == "scheduled_time":
-        return fields.time_us(request.scheduled_time, "scheduled_time")
-    return -fields.duration_us(request.delay, "delay") if given else 0
-
-
 async def submit(
     node: Node,
     call: Call,
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
-    tasks: Sequence[pb.NewTask],
 ) -> list[tuple[str, Stored | Refusal]]:
     """Each task's whole id, and what became of it."""
+    tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
     fields.batch(tasks, "tasks")
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
@@ -96,9 +91,12 @@ class _Parser:
     def __init__(self, tenant: str, root: str) -> None:
         self._tenant = tenant
         self._root = root
+        self._spec_places: dict[tuple[str, bytes, bool], int] = {}
+        self._time_us = cache(_parse_time_us)
+        self._delay_us = cache(_parse_delay_us)
         self.specs: dict[bytes, int] = {}
 
-    def parse(self, task: pb.NewTask, place: int) -> Submission:
+    def parse(self, task: EncodedNewTask, place: int) -> Submission:
         key, payload = task.key, task.payload
         task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{place:04}"
         if key:
@@ -108,11 +106,25 @@ class _Parser:
             raise InvalidArgument(
                 f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
             )
-        spec = spec_for(self._tenant, task.type, task.options, bool(key))
-        sent_due_us, expires_us = due_us(task), 0
+        shape = task.type, task.options, bool(key)
+        if (spec_place := self._spec_places.get(shape)) is None:
+            spec = spec_for(self._tenant, *shape)
+            spec_place = self._spec_places[shape] = self.specs.setdefault(spec, len(self.specs))
+        if (at := task.scheduled_time) or task.HasField("scheduled_time"):
+            sent_due_us = self._time_us(at, "scheduled_time")
+        else:
+            sent_due_us = -self._delay_us(task.delay)
+        expires_us = 0
         if task.HasField("expire_time"):
-            expires_us = fields.time_us(task.expire_time, "expire_time")
+            expires_us = self._time_us(task.expire_time, "expire_time")
             if expires_us < sent_due_us:
                 raise InvalidArgument("expire_time must not be before scheduled_time")
-        spec_place = self.specs.setdefault(spec, len(self.specs))
         return Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+
+
+def _parse_time_us(encoded: bytes, field: str) -> int:
+    return fields.time_us(Timestamp.FromString(encoded), field)
+
+
+def _parse_delay_us(encoded: bytes) -> int:
+    return fields.duration_us(Duration.FromString(encoded), "delay")

@@ -34,7 +34,9 @@ class TaskService:
         self._node = node
 
     async def submit_task(self, request: pb.SubmitTaskRequest, call: Call) -> pb.SubmitTaskResponse:
-        [(task_id, stored)] = await submitting.submit(self._node, call, request, [request.task])
+        if not request.HasField("task"):
+            raise InvalidArgument("task is required, with at least its type")
+        [(task_id, stored)] = await submitting.submit(self._node, call, request)
         if isinstance(stored, Refusal):
             raise stored.error()
         try:
@@ -50,12 +52,13 @@ class TaskService:
     ) -> pb.SubmitTasksResponse:
         response = pb.SubmitTasksResponse()
         add = response.results.add
-        for task_id, stored in await submitting.submit(self._node, call, request, request.tasks):
+        for task_id, stored in await submitting.submit(self._node, call, request):
             if isinstance(stored, Refusal):
                 add(id=task_id, error=views.error(stored))
             else:
-                due = views.timestamp(stored.due_us)
-                add(id=task_id, created=stored.created, state=stored.state, scheduled_time=due)
+                result = add()
+                result.MergeFromString(views.stored(stored.created, stored.state, stored.due_us))
+                result.id = task_id
         views.fit(response, (result.error for result in response.results))
         return response
 
@@ -127,9 +130,13 @@ class TaskService:
     async def reschedule_task(
         self, request: pb.RescheduleTaskRequest, call: Call
     ) -> pb.RescheduleTaskResponse:
-        if request.WhichOneof("due") is None:
+        if request.HasField("scheduled_time"):
+            due_us = fields.time_us(request.scheduled_time, "scheduled_time")
+        elif request.HasField("delay"):
+            due_us = -fields.duration_us(request.delay, "delay")
+        else:
             raise InvalidArgument("one of scheduled_time and delay is required")
-        task = await self._change(Operation.RESCHEDULE, request, call, submitting.due_us(request))
+        task = await self._change(Operation.RESCHEDULE, request, call, due_us)
         return pb.RescheduleTaskResponse(task=task)
 
     async def _get(self, tenant: str, task_id: str, call: Call, stale: bool = False) -> Seen:

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.core.commands import Refusal, Seen
-from raftsched.core.records import Attempt, Outcome
+from raftsched.core.records import Attempt, Outcome, State
 from raftsched.core.spec import decode_spec
 from raftsched.gateway.specs import options_of
 from raftsched.ids import root_of
@@ -15,6 +15,7 @@ from raftsched.limits import MAX_CALL_BYTES, SECOND_US
 from raftsched.node.messages import Delivery
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1 import worker_service_pb2 as worker_pb
+from raftsched.v1.task_service_pb2 import SubmitResult
 
 
 @lru_cache(256)  # The tasks of a batch mostly share their times.
@@ -37,6 +38,15 @@ def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
         if excess > 0 and each.message:
             excess -= len(each.message)
             each.message = ""
+
+
+@lru_cache(256)
+def stored(created: bool, state: State, due_us: int) -> bytes:
+    """An encoded SubmitResult, without its id."""
+    result = SubmitResult(created=created, state=pb.State.ValueType(state))
+    due = result.scheduled_time
+    due.seconds, due.nanos = due_us // SECOND_US, due_us % SECOND_US * 1000
+    return result.SerializeToString()
 
 
 def outcome(ended: Outcome) -> pb.Outcome.ValueType:

@@ -32,6 +32,9 @@ ROUND_PATIENCE_S = 0.25
 ALL_DOWN_S = 0.5
 ONE_DOWN_S = 3
 WATCH_S = 0.25
+# While a worker holds more tasks, more reports are coming, and a commit costs as much as a
+# hundred of them. Its slots are free meanwhile; only the receipts wait.
+GATHER_REPORTS_S = 0.02
 # The gateway stops reading while this many reports await their receipts.
 MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_NOTES_A_MESSAGE = 2000
@@ -57,6 +60,8 @@ class WorkStream:
         self._revocations: deque[pb.Revocation] = deque()
         self._renewal: pb.Renewal | None = None
         self._open_reports = 0
+        self._uncommitted: dict[int, list[Report]] = {}  # by partition
+        self._reported = Signal()
         self._outgoing = Signal()
         self._written = Signal()
         self._opened_at = self._heard_at = self._loop.time()
@@ -68,7 +73,13 @@ class WorkStream:
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
         try:
-            for job in (self._read(first, receive), self._write(send), self._fill(), self._watch()):
+            for job in (
+                self._read(first, receive),
+                self._write(send),
+                self._fill(),
+                self._gather_reports(),
+                self._watch(),
+            ):
                 self._tasks.spawn(job)
             await self._ended
         finally:
@@ -123,8 +134,19 @@ class WorkStream:
             for marked in (holding.exclusive, holding.alone, holding.withheld):
                 if marked:
                     marked.difference_update(tokens)
-            self._tasks.spawn(self._commit(holding, own))
+            self._uncommitted.setdefault(partition, []).extend(own)
         self.feed.changed.notify()
+        self._reported.notify()
+
+    async def _gather_reports(self) -> None:
+        while True:
+            if not self._uncommitted:
+                await self._reported.wait()
+            gathered, self._uncommitted = self._uncommitted, {}
+            for partition, reports in gathered.items():
+                self._tasks.spawn(self._commit(self.feed.holdings[partition], reports))
+            if self.feed.leased:
+                await asyncio.sleep(GATHER_REPORTS_S)
 
     async def _commit(self, holding: Holding, reports: list[Report]) -> None:
         while True:

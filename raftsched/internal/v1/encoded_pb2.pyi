@@ -33,3 +33,80 @@ class EncodedTasks(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["tasks", b"tasks"]) -> None: ...
 
 global___EncodedTasks = EncodedTasks
+
+@typing.final
+class EncodedSubmissions(google.protobuf.message.Message):
+    """On the wire this is a SubmitTasksRequest or a SubmitTaskRequest, with the parts that a batch
+    shares left encoded, so that each is parsed and checked once.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: builtins.int
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EncodedNewTask]:
+        """The tasks."""
+
+    def __init__(
+        self,
+        *,
+        tasks: collections.abc.Iterable[global___EncodedNewTask] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tasks", b"tasks"]) -> None: ...
+
+global___EncodedSubmissions = EncodedSubmissions
+
+@typing.final
+class EncodedNewTask(google.protobuf.message.Message):
+    """On the wire this is a NewTask."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    SCHEDULED_TIME_FIELD_NUMBER: builtins.int
+    DELAY_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """As in NewTask."""
+    type: builtins.str
+    """As in NewTask."""
+    payload: builtins.bytes
+    """As in NewTask."""
+    scheduled_time: builtins.bytes
+    """A Timestamp."""
+    delay: builtins.bytes
+    """A Duration."""
+    expire_time: builtins.bytes
+    """A Timestamp."""
+    key: builtins.str
+    """As in NewTask."""
+    replace: builtins.bool
+    """As in NewTask."""
+    options: builtins.bytes
+    """A TaskOptions."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        type: builtins.str = ...,
+        payload: builtins.bytes = ...,
+        scheduled_time: builtins.bytes | None = ...,
+        delay: builtins.bytes = ...,
+        expire_time: builtins.bytes | None = ...,
+        key: builtins.str = ...,
+        replace: builtins.bool = ...,
+        options: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_expire_time", b"_expire_time", "_scheduled_time", b"_scheduled_time", "expire_time", b"expire_time", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_expire_time", b"_expire_time", "_scheduled_time", b"_scheduled_time", "delay", b"delay", "expire_time", b"expire_time", "id", b"id", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_expire_time", b"_expire_time"]) -> typing.Literal["expire_time"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_scheduled_time", b"_scheduled_time"]) -> typing.Literal["scheduled_time"] | None: ...
+
+global___EncodedNewTask = EncodedNewTask
