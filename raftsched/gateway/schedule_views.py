@@ -2,6 +2,8 @@
 
 from functools import lru_cache
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from raftsched import ids, limits
 from raftsched.core.commands import Seen
 from raftsched.core.schedules import run_names
@@ -47,7 +49,10 @@ def _parse(tenant: str, serialized: bytes) -> bytes:
         return fields.duration_us(present[field], field, low_us) if field in present else None
 
     def time_us(field: str) -> int | None:
-        return fields.time_us(present[field], field) if field in present else None
+        if field not in present:
+            return None
+        # The epoch is a natural start for a fixed rate, so it stays zero here.
+        return fields.time_us(present[field], field) if present[field].ByteSize() else 0
 
     calendar = Calendar.of(
         cron=present.get("cron"),
@@ -64,7 +69,7 @@ def _parse(tenant: str, serialized: bytes) -> bytes:
     catch_up_us = duration_us("catch_up_window")
     return Definition(
         calendar,
-        spec_for(tenant, given.type, given.options, keyed=False),
+        spec_for(tenant, given.type, given.options.SerializeToString(), keyed=False),
         duration_us("jitter"),
         Overlap(fields.number(given.overlap, "overlap", 0, max(Overlap)) or Overlap.SKIP),
         Misfire(fields.number(given.misfire, "misfire", 0, max(Misfire)) or Misfire.ONCE),
@@ -89,8 +94,8 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
         dialect=calendar.dialect or "",
         missing=calendar.missing,
         repeated=calendar.repeated,
-        start_time=views.timestamp(calendar.start_us or 0),
-        end_time=views.timestamp(calendar.end_us or 0),
+        start_time=_bound(calendar.start_us),
+        end_time=_bound(calendar.end_us),
         max_runs=stored.max_runs,
         excluded_dates=map(str, calendar.excluded),
         jitter=None if stored.jitter_us is None else duration(stored.jitter_us),
@@ -147,3 +152,7 @@ def run(seen: Seen | None, skip: Skip | None) -> pb.Run:
     return pb.Run(
         tick_time=views.timestamp(skip.first_us), cause=pb.RUN_CAUSE_TICK, skipped=skipped
     )
+
+
+def _bound(time_us: int | None) -> Timestamp | None:
+    return Timestamp() if time_us == 0 else views.timestamp(time_us or 0)

@@ -76,6 +76,12 @@ def test_a_schedule_finishes_at_its_end_or_run_count(app, cluster, client, bound
     assert times(app) == [*expected, 110]
 
 
+def test_a_fixed_rate_may_count_from_the_epoch(client):
+    epoch = datetime.fromtimestamp(0, UTC)
+    stored = client.put_schedule("s", "job", every=timedelta(hours=3), start=epoch)
+    assert (stored.next_tick_time, stored.definition.options["start"]) == (at(3600), epoch)
+
+
 def test_a_fixed_delay_counts_from_the_end_of_the_last_run(cluster, client):
     client.put_schedule("s", "unserved", after_each=10, jitter=0, end=at(70))
     cluster.advance(47)

@@ -7,6 +7,7 @@ from raftsched.core.schedules.records import (
     Cursor,
     Definition,
     ScheduleRecord,
+    Schedules,
     Skip,
     decode_definition,
     decode_skip,
@@ -34,6 +35,19 @@ def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: 
         schedule.segment = txn.segments.add(keys.TICKS, wake_ms, b"", key, size)
     schedule.revision = next_revision(txn)
     txn.schedules.put(key, schedule)
+
+
+def file_together(txn: Transaction, schedules: Schedules, cursor: Cursor) -> None:
+    """The same for many that are listed now, and wait only for this cursor's tick."""
+    members, size = txn.segments.members, 0
+    for key, schedule in schedules:
+        members(schedule.segment).remove(key)
+        size = max(size, len(schedule.payload) + len(schedule.definition))
+    schedule_keys, revision = [key for key, _ in schedules], next_revision(txn)
+    segments = txn.segments.add_all(keys.TICKS, ceil_ms(cursor.due_us), b"", schedule_keys, size)
+    for (_, schedule), segment in zip(schedules, segments, strict=True):
+        schedule.segment, schedule.revision = segment, revision
+    txn.schedules.put_all(schedules)
 
 
 def unfile(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import msgpack
 
-from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
+from raftsched.core.schedules.records import ScheduleRecord, Schedules, decode_schedule
 from raftsched.core.write_back import WriteBack
 
 _encode = msgpack.Encoder().encode
@@ -26,6 +26,10 @@ class ScheduleEdits:
 
     def put(self, key: bytes, schedule: ScheduleRecord | None) -> None:
         self._loaded[key] = self._changed[key] = schedule
+
+    def put_all(self, schedules: Schedules) -> None:
+        """These have been loaded."""
+        self._changed.update(schedules)
 
     def write_to(self, changes: dict[bytes, bytes | None]) -> None:
         size = 0

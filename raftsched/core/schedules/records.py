@@ -89,7 +89,7 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     cursor: Cursor
     anchor_us: int = 0  # where a fixed rate counts from
     version: int = 1  # of the definition
-    revision: int = 0  # of all that a plan depends on; never used twice in a partition
+    revision: int = 0  # of all that a plan depends on; it grows, even across a delete
     segment: bytes = b""  # where the index of ticks lists it
     runs: int = 0
     started: list[bytes] = []  # unfinished runs that wait for no other, oldest first
@@ -113,6 +113,8 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         room = limits.MAX_WAITING_RUNS // 2 - len(self.waiting)
         return self.backfill is not None and room >= BACKFILL_STEP
 
+
+Schedules = list[tuple[bytes, ScheduleRecord]]  # each with its key
 
 decode_definition = lru_cache(maxsize=4096)(msgpack.Decoder(Definition).decode)
 decode_schedule = msgpack.Decoder(ScheduleRecord).decode

@@ -4,7 +4,7 @@ from raftsched import limits
 from raftsched.core import leases, lifecycle
 from raftsched.core.records import FINISHED, Outcome, State, TaskRecord
 from raftsched.core.schedules import cursors, run_names
-from raftsched.core.schedules.records import Overlap, ScheduleRecord, decode_definition
+from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
 from raftsched.storage import keys
@@ -36,6 +36,21 @@ def create(
     else:
         lifecycle.enqueue(txn, task_key, task, spec)
         _count_as_started(schedule, run)
+
+
+def create_together(
+    txn: Transaction, schedules: Schedules, encoded: bytes, tick_us: int, due_us: int
+) -> None:
+    """The same for idle schedules that share a spec and a tick."""
+    spec, now_us, tasks = decode_spec(encoded), txn.now_us, []
+    for key, schedule in schedules:
+        run = schedule.last_run = run_names.name_of(tick_us, schedule.incarnation)
+        task = TaskRecord(encoded, schedule.payload, SUBMITTER, 0, now_us, tick_us, due_us, due_us)
+        task.incarnation, schedule.started = schedule.incarnation, [run]
+        tasks.append((keys.run(key, run), task))
+    for task_key, _ in tasks if spec.labels else ():
+        lifecycle.index_labels(txn, task_key, spec, listed=True)
+    lifecycle.enqueue_new(txn, tasks, spec, due_us)
 
 
 def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:

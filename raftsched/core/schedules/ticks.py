@@ -1,12 +1,16 @@
 """Where a tick becomes a run or a skip, in the same entry that files the next one."""
 
+from collections import defaultdict
+
 from raftsched import limits
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import Move, Tick
 from raftsched.core.schedules.records import (
     Cursor,
+    Definition,
     Overlap,
     ScheduleRecord,
+    Schedules,
     Skip,
     SkipReason,
     decode_definition,
@@ -18,12 +22,37 @@ from raftsched.storage import keys
 def tick(txn: Transaction, command: Tick) -> None:
     txn.segments.load(command.segments)
     schedules = txn.schedules.load([move.key for move in command.moves])
+    herds: defaultdict[tuple[bytes, Cursor, tuple[int, int]], Schedules] = defaultdict(list)
     for move, schedule in zip(command.moves, schedules, strict=True):
-        if schedule is not None and schedule.revision == move.revision:
+        if schedule is None or schedule.revision != move.revision:
+            continue
+        is_plain = not (move.skips or schedule.is_busy or schedule.backfill)
+        if is_plain and len(move.runs) == 1 and move.cursor.due_us > command.cluster_us:
+            herds[schedule.definition, move.cursor, move.runs[0]].append((move.key, schedule))
+        else:
             _move(txn, move, schedule)
             # One that has more to catch up on goes behind the others that are due.
             cursors.file(txn, move.key, schedule, command.cluster_us)
+    for (definition, cursor, run), herd in herds.items():
+        _move_together(txn, herd, decode_definition(definition), cursor, run)
     txn.segments.raise_floors(command.segments)
+
+
+def _move_together(
+    txn: Transaction, herd: Schedules, definition: Definition, cursor: Cursor, run: tuple[int, int]
+) -> None:
+    """What `_move` does for an idle schedule with one tick, for many at less cost."""
+    runs.create_together(txn, herd, definition.spec, *run)
+    going_on = []
+    for key, schedule in herd:
+        schedule.cursor, schedule.open_skip = cursor, b""
+        schedule.runs += 1
+        if schedule.runs == definition.max_runs:
+            schedule.cursor = Cursor(run[0], is_over=True)
+            cursors.file(txn, key, schedule)
+        else:
+            going_on.append((key, schedule))
+    cursors.file_together(txn, going_on, cursor)
 
 
 def _move(txn: Transaction, move: Move, schedule: ScheduleRecord) -> None:

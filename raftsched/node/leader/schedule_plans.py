@@ -80,6 +80,26 @@ def plan_move(
     key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
 ) -> Move | None:
     """At most `most` runs of each kind. None for a misfire, which only agreed time can judge."""
+    cursor = schedule.cursor
+    if not (schedule.backfill or schedule.paused_because) and 0 < cursor.due_us <= cluster_us:
+        definition = decode_definition(schedule.definition)
+        if (agreed_us or cluster_us) - cursor.due_us <= definition.grace_us:
+            following = _shared_cursor(schedule.definition, schedule.anchor_us, cursor.tick_us)
+            if following is not None and following.due_us > cluster_us:
+                return Move(key, schedule.revision, following, [(cursor.tick_us, cursor.due_us)])
+    return _plan_move(key, schedule, cluster_us, agreed_us, most)
+
+
+@lru_cache(maxsize=1024)
+def _shared_cursor(definition: bytes, anchor_us: int, tick_us: int) -> Cursor | None:
+    """Without jitter, a tick leaves every schedule of a herd in the same place."""
+    ticks = Ticks(b"", definition, anchor_us)
+    return ticks.past(tick_us) if ticks.definition.jitter_us == 0 else None
+
+
+def _plan_move(
+    key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
+) -> Move | None:
     ticks, move = Ticks.of(key, schedule), Move(key, schedule.revision, schedule.cursor)
     definition = ticks.definition
     if schedule.backfill is not None and schedule.is_ready_to_backfill:
