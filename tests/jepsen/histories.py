@@ -8,9 +8,12 @@ from jepsen.history import (
     Attempt,
     Balance,
     Call,
+    Declared,
     Digests,
     Fault,
     Final,
+    Listed,
+    Occurrence,
     Posting,
     Receipt,
     Seen,
@@ -59,6 +62,10 @@ def fault(began, ended, kind="kill-workers", evidence="ended by SIGKILL"):
 
 # Task a runs once. Task b loses a lease in a fault, and its stale report is refused.
 GOOD = {
+    "schedule": Declared("s", 0, Answer.OK, us(1), us(2), us(1), may_overlap=False),
+    "runs": Listed("s", (Occurrence("s~1", us(1)), Occurrence("s~2", us(2)))),
+    "first run": start("s~1"),
+    "second run": start("s~2", 2, at=2.01, due=2),
     "submit a": submit(at_most_once=True),
     "start a": start(),
     "receipt a": receipt(),

@@ -83,6 +83,8 @@ BAD = {
         "a stale attempt writes last": changed("posting", token=2),
         "the balance is off": {"balance": Balance(10)},
     },
+    "one_per_tick": {"the ticks are lost": changed("runs", runs=())},
+    "no_overlap": {"the first ends after the second starts": {"end": receipt("s~1", at=2.5)}},
     "all_finish": {
         "a task is stuck running": {"final a": final(state="RUNNING", attempts=((1, None),))},
         "a task is stuck queued": {"final a": final(state="QUEUED", attempts=())},

@@ -8,6 +8,7 @@ from raftsched.consensus import Replica
 from raftsched.consensus.messages import Accepted
 from raftsched.core.commands import Stored, Submit
 from raftsched.core.records import State, TaskRecord
+from raftsched.core.schedules import cursors
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.log_writer import LogWriter
 from raftsched.node.proposals import Proposals
@@ -33,6 +34,10 @@ def no_term_on_replies(monkeypatch):
 
 def token_not_checked(monkeypatch):
     monkeypatch.setattr(TaskRecord, "holds", lambda self, token: self.state is State.RUNNING)
+
+
+def skips_not_recorded(monkeypatch):
+    monkeypatch.setattr(cursors, "record_skip", lambda txn, key, schedule, skip: None)
 
 
 def fire_on_own_clock(monkeypatch):

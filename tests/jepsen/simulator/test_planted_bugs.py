@@ -47,6 +47,7 @@ def test_a_directed_schedule_catches(plant, schedule, shape, symptom, monkeypatc
     [
         (planted.no_fsync, "is durable on only"),
         (planted.fire_on_own_clock, "never_early"),
+        (planted.skips_not_recorded, "one_per_tick"),
         (planted.reply_before_commit, "is durable on only"),
     ],
 )
