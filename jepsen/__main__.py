@@ -18,6 +18,7 @@ from jepsen.rig.volumes import VolumeError
 from jepsen.workloads import WORKLOADS
 from raftsched.cli.output import printable
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _EXITS = {Verdict.VALID: 0, Verdict.INVALID: 1, Verdict.UNKNOWN: 3}
 
 
@@ -45,9 +46,8 @@ def run(
 ) -> None:
     """Start a cluster and workers, strike them with faults, and judge what happened."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
-    # So that the processes are ended and the disks unmounted, as they are after Ctrl-C.
-    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop_signal, signal.default_int_handler)
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, _interrupt_once)
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = out or Path("build/jepsen", f"{time.strftime('%Y%m%d-%H%M%S')}-{seed}")
     plan = runner.Plan(_names(workload), _names(faults), nodes, duration, seed)
@@ -60,6 +60,14 @@ def run(
 def check(history: Path) -> None:
     """Judge a run's directory or history file again, and write its report anew."""
     _conclude(lambda: runner.recheck(history))
+
+
+def _interrupt_once(*_: object) -> None:
+    """A second signal must not cut short the ending of processes and the unmounting of disks."""
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    logging.info("stopping, once the faults under way are over")
+    raise KeyboardInterrupt
 
 
 def _names(listed: str) -> list[str]:

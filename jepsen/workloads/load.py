@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from random import Random
 
 from jepsen.rig.cluster import Cluster
@@ -16,13 +16,17 @@ class Load:
         self._winding_down = False
         self._closed = threading.Event()
         self._sessions: list[Session] = []
-        drivers = [workload for workload in workloads for _ in range(workload.threads)]
-        self._threads = ThreadPoolExecutor(len(drivers))
-        self._last_steps = [threading.Event() for _ in drivers]
-        self._futures = []
-        for number, workload in enumerate(drivers):
+        self._drivers = [workload for workload in workloads for _ in range(workload.threads)]
+        self._threads = ThreadPoolExecutor(len(self._drivers))
+        self._last_steps = [threading.Event() for _ in self._drivers]
+        self._futures: list[Future[None]] = []
+        for number, workload in enumerate(self._drivers):
             name, own_random = f"{workload.name}{number}", Random(random.getrandbits(64))
             self._sessions.append(Session(name, cluster.nodes, cluster.recorder, own_random))
+
+    def start(self) -> None:
+        """Apart from `__init__`, so that `close` follows even if Ctrl-C comes halfway."""
+        for number, workload in enumerate(self._drivers):
             self._futures.append(self._threads.submit(self._drive, workload, number))
 
     def wind_down(self) -> set[str]:
