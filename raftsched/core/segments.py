@@ -4,6 +4,7 @@ A record names the segment that lists it, and is taken out of it when it moves o
 holds no dead entries, and its count is exact.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct, msgpack
@@ -131,21 +132,24 @@ class SegmentEdits:
 
     def raise_floors(self, taken: Iterable[bytes]) -> None:
         """Note that these were the first segments of their indexes when the leader planned."""
-        floors: dict[bytes, bytes] = {}
-        for key in sorted(taken, reverse=True):
-            index = keys.index_of(key)
-            if index not in floors or self.members(key):
-                floors[index] = key
-        for index, floor in floors.items():
+        rest = sorted(taken)
+        while rest:
+            index = keys.index_of(rest[0])
+            end = bisect_left(rest, keys.end_of(index))
+            own, rest = rest[:end], rest[end:]
+            floor = next((key for key in own if self.members(key)), own[-1])
             head = self._head(index)
             head.floor, head.lowest_new = min(floor, head.lowest_new), _NO_KEY
 
     def write_to(self, changes: dict[bytes, bytes | None]) -> None:
-        encode = msgpack.encode
+        encode, stored_counts = msgpack.encode, self._stored_counts
+        index, head = b"\0", Head()
         for key, segment in self._segments.items():
             # A stored segment only ever shrinks, so the same count means the same members.
-            if growth := len(segment.members) - self._stored_counts.get(key, 0):
-                self._head(keys.index_of(key)).count += growth
+            if growth := len(segment.members) - stored_counts.get(key, 0):
+                if not key.startswith(index):
+                    head = self._head(index := keys.index_of(key))
+                head.count += growth
                 changes[key] = encode(segment) if segment.members else None
         for index, head in self.heads.items():
             changes[keys.HEADS + index] = encode(head) if head.count else None

@@ -220,7 +220,10 @@ class Feed:
             self._revoke(holding.unreported[token], token, outcome)
 
     def _take(self, holding: Holding, deliveries: Deliveries) -> None:
-        cluster_us, now_us = deliveries.cluster_time_us, self._clock.monotonic_us()
+        # The leader's reading is short by however long its answer took to get here.
+        own_reading_us = self._node.peers.clocks.cluster_time_us(deliveries.voters) or 0
+        cluster_us = max(deliveries.cluster_time_us, own_reading_us)
+        now_us = self._clock.monotonic_us()
         tasks = deliveries.tasks
         holding.unreported.update({each.token: each.id for each in tasks})
         holding.alone.update([each.token for each in tasks if each.alone])

@@ -82,6 +82,7 @@ class Deliveries(Struct, array_like=True):
     """Each task is held back until it is due by this time plus the time since it arrived."""
 
     cluster_time_us: int
+    voters: list[NodeId]  # whose clocks make that time
     tasks: list[Delivery]
 
 

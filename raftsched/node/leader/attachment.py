@@ -30,7 +30,7 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
 
     if (cluster_us := time.cluster_us()) is None:
         raise Unavailable("no majority of clocks has been heard from")
-    answer = Attached({}, [], [], Deliveries(cluster_us, []), more_missing=False)
+    answer = Attached({}, [], [], Deliveries(cluster_us, group.voter_nodes, []), more_missing=False)
     unmatched, missing = dict(request.held), answer.missing.tasks
     room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
     segments = read_segments(group.store, request.session)

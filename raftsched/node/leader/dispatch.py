@@ -131,4 +131,5 @@ class Dispatch:
             self._sessions.detach(request.session)
             return None
         tasks = [Delivery.of(key, record) for key, record in leased if record.state is _RUNNING]
-        return Leases(Deliveries(cluster_us, tasks), self._board.offers(request.known_offers))
+        deliveries = Deliveries(cluster_us, self._group.voter_nodes, tasks)
+        return Leases(deliveries, self._board.offers(request.known_offers))
