@@ -81,7 +81,10 @@ def submit(
         warn(f"the task was submitted as {submitted.id}; only the wait for it has ended")
         raise
     printers.print_finished(finished, invocation.json, created=submitted.created)
-    finished.raise_unless_succeeded()
+    try:
+        finished.raise_unless_succeeded()
+    except RaftschedError as error:
+        raise Failure(printers.headline(error.message)) from None
 
 
 @task.command()
@@ -117,7 +120,10 @@ def wait(invocation: Invocation, id: str, timeout: timedelta | None) -> None:
     except TimeoutError as error:
         raise Failure(str(error)) from None
     printers.print_finished(finished, invocation.json)
-    finished.raise_unless_succeeded()
+    try:
+        finished.raise_unless_succeeded()
+    except RaftschedError as error:
+        raise Failure(printers.headline(error.message)) from None
 
 
 @task.command()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raftsched.cli.output import print_fields, print_json, print_json_array, print_table
+from raftsched.cli.output import print_fields, print_json, print_json_array, print_table, printable
 from raftsched.client.enums import State
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def print_description(task: "Task", waiting_for: str | None) -> None:
         "type": task.type,
         "state": task.state,
         "waiting for": waiting_for,
-        "error": task.error,
+        "error": task.error and headline(task.error),
         "key": task.key,
         "due": task.scheduled_time,
         "expires": task.expire_time,
@@ -75,6 +75,10 @@ def print_description(task: "Task", waiting_for: str | None) -> None:
     print_fields({name.capitalize(): value for name, value in facts.items() if value is not None})
     click.echo()
     print_table(["time", "event"], _timeline(task))
+    if task.error and task.error != headline(task.error):
+        click.echo()
+        for line in task.error.split("\n"):
+            click.echo(f"  {printable(line)}".rstrip())
 
 
 def task_json(task: "Task") -> dict[str, Any]:
@@ -105,7 +109,7 @@ def _bodies_json(task: "Task") -> dict[str, Any]:
 def _row(task: "Task") -> list[object]:
     attempts = task.attempts
     number = attempts[-1].number if attempts else None
-    error = _cut(task.error or "", 80)
+    error = _cut(headline(task.error or ""), 80)
     return [task.id, task.type, task.queue, task.state, task.scheduled_time, number, error]
 
 
@@ -118,7 +122,7 @@ def _timeline(task: "Task") -> list[tuple[Any, str]]:
         token = attempt.fencing_token
         events.append((attempt.start_time, f"{name} leased to {attempt.worker}, token {token}"))
         if attempt.outcome is not None:
-            cause = f": {attempt.error}" if attempt.error else ""
+            cause = f": {headline(attempt.error)}" if attempt.error else ""
             events.append((attempt.end_time, f"{name} {attempt.outcome}{cause}"))
     events.append((task.finish_time, f"finished as {task.state}"))
     return sorted(((time, event) for time, event in events if time), key=lambda each: each[0])
@@ -130,3 +134,8 @@ def _shown(body: bytes) -> str:
 
 def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def headline(error: str) -> str:
+    """Without the traceback, which follows an empty line."""
+    return error.partition("\n\n")[0]

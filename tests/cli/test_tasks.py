@@ -83,6 +83,17 @@ def test_describe_tells_the_story_and_keeps_stored_text_harmless(raftctl, client
     assert text.index("submitted by") < text.index("leased to by-hand") < text.index("finished as")
 
 
+def test_a_traceback_is_shown_once_and_only_by_describe(raftctl, client):
+    client.submit("t", id="a")
+    finish(client, error="KeyError: 7\n\nTraceback (most recent call last):\n  File x.py")
+    described = raftctl("task describe a").stdout
+    assert described.endswith("  Traceback (most recent call last):\n    File x.py\n")
+    assert described.count("Traceback") == 1
+    for shown in (raftctl("task list").output, raftctl("task wait a", code=1).output):
+        assert "KeyError: 7" in shown
+        assert "Traceback" not in shown
+
+
 def test_a_payload_that_is_not_json_is_shown_in_base64(raftctl, client):
     client.submit("t", b"\xff", id="a")
     assert raftctl.json("task get a")["payload_base64"] == "/w=="
