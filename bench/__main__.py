@@ -37,7 +37,11 @@ def _systems(context: click.Context, option: click.Parameter, text: str) -> list
     "--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Of sizes and durations."
 )
 @click.option("--tasks", type=click.IntRange(1), help="The size of every comparison.")
-@click.option("--workers", type=click.IntRange(1), help="raftsched's, in comparisons. Default: 1.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    help="raftsched's, in comparisons. Default: 2, or 1 for one node.",
+)
 @click.option("--threads", is_flag=True, help="Make raftsched's handler a plain function.")
 @click.option(
     "--scratch",

@@ -95,7 +95,7 @@ def _peer(setup: Setup, server_pid: int, command: list[str], *worker_settings: s
 
 
 CONTENDERS = {
-    "raftsched": Contender(partial(_raftsched, 3)),
+    "raftsched": Contender(partial(_raftsched, 3), workers=2),
     "raftsched-1": Contender(partial(_raftsched, 1)),
     "pgqueuer": Contender(_pgqueuer, workers=2, server="postgres"),
     "bullmq": Contender(_bullmq, workers=2, share=0.2, server="redis-server"),

@@ -7,6 +7,7 @@ batch includes the applied index, and the log is trimmed only after a `sync`.
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
 from msgspec import msgpack
 
@@ -15,6 +16,7 @@ from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
 
+SCAN_FROM_KEYS = 50
 MAX_HELD_KEYS = 6000
 MAX_HELD_BYTES = 2 * MIB  # of payloads and results
 
@@ -41,7 +43,7 @@ class WriteBack:
             else:
                 wanted.append(key)
         if wanted:
-            for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
+            for key, stored in zip(wanted, self._read(wanted), strict=True):
                 found[key] = None if stored is None else decode_record(stored)
         return found
 
@@ -98,3 +100,12 @@ class WriteBack:
     def close(self) -> None:
         """What is held is dropped, since an entry that failed may have half changed it."""
         self._store.close()
+
+    def _read(self, task_keys: list[bytes]) -> list[bytes | None]:
+        """The ids of a batch usually lie side by side, and a scan is then three times cheaper."""
+        if len(task_keys) >= SCAN_FROM_KEYS and task_keys == sorted(task_keys):
+            between = self._store.scan(task_keys[0], task_keys[-1] + b"\0")
+            found = dict(islice(between, len(task_keys) + 1))
+            if len(found) <= len(task_keys):
+                return [found.get(key) for key in task_keys]
+        return self._store.get_many(task_keys)
