@@ -14,6 +14,8 @@ from raftsched.consensus.progress import Progress
 
 # Answers wait for the followers' disks, so a leader allows them the longest election timeout.
 _QUORUM_ELECTION_TIMEOUTS = 2
+# Counted in beats, so that a stall of the whole process is not blamed on its disk.
+_HUNG_DISK_BEATS = 30
 
 
 class _ReadRound(NamedTuple):
@@ -50,6 +52,8 @@ class Leadership:
         self.successor: ReplicaId | None = None
         self._transfer_ends_at = 0.0
         self._is_successor_told = False
+        self._durable_at_beat = log.durable_index
+        self._beats_held_up = 0
         self._patience_s = _QUORUM_ELECTION_TIMEOUTS * timeouts.election_s
         self.deadline = Deadline(clock() + self._patience_s)
         self.adopt_membership()
@@ -59,6 +63,11 @@ class Leadership:
         if self.successor is None:
             return self.deadline.at
         return min(self.deadline.at, self._transfer_ends_at)
+
+    @property
+    def is_disk_hung(self) -> bool:
+        """A quorum of the others has long held an entry that waits for this leader's disk alone."""
+        return self._beats_held_up >= _HUNG_DISK_BEATS
 
     def adopt_membership(self) -> None:
         membership, now = self._log.membership, self._clock()
@@ -98,6 +107,11 @@ class Leadership:
         for progress in self.peers.values():
             progress.is_owed_beat |= not progress.was_sent_since_beat
             progress.was_sent_since_beat = False
+        durable_index = self._log.durable_index
+        ahead = sum(voter.match_index > durable_index for voter in self._voters)
+        is_held_up = durable_index == self._durable_at_beat and ahead >= self._log.membership.quorum
+        self._beats_held_up = self._beats_held_up + 1 if is_held_up else 0
+        self._durable_at_beat = durable_index
 
     def begin_read(self, ticket: int) -> None:
         if self._reads and self._reads[-1].serial == self._serial:

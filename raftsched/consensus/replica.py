@@ -128,7 +128,7 @@ class Replica:
         if self._leadership is None:
             self._election.step(now)
             self._lead_if_elected()
-        elif self._leadership.has_lost_quorum(now):
+        elif self._leadership.has_lost_quorum(now) or self._leadership.is_disk_hung:
             self._follow(self.term)
         leadership = self._leadership
         if leadership is not None:

@@ -19,6 +19,38 @@ def test_a_leader_sends_before_its_own_sync_but_does_not_count_itself():
     assert (group[A].commit_index, group.values(A)) == (3, [b"x"])
 
 
+def test_a_leader_whose_disk_hangs_gives_way_to_a_quorum_that_can_do_without_it():
+    group = Group.led_by_a()
+    group.delay_syncs(A)
+    group.propose(A, b"x")
+    group.run(8)
+    assert group.leader in (B, C)
+    assert group.values(B) == group.values(C) == [b"x"]
+
+    group.resume_syncs(A)
+    group.run(0.3)
+    assert group.values(A) == [b"x"]
+
+
+def test_a_leader_whose_disk_hangs_stays_while_the_others_need_it():
+    group = Group.led_by_a()
+    group.isolate(C)
+    group.delay_syncs(A)
+    group.propose(A, b"x")
+    group.run(8)
+    assert group[A].is_leader
+
+
+def test_a_leader_whose_disk_is_only_slow_stays():
+    group = Group.led_by_a()
+    group.delay_syncs(A)
+    group.propose(A, b"1", b"2", b"3", b"4")
+    for _ in range(4):
+        group.run(2)
+        group.sync(A, writes=1)
+    assert (group.leader, group[A].term) == (A, 1)
+
+
 def test_a_sole_voter_commits_only_what_is_synced():
     group = Group([A])
     group.delay_syncs(A)
