@@ -16,6 +16,7 @@ from raftsched.limits import KIB
 
 ENTRY_BYTES = 256 * KIB  # An entry stops growing here, so that applying it is a short step.
 ENTRY_COMMANDS = 200
+ENTRY_TASKS = 1000
 # Commands that come while this many are in flight wait, and so share the next entry.
 ENTRIES_IN_FLIGHT = 2
 
@@ -24,7 +25,7 @@ class Proposals:
     def __init__(self, replica: Replica, wake: Callable[[], None]) -> None:
         self._replica = replica
         self._wake = wake
-        self._queued: deque[tuple[bytes, asyncio.Future[Any]]] = deque()
+        self._queued: deque[tuple[bytes, int, asyncio.Future[Any]]] = deque()
         self._in_flight: dict[int, list[asyncio.Future[Any]]] = {}  # by log index
         self._reads: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._is_over = False
@@ -35,12 +36,15 @@ class Proposals:
     def is_current(self) -> bool:
         return not self._is_over and self._replica.is_leader and self._replica.term == self.term
 
-    async def commit(self, command: Request[Answer]) -> Answer:
-        """Answers once the command is durable on a majority and applied here."""
+    async def commit(self, command: Request[Answer], *, tasks: int = 0) -> Answer:
+        """Answers once the command is durable on a majority and applied here.
+
+        `tasks` is how many it moves, for a command whose size in bytes understates its work.
+        """
         self.require_current()
         encoded = msgpack.encode(command)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._queued.append((encoded, answer))
+        self._queued.append((encoded, tasks, answer))
         self.queued_bytes += len(encoded)
         self._wake()
         return await answer
@@ -69,12 +73,14 @@ class Proposals:
     def propose(self, now_us: int) -> None:
         commands: list[bytes] = []
         answers: list[asyncio.Future[Any]] = []
-        size = 0
+        size = tasks = 0
         while self._queued and size < ENTRY_BYTES and len(commands) < ENTRY_COMMANDS:
-            encoded, answer = self._queued.popleft()
+            encoded, more_tasks, answer = self._queued.popleft()
             size += len(encoded)
             commands.append(encoded)
             answers.append(answer)
+            if (tasks := tasks + more_tasks) >= ENTRY_TASKS:
+                break
         self.queued_bytes -= size
         self._in_flight[self._replica.propose(encode_batch(now_us, commands))] = answers
 
@@ -91,8 +97,10 @@ class Proposals:
         for answers in self._in_flight.values():
             for answer in answers:
                 reject(answer, OutcomeUnknown("the leader changed"))
-        for _, waiter in (*self._queued, *self._reads):
-            reject(waiter, _leader_changed())
+        for _, _, answer in self._queued:
+            reject(answer, _leader_changed())
+        for _, confirmed in self._reads:
+            reject(confirmed, _leader_changed())
 
 
 def _leader_changed() -> Unavailable:

@@ -72,7 +72,7 @@ class PartitionLeader(Stewardship):
                     await self._time.require_agreement()
                 return await self.proposals.commit(request)
             case Complete():
-                return await self.proposals.commit(request)
+                return await self.proposals.commit(request, tasks=len(request.reports))
             case messages.Lease():
                 return await self._dispatch.lease(request)
             case messages.Watch():

@@ -10,7 +10,7 @@ from raftsched.core.cluster_map import NodeId
 from raftsched.core.commands import Reclaim
 from raftsched.core.machine import Applied
 from raftsched.core.records import Outcome
-from raftsched.core.segments import first_segments, read_heads, read_segments
+from raftsched.core.segments import first_segments, read_head, read_heads, read_segments
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.node.group import Group
@@ -146,7 +146,8 @@ class Sessions:
 
     async def _reclaim(self, name: bytes, outcome: Outcome, through_ms: int | None) -> None:
         while leases := first_segments(self._group.store, name, through_ms, RECLAIM_STEP):
-            await self._proposals.commit(Reclaim(leases, outcome))
+            tasks = min(read_head(self._group.store, name).count, RECLAIM_STEP)
+            await self._proposals.commit(Reclaim(leases, outcome), tasks=tasks)
 
     def _track(self, name: bytes) -> None:
         """Watch a session that holds leases in the store."""
