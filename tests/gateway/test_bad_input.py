@@ -122,8 +122,13 @@ def fill(message, random, tokens):
         return random.choice(ODD_NUMBERS) if is_odd else random.randrange(3)
 
     needed = "id", "ids", "type", "task", "tasks", "reports", "task_id", "fencing_token", "outcome"
+    needed += "name", "definition", "definitions"
+    is_schedule = message.DESCRIPTOR.name == "ScheduleDefinition"
+    if is_schedule:
+        message.cron = random.choice(["@yearly", "0 0 29 2 *", "@every 1s"])
     for field in message.DESCRIPTOR.fields:
-        if field.name not in needed and random.random() < (0.95 if field.name == "tenant" else 0.7):
+        left_out = 0.95 if is_schedule or field.name == "tenant" else 0.7
+        if field.name not in needed and random.random() < left_out:
             continue
         current = getattr(message, field.name)
         if field.name == "labels":
@@ -145,7 +150,7 @@ def fill(message, random, tokens):
 async def test_no_request_stops_a_partition(rig, seed):
     random, tokens, served = Random(seed), [0], set()
     methods = sorted(METHODS.keys() - {"Work", "VerifyCluster", "TransferLeadership"})
-    for _ in range(800):
+    for _ in range(1200):
         method = random.choice([*methods, "SubmitTask", "CompleteTasks", "LeaseTasks"])
         request = message_factory.GetMessageClass(METHODS[method].input_type)()
         fill(request, random, tokens)

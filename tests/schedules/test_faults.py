@@ -266,3 +266,11 @@ async def test_a_repeated_trigger_or_delete_takes_effect_once(rig):
     await rig.call("DeleteSchedule", name="s", request_id="r")
     assert await rig.call("TriggerSchedule", name="s", request_id="r") == first
     assert (await rig.call("GetSchedule", name="s")).schedule.unfinished_count == 0
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_request_id_that_comes_again_with_other_schedules_is_no_repeat(rig):
+    await put(rig, request_id="r")
+    both = [definition(payload=b"new"), definition("t")]
+    results = (await rig.call("PutSchedules", definitions=both, request_id="r")).results
+    assert [each.effect for each in results] == [pb.PUT_EFFECT_UPDATED, pb.PUT_EFFECT_CREATED]

@@ -1,5 +1,6 @@
 """What users do to schedules: create or update, pause, resume, delete, trigger and backfill."""
 
+import hashlib
 from collections.abc import Callable
 
 from msgspec import msgpack
@@ -44,7 +45,10 @@ def judge(wanted: Wanted, old: ScheduleRecord | None) -> Put | Refusal:
 
 def put(txn: Transaction, command: PutSchedules) -> list[Put | Refusal] | None:
     schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
-    request_key = keys.request(schedule_keys[0], b"put " + command.request_id.encode())
+    # One request id may come with several commands, and a careless caller's with other content.
+    content = [(each.name, each.definition, each.payload) for each in command.schedules]
+    digest = hashlib.blake2b(msgpack.encode((command.request_id, content)), digest_size=16)
+    request_key = keys.request(schedule_keys[0], b"put " + digest.digest())
     if (remembered := txn.get(request_key)) is not None:
         earlier: list[Put | Refusal] = _decode_puts(remembered)
         return earlier
@@ -76,7 +80,8 @@ def _define(txn: Transaction, key: bytes, wanted: Wanted, schedule: ScheduleReco
 
 def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
     key = keys.schedule(command.tenant, command.name)
-    request_key = keys.request(key, b"act %d %b" % (command.action, command.request_id.encode()))
+    request = b"act %d %d %b" % (command.action, command.start_us, command.request_id.encode())
+    request_key = keys.request(key, request)
     if (remembered := txn.get(request_key)) is not None:
         earlier: Done | Refusal = _decode_change(remembered)
         return earlier
