@@ -16,6 +16,7 @@ from raftsched.ids import check_name
 @click.command(cls=Command)
 @click.option("-f", "--file", type=click.File("rb"), required=True, help="YAML; - for stdin.")
 @click.option("--prune", is_flag=True, help="Delete the set's schedules that the file lacks.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option(
     "--set",
@@ -26,7 +27,7 @@ from raftsched.ids import check_name
 )
 @pass_invocation
 def apply(
-    invocation: Invocation, /, file: BinaryIO, prune: bool, dry_run: bool, set_name: str
+    invocation: Invocation, /, file: BinaryIO, prune: bool, yes: bool, dry_run: bool, set_name: str
 ) -> None:
     """Create or update the schedules in a file. The same file twice changes nothing.
 
@@ -55,6 +56,6 @@ def apply(
     elif comparison.leftovers:
         count, example = len(comparison.leftovers), comparison.leftovers[0].name
         note(f"Applied earlier, and not in this file: {count}, such as {example}. See --prune.")
-    reconciling.finish(invocation, schedules, changes, dry_run)
+    reconciling.finish(invocation, schedules, changes, dry_run, yes)
     if invocation.json:
         print_json_array(changes)

@@ -1,11 +1,13 @@
 """Makes the cluster's schedules match a file's. `apply` and `schedule import` share it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import click
 
+from raftsched.cli.exits import require_consent
 from raftsched.cli.invocation import Invocation
 from raftsched.cli.output import printable
 from raftsched.cli.schedule_printers import flat_settings
@@ -65,7 +67,11 @@ def compare(client: "Client", schedules: list["NewSchedule"], source: str) -> Co
 
 
 def finish(
-    invocation: Invocation, schedules: list["NewSchedule"], changes: list[Change], dry_run: bool
+    invocation: Invocation,
+    schedules: list["NewSchedule"],
+    changes: list[Change],
+    dry_run: bool,
+    yes: bool,
 ) -> None:
     """Make the changes, unless it is a dry run, and print each as a person would read it."""
 
@@ -76,8 +82,12 @@ def finish(
     if dry_run:
         for change in changes:
             show(change)
-    else:
-        _carry_out(invocation.client, schedules, changes, show)
+        return
+    doomed = [change.name for change in changes if change.effect == "deleted"]
+    # In a script, --prune is consent enough.
+    if doomed and not yes and sys.stdin.isatty():
+        require_consent(f"Delete {', '.join(doomed)}?")
+    _carry_out(invocation.client, schedules, changes, show)
 
 
 def _carry_out(

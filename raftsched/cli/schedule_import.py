@@ -31,6 +31,7 @@ _MAX_PREFIX = 64
 @click.option("--name", "prefix", metavar="PREFIX", help="Begins each name. Default: the file's.")
 @click.option("--tz", "zone", metavar="ZONE", help="For lines under no CRON_TZ. Default: UTC.")
 @click.option("--prune", is_flag=True, help="Delete jobs of this prefix that the file lacks.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @pass_invocation
 def import_(
@@ -42,6 +43,7 @@ def import_(
     prefix: str | None,
     zone: str | None,
     prune: bool,
+    yes: bool,
     dry_run: bool,
 ) -> None:
     """Make a schedule of each line of a crontab; - reads stdin. A second import makes no copies.
@@ -70,7 +72,7 @@ def import_(
     changes, leftovers = comparison.changes, comparison.leftovers
     if prune and can_prune:
         changes, leftovers = changes + [Change(each.name, "deleted") for each in leftovers], []
-    reconciling.finish(invocation, schedules, changes, dry_run)
+    reconciling.finish(invocation, schedules, changes, dry_run, yes)
     _explain(crontab, queue)
     _warn_of_leftovers(leftovers, is_refused=prune)
     _warn_of_copies(invocation.client, crontab, prefix)

@@ -46,7 +46,8 @@ class Scheduling:
         while True:
             async with self._planning:
                 if tick := self._plan_tick():
-                    await self._proposals.commit(tick)
+                    runs = sum(len(move.runs) + len(move.backfilled) for move in tick.moves)
+                    await self._proposals.commit(tick, tasks=runs)
                     continue
             await self._news.wait(self._wait_s())
 
