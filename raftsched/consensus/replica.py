@@ -39,7 +39,7 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import MAX_ENTRY_BYTES, MIB
 
 MAX_STEP_BYTES = MIB
-MAX_STEP_ENTRIES = 64
+MAX_STEP_ENTRIES = 8  # A small entry may still move a thousand tasks.
 
 # A gap this long between steps means that the host was stalled. Peers then get as long again
 # to be heard.

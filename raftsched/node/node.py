@@ -132,15 +132,24 @@ class Node:
             group.suspect(node)
 
     async def _beat(self) -> None:
+        loop, heartbeat_s = asyncio.get_running_loop(), self.env.tuning.timeouts.heartbeat_s
+        was_stalled = False
         while True:
-            await asyncio.sleep(self.env.tuning.timeouts.heartbeat_s)
+            slept_at = loop.time()
+            await asyncio.sleep(heartbeat_s)
             self.replicas.beat()
-            self.peers.drop_silent_links()
-            for node in self.peers.known:
-                if not self.peers.is_reachable(node):
-                    self.calls.give_up_on(node)
+            # After a stall of our own, peers only seem silent: their frames are yet to be read.
+            was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
+            if not was_stalled:
+                self._give_up_on_silent_peers()
             # After the groups' rounds, so that it shares a frame with their heartbeats.
-            asyncio.get_running_loop().call_soon(self._announce)
+            loop.call_soon(self._announce)
+
+    def _give_up_on_silent_peers(self) -> None:
+        self.peers.drop_silent_links()
+        for node in self.peers.known:
+            if not self.peers.is_reachable(node):
+                self.calls.give_up_on(node)
 
     async def _keep_up(self) -> None:
         while True:

@@ -29,6 +29,7 @@ class Stewardship:
         self._topology = group.host.topology
         self._clock = group.host.env.clock
         self._stay_until_us = self._clock.monotonic_us() + PROBATION_US
+        self._applied_lately = (group.position.index - CAUGHT_UP_ENTRIES,) * 2  # at the last checks
         self.tasks.spawn(self._keep_watch())
 
     def stamp_us(self) -> int:
@@ -69,6 +70,7 @@ class Stewardship:
     async def _keep_watch(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
+            self._applied_lately = self._applied_lately[1], self.group.position.index
             self._mend_membership()
             self._balance()
 
@@ -125,7 +127,7 @@ class Stewardship:
             and self._is_caught_up(voter)
             and (status := statuses[node].replicas.get(self.group.id)) is not None
             # A leader can do nothing until it has applied its log.
-            and self.group.position.index - status.applied_index <= 4 * CAUGHT_UP_ENTRIES
+            and status.applied_index >= self._applied_lately[0]
         }
 
     def _is_caught_up(self, peer: ReplicaId) -> bool:

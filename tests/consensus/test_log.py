@@ -32,7 +32,7 @@ def test_a_trim_past_the_applied_index_is_a_broken_invariant():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "counts"), [([1] * 130, [64, 64, 2]), ([2 * MIB, MIB // 3, MIB // 3, MIB], [1, 2, 1])]
+    ("sizes", "counts"), [([1] * 18, [8, 8, 2]), ([2 * MIB, MIB // 3, MIB // 3, MIB], [1, 2, 1])]
 )
 def test_a_step_hands_out_a_bounded_batch(sizes, counts):
     replica = Group.led_by_a([A])[A]
