@@ -2,6 +2,7 @@
 
 import pytest
 
+from raftsched.consensus.replica import MAX_STEP_ENTRIES
 from raftsched.errors import Unavailable
 from tests.consensus.rig import A, B, C, Group
 
@@ -54,7 +55,7 @@ def test_a_new_leader_confirms_no_read_before_it_has_applied_what_the_old_one_co
 def test_a_sole_voter_confirms_at_the_step_that_hands_out_the_last_committed_entry():
     group = Group.led_by_a([A])
     replica = group[A]
-    for _ in range(150):
+    for _ in range(2 * MAX_STEP_ENTRIES + 1):
         replica.propose(b"x")
     replica.synced(replica.step().write.number)
     replica.step()
