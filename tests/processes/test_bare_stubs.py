@@ -12,7 +12,10 @@ from raftsched.ids import new_id
 from raftsched.v1 import task_service_pb2 as api
 from raftsched.v1.task_service_pb2_grpc import TaskServiceStub
 
-SERVICES = [f"raftsched.v1.{name}Service" for name in ("Cluster", "DeadLetter", "Task", "Worker")]
+SERVICES = [
+    f"raftsched.v1.{name}Service"
+    for name in ("Cluster", "DeadLetter", "Schedule", "Task", "Worker")
+]
 
 
 @pytest.fixture
