@@ -1,7 +1,8 @@
-"""Two small tools for code on an event loop. Both keep a fixed order, so that runs replay."""
+"""Small tools for code on an event loop. They keep a fixed order, so that runs replay."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +44,28 @@ class Signal:
             del self._waiters[waiter]
             if timer is not None:
                 timer.cancel()
+
+
+class Window:
+    """Lets work in, first come first served, while no more than a total size is under way."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._used = 0
+        self._first_in_line = asyncio.Lock()
+        self._freed = Signal()
+
+    @asynccontextmanager
+    async def admit(self, size: int) -> AsyncIterator[None]:
+        async with self._first_in_line:
+            while self._used and self._used + size > self._size:
+                await self._freed.wait()
+            self._used += size
+        try:
+            yield
+        finally:
+            self._used -= size
+            self._freed.notify()
 
 
 class Tasks:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Signal, Window
 from raftsched.core.spec import Handling, Lane
 from raftsched.errors import Unavailable
 from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch
@@ -16,6 +16,9 @@ from raftsched.node.node import Node
 MAX_PARTITIONS_A_ROUND = 8
 # After a failover every worker attaches again. A few at a time keeps the new leader responsive.
 ATTACHING_AT_ONCE = 16
+# Reports beyond this wait here. At the leader they would time out unanswered and be sent again,
+# until it did nothing but apply repeats.
+REPORTS_AT_ONCE = 3000  # for each partition
 RETRY_S = 0.02
 
 Queue = tuple[str, str]  # tenant, name
@@ -68,6 +71,7 @@ class Exchange:
         self._hungry: defaultdict[Queue, dict[Taker, None]] = defaultdict(dict)  # longest first
         self._wanted = Signal()
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
+        self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
 
     def join(self, taker: Taker) -> None:
         for partition in self._node.topology.map.partitions:

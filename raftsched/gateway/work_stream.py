@@ -151,8 +151,9 @@ class WorkStream:
     async def _commit(self, holding: Holding, reports: list[Report]) -> None:
         while True:
             places = {holding.partition: list(range(len(reports)))}
-            tenant, deadline = self.feed.worker.tenant, self._loop.time() + PATIENCE_S
-            refusals = await commit_reports(self._node, tenant, reports, places, deadline)
+            async with self._exchange.reporting[holding.partition].admit(len(reports)):
+                tenant, deadline = self.feed.worker.tenant, self._loop.time() + PATIENCE_S
+                refusals = await commit_reports(self._node, tenant, reports, places, deadline)
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
                 if refusal and refusal.error().retryable:

@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from raftsched.core import partition
+from raftsched.core.commands import Complete
+from raftsched.gateway import exchange, work_stream
 from raftsched.node import proposals
 from tests.gateway.rig import Worker, on_cluster, seconds
 
@@ -56,3 +58,23 @@ async def test_reports_that_come_together_are_applied_in_steps(rig, moved):
     await rig.until(lambda: all(len(worker.receipts) == SLOTS for worker in workers))
     assert sum(moved) == WORKERS * SLOTS
     assert max(moved) == ENTRY_TASKS
+
+
+@on_cluster(nodes=1, partitions=1, sync_delay_s=lambda: 0.2)
+async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monkeypatch):
+    monkeypatch.setattr(exchange, "REPORTS_AT_ONCE", 2 * SLOTS)
+    monkeypatch.setattr(proposals, "ENTRY_TASKS", SLOTS)
+    monkeypatch.setattr(work_stream, "PATIENCE_S", 1)
+    workers, applied = await full_workers(rig), []
+    complete = partition._APPLY[Complete]
+
+    def counting(txn, command):
+        applied.extend(command.reports)
+        return complete(txn, command)
+
+    monkeypatch.setitem(partition._APPLY, Complete, counting)
+    for worker in workers:
+        for task in worker.tasks:
+            worker.report(task)
+    await rig.until(lambda: all(len(worker.receipts) == SLOTS for worker in workers))
+    assert len(applied) == WORKERS * SLOTS
