@@ -207,9 +207,10 @@ class Listed(_Event, frozen=True):
     runs: tuple[Occurrence, ...] = ()
     skips: tuple[Skipped, ...] = ()
     exists: bool = True
+    created_us: int = 0  # as the cluster has it, where that was read
 
     @classmethod
-    def of(cls, schedule: str, listed: Sequence[Run]) -> Self:
+    def of(cls, schedule: str, listed: Sequence[Run], created_us: int = 0) -> Self:
         runs, skips = [], []
         for run in listed:
             first_us = round(run.tick_time.timestamp() * SECOND_US)
@@ -218,7 +219,7 @@ class Listed(_Event, frozen=True):
                 skips.append(Skipped(first_us, last_us, run.count))
             else:
                 runs.append(Occurrence(run.task.id, first_us))
-        return cls(schedule, tuple(runs), tuple(skips))
+        return cls(schedule, tuple(runs), tuple(skips), created_us=created_us)
 
 
 _OfTasks = Call | Start | Receipt | Final | Posting

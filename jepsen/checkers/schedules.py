@@ -39,8 +39,12 @@ def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
         if len(ticks) != skip.count:
             finding.problems.append(f"{name} counts {skip.count} in a skip of {len(ticks)} ticks")
     finding.problems += [f"{name} has no tick at {at}" for at in accounts if at not in grid]
-    # It was created at some instant of the call, and has every tick from then on.
-    from_us = min([declared.ended_us + MAX_CLOCK_SKEW_US, *accounts])
+    # It has every tick from its creation on. That is within the call if the call was answered;
+    # one that was not may still be on its way, and take effect at any later time.
+    created_by_us = declared.ended_us
+    if declared.answer is Answer.UNKNOWN:
+        created_by_us = max(created_by_us, listed.created_us)
+    from_us = min([created_by_us + MAX_CLOCK_SKEW_US, *accounts])
     for tick_us in (each for each in grid if each >= from_us):
         finding.judged += 1
         if (count := accounts[tick_us]) != 1:

@@ -50,7 +50,8 @@ class Schedules(Workload):
         wait_for(have_ended, settle_s, 0.25)
         for name in self._declared:
             try:
-                yield Listed.of(name, list(client.schedule_runs(name)))
+                created_us = round(client.get_schedule(name).create_time.timestamp() * SECOND_US)
+                yield Listed.of(name, list(client.schedule_runs(name)), created_us)
             except NotFound:
                 yield Listed(name, exists=False)
 

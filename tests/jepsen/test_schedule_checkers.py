@@ -42,6 +42,21 @@ def test_a_tick_that_is_not_accounted_for_once_is_caught(events):
     assert verdict("one_per_tick", DECLARED, *events) is Verdict.INVALID
 
 
+@pytest.mark.parametrize(
+    ("answer", "created_us", "expected"),
+    [
+        (Answer.UNKNOWN, 3 * S, Verdict.VALID),
+        (Answer.UNKNOWN, 2 * S, Verdict.INVALID),
+        (Answer.OK, 3 * S, Verdict.INVALID),
+    ],
+)
+def test_only_a_call_that_was_not_answered_may_create_its_schedule_late(
+    answer, created_us, expected
+):
+    listed = Listed("s", RUNS[1:], created_us=created_us)
+    assert verdict("one_per_tick", replace(DECLARED, answer=answer), listed) is expected
+
+
 def test_a_schedule_that_was_not_read_is_in_doubt():
     assert verdict("one_per_tick", DECLARED) is Verdict.UNKNOWN
 
