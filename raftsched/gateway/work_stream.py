@@ -34,7 +34,7 @@ ONE_DOWN_S = 3
 WATCH_S = 0.25
 # While a worker holds more tasks, more reports are coming, and a commit costs as much as a
 # hundred of them. Its slots are free meanwhile; only the receipts wait.
-GATHER_REPORTS_S = 0.02
+GATHER_REPORTS_S = 0.04
 # The gateway stops reading while this many reports await their receipts.
 MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_NOTES_A_MESSAGE = 2000

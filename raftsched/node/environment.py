@@ -48,7 +48,7 @@ class Network(Protocol):
 @dataclass(frozen=True)
 class Tuning:
     timeouts: Timeouts = field(default_factory=Timeouts)
-    # Timers fire and leases are committed this far ahead, which hides two Raft round trips.
+    # Leases are committed up to this far ahead, which hides the Raft round trip.
     # The gateway holds each task back until it is due.
     lead_us: int = 50 * MILLISECOND_US
     # The Raft logs are trimmed to about this size in all, but for what a follower still needs.

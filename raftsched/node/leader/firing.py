@@ -14,6 +14,7 @@ from raftsched.storage import keys
 from raftsched.timing.wheel import TimingWheel
 
 NEAR_BUCKETS = 2
+LEADS_AHEAD = 10
 LOAD_STEP = 1000
 FIRE_STEP = 500
 # Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
@@ -26,6 +27,8 @@ class Firing:
         self._proposals = proposals
         self._time = time
         self._budget = group.host.env.tuning.wheel_timers
+        # Firing only moves timers to their lanes, so it can run well ahead in few entries.
+        self._ahead_ms = LEADS_AHEAD * time.lead_us // 1000
         self._wheel: TimingWheel | None = None
         self._cursor = b""  # Every timer below this key is in the wheel.
         self._news = Signal()
@@ -45,16 +48,16 @@ class Firing:
             if (cluster_us := self._time.cluster_us()) is None:
                 await asyncio.sleep(self._group.host.env.tuning.timeouts.heartbeat_s)
                 continue
-            horizon_ms = self._time.horizon_ms(cluster_us)
+            horizon_ms = self._time.horizon_ms(cluster_us) + self._ahead_ms
             if self._wheel is None:
                 self._wheel = TimingWheel(horizon_ms, NEAR_BUCKETS * keys.BUCKET_MS // 1000)
                 self._cursor = b""
             self._wheel.advance(horizon_ms)
             more_to_load = self._load(self._wheel, horizon_ms)
-            # Waiting out half of the lead gathers the timers that follow into the same entry.
+            # Waiting out half of the head start gathers the timers that follow into the same entry.
             next_ms, wait_ms = self._wheel.next_due_ms(), LONGEST_WAIT_MS
             if next_ms is not None:
-                wait_ms = min(wait_ms, next_ms + self._time.lead_us // 2000 - horizon_ms)
+                wait_ms = min(wait_ms, next_ms + self._ahead_ms // 2 - horizon_ms)
             if wait_ms <= 0:
                 await self._proposals.commit(Fire(self._wheel.pop_due(horizon_ms, FIRE_STEP)))
             else:

@@ -18,9 +18,9 @@ from raftsched.storage import keys
 LOAD_STEP = 500
 # Gateways merge this much of each lane's front, which is what orders tasks across partitions.
 FRONT_SEGMENTS = 16
-FRONT_TASKS = 500
 LONGEST_WATCH_S = 30
-LOOK_AGAIN_S = 0.05
+# Cluster time can leap, so no lane is left alone for longer than this.
+LONGEST_WAIT_MS = 500
 # Past this many, emptied lanes are forgotten, and a gateway that is behind is told everything.
 MAX_EMPTIED_LANES = 1000
 
@@ -34,7 +34,7 @@ class OfferBoard:
         self._changed_at: dict[bytes, Version] = {}  # by lane, oldest first
         self._emptied: set[bytes] = set()
         self._fronts: dict[bytes, list[Run]] = {}
-        self._not_yet_due: dict[bytes, None] = {}
+        self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
         self.news = Signal()
 
@@ -80,6 +80,8 @@ class OfferBoard:
         if lanes:
             self._version = self._version[0], self._version[1] + 1
             for lane in lanes:
+                if timer := self._not_yet_due.pop(lane, None):
+                    timer.cancel()
                 self._fronts.pop(lane, None)
                 self._changed_at.pop(lane, None)
                 self._changed_at[lane] = self._version
@@ -92,23 +94,20 @@ class OfferBoard:
 
     def _read_front(self, lane: bytes) -> list[Run]:
         store, cluster_us = self._group.store, self._time.cluster_us()
-        horizon_ms = 0 if cluster_us is None else self._time.horizon_ms(cluster_us)
-        runs: list[Run] = []
-        seen = 0
-        for key, segment in islice(read_segments(store, lane, horizon_ms), FRONT_SEGMENTS):
-            runs.append(Run(keys.time_ms_of(key), len(segment.members)))
-            seen += len(segment.members)
-            if seen >= FRONT_TASKS:
-                break
-        if runs:
-            runs[-1].count += read_head(store, lane).count - seen
-        else:
-            # Cluster time lags the stamp that made these ready, or has gone back.
-            if not self._not_yet_due:
-                asyncio.get_running_loop().call_later(LOOK_AGAIN_S, self._look_again)
-            self._not_yet_due[lane] = None
-        return runs
+        segments = list(islice(read_segments(store, lane), FRONT_SEGMENTS))
+        if cluster_us is None:
+            self._look_again(lane, LONGEST_WAIT_MS // 10)
+            return []
+        horizon_ms = self._time.horizon_ms(cluster_us)
+        # Waiting out a part of the lead gathers the tasks that follow into the same grant.
+        wait_ms = keys.time_ms_of(segments[0][0]) + self._time.lead_us // 3000 - horizon_ms
+        if wait_ms > 0:
+            self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))
+            return []
+        runs = [Run(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
+        runs[-1].count += read_head(store, lane).count - sum(run.count for run in runs)
+        return [run for run in runs if run.due_ms <= horizon_ms]
 
-    def _look_again(self) -> None:
-        lanes, self._not_yet_due = self._not_yet_due, {}
-        self.refresh(lanes)
+    def _look_again(self, lane: bytes, wait_ms: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._not_yet_due[lane] = loop.call_later(wait_ms / 1000, self.refresh, [lane])
