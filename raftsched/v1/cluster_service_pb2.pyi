@@ -423,7 +423,7 @@ class QueueCounts(google.protobuf.message.Message):
     pending: builtins.int
     """Waiting, scheduled, queued or retrying."""
     queued: builtins.int
-    """Those of the pending that are queued for a worker."""
+    """Those of the pending that are queued for a worker, or will be within about half a second."""
     running: builtins.int
     """Leased to workers."""
     paused: builtins.int
