@@ -77,6 +77,15 @@ class Faults:
             yield
 
     @contextmanager
+    def pause(self, machine: Machine) -> Iterator[None]:
+        with self.noted("pause", [machine]) as evidence:
+            if machine.node:
+                machine.freeze()
+                evidence.append(f"{machine.name} was up")
+            yield
+            machine.thaw()
+
+    @contextmanager
     def step_clock(self, machine: Machine, step_us: int) -> Iterator[None]:
         with self.noted("clock ahead" if step_us > 0 else "clock behind", [machine]) as evidence:
             machine.clock_offset_us += step_us

@@ -27,7 +27,7 @@ class Nemesis:
         self.lasting: list[asyncio.Task[None]] = []
         # Always the same minority, since a reading of a clock outlives the setting of it.
         self._bad_clocks = random.sample(world.machines, world.shape.replicas // 2)
-        weights: dict[Choice, float] = {self._crash: 4, self._trouble_worker: 3}
+        weights: dict[Choice, float] = {self._crash: 4, self._pause: 2, self._trouble_worker: 3}
         if world.shape.nodes > 1:
             weights |= {self._partition: 5, self._reset: 1.5, self._transfer: 1.5}
             weights |= {self._step_clock: 2.5, self._damage: 2}
@@ -63,6 +63,9 @@ class Nemesis:
         nodes = self._world.shape.nodes
         machines = self._with_victim(self._random.choices([1, nodes // 2 + 1, nodes], [4, 1, 1])[0])
         return (self._faults.kill if self._world.chance(0.4) else self._faults.lose_power)(machines)
+
+    def _pause(self) -> Lasting:
+        return self._faults.pause(self._victim())
 
     def _partition(self) -> Lasting:
         faults, machines = self._faults, self._with_victim(self._world.shape.nodes)

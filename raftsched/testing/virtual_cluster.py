@@ -16,7 +16,7 @@ from raftsched.limits import SECOND_US
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.node import Node
 from raftsched.storage.memory import MemoryDisk
-from raftsched.testing.virtual_loop import VirtualLoop
+from raftsched.testing.virtual_loop import running_loop
 from raftsched.testing.virtual_network import VirtualNetwork
 from raftsched.v1.cluster_service_pb2 import InitClusterRequest
 from raftsched.v1.worker_service_pb2 import WorkResponse
@@ -37,9 +37,7 @@ class VirtualCluster:
         network: VirtualNetwork | None = None,
         sync_delay_s: Callable[[], float] = lambda: 0,
     ) -> None:
-        loop = asyncio.get_running_loop()
-        assert isinstance(loop, VirtualLoop)
-        self.loop = loop
+        self.loop = running_loop()
         self.random = Random(seed)
         self.tuning = tuning or Tuning()
         self.epoch_us = epoch_us
@@ -92,6 +90,16 @@ class Machine:
         return self._cluster.loop.now_us
 
     def start(self) -> None:
+        self._cluster.loop.within(self.name, self._start)
+
+    def freeze(self) -> None:
+        """Like SIGSTOP."""
+        self._cluster.loop.freeze(self.name)
+
+    def thaw(self) -> None:
+        self._cluster.loop.thaw(self.name)
+
+    def _start(self) -> None:
         cluster = self._cluster
         env = Environment(
             address=self.name,
@@ -117,10 +125,15 @@ class Machine:
             self.disk.lose_process()
             self._cluster.network.hang_up(self.name)
             self.node = self._gateway = None
+        self.thaw()
 
     async def call(self, method: str, request: Message, timeout_s: float | None = None) -> Any:
         """A unary call, such as "/raftsched.v1.TaskService/GetTask"."""
-        return await self._serve(method, request, Call.begin("test", timeout_s))
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self._serve(method, request, Call.begin("test", timeout_s))
+        except TimeoutError:
+            raise OutcomeUnknown(f"no answer from {self.name}") from None
 
     async def work(self, receive: Receive, send: Callable[[WorkResponse], Awaitable[None]]) -> None:
         """A worker's stream, until it ends."""
@@ -134,7 +147,8 @@ class Machine:
     async def _serve(self, method: str, *arguments: object) -> Any:
         if self._gateway is None:
             raise Unavailable(f"{self.name} is down")
-        serving = self._calls.spawn(self._gateway.methods[method].serve(*arguments))
+        work = self._gateway.methods[method].serve(*arguments)
+        serving = self._cluster.loop.within(self.name, self._calls.spawn, work)
         try:
             await asyncio.wait([serving])
         finally:

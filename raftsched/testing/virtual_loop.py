@@ -5,14 +5,17 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from itertools import count
-from typing import Any, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from raftsched.concurrency import resolve
 from raftsched.limits import SECOND_US
 
 Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
+
+_process: ContextVar[str] = ContextVar("process", default="")
 
 
 class _Handle:
@@ -41,6 +44,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._timers: list[tuple[int, int, _Handle]] = []  # a heap, by time and then by age
         self._timer_numbers = count()
         self._idle_waiters: list[asyncio.Future[None]] = []
+        self._frozen: dict[str, list[_Handle]] = {}  # what each process would have run
 
     def time(self) -> float:
         return self.now_us / SECOND_US
@@ -95,12 +99,31 @@ class VirtualLoop(asyncio.BaseEventLoop):
         """Skip ahead. A periodic timer fires once for the whole stretch."""
         self.now_us += duration_us
 
+    def within(self, process: str, work: Callable[[*Arguments], T], *args: *Arguments) -> T:
+        """Do something now. The tasks and callbacks that come of it belong to this process."""
+        before = _process.set(process)
+        try:
+            return work(*args)
+        finally:
+            _process.reset(before)
+
+    def freeze(self, process: str) -> None:
+        self._frozen.setdefault(process, [])
+
+    def thaw(self, process: str) -> None:
+        self._runnable += self._frozen.pop(process, ())
+
+    def is_frozen(self, process: str) -> bool:
+        return process in self._frozen
+
     async def settle(self) -> None:
         """Return when nothing more can happen unless time passes."""
         self._idle_waiters.append(idle := self.create_future())
         await idle
 
     def dispose(self) -> None:
+        for process in list(self._frozen):
+            self.thaw(process)
         for task in asyncio.all_tasks(self):
             task.cancel()
         self.run_until_complete(self.settle())
@@ -117,6 +140,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
                 raise RuntimeError("the loop spins, and no time passes")
             for _ in range(len(runnable)):
                 handle = runnable.popleft()
+                if self._frozen and (process := handle.context.get(_process)) in self._frozen:
+                    self._frozen[process].append(handle)
+                    continue
                 try:
                     if handle.callback is not None:
                         handle.context.run(handle.callback, *handle.args)
@@ -137,3 +163,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
             raise RuntimeError("every task waits for another, and no timer is set")
         self.now_us = timers[0][0]
         return True
+
+
+def running_loop() -> VirtualLoop:
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, VirtualLoop)
+    return loop

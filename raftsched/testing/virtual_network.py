@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.node.environment import Greeting, Inlet, Outlet
 from raftsched.node.peers import Peers
+from raftsched.testing.virtual_loop import VirtualLoop, running_loop
 
 
 class VirtualNetwork:
@@ -23,10 +24,11 @@ class VirtualNetwork:
     async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
         await asyncio.sleep(2 * self.delay_s())
         route = greeting.peer_address, peer_address
-        listener = self.listeners.get(peer_address)
-        if listener is None or route in self.blocked:
+        listener, loop = self.listeners.get(peer_address), running_loop()
+        if listener is None or route in self.blocked or loop.is_frozen(peer_address):
             raise Unavailable("no answer")
-        link = _Link(self, route, listener.accept(greeting), listener.greeting())
+        inlet = loop.within(peer_address, listener.accept, greeting)
+        link = _Link(self, loop, route, inlet, listener.greeting())
         self.links[link] = None
         return link
 
@@ -64,12 +66,12 @@ class VirtualNetwork:
 @dataclass(eq=False)
 class _Link:
     network: VirtualNetwork
+    loop: VirtualLoop
     route: tuple[str, str]
     inlet: Inlet | None
     greeting: Greeting
 
     def __post_init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
         self._frames: deque[tuple[float, bytes | None]] = deque()  # None is the sender's close
         self._is_open = True
 
@@ -89,10 +91,21 @@ class _Link:
         self.network.links.pop(self, None)
         if self.inlet is not None:
             inlet, self.inlet = self.inlet, None
-            inlet.close()
+            self._at_target(inlet.close)
 
     def deliver(self) -> None:
-        now = self._loop.time() + 1e-6
+        self._at_target(self._deliver)
+
+    def _at_target(self, work: Callable[[], None]) -> None:
+        """As the receiving node: now, or when it thaws."""
+        loop, target = self.loop, self.route[1]
+        if loop.is_frozen(target):
+            loop.within(target, loop.call_soon, work)
+        else:
+            loop.within(target, work)
+
+    def _deliver(self) -> None:
+        now = self.loop.time() + 1e-6
         while self._frames and self._frames[0][0] <= now and self.route not in self.network.blocked:
             frame = self._frames.popleft()[1]
             if frame is None or self.inlet is None:
@@ -104,7 +117,7 @@ class _Link:
                 self.break_off()
 
     def _queue(self, frame: bytes | None) -> None:
-        arrival = self._loop.time() + self.network.delay_s()
+        arrival = self.loop.time() + self.network.delay_s()
         self._frames.append((arrival, frame))
         self.network.frames_held_back += self.route in self.network.blocked
-        self._loop.call_at(arrival, self.deliver)
+        self.loop.within(self.route[1], self.loop.call_at, arrival, self._deliver)

@@ -1,6 +1,7 @@
 """Schedules on three nodes, through failovers, splits, outages and wrong clocks."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -99,8 +100,9 @@ async def test_a_schedule_with_one_instant_runs_once_and_stays_finished(rig):
     assert len(worker.ids) == len(await runs_of(rig)) == 1
 
 
+@pytest.mark.parametrize("fault", ["kill", "isolate", "freeze"])
 @on_cluster(partitions=1, sync_delay_s=lambda: 0.002)
-async def test_no_tick_is_lost_or_doubled_by_twenty_failovers(rig):
+async def test_no_tick_is_lost_or_doubled_by_twenty_failovers(rig, fault):
     worker = Worker(rig, finishes=True)
     await put(rig, misfire="MISFIRE_ALL", overlap="OVERLAP_QUEUE")
     for number in range(20):
@@ -108,9 +110,15 @@ async def test_no_tick_is_lost_or_doubled_by_twenty_failovers(rig):
         # From just before a tick until just after its run.
         await asyncio.sleep(2 - rig.now_us() % SECOND_US / SECOND_US + (number - 4) / 1000)
         leader = rig.leader_of(1)
-        rig.isolate(leader) if number % 2 else leader.kill()
-        await asyncio.sleep(2)
-        rig.network.heal() if number % 2 else leader.start()
+        strike, heal = {
+            "kill": (leader.kill, leader.start),
+            "isolate": (partial(rig.isolate, leader), rig.network.heal),
+            "freeze": (leader.freeze, leader.thaw),
+        }[fault]
+        strike()
+        await asyncio.sleep(2.5)
+        assert rig.leader_of(1) is not leader
+        heal()
     await asyncio.sleep(5)
     await assert_every_second_ran_once(rig, worker, 60)
     assert max(worker.lateness_us()) < 4 * SECOND_US
