@@ -101,6 +101,19 @@ async def test_a_new_stream_gets_again_only_what_the_worker_does_not_hold(rig):
     assert worker.tasks[2:] == [dropped]
 
 
+@on_cluster()
+async def test_a_lease_whose_receipt_was_lost_is_not_revoked(rig):
+    await rig.submit("t")
+    worker = Worker(rig)
+    [task] = await worker.gets(1)
+    assert await rig.complete(task) == ""
+    worker.hang_up()
+    await asyncio.sleep(1)
+    worker.report(task)
+    await rig.until(lambda: worker.receipts)
+    assert worker.revocations == [] and not worker.receipts[0].HasField("error")
+
+
 @pytest.mark.parametrize("fault", ["kill", "isolate"])
 @pytest.mark.parametrize("is_own_gateway", [True, False])
 @on_cluster()

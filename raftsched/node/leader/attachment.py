@@ -51,7 +51,10 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
     tokens = iter(unmatched)
     async for _, record in read([keys.task(request.tenant, each) for each in unmatched.values()]):
         token = next(tokens)
-        answer.ended[token] = record.why_ended(token) if record else Outcome.LEASE_LOST
+        attempt = record.attempt_with(token) if record else None
+        # A worker whose report was taken has lost only the receipt, and will report again.
+        if not (attempt and attempt.reported):
+            answer.ended[token] = record.why_ended(token) if record else Outcome.LEASE_LOST
     return answer
 
 
