@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -160,8 +161,20 @@ def describe(invocation: Invocation, /, name: str) -> None:
 @pass_invocation
 def runs(invocation: Invocation, /, name: str, since: datetime | None, last: int | None) -> None:
     """List a schedule's runs, and the ticks that it skipped with the reason, oldest first."""
-    found: Iterable[Run] = invocation.client.schedule_runs(name, since=since)
-    printers.print_runs(deque(found, last) if last else found, invocation.json)
+    read = partial(invocation.client.schedule_runs, name)
+    found = _last_runs(read, since or _EPOCH, last) if last else read(since=since)
+    printers.print_runs(found, invocation.json)
+
+
+def _last_runs(read: Callable[..., Iterable["Run"]], since: datetime, count: int) -> "deque[Run]":
+    """Looks ever further back, since a history can be long and is read forwards."""
+    now, span = datetime.now(UTC), timedelta(minutes=1)
+    while True:
+        start = max(since, now - span)
+        found = deque(read(since=start), count)
+        if len(found) == count or start == since:
+            return found
+        span *= 8
 
 
 @schedule.command()
