@@ -10,7 +10,7 @@ from typing import Self
 
 from msgspec import DecodeError, Struct, json
 
-from raftsched.client.enums import Outcome, State
+from raftsched.client.enums import Outcome, RunCause, State
 from raftsched.client.schedule import Run
 from raftsched.client.task import Task
 from raftsched.errors import (
@@ -178,7 +178,7 @@ class Digests(_Event, frozen=True):
 
 
 class Declared(_Event, frozen=True):
-    """The call that created a fixed-rate schedule. Updates keep its ticks and overlap rule."""
+    """The call that created a schedule with even ticks. Updates keep them and its overlap rule."""
 
     schedule: str
     ended_us: int
@@ -189,9 +189,20 @@ class Declared(_Event, frozen=True):
     may_overlap: bool
 
 
+class Requested(_Event, frozen=True):
+    """A call that asked a schedule for extra runs: a trigger, or a backfill of these ticks."""
+
+    schedule: str
+    answer: Answer
+    cause: RunCause
+    first_us: int = 0
+    last_us: int = 0
+
+
 class Occurrence(Struct, frozen=True, gc=False, array_like=True):
     task: str
     tick_us: int
+    cause: RunCause = RunCause.TICK
 
 
 class Skipped(Struct, frozen=True, gc=False, array_like=True):
@@ -218,12 +229,13 @@ class Listed(_Event, frozen=True):
             if run.task is None:
                 skips.append(Skipped(first_us, last_us, run.count))
             else:
-                runs.append(Occurrence(run.task.id, first_us))
+                runs.append(Occurrence(run.task.id, first_us, run.cause))
         return cls(schedule, tuple(runs), tuple(skips), created_us=created_us)
 
 
 _OfTasks = Call | Start | Receipt | Final | Posting
-Event = Setup | _OfTasks | Declared | Listed | Fault | Incident | Balance | Digests
+_OfSchedules = Declared | Requested | Listed
+Event = Setup | _OfTasks | _OfSchedules | Fault | Incident | Balance | Digests
 
 _decode = json.Decoder(Event).decode
 

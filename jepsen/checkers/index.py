@@ -20,6 +20,7 @@ from jepsen.history import (
     Listed,
     Posting,
     Receipt,
+    Requested,
     Setup,
     Start,
     Verb,
@@ -68,6 +69,7 @@ class Index:
         self.balance: Balance | None = None
         self.stories: dict[str, Story] = defaultdict(Story)
         self.declared: dict[str, Declared] = {}
+        self.requested: dict[str, list[Requested]] = defaultdict(list)
         self.listed: dict[str, Listed] = {}
         for event in events:
             self._file(event)
@@ -116,6 +118,8 @@ class Index:
                 self.stories[event.task].postings.append(event)
             case Declared():
                 self.declared[event.schedule] = event
+            case Requested():
+                self.requested[event.schedule].append(event)
             case Listed():
                 self.listed[event.schedule] = event
             case Fault():

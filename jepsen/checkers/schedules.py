@@ -5,19 +5,24 @@ from itertools import pairwise
 
 from jepsen.checkers.index import Index, Story
 from jepsen.checkers.verdict import Finding
-from jepsen.history import Answer, Declared, Listed
+from jepsen.history import Answer, Declared, Listed, Requested
+from raftsched.client.enums import RunCause
 from raftsched.ids import root_of
 from raftsched.limits import MAX_CLOCK_SKEW_US
 
 
 def one_per_tick(index: Index) -> Finding:
-    """Each tick has exactly one run or lies in exactly one skip record, and no run is early."""
+    """Each tick has exactly one run or lies in exactly one skip record, and no run is early.
+
+    A trigger makes one run more, and a backfill one more for each of its ticks.
+    """
     finding = Finding()
     for name, declared in index.declared.items():
         if (listed := index.listed.get(name)) is None:
             finding.doubts.append(f"the runs of {name} were not read at the end")
         elif listed.exists or declared.answer is Answer.OK:
             _match_ticks(declared, listed, finding)
+            _match_requests(declared, listed, index.requested[name], finding)
     ticks = {run.task: run.tick_us for listed in index.listed.values() for run in listed.runs}
     for task, story in index.runs.items():
         if story.starts and task not in ticks and root_of(task) in index.listed:
@@ -32,7 +37,7 @@ def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
         declared.schedule,
         range(declared.first_us, declared.last_us + 1, declared.every_us),
     )
-    accounts = Counter(run.tick_us for run in listed.runs)
+    accounts = Counter(run.tick_us for run in listed.runs if run.cause is RunCause.TICK)
     for skip in listed.skips:
         ticks = range(skip.first_us, skip.last_us + 1, declared.every_us)
         accounts.update(ticks)
@@ -51,6 +56,29 @@ def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
             finding.problems.append(f"{name} has {count} runs or skips for the tick at {tick_us}")
 
 
+def _match_requests(
+    declared: Declared, listed: Listed, requests: list[Requested], finding: Finding
+) -> None:
+    # By cause and tick. A trigger has no tick of the schedule's.
+    made = Counter[tuple[RunCause, int]](
+        (run.cause, run.tick_us if run.cause is RunCause.BACKFILL else 0)
+        for run in listed.runs
+        if run.cause is not RunCause.TICK
+    )
+    asked = {answer: Counter[tuple[RunCause, int]]() for answer in Answer}
+    for each in requests:
+        ticks = range(each.first_us, each.last_us + 1, declared.every_us)
+        asked[each.answer].update((each.cause, tick_us) for tick_us in ticks)
+    for extra in made | asked[Answer.OK]:
+        finding.judged += 1
+        least = asked[Answer.OK][extra]
+        if not least <= made[extra] <= least + asked[Answer.UNKNOWN][extra]:
+            finding.problems.append(
+                f"{declared.schedule} has {made[extra]} runs for {least} acknowledged calls:"
+                f" {extra[0].lower()} {extra[1]}"
+            )
+
+
 def no_overlap(index: Index) -> Finding:
     """Unless overlap is allowed, a run is leased only after the one before it has ended."""
     finding = Finding()
@@ -58,19 +86,24 @@ def no_overlap(index: Index) -> Finding:
         if declared.may_overlap or name not in index.listed:
             continue
         runs = sorted(index.listed[name].runs, key=lambda run: run.tick_us)
-        started = [
-            run.task for run in runs if run.task in index.runs and index.runs[run.task].starts
-        ]
-        for earlier, later in pairwise(started):
+        started = [run for run in runs if run.task in index.runs and index.runs[run.task].starts]
+        # Ticks' runs go in the order of their ticks. The others go wherever their turn comes.
+        by_tick = [run.task for run in started if run.cause is RunCause.TICK]
+        by_lease = sorted((run.task for run in started), key=lambda t: _first_token(index.runs[t]))
+        for earlier, later in dict.fromkeys([*pairwise(by_tick), *pairwise(by_lease)]):
             finding.judged += 1
             if _overlaps(index.runs[earlier], index.runs[later]):
                 finding.problems.append(f"{later} started before {earlier} had ended")
     return finding
 
 
+def _first_token(story: Story) -> int:
+    return min(start.token for start in story.starts)
+
+
 def _overlaps(earlier: Story, later: Story) -> bool:
     """A handler that has lost its lease may still be running, so only live leases count."""
     last_token = max(start.token for start in earlier.starts)
-    return last_token > min(start.token for start in later.starts) or any(
+    return last_token > _first_token(later) or any(
         receipt.accepted and receipt.sent_us > later.starts[0].at_us for receipt in earlier.receipts
     )

@@ -1,13 +1,14 @@
-"""Schedules of a few ticks each, which clients update, pause and resume under way."""
+"""Schedules of a few ticks each, which clients update, pause, trigger and backfill."""
 
 import asyncio
 from typing import Any
 
 from google.protobuf.message import Message
 
-from jepsen.history import Answer, Declared, Listed
+from jepsen.history import Answer, Declared, Listed, Requested
 from jepsen.simulator.clients import RECURRING, Clients
 from jepsen.simulator.world import PATIENCE_S, World
+from raftsched.client.enums import RunCause
 from raftsched.client.schedule import Run
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
@@ -36,10 +37,14 @@ class Recurring:
 
     async def _story(self) -> None:
         world, random, name = self._world, self._world.random, f"{RECURRING}{len(self._names)}"
-        every_us, first_us = random.choice([150_000, 600_000]), world.now_us() + 300_000
+        every_us, first_us = random.choice([150_000, 600_000, SECOND_US]), world.now_us() + 300_000
+        first_us += -first_us % every_us
         last_us = first_us + 4 * every_us
         definition = pb.ScheduleDefinition(name=name, type="pay", payload=b"1")
-        definition.every.FromMicroseconds(every_us)
+        if every_us == SECOND_US:
+            definition.cron = "* * * * * *"
+        else:
+            definition.every.FromMicroseconds(every_us)
         definition.start_time.FromMicroseconds(first_us)
         definition.end_time.FromMicroseconds(last_us)
         definition.misfire = random.choice(pb.Misfire.values())
@@ -63,10 +68,28 @@ class Recurring:
             await world.idle(0, 0.5)
             resume = pb.ResumeScheduleRequest(name=name, request_id=name)
             await self._insist("ResumeSchedule", resume)
+        if world.chance(0.5):
+            await self._trigger(name)
+        if world.chance(0.5):
+            await self._backfill(name, first_us, first_us + every_us)
+
+    async def _trigger(self, name: str) -> None:
+        await self._insist("TriggerSchedule", pb.TriggerScheduleRequest(name=name, request_id=name))
+        self._world.events.append(Requested(name, Answer.OK, RunCause.TRIGGER))
+
+    async def _backfill(self, name: str, first_us: int, last_us: int) -> None:
+        """Once the ticks are surely past."""
+        world, request = self._world, pb.BackfillScheduleRequest(name=name, request_id=name)
+        request.start_time.FromMicroseconds(first_us)
+        request.end_time.FromMicroseconds(last_us)
+        await asyncio.sleep((last_us - world.now_us()) / SECOND_US + 0.5)
+        await self._insist("BackfillSchedule", request)
+        world.events.append(Requested(name, Answer.OK, RunCause.BACKFILL, first_us, last_us))
 
     async def _is_over(self, name: str) -> bool:
         schedule = (await self._insist("GetSchedule", pb.GetScheduleRequest(name=name))).schedule
-        return schedule.state == pb.SCHEDULE_STATE_FINISHED and not schedule.unfinished_count
+        is_busy = schedule.unfinished_count or schedule.HasField("backfill_time")
+        return schedule.state == pb.SCHEDULE_STATE_FINISHED and not is_busy
 
     async def _insist(self, method: str, request: Message) -> Any:
         if isinstance(

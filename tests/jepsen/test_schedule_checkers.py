@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from jepsen.checkers import CHECKERS, Index, Verdict
-from jepsen.history import Answer, Declared, Listed, Occurrence, Receipt, Skipped, Start
-from raftsched.client.enums import Outcome
+from jepsen.history import Answer, Declared, Listed, Occurrence, Receipt, Requested, Skipped, Start
+from raftsched.client.enums import Outcome, RunCause
 
 S = 1_000_000
 DECLARED = Declared("s", 0, Answer.OK, first_us=S, last_us=4 * S, every_us=S, may_overlap=False)
@@ -55,6 +55,33 @@ def test_only_a_call_that_was_not_answered_may_create_its_schedule_late(
 ):
     listed = Listed("s", RUNS[1:], created_us=created_us)
     assert verdict("one_per_tick", replace(DECLARED, answer=answer), listed) is expected
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        Requested("s", Answer.OK, RunCause.TRIGGER),
+        Requested("s", Answer.OK, RunCause.BACKFILL, 2 * S, 2 * S),
+    ],
+)
+@pytest.mark.parametrize(
+    ("answer", "allowed"), [(Answer.OK, {1}), (Answer.UNKNOWN, {0, 1}), (Answer.NOT_DONE, {0})]
+)
+def test_a_trigger_or_backfill_makes_its_runs_once(asked, answer, allowed):
+    def is_valid(count):
+        extra = (Occurrence(f"s~extra{n}", 2 * S, asked.cause) for n in range(count))
+        events = DECLARED, replace(asked, answer=answer), replace(LISTED, runs=(*RUNS, *extra))
+        return verdict("one_per_tick", *events) is Verdict.VALID
+
+    assert {count for count in range(3) if is_valid(count)} == allowed
+
+
+def test_a_backfilled_run_may_come_after_a_later_tick_but_not_beside_it():
+    listed = replace(LISTED, runs=(*RUNS, Occurrence("s~old", 2 * S, RunCause.BACKFILL)))
+    events = DECLARED, listed, *WORK, Start("s~old", 3, 5 * S, 2 * S)
+    assert verdict("no_overlap", *events) is Verdict.VALID
+    unfinished = Receipt("s~4", 2, Outcome.SUCCEEDED, True, 6 * S)
+    assert verdict("no_overlap", *events, unfinished) is Verdict.INVALID
 
 
 def test_a_schedule_that_was_not_read_is_in_doubt():
