@@ -1,5 +1,6 @@
 """The errors that cross the API. Each has a canonical gRPC code and a stable reason."""
 
+from datetime import timedelta
 from typing import ClassVar
 
 ERROR_DOMAIN = "raftsched"
@@ -12,10 +13,16 @@ class RaftschedError(Exception):
     default_reason: ClassVar[str] = "INTERNAL"
     retryable: ClassVar[bool] = False
 
-    def __init__(self, message: str, reason: str = "") -> None:
+    def __init__(self, message: str, reason: str = "", retry_after_us: int = 0) -> None:
         super().__init__(message)
         self.message = message
         self.reason = reason or self.default_reason
+        self.retry_after_us = retry_after_us
+
+    @property
+    def retry_after(self) -> timedelta | None:
+        """How long to wait before trying again, if the cluster knows that waiting helps."""
+        return timedelta(microseconds=self.retry_after_us) if self.retry_after_us else None
 
 
 class InvalidArgument(RaftschedError, ValueError):
@@ -45,6 +52,19 @@ class ResourceExhausted(RaftschedError):
     code = 8
     default_reason = "OVERLOADED"
     retryable = True
+
+
+class QuotaExceeded(ResourceExhausted):
+    """The tenant is at one of its quotas. Nothing was changed."""
+
+    REASON_PREFIX = "QUOTA_"
+    # No other node would answer differently, so whether to wait is the caller's choice.
+    retryable = False
+
+    @property
+    def quota(self) -> str:
+        """Its name, such as max_pending."""
+        return self.reason.removeprefix(self.REASON_PREFIX).lower()
 
 
 class FailedPrecondition(RaftschedError):
@@ -78,8 +98,10 @@ class OutcomeUnknown(Unavailable):
 _BY_CODE = {kind.code: kind for kind in RaftschedError.__subclasses__()}
 
 
-def error_from(code: int, reason: str, message: str) -> RaftschedError:
+def error_from(code: int, reason: str, message: str, retry_after_us: int = 0) -> RaftschedError:
     """Rebuild an error that came over the wire."""
     if reason == OutcomeUnknown.default_reason:
         return OutcomeUnknown(message)
-    return _BY_CODE.get(code, RaftschedError)(message, reason)
+    if reason.startswith(QuotaExceeded.REASON_PREFIX):
+        return QuotaExceeded(message, reason, retry_after_us)
+    return _BY_CODE.get(code, RaftschedError)(message, reason, retry_after_us)

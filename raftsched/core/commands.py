@@ -24,13 +24,14 @@ class Refusal(Struct, array_like=True, tag="no"):
     code: int
     reason: str
     message: str
+    retry_after_us: int = 0
 
     @staticmethod
     def of(error: RaftschedError) -> "Refusal":
-        return Refusal(error.code, error.reason, error.message)
+        return Refusal(error.code, error.reason, error.message, error.retry_after_us)
 
     def error(self) -> RaftschedError:
-        return error_from(self.code, self.reason, self.message)
+        return error_from(self.code, self.reason, self.message, self.retry_after_us)
 
 
 class Submission(Struct, array_like=True, omit_defaults=True, gc=False):

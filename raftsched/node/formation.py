@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from raftsched import limits
-from raftsched.core.catalog import SetMember, read_map
+from raftsched.core.catalog.members import SetMember, read_map
 from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, found_cluster
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.log import log
@@ -156,7 +156,8 @@ class Formation:
             absent = [n for n in cluster_map.nodes if is_new and not peers.in_our_cluster(n)]
             leaders = [topology.leader_of(each.group) for each in cluster_map.placements]
             is_even = leaders == [each.nodes[0] for each in cluster_map.placements]
-            if not absent and None not in leaders and (is_even or loop.time() > patience):
+            is_loaded = self._host.settings.is_loaded
+            if not absent and None not in leaders and is_loaded and (is_even or loop.time() > patience):
                 return
             if loop.time() > deadline:
                 cause = f"node {node_name(absent[0])} has not joined" if absent else "no leader yet"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from raftsched.node.calls import Calls
 from raftsched.node.environment import Environment
 from raftsched.node.peers import Peers
+from raftsched.node.settings_cache import SettingsCache
 from raftsched.node.topology import Topology
 from raftsched.timing.cluster_time import JumpDetector
 
@@ -16,3 +17,4 @@ class Host:
     calls: Calls
     topology: Topology
     jumps: JumpDetector
+    settings: SettingsCache

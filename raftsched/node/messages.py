@@ -7,6 +7,8 @@ from msgspec import Raw, Struct
 from raftsched import consensus
 from raftsched.consensus import ReplicaId
 from raftsched.core import queries
+from raftsched.core.catalog import registry
+from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.cluster_map import ClusterMap, NodeId
 from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
 from raftsched.core.records import Outcome, TaskRecord
@@ -193,6 +195,7 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
 Write = Submit | Change | Complete | ScheduleWrite
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 LeaderRequest = Write | queries.Query | ScheduleQuery | Watch | Attach | Lease | Renew | Wait
+CatalogRequest = CatalogWrite | Preview | registry.Query
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | Found | GetWorkers
 
@@ -225,6 +228,7 @@ class Status(Struct, array_like=True, tag="status"):
     clock_jumped: bool
     is_leaving: bool
     failures: list[str]
+    settings_version: tuple[int, int]  # of its copy
 
 
 class Raft(Struct, array_like=True, tag="raft"):
@@ -237,7 +241,7 @@ class Raft(Struct, array_like=True, tag="raft"):
 class Call(Struct, array_like=True, tag="call"):
     number: int
     group: int
-    request: LeaderRequest | GroupRequest | NodeRequest
+    request: LeaderRequest | CatalogRequest | GroupRequest | NodeRequest
 
 
 class Reply(Struct, array_like=True, tag="reply"):

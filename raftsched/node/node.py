@@ -7,12 +7,16 @@ from msgspec import Raw, msgpack
 
 from raftsched.concurrency import Tasks
 from raftsched.core import queries
+from raftsched.core.catalog.changes import ReadChanges, ReadRecords
+from raftsched.core.catalog.records import Reader
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.commands import Mark
 from raftsched.errors import Unavailable
 from raftsched.log import log
 from raftsched.node import messages
 from raftsched.node.calls import Calls
+from raftsched.node.catalog_calls import CatalogCalls
+from raftsched.node.catalog_leader import CatalogLeader
 from raftsched.node.environment import Environment
 from raftsched.node.formation import Formation
 from raftsched.node.host import Host
@@ -22,6 +26,8 @@ from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
 from raftsched.node.peers import Peers
 from raftsched.node.replicas import Replicas
 from raftsched.node.router import Router, group_name
+from raftsched.node.settings_cache import SettingsCache
+from raftsched.node.settings_follower import SettingsFollower
 from raftsched.node.stewardship import Stewardship
 from raftsched.node.topology import Topology
 from raftsched.storage.interface import StorageError
@@ -43,20 +49,27 @@ class Node:
         self.calls = Calls(identity.node, env.random.getrandbits(60), peers, self.serve, self.tasks)
         self.topology = Topology(identity, peers)
         self.router = Router(self.topology, self.calls)
-        self._host = Host(env, peers, self.calls, self.topology, JumpDetector(env.clock))
+        self.settings = SettingsCache()
+        jumps = JumpDetector(env.clock)
+        self._host = Host(env, peers, self.calls, self.topology, jumps, self.settings)
+        self.catalog = CatalogCalls(self._host, self.router)
         self.replicas = Replicas(self._host, identity, self.router, self._announce)
         self.formation = Formation(self._host, identity, self.replicas)
+        self._follower = SettingsFollower(self._host, identity, self.replicas, self._announce)
         self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
         self._is_leaving = False
         peers.on_message, peers.on_break = self._on_message, self._on_break
 
     def start(self) -> None:
+        self._follower.restore()
         self.replicas.open()
         self._announce()
         for address in self.env.join:
             self.peers.dial(address)
         self.tasks.spawn(self._beat())
         self.tasks.spawn(self._keep_up())
+        self.tasks.spawn(self._follower.follow())
+        self.tasks.spawn(self._follower.keep_saved())
 
     async def hand_over(self) -> None:
         """Before a planned stop: pass on each leadership that another replica can take."""
@@ -96,11 +109,15 @@ class Node:
                     return Raw(msgpack.encode(answer))
                 case messages.GetDigest(number), _:
                     return await self.replicas.digests[group_id].digest(number)
+                case ReadChanges() | ReadRecords() as reading, _:
+                    return reading.answer(Reader(group.store, self.env.clock.wall_us()))
                 case Mark() as mark, Stewardship() as leader:
                     await leader.proposals.commit(mark)
                     return None
                 case messages.Prefer(node), Stewardship() as leader:
                     return leader.prefer(node)
+                case _, CatalogLeader() as leader if isinstance(request, messages.CatalogRequest):
+                    return await leader.serve(request)
                 case _, PartitionLeader() as leader if isinstance(request, messages.LeaderRequest):
                     return await leader.serve(caller, request)
         except StorageError as error:
@@ -175,6 +192,7 @@ class Node:
             self._host.jumps.has_jumped(),
             self._is_leaving,
             [f"{group_name(group)}: {error}" for group, error in self.replicas.failures.items()],
+            self.settings.version,
         )
         before = topology.statuses.get(topology.me, status)
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):

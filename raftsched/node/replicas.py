@@ -7,11 +7,13 @@ from contextlib import suppress
 from msgspec import msgpack
 
 from raftsched.consensus import Membership, Position
-from raftsched.core import catalog, partition
+from raftsched.core import partition
+from raftsched.core.catalog import machine as catalog
 from raftsched.core.cluster_map import CATALOG, ClusterMap
 from raftsched.core.commands import Mark
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
+from raftsched.node.catalog_leader import CatalogLeader
 from raftsched.node.compaction import Compaction
 from raftsched.node.digests import Digests
 from raftsched.node.group import Duties, Group
@@ -21,7 +23,6 @@ from raftsched.node.leader import PartitionLeader
 from raftsched.node.log_writer import LogWriter
 from raftsched.node.messages import ReplicaStatus, Role
 from raftsched.node.router import Router, group_name
-from raftsched.node.stewardship import Stewardship
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, StorageError
 from raftsched.storage.raft_log import RaftLog
@@ -89,7 +90,7 @@ class Replicas:
         for placement in placed:
             founders = sorted(replica_id(node, FOUNDING_SERIAL) for node in placement.nodes)
             state = (
-                catalog.as_changes(cluster_map)
+                catalog.founding_state(cluster_map)
                 if placement.group == CATALOG
                 else partition.founding_state(cluster_map.founded_us)
             )
@@ -125,7 +126,7 @@ class Replicas:
     # As the groups' owner
 
     def lead(self, group: Group) -> Duties:
-        return Stewardship(group) if group.id == CATALOG else PartitionLeader(group)
+        return CatalogLeader(group) if group.id == CATALOG else PartitionLeader(group)
 
     def role_changed(self, group: Group) -> None:
         event = "leading" if group.duties else "no longer leading"

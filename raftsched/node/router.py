@@ -3,6 +3,7 @@
 import asyncio
 from typing import cast
 
+from raftsched.core.catalog.machine import CatalogWrite
 from raftsched.core.commands import Answer, Request
 from raftsched.core.queries import Query
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
@@ -34,7 +35,7 @@ class Router:
 
     async def ask(self, group: int, request: Request[Answer], deadline: float) -> Answer:
         """Keep trying until the deadline, in loop time. Every request is safe to repeat."""
-        is_write, in_doubt = isinstance(request, Write), False
+        is_write, in_doubt = isinstance(request, Write | CatalogWrite), False
         failure: RaftschedError = Unavailable(f"{group_name(group)} did not answer in time")
         try:
             async with asyncio.timeout_at(deadline):

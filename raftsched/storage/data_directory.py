@@ -1,12 +1,14 @@
 """A node's data directory.
 
 identity.json   who the node is, and the format of everything here
+settings        its copy of the catalog's settings, for when the catalog cannot be reached
 lock            held while a node runs
 log/            the Raft logs of all its replicas
 state/N/        its replica of group N
 transfers/      checkpoints on their way in or out; emptied at every start
 """
 
+import asyncio
 import fcntl
 import itertools
 import shutil
@@ -23,6 +25,7 @@ class DataDirectory:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._identity = path / "identity.json"
+        self._settings = path / "settings"
         self._transfers = path / "transfers"
         self._transfer_numbers = itertools.count()
         self._cache = new_block_cache()
@@ -55,10 +58,14 @@ class DataDirectory:
         return None
 
     def write_identity(self, content: bytes) -> None:
-        draft = self._identity.with_suffix(".draft")
+        _replace(self._identity, content)
+
+    def read_settings(self) -> bytes | None:
         with storage_errors():
-            draft.write_bytes(content)
-            rename_durably(draft, self._identity)
+            return self._settings.read_bytes() if self._settings.exists() else None
+
+    async def write_settings(self, content: bytes) -> None:
+        await asyncio.to_thread(_replace, self._settings, content)
 
     def open_log(self, *, create: bool) -> Store:
         path = self._path / "log"
@@ -112,3 +119,10 @@ class DataDirectory:
                 shutil.rmtree(replaced)
             else:
                 rename_durably(replaced, replaced.with_suffix(""))
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    with storage_errors():
+        draft.write_bytes(content)
+        rename_durably(draft, path)

@@ -79,6 +79,11 @@ class Disk(Protocol):
     def write_identity(self, content: bytes) -> None:
         """Atomic and durable."""
 
+    def read_settings(self) -> bytes | None: ...
+
+    async def write_settings(self, content: bytes) -> None:
+        """Atomic and durable. One at a time."""
+
     def open_log(self, *, create: bool) -> Store: ...
 
     def open_state(self, group: int, *, create: bool) -> Store: ...

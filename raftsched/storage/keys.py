@@ -1,7 +1,6 @@
 r"""Where everything lies in a replica's state store.
 
     m                                  the last applied log entry and the membership
-    g                                  the cluster map (in the catalog group only)
     n                                  the partition's counters
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
@@ -24,6 +23,17 @@ where INDEX is one of
     E                                  history, by when it is swept
 
 Names and ids hold no control characters, so no index's name is a prefix of another's.
+
+The catalog's store has `m`, and
+
+    g                                  the cluster map
+    e kind \0 (part \0)*               a record that every node caches, by the parts of its name
+    u kind \0 (part \0)*               one that no node does
+    a kind \0 (part \0)?               how many there are of a kind, or under a first part
+    o, v                               its version: the epoch, and the number of changes
+    j number                           the journal: which cached records that change touched
+    q digest                           a remembered write's outcome
+    E time digest                      when that is forgotten
 """
 
 import struct
@@ -40,6 +50,12 @@ SESSIONS = b"S"
 TICKS = b"C"
 DEADLINES = b"D"
 HISTORY = b"E"
+
+CACHED_RECORDS = b"e"
+OTHER_RECORDS = b"u"
+RECORD_COUNTS = b"a"
+CATALOG_EPOCH = b"o"
+CATALOG_CHANGES = b"v"
 
 BUCKET_MS = 5 * 60 * 1000
 _PLACE = struct.Struct(">IIQ")
@@ -135,3 +151,23 @@ def time_ms_of(segment_key: bytes) -> int:
 def moved(segment_key: bytes, index: bytes) -> bytes:
     """The same place in another index."""
     return index + segment_key[-_PLACE_SIZE:]
+
+
+def catalog_record(space: bytes, kind: str, *name: str) -> bytes:
+    return space + "\0".join((kind, *name, "")).encode()
+
+
+def parts_of_catalog_record(key: bytes) -> list[str]:
+    return key[1:-1].decode().split("\0")
+
+
+def journal(number: int) -> bytes:
+    return b"j" + number.to_bytes(8)
+
+
+def catalog_request(digest: bytes) -> bytes:
+    return b"q" + digest
+
+
+def catalog_request_expiry(time_ms: int, digest: bytes) -> bytes:
+    return HISTORY + time_ms.to_bytes(8) + digest

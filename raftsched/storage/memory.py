@@ -89,6 +89,7 @@ class MemoryDisk:
     def __init__(self, sync_delay_s: Callable[[], float] = lambda: 0) -> None:
         self.sync_delay_s = sync_delay_s
         self._identity: bytes | None = None
+        self.settings: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
         self.checkpoints_installed = 0
 
@@ -102,13 +103,20 @@ class MemoryDisk:
         return sum(store.lose_unsynced(surviving_share()) for store in self.stores.values())
 
     def wipe(self) -> None:
-        self._identity, self.stores = None, {}
+        self._identity, self.settings, self.stores = None, None, {}
 
     def read_identity(self) -> bytes | None:
         return self._identity
 
     def write_identity(self, content: bytes) -> None:
         self._identity = content
+
+    def read_settings(self) -> bytes | None:
+        return self.settings
+
+    async def write_settings(self, content: bytes) -> None:
+        await asyncio.sleep(self.sync_delay_s())
+        self.settings = content
 
     def open_log(self, *, create: bool) -> Store:
         return self.open_state(LOG, create=create)

@@ -1,0 +1,80 @@
+"""What can be set for a tenant, a queue and a task type. Each has a record only if anything is."""
+
+from msgspec import Struct
+
+from raftsched.core.catalog.records import Kind
+from raftsched.limits import SECOND_US
+
+
+class Rate(Struct, frozen=True):
+    """A token bucket that holds `burst` and gains `count` in each period."""
+
+    count: int
+    period_us: int
+    burst: int
+
+    @property
+    def per_s(self) -> float:
+        return self.count * SECOND_US / self.period_us
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    """On tasks that run and start, in the whole cluster."""
+
+    max_running: int = 0  # Zero is no limit.
+    rate: Rate | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.max_running or self.rate)
+
+
+class Defaults(Struct, frozen=True, omit_defaults=True):
+    """For tasks that do not say. All but `jitter_us` are named as in `Spec`."""
+
+    max_attempts: int | None = None
+    doubling_backoff: bool | None = None
+    retry_delay_us: int | None = None
+    max_retry_delay_us: int | None = None
+    retry_jitter: float | None = None
+    timeout_us: int | None = None
+    retention_us: int | None = None
+    jitter_us: int | None = None
+
+
+class Quotas(Struct, frozen=True, omit_defaults=True):
+    """On what a tenant may add. Zero is no quota."""
+
+    submit_rate: Rate | None = None
+    max_pending: int = 0
+    max_stored_bytes: int = 0
+    max_schedules: int = 0
+    max_lanes: int = 0
+
+
+class TenantSettings(Struct, frozen=True, omit_defaults=True):
+    limits: Limits = Limits()
+    weight: int = 1
+    quotas: Quotas = Quotas()
+    source: str = ""  # what wrote it, so that `apply --prune` keeps to its own
+
+
+class QueueSettings(Struct, frozen=True, omit_defaults=True):
+    limits: Limits = Limits()
+    key_limits: Limits = Limits()  # for each task key
+    paused: bool = False
+    weight: int = 1
+    defaults: Defaults = Defaults()
+    source: str = ""
+
+
+class TypeSettings(Struct, frozen=True, omit_defaults=True):
+    """For a type in all of a tenant's queues together."""
+
+    limits: Limits = Limits()
+    weight: int = 1
+    source: str = ""
+
+
+TENANTS = Kind("tenant", TenantSettings)  # by (tenant,)
+QUEUES = Kind("queue", QueueSettings)  # by (tenant, queue)
+TYPES = Kind("type", TypeSettings)  # by (tenant, type)

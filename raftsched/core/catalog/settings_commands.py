@@ -1,0 +1,101 @@
+"""Writes to the settings of tenants, queues and task types.
+
+Each takes the named `fields`, such as "limits.rate", from its `settings`, or all of them for None.
+It answers with the settings as they then are, and their version.
+"""
+
+from typing import Any, TypeVar
+
+from msgspec import structs
+
+from raftsched import limits
+from raftsched.core.catalog.records import CatalogCommand, Edit, Kind, Name
+from raftsched.core.catalog.settings import (
+    QUEUES,
+    TENANTS,
+    TYPES,
+    QueueSettings,
+    TenantSettings,
+    TypeSettings,
+)
+from raftsched.errors import FailedPrecondition, InvalidArgument, VersionConflict
+
+Settings = TypeVar("Settings", TenantSettings, QueueSettings, TypeSettings)
+
+
+class SetTenant(CatalogCommand[tuple[TenantSettings, int]], tag="tenant.set"):
+    name: Name
+    settings: TenantSettings
+    fields: list[str] | None = None
+    expected_version: int = 0
+
+    def apply(self, edit: Edit) -> tuple[TenantSettings, int]:
+        return _set(edit, TENANTS, self.settings, self)
+
+
+class SetQueue(CatalogCommand[tuple[QueueSettings, int]], tag="queue.set"):
+    name: Name
+    settings: QueueSettings
+    fields: list[str] | None = None
+    expected_version: int = 0
+
+    def apply(self, edit: Edit) -> tuple[QueueSettings, int]:
+        settings, version = _set(edit, QUEUES, self.settings, self)
+        cap_us = settings.defaults.max_retry_delay_us
+        if cap_us is not None and cap_us < (settings.defaults.retry_delay_us or 0):
+            raise InvalidArgument("max_retry_delay must not be less than retry_delay")
+        return settings, version
+
+
+class SetType(CatalogCommand[tuple[TypeSettings, int]], tag="type.set"):
+    name: Name
+    settings: TypeSettings
+    fields: list[str] | None = None
+    expected_version: int = 0
+
+    def apply(self, edit: Edit) -> tuple[TypeSettings, int]:
+        return _set(edit, TYPES, self.settings, self)
+
+
+def _set(
+    edit: Edit, kind: Kind[Settings], given: Settings, command: SetTenant | SetQueue | SetType
+) -> tuple[Settings, int]:
+    name, nothing_set = command.name, type(given)()
+    if len(name) != (1 if kind is TENANTS else 2) or any("\0" in part for part in name):
+        raise InvalidArgument(f"that is not the name of a {kind.name}")
+    if command.expected_version not in (0, version := edit.version_of(kind, name)):
+        raise VersionConflict(
+            f"the settings of {kind.name} {name[-1]!r} have version {version},"
+            f" not {command.expected_version}"
+        )
+    settings = given if command.fields is None else edit.get(kind, name) or nothing_set
+    for field in command.fields or ():
+        settings = _with_field(settings, given, field)
+    if settings == nothing_set:
+        edit.delete(kind, name)
+    else:
+        edit.put(kind, name, settings)
+        _check_room(edit, kind, name)
+    return settings, edit.version_of(kind, name)
+
+
+def _with_field(target: Any, source: Any, path: str) -> Any:
+    field, _, rest = path.partition(".")
+    if field not in getattr(source, "__struct_fields__", ()) or target is None:
+        raise InvalidArgument(f"there is no setting {path!r}")
+    value = getattr(source, field)
+    if rest:
+        value = _with_field(getattr(target, field), value, rest)
+    return structs.replace(target, **{field: value})
+
+
+def _check_room(edit: Edit, kind: Kind[Settings], name: Name) -> None:
+    """Every node holds them all."""
+    for whose, count, most in (
+        ("a tenant", edit.count(kind, name[0]), limits.MAX_TENANT_SETTINGS),
+        ("a cluster", edit.count(kind), limits.MAX_CLUSTER_SETTINGS),
+    ):
+        if count > most:
+            raise FailedPrecondition(
+                f"{whose} may have settings for at most {most} {kind.name}s", "TOO_MANY_SETTINGS"
+            )

@@ -1,0 +1,23 @@
+"""The catalog's leader."""
+
+from msgspec import Raw, msgpack
+
+from raftsched.core.catalog.machine import CatalogWrite, Preview, preview
+from raftsched.core.catalog.records import Reader
+from raftsched.core.catalog.registry import Query
+from raftsched.core.machine import Applied
+from raftsched.node.stewardship import Stewardship
+
+
+class CatalogLeader(Stewardship):
+    def observe(self, applied: Applied) -> None:
+        # Has this node's copy of the settings follow now, and not at the next heartbeat.
+        self._topology.changed.notify()
+
+    async def serve(self, request: CatalogWrite | Preview | Query) -> object:
+        if isinstance(request, CatalogWrite):
+            return await self.proposals.commit(request)
+        await self.proposals.confirm()
+        if isinstance(request, Preview):
+            return Raw(msgpack.encode(preview(self.group.store, self.stamp_us(), request.command)))
+        return request.answer(Reader(self.group.store, self.stamp_us()))
