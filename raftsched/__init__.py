@@ -37,6 +37,7 @@ _EXPORTS = {
         "TaskNotFinished",
         "TaskSkipped",
     ],
+    "client.tenancy": ["Holdings", "QueueSettings", "TenantSettings", "TypeSettings", "Usage"],
     "client.transport": ["Transport"],
     "errors": [
         "AlreadyExists",
@@ -44,6 +45,7 @@ _EXPORTS = {
         "InvalidArgument",
         "NotFound",
         "OutcomeUnknown",
+        "QuotaExceeded",
         "RaftschedError",
         "ResourceExhausted",
         "Unavailable",
@@ -93,12 +95,18 @@ if TYPE_CHECKING:
     from raftsched.client.task import TaskFailed as TaskFailed
     from raftsched.client.task import TaskNotFinished as TaskNotFinished
     from raftsched.client.task import TaskSkipped as TaskSkipped
+    from raftsched.client.tenancy import Holdings as Holdings
+    from raftsched.client.tenancy import QueueSettings as QueueSettings
+    from raftsched.client.tenancy import TenantSettings as TenantSettings
+    from raftsched.client.tenancy import TypeSettings as TypeSettings
+    from raftsched.client.tenancy import Usage as Usage
     from raftsched.client.transport import Transport as Transport
     from raftsched.errors import AlreadyExists as AlreadyExists
     from raftsched.errors import FailedPrecondition as FailedPrecondition
     from raftsched.errors import InvalidArgument as InvalidArgument
     from raftsched.errors import NotFound as NotFound
     from raftsched.errors import OutcomeUnknown as OutcomeUnknown
+    from raftsched.errors import QuotaExceeded as QuotaExceeded
     from raftsched.errors import RaftschedError as RaftschedError
     from raftsched.errors import ResourceExhausted as ResourceExhausted
     from raftsched.errors import Unavailable as Unavailable

@@ -3,17 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from raftsched.core.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
 from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
 from raftsched.core.segments import Head, Segment
 from raftsched.core.spec import decode_spec
-from raftsched.core.transaction import no_counts
+from raftsched.core.tallies import Holdings, no_counts
+from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 
 _INDEXES = keys.TIMERS, keys.TICKS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.HISTORY
 _LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
+_HOLDINGS = b"w", b"z"
 
 
 def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
@@ -38,7 +40,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         spec = decode_spec(record.spec)
         if record.incarnation and record.state not in FINISHED:
             runs[record.incarnation][key] = record.state
-        counts[spec.counts_key][record.state] += 1
+        counts[keys.counts(spec.tenant, spec.queue)][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
         if record.state in PARKED:
             indexes.append(keys.state_index(spec.tenant, record.state))
@@ -56,6 +58,27 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         yield f"the label and state indexes are wrong about {sorted(wrong)}"
     if (stored_counts := {k: msgpack.decode(v) for k, v in under(_COUNTS).items()}) != counts:
         yield f"the counts are {stored_counts}, and the records add up to {dict(counts)}"
+    yield from _audit_holdings(under(keys.TASKS), under(_SCHEDULES), under(_HOLDINGS))
+
+
+def _audit_holdings(
+    tasks: dict[bytes, bytes], schedules: dict[bytes, bytes], stored: dict[bytes, bytes]
+) -> Iterator[str]:
+    lanes: Counter[bytes] = Counter()
+    tenants: defaultdict[str, Holdings] = defaultdict(Holdings)
+    for record in map(decode_record, tasks.values()):
+        spec = decode_spec(record.spec)
+        held = tenants[spec.tenant]
+        held.stored_bytes += len(record.payload) + len(record.result) + TASK_OVERHEAD_BYTES
+        if record.state not in FINISHED:
+            held.pending += 1
+            lanes[spec.counts_key] += 1
+    for key in schedules:
+        tenants[key[1:].partition(b"\0")[0].decode()].schedules += 1
+    expected = {keys.holdings(name): list(structs.astuple(held)) for name, held in tenants.items()}
+    expected |= {lane: [count] for lane, count in lanes.items()}
+    if (found := {key: msgpack.decode(value) for key, value in stored.items()}) != expected:
+        yield f"the holdings are {found}, and the records add up to {expected}"
 
 
 def _audit_heads(segments: dict[bytes, Segment], heads: dict[bytes, Head]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """`raftctl apply`."""
 
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -12,10 +12,13 @@ from raftsched.cli.output import note, print_json_array
 from raftsched.cli.reconciling import Change
 from raftsched.ids import check_name
 
+if TYPE_CHECKING:
+    from raftsched.cli.apply_file import Entry
+
 
 @click.command(cls=Command)
 @click.option("-f", "--file", type=click.File("rb"), required=True, help="YAML; - for stdin.")
-@click.option("--prune", is_flag=True, help="Delete the set's schedules that the file lacks.")
+@click.option("--prune", is_flag=True, help="Delete what the set has and the file's lists lack.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option(
@@ -23,39 +26,56 @@ from raftsched.ids import check_name
     "set_name",
     metavar="NAME",
     default="default",
-    help="Give each file a set of its own, so that --prune keeps to that file's schedules.",
+    help="Give each file a set of its own, so that --prune keeps to what that file made.",
 )
 @pass_invocation
 def apply(
     invocation: Invocation, /, file: BinaryIO, prune: bool, yes: bool, dry_run: bool, set_name: str
 ) -> None:
-    """Create or update the schedules in a file. The same file twice changes nothing.
+    """Create or update the tenants, queues, types and schedules in a file.
 
-    The whole file is checked first, so one with an error changes nothing.
+    The same file twice changes nothing. The whole file is checked first, so one with an error
+    changes nothing either.
     """
     from raftsched.cli.apply_file import read_schedules
+    from raftsched.cli.apply_settings import KINDS, SettingsList
+    from raftsched.cli.yaml_file import YamlFile
 
     check_name(set_name, "--set")
     source, content = f"apply:{set_name}", file.read(limits.MAX_APPLY_BYTES + 1)
-    name = getattr(file, "name", "<stdin>")
-    listed = read_schedules(content, name, source)
-    entries = {entry.schedule.name: entry for entry in listed or ()}
-    if prune and listed is None:
+    given = YamlFile(content, getattr(file, "name", "<stdin>"), [*KINDS, "schedules"])
+    settings = [SettingsList(given, key, source) for key in KINDS if key in given.sections]
+    entries = read_schedules(given, source)
+    if prune and not given.sections:
         raise Failure(
-            f"{name} is empty; to prune every schedule, write `schedules: []`", Exit.BAD_INPUT
+            f"{given.name} is empty; to prune every schedule, write `schedules: []`", Exit.BAD_INPUT
         )
+    # A list that the file lacks altogether is left alone, even by --prune.
+    comparisons = [each.compare(invocation) for each in settings]
+    if "schedules" in given.sections:
+        comparisons.append(_compare_schedules(invocation, given.name, entries, source))
+    changes = [change for listed, _ in comparisons for change in listed]
+    leftovers = [change for _, unlisted in comparisons for change in unlisted]
+    if prune:
+        changes += leftovers
+    elif leftovers:
+        count, example = len(leftovers), leftovers[0].label
+        note(f"Applied earlier, and not in this file: {count}, such as {example}. See --prune.")
+    schedules = [entry.schedule for entry in entries.values()]
+    # Settings come first, so that new schedules run under their limits from the start.
+    first = [each.carry_out for each in settings]
+    reconciling.finish(invocation, schedules, changes, dry_run, yes, first)
+    if invocation.json:
+        print_json_array(changes)
+
+
+def _compare_schedules(
+    invocation: Invocation, file_name: str, entries: dict[str, "Entry"], source: str
+) -> tuple[list[Change], list[Change]]:
     schedules = [entry.schedule for entry in entries.values()]
     comparison = reconciling.compare(invocation.client, schedules, source)
     for refused, error in comparison.refused.items():
-        note(f"{name}, line {entries[refused].line_of(error.message)}: {error.message}")
+        note(f"{file_name}, line {entries[refused].line_of(error.message)}: {error.message}")
     if comparison.refused:
         raise Failure("Nothing was changed.", Exit.BAD_INPUT)
-    changes = comparison.changes
-    if prune:
-        changes += [Change(schedule.name, "deleted") for schedule in comparison.leftovers]
-    elif comparison.leftovers:
-        count, example = len(comparison.leftovers), comparison.leftovers[0].name
-        note(f"Applied earlier, and not in this file: {count}, such as {example}. See --prune.")
-    reconciling.finish(invocation, schedules, changes, dry_run, yes)
-    if invocation.json:
-        print_json_array(changes)
+    return comparison.changes, [Change(each.name, "deleted") for each in comparison.leftovers]

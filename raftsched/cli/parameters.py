@@ -52,6 +52,19 @@ def parse_time(text: str) -> datetime:
     return time
 
 
+def parse_whole_number(text: str) -> int:
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[.,]0{1,2})?", text)):
+        raise ValueError(f"{reprlib.repr(text)} is not a whole number")
+    return int(match[1])
+
+
+def parse_switch(text: str) -> bool:
+    try:
+        return bool(click.BOOL.convert(text, None, None))
+    except click.BadParameter:
+        raise ValueError(f"{reprlib.repr(text)} is neither true nor false") from None
+
+
 def parse_label(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:

@@ -6,11 +6,16 @@ import click
 
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import print_json_array, print_table
+from raftsched.cli.setting_commands import add_set_and_reset, print_settings
+from raftsched.cli.setting_kinds import QUEUE
 
 
 @click.group(cls=Group)
 def queue() -> None:
-    """Inspect queues."""
+    """Inspect, limit and pause queues. A queue appears on first use."""
+
+
+add_set_and_reset(queue, QUEUE)
 
 
 @queue.command("list")
@@ -24,3 +29,27 @@ def list_(invocation: Invocation) -> None:
         print_json_array(queues)
     else:
         print_table([field.name for field in fields(QueueStatus)], map(astuple, queues))
+
+
+@queue.command()
+@click.argument("name")
+@pass_invocation
+def describe(invocation: Invocation, /, name: str) -> None:
+    """Show a queue's settings."""
+    print_settings(invocation, invocation.client.get_queue(name))
+
+
+@queue.command()
+@click.argument("name")
+@pass_invocation
+def pause(invocation: Invocation, /, name: str) -> None:
+    """Start none of its tasks. Submissions are still taken, and running tasks go on."""
+    print_settings(invocation, invocation.client.pause_queue(name))
+
+
+@queue.command()
+@click.argument("name")
+@pass_invocation
+def resume(invocation: Invocation, /, name: str) -> None:
+    """Let its tasks start again."""
+    print_settings(invocation, invocation.client.resume_queue(name))

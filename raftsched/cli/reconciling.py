@@ -1,7 +1,7 @@
 """Makes the cluster's schedules match a file's. `apply` and `schedule import` share it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,15 @@ class Change:
     effect: str  # created, updated, unchanged or deleted
     # Each setting's old and new text. Those of a new schedule are the ones that its file gives.
     diff: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    kind: str = "schedule"
+
+    @property
+    def label(self) -> str:
+        return self.name if self.kind == "schedule" else f"{self.kind} {self.name}"
+
+
+# Makes those of the changes that are its own, and tells of each.
+CarryOut = Callable[[Invocation, list[Change], Callable[[Change], None]], None]
 
 
 @dataclass
@@ -72,6 +81,7 @@ def finish(
     changes: list[Change],
     dry_run: bool,
     yes: bool,
+    first: Sequence[CarryOut] = (),
 ) -> None:
     """Make the changes, unless it is a dry run, and print each as a person would read it."""
 
@@ -83,11 +93,13 @@ def finish(
         for change in changes:
             show(change)
         return
-    doomed = [change.name for change in changes if change.effect == "deleted"]
+    doomed = [change.label for change in changes if change.effect == "deleted"]
     # In a script, --prune is consent enough.
     if doomed and not yes and sys.stdin.isatty():
         require_consent(f"Delete {', '.join(doomed)}?")
-    _carry_out(invocation.client, schedules, changes, show)
+    for carry_out in first:
+        carry_out(invocation, changes, show)
+    _carry_out(invocation.client, schedules, [c for c in changes if c.kind == "schedule"], show)
 
 
 def _carry_out(
@@ -117,7 +129,7 @@ def _carry_out(
 
 def _print_change(change: Change, dry_run: bool) -> None:
     would = "would be " if dry_run and change.effect != "unchanged" else ""
-    click.echo(f"{_SIGNS[change.effect]} {change.name}: {would}{change.effect}")
+    click.echo(f"{_SIGNS[change.effect]} {change.label}: {would}{change.effect}")
     for name, texts in change.diff.items() if dry_run or change.effect == "updated" else ():
         for sign, text in zip("-+", texts, strict=True):
             if text is not None:

@@ -20,9 +20,11 @@ COMMANDS = {
     "worker": "Run and list workers.",
     "task": "Submit, inspect and change tasks.",
     "schedule": "Preview and manage recurring schedules.",
-    "apply": "Create or update the schedules in a file.",
+    "apply": "Create or update the settings and schedules in a file.",
     "dlq": "List, replay and purge dead letters.",
-    "queue": "Inspect queues.",
+    "queue": "Inspect, limit and pause queues.",
+    "type": "Limit task types.",
+    "tenant": "Set tenants' limits and quotas, and report their usage.",
     "bench": "Put load on a cluster and measure it.",
 }
 

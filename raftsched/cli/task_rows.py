@@ -5,10 +5,17 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-import click
 import msgspec
 
-from raftsched.cli.parameters import labels_of, parse_duration, parse_json, parse_label, parse_time
+from raftsched.cli.parameters import (
+    labels_of,
+    parse_duration,
+    parse_json,
+    parse_label,
+    parse_switch,
+    parse_time,
+    parse_whole_number,
+)
 from raftsched.cli.task_file import Row
 from raftsched.client.new_task import NewTask
 
@@ -16,21 +23,8 @@ from raftsched.client.new_task import NewTask
 _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*(?=[\w.:/-]+=)")
 
 
-def _whole_number(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[.,]0{1,2})?", text)):
-        raise ValueError(f"{reprlib.repr(text)} is not a whole number")
-    return int(match[1])
-
-
 def _fraction(text: str) -> float:
     return float(text.replace(",", "."))
-
-
-def _switch(text: str) -> bool:
-    try:
-        return bool(click.BOOL.convert(text, None, None))
-    except click.BadParameter:
-        raise ValueError(f"{reprlib.repr(text)} is neither true nor false") from None
 
 
 def labels_in(value: object) -> list[tuple[str, Any]]:
@@ -51,9 +45,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["at", "expires"], parse_time),
     **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
     **dict.fromkeys(["retry_delay", "max_retry_delay", "jitter"], parse_duration),
-    **dict.fromkeys(["max_attempts", "max_lost_leases"], _whole_number),
+    **dict.fromkeys(["max_attempts", "max_lost_leases"], parse_whole_number),
     "retry_jitter": _fraction,
-    **dict.fromkeys(["replace", "at_most_once", "exclusive"], _switch),
+    **dict.fromkeys(["replace", "at_most_once", "exclusive"], parse_switch),
 }
 # Where a flag and the SDK's option differ in name, a file may use either.
 _OPTION_OF = {"in": "delay", "label": "labels"}

@@ -114,4 +114,4 @@ def given_up(last: RaftschedError, in_doubt: bool) -> Unavailable:
     """The error for a call whose time is up. One send in doubt leaves the whole call in doubt."""
     if in_doubt:
         return OutcomeUnknown(last.message)
-    return Unavailable(last.message, last.reason)
+    return Unavailable(last.message, last.reason, last.retry_after_us)

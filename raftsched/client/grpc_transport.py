@@ -81,7 +81,11 @@ def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
     status = rpc_status.from_call(call)
     info = error_details_pb2.ErrorInfo()
     if status is not None and any(detail.Unpack(info) for detail in status.details):
-        return errors.error_from(code.value[0], info.reason, details)
+        retry = error_details_pb2.RetryInfo()
+        for detail in status.details:
+            detail.Unpack(retry)
+        wait_us = retry.retry_delay.ToMicroseconds()
+        return errors.error_from(code.value[0], info.reason, details, wait_us)
     if code not in _UNANSWERED:
         # gRPC itself refused, as it does an oversized call, and would refuse again.
         return errors.RaftschedError(f"{endpoint}: {details}", code.name)

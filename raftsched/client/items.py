@@ -7,7 +7,8 @@ from typing import Any
 
 from raftsched.client.failover import Tries, given_up
 from raftsched.client.steps import Steps
-from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable, error_from
+from raftsched.errors import OutcomeUnknown, QuotaExceeded, RaftschedError, Unavailable, error_from
+from raftsched.v1 import task_pb2
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,10 @@ class BatchOutcomeUnknown(BatchError, OutcomeUnknown):
     """The cluster was lost part of the way. Items that are in neither list were not sent."""
 
     default_reason = OutcomeUnknown.default_reason
+
+
+def item_error(error: task_pb2.Error) -> RaftschedError:
+    return error_from(error.code, error.reason, error.message, error.retry_delay.ToMicroseconds())
 
 
 def raise_for_refusals(outcomes: Sequence[object]) -> None:
@@ -115,10 +120,15 @@ class ItemizedCall:
                 for index, result in zip(indexes, results, strict=True):
                     self.results[index].CopyFrom(result)
             failed = {
-                index: error_from(result.error.code, result.error.reason, result.error.message)
+                index: item_error(result.error)
                 for index, result in zip(indexes, results, strict=True)
                 if result.HasField("error")
             }
+        for index in self._in_doubt.intersection(failed):
+            if isinstance(refusal := failed[index], QuotaExceeded):
+                # The send that went unanswered may yet arrive, and find room.
+                self.errors[index] = OutcomeUnknown(refusal.message, "", refusal.retry_after_us)
+                del failed[index]
         self._in_doubt.update(i for i, error in failed.items() if isinstance(error, OutcomeUnknown))
         self.errors.update((i, error) for i, error in failed.items() if not error.retryable)
         return {index: error for index, error in failed.items() if error.retryable}

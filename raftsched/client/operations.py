@@ -25,6 +25,7 @@ from raftsched.client.schedule_operations import ScheduleOperations
 from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
 from raftsched.client.task import STATES, ListedTask, StoredTask, Task
+from raftsched.client.tenancy_operations import TenancyOperations
 from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
 from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from raftsched.ids import check_id, new_id
@@ -48,7 +49,7 @@ ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations(ScheduleOperations):
+class Operations(ScheduleOperations, TenancyOperations):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant
@@ -197,7 +198,7 @@ class Operations(ScheduleOperations):
         )
 
     def queues(self) -> Steps[builtins.list[QueueStatus]]:
-        """The tenant's queues that hold any task."""
+        """The tenant's queues that hold any task, or for which anything is set."""
         request = cluster_api.ListQueuesRequest(tenant=self._tenant, page_size=limits.MAX_PAGE_SIZE)
         method = _CLUSTER + "ListQueues"
         return collect(

@@ -7,13 +7,14 @@ from typing import Any, Unpack
 from raftsched import limits
 from raftsched.client.enums import PutEffect
 from raftsched.client.failover import Nodes, Tries
+from raftsched.client.items import item_error
 from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.options import name_of, text_of
 from raftsched.client.paging import pages
 from raftsched.client.schedule import PutResult, Run, Schedule, read_definition
 from raftsched.client.steps import Pages, Steps
 from raftsched.client.times import set_instant
-from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError, error_from
+from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
 from raftsched.ids import new_id
 from raftsched.v1 import schedule_service_pb2 as pb
 
@@ -160,8 +161,7 @@ def _batches(schedules: Iterable[NewSchedule]) -> Iterator[list[_Checked]]:
 
 def _result(sent: pb.ScheduleDefinition, result: pb.PutResult) -> PutResult:
     if result.HasField("error"):
-        error = result.error
-        return PutResult(sent.name, error=error_from(error.code, error.reason, error.message))
+        return PutResult(sent.name, error=item_error(result.error))
     effect = list(PutEffect)[result.effect - 1]
     if not result.HasField("definition"):
         return PutResult(sent.name, effect)

@@ -132,6 +132,7 @@ class QueueStatus:
     failed: int
     cancelled: int
     expired: int
+    is_paused: bool  # the queue itself
 
     @classmethod
     def of(cls, counts: cluster_service_pb2.QueueCounts) -> Self:

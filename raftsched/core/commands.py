@@ -42,6 +42,7 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     expires_us: int = 0
     replace: bool = False
     copy: int = 0  # How many like it came earlier in the call, which may span several commands.
+    jitter_us: int = 0  # From its queue, and so no part of what a repeat must match.
 
 
 class Stored(Struct, array_like=True, tag="ok", gc=False):

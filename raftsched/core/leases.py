@@ -80,9 +80,11 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             succeeded.append((key, record))
         else:
             spec = decode_spec(record.spec)
+            txn.tallies.did_not_succeed(spec.tenant, record)
             lifecycle.take_out(txn, key, record, spec)
             _after_setback(txn, key, record, spec, report.snooze_us, report.retry_after_us)
     for spec, tasks in lifecycle.by_spec(succeeded):
+        txn.tallies.succeeded(spec.tenant, tasks)
         lifecycle.taken_out(txn, tasks, spec)
         lifecycle.finish_all(txn, tasks, spec, State.SUCCEEDED)
     return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
@@ -111,6 +113,7 @@ def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = 
     """End a running task's attempt without its worker."""
     attempt = record.attempts[-1]
     attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
+    txn.tallies.did_not_succeed(decode_spec(record.spec).tenant, record)
     txn.revoked_from.append(keys.index_of(record.segment))
 
 

@@ -127,6 +127,9 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
 
 
 def delete(txn: Transaction, key: bytes, spec: Spec) -> None:
+    record = txn.task(key)
+    assert record is not None
+    txn.tallies.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
     txn.changed[key] = None
 
@@ -135,6 +138,7 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
     """Put the next generation in place of one that has been taken out."""
     new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
     spec = decode_spec(new.spec)
+    txn.tallies.deleted(spec.tenant, old)
     index_labels(txn, key, decode_spec(old.spec), listed=False)
     index_labels(txn, key, spec, listed=True)
     enqueue(txn, key, new, spec)
@@ -172,6 +176,8 @@ def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: S
 def _settle(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
 ) -> None:
+    if not record.stored_bytes:
+        txn.tallies.made(spec.tenant, [(key, record)])
     record.state, record.segment = state, segment
     record.version += 1
     txn.count_changes[spec.counts_key][state] += 1
@@ -189,6 +195,8 @@ def _settle_all(
 ) -> None:
     if not tasks:
         return
+    if not tasks[0][1].stored_bytes:
+        txn.tallies.made(spec.tenant, tasks)
     size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
     segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
     for (_, record), segment in zip(tasks, segments, strict=True):

@@ -114,6 +114,7 @@ def _move(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None
 def _run_again(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
+    txn.tallies.resized(decode_spec(record.spec).tenant, record)
     if record.incarnation:
         txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
     _move(txn, key, record, due_us)

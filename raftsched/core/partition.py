@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import msgpack
 
-from raftsched.core import commands, leases, operations, submit, upkeep
+from raftsched.core import commands, defaults, leases, operations, submit, upkeep
 from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
@@ -23,11 +23,12 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     commands.Fire: upkeep.fire,
     commands.Expire: upkeep.expire,
     commands.Sweep: upkeep.sweep,
+    defaults.CopyDefaults: defaults.copy_defaults,
     PutSchedules: writes.put,
     ChangeSchedule: writes.change,
     Tick: ticks.tick,
 }
-_decode_command = msgpack.Decoder(commands.Command | ScheduleCommand).decode
+_decode_command = msgpack.Decoder(commands.Command | defaults.CopyDefaults | ScheduleCommand).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:

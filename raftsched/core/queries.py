@@ -9,6 +9,7 @@ from raftsched.core.commands import Request, Seen
 from raftsched.core.records import PARKED, Outcome, State, TaskRecord, decode_record
 from raftsched.core.segments import read_heads
 from raftsched.core.spec import decode_spec
+from raftsched.core.usage import ListUsage, list_usage
 from raftsched.ids import SHARED_ROOT
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.storage import keys
@@ -71,7 +72,7 @@ class CountQueues(Request[dict[str, Counts]], tag="count"):
     limit: int
 
 
-Query = Get | GetStates | CheckLeases | Search | CountQueues
+Query = Get | GetStates | CheckLeases | Search | CountQueues | ListUsage
 
 
 def answer(store: Store, query: Query, now_us: int) -> object:
@@ -91,6 +92,8 @@ def answer(store: Store, query: Query, now_us: int) -> object:
             return _search(store, query, now_us)
         case CountQueues():
             return _count_queues(store, query)
+        case ListUsage():
+            return list_usage(store, query)
 
 
 def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord | None]:

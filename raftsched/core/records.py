@@ -71,6 +71,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     state: State = State.SCHEDULED  # Never QUEUED: see `state_at`.
     version: int = 0
     segment: bytes = b""  # The segment that lists it. A timer's keeps its place when it fires.
+    stored_bytes: int = 0  # What it counts for in its tenant's holdings. Zero until it is stored.
     expires_us: int = 0
     generation: int = 1
     attempt: int = 0

@@ -59,6 +59,7 @@ class Spec(Struct, array_like=True, dict=True):
     keyed: bool = False  # The id's root is the task's key.
     content_type: str = limits.DEFAULT_CONTENT_TYPE
     labels: tuple[tuple[str, str], ...] = ()
+    unset: int = 0  # A bit for each option that was left to the queue; see `defaults.py`.
 
     def encode(self) -> bytes:
         return msgpack.encode(self)
@@ -78,7 +79,7 @@ class Spec(Struct, array_like=True, dict=True):
 
     @cached_property
     def counts_key(self) -> bytes:
-        return keys.counts(self.tenant, self.queue)
+        return keys.pending(self.tenant, self.queue, self.type, self.priority)
 
 
 # Records hold a spec as bytes, so that it is parsed once for all the tasks that share it.

@@ -4,6 +4,7 @@ import hashlib
 
 from raftsched.core import lifecycle, requests
 from raftsched.core.commands import Refusal, Stored, Submission, Submit, resolve_due_us
+from raftsched.core.defaults import NO_DEFAULTS, is_same_as_sent, with_defaults
 from raftsched.core.records import FINISHED, State, TaskRecord
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
@@ -24,6 +25,8 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
         due_us = resolve_due_us(task.due_us, now_us)
+        if task.jitter_us:
+            due_us += _jitter_us(task, due_us)
         new = TaskRecord(
             encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
         )
@@ -35,7 +38,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             lifecycle.enqueue(txn, key, new, spec)
             answers.append(Stored(True, new.state_at(now_us), due_us))
         elif task.replace:
-            if _replacement_key(command, key, task) not in repeats:
+            if replacement_key(command, key, task) not in repeats:
                 old = _replace(txn, key, old, new)
             answers.append(Stored(True, old.state_at(now_us), old.due_us))
         elif refusal := _conflict(task.id, old, new):
@@ -47,12 +50,22 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     return answers
 
 
+def _jitter_us(task: Submission, due_us: int) -> int:
+    """A queue's jitter takes at most half of the time to a task's start deadline."""
+    if not task.expires_us:
+        return task.jitter_us
+    return task.jitter_us % max((task.expires_us - due_us) // 2, 1)
+
+
 def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
     """All are new, and differ only in id and payload."""
-    shapes = {(task.spec, task.due_us, task.expires_us, task.replace) for task in command.tasks}
+    shapes = {
+        (task.spec, task.due_us, task.expires_us, task.replace, task.jitter_us)
+        for task in command.tasks
+    }
     return (
         len(shapes) == 1
-        and shapes.pop()[2:] == (0, False)
+        and shapes.pop()[2:] == (0, False, 0)
         and len(set(task_keys)) == len(task_keys)
         and not any(map(txn.task, task_keys))
     )
@@ -92,21 +105,22 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
 def _conflict(task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
     if old.state is State.CANCELLED:
         cause = "was cancelled"
-    elif _content(old.successor or old) != _content(new):
+    elif not _has_same_content(old.successor or old, new):
         cause = "already exists with other content"
     else:
         return None
     return Refusal.of(AlreadyExists(f"task {task_id!r} {cause}; use replace to overwrite it"))
 
 
-def _content(record: TaskRecord) -> tuple[object, ...]:
-    return record.spec, record.payload, record.sent_due_us, record.expires_us
+def _has_same_content(old: TaskRecord, new: TaskRecord) -> bool:
+    own = [(each.payload, each.sent_due_us, each.expires_us) for each in (old, new)]
+    return own[0] == own[1] and is_same_as_sent(old.spec, new.spec)
 
 
 def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]) -> set[bytes]:
     """Remember this request's replacements. Returns those that an earlier copy of it made."""
     known = {
-        (request_key := _replacement_key(command, key, task)): requests.recall(txn, request_key)
+        (request_key := replacement_key(command, key, task)): requests.recall(txn, request_key)
         for key, task in zip(task_keys, command.tasks, strict=True)
         if task.replace
     }
@@ -116,10 +130,10 @@ def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]
     return {request_key for request_key, remembered in known.items() if remembered}
 
 
-def _replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
+def replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
     # One request may replace a task several times, in commands of their own.
     numbers = b"%d %d %d " % (task.copy, task.due_us, task.expires_us)
-    content = numbers + command.specs[task.spec] + task.payload
+    content = numbers + with_defaults(command.specs[task.spec], NO_DEFAULTS) + task.payload
     return keys.request(key, command.request_id.encode() + _digest(content, size=8))
 
 

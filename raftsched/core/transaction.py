@@ -7,6 +7,7 @@ from msgspec import Struct, msgpack
 from raftsched.core.records import State, TaskRecord
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.segments import SegmentEdits
+from raftsched.core.tallies import Tallies, no_counts
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -16,11 +17,6 @@ class Counters(Struct, array_like=True):
     token: int = 0
     segment_serial: int = 0
     stamp_us: int = 0
-
-
-def no_counts() -> list[int]:
-    """A queue's counts are indexed by state."""
-    return [0] * (max(State) + 1)
 
 
 def read_counters(store: Store) -> Counters:
@@ -39,6 +35,7 @@ class Transaction:
         self.segments = SegmentEdits(store, counters.segment_serial)
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
+        self.tallies = Tallies(now_us)
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
         self.schedules = ScheduleEdits(store)
@@ -74,10 +71,6 @@ class Transaction:
         encode, changes = msgpack.encode, self._other
         self.segments.write_to(changes)
         self.schedules.write_to(changes)
-        for key, growth in self.count_changes.items():
-            stored = self._store.get(key)
-            before = no_counts() if stored is None else msgpack.decode(stored)
-            counts = [count + more for count, more in zip(before, growth, strict=True)]
-            changes[key] = encode(counts) if any(counts) else None
+        self.tallies.write_to(changes, self._store, self.count_changes)
         changes[keys.COUNTERS] = encode(Counters(self.token, self.segments.serial, self.now_us))
         return changes

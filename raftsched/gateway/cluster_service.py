@@ -3,6 +3,7 @@
 import asyncio
 
 from raftsched import limits
+from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.cluster_map import NodeId, Placement
 from raftsched.core.commands import Mark
 from raftsched.core.queries import CountQueues
@@ -73,9 +74,15 @@ class ClusterService:
         router, partitions = self._node.router, self._node.topology.map.partitions
         answers = await each([router.ask(partition, query, deadline) for partition in partitions])
         response = pb.ListQueuesResponse()
-        for name in sorted({name for answer in answers for name in answer})[:size]:
+        await self._node.settings.loaded(deadline)
+        settings = {
+            name: each
+            for (tenant, name), each in self._node.settings.of(QUEUES).items()
+            if tenant == query.tenant and name > query.after
+        }
+        for name in sorted(set(settings).union(*answers))[:size]:
             parts = [answer[name] for answer in answers if name in answer]
-            total = [sum(counts) for counts in zip(*(part.by_state for part in parts), strict=True)]
+            total = {state: sum(part.by_state[state] for part in parts) for state in State}
             response.queues.add(
                 name=name,
                 pending=total[State.WAITING] + total[State.SCHEDULED] + total[State.RETRYING],
@@ -86,6 +93,7 @@ class ClusterService:
                 failed=total[State.FAILED],
                 cancelled=total[State.CANCELLED],
                 expired=total[State.EXPIRED],
+                is_paused=name in settings and settings[name].paused,
             )
         if len(response.queues) == size:
             response.next_page_token = fields.page_token(response.queues[-1].name)

@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.cluster_service import ClusterService
+from raftsched.gateway.queue_service import QueueService
 from raftsched.gateway.schedule_service import ScheduleService
 from raftsched.gateway.task_service import DeadLetterService, TaskService
+from raftsched.gateway.tenant_service import TenantService
+from raftsched.gateway.type_service import TypeService
 from raftsched.gateway.worker_service import WorkerService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    queue_service_pb2,
     schedule_service_pb2,
     task_service_pb2,
+    tenant_service_pb2,
+    type_service_pb2,
     worker_service_pb2,
 )
 
@@ -33,6 +39,9 @@ class Gateway:
             task_service_pb2: TaskService(node),
             dead_letter_service_pb2: DeadLetterService(node),
             schedule_service_pb2: ScheduleService(node),
+            queue_service_pb2: QueueService(node),
+            type_service_pb2: TypeService(node),
+            tenant_service_pb2: TenantService(node),
             worker_service_pb2: self.workers,
             cluster_service_pb2: ClusterService(node),
         }

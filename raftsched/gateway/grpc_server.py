@@ -86,4 +86,6 @@ async def _abort(context: Any, error: Exception) -> None:
         error = RaftschedError("the node failed to serve this call; see its log")
     status = status_pb2.Status(code=error.code, message=error.message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
+    if error.retry_after is not None:
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=error.retry_after))
     await context.abort_with_status(rpc_status.to_status(status))

@@ -19,7 +19,7 @@ from raftsched.core.schedules.records import (
 from raftsched.core.spec import decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, views
-from raftsched.gateway.specs import duration, options_of, spec_for
+from raftsched.gateway.specs import duration, options_as_sent, spec_for
 from raftsched.timing.calendar import Calendar
 from raftsched.v1 import schedule_service_pb2 as pb
 
@@ -106,7 +106,7 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
         pause_after_failures=stored.pause_after_failures,
         type=decode_spec(stored.spec).type,
         payload=payload,
-        options=options_of(stored.spec),
+        options=options_as_sent(stored.spec),
         source=stored.source,
     )
 

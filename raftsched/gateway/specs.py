@@ -5,21 +5,38 @@ from functools import lru_cache
 from google.protobuf.duration_pb2 import Duration
 
 from raftsched import limits
+from raftsched.core.catalog.settings import QUEUES, Defaults
+from raftsched.core.defaults import FIELDS, NO_DEFAULTS, unset_bits, unset_fields, with_defaults
 from raftsched.core.spec import Priority, Spec, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
+from raftsched.node.node import Node
 from raftsched.v1 import task_pb2 as pb
 
 _DURATIONS = "retry_delay", "max_retry_delay", "timeout", "cancel_grace", "retention"
 _COUNTS = "max_attempts", "max_lost_leases"
+# The options that a queue can set, by their fields in a spec.
+_INHERITED = {field: field.removesuffix("_us").removeprefix("doubling_") for field in FIELDS}
 _CACHED = 4096
 
 
 def spec_for(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes:
-    """The spec for an encoded TaskOptions."""
+    """The spec for an encoded TaskOptions, as sent: its queue's defaults are yet to come."""
     # Only unknown fields can make them this long, and the cache must not keep those.
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     return parse(tenant, task_type, serialized, keyed)
+
+
+def queue_defaults(node: Node, encoded: bytes) -> Defaults:
+    """The node's settings must be loaded."""
+    spec = decode_spec(encoded)
+    queue = node.settings.of(QUEUES).get((spec.tenant, spec.queue))
+    return queue.defaults if queue else NO_DEFAULTS
+
+
+def with_queue_defaults(node: Node, encoded: bytes) -> bytes:
+    defaults = queue_defaults(node, encoded)
+    return encoded if defaults == NO_DEFAULTS else with_defaults(encoded, defaults)
 
 
 @lru_cache(_CACHED)
@@ -55,7 +72,17 @@ def _parse(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes
             spec.retry_delay_us = spec.max_retry_delay_us
         else:
             raise InvalidArgument("max_retry_delay must not be less than retry_delay")
+    spec.unset = unset_bits([field for field, option in _INHERITED.items() if option in given])
     return spec.encode()
+
+
+@lru_cache(_CACHED)
+def options_as_sent(encoded: bytes) -> pb.TaskOptions:
+    """Without those that are left to the queue. Shared, like the next."""
+    options = pb.TaskOptions.FromString(options_of(encoded).SerializeToString())
+    for field in unset_fields(decode_spec(encoded).unset):
+        options.ClearField(_INHERITED[field])  # type: ignore[arg-type]
+    return options
 
 
 @lru_cache(_CACHED)

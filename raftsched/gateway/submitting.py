@@ -14,7 +14,7 @@ from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
-from raftsched.gateway.specs import spec_for
+from raftsched.gateway.specs import queue_defaults, spec_for, with_queue_defaults
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as service_pb
@@ -41,7 +41,8 @@ async def submit(
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
     this_request = request_id(node, request.request_id)
-    parser, deadline = _Parser(tenant, random_id(node)), call.deadline()
+    parser, deadline = _Parser(node, tenant, random_id(node)), call.deadline()
+    await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
     for place, task in enumerate(tasks):
@@ -88,20 +89,25 @@ def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
     return [specs[place] for place in used]
 
 
+def _share(task_id: str, allowed_us: int) -> int:
+    """The id fixes it, so that a repeated submission is the same task."""
+    return allowed_us * int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest()) >> 64
+
+
 def _with_jitter(task_id: str, allowed_us: int, sent_due_us: int, expires_us: int) -> int:
-    """The id fixes the share, so that a repeated submission is the same task."""
     if 0 < sent_due_us <= expires_us < sent_due_us + allowed_us:
         raise InvalidArgument("jitter must not reach past expire_time")
-    share = int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest())
-    jitter_us = allowed_us * share >> 64
+    jitter_us = _share(task_id, allowed_us)
     return sent_due_us + jitter_us if sent_due_us > 0 else sent_due_us - jitter_us
 
 
 class _Parser:
-    def __init__(self, tenant: str, root: str) -> None:
+    def __init__(self, node: Node, tenant: str, root: str) -> None:
+        self._node = node
         self._tenant = tenant
         self._root = root
-        self._spec_places: dict[tuple[str, bytes, bool], int] = {}
+        # Each shape's place in `specs`, and the jitter that its queue allows.
+        self._shapes: dict[tuple[str, bytes, bool], tuple[int, int]] = {}
         self._time_us = cache(_parse_time_us)
         self._delay_us = cache(_parse_delay_us)
         self.specs: dict[bytes, int] = {}
@@ -117,9 +123,7 @@ class _Parser:
                 f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
             )
         shape = task.type, task.options, bool(key)
-        if (spec_place := self._spec_places.get(shape)) is None:
-            spec = spec_for(self._tenant, *shape)
-            spec_place = self._spec_places[shape] = self.specs.setdefault(spec, len(self.specs))
+        spec_place, queue_jitter_us = self._shapes.get(shape) or self._add_shape(shape)
         if (at := task.scheduled_time) or task.HasField("scheduled_time"):
             sent_due_us = self._time_us(at, "scheduled_time")
         else:
@@ -132,7 +136,16 @@ class _Parser:
         if task.jitter:
             allowed_us = fields.duration_us(Duration.FromString(task.jitter), "jitter")
             sent_due_us = _with_jitter(task_id, allowed_us, sent_due_us, expires_us)
-        return Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+        submission = Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+        if queue_jitter_us and not task.HasField("jitter"):
+            submission.jitter_us = _share(task_id, queue_jitter_us)
+        return submission
+
+    def _add_shape(self, shape: tuple[str, bytes, bool]) -> tuple[int, int]:
+        spec = with_queue_defaults(self._node, spec_for(self._tenant, *shape))
+        place = self.specs.setdefault(spec, len(self.specs))
+        self._shapes[shape] = place, queue_defaults(self._node, spec).jitter_us or 0
+        return self._shapes[shape]
 
 
 def _parse_time_us(encoded: bytes, field: str) -> int:

@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from raftsched.core.commands import Refusal, Seen
 from raftsched.core.records import Attempt, Outcome, State
 from raftsched.core.spec import decode_spec
-from raftsched.gateway.specs import options_of
+from raftsched.gateway.specs import duration, options_of
 from raftsched.ids import root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
 from raftsched.node.messages import Delivery
@@ -28,7 +28,10 @@ def timestamp(time_us: int) -> Timestamp | None:
 def error(refusal: Refusal | None) -> pb.Error | None:
     if refusal is None:
         return None
-    return pb.Error(code=refusal.code, reason=refusal.reason, message=refusal.message)
+    wait = duration(refusal.retry_after_us) if refusal.retry_after_us else None
+    return pb.Error(
+        code=refusal.code, reason=refusal.reason, message=refusal.message, retry_delay=wait
+    )
 
 
 def fit(answer: Message, errors: Iterable[pb.Error]) -> None:

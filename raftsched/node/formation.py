@@ -157,7 +157,12 @@ class Formation:
             leaders = [topology.leader_of(each.group) for each in cluster_map.placements]
             is_even = leaders == [each.nodes[0] for each in cluster_map.placements]
             is_loaded = self._host.settings.is_loaded
-            if not absent and None not in leaders and is_loaded and (is_even or loop.time() > patience):
+            if (
+                not absent
+                and None not in leaders
+                and is_loaded
+                and (is_even or loop.time() > patience)
+            ):
                 return
             if loop.time() > deadline:
                 cause = f"node {node_name(absent[0])} has not joined" if absent else "no leader yet"

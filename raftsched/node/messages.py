@@ -15,6 +15,7 @@ from raftsched.core.records import Outcome, TaskRecord
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.limits import MAX_ID_BYTES
+from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
 
@@ -194,7 +195,10 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
 
 Write = Submit | Change | Complete | ScheduleWrite
 ScheduleRequest = ScheduleWrite | ScheduleQuery
-LeaderRequest = Write | queries.Query | ScheduleQuery | Watch | Attach | Lease | Renew | Wait
+QuotaRequest = Admit | GetAccount
+LeaderRequest = (
+    Write | queries.Query | ScheduleQuery | QuotaRequest | Watch | Attach | Lease | Renew | Wait
+)
 CatalogRequest = CatalogWrite | Preview | registry.Query
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | Found | GetWorkers

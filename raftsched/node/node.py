@@ -84,6 +84,11 @@ class Node:
                 return
             await self.topology.changed.wait(0.02)
 
+    async def settings_loaded(self, deadline: float) -> None:
+        """Like `settings.loaded`, but a node that is in no cluster says so at once."""
+        if self.topology.map:
+            await self.settings.loaded(deadline)
+
     def close(self) -> None:
         self.tasks.cancel()
         self.replicas.close()

@@ -6,6 +6,11 @@ r"""Where everything lies in a replica's state store.
     l tenant \0 label \0 value \0 id   the label index
     x tenant \0 state id               the index of waiting, paused and failed tasks
     c tenant \0 queue                  a queue's counts
+    w tenant \0 queue \0 type \0 priority
+                                       how many such tasks have not finished
+    z tenant                           a tenant's holdings
+    y day tenant                       what it used on a day
+    d tenant \0 queue                  a copy of a queue's defaults, for the runs of schedules
     q tenant \0 id \0 request          a remembered request's outcome
     s tenant \0 name                   a schedule's record
     k tenant \0 name ~ run             a stretch of skipped ticks, named like its last tick's run
@@ -94,6 +99,35 @@ def listed(index: bytes, task_key: bytes) -> bytes:
 
 def counts(tenant: str, queue: str) -> bytes:
     return f"c{tenant}\0{queue}".encode()
+
+
+def pending_of(tenant: str) -> bytes:
+    return f"w{tenant}\0".encode()
+
+
+def pending(tenant: str, queue: str, task_type: str, priority: int) -> bytes:
+    return f"w{tenant}\0{queue}\0{task_type}\0{priority:c}".encode()
+
+
+def tenant_and_queue_of_pending(key: bytes) -> tuple[str, str]:
+    tenant, queue, _ = key[1:].decode().split("\0", 2)
+    return tenant, queue
+
+
+def holdings(tenant: str) -> bytes:
+    return f"z{tenant}".encode()
+
+
+def usage(day: int, tenant: str) -> bytes:
+    return b"y" + day.to_bytes(4) + tenant.encode()
+
+
+def day_and_tenant_of_usage(key: bytes) -> tuple[int, str]:
+    return int.from_bytes(key[1:5]), key[5:].decode()
+
+
+def queue_defaults(tenant: str, queue: str) -> bytes:
+    return f"d{tenant}\0{queue}".encode()
 
 
 def request(task_key: bytes, request_id: bytes) -> bytes:

@@ -418,6 +418,7 @@ class QueueCounts(google.protobuf.message.Message):
     FAILED_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
     EXPIRED_FIELD_NUMBER: builtins.int
+    IS_PAUSED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue's name."""
     pending: builtins.int
@@ -436,6 +437,8 @@ class QueueCounts(google.protobuf.message.Message):
     """Cancelled and not yet swept."""
     expired: builtins.int
     """Expired and not yet swept."""
+    is_paused: builtins.bool
+    """The queue itself is paused."""
     def __init__(
         self,
         *,
@@ -448,8 +451,9 @@ class QueueCounts(google.protobuf.message.Message):
         failed: builtins.int = ...,
         cancelled: builtins.int = ...,
         expired: builtins.int = ...,
+        is_paused: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "succeeded", b"succeeded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "is_paused", b"is_paused", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "succeeded", b"succeeded"]) -> None: ...
 
 global___QueueCounts = QueueCounts
 
@@ -465,7 +469,7 @@ class ListQueuesResponse(google.protobuf.message.Message):
     """Fetches the next page. Empty on the last."""
     @property
     def queues(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___QueueCounts]:
-        """The queues that hold any task, in the order of their names."""
+        """The queues that hold any task or have settings, in the order of their names."""
 
     def __init__(
         self,

@@ -527,19 +527,26 @@ class Error(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    RETRY_DELAY_FIELD_NUMBER: builtins.int
     code: builtins.int
     """The canonical gRPC status code."""
     reason: builtins.str
     """A stable name for the cause, as in ErrorInfo.reason."""
     message: builtins.str
     """The cause, for people."""
+    @property
+    def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
+        """How long to wait before sending it again, if waiting is known to help. As in RetryInfo."""
+
     def __init__(
         self,
         *,
         code: builtins.int = ...,
         reason: builtins.str = ...,
         message: builtins.str = ...,
+        retry_delay: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["retry_delay", b"retry_delay"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "retry_delay", b"retry_delay"]) -> None: ...
 
 global___Error = Error

@@ -121,7 +121,7 @@ def test_a_sweep_leaves_nothing_but_the_counters_and_dead_letters(partition):
     partition.advance(30 * DAY_US - 1000)
     assert partition.state() is State.CANCELLED
     partition.advance(1000)
-    assert len(list(partition.store.freeze())) == 1
+    assert [key[:1] for key, _ in partition.store.freeze()] == [b"n", b"y"]  # and the usage
     partition.submit()
     partition.run(Outcome.FAILED_PERMANENTLY)
     partition.advance(1000 * DAY_US)

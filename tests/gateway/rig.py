@@ -17,9 +17,12 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    queue_service_pb2,
     schedule_service_pb2,
     task_pb2,
     task_service_pb2,
+    tenant_service_pb2,
+    type_service_pb2,
     worker_service_pb2,
 )
 
@@ -32,6 +35,9 @@ METHODS = {
         task_service_pb2,
         dead_letter_service_pb2,
         schedule_service_pb2,
+        queue_service_pb2,
+        type_service_pb2,
+        tenant_service_pb2,
         worker_service_pb2,
         cluster_service_pb2,
     )

@@ -108,7 +108,6 @@ def test_pruning_deletes_only_what_the_same_set_applied(raftctl, client):
             "line 10: the name 'weekly-report' is also on line 2",
         ),
         ("task: {type: job}", "workflow: billing", "line 10: workflow is not supported"),
-        ("schedules:", "queues: []\nschedules:", "line 1: queues is not supported"),
         ("schedules:", "workflows: []\nschedules:", "line 1: workflows is not supported"),
     ],
 )

@@ -32,6 +32,7 @@ class Kind(Generic[Record]):
 
     def __init__(self, name: str, record_type: type[Record], *, cached: bool = True) -> None:
         self.name = name
+        self.record_type = record_type
         self._space = keys.CACHED_RECORDS if cached else keys.OTHER_RECORDS
         self._decode_body = msgpack.Decoder(record_type).decode
 
@@ -111,12 +112,12 @@ class Edit(Reader):
         self.next_number = self.version[1] + 1
 
     def put(self, kind: Kind[Record], name: Name, record: Record) -> None:
-        key, body = kind.key(name), Raw(msgpack.encode(record))
-        if (old := self.get_key(key)) is None:
+        if (old := self.get(kind, name)) is None:
             self._add_to_counts(kind, name, 1)
-        elif _decode_stored(old).body == body:
+        elif old == record:
             return
-        self.put_key(key, msgpack.encode(_Stored(self.next_number, body)))
+        stored = _Stored(self.next_number, Raw(msgpack.encode(record)))
+        self.put_key(kind.key(name), msgpack.encode(stored))
 
     def delete(self, kind: Kind[Record], name: Name) -> None:
         if self.get_key(key := kind.key(name)) is not None:

@@ -2,6 +2,7 @@
 
 from raftsched import limits
 from raftsched.core import leases, lifecycle
+from raftsched.core.defaults import with_copied_defaults
 from raftsched.core.records import FINISHED, Outcome, State, TaskRecord
 from raftsched.core.schedules import cursors, run_names
 from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
@@ -24,7 +25,7 @@ def create(
     *,
     waits: bool,
 ) -> None:
-    encoded = decode_definition(schedule.definition).spec
+    encoded = with_copied_defaults(txn, decode_definition(schedule.definition).spec)
     spec, task_key = decode_spec(encoded), keys.run(key, run)
     task = TaskRecord(encoded, schedule.payload, SUBMITTER, 0, txn.now_us, tick_us, due_us, due_us)
     task.incarnation, schedule.last_run = schedule.incarnation, run
@@ -42,6 +43,7 @@ def create_together(
     txn: Transaction, schedules: Schedules, encoded: bytes, tick_us: int, due_us: int
 ) -> None:
     """The same for idle schedules that share a spec and a tick."""
+    encoded = with_copied_defaults(txn, encoded)
     spec, now_us, tasks = decode_spec(encoded), txn.now_us, []
     for key, schedule in schedules:
         run = schedule.last_run = run_names.name_of(tick_us, schedule.incarnation)
@@ -126,12 +128,14 @@ def start_next(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
         return
     run = schedule.waiting.pop(0)
     [(task_key, task)] = txn.listed_tasks([keys.run(key, run)])
-    old, new = decode_spec(task.spec), decode_spec(definition.spec)
+    encoded = with_copied_defaults(txn, definition.spec)
+    old, new = decode_spec(task.spec), decode_spec(encoded)
     lifecycle.take_out(txn, task_key, task, old)
-    if task.spec != definition.spec:
+    if task.spec != encoded:
         lifecycle.index_labels(txn, task_key, old, listed=False)
         lifecycle.index_labels(txn, task_key, new, listed=True)
-    task.spec, task.payload = definition.spec, schedule.payload
+    task.spec, task.payload = encoded, schedule.payload
+    txn.tallies.resized(new.tenant, task)
     lifecycle.enqueue(txn, task_key, task, new)
     _count_as_started(schedule, run)
 

@@ -59,6 +59,7 @@ def put(txn: Transaction, command: PutSchedules) -> list[Put | Refusal] | None:
     for key, (wanted, old), answer in zip(schedule_keys, pairs, answers, strict=True):
         if answer is Put.CREATED or answer is Put.UPDATED:
             _define(txn, key, wanted, old)
+    txn.tallies.holdings[command.tenant].schedules += answers.count(Put.CREATED)
     requests.remember_answer(txn, request_key, answers)
     return answers
 
@@ -78,10 +79,14 @@ def _define(txn: Transaction, key: bytes, wanted: Wanted, schedule: ScheduleReco
     cursors.file(txn, key, schedule)
 
 
-def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
-    key = keys.schedule(command.tenant, command.name)
+def change_key(command: ChangeSchedule) -> bytes:
+    """Where its answer is remembered."""
     request = b"act %d %d %b" % (command.action, command.start_us, command.request_id.encode())
-    request_key = keys.request(key, request)
+    return keys.request(keys.schedule(command.tenant, command.name), request)
+
+
+def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
+    key, request_key = keys.schedule(command.tenant, command.name), change_key(command)
     if (remembered := txn.get(request_key)) is not None:
         earlier: Done | Refusal = _decode_change(remembered)
         return earlier
@@ -113,6 +118,7 @@ def _delete(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeS
     runs.end(txn, key, schedule.waiting, State.SKIPPED, "its schedule was deleted")
     cursors.unfile(txn, key, schedule)
     txn.schedules.put(key, None)
+    txn.tallies.holdings[act.tenant].schedules -= 1
 
 
 def _trigger(

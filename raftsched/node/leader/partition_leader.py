@@ -14,11 +14,13 @@ from raftsched.node.leader.attachment import square
 from raftsched.node.leader.dispatch import Dispatch
 from raftsched.node.leader.firing import Firing
 from raftsched.node.leader.offers import OfferBoard
+from raftsched.node.leader.quotas import Quotas
 from raftsched.node.leader.scheduling import Scheduling
 from raftsched.node.leader.sessions import Sessions
 from raftsched.node.leader.sweeping import keep_sweeping
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
+from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.stewardship import Stewardship
 
 # Past this, submissions are refused, so that leases and results never queue for long behind them.
@@ -35,7 +37,8 @@ class PartitionLeader(Stewardship):
         self._sessions = Sessions(group, proposals, time, self._board)
         self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions)
         self._waiters = Waiters(proposals, self._read_one)
-        self._scheduling = Scheduling(group, proposals, time)
+        self._quotas = Quotas(group, proposals, self.tasks)
+        self._scheduling = Scheduling(group, proposals, time, self._quotas)
         for duty in (
             self._scheduling.run(),
             self._firing.run(),
@@ -70,7 +73,7 @@ class PartitionLeader(Stewardship):
                     raise ResourceExhausted(f"partition {self.group.id} is overloaded")
                 if any(task.due_us < 0 for task in request.tasks):
                     await self._time.require_agreement()
-                return await self.proposals.commit(request)
+                return await self._quotas.submit(request)
             case Change():
                 if request.operation is Operation.RESCHEDULE and request.due_us < 0:
                     await self._time.require_agreement()
@@ -89,6 +92,8 @@ class PartitionLeader(Stewardship):
                 return await square(self.group, self.proposals, self._time, request)
             case messages.Wait():
                 return await self._waiters.wait(request)
+            case Admit() | GetAccount():
+                return await self._quotas.serve(request)
             case _:
                 if isinstance(request, messages.ScheduleRequest):
                     return await self._scheduling.serve(request)

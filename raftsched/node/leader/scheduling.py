@@ -5,19 +5,34 @@ nothing to take back, and overlap is judged at the tick and not before it.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec import structs
 
 from raftsched import limits
 from raftsched.concurrency import Signal
-from raftsched.core.commands import Answer, Request
+from raftsched.core import needs
+from raftsched.core.commands import Answer, Refusal, Request
 from raftsched.core.machine import Applied
 from raftsched.core.schedules import queries, writes
-from raftsched.core.schedules.commands import Action, ChangeSchedule, Plan, PutSchedules, Tick
+from raftsched.core.schedules.commands import (
+    Action,
+    ChangeSchedule,
+    Done,
+    Plan,
+    Put,
+    PutSchedules,
+    Tick,
+    Wanted,
+)
 from raftsched.core.schedules.records import decode_schedule
 from raftsched.core.segments import first_segments, read_head, read_segments
 from raftsched.errors import NotFound
 from raftsched.node.group import Group
 from raftsched.node.leader import schedule_plans as plans
+from raftsched.node.leader.queue_defaults import QueueDefaults
+from raftsched.node.leader.quotas import Quotas
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import ScheduleRequest
 from raftsched.node.proposals import Proposals
@@ -30,10 +45,13 @@ LONGEST_WAIT_MS = 500
 
 
 class Scheduling:
-    def __init__(self, group: Group, proposals: Proposals, time: LeaderTime) -> None:
+    def __init__(
+        self, group: Group, proposals: Proposals, time: LeaderTime, quotas: Quotas
+    ) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
+        self._quotas = quotas
         self._news = Signal()
         # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
         self._planning = asyncio.Lock()
@@ -45,7 +63,9 @@ class Scheduling:
     async def run(self) -> None:
         while True:
             async with self._planning:
-                if tick := self._plan_tick():
+                defaults = QueueDefaults(self._group)
+                if tick := self._plan_tick(defaults):
+                    await defaults.copy(self._proposals)
                     runs = sum(len(move.runs) + len(move.backfilled) for move in tick.moves)
                     await self._proposals.commit(tick, tasks=runs)
                     continue
@@ -55,13 +75,13 @@ class Scheduling:
         store = self._group.store
         match request:
             case PutSchedules(dry_run=False):
-                return await self._commit(request, lambda now_us: self._plan_put(request, now_us))
+                return await self._put(request)
             case ChangeSchedule():
-                return await self._commit(request, lambda now: self._plan_change(request, now))
+                return await self._change(request)
         await self._proposals.confirm()
         match request:
             case PutSchedules():
-                return self._plan_put(request, self._time.stamp_us())
+                return self._plan_put(request, self._time.stamp_us(), QueueDefaults(self._group))
             case queries.GetSchedule():
                 return queries.read_schedule(store, keys.schedule(request.tenant, request.name))
             case queries.ListSchedules():
@@ -69,7 +89,34 @@ class Scheduling:
             case queries.ListRuns():
                 return self._list_runs(request)
 
-    def _plan_tick(self) -> Tick | None:
+    async def _put(self, command: PutSchedules) -> Sequence[Put | Refusal]:
+        def only(schedules: list[Wanted]) -> PutSchedules:
+            return structs.replace(command, schedules=schedules)
+
+        async def commit(schedules: list[Wanted]) -> list[Put | Refusal]:
+            put = only(schedules)
+            return await self._commit(put, partial(self._plan_put, put))
+
+        return await self._quotas.admit(
+            command.tenant,
+            command.schedules,
+            lambda schedules: needs.of_put(self._group.store, only(schedules)),
+            commit,
+        )
+
+    async def _change(self, command: ChangeSchedule) -> Done | Refusal:
+        async def commit(_: object) -> list[Done | Refusal]:
+            return [await self._commit(command, partial(self._plan_change, command))]
+
+        [answer] = await self._quotas.admit(
+            command.tenant,
+            [command],
+            lambda commands: [needs.of_change(self._group.store, each) for each in commands],
+            commit,
+        )
+        return answer
+
+    def _plan_tick(self, defaults: QueueDefaults) -> Tick | None:
         if (cluster_us := self._time.cluster_us()) is None:
             return None
         store, agreed_us = self._group.store, self._time.agreed_us()
@@ -85,7 +132,8 @@ class Scheduling:
         for key, stored in zip(due, store.get_many(due), strict=True):
             assert stored is not None, "an index lists a schedule that is gone"
             most = max(min(room, room_bytes // len(stored)), 1)
-            if move := plans.plan_move(key, decode_schedule(stored), cluster_us, agreed_us, most):
+            schedule = defaults.schedule(decode_schedule(stored))
+            if move := plans.plan_move(key, schedule, cluster_us, agreed_us, most):
                 tick.moves.append(move)
                 count = len(move.runs) + len(move.backfilled) or 1
                 room, room_bytes = room - count, room_bytes - count * len(stored)
@@ -107,17 +155,19 @@ class Scheduling:
         return self._group.host.env.tuning.timeouts.heartbeat_s
 
     async def _commit(
-        self, command: Request[Answer | None], plan: Callable[[int], object]
+        self, command: Request[Answer | None], plan: Callable[[int, QueueDefaults], object]
     ) -> Answer:
         while True:
             await self._time.require_agreement()
             async with self._planning:
                 self._proposals.require_current()
-                plan(max(self._time.stamp_us(), self._time.cluster_us() or 0))
+                defaults = QueueDefaults(self._group)
+                plan(max(self._time.stamp_us(), self._time.cluster_us() or 0), defaults)
+                await defaults.copy(self._proposals)
                 if (answer := await self._proposals.commit(command)) is not None:
                     return answer
 
-    def _plan_put(self, command: PutSchedules, now_us: int) -> object:
+    def _plan_put(self, command: PutSchedules, now_us: int, defaults: QueueDefaults) -> object:
         """Fills in the plans, and returns what applying them would answer."""
         schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
         answers = []
@@ -126,14 +176,19 @@ class Scheduling:
         ):
             old = None if stored is None else decode_schedule(stored)
             if not writes.is_unchanged(wanted, old):
-                wanted.plan = plans.plan_put(key, old, wanted.definition, now_us)
+                before, after = (
+                    old and defaults.schedule(old),
+                    defaults.definition(wanted.definition),
+                )
+                wanted.plan = plans.plan_put(key, before, after, now_us)
             answers.append(writes.judge(wanted, old))
         return answers
 
-    def _plan_change(self, command: ChangeSchedule, now_us: int) -> None:
+    def _plan_change(self, command: ChangeSchedule, now_us: int, defaults: QueueDefaults) -> None:
         key = keys.schedule(command.tenant, command.name)
         if (schedule := queries.read_schedule(self._group.store, key)) is None:
             return
+        schedule = defaults.schedule(schedule)
         command.plan = Plan(schedule.revision, schedule.cursor)
         if command.action is Action.RESUME:
             command.plan = plans.plan_resume(key, schedule, now_us)
@@ -153,7 +208,9 @@ class Scheduling:
                 raise NotFound(f"there is no schedule {query.name!r}")
         elif schedule.paused_because and page.examined_through is None:
             # A paused schedule costs no writes, so its stretch is stored only when it ends.
-            skip = plans.plan_resume(key, schedule, now_us).skip
+            skip = plans.plan_resume(
+                key, QueueDefaults(self._group).schedule(schedule), now_us
+            ).skip
             if skip is not None and skip.last_us >= query.since_us:
                 page.runs.append((None, skip))
         return page

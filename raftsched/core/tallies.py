@@ -1,0 +1,125 @@
+"""The counters that a partition keeps as its state changes: by queue, by lane and by tenant."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from operator import add
+from typing import TypeVar
+
+from msgspec import Struct, msgpack, structs
+
+from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.limits import DAY_US, TASK_OVERHEAD_BYTES
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+_Tasks = Sequence[tuple[bytes, TaskRecord]]
+_STATES = max(State) + 1
+_FIRST_FINISHED = int(State.SUCCEEDED)
+
+
+class Usage(Struct, array_like=True, gc=False):
+    """What a tenant used on one day."""
+
+    tasks: int = 0
+    attempts: int = 0
+    run_us: int = 0
+    bytes: int = 0
+
+
+class Holdings(Struct, array_like=True, gc=False):
+    """What a tenant has now."""
+
+    pending: int = 0  # tasks that have not finished
+    stored_bytes: int = 0
+    schedules: int = 0
+
+
+Counters = TypeVar("Counters", Usage, Holdings)
+
+
+def plus(one: Counters, other: Counters) -> Counters:
+    return type(one)(*map(add, structs.astuple(one), structs.astuple(other)))
+
+
+def no_counts() -> list[int]:
+    """A queue's counts are indexed by state."""
+    return [0] * _STATES
+
+
+class Tallies:
+    """One log entry's changes to the counters. They cost a few keys an entry, not any a task."""
+
+    def __init__(self, now_us: int) -> None:
+        self._now_us = now_us
+        self.usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
+
+    def made(self, tenant: str, tasks: _Tasks) -> None:
+        """A record notes what it was counted for, so that deleting it takes off just that."""
+        count = size = 0
+        for _, record in tasks:
+            if not record.stored_bytes:
+                record.stored_bytes = len(record.payload) + TASK_OVERHEAD_BYTES
+                count, size = count + 1, size + record.stored_bytes
+        usage = self.usage[tenant]
+        usage.tasks += count
+        usage.bytes += size - count * TASK_OVERHEAD_BYTES
+        self.holdings[tenant].stored_bytes += size
+
+    def resized(self, tenant: str, record: TaskRecord) -> None:
+        size = len(record.payload) + len(record.result) + TASK_OVERHEAD_BYTES
+        self.holdings[tenant].stored_bytes += size - record.stored_bytes
+        record.stored_bytes = size
+
+    def deleted(self, tenant: str, record: TaskRecord) -> None:
+        self.holdings[tenant].stored_bytes -= record.stored_bytes
+
+    def succeeded(self, tenant: str, tasks: _Tasks) -> None:
+        started_us = size = 0
+        for _, record in tasks:
+            started_us += record.attempts[-1].started_us
+            if record.result:
+                record.stored_bytes += len(record.result)
+                size += len(record.result)
+        usage = self.usage[tenant]
+        usage.attempts += len(tasks)
+        usage.run_us += max(len(tasks) * self._now_us - started_us, 0)
+        if size:
+            usage.bytes += size
+            self.holdings[tenant].stored_bytes += size
+
+    def did_not_succeed(self, tenant: str, record: TaskRecord) -> None:
+        """Its latest attempt has just ended."""
+        if (attempt := record.attempts[-1]).outcome is not Outcome.RELEASED:
+            usage = self.usage[tenant]
+            usage.attempts += 1
+            usage.run_us += max(self._now_us - attempt.started_us, 0)
+
+    def write_to(
+        self, changes: dict[bytes, bytes | None], store: Store, counts: Mapping[bytes, list[int]]
+    ) -> None:
+        """`counts` has the change in each state, by `Spec.counts_key`."""
+
+        def grow(key: bytes, growth: Sequence[int]) -> None:
+            if any(growth):
+                stored = changes[key] if key in changes else store.get(key)
+                total = growth if stored is None else [*map(add, msgpack.decode(stored), growth)]
+                changes[key] = msgpack.encode(total) if any(total) else None
+
+        for lane_key, growth in counts.items():
+            tenant, queue_key = _owners(lane_key)
+            grow(queue_key, growth)
+            if pending := sum(growth[:_FIRST_FINISHED]):
+                grow(lane_key, [pending])
+                self.holdings[tenant].pending += pending
+        for tenant, holdings in self.holdings.items():
+            grow(keys.holdings(tenant), structs.astuple(holdings))
+        for tenant, usage in self.usage.items():
+            grow(keys.usage(self._now_us // DAY_US, tenant), structs.astuple(usage))
+
+
+@lru_cache(maxsize=4096)
+def _owners(lane_key: bytes) -> tuple[str, bytes]:
+    tenant, queue = keys.tenant_and_queue_of_pending(lane_key)
+    return tenant, keys.counts(tenant, queue)
