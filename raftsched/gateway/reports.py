@@ -1,12 +1,16 @@
 """Checks workers' reports and has them committed."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 
 from raftsched import limits
+from raftsched.concurrency import Window
 from raftsched.core.commands import Complete, Refusal, Report
 from raftsched.core.records import Outcome
-from raftsched.errors import FailedPrecondition, InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from raftsched.gateway import fields
+from raftsched.gateway.call import PATIENCE_S
 from raftsched.gateway.scatter import scatter
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
@@ -39,12 +43,26 @@ def _parse(given: pb.Report) -> Report:
 
 
 async def commit_reports(
-    node: Node, tenant: str, reports: list[Report], places: dict[int, list[int]], deadline: float
+    node: Node,
+    windows: Mapping[int, Window],
+    tenant: str,
+    reports: list[Report],
+    places: dict[int, list[int]],
+    deadline: float | None = None,
 ) -> list[Refusal | None]:
+    """Each partition's go through its window. With no deadline, they wait there for their turn."""
+
     async def send(partition: int, chunk: list[Report]) -> list[Refusal | None]:
         answers: list[Refusal | None] = [None] * len(chunk)
-        for place in await node.router.ask(partition, Complete(tenant, chunk), deadline):
-            answers[place] = _STALE
+        async with AsyncExitStack() as turn:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await turn.enter_async_context(windows[partition].admit(len(chunk)))
+            except TimeoutError:
+                raise ResourceExhausted(f"partition {partition} has too many reports") from None
+            until = deadline or asyncio.get_running_loop().time() + PATIENCE_S
+            for place in await node.router.ask(partition, Complete(tenant, chunk), until):
+                answers[place] = _STALE
         return answers
 
     return await scatter(reports, places, lambda each: len(each.result) + len(each.error), send)

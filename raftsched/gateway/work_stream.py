@@ -11,7 +11,6 @@ from raftsched.core.commands import Report
 from raftsched.core.records import Outcome
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields, views
-from raftsched.gateway.call import PATIENCE_S
 from raftsched.gateway.exchange import Exchange
 from raftsched.gateway.feed import Feed, Holding, WorkerInfo
 from raftsched.gateway.heartbeats import Heartbeats
@@ -35,8 +34,11 @@ WATCH_S = 0.25
 # While a worker holds more tasks, more reports are coming, and a commit costs as much as a
 # hundred of them. Its slots are free meanwhile; only the receipts wait.
 GATHER_REPORTS_S = 0.04
-# The gateway stops reading while this many reports await their receipts.
+# The gateway stops reading while this many reports, or bytes of them, await their receipts.
 MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
+MAX_OPEN_BYTES = 32 * limits.MIB
+# It stops leasing while this many bytes of tasks wait for the worker to read them.
+MAX_UNSENT_BYTES = 4 * limits.MIB
 MAX_NOTES_A_MESSAGE = 2000
 
 
@@ -59,7 +61,7 @@ class WorkStream:
         self._receipts: deque[tuple[Report, task_pb2.Error | None]] = deque()
         self._revocations: deque[pb.Revocation] = deque()
         self._renewal: pb.Renewal | None = None
-        self._open_reports = 0
+        self._open_reports = self._open_bytes = self._unsent_bytes = 0
         self._uncommitted: dict[int, list[Report]] = {}  # by partition
         self._reported = Signal()
         self._outgoing = Signal()
@@ -91,14 +93,17 @@ class WorkStream:
 
     async def _fill(self) -> None:
         while True:
-            if not await self.feed.run_round(ROUND_PATIENCE_S):
+            while not await self.feed.run_round(ROUND_PATIENCE_S):
                 await self.feed.changed.wait()
+            # Only now has the feed no claim on tasks that another worker could take.
+            while self._unsent_bytes > MAX_UNSENT_BYTES:
+                await self._written.wait()
 
     async def _read(self, request: pb.WorkRequest | None, receive: Receive) -> None:
         while request is not None:
             self._heard_at = self._loop.time()
             self._on_request(request)
-            while self._open_reports > MAX_OPEN_REPORTS:
+            while self._open_reports > MAX_OPEN_REPORTS or self._open_bytes > MAX_OPEN_BYTES:
                 await self._written.wait()
             if (request := await receive()) and request.HasField("hello"):
                 raise InvalidArgument("hello belongs in the first message only")
@@ -123,6 +128,7 @@ class WorkStream:
 
     def _on_reports(self, reports: list[Report]) -> None:
         self._open_reports += len(reports)
+        self._open_bytes += _size_of(reports)
         tenant = self.feed.worker.tenant
         places = places_by_partition(self._node, tenant, [report.id for report in reports])
         for partition, own_places in places.items():
@@ -151,9 +157,8 @@ class WorkStream:
     async def _commit(self, holding: Holding, reports: list[Report]) -> None:
         while True:
             places = {holding.partition: list(range(len(reports)))}
-            async with self._exchange.reporting[holding.partition].admit(len(reports)):
-                tenant, deadline = self.feed.worker.tenant, self._loop.time() + PATIENCE_S
-                refusals = await commit_reports(self._node, tenant, reports, places, deadline)
+            tenant, windows = self.feed.worker.tenant, self._exchange.reporting
+            refusals = await commit_reports(self._node, windows, tenant, reports, places)
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
                 if refusal and refusal.error().retryable:
@@ -168,6 +173,7 @@ class WorkStream:
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         self._deliveries.extend(deliveries)
+        self._unsent_bytes += sum(len(each.payload) for each in deliveries)
         self._outgoing.notify()
 
     def _revoke(self, task_id: str, token: int, outcome: Outcome) -> None:
@@ -208,14 +214,17 @@ class WorkStream:
         while self._deliveries and room > 0:
             tasks.append(each := self._deliveries.popleft())
             room -= len(each.payload) + len(each.spec) + DELIVERY_OVERHEAD_BYTES
+        self._unsent_bytes -= sum(len(each.payload) for each in tasks)
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
     def _next_notes(self) -> pb.WorkResponse:
         response = pb.WorkResponse()
         add_receipt = response.receipts.add
-        for _ in range(min(len(self._receipts), MAX_NOTES_A_MESSAGE)):
-            report, error = self._receipts.popleft()
+        count = min(len(self._receipts), MAX_NOTES_A_MESSAGE)
+        receipts = [self._receipts.popleft() for _ in range(count)]
+        for report, error in receipts:
             add_receipt(task_id=report.id, fencing_token=report.token, error=error)
+        self._open_bytes -= _size_of([report for report, _ in receipts])
         # A revocation must not overtake its task.
         if not self._deliveries:
             for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):
@@ -236,3 +245,7 @@ class WorkStream:
             # Otherwise a frozen worker would go on being leased tasks, and so never expire.
             if now - self._heard_at > lease_s * 3 / 4:
                 raise Unavailable("the worker's heartbeats have stopped", "NO_HEARTBEAT")
+
+
+def _size_of(reports: list[Report]) -> int:
+    return sum([len(each.result) + len(each.error) for each in reports])

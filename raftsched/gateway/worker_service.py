@@ -112,7 +112,8 @@ class WorkerService:
     ) -> pb.CompleteTasksResponse:
         tenant, reports = fields.tenant(request.tenant), parse_reports(request.reports)
         places = places_by_partition(self._node, tenant, [report.id for report in reports])
-        refusals = await commit_reports(self._node, tenant, reports, places, call.deadline())
+        windows, deadline = self._exchange.reporting, call.deadline()
+        refusals = await commit_reports(self._node, windows, tenant, reports, places, deadline)
         return pb.CompleteTasksResponse(
             receipts=(
                 pb.Receipt(task_id=r.id, fencing_token=r.token, error=views.error(no))

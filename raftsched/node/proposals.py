@@ -3,13 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
 from raftsched.concurrency import reject, resolve
 from raftsched.consensus import Replica
-from raftsched.core.commands import Answer, Request
+from raftsched.core.commands import Answer, Mark, Request, Submit
 from raftsched.core.machine import encode_batch
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.limits import KIB
@@ -21,11 +22,26 @@ ENTRY_TASKS = 1000
 ENTRIES_IN_FLIGHT = 2
 
 
+class _Queued(NamedTuple):
+    number: int
+    encoded: bytes
+    tasks: int
+    answer: "asyncio.Future[Any]"
+
+
 class Proposals:
+    """Commands go in the order in which they came, except that one that yields may be overtaken.
+
+    New work yields, so that a flood of it holds up no lease, result or timer. So does a Mark, which
+    is then applied after all that came before it.
+    """
+
     def __init__(self, replica: Replica, wake: Callable[[], None]) -> None:
         self._replica = replica
         self._wake = wake
-        self._queued: deque[tuple[bytes, int, asyncio.Future[Any]]] = deque()
+        self._numbers = count()
+        self._queued: deque[_Queued] = deque()
+        self._yielding: deque[_Queued] = deque()
         self._in_flight: dict[int, list[asyncio.Future[Any]]] = {}  # by log index
         self._reads: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._is_over = False
@@ -36,7 +52,9 @@ class Proposals:
     def is_current(self) -> bool:
         return not self._is_over and self._replica.is_leader and self._replica.term == self.term
 
-    async def commit(self, command: Request[Answer], *, tasks: int = 0) -> Answer:
+    async def commit(
+        self, command: Request[Answer], *, tasks: int = 0, yields: bool = False
+    ) -> Answer:
         """Answers once the command is durable on a majority and applied here.
 
         `tasks` is how many it moves, for a command whose size in bytes understates its work.
@@ -44,7 +62,8 @@ class Proposals:
         self.require_current()
         encoded = msgpack.encode(command)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._queued.append((encoded, tasks, answer))
+        queue = self._yielding if yields or isinstance(command, Submit | Mark) else self._queued
+        queue.append(_Queued(next(self._numbers), encoded, tasks, answer))
         self.queued_bytes += len(encoded)
         self._wake()
         return await answer
@@ -65,24 +84,24 @@ class Proposals:
     @property
     def can_propose(self) -> bool:
         return (
-            bool(self._queued)
+            bool(self._queued or self._yielding)
             and len(self._in_flight) < ENTRIES_IN_FLIGHT
             and self._replica.accepts_proposals
         )
 
     def propose(self, now_us: int) -> None:
-        commands: list[bytes] = []
-        answers: list[asyncio.Future[Any]] = []
+        taken: list[_Queued] = []
         size = tasks = 0
-        while self._queued and size < ENTRY_BYTES and len(commands) < ENTRY_COMMANDS:
-            encoded, more_tasks, answer = self._queued.popleft()
-            size += len(encoded)
-            commands.append(encoded)
-            answers.append(answer)
-            if (tasks := tasks + more_tasks) >= ENTRY_TASKS:
-                break
+        # Each queue gets at least one place in the entry, so neither can starve the other.
+        for queue in (self._queued, self._yielding):
+            while queue and not (self._queued and self._queued[0].number < queue[0].number):
+                taken.append(command := queue.popleft())
+                size, tasks = size + len(command.encoded), tasks + command.tasks
+                if size >= ENTRY_BYTES or tasks >= ENTRY_TASKS or len(taken) >= ENTRY_COMMANDS:
+                    break
         self.queued_bytes -= size
-        self._in_flight[self._replica.propose(encode_batch(now_us, commands))] = answers
+        index = self._replica.propose(encode_batch(now_us, [each.encoded for each in taken]))
+        self._in_flight[index] = [each.answer for each in taken]
 
     def applied(self, index: int, answers: list[object]) -> None:
         for waiter, answer in zip(self._in_flight.pop(index, ()), answers, strict=False):
@@ -97,8 +116,8 @@ class Proposals:
         for answers in self._in_flight.values():
             for answer in answers:
                 reject(answer, OutcomeUnknown("the leader changed"))
-        for _, _, answer in self._queued:
-            reject(answer, _leader_changed())
+        for command in (*self._queued, *self._yielding):
+            reject(command.answer, _leader_changed())
         for _, confirmed in self._reads:
             reject(confirmed, _leader_changed())
 

@@ -19,6 +19,10 @@ BLOCK_CACHE_BYTES = 48 * MIB
 STATE_MEMTABLE_BYTES = 8 * MIB
 LOG_MEMTABLE_BYTES = 16 * MIB
 
+# RocksDB's defaults, and the values with which it pushes every file down soon after it is written.
+_USUAL_COMPACTION = {"ttl": str(30 * 24 * 3600), "level0_file_num_compaction_trigger": "4"}
+_EAGER_COMPACTION = {"ttl": "1", "level0_file_num_compaction_trigger": "1"}
+
 
 def new_block_cache() -> rocksdict.Cache:
     return rocksdict.Cache(BLOCK_CACHE_BYTES)
@@ -139,6 +143,15 @@ class StateStore(RocksStore):
         options.set_memtable_prefix_bloom_ratio(0.02)
         options.set_memtable_whole_key_filtering(True)
         super().__init__(path, options, create=create, wal=False)
+        self.compacts_eagerly = False
+
+    def compact(self, *, eagerly: bool) -> None:
+        """A deletion frees no room until it is compacted, which usually takes more writes."""
+        self.compacts_eagerly = eagerly
+        try:
+            self._db.set_options(_EAGER_COMPACTION if eagerly else _USUAL_COMPACTION)
+        except Exception as error:
+            raise self._failure(error) from error
 
     def copy_to(self, path: Path) -> None:
         try:

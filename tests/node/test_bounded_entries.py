@@ -6,7 +6,7 @@ import pytest
 
 from raftsched.core import partition
 from raftsched.core.commands import Complete
-from raftsched.gateway import exchange, work_stream
+from raftsched.gateway import exchange
 from raftsched.node import proposals
 from tests.gateway.rig import Worker, on_cluster, seconds
 
@@ -64,7 +64,7 @@ async def test_reports_that_come_together_are_applied_in_steps(rig, moved):
 async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monkeypatch):
     monkeypatch.setattr(exchange, "REPORTS_AT_ONCE", 2 * SLOTS)
     monkeypatch.setattr(proposals, "ENTRY_TASKS", SLOTS)
-    monkeypatch.setattr(work_stream, "PATIENCE_S", 1)
+    monkeypatch.setattr("raftsched.gateway.reports.PATIENCE_S", 1)
     workers, applied = await full_workers(rig), []
     complete = partition._APPLY[Complete]
 
