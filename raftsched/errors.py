@@ -46,6 +46,13 @@ class AlreadyExists(RaftschedError):
     default_reason = "ALREADY_EXISTS"
 
 
+class PermissionDenied(RaftschedError):
+    """The caller's roles, tenants or queues do not cover the call. Nothing was changed."""
+
+    code = 7
+    default_reason = "PERMISSION_DENIED"
+
+
 class ResourceExhausted(RaftschedError):
     """The cluster has too much to do. Nothing was changed; try again later."""
 
@@ -93,6 +100,13 @@ class OutcomeUnknown(Unavailable):
     """A write may or may not have happened. Repeating it with the same ids is safe."""
 
     default_reason = "OUTCOME_UNKNOWN"
+
+
+class Unauthenticated(RaftschedError):
+    """The call had no token, or one that is unknown, revoked or expired."""
+
+    code = 16
+    default_reason = "BAD_TOKEN"
 
 
 _BY_CODE = {kind.code: kind for kind in RaftschedError.__subclasses__()}

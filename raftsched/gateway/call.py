@@ -1,7 +1,9 @@
 """One call from a client."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from raftsched.gateway.access import NOBODY, Access
 
 # How long a call keeps looking for a leader, unless its own deadline is sooner.
 PATIENCE_S = 10
@@ -11,13 +13,15 @@ PATIENCE_S = 10
 class Call:
     caller: str
     answer_by: float  # in loop time
+    credential: str = field(default="", repr=False)  # the bearer token
+    access: Access = NOBODY  # until the guard has read the credential
 
     @staticmethod
-    def begin(caller: str, timeout_s: float | None) -> "Call":
+    def begin(caller: str, timeout_s: float | None, credential: str = "") -> "Call":
         """Stops a little short of the deadline, so that the caller gets a reason, not a timeout."""
         if timeout_s is None:
-            return Call(caller, float("inf"))
-        return Call(caller, _now() + timeout_s - min(timeout_s / 5, 0.25))
+            return Call(caller, float("inf"), credential)
+        return Call(caller, _now() + timeout_s - min(timeout_s / 5, 0.25), credential)
 
     def deadline(self, patience_s: float = PATIENCE_S) -> float:
         return min(self.answer_by, _now() + patience_s)

@@ -1,0 +1,38 @@
+"""Who is calling, and how far their token reaches."""
+
+import reprlib
+from dataclasses import dataclass, field
+
+from raftsched.errors import PermissionDenied
+from raftsched.tokens import Role
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    name: str  # such as "token billing" or "operator ada"
+    roles: tuple[Role, ...] = ()
+    tenants: tuple[str, ...] = ()  # Empty means all.
+    queues: tuple[str, ...] = ()  # Empty means all.
+    expires_us: int = 0
+    digest: str = field(default="", repr=False)  # of its token, if it has one
+
+    def has_queue(self, queue: str) -> bool:
+        return not self.queues or queue in self.queues
+
+    def require_queue(self, queue: str) -> None:
+        if not self.has_queue(queue):
+            raise self._only("queue", self.queues, queue)
+
+    def require_tenant(self, tenant: str) -> None:
+        if self.tenants and tenant not in self.tenants:
+            raise self._only("tenant", self.tenants, tenant)
+
+    def _only(self, kind: str, allowed: tuple[str, ...], asked: str) -> PermissionDenied:
+        return PermissionDenied(
+            f"{self.name} is for {kind} {', '.join(allowed)}, not {reprlib.repr(asked)}"
+        )
+
+
+NOBODY = Access("nobody")
+# Whoever calls a node that has no TLS, without a token.
+ANONYMOUS = Access("anonymous", (Role.ADMIN,))

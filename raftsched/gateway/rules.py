@@ -1,0 +1,113 @@
+"""Who may make each call. A call that has no row here is refused."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from raftsched import limits
+from raftsched.errors import PermissionDenied
+from raftsched.gateway.access import Access
+from raftsched.tokens import Role
+
+ADMIN = (Role.ADMIN,)
+PRODUCERS = (Role.PRODUCER, *ADMIN)
+WORKERS = (Role.WORKER, *ADMIN)
+READERS = (Role.VIEWER, *PRODUCERS)
+EVERYONE = tuple(Role)
+
+
+class Scope(Enum):
+    """What a token must cover."""
+
+    CLUSTER = auto()  # every tenant and queue
+    TENANT = auto()  # the request's tenants, with all their queues
+    QUEUES = auto()  # the request's tenants; the service keeps to `call.access.queues`
+    CALLER = auto()  # nothing, since the answer is only about the caller
+
+
+CLUSTER, TENANT, QUEUES, CALLER = Scope
+
+
+@dataclass(frozen=True)
+class Rule:
+    roles: tuple[Role, ...]
+    scope: Scope
+    audited: bool = False
+    # Given the request, or a stream's first.
+    tenants: Callable[[Any], Iterable[str]] = lambda request: [request.tenant]
+
+    def tenants_of(self, request: Any) -> list[str]:
+        if self.scope in (CLUSTER, CALLER):
+            return []
+        return [name or limits.DEFAULT_TENANT for name in list(self.tenants(request)) or [""]]
+
+    def check_caller(self, access: Access, call_name: str) -> None:
+        if not any(role in self.roles for role in access.roles):
+            lack = f"the role {' or '.join(self.roles)}"
+        elif self.scope is CLUSTER and access.tenants:
+            lack = "a token for all tenants"
+        elif self.scope in (CLUSTER, TENANT) and access.queues:
+            lack = "a token for all queues"
+        else:
+            return
+        raise PermissionDenied(f"{access.name} may not call {call_name}, which takes {lack}")
+
+    def check_request(self, access: Access, request: Any) -> None:
+        for tenant in self.tenants_of(request) if access.tenants else ():
+            access.require_tenant(tenant)
+
+
+def _worker_tenants(worker: Any) -> list[str]:
+    return [worker.tenant]
+
+
+RULES = {
+    "TaskService/SubmitTask": Rule(PRODUCERS, TENANT),
+    "TaskService/SubmitTasks": Rule(PRODUCERS, TENANT),
+    "TaskService/GetTask": Rule(READERS, TENANT),
+    "TaskService/GetTasks": Rule(READERS, TENANT),
+    "TaskService/ListTasks": Rule(READERS, TENANT),
+    "TaskService/WaitTask": Rule(READERS, TENANT),
+    "TaskService/CancelTask": Rule(PRODUCERS, TENANT),
+    "TaskService/PauseTask": Rule(PRODUCERS, TENANT),
+    "TaskService/ResumeTask": Rule(PRODUCERS, TENANT),
+    "TaskService/RescheduleTask": Rule(PRODUCERS, TENANT),
+    "TaskService/RetryTask": Rule(PRODUCERS, TENANT),
+    "DeadLetterService/ReplayDeadLetters": Rule(PRODUCERS, TENANT),
+    "DeadLetterService/PurgeDeadLetters": Rule(ADMIN, TENANT, audited=True),
+    "ScheduleService/PutSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/PutSchedules": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/GetSchedule": Rule(READERS, TENANT),
+    "ScheduleService/ListSchedules": Rule(READERS, TENANT),
+    "ScheduleService/ListRuns": Rule(READERS, TENANT),
+    "ScheduleService/PauseSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/ResumeSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/DeleteSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/TriggerSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/BackfillSchedule": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/StopBackfill": Rule(PRODUCERS, TENANT, audited=True),
+    "WorkerService/Work": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.hello.worker)),
+    "WorkerService/LeaseTasks": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.worker)),
+    "WorkerService/Heartbeat": Rule(WORKERS, TENANT),
+    "WorkerService/CompleteTasks": Rule(WORKERS, TENANT),
+    "WorkerService/ListWorkers": Rule(READERS, TENANT),
+    "ClusterService/InitCluster": Rule(ADMIN, CLUSTER, audited=True),
+    # How far the logs have come tells how busy the other tenants are.
+    "ClusterService/GetClusterStatus": Rule(READERS, CLUSTER),
+    "ClusterService/TransferLeadership": Rule(ADMIN, CLUSTER, audited=True),
+    "ClusterService/VerifyCluster": Rule(ADMIN, CLUSTER),
+    "ClusterService/ListQueues": Rule(READERS, TENANT),
+    "QueueService/GetQueueSettings": Rule(READERS, TENANT),
+    "QueueService/ListQueueSettings": Rule(READERS, TENANT),
+    "QueueService/UpdateQueueSettings": Rule(ADMIN, TENANT, audited=True),
+    "TypeService/GetTypeSettings": Rule(READERS, TENANT),
+    "TypeService/ListTypeSettings": Rule(READERS, TENANT),
+    "TypeService/UpdateTypeSettings": Rule(ADMIN, TENANT, audited=True),
+    "TenantService/GetTenantSettings": Rule(READERS, TENANT),
+    "TenantService/GetHoldings": Rule(READERS, TENANT),
+    "TenantService/ListUsage": Rule(READERS, TENANT),
+    "TenantService/ListTenantSettings": Rule(READERS, CLUSTER),
+    "TenantService/ListClusterUsage": Rule(READERS, CLUSTER),
+    "TenantService/UpdateTenantSettings": Rule(ADMIN, CLUSTER, audited=True),
+}
