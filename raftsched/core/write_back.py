@@ -11,7 +11,7 @@ from itertools import islice
 
 from msgspec import msgpack
 
-from raftsched.core.records import TaskRecord, decode_record
+from raftsched.core.records import State, TaskRecord, decode_record
 from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
@@ -23,6 +23,7 @@ MAX_HELD_BYTES = 2 * MIB  # of payloads and results
 Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
 
 _encode = msgpack.Encoder().encode
+_RUNNING = State.RUNNING
 
 
 class WriteBack:
@@ -33,13 +34,17 @@ class WriteBack:
         self._records: dict[bytes, TaskRecord | None] = {}
         self._others: dict[bytes, bytes | None] = {}
         self._held_bytes = 0
+        # Those of the last batch that were running, whose results are probably on their way.
+        self._running: dict[bytes, TaskRecord] = {}
 
     def records(self, task_keys: Iterable[bytes]) -> Records:
         """These may be the held objects. Whoever changes one must `write` it."""
-        held, found, wanted = self._records, {}, []
+        held, running, found, wanted = self._records, self._running, {}, []
         for key in task_keys:
             if key in held:
                 found[key] = held[key]
+            elif key in running:
+                found[key] = running[key]
             else:
                 wanted.append(key)
         if wanted:
@@ -91,11 +96,17 @@ class WriteBack:
 
     def drain(self) -> None:
         if self._others or self._records:
-            changes = self._others
+            changes, running = self._others, {}
             for key, record in self._records.items():
-                changes[key] = None if record is None else _encode(record)
+                if record is None:
+                    changes[key] = None
+                else:
+                    changes[key] = _encode(record)
+                    if record.state is _RUNNING:
+                        running[key] = record
             self._store.write(changes)
             self._records, self._others, self._held_bytes = {}, {}, 0
+            self._running = running
 
     async def sync(self) -> None:
         self.drain()

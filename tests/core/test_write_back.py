@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from raftsched.core.records import TaskRecord
+from raftsched.core.records import State, TaskRecord
 from raftsched.core.write_back import MAX_HELD_BYTES, WriteBack
 from raftsched.storage import keys
 from raftsched.storage.memory import MemoryDisk
@@ -55,3 +55,15 @@ def test_records_are_found_whether_or_not_they_lie_side_by_side(store, wanted):
     store.write({}, stored)
     store.drain()
     assert store.records(map(key, wanted)) == {key(n): stored.get(key(n)) for n in wanted}
+
+
+def test_a_running_task_is_not_read_back_for_its_result_and_is_never_stale(store, beneath):
+    running, finished = record(b"running"), record(b"finished")
+    running.state = State.RUNNING
+    store.write({}, {key(1): running, key(2): running})
+    store.drain()
+    assert store.records([key(1)])[key(1)] is running
+    store.write({}, {key(1): finished, key(2): None})
+    for _ in range(2):
+        assert store.records([key(1), key(2)]) == {key(1): finished, key(2): None}
+        store.drain()
