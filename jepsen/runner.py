@@ -31,6 +31,10 @@ HISTORY = "history.jsonl"
 REPORT = "report.html"
 # A run need not exercise these, unless one of its workloads is there to.
 _OCCASIONAL = ("tokens_grow", "stale_refused", "at_most_once", "ledger_exact")
+_OF_SUBMITTED_TASKS = (
+    *("nothing_lost", "nothing_invented", "never_early", "on_time"),
+    *("one_result", "repeats_have_cause", "linearizable", "all_finish"),
+)
 _READ_BATCH = 2000
 
 
@@ -136,6 +140,8 @@ def _setup(
         title += f"; skipped {', '.join(skipped)}"
     exercised = {name for workload in loads for name in workload.exercises}
     optional = [name for name in _OCCASIONAL if name not in exercised]
+    if not any(workload.submits_tasks for workload in loads):
+        optional += _OF_SUBMITTED_TASKS
     return Setup(title, optional=(*optional, *([] if faults else ["faults_took_effect"])))
 
 

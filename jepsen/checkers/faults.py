@@ -17,4 +17,5 @@ def faults_took_effect(index: Index) -> Finding:
 
 def no_incidents(index: Index) -> Finding:
     """No process died unasked, hit a bug or failed to recover."""
-    return Finding(len(index.stories), [incident.what for incident in index.incidents])
+    tasks = len(index.stories) + len(index.runs)
+    return Finding(tasks, [incident.what for incident in index.incidents])

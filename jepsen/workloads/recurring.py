@@ -26,6 +26,7 @@ class Schedules(Workload):
     threads = 1
     steps_per_s = 1.5
     exercises = ("one_per_tick", "no_overlap")
+    submits_tasks = False
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

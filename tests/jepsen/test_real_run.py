@@ -23,3 +23,10 @@ def test_a_cluster_and_a_users_handlers_keep_the_promises_under_faults(tmp_path)
     assert any(isinstance(each, Final) and "shipped" in each.result for each in events)
     assert recheck(tmp_path) == result
     assert set(psutil.Process().children()) <= children
+
+
+def test_a_workload_that_submits_no_task_is_judged_by_its_own_checkers(tmp_path):
+    result = run(Plan(["schedules"], [], duration_s=3, seed=1), tmp_path)
+
+    assert result.verdict == "valid", result.findings
+    assert {"one_per_tick", "no_overlap", "no_incidents"} <= set(result.findings)

@@ -58,6 +58,19 @@ def test_a_schedule_goes_through_its_life(raftctl, cluster):
     assert "never" in raftctl("schedule create s job --cron '0 0 31 4 *'", code=2).stderr
 
 
+def test_the_last_runs_are_found_however_long_ago_they_were(raftctl, cluster):
+    raftctl("schedule create s job --cron @yearly")
+    raftctl("schedule backfill s --start 2020-01-01T00:00:00Z --end 2023-01-01T00:00:00Z")
+    cluster.advance()
+
+    def years(flags):
+        return [int(run["tick_time"][:4]) for run in raftctl.json(f"schedule runs s {flags}")]
+
+    assert years("--last 2") == [2022, 2023]
+    assert years("--last 9") == [2020, 2021, 2022, 2023]
+    assert years("--last 9 --since 2022-06-01T00:00:00Z") == [2023]
+
+
 def test_applying_twice_changes_nothing_and_a_dry_run_shows_the_difference(raftctl, client):
     assert "+ cron: 0 9 * * MON" in raftctl("apply -f - --dry-run", stdin=FILE).stdout
     assert names(client) == []

@@ -28,7 +28,9 @@ def test_pending_tasks_never_pass_the_quota_while_others_finish(seed):
                 # Some callers give up while their tasks are on their way into the log.
                 timeout_s = random.choice([None, random.random() / 20])
                 with suppress(Unavailable):
-                    await rig.call("SubmitTasks", random.choice(rig.machines), timeout_s, tasks=tasks)
+                    await rig.call(
+                        "SubmitTasks", random.choice(rig.machines), timeout_s, tasks=tasks
+                    )
 
         def pending():
             # Each partition as its leader has applied it, which is when tasks begin to exist.
