@@ -14,6 +14,7 @@ from bench.trials.capacity import idle, scaling
 from bench.trials.failover import failover
 from bench.trials.growth import growth
 from bench.trials.holding import holding
+from bench.trials.maintenance import catch_up, rolling_restart
 from bench.trials.recurring import recurring
 from bench.trials.soak import soak
 from bench.trials.trial import Rows, Trial
@@ -37,6 +38,8 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
     "scaling": scaling,
     "failover": failover,
+    "rolling-restart": rolling_restart,
+    "catch-up": catch_up,
     "holding": holding,
     "soak": soak,
     "growth": growth,

@@ -22,6 +22,7 @@ _EXPORTS = {
         "State",
     ],
     "client.items": ["BatchError", "Refusal"],
+    "client.membership": ["Move", "Plan", "Policy"],
     "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
     "client.new_task": ["NewTask"],
     "client.options": ["RunOptions", "SubmitOptions"],
@@ -75,6 +76,9 @@ if TYPE_CHECKING:
     from raftsched.client.enums import State as State
     from raftsched.client.items import BatchError as BatchError
     from raftsched.client.items import Refusal as Refusal
+    from raftsched.client.membership import Move as Move
+    from raftsched.client.membership import Plan as Plan
+    from raftsched.client.membership import Policy as Policy
     from raftsched.client.new_schedule import NewSchedule as NewSchedule
     from raftsched.client.new_schedule import ScheduleOptions as ScheduleOptions
     from raftsched.client.new_task import NewTask as NewTask

@@ -128,6 +128,8 @@ class LocalCluster:
             Address(LOOPBACK, port + 1).check_free(flag)
 
     def start(self) -> None:
+        # A cluster that exists may have been given another number since.
+        replicas = None if any(self.directory.glob("node*/log")) else self._replicas
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             for node in self.nodes:
@@ -138,7 +140,7 @@ class LocalCluster:
         for node in self.nodes:
             node.wait_until_serving()
         with Client(self.nodes[0].address, timeout=START_S) as client:
-            client.init_cluster(partitions=self._partitions, replicas=self._replicas)
+            client.init_cluster(partitions=self._partitions, replicas=replicas)
 
     def stop(self) -> None:
         for node in self.nodes:

@@ -19,13 +19,22 @@ from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
+from raftsched.gateway.health import Health
+from raftsched.gateway.open_calls import OpenCalls
 from raftsched.log import log
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import node_name
-from raftsched.node.node import Node
+from raftsched.node.node import HAND_OVER_S, Node
 from raftsched.node.tcp_network import PeerListener, TcpNetwork
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock
+
+# A node that was removed answers for this long, so that whoever asked it for that sees it done.
+LINGER_S = 2
+# After the hand-over, calls have this long to end. What is left then are long polls.
+LAST_CALLS_S = 0.2
+# For clients that neither read their answers nor close.
+GRACE_S = HAND_OVER_S + 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,8 @@ class ServerConfig:
     # Stop when standard input closes, so as not to outlive the process that started it.
     supervised: bool = False
     tuning: Tuning = field(default_factory=Tuning)
+    gateway_only: bool = False
+    health_listen: Address | None = None
 
 
 class SystemClock:
@@ -72,7 +83,8 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         stopped.add_done_callback(lambda _: loop.remove_reader(sys.stdin))
     async with AsyncExitStack() as cleanup:
         # The ports come first, so that a node that cannot listen leaves the disk alone.
-        public = _bind(config.listen)
+        public = _bind(config.listen, "--listen")
+        probed = config.health_listen and _bind(config.health_listen, "--health-listen")
         config.peer_listen.check_free("--peer-listen")
         disk = DataDirectory(config.data_dir)
         cleanup.callback(disk.close)
@@ -86,30 +98,41 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             TcpNetwork(),
             disk,
             config.tuning,
+            gateway_only=config.gateway_only,
         )
         node = Node(env, on_crash=lambda error: reject(stopped, error))
-        await node.formation.refuse_other_cluster()
+        await node.formation.refuse_if_unwelcome()
+        node.on_removal = lambda: loop.call_later(LINGER_S, resolve, stopped, None)
         cleanup.callback(node.close)
-        gateway = Gateway(node)
-        await grpc_server.add_services(public, gateway)
+        gateway, health, calls = Gateway(node), Health(node), OpenCalls()
+        await grpc_server.add_services(public, gateway, health, calls)
         node.start()
         listener = PeerListener(node.peers)
         await listener.start(config.peer_listen)
         cleanup.callback(listener.close)
         await public.start()
         cleanup.push_async_callback(public.stop, None)
+        if probed is not None:
+            health.add_to(probed)
+            await probed.start()
+            cleanup.push_async_callback(probed.stop, None)
         log.info("serving", node=node_name(node.identity.node), address=env.address)
         await stopped
+        await health.stop()
+        # From here on clients take new calls elsewhere, while those under way go on.
+        closing = asyncio.create_task(public.stop(GRACE_S))
         gateway.workers.end_streams()
         await node.hand_over()
+        calls.end_within(LAST_CALLS_S)
+        await closing
         log.info("stopping")
 
 
-def _bind(address: Address) -> grpc.aio.Server:
-    address.check_free("--listen")  # gRPC does not say why it cannot bind.
+def _bind(address: Address, flag: str) -> grpc.aio.Server:
+    address.check_free(flag)  # gRPC does not say why it cannot bind.
     server = grpc.aio.server(options=grpc_server.OPTIONS)
     try:
         server.add_insecure_port(str(address))
     except RuntimeError as error:
-        raise FailedPrecondition(f"--listen: cannot listen on {address}: {error}") from None
+        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
     return server

@@ -2,10 +2,17 @@
 
 from collections.abc import Iterable
 
-from jepsen.nemeses import clocks, crashes, disks, network, processes
+from jepsen.nemeses import clocks, crashes, disks, membership, network, processes
 from jepsen.nemeses.nemesis import Nemesis
 
-NEMESES = [*processes.NEMESES, *network.NEMESES, *clocks.NEMESES, *crashes.NEMESES, *disks.NEMESES]
+NEMESES = [
+    *processes.NEMESES,
+    *network.NEMESES,
+    *clocks.NEMESES,
+    *crashes.NEMESES,
+    *disks.NEMESES,
+    *membership.NEMESES,
+]
 FAMILIES = list(dict.fromkeys(nemesis.family for nemesis in NEMESES))
 
 

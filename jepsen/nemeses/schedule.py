@@ -31,8 +31,8 @@ def rounds(nemeses: Sequence[Nemesis], random: Random) -> Iterator[list[Nemesis]
 
 
 def _clash(one: Nemesis, other: Nemesis) -> bool:
-    # Two faults of the clocks could make a majority of them wrong.
-    return one.target is other.target or one.family == other.family == "clock"
+    # A second fault of the clocks, or fewer replicas, could make a majority of them wrong.
+    return one.target is other.target or {one.family, other.family} <= {"clock", "member"}
 
 
 def strike_until(

@@ -58,6 +58,7 @@ class Cluster:
     def __init__(self, directory: Path, recorder: Recorder, cleanup: ExitStack) -> None:
         self.recorder = recorder
         self.nodes: list[Node] = []
+        self.spare: Node  # It runs only while a fault has replicas on it.
         self.workers: list[Process] = []
         self.proxies = Proxies()
         self._directory = directory
@@ -66,9 +67,11 @@ class Cluster:
         cleanup.callback(self.proxies.close)
 
     def start_nodes(self, count: int, volume: type[Volume] | None) -> None:
-        first = free_port(count)
+        first = free_port(count + 1)
         self._ports = {f"node{n + 1}": first + n * PORT_SPACING for n in range(count)}
-        for name, port in self._ports.items():
+        join = [f"{LOOPBACK}:{port + 1}" for port in self._ports.values()]
+        ports = self._ports | {"spare": first + count * PORT_SPACING}
+        for name, port in ports.items():
             disk = self._directory / DISKS / name
             disk.mkdir(parents=True)
             proxies = {
@@ -77,19 +80,20 @@ class Cluster:
                     if other == name
                     else self.proxies.add((name, other), far + 1)
                 )
-                for other, far in self._ports.items()
+                for other, far in ports.items()
             }
             paths = str(disk / "data"), str(disk.with_suffix(".controls"))
             addresses = f"{LOOPBACK}:{port}", f"{LOOPBACK}:{port + 1}"
-            orders = NodeOrders(name, *paths, *addresses, proxies)
+            orders = NodeOrders(name, *paths, *addresses, join, proxies)
             node = Node(orders, self._directory, self.recorder)
             self._cleanup.callback(node.client.close)
-            if volume is not None:
+            if volume is not None and name in self._ports:
                 node.volume = volume(disk)
                 self._cleanup.callback(node.volume.unmount)
                 node.volume.mount()
             self._cleanup.callback(node.kill)
             self.nodes.append(node)
+        self.spare = self.nodes.pop()
         self._start_or_fail(self.nodes)
         with client_of(self.nodes[:1], START_S) as client:
             client.init_cluster(partitions=PARTITIONS, replicas=count)
@@ -133,6 +137,8 @@ class Cluster:
         for node in self.nodes:
             if (status := node.status()) is None or status.catalog is None:
                 return f"{node.name} does not answer as a member"
+            if status.moves or len(status.nodes) != len(self.nodes):
+                return f"{node.name} sees {len(status.nodes)} nodes and {len(status.moves)} moves"
             for group in (status.catalog, *status.partitions):
                 roles = sorted(replica.role for replica in group.replicas)
                 if roles != ["follower"] * (len(self.nodes) - 1) + ["leader"]:
@@ -157,7 +163,7 @@ class Cluster:
 
     def report_logged_trouble(self) -> None:
         """A traceback in a node's log is a bug, as is a stopped replica that nobody damaged."""
-        for node in self.nodes:
+        for node in (*self.nodes, self.spare):
             for offset, line in node.lines():
                 is_damaged = any(offset in span for span in node.damaged_spans)
                 if line.startswith("Traceback") or (" CRITICAL " in line and not is_damaged):

@@ -93,7 +93,7 @@ def main(orders: NodeOrders) -> None:
         address=public,
         peer_address=peer,
         zone=orders.name,
-        join=tuple(Address.parse(each, "join") for each in orders.proxies),
+        join=tuple(Address.parse(each, "join") for each in orders.join),
         supervised=True,
         tuning=Tuning(log_entries=LOG_ENTRIES),
     )

@@ -18,6 +18,7 @@ class NodeOrders(Struct):
     controls: str
     address: str
     peer: str
+    join: list[str]
     proxies: dict[str, str]  # Where to connect, for each peer address.
 
 

@@ -11,10 +11,12 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from types import FrameType
 
 import click
 
+from jepsen.simulator.shape import ELASTIC_SHARE
 from jepsen.simulator.simulation import simulate
 from raftsched.limits import MIB, SECOND_US
 from raftsched.testing.virtual_cluster import DEFAULT_EPOCH_US
@@ -41,11 +43,11 @@ def _limit_process() -> None:
     gc.set_threshold(50_000)
 
 
-def _run_seed(seed: int) -> tuple[list[str], Counter[str], float]:
+def _run_seed(elastic_share: float, seed: int) -> tuple[list[str], Counter[str], float]:
     began_s = time.process_time()
     signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S, MAX_CPU_S)
     try:
-        result = simulate(seed)
+        result = simulate(seed, elastic_share=elastic_share)
     except (Exception, _OutOfTime):
         return [traceback.format_exc()], Counter(), time.process_time() - began_s
     finally:
@@ -64,11 +66,11 @@ class _Trace(logging.Handler):
         self.lines.append((asyncio.get_running_loop().time(), record.getMessage()))
 
 
-def _trace(seed: int) -> bool:
+def _trace(seed: int, elastic_share: float) -> bool:
     _limit_process()
     logging.disable(logging.NOTSET)
     logging.basicConfig(level=logging.INFO, handlers=[trace := _Trace()])
-    result = simulate(seed)
+    result = simulate(seed, elastic_share=elastic_share)
     for event in result.events:
         times_us = [getattr(event, name, 0) for name in ("began_us", "at_us", "sent_us")]
         at_s = (max(times_us) - DEFAULT_EPOCH_US) / SECOND_US if any(times_us) else float("inf")
@@ -80,16 +82,18 @@ def _trace(seed: int) -> bool:
     return not result.problems
 
 
-def _search(seeds: range, jobs: int) -> bool:
+def _search(seeds: range, jobs: int, elastic_share: float) -> bool:
     totals, failed, cpu_s = Counter[str](), 0, 0.0
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _limit_process) as pool:
-        results = zip(seeds, pool.map(_run_seed, seeds, chunksize=5), strict=True)
+        run_seed = partial(_run_seed, elastic_share)
+        results = zip(seeds, pool.map(run_seed, seeds, chunksize=5), strict=True)
         for done, (seed, (problems, seed_totals, seed_cpu_s)) in enumerate(results, 1):
             totals += seed_totals
             failed, cpu_s = failed + bool(problems), cpu_s + seed_cpu_s
             if problems:
                 click.echo("\n  ".join([f"seed {seed} failed", *problems[:PROBLEMS_SHOWN]]))
-                click.echo(f"  replay: python -m jepsen.simulator --trace {seed}")
+                flag = " --elastic" if elastic_share == 1 else ""
+                click.echo(f"  replay: python -m jepsen.simulator{flag} --trace {seed}")
             if done % PROGRESS_SEEDS == 0:
                 click.echo(f"{done} seeds, {failed} failed", err=True)
     for name, total in sorted(totals.items()):
@@ -106,7 +110,9 @@ def _search(seeds: range, jobs: int) -> bool:
 @click.option("--first", type=click.IntRange(0), default=0, help="The first seed.")
 @click.option("--jobs", type=click.IntRange(1), default=2, help="How many processes share them.")
 @click.option("--trace", type=click.IntRange(0), metavar="SEED", help="Replay one seed in full.")
-def main(seeds: int, first: int, jobs: int, trace: int | None) -> None:
+@click.option("--elastic", is_flag=True, help="Change the members in every run, not in one of ten.")
+def main(seeds: int, first: int, jobs: int, trace: int | None, elastic: bool) -> None:
     """Run clusters under random faults on virtual time, and check every promise."""
-    is_clean = _search(range(first, first + seeds), jobs) if trace is None else _trace(trace)
+    share, searched = 1 if elastic else ELASTIC_SHARE, range(first, first + seeds)
+    is_clean = _search(searched, jobs, share) if trace is None else _trace(trace, share)
     sys.exit(0 if is_clean else 1)

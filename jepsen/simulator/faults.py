@@ -154,11 +154,12 @@ class Faults:
 
     @contextmanager
     def _blocked(self, routes: Sequence[Route]) -> Iterator[None]:
-        for source, target in routes:
-            self._network.block(source.name, target.name)
+        addresses = [(source.name, target.name) for source, target in routes]  # They may change.
+        for route in addresses:
+            self._network.block(*route)
         yield
-        for source, target in routes:
-            self._network.unblock(source.name, target.name)
+        for route in addresses:
+            self._network.unblock(*route)
 
     @contextmanager
     def _down(self, machines: Machines, evidence: list[str]) -> Iterator[None]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from jepsen.simulator.world import World
-from raftsched.consensus import Position, ReplicaId
+from raftsched.consensus import Membership, Position, ReplicaId
 from raftsched.ids import slot_of
 from raftsched.limits import DEFAULT_TENANT
 from raftsched.node.group import Group, decode_position
+from raftsched.node.identity import node_of
 from raftsched.storage import keys
 from raftsched.storage.interface import StorageError
 from raftsched.storage.memory import LOG, MemoryDisk
@@ -21,9 +22,12 @@ class Invariants:
         self._applied_terms: dict[tuple[int, int], int] = {}  # by group and index
         self._positions: dict[Group, Position] = {}  # as last checked
         self._leading: list[Group] = []
+        # By group: the last index applied, and the memberships that may have committed it.
+        self._committers: dict[int, tuple[int, list[Membership]]] = {}
 
     def check(self) -> None:
         self._leading = []
+        self._world.take_census()
         for machine in self._world.machines:
             if machine.node is None:
                 continue
@@ -45,6 +49,7 @@ class Invariants:
 
     def acknowledged(self, task_id: str) -> None:
         """A client has just been told that this task is stored."""
+        self.check()
         group_id = self._world.partition_of_slot[slot_of(DEFAULT_TENANT, task_id)]
         key, encoded_id = keys.task(DEFAULT_TENANT, task_id), task_id.encode()
 
@@ -69,7 +74,14 @@ class Invariants:
             if known_term != term:
                 self._world.incident(f"group {group_id} applied two entries at index {index}")
             return
+        if not index:
+            return
         self._applied_terms[group_id, index] = term
+        if index > self._committers.get(group_id, (0,))[0]:
+            self._committers[group_id] = (
+                index,
+                [group.replica.membership, group.position.membership],
+            )
         # The entry's key in any node's log, and how its value must begin.
         log = RaftLog(group.store, group_id)
         [(key, start)] = log.changes((), [(index, term, b"")], None).items()
@@ -85,12 +97,15 @@ class Invariants:
     def _require_majority(
         self, group_id: int, holds: Callable[[MemoryDisk], bool], what: str
     ) -> None:
-        world, holders = self._world, self._world.holders[group_id]
-        # The damaged one may have held it when it said so.
-        count = sum(machine is world.damaged or holds(machine.disk) for machine in holders)
-        world.totals["writes seen durable on a majority"] += 2 * count > len(holders)
-        if 2 * count <= len(holders):
-            world.incident(f"{what} is durable on only {count} of {len(holders)} disks")
+        world = self._world
+        for membership in self._committers[group_id][1]:
+            voters = [world.machine_of[node_of(voter)] for voter in membership.voters]
+            # The damaged one may have held it when it said so.
+            count = sum(machine is world.damaged or holds(machine.disk) for machine in voters)
+            if 2 * count > len(voters):
+                world.totals["writes seen durable on a majority"] += 1
+                return
+        world.incident(f"{what} is durable on only {count} of {len(voters)} disks")
 
     def _stopped_with_cause(self, machine: Machine, group_id: int, error: Exception) -> None:
         if machine is not self._world.damaged or not isinstance(error, StorageError):

@@ -26,10 +26,11 @@ class Nemesis:
         self._random = random = world.random
         self.lasting: list[asyncio.Task[None]] = []
         # Always the same minority, since a reading of a clock outlives the setting of it.
-        self._bad_clocks = random.sample(world.machines, world.shape.replicas // 2)
+        self._bad_clocks = random.sample(world.machines, world.shape.fewest_replicas // 2)
         weights: dict[Choice, float] = {self._crash: 4, self._pause: 2, self._trouble_worker: 3}
-        if world.shape.nodes > 1:
+        if world.shape.nodes > 1 or world.shape.elastic_down_to:
             weights |= {self._partition: 5, self._reset: 1.5, self._transfer: 1.5}
+        if world.shape.fewest_replicas > 1:
             weights |= {self._step_clock: 2.5, self._damage: 2}
         # A run that leaves some kinds out goes deeper into the others.
         self._weights = {kind: w * random.choice([0.1, 1, 1, 3]) for kind, w in weights.items()}
@@ -60,7 +61,7 @@ class Nemesis:
         return [victim, *self._random.sample(self._faults.others([victim]), count - 1)]
 
     def _crash(self) -> Lasting:
-        nodes = self._world.shape.nodes
+        nodes = len(self._world.machines)
         machines = self._with_victim(self._random.choices([1, nodes // 2 + 1, nodes], [4, 1, 1])[0])
         return (self._faults.kill if self._world.chance(0.4) else self._faults.lose_power)(machines)
 
@@ -68,7 +69,7 @@ class Nemesis:
         return self._faults.pause(self._victim())
 
     def _partition(self) -> Lasting:
-        faults, machines = self._faults, self._with_victim(self._world.shape.nodes)
+        faults, machines = self._faults, self._with_victim(len(self._world.machines))
         half = len(machines) // 2
         match self._random.randrange(5):
             case 0:
@@ -86,7 +87,7 @@ class Nemesis:
 
     def _transfer(self) -> Lasting:
         partition = self._random.randint(1, self._world.shape.partitions)
-        return self._faults.transfer(partition, self._random.choice(self._world.holders[partition]))
+        return self._faults.transfer(partition, self._random.choice(self._world.holders(partition)))
 
     def _step_clock(self) -> Lasting:
         random = self._random
@@ -100,8 +101,7 @@ class Nemesis:
     def _damage(self) -> Lasting | None:
         """One disk at a time: the last must have been made good."""
         machine, world = self._victim(), self._world
-        stores = [store for each in world.machines for store in each.disk.stores.values()]
-        if not world.is_whole() or any(each.fails_next_sync for each in stores):
+        if not world.is_undamaged():
             return None
         if not machine.disk.stores or world.chance(0.3):
             return self._faults.wipe(machine)

@@ -7,19 +7,27 @@ from raftsched.consensus import Timeouts
 from raftsched.limits import KIB
 from raftsched.node.environment import Tuning
 
+ELASTIC_SHARE = 0.1
+
 
 @dataclass(frozen=True)
 class Shape:
     nodes: int = 3
     replicas: int = 3
     partitions: int = 1
+    # If set, an operator changes the members, and asks for no fewer replicas than this.
+    elastic_down_to: int | None = None
     network_delay_s: float = 0.001  # a mean, like the next
     sync_delay_s: float = 0.002
     lease_s: float = 1.5
     tuning: Tuning = field(default_factory=Tuning)
 
+    @property
+    def fewest_replicas(self) -> int:
+        return self.elastic_down_to or self.replicas
+
     @staticmethod
-    def draw(random: Random) -> "Shape":
+    def draw(random: Random, elastic_share: float = ELASTIC_SHARE) -> "Shape":
         nodes, replicas = random.choices([(1, 1), (3, 3), (5, 3), (5, 5)], [1.5, 7, 0.5, 1])[0]
         # Few heartbeats to an election timeout make a run cheap.
         timeouts = random.choices(
@@ -29,6 +37,9 @@ class Shape:
             nodes,
             replicas,
             partitions=random.choice([1, 1, 1, 2]),
+            elastic_down_to=(
+                min(replicas, random.choice([1, 3, 3])) if random.random() < elastic_share else None
+            ),
             network_delay_s=random.choice([0.0002, 0.002, 0.015]),
             sync_delay_s=random.choice([0.0005, 0.005, 0.025]),
             lease_s=random.choice([1, 1, 2]),

@@ -17,8 +17,9 @@ from jepsen.simulator.faults import Faults
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.judging import RECOVERY_US, judge
 from jepsen.simulator.nemesis import Nemesis
+from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
-from jepsen.simulator.shape import Shape
+from jepsen.simulator.shape import ELASTIC_SHARE, Shape
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.task import StoredTask
@@ -35,6 +36,7 @@ TROUBLE_S = 3
 LONG_TROUBLE_S = 12
 LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
+ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
 STORY_GAP_S = 0.45
 CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
 RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
@@ -102,7 +104,7 @@ class Simulation:
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
         world.events += [*self.crew.ledger.rows.values(), self.crew.ledger.balance(PLAIN)]
-        self.audit(world.holders[-1][0])
+        self.audit(world.holders(world.shape.partitions)[0])
 
     async def _read_finished_tasks(self) -> None:
         world, request = self.world, GetTasksRequest(ids=self.clients.task_ids, state_only=True)
@@ -159,19 +161,27 @@ async def random_trouble(simulation: Simulation) -> None:
         simulation.recurring.begin()
     nemesis = Nemesis(world, simulation.faults, crew)
     trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
-    until_us = world.now_us() + trouble_s * SECOND_US
+    until_us, fault_gap_s, operating = world.now_us() + trouble_s * SECOND_US, FAULT_GAP_S, []
+    if world.shape.elastic_down_to:
+        until_us, fault_gap_s = world.now_us() + LONG_TROUBLE_S * SECOND_US, ELASTIC_FAULT_GAP_S
+        operating.append(world.tasks.spawn(Operator(world, simulation.faults).work_until(until_us)))
     while world.now_us() < until_us:
         nemesis.strike()
-        await asyncio.sleep(world.delay_s(FAULT_GAP_S))
+        await asyncio.sleep(world.delay_s(fault_gap_s))
         if world.chance(0.25):
             simulation.audit(world.any_machine())
     load.cancel()
-    await asyncio.wait(nemesis.lasting)
+    await asyncio.wait([*nemesis.lasting, *operating])
 
 
-def simulate(seed: int, schedule: Schedule = random_trouble, shape: Shape | None = None) -> Result:
+def simulate(
+    seed: int,
+    schedule: Schedule = random_trouble,
+    shape: Shape | None = None,
+    elastic_share: float = ELASTIC_SHARE,
+) -> Result:
     random, loop = Random(seed), VirtualLoop(MAX_TURNS_AT_ONCE)
-    shape = shape or Shape.draw(random)
+    shape = shape or Shape.draw(random, elastic_share)
 
     async def prepare() -> Simulation:
         return Simulation(shape, random)

@@ -12,8 +12,10 @@ from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
 from raftsched.concurrency import Signal, Tasks
 from raftsched.consensus import Membership
+from raftsched.core.cluster_map import ClusterMap, NodeId, Standing
 from raftsched.limits import SECOND_US
 from raftsched.node.group import Group
+from raftsched.node.membership.changes import replan
 from raftsched.testing.virtual_cluster import Machine, VirtualCluster
 from raftsched.testing.virtual_network import VirtualNetwork
 
@@ -30,7 +32,9 @@ class World:
         self.tasks = Tasks(self.crashed)
         # The last machine whose disk was made to lose data that it had synced.
         self.damaged: Machine | None = None
-        self.holders: list[list[Machine]] = []  # by group
+        self.changes_asked = 0  # of the members, and not yet answered
+        self.machine_of: dict[NodeId, Machine] = {}  # of every node that there has been
+        self.map: ClusterMap  # the newest that any node has had
         self.partition_of_slot: list[int] = []
         # An election or a trim is followed by a sync, and a commit by a frame.
         self.on_sync: Callable[[], None] = lambda: None
@@ -51,10 +55,21 @@ class World:
         await self.cluster.start(self.shape.partitions, self.shape.replicas)
         node = self.machines[0].node
         assert node is not None
-        cluster_map, named = node.topology.map, {each.name: each for each in self.machines}
-        machine_of = {member.node: named[member.peer_address] for member in cluster_map.members}
-        self.holders = [[machine_of[n] for n in each.nodes] for each in cluster_map.placements]
-        self.partition_of_slot = cluster_map.partition_of_slot
+        self.map = node.topology.map
+        self.partition_of_slot = self.map.partition_of_slot
+        self.take_census()
+
+    def take_census(self) -> None:
+        for machine in self.machines:
+            if machine.node is not None:
+                identity = machine.node.identity
+                self.machine_of[identity.node] = machine
+                if identity.cluster_map and identity.cluster_map.version > self.map.version:
+                    self.map = identity.cluster_map
+
+    def holders(self, group: int) -> list[Machine]:
+        self.take_census()
+        return [self.machine_of[node] for node in self.map.placements[group].nodes]
 
     def groups(self) -> Iterator[tuple[Machine, Group]]:
         """Every replica that runs."""
@@ -64,25 +79,41 @@ class World:
                     yield machine, group
 
     def is_whole(self) -> bool:
-        """Whether each group's replicas all run where they were placed, as its only members."""
-        nodes = [machine.node for machine in self.machines]
-        members = {node.identity.node for node in nodes if node}
-        if not all(node and node.identity.cluster_map for node in nodes):
+        """Whether each group's replicas all run where they are to stay, as its only members."""
+        self.take_census()
+        cluster_map, nodes = self.map, [machine.node for machine in self.machines]
+        if not all(node and node.identity.cluster_map == cluster_map for node in nodes):
             return False
-        if any(node and set(node.topology.map.nodes) != members for node in nodes):
+        staying = (each for each in cluster_map.members if each.standing is not Standing.REMOVING)
+        if {(each.node, each.peer_address) for each in staying} != {
+            (node.identity.node, node.env.peer_address) for node in nodes if node
+        }:
             return False
-        for group_id, holders in enumerate(self.holders):
-            groups = [group for _, group in self.groups() if group.id == group_id]
-            wanted = Membership(tuple(sorted(group.replica.me for group in groups)))
-            if len(groups) != len(holders) or any(g.position.membership != wanted for g in groups):
+        for placement in cluster_map.placements:
+            groups = [group for _, group in self.groups() if group.id == placement.group]
+            voters = tuple(sorted(group.replica.me for group in groups))
+            wanted = Membership(voters, (), placement.version)
+            if placement.former or len(groups) != len(placement.nodes):
                 return False
-        return True
+            if any(group.position.membership != wanted for group in groups):
+                return False
+        return replan(cluster_map, cluster_map.nodes) == cluster_map
+
+    def is_undamaged(self) -> bool:
+        """Whether any one disk could be lost now."""
+        stores = [store for each in self.machines for store in each.disk.stores.values()]
+        return (
+            self.is_whole()
+            and not self.changes_asked
+            and not any(each.fails_next_sync for each in stores)
+            and all(len(each.nodes) == self.map.policy.replicas for each in self.map.placements)
+        )
 
     def is_at_rest(self) -> bool:
         """Whether all nodes hear each other, and no replica is behind another."""
         nodes = [machine.node for machine in self.machines if machine.node]
         positions = {(group.id, group.position.index) for _, group in self.groups()}
-        return len(positions) == len(self.holders) and all(
+        return len(positions) == len(self.map.placements) and all(
             node.peers.is_reachable(other.identity.node) for node in nodes for other in nodes
         )
 

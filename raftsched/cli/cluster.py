@@ -3,6 +3,7 @@
 import click
 
 from raftsched import limits
+from raftsched.cli.cluster_changes import configure, rebalance, wait
 from raftsched.cli.cluster_printers import print_status, print_verification
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
@@ -11,7 +12,11 @@ from raftsched.cli.output import progress
 
 @click.group(cls=Group)
 def cluster() -> None:
-    """Form and inspect the cluster."""
+    """Form, inspect and change the cluster."""
+
+
+for command in (rebalance, configure, wait):
+    cluster.add_command(command)
 
 
 @cluster.command()
@@ -23,7 +28,7 @@ def cluster() -> None:
 )
 @click.option(
     "--replicas",
-    type=click.Choice([1, 3, 5]),
+    type=click.Choice(limits.REPLICA_COUNTS),
     help=f"Copies of each partition. Default: {limits.DEFAULT_REPLICAS}, or 1 on a single node.",
 )
 @pass_invocation

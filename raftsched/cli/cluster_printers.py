@@ -1,12 +1,15 @@
 """The cluster's status as tables."""
 
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
 
-from raftsched.cli.output import print_fields, print_json, print_table
+from raftsched.cli.output import format_duration, print_fields, print_json, print_table
+from raftsched.limits import MIB
 
 if TYPE_CHECKING:
+    from raftsched.client.membership import Move, Policy
     from raftsched.client.status import ClusterStatus, GroupStatus, GroupVerification, Verification
 
 
@@ -14,9 +17,10 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
     if as_json:
         print_json(status)
         return
-    print_fields(
-        {"Cluster": status.cluster_id, "State": _verdict(status), "Seen from": status.node_id}
-    )
+    fields: dict[str, object] = {"Cluster": status.cluster_id, "State": _verdict(status)}
+    if status.policy is not None:
+        fields |= {"Policy": describe_policy(status.policy), "Format": status.format_version}
+    print_fields(fields | {"Seen from": status.node_id})
     for alarm in status.alarms:
         print_fields({"Alarm": alarm})
     click.echo()
@@ -24,21 +28,46 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
     if groups := _groups(status):
         click.echo()
         print_groups(groups)
+    if status.moves:
+        click.echo()
+        print_moves(status.moves, with_progress=True)
 
 
 def print_nodes(status: "ClusterStatus") -> None:
     rows = (
         [
             *(node.id, node.address, node.peer_address, node.zone),
-            *(node.reachable, node.member, node.leaders),
+            node.standing or ("gateway" if node.gateway_only else "not a member"),
+            *(node.reachable, node.ready, node.replicas, node.leaders, node.format_version),
             f"{node.clock_offset_s * 1000:+.0f}ms{' ALARM' if node.clock_alarm else ''}"
             if node.reachable
             else None,
         ]
         for node in status.nodes
     )
-    headings = ["node", "address", "peer address", "zone", "reachable", "member", "leads", "clock"]
-    print_table(headings, rows)
+    headings = ["node", "address", "peer address", "zone", "standing", "reachable", "ready"]
+    print_table([*headings, "replicas", "leads", "format", "clock"], rows)
+
+
+def print_moves(moves: "list[Move]", *, with_progress: bool) -> None:
+    def row(move: "Move") -> list[object]:
+        copied = f" {move.copied_bytes / MIB:.0f} of {move.total_bytes / MIB:.0f} MiB"
+        stage = [move.stage + (copied if move.total_bytes else "")] if with_progress else []
+        return [move.group or "catalog", move.from_node_ids, move.to_node_ids, *stage]
+
+    print_table(["moving", "from", "to", *(["stage"] if with_progress else [])], map(row, moves))
+
+
+def describe_policy(policy: "Policy") -> str:
+    patience_s = policy.replace_dead_after_s
+    replaced = (
+        f"after {format_duration(timedelta(seconds=patience_s))}" if patience_s else "by hand"
+    )
+    return (
+        f"{policy.replicas} replica{'s' * (policy.replicas > 1)},"
+        f" evened out {'automatically' if policy.auto_rebalance else 'by hand'},"
+        f" moved at up to {policy.move_bytes_per_s / MIB:g} MiB/s; dead nodes replaced {replaced}"
+    )
 
 
 def print_groups(groups: "list[GroupStatus]") -> None:

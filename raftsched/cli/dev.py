@@ -19,7 +19,7 @@ from raftsched.errors import FailedPrecondition
     type=click.Path(file_okay=False, path_type=Path),
     default=".raftsched",
     show_default=True,
-    help="Holds each node's data and log. A later run goes on from it.",
+    help="Holds each node's data and log. A later run goes on from it, and may add nodes.",
 )
 @click.option(
     "--port",
@@ -34,9 +34,9 @@ def dev(nodes: int, data_dir: Path, port: int, partitions: int | None) -> None:
     from raftsched.local_cluster import LocalCluster
 
     founded = any(data_dir.glob("node*/log"))
-    if founded and (existing := len(list(data_dir.glob("node*/state")))) != nodes:
+    if founded and (existing := len(list(data_dir.glob("node*/state")))) > nodes:
         raise FailedPrecondition(
-            f"{data_dir} holds a cluster; use --nodes {existing}, or another --data-dir"
+            f"{data_dir} holds a cluster; use --nodes {existing} or more, or another --data-dir"
         )
     cluster = LocalCluster(data_dir, nodes, port=port, partitions=partitions)
     cluster.check_ports("--port")

@@ -5,6 +5,7 @@ import click
 from raftsched import limits
 from raftsched.cli.cluster_printers import print_groups
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
+from raftsched.cli.moves import node_id_of
 from raftsched.cli.output import print_json, print_json_array, printable
 
 
@@ -31,8 +32,7 @@ def list_(invocation: Invocation) -> None:
 def transfer(invocation: Invocation, number: int, node: str) -> None:
     """Make NODE, given by its id or address, the leader of PARTITION."""
     client = invocation.client
-    ids_by_address = {each.address: each.id for each in client.cluster_status().nodes}
-    node_id = ids_by_address.get(node, node)
+    node_id = node_id_of(invocation, node)
     client.transfer_leadership(number, node_id)
     if invocation.json:
         print_json({"id": number, "leader_node_id": node_id})

@@ -14,7 +14,16 @@ from raftsched.cli.config import read_yaml
 from raftsched.errors import InvalidArgument
 
 _F = TypeVar("_F", bound=Callable[..., None])
-_SETTINGS = ("data_dir", "listen", "peer_listen", "join", "advertise", "zone")
+_SETTINGS = (
+    "data_dir",
+    "listen",
+    "peer_listen",
+    "join",
+    "advertise",
+    "zone",
+    "gateway_only",
+    "health_listen",
+)
 
 
 def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -56,6 +65,8 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
 @_setting("--join", metavar="PEER,...", help="Other nodes' peer addresses; its own may be listed.")
 @_setting("--advertise", metavar="HOST", help="The host by which others reach this node.")
 @_setting("--zone", help="Its failure domain. Default: the host name.")
+@_setting("--gateway-only", is_flag=True, help="Serve calls, but never hold data.")
+@_setting("--health-listen", metavar="HOST:PORT", help="Serve health checks here too, without TLS.")
 @click.option(
     "--config",
     envvar="RAFTSCHED_NODE_CONFIG",
@@ -73,6 +84,8 @@ def serve(
     join: str | None,
     advertise: str | None,
     zone: str | None,
+    gateway_only: bool,
+    health_listen: str | None,
     supervised: bool,
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
@@ -85,13 +98,29 @@ def serve(
     if internal == public:
         raise InvalidArgument(f"--peer-listen must differ from --listen; both are {public}")
     peers = tuple(Address.parse(peer, "--join") for peer in (join or "").replace(",", " ").split())
+    probed = Address.parse(health_listen, "--health-listen") if health_listen else None
+    if probed and probed.port in (public.port, internal.port):
+        raise InvalidArgument(f"--health-listen needs a port of its own; got {probed}")
     address, peer_address = _advertised(public, advertise), _advertised(internal, advertise)
 
     from raftsched.server import ServerConfig, run
 
     zone = zone or socket.gethostname()
     data_dir = data_dir.expanduser()  # No shell does this for a file's setting.
-    run(ServerConfig(data_dir, public, internal, address, peer_address, zone, peers, supervised))
+    run(
+        ServerConfig(
+            data_dir,
+            public,
+            internal,
+            address,
+            peer_address,
+            zone,
+            peers,
+            supervised,
+            gateway_only=gateway_only,
+            health_listen=probed,
+        )
+    )
 
 
 def _advertised(listening: Address, host: str | None) -> Address:

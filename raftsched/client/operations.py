@@ -18,6 +18,7 @@ from raftsched.client.enums import State
 from raftsched.client.failover import Nodes, Tries
 from raftsched.client.filters import Filters, list_request
 from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
+from raftsched.client.membership_operations import MembershipOperations
 from raftsched.client.new_task import NewTask
 from raftsched.client.options import SubmitOptions, text_of
 from raftsched.client.paging import pages
@@ -49,7 +50,7 @@ ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations(ScheduleOperations, TenancyOperations):
+class Operations(MembershipOperations, ScheduleOperations, TenancyOperations):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant
@@ -157,12 +158,6 @@ class Operations(ScheduleOperations, TenancyOperations):
     def purge_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
         """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
         return self._settle("PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids)
-
-    def cluster_status(self) -> Steps[ClusterStatus]:
-        """What the first node to answer knows of the cluster. It needs no quorum."""
-        request = cluster_api.GetClusterStatusRequest()
-        response = yield from self._nodes.read(_CLUSTER + "GetClusterStatus", request)
-        return ClusterStatus.of(response.status)
 
     def init_cluster(
         self, *, partitions: int | None = None, replicas: int | None = None

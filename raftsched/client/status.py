@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Self
 
 from raftsched import limits
+from raftsched.client.membership import Move, Policy
 from raftsched.client.times import instant_of
 from raftsched.v1 import cluster_service_pb2, worker_service_pb2
 
@@ -20,6 +21,11 @@ class NodeStatus:
     leaders: int
     clock_offset_s: float
     clock_alarm: bool
+    standing: str | None
+    gateway_only: bool
+    ready: bool
+    replicas: int
+    format_version: int | None
 
     @classmethod
     def of(cls, node: cluster_service_pb2.NodeStatus) -> Self:
@@ -33,6 +39,11 @@ class NodeStatus:
             leaders=node.leaders,
             clock_offset_s=node.clock_offset.ToTimedelta().total_seconds(),
             clock_alarm=node.clock_alarm,
+            standing=node.standing or None,
+            gateway_only=node.gateway_only,
+            ready=node.ready,
+            replicas=node.replicas,
+            format_version=node.format_version or None,
         )
 
 
@@ -77,6 +88,10 @@ class ClusterStatus:
     catalog: GroupStatus | None
     partitions: list[GroupStatus]
     alarms: list[str]
+    moves: list[Move]
+    policy: Policy | None
+    map_version: int
+    format_version: int
 
     @classmethod
     def of(cls, status: cluster_service_pb2.ClusterStatus) -> Self:
@@ -88,6 +103,10 @@ class ClusterStatus:
             catalog=GroupStatus.of(status.catalog) if status.HasField("catalog") else None,
             partitions=[GroupStatus.of(group) for group in status.partitions],
             alarms=list(status.alarms),
+            moves=[Move.of(move) for move in status.moves],
+            policy=Policy.of(status.policy) if status.HasField("policy") else None,
+            map_version=status.map_version,
+            format_version=status.format_version,
         )
 
 

@@ -17,6 +17,8 @@ class Membership(Struct, frozen=True, array_like=True):
 
     voters: tuple[ReplicaId, ...] = ()
     learners: tuple[ReplicaId, ...] = ()
+    # Of the host's orders that it follows, so that no later leader follows older ones.
+    version: int = 0
 
     @property
     def quorum(self) -> int:

@@ -174,7 +174,7 @@ class Replica:
         ):
             return False
         learners = set(membership.learners) - voters
-        ordered = Membership(tuple(sorted(voters)), tuple(sorted(learners)))
+        ordered = Membership(tuple(sorted(voters)), tuple(sorted(learners)), membership.version)
         self._engine.append_as_leader(_MEMBERSHIP + msgpack.encode(ordered))
         self._leadership.adopt_membership()
         return True

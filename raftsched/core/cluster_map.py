@@ -1,16 +1,26 @@
 """Who belongs to the cluster, which partition owns which slots, and where the replicas live."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from enum import Enum
 from functools import cached_property
 from itertools import groupby, zip_longest
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from raftsched.limits import SLOTS
+from raftsched.limits import DEFAULT_MOVE_BYTES_PER_S, DEFAULT_REPLICAS, SLOTS
 
 CATALOG = 0
 
 NodeId = int
+
+
+class Standing(Enum):
+    """Replicas are placed on active members alone."""
+
+    ACTIVE = "active"
+    DRAINING = "draining"
+    DEAD = "dead"  # Silent for too long. It is active again when it is heard.
+    REMOVING = "removing"  # It is removed as soon as it holds nothing.
 
 
 class Member(Struct, frozen=True):
@@ -18,13 +28,43 @@ class Member(Struct, frozen=True):
     zone: str
     # Where it was last heard from, to know it again if its disk is wiped. Never dialled.
     peer_address: str
+    standing: Standing = Standing.ACTIVE
 
 
 class Placement(Struct, frozen=True):
+    """Where a group's replicas belong. Its leader moves them there."""
+
     group: int
     nodes: tuple[NodeId, ...]  # The first is the preferred leader.
     first_slot: int = 0
     end_slot: int = 0
+    # Where they belonged before, until the group has committed the move.
+    former: tuple[NodeId, ...] = ()
+    version: int = 0  # of the map in which the move began
+
+    @property
+    def holders(self) -> tuple[NodeId, ...]:
+        """No other node's replica is a member of the group, so any other may be deleted."""
+        return tuple(dict.fromkeys((*self.nodes, *self.former)))
+
+    def moved_to(self, nodes: Sequence[NodeId], version: int) -> "Placement":
+        if set(nodes) == set(self.nodes):
+            return structs.replace(self, nodes=tuple(nodes))
+        return structs.replace(self, nodes=tuple(nodes), former=self.holders, version=version)
+
+    def may_have_quorum(self, is_reachable: Callable[[NodeId], bool]) -> bool:
+        return any(
+            2 * sum(map(is_reachable, each)) > len(each) for each in (self.nodes, self.former)
+        )
+
+
+class Policy(Struct, frozen=True):
+    """What the operator has asked for."""
+
+    replicas: int = DEFAULT_REPLICAS
+    auto_rebalance: bool = True
+    replace_dead_after_us: int = 0  # Zero means never.
+    move_bytes_per_s: int = DEFAULT_MOVE_BYTES_PER_S  # for each node
 
 
 class ClusterMap(Struct, dict=True):
@@ -33,6 +73,9 @@ class ClusterMap(Struct, dict=True):
     founded_us: int
     members: tuple[Member, ...]
     placements: tuple[Placement, ...]  # by group
+    policy: Policy = Policy()
+    removed: tuple[NodeId, ...] = ()  # They are refused for good.
+    format_version: int = 1  # The one in use, which every node knows.
 
     @property
     def partitions(self) -> range:
@@ -41,6 +84,10 @@ class ClusterMap(Struct, dict=True):
     @cached_property
     def nodes(self) -> tuple[NodeId, ...]:
         return tuple(member.node for member in self.members)
+
+    @cached_property
+    def active_nodes(self) -> tuple[NodeId, ...]:
+        return tuple(each.node for each in self.members if each.standing is Standing.ACTIVE)
 
     @cached_property
     def partition_of_slot(self) -> list[int]:
@@ -63,7 +110,24 @@ def found_cluster(
     for place in range(partitions):
         slots = SLOTS * place // partitions, SLOTS * (place + 1) // partitions
         placements.append(Placement(place + 1, _choose(ring, place, replicas), *slots))
-    return ClusterMap(cluster_id, 1, now_us, tuple(ring), tuple(placements))
+    return ClusterMap(cluster_id, 1, now_us, tuple(ring), tuple(placements), Policy(replicas))
+
+
+def without(cluster_map: ClusterMap, nodes: Collection[NodeId]) -> ClusterMap:
+    """The map in which these nodes have been removed."""
+
+    def others(some: tuple[NodeId, ...]) -> tuple[NodeId, ...]:
+        return tuple(node for node in some if node not in nodes)
+
+    return structs.replace(
+        cluster_map,
+        members=tuple(member for member in cluster_map.members if member.node not in nodes),
+        placements=tuple(
+            structs.replace(each, nodes=others(each.nodes), former=others(each.former))
+            for each in cluster_map.placements
+        ),
+        removed=(*others(cluster_map.removed), *sorted(nodes)),
+    )
 
 
 def _choose(ring: list[Member], turn: int, replicas: int) -> tuple[NodeId, ...]:

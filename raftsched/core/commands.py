@@ -19,6 +19,11 @@ Answer = TypeVar("Answer")
 class Request(Struct, Generic[Answer], array_like=True, tag_field="kind"):
     """Something to ask of a group or a node. The parameter is the type of its answer."""
 
+    @property
+    def since_format(self) -> int:
+        """A request that a later format brings, or that uses a field of one, overrides this."""
+        return 1
+
 
 class Refusal(Struct, array_like=True, tag="no"):
     code: int

@@ -22,8 +22,10 @@ class _Batch(Struct, array_like=True):
 _decode_batch = msgpack.Decoder(_Batch).decode
 
 
-def encode_batch(now_us: int, commands: Sequence[bytes]) -> bytes:
-    return msgpack.encode(_Batch(FORMAT_VERSION, now_us, [Raw(each) for each in commands]))
+def encode_batch(
+    now_us: int, commands: Sequence[bytes], format_version: int = FORMAT_VERSION
+) -> bytes:
+    return msgpack.encode(_Batch(format_version, now_us, [Raw(each) for each in commands]))
 
 
 def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:

@@ -31,7 +31,7 @@ class ClusterService:
     ) -> pb.InitClusterResponse:
         if request.partitions:
             fields.number(request.partitions, "partitions", 1, limits.MAX_PARTITIONS)
-        if request.replicas not in (0, 1, 3, 5):
+        if request.replicas not in (0, *limits.REPLICA_COUNTS):
             raise InvalidArgument(f"replicas must be 1, 3 or 5; got {request.replicas}")
         # Shielded, since a caller that hangs up must not stop a node halfway through founding.
         created = await asyncio.shield(

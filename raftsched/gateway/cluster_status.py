@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from raftsched.core.cluster_map import CATALOG, NodeId, Placement
+from raftsched.gateway import membership_views
 from raftsched.gateway.specs import duration
 from raftsched.limits import MAX_CLOCK_SKEW_US
 from raftsched.node.identity import node_name
@@ -18,10 +19,11 @@ def cluster_status(node: Node) -> pb.ClusterStatus:
     members = cluster_map.nodes if cluster_map else ()
     groups = [_group(node, placement) for placement in placements]
     leaders = Counter(group.leader_node_id for group in groups if group.id != CATALOG)
+    held = Counter(node_name(n) for each in placements[CATALOG + 1 :] for n in each.holders)
     found = (each for each in node.peers.known if node.peers.is_reachable(each))
     nodes = [_node(node, each) for each in dict.fromkeys([*members, node.identity.node, *found])]
     for status in nodes:
-        status.leaders = leaders[status.id]
+        status.leaders, status.replicas = leaders[status.id], held[status.id]
     return pb.ClusterStatus(
         cluster_id=node.identity.cluster_id,
         node_id=node_name(node.identity.node),
@@ -30,6 +32,10 @@ def cluster_status(node: Node) -> pb.ClusterStatus:
         catalog=groups[CATALOG] if groups else None,
         partitions=groups[CATALOG + 1 :],
         alarms=_alarms(node, groups, nodes),
+        moves=membership_views.moves(node.topology, placements),
+        policy=membership_views.policy(cluster_map.policy) if cluster_map else None,
+        map_version=cluster_map.version if cluster_map else 0,
+        format_version=node.peers.formats.in_use,
     )
 
 
@@ -58,13 +64,16 @@ def _node(node: Node, other: NodeId) -> pb.NodeStatus:
     members = node.identity.cluster_map.members if node.identity.cluster_map else ()
     view = pb.NodeStatus(id=node_name(other), reachable=peers.is_reachable(other))
     for member in members:
-        if member.node == other:
+        if member.node == other and not (other == me and node.identity.is_removed):
+            view.standing = member.standing.value
             view.member, view.zone, view.peer_address = True, member.zone, member.peer_address
     if other == me or other in peers.known:
-        greeting = peers.greeting() if other == me else peers.known[other].greeting
+        greeting = peers.greeting_of(other)
         view.address, view.peer_address = greeting.address, greeting.peer_address
-        view.zone = greeting.zone
+        view.zone, view.gateway_only = greeting.zone, greeting.gateway_only
+        view.format_version = greeting.format_version
     if view.reachable and (status := node.topology.statuses.get(other)):
+        view.ready = status.is_ready
         view.clock_alarm = status.clock_skewed or status.clock_jumped
         # Each side's bound is short by the delay, so the truth lies between them.
         at_least_us = peers.clocks.ahead_us(other) or 0
@@ -79,6 +88,8 @@ def _alarms(node: Node, groups: list[pb.GroupStatus], nodes: list[pb.NodeStatus]
     for view in nodes:
         if not view.reachable:
             yield f"node {view.id} ({view.peer_address}) cannot be reached"
+    if node.identity.cluster_map is not None:
+        yield from membership_views.alarms(node.identity.cluster_map)
     for other, status in node.topology.live():
         name = node_name(other)
         if status.clock_skewed:

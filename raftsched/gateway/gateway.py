@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.cluster_service import ClusterService
+from raftsched.gateway.membership_service import MembershipService
 from raftsched.gateway.queue_service import QueueService
 from raftsched.gateway.schedule_service import ScheduleService
 from raftsched.gateway.task_service import DeadLetterService, TaskService
@@ -17,6 +18,7 @@ from raftsched.node.node import Node
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    membership_service_pb2,
     queue_service_pb2,
     schedule_service_pb2,
     task_service_pb2,
@@ -43,6 +45,7 @@ class Gateway:
             type_service_pb2: TypeService(node),
             tenant_service_pb2: TenantService(node),
             worker_service_pb2: self.workers,
+            membership_service_pb2: MembershipService(node),
             cluster_service_pb2: ClusterService(node),
         }
         self.methods = {

@@ -8,13 +8,15 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
 from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
 from raftsched.gateway.call import Call
 from raftsched.gateway.gateway import Gateway, Method
+from raftsched.gateway.health import Health
+from raftsched.gateway.open_calls import OpenCalls
 from raftsched.limits import MAX_CALL_BYTES
 from raftsched.log import log
 
@@ -27,23 +29,23 @@ OPTIONS = [
 ]
 
 
-async def add_services(server: grpc.aio.Server, gateway: Gateway) -> None:
+async def add_services(
+    server: grpc.aio.Server, gateway: Gateway, health: Health, calls: OpenCalls
+) -> None:
     handlers: dict[str, dict[str, Any]] = defaultdict(dict)
     for method in gateway.methods.values():
         described = method.descriptor
-        handlers[described.containing_service.full_name][described.name] = _handler(method)
+        handlers[described.containing_service.full_name][described.name] = _handler(method, calls)
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(*service) for service in handlers.items()]
     )
-    checks = health.aio.HealthServicer()
-    for service in handlers:
-        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = [*handlers, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    health.add_to(server)
+    await health.start(handlers)
+    names = [*handlers, HEALTH_SERVICE, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
 
 
-def _handler(method: Method) -> Any:
+def _handler(method: Method, calls: OpenCalls) -> Any:
     request_type = message_factory.GetMessageClass(method.descriptor.input_type)
 
     def parse(encoded: bytes) -> Message:
@@ -54,7 +56,7 @@ def _handler(method: Method) -> Any:
 
     async def unary(encoded: bytes, context: Any) -> bytes:
         try:
-            response: Message = await method.serve(parse(encoded), _begin(context))
+            response: Message = await calls.run(method.serve(parse(encoded), _begin(context)))
         except Exception as error:
             await _abort(context, error)
         return response.SerializeToString()

@@ -44,6 +44,7 @@ class Calls:
 
     async def ask(self, node: NodeId, group: int, request: Request[Answer]) -> Answer:
         """One try. Raises OutcomeUnknown if the request left and the node fell silent."""
+        self._peers.formats.require(request)
         if node == self._me:
             return cast(Answer, await self._serve(node, group, request))
         if not self._peers.is_reachable(node):

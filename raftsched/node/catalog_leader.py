@@ -6,10 +6,16 @@ from raftsched.core.catalog.machine import CatalogWrite, Preview, preview
 from raftsched.core.catalog.records import Reader
 from raftsched.core.catalog.registry import Query
 from raftsched.core.machine import Applied
+from raftsched.node.group import Group
+from raftsched.node.membership.overseer import Overseer
 from raftsched.node.stewardship import Stewardship
 
 
 class CatalogLeader(Stewardship):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.tasks.spawn(Overseer(group, self.proposals).run())
+
     def observe(self, applied: Applied) -> None:
         # Has this node's copy of the settings follow now, and not at the next heartbeat.
         self._topology.changed.notify()

@@ -9,6 +9,7 @@ from raftsched.limits import MIB, SECOND_US
 from raftsched.log import log
 from raftsched.node.group import Group, decode_position
 from raftsched.node.identity import node_name, node_of
+from raftsched.node.membership.throttle import Throttle
 from raftsched.node.messages import PutChunk
 from raftsched.storage import keys
 from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError
@@ -24,9 +25,12 @@ STALLED_TRANSFER_US = 30 * SECOND_US
 
 
 class Compaction:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, throttle: Throttle) -> None:
+        self.received_bytes = self.expected_bytes = 0  # of the checkpoint that is arriving
         self._group = group
+        self._throttle = throttle
         self._env = group.host.env
+        self._owed: set[ReplicaId] = set()  # a checkpoint, which may be waiting for its turn
         self._sending: set[ReplicaId] = set()
         self._is_flushing = False
         self._flushed_index = group.position.index
@@ -38,8 +42,8 @@ class Compaction:
     def tick(self, groups: int) -> None:
         group, now_us = self._group, self._env.clock.monotonic_us()
         for peer in group.replica.needs_checkpoint():
-            if peer not in self._sending:
-                self._sending.add(peer)
+            if peer not in self._owed:
+                self._owed.add(peer)
                 group.tasks.spawn(self._send(peer))
         if not self._is_flushing:
             trim_index = self._trim_index(groups)
@@ -58,14 +62,16 @@ class Compaction:
         if put.number == 0 and put.recipient == group.replica.me:
             self.discard_incoming()
             self._incoming = self._env.disk.receive_checkpoint(group.id)
-            self._expected = put.transfer, 0
+            self._expected, self.expected_bytes = (put.transfer, 0), put.total_bytes
         incoming = self._incoming
         if incoming is None or (put.transfer, put.number) != self._expected:
             raise FailedPrecondition("this chunk belongs to no transfer that is under way")
         self._expected = put.transfer, put.number + 1
         self._received_us = self._env.clock.monotonic_us()
         if put.chunk is not None:
+            self.received_bytes += len(put.chunk.data)
             await incoming.add(put.chunk)
+            await self._throttle.spend(len(put.chunk.data))
             return
         position = decode_position(await incoming.verify(keys.POSITION))
         if incoming is self._incoming and group.replica.wants_checkpoint(position):
@@ -85,6 +91,7 @@ class Compaction:
         if self._incoming is not None:
             self._incoming.discard()
             self._incoming = None
+            self.received_bytes = self.expected_bytes = 0
 
     def _trim_index(self, groups: int) -> int:
         """Where to trim to, or zero if that is not worth a flush yet."""
@@ -97,7 +104,7 @@ class Compaction:
         applied = self._group.position.index
         index = max(replica.trim_point(usual_bytes // 4), applied - tuning.log_entries // 4)
         if fullness < LAGGING_ALLOWANCE:
-            peers = *replica.membership.voters, *replica.membership.learners
+            peers = {*replica.membership.voters, *replica.membership.learners} - self._owed
             index = min(
                 [index, *(replica.match_index(p) for p in peers if replica.is_responsive(p))]
             )
@@ -114,30 +121,48 @@ class Compaction:
         self._is_flushing = False
 
     async def _send(self, peer: ReplicaId) -> None:
-        group = self._group
-        await group.store.sync()
-        group.store.drain()
-        checkpoint = self._env.disk.checkpoint(group.id)
-        log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
-        try:
-            await self._stream(checkpoint, peer)
-        finally:
-            checkpoint.discard()
-        # The peer needs a moment to tell the leader where it now stands.
-        await asyncio.sleep(self._env.tuning.timeouts.election_s)
-        self._sending.remove(peer)
+        group, election_s = self._group, self._env.tuning.timeouts.election_s
+        async with self._throttle.turns:
+            if peer in group.replica.needs_checkpoint():
+                self._sending.add(peer)
+                await group.store.sync()
+                group.store.drain()
+                checkpoint = self._env.disk.checkpoint(group.id)
+                log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
+                try:
+                    await self._stream(checkpoint, peer)
+                finally:
+                    checkpoint.discard()
+        # The peer needs a moment to tell the leader where it now stands, and then the entries that
+        # were written during the transfer. To trim those would call for another checkpoint.
+        written_index = group.position.index
+        while True:
+            await asyncio.sleep(election_s)
+            if not self._is_replaying(peer, written_index):
+                break
+        self._owed.remove(peer)
+        self._sending.discard(peer)
+
+    def _is_replaying(self, peer: ReplicaId, last_index: int) -> bool:
+        replica = self._group.replica
+        return (
+            replica.is_responsive(peer)
+            and replica.first_index <= replica.match_index(peer) < last_index
+        )
 
     async def _stream(self, checkpoint: Checkpoint, peer: ReplicaId) -> None:
         """One chunk at a time, each awaited, so that a slow peer costs one chunk of memory."""
         group, transfer, number = self._group, self._env.random.getrandbits(62), 0
-        while group.replica.is_leader:
+        while group.replica.is_leader and group.replica.membership.includes(peer):
             chunk = await checkpoint.next_chunk()
+            put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes)
             try:
-                put = PutChunk(peer, transfer, number, chunk)
-                await group.host.calls.ask(node_of(peer), group.id, put)
-            except RaftschedError as error:
-                log.warning("checkpoint not taken", group=group.id, cause=error.message)
+                async with asyncio.timeout(STALLED_TRANSFER_US / SECOND_US):
+                    await group.host.calls.ask(node_of(peer), group.id, put)
+            except (RaftschedError, TimeoutError) as error:
+                log.warning("checkpoint not taken", group=group.id, cause=str(error) or "no answer")
                 return
             if chunk is None:
                 return
+            await self._throttle.spend(len(chunk.data))
             number += 1

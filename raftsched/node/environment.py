@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from raftsched.consensus import Timeouts
 from raftsched.core.cluster_map import NodeId
 from raftsched.limits import MIB, MILLISECOND_US
-from raftsched.storage.interface import Disk
+from raftsched.storage.interface import KNOWN_FORMATS, Disk
 from raftsched.timing.clock import Clock
 
 
@@ -18,6 +18,8 @@ class Greeting(NamedTuple):
     address: str
     peer_address: str
     zone: str
+    oldest_format_version: int = 1
+    gateway_only: bool = False
 
 
 class Outlet(Protocol):
@@ -68,3 +70,5 @@ class Environment:
     network: Network
     disk: Disk
     tuning: Tuning = field(default_factory=Tuning)
+    gateway_only: bool = False
+    formats: range = KNOWN_FORMATS

@@ -3,13 +3,16 @@
 import asyncio
 from contextlib import suppress
 
+from msgspec import structs
+
 from raftsched import limits
-from raftsched.core.catalog.members import SetMember, read_map
-from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, found_cluster
+from raftsched.core.catalog.members import read_map
+from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, NodeId, found_cluster
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.log import log
 from raftsched.node.host import Host
-from raftsched.node.identity import Identity, node_name
+from raftsched.node.identity import REMOVED, Identity, node_name, removal_of
+from raftsched.node.membership.placing import place
 from raftsched.node.messages import Found, GetMap
 from raftsched.node.replicas import Replicas
 
@@ -31,7 +34,7 @@ class Formation:
         if self._identity.cluster_map is None:
             proposed = await self._found(partitions, replicas, deadline)
         cluster_map = self._host.topology.map
-        shape = len(cluster_map.partitions), len(cluster_map.placements[CATALOG].nodes)
+        shape = len(cluster_map.partitions), cluster_map.policy.replicas
         if (partitions or shape[0], replicas or shape[1]) != shape:
             raise FailedPrecondition(
                 f"the cluster already exists, with {shape[0]} partitions of {shape[1]} replicas"
@@ -39,9 +42,19 @@ class Formation:
         await self._await_leaders(cluster_map, deadline, is_new=proposed is not None)
         return proposed is not None and proposed.cluster_id == cluster_map.cluster_id
 
-    async def refuse_other_cluster(self) -> None:
-        """Before starting: fail if --join leads to nodes, and all of them turn this one away."""
-        env, greeting = self._host.env, self._host.peers.greeting()
+    async def refuse_if_unwelcome(self) -> None:
+        """Before starting: fail if it was removed, or if --join leads to nodes that refuse it."""
+        env, identity, greeting = self._host.env, self._identity, self._host.peers.greeting()
+        if identity.is_removed:
+            raise removal_of(identity.node)
+        if (
+            env.gateway_only
+            and identity.cluster_map
+            and identity.node in identity.cluster_map.nodes
+        ):
+            raise FailedPrecondition(
+                "--gateway-only: the data directory is a member's; give the gateway an empty one"
+            )
 
         async def welcomes(address: str) -> bool | FailedPrecondition:
             try:
@@ -55,6 +68,8 @@ class Formation:
         others = [address for address in env.join if address != env.peer_address]
         answers = await asyncio.gather(*map(welcomes, others))
         refusals = [answer for answer in answers if isinstance(answer, FailedPrecondition)]
+        if any(refusal.reason == REMOVED for refusal in refusals):
+            raise removal_of(identity.node)
         # One stray node must not keep a member from starting while the rest are down.
         if 2 * len(refusals) > len(others) and True not in answers:
             raise refusals[0]
@@ -88,58 +103,48 @@ class Formation:
             return
         if (cluster_map := read_map(group.store)) and cluster_map.version > version:
             await self.adopt(cluster_map)
-        if group.duties and (change := self._member_change()):
-            with suppress(Unavailable):
-                await group.duties.proposals.commit(change)
 
     @property
     def map_version(self) -> int:
         return self._identity.cluster_map.version if self._identity.cluster_map else 0
 
-    def _found_nodes(self) -> list[Member]:
-        peers = self._host.peers
-        greetings = [peers.greeting(), *(peer.greeting for peer in peers.known.values())]
-        return [
-            Member(greeting.node_id, greeting.zone, greeting.peer_address)
-            for greeting in greetings
-            if peers.is_reachable(greeting.node_id)
+    def _propose(self, nodes: frozenset[NodeId], partitions: int, replicas: int) -> ClusterMap:
+        env, greeting_of = self._host.env, self._host.peers.greeting_of
+        members = [
+            Member(n, greeting_of(n).zone, greeting_of(n).peer_address) for n in sorted(nodes)
         ]
-
-    def _member_change(self) -> SetMember | None:
-        """A member that has moved, or a new node where one that is gone used to be."""
-        found = {member.node: member for member in self._found_nodes()}
-        members = self._host.topology.map.members
-        known = self._host.topology.map.nodes
-        newcomers = {each.peer_address: each for each in found.values() if each.node not in known}
-        for member in members:
-            current = found.get(member.node) or newcomers.get(member.peer_address, member)
-            if current != member:
-                return SetMember(member.node, current)
-        return None
+        cluster_id = f"{env.random.getrandbits(64):016x}"
+        dealt = found_cluster(cluster_id, env.clock.wall_us(), members, partitions, replicas)
+        evened = place(dealt, nodes, even=True).placements
+        return structs.replace(
+            dealt,
+            placements=tuple(structs.replace(each, former=(), version=0) for each in evened),
+            format_version=min(
+                greeting_of(node).format_version for node in (*nodes, self._identity.node)
+            ),
+        )
 
     async def _found(self, partitions: int, replicas: int, deadline: float) -> ClusterMap | None:
-        env, peers, loop = self._host.env, self._host.peers, asyncio.get_running_loop()
+        me, peers, loop = self._identity.node, self._host.peers, asyncio.get_running_loop()
         patience = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1)
         while self._identity.cluster_map is None:
             for refusal in peers.refusals.values():
                 raise refusal
-            members = self._found_nodes()
+            found = [node for node in (me, *peers.known) if peers.is_reachable(node)]
+            members = frozenset(n for n in found if not peers.greeting_of(n).gateway_only)
             is_complete = peers.reaches_all_it_knows_of()
             is_alone = is_complete and len(members) == 1
             needed = replicas or (1 if is_alone else limits.DEFAULT_REPLICAS)
-            if len(members) >= needed and (is_complete or loop.time() > patience):
-                proposed = found_cluster(
-                    f"{env.random.getrandbits(64):016x}",
-                    env.clock.wall_us(),
-                    members,
-                    partitions or limits.DEFAULT_PARTITIONS,
-                    needed,
-                )
+            if any(peers.known[node].cluster_id for node in found if node != me):
+                if loop.time() > deadline:
+                    raise Unavailable("this node has yet to join the cluster that its peers are in")
+            elif len(members) >= needed and (is_complete or loop.time() > patience):
+                proposed = self._propose(members, partitions or limits.DEFAULT_PARTITIONS, needed)
                 # Of two `init` calls at once, the one that reaches the lowest node first wins.
                 arbiter = min(proposed.nodes)
                 await self.adopt(await self._host.calls.ask(arbiter, CATALOG, Found(proposed)))
                 return proposed
-            if loop.time() > deadline:
+            elif loop.time() > deadline:
                 raise FailedPrecondition(
                     f"{needed} replicas need {needed} nodes, and only {len(members)} have found"
                     " each other; start the rest with --join, or ask for fewer replicas"

@@ -8,11 +8,12 @@ from msgspec import MsgspecError, Raw, Struct, json
 from raftsched.consensus import ReplicaId
 from raftsched.core.cluster_map import ClusterMap, NodeId
 from raftsched.errors import FailedPrecondition
-from raftsched.storage.interface import FORMAT_VERSION, Disk
+from raftsched.storage.interface import KNOWN_FORMATS, Disk
 
 _NODE_BITS = 40
 _SERIAL_BITS = 23
 FOUNDING_SERIAL = 0
+REMOVED = "REMOVED"
 
 
 def replica_id(node: NodeId, serial: int) -> ReplicaId:
@@ -27,12 +28,21 @@ def node_name(node: NodeId) -> str:
     return f"{node:010x}"
 
 
+def removal_of(node: NodeId) -> FailedPrecondition:
+    return FailedPrecondition(
+        f"node {node_name(node)} has been removed from its cluster; with an empty data directory"
+        " it can join as a new member",
+        REMOVED,
+    )
+
+
 class Identity(Struct):
     node: NodeId
     # A copy, so that the node starts and routes while the catalog has no leader.
     cluster_map: ClusterMap | None = None
     replicas: dict[int, ReplicaId] = {}  # by group
     last_serial: int = FOUNDING_SERIAL
+    is_removed: bool = False
 
     @property
     def cluster_id(self) -> str:
@@ -40,7 +50,9 @@ class Identity(Struct):
 
     def save(self, disk: Disk) -> None:
         content = json.encode(self)
-        disk.write_identity(json.encode(_File(FORMAT_VERSION, zlib.crc32(content), Raw(content))))
+        # Not this release's newest: until the cluster uses that, the node may be rolled back.
+        in_use = self.cluster_map.format_version if self.cluster_map else KNOWN_FORMATS[0]
+        disk.write_identity(json.encode(_File(in_use, zlib.crc32(content), Raw(content))))
 
 
 class _File(Struct):
@@ -49,7 +61,7 @@ class _File(Struct):
     identity: Raw = Raw()
 
 
-def load_identity(disk: Disk, random: Random) -> Identity:
+def load_identity(disk: Disk, random: Random, formats: range = KNOWN_FORMATS) -> Identity:
     stored = disk.read_identity()
     if stored is None:
         identity = Identity(random.randrange(1, 1 << _NODE_BITS))
@@ -59,10 +71,10 @@ def load_identity(disk: Disk, random: Random) -> Identity:
         file = json.decode(stored, type=_File)
     except (MsgspecError, UnicodeDecodeError):
         file = None
-    if file and file.format_version > FORMAT_VERSION:
+    if file and file.format_version > formats[-1]:
         raise FailedPrecondition(
             f"the data directory has format {file.format_version}, and this release knows formats"
-            f" up to {FORMAT_VERSION}; run a newer release",
+            f" up to {formats[-1]}; run a newer release",
             "NEWER_FORMAT",
         )
     if file is None or zlib.crc32(memoryview(file.identity)) != file.checksum:
@@ -71,4 +83,11 @@ def load_identity(disk: Disk, random: Random) -> Identity:
             " empty the directory to have the node rejoin as a new member",
             "DAMAGED_IDENTITY",
         )
-    return json.decode(file.identity, type=Identity)
+    identity = json.decode(file.identity, type=Identity)
+    if identity.cluster_map and file.format_version < formats[0]:
+        raise FailedPrecondition(
+            f"the data directory has format {file.format_version}, and this release knows formats"
+            f" from {formats[0]} on; upgrade the cluster to a release in between first",
+            "OLDER_FORMAT",
+        )
+    return identity

@@ -183,6 +183,7 @@ class PutChunk(Request[None], tag="chunk"):
     transfer: int
     number: int
     chunk: Chunk | None  # None after the last
+    total_bytes: int
 
 
 class GetWorkers(Request[list[bytes]], tag="workers"):
@@ -219,6 +220,9 @@ class ReplicaStatus(Struct, array_like=True, gc=False):
     role: Role
     term: int
     applied_index: int
+    fulfilled_version: int = 0  # of the placement, if the group has committed a move to it
+    received_bytes: int = 0  # of a checkpoint that is arriving
+    expected_bytes: int = 0
 
 
 class Status(Struct, array_like=True, tag="status"):
@@ -233,6 +237,7 @@ class Status(Struct, array_like=True, tag="status"):
     is_leaving: bool
     failures: list[str]
     settings_version: tuple[int, int]  # of its copy
+    is_ready: bool
 
 
 class Raft(Struct, array_like=True, tag="raft"):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Raw, msgpack
 
@@ -22,6 +23,7 @@ from raftsched.node.formation import Formation
 from raftsched.node.host import Host
 from raftsched.node.identity import load_identity, node_of
 from raftsched.node.leader import PartitionLeader
+from raftsched.node.membership.readiness import Readiness
 from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
 from raftsched.node.peers import Peers
 from raftsched.node.replicas import Replicas
@@ -44,7 +46,7 @@ class Node:
     def __init__(self, env: Environment, on_crash: Callable[[Exception], None]) -> None:
         self.env = env
         self.tasks = Tasks(on_crash)
-        self.identity = identity = load_identity(env.disk, env.random)
+        self.identity = identity = load_identity(env.disk, env.random, env.formats)
         self.peers = peers = Peers(env, identity, self.tasks)
         self.calls = Calls(identity.node, env.random.getrandbits(60), peers, self.serve, self.tasks)
         self.topology = Topology(identity, peers)
@@ -57,10 +59,15 @@ class Node:
         self.formation = Formation(self._host, identity, self.replicas)
         self._follower = SettingsFollower(self._host, identity, self.replicas, self._announce)
         self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
+        self._readiness = Readiness(identity, self.topology, gateway_only=env.gateway_only)
         self._is_leaving = False
+        self.on_removal: Callable[[], object] = lambda: None
         peers.on_message, peers.on_break = self._on_message, self._on_break
+        peers.on_removal = self._retire
 
     def start(self) -> None:
+        if self.identity.is_removed:
+            return
         self._follower.restore()
         self.replicas.open()
         self._announce()
@@ -129,6 +136,16 @@ class Node:
             group.fail(error)
         raise Unavailable(f"this node does not lead {group_name(group_id)}", "NO_LEADER")
 
+    def _retire(self) -> None:
+        """The cluster has removed this node. It does nothing more, and deletes nothing."""
+        log.warning("removed from the cluster; stopping")
+        self.identity.is_removed = True
+        with suppress(StorageError):  # It would be refused again.
+            self.identity.save(self.env.disk)
+        self.close()
+        self._announce()
+        self.on_removal()
+
     def _on_message(self, sender: NodeId, message: PeerMessage) -> None:
         match message:
             case Raft():
@@ -145,8 +162,10 @@ class Node:
                 self.calls.on_reply(sender, message)
             case Status():
                 self.topology.update(sender, message)
-                for address in message.peer_addresses:
-                    self.peers.dial(address)
+                # A new node that was pointed at two clusters must not introduce them.
+                if self.peers.in_our_cluster(sender) or not self.identity.cluster_id:
+                    for address in message.peer_addresses:
+                        self.peers.dial(address)
 
     def _on_break(self, node: NodeId) -> None:
         self.calls.give_up_on(node)
@@ -169,6 +188,8 @@ class Node:
 
     def _give_up_on_silent_peers(self) -> None:
         self.peers.drop_silent_links()
+        for node in self.peers.forget_strangers():
+            self.topology.statuses.pop(node, None)
         for node in self.peers.known:
             if not self.peers.is_reachable(node):
                 self.calls.give_up_on(node)
@@ -178,7 +199,7 @@ class Node:
             await asyncio.sleep(UPKEEP_S)
             try:
                 await self.formation.refresh()
-                if self.identity.cluster_map is not None:
+                if self.identity.cluster_map is not None and not self.env.gateway_only:
                     await self.replicas.repair()
             except StorageError as error:
                 log.critical("cannot use the data directory", cause=error.message)
@@ -198,6 +219,7 @@ class Node:
             self._is_leaving,
             [f"{group_name(group)}: {error}" for group, error in self.replicas.failures.items()],
             self.settings.version,
+            self.settings.is_loaded and not self._is_leaving and self._readiness.is_ready(),
         )
         before = topology.statuses.get(topology.me, status)
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):

@@ -13,9 +13,9 @@ from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError
 from raftsched.limits import MIB, MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
-from raftsched.node.identity import Identity, node_name
+from raftsched.node.identity import REMOVED, Identity, node_name, removal_of
+from raftsched.node.membership.formats import Formats
 from raftsched.node.messages import Frame, PeerMessage
-from raftsched.storage.interface import FORMAT_VERSION
 from raftsched.timing.cluster_time import ClockReadings
 
 FRAME_BYTES = 2 * MIB  # A frame stops growing here.
@@ -50,18 +50,26 @@ class Peers:
         self._node_at: dict[str, NodeId] = {}
         self._inlets = 0
         self._fresh_us = int(env.tuning.timeouts.election_s * SECOND_US)
+        self.formats = Formats(env.formats, identity)
         self.known: dict[NodeId, Peer] = {}
         self.refusals: dict[str, RaftschedError] = {}  # by address
         self.clocks = ClockReadings(identity.node, env.clock, self._fresh_us)
         self.on_message: Callable[[NodeId, PeerMessage], None]
         # Messages to or from this node may have been lost.
         self.on_break: Callable[[NodeId], None]
+        # A peer has refused this node as one that was removed.
+        self.on_removal: Callable[[], None]
 
     def greeting(self) -> Greeting:
         env, me = self._env, self._identity
         return Greeting(
-            FORMAT_VERSION, me.node, me.cluster_id, env.address, env.peer_address, env.zone
+            *(env.formats[-1], me.node, me.cluster_id, env.address, env.peer_address, env.zone),
+            oldest_format_version=env.formats[0],
+            gateway_only=env.gateway_only,
         )
+
+    def greeting_of(self, node: NodeId) -> Greeting:
+        return self.greeting() if node == self._identity.node else self.known[node].greeting
 
     def dial(self, peer_address: str) -> None:
         if peer_address not in self._dialled:
@@ -69,7 +77,7 @@ class Peers:
             self._tasks.spawn(self._keep_dialling(peer_address))
 
     def accept(self, greeting: Greeting) -> Inlet:
-        self._check(greeting.cluster_id, greeting.peer_address)
+        self._check(greeting, greeting.cluster_id)
         if greeting.node_id != self._identity.node:
             self._meet(greeting)
             self.dial(greeting.peer_address)
@@ -115,29 +123,55 @@ class Peers:
             if peer.writer and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
                 peer.writer.cancel()
 
-    def _check(self, cluster_id: str, peer_address: str) -> None:
-        ours = self._identity.cluster_id
+    def forget_strangers(self) -> list[NodeId]:
+        """Gateways and removed members come and go for years. Returns those that were forgotten."""
+        long_ago_us = self._env.clock.monotonic_us() - FORGET_ADDRESS_US
+        gone = [
+            node
+            for node, peer in self.known.items()
+            if max(peer.heard_us, peer.connected_us) < long_ago_us
+            and not (peer.writer or self._is_member(node))
+        ]
+        for node in gone:
+            del self.known[node]
+        return gone
+
+    def _is_member(self, node: NodeId) -> bool:
+        return self._identity.cluster_map is not None and node in self._identity.cluster_map.nodes
+
+    def _check(self, peer: Greeting, cluster_id: str) -> None:
+        ours, peer_address = self._identity.cluster_id, peer.peer_address
         if cluster_id and ours and cluster_id != ours:
             raise FailedPrecondition(
                 f"the data directory of {peer_address} belongs to cluster {cluster_id}, and that"
                 f" of {self._env.peer_address} to another cluster, {ours}",
                 "OTHER_CLUSTER",
             )
+        if self._is_removed(peer.node_id):
+            raise removal_of(peer.node_id)
+        self.formats.check(peer)
+
+    def _is_removed(self, node: NodeId) -> bool:
+        return self._identity.cluster_map is not None and node in self._identity.cluster_map.removed
 
     def _meet(self, greeting: Greeting) -> Peer:
-        peer = self.known.setdefault(greeting.node_id, Peer(greeting))
+        met_us = self._env.clock.monotonic_us()
+        peer = self.known.setdefault(greeting.node_id, Peer(greeting, connected_us=met_us))
         peer.greeting, peer.cluster_id = greeting, greeting.cluster_id
         return peer
 
     async def _keep_dialling(self, address: str) -> None:
         clock = self._env.clock
         answered_us = clock.monotonic_us()
-        while address in self._env.join or clock.monotonic_us() - answered_us < FORGET_ADDRESS_US:
+        while self._is_lasting(address) or clock.monotonic_us() - answered_us < FORGET_ADDRESS_US:
             try:
                 outlet = await self._env.network.connect(address, self.greeting())
             except Unavailable:
                 self.refusals.pop(address, None)
             except RaftschedError as refusal:
+                if refusal.reason == REMOVED:
+                    self.on_removal()
+                    return
                 if address not in self.refusals:
                     log.error("refused by a peer", peer=address, cause=refusal.message)
                 self.refusals[address] = refusal
@@ -147,10 +181,24 @@ class Peers:
                 if outlet.greeting.node_id == self._identity.node:
                     outlet.close()
                     return
-                await self._use(outlet)
-                answered_us = clock.monotonic_us()
+                if self._is_removed(outlet.greeting.node_id):
+                    outlet.close()  # It dials back, and is told.
+                else:
+                    await self._use(outlet)
+                    answered_us = clock.monotonic_us()
             await self._dialled[address].wait(REDIAL_S)
         del self._dialled[address]
+        self._node_at.pop(address, None)
+        self.refusals.pop(address, None)
+
+    def _is_lasting(self, address: str) -> bool:
+        """A member that was started without --join depends on being dialled, however late."""
+        node = self._node_at.get(address, 0)
+        return address in self._env.join or (
+            self._is_member(node)
+            and node in self.known
+            and self.known[node].greeting.peer_address == address
+        )
 
     async def _use(self, outlet: Outlet) -> None:
         node = outlet.greeting.node_id
@@ -194,7 +242,7 @@ class Peers:
             frame = _decode_frame(encoded)
         except (MsgspecError, UnicodeDecodeError) as error:
             raise InvalidArgument(f"frame: {error}") from error
-        self._check(frame.cluster_id, peer.greeting.peer_address)
+        self._check(peer.greeting, frame.cluster_id)
         if peer.inlet is not None and peer.inlet is not inlet:
             self.on_break(inlet.node)
         peer.inlet, peer.cluster_id = inlet, frame.cluster_id

@@ -21,6 +21,8 @@ from raftsched.node.host import Host
 from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id
 from raftsched.node.leader import PartitionLeader
 from raftsched.node.log_writer import LogWriter
+from raftsched.node.membership.throttle import Throttle
+from raftsched.node.membership.voters import fulfils
 from raftsched.node.messages import ReplicaStatus, Role
 from raftsched.node.router import Router, group_name
 from raftsched.storage import keys
@@ -40,6 +42,7 @@ class Replicas:
         self._router = router
         self._announce = announce
         self._log_writer: LogWriter | None = None
+        self._throttle = Throttle(host.topology)
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
@@ -55,6 +58,12 @@ class Replicas:
             return
         for group in self._identity.replicas:
             self._start(group)
+        placements = self._host.topology.map.placements
+        with suppress(StorageError):  # The log's writer has reported it.
+            # A crash may have cut a deletion short.
+            self._erase_logs(
+                [p.group for p in placements if p.group not in self._identity.replicas]
+            )
 
     def close(self) -> None:
         for group in list(self.groups):
@@ -75,7 +84,7 @@ class Replicas:
             for group, replica in self._identity.replicas.items()
             if group not in self.groups
         }
-        return stopped | {group_id: group.status() for group_id, group in self.groups.items()}
+        return stopped | {group_id: self._status(group) for group_id, group in self.groups.items()}
 
     def beat(self) -> None:
         for group in list(self.groups.values()):
@@ -102,8 +111,9 @@ class Replicas:
             self._start(placement.group)
 
     async def repair(self) -> None:
-        """Give each group that is placed here, and has no working replica, a new empty one."""
+        """Delete what has moved away. Give each group that lacks a replica here an empty one."""
         identity = self._identity
+        self._delete_moved()
         damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
         if self._log_writer is None and identity.replicas:
             # The log that they share must go, so it is all or none.
@@ -161,6 +171,38 @@ class Replicas:
             return False
         return True
 
+    def _status(self, group: Group) -> ReplicaStatus:
+        status, compaction = group.status(), self.compactions[group.id]
+        status.received_bytes = compaction.received_bytes
+        status.expected_bytes = compaction.expected_bytes
+        placement = self._host.topology.map.placements[group.id]
+        if placement.former and fulfils(group.position.membership, placement):
+            status.fulfilled_version = placement.version
+        return status
+
+    def _delete_moved(self) -> None:
+        identity, placements = self._identity, self._host.topology.map.placements
+        moved = (g for g in identity.replicas if identity.node not in placements[g].holders)
+        # One at a time, since closing a store takes a moment.
+        if (group := next(moved, None)) is None:
+            return
+        log.info("deleting a replica that has moved away", group=group)
+        if group in self.groups:
+            self._stop(group)
+        self._discard([group])
+        # No crash may leave the replica's id without the votes and entries that go with it.
+        identity.save(self._disk)
+        self._erase_logs([group])
+        if not identity.replicas:
+            self.close()
+            self._disk.open_log(create=True).close()
+
+    def _erase_logs(self, groups: list[int]) -> None:
+        for group in groups:
+            writer = self._log_writer
+            if writer is not None and (erasure := RaftLog(writer.store, group).erasure()):
+                writer.write(erasure, on_durable=lambda: None)
+
     def _discard(self, groups: list[int]) -> None:
         for group in groups:
             self._disk.remove_state(group)
@@ -193,7 +235,7 @@ class Replicas:
             if store is not None:
                 store.close()
             return
-        self.groups[group_id], self.compactions[group_id] = group, Compaction(group)
+        self.groups[group_id], self.compactions[group_id] = group, Compaction(group, self._throttle)
         self.digests[group_id] = Digests(group)
         if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
             group.replica.campaign_soon()

@@ -48,7 +48,8 @@ class Router:
                         failure = error
                     if not isinstance(failure, Unavailable):
                         break
-                    if not self._may_recover(group):
+                    # A node that is cut off says so at once, so that the caller can try another.
+                    if not self._topology.may_have_quorum(group):
                         failure = Unavailable(
                             f"this node cannot reach a quorum of {group_name(group)}", "NO_QUORUM"
                         )
@@ -79,7 +80,3 @@ class Router:
         except (TimeoutError, OutcomeUnknown):
             raise Unavailable(f"a replica of {group_name(group)} did not answer") from None
         return decode_answer(query, encoded)
-
-    def _may_recover(self, group: int) -> bool:
-        """A node that is cut off says so at once, so that the caller can try another."""
-        return self._topology.reaches_majority(self._topology.map.placements[group].nodes)

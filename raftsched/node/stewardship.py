@@ -1,16 +1,18 @@
 """What the leader of any group does: keep its members as placed, and lead from the right node."""
 
 import asyncio
+from collections.abc import Sequence
 
 from raftsched.concurrency import Tasks
-from raftsched.consensus import Membership, ReplicaId
-from raftsched.core.cluster_map import NodeId
+from raftsched.consensus import ReplicaId
+from raftsched.core.cluster_map import NodeId, Placement
 from raftsched.core.machine import Applied
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.limits import MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.identity import node_name, node_of
+from raftsched.node.membership.voters import next_membership
 from raftsched.node.messages import Role
 from raftsched.node.proposals import Proposals
 
@@ -55,12 +57,11 @@ class Stewardship:
 
     def step_aside(self) -> bool:
         """Hand over to the most preferred replica that is fit to lead, if there is one."""
-        successors = self._successors()
-        for node in self._topology.map.placements[self.group.id].nodes:
-            if node in successors:
-                self._hand_over(successors[node])
-                return True
-        return False
+        return self._hand_to_first_of(self._placement.holders)
+
+    @property
+    def _placement(self) -> Placement:
+        return self._topology.map.placements[self.group.id]
 
     def _duty_failed(self, error: Exception) -> None:
         # A duty may notice the loss of the lead just before it is cancelled for it.
@@ -75,46 +76,47 @@ class Stewardship:
             self._balance()
 
     def _mend_membership(self) -> None:
-        """One step of: add as a learner, catch up, and swap it for the voter that it replaces."""
-        replica = self.group.replica
-        placed = self._topology.map.placements[self.group.id].nodes
-        voters, learners = set(replica.membership.voters), set(replica.membership.learners)
-        running = {
-            status.replica
-            for node, status in self._topology.replicas(self.group.id).items()
-            if node in placed and status.role is not Role.STOPPED
-        }
-        # A node's later replicas have higher ids.
-        newest = {node_of(each): each for each in sorted(voters | learners | running)}
-        wanted = {newest[node] for node in placed if node in newest}
-        ready = sorted(each for each in learners & wanted if self._is_caught_up(each))
-        surplus = sorted(voters - wanted - {replica.me})
-        # A lost voter goes first: beside its successor it would only raise the quorum.
-        if surplus and (len(voters) > len(placed) or (ready and self._is_lost(surplus[0]))):
-            voters.remove(surplus[0])
-        elif ready:
-            voters.add(ready[0])
-        membership = Membership(tuple(sorted(voters)), tuple(sorted(wanted - voters)))
+        replica, placement = self.group.replica, self._placement
+        running = [
+            status.replicas[self.group.id].replica
+            for _, status in self._topology.live()
+            # A node with an older map may be about to delete its replica.
+            if self.group.id in status.replicas and status.map_version >= placement.version
+            if status.replicas[self.group.id].role is not Role.STOPPED
+        ]
+        membership = next_membership(
+            replica, self._topology.map, self.group.id, running, self._is_caught_up
+        )
         if membership != replica.membership and replica.change_membership(membership):
-            log.info("changing members", group=self.group.id, members=membership)
+            log.info(
+                "changing members",
+                group=self.group.id,
+                voters=[node_name(node_of(each)) for each in membership.voters],
+                learners=[node_name(node_of(each)) for each in membership.learners],
+            )
             self.group.wake()
-
-    def _is_lost(self, surplus: ReplicaId) -> bool:
-        """Its node has built a newer replica, or has itself been replaced."""
-        cluster_map, node = self._topology.map, node_of(surplus)
-        return node in cluster_map.placements[self.group.id].nodes or node not in cluster_map.nodes
 
     def _balance(self) -> None:
         me, now_us = self._topology.me, self._clock.monotonic_us()
-        placed = self._topology.map.placements[self.group.id].nodes
-        if self._topology.statuses[me].clock_skewed or me not in placed:
+        replica, placed = self.group.replica, self._placement.nodes
+        if self._topology.statuses[me].clock_skewed:
             self.step_aside()
-        elif me == placed[0]:
-            return
+        elif me == placed[0] or any(map(replica.is_responsive, replica.membership.learners)):
+            return  # A new leader would begin a learner's checkpoint again.
+        elif me not in placed:
+            self._hand_to_first_of(placed)
         elif placed[0] not in (successors := self._successors()):
             self._stay_until_us = max(self._stay_until_us, now_us + PROBATION_US)
         elif now_us >= self._stay_until_us:
             self._hand_over(successors[placed[0]])
+
+    def _hand_to_first_of(self, nodes: Sequence[NodeId]) -> bool:
+        successors = self._successors()
+        for node in nodes:
+            if node in successors:
+                self._hand_over(successors[node])
+                return True
+        return False
 
     def _successors(self) -> dict[NodeId, ReplicaId]:
         statuses = dict(self._topology.live())

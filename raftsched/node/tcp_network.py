@@ -15,7 +15,6 @@ from raftsched.internal.v1 import peer_pb2 as pb
 from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
 from raftsched.node.environment import Greeting, Outlet
 from raftsched.node.peers import Peers
-from raftsched.storage.interface import FORMAT_VERSION
 
 GREET_S = 2
 MAX_GREETING_BYTES = 4 * KIB
@@ -57,12 +56,7 @@ class _Connection:
         except DecodeError:
             raise FailedPrecondition("the greeting is malformed") from None
         if greeting.refusal:
-            raise FailedPrecondition(greeting.refusal, "REFUSED_BY_PEER")
-        if greeting.format_version > FORMAT_VERSION:
-            raise FailedPrecondition(
-                f"{greeting.peer_address} speaks format {greeting.format_version}, and its peer"
-                f" knows formats up to {FORMAT_VERSION}"
-            )
+            raise FailedPrecondition(greeting.refusal, greeting.refusal_reason)
         return Greeting(*(getattr(greeting, name) for name in Greeting._fields))
 
 
@@ -127,7 +121,9 @@ class PeerListener:
             async with asyncio.timeout(GREET_S):
                 inlet = self._peers.accept(await connection.read_greeting())
         except RaftschedError as refusal:
-            connection.write_greeting(pb.Greeting(refusal=refusal.message))
+            connection.write_greeting(
+                pb.Greeting(refusal=refusal.message, refusal_reason=refusal.reason)
+            )
             return
         try:
             connection.write_greeting(pb.Greeting(**self._peers.greeting()._asdict()))

@@ -37,6 +37,15 @@ class Topology:
             if self._peers.is_reachable(node) and self._peers.in_our_cluster(node):
                 yield node, status
 
+    def able_to_hold(self) -> frozenset[NodeId]:
+        """The nodes that can be reached, but for gateways."""
+        return frozenset(
+            node for node, _ in self.live() if not self._peers.greeting_of(node).gateway_only
+        )
+
+    def may_have_quorum(self, group: int) -> bool:
+        return self.map.placements[group].may_have_quorum(self._peers.is_reachable)
+
     def replicas(self, group: int) -> dict[NodeId, ReplicaStatus]:
         return {node: each.replicas[group] for node, each in self.live() if group in each.replicas}
 

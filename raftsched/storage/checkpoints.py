@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,12 +13,17 @@ from raftsched.storage.interface import Chunk, StorageError, Store
 CHUNK_BYTES = MIB
 REPLACED_SUFFIX = ".replaced"
 
+Delete = Callable[[Path], None]
+
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 class OutgoingFiles:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, delete: Delete) -> None:
         self._path = path
+        self._delete = delete
+        with storage_errors():
+            self.total_bytes = sum(file.stat().st_size for file in path.iterdir())
         self._chunks = self._read()
 
     async def next_chunk(self) -> Chunk | None:
@@ -27,7 +31,7 @@ class OutgoingFiles:
             return await asyncio.to_thread(lambda: next(self._chunks, None))
 
     def discard(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
+        self._delete(self._path)
 
     def _read(self) -> Iterator[Chunk]:
         for path in sorted(self._path.iterdir()):
@@ -38,7 +42,10 @@ class OutgoingFiles:
 
 
 class IncomingFiles:
-    def __init__(self, path: Path, target: Path, open_store: Callable[[Path], Store]) -> None:
+    def __init__(
+        self, path: Path, target: Path, open_store: Callable[[Path], Store], delete: Delete
+    ) -> None:
+        self._delete = delete
         self._path = path
         self._target = target
         self._open_store = open_store
@@ -64,11 +71,11 @@ class IncomingFiles:
         with storage_errors():
             rename_durably(self._target, replaced)
             rename_durably(self._path, self._target)
-            shutil.rmtree(replaced)
+        self._delete(replaced)
         return self._open_store(self._target)
 
     def discard(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
+        self._delete(self._path)
 
     def _append(self, chunk: Chunk) -> None:
         path = self._path / chunk.file

@@ -5,13 +5,14 @@ settings        its copy of the catalog's settings, for when the catalog cannot 
 lock            held while a node runs
 log/            the Raft logs of all its replicas
 state/N/        its replica of group N
-transfers/      checkpoints on their way in or out; emptied at every start
+transfers/      checkpoints on their way in or out, and what is being deleted; emptied at start
 """
 
 import asyncio
 import fcntl
 import itertools
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from raftsched.errors import FailedPrecondition
@@ -28,6 +29,7 @@ class DataDirectory:
         self._settings = path / "settings"
         self._transfers = path / "transfers"
         self._transfer_numbers = itertools.count()
+        self._deleter = ThreadPoolExecutor(1, thread_name_prefix="delete")
         self._cache = new_block_cache()
         self._states: dict[Path, StateStore] = {}
         with storage_errors():
@@ -43,6 +45,7 @@ class DataDirectory:
             ) from None
 
     def close(self) -> None:
+        self._deleter.shutdown()
         self._lock.close()
 
     def read_identity(self) -> bytes | None:
@@ -89,21 +92,31 @@ class DataDirectory:
 
     def remove_state(self, group: int) -> None:
         self._states.pop(self._state_path(group), None)
-        shutil.rmtree(self._state_path(group), ignore_errors=True)
+        self._delete(self._state_path(group))
 
     def checkpoint(self, group: int) -> Checkpoint:
         path = self._new_transfer_path()
         self._states[self._state_path(group)].copy_to(path)
-        return OutgoingFiles(path)
+        return OutgoingFiles(path, self._delete)
 
     def receive_checkpoint(self, group: int) -> IncomingCheckpoint:
-        return IncomingFiles(self._new_transfer_path(), self._state_path(group), self._open_state)
+        path = self._new_transfer_path()
+        return IncomingFiles(path, self._state_path(group), self._open_state, self._delete)
 
     def _open_state(self, path: Path, *, create: bool = False) -> StateStore:
         store = StateStore(path, self._cache, create=create)
         if path.parent != self._transfers:
             self._states[path] = store
         return store
+
+    def _delete(self, path: Path) -> None:
+        """Unlinking gigabytes takes seconds, so the directory is set aside for a thread."""
+        try:
+            doomed = path.rename(self._new_transfer_path())
+        except OSError:  # It is gone already, or the disk is too full even for this.
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            self._deleter.submit(shutil.rmtree, doomed, ignore_errors=True)
 
     def _state_path(self, group: int) -> Path:
         return self._path / "state" / str(group)

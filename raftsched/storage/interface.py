@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from raftsched.errors import RaftschedError
 
-# Of data directories, log entries and frames between nodes.
+# The newest format that this release knows, of data directories, log entries and frames between
+# nodes. See node/membership/formats.py before raising it.
 FORMAT_VERSION = 1
+KNOWN_FORMATS = range(1, FORMAT_VERSION + 1)
 
 Changes = Mapping[bytes, bytes | None]  # None deletes the key
 
@@ -51,6 +53,8 @@ class Store(Protocol):
 
 class Checkpoint(Protocol):
     """A frozen copy of a state store."""
+
+    total_bytes: int
 
     async def next_chunk(self) -> Chunk | None: ...
 

@@ -147,6 +147,7 @@ class MemoryDisk:
 class _Outgoing:
     def __init__(self, items: list[tuple[bytes, bytes]]) -> None:
         self._items = items
+        self.total_bytes = len(msgpack.encode(items))
 
     async def next_chunk(self) -> Chunk | None:
         if not self._items:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from itertools import count
 from random import Random
 from typing import Any
 
@@ -15,6 +16,7 @@ from raftsched.gateway.work_stream import Receive
 from raftsched.limits import SECOND_US
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.node import Node
+from raftsched.storage.interface import KNOWN_FORMATS
 from raftsched.storage.memory import MemoryDisk
 from raftsched.testing.virtual_loop import running_loop
 from raftsched.testing.virtual_network import VirtualNetwork
@@ -43,9 +45,17 @@ class VirtualCluster:
         self.epoch_us = epoch_us
         self.network = network or VirtualNetwork()
         self.crashes: list[Exception] = []
-        self.machines = [
-            Machine(self, f"node{number}", MemoryDisk(sync_delay_s)) for number in range(nodes)
-        ]
+        self.machines: list[Machine] = []
+        self._numbers = count()
+        self._sync_delay_s = sync_delay_s
+        for _ in range(nodes):
+            self.add_machine()
+
+    def add_machine(self) -> "Machine":
+        """It is not started."""
+        machine = Machine(self, f"node{next(self._numbers)}", MemoryDisk(self._sync_delay_s))
+        self.machines.append(machine)
+        return machine
 
     def now_us(self) -> int:
         """The true time."""
@@ -78,6 +88,10 @@ class Machine:
         self.name = name
         self.disk = disk
         self.clock_offset_us = 0
+        # These take effect at the next start.
+        self.zone = name
+        self.gateway_only = False
+        self.formats = KNOWN_FORMATS
         self.node: Node | None = None
         self._cluster = cluster
         self._gateway: Gateway | None = None
@@ -104,18 +118,26 @@ class Machine:
         env = Environment(
             address=self.name,
             peer_address=self.name,
-            zone=self.name,
+            zone=self.zone,
             join=tuple(other.name for other in cluster.machines if other is not self),
             clock=self,
             random=Random(cluster.random.getrandbits(64)),
             network=cluster.network,
             disk=self.disk,
             tuning=cluster.tuning,
+            gateway_only=self.gateway_only,
+            formats=self.formats,
         )
         self.node = Node(env, cluster.crashes.append)
         self._gateway, self._calls = Gateway(self.node), Tasks(lambda _: None)
         cluster.network.listeners[self.name] = self.node.peers
         self.node.start()
+
+    async def hand_over(self) -> None:
+        """What SIGTERM has a node do before it ends."""
+        if self.node is not None and self._gateway is not None:
+            self._gateway.workers.end_streams()
+            await self.node.hand_over()
 
     def kill(self) -> None:
         """Like kill -9. For a power failure, call `disk.lose_power` after it."""

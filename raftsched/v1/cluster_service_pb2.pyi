@@ -106,12 +106,20 @@ class ClusterStatus(google.protobuf.message.Message):
     CATALOG_FIELD_NUMBER: builtins.int
     PARTITIONS_FIELD_NUMBER: builtins.int
     ALARMS_FIELD_NUMBER: builtins.int
+    MOVES_FIELD_NUMBER: builtins.int
+    POLICY_FIELD_NUMBER: builtins.int
+    MAP_VERSION_FIELD_NUMBER: builtins.int
+    FORMAT_VERSION_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """Empty until InitCluster."""
     node_id: builtins.str
     """The node that answered."""
     available: builtins.bool
     """Every group has a leader."""
+    map_version: builtins.int
+    """Grows with each change to the members, the placement or the policy."""
+    format_version: builtins.int
+    """The format that the cluster uses. It rises once every node knows a newer one."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeStatus]:
         """The members, and the nodes that have been found but are not members."""
@@ -128,6 +136,14 @@ class ClusterStatus(google.protobuf.message.Message):
     def alarms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What needs an operator's attention, for people."""
 
+    @property
+    def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Move]:
+        """The groups whose replicas are on their way between nodes."""
+
+    @property
+    def policy(self) -> global___Policy:
+        """How replicas are placed and moved."""
+
     def __init__(
         self,
         *,
@@ -138,11 +154,90 @@ class ClusterStatus(google.protobuf.message.Message):
         catalog: global___GroupStatus | None = ...,
         partitions: collections.abc.Iterable[global___GroupStatus] | None = ...,
         alarms: collections.abc.Iterable[builtins.str] | None = ...,
+        moves: collections.abc.Iterable[global___Move] | None = ...,
+        policy: global___Policy | None = ...,
+        map_version: builtins.int = ...,
+        format_version: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["catalog", b"catalog"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alarms", b"alarms", "available", b"available", "catalog", b"catalog", "cluster_id", b"cluster_id", "node_id", b"node_id", "nodes", b"nodes", "partitions", b"partitions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["catalog", b"catalog", "policy", b"policy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["alarms", b"alarms", "available", b"available", "catalog", b"catalog", "cluster_id", b"cluster_id", "format_version", b"format_version", "map_version", b"map_version", "moves", b"moves", "node_id", b"node_id", "nodes", b"nodes", "partitions", b"partitions", "policy", b"policy"]) -> None: ...
 
 global___ClusterStatus = ClusterStatus
+
+@typing.final
+class Policy(google.protobuf.message.Message):
+    """How replicas are placed and moved."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: builtins.int
+    AUTO_REBALANCE_FIELD_NUMBER: builtins.int
+    REPLACE_DEAD_AFTER_FIELD_NUMBER: builtins.int
+    MOVE_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    replicas: builtins.int
+    """Copies of each group."""
+    auto_rebalance: builtins.bool
+    """Replicas are evened out without a call to Rebalance."""
+    move_bytes_per_second: builtins.int
+    """The most bytes of checkpoints that a node sends and receives in a second."""
+    @property
+    def replace_dead_after(self) -> google.protobuf.duration_pb2.Duration:
+        """How long a member may be silent before its replicas are built elsewhere. Zero means for ever."""
+
+    def __init__(
+        self,
+        *,
+        replicas: builtins.int = ...,
+        auto_rebalance: builtins.bool = ...,
+        replace_dead_after: google.protobuf.duration_pb2.Duration | None = ...,
+        move_bytes_per_second: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["replace_dead_after", b"replace_dead_after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
+
+global___Policy = Policy
+
+@typing.final
+class Move(google.protobuf.message.Message):
+    """One group's replicas on their way between nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    FROM_NODE_IDS_FIELD_NUMBER: builtins.int
+    TO_NODE_IDS_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    COPIED_BYTES_FIELD_NUMBER: builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    group: builtins.int
+    """Partitions count from 1; the catalog is 0."""
+    stage: builtins.str
+    """"waiting", "copying", "catching up" or "switching"."""
+    copied_bytes: builtins.int
+    """While copying: how much of the checkpoint has arrived."""
+    total_bytes: builtins.int
+    """While copying: the checkpoint's size."""
+    @property
+    def from_node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes that give up their replica."""
+
+    @property
+    def to_node_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes that get one."""
+
+    def __init__(
+        self,
+        *,
+        group: builtins.int = ...,
+        from_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        to_node_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        stage: builtins.str = ...,
+        copied_bytes: builtins.int = ...,
+        total_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copied_bytes", b"copied_bytes", "from_node_ids", b"from_node_ids", "group", b"group", "stage", b"stage", "to_node_ids", b"to_node_ids", "total_bytes", b"total_bytes"]) -> None: ...
+
+global___Move = Move
 
 @typing.final
 class NodeStatus(google.protobuf.message.Message):
@@ -159,6 +254,11 @@ class NodeStatus(google.protobuf.message.Message):
     LEADERS_FIELD_NUMBER: builtins.int
     CLOCK_OFFSET_FIELD_NUMBER: builtins.int
     CLOCK_ALARM_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
+    GATEWAY_ONLY_FIELD_NUMBER: builtins.int
+    READY_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    FORMAT_VERSION_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Made when its data directory was."""
     address: builtins.str
@@ -170,11 +270,21 @@ class NodeStatus(google.protobuf.message.Message):
     reachable: builtins.bool
     """The answering node hears from it."""
     member: builtins.bool
-    """It belongs to the cluster."""
+    """It is one of the nodes that replicas are placed on."""
     leaders: builtins.int
     """How many partitions it leads."""
     clock_alarm: builtins.bool
     """Its clock is more than 100 ms from most others, or has jumped."""
+    standing: builtins.str
+    """Of a member: "active", "draining", "dead" or "removing". Only an active one is given replicas."""
+    gateway_only: builtins.bool
+    """It passes calls on, and never holds data."""
+    ready: builtins.bool
+    """It has caught up since it started, reaches a leader, and is not stopping."""
+    replicas: builtins.int
+    """How many partitions it holds a replica of, or is being given one."""
+    format_version: builtins.int
+    """The newest format that its release knows. Zero if it has not been heard from."""
     @property
     def clock_offset(self) -> google.protobuf.duration_pb2.Duration:
         """How far its clock is ahead of the answering node's."""
@@ -191,9 +301,14 @@ class NodeStatus(google.protobuf.message.Message):
         leaders: builtins.int = ...,
         clock_offset: google.protobuf.duration_pb2.Duration | None = ...,
         clock_alarm: builtins.bool = ...,
+        standing: builtins.str = ...,
+        gateway_only: builtins.bool = ...,
+        ready: builtins.bool = ...,
+        replicas: builtins.int = ...,
+        format_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["clock_offset", b"clock_offset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "clock_alarm", b"clock_alarm", "clock_offset", b"clock_offset", "id", b"id", "leaders", b"leaders", "member", b"member", "peer_address", b"peer_address", "reachable", b"reachable", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "clock_alarm", b"clock_alarm", "clock_offset", b"clock_offset", "format_version", b"format_version", "gateway_only", b"gateway_only", "id", b"id", "leaders", b"leaders", "member", b"member", "peer_address", b"peer_address", "reachable", b"reachable", "ready", b"ready", "replicas", b"replicas", "standing", b"standing", "zone", b"zone"]) -> None: ...
 
 global___NodeStatus = NodeStatus
 

@@ -9,6 +9,7 @@ from bench.trials.failover import failover
 from bench.trials.growth import growth
 from bench.trials.holder import Holder
 from bench.trials.holding import holding
+from bench.trials.maintenance import catch_up, rolling_restart
 from bench.trials.recurring import recurring
 from bench.trials.soak import soak
 from bench.trials.trial import Trial, wait_until
@@ -69,6 +70,16 @@ def test_both_faults_cause_an_election_and_lose_no_task(trial):
         assert figures_of([(name, measured)])[name]["tasks"] == 300
         terms.append(trial.terms())
     assert terms[0] < terms[1] < terms[2]
+
+
+def test_a_wiped_node_is_sent_the_ballast_under_load(trial):
+    row = figures_of(catch_up(trial))["catch-up"]
+    assert row["tasks"] == 300 and row["state_mb"] > 0.25
+
+
+def test_a_rolling_restart_repeats_no_task(trial):
+    row = figures_of(rolling_restart(trial))["rolling-restart"]
+    assert (row["tasks"], row["repeated"]) == (300, 0)
 
 
 def test_held_tasks_keep_their_leases_through_a_kill(trial):

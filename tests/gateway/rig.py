@@ -17,6 +17,7 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1 import (
     cluster_service_pb2,
     dead_letter_service_pb2,
+    membership_service_pb2,
     queue_service_pb2,
     schedule_service_pb2,
     task_pb2,
@@ -40,6 +41,7 @@ METHODS = {
         tenant_service_pb2,
         worker_service_pb2,
         cluster_service_pb2,
+        membership_service_pb2,
     )
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods

@@ -82,7 +82,7 @@ async def test_a_node_of_another_cluster_is_refused(rig):
     stray.disk = other.machines[0].disk
     stray.start()
     with pytest.raises(FailedPrecondition, match="another cluster"):
-        await stray.node.formation.refuse_other_cluster()
+        await stray.node.formation.refuse_if_unwelcome()
     await rig.submit_all(f"t{number}" for number in range(10))
     await asyncio.sleep(2)
     assert any("another cluster" in alarm for alarm in (await rig.status()).alarms)

@@ -51,7 +51,18 @@ def test_after_ctrl_c_three_nodes_go_on_from_their_data_on_other_ports(tmp_path)
         assert client.cluster_status().cluster_id == cluster_id
         assert client.get("kept").payload == {"n": 1}
     flags = ["--data-dir", tmp_path, "--port", free_port(5)]
-    assert "use --nodes 3" in raftctl("dev", "--nodes", 5, *flags, code=1)[1]
+    assert "use --nodes 3" in raftctl("dev", "--nodes", 1, *flags, code=1)[1]
+
+
+def test_one_node_grows_into_a_cluster_that_later_runs_go_on_from(tmp_path):
+    with dev(tmp_path, 1) as client:
+        client.submit("later", {"n": 1}, id="kept", delay=3600)
+    with dev(tmp_path, 3) as client:
+        client.wait_until_settled(60, nodes=3)
+        client.wait_for_plan(client.configure_cluster(replicas=3), 60)
+    with dev(tmp_path, 3) as client:
+        assert [node.replicas for node in client.wait_until_settled(60).nodes] == [6, 6, 6]
+        assert client.get("kept").payload == {"n": 1}
 
 
 def test_a_port_in_use_is_named_and_nothing_is_made(tmp_path):

@@ -34,6 +34,10 @@ class CatalogWrite(Request[Written], tag="write"):
     actor: str
     command: Command
 
+    @property
+    def since_format(self) -> int:
+        return self.command.since_format
+
 
 class Preview(Request[Raw], tag="preview"):
     """Has the leader try a command, and keep nothing. It never reaches the log."""

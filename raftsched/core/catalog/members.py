@@ -1,9 +1,9 @@
 """The cluster map, as the catalog holds and changes it."""
 
-from msgspec import msgpack, structs
+from msgspec import msgpack
 
-from raftsched.core.catalog.records import CatalogCommand, Edit, Reader
-from raftsched.core.cluster_map import ClusterMap, Member, NodeId
+from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Reader
+from raftsched.core.cluster_map import ClusterMap
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -20,27 +20,23 @@ def current_map(reader: Reader) -> ClusterMap:
     return msgpack.decode(stored, type=ClusterMap)
 
 
-def write_map(edit: Edit, cluster_map: ClusterMap) -> None:
-    edit.put_key(keys.CLUSTER_MAP, msgpack.encode(cluster_map))
+class ReadMap(CatalogQuery[ClusterMap], tag="map.read"):
+    def answer(self, reader: Reader) -> ClusterMap:
+        return current_map(reader)
 
 
-class SetMember(CatalogCommand[None], tag="member"):
-    """Update a member, or put a new node in its place."""
+class ReplaceMap(CatalogCommand[ClusterMap], tag="map.replace"):
+    """Takes effect if the map still has the expected version. Answers with the map in force.
 
-    old: NodeId
-    new: Member
+    The whole map is in the command, so that releases may differ in how they place replicas.
+    """
 
-    def apply(self, edit: Edit) -> None:
-        cluster_map, old, new = current_map(edit), self.old, self.new
-        if old not in cluster_map.nodes or (new.node != old and new.node in cluster_map.nodes):
-            return
-        changed = structs.replace(
-            cluster_map,
-            version=cluster_map.version + 1,
-            members=tuple(new if member.node == old else member for member in cluster_map.members),
-            placements=tuple(
-                structs.replace(each, nodes=tuple(new.node if n == old else n for n in each.nodes))
-                for each in cluster_map.placements
-            ),
-        )
-        write_map(edit, changed)
+    expected_version: int
+    cluster_map: ClusterMap
+
+    def apply(self, edit: Edit) -> ClusterMap:
+        current = current_map(edit)
+        if not current.version == self.expected_version < self.cluster_map.version:
+            return current
+        edit.put_key(keys.CLUSTER_MAP, msgpack.encode(self.cluster_map))
+        return self.cluster_map

@@ -5,10 +5,11 @@ from raftsched.core.catalog import changes, members, settings_commands
 # A line for each module.
 # fmt: off
 Command = (
-    members.SetMember
+    members.ReplaceMap
     | settings_commands.SetTenant | settings_commands.SetQueue | settings_commands.SetType
 )
 Query = (
     changes.GetVersion | changes.ReadChanges | changes.ReadRecords
+    | members.ReadMap
 )
 # fmt: on

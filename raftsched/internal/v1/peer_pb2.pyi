@@ -25,8 +25,11 @@ class Greeting(google.protobuf.message.Message):
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
     ZONE_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
+    REFUSAL_REASON_FIELD_NUMBER: builtins.int
+    OLDEST_FORMAT_VERSION_FIELD_NUMBER: builtins.int
+    GATEWAY_ONLY_FIELD_NUMBER: builtins.int
     format_version: builtins.int
-    """The format of the frames that the node sends."""
+    """The newest format that the node knows. Frames are in the one that its cluster uses."""
     node_id: builtins.int
     """The node's id."""
     cluster_id: builtins.str
@@ -39,6 +42,12 @@ class Greeting(google.protobuf.message.Message):
     """Its failure domain."""
     refusal: builtins.str
     """From the callee only: why it refuses the link."""
+    refusal_reason: builtins.str
+    """The same for programs, such as REMOVED."""
+    oldest_format_version: builtins.int
+    """The oldest format that the node knows."""
+    gateway_only: builtins.bool
+    """It is never to hold a replica."""
     def __init__(
         self,
         *,
@@ -49,7 +58,10 @@ class Greeting(google.protobuf.message.Message):
         peer_address: builtins.str = ...,
         zone: builtins.str = ...,
         refusal: builtins.str = ...,
+        refusal_reason: builtins.str = ...,
+        oldest_format_version: builtins.int = ...,
+        gateway_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "cluster_id", b"cluster_id", "format_version", b"format_version", "node_id", b"node_id", "peer_address", b"peer_address", "refusal", b"refusal", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "cluster_id", b"cluster_id", "format_version", b"format_version", "gateway_only", b"gateway_only", "node_id", b"node_id", "oldest_format_version", b"oldest_format_version", "peer_address", b"peer_address", "refusal", b"refusal", "refusal_reason", b"refusal_reason", "zone", b"zone"]) -> None: ...
 
 global___Greeting = Greeting

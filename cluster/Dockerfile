@@ -1,0 +1,23 @@
+# The image of a node, which also serves for raftctl and workers. From the repository's root:
+#
+#   docker build -f cluster/Dockerfile -t raftsched:0.1.0 .
+
+FROM python:3.12-slim AS build
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY raftsched raftsched
+RUN python -m venv /opt/raftsched && /opt/raftsched/bin/pip install --no-cache-dir .
+
+FROM python:3.12-slim
+COPY --from=build /opt/raftsched /opt/raftsched
+RUN useradd --uid 10001 --no-create-home raftsched && install -d -o raftsched /var/lib/raftsched
+ENV PATH=/opt/raftsched/bin:$PATH \
+    RAFTSCHED_DATA_DIR=/var/lib/raftsched \
+    RAFTSCHED_LISTEN=0.0.0.0:7400
+USER 10001
+VOLUME /var/lib/raftsched
+# Clients and workers, then other nodes.
+EXPOSE 7400 7401
+# With no shell in between, SIGTERM reaches the node, and it hands over its leaderships.
+ENTRYPOINT ["raftctl"]
+CMD ["serve"]

@@ -1,0 +1,116 @@
+"""Changes of the members. Each ends with the nodes and replicas that the cluster began with."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
+from jepsen.rig.cluster import HEAL_S, Node, client_of
+from jepsen.rig.orders import REFUSING
+from jepsen.rig.processes import wait_for
+from raftsched.client.clients import Client
+from raftsched.client.membership import Plan
+from raftsched.errors import FailedPrecondition, NotFound, Unavailable
+
+_MOVED_AWAY = "deleting a replica that has moved away"
+_REMOVED = "has been removed from its cluster"
+
+
+def _carry_out(
+    trial: Trial,
+    nodes: list[Node],
+    change: Callable[[Client], Plan],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
+    """A fault of the network may have it refused for a while."""
+    with client_of(nodes, HEAL_S) as client:
+
+        def ask() -> Plan | None:
+            with suppress(FailedPrecondition, NotFound, Unavailable):
+                return change(client)
+            return None
+
+        plan = wait_for(ask, HEAL_S, 0.3)
+        meanwhile()
+        try:
+            client.wait_for_plan(plan or change(client), HEAL_S)
+        except (TimeoutError, FailedPrecondition, NotFound, Unavailable) as error:
+            trial.cluster.recorder.incident(f"a change of members was not carried out: {error}")
+
+
+def _id_of(node: Node) -> str:
+    status = wait_for(node.status, HEAL_S)
+    return status.node_id if status else ""
+
+
+def _crash_one_of(trial: Trial, parties: list[Node]) -> None:
+    trial.hold(0, 1.5)
+    victim = trial.random.choice(parties)
+    trial.detail += f"; {victim.name} killed meanwhile"
+    victim.kill(may_be_dead=victim is parties[0])
+    trial.hold(0, 1.5)
+    if trial.cluster.start([victim]):  # It has been removed by now.
+        victim.kill(may_be_dead=victim is parties[0])
+
+
+def _replace(trial: Trial, old: Node, new: Node) -> str:
+    """Returns the old node's word that it deleted its data."""
+    cluster, log_start, old_id = trial.cluster, old.log_end, _id_of(old)
+    others = [node for node in cluster.nodes if node not in (old, new)]
+    cluster.start([new])
+    # If it is killed, its replicas can be taken for dead, so the new node must be there first.
+    wait_for(
+        lambda: (
+            (seen := new.status()) and any(n.member and n.id == seen.node_id for n in seen.nodes)
+        ),
+        HEAL_S,
+    )
+    _carry_out(
+        trial,
+        others,
+        lambda client: client.remove_node(old_id),
+        meanwhile=lambda: _crash_one_of(trial, [old, new, *others]),
+    )
+    old.kill(may_be_dead=True)
+    old.wipe()
+    return old.find(_MOVED_AWAY, log_start)
+
+
+def _move_there_and_back(trial: Trial) -> None:
+    node, spare = trial.any_node(), trial.cluster.spare
+    trial.detail = f"from {node.name} to {spare.name} and back"
+    deletions = [_replace(trial, node, spare), _replace(trial, spare, node)]
+    trial.evidence = max(deletions)
+
+
+def _remove_dead(trial: Trial) -> None:
+    cluster, node = trial.cluster, trial.any_node()
+    trial.detail, node_id, log_start = node.name, _id_of(node), node.log_end
+    node.kill()
+    others = [other for other in cluster.nodes if other is not node]
+    _carry_out(trial, others, lambda client: client.remove_node(node_id))
+    cluster.start([node])
+    wait_for(lambda: not node.is_running, HEAL_S)
+    if node.find(REFUSING, log_start):
+        trial.evidence = node.find(_REMOVED, log_start)
+    node.kill(may_be_dead=True)
+    node.wipe()
+    cluster.start([node])
+    cluster.wait_until_whole([])
+
+
+def _shrink_and_grow(trial: Trial) -> None:
+    nodes = trial.cluster.nodes
+    fewer = trial.random.choice(range(1, len(nodes), 2))
+    trial.detail = f"{fewer} of {names(nodes)}"
+    log_starts = [node.log_end for node in nodes]
+    _carry_out(trial, nodes, lambda client: client.configure_cluster(replicas=fewer))
+    trial.hold(1, 3)
+    _carry_out(trial, nodes, lambda client: client.configure_cluster(replicas=len(nodes)))
+    trial.evidence = max(map(Node.find, nodes, [_MOVED_AWAY] * len(nodes), log_starts))
+
+
+NEMESES = [
+    Nemesis("member-move", Target.NODES, _move_there_and_back),
+    Nemesis("member-dead", Target.NODES, _remove_dead),
+    Nemesis("member-replicas", Target.NODES, _shrink_and_grow),
+]

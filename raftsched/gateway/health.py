@@ -1,0 +1,45 @@
+"""The gRPC health service."""
+
+import asyncio
+from collections.abc import Iterable
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from raftsched.node.node import Node
+
+READINESS = "readiness"
+CHECK_S = 0.25
+
+
+class Health:
+    """The empty name and each service's say that the process serves, in a cluster or not."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._servicer = health.aio.HealthServicer()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
+    async def start(self, services: Iterable[str]) -> None:
+        for service in services:
+            await self._servicer.set(service, HealthCheckResponse.SERVING)
+        await self._servicer.set(READINESS, HealthCheckResponse.NOT_SERVING)
+        self._node.tasks.spawn(self._follow_readiness())
+
+    async def stop(self) -> None:
+        """From now on every check says NOT_SERVING."""
+        await self._servicer.enter_graceful_shutdown()
+
+    async def _follow_readiness(self) -> None:
+        topology, was_ready = self._node.topology, False
+        while True:
+            await asyncio.sleep(CHECK_S)
+            if (is_ready := topology.statuses[topology.me].is_ready) != was_ready:
+                status = (
+                    HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
+                )
+                await self._servicer.set(READINESS, status)
+                was_ready = is_ready

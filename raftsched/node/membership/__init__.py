@@ -1,0 +1,1 @@
+"""Growing, shrinking and mending the cluster. See "Membership" in docs/architecture.md."""
