@@ -16,6 +16,7 @@ from bench.trials.growth import growth
 from bench.trials.holding import holding
 from bench.trials.maintenance import catch_up, rolling_restart
 from bench.trials.recurring import recurring
+from bench.trials.sharing import limits, many_keys
 from bench.trials.soak import soak
 from bench.trials.trial import Rows, Trial
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
@@ -39,6 +40,8 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "scaling": scaling,
     "failover": failover,
     "rolling-restart": rolling_restart,
+    "limits": limits,
+    "keys": many_keys,
     "catch-up": catch_up,
     "holding": holding,
     "soak": soak,

@@ -124,6 +124,12 @@ TARGETS = [
     _beside("pending-1m", "5m backlog, p99 ms", Figure("backlog-5m", "late_p99_ms"), "<=", 1.5),
     _beside("one-off-herd", "schedule herd /s", Figure("schedule-herd", "per_s"), ">=", 0.5),
     Target("schedule herd, elections", Figure("schedule-herd", "elections"), "<=", 0),
+    *(
+        Target(f"{row}, % used", Figure(row, "use_percent"), ">=", 90)
+        for limit in ("running-1", "running-50", "rate")
+        for row in (f"{limit}-one-partition", f"{limit}-spread")
+    ),
+    Target("1m keys, peak MB", Figure("keys-1m", "peak_rss_mb"), "<", 400),
     Target("5m schedules, peak MB", Figure("schedules-5m", "peak_rss_mb"), "<", 400),
     _beside("pending-1m", "5m schedules, MB", Figure("schedules-5m", "rss_mb"), "<=", 1.25),
 ]

@@ -233,9 +233,52 @@ class Listed(_Event, frozen=True):
         return cls(schedule, tuple(runs), tuple(skips), created_us=created_us)
 
 
+class Limit(_Event, frozen=True):
+    """A call that set the limits on a scope. Zero is no limit."""
+
+    scope: str
+    began_us: int
+    ended_us: int
+    answer: Answer
+    max_running: int = 0
+    per_s: float = 0
+    burst: int = 0
+
+
+class Under(_Event, frozen=True):
+    """The scopes whose limits a task is under."""
+
+    task: str
+    scopes: tuple[str, ...]
+
+
+class Leased(_Event, frozen=True):
+    """A lease of a limited task, with the cluster's own stamp."""
+
+    task: str
+    token: int
+    at_us: int
+
+    @classmethod
+    def all_of(cls, task: Task) -> list[Self]:
+        return [
+            cls(task.id, each.fencing_token, round(each.start_time.timestamp() * SECOND_US))
+            for each in task.attempts
+            if each.start_time
+        ]
+
+
+class Probe(_Event, frozen=True):
+    """As many long tasks as a scope allows, submitted together after healing."""
+
+    scope: str
+    tasks: tuple[str, ...]
+
+
 _OfTasks = Call | Start | Receipt | Final | Posting
+_OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
-Event = Setup | _OfTasks | _OfSchedules | Fault | Incident | Balance | Digests
+Event = Setup | _OfTasks | _OfSchedules | _OfLimits | Fault | Incident | Balance | Digests
 
 _decode = json.Decoder(Event).decode
 

@@ -148,6 +148,8 @@ def _setup(
 def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[Nemesis]) -> None:
     random = Random(plan.seed)
     with closing(Load(cluster, loads, random)) as load, client_of(cluster.nodes, 15) as client:
+        for event in (event for workload in loads for event in workload.configure(client)):
+            cluster.recorder.record(event)
         load.start()
         deadline = time.monotonic() + plan.duration_s
         strike_until(deadline, cluster, faults, random, between_rounds=load.raise_failure)

@@ -8,6 +8,7 @@ from jepsen.checkers import (
     faults,
     fencing,
     ledger,
+    limits,
     linearizable,
     schedules,
     timing,
@@ -32,12 +33,16 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "ledger_exact": ledger.ledger_exact,
     "one_per_tick": schedules.one_per_tick,
     "no_overlap": schedules.no_overlap,
+    "never_above_limit": limits.never_above_limit,
+    "within_rate": limits.within_rate,
+    "no_permit_leaked": limits.no_permit_leaked,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
     "faults_took_effect": faults.faults_took_effect,
     "no_incidents": faults.no_incidents,
 }
 OF_SCHEDULES = "one_per_tick", "no_overlap"
+OF_LIMITS = "never_above_limit", "within_rate", "no_permit_leaked"
 
 
 def check(events: Iterable[Event]) -> dict[str, Finding]:
@@ -45,9 +50,8 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
     index = Index(events)
     if strangers := set(index.setup.checkers) - set(CHECKERS):
         raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
-    names = index.setup.checkers or [
-        name for name in CHECKERS if index.declared or name not in OF_SCHEDULES
-    ]
+    needless = (*(() if index.declared else OF_SCHEDULES), *(() if index.limits else OF_LIMITS))
+    names = index.setup.checkers or [name for name in CHECKERS if name not in needless]
     findings = {name: CHECKERS[name](index) for name in names}
     return {
         name: finding

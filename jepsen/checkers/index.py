@@ -17,12 +17,16 @@ from jepsen.history import (
     Fault,
     Final,
     Incident,
+    Leased,
+    Limit,
     Listed,
     Posting,
+    Probe,
     Receipt,
     Requested,
     Setup,
     Start,
+    Under,
     Verb,
 )
 from raftsched.client.enums import State
@@ -40,6 +44,8 @@ class Story:
     receipts: list[Receipt] = field(default_factory=list)
     postings: list[Posting] = field(default_factory=list)
     final: Final | None = None
+    scopes: tuple[str, ...] = ()
+    leases: list[Leased] = field(default_factory=list)
 
     @property
     def state(self) -> State | None:
@@ -71,6 +77,8 @@ class Index:
         self.declared: dict[str, Declared] = {}
         self.requested: dict[str, list[Requested]] = defaultdict(list)
         self.listed: dict[str, Listed] = {}
+        self.limits: dict[str, list[Limit]] = defaultdict(list)  # by scope
+        self.probes: list[Probe] = []
         for event in events:
             self._file(event)
         for story in self.stories.values():
@@ -122,6 +130,14 @@ class Index:
                 self.requested[event.schedule].append(event)
             case Listed():
                 self.listed[event.schedule] = event
+            case Limit():
+                self.limits[event.scope].append(event)
+            case Under():
+                self.stories[event.task].scopes = event.scopes
+            case Leased():
+                self.stories[event.task].leases.append(event)
+            case Probe():
+                self.probes.append(event)
             case Fault():
                 self.faults.append(event)
             case Incident():

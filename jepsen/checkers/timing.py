@@ -39,9 +39,10 @@ def waits(index: Index) -> Iterator[tuple[str, int, int]]:
     """Each task, when it was ready and when it started.
 
     A start after a lost lease is left out, since no client knows when that task became ready.
+    So is a task under a limit, which is there to make it wait.
     """
     for task, story in index.stories.items():
-        if story.is_neglected:
+        if story.is_neglected or story.scopes:
             continue
         for start in story.starts:
             earlier = [each for each in story.attempts if each.token < start.token]

@@ -55,11 +55,11 @@ def _record_receipts(recorder: Recorder) -> None:
     def noting_acknowledge(self: Outbox, receipts: Iterable[worker_service_pb2.Receipt]) -> None:
         receipts = list(receipts)
         for receipt in receipts:
-            key = receipt.task_id, receipt.fencing_token
+            key = receipt.task_id, receipt.fencing_token, receipt.tenant
             if key in reports:
                 outcome, result, sent_us = reports.pop(key)
                 accepted, text = not receipt.HasField("error"), result.decode(errors="replace")
-                recorder.record(Receipt(*key, outcome, accepted, sent_us, text))
+                recorder.record(Receipt(*key[:2], outcome, accepted, sent_us, text))
         acknowledge(self, receipts)
 
     Outbox.put = noting_put  # type: ignore[method-assign]

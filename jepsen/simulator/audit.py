@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import msgpack, structs
 
+from jepsen.simulator.audit_limits import audit_limits
+from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
 from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
 from raftsched.core.segments import Head, Segment
@@ -13,7 +15,8 @@ from raftsched.core.tallies import Holdings, no_counts
 from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 
-_INDEXES = keys.TIMERS, keys.TICKS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.HISTORY
+_BY_TIME = keys.TIMERS, keys.TICKS, keys.DEADLINES, keys.HISTORY
+_INDEXES = *_BY_TIME, keys.READY, keys.KEY_LANES, keys.SESSIONS
 _LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
 _HOLDINGS = b"w", b"z"
 
@@ -45,13 +48,14 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         if record.state in PARKED:
             indexes.append(keys.state_index(spec.tenant, record.state))
         listed.update(keys.listed(index, key) for index in indexes)
-        if not _is_filed_well(record, found := places.pop(key, [])):
+        if not _is_filed_well(key, record, found := places.pop(key, [])):
             yield f"{record.state.name} task {keys.id_of(key)} is in the segments {found}"
     for key in under(_SWEPT):
         if [place[:1] for place in places.pop(key, [])] != [keys.HISTORY]:
             yield f"the remembered request or skip {key!r} is not in the history just once"
     for key, stored in under(_SCHEDULES).items():
         yield from _audit_schedule(key, decode_schedule(stored), places.pop(key, []), runs)
+    yield from audit_limits(items, heads, places)
     if places:
         yield f"segments list what is not stored: {sorted(places)}"
     if wrong := listed.symmetric_difference(under(_LISTS)):
@@ -110,7 +114,7 @@ def _audit_schedule(
         yield f"the runs of schedule {name} wait for nothing"
 
 
-def _is_filed_well(record: TaskRecord, found: list[bytes]) -> bool:
+def _is_filed_well(task_key: bytes, record: TaskRecord, found: list[bytes]) -> bool:
     deadlines = [key for key in found if key.startswith(keys.DEADLINES)]
     homes = [key for key in found if key not in deadlines]
     may_expire = record.state in (*PENDING, State.PAUSED) and not record.deadline_waived
@@ -119,7 +123,8 @@ def _is_filed_well(record: TaskRecord, found: list[bytes]) -> bool:
     if record.state in PARKED:
         return not homes
     if record.state in PENDING:
-        lane = decode_spec(record.spec).lane_after(record.lost_leases)
-        return homes in ([keys.moved(record.segment, index)] for index in (keys.TIMERS, lane))
+        shared = (spec := decode_spec(record.spec)).lane_after(record.lost_leases)
+        own = keys.key_lane(shared, keys.root_of(task_key) if spec.keyed else NO_KEY)
+        return homes in ([keys.moved(record.segment, each)] for each in (keys.TIMERS, shared, own))
     index = keys.SESSIONS if record.state is State.RUNNING else keys.HISTORY
     return homes == [record.segment] and record.segment.startswith(index)

@@ -16,6 +16,7 @@ from jepsen.simulator.crew import Crew
 from jepsen.simulator.faults import Faults
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.judging import RECOVERY_US, judge
+from jepsen.simulator.limited import Limited
 from jepsen.simulator.nemesis import Nemesis
 from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
@@ -40,6 +41,7 @@ ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
 STORY_GAP_S = 0.45
 CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
 RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
+LIMITED_SHARE = 0.2  # and a queue with limits
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
 
@@ -62,6 +64,7 @@ class Simulation:
         self.invariants = Invariants(world)
         self.clients = Clients(world, self.invariants)
         self.recurring = Recurring(world, self.clients)
+        self.limited = Limited(world, self.clients)
         self.faults = Faults(world)
         self.crew = Crew(world, self.faults)
 
@@ -100,6 +103,7 @@ class Simulation:
         await world.until(world.is_whole, "every replica to be a voter")
         await world.until(lambda: all(s.done() for s in clients.stories), "clients")
         await self.recurring.read_back()
+        await self.limited.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
@@ -149,8 +153,10 @@ class Simulation:
 Schedule = Callable[[Simulation], Awaitable[None]]
 
 
-async def random_trouble(simulation: Simulation) -> None:
+async def random_trouble(simulation: Simulation, limited_share: float = LIMITED_SHARE) -> None:
     world, crew = simulation.world, simulation.crew
+    if world.chance(limited_share):
+        await simulation.limited.begin()
     crew.hire()
     if world.chance(0.5):
         crew.hire()

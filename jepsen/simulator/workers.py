@@ -19,6 +19,9 @@ from raftsched.v1 import worker_service_pb2 as pb
 
 # As long as the SDK's worker waits for the answer to a heartbeat.
 SILENCE_US = 5 * SECOND_US // 4
+LIMITED_QUEUE = "limited"
+SLOW_LABEL = "slow"  # Such a task takes a while, and succeeds.
+_SLOW_S = 2.5
 _OUTCOME_WEIGHTS = {
     task_pb2.OUTCOME_SUCCEEDED: 15,
     task_pb2.OUTCOME_FAILED: 3,
@@ -53,7 +56,7 @@ class Worker(ABC):
         self.held: dict[Key, None] = {}
         self._world = world
         self._ledger = ledger
-        self._described = pb.Worker(session_id=name, name=name)
+        self._described = pb.Worker(session_id=name, name=name, queues=["default", LIMITED_QUEUE])
         self._described.lease_duration.FromMilliseconds(int(1000 * world.shape.lease_s))
         self._slots = world.random.randint(3, 6)
         self._free_slots = asyncio.Semaphore(self._slots)
@@ -83,6 +86,9 @@ class Worker(ABC):
     async def _attempt(self, task: pb.LeasedTask) -> pb.Report:
         world, key = self._world, (task.id, task.fencing_token)
         [outcome] = world.random.choices([*_OUTCOME_WEIGHTS], [*_OUTCOME_WEIGHTS.values()])
+        work_s = world.random.choice([0.002, 0.1, 0.8]) * world.random.random()
+        if SLOW_LABEL in task.options.labels:
+            outcome, work_s = task_pb2.OUTCOME_SUCCEEDED, _SLOW_S
         async with self._free_slots:
             await self._awake.wait()
             if outcome != task_pb2.OUTCOME_RELEASED and key not in self._revoked:
@@ -90,7 +96,7 @@ class Worker(ABC):
                 world.events.append(Start(*key, world.now_us(), due_us, self.name))
                 world.totals["handlers started"] += 1
                 self._ledger.post(task)
-                await self._sleep(world.random.choice([0.002, 0.1, 0.8]) * world.random.random())
+                await self._sleep(work_s)
                 if world.chance(0.5):  # This handler never looks whether it has been revoked.
                     self._revoked.pop(key, None)
         report = pb.Report(task_id=task.id, fencing_token=task.fencing_token)

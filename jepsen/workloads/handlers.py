@@ -31,6 +31,12 @@ def pay(amount: int, duration_s: float, failures: int) -> int:
     return _token_after(failures)
 
 
+@app.task(queue="limited", max_lost_leases=10)
+async def throttled(duration_s: float) -> int:
+    await asyncio.sleep(duration_s)
+    return _token_after(failures=0)
+
+
 def _token_after(failures: int) -> int:
     context = raftsched.context()
     if context.attempt <= failures:

@@ -27,6 +27,10 @@ class Workload(ABC):
     def prepare(self, directory: Path) -> None:  # noqa: B027
         """Before the first step."""
 
+    def configure(self, client: Client) -> Iterable[Event]:
+        """Likewise, once the cluster runs."""
+        return ()
+
     def wind_down(self, session: Session) -> None:  # noqa: B027
         """In place of `step`, while the last tasks finish."""
 

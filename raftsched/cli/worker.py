@@ -42,6 +42,14 @@ def worker() -> None:
     show_default=True,
     help="How many handlers run at once in each process.",
 )
+@click.option("--reserved", default=0, help="How many of those slots are for critical tasks only.")
+@click.option(
+    "--serve-tenant",
+    "tenants",
+    metavar="NAME",
+    multiple=True,
+    help="Serve this tenant's queues. Repeat it to have tenants take turns. Default: --tenant.",
+)
 @click.option(
     "--processes",
     type=click.IntRange(1, MAX_PROCESSES),
@@ -72,6 +80,8 @@ def run(
     target: str | None,
     queues: tuple[str, ...],
     concurrency: int,
+    reserved: int,
+    tenants: tuple[str, ...],
     processes: int | None,
     lease: timedelta,
     allow_shell: bool,
@@ -98,6 +108,8 @@ def run(
         http_hosts,
         queues=queues or None,
         concurrency=concurrency,
+        reserved=reserved,
+        tenants=tenants or None,
         lease=lease,
     )
     only_worker = make_worker()  # with --processes too, to report a fault once and at once

@@ -123,11 +123,21 @@ class Fire(Request[None], tag="fire"):
     timers: list[bytes]
 
 
-class Order(Struct, array_like=True):
+class Round(Struct, array_like=True):
+    """Takes tasks of the keys whose turn it is."""
+
+    turns: list[bytes]  # the first segments of a line
+    count: int
+    max_bytes: int
+    through_ms: int
+
+
+class Order(Struct, array_like=True, omit_defaults=True):
     session: bytes
     worker: str
     lease_us: int
     picks: list[tuple[bytes, int]]  # a ready segment, and how many to take from it
+    rounds: list[Round] = []
 
 
 Leased = tuple[bytes, TaskRecord]

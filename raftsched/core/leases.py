@@ -2,6 +2,7 @@
 
 from raftsched.core import lifecycle
 from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
+from raftsched.core.keyed import turns
 from raftsched.core.lifecycle import Tasks
 from raftsched.core.records import Attempt, Outcome, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
@@ -19,6 +20,7 @@ _RECLAIMED = {
 
 def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
     picked = [segment for order in command.orders for segment, _ in order.picks]
+    picked += [turn for order in command.orders for each in order.rounds for turn in each.turns]
     txn.segments.load(picked)
     granted = [_fill(txn, order) for order in command.orders]
     txn.segments.raise_floors(picked)
@@ -31,11 +33,20 @@ def _fill(txn: Transaction, order: Order) -> list[Leased]:
         members = txn.segments.members(segment)
         task_keys += members[:count]
         del members[:count]
+    leased = _start(txn, order, task_keys, by_turn=False)
+    for asked in order.rounds:
+        leased += _start(txn, order, turns.take_turns(txn, asked), by_turn=True)
+    return leased
+
+
+def _start(txn: Transaction, order: Order, task_keys: list[bytes], by_turn: bool) -> list[Leased]:
     leased: list[Leased] = []
     for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
         lifecycle.taken_out(txn, tasks, spec)
         started = _begin_attempts(txn, tasks, spec, order.worker)
         lifecycle.lease(txn, started, spec, order.session, order.lease_us)
+        if by_turn:
+            turns.count_started(txn, started, spec)
         leased += started
     return leased
 

@@ -14,6 +14,7 @@ A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `
 from itertools import groupby
 
 from raftsched import limits
+from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
@@ -47,8 +48,12 @@ def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> No
     if record.segment:
         members = txn.segments.members(record.segment)
         if not members and record.state in PENDING:
-            fired = keys.moved(record.segment, _lane(record, spec))
-            members = txn.segments.members(fired)
+            # Its timer has fired, into the lane that it was set for.
+            shared = _shared_lane(record, spec)
+            members = txn.segments.members(keys.moved(record.segment, shared))
+            if not members:
+                own = _key_lane(shared, key, spec)
+                members = txn.segments.members(keys.moved(record.segment, own))
         members.remove(key)
     else:
         txn.put(keys.listed(keys.state_index(spec.tenant, record.state), key), None)
@@ -63,6 +68,9 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
         if record.deadline_segment:
             txn.segments.members(record.deadline_segment).remove(key)
             record.deadline_segment = b""
+        if record.counts_for_key:
+            txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
+            record.counts_for_key = False
 
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -73,7 +81,7 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
             return
         _watch_deadline(txn, key, record)
-    index, time_ms, tag = _waiting_place(txn, _lane(record, spec), due_us)
+    index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
     segment = txn.segments.add(index, time_ms, tag, key, len(record.payload) + len(record.spec))
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
@@ -81,7 +89,11 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
 
 def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
     """The same for new tasks that are due together and have no start deadline."""
-    _settle_all(txn, tasks, spec, _SCHEDULED, *_waiting_place(txn, spec.lane, due_us))
+    if txn.keyed.has_limits(spec):
+        for key, record in tasks:
+            enqueue(txn, key, record, spec)
+    else:
+        _settle_all(txn, tasks, spec, _SCHEDULED, *_waiting_place(txn, spec.lane, due_us))
 
 
 def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
@@ -150,7 +162,16 @@ def index_labels(txn: Transaction, key: bytes, spec: Spec, *, listed: bool) -> N
         txn.put(keys.listed(index, key), b"" if listed else None)
 
 
-def _lane(record: TaskRecord, spec: Spec) -> bytes:
+def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bytes:
+    shared = _shared_lane(record, spec)
+    return _key_lane(shared, key, spec) if txn.keyed.has_limits(spec) else shared
+
+
+def _key_lane(shared: bytes, key: bytes, spec: Spec) -> bytes:
+    return keys.key_lane(shared, keys.root_of(key) if spec.keyed else NO_KEY)
+
+
+def _shared_lane(record: TaskRecord, spec: Spec) -> bytes:
     return spec.lane_after(record.lost_leases) if record.lost_leases else spec.lane
 
 

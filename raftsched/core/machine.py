@@ -48,6 +48,7 @@ class Applied:
     new_segments: list[bytes] = field(default_factory=list)
     tasks: dict[bytes, TaskRecord | None] = field(default_factory=dict)
     revoked_from: list[bytes] = field(default_factory=list)
+    running: list[bytes] = field(default_factory=list)
 
 
 def mark_among(commands: Iterable[object]) -> int:

@@ -6,7 +6,11 @@ from typing import Any
 from msgspec import msgpack
 
 from raftsched.core import commands, defaults, leases, operations, submit, upkeep
+from raftsched.core.keyed import changes as key_changes
+from raftsched.core.keyed.commands import KeyCommand, ReviewKeys, SetKeyLimits, SortByKey
 from raftsched.core.machine import Applied, decode_batch, mark_among
+from raftsched.core.permits.messages import PutLedger
+from raftsched.core.permits.records import put_ledger
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
 from raftsched.core.transaction import Counters, Transaction
@@ -27,8 +31,14 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     PutSchedules: writes.put,
     ChangeSchedule: writes.change,
     Tick: ticks.tick,
+    SetKeyLimits: key_changes.set_limits,
+    ReviewKeys: key_changes.review,
+    SortByKey: key_changes.sort,
+    PutLedger: put_ledger,
 }
-_decode_command = msgpack.Decoder(commands.Command | defaults.CopyDefaults | ScheduleCommand).decode
+_decode_command = msgpack.Decoder(
+    commands.Command | defaults.CopyDefaults | ScheduleCommand | KeyCommand | PutLedger
+).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
@@ -53,4 +63,5 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
         txn.segments.created,
         txn.changed,
         txn.revoked_from,
+        txn.tallies.running,
     )

@@ -6,9 +6,10 @@ from itertools import islice
 from msgspec import Struct, msgpack
 
 from raftsched.core.commands import Request, Seen
+from raftsched.core.keyed.records import read_queue
 from raftsched.core.records import PARKED, Outcome, State, TaskRecord, decode_record
 from raftsched.core.segments import read_heads
-from raftsched.core.spec import decode_spec
+from raftsched.core.spec import decode_spec, lane_of
 from raftsched.core.usage import ListUsage, list_usage
 from raftsched.ids import SHARED_ROOT
 from raftsched.limits import ANSWER_BUDGET_BYTES
@@ -166,5 +167,7 @@ def _count_queues(store: Store, query: CountQueues) -> dict[str, Counts]:
     for key, stored in islice(rows, query.limit):
         queue = key[len(prefix) :].decode()
         lanes = read_heads(store, keys.lanes_of(query.tenant, queue))
-        counts[queue] = Counts(msgpack.decode(stored), sum(head.count for _, head in lanes))
+        shared = sum(head.count for index, head in lanes if not lane_of(index).is_line)
+        by_key = read_queue(store, query.tenant, queue).ready
+        counts[queue] = Counts(msgpack.decode(stored), shared + by_key)
     return counts

@@ -85,6 +85,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     deadline_waived: bool = False
     successor: "TaskRecord | None" = None
     incarnation: int = 0  # Of the schedule that it is a run of. `sent_due_us` is then its tick.
+    counts_for_key: bool = False  # It runs, and its key's state counts that.
 
     def state_at(self, now_us: int) -> State:
         """Timers fire without touching records, so being queued is worked out from the time."""

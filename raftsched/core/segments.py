@@ -130,6 +130,40 @@ class SegmentEdits:
             self._create(keys.moved(timer_key, segment.tag), ready)
             segment.members = []
 
+    def edited(self, prefix: bytes) -> dict[bytes, int]:
+        """The indexes with this prefix that have been looked at, and by how much each has grown."""
+        growths: dict[bytes, int] = {}
+        for key, segment in self._segments.items():
+            if key.startswith(prefix):
+                growth = len(segment.members) - self._stored_counts.get(key, 0)
+                index = keys.index_of(key)
+                growths[index] = growths.get(index, 0) + growth
+        return growths
+
+    def stored(self, index: bytes) -> Iterator[tuple[bytes, Segment]]:
+        """The segments that an index had before this entry, earliest first, to read or change."""
+        head = read_head(self._store, index)
+        key, left = head.floor, head.count
+        # Most keys have one segment, at the floor, and a scan costs far more than a read.
+        later = self._keys_after(index, key)
+        while left:
+            self.load([key])
+            left -= self._stored_counts[key]
+            yield key, self._segments[key]
+            key = next(later) if left else key
+
+    def first(self, index: bytes, growth: int) -> bytes | None:
+        """The first segment of an index that no leader plans by. Its floor rises to there."""
+        head = self._head(index)
+        if not head.count + growth:
+            return None
+        if not self.members(head.floor):
+            old = next((key for key, segment in self.stored(index) if segment.members), _NO_KEY)
+            new = (key for key in self.created if key.startswith(index) and self.members(key))
+            head.floor = min(old, min(new, default=_NO_KEY))
+        head.lowest_new = _NO_KEY
+        return head.floor
+
     def raise_floors(self, taken: Iterable[bytes]) -> None:
         """Note that these were the first segments of their indexes when the leader planned."""
         rest = sorted(taken)
@@ -153,6 +187,10 @@ class SegmentEdits:
                 changes[key] = encode(segment) if segment.members else None
         for index, head in self.heads.items():
             changes[keys.HEADS + index] = encode(head) if head.count else None
+
+    def _keys_after(self, index: bytes, key: bytes) -> Iterator[bytes]:
+        for later, _ in self._store.scan(key + b"\0", keys.end_of(index)):
+            yield later
 
     def _room(
         self, index: bytes, time_ms: int, tag: bytes | int, size: int

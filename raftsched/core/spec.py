@@ -39,6 +39,18 @@ class Lane(NamedTuple):
     def of(index: bytes) -> "Lane":
         return Lane(*keys.parts_of_lane(index))
 
+    @property
+    def is_line(self) -> bool:
+        """Its members are the turns of keys; see `core/keyed`."""
+        return self.key == keys.LINE
+
+    @property
+    def flow(self) -> tuple[str, str]:
+        return self.queue, self.type
+
+
+lane_of = lru_cache(maxsize=4096)(Lane.of)  # for lanes that are offered, and so are few
+
 
 class Spec(Struct, array_like=True, dict=True):
     tenant: str

@@ -15,7 +15,7 @@ from raftsched.storage.interface import Store
 
 _Tasks = Sequence[tuple[bytes, TaskRecord]]
 _STATES = max(State) + 1
-_FIRST_FINISHED = int(State.SUCCEEDED)
+_RUNNING, _FIRST_FINISHED = int(State.RUNNING), int(State.SUCCEEDED)
 
 
 class Usage(Struct, array_like=True, gc=False):
@@ -52,6 +52,7 @@ class Tallies:
 
     def __init__(self, now_us: int) -> None:
         self._now_us = now_us
+        self.running: list[bytes] = []  # the keys of the running counts that have changed
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
 
@@ -108,8 +109,11 @@ class Tallies:
                 changes[key] = msgpack.encode(total) if any(total) else None
 
         for lane_key, growth in counts.items():
-            tenant, queue_key = _owners(lane_key)
+            tenant, queue_key, running_key = _owners(lane_key)
             grow(queue_key, growth)
+            if running := growth[_RUNNING]:
+                grow(running_key, [running])
+                self.running.append(running_key)
             if pending := sum(growth[:_FIRST_FINISHED]):
                 grow(lane_key, [pending])
                 self.holdings[tenant].pending += pending
@@ -120,6 +124,6 @@ class Tallies:
 
 
 @lru_cache(maxsize=4096)
-def _owners(lane_key: bytes) -> tuple[str, bytes]:
-    tenant, queue = keys.tenant_and_queue_of_pending(lane_key)
-    return tenant, keys.counts(tenant, queue)
+def _owners(lane_key: bytes) -> tuple[str, bytes, bytes]:
+    tenant, queue, task_type = keys.parts_of_pending(lane_key)
+    return tenant, keys.counts(tenant, queue), keys.running(tenant, queue, task_type)

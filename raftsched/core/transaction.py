@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct, msgpack
 
+from raftsched.core.keyed.edits import KeyEdits
 from raftsched.core.records import State, TaskRecord
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.segments import SegmentEdits
@@ -33,6 +34,7 @@ class Transaction:
         self.now_us = now_us
         self.token = counters.token
         self.segments = SegmentEdits(store, counters.segment_serial)
+        self.keyed = KeyEdits(store, self.segments)
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
         self.tallies = Tallies(now_us)
@@ -69,6 +71,7 @@ class Transaction:
     def changes(self) -> dict[bytes, bytes | None]:
         """All but the records, which are in `changed`."""
         encode, changes = msgpack.encode, self._other
+        self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)
         self.schedules.write_to(changes)
         self.tallies.write_to(changes, self._store, self.count_changes)

@@ -8,33 +8,21 @@ from functools import lru_cache
 from typing import Protocol
 
 from raftsched.concurrency import Signal, Window
-from raftsched.core.spec import Handling, Lane
+from raftsched.core.fairness import Rotation
+from raftsched.core.spec import lane_of
 from raftsched.errors import Unavailable
+from raftsched.gateway.claims import Appetite, Claim, Offer, Queue, Wants
 from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch
 from raftsched.node.node import Node
+from raftsched.node.policy import Policy
 
-MAX_PARTITIONS_A_ROUND = 8
+MAX_ROTATIONS = 1024
 # After a failover every worker attaches again. A few at a time keeps the new leader responsive.
 ATTACHING_AT_ONCE = 16
 # Reports beyond this wait here. At the leader they would time out unanswered and be sent again,
 # until it did nothing but apply repeats.
 REPORTS_AT_ONCE = 3000  # for each partition
 RETRY_S = 0.02
-
-Queue = tuple[str, str]  # tenant, name
-Wants = dict[int, dict[bytes, int]]  # counts by partition and lane
-
-_lane_of = lru_cache(4096)(Lane.of)
-
-
-@dataclass(slots=True)
-class Appetite:
-    queues: list[Queue]
-    types: frozenset[str]  # empty for all
-    partitions: set[int]
-    room: int
-    free_slots: int
-    holds_alone: bool
 
 
 class Taker(Protocol):
@@ -45,21 +33,15 @@ class Taker(Protocol):
     def detach(self, partition: int) -> None: ...
 
 
-@dataclass(slots=True)
-class _Offer:
-    lane: Lane
-    offered: list[Run]  # A leader on this node shares these, so they must not change.
-    unclaimed: list[Run]
-
-
 @dataclass
 class _Partition:
     down_since: float | None  # None while its leader answers
     version: Version = NO_VERSION
-    offers: dict[Queue, dict[bytes, _Offer]] = field(default_factory=dict)
+    offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
+    has_more: bool = False  # than it has told so far
 
     def forget(self) -> None:
-        self.version, self.offers = NO_VERSION, {}
+        self.version, self.offers, self.has_more = NO_VERSION, {}, False
 
 
 class Exchange:
@@ -70,6 +52,8 @@ class Exchange:
         self._takers: dict[bytes, list[Taker]] = {}  # by session
         self._hungry: defaultdict[Queue, dict[Taker, None]] = defaultdict(dict)  # longest first
         self._wanted = Signal()
+        self._rotations = lru_cache(MAX_ROTATIONS)(lambda *_: Rotation(self.policy.weight_of))
+        self.policy = Policy(node.settings)
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
 
@@ -102,40 +86,23 @@ class Exchange:
     def down_since(self, partition: int) -> float | None:
         return self._partitions[partition].down_since
 
-    def claim(self, appetite: Appetite) -> Wants:
-        """Count the most urgent tasks that fit as taken, until their leaders say otherwise."""
-        runs = sorted(
-            (
-                (offer.lane.priority, run.due_ms, partition, index, offer.lane.handling, run)
-                for partition in sorted(appetite.partitions)
-                for queue in appetite.queues
-                for index, offer in self._partitions[partition].offers.get(queue, {}).items()
-                if not appetite.types or offer.lane.type in appetite.types
-                for run in offer.unclaimed
-                if run.count
-            ),
-            key=lambda offered: offered[:2],
-        )
-        wants: Wants = {}
-        taken, holds_alone = 0, appetite.holds_alone
-        for _, _, partition, index, handling, run in runs:
-            if taken == appetite.room or (
-                len(wants) == MAX_PARTITIONS_A_ROUND and partition not in wants
-            ):
-                break
-            limit = appetite.room if handling == Handling.PREFETCH else appetite.free_slots
-            count = min(run.count, limit - taken)
-            if handling == Handling.ALONE:
-                if holds_alone:
-                    continue
-                count, holds_alone = min(count, 1), count > 0
-            if count <= 0:
-                break  # It waits for a slot. Prefetching what is less urgent would starve it.
-            lanes = wants.setdefault(partition, {})
-            lanes[index] = lanes.get(index, 0) + count
-            run.count -= count
-            taken += count
-        return wants
+    @property
+    def is_catching_up(self) -> bool:
+        return any(known.has_more for known in self._partitions.values())
+
+    def rotation(self, queues: tuple[Queue, ...], types: frozenset[str]) -> Rotation:
+        """Workers that serve the same work share one, so turns also hold between unary calls."""
+        return self._rotations(queues, types)
+
+    def claim(self, appetite: Appetite, rotation: Rotation) -> Wants:
+        offers = [
+            (partition, index, offer)
+            for partition in sorted(appetite.partitions)
+            for queue in appetite.queues
+            for index, offer in self._partitions[partition].offers.get(queue, {}).items()
+            if not appetite.types or offer.lane.type in appetite.types
+        ]
+        return Claim(appetite, self.policy, offers).make(rotation) if offers else {}
 
     def version(self, partition: int) -> Version:
         return self._partitions[partition].version
@@ -143,7 +110,7 @@ class Exchange:
     def give_back(self, partition: int, lanes: Iterable[bytes]) -> None:
         """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
         known = self._partitions[partition].offers
-        offers = {index: known.get(_lane_of(index)[:2], {}).get(index) for index in lanes}
+        offers = {index: known.get(lane_of(index)[:2], {}).get(index) for index in lanes}
         self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
 
     def update(self, partition: int, offers: Offers) -> None:
@@ -151,18 +118,18 @@ class Exchange:
         if offers.since <= known.version < offers.version:
             if offers.since == NO_VERSION:
                 known.forget()
-            known.version = offers.version
+            known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
 
     def _put(self, partition: int, fronts: dict[bytes, list[Run]]) -> None:
         known = self._partitions[partition].offers
         changed: dict[Queue, None] = {}
         for index, runs in fronts.items():
-            lane = _lane_of(index)
+            lane = lane_of(index)
             queue = lane.tenant, lane.queue
             if runs:
                 unclaimed = [Run(run.due_ms, run.count) for run in runs]
-                known.setdefault(queue, {})[index] = _Offer(lane, runs, unclaimed)
+                known.setdefault(queue, {})[index] = Offer(lane, runs, unclaimed)
             elif known.get(queue, {}).pop(index, None) and not known[queue]:
                 del known[queue]
             changed[queue] = None
@@ -176,6 +143,7 @@ class Exchange:
     async def _watch(self, partition: int) -> None:
         known, node = self._partitions[partition], self._node
         term = 0
+        await node.settings.loaded()
         while True:
             if not self._takers:
                 known.forget()
@@ -199,3 +167,5 @@ class Exchange:
                 for taker in self._takers.get(session, ()):
                     taker.detach(partition)
             self.update(partition, watched.offers)
+            if known.has_more:
+                await asyncio.sleep(0)  # A leader on this node answers without a pause.

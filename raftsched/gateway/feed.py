@@ -6,17 +6,21 @@ before it, and the leader can safely send the rest again.
 
 import asyncio
 import heapq
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from raftsched import limits
 from raftsched.concurrency import Signal, Tasks
+from raftsched.core.fairness import Place
 from raftsched.core.records import Outcome
-from raftsched.core.spec import decode_spec
+from raftsched.core.spec import Priority, decode_spec, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.exchange import Appetite, Exchange, Wants
-from raftsched.node.messages import Attach, Deliveries, Delivery, Lease, session_name
+from raftsched.gateway.claims import Appetite, Wants, place_of
+from raftsched.gateway.exchange import Exchange
+from raftsched.gateway.served import Served
+from raftsched.node.messages import Attach, Deliveries, Delivery, Lease, TaskName
 from raftsched.node.node import Node
 
 MAX_LEASE_TASKS = 2000  # in one round
@@ -25,7 +29,7 @@ RETRY_S = 0.05
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    tenant: str
+    tenants: Served
     session_id: str
     name: str
     queues: tuple[str, ...]
@@ -43,11 +47,18 @@ class Holding:
     is_busy: bool = False
     is_attaching: bool = False
     wants: dict[bytes, int] = field(default_factory=dict)  # of the call under way
-    unreported: dict[int, str] = field(default_factory=dict)
-    reported: dict[int, str] = field(default_factory=dict)  # until the receipt
+    unreported: dict[int, TaskName] = field(default_factory=dict)
+    reported: dict[int, TaskName] = field(default_factory=dict)  # until the receipt
     withheld: set[int] = field(default_factory=set)  # leased ahead, and not yet due
     exclusive: set[int] = field(default_factory=set)
     alone: set[int] = field(default_factory=set)
+    critical: set[int] = field(default_factory=set)
+    limited: set[int] = field(default_factory=set)
+
+    def unmark(self, tokens: Collection[int]) -> None:
+        for marked in self.withheld, self.exclusive, self.alone, self.critical, self.limited:
+            if marked:
+                marked.difference_update(tokens)
 
 
 class Feed:
@@ -59,12 +70,12 @@ class Feed:
         stream_number: int,
         tasks: Tasks,
         deliver: Callable[[list[Delivery]], None],
-        revoke: Callable[[str, int, Outcome], None],
+        revoke: Callable[[TaskName, int, Outcome], None],
     ) -> None:
         self.worker = worker
-        self.session = session_name(worker.tenant, worker.session_id)
+        self.session = worker.tenants.session(worker.session_id)
         self.holdings = {p: Holding(p, self._nonce(node)) for p in node.topology.map.partitions}
-        self.slots = self.prefetch = 0
+        self.slots = self.prefetch = self.reserved = 0
         self.changed = Signal()
         self._node = node
         self._clock = node.env.clock
@@ -73,7 +84,8 @@ class Feed:
         self._tasks = tasks
         self._deliver = deliver
         self._revoke = revoke
-        self._queues = [(worker.tenant, queue) for queue in worker.queues]
+        self._queues = [(name, queue) for name in worker.tenants.names for queue in worker.queues]
+        self._rotation = exchange.rotation(tuple(self._queues), worker.types)
         self._claimed: Wants = {}
         self._is_gathering = False
         self._due: list[Delivery] = []
@@ -97,10 +109,13 @@ class Feed:
         """Nothing is on its way to the worker."""
         return not any(each.wants or each.withheld for each in self.holdings.values())
 
-    def hold(self, leases: Iterable[tuple[str, int]]) -> None:
-        for task_id, token in leases:
-            partition = self._node.router.partition_of(self.worker.tenant, task_id)
-            self.holdings[partition].unreported[token] = task_id
+    def leased_of(self, tenant: str) -> int:
+        names = (name for each in self.holdings.values() for name in each.unreported.values())
+        return sum(own == tenant for own, _ in names)
+
+    def hold(self, leases: Iterable[tuple[TaskName, int]]) -> None:
+        for name, token in leases:
+            self.holdings[self._node.router.partition_of(*name)].unreported[token] = name
 
     def detach(self, partition: int) -> None:
         self.holdings[partition].is_attached = False
@@ -108,8 +123,10 @@ class Feed:
 
     def take_turn(self) -> None:
         taken = sum(sum(each.wants.values()) for each in self.holdings.values()) + self.leased
-        room = min(self.slots + self.prefetch - taken, MAX_LEASE_TASKS)
-        if room > 0 and not self._claimed:
+        free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
+        free_slots = self.slots - taken - free_reserve
+        room = min(free_slots + self.prefetch, MAX_LEASE_TASKS)
+        if (room > 0 or free_reserve) and not self._claimed:
             holdings = self.holdings.values()
             self._claimed = self._exchange.claim(
                 Appetite(
@@ -117,9 +134,11 @@ class Feed:
                     self.worker.types,
                     {each.partition for each in holdings if each.is_attached and not each.is_busy},
                     room,
-                    min(self.slots - taken, room),
+                    min(free_slots, room),
+                    min(free_reserve, MAX_LEASE_TASKS),
                     any(each.alone for each in holdings),
-                )
+                ),
+                self._rotation,
             )
             if not self._claimed:
                 self._exchange.wait_for_work(self, self._queues)
@@ -154,6 +173,15 @@ class Feed:
             self._flush()
         return bool(calls)
 
+    def _critical_taken(self) -> int:
+        return sum(
+            len(each.critical)
+            + sum(
+                n for lane, n in each.wants.items() if lane_of(lane).priority == Priority.CRITICAL
+            )
+            for each in self.holdings.values()
+        )
+
     def _start_attaching(self, holding: Holding) -> "asyncio.Task[None]":
         holding.is_busy = holding.is_attaching = True
         return self._tasks.spawn(self._attach(holding))
@@ -165,7 +193,6 @@ class Feed:
                 # Set before the call, so that a notice that comes during it is not lost.
                 holding.attachment, holding.is_attached = self._nonce(self._node), True
                 request = Attach(
-                    worker.tenant,
                     self.session,
                     worker.lease_us,
                     self._stream_number,
@@ -180,6 +207,7 @@ class Feed:
         else:
             holding.exclusive = set(attached.exclusive).intersection(holding.unreported)
             holding.alone.update(set(attached.alone).intersection(holding.unreported))
+            holding.critical.update(set(attached.critical).intersection(holding.unreported))
             for token, outcome in attached.ended.items():
                 self._end(holding, token, outcome)
             self._take(holding, attached.missing)
@@ -196,6 +224,7 @@ class Feed:
             leases = await self._node.router.try_leader(holding.partition, request)
         except Unavailable:
             leases = None
+        self._refund(holding.wants, leases.deliveries.tasks if leases else [])
         if leases is None:
             holding.is_attached = False
             self._exchange.give_back(holding.partition, holding.wants)
@@ -203,6 +232,18 @@ class Feed:
             self._take(holding, leases.deliveries)
             self._exchange.update(holding.partition, leases.offers)
         self._call_ended(holding)
+
+    def _refund(self, wants: dict[bytes, int], got: list[Delivery]) -> None:
+        """A turn that brought no task is not used up."""
+        if len(got) < sum(wants.values()):
+            missed: Counter[Place] = Counter()
+            for lane, count in wants.items():
+                missed[place_of(lane_of(lane))] += count
+            for encoded, count in Counter(each.spec for each in got).items():
+                spec = decode_spec(encoded)
+                missed[Place(spec.tenant, spec.queue, spec.priority, spec.type)] -= count
+            for place, count in missed.items():
+                self._rotation.refund(place, count)
 
     def _call_ended(self, holding: Holding) -> None:
         holding.is_busy = holding.is_attaching = False
@@ -213,8 +254,7 @@ class Feed:
 
     def _end(self, holding: Holding, token: int, outcome: Outcome) -> None:
         if token in holding.withheld:  # The worker never saw it.
-            holding.withheld.remove(token)
-            holding.alone.discard(token)
+            holding.unmark([token])
             del holding.unreported[token]
         elif token in holding.unreported:
             self._revoke(holding.unreported[token], token, outcome)
@@ -225,10 +265,8 @@ class Feed:
         cluster_us = max(deliveries.cluster_time_us, own_reading_us)
         now_us = self._clock.monotonic_us()
         tasks = deliveries.tasks
-        holding.unreported.update({each.token: each.id for each in tasks})
         holding.alone.update([each.token for each in tasks if each.alone])
-        if exclusive := {spec for spec in {t.spec for t in tasks} if decode_spec(spec).exclusive}:
-            holding.exclusive.update(each.token for each in tasks if each.spec in exclusive)
+        self._mark(holding, tasks)
         self._due += [each for each in tasks if each.due_us <= cluster_us]
         for each in [each for each in tasks if each.due_us > cluster_us]:
             holding.withheld.add(each.token)
@@ -236,6 +274,21 @@ class Feed:
             heapq.heappush(self._withheld, (release_us, holding.partition, each.token, each))
         if holding.withheld:
             self._release_due()
+
+    def _mark(self, holding: Holding, tasks: list[Delivery]) -> None:
+        specs = {encoded: decode_spec(encoded) for encoded in {each.spec for each in tasks}}
+        holding.unreported.update({t.token: (specs[t.spec].tenant, t.id) for t in tasks})
+        is_limited = self._exchange.policy.is_limited
+        for marked, own in (
+            (holding.exclusive, {e for e, s in specs.items() if s.exclusive}),
+            (holding.critical, {e for e, s in specs.items() if s.priority is Priority.CRITICAL}),
+            (
+                holding.limited,
+                {e for e, s in specs.items() if is_limited(s.tenant, s.queue, s.type)},
+            ),
+        ):
+            if own:
+                marked.update(each.token for each in tasks if each.spec in own)
 
     def _release_due(self) -> None:
         now_us, released = self._clock.monotonic_us(), []

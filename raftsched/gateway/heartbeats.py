@@ -6,14 +6,15 @@ from collections.abc import Callable
 from raftsched.concurrency import Signal
 from raftsched.errors import Unavailable
 from raftsched.gateway.feed import Feed
-from raftsched.node.messages import Renew
+from raftsched.node.messages import Renew, TaskName
 from raftsched.node.node import Node
 
 # A partition that is slower than this does not hold up the answer, nor the others' next beats.
 PATIENCE_S = 0.25
 SPACING_S = 0.02
 
-Renewed = Callable[[list[tuple[str, int]]], None]  # with the exclusive leases that are now safe
+Leases = list[tuple[TaskName, int]]  # each with its token
+Renewed = Callable[[Leases], None]  # with the exclusive leases that are now safe
 
 
 class Heartbeats:
@@ -32,7 +33,7 @@ class Heartbeats:
             if not self._waiting:
                 await self._beaten.wait()
             beats, self._waiting = self._waiting, {}
-            safe: dict[Feed, list[tuple[str, int]]] = {feed: [] for feed in beats}
+            safe: dict[Feed, Leases] = {feed: [] for feed in beats}
             calls = [
                 self._node.tasks.spawn(self._renew(partition, safe))
                 for partition in self._node.topology.map.partitions
@@ -42,7 +43,7 @@ class Heartbeats:
                 renewed(safe[feed])
             await asyncio.sleep(SPACING_S)
 
-    async def _renew(self, partition: int, safe: dict[Feed, list[tuple[str, int]]]) -> None:
+    async def _renew(self, partition: int, safe: dict[Feed, Leases]) -> None:
         holdings = {feed: feed.holdings[partition] for feed in safe}
         sent = [(feed.session, holding.attachment) for feed, holding in holdings.items()]
         # Until an attachment is answered, the exclusive leases here may include ended ones.

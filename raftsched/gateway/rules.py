@@ -59,7 +59,7 @@ class Rule:
 
 
 def _worker_tenants(worker: Any) -> list[str]:
-    return [worker.tenant]
+    return list(worker.tenants) or [worker.tenant]
 
 
 RULES = {
@@ -89,8 +89,8 @@ RULES = {
     "ScheduleService/StopBackfill": Rule(PRODUCERS, TENANT, audited=True),
     "WorkerService/Work": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.hello.worker)),
     "WorkerService/LeaseTasks": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.worker)),
-    "WorkerService/Heartbeat": Rule(WORKERS, TENANT),
-    "WorkerService/CompleteTasks": Rule(WORKERS, TENANT),
+    "WorkerService/Heartbeat": Rule(WORKERS, TENANT, tenants=_worker_tenants),
+    "WorkerService/CompleteTasks": Rule(WORKERS, TENANT, tenants=_worker_tenants),
     "WorkerService/ListWorkers": Rule(READERS, TENANT),
     "ClusterService/InitCluster": Rule(ADMIN, CLUSTER, audited=True),
     # How far the logs have come tells how busy the other tenants are.

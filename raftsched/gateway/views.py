@@ -12,7 +12,7 @@ from raftsched.core.spec import decode_spec
 from raftsched.gateway.specs import duration, options_of
 from raftsched.ids import root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
-from raftsched.node.messages import Delivery
+from raftsched.node.messages import Delivery, TaskName
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1 import worker_service_pb2 as worker_pb
 from raftsched.v1.task_service_pb2 import SubmitResult
@@ -54,6 +54,12 @@ def stored(created: bool, state: State, due_us: int) -> bytes:
 
 def outcome(ended: Outcome) -> pb.Outcome.ValueType:
     return pb.Outcome.ValueType(ended)
+
+
+def revocation(name: TaskName, token: int, ended: Outcome) -> worker_pb.Revocation:
+    return worker_pb.Revocation(
+        tenant=name[0], task_id=name[1], fencing_token=token, outcome=outcome(ended)
+    )
 
 
 def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
@@ -111,6 +117,7 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
 @lru_cache(256)
 def _shared_part(spec: bytes, due_us: int, expires_us: int, attempt: int) -> bytes:
     return worker_pb.LeasedTask(
+        tenant=decode_spec(spec).tenant,
         type=decode_spec(spec).type,
         attempt=attempt,
         scheduled_time=timestamp(due_us),

@@ -13,11 +13,11 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields, views
 from raftsched.gateway.exchange import Exchange
 from raftsched.gateway.feed import Feed, Holding, WorkerInfo
-from raftsched.gateway.heartbeats import Heartbeats
+from raftsched.gateway.heartbeats import Heartbeats, Leases
 from raftsched.gateway.reports import commit_reports, parse_reports
 from raftsched.gateway.scatter import places_by_partition
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks
-from raftsched.node.messages import DELIVERY_OVERHEAD_BYTES, Delivery
+from raftsched.node.messages import Delivery, TaskName
 from raftsched.node.node import Node
 from raftsched.v1 import task_pb2
 from raftsched.v1 import worker_service_pb2 as pb
@@ -51,6 +51,8 @@ class WorkStream:
         worker: WorkerInfo,
         hello: pb.Hello,
     ) -> None:
+        tenant_of = worker.tenants.tenant_of
+        held = [((tenant_of(each.tenant), each.task_id), each.fencing_token) for each in hello.held]
         self._node = node
         self._exchange = exchange
         self._heartbeats = heartbeats
@@ -58,12 +60,14 @@ class WorkStream:
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._tasks = Tasks(self.end)
         self._deliveries: deque[Delivery] = deque()
-        self._receipts: deque[tuple[Report, task_pb2.Error | None]] = deque()
+        self._receipts: deque[tuple[str, Report, task_pb2.Error | None]] = deque()
         self._revocations: deque[pb.Revocation] = deque()
         self._renewal: pb.Renewal | None = None
         self._open_reports = self._open_bytes = self._unsent_bytes = 0
-        self._uncommitted: dict[int, list[Report]] = {}  # by partition
+        self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
         self._reported = Signal()
+        # A limited task's report is not gathered, since the next task waits for its permit.
+        self._permit_freed = Signal()
         self._outgoing = Signal()
         self._written = Signal()
         self._opened_at = self._heard_at = self._loop.time()
@@ -71,7 +75,7 @@ class WorkStream:
         self.feed = Feed(
             node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
-        self.feed.hold((lease.task_id, lease.fencing_token) for lease in hello.held)
+        self.feed.hold(held)
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
         try:
@@ -107,7 +111,7 @@ class WorkStream:
                 await self._written.wait()
             if (request := await receive()) and request.HasField("hello"):
                 raise InvalidArgument("hello belongs in the first message only")
-        self.feed.slots = self.feed.prefetch = 0
+        self.feed.slots = self.feed.prefetch = self.feed.reserved = 0
         while self._open_reports:
             await self._written.wait()
         resolve(self._ended, None)
@@ -120,27 +124,29 @@ class WorkStream:
             feed.prefetch = fields.number(
                 request.capacity.prefetch, "prefetch", 0, most - feed.slots
             )
+            feed.reserved = fields.number(request.capacity.reserved, "reserved", 0, feed.slots)
             feed.changed.notify()
         if request.reports:
-            self._on_reports(parse_reports(request.reports))
+            reports = parse_reports(request.reports)
+            for tenant, places in feed.worker.tenants.places_by_tenant(request.reports).items():
+                self._on_reports(tenant, [reports[place] for place in places])
         if request.heartbeat:
             self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
 
-    def _on_reports(self, reports: list[Report]) -> None:
+    def _on_reports(self, tenant: str, reports: list[Report]) -> None:
         self._open_reports += len(reports)
         self._open_bytes += _size_of(reports)
-        tenant = self.feed.worker.tenant
         places = places_by_partition(self._node, tenant, [report.id for report in reports])
         for partition, own_places in places.items():
             holding, own = self.feed.holdings[partition], [reports[place] for place in own_places]
-            tokens = {report.token: report.id for report in own}
+            tokens = {report.token: (tenant, report.id) for report in own}
             holding.reported.update(tokens)
             for token in tokens:
                 holding.unreported.pop(token, None)
-            for marked in (holding.exclusive, holding.alone, holding.withheld):
-                if marked:
-                    marked.difference_update(tokens)
-            self._uncommitted.setdefault(partition, []).extend(own)
+            if holding.limited:
+                self._permit_freed.notify()
+            holding.unmark(tokens)
+            self._uncommitted.setdefault((tenant, partition), []).extend(own)
         self.feed.changed.notify()
         self._reported.notify()
 
@@ -149,15 +155,15 @@ class WorkStream:
             if not self._uncommitted:
                 await self._reported.wait()
             gathered, self._uncommitted = self._uncommitted, {}
-            for partition, reports in gathered.items():
-                self._tasks.spawn(self._commit(self.feed.holdings[partition], reports))
+            for (tenant, partition), reports in gathered.items():
+                self._tasks.spawn(self._commit(tenant, self.feed.holdings[partition], reports))
             if self.feed.leased:
-                await asyncio.sleep(GATHER_REPORTS_S)
+                await self._permit_freed.wait(GATHER_REPORTS_S)
 
-    async def _commit(self, holding: Holding, reports: list[Report]) -> None:
+    async def _commit(self, tenant: str, holding: Holding, reports: list[Report]) -> None:
         while True:
             places = {holding.partition: list(range(len(reports)))}
-            tenant, windows = self.feed.worker.tenant, self._exchange.reporting
+            windows = self._exchange.reporting
             refusals = await commit_reports(self._node, windows, tenant, reports, places)
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
@@ -165,7 +171,7 @@ class WorkStream:
                     unsettled.append(report)
                 else:
                     holding.reported.pop(report.token, None)
-                    self._receipts.append((report, views.error(refusal)))
+                    self._receipts.append((tenant, report, views.error(refusal)))
             self._outgoing.notify()
             if not (reports := unsettled):
                 return
@@ -176,19 +182,21 @@ class WorkStream:
         self._unsent_bytes += sum(len(each.payload) for each in deliveries)
         self._outgoing.notify()
 
-    def _revoke(self, task_id: str, token: int, outcome: Outcome) -> None:
-        told = views.outcome(outcome)
-        self._revocations.append(pb.Revocation(task_id=task_id, fencing_token=token, outcome=told))
+    def _revoke(self, name: TaskName, token: int, outcome: Outcome) -> None:
+        self._revocations.append(views.revocation(name, token, outcome))
         self._outgoing.notify()
 
-    def _renewed(self, heartbeat: int, exclusive: list[tuple[str, int]]) -> None:
+    def _renewed(self, heartbeat: int, exclusive: Leases) -> None:
         if self._ended.done():
             return  # Beating again would keep a dead worker's leases for ever.
         # For a worker that is draining, a renewal also says that no task is still on its way.
         if self.feed.slots + self.feed.prefetch == 0 and not self.feed.is_quiet:
             self._heartbeats.beat(self.feed, partial(self._renewed, heartbeat))
             return
-        leases = (pb.Lease(task_id=task_id, fencing_token=token) for task_id, token in exclusive)
+        leases = (
+            pb.Lease(tenant=tenant, task_id=task_id, fencing_token=token)
+            for (tenant, task_id), token in exclusive
+        )
         self._renewal = pb.Renewal(heartbeat=heartbeat, exclusive=leases)
         self._outgoing.notify()
 
@@ -213,7 +221,7 @@ class WorkStream:
         room, tasks = limits.ANSWER_BUDGET_BYTES, []
         while self._deliveries and room > 0:
             tasks.append(each := self._deliveries.popleft())
-            room -= len(each.payload) + len(each.spec) + DELIVERY_OVERHEAD_BYTES
+            room -= len(each.payload) + len(each.spec) + limits.DELIVERY_OVERHEAD_BYTES
         self._unsent_bytes -= sum(len(each.payload) for each in tasks)
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
@@ -222,9 +230,9 @@ class WorkStream:
         add_receipt = response.receipts.add
         count = min(len(self._receipts), MAX_NOTES_A_MESSAGE)
         receipts = [self._receipts.popleft() for _ in range(count)]
-        for report, error in receipts:
-            add_receipt(task_id=report.id, fencing_token=report.token, error=error)
-        self._open_bytes -= _size_of([report for report, _ in receipts])
+        for tenant, report, error in receipts:
+            add_receipt(tenant=tenant, task_id=report.id, fencing_token=report.token, error=error)
+        self._open_bytes -= _size_of([report for _, report, _ in receipts])
         # A revocation must not overtake its task.
         if not self._deliveries:
             for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):

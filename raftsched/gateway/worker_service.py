@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -16,16 +17,18 @@ from raftsched.gateway.feed import MAX_LEASE_TASKS, Feed, WorkerInfo
 from raftsched.gateway.heartbeats import Heartbeats
 from raftsched.gateway.reports import commit_reports, parse_reports
 from raftsched.gateway.scatter import each, places_by_partition
+from raftsched.gateway.served import Served
 from raftsched.gateway.specs import duration
 from raftsched.gateway.submitting import random_id
 from raftsched.gateway.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
-from raftsched.node.messages import Delivery, GetWorkers, Renew, session_name
+from raftsched.node.messages import Delivery, GetWorkers, Renew
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 
 # Time left after a long poll, for a lease that is under way to come back in.
 _LAST_LEASE_S = 0.3
 _CHECK_STEP = 250
+_PAGE_S = 0.002
 
 
 class WorkerService:
@@ -75,34 +78,38 @@ class WorkerService:
         return pb.LeaseTasksResponse(session_id=worker.session_id, tasks=found)
 
     async def heartbeat(self, request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
-        node, tenant, deadline = self._node, fields.tenant(request.tenant), call.deadline()
-        session = session_name(tenant, fields.name(request.session_id, "session_id"))
+        node, deadline = self._node, call.deadline()
+        served = Served.parse(request.tenant, request.tenants)
+        session = served.session(fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
-        leases = [(lease.task_id, lease.fencing_token) for lease in request.leases]
-        for task_id, _ in leases:
-            ids.check_id(task_id, "task_id")
-        places = places_by_partition(node, tenant, [task_id for task_id, _ in leases])
+        held: dict[int, dict[str, list[tuple[str, int]]]] = {}  # by partition and tenant
+        for lease in request.leases:
+            ids.check_id(lease.task_id, "task_id")
+            tenant = served.tenant_of(lease.tenant)
+            own = held.setdefault(node.router.partition_of(tenant, lease.task_id), {})
+            own.setdefault(tenant, []).append((lease.task_id, lease.fencing_token))
         response = pb.HeartbeatResponse()
+
+        async def check(partition: int, tenant: str, leases: list[tuple[str, int]]) -> None:
+            query = CheckLeases(tenant, session, leases)
+            endings = await node.router.ask(partition, query, deadline)
+            response.revocations.extend(
+                views.revocation((tenant, task_id), token, outcome)
+                for (task_id, token), outcome in zip(leases, endings, strict=True)
+                if outcome is not None
+            )
 
         async def renew(partition: int) -> None:
             renewal = Renew([(session, 0)])
-            if partition not in places:
+            if partition not in held:
                 with suppress(Unavailable, TimeoutError):
                     async with asyncio.timeout_at(call.deadline(1)):
                         await node.router.try_leader(partition, renewal)
                 return
             await node.router.ask(partition, renewal, deadline)
-            for start in range(0, len(places[partition]), _CHECK_STEP):
-                own = [leases[place] for place in places[partition][start : start + _CHECK_STEP]]
-                check = CheckLeases(tenant, session, own)
-                endings = await node.router.ask(partition, check, deadline)
-                response.revocations.extend(
-                    pb.Revocation(
-                        task_id=task_id, fencing_token=token, outcome=views.outcome(outcome)
-                    )
-                    for (task_id, token), outcome in zip(own, endings, strict=True)
-                    if outcome is not None
-                )
+            for tenant, leases in held[partition].items():
+                for start in range(0, len(leases), _CHECK_STEP):
+                    await check(partition, tenant, leases[start : start + _CHECK_STEP])
 
         await each([renew(partition) for partition in node.topology.map.partitions])
         return response
@@ -110,16 +117,19 @@ class WorkerService:
     async def complete_tasks(
         self, request: pb.CompleteTasksRequest, call: Call
     ) -> pb.CompleteTasksResponse:
-        tenant, reports = fields.tenant(request.tenant), parse_reports(request.reports)
-        places = places_by_partition(self._node, tenant, [report.id for report in reports])
-        windows, deadline = self._exchange.reporting, call.deadline()
-        refusals = await commit_reports(self._node, windows, tenant, reports, places, deadline)
-        return pb.CompleteTasksResponse(
-            receipts=(
-                pb.Receipt(task_id=r.id, fencing_token=r.token, error=views.error(no))
-                for r, no in zip(reports, refusals, strict=True)
-            )
-        )
+        node, served = self._node, Served.parse(request.tenant, request.tenants)
+        reports, deadline = parse_reports(request.reports), call.deadline()
+        receipts = [pb.Receipt(task_id=each.id, fencing_token=each.token) for each in reports]
+
+        async def commit(tenant: str, own_places: Sequence[int]) -> None:
+            own, windows = [reports[place] for place in own_places], self._exchange.reporting
+            places = places_by_partition(node, tenant, [report.id for report in own])
+            refusals = await commit_reports(node, windows, tenant, own, places, deadline)
+            for place, refusal in zip(own_places, refusals, strict=True):
+                receipts[place].MergeFrom(pb.Receipt(tenant=tenant, error=views.error(refusal)))
+
+        await each([commit(*own) for own in served.places_by_tenant(request.reports).items()])
+        return pb.CompleteTasksResponse(receipts=receipts)
 
     async def list_workers(
         self, request: pb.ListWorkersRequest, call: Call
@@ -156,6 +166,8 @@ class WorkerService:
         # the most urgent task, or some of the leases that a repeated call is owed.
         while downs() and (left_s := max(downs()) + _LAST_LEASE_S - loop.time()) > 0.001:
             await feed.changed.wait(left_s)
+        while self._exchange.is_catching_up:  # noqa: ASYNC110
+            await asyncio.sleep(_PAGE_S)
         while not feed.leased:
             was_busy = await feed.run_round(patience_s=None)
             for failure in failures:
@@ -173,24 +185,27 @@ class WorkerService:
         streams = {
             stream.feed.worker.session_id: stream
             for stream in self._streams
-            if stream.feed.worker.tenant == request.tenant
+            if request.tenant in stream.feed.worker.tenants.names
         }
         page = sorted(session for session in streams if session > request.after)[: request.limit]
-        return [self._describe(streams[session]).SerializeToString() for session in page]
+        return [
+            self._describe(streams[session], request.tenant).SerializeToString() for session in page
+        ]
 
-    def _describe(self, stream: WorkStream) -> pb.ConnectedWorker:
+    def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
+        """A tenant is not told whom else its worker serves."""
         feed, worker = stream.feed, stream.feed.worker
         return pb.ConnectedWorker(
             worker=pb.Worker(
-                tenant=worker.tenant,
+                tenant=tenant,
                 session_id=worker.session_id,
                 name=worker.name,
                 queues=worker.queues,
                 types=sorted(worker.types),
                 lease_duration=duration(worker.lease_us),
             ),
-            capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch),
-            leased=feed.leased,
+            capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch, reserved=feed.reserved),
+            leased=feed.leased_of(tenant) if worker.tenants.is_shared else feed.leased,
             node=self._node.env.address,
             connect_time=views.timestamp(stream.connected_us),
         )
@@ -206,7 +221,7 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
         )
     queues = {fields.name(queue, "each of queues") for queue in worker.queues}
     return WorkerInfo(
-        fields.tenant(worker.tenant),
+        Served.parse(worker.tenant, worker.tenants),
         fields.name(worker.session_id, "session_id", default_session),
         fields.text(worker.name, "name", limits.MAX_NAME_BYTES) or call.caller,
         tuple(sorted(queues)) or (limits.DEFAULT_QUEUE,),

@@ -11,17 +11,17 @@ from raftsched.core.catalog import registry
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.cluster_map import ClusterMap, NodeId
 from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
+from raftsched.core.permits.messages import PermitRequest
 from raftsched.core.records import Outcome, TaskRecord
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
-from raftsched.limits import MAX_ID_BYTES
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
 
 # Work for workers
 
-DELIVERY_OVERHEAD_BYTES = MAX_ID_BYTES + 128  # at most, beside the payload and the spec
+TaskName = tuple[str, str]  # tenant, id
 
 
 session_name = keys.session  # A gateway only passes it on.
@@ -34,8 +34,8 @@ class Run(Struct, array_like=True, gc=False):
     count: int
 
 
-Version = tuple[int, int]  # a leader's term, and a count within it
-NO_VERSION = 0, 0
+Version = tuple[int, int, int]  # a leader's term, an era of its offers, and a count of changes
+NO_VERSION = 0, 0, 0
 
 
 class Offers(Struct, array_like=True):
@@ -44,6 +44,7 @@ class Offers(Struct, array_like=True):
     since: Version
     version: Version
     lanes: dict[bytes, list[Run]]
+    has_more: bool
 
 
 class Watched(Struct, array_like=True):
@@ -95,6 +96,7 @@ class Attached(Struct, array_like=True):
     ended: dict[int, Outcome]  # held tokens that are no longer live
     exclusive: list[int]  # held tokens that are live, of exclusive tasks
     alone: list[int]  # and of tasks that are kept apart
+    critical: list[int]  # and of critical tasks
     missing: Deliveries
     more_missing: bool
 
@@ -105,12 +107,11 @@ class Attach(Request[Attached], tag="attach"):
     Whenever the two may differ, the leader forgets the attachment and so forces another.
     """
 
-    tenant: str
     session: bytes
     lease_us: int
     stream_number: int
     attachment: int  # random
-    held: dict[int, str]  # task ids by token
+    held: dict[int, TaskName]  # by token
     max_tasks: int
     max_bytes: int
 
@@ -197,8 +198,9 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
 Write = Submit | Change | Complete | ScheduleWrite
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetAccount
+WorkRequest = Watch | Attach | Lease | Renew
 LeaderRequest = (
-    Write | queries.Query | ScheduleQuery | QuotaRequest | Watch | Attach | Lease | Renew | Wait
+    Write | queries.Query | ScheduleQuery | QuotaRequest | PermitRequest | WorkRequest | Wait
 )
 CatalogRequest = CatalogWrite | Preview | registry.Query
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk

@@ -8,6 +8,10 @@ r"""Where everything lies in a replica's state store.
     c tenant \0 queue                  a queue's counts
     w tenant \0 queue \0 type \0 priority
                                        how many such tasks have not finished
+    r tenant \0 queue \0 type          how many such tasks are running
+    o tenant                           the permits that are lent out, in the tenant's home partition
+    p tenant \0 queue                  a copy of a queue's key limits
+    b tenant \0 queue \0 key           what a key has running, its bucket and its turns
     z tenant                           a tenant's holdings
     y day tenant                       what it used on a day
     d tenant \0 queue                  a copy of a queue's defaults, for the runs of schedules
@@ -20,8 +24,12 @@ r"""Where everything lies in a replica's state store.
 where INDEX is one of
 
     T                                  timers, by due time
-    R tenant \0 queue \0 type \0 key \0 priority handling
+    R tenant \0 queue \0 type \0 \0 priority handling
                                        a lane's ready tasks, by due time
+    K tenant \0 queue \0 type \0 key \0 priority handling
+                                       the same for one key, in a queue with key limits
+    R tenant \0 queue \0 type \0 ~ \0 priority handling
+                                       a line: the names of such lanes, by when their turns come
     S tenant \0 session \0             a worker session's leases, by when they time out
     C                                  schedules, by when their next tick is due
     D                                  start deadlines
@@ -51,10 +59,16 @@ HEADS = b"h"
 
 TIMERS = b"T"
 READY = b"R"
+KEY_LANES = b"K"
 SESSIONS = b"S"
 TICKS = b"C"
 DEADLINES = b"D"
 HISTORY = b"E"
+
+RUNNING = b"r"
+KEYED_QUEUES = b"p"
+KEY_STATES = b"b"
+LINE = "~"  # In place of a key, which never holds this character.
 
 CACHED_RECORDS = b"e"
 OTHER_RECORDS = b"u"
@@ -84,6 +98,10 @@ def id_of(task_key: bytes) -> str:
     return task_key.partition(b"\0")[2].decode()
 
 
+def root_of(task_key: bytes) -> str:
+    return id_of(task_key).partition("~")[0]
+
+
 def label_index(tenant: str, label: str, value: str) -> bytes:
     return f"l{tenant}\0{label}\0{value}\0".encode()
 
@@ -109,9 +127,39 @@ def pending(tenant: str, queue: str, task_type: str, priority: int) -> bytes:
     return f"w{tenant}\0{queue}\0{task_type}\0{priority:c}".encode()
 
 
-def tenant_and_queue_of_pending(key: bytes) -> tuple[str, str]:
-    tenant, queue, _ = key[1:].decode().split("\0", 2)
+def parts_of_pending(key: bytes) -> tuple[str, str, str]:
+    tenant, queue, task_type, _ = key[1:].decode().split("\0")
+    return tenant, queue, task_type
+
+
+def running_of(tenant: str) -> bytes:
+    return f"r{tenant}\0".encode()
+
+
+def running(tenant: str, queue: str, task_type: str) -> bytes:
+    return f"r{tenant}\0{queue}\0{task_type}".encode()
+
+
+def parts_of_running(key: bytes) -> tuple[str, str, str]:
+    tenant, queue, task_type = key[1:].decode().split("\0")
+    return tenant, queue, task_type
+
+
+def ledger(tenant: str) -> bytes:
+    return f"o{tenant}".encode()
+
+
+def keyed_queue(tenant: str, queue: str) -> bytes:
+    return f"p{tenant}\0{queue}".encode()
+
+
+def parts_of_keyed_queue(key: bytes) -> tuple[str, str]:
+    tenant, queue = key[1:].decode().split("\0")
     return tenant, queue
+
+
+def key_state(tenant: str, queue: str, key: str) -> bytes:
+    return f"b{tenant}\0{queue}\0{key}".encode()
 
 
 def holdings(tenant: str) -> bytes:
@@ -156,8 +204,17 @@ def lane(tenant: str, queue: str, task_type: str, key: str, priority: int, handl
     return f"R{tenant}\0{queue}\0{task_type}\0{key}\0{priority:c}{handling:c}".encode()
 
 
-def lanes_of(tenant: str, queue: str) -> bytes:
-    return f"R{tenant}\0{queue}\0".encode()
+def key_lane(shared_lane: bytes, key: str) -> bytes:
+    return KEY_LANES + shared_lane[1:-3] + key.encode() + shared_lane[-3:]
+
+
+def line_of(key_lane: bytes) -> bytes:
+    tenant, queue, task_type, _, priority, handling = parts_of_lane(key_lane)
+    return lane(tenant, queue, task_type, LINE, priority, handling)
+
+
+def lanes_of(tenant: str, *queue: str) -> bytes:
+    return READY + "\0".join((tenant, *queue, "")).encode()
 
 
 def parts_of_lane(index: bytes) -> tuple[str, str, str, str, int, int]:

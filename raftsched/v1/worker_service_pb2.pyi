@@ -27,6 +27,7 @@ class Worker(google.protobuf.message.Message):
     QUEUES_FIELD_NUMBER: builtins.int
     TYPES_FIELD_NUMBER: builtins.int
     LEASE_DURATION_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     session_id: builtins.str
@@ -45,6 +46,10 @@ class Worker(google.protobuf.message.Message):
     def lease_duration(self) -> google.protobuf.duration_pb2.Duration:
         """How long its leases outlast its last heartbeat. Default: 10 s."""
 
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In place of `tenant`: it serves its queues in each of these, which take turns by weight."""
+
     def __init__(
         self,
         *,
@@ -54,9 +59,10 @@ class Worker(google.protobuf.message.Message):
         queues: collections.abc.Iterable[builtins.str] | None = ...,
         types: collections.abc.Iterable[builtins.str] | None = ...,
         lease_duration: google.protobuf.duration_pb2.Duration | None = ...,
+        tenants: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease_duration", b"lease_duration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lease_duration", b"lease_duration", "name", b"name", "queues", b"queues", "session_id", b"session_id", "tenant", b"tenant", "types", b"types"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease_duration", b"lease_duration", "name", b"name", "queues", b"queues", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants", "types", b"types"]) -> None: ...
 
 global___Worker = Worker
 
@@ -68,17 +74,21 @@ class Lease(google.protobuf.message.Message):
 
     TASK_ID_FIELD_NUMBER: builtins.int
     FENCING_TOKEN_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
     """The lease's fencing token."""
+    tenant: builtins.str
+    """The task's tenant. A worker of one tenant may leave it out."""
     def __init__(
         self,
         *,
         task_id: builtins.str = ...,
         fencing_token: builtins.int = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fencing_token", b"fencing_token", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fencing_token", b"fencing_token", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Lease = Lease
 
@@ -97,6 +107,7 @@ class LeasedTask(google.protobuf.message.Message):
     SCHEDULED_TIME_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -109,6 +120,8 @@ class LeasedTask(google.protobuf.message.Message):
     """Counts from 1."""
     idempotency_key: builtins.str
     """The same for every attempt."""
+    tenant: builtins.str
+    """The task's tenant."""
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When this attempt was due."""
@@ -133,9 +146,10 @@ class LeasedTask(google.protobuf.message.Message):
         scheduled_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         options: raftsched.v1.task_pb2.TaskOptions | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "options", b"options", "payload", b"payload", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "options", b"options", "payload", b"payload", "scheduled_time", b"scheduled_time", "tenant", b"tenant", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 
@@ -152,6 +166,7 @@ class Report(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     SNOOZE_FIELD_NUMBER: builtins.int
     RETRY_AFTER_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -162,6 +177,8 @@ class Report(google.protobuf.message.Message):
     """What the handler returned. One over the size limit makes the task a dead letter."""
     error: builtins.str
     """What went wrong. Cut to the size limit."""
+    tenant: builtins.str
+    """The task's tenant. A worker of one tenant may leave it out."""
     @property
     def snooze(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_SNOOZED, how long until the task is due again."""
@@ -180,9 +197,10 @@ class Report(google.protobuf.message.Message):
         error: builtins.str = ...,
         snooze: google.protobuf.duration_pb2.Duration | None = ...,
         retry_after: google.protobuf.duration_pb2.Duration | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Report = Report
 
@@ -195,10 +213,13 @@ class Receipt(google.protobuf.message.Message):
     TASK_ID_FIELD_NUMBER: builtins.int
     FENCING_TOKEN_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
     """The lease's fencing token."""
+    tenant: builtins.str
+    """The task's tenant."""
     @property
     def error(self) -> raftsched.v1.task_pb2.Error:
         """Set if the report was refused: FAILED_PRECONDITION for a lease that had ended. Only
@@ -211,9 +232,10 @@ class Receipt(google.protobuf.message.Message):
         task_id: builtins.str = ...,
         fencing_token: builtins.int = ...,
         error: raftsched.v1.task_pb2.Error | None = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Receipt = Receipt
 
@@ -226,20 +248,24 @@ class Revocation(google.protobuf.message.Message):
     TASK_ID_FIELD_NUMBER: builtins.int
     FENCING_TOKEN_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
     """The lease's fencing token."""
     outcome: raftsched.v1.task_pb2.Outcome.ValueType
     """Why: OUTCOME_CANCELLED, OUTCOME_TIMED_OUT or OUTCOME_LEASE_LOST."""
+    tenant: builtins.str
+    """The task's tenant."""
     def __init__(
         self,
         *,
         task_id: builtins.str = ...,
         fencing_token: builtins.int = ...,
         outcome: raftsched.v1.task_pb2.Outcome.ValueType = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fencing_token", b"fencing_token", "outcome", b"outcome", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fencing_token", b"fencing_token", "outcome", b"outcome", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Revocation = Revocation
 
@@ -282,19 +308,23 @@ class Capacity(google.protobuf.message.Message):
 
     SLOTS_FIELD_NUMBER: builtins.int
     PREFETCH_FIELD_NUMBER: builtins.int
+    RESERVED_FIELD_NUMBER: builtins.int
     slots: builtins.int
     """Tasks that it can run at once. Zero, with no prefetch, drains the worker: no task comes after
     the answer to its next heartbeat.
     """
     prefetch: builtins.int
-    """Tasks beyond those that may wait in the worker. At-most-once tasks never do."""
+    """Tasks beyond those that may wait in the worker. At-most-once and limited tasks never do."""
+    reserved: builtins.int
+    """How many of the slots are for critical tasks only."""
     def __init__(
         self,
         *,
         slots: builtins.int = ...,
         prefetch: builtins.int = ...,
+        reserved: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["prefetch", b"prefetch", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["prefetch", b"prefetch", "reserved", b"reserved", "slots", b"slots"]) -> None: ...
 
 global___Capacity = Capacity
 
@@ -463,6 +493,7 @@ class HeartbeatRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     session_id: builtins.str
@@ -471,14 +502,19 @@ class HeartbeatRequest(google.protobuf.message.Message):
     def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]:
         """Leases to check. The call is UNAVAILABLE unless each was renewed or found revoked."""
 
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In place of `tenant`: all of the session's, as in Worker."""
+
     def __init__(
         self,
         *,
         tenant: builtins.str = ...,
         session_id: builtins.str = ...,
         leases: collections.abc.Iterable[global___Lease] | None = ...,
+        tenants: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["leases", b"leases", "session_id", b"session_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants"]) -> None: ...
 
 global___HeartbeatRequest = HeartbeatRequest
 
@@ -510,19 +546,25 @@ class CompleteTasksRequest(google.protobuf.message.Message):
 
     TENANT_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Report]:
         """Attempts that have ended."""
 
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In place of `tenant`: those that the reports may name."""
+
     def __init__(
         self,
         *,
         tenant: builtins.str = ...,
         reports: collections.abc.Iterable[global___Report] | None = ...,
+        tenants: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reports", b"reports", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reports", b"reports", "tenant", b"tenant", "tenants", b"tenants"]) -> None: ...
 
 global___CompleteTasksRequest = CompleteTasksRequest
 

@@ -15,8 +15,8 @@ from raftsched.worker.handler import Handler
 from raftsched.worker.invoke import Ending
 from raftsched.worker.task_context import Context
 
-# A task's id and fencing token. One task can be here twice, under two tokens.
-LeaseKey = tuple[str, int]
+# A task's id, fencing token and tenant. One task can be here twice, under two tokens.
+LeaseKey = tuple[str, int, str]
 
 NEVER = math.inf
 

@@ -23,7 +23,7 @@ class ExclusiveGuard:
         self._safe_s = lease_s - max(_MARGIN_SHARE * lease_s, _MIN_MARGIN_S)
         self._lock = threading.Lock()
         self._held_back: dict[LeaseKey, Attempt] = {}
-        self._let_through: dict[str, Attempt] = {}  # by task id: one attempt of a task at a time
+        self._let_through: dict[tuple[str, str], Attempt] = {}  # one attempt of a task at a time
 
     def hold_back(self, attempt: Attempt) -> None:
         attempt.safe_until_s = -NEVER
@@ -34,7 +34,7 @@ class ExclusiveGuard:
         """Take in the answer to the heartbeat that was sent at `sent_s`."""
         with self._lock:
             for key in keys:
-                attempt = self._held_back.get(key) or self._let_through.get(key[0])
+                attempt = self._held_back.get(key) or self._let_through.get(_task_of(key))
                 if attempt is not None and attempt.key == key:
                     attempt.safe_until_s = max(attempt.safe_until_s, sent_s + self._safe_s)
             self._let_safe_ones_through(now_s)
@@ -43,7 +43,7 @@ class ExclusiveGuard:
         with self._lock:
             for attempt in list(self._let_through.values()):
                 if not self._executor.is_live(attempt):
-                    del self._let_through[attempt.task_id]
+                    del self._let_through[_task_of(attempt.key)]
                 elif not attempt.stop_outcome and self._is_at_risk(attempt, now_s):
                     self._executor.stop(attempt, OUTCOME_LEASE_LOST)
             for attempt in self._held_back.values():
@@ -53,13 +53,13 @@ class ExclusiveGuard:
 
     def _let_safe_ones_through(self, now_s: float) -> None:
         for attempt in list(self._held_back.values()):
-            earlier = self._let_through.get(attempt.task_id)
+            earlier = self._let_through.get(_task_of(attempt.key))
             overlaps = earlier is not None and self._executor.is_live(earlier)
             if attempt.stop_outcome:
                 del self._held_back[attempt.key]
             elif not overlaps and not self._is_at_risk(attempt, now_s):
                 del self._held_back[attempt.key]
-                self._let_through[attempt.task_id] = attempt
+                self._let_through[_task_of(attempt.key)] = attempt
                 attempt.since_s = now_s
                 self._executor.enqueue(attempt, attempt.leased.options.priority)
         self._executor.fill(now_s)
@@ -67,3 +67,8 @@ class ExclusiveGuard:
     def _is_at_risk(self, attempt: Attempt, now_s: float) -> bool:
         warning_s = min(attempt.grace_s, _MAX_WARNING_SHARE * self._lease_s)
         return now_s >= attempt.safe_until_s - warning_s
+
+
+def _task_of(key: LeaseKey) -> tuple[str, str]:
+    task_id, _, tenant = key
+    return tenant, task_id

@@ -71,7 +71,11 @@ async def call_async(handler: Handler, context: Context) -> Ending:
 def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> Report:
     """A report with no result."""
     return Report(
-        task_id=task.id, fencing_token=task.fencing_token, outcome=outcome, error=_fit(error)
+        tenant=task.tenant,
+        task_id=task.id,
+        fencing_token=task.fencing_token,
+        outcome=outcome,
+        error=_fit(error),
     )
 
 

@@ -25,7 +25,7 @@ _LONGEST_CALL_S = 2.0
 class Orders:
     worker_pid: int
     endpoints: list[str]
-    tenant: str
+    tenants: list[str]
     metadata: list[tuple[str, str]]
     session_id: str
     lease_s: float
@@ -110,7 +110,7 @@ def _renew(orders: Orders) -> bool:
     try:
         with grpc.insecure_channel(orders.endpoints[0], CHANNEL_OPTIONS) as channel:
             WorkerServiceStub(channel).Heartbeat(
-                HeartbeatRequest(tenant=orders.tenant, session_id=orders.session_id),
+                HeartbeatRequest(tenants=orders.tenants, session_id=orders.session_id),
                 timeout=min(orders.lease_s / 4, _LONGEST_CALL_S),
                 metadata=tuple((name, value) for name, value in orders.metadata),
             )

@@ -87,7 +87,12 @@ class Link:
         """Returns when the stream has ended, and says whether the node ever answered."""
         outbox = self._receiver.outbox
         outbox.rewind()
-        held = [Lease(task_id=task_id, fencing_token=token) for task_id, token in outbox.held]
+        # A worker of one tenant leaves its name out, so that all that it may hold fits in a call.
+        is_shared = bool(self._worker.tenants)
+        held = [
+            Lease(task_id=task_id, fencing_token=token, tenant=tenant if is_shared else "")
+            for task_id, token, tenant in outbox.held
+        ]
         hello = Hello(worker=self._worker, stream_number=number, held=held)
         with self._lock:
             if self._closing.is_set():

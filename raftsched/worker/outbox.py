@@ -18,7 +18,7 @@ MAX_REQUEST_BYTES = 2 * limits.MIB
 # A batch stops growing here, so that its last report still fits in the request.
 _BATCH_BYTES = MAX_REQUEST_BYTES - limits.MAX_RESULT_BYTES - 2 * limits.MAX_ERROR_BYTES
 # The most that a report takes besides its result or error. Measuring each would be slow.
-_REPORT_BYTES = limits.MAX_ID_BYTES + 32
+_REPORT_BYTES = limits.MAX_ID_BYTES + limits.MAX_NAME_BYTES + 32
 
 
 class Outbox:
@@ -55,7 +55,7 @@ class Outbox:
             sent[key] = ending
             report = add()
             if isinstance(ending, bytes):
-                report.task_id, report.fencing_token = key
+                report.task_id, report.fencing_token, report.tenant = key
                 report.outcome = OUTCOME_SUCCEEDED
                 report.result = ending
                 size += len(ending) + _REPORT_BYTES
@@ -68,7 +68,7 @@ class Outbox:
 
     def acknowledge(self, receipts: Iterable[Receipt]) -> None:
         for receipt in receipts:
-            key = receipt.task_id, receipt.fencing_token
+            key = receipt.task_id, receipt.fencing_token, receipt.tenant
             ending = self._sent.pop(key, None)
             if ending is None:
                 continue

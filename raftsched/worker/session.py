@@ -23,6 +23,7 @@ from raftsched.worker.link import Link
 from raftsched.worker.outbox import Outbox
 from raftsched.worker.prefetch import Prefetch
 from raftsched.worker.process_pool import ProcessPool
+from raftsched.worker.reserving import ReservingExecutor
 from raftsched.worker.stream import PATIENCE_S, Stream
 from raftsched.worker.thread_pool import ThreadPool
 
@@ -40,7 +41,12 @@ class Session:
     """The threads: the caller of `run` ticks, the link's receives, gRPC's sends, the pools' run."""
 
     def __init__(
-        self, settings: Settings, worker: Worker, handlers: Mapping[str, Handler], slots: int
+        self,
+        settings: Settings,
+        worker: Worker,
+        handlers: Mapping[str, Handler],
+        slots: int,
+        reserved: int = 0,
     ) -> None:
         self._settings = settings
         self._worker = worker
@@ -50,7 +56,12 @@ class Session:
         self.outbox = Outbox(self._prefetch.note_round_trip)
         self.heartbeat_interval_s = min(self._lease_s / 4, _LONGEST_HEARTBEAT_INTERVAL_S)
         self.heartbeat_numbers: Iterator[int] = itertools.count(1)
-        self._executor = Executor(slots, self._prefetch, self.outbox.put)
+        self.reserved = reserved
+        self._executor = (
+            ReservingExecutor(slots, reserved, self._prefetch, self.outbox.put)
+            if reserved
+            else Executor(slots, self._prefetch, self.outbox.put)
+        )
         self._guard = ExclusiveGuard(self._executor, self._lease_s)
         self._link = Link(settings, worker, self)
         self._routes: dict[str, tuple[Handler, Pool]] = {}
@@ -93,14 +104,16 @@ class Session:
         if response.tasks and self._accept(response.tasks, now_s):
             stream.beat_now()
         for revocation in response.revocations:
-            self._executor.revoke((revocation.task_id, revocation.fencing_token))
+            self._executor.revoke((revocation.task_id, revocation.fencing_token, revocation.tenant))
         self._executor.fill(now_s)
         if response.receipts:
             self.outbox.acknowledge(response.receipts)
         for renewal in response.renewals:
             sent_s = stream.note_renewal(renewal.heartbeat)
             if sent_s is not None and renewal.exclusive:
-                keys = [(lease.task_id, lease.fencing_token) for lease in renewal.exclusive]
+                keys = [
+                    (each.task_id, each.fencing_token, each.tenant) for each in renewal.exclusive
+                ]
                 self._guard.renew(keys, sent_s, time.monotonic())
 
     def _accept(self, tasks: Iterable[LeasedTask], now_s: float) -> bool:
@@ -108,7 +121,7 @@ class Session:
         held, executor = self.outbox.held, self._executor
         any_exclusive = False
         for task in tasks:
-            key = task.id, task.fencing_token
+            key = task.id, task.fencing_token, task.tenant
             if key in held:
                 continue
             held.add(key)
@@ -181,7 +194,7 @@ class Session:
         return Orders(
             worker_pid=os.getpid(),
             endpoints=list(self._settings.endpoints),
-            tenant=self._worker.tenant,
+            tenants=list(self._worker.tenants) or [self._worker.tenant],
             metadata=list(self._settings.metadata),
             session_id=self._worker.session_id,
             lease_s=self._lease_s,

@@ -23,6 +23,7 @@ class Source(Protocol):
     """What a stream needs to know of its session."""
 
     outbox: Outbox
+    reserved: int
     heartbeat_interval_s: float
     heartbeat_numbers: Iterator[int]
 
@@ -123,7 +124,9 @@ class Stream:
         changed = capacity != self._capacity
         if changed:
             self._capacity = capacity
-            request.capacity.CopyFrom(Capacity(slots=capacity[0], prefetch=capacity[1]))
+            slots, prefetch = capacity
+            reserved = min(self._source.reserved, slots)
+            request.capacity.CopyFrom(Capacity(slots=slots, prefetch=prefetch, reserved=reserved))
         now_s = time.monotonic()
         if now_s < self._heartbeat_due_s:
             return changed

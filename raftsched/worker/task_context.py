@@ -36,6 +36,10 @@ class Context:
         return self.leased.id
 
     @property
+    def tenant(self) -> str:
+        return self.leased.tenant
+
+    @property
     def type(self) -> str:
         return self.leased.type
 

@@ -40,7 +40,8 @@ class Worker:
     """Runs an app's handlers: on this thread with `run`, or in the background in a `with` block.
 
     `concurrency` bounds the handlers of all kinds together. `lease` is how long its tasks stay
-    its own after its last heartbeat; a number counts seconds. A worker runs once.
+    its own after its last heartbeat; a number counts seconds. `reserved` of the slots are for
+    critical tasks only. With `tenants` it serves those in place of the app's. A worker runs once.
     """
 
     def __init__(
@@ -52,6 +53,8 @@ class Worker:
         concurrency: int = DEFAULT_CONCURRENCY,
         lease: timedelta | float = DEFAULT_LEASE,
         name: str | None = None,
+        reserved: int = 0,
+        tenants: str | Iterable[str] | None = None,
     ) -> None:
         self._handlers = _checked_handlers(app.handlers)
         self._schedules = list(app.schedules.values())
@@ -60,8 +63,15 @@ class Worker:
             self.settings = Settings.resolve(endpoints, self.settings.tenant, self.settings.token)
         if queues is None:
             queues = [handler.queue for handler in self._handlers.values()]
-        self.queues = _checked_queues(queues)
+        self.queues = _checked_names(queues, "queue", limits.MAX_WORKER_NAMES)
+        served = self.settings.tenant if tenants is None else tenants
+        self.tenants = _checked_names(served, "tenant", limits.MAX_WORKER_TENANTS)
         self.concurrency = _checked_concurrency(concurrency)
+        if not isinstance(reserved, int) or not 0 <= reserved <= concurrency:
+            raise InvalidArgument(
+                f"reserved must be a whole number from 0 to the concurrency; got {reserved!r}"
+            )
+        self.reserved = reserved
         self.lease = _checked_lease(lease)
         self.name = name or f"{socket.gethostname()}:{os.getpid()}"
         # Plain flags, which a signal handler can set without taking a lock.
@@ -85,14 +95,17 @@ class Worker:
             raise RuntimeError("a Worker runs once; make another")
         self._started = True
         description = worker_service_pb2.Worker(
-            tenant=self.settings.tenant,
+            tenant="" if len(self.tenants) > 1 else self.tenants[0],
+            tenants=self.tenants if len(self.tenants) > 1 else (),
             session_id=ids.new_id(),
             name=self.name,
             queues=self.queues,
             types=list(self._handlers),
         )
         description.lease_duration.FromTimedelta(self.lease)
-        session = Session(self.settings, description, self._handlers, self.concurrency)
+        session = Session(
+            self.settings, description, self._handlers, self.concurrency, self.reserved
+        )
         signals: list[int] = []
         on_main_thread = threading.current_thread() is threading.main_thread()
         with contextlib.ExitStack() as cleanup:
@@ -178,14 +191,12 @@ def _checked_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
     return {handler.name: handler for handler in handlers.values()}
 
 
-def _checked_queues(queues: str | Iterable[str]) -> list[str]:
-    names = [queues] if isinstance(queues, str) else list(dict.fromkeys(queues))
-    if not 1 <= len(names) <= limits.MAX_WORKER_NAMES:
-        raise InvalidArgument(
-            f"queues must name 1 to {limits.MAX_WORKER_NAMES} queues; got {len(names)}"
-        )
+def _checked_names(given: str | Iterable[str], kind: str, most: int) -> list[str]:
+    names = [given] if isinstance(given, str) else list(dict.fromkeys(given))
+    if not 1 <= len(names) <= most:
+        raise InvalidArgument(f"{kind}s must name 1 to {most} {kind}s; got {len(names)}")
     for name in names:
-        ids.check_name(name, "queue")
+        ids.check_name(name, kind)
     return names
 
 

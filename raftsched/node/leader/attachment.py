@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator
 
 from raftsched.core.records import Outcome, State, TaskRecord, decode_record
 from raftsched.core.segments import read_segments
-from raftsched.core.spec import decode_spec
+from raftsched.core.spec import Priority, decode_spec
 from raftsched.errors import Unavailable
+from raftsched.limits import DELIVERY_OVERHEAD_BYTES
 from raftsched.node.group import Group
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import DELIVERY_OVERHEAD_BYTES, Attach, Attached, Deliveries, Delivery
+from raftsched.node.messages import Attach, Attached, Deliveries, Delivery
 from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 
@@ -30,7 +31,8 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
 
     if (cluster_us := time.cluster_us()) is None:
         raise Unavailable("no majority of clocks has been heard from")
-    answer = Attached({}, [], [], Deliveries(cluster_us, group.voter_nodes, []), more_missing=False)
+    deliveries = Deliveries(cluster_us, group.voter_nodes, [])
+    answer = Attached({}, [], [], [], deliveries, more_missing=False)
     unmatched, missing = dict(request.held), answer.missing.tasks
     room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
     segments = read_segments(group.store, request.session)
@@ -39,8 +41,10 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
             continue
         token = record.attempts[-1].token
         if unmatched.pop(token, None) is not None:
-            if decode_spec(record.spec).exclusive:
+            if (spec := decode_spec(record.spec)).exclusive:
                 answer.exclusive.append(token)
+            if spec.priority is Priority.CRITICAL:
+                answer.critical.append(token)
             if record.is_kept_apart():
                 answer.alone.append(token)
         elif room <= 0 or len(missing) >= request.max_tasks or record.due_us > horizon_us:
@@ -49,7 +53,7 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
             missing.append(Delivery.of(key, record))
             room -= len(record.payload) + len(record.spec) + DELIVERY_OVERHEAD_BYTES
     tokens = iter(unmatched)
-    async for _, record in read([keys.task(request.tenant, each) for each in unmatched.values()]):
+    async for _, record in read([keys.task(*name) for name in unmatched.values()]):
         token = next(tokens)
         attempt = record.attempt_with(token) if record else None
         # A worker whose report was taken has lost only the receipt, and will report again.

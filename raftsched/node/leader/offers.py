@@ -1,46 +1,54 @@
 """Tells gateways what is ready, and which of their sessions must attach again."""
 
 import asyncio
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import islice, takewhile
+from itertools import islice
 
 from raftsched.concurrency import Signal
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied
-from raftsched.core.segments import read_head, read_heads, read_segments
+from raftsched.core.segments import read_heads
 from raftsched.node.group import Group
+from raftsched.node.leader import fronts
+from raftsched.node.leader.throttle import Throttle
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch, Watched
 from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 
 LOAD_STEP = 500
-# Gateways merge this much of each lane's front, which is what orders tasks across partitions.
-FRONT_SEGMENTS = 16
+LANES_AN_ANSWER = 200
 LONGEST_WATCH_S = 30
 # Cluster time can leap, so no lane is left alone for longer than this.
 LONGEST_WAIT_MS = 500
-# Past this many, emptied lanes are forgotten, and a gateway that is behind is told everything.
+# Past this many, and half of all, emptied lanes are forgotten. Gateways then start afresh.
 MAX_EMPTIED_LANES = 1000
 
 
 class OfferBoard:
-    def __init__(self, group: Group, proposals: Proposals, time: LeaderTime) -> None:
+    """Every change of a lane has a number, so a gateway can catch up a page at a time."""
+
+    def __init__(
+        self, group: Group, proposals: Proposals, time: LeaderTime, throttle: Throttle
+    ) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
-        self._version = self._oldest_known = proposals.term, 0
-        self._changed_at: dict[bytes, Version] = {}  # by lane, oldest first
+        self._throttle = throttle
+        self._era = self._last_change = 0
+        self._latest: dict[bytes, int] = {}  # each lane's last change, oldest first
+        self._changes: list[tuple[int, bytes]] = []  # in order, with some that are overtaken
         self._emptied: set[bytes] = set()
         self._fronts: dict[bytes, list[Run]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
         self.news = Signal()
 
-    async def load(self) -> None:
+    async def load(self, prefix: bytes = keys.READY) -> None:
         after = b""
-        while heads := list(islice(read_heads(self._group.store, keys.READY, after), LOAD_STEP)):
+        while heads := list(islice(read_heads(self._group.store, prefix, after), LOAD_STEP)):
             self._publish([lane for lane, _ in heads])
             after = heads[-1][0]
             await asyncio.sleep(0)
@@ -50,25 +58,33 @@ class OfferBoard:
         self._publish(lanes)
         self._emptied.difference_update(lanes)
         self._emptied.update(lane for lane in lanes if not applied.heads[lane].count)
-        if len(self._emptied) > MAX_EMPTIED_LANES:
+        if len(self._emptied) > max(MAX_EMPTIED_LANES, len(self._latest) // 2):
             while self._emptied:
-                del self._changed_at[lane := self._emptied.pop()]
+                del self._latest[lane := self._emptied.pop()]
                 self._fronts.pop(lane, None)
-            self._oldest_known = self._version
+            self._era += 1
 
     def refresh(self, lanes: Iterable[bytes]) -> None:
-        """Tell of these again, since a gateway has counted some of their tasks as its own."""
-        self._publish([lane for lane in lanes if lane in self._changed_at])
+        """Tell of these again: a gateway has counted some tasks as its own, or permits changed."""
+        self._publish([lane for lane in lanes if lane in self._latest])
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
         self._detached[gateway][session] = None
         self.news.notify()
 
     def offers(self, since: Version) -> Offers:
-        if not self._oldest_known <= since <= self._version:
+        term, era, through = latest = self._version
+        if not (term, era, 0) <= since <= latest:
             since = NO_VERSION
-        news = takewhile(lambda lane: self._changed_at[lane] > since, reversed(self._changed_at))
-        return Offers(since, self._version, {lane: self._front(lane) for lane in news})
+        lanes: dict[bytes, list[Run]] = {}
+        for place in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
+            change, lane = self._changes[place]
+            if self._latest.get(lane) == change:
+                if len(lanes) == LANES_AN_ANSWER:
+                    through = change - 1
+                    break
+                lanes[lane] = self._front(lane)
+        return Offers(since, (term, era, through), lanes, has_more=through < self._last_change)
 
     async def watch(self, gateway: NodeId, watch: Watch) -> Watched:
         if watch.version == self._version and not self._detached[gateway]:
@@ -76,15 +92,21 @@ class OfferBoard:
             self._proposals.require_current()
         return Watched(self.offers(watch.version), list(self._detached.pop(gateway, ())))
 
+    @property
+    def _version(self) -> Version:
+        return self._proposals.term, self._era, self._last_change
+
     def _publish(self, lanes: list[bytes]) -> None:
+        for lane in lanes:
+            if timer := self._not_yet_due.pop(lane, None):
+                timer.cancel()
+            self._fronts.pop(lane, None)
+            self._latest.pop(lane, None)
+            self._latest[lane] = self._last_change = self._last_change + 1
+            self._changes.append((self._last_change, lane))
+        if len(self._changes) > 2 * len(self._latest) + LANES_AN_ANSWER:
+            self._changes = [(change, lane) for lane, change in self._latest.items()]
         if lanes:
-            self._version = self._version[0], self._version[1] + 1
-            for lane in lanes:
-                if timer := self._not_yet_due.pop(lane, None):
-                    timer.cancel()
-                self._fronts.pop(lane, None)
-                self._changed_at.pop(lane, None)
-                self._changed_at[lane] = self._version
             self.news.notify()
 
     def _front(self, lane: bytes) -> list[Run]:
@@ -93,20 +115,20 @@ class OfferBoard:
         return self._fronts[lane]
 
     def _read_front(self, lane: bytes) -> list[Run]:
-        store, cluster_us = self._group.store, self._time.cluster_us()
-        segments = list(islice(read_segments(store, lane), FRONT_SEGMENTS))
-        if cluster_us is None:
+        if not (most := self._throttle.most_offered(lane)):
+            return []
+        if (cluster_us := self._time.cluster_us()) is None:
             self._look_again(lane, LONGEST_WAIT_MS // 10)
             return []
-        horizon_ms = self._time.horizon_ms(cluster_us)
+        segments = fronts.first_of(self._group.store, lane)
+        horizon_ms = self._throttle.horizon_ms(lane, cluster_us)
         # Waiting out a part of the lead gathers the tasks that follow into the same grant.
-        wait_ms = keys.time_ms_of(segments[0][0]) + self._time.lead_us // 3000 - horizon_ms
+        lead_ms = horizon_ms - cluster_us // 1000
+        wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
         if wait_ms > 0:
             self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))
             return []
-        runs = [Run(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
-        runs[-1].count += read_head(store, lane).count - sum(run.count for run in runs)
-        return [run for run in runs if run.due_ms <= horizon_ms]
+        return fronts.runs_of(self._group.store, lane, segments, horizon_ms, most)
 
     def _look_again(self, lane: bytes, wait_ms: int) -> None:
         loop = asyncio.get_running_loop()

@@ -6,6 +6,7 @@ from raftsched.core import queries
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.commands import Change, Complete, Operation, Seen, Submit
 from raftsched.core.machine import Applied
+from raftsched.core.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.errors import ResourceExhausted
 from raftsched.limits import MIB
 from raftsched.node import messages
@@ -13,15 +14,18 @@ from raftsched.node.group import Group
 from raftsched.node.leader.attachment import square
 from raftsched.node.leader.dispatch import Dispatch
 from raftsched.node.leader.firing import Firing
+from raftsched.node.leader.keying import Keying
 from raftsched.node.leader.offers import OfferBoard
 from raftsched.node.leader.quotas import Quotas
 from raftsched.node.leader.scheduling import Scheduling
 from raftsched.node.leader.sessions import Sessions
 from raftsched.node.leader.sweeping import keep_sweeping
+from raftsched.node.leader.throttle import Throttle
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.stewardship import Stewardship
+from raftsched.storage import keys
 
 # Past this, submissions are refused, so that leases and results never queue for long behind them.
 MAX_QUEUED_BYTES = 4 * MIB
@@ -33,16 +37,19 @@ class PartitionLeader(Stewardship):
         proposals = self.proposals
         self._time = time = LeaderTime(group)
         self._firing = Firing(group, proposals, time)
-        self._board = OfferBoard(group, proposals, time)
+        self._throttle = throttle = Throttle(group, proposals, time, self.tasks)
+        self._board = OfferBoard(group, proposals, time, throttle)
+        throttle.offer_again, throttle.offer_tenant_again = self._board.refresh, self._offer_again
+        self._keying = Keying(group, proposals, self._offer_again)
         self._sessions = Sessions(group, proposals, time, self._board)
-        self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions)
+        self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions, throttle)
         self._waiters = Waiters(proposals, self._read_one)
         self._quotas = Quotas(group, proposals, self.tasks)
         self._scheduling = Scheduling(group, proposals, time, self._quotas)
         for duty in (
             self._scheduling.run(),
             self._firing.run(),
-            self._board.load(),
+            self._begin_offering(),
             self._sessions.keep_time(),
             self._sessions.reclaim(),
             self._dispatch.run(),
@@ -56,6 +63,8 @@ class PartitionLeader(Stewardship):
     def observe(self, applied: Applied) -> None:
         self._firing.observe(applied)
         self._board.observe(applied)
+        self._throttle.observe(applied)
+        self._keying.observe(applied)
         self._sessions.observe(applied)
         self._waiters.observe(applied)
         self._scheduling.observe(applied)
@@ -63,6 +72,7 @@ class PartitionLeader(Stewardship):
     def close(self) -> None:
         super().close()
         self._dispatch.close()
+        self._throttle.close()
         self._waiters.close()
         self._board.news.notify()
 
@@ -94,11 +104,22 @@ class PartitionLeader(Stewardship):
                 return await self._waiters.wait(request)
             case Admit() | GetAccount():
                 return await self._quotas.serve(request)
+            case OpenAccount() | ReportUse() | Lent():
+                return await self._throttle.serve(request)
             case _:
                 if isinstance(request, messages.ScheduleRequest):
                     return await self._scheduling.serve(request)
                 await self.proposals.confirm()
                 return queries.answer(self.group.store, request, self.stamp_us())
+
+    async def _begin_offering(self) -> None:
+        await self._throttle.open()
+        self.tasks.spawn(self._keying.run())
+        self.tasks.spawn(self._throttle.report_running())
+        await self._board.load()
+
+    def _offer_again(self, tenant: str) -> None:
+        self.tasks.spawn(self._board.load(keys.lanes_of(tenant)))
 
     def _read_one(self, tenant: str, task_id: str) -> Seen | None:
         answer = queries.answer(self.group.store, queries.Get(tenant, [task_id]), self.stamp_us())

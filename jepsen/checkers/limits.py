@@ -1,0 +1,127 @@
+"""Limits hold across the cluster, and what they lent out comes back."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from jepsen.checkers.index import Index, Story
+from jepsen.checkers.verdict import Finding
+from jepsen.history import Answer, Limit
+from raftsched.limits import SECOND_US
+
+# The cluster stamps a lease by a median of clock readings, which delay on a link makes low.
+STAMP_ERROR_US = SECOND_US // 4
+# A grant that was planned before a change was answered may be stamped after it.
+GRANT_US = SECOND_US // 2
+
+
+class _Hold(NamedTuple):
+    """A lease was certainly held from its handler's start until its accepted report was sent."""
+
+    began_us: int
+    ended_us: int
+    leased_us: int  # no later than its grant
+    task: str
+
+
+def never_above_limit(index: Index) -> Finding:
+    """No more leases are held at once than a limit that may have been in force allows."""
+    finding = Finding()
+    for scope, limits in index.limits.items():
+        for held in _held_together(_stories_under(index, scope)):
+            # The last of them to be granted saw all the others.
+            granted_us = max(hold.leased_us for hold in held)
+            allowed = [
+                limit.max_running
+                for limit in _maybe_in_force(index, limits, granted_us, held[-1].began_us)
+            ]
+            if allowed and all(allowed):
+                finding.judged += 1
+                if len(held) > max(allowed):
+                    tasks = ", ".join(hold.task for hold in held)
+                    finding.problems.append(f"{scope} allows {max(allowed)}, and ran {tasks}")
+    return finding
+
+
+def within_rate(index: Index) -> Finding:
+    """In any span, no more leases are granted than the burst and the rate allow."""
+    finding = Finding()
+    # With a node down as well, a wrong clock shifts the stamps.
+    unsure = [fault for fault in index.faults if "clock" in fault.kind]
+    for scope, limits in index.limits.items():
+        if not all(limit.per_s for limit in limits):
+            continue
+        per_us = max(limit.per_s for limit in limits) / SECOND_US
+        allowed = max(limit.burst for limit in limits) + per_us * STAMP_ERROR_US
+        stories = _stories_under(index, scope).values()
+        excess, before_us = 0.0, 0
+        for at_us, task in sorted((each.at_us, each.task) for s in stories for each in s.leases):
+            if any(f.began_us <= at_us <= f.ended_us + index.setup.recovery_us for f in unsure):
+                continue
+            finding.judged += 1
+            excess, before_us = max(excess - (at_us - before_us) * per_us, 0) + 1, at_us
+            if excess > allowed:
+                finding.problems.append(f"{task} put {scope} {excess:.1f} starts ahead of its rate")
+                break
+    return finding
+
+
+def no_permit_leaked(index: Index) -> Finding:
+    """After healing, long tasks that are submitted together fill the limit."""
+    finding = Finding()
+    for probe in index.probes:
+        finding.judged += 1
+        stories = {task: index.stories[task] for task in probe.tasks}
+        reached = max(map(len, _held_together(stories)), default=0)
+        if reached < len(stories):
+            finding.problems.append(f"{probe.scope} allows {len(stories)}, and ran only {reached}")
+    return finding
+
+
+def _stories_under(index: Index, scope: str) -> dict[str, Story]:
+    return {task: story for task, story in index.stories.items() if scope in story.scopes}
+
+
+def _held_together(stories: dict[str, Story]) -> Iterator[list[_Hold]]:
+    """What was held at each start, which comes last."""
+    holds = []
+    for task, story in stories.items():
+        sent_us = {each.token: each.sent_us for each in story.receipts if each.accepted}
+        stamps_us = {each.token: each.at_us - STAMP_ERROR_US for each in story.leases}
+        holds += [
+            _Hold(each.at_us, sent_us[each.token], stamps_us.get(each.token, 0), task)
+            for each in story.starts
+            if each.token in sent_us
+        ]
+    held: list[_Hold] = []
+    for hold in sorted(holds):
+        held = [*(each for each in held if each.ended_us > hold.began_us), hold]
+        yield held
+
+
+def _maybe_in_force(index: Index, limits: list[Limit], from_us: int, until_us: int) -> list[Limit]:
+    """None are, before the first has certainly reached every node."""
+    sure = [
+        limit
+        for limit in limits
+        if limit.answer is Answer.OK and _known_everywhere_us(index, limit) + GRANT_US <= from_us
+    ]
+    latest = max(sure, key=attrgetter("began_us"), default=None)
+    return [
+        limit
+        for limit in limits
+        if latest is not None
+        and limit.answer in (Answer.OK, Answer.UNKNOWN)
+        and limit.began_us <= until_us
+        and (limit.answer is Answer.UNKNOWN or limit.ended_us >= latest.began_us)
+    ]
+
+
+def _known_everywhere_us(index: Index, limit: Limit) -> int:
+    """A node that was cut off learns of a change only afterwards."""
+    known_us = limit.ended_us
+    for fault in index.faults:
+        recovered_us = fault.ended_us + index.setup.recovery_us
+        if fault.began_us <= known_us and recovered_us > limit.began_us:
+            known_us = max(known_us, recovered_us)
+    return known_us

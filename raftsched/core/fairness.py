@@ -1,0 +1,81 @@
+"""Whose task goes next, when workers or permits are too few for all.
+
+Tenants take turns by weight, and so do a tenant's queues. Within a queue the highest priority
+goes first, and within a priority the task types take turns by weight.
+
+Each contender has a virtual time, which a task advances by one over its weight, and the earliest
+goes next. One that was away rejoins at the others' time, so that it has saved up nothing.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+# Past this, those that are no longer heard of are forgotten along with the rest.
+MAX_REMEMBERED = 20_000
+
+
+class Place(NamedTuple):
+    tenant: str
+    queue: str
+    priority: int
+    type: str
+
+
+Path = tuple[Any, ...]  # the first fields of a Place
+
+_DEPTH = len(Place._fields)
+_PRIORITY_DEPTH = 1 + Place._fields.index("priority")
+
+
+class Rotation:
+    def __init__(self, weight_of: Callable[[Path], int]) -> None:
+        self._weight_of = weight_of
+        self._times: dict[Path, float] = {}
+        self._floors: dict[Path, float] = {}  # the earliest time among a path's children
+
+    def deal(self, places: Iterable[Place], give: Callable[[Place], int | None]) -> None:
+        """Go round until `give` answers None. It says how many a place took; zero drops that."""
+        if len(self._times) > MAX_REMEMBERED:
+            self._times, self._floors = {}, {}
+        lines = self._line_up(places)
+        while lines.get(()):
+            path: Path = ()
+            while len(path) < _DEPTH:
+                path = lines[path][0][1]
+            if (count := give(Place(*path))) is None:
+                return
+            if count:
+                self._charge(lines, path, count)
+                continue
+            while path:
+                heapq.heappop(line := lines[path[:-1]])
+                path = () if line else path[:-1]
+
+    def refund(self, place: Place, count: int) -> None:
+        """It was dealt this many that it did not get."""
+        for depth in range(1, _DEPTH + 1):
+            if (path := place[:depth]) in self._times:
+                self._times[path] -= count / self._weight_of(path)
+
+    def _line_up(self, places: Iterable[Place]) -> dict[Path, list[tuple[float, Path]]]:
+        """For each path, a heap of its children."""
+        lines: dict[Path, list[tuple[float, Path]]] = {}
+        for place in places:
+            path: Path = place
+            while path:
+                parent = path[:-1]
+                time = max(self._times.get(path, 0.0), self._floors.get(parent, 0.0))
+                heapq.heappush(line := lines.setdefault(parent, []), (time, path))
+                path = parent if len(line) == 1 else ()
+        return lines
+
+    def _charge(self, lines: dict[Path, list[tuple[float, Path]]], path: Path, count: int) -> None:
+        while path:
+            parent = path[:-1]
+            if len(path) != _PRIORITY_DEPTH:
+                line = lines[parent]
+                self._times[path] = time = line[0][0] + count / self._weight_of(path)
+                heapq.heapreplace(line, (time, path))
+                self._floors[parent] = line[0][0]
+            path = parent
