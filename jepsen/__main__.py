@@ -41,8 +41,15 @@ def main() -> None:
 @click.option("--duration", default=60, type=click.IntRange(min=1), help="In seconds.")
 @click.option("--seed", type=int, help="Fixes the order of the faults. Default: a random one.")
 @click.option("--out", type=click.Path(path_type=Path), help="Default: a new one in build/jepsen.")
+@click.option("--tls", is_flag=True, help="Use TLS and a token everywhere.")
 def run(
-    workload: str, faults: str, nodes: int, duration: int, seed: int | None, out: Path | None
+    workload: str,
+    faults: str,
+    nodes: int,
+    duration: int,
+    seed: int | None,
+    out: Path | None,
+    tls: bool,
 ) -> None:
     """Start a cluster and workers, strike them with faults, and judge what happened."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
@@ -50,7 +57,7 @@ def run(
         signal.signal(stop_signal, _interrupt_once)
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = out or Path("build/jepsen", f"{time.strftime('%Y%m%d-%H%M%S')}-{seed}")
-    plan = runner.Plan(_names(workload), _names(faults), nodes, duration, seed)
+    plan = runner.Plan(_names(workload), _names(faults), nodes, duration, seed, tls=tls)
     logging.info("seed %d, in %s", seed, directory)
     _conclude(lambda: runner.run(plan, directory))
 

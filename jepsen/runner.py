@@ -48,6 +48,7 @@ class Plan:
     workers: int = 2
     concurrency: int = 200  # of each worker
     settle_s: float = 60  # How long the last tasks have to finish.
+    tls: bool = False  # with tokens, and between the nodes too
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def run(plan: Plan, directory: Path) -> Result:
         cluster = Cluster(directory, recorder, cleanup)
         for workload in loads:
             workload.prepare(directory)
+        if plan.tls:
+            cluster.secrets.make_certificates(directory / DISKS / "certificates")
         cluster.start_nodes(plan.nodes, volume)
         cluster.start_workers(plan.workers, sorted({each.app for each in loads}), plan.concurrency)
         _exercise(plan, cluster, loads, possible)
@@ -134,7 +137,7 @@ def _setup(
 ) -> Setup:
     title = (
         f"{', '.join(each.name for each in loads)} under faults {', '.join(plan.faults)};"
-        f" {plan.nodes} nodes, {plan.duration_s:g} s, seed {plan.seed}"
+        f" {plan.nodes} nodes, {plan.duration_s:g} s, seed {plan.seed}{', over TLS' * plan.tls}"
     )
     if skipped := [fault.kind for fault in faults if fault not in possible]:
         title += f"; skipped {', '.join(skipped)}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 _EXPORTS = {
     "app": ["App", "Submitter", "TaskFunction"],
+    "client.access": ["AuditEntry", "Token"],
     "client.clients": ["AsyncClient", "Client"],
     "client.enums": [
         "Backoff",
@@ -46,12 +47,15 @@ _EXPORTS = {
         "InvalidArgument",
         "NotFound",
         "OutcomeUnknown",
+        "PermissionDenied",
         "QuotaExceeded",
         "RaftschedError",
         "ResourceExhausted",
+        "Unauthenticated",
         "Unavailable",
         "VersionConflict",
     ],
+    "tokens": ["Role"],
     "worker": ["Context", "PermanentError", "Snooze", "Worker", "context"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -62,6 +66,8 @@ if TYPE_CHECKING:
     from raftsched.app import App as App
     from raftsched.app import Submitter as Submitter
     from raftsched.app import TaskFunction as TaskFunction
+    from raftsched.client.access import AuditEntry as AuditEntry
+    from raftsched.client.access import Token as Token
     from raftsched.client.clients import AsyncClient as AsyncClient
     from raftsched.client.clients import Client as Client
     from raftsched.client.enums import Backoff as Backoff
@@ -110,11 +116,14 @@ if TYPE_CHECKING:
     from raftsched.errors import InvalidArgument as InvalidArgument
     from raftsched.errors import NotFound as NotFound
     from raftsched.errors import OutcomeUnknown as OutcomeUnknown
+    from raftsched.errors import PermissionDenied as PermissionDenied
     from raftsched.errors import QuotaExceeded as QuotaExceeded
     from raftsched.errors import RaftschedError as RaftschedError
     from raftsched.errors import ResourceExhausted as ResourceExhausted
+    from raftsched.errors import Unauthenticated as Unauthenticated
     from raftsched.errors import Unavailable as Unavailable
     from raftsched.errors import VersionConflict as VersionConflict
+    from raftsched.tokens import Role as Role
     from raftsched.worker import Context as Context
     from raftsched.worker import PermanentError as PermanentError
     from raftsched.worker import Snooze as Snooze

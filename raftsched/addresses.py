@@ -1,5 +1,6 @@
 """Network addresses as people type them."""
 
+import ipaddress
 import socket
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -17,6 +18,14 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        """No name but localhost counts, since what a name stands for can change."""
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
 
     def check_free(self, flag: str) -> None:
         """Raise with the cause unless a server could listen here."""

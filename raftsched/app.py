@@ -11,7 +11,7 @@ from raftsched.client.clients import Client
 from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.new_task import NewTask, checked
 from raftsched.client.options import RunOptions, SubmitOptions
-from raftsched.client.settings import Settings
+from raftsched.client.settings import FileName, Settings
 from raftsched.client.steps import run_async
 from raftsched.client.task import Task
 from raftsched.errors import InvalidArgument
@@ -30,10 +30,11 @@ class App:
         *,
         tenant: str | None = None,
         token: str | None = None,
+        tls_ca: FileName | None = None,
     ) -> None:
         self.handlers: dict[str, Handler] = {}
         self.schedules: dict[str, NewSchedule] = {}
-        self._given_settings = (endpoints, tenant, token)
+        self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
 
     @cached_property
@@ -47,8 +48,7 @@ class App:
 
     @cached_property
     def _own_client(self) -> Client:
-        settings = self.settings
-        return Client(settings.endpoints, tenant=settings.tenant, token=settings.token)
+        return Client(**self.settings.arguments)
 
     @contextmanager
     def using(self, client: Client) -> Iterator[None]:

@@ -22,6 +22,7 @@ from raftsched.gateway.gateway import Gateway
 from raftsched.gateway.health import Health
 from raftsched.gateway.open_calls import OpenCalls
 from raftsched.log import log
+from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import node_name
 from raftsched.node.node import HAND_OVER_S, Node
@@ -52,6 +53,8 @@ class ServerConfig:
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     health_listen: Address | None = None
+    tls_dir: Path | None = None
+    insecure: bool = False  # It may listen beyond loopback without TLS.
 
 
 class SystemClock:
@@ -83,7 +86,8 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         stopped.add_done_callback(lambda _: loop.remove_reader(sys.stdin))
     async with AsyncExitStack() as cleanup:
         # The ports come first, so that a node that cannot listen leaves the disk alone.
-        public = _bind(config.listen, "--listen")
+        certificate = NodeCertificate(config.tls_dir, clock) if config.tls_dir else None
+        public = _bind(config.listen, "--listen", certificate)
         probed = config.health_listen and _bind(config.health_listen, "--health-listen")
         config.peer_listen.check_free("--peer-listen")
         disk = DataDirectory(config.data_dir)
@@ -95,10 +99,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             tuple(map(str, config.join)),
             clock,
             Random(),
-            TcpNetwork(),
+            TcpNetwork(certificate),
             disk,
             config.tuning,
             gateway_only=config.gateway_only,
+            certificate=certificate,
         )
         node = Node(env, on_crash=lambda error: reject(stopped, error))
         await node.formation.refuse_if_unwelcome()
@@ -107,8 +112,12 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         gateway, health, calls = Gateway(node), Health(node), OpenCalls()
         await grpc_server.add_services(public, gateway, health, calls)
         node.start()
-        listener = PeerListener(node.peers)
-        await listener.start(config.peer_listen)
+        listener = PeerListener(node.peers, config.peer_listen, certificate)
+        await listener.start()
+        if certificate is not None:
+            node.tasks.spawn(certificate.follow(listener.renew))
+        elif config.insecure:
+            log.warning("--insecure: whoever reaches this node's ports can do anything")
         cleanup.callback(listener.close)
         await public.start()
         cleanup.push_async_callback(public.stop, None)
@@ -128,11 +137,16 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         log.info("stopping")
 
 
-def _bind(address: Address, flag: str) -> grpc.aio.Server:
+def _bind(
+    address: Address, flag: str, certificate: NodeCertificate | None = None
+) -> grpc.aio.Server:
     address.check_free(flag)  # gRPC does not say why it cannot bind.
     server = grpc.aio.server(options=grpc_server.OPTIONS)
     try:
-        server.add_insecure_port(str(address))
+        if certificate is None:
+            server.add_insecure_port(str(address))
+        else:
+            server.add_secure_port(str(address), grpc_server.credentials_of(certificate))
     except RuntimeError as error:
         raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
     return server

@@ -1,8 +1,9 @@
 """Starts the nodes and workers of a run, watches their health, and clears them away."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
 
 from jepsen.history import Digests
@@ -11,6 +12,7 @@ from jepsen.rig.controls import Controls
 from jepsen.rig.orders import DIRECTORY_VARIABLE, NodeOrders, WorkerOrders
 from jepsen.rig.processes import START_S, Process, wait_for
 from jepsen.rig.proxies import Proxies
+from jepsen.rig.secrets import Secrets
 from jepsen.rig.volumes import Volume
 from raftsched.addresses import LOOPBACK
 from raftsched.client.clients import Client
@@ -29,19 +31,33 @@ class StartError(Exception):
     pass
 
 
-def client_of(nodes: Iterable["Node"], timeout_s: float) -> Client:
-    return Client([node.address for node in nodes], tenant=DEFAULT_TENANT, timeout=timeout_s)
+def client_of(nodes: Sequence["Node"], timeout_s: float) -> Client:
+    secrets = nodes[0].secrets
+    return Client(
+        [node.address for node in nodes],
+        tenant=DEFAULT_TENANT,
+        token=secrets.token,
+        tls_ca=secrets.tls_ca,
+        operator_cert=secrets.operator_cert,
+        timeout=timeout_s,
+    )
 
 
 class Node(Process):
-    def __init__(self, orders: NodeOrders, directory: Path, recorder: Recorder) -> None:
+    def __init__(
+        self, orders: NodeOrders, directory: Path, recorder: Recorder, secrets: Secrets
+    ) -> None:
         super().__init__("jepsen.rig.node_main", orders, directory, recorder, {})
         self.address = orders.address
         self.data_dir = Path(orders.data_dir)
         self.controls = Controls(Path(orders.controls))
         self.volume: Volume | None = None
         self.damaged_spans: list[range] = []  # The parts of its log that may tell of damage.
-        self.client = client_of([self], timeout_s=0.5)
+        self.secrets = secrets
+
+    @cached_property
+    def client(self) -> Client:
+        return client_of([self], timeout_s=0.5)
 
     def status(self) -> ClusterStatus | None:
         with suppress(Unavailable):
@@ -61,6 +77,7 @@ class Cluster:
         self.spare: Node  # It runs only while a fault has replicas on it.
         self.workers: list[Process] = []
         self.proxies = Proxies()
+        self.secrets = Secrets()
         self._directory = directory
         self._cleanup = cleanup
         self._ports: dict[str, int] = {}
@@ -84,9 +101,8 @@ class Cluster:
             }
             paths = str(disk / "data"), str(disk.with_suffix(".controls"))
             addresses = f"{LOOPBACK}:{port}", f"{LOOPBACK}:{port + 1}"
-            orders = NodeOrders(name, *paths, *addresses, join, proxies)
-            node = Node(orders, self._directory, self.recorder)
-            self._cleanup.callback(node.client.close)
+            orders = NodeOrders(name, *paths, *addresses, join, proxies, self.secrets.tls_dir)
+            node = Node(orders, self._directory, self.recorder, self.secrets)
             if volume is not None and name in self._ports:
                 node.volume = volume(disk)
                 self._cleanup.callback(node.volume.unmount)
@@ -97,6 +113,10 @@ class Cluster:
         self._start_or_fail(self.nodes)
         with client_of(self.nodes[:1], START_S) as client:
             client.init_cluster(partitions=PARTITIONS, replicas=count)
+            if self.secrets.tls_dir:
+                self.secrets.make_token(client)
+        for node in (*self.nodes, self.spare):
+            self._cleanup.callback(node.client.close)
 
     def start_workers(self, count: int, apps: list[str], concurrency: int) -> None:
         endpoints = [self.proxies.add((WORKERS, name), port) for name, port in self._ports.items()]
@@ -104,6 +124,8 @@ class Cluster:
             turn = number % len(endpoints)
             variables = {
                 "RAFTSCHED_ENDPOINTS": ",".join(endpoints[turn:] + endpoints[:turn]),
+                "RAFTSCHED_TLS_CA": self.secrets.tls_ca or "",
+                "RAFTSCHED_TOKEN": self.secrets.token or "",
                 DIRECTORY_VARIABLE: str(self._directory),
             }
             orders = WorkerOrders(f"worker{number + 1}", apps, concurrency)

@@ -96,6 +96,7 @@ def main(orders: NodeOrders) -> None:
         join=tuple(Address.parse(each, "join") for each in orders.join),
         supervised=True,
         tuning=Tuning(log_entries=LOG_ENTRIES),
+        tls_dir=Path(orders.tls_dir) if orders.tls_dir else None,
     )
     try:
         server.run(config, _OffsetClock(controls))

@@ -20,6 +20,7 @@ class NodeOrders(Struct):
     peer: str
     join: list[str]
     proxies: dict[str, str]  # Where to connect, for each peer address.
+    tls_dir: str | None = None
 
 
 class WorkerOrders(Struct):

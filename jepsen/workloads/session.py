@@ -11,6 +11,7 @@ from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.recorder import Recorder, now_us
 from jepsen.rig.cluster import Node, client_of
 from raftsched import ids
+from raftsched.client.channels import Credentials
 from raftsched.client.clients import Client
 from raftsched.client.new_task import NewTask
 from raftsched.client.task import Task
@@ -40,6 +41,7 @@ class Session:
         self._name = name
         self._numbers = itertools.count()
         self._roaming = client_of(random.sample(nodes, len(nodes)), timeout_s=3)
+        self.credentials = Credentials(self._roaming.settings)
         self._pinned = [client_of([node], timeout_s=0.4) for node in nodes]
 
     def close(self) -> None:

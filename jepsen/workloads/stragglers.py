@@ -42,7 +42,9 @@ class Stragglers(Workload):
 
     def wind_down(self, session: Session) -> None:
         endpoints = session.random.sample(session.endpoints, len(session.endpoints))
-        nodes = Nodes([GrpcTransport(endpoint) for endpoint in endpoints], timeout_s=3)
+        nodes = Nodes(
+            [GrpcTransport(endpoint, session.credentials) for endpoint in endpoints], timeout_s=3
+        )
         with closing(nodes), suppress(Unavailable):
             while leased := self._lease(session, nodes):
                 for task in leased:

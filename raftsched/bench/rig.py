@@ -138,14 +138,9 @@ class ClusterRig(Rig):
             encoded = msgspec.json.encode(options).decode()
             return [sys.executable, "-m", sdk_roles.__name__, role, encoded]
 
-        variables = {
-            "RAFTSCHED_ENDPOINTS": ",".join(settings.endpoints),
-            "RAFTSCHED_TENANT": settings.tenant,
-            "RAFTSCHED_TOKEN": settings.token or "",
-        }
-        system = System(command("client"), command("worker"), variables, servers)
+        system = System(command("client"), command("worker"), settings.variables, servers)
         super().__init__(system, directory, progress)
-        self.client = Client(settings.endpoints, tenant=settings.tenant, token=settings.token)
+        self.client = Client(**settings.arguments)
         self.queue = options.queue
         self.producer = sdk_roles.SdkProducer(self.client, options)
 

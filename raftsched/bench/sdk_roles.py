@@ -80,7 +80,7 @@ class SdkProducer:
 
         queue, retention_s = self._options.queue, self._options.retention_s
         settings = self._client.settings
-        client = AsyncClient(settings.endpoints, tenant=settings.tenant, token=settings.token)
+        client = AsyncClient(**settings.arguments)
         async with client:
             await asyncio.gather(*(submit_in_turn() for _ in range(CONCURRENT_CALLS)))
 

@@ -1,5 +1,8 @@
 """`raftctl cluster`."""
 
+from dataclasses import asdict
+from datetime import UTC, datetime
+
 import click
 
 from raftsched import limits
@@ -7,7 +10,8 @@ from raftsched.cli.cluster_changes import configure, rebalance, wait
 from raftsched.cli.cluster_printers import print_status, print_verification
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import progress
+from raftsched.cli.output import note, print_json, progress
+from raftsched.tokens import Role
 
 
 @click.group(cls=Group)
@@ -36,10 +40,31 @@ def init(invocation: Invocation, partitions: int | None, replicas: int | None) -
     """Make a cluster of the nodes that have found each other.
 
     It waits until every group has a leader. Running it again resumes or confirms the same cluster.
+    With --operator-cert it also prints an admin token, unless one that reaches everything exists.
     """
     with progress("Waiting for nodes and leaders"):
         formed = invocation.client.init_cluster(partitions=partitions, replicas=replicas)
-    print_status(formed, invocation.json)
+    secret = _first_admin_token(invocation) if invocation.settings.operator_cert else None
+    if invocation.json:
+        print_json(asdict(formed) | {"admin_token": secret})
+        return
+    print_status(formed, as_json=False)
+    if secret:
+        click.echo(f"\nThe admin token, which is shown once:\nexport RAFTSCHED_TOKEN={secret}")
+
+
+def _first_admin_token(invocation: Invocation) -> str | None:
+    now, tokens = datetime.now(UTC), list(invocation.client.tokens())
+    for token in tokens:
+        is_whole = Role.ADMIN in token.roles and not (token.tenants or token.queues)
+        if is_whole and (token.expire_time is None or token.expire_time > now):
+            note(
+                f"There is an admin token, {token.name}. If it is lost, run `raftctl token create"
+                " NAME --role admin --all-tenants` with --operator-cert."
+            )
+            return None
+    name = f"admin-{now:%Y%m%d%H%M%S}" if any(t.name == "admin" for t in tokens) else "admin"
+    return invocation.client.create_token(name, Role.ADMIN, tenants=None).secret
 
 
 @cluster.command()

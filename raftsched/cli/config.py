@@ -39,11 +39,14 @@ def read_config(path: Path | None) -> dict[str, str]:
         endpoints: str | list[str] | None = None
         tenant: str | None = None
         token: str | None = None
+        tls_ca: str | None = None
+        operator_cert: str | None = None
 
     try:
         config = msgspec.convert(read_yaml(path) or {}, Config)
     except msgspec.ValidationError as error:
-        raise InvalidArgument(f"{path}: {error}; it holds endpoints, tenant and token") from None
+        known = ", ".join(Config.__struct_fields__)
+        raise InvalidArgument(f"{path}: {error}; it holds {known}") from None
     if isinstance(config.endpoints, list):
         config.endpoints = ",".join(config.endpoints)
     return {name: value for name, value in msgspec.structs.asdict(config).items() if value}

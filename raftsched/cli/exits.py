@@ -41,6 +41,9 @@ class Failure(click.ClickException):
             sentences += getattr(error, "__notes__", [])
         elif error.reason == "UNREACHABLE":
             sentences.append("Is a node running there? Name others with --endpoints")
+            sentences.append("One with TLS takes --tls-ca")
+        elif error.reason == "NO_TOKEN":
+            sentences.append("Set RAFTSCHED_TOKEN, or give --token or --operator-cert")
         return cls(". ".join(sentences), Exit.of(error))
 
 

@@ -47,7 +47,7 @@ class Invocation:
     def chosen_settings(self) -> dict[str, str]:
         """The settings that were given: each by its flag, else its variable, else the file."""
         chosen = read_config(self.flags.get("config"))
-        for name in ("endpoints", "tenant", "token"):
+        for name in ("endpoints", "tenant", "token", "tls_ca", "operator_cert"):
             if name in self.flags:
                 chosen[name] = self.flags[name]
             elif variable := os.environ.get(f"RAFTSCHED_{name.upper()}"):
@@ -104,10 +104,12 @@ def _shared_options() -> list[click.Option]:
         ),
         shared("--tenant", metavar="NAME", help="The tenant. Default: default."),
         shared("--token", metavar="TOKEN", help="The bearer token."),
+        shared("--tls-ca", metavar="FILE", help="The cluster's ca.crt. It turns TLS on."),
+        shared("--operator-cert", metavar="DIR", help="In place of --tls-ca and a token."),
         shared(
             "--config",
             type=click.Path(dir_okay=False, path_type=Path),
-            help="A YAML file with endpoints, tenant and token.",
+            help="A YAML file with any of the settings above.",
         ),
         shared("--call-timeout", type=DURATION, help="How long a call keeps trying. Default: 10s."),
         shared("-o", "--output", type=click.Choice(["table", "json"]), help="Default: table."),

@@ -25,6 +25,9 @@ COMMANDS = {
     "queue": "Inspect, limit and pause queues.",
     "type": "Limit task types.",
     "tenant": "Set tenants' limits and quotas, and report their usage.",
+    "token": "Create, list and revoke bearer tokens.",
+    "cert": "Make and renew certificates.",
+    "audit": "List administrative changes.",
     "bench": "Put load on a cluster and measure it.",
 }
 

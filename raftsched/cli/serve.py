@@ -23,6 +23,8 @@ _SETTINGS = (
     "zone",
     "gateway_only",
     "health_listen",
+    "tls_dir",
+    "insecure",
 )
 
 
@@ -67,6 +69,12 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
 @_setting("--zone", help="Its failure domain. Default: the host name.")
 @_setting("--gateway-only", is_flag=True, help="Serve calls, but never hold data.")
 @_setting("--health-listen", metavar="HOST:PORT", help="Serve health checks here too, without TLS.")
+@_setting(
+    "--tls-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="What `raftctl cert node` made. Turns on TLS, and has every call need a token.",
+)
+@_setting("--insecure", is_flag=True, help="Listen beyond loopback without TLS and tokens.")
 @click.option(
     "--config",
     envvar="RAFTSCHED_NODE_CONFIG",
@@ -86,6 +94,8 @@ def serve(
     zone: str | None,
     gateway_only: bool,
     health_listen: str | None,
+    tls_dir: Path | None,
+    insecure: bool,
     supervised: bool,
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
@@ -101,6 +111,14 @@ def serve(
     probed = Address.parse(health_listen, "--health-listen") if health_listen else None
     if probed and probed.port in (public.port, internal.port):
         raise InvalidArgument(f"--health-listen needs a port of its own; got {probed}")
+    if tls_dir and insecure:
+        raise InvalidArgument("--tls-dir and --insecure exclude each other")
+    for exposed in (each for each in (public, internal) if not each.is_loopback):
+        if not (tls_dir or insecure):
+            raise InvalidArgument(
+                f"{exposed} is not on loopback, so the node needs TLS and tokens: give --tls-dir"
+                " (see `raftctl cert`), or --insecure to let whoever reaches it do anything"
+            )
     address, peer_address = _advertised(public, advertise), _advertised(internal, advertise)
 
     from raftsched.server import ServerConfig, run
@@ -119,6 +137,8 @@ def serve(
             supervised,
             gateway_only=gateway_only,
             health_listen=probed,
+            tls_dir=tls_dir and tls_dir.expanduser(),
+            insecure=insecure,
         )
     )
 

@@ -1,6 +1,5 @@
 """`raftctl worker`."""
 
-import dataclasses
 import importlib
 import logging
 import os
@@ -156,7 +155,7 @@ def _make_worker(
                 f"the app has a handler of its own named {handler.name!r};"
                 f" rename it or leave out --allow-{handler.name}"
             )
-    app.settings = Settings.resolve(**dataclasses.asdict(app.settings) | flags)
+    app.settings = Settings.resolve(**app.settings.arguments | flags)
     # This comes after the import, so that the app's own logging setup wins.
     stderr = logging.StreamHandler()
     stderr.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))

@@ -5,10 +5,11 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from raftsched.client import steps
+from raftsched.client.channels import Credentials
 from raftsched.client.failover import Nodes
 from raftsched.client.grpc_transport import GrpcTransport
 from raftsched.client.operations import Operations
-from raftsched.client.settings import Settings
+from raftsched.client.settings import FileName, Settings
 from raftsched.client.steps import Pages, Steps
 from raftsched.client.times import Seconds, seconds_of
 from raftsched.client.transport import Transport
@@ -27,22 +28,25 @@ class BaseClient:
         *,
         tenant: str | None = None,
         token: str | None = None,
+        tls_ca: FileName | None = None,
+        operator_cert: FileName | None = None,
         timeout: Seconds = DEFAULT_TIMEOUT_S,
         transport: Transport | None = None,
     ) -> None:
         """Nothing connects until the first call.
 
-        `endpoints`, `tenant` and `token` default to their RAFTSCHED_* variables. `timeout` is how
-        long a call keeps trying. A `transport` takes the place of the endpoints.
+        `tls_ca` is the cluster's ca.crt, and turns TLS on. `operator_cert` is a directory from
+        `raftctl cert operator`, in place of that and of a token. These, `endpoints` and `tenant`
+        default to their RAFTSCHED_* variables. `timeout` is how long a call keeps trying. A
+        `transport` takes the place of the endpoints.
         """
-        self.settings = settings = Settings.resolve(endpoints, tenant, token)
+        self.settings = settings = Settings.resolve(endpoints, tenant, token, tls_ca, operator_cert)
         if not (timeout_s := seconds_of(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        transports = (
-            [GrpcTransport(endpoint, settings.metadata) for endpoint in settings.endpoints]
-            if transport is None
-            else [transport]
-        )
+        transports: list[Transport] = [transport] if transport else []
+        if transport is None:
+            credentials = Credentials(settings)
+            transports += [GrpcTransport(endpoint, credentials) for endpoint in settings.endpoints]
         self._nodes = Nodes(transports, timeout_s)
         self.operations = Operations(self._nodes, settings.tenant)
 
@@ -144,6 +148,11 @@ class Client(BaseClient):
     holdings = _blocking(Operations.holdings)
     usage = _iterator(Operations.usage)
     cluster_usage = _iterator(Operations.cluster_usage)
+    create_token = _blocking(Operations.create_token)
+    tokens = _iterator(Operations.tokens)
+    revoke_token = _blocking(Operations.revoke_token)
+    whoami = _blocking(Operations.whoami)
+    audit_entries = _iterator(Operations.audit_entries)
 
     def close(self) -> None:
         self._nodes.close()
@@ -212,6 +221,11 @@ class AsyncClient(BaseClient):
     holdings = _awaitable(Operations.holdings)
     usage = _async_iterator(Operations.usage)
     cluster_usage = _async_iterator(Operations.cluster_usage)
+    create_token = _awaitable(Operations.create_token)
+    tokens = _async_iterator(Operations.tokens)
+    revoke_token = _awaitable(Operations.revoke_token)
+    whoami = _awaitable(Operations.whoami)
+    audit_entries = _async_iterator(Operations.audit_entries)
 
     async def close(self) -> None:
         self._nodes.close()

@@ -14,11 +14,17 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from raftsched import errors
-from raftsched.client.channels import CHANNEL_OPTIONS
+from raftsched.client.channels import Credentials
 from raftsched.client.transport import response_type
 
 # How gRPC words a call that never left this process. Any other failure may have reached the node.
 _NEVER_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+_TLS_FAILURES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is of another authority",
+    "Hostname Verification": "its certificate is for other hosts",
+    "is not in peer certificate": "its certificate is for other hosts",
+    "WRONG_VERSION_NUMBER": "it has no TLS",
+}
 _UNANSWERED = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -27,8 +33,8 @@ _UNANSWERED = (
 
 
 class _Connection:
-    def __init__(self, endpoint: str) -> None:
-        self.channel = grpc.insecure_channel(endpoint, CHANNEL_OPTIONS)
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.channel = channel
         self.pid = os.getpid()
         self._stubs: dict[str, grpc.UnaryUnaryMultiCallable[Message, Message]] = {}
 
@@ -45,17 +51,17 @@ class _Connection:
 class GrpcTransport:
     """Connects on first use, and again in a forked child."""
 
-    def __init__(self, endpoint: str, metadata: tuple[tuple[str, str], ...] = ()) -> None:
+    def __init__(self, endpoint: str, credentials: Credentials) -> None:
         self._endpoint = endpoint
-        self._metadata = metadata
+        self._credentials = credentials
         self._connection: _Connection | None = None
 
     def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
         connection = self._connection
         if connection is None or connection.pid != os.getpid():
-            connection = self._connection = _Connection(self._endpoint)
+            connection = self._connection = _Connection(self._credentials.channel(self._endpoint))
         answer: Future[Any] = Future()
-        call = connection.stub(method).future(request, timeout_s, self._metadata)
+        call = connection.stub(method).future(request, timeout_s, self._credentials.metadata())
         call.add_done_callback(partial(self._deliver, connection, answer))
         return answer
 
@@ -90,5 +96,6 @@ def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
         # gRPC itself refused, as it does an oversized call, and would refuse again.
         return errors.RaftschedError(f"{endpoint}: {details}", code.name)
     if details.startswith(_NEVER_SENT):
-        return errors.Unavailable(f"cannot connect to {endpoint}", "UNREACHABLE")
+        cause = next((f": {why}" for sign, why in _TLS_FAILURES.items() if sign in details), "")
+        return errors.Unavailable(f"cannot connect to {endpoint}{cause}", "UNREACHABLE")
     return errors.OutcomeUnknown(f"no answer from {endpoint} ({details})")

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 
 from raftsched import limits
 from raftsched.client import bulk, waiting
+from raftsched.client.access_operations import AccessOperations
 from raftsched.client.batch import Batch
 from raftsched.client.coalescer import Coalescer
 from raftsched.client.enums import State
@@ -50,7 +51,7 @@ ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations(MembershipOperations, ScheduleOperations, TenancyOperations):
+class Operations(AccessOperations, MembershipOperations, ScheduleOperations, TenancyOperations):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant

@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeAlias
 
 from raftsched import ids, limits
 from raftsched.errors import InvalidArgument
 
 DEFAULT_ENDPOINT = "127.0.0.1:7400"
+
+FileName: TypeAlias = str | os.PathLike[str]
 
 _ENDPOINT = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", re.ASCII)
 _TOKEN = re.compile(r"[!-~]+")
@@ -20,6 +23,8 @@ class Settings:
     endpoints: tuple[str, ...] = (DEFAULT_ENDPOINT,)
     tenant: str = limits.DEFAULT_TENANT
     token: str | None = field(default=None, repr=False)
+    tls_ca: str | None = None  # a file of authorities; with one, connections use TLS
+    operator_cert: str | None = None  # a directory, which takes the place of both of those
 
     @classmethod
     def resolve(
@@ -27,6 +32,8 @@ class Settings:
         endpoints: str | Iterable[str] | None = None,
         tenant: str | None = None,
         token: str | None = None,
+        tls_ca: FileName | None = None,
+        operator_cert: FileName | None = None,
     ) -> Self:
         """Take each setting from its argument, else its RAFTSCHED_* variable, else the default."""
         if endpoints is None:
@@ -37,12 +44,24 @@ class Settings:
         ids.check_name(tenant, "tenant")
         if token and not _TOKEN.fullmatch(token):
             raise InvalidArgument("token must be printable ASCII without spaces")
-        return cls(_parse_endpoints(endpoints), tenant, token or None)
+        paths = _path(tls_ca, "RAFTSCHED_TLS_CA"), _path(operator_cert, "RAFTSCHED_OPERATOR_CERT")
+        return cls(_parse_endpoints(endpoints), tenant, token or None, *paths)
 
     @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        """The gRPC metadata that goes with every call."""
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+    def arguments(self) -> dict[str, Any]:
+        """As `resolve` and the clients take them."""
+        return asdict(self)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For another process."""
+        given = self.arguments | {"endpoints": ",".join(self.endpoints)}
+        return {f"RAFTSCHED_{name.upper()}": value or "" for name, value in given.items()}
+
+
+def _path(given: FileName | None, variable: str) -> str | None:
+    name = given or os.environ.get(variable)
+    return str(Path(name).expanduser().absolute()) if name else None
 
 
 def _parse_endpoints(endpoints: str | Iterable[str]) -> tuple[str, ...]:

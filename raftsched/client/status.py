@@ -6,7 +6,7 @@ from typing import Self
 
 from raftsched import limits
 from raftsched.client.membership import Move, Policy
-from raftsched.client.times import instant_of
+from raftsched.client.times import instant_of, optional_instant
 from raftsched.v1 import cluster_service_pb2, worker_service_pb2
 
 
@@ -26,6 +26,7 @@ class NodeStatus:
     ready: bool
     replicas: int
     format_version: int | None
+    certificate_expire_time: datetime | None
 
     @classmethod
     def of(cls, node: cluster_service_pb2.NodeStatus) -> Self:
@@ -44,6 +45,7 @@ class NodeStatus:
             ready=node.ready,
             replicas=node.replicas,
             format_version=node.format_version or None,
+            certificate_expire_time=optional_instant(node, "certificate_expire_time"),
         )
 
 

@@ -8,7 +8,7 @@ from raftsched import limits
 from raftsched.client import payloads
 from raftsched.client.enums import Backoff, Outcome, Priority, State, wire_name
 from raftsched.client.options import RunOptions
-from raftsched.client.times import instant_of
+from raftsched.client.times import instant_of, optional_instant
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.v1 import task_pb2
 
@@ -158,15 +158,15 @@ class Task:
 
     @property
     def expire_time(self) -> datetime | None:
-        return _instant(self._message, "expire_time")
+        return optional_instant(self._message, "expire_time")
 
     @property
     def create_time(self) -> datetime | None:
-        return _instant(self._message, "create_time")
+        return optional_instant(self._message, "create_time")
 
     @property
     def finish_time(self) -> datetime | None:
-        return _instant(self._message, "finish_time")
+        return optional_instant(self._message, "finish_time")
 
     @property
     def submitter(self) -> str | None:
@@ -202,8 +202,8 @@ class Task:
                 generation=attempt.generation,
                 worker=attempt.worker,
                 fencing_token=attempt.fencing_token,
-                start_time=_instant(attempt, "start_time"),
-                end_time=_instant(attempt, "end_time"),
+                start_time=optional_instant(attempt, "start_time"),
+                end_time=optional_instant(attempt, "end_time"),
                 outcome=_OUTCOMES.get(attempt.outcome),
                 error=attempt.error or None,
             )
@@ -269,10 +269,6 @@ class ListedTask(StoredTask):
 
 def left_out(field: str, fix: str) -> FailedPrecondition:
     return FailedPrecondition(f"this answer left out the task's {field}; {fix}", "LEFT_OUT")
-
-
-def _instant(message: Any, field: str) -> datetime | None:
-    return instant_of(getattr(message, field)) if message.HasField(field) else None
 
 
 def _duration(message: Any, field: str) -> timedelta | None:

@@ -2,7 +2,7 @@
 
 import reprlib
 from datetime import UTC, datetime, timedelta
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -52,3 +52,7 @@ def set_instant(target: Timestamp, value: datetime, field: str) -> None:
 
 def instant_of(timestamp: Timestamp) -> datetime:
     return _EPOCH + timedelta(0, timestamp.seconds, timestamp.nanos // 1000)
+
+
+def optional_instant(message: Any, field: str) -> datetime | None:
+    return instant_of(getattr(message, field)) if message.HasField(field) else None

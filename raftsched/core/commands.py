@@ -14,6 +14,7 @@ from raftsched.errors import RaftschedError, error_from
 from raftsched.storage import keys
 
 Answer = TypeVar("Answer")
+Queues = tuple[str, ...]  # If there are any, the caller may touch no stored task of another queue.
 
 
 class Request(Struct, Generic[Answer], array_like=True, tag_field="kind"):
@@ -62,6 +63,7 @@ class Submit(Request[list[Stored | Refusal]], tag="submit"):
     request_id: str
     specs: list[bytes]
     tasks: list[Submission]
+    queues: Queues = ()
 
 
 class Operation(IntEnum):
@@ -96,6 +98,7 @@ class Change(Request[list[Seen | Refusal | None]], tag="change"):
     expected_version: int = 0
     due_us: int = 0  # As in Submission.
     show: bool = True
+    queues: Queues = ()
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -113,6 +116,7 @@ class Complete(Request[list[int]], tag="complete"):
 
     tenant: str
     reports: list[Report]
+    queues: Queues = ()
 
 
 # The leader's duties propose the rest. Each names the first segments of an index, as the leader

@@ -75,11 +75,15 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
     task_keys = [prefix + report.id.encode() for report in command.reports]
     txn.load(task_keys)
     succeeded: Tasks = []
-    not_live = []
+    not_live, queues = [], command.queues
     for place, report in enumerate(command.reports):
         key = task_keys[place]
         record = txn.task(key)
-        if record is None or not record.holds(report.token):
+        if (
+            record is None
+            or not record.holds(report.token)
+            or (queues and record.is_outside(queues))
+        ):
             not_live.append(place)
             continue
         attempt = record.attempts[-1]

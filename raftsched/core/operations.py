@@ -58,7 +58,7 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
             refusal = _change_one(txn, command, key, task_id)
             requests.remember(txn, request_key, refusal)
         record = txn.task(key)
-        if refusal or record is None or not command.show:
+        if refusal or record is None or not command.show or record.is_outside(command.queues):
             answers.append(refusal)
         else:
             # A later command in this entry may change the record again.
@@ -68,7 +68,7 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
 
 def _change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> Refusal | None:
     record = txn.task(key)
-    if record is None:
+    if record is None or record.is_outside(command.queues):
         return Refusal.of(NotFound(f"there is no task {task_id!r}"))
     if command.expected_version not in (0, record.version):
         return Refusal.of(

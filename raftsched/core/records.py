@@ -91,6 +91,9 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         """Timers fire without touching records, so being queued is worked out from the time."""
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
 
+    def is_outside(self, queues: tuple[str, ...]) -> bool:
+        return bool(queues) and decode_spec(self.spec).queue not in queues
+
     def holds(self, token: int) -> bool:
         latest = self.attempts[-1] if self.attempts else None
         return latest is not None and latest.token == token and not latest.outcome

@@ -37,6 +37,8 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
                 lifecycle.index_labels(txn, key, spec, listed=True)
             lifecycle.enqueue(txn, key, new, spec)
             answers.append(Stored(True, new.state_at(now_us), due_us))
+        elif old.is_outside(command.queues):
+            answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
         elif task.replace:
             if replacement_key(command, key, task) not in repeats:
                 old = _replace(txn, key, old, new)

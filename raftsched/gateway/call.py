@@ -27,5 +27,11 @@ class Call:
         return min(self.answer_by, _now() + patience_s)
 
 
+def credential_in(authorization: str) -> str:
+    """A header of another scheme is kept whole, so that it is refused and not ignored."""
+    scheme, _, credential = authorization.partition(" ")
+    return credential.strip() or authorization if scheme.lower() == "bearer" else authorization
+
+
 def _now() -> float:
     return asyncio.get_running_loop().time()

@@ -80,7 +80,8 @@ class ClusterService:
             for (tenant, name), each in self._node.settings.of(QUEUES).items()
             if tenant == query.tenant and name > query.after
         }
-        for name in sorted(set(settings).union(*answers))[:size]:
+        names = sorted(set(settings).union(*answers))[:size]
+        for name in filter(call.access.has_queue, names):
             parts = [answer[name] for answer in answers if name in answer]
             total = {state: sum(part.by_state[state] for part in parts) for state in State}
             response.queues.add(
@@ -95,8 +96,8 @@ class ClusterService:
                 expired=total[State.EXPIRED],
                 is_paused=name in settings and settings[name].paused,
             )
-        if len(response.queues) == size:
-            response.next_page_token = fields.page_token(response.queues[-1].name)
+        if len(names) == size:
+            response.next_page_token = fields.page_token(names[-1])
         return response
 
     async def _verify(self, placement: Placement, call: Call) -> pb.GroupVerification:

@@ -74,6 +74,8 @@ def _node(node: Node, other: NodeId) -> pb.NodeStatus:
         view.format_version = greeting.format_version
     if view.reachable and (status := node.topology.statuses.get(other)):
         view.ready = status.is_ready
+        if status.certificate_expires_us:
+            view.certificate_expire_time.FromMicroseconds(status.certificate_expires_us)
         view.clock_alarm = status.clock_skewed or status.clock_jumped
         # Each side's bound is short by the delay, so the truth lies between them.
         at_least_us = peers.clocks.ahead_us(other) or 0
@@ -96,6 +98,8 @@ def _alarms(node: Node, groups: list[pb.GroupStatus], nodes: list[pb.NodeStatus]
             yield f"node {name}'s clock is over {MAX_CLOCK_SKEW_US // 1000} ms from most others"
         if status.clock_jumped:
             yield f"node {name}'s clock has jumped; it sweeps no history for an hour"
+        for alarm in status.alarms:
+            yield f"node {name}'s {alarm}"
         for failure in status.failures:
             yield f"node {name} stopped its replica of {failure}"
     for address, refusal in node.peers.refusals.items():

@@ -35,6 +35,7 @@ class WorkerInfo:
     queues: tuple[str, ...]
     types: frozenset[str]
     lease_us: int
+    allowed_queues: tuple[str, ...] = ()  # by its token; empty for all
 
 
 @dataclass(slots=True)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import MethodDescriptor
 
+from raftsched.gateway.access_service import AccessService
 from raftsched.gateway.cluster_service import ClusterService
+from raftsched.gateway.guard import Guard
 from raftsched.gateway.membership_service import MembershipService
 from raftsched.gateway.queue_service import QueueService
 from raftsched.gateway.schedule_service import ScheduleService
@@ -16,6 +18,7 @@ from raftsched.gateway.type_service import TypeService
 from raftsched.gateway.worker_service import WorkerService
 from raftsched.node.node import Node
 from raftsched.v1 import (
+    access_service_pb2,
     cluster_service_pb2,
     dead_letter_service_pb2,
     membership_service_pb2,
@@ -47,12 +50,18 @@ class Gateway:
             worker_service_pb2: self.workers,
             membership_service_pb2: MembershipService(node),
             cluster_service_pb2: ClusterService(node),
+            access_service_pb2: AccessService(node),
         }
+        guard = Guard(node)
         self.methods = {
-            f"/{described.full_name}/{method.name}": Method(
-                method, getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
-            )
+            f"/{described.full_name}/{method.name}": _guarded(guard, service, method)
             for module, service in services.items()
             for described in module.DESCRIPTOR.services_by_name.values()
             for method in described.methods
         }
+
+
+def _guarded(guard: Guard, service: object, method: MethodDescriptor) -> Method:
+    serve = getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
+    wrap = guard.stream if method.client_streaming else guard.unary
+    return Method(method, wrap(f"{method.containing_service.name}/{method.name}", serve))

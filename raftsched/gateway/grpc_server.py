@@ -12,13 +12,15 @@ from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
+from raftsched.certificates import files
 from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
-from raftsched.gateway.call import Call
+from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway, Method
 from raftsched.gateway.health import Health
 from raftsched.gateway.open_calls import OpenCalls
 from raftsched.limits import MAX_CALL_BYTES
 from raftsched.log import log
+from raftsched.node.certificate import NodeCertificate
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_CALL_BYTES),
@@ -27,6 +29,24 @@ OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+
+
+def credentials_of(certificate: NodeCertificate) -> grpc.ServerCredentials:
+    """Each new connection gets the certificate that the node has by then."""
+    served = certificate.bundle
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        pair = files.encode_key(served.key), files.encode_certificates(served.chain)
+        return grpc.ssl_server_certificate_configuration([pair])
+
+    def renewed() -> Any:
+        nonlocal served
+        if served is certificate.bundle:
+            return None
+        served = certificate.bundle
+        return configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), renewed)
 
 
 async def add_services(
@@ -79,7 +99,8 @@ def _handler(method: Method, calls: OpenCalls) -> Any:
 
 def _begin(context: Any) -> Call:
     host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-    return Call.begin(host, context.time_remaining())
+    given = next((v for name, v in context.invocation_metadata() if name == "authorization"), "")
+    return Call.begin(host, context.time_remaining(), credential_in(given))
 
 
 async def _abort(context: Any, error: Exception) -> None:

@@ -17,18 +17,21 @@ class QueueService:
     async def get_queue_settings(
         self, request: pb.GetQueueSettingsRequest, call: Call
     ) -> pb.GetQueueSettingsResponse:
+        call.access.require_queue(request.name)
         view = await self._book.get(name_in(request), call)
         return pb.GetQueueSettingsResponse(settings=pb.QueueSettings(**view))
 
     async def list_queue_settings(
         self, request: pb.ListQueueSettingsRequest, call: Call
     ) -> pb.ListQueueSettingsResponse:
-        views, token = await self._book.page((fields.tenant(request.tenant),), request, call)
+        tenant = fields.tenant(request.tenant)
+        views, token = await self._book.page((tenant,), request, call, call.access.has_queue)
         settings = [pb.QueueSettings(**view) for view in views]
         return pb.ListQueueSettingsResponse(settings=settings, next_page_token=token)
 
     async def update_queue_settings(
         self, request: pb.UpdateQueueSettingsRequest, call: Call
     ) -> pb.UpdateQueueSettingsResponse:
+        call.access.require_queue(request.name)
         view = await self._book.update(name_in(request), request, call)
         return pb.UpdateQueueSettingsResponse(settings=pb.QueueSettings(**view))

@@ -46,6 +46,7 @@ async def commit_reports(
     node: Node,
     windows: Mapping[int, Window],
     tenant: str,
+    queues: tuple[str, ...],
     reports: list[Report],
     places: dict[int, list[int]],
     deadline: float | None = None,
@@ -61,7 +62,7 @@ async def commit_reports(
             except TimeoutError:
                 raise ResourceExhausted(f"partition {partition} has too many reports") from None
             until = deadline or asyncio.get_running_loop().time() + PATIENCE_S
-            for place in await node.router.ask(partition, Complete(tenant, chunk), until):
+            for place in await node.router.ask(partition, Complete(tenant, chunk, queues), until):
                 answers[place] = _STALE
         return answers
 

@@ -34,6 +34,7 @@ class Rule:
     roles: tuple[Role, ...]
     scope: Scope
     audited: bool = False
+    waits: bool = False  # It is a long poll, and ends if its token does.
     # Given the request, or a stream's first.
     tenants: Callable[[Any], Iterable[str]] = lambda request: [request.tenant]
 
@@ -63,19 +64,19 @@ def _worker_tenants(worker: Any) -> list[str]:
 
 
 RULES = {
-    "TaskService/SubmitTask": Rule(PRODUCERS, TENANT),
-    "TaskService/SubmitTasks": Rule(PRODUCERS, TENANT),
-    "TaskService/GetTask": Rule(READERS, TENANT),
-    "TaskService/GetTasks": Rule(READERS, TENANT),
-    "TaskService/ListTasks": Rule(READERS, TENANT),
-    "TaskService/WaitTask": Rule(READERS, TENANT),
-    "TaskService/CancelTask": Rule(PRODUCERS, TENANT),
-    "TaskService/PauseTask": Rule(PRODUCERS, TENANT),
-    "TaskService/ResumeTask": Rule(PRODUCERS, TENANT),
-    "TaskService/RescheduleTask": Rule(PRODUCERS, TENANT),
-    "TaskService/RetryTask": Rule(PRODUCERS, TENANT),
-    "DeadLetterService/ReplayDeadLetters": Rule(PRODUCERS, TENANT),
-    "DeadLetterService/PurgeDeadLetters": Rule(ADMIN, TENANT, audited=True),
+    "TaskService/SubmitTask": Rule(PRODUCERS, QUEUES),
+    "TaskService/SubmitTasks": Rule(PRODUCERS, QUEUES),
+    "TaskService/GetTask": Rule(READERS, QUEUES),
+    "TaskService/GetTasks": Rule(READERS, QUEUES),
+    "TaskService/ListTasks": Rule(READERS, QUEUES),
+    "TaskService/WaitTask": Rule(READERS, QUEUES, waits=True),
+    "TaskService/CancelTask": Rule(PRODUCERS, QUEUES),
+    "TaskService/PauseTask": Rule(PRODUCERS, QUEUES),
+    "TaskService/ResumeTask": Rule(PRODUCERS, QUEUES),
+    "TaskService/RescheduleTask": Rule(PRODUCERS, QUEUES),
+    "TaskService/RetryTask": Rule(PRODUCERS, QUEUES),
+    "DeadLetterService/ReplayDeadLetters": Rule(PRODUCERS, QUEUES),
+    "DeadLetterService/PurgeDeadLetters": Rule(ADMIN, QUEUES, audited=True),
     "ScheduleService/PutSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/PutSchedules": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/GetSchedule": Rule(READERS, TENANT),
@@ -87,25 +88,32 @@ RULES = {
     "ScheduleService/TriggerSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/BackfillSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/StopBackfill": Rule(PRODUCERS, TENANT, audited=True),
-    "WorkerService/Work": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.hello.worker)),
-    "WorkerService/LeaseTasks": Rule(WORKERS, TENANT, tenants=lambda r: _worker_tenants(r.worker)),
-    "WorkerService/Heartbeat": Rule(WORKERS, TENANT, tenants=_worker_tenants),
-    "WorkerService/CompleteTasks": Rule(WORKERS, TENANT, tenants=_worker_tenants),
+    "WorkerService/Work": Rule(WORKERS, QUEUES, tenants=lambda r: _worker_tenants(r.hello.worker)),
+    "WorkerService/LeaseTasks": Rule(
+        WORKERS, QUEUES, waits=True, tenants=lambda r: _worker_tenants(r.worker)
+    ),
+    "WorkerService/Heartbeat": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
+    "WorkerService/CompleteTasks": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
     "WorkerService/ListWorkers": Rule(READERS, TENANT),
+    "AccessService/CreateToken": Rule(ADMIN, CLUSTER, audited=True),
+    "AccessService/ListTokens": Rule(ADMIN, CLUSTER),
+    "AccessService/RevokeToken": Rule(ADMIN, CLUSTER, audited=True),
+    "AccessService/GetCaller": Rule(EVERYONE, CALLER),
+    "AccessService/ListAuditEntries": Rule(ADMIN, CLUSTER),
     "ClusterService/InitCluster": Rule(ADMIN, CLUSTER, audited=True),
     # How far the logs have come tells how busy the other tenants are.
     "ClusterService/GetClusterStatus": Rule(READERS, CLUSTER),
     "ClusterService/TransferLeadership": Rule(ADMIN, CLUSTER, audited=True),
     "ClusterService/VerifyCluster": Rule(ADMIN, CLUSTER),
-    "ClusterService/ListQueues": Rule(READERS, TENANT),
+    "ClusterService/ListQueues": Rule(READERS, QUEUES),
     "MembershipService/Rebalance": Rule(ADMIN, CLUSTER, audited=True),
     "MembershipService/DrainNode": Rule(ADMIN, CLUSTER, audited=True),
     "MembershipService/CancelDrain": Rule(ADMIN, CLUSTER, audited=True),
     "MembershipService/RemoveNode": Rule(ADMIN, CLUSTER, audited=True),
     "MembershipService/ConfigureCluster": Rule(ADMIN, CLUSTER, audited=True),
-    "QueueService/GetQueueSettings": Rule(READERS, TENANT),
-    "QueueService/ListQueueSettings": Rule(READERS, TENANT),
-    "QueueService/UpdateQueueSettings": Rule(ADMIN, TENANT, audited=True),
+    "QueueService/GetQueueSettings": Rule(READERS, QUEUES),
+    "QueueService/ListQueueSettings": Rule(READERS, QUEUES),
+    "QueueService/UpdateQueueSettings": Rule(ADMIN, QUEUES, audited=True),
     "TypeService/GetTypeSettings": Rule(READERS, TENANT),
     "TypeService/ListTypeSettings": Rule(READERS, TENANT),
     "TypeService/UpdateTypeSettings": Rule(ADMIN, TENANT, audited=True),

@@ -10,8 +10,10 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched import ids, limits
 from raftsched.core.commands import Refusal, Stored, Submission, Submit
-from raftsched.errors import InvalidArgument
+from raftsched.core.spec import decode_spec
+from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
+from raftsched.gateway.access import Access
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
 from raftsched.gateway.specs import queue_defaults, spec_for, with_queue_defaults
@@ -41,14 +43,14 @@ async def submit(
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
     this_request = request_id(node, request.request_id)
-    parser, deadline = _Parser(node, tenant, random_id(node)), call.deadline()
+    parser, deadline = _Parser(node, call.access, tenant, random_id(node)), call.deadline()
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
     for place, task in enumerate(tasks):
         try:
             valid.append(parser.parse(task, place))
-        except InvalidArgument as error:
+        except (InvalidArgument, PermissionDenied) as error:
             shown = task.id.encode()[: limits.MAX_ID_BYTES].decode(errors="ignore")
             refused.append((place, shown, Refusal.of(error)))
         if place % COMMAND_ITEMS == 0 and place:
@@ -56,7 +58,8 @@ async def submit(
     specs = list(parser.specs)
 
     async def send(partition: int, chunk: list[Submission]) -> list[Stored | Refusal]:
-        command = Submit(tenant, submitter, this_request, _specs_used(chunk, specs), chunk)
+        used = _specs_used(chunk, specs)
+        command = Submit(tenant, submitter, this_request, used, chunk, call.access.queues)
         return await node.router.ask(partition, command, deadline)
 
     task_ids = [task.id for task in valid]
@@ -102,7 +105,8 @@ def _with_jitter(task_id: str, allowed_us: int, sent_due_us: int, expires_us: in
 
 
 class _Parser:
-    def __init__(self, node: Node, tenant: str, root: str) -> None:
+    def __init__(self, node: Node, access: Access, tenant: str, root: str) -> None:
+        self._access = access
         self._node = node
         self._tenant = tenant
         self._root = root
@@ -143,6 +147,7 @@ class _Parser:
 
     def _add_shape(self, shape: tuple[str, bytes, bool]) -> tuple[int, int]:
         spec = with_queue_defaults(self._node, spec_for(self._tenant, *shape))
+        self._access.require_queue(decode_spec(spec).queue)
         place = self.specs.setdefault(spec, len(self.specs))
         self._shapes[shape] = place, queue_defaults(self._node, spec).jitter_us or 0
         return self._shapes[shape]

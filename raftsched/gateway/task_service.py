@@ -69,7 +69,8 @@ class TaskService:
 
     async def get_tasks(self, request: pb.GetTasksRequest, call: Call) -> pb.GetTasksResponse:
         found: Mapping[int, Seen | tuple[int, int] | None]
-        if request.state_only:
+        queues = call.access.queues
+        if request.state_only and not queues:
             found = await reading.read_many(self._node, request, GetStates, call.deadline())
         else:
             found = await reading.read_many(self._node, request, Get, call.deadline())
@@ -79,7 +80,9 @@ class TaskService:
         for place, task_id in enumerate(request.ids):
             if place not in found or room <= 0:
                 response.remaining_ids.append(task_id)
-            elif (answer := found[place]) is None:
+            elif (answer := found[place]) is None or (
+                isinstance(answer, Seen) and answer.record.is_outside(queues)
+            ):
                 response.missing_ids.append(task_id)
             elif isinstance(answer, Seen):
                 response.tasks.append(task := views.task(answer))
@@ -93,7 +96,7 @@ class TaskService:
     async def list_tasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
         found, through = await reading.read_page(self._node, request, call.deadline())
         response, room = pb.ListTasksResponse(), limits.ANSWER_BUDGET_BYTES
-        for seen in found:
+        for seen in (each for each in found if not each.record.is_outside(call.access.queues)):
             response.tasks.append(task := views.task(seen, with_payloads=request.with_payloads))
             if (room := room - task.ByteSize()) <= 0:
                 through = seen.id
@@ -112,7 +115,8 @@ class TaskService:
             seen = await router.ask(partition, wait, now + wait_s + _LAST_LOOK_S / 2)
         except Unavailable:  # A new leader starts the wait over, and so outlasts it.
             seen = None
-        seen = seen or await self._get(tenant, request.id, call)
+        if seen is None or seen.record.is_outside(call.access.queues):
+            seen = await self._get(tenant, request.id, call)
         return pb.WaitTaskResponse(task=views.task(seen))
 
     async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
@@ -143,7 +147,7 @@ class TaskService:
         router = self._node.router
         partition = router.partition_of(tenant, task_id)
         [seen] = await router.read(partition, Get(tenant, [task_id]), call.deadline(), stale=stale)
-        if seen is None:
+        if seen is None or seen.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {task_id!r}")
         return seen
 
@@ -156,6 +160,7 @@ class TaskService:
         change = Change(
             tenant, request_id, operation, [request.id], request.expected_version, due_us
         )
+        change.queues = call.access.queues
         [answer] = await router.ask(
             router.partition_of(tenant, request.id), change, call.deadline()
         )
@@ -200,6 +205,7 @@ class DeadLetterService:
 
         async def send(partition: int, chunk: list[str]) -> list[Seen | Refusal | None]:
             change = Change(tenant, request_id, operation, chunk, show=False)
+            change.queues = call.access.queues
             return await node.router.ask(partition, change, deadline)
 
         # How large the records are is unknown here, so a command takes only a few.

@@ -163,8 +163,8 @@ class WorkStream:
     async def _commit(self, tenant: str, holding: Holding, reports: list[Report]) -> None:
         while True:
             places = {holding.partition: list(range(len(reports)))}
-            windows = self._exchange.reporting
-            refusals = await commit_reports(self._node, windows, tenant, reports, places)
+            windows, queues = self._exchange.reporting, self.feed.worker.allowed_queues
+            refusals = await commit_reports(self._node, windows, tenant, queues, reports, places)
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
                 if refusal and refusal.error().retryable:

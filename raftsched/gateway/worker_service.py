@@ -43,8 +43,10 @@ class WorkerService:
         for stream in self._streams:
             stream.end(Unavailable("the node is stopping"))
 
-    async def work(self, receive: Receive, send: Send, call: Call) -> None:
-        if (first := await receive()) is None or not first.HasField("hello"):
+    async def work(
+        self, first: pb.WorkRequest | None, receive: Receive, send: Send, call: Call
+    ) -> None:
+        if first is None or not first.HasField("hello"):
             raise InvalidArgument("the first message must have hello")
         fields.batch(first.hello.held, "held", 4 * limits.MAX_WORKER_TASKS)
         worker = _parse_worker(first.hello.worker, call, default_session="")
@@ -124,7 +126,8 @@ class WorkerService:
         async def commit(tenant: str, own_places: Sequence[int]) -> None:
             own, windows = [reports[place] for place in own_places], self._exchange.reporting
             places = places_by_partition(node, tenant, [report.id for report in own])
-            refusals = await commit_reports(node, windows, tenant, own, places, deadline)
+            queues = call.access.queues
+            refusals = await commit_reports(node, windows, tenant, queues, own, places, deadline)
             for place, refusal in zip(own_places, refusals, strict=True):
                 receipts[place].MergeFrom(pb.Receipt(tenant=tenant, error=views.error(refusal)))
 
@@ -220,6 +223,8 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
             worker.lease_duration, "lease_duration", limits.MIN_LEASE_US, limits.MAX_LEASE_US
         )
     queues = {fields.name(queue, "each of queues") for queue in worker.queues}
+    for queue in queues or [limits.DEFAULT_QUEUE]:
+        call.access.require_queue(queue)
     return WorkerInfo(
         Served.parse(worker.tenant, worker.tenants),
         fields.name(worker.session_id, "session_id", default_session),
@@ -227,4 +232,5 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
         tuple(sorted(queues)) or (limits.DEFAULT_QUEUE,),
         frozenset(fields.name(task_type, "each of types") for task_type in worker.types),
         lease_us,
+        call.access.queues,
     )

@@ -33,6 +33,7 @@ class Compaction:
         self._owed: set[ReplicaId] = set()  # a checkpoint, which may be waiting for its turn
         self._sending: set[ReplicaId] = set()
         self._is_flushing = False
+        self._fullness = 0.0  # of the log, as a multiple of its usual size
         self._flushed_index = group.position.index
         self._flushed_us = self._drained_us = self._env.clock.monotonic_us()
         self._incoming: IncomingCheckpoint | None = None
@@ -71,7 +72,8 @@ class Compaction:
         if put.chunk is not None:
             self.received_bytes += len(put.chunk.data)
             await incoming.add(put.chunk)
-            await self._throttle.spend(len(put.chunk.data))
+            if not put.is_urgent:
+                await self._throttle.spend(len(put.chunk.data))
             return
         position = decode_position(await incoming.verify(keys.POSITION))
         if incoming is self._incoming and group.replica.wants_checkpoint(position):
@@ -99,6 +101,7 @@ class Compaction:
         usual_bytes = min(tuning.log_bytes // groups, MAX_USUAL_LOG_BYTES)
         entries = replica.last_index - replica.first_index
         fullness = max(replica.log_bytes / usual_bytes, entries / tuning.log_entries)
+        self._fullness = fullness
         if fullness < (TRANSFER_ALLOWANCE if self._sending else 1):
             return 0
         applied = self._group.position.index
@@ -155,7 +158,9 @@ class Compaction:
         group, transfer, number = self._group, self._env.random.getrandbits(62), 0
         while group.replica.is_leader and group.replica.membership.includes(peer):
             chunk = await checkpoint.next_chunk()
-            put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes)
+            # A transfer that the log outgrows is in vain, and so would the next one be.
+            is_urgent = self._fullness > TRANSFER_ALLOWANCE / 2
+            put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes, is_urgent)
             try:
                 async with asyncio.timeout(STALLED_TRANSFER_US / SECOND_US):
                     await group.host.calls.ask(node_of(peer), group.id, put)
@@ -164,5 +169,6 @@ class Compaction:
                 return
             if chunk is None:
                 return
-            await self._throttle.spend(len(chunk.data))
+            if not is_urgent:
+                await self._throttle.spend(len(chunk.data))
             number += 1

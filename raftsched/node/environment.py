@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from raftsched.consensus import Timeouts
 from raftsched.core.cluster_map import NodeId
 from raftsched.limits import MIB, MILLISECOND_US
+from raftsched.node.certificate import NodeCertificate
 from raftsched.storage.interface import KNOWN_FORMATS, Disk
 from raftsched.timing.clock import Clock
 
@@ -72,3 +73,4 @@ class Environment:
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     formats: range = KNOWN_FORMATS
+    certificate: NodeCertificate | None = None  # With one, every call needs a token.

@@ -185,6 +185,7 @@ class PutChunk(Request[None], tag="chunk"):
     number: int
     chunk: Chunk | None  # None after the last
     total_bytes: int
+    is_urgent: bool = False  # It is not held to the policy's rate.
 
 
 class GetWorkers(Request[list[bytes]], tag="workers"):
@@ -240,6 +241,8 @@ class Status(Struct, array_like=True, tag="status"):
     failures: list[str]
     settings_version: tuple[int, int]  # of its copy
     is_ready: bool
+    alarms: list[str] = []  # Each goes on from "the node's".
+    certificate_expires_us: int = 0
 
 
 class Raft(Struct, array_like=True, tag="raft"):

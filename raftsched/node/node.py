@@ -221,6 +221,9 @@ class Node:
             self.settings.version,
             self.settings.is_loaded and not self._is_leaving and self._readiness.is_ready(),
         )
+        if (certificate := self.env.certificate) is not None:
+            status.certificate_expires_us = certificate.expires_us
+            status.alarms += filter(None, [certificate.alarm])
         before = topology.statuses.get(topology.me, status)
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
             log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)

@@ -1,6 +1,7 @@
 """Links to the other nodes: one each way for each pair, shared by all groups."""
 
 import asyncio
+import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +27,14 @@ SILENCE_US = 3 * SECOND_US
 FORGET_ADDRESS_US = 10 * MINUTE_US
 
 _decode_frame = msgpack.Decoder(Frame).decode
+
+
+def sealed(frame: bytes) -> bytes:
+    """TCP's own checksum misses some damage, and one wrong byte could go into every log."""
+    return frame + zlib.crc32(frame).to_bytes(4, "little")
+
+
+_CHECKSUM_OF_SEALED = zlib.crc32(sealed(b""))  # It is the same for any frame.
 
 
 @dataclass
@@ -230,7 +239,7 @@ class Peers:
             peer.queued_bytes -= size
             frame = self._identity.cluster_id, self._env.clock.wall_us(), messages
             try:
-                await outlet.send(msgpack.encode(frame))
+                await outlet.send(sealed(msgpack.encode(frame)))
             except Unavailable:
                 return
 
@@ -238,8 +247,10 @@ class Peers:
         peer = self.known.get(inlet.node)
         if peer is None or (peer.inlet is not None and peer.inlet.number > inlet.number):
             raise Unavailable("a newer link has taken this one's place")
+        if zlib.crc32(encoded) != _CHECKSUM_OF_SEALED:
+            raise InvalidArgument("a frame was damaged on its way")
         try:
-            frame = _decode_frame(encoded)
+            frame = _decode_frame(memoryview(encoded)[:-4])
         except (MsgspecError, UnicodeDecodeError) as error:
             raise InvalidArgument(f"frame: {error}") from error
         self._check(peer.greeting, frame.cluster_id)

@@ -14,6 +14,7 @@ from raftsched.core.commands import Answer, Mark, Request, Submit
 from raftsched.core.machine import encode_batch
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.limits import KIB
+from raftsched.node.membership.formats import Formats
 
 ENTRY_BYTES = 256 * KIB  # An entry stops growing here, so that applying it is a short step.
 ENTRY_COMMANDS = 200
@@ -36,7 +37,8 @@ class Proposals:
     is then applied after all that came before it.
     """
 
-    def __init__(self, replica: Replica, wake: Callable[[], None]) -> None:
+    def __init__(self, replica: Replica, wake: Callable[[], None], formats: Formats) -> None:
+        self._formats = formats
         self._replica = replica
         self._wake = wake
         self._numbers = count()
@@ -60,6 +62,7 @@ class Proposals:
         `tasks` is how many it moves, for a command whose size in bytes understates its work.
         """
         self.require_current()
+        self._formats.require(command)
         encoded = msgpack.encode(command)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         queue = self._yielding if yields or isinstance(command, Submit | Mark) else self._queued
@@ -100,7 +103,8 @@ class Proposals:
                 if size >= ENTRY_BYTES or tasks >= ENTRY_TASKS or len(taken) >= ENTRY_COMMANDS:
                     break
         self.queued_bytes -= size
-        index = self._replica.propose(encode_batch(now_us, [each.encoded for each in taken]))
+        entry = encode_batch(now_us, [each.encoded for each in taken], self._formats.in_use)
+        index = self._replica.propose(entry)
         self._in_flight[index] = [each.answer for each in taken]
 
     def applied(self, index: int, answers: list[object]) -> None:

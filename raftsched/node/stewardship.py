@@ -26,7 +26,7 @@ PREFERENCE_US = 10 * MINUTE_US
 class Stewardship:
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.proposals = Proposals(group.replica, group.wake)
+        self.proposals = Proposals(group.replica, group.wake, group.host.peers.formats)
         self.tasks = Tasks(self._duty_failed)
         self._topology = group.host.topology
         self._clock = group.host.env.clock

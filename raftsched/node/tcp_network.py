@@ -4,15 +4,19 @@ A commit takes four messages between nodes, and one costs several times less her
 """
 
 import asyncio
+import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 
+from cryptography import x509
 from google.protobuf.message import DecodeError
 
 from raftsched.addresses import Address
+from raftsched.certificates.bundle import Bundle, Holder, holder_of
 from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.internal.v1 import peer_pb2 as pb
 from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
+from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Greeting, Outlet
 from raftsched.node.peers import Peers
 
@@ -40,6 +44,13 @@ class _Connection:
         if size > max_bytes:
             raise FailedPrecondition(f"a message of {size} bytes is too long for a link")
         return await self.reader.readexactly(size)
+
+    def require_node(self) -> None:
+        """The same authority signs operators' certificates."""
+        if (tls := self.writer.get_extra_info("ssl_object")) is not None:
+            presented = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True))
+            if holder_of(presented) is not Holder.NODE:
+                raise FailedPrecondition("a link between nodes takes a node's certificate")
 
     def write_greeting(self, greeting: pb.Greeting) -> None:
         if not self.writer.is_closing():
@@ -77,29 +88,59 @@ class _Outlet:
 
 
 class TcpNetwork:
+    def __init__(self, certificate: NodeCertificate | None = None) -> None:
+        self._certificate = certificate
+
     async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
         address = Address.parse(peer_address, "a peer's address")
         try:
             async with asyncio.timeout(GREET_S):
-                connection = _Connection(*await asyncio.open_connection(*address))
+                tls = self._certificate.dialling if self._certificate else None
+                connection = _Connection(*await asyncio.open_connection(*address, ssl=tls))
                 try:
+                    connection.require_node()
                     connection.write_greeting(pb.Greeting(**greeting._asdict()))
                     return _Outlet(connection, await connection.read_greeting())
                 except BaseException:
                     connection.writer.close()
                     raise
+        except ssl.SSLCertVerificationError as error:
+            raise FailedPrecondition(
+                f"the certificate of {peer_address} is not trusted here: {error.verify_message}"
+            ) from None
         except _BROKEN as error:
+            if getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":
+                raise FailedPrecondition(f"{peer_address} has no TLS, and this node has") from None
             raise Unavailable(f"no answer from {peer_address}") from error
 
 
 class PeerListener:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(
+        self, peers: Peers, address: Address, certificate: NodeCertificate | None = None
+    ) -> None:
+        self._address = address
+        self._certificate = certificate
         self._peers = peers
         self._server: asyncio.Server | None = None
         self._writers: set[asyncio.StreamWriter] = set()
 
-    async def start(self, address: Address) -> None:
-        self._server = await asyncio.start_server(self._serve, *address, limit=_READ_AHEAD_BYTES)
+    async def start(self) -> None:
+        self._server = await asyncio.start_server(
+            self._serve,
+            *self._address,
+            limit=_READ_AHEAD_BYTES,
+            ssl=self._certificate.accepting if self._certificate else None,
+            ssl_handshake_timeout=GREET_S if self._certificate else None,
+        )
+
+    async def renew(self, replaced: Bundle) -> None:
+        """Listen with the new certificate. Links stay, unless an authority is trusted no more."""
+        assert self._server is not None and self._certificate is not None
+        if set(replaced.authorities) <= set(self._certificate.bundle.authorities):
+            self._server.close()
+        else:
+            self.close()
+        await self.start()
 
     def close(self) -> None:
         if self._server is not None:
@@ -119,7 +160,9 @@ class PeerListener:
     async def _receive(self, connection: _Connection) -> None:
         try:
             async with asyncio.timeout(GREET_S):
-                inlet = self._peers.accept(await connection.read_greeting())
+                greeting = await connection.read_greeting()
+            connection.require_node()
+            inlet = self._peers.accept(greeting)
         except RaftschedError as refusal:
             connection.write_greeting(
                 pb.Greeting(refusal=refusal.message, refusal_reason=refusal.reason)

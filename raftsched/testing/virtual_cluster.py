@@ -14,6 +14,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.gateway import Gateway
 from raftsched.gateway.work_stream import Receive
 from raftsched.limits import SECOND_US
+from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.node import Node
 from raftsched.storage.interface import KNOWN_FORMATS
@@ -92,6 +93,7 @@ class Machine:
         self.zone = name
         self.gateway_only = False
         self.formats = KNOWN_FORMATS
+        self.certificate: NodeCertificate | None = None
         self.node: Node | None = None
         self._cluster = cluster
         self._gateway: Gateway | None = None
@@ -127,6 +129,7 @@ class Machine:
             tuning=cluster.tuning,
             gateway_only=self.gateway_only,
             formats=self.formats,
+            certificate=self.certificate,
         )
         self.node = Node(env, cluster.crashes.append)
         self._gateway, self._calls = Gateway(self.node), Tasks(lambda _: None)
@@ -149,21 +152,25 @@ class Machine:
             self.node = self._gateway = None
         self.thaw()
 
-    async def call(self, method: str, request: Message, timeout_s: float | None = None) -> Any:
+    async def call(
+        self, method: str, request: Message, timeout_s: float | None = None, token: str = ""
+    ) -> Any:
         """A unary call, such as "/raftsched.v1.TaskService/GetTask"."""
         try:
             async with asyncio.timeout(timeout_s):
-                return await self._serve(method, request, Call.begin("test", timeout_s))
+                return await self._serve(method, request, Call.begin("test", timeout_s, token))
         except TimeoutError:
             raise OutcomeUnknown(f"no answer from {self.name}") from None
 
-    async def work(self, receive: Receive, send: Callable[[WorkResponse], Awaitable[None]]) -> None:
+    async def work(
+        self, receive: Receive, send: Callable[[WorkResponse], Awaitable[None]], token: str = ""
+    ) -> None:
         """A worker's stream, until it ends."""
         await self._serve(
             "/raftsched.v1.WorkerService/Work",
             receive,
             lambda encoded: send(WorkResponse.FromString(encoded)),
-            Call.begin("test", None),
+            Call.begin("test", None, token),
         )
 
     async def _serve(self, method: str, *arguments: object) -> Any:

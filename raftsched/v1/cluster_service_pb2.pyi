@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -259,6 +260,7 @@ class NodeStatus(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     FORMAT_VERSION_FIELD_NUMBER: builtins.int
+    CERTIFICATE_EXPIRE_TIME_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Made when its data directory was."""
     address: builtins.str
@@ -289,6 +291,10 @@ class NodeStatus(google.protobuf.message.Message):
     def clock_offset(self) -> google.protobuf.duration_pb2.Duration:
         """How far its clock is ahead of the answering node's."""
 
+    @property
+    def certificate_expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When its certificate, or the authority of that, expires. Unset without TLS."""
+
     def __init__(
         self,
         *,
@@ -306,9 +312,10 @@ class NodeStatus(google.protobuf.message.Message):
         ready: builtins.bool = ...,
         replicas: builtins.int = ...,
         format_version: builtins.int = ...,
+        certificate_expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["clock_offset", b"clock_offset"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "clock_alarm", b"clock_alarm", "clock_offset", b"clock_offset", "format_version", b"format_version", "gateway_only", b"gateway_only", "id", b"id", "leaders", b"leaders", "member", b"member", "peer_address", b"peer_address", "reachable", b"reachable", "ready", b"ready", "replicas", b"replicas", "standing", b"standing", "zone", b"zone"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["certificate_expire_time", b"certificate_expire_time", "clock_offset", b"clock_offset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "certificate_expire_time", b"certificate_expire_time", "clock_alarm", b"clock_alarm", "clock_offset", b"clock_offset", "format_version", b"format_version", "gateway_only", b"gateway_only", "id", b"id", "leaders", b"leaders", "member", b"member", "peer_address", b"peer_address", "reachable", b"reachable", "ready", b"ready", "replicas", b"replicas", "standing", b"standing", "zone", b"zone"]) -> None: ...
 
 global___NodeStatus = NodeStatus
 

@@ -24,9 +24,7 @@ def declare(
     settings: Settings, schedules: Collection[NewSchedule], should_stop: Callable[[], bool]
 ) -> None:
     """Waits for the cluster, as the worker's stream would."""
-    with Client(
-        settings.endpoints, tenant=settings.tenant, token=settings.token, timeout=TRY_S
-    ) as client:
+    with Client(**settings.arguments, timeout=TRY_S) as client:
         while not should_stop():
             try:
                 put_declared(client, schedules)

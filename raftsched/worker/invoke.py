@@ -100,7 +100,7 @@ def _apply(handler: Handler, task: LeasedTask) -> Any:
     if not isinstance(arguments, dict):
         raise _Unusable(
             "the payload must be a JSON object, whose keys name the handler's arguments;"
-            f" got {payload[:40].decode(errors='replace')}"
+            f" got a {type(arguments).__name__}"
         )
     return handler.function(**arguments)
 

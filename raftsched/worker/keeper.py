@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from typing import Any
 
 # With a lease shorter than this, a stall leaves no time to import gRPC.
 _SHORT_LEASE_S = 4.0
@@ -26,7 +27,7 @@ class Orders:
     worker_pid: int
     endpoints: list[str]
     tenants: list[str]
-    metadata: list[tuple[str, str]]
+    settings: dict[str, Any]
     session_id: str
     lease_s: float
 
@@ -103,16 +104,18 @@ def _renew(orders: Orders) -> bool:
     """Call the first endpoint. One that fails goes to the back."""
     import grpc
 
-    from raftsched.client.channels import CHANNEL_OPTIONS
+    from raftsched.client.channels import Credentials
+    from raftsched.client.settings import Settings
     from raftsched.v1.worker_service_pb2 import HeartbeatRequest
     from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
 
+    credentials = Credentials(Settings(**orders.settings))
     try:
-        with grpc.insecure_channel(orders.endpoints[0], CHANNEL_OPTIONS) as channel:
+        with credentials.channel(orders.endpoints[0]) as channel:
             WorkerServiceStub(channel).Heartbeat(
                 HeartbeatRequest(tenants=orders.tenants, session_id=orders.session_id),
                 timeout=min(orders.lease_s / 4, _LONGEST_CALL_S),
-                metadata=tuple((name, value) for name, value in orders.metadata),
+                metadata=credentials.metadata(),
             )
     except grpc.RpcError:
         orders.endpoints.append(orders.endpoints.pop(0))

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import grpc
 
+from raftsched.client.channels import Credentials
 from raftsched.client.settings import Settings
 from raftsched.errors import error_from
 from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
@@ -41,6 +42,7 @@ class Link:
         self.stream: Stream | None = None
         self.failure: BaseException | None = None
         self._settings = settings
+        self._credentials = Credentials(settings)
         self._worker = worker
         self._receiver = receiver
         self._complained_of: set[str] = set()
@@ -97,7 +99,7 @@ class Link:
         with self._lock:
             if self._closing.is_set():
                 return False
-            stream = self.stream = Stream(self._settings, endpoint, hello, self._receiver)
+            stream = self.stream = Stream(self._credentials, endpoint, hello, self._receiver)
         answered = False
         cause = "the node ended the stream"
         try:

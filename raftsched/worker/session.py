@@ -195,7 +195,7 @@ class Session:
             worker_pid=os.getpid(),
             endpoints=list(self._settings.endpoints),
             tenants=list(self._worker.tenants) or [self._worker.tenant],
-            metadata=list(self._settings.metadata),
+            settings=self._settings.arguments,
             session_id=self._worker.session_id,
             lease_s=self._lease_s,
         )

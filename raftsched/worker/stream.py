@@ -5,10 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Protocol
 
-import grpc
-
-from raftsched.client.channels import CHANNEL_OPTIONS
-from raftsched.client.settings import Settings
+from raftsched.client.channels import Credentials
 from raftsched.v1.worker_service_pb2 import Capacity, Hello, WorkRequest, WorkResponse
 from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
 from raftsched.worker.outbox import Outbox
@@ -37,7 +34,9 @@ class Source(Protocol):
 class Stream:
     """gRPC's own thread sends, by pulling from `_requests`. Another thread reads `responses`."""
 
-    def __init__(self, settings: Settings, endpoint: str, hello: Hello, source: Source) -> None:
+    def __init__(
+        self, credentials: Credentials, endpoint: str, hello: Hello, source: Source
+    ) -> None:
         self.fell_silent = False
         self.confirmed_capacity: tuple[int, int] | None = None  # the node is known to have it
         self._source = source
@@ -47,9 +46,9 @@ class Stream:
         self._heartbeat_due_s = 0.0
         self._unanswered: dict[int, tuple[float, tuple[int, int]]] = {}
         self._silence_s = 0.0
-        self._channel = grpc.insecure_channel(endpoint, CHANNEL_OPTIONS)
+        self._channel = credentials.channel(endpoint)
         self._call = WorkerServiceStub(self._channel).Work(
-            self._requests(hello), metadata=settings.metadata
+            self._requests(hello), metadata=credentials.metadata()
         )
 
     def responses(self) -> Iterator[WorkResponse]:

@@ -8,6 +8,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol, Self
 
@@ -60,7 +61,7 @@ class Worker:
         self._schedules = list(app.schedules.values())
         self.settings = app.settings
         if endpoints is not None:
-            self.settings = Settings.resolve(endpoints, self.settings.tenant, self.settings.token)
+            self.settings = replace(self.settings, endpoints=Settings.resolve(endpoints).endpoints)
         if queues is None:
             queues = [handler.queue for handler in self._handlers.values()]
         self.queues = _checked_names(queues, "queue", limits.MAX_WORKER_NAMES)

@@ -7,6 +7,8 @@ UNITS = {
     "bytes": 1,
     "KiB": limits.KIB,
     "MiB": limits.MIB,
+    "MiB/s": limits.MIB,
+    "TiB/s": limits.MIB**2,
     "ms": limits.MILLISECOND_US,
     "s": limits.SECOND_US,
     "min": limits.MINUTE_US,
@@ -20,6 +22,8 @@ NOT_LIMITS = {"KIB", "MIB", "MILLISECOND_US", "SECOND_US", "MINUTE_US", "HOUR_US
 def value_of(text):
     if text.startswith("`"):
         return text.strip("`")
+    if " or " in text:
+        return tuple(map(int, text.replace(" or", ",").split(",")))
     if text.endswith("UTC"):
         return datetime.fromisoformat(text.replace(" UTC", "T00:00Z")).timestamp() * 1e6
     number, _, unit = text.replace(",", "").partition(" ")

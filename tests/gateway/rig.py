@@ -11,41 +11,16 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched import limits
-from raftsched.errors import Unavailable
+from raftsched.errors import PermissionDenied, Unauthenticated, Unavailable
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
-from raftsched.v1 import (
-    cluster_service_pb2,
-    dead_letter_service_pb2,
-    membership_service_pb2,
-    queue_service_pb2,
-    schedule_service_pb2,
-    task_pb2,
-    task_service_pb2,
-    tenant_service_pb2,
-    type_service_pb2,
-    worker_service_pb2,
-)
+from raftsched.v1 import task_pb2, worker_service_pb2
+from tests.gateway import descriptors
 
 HOUR_S = 3600
 DAY_S = 24 * HOUR_S
 
-METHODS = {
-    method.name: method
-    for module in (
-        task_service_pb2,
-        dead_letter_service_pb2,
-        schedule_service_pb2,
-        queue_service_pb2,
-        type_service_pb2,
-        tenant_service_pb2,
-        worker_service_pb2,
-        cluster_service_pb2,
-        membership_service_pb2,
-    )
-    for service in module.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-}
+METHODS = {method.name: method for method in descriptors.METHODS.values()}
 
 
 def on_cluster(nodes=3, partitions=3, *, replicas=0, init=True, **options):
@@ -99,6 +74,8 @@ def report_on(task, outcome="SUCCEEDED", **fields):
 
 
 class Rig(VirtualCluster):
+    token = ""  # for calls that name none
+
     def assert_healthy(self):
         assert self.crashes == []
         assert [m.node.replicas.failures for m in self.running if m.node.replicas.failures] == []
@@ -137,14 +114,16 @@ class Rig(VirtualCluster):
         self.loop.leap(round(count_s * limits.SECOND_US))
         await asyncio.sleep(1)
 
-    async def call(self, method, /, via=None, timeout_s=None, **fields):
+    async def call(self, method, /, via=None, timeout_s=None, token=None, **fields):
         request = message_factory.GetMessageClass(METHODS[method].input_type)(**fields)
-        return await self.send(method, request, via, timeout_s)
+        return await self.send(method, request, via, timeout_s, token)
 
-    async def send(self, method, request, via=None, timeout_s=None):
+    async def send(self, method, request, via=None, timeout_s=None, token=None):
         assert request.ByteSize() <= limits.MAX_CALL_BYTES
         path = f"/{METHODS[method].containing_service.full_name}/{method}"
-        answer = await (via or self.running[0]).call(path, request, timeout_s)
+        answer = await (via or self.running[0]).call(
+            path, request, timeout_s, self.token if token is None else token
+        )
         assert answer.ByteSize() <= limits.MAX_CALL_BYTES
         return answer
 
@@ -203,7 +182,16 @@ class Worker:
     """Follows the stream's protocol, and reconnects at the next node when a stream ends."""
 
     def __init__(
-        self, rig, session="w", *, slots=10, prefetch=0, via=None, finishes=False, **worker
+        self,
+        rig,
+        session="w",
+        *,
+        slots=10,
+        prefetch=0,
+        via=None,
+        finishes=False,
+        token="",
+        **worker,
     ):
         self.tasks = []
         self.arrived_us = {}
@@ -217,6 +205,7 @@ class Worker:
         self._worker = {"session_id": session, "name": session, **worker}
         self._capacity = {"slots": slots, "prefetch": prefetch}
         self._finishes = finishes
+        self._token = token
         self._held = {}
         self._reports = {}
         self._outgoing = asyncio.Queue()
@@ -264,7 +253,10 @@ class Worker:
             hello = {"worker": self._worker, "stream_number": number, "held": self._held.values()}
             self.say(hello=hello, capacity=self._capacity, reports=self._reports.values())
             try:
-                await self.via.work(self._outgoing.get, self._receive)
+                await self.via.work(self._outgoing.get, self._receive, self._token)
+            except (Unauthenticated, PermissionDenied) as refusal:
+                self.endings.append(refusal.reason)
+                return
             except Unavailable as ending:
                 self.endings.append(ending.reason)
             self.via = machines[(machines.index(self.via) + 1) % len(machines)]

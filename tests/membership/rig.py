@@ -83,6 +83,7 @@ async def under_load(rig, gap_s=0.1, late_s=1):
         assert not submitting.done(), submitting.exception()
         submitting.cancel()
         await rig.until(lambda: set(worker.ids) >= set(ids[:-1]), within_s=30)
+        await asyncio.sleep(late_s + 0.5)  # for the last, which may or may not have been stored
         assert len(worker.ids) == len(set(worker.ids))
         assert 0 <= min(worker.lateness_us()) <= max(worker.lateness_us()) < late_s * 1e6
     finally:

@@ -17,7 +17,7 @@ def is_ready(machine):
 @on_cluster(partitions=6, sync_delay_s=lambda: 0.005)
 async def test_a_rolling_restart_delays_no_task_by_a_second_and_repeats_none(rig, nodes):
     busy = Worker(rig, "busy", queues=["slow"], lease_duration=seconds(2))
-    await rig.submit_all([f"slow{number}" for number in range(10)], queue="slow")
+    await rig.submit_all([f"slow{number}" for number in range(10)], options={"queue": "slow"})
     await busy.gets(10)
     async with under_load(rig, gap_s=0.03):
         for machine in rig.machines:

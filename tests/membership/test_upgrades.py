@@ -30,7 +30,7 @@ async def restart(rig, machine, formats):
 
 async def format_of_next_entry(rig):
     [task_id] = rig.ids_in(1, prefix=f"at{rig.now_us()}-")
-    await rig.submit(task_id, queue="idle")
+    await rig.submit(task_id, options={"queue": "idle"})
     log = rig.leader_of(1).node.replicas.groups[1].replica._log
     return msgpack.decode(log.entry(log.last_index).data)[0]
 

@@ -23,7 +23,7 @@ async def interrupt(after_syncs, victims):
     with sim.faults.lose_power(world.random.sample(world.machines, victims)):
         await asyncio.sleep(0.5)
     await world.any_machine().node.formation.initialize(1, 3, deadline=60)
-    world.holders = [world.machines] * 2
+    world.map = next(m.node.topology.map for m in world.machines if m.node.identity.cluster_map)
     await world.until(world.is_whole, "all replicas")
     assert len({machine.node.identity.cluster_id for machine in world.machines}) == 1
     assert world.cluster.crashes == []

@@ -11,11 +11,9 @@ from raftsched import limits
 from raftsched.ids import new_id
 from raftsched.v1 import task_service_pb2 as api
 from raftsched.v1.task_service_pb2_grpc import TaskServiceStub
+from tests.gateway.descriptors import METHODS
 
-SERVICES = [
-    f"raftsched.v1.{name}Service"
-    for name in ("Cluster", "DeadLetter", "Schedule", "Task", "Worker")
-]
+SERVICES = sorted({method.containing_service.full_name for method in METHODS.values()})
 
 
 @pytest.fixture

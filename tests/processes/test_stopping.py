@@ -31,7 +31,9 @@ def test_a_client_moves_on_from_a_node_that_stops_and_prints_nothing(cluster, cl
         process.stdout.readline()
         cluster.nodes[0].stop()
         _, stderr = process.communicate(timeout=60)
-    assert (process.returncode, stderr) == (0, "")
+    # gRPC remarks on being asked to say more than warnings.
+    said = [line for line in stderr.splitlines() if "Log level INFO" not in line]
+    assert (process.returncode, said) == (0, [])
 
 
 def test_the_health_port_tells_liveness_from_readiness_and_serves_nothing_else(tmp_path):

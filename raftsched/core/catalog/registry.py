@@ -1,15 +1,19 @@
 """Every command and query of the catalog."""
 
-from raftsched.core.catalog import changes, members, settings_commands
+from raftsched.core.catalog import audit, changes, members, settings_commands, tokens
 
 # A line for each module.
 # fmt: off
 Command = (
     members.ReplaceMap
     | settings_commands.SetTenant | settings_commands.SetQueue | settings_commands.SetType
+    | tokens.CreateToken | tokens.RevokeToken
+    | audit.Audit
 )
 Query = (
     changes.GetVersion | changes.ReadChanges | changes.ReadRecords
     | members.ReadMap
+    | tokens.ListTokens
+    | audit.ListAudit
 )
 # fmt: on
