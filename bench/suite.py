@@ -14,7 +14,9 @@ from bench.trials.capacity import idle, scaling
 from bench.trials.failover import failover
 from bench.trials.growth import growth
 from bench.trials.holding import holding
+from bench.trials.levelling import levelling
 from bench.trials.maintenance import catch_up, rolling_restart
+from bench.trials.overload import overload
 from bench.trials.recurring import recurring
 from bench.trials.sharing import limits, many_keys
 from bench.trials.soak import soak
@@ -41,10 +43,12 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "failover": failover,
     "rolling-restart": rolling_restart,
     "limits": limits,
+    "overload": overload,
     "keys": many_keys,
     "catch-up": catch_up,
     "holding": holding,
     "soak": soak,
+    "levelling": levelling,
     "growth": growth,
     "recurring": recurring,
 }

@@ -129,6 +129,19 @@ TARGETS = [
         for limit in ("running-1", "running-50", "rate")
         for row in (f"{limit}-one-partition", f"{limit}-spread")
     ),
+    Target("overload, elections", Figure("overload", "elections"), "<=", 0),
+    Target("overload, failed tasks", Figure("overload", "failed"), "<=", 0),
+    Target("overload, other tasks' p99 ms", Figure("overload", "late_p99_ms"), "<", 1000),
+    *(
+        Target(
+            f"levelling, last third's {what}, to the middle's",
+            Figure("levelling", f"last_{figure}"),
+            "<=",
+            1.1,
+            Figure("levelling", f"middle_{figure}"),
+        )
+        for what, figure in (("disk", "disk_mb"), ("memory", "rss_mb"))
+    ),
     Target("1m keys, peak MB", Figure("keys-1m", "peak_rss_mb"), "<", 400),
     Target("5m schedules, peak MB", Figure("schedules-5m", "peak_rss_mb"), "<", 400),
     _beside("pending-1m", "5m schedules, MB", Figure("schedules-5m", "rss_mb"), "<=", 1.25),

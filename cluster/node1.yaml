@@ -8,8 +8,7 @@
 # Made if it is missing. A relative path starts at the working directory.
 data_dir: .raftsched/example/node1
 
-# For clients and workers. There is no TLS or authentication, so on a real machine give only an
-# address of a network that you trust.
+# For clients and workers. Any address but loopback takes `tls_dir`, or `insecure: true`.
 listen: 127.0.0.1:7400
 
 # For the other nodes. This is the default: the next port.
@@ -23,6 +22,12 @@ join:
 
 # The host by which the others reach this node, if it is not the one in `listen`.
 # advertise: node1.example
+
+# What `raftctl cert node` made. It turns on TLS and tokens; see docs/security.md.
+# tls_dir: /etc/raftsched/tls
+
+# With less disk free than this, its partitions refuse new work.
+# min_free_mib: 1024
 
 # A partition's replicas are spread over zones. The default is the host name.
 zone: zone1

@@ -275,10 +275,22 @@ class Probe(_Event, frozen=True):
     tasks: tuple[str, ...]
 
 
+class Restored(_Event, frozen=True):
+    """What a second cluster held after a backup of this one was restored into it."""
+
+    backup_began_us: int
+    restore_began_us: int
+    finished: tuple[str, ...]
+    unfinished: tuple[str, ...]
+    lowest_token: int  # that it gave out
+
+
 _OfTasks = Call | Start | Receipt | Final | Posting
 _OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
-Event = Setup | _OfTasks | _OfSchedules | _OfLimits | Fault | Incident | Balance | Digests
+Event = (
+    Setup | _OfTasks | _OfSchedules | _OfLimits | Fault | Incident | Balance | Digests | Restored
+)
 
 _decode = json.Decoder(Event).decode
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 _EXPORTS = {
     "app": ["App", "Submitter", "TaskFunction"],
     "client.access": ["AuditEntry", "Token"],
+    "client.backup_files": ["Backup", "verify_backup"],
+    "client.bulk_changes": ["BulkTally"],
     "client.clients": ["AsyncClient", "Client"],
     "client.enums": [
         "Backoff",
@@ -27,6 +29,7 @@ _EXPORTS = {
     "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
     "client.new_task": ["NewTask"],
     "client.options": ["RunOptions", "SubmitOptions"],
+    "client.recovery_operations": ["RecoveryPlan"],
     "client.schedule": ["PutResult", "Run", "Schedule"],
     "client.status": ["ClusterStatus", "QueueStatus", "Verification", "WorkerStatus"],
     "client.task": [
@@ -68,6 +71,9 @@ if TYPE_CHECKING:
     from raftsched.app import TaskFunction as TaskFunction
     from raftsched.client.access import AuditEntry as AuditEntry
     from raftsched.client.access import Token as Token
+    from raftsched.client.backup_files import Backup as Backup
+    from raftsched.client.backup_files import verify_backup as verify_backup
+    from raftsched.client.bulk_changes import BulkTally as BulkTally
     from raftsched.client.clients import AsyncClient as AsyncClient
     from raftsched.client.clients import Client as Client
     from raftsched.client.enums import Backoff as Backoff
@@ -90,6 +96,7 @@ if TYPE_CHECKING:
     from raftsched.client.new_task import NewTask as NewTask
     from raftsched.client.options import RunOptions as RunOptions
     from raftsched.client.options import SubmitOptions as SubmitOptions
+    from raftsched.client.recovery_operations import RecoveryPlan as RecoveryPlan
     from raftsched.client.schedule import PutResult as PutResult
     from raftsched.client.schedule import Run as Run
     from raftsched.client.schedule import Schedule as Schedule

@@ -53,6 +53,7 @@ class ServerConfig:
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     health_listen: Address | None = None
+    min_free_bytes: int | None = None
     tls_dir: Path | None = None
     insecure: bool = False  # It may listen beyond loopback without TLS.
 
@@ -102,6 +103,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             TcpNetwork(certificate),
             disk,
             config.tuning,
+            min_free_bytes=config.min_free_bytes,
             gateway_only=config.gateway_only,
             certificate=certificate,
         )

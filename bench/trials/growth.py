@@ -61,12 +61,12 @@ def _disk(trial: Trial, pending: int) -> Figures:
     """Bytes a task on the fullest node: of all its files, and of those without the Raft log."""
     directories = [node.data_dir for node in trial.cluster.nodes]
     return {
-        "disk_bytes_a_task": max(map(_allocated_bytes, directories)) / pending,
-        "state_bytes_a_task": max(_allocated_bytes(d / "state") for d in directories) / pending,
+        "disk_bytes_a_task": max(map(allocated_bytes, directories)) / pending,
+        "state_bytes_a_task": max(allocated_bytes(d / "state") for d in directories) / pending,
     }
 
 
-def _allocated_bytes(directory: Path) -> int:
+def allocated_bytes(directory: Path) -> int:
     by_inode = {}  # Checkpoints are hard links.
     for parent, _, names in os.walk(directory):
         for name in names:

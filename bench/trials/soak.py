@@ -32,7 +32,7 @@ def soak(trial: Trial) -> Rows:
         runs = rig.expect(round(per_s * duration_s))
         terms, before_s = trial.terms(), rig.cpu_s() | {"client": time.process_time()}
         start_s = time.time()
-        behind_s = _submit_steadily(rig, runs, start_s, per_s)
+        behind_s = submit_steadily(rig, runs, start_s, per_s)
         client_s = time.process_time()
         after_s = rig.finish(runs)[1] | {"client": client_s}
     figures = runs.counts() | runs.lateness() | _drift(runs, start_s + NOTICE_S, duration_s)
@@ -48,7 +48,7 @@ def _full_rate(rig: ClusterRig, count: int) -> float:
     return count / ((durable_s or time.time()) - (reply.end_s - reply.elapsed_s))
 
 
-def _submit_steadily(rig: ClusterRig, runs: Runs, start_s: float, per_s: float) -> float:
+def submit_steadily(rig: ClusterRig, runs: Runs, start_s: float, per_s: float) -> float:
     """Returns the longest that a task's acknowledgement came after its turn."""
     count, sent, behind_s = len(runs.numbers), 0, 0.0
     tasks = samples(runs.numbers.start, evenly(count, start_s + NOTICE_S, per_s), random_ids=False)

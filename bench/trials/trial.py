@@ -34,10 +34,11 @@ class Trial:
     def scaled(self, full: int, least: int = 1) -> int:
         return max(least, round(full * self.scale))
 
-    def rig(self, work_s: float = 0) -> ClusterRig:
+    def rig(self, work_s: float = 0, retention_s: float | None = None) -> ClusterRig:
         """With a queue of its own."""
         directory = Path(tempfile.mkdtemp(dir=self.cluster.directory))
-        return cluster_rig(self.cluster, Options(f"bench-{ids.new_id()}", work_s=work_s), directory)
+        options = Options(f"bench-{ids.new_id()}", retention_s, work_s)
+        return cluster_rig(self.cluster, options, directory)
 
     def status(self) -> ClusterStatus:
         with Client(self.cluster.endpoints) as client:

@@ -10,6 +10,7 @@ from jepsen.checkers import (
     ledger,
     limits,
     linearizable,
+    restores,
     schedules,
     timing,
 )
@@ -36,6 +37,7 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "never_above_limit": limits.never_above_limit,
     "within_rate": limits.within_rate,
     "no_permit_leaked": limits.no_permit_leaked,
+    "restores_complete": restores.restores_complete,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
     "faults_took_effect": faults.faults_took_effect,
@@ -50,7 +52,12 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
     index = Index(events)
     if strangers := set(index.setup.checkers) - set(CHECKERS):
         raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
-    needless = (*(() if index.declared else OF_SCHEDULES), *(() if index.limits else OF_LIMITS))
+    subjects = {
+        OF_SCHEDULES: index.declared,
+        OF_LIMITS: index.limits,
+        ("restores_complete",): index.restores,
+    }
+    needless = [name for names, subject in subjects.items() if not subject for name in names]
     names = index.setup.checkers or [name for name in CHECKERS if name not in needless]
     findings = {name: CHECKERS[name](index) for name in names}
     return {

@@ -24,6 +24,7 @@ from jepsen.history import (
     Probe,
     Receipt,
     Requested,
+    Restored,
     Setup,
     Start,
     Under,
@@ -79,6 +80,7 @@ class Index:
         self.listed: dict[str, Listed] = {}
         self.limits: dict[str, list[Limit]] = defaultdict(list)  # by scope
         self.probes: list[Probe] = []
+        self.restores: list[Restored] = []
         for event in events:
             self._file(event)
         for story in self.stories.values():
@@ -138,6 +140,8 @@ class Index:
                 self.stories[event.task].leases.append(event)
             case Probe():
                 self.probes.append(event)
+            case Restored():
+                self.restores.append(event)
             case Fault():
                 self.faults.append(event)
             case Incident():

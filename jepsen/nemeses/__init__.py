@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jepsen.nemeses import clocks, crashes, disks, membership, network, processes
+from jepsen.nemeses import clocks, crashes, disks, membership, network, processes, restores
 from jepsen.nemeses.nemesis import Nemesis
 
 NEMESES = [
@@ -12,6 +12,7 @@ NEMESES = [
     *crashes.NEMESES,
     *disks.NEMESES,
     *membership.NEMESES,
+    *restores.NEMESES,
 ]
 FAMILIES = list(dict.fromkeys(nemesis.family for nemesis in NEMESES))
 

@@ -20,6 +20,7 @@ from jepsen.simulator.limited import Limited
 from jepsen.simulator.nemesis import Nemesis
 from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
+from jepsen.simulator.restores import Restores
 from jepsen.simulator.shape import ELASTIC_SHARE, Shape
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
@@ -42,6 +43,7 @@ STORY_GAP_S = 0.45
 CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
 RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
 LIMITED_SHARE = 0.2  # and a queue with limits
+RESTORED_SHARE = 0.08  # and a backup
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
 
@@ -65,6 +67,7 @@ class Simulation:
         self.clients = Clients(world, self.invariants)
         self.recurring = Recurring(world, self.clients)
         self.limited = Limited(world, self.clients)
+        self.restores = Restores(world, self.clients)
         self.faults = Faults(world)
         self.crew = Crew(world, self.faults)
 
@@ -109,6 +112,7 @@ class Simulation:
         await self._verify()
         world.events += [*self.crew.ledger.rows.values(), self.crew.ledger.balance(PLAIN)]
         self.audit(world.holders(world.shape.partitions)[0])
+        await self.restores.restore()
 
     async def _read_finished_tasks(self) -> None:
         world, request = self.world, GetTasksRequest(ids=self.clients.task_ids, state_only=True)
@@ -165,6 +169,8 @@ async def random_trouble(simulation: Simulation, limited_share: float = LIMITED_
     load = world.tasks.spawn(simulation.clients.keep_busy(STORY_GAP_S))
     if world.chance(RECURRING_SHARE):
         simulation.recurring.begin()
+    if world.chance(RESTORED_SHARE):
+        simulation.restores.begin()
     nemesis = Nemesis(world, simulation.faults, crew)
     trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
     until_us, fault_gap_s, operating = world.now_us() + trouble_s * SECOND_US, FAULT_GAP_S, []

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 import click
 
 from raftsched import limits
+from raftsched.cli.backup import backup, restore, verify_backup
 from raftsched.cli.cluster_changes import configure, rebalance, wait
 from raftsched.cli.cluster_printers import print_status, print_verification
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, progress
+from raftsched.cli.recover import recover
 from raftsched.tokens import Role
 
 
@@ -19,7 +21,7 @@ def cluster() -> None:
     """Form, inspect and change the cluster."""
 
 
-for command in (rebalance, configure, wait):
+for command in (rebalance, configure, wait, backup, verify_backup, restore, recover):
     cluster.add_command(command)
 
 

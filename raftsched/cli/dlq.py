@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
+from raftsched.cli.bulk_changes import change_matching, is_by_filter
 from raftsched.cli.exits import Exit, require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, progress
 from raftsched.cli.task import list_tasks
-from raftsched.cli.task_options import filter_options, list_options
+from raftsched.cli.task_options import bulk_options, filter_options, list_options
 from raftsched.client.enums import State
 from raftsched.errors import OutcomeUnknown, Unavailable
 
@@ -35,15 +36,14 @@ def list_(invocation: Invocation, /, **arguments: Any) -> None:
 
 @dlq.command()
 @_ids_argument
-@filter_options
-@_all_option
+@bulk_options
 @pass_invocation
-def replay(
-    invocation: Invocation, /, ids: tuple[str, ...], everything: bool, **filters: Any
-) -> None:
+def replay(invocation: Invocation, /, ids: tuple[str, ...], **options: Any) -> None:
     """Run dead letters again, with fresh attempts."""
-    chosen = _chosen(invocation, ids, everything, filters)
-    _apply(invocation, invocation.client.replay_dead_letters, chosen, "replayed")
+    if is_by_filter(bool(ids), options):
+        change_matching(invocation, "replay", "dead letter", options)
+    else:
+        _apply(invocation, invocation.client.replay_dead_letters, dict.fromkeys(ids), "replayed")
 
 
 @dlq.command()

@@ -47,7 +47,7 @@ class Failure(click.ClickException):
         return cls(". ".join(sentences), Exit.of(error))
 
 
-def require_consent(question: str) -> None:
+def require_consent(question: str, declined: str = "Nothing was deleted.") -> None:
     """Ask before deleting, and end the command unless the answer is yes."""
     try:
         agreed = click.confirm(question, err=True)
@@ -55,5 +55,5 @@ def require_consent(question: str) -> None:
         agreed = False
         note("")
     if not agreed:
-        note("Nothing was deleted." + ("" if sys.stdin.isatty() else " Pass --yes to go ahead."))
+        note(declined + ("" if sys.stdin.isatty() else " Pass --yes to go ahead."))
         raise click.exceptions.Exit(Exit.REFUSED)

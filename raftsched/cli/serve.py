@@ -12,6 +12,7 @@ import click
 from raftsched.addresses import DEFAULT_PORT, LOOPBACK, MAX_PORT, Address
 from raftsched.cli.config import read_yaml
 from raftsched.errors import InvalidArgument
+from raftsched.limits import MIB
 
 _F = TypeVar("_F", bound=Callable[..., None])
 _SETTINGS = (
@@ -25,6 +26,7 @@ _SETTINGS = (
     "health_listen",
     "tls_dir",
     "insecure",
+    "min_free_mib",
 )
 
 
@@ -75,6 +77,12 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
     help="What `raftctl cert node` made. Turns on TLS, and has every call need a token.",
 )
 @_setting("--insecure", is_flag=True, help="Listen beyond loopback without TLS and tokens.")
+@_setting(
+    "--min-free-mib",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Refuse new work with less disk free. Default: 1024, or a tenth of a small disk.",
+)
 @click.option(
     "--config",
     envvar="RAFTSCHED_NODE_CONFIG",
@@ -96,6 +104,7 @@ def serve(
     health_listen: str | None,
     tls_dir: Path | None,
     insecure: bool,
+    min_free_mib: int | None,
     supervised: bool,
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
@@ -139,6 +148,7 @@ def serve(
             health_listen=probed,
             tls_dir=tls_dir and tls_dir.expanduser(),
             insecure=insecure,
+            min_free_bytes=None if min_free_mib is None else min_free_mib * MIB,
         )
     )
 

@@ -9,11 +9,18 @@ import click
 
 from raftsched import limits
 from raftsched.cli import task_printers as printers
+from raftsched.cli.bulk_changes import change_matching, is_by_filter
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import format_cell, warn
 from raftsched.cli.parameters import DURATION
-from raftsched.cli.task_options import due_options, list_options, submit_options
+from raftsched.cli.task_options import (
+    bulk_options,
+    due_options,
+    list_options,
+    state_option,
+    submit_options,
+)
 from raftsched.client.enums import State
 from raftsched.errors import RaftschedError
 
@@ -29,6 +36,12 @@ _version_option = click.option(
     metavar="N",
     help="Refuse unless the task has this version.",
 )
+
+
+def _one_or_many(command: Any) -> Any:
+    consent = click.option("-y", "--yes", is_flag=True, help="With filters: do not ask first.")
+    options = _version_option(state_option(bulk_options(consent(command))))
+    return click.argument("id", required=False)(options)
 
 
 @click.group(cls=Group)
@@ -127,12 +140,11 @@ def wait(invocation: Invocation, id: str, timeout: timedelta | None) -> None:
 
 
 @task.command()
-@_id_argument
-@_version_option
+@_one_or_many
 @pass_invocation
 def cancel(invocation: Invocation, /, **arguments: Any) -> None:
-    """End a task. A running handler is told, and its result is refused."""
-    printers.print_task(invocation.client.cancel(**arguments), invocation.json)
+    """End a task, or all that match. A running handler is told, and its result is refused."""
+    _change(invocation, "cancel", **arguments)
 
 
 @task.command()
@@ -154,12 +166,11 @@ def resume(invocation: Invocation, /, **arguments: Any) -> None:
 
 
 @task.command()
-@_id_argument
-@_version_option
+@_one_or_many
 @pass_invocation
 def retry(invocation: Invocation, /, **arguments: Any) -> None:
-    """Run a finished task again, or cut a retry's wait short."""
-    printers.print_task(invocation.client.retry(**arguments), invocation.json)
+    """Run a finished task again, or cut a retry's wait short; or all that match."""
+    _change(invocation, "retry", **arguments)
 
 
 @task.command()
@@ -178,12 +189,7 @@ def reschedule(
 
 
 @task.command("list")
-@click.option(
-    "--state",
-    type=click.Choice([str(state) for state in State], case_sensitive=False),
-    metavar="STATE",
-    help=f"Only in this state: {', '.join(State).lower()}.",
-)
+@state_option
 @list_options
 @pass_invocation
 def list_(invocation: Invocation, /, **arguments: Any) -> None:
@@ -195,6 +201,23 @@ def list_tasks(invocation: Invocation, limit: int | None, **arguments: Any) -> N
     page_size = min(limit or limits.MAX_PAGE_SIZE, limits.MAX_PAGE_SIZE)
     tasks = islice(invocation.client.list(page_size=page_size, **arguments), limit)
     printers.print_tasks(tasks, invocation.json, arguments["with_payloads"])
+
+
+def _change(
+    invocation: Invocation,
+    verb: str,
+    id: str | None,
+    expected_version: int | None,
+    yes: bool,
+    **options: Any,
+) -> None:
+    if not is_by_filter(id is not None, options):
+        changed = getattr(invocation.client, verb)(id, expected_version=expected_version)
+        printers.print_task(changed, invocation.json)
+    elif expected_version:
+        raise click.UsageError("--expected-version goes with an id.")
+    else:
+        change_matching(invocation, verb, "task", options, ask=not yes)
 
 
 def _unserved(client: "Client", kinds: Iterable[tuple[str, str]]) -> list[str]:

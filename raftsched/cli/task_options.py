@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from raftsched.cli.parameters import DURATION, JSON, TIME, label_option
-from raftsched.client.enums import Backoff, Priority
+from raftsched.client.enums import Backoff, Priority, State
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,4 +79,18 @@ list_options = _together(
     click.option("--limit", type=click.IntRange(min=1), help="Stop after this many."),
     click.option("--with-payloads", is_flag=True, help="Include payloads and results."),
     click.option("--stale", is_flag=True, help="Needs no quorum, but may be behind."),
+)
+
+state_option = click.option(
+    "--state",
+    type=_choice(State),
+    metavar="STATE",
+    help=f"Only in this state: {', '.join(State).lower()}.",
+)
+
+bulk_options = _together(
+    filter_options,
+    click.option("--all", is_flag=True, help="All of the tenant's."),
+    click.option("--dry-run", is_flag=True, help="Count them, and change nothing."),
+    click.option("--resume", metavar="TOKEN", help="Go on with a command that was interrupted."),
 )

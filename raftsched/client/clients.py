@@ -153,6 +153,13 @@ class Client(BaseClient):
     revoke_token = _blocking(Operations.revoke_token)
     whoami = _blocking(Operations.whoami)
     audit_entries = _iterator(Operations.audit_entries)
+    cancel_matching = _blocking(Operations.cancel_matching)
+    retry_matching = _blocking(Operations.retry_matching)
+    replay_matching = _blocking(Operations.replay_matching)
+    back_up = _blocking(Operations.back_up)
+    restore = _blocking(Operations.restore)
+    plan_recovery = _blocking(Operations.plan_recovery)
+    recover_cluster = _blocking(Operations.recover_cluster)
 
     def close(self) -> None:
         self._nodes.close()
@@ -226,6 +233,13 @@ class AsyncClient(BaseClient):
     revoke_token = _awaitable(Operations.revoke_token)
     whoami = _awaitable(Operations.whoami)
     audit_entries = _async_iterator(Operations.audit_entries)
+    cancel_matching = _awaitable(Operations.cancel_matching)
+    retry_matching = _awaitable(Operations.retry_matching)
+    replay_matching = _awaitable(Operations.replay_matching)
+    back_up = _awaitable(Operations.back_up)
+    restore = _awaitable(Operations.restore)
+    plan_recovery = _awaitable(Operations.plan_recovery)
+    recover_cluster = _awaitable(Operations.recover_cluster)
 
     async def close(self) -> None:
         self._nodes.close()

@@ -13,7 +13,9 @@ from typing import Any, TypeVar, Unpack
 from raftsched import limits
 from raftsched.client import bulk, waiting
 from raftsched.client.access_operations import AccessOperations
+from raftsched.client.backup_operations import BackupOperations
 from raftsched.client.batch import Batch
+from raftsched.client.bulk_changes import BulkOperations
 from raftsched.client.coalescer import Coalescer
 from raftsched.client.enums import State
 from raftsched.client.failover import Nodes, Tries
@@ -23,6 +25,7 @@ from raftsched.client.membership_operations import MembershipOperations
 from raftsched.client.new_task import NewTask
 from raftsched.client.options import SubmitOptions, text_of
 from raftsched.client.paging import pages
+from raftsched.client.recovery_operations import RecoveryOperations
 from raftsched.client.schedule_operations import ScheduleOperations
 from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
@@ -51,7 +54,15 @@ ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations(AccessOperations, MembershipOperations, ScheduleOperations, TenancyOperations):
+class Operations(
+    BulkOperations,
+    RecoveryOperations,
+    AccessOperations,
+    MembershipOperations,
+    ScheduleOperations,
+    TenancyOperations,
+    BackupOperations,
+):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant

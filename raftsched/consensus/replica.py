@@ -216,6 +216,22 @@ class Replica:
         if self._leadership is None:
             self._election.campaign_soon()
 
+    def renew_term(self) -> None:
+        """Give up the lead, and stand for it again at once."""
+        self._follow(self.term)
+        self._election.take_over()
+
+    def go_on_alone(self, term: int, data: bytes) -> None:
+        """Become the only voter, and append `data`. Safe only if no other majority can act again.
+
+        `term` must be above any that the group has had, so that no other log has an entry of it.
+        """
+        self._follow(term)
+        log = self._log
+        alone = Membership((self.me,), (), log.membership.version)
+        for command in _MEMBERSHIP + msgpack.encode(alone), _DATA + data:
+            log.append(Entry(log.last_index + 1, term, command))
+
     # Trimming and checkpoints
 
     def trim_point(self, keep_bytes: int) -> int:
@@ -291,6 +307,10 @@ class Replica:
     @property
     def last_index(self) -> int:
         return self._log.last_index
+
+    @property
+    def last_term(self) -> int:
+        return self._log.last_term
 
     @property
     def commit_index(self) -> int:

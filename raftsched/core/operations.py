@@ -55,7 +55,7 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
         if remembered := requests.recall(txn, request_key):
             refusal = remembered.refusal
         else:
-            refusal = _change_one(txn, command, key, task_id)
+            refusal = change_one(txn, command, key, task_id)
             requests.remember(txn, request_key, refusal)
         record = txn.task(key)
         if refusal or record is None or not command.show or record.is_outside(command.queues):
@@ -66,7 +66,7 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
     return answers
 
 
-def _change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> Refusal | None:
+def change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> Refusal | None:
     record = txn.task(key)
     if record is None or record.is_outside(command.queues):
         return Refusal.of(NotFound(f"there is no task {task_id!r}"))

@@ -1,16 +1,19 @@
 """A partition's state machine."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec import msgpack
 
-from raftsched.core import commands, defaults, leases, operations, submit, upkeep
+from raftsched.core import bulk, commands, defaults, leases, operations, restoring, submit, upkeep
 from raftsched.core.keyed import changes as key_changes
 from raftsched.core.keyed.commands import KeyCommand, ReviewKeys, SetKeyLimits, SortByKey
 from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.core.permits.messages import PutLedger
 from raftsched.core.permits.records import put_ledger
+from raftsched.core.restoring import Restore
+from raftsched.core.revival import Revive, revive_partition
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
 from raftsched.core.transaction import Counters, Transaction
@@ -18,7 +21,7 @@ from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 
 _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
-    commands.Mark: lambda txn, command: None,
+    bulk.ChangeMatching: bulk.change_matching,
     commands.Submit: submit.submit,
     commands.Change: operations.change,
     commands.Grant: leases.grant,
@@ -37,7 +40,14 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     PutLedger: put_ledger,
 }
 _decode_command = msgpack.Decoder(
-    commands.Command | defaults.CopyDefaults | ScheduleCommand | KeyCommand | PutLedger
+    commands.Command
+    | defaults.CopyDefaults
+    | ScheduleCommand
+    | KeyCommand
+    | PutLedger
+    | bulk.ChangeMatching
+    | Restore
+    | Revive
 ).decode
 
 
@@ -48,17 +58,31 @@ def founding_state(now_us: int) -> dict[bytes, bytes | None]:
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     now_us, encoded = decode_batch(data)
-    txn = Transaction(store, now_us)
     batch = [_decode_command(command) for command in encoded]
-    answers = []
+    # A transaction writes the counters, which during a restore are the backup's.
+    is_ordinary = any(type(command) in _APPLY for command in batch)
+    applied = _transact(store, now_us, batch) if is_ordinary else Applied({}, [None] * len(batch))
+    for place, command in enumerate(batch):
+        if isinstance(command, Revive):
+            applied.changes.update(revive_partition(store, now_us))
+        elif isinstance(command, Restore):
+            revive = partial(revive_partition, store, now_us, command.taken_us)
+            applied.answers[place] = restoring.apply(store, applied.changes, command, revive)
+    applied.mark = mark_among(batch)
+    return applied
+
+
+def _transact(store: WriteBack, now_us: int, batch: list[Any]) -> Applied:
+    txn, answers = Transaction(store, now_us), []
     for command in batch:
-        answers.append(_APPLY[type(command)](txn, command))
+        carry_out = _APPLY.get(type(command))
+        answers.append(carry_out and carry_out(txn, command))
         if txn.moved_runs:
             runs.follow(txn)
     return Applied(
         txn.changes(),
         answers,
-        mark_among(batch),
+        0,
         txn.segments.heads,
         txn.segments.created,
         txn.changed,

@@ -90,7 +90,7 @@ def answer(store: Store, query: Query, now_us: int) -> object:
         case CheckLeases():
             return [_ending(store, query, *lease) for lease in query.leases]
         case Search():
-            return _search(store, query, now_us)
+            return search(store, query, now_us)
         case CountQueues():
             return _count_queues(store, query)
         case ListUsage():
@@ -116,16 +116,16 @@ def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outco
     return None if is_live else record.why_ended(token)
 
 
-def _search(store: Store, search: Search, now_us: int) -> Page:
+def search(store: Store, query: Search, now_us: int) -> Page:
     found: list[Seen] = []
     size = 0
-    for examined, (task_id, stored) in enumerate(_candidates(store, search), 1):
+    for examined, (task_id, stored) in enumerate(_candidates(store, query), 1):
         record = decode_record(stored)
         seen = Seen(task_id, record.state_at(now_us), record)
-        if _matches(search, seen):
+        if matches(query, seen):
             found.append(seen)
         size += len(stored)
-        if len(found) == search.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
+        if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
             return Page(found, task_id)
     return Page(found, None)
 
@@ -146,7 +146,7 @@ def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes]]:
         yield task_id.decode(), stored
 
 
-def _matches(search: Search, seen: Seen) -> bool:
+def matches(search: Search, seen: Seen) -> bool:
     spec, due_us = decode_spec(seen.record.spec), seen.record.due_us
     return (
         search.state in (None, seen.state)

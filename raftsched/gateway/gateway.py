@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.access_service import AccessService
+from raftsched.gateway.admission import Admission
+from raftsched.gateway.backup_service import BackupService
+from raftsched.gateway.bulk_service import BulkService
 from raftsched.gateway.cluster_service import ClusterService
 from raftsched.gateway.guard import Guard
 from raftsched.gateway.membership_service import MembershipService
 from raftsched.gateway.queue_service import QueueService
+from raftsched.gateway.recovery_service import RecoveryService
 from raftsched.gateway.schedule_service import ScheduleService
 from raftsched.gateway.task_service import DeadLetterService, TaskService
 from raftsched.gateway.tenant_service import TenantService
@@ -19,10 +23,13 @@ from raftsched.gateway.worker_service import WorkerService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     access_service_pb2,
+    backup_service_pb2,
+    bulk_service_pb2,
     cluster_service_pb2,
     dead_letter_service_pb2,
     membership_service_pb2,
     queue_service_pb2,
+    recovery_service_pb2,
     schedule_service_pb2,
     task_service_pb2,
     tenant_service_pb2,
@@ -51,17 +58,23 @@ class Gateway:
             membership_service_pb2: MembershipService(node),
             cluster_service_pb2: ClusterService(node),
             access_service_pb2: AccessService(node),
+            backup_service_pb2: BackupService(node),
+            bulk_service_pb2: BulkService(node),
+            recovery_service_pb2: RecoveryService(node),
         }
-        guard = Guard(node)
+        guard, admission = Guard(node), Admission()
         self.methods = {
-            f"/{described.full_name}/{method.name}": _guarded(guard, service, method)
+            f"/{described.full_name}/{method.name}": _method(guard, admission, service, method)
             for module, service in services.items()
             for described in module.DESCRIPTOR.services_by_name.values()
             for method in described.methods
         }
 
 
-def _guarded(guard: Guard, service: object, method: MethodDescriptor) -> Method:
+def _method(
+    guard: Guard, admission: Admission, service: object, method: MethodDescriptor
+) -> Method:
     serve = getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
+    serve = admission.bounded(method, serve)
     wrap = guard.stream if method.client_streaming else guard.unary
     return Method(method, wrap(f"{method.containing_service.name}/{method.name}", serve))

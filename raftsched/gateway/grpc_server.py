@@ -18,6 +18,7 @@ from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway, Method
 from raftsched.gateway.health import Health
 from raftsched.gateway.open_calls import OpenCalls
+from raftsched.gateway.unread_answers import UnreadAnswers
 from raftsched.limits import MAX_CALL_BYTES
 from raftsched.log import log
 from raftsched.node.certificate import NodeCertificate
@@ -53,9 +54,11 @@ async def add_services(
     server: grpc.aio.Server, gateway: Gateway, health: Health, calls: OpenCalls
 ) -> None:
     handlers: dict[str, dict[str, Any]] = defaultdict(dict)
+    unread = UnreadAnswers()
     for method in gateway.methods.values():
         described = method.descriptor
-        handlers[described.containing_service.full_name][described.name] = _handler(method, calls)
+        handler = _handler(method, calls, unread)
+        handlers[described.containing_service.full_name][described.name] = handler
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(*service) for service in handlers.items()]
     )
@@ -65,7 +68,7 @@ async def add_services(
     reflection.enable_server_reflection(names, server)
 
 
-def _handler(method: Method, calls: OpenCalls) -> Any:
+def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
     request_type = message_factory.GetMessageClass(method.descriptor.input_type)
 
     def parse(encoded: bytes) -> Message:
@@ -76,10 +79,12 @@ def _handler(method: Method, calls: OpenCalls) -> Any:
 
     async def unary(encoded: bytes, context: Any) -> bytes:
         try:
+            unread.require_room(connection := context.peer())
             response: Message = await calls.run(method.serve(parse(encoded), _begin(context)))
         except Exception as error:
             await _abort(context, error)
-        return response.SerializeToString()
+        unread.count(connection, answer := response.SerializeToString())
+        return answer
 
     async def stream(_: object, context: Any) -> None:
         async def receive() -> Message | None:

@@ -91,7 +91,8 @@ class Guard:
             return doubt
         except Exception as error:
             return error
-        await self._auditor.record(name, request, call)
+        if RULES[name].changed(answer):
+            await self._auditor.record(name, request, call)
         return answer
 
     @asynccontextmanager

@@ -51,12 +51,10 @@ async def read_page(
     node: Node, request: pb.ListTasksRequest, deadline: float
 ) -> tuple[list[Seen], str | None]:
     """The matches in order, and the id through which every partition has looked."""
-    search = _search_for(request)
+    search = search_for(request)
     if search is None:
         return [], None
-    partitions = list(node.topology.map.partitions)
-    if ids.CHILD in search.id_prefix:
-        partitions = [node.router.partition_of(search.tenant, search.id_prefix)]
+    partitions = partitions_to_search(node, search)
     pages = await each(
         [node.router.read(p, search, deadline, stale=request.stale) for p in partitions]
     )
@@ -68,7 +66,13 @@ async def read_page(
     return found, through
 
 
-def _search_for(request: pb.ListTasksRequest) -> Search | None:
+def partitions_to_search(node: Node, search: Search) -> list[int]:
+    if ids.CHILD in search.id_prefix:
+        return [node.router.partition_of(search.tenant, search.id_prefix)]
+    return list(node.topology.map.partitions)
+
+
+def search_for(request: pb.ListTasksRequest) -> Search | None:
     """None if no id can have all the prefixes that the filters imply."""
     prefixes = [fields.text(request.id_prefix, "id_prefix", limits.MAX_ID_BYTES)]
     if request.key:

@@ -9,6 +9,7 @@ from raftsched import limits
 from raftsched.errors import PermissionDenied
 from raftsched.gateway.access import Access
 from raftsched.tokens import Role
+from raftsched.v1.schedule_service_pb2 import PUT_EFFECT_CREATED, PUT_EFFECT_UPDATED
 
 ADMIN = (Role.ADMIN,)
 PRODUCERS = (Role.PRODUCER, *ADMIN)
@@ -34,6 +35,7 @@ class Rule:
     roles: tuple[Role, ...]
     scope: Scope
     audited: bool = False
+    changed: Callable[[Any], bool] = lambda response: True  # If not, it is not audited.
     waits: bool = False  # It is a long poll, and ends if its token does.
     # Given the request, or a stream's first.
     tenants: Callable[[Any], Iterable[str]] = lambda request: [request.tenant]
@@ -63,6 +65,11 @@ def _worker_tenants(worker: Any) -> list[str]:
     return list(worker.tenants) or [worker.tenant]
 
 
+def _any_put(response: Any) -> bool:
+    """Workers put their schedules at every start."""
+    return any(each.effect in (PUT_EFFECT_CREATED, PUT_EFFECT_UPDATED) for each in response.results)
+
+
 RULES = {
     "TaskService/SubmitTask": Rule(PRODUCERS, QUEUES),
     "TaskService/SubmitTasks": Rule(PRODUCERS, QUEUES),
@@ -78,7 +85,7 @@ RULES = {
     "DeadLetterService/ReplayDeadLetters": Rule(PRODUCERS, QUEUES),
     "DeadLetterService/PurgeDeadLetters": Rule(ADMIN, QUEUES, audited=True),
     "ScheduleService/PutSchedule": Rule(PRODUCERS, TENANT, audited=True),
-    "ScheduleService/PutSchedules": Rule(PRODUCERS, TENANT, audited=True),
+    "ScheduleService/PutSchedules": Rule(PRODUCERS, TENANT, audited=True, changed=_any_put),
     "ScheduleService/GetSchedule": Rule(READERS, TENANT),
     "ScheduleService/ListSchedules": Rule(READERS, TENANT),
     "ScheduleService/ListRuns": Rule(READERS, TENANT),
@@ -95,6 +102,15 @@ RULES = {
     "WorkerService/Heartbeat": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
     "WorkerService/CompleteTasks": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
     "WorkerService/ListWorkers": Rule(READERS, TENANT),
+    "BulkService/ChangeTasks": Rule(
+        PRODUCERS, TENANT, audited=True, changed=lambda step: step.changed_count > 0
+    ),
+    "BackupService/BeginBackup": Rule(ADMIN, CLUSTER, audited=True),
+    "BackupService/ReadBlock": Rule(ADMIN, CLUSTER),
+    "BackupService/BeginRestore": Rule(ADMIN, CLUSTER, audited=True),
+    "BackupService/LoadBlock": Rule(ADMIN, CLUSTER),
+    "BackupService/FinishRestore": Rule(ADMIN, CLUSTER, audited=True),
+    "RecoveryService/RecoverCluster": Rule(ADMIN, CLUSTER, audited=True),
     "AccessService/CreateToken": Rule(ADMIN, CLUSTER, audited=True),
     "AccessService/ListTokens": Rule(ADMIN, CLUSTER),
     "AccessService/RevokeToken": Rule(ADMIN, CLUSTER, audited=True),

@@ -49,6 +49,11 @@ class CatalogCalls:
         if not await self._host.settings.reaches(version, deadline):
             raise Unavailable("this node's copy of the settings is behind the catalog")
 
+    async def catch_up_everywhere(self, deadline: float) -> None:
+        """The same, and for a second it waits for the other nodes within reach."""
+        await self.catch_up(deadline)
+        await self._spread(self._host.settings.version, deadline)
+
     async def _spread(self, version: Version, deadline: float) -> None:
         topology, loop = self._host.topology, asyncio.get_running_loop()
         until = min(deadline, loop.time() + SPREAD_S)

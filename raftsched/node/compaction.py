@@ -3,6 +3,7 @@
 import asyncio
 
 from raftsched.consensus import ReplicaId
+from raftsched.core.restoring import is_under_way
 from raftsched.core.write_back import WriteBack
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.limits import MIB, SECOND_US
@@ -80,6 +81,7 @@ class Compaction:
             try:
                 group.store.close()
                 group.store, group.position = WriteBack(incoming.install()), position
+                group.is_restoring = is_under_way(group.store)
                 group.replica.restore(position)
             except Exception as error:
                 group.fail(error)

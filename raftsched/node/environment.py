@@ -73,4 +73,5 @@ class Environment:
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     formats: range = KNOWN_FORMATS
+    min_free_bytes: int | None = None  # None leaves it to the disk's size.
     certificate: NodeCertificate | None = None  # With one, every call needs a token.

@@ -20,6 +20,7 @@ from raftsched.consensus import (
 )
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied, Machine
+from raftsched.core.restoring import is_under_way
 from raftsched.core.write_back import WriteBack
 from raftsched.node.host import Host
 from raftsched.node.identity import node_of
@@ -74,6 +75,7 @@ class Group:
         self.host = host
         self.store = WriteBack(store)
         self.position = decode_position(store.get(keys.POSITION))
+        self.is_restoring = is_under_way(store)
         self.duties: Duties | None = None
         self.tasks = Tasks(self.fail)
         self._machine = machine
@@ -170,8 +172,14 @@ class Group:
             self.host.peers.send(node_of(recipient), raft)
         if effects.write is not None:
             self._store_log(effects.write)
+        was_restoring = self.is_restoring
         for entry in effects.committed:
             self._apply(entry)
+        if self.duties is not None and self.is_restoring != was_restoring:
+            # Other duties take over. All that a leader keeps in memory is known by its term.
+            self.replica.renew_term()
+            self._resign_if_deposed()
+            self.wake()
         if self.duties is not None:
             self.duties.proposals.release_reads()
         elif self.replica.is_settled:
@@ -198,6 +206,8 @@ class Group:
         self.position = Position(entry.index, entry.term, membership)
         applied.changes[keys.POSITION] = msgpack.encode(self.position)
         self.store.write(applied.changes, applied.tasks)
+        if keys.RESTORING in applied.changes:
+            self.is_restoring = is_under_way(self.store)
         if applied.mark:
             self._owner.marked(self, applied.mark)
         if self.duties is not None:

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from raftsched import consensus
 from raftsched.consensus import ReplicaId
 from raftsched.core import queries
+from raftsched.core.bulk import ChangeMatching
 from raftsched.core.catalog import registry
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.cluster_map import ClusterMap, NodeId
@@ -16,6 +17,7 @@ from raftsched.core.records import Outcome, TaskRecord
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.node.quota_messages import Admit, GetAccount
+from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
 
@@ -196,7 +198,7 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
     limit: int
 
 
-Write = Submit | Change | Complete | ScheduleWrite
+Write = Submit | Change | Complete | ScheduleWrite | ChangeMatching
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetAccount
 WorkRequest = Watch | Attach | Lease | Renew
@@ -243,6 +245,7 @@ class Status(Struct, array_like=True, tag="status"):
     is_ready: bool
     alarms: list[str] = []  # Each goes on from "the node's".
     certificate_expires_us: int = 0
+    disk_nearly_full: bool = False
 
 
 class Raft(Struct, array_like=True, tag="raft"):
@@ -255,7 +258,7 @@ class Raft(Struct, array_like=True, tag="raft"):
 class Call(Struct, array_like=True, tag="call"):
     number: int
     group: int
-    request: LeaderRequest | CatalogRequest | GroupRequest | NodeRequest
+    request: LeaderRequest | CatalogRequest | GroupRequest | NodeRequest | RecoveryRequest
 
 
 class Reply(Struct, array_like=True, tag="reply"):

@@ -18,6 +18,7 @@ from raftsched.node import messages
 from raftsched.node.calls import Calls
 from raftsched.node.catalog_calls import CatalogCalls
 from raftsched.node.catalog_leader import CatalogLeader
+from raftsched.node.disk_watch import DiskWatch
 from raftsched.node.environment import Environment
 from raftsched.node.formation import Formation
 from raftsched.node.host import Host
@@ -26,6 +27,9 @@ from raftsched.node.leader import PartitionLeader
 from raftsched.node.membership.readiness import Readiness
 from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
 from raftsched.node.peers import Peers
+from raftsched.node.recovery.coordinator import Coordinator
+from raftsched.node.recovery.messages import RecoveryRequest
+from raftsched.node.recovery.service import RecoveryService
 from raftsched.node.replicas import Replicas
 from raftsched.node.router import Router, group_name
 from raftsched.node.settings_cache import SettingsCache
@@ -60,6 +64,9 @@ class Node:
         self._follower = SettingsFollower(self._host, identity, self.replicas, self._announce)
         self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
         self._readiness = Readiness(identity, self.topology, gateway_only=env.gateway_only)
+        self.recovery = Coordinator(self._host)
+        self._recovery_service = RecoveryService(self._host, self.replicas)
+        self._disk_watch = DiskWatch(env)
         self._is_leaving = False
         self.on_removal: Callable[[], object] = lambda: None
         peers.on_message, peers.on_break = self._on_message, self._on_break
@@ -75,6 +82,7 @@ class Node:
             self.peers.dial(address)
         self.tasks.spawn(self._beat())
         self.tasks.spawn(self._keep_up())
+        self.tasks.spawn(self._disk_watch.run())
         self.tasks.spawn(self._follower.follow())
         self.tasks.spawn(self._follower.keep_saved())
 
@@ -110,12 +118,16 @@ class Node:
                 return self.list_workers(request)
         if not self.peers.in_our_cluster(caller):
             raise Unavailable("the nodes are not in one cluster yet")
+        if isinstance(request, RecoveryRequest):
+            return await self._recovery_service.serve(group_id, request)
         group = self.replicas.running(group_id)
         if isinstance(request, messages.PutChunk):
             await self.replicas.compactions[group_id].receive(request)
             return None
         try:
             match request, group.duties:
+                case _ if group.is_restoring and not isinstance(request, Mark | messages.Prefer):
+                    raise Unavailable(f"{group_name(group_id)} is being restored", "RESTORING")
                 case messages.ReadStale(query), _:
                     answer = queries.answer(group.store, query, self.env.clock.wall_us())
                     return Raw(msgpack.encode(answer))
@@ -221,6 +233,11 @@ class Node:
             self.settings.version,
             self.settings.is_loaded and not self._is_leaving and self._readiness.is_ready(),
         )
+        status.disk_nearly_full = self._disk_watch.is_nearly_full
+        if status.disk_nearly_full:
+            status.alarms.append("disk is nearly full, so its partitions refuse new work")
+        if any(group.is_restoring for group in self.replicas.groups.values()):
+            status.alarms.append("replicas are being restored; `cluster restore` resumes that")
         if (certificate := self.env.certificate) is not None:
             status.certificate_expires_us = certificate.expires_us
             status.alarms += filter(None, [certificate.alarm])

@@ -24,6 +24,7 @@ from raftsched.node.log_writer import LogWriter
 from raftsched.node.membership.throttle import Throttle
 from raftsched.node.membership.voters import fulfils
 from raftsched.node.messages import ReplicaStatus, Role
+from raftsched.node.recovery.restorer import Restorer
 from raftsched.node.router import Router, group_name
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, StorageError
@@ -133,9 +134,17 @@ class Replicas:
                 log.info("building a new replica", group=placement.group)
                 self._start(placement.group)
 
+    def discard_stopped(self, group: int) -> None:
+        if group in self._identity.replicas and group not in self.groups:
+            log.warning("deleting a stopped replica for a recovery", group=group)
+            self._discard([group])
+            self._identity.save(self._disk)
+
     # As the groups' owner
 
     def lead(self, group: Group) -> Duties:
+        if group.is_restoring:
+            return Restorer(group)
         return CatalogLeader(group) if group.id == CATALOG else PartitionLeader(group)
 
     def role_changed(self, group: Group) -> None:

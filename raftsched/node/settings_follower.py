@@ -87,7 +87,7 @@ class SettingsFollower:
         ]
         # A follower's replica may be far behind, which is no place to start from.
         group = self._replicas.groups.get(CATALOG)
-        if group is not None and (ours != NO_VERSION or group.duties):
+        if group is not None and not group.is_restoring and (ours != NO_VERSION or group.duties):
             try:
                 if (version := Reader(group.store, 0).version) > ours:
                     sources.insert(0, (topology.me, version))

@@ -13,12 +13,13 @@ import fcntl
 import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from raftsched.errors import FailedPrecondition
 from raftsched.storage.checkpoints import REPLACED_SUFFIX, IncomingFiles, OutgoingFiles
 from raftsched.storage.files import fsync, rename_durably, storage_errors
-from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, Store
+from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError, Store
 from raftsched.storage.rocks import LogStore, StateStore, new_block_cache
 
 
@@ -89,6 +90,18 @@ class DataDirectory:
         with storage_errors():
             fsync(path.parent)
         return store
+
+    def space(self) -> tuple[int, int]:
+        with storage_errors():
+            usage = shutil.disk_usage(self._path)
+        return usage.free, usage.total
+
+    def reclaim_space(self, *, eagerly: bool) -> None:
+        for store in self._states.values():
+            # Setting the options is also what has RocksDB look for files to compact.
+            if eagerly or store.compacts_eagerly:
+                with suppress(StorageError):  # It has been closed, or its replica will say.
+                    store.compact(eagerly=eagerly)
 
     def remove_state(self, group: int) -> None:
         self._states.pop(self._state_path(group), None)

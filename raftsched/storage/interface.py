@@ -92,6 +92,12 @@ class Disk(Protocol):
 
     def open_state(self, group: int, *, create: bool) -> Store: ...
 
+    def space(self) -> tuple[int, int]:
+        """How many bytes are free, and how many there are."""
+
+    def reclaim_space(self, *, eagerly: bool) -> None:
+        """Say whether what is deleted should free its room soon, at the cost of more writing."""
+
     def remove_state(self, group: int) -> None: ...
 
     def checkpoint(self, group: int) -> Checkpoint:

@@ -2,6 +2,9 @@ r"""Where everything lies in a replica's state store.
 
     m                                  the last applied log entry and the membership
     n                                  the partition's counters
+    !                                  present while a restore is under way
+    !!                                 how far the latest restore has got
+    !t                                 the fencing token as of the latest restore or recovery
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
     x tenant \0 state id               the index of waiting, paused and failed tasks
@@ -37,7 +40,7 @@ where INDEX is one of
 
 Names and ids hold no control characters, so no index's name is a prefix of another's.
 
-The catalog's store has `m`, and
+The catalog's store has `m`, `!` and `!!`, and
 
     g                                  the cluster map
     e kind \0 (part \0)*               a record that every node caches, by the parts of its name
@@ -54,7 +57,11 @@ import struct
 POSITION = b"m"
 CLUSTER_MAP = b"g"
 COUNTERS = b"n"
+RESTORING = b"!"
+RESTORE_PROGRESS = b"!!"
+REVIVAL_TOKEN = b"!t"
 TASKS = b"t"
+SCHEDULES = b"s"
 HEADS = b"h"
 
 TIMERS = b"T"

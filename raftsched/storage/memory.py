@@ -18,6 +18,7 @@ from raftsched.storage.interface import (
 
 LOG = -1  # The key of the Raft log in `MemoryDisk.stores`; the others are groups.
 _ITEMS_A_CHUNK = 16
+_DISK_BYTES = 2**40
 
 
 def _change(items: dict[bytes, bytes], changes: Changes) -> None:
@@ -92,6 +93,7 @@ class MemoryDisk:
         self.settings: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
         self.checkpoints_installed = 0
+        self.free_bytes = _DISK_BYTES
 
     def lose_process(self) -> None:
         """The log's writes are with the kernel by now, but those of a state were in memory."""
@@ -133,6 +135,12 @@ class MemoryDisk:
     def put_state(self, group: int, items: dict[bytes, bytes]) -> Store:
         self.stores[group] = MemoryStore(items, self.sync_delay_s)
         return self.stores[group]
+
+    def space(self) -> tuple[int, int]:
+        return self.free_bytes, _DISK_BYTES
+
+    def reclaim_space(self, *, eagerly: bool) -> None:
+        pass
 
     def remove_state(self, group: int) -> None:
         self.stores.pop(group, None)

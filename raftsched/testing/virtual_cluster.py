@@ -93,6 +93,7 @@ class Machine:
         self.zone = name
         self.gateway_only = False
         self.formats = KNOWN_FORMATS
+        self.min_free_bytes: int | None = None
         self.certificate: NodeCertificate | None = None
         self.node: Node | None = None
         self._cluster = cluster
@@ -129,6 +130,7 @@ class Machine:
             tuning=cluster.tuning,
             gateway_only=self.gateway_only,
             formats=self.formats,
+            min_free_bytes=self.min_free_bytes,
             certificate=self.certificate,
         )
         self.node = Node(env, cluster.crashes.append)

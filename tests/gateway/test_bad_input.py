@@ -122,7 +122,7 @@ def fill(message, random, tokens):
         return random.choice(ODD_NUMBERS) if is_odd else random.randrange(3)
 
     needed = "id", "ids", "type", "task", "tasks", "reports", "task_id", "fencing_token", "outcome"
-    needed += "name", "definition", "definitions", "roles"
+    needed += "name", "definition", "definitions", "roles", "operation", "all"
     is_schedule = message.DESCRIPTOR.name == "ScheduleDefinition"
     if is_schedule:
         message.cron = random.choice(["@yearly", "0 0 29 2 *", "@every 1s"])
@@ -149,7 +149,9 @@ def fill(message, random, tokens):
 @on_cluster(nodes=4)
 async def test_no_request_stops_a_partition(rig, seed):
     random, tokens, served = Random(seed), [0], set()
-    methods = sorted(METHODS.keys() - {"Work", "VerifyCluster", "TransferLeadership"})
+    # A restore that is taken stops the cluster by design; tests/recovery gives it bad input.
+    restore = {"BeginRestore", "LoadBlock", "FinishRestore", "ReadBlock"}
+    methods = sorted(METHODS.keys() - {"Work", "VerifyCluster", "TransferLeadership"} - restore)
     node_ids = [node.id for node in (await rig.status()).nodes]
     for _ in range(40 * len(methods)):
         method = random.choice([*methods, "SubmitTask", "CompleteTasks", "LeaseTasks"])
@@ -158,6 +160,8 @@ async def test_no_request_stops_a_partition(rig, seed):
         if hasattr(request, "node_id") and random.random() < 0.5:
             # Only tried, since a node that has been removed serves nothing.
             request.node_id, request.dry_run = random.choice(node_ids), True
+        if method == "ConfigureCluster" and request.HasField("replicas"):
+            request.dry_run = True  # Moves change leaders, which calls may notice.
         try:
             answer = await rig.send(method, request, random.choice(rig.machines), timeout_s=0.4)
         except RaftschedError as error:

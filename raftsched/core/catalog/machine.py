@@ -1,16 +1,21 @@
 """Applies the catalog's log, and remembers recent writes so that each is safe to repeat."""
 
 import hashlib
+from functools import partial
 from itertools import islice
 
 from msgspec import Raw, Struct, msgpack
 
+from raftsched.core import restoring
 from raftsched.core.catalog import changes
 from raftsched.core.catalog.records import Edit, Version
 from raftsched.core.catalog.registry import Command
 from raftsched.core.cluster_map import ClusterMap
 from raftsched.core.commands import Mark, Refusal, Request
 from raftsched.core.machine import Applied, decode_batch, mark_among
+from raftsched.core.restoring import Restore
+from raftsched.core.revival import Revive
+from raftsched.core.write_back import WriteBack
 from raftsched.errors import RaftschedError
 from raftsched.limits import REQUEST_MEMORY_US
 from raftsched.storage import keys
@@ -50,7 +55,7 @@ class _Remembered(Struct, array_like=True):
     written: Written
 
 
-_decode_command = msgpack.Decoder(Mark | CatalogWrite | Command).decode
+_decode_command = msgpack.Decoder(Mark | CatalogWrite | Command | Restore | Revive).decode
 
 
 def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
@@ -58,7 +63,7 @@ def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
     return {keys.CLUSTER_MAP: msgpack.encode(cluster_map), **epoch}
 
 
-def apply(store: Store, data: bytes | memoryview) -> Applied:
+def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     now_us, encoded = decode_batch(data)
     batch = [_decode_command(command) for command in encoded]
     applied = Applied({}, [], mark_among(batch))
@@ -68,6 +73,12 @@ def apply(store: Store, data: bytes | memoryview) -> Applied:
             applied.answers.append(_write_once(edit, command))
         elif isinstance(command, Mark):
             applied.answers.append(None)
+        elif isinstance(command, Revive):
+            _revive(edit, command.cluster_map)
+            applied.answers.append(None)
+        elif isinstance(command, Restore):
+            revive = partial(_next_epoch, edit)
+            applied.answers.append(restoring.apply(store, applied.changes, command, revive))
         else:
             applied.answers.append(_attempt(edit, command))
             changes.close_version(edit)
@@ -78,6 +89,15 @@ def apply(store: Store, data: bytes | memoryview) -> Applied:
 def preview(store: Store, now_us: int, command: Command) -> object:
     """What applying the command would answer."""
     return command.apply(Edit(store, now_us, {}))
+
+
+def _next_epoch(edit: Edit, after_us: int = 0) -> dict[bytes, bytes | None]:
+    return changes.new_epoch(max(edit.now_us, edit.version[0] + 1, after_us + 1))
+
+
+def _revive(edit: Edit, cluster_map: ClusterMap) -> None:
+    edit.changes.update(_next_epoch(edit, cluster_map.founded_us))
+    edit.put_key(keys.CLUSTER_MAP, msgpack.encode(cluster_map))
 
 
 def _attempt(edit: Edit, command: Command) -> object:

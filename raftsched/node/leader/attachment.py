@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from raftsched.core.commands import Complete, Report
 from raftsched.core.records import Outcome, State, TaskRecord, decode_record
+from raftsched.core.revival import read_revival_token
 from raftsched.core.segments import read_segments
 from raftsched.core.spec import Priority, decode_spec
 from raftsched.errors import Unavailable
@@ -15,6 +17,7 @@ from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 
 READ_STEP = 250
+_FROM_LOST_HISTORY = "its worker no longer held it after a restore or a recovery"
 
 
 async def square(group: Group, proposals: Proposals, time: LeaderTime, request: Attach) -> Attached:
@@ -35,6 +38,8 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
     answer = Attached({}, [], [], [], deliveries, more_missing=False)
     unmatched, missing = dict(request.held), answer.missing.tasks
     room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
+    revival_token = read_revival_token(group.store)
+    forgotten: dict[str, list[Report]] = {}  # by tenant
     segments = read_segments(group.store, request.session)
     async for key, record in read([key for _, each in segments for key in each.members]):
         if record is None or not _is_leased_to(record, request.session):
@@ -47,6 +52,9 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
                 answer.critical.append(token)
             if record.is_kept_apart():
                 answer.alone.append(token)
+        elif token <= revival_token:
+            report = Report(keys.id_of(key), token, Outcome.LEASE_LOST, error=_FROM_LOST_HISTORY)
+            forgotten.setdefault(decode_spec(record.spec).tenant, []).append(report)
         elif room <= 0 or len(missing) >= request.max_tasks or record.due_us > horizon_us:
             answer.more_missing = True
         else:
@@ -59,6 +67,10 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
         # A worker whose report was taken has lost only the receipt, and will report again.
         if not (attempt and attempt.reported):
             answer.ended[token] = record.why_ended(token) if record else Outcome.LEASE_LOST
+    for tenant, reports in forgotten.items():
+        for start in range(0, len(reports), READ_STEP):
+            step = reports[start : start + READ_STEP]
+            await proposals.commit(Complete(tenant, step), tasks=len(step))
     return answer
 
 

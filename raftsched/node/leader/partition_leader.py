@@ -2,15 +2,16 @@
 
 from typing import cast
 
-from raftsched.core import queries
+from msgspec import structs
+
+from raftsched.core import bulk, queries
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.commands import Change, Complete, Operation, Seen, Submit
 from raftsched.core.machine import Applied
 from raftsched.core.permits.messages import Lent, OpenAccount, ReportUse
-from raftsched.errors import ResourceExhausted
-from raftsched.limits import MIB
 from raftsched.node import messages
 from raftsched.node.group import Group
+from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.attachment import square
 from raftsched.node.leader.dispatch import Dispatch
 from raftsched.node.leader.firing import Firing
@@ -26,9 +27,6 @@ from raftsched.node.leader.waiters import Waiters
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.stewardship import Stewardship
 from raftsched.storage import keys
-
-# Past this, submissions are refused, so that leases and results never queue for long behind them.
-MAX_QUEUED_BYTES = 4 * MIB
 
 
 class PartitionLeader(Stewardship):
@@ -79,16 +77,19 @@ class PartitionLeader(Stewardship):
     async def serve(self, caller: NodeId, request: messages.LeaderRequest) -> object:
         match request:
             case Submit():
-                if self.proposals.queued_bytes > MAX_QUEUED_BYTES:
-                    raise ResourceExhausted(f"partition {self.group.id} is overloaded")
+                admit_new_work(self.group, self.proposals)
                 if any(task.due_us < 0 for task in request.tasks):
                     await self._time.require_agreement()
                 return await self._quotas.submit(request)
+            case bulk.ChangeMatching():
+                return await self._change_matching(request)
             case Change():
+                admit_other_write(self.group, self.proposals)
                 if request.operation is Operation.RESCHEDULE and request.due_us < 0:
                     await self._time.require_agreement()
                 return await self.proposals.commit(request)
             case Complete():
+                admit_other_write(self.group, self.proposals)
                 return await self.proposals.commit(request, tasks=len(request.reports))
             case messages.Lease():
                 return await self._dispatch.lease(request)
@@ -111,6 +112,15 @@ class PartitionLeader(Stewardship):
                     return await self._scheduling.serve(request)
                 await self.proposals.confirm()
                 return queries.answer(self.group.store, request, self.stamp_us())
+
+    async def _change_matching(self, command: bulk.ChangeMatching) -> bulk.Step:
+        admit_other_write(self.group, self.proposals)
+        await self.proposals.confirm()
+        plan = bulk.plan(self.group.store, command, self.stamp_us())
+        if command.dry_run or not plan.ids:
+            return plan
+        planned = structs.replace(command, plan=plan)
+        return await self.proposals.commit(planned, tasks=2 * len(plan.ids), yields=True)
 
     async def _begin_offering(self) -> None:
         await self._throttle.open()

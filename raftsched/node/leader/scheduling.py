@@ -31,6 +31,7 @@ from raftsched.core.segments import first_segments, read_head, read_segments
 from raftsched.errors import NotFound
 from raftsched.node.group import Group
 from raftsched.node.leader import schedule_plans as plans
+from raftsched.node.leader.admission import admit_new_work, admit_other_write, overloaded
 from raftsched.node.leader.queue_defaults import QueueDefaults
 from raftsched.node.leader.quotas import Quotas
 from raftsched.node.leader.time import LeaderTime
@@ -42,6 +43,7 @@ TICK_STEP = 500
 TICK_STEP_BYTES = limits.MIB
 # Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
 LONGEST_WAIT_MS = 500
+_MAKING_RUNS = Action.TRIGGER, Action.BACKFILL
 
 
 class Scheduling:
@@ -55,6 +57,9 @@ class Scheduling:
         self._news = Signal()
         # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
         self._planning = asyncio.Lock()
+        # Writes line up here first, so that a tick waits for one of them at most.
+        self._writing = asyncio.Lock()
+        self._writes = 0
 
     def observe(self, applied: Applied) -> None:
         if keys.TICKS in applied.heads:
@@ -74,10 +79,8 @@ class Scheduling:
     async def serve(self, request: ScheduleRequest) -> object:
         store = self._group.store
         match request:
-            case PutSchedules(dry_run=False):
-                return await self._put(request)
-            case ChangeSchedule():
-                return await self._change(request)
+            case PutSchedules(dry_run=False) | ChangeSchedule():
+                return await self._write(request)
         await self._proposals.confirm()
         match request:
             case PutSchedules():
@@ -88,6 +91,19 @@ class Scheduling:
                 return queries.list_schedules(store, request)
             case queries.ListRuns():
                 return self._list_runs(request)
+
+    async def _write(self, command: PutSchedules | ChangeSchedule) -> object:
+        adds_work = isinstance(command, PutSchedules) or command.action in _MAKING_RUNS
+        (admit_new_work if adds_work else admit_other_write)(self._group, self._proposals)
+        if self._writes >= limits.MAX_QUEUED_SCHEDULE_WRITES:
+            raise overloaded(self._group)
+        self._writes += 1
+        try:
+            if isinstance(command, PutSchedules):
+                return await self._put(command)
+            return await self._change(command)
+        finally:
+            self._writes -= 1
 
     async def _put(self, command: PutSchedules) -> Sequence[Put | Refusal]:
         def only(schedules: list[Wanted]) -> PutSchedules:
@@ -159,7 +175,7 @@ class Scheduling:
     ) -> Answer:
         while True:
             await self._time.require_agreement()
-            async with self._planning:
+            async with self._writing, self._planning:
                 self._proposals.require_current()
                 defaults = QueueDefaults(self._group)
                 plan(max(self._time.stamp_us(), self._time.cluster_us() or 0), defaults)

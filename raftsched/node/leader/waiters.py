@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
+from raftsched import limits
 from raftsched.concurrency import Signal
 from raftsched.core.commands import Seen
 from raftsched.core.machine import Applied
 from raftsched.core.records import FINISHED
-from raftsched.limits import SECOND_US
+from raftsched.errors import ResourceExhausted
 from raftsched.node.messages import Wait
 from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
@@ -18,19 +19,26 @@ class Waiters:
         self._proposals = proposals
         self._read = read
         self._finished: dict[bytes, Signal] = {}
+        self._count = 0
 
     async def wait(self, request: Wait) -> Seen | None:
         loop, key = asyncio.get_running_loop(), keys.task(request.tenant, request.id)
-        until = loop.time() + request.wait_us / SECOND_US
+        until = loop.time() + request.wait_us / limits.SECOND_US
         while True:
             await self._proposals.confirm()
             seen, left_s = self._read(request.tenant, request.id), until - loop.time()
             if seen is None or seen.state in FINISHED or left_s < 0.001:
                 return seen
+            if self._count >= limits.MAX_WAITERS:
+                raise ResourceExhausted(
+                    "the partition has too many waits", retry_after_us=limits.OVERLOAD_RETRY_US
+                )
             finished = self._finished.setdefault(key, Signal())
+            self._count += 1
             try:
                 await finished.wait(left_s)
             finally:
+                self._count -= 1
                 if not finished.is_awaited:
                     del self._finished[key]
 

@@ -1,0 +1,29 @@
+"""A cluster that is restored from a backup holds what the backup promised."""
+
+from jepsen.checkers.index import Index
+from jepsen.checkers.verdict import Finding
+from jepsen.history import Answer
+
+
+def restores_complete(index: Index) -> Finding:
+    """It has all that was acknowledged before the backup began, and gives out higher tokens."""
+    finding = Finding()
+    for restored in index.restores:
+        finished, present = set(restored.finished), {*restored.finished, *restored.unfinished}
+        for task, story in index.stories.items():
+            earlier = [
+                call
+                for call in story.calls
+                if call.answer is Answer.OK and call.ended_us < restored.backup_began_us
+            ]
+            finding.judged += bool(earlier)
+            if earlier and task not in present:
+                finding.problems.append(f"{task} was acknowledged before a backup that lacks it")
+            elif task not in finished and any(c.seen and c.seen.state.finished for c in earlier):
+                finding.problems.append(f"{task} had finished before a backup in which it has not")
+            finding.problems += [
+                f"{task} had token {start.token}, and a restore gave out {restored.lowest_token}"
+                for start in story.starts
+                if start.at_us < restored.restore_began_us and start.token >= restored.lowest_token
+            ]
+    return finding

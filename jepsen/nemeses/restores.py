@@ -1,0 +1,76 @@
+"""A backup while a node dies, and its restore into a second cluster that is killed meanwhile."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from jepsen.history import Restored
+from jepsen.nemeses.nemesis import Nemesis, Target, Trial
+from jepsen.recorder import now_us
+from jepsen.rig.cluster import PARTITIONS, client_of
+from raftsched.client.backup_files import Backup
+from raftsched.client.channels import Credentials
+from raftsched.client.clients import Client
+from raftsched.client.grpc_transport import GrpcTransport
+from raftsched.errors import Unavailable
+from raftsched.limits import DEFAULT_TENANT
+from raftsched.local_cluster import LocalCluster
+from raftsched.v1.worker_service_pb2 import LeaseTasksRequest, Worker
+
+_BACKUP_PATIENCE_S = 3
+_RESTORE_PATIENCE_S = 30
+_PROBE = "probe"
+
+
+def _back_up_and_restore(trial: Trial) -> None:
+    with tempfile.TemporaryDirectory(prefix="raftsched-restore-") as scratch:
+        directory, began_us = Path(scratch) / "backup", now_us()
+        try:
+            backup = _back_up(trial, directory)
+        except Unavailable as error:  # Other faults may leave it no quorum.
+            trial.detail = f"no backup: {error.message}"
+            return
+        nodes, restore_began_us = trial.random.choice([1, 3]), now_us()
+        trial.detail += f"; restored into {nodes} nodes"
+        with (
+            LocalCluster(Path(scratch) / "nodes", nodes, partitions=PARTITIONS) as second,
+            Client(second.endpoints, tenant=DEFAULT_TENANT, timeout=_RESTORE_PATIENCE_S) as client,
+        ):
+            killed_at = trial.random.randint(1, sum(group.blocks for group in backup.groups))
+
+            def kill_all_once(blocks: int) -> None:
+                if blocks == killed_at:
+                    for node in second.nodes:
+                        node.kill()
+                    second.start()
+
+            client.restore(directory, on_progress=kill_all_once)
+            tasks = list(client.list())
+            finished = tuple(task.id for task in tasks if task.state.finished)
+            unfinished = tuple(task.id for task in tasks if not task.state.finished)
+            token = _next_token(client, second.nodes[0].address)
+            if not client.verify_cluster().consistent:
+                trial.cluster.recorder.incident("the replicas of a restored cluster differ")
+    trial.cluster.recorder.record(Restored(began_us, restore_began_us, finished, unfinished, token))
+    trial.evidence = f"{len(tasks)} tasks were restored"
+
+
+def _back_up(trial: Trial, directory: Path) -> Backup:
+    victim = trial.any_node()
+    trial.detail = f"{victim.name} killed"
+    try:
+        with client_of(trial.cluster.nodes, _BACKUP_PATIENCE_S) as client:
+            return client.back_up(directory, on_progress=lambda _: victim.kill())
+    finally:
+        trial.cluster.start([victim])
+
+
+def _next_token(client: Client, endpoint: str) -> int:
+    client.submit(_PROBE, queue=_PROBE)
+    request = LeaseTasksRequest(worker=Worker(queues=[_PROBE]))
+    with closing(GrpcTransport(endpoint, Credentials(client.settings))) as transport:
+        leased = transport.send("/raftsched.v1.WorkerService/LeaseTasks", request, 60).result()
+    return int(leased.tasks[0].fencing_token)
+
+
+NEMESES = [Nemesis("restore", Target.NODES, _back_up_and_restore)]

@@ -1,0 +1,59 @@
+"""A group's state as a backup holds it: blocks of keys and values, whatever they mean.
+
+A block is a MessagePack array of [key, value] pairs, in the order of their keys. Backups are kept
+for years, so that is fixed for good.
+"""
+
+from collections.abc import Iterator
+
+from msgspec import MsgspecError, msgpack
+
+from raftsched.errors import InvalidArgument
+from raftsched.limits import KIB
+from raftsched.storage import keys
+
+# A block stops growing here, so that making or loading one is a short step.
+BLOCK_KEYS = 1000
+BLOCK_BYTES = 256 * KIB
+
+Item = tuple[bytes, bytes]
+
+# These describe a cluster and not what it stores. A backup lacks them, and a restore keeps them.
+OWN_KEYS = frozenset(
+    {
+        keys.POSITION,
+        keys.CLUSTER_MAP,
+        keys.CATALOG_EPOCH,
+        keys.RESTORING,
+        keys.RESTORE_PROGRESS,
+        keys.REVIVAL_TOKEN,
+    }
+)
+
+_decode = msgpack.Decoder(list[Item]).decode
+
+
+def take(items: Iterator[Item]) -> list[Item]:
+    """The next block's worth. Empty at the end."""
+    taken, size = [], 0
+    for item in items:
+        if item[0] not in OWN_KEYS:
+            taken.append(item)
+            size += len(item[0]) + len(item[1])
+            if len(taken) == BLOCK_KEYS or size >= BLOCK_BYTES:
+                break
+    return taken
+
+
+def encode(items: list[Item]) -> bytes:
+    return msgpack.encode(items)
+
+
+def decode(block: bytes) -> list[Item]:
+    try:
+        items = _decode(block)
+    except MsgspecError as error:
+        raise InvalidArgument(f"the block is not one of a backup: {error}") from None
+    if not all(key < b"\xff" and key not in OWN_KEYS for key, _ in items):
+        raise InvalidArgument("the block has a key that no backup holds")
+    return items

@@ -1,0 +1,73 @@
+"""Bounds the calls that a gateway has under way, so that overload is a quick refusal.
+
+Each kind of call has a budget of its own: a flood of one kind leaves room for the others. A call is
+refused before its items are read, because reading them is most of what it costs a gateway.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.protobuf.descriptor import MethodDescriptor
+
+from raftsched import limits
+from raftsched.errors import ResourceExhausted
+
+Serve = Callable[..., Awaitable[Any]]
+
+_NEW_WORK = frozenset(
+    {
+        "SubmitTask",
+        "SubmitTasks",
+        "PutSchedule",
+        "PutSchedules",
+        "TriggerSchedule",
+        "BackfillSchedule",
+    }
+)
+_CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._under_way: Counter[str] = Counter()  # by kind
+
+    def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
+        kind, budget, weigh = _terms(method)
+
+        async def serve_or_refuse(request: Any, *rest: Any) -> Any:
+            # Its own weight does not count, or small calls would keep a large one out for ever.
+            if self._under_way[kind] >= budget():
+                raise ResourceExhausted(
+                    f"the node has too many {kind} under way",
+                    retry_after_us=limits.OVERLOAD_RETRY_US,
+                )
+            weight = weigh(request)
+            self._under_way[kind] += weight
+            try:
+                return await serve(request, *rest)
+            finally:
+                self._under_way[kind] -= weight
+
+        return serve_or_refuse
+
+
+def _terms(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
+    """A method's kind, that kind's budget, and how to weigh a request."""
+    fields = method.input_type.fields_by_name
+    if method.name not in _NEW_WORK and (method.client_streaming or "wait" in fields):
+        return f"{method.name} calls", lambda: limits.MAX_WAITING_CALLS, lambda _: 1
+    lists = [
+        name for name in ("tasks", "definitions", "ids", "reports", "leases") if name in fields
+    ]
+    is_paged = "page_size" in fields
+
+    def weigh(request: Any) -> int:
+        items = sum(len(getattr(request, name)) for name in lists)
+        if is_paged:
+            items += min(max(request.page_size, limits.DEFAULT_PAGE_SIZE), limits.MAX_PAGE_SIZE)
+        return _CALL_ITEMS + items + int(request.ByteSize()) // limits.KIB
+
+    if method.name in _NEW_WORK:
+        return "submissions", lambda: limits.MAX_SUBMITTING_ITEMS, weigh
+    return f"{method.containing_service.name} calls", lambda: limits.MAX_SERVING_ITEMS, weigh

@@ -1,0 +1,33 @@
+"""When a partition's leader turns a write away. A refusal changes nothing, and may be retried."""
+
+from raftsched import limits
+from raftsched.errors import ResourceExhausted
+from raftsched.node.group import Group
+from raftsched.node.identity import node_name
+from raftsched.node.proposals import Proposals
+
+
+def overloaded(group: Group) -> ResourceExhausted:
+    return ResourceExhausted(
+        f"partition {group.id} is overloaded", retry_after_us=limits.OVERLOAD_RETRY_US
+    )
+
+
+def admit_new_work(group: Group, proposals: Proposals) -> None:
+    """For a write that adds to what the partition must store and do."""
+    # Any replica counts: they all hold the same data, and one that fills up is a copy lost.
+    for node, status in group.host.topology.live():
+        if status.disk_nearly_full and group.id in status.replicas:
+            raise ResourceExhausted(
+                f"the disk of node {node_name(node)} is nearly full",
+                "DISK_FULL",
+                retry_after_us=limits.DISK_FULL_RETRY_US,
+            )
+    if proposals.queued_bytes > limits.MAX_QUEUED_NEW_BYTES:
+        raise overloaded(group)
+
+
+def admit_other_write(group: Group, proposals: Proposals) -> None:
+    """Gateways bound what they await, but a write stays queued here after they give up on it."""
+    if proposals.queued_bytes > limits.MAX_QUEUED_BYTES:
+        raise overloaded(group)

@@ -1,0 +1,52 @@
+"""The leader of a group that is being restored. It fires, leases and sweeps nothing."""
+
+from raftsched.core import blocks, restoring
+from raftsched.core.commands import Refusal
+from raftsched.core.restoring import Action, Phase, Progress, Restore
+from raftsched.errors import Unavailable
+from raftsched.node.group import Group
+from raftsched.node.leader.admission import admit_new_work
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.stewardship import Stewardship
+
+
+class Restorer(Stewardship):
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self._time = LeaderTime(group)
+        # By itself, so that a claim that came too late is given up even if its caller has gone.
+        self.tasks.spawn(self._clear())
+
+    def stamp_us(self) -> int:
+        return self._time.stamp_us()
+
+    async def serve(self, command: Restore) -> Progress | Refusal:
+        if command.action is Action.LOAD:
+            blocks.decode(command.block)
+            admit_new_work(self.group, self.proposals)
+        elif command.action is Action.FINISH:
+            await self._time.require_agreement()  # Fencing tokens go on from that time.
+        answer = await self.proposals.commit(command)
+        if isinstance(answer, Progress) and answer.phase is Phase.CLEARING:
+            await self._clear()
+        return answer
+
+    async def _clear(self) -> None:
+        while (now := restoring.read_progress(self.group.store)) and now.phase < Phase.LOADING:
+            await self.proposals.commit(Restore(Action.CLEAR, now.backup_id))
+
+
+async def serve_restore(leader: Stewardship, command: Restore) -> Progress | Refusal:
+    await leader.proposals.confirm()
+    standing = restoring.claim(leader.group.store, command.backup_id)
+    if command.action is Action.CHECK or isinstance(standing, Refusal):
+        return standing
+    if standing.phase is Phase.DONE:
+        return standing
+    if isinstance(leader, Restorer):
+        answer = await leader.serve(command)
+    else:
+        answer = await leader.proposals.commit(command)
+    if isinstance(answer, Refusal) and answer.error().retryable:
+        raise Unavailable(answer.message)
+    return answer

@@ -1,0 +1,92 @@
+"""Answers the requests of messages.py."""
+
+from msgspec import msgpack
+
+from raftsched.core.cluster_map import CATALOG
+from raftsched.core.machine import encode_batch
+from raftsched.core.restoring import Restore
+from raftsched.core.revival import Revive
+from raftsched.core.transaction import read_counters
+from raftsched.errors import Unavailable
+from raftsched.log import log
+from raftsched.node.group import Group
+from raftsched.node.host import Host
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.recovery import messages
+from raftsched.node.recovery.restorer import Restorer, serve_restore
+from raftsched.node.recovery.snapshots import Snapshots, snapshot_lost
+from raftsched.node.replicas import Replicas
+from raftsched.node.router import group_name
+from raftsched.node.stewardship import Stewardship
+from raftsched.storage.interface import StorageError
+
+
+class RecoveryService:
+    def __init__(self, host: Host, replicas: Replicas) -> None:
+        self._host = host
+        self._replicas = replicas
+        self._snapshots = Snapshots()
+
+    async def serve(self, group_id: int, request: messages.RecoveryRequest) -> object:
+        match request:
+            case messages.Survey():
+                return self._survey()
+            case messages.Discard():
+                self._replicas.discard_stopped(group_id)
+                return None
+            case messages.ReadSnapshot() if group_id not in self._replicas.groups:
+                raise snapshot_lost(group_id)
+        group = self._replicas.running(group_id)
+        try:
+            match request, group.duties:
+                case messages.ReadSnapshot() as read, _:
+                    return self._snapshots.read(group, read)
+                case messages.Reseed() as reseed, _:
+                    self._reseed(group, reseed)
+                    return None
+                case Restore() as restore, Stewardship() as leader:
+                    return await serve_restore(leader, restore)
+                case _, Restorer():
+                    raise Unavailable(f"{group_name(group_id)} is being restored", "RESTORING")
+                case messages.OpenSnapshot(), Stewardship() as leader:
+                    await leader.proposals.confirm()
+                    me, now_us = self._host.topology.me, LeaderTime(group).stamp_us()
+                    return messages.Opened(me, self._snapshots.open(group), now_us)
+        except StorageError as error:
+            group.fail(error)
+        raise Unavailable(f"this node does not lead {group_name(group_id)}", "NO_LEADER")
+
+    def _survey(self) -> messages.Surveyed:
+        topology, survivors = self._host.topology, {}
+        for group in list(self._replicas.groups.values()):
+            try:
+                survivors[group.id] = _survivor(group)
+            except StorageError as error:
+                group.fail(error)
+        stopped = [group for group in self._replicas.statuses() if group not in survivors]
+        reached = [node for node, _ in topology.live()]
+        return messages.Surveyed(topology.map, reached, survivors, stopped)
+
+    def _reseed(self, group: Group, request: messages.Reseed) -> None:
+        now, then = _survivor(group), request.survivor
+        if (now.replica, now.log_end) != (then.replica, then.log_end) or now.term >= request.term:
+            raise Unavailable(f"{group_name(group.id)} has moved on since it was surveyed")
+        revive = msgpack.encode(Revive(self._host.topology.map))
+        group.replica.go_on_alone(
+            request.term, encode_batch(request.now_us, [revive], self._host.peers.formats.in_use)
+        )
+        group.wake()
+        log.warning("recovering as the only voter", group=group.id, index=now.log_end[1])
+
+
+def _survivor(group: Group) -> messages.Survivor:
+    replica = group.replica
+    # Not the time of the log's last entry: a deposed leader's may be later than one that it lacks.
+    applied_us = 0 if group.id == CATALOG else read_counters(group.store).stamp_us
+    return messages.Survivor(
+        replica.me,
+        replica.membership.voters,
+        replica.term,
+        (replica.last_term, replica.last_index),
+        applied_us,
+    )
