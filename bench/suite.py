@@ -21,6 +21,7 @@ from bench.trials.recurring import recurring
 from bench.trials.sharing import limits, many_keys
 from bench.trials.soak import soak
 from bench.trials.trial import Rows, Trial
+from bench.trials.workflows import workflows
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
 from raftsched.errors import RaftschedError
 from raftsched.local_cluster import LocalCluster
@@ -49,6 +50,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "holding": holding,
     "soak": soak,
     "levelling": levelling,
+    "workflows": workflows,
     "growth": growth,
     "recurring": recurring,
 }

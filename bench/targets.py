@@ -129,6 +129,11 @@ TARGETS = [
         for limit in ("running-1", "running-50", "rate")
         for row in (f"{limit}-one-partition", f"{limit}-spread")
     ),
+    Target("chain, ms a step", Figure("chain", "step_ms"), "<", 25),
+    *(
+        Target(f"{row}, other tasks' p99 ms", Figure(row, "late_p99_ms"), "<", 1000)
+        for row in ("fan-out-shards", "fan-out-steps")
+    ),
     Target("overload, elections", Figure("overload", "elections"), "<=", 0),
     Target("overload, failed tasks", Figure("overload", "failed"), "<=", 0),
     Target("overload, other tasks' p99 ms", Figure("overload", "late_p99_ms"), "<", 1000),

@@ -10,7 +10,8 @@ from typing import Self
 
 from msgspec import DecodeError, Struct, json
 
-from raftsched.client.enums import Outcome, RunCause, State
+from jepsen.shapes import Vertex
+from raftsched.client.enums import Outcome, Rule, RunCause, State
 from raftsched.client.schedule import Run
 from raftsched.client.task import Task
 from raftsched.errors import (
@@ -285,7 +286,31 @@ class Restored(_Event, frozen=True):
     lowest_token: int  # that it gave out
 
 
-_OfTasks = Call | Start | Receipt | Final | Posting
+class Planned(_Event, frozen=True):
+    """A run, a step or a task of a graph, and the answer to the call that was to make it."""
+
+    task: str
+    answer: Answer
+    depends_on: tuple[str, ...] = ()
+    rule: Rule = Rule.ALL_SUCCEEDED
+    children: int = 0
+    broadcast: bool = False
+    may_retry: bool = False  # A client retries this run.
+
+    @classmethod
+    def of(cls, vertex: Vertex, prefix: str, answer: Answer) -> Self:
+        depends_on = tuple(prefix + each for each in vertex.depends_on)
+        return cls(
+            prefix + vertex.name, answer, depends_on, vertex.rule, vertex.shards, vertex.broadcast
+        )
+
+    @classmethod
+    def of_run(cls, run: str, graph: list[Vertex], answer: Answer, may_retry: bool) -> list[Self]:
+        steps = [cls.of(vertex, f"{run}~", answer) for vertex in graph]
+        return [cls(run, answer, children=len(graph), may_retry=may_retry), *steps]
+
+
+_OfTasks = Call | Start | Receipt | Final | Posting | Planned
 _OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
 Event = (

@@ -19,6 +19,7 @@ _EXPORTS = {
         "Overlap",
         "Priority",
         "PutEffect",
+        "Rule",
         "RunCause",
         "ScheduleState",
         "SkipReason",
@@ -28,12 +29,15 @@ _EXPORTS = {
     "client.membership": ["Move", "Plan", "Policy"],
     "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
     "client.new_task": ["NewTask"],
+    "client.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
     "client.options": ["RunOptions", "SubmitOptions"],
     "client.recovery_operations": ["RecoveryPlan"],
     "client.schedule": ["PutResult", "Run", "Schedule"],
     "client.status": ["ClusterStatus", "QueueStatus", "Verification", "WorkerStatus"],
     "client.task": [
         "Attempt",
+        "Progress",
+        "RunDetails",
         "Task",
         "TaskCancelled",
         "TaskError",
@@ -44,6 +48,7 @@ _EXPORTS = {
     ],
     "client.tenancy": ["Holdings", "QueueSettings", "TenantSettings", "TypeSettings", "Usage"],
     "client.transport": ["Transport"],
+    "client.workflow": ["PutWorkflowResult", "Workflow", "WorkflowRun"],
     "errors": [
         "AlreadyExists",
         "FailedPrecondition",
@@ -59,7 +64,7 @@ _EXPORTS = {
         "VersionConflict",
     ],
     "tokens": ["Role"],
-    "worker": ["Context", "PermanentError", "Snooze", "Worker", "context"],
+    "worker": ["Context", "PermanentError", "RunContext", "Snooze", "Worker", "context"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -82,6 +87,7 @@ if TYPE_CHECKING:
     from raftsched.client.enums import Overlap as Overlap
     from raftsched.client.enums import Priority as Priority
     from raftsched.client.enums import PutEffect as PutEffect
+    from raftsched.client.enums import Rule as Rule
     from raftsched.client.enums import RunCause as RunCause
     from raftsched.client.enums import ScheduleState as ScheduleState
     from raftsched.client.enums import SkipReason as SkipReason
@@ -94,6 +100,9 @@ if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule as NewSchedule
     from raftsched.client.new_schedule import ScheduleOptions as ScheduleOptions
     from raftsched.client.new_task import NewTask as NewTask
+    from raftsched.client.new_workflow import NewWorkflow as NewWorkflow
+    from raftsched.client.new_workflow import Step as Step
+    from raftsched.client.new_workflow import StepOptions as StepOptions
     from raftsched.client.options import RunOptions as RunOptions
     from raftsched.client.options import SubmitOptions as SubmitOptions
     from raftsched.client.recovery_operations import RecoveryPlan as RecoveryPlan
@@ -105,6 +114,8 @@ if TYPE_CHECKING:
     from raftsched.client.status import Verification as Verification
     from raftsched.client.status import WorkerStatus as WorkerStatus
     from raftsched.client.task import Attempt as Attempt
+    from raftsched.client.task import Progress as Progress
+    from raftsched.client.task import RunDetails as RunDetails
     from raftsched.client.task import Task as Task
     from raftsched.client.task import TaskCancelled as TaskCancelled
     from raftsched.client.task import TaskError as TaskError
@@ -118,6 +129,9 @@ if TYPE_CHECKING:
     from raftsched.client.tenancy import TypeSettings as TypeSettings
     from raftsched.client.tenancy import Usage as Usage
     from raftsched.client.transport import Transport as Transport
+    from raftsched.client.workflow import PutWorkflowResult as PutWorkflowResult
+    from raftsched.client.workflow import Workflow as Workflow
+    from raftsched.client.workflow import WorkflowRun as WorkflowRun
     from raftsched.errors import AlreadyExists as AlreadyExists
     from raftsched.errors import FailedPrecondition as FailedPrecondition
     from raftsched.errors import InvalidArgument as InvalidArgument
@@ -133,6 +147,7 @@ if TYPE_CHECKING:
     from raftsched.tokens import Role as Role
     from raftsched.worker import Context as Context
     from raftsched.worker import PermanentError as PermanentError
+    from raftsched.worker import RunContext as RunContext
     from raftsched.worker import Snooze as Snooze
     from raftsched.worker import Worker as Worker
     from raftsched.worker import context as context

@@ -7,9 +7,11 @@ from functools import cached_property, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
 
 from raftsched import limits
+from raftsched.client import new_workflow
 from raftsched.client.clients import Client
 from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.new_task import NewTask, checked
+from raftsched.client.new_workflow import NewWorkflow, Step, StepOptions
 from raftsched.client.options import RunOptions, SubmitOptions
 from raftsched.client.settings import FileName, Settings
 from raftsched.client.steps import run_async
@@ -34,6 +36,7 @@ class App:
     ) -> None:
         self.handlers: dict[str, Handler] = {}
         self.schedules: dict[str, NewSchedule] = {}
+        self.workflows: dict[str, NewWorkflow] = {}
         self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
 
@@ -113,13 +116,35 @@ class App:
             new_task: Callable[..., NewTask] = handler.options(**given).new_task
             task = new_task(**(payload or {}))
             merged: Any = {"jitter": task.jitter, **task.options}
-            schedule = NewSchedule(name or handler.name, handler.name, task.payload, **merged)
-            definition_of(schedule)  # Refuses a bad option at import.
-            if self.schedules.setdefault(schedule.name, schedule) is not schedule:
-                raise InvalidArgument(f"name {schedule.name!r} already has a schedule in this app")
+            self._declare(NewSchedule(name or handler.name, handler.name, task.payload, **merged))
             return handler
 
         return declare
+
+    def workflow(
+        self,
+        name: str,
+        steps: Iterable[Step],
+        *,
+        on_success: Iterable[str] = (),
+        on_failure: Iterable[str] = (),
+        schedule: ScheduleOptions | None = None,
+    ) -> None:
+        """Declare a workflow, and a schedule of that name. A worker puts them when it starts."""
+        workflow = NewWorkflow(
+            name, steps, on_success=on_success, on_failure=on_failure, source="app"
+        )
+        new_workflow.definition_of(workflow)  # Refuses a bad option at import.
+        if self.workflows.setdefault(name, workflow) is not workflow:
+            raise InvalidArgument(f"name {name!r} already has a workflow in this app")
+        if schedule is not None:
+            options: Any = {"source": "app", "workflow": name} | schedule
+            self._declare(NewSchedule(name, **options))
+
+    def _declare(self, schedule: NewSchedule) -> None:
+        definition_of(schedule)  # Refuses a bad option at import.
+        if self.schedules.setdefault(schedule.name, schedule) is not schedule:
+            raise InvalidArgument(f"name {schedule.name!r} already has a schedule in this app")
 
 
 class Submitter(Generic[P]):
@@ -151,6 +176,17 @@ class Submitter(Generic[P]):
     def new_task(self, /, *args: P.args, **kwargs: P.kwargs) -> NewTask:
         """An item for `submit_many`."""
         return NewTask(self.name, self._payload(args, kwargs), **self._options)
+
+    def step(
+        self,
+        name: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Step:
+        """A step for a workflow. The run's parameters fill in what `payload` lacks."""
+        given: Any = options
+        merged: Any = self.options(**given)._options
+        return Step(name or self.name, self.name, payload, **merged)
 
     def _payload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:

@@ -7,6 +7,7 @@ from jepsen.checkers import (
     durability,
     faults,
     fencing,
+    graphs,
     ledger,
     limits,
     linearizable,
@@ -34,6 +35,9 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "ledger_exact": ledger.ledger_exact,
     "one_per_tick": schedules.one_per_tick,
     "no_overlap": schedules.no_overlap,
+    "parents_first": graphs.parents_first,
+    "none_stranded": graphs.none_stranded,
+    "released_once": graphs.released_once,
     "never_above_limit": limits.never_above_limit,
     "within_rate": limits.within_rate,
     "no_permit_leaked": limits.no_permit_leaked,
@@ -44,6 +48,7 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "no_incidents": faults.no_incidents,
 }
 OF_SCHEDULES = "one_per_tick", "no_overlap"
+OF_GRAPHS = "parents_first", "none_stranded", "released_once"
 OF_LIMITS = "never_above_limit", "within_rate", "no_permit_leaked"
 
 
@@ -54,6 +59,7 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
         raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
     subjects = {
         OF_SCHEDULES: index.declared,
+        OF_GRAPHS: index.planned,
         OF_LIMITS: index.limits,
         ("restores_complete",): index.restores,
     }

@@ -9,7 +9,7 @@ from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Receipt, Verb
 from raftsched.client.enums import Outcome, State
 
-_SETBACKS = {
+SETBACKS = {
     Outcome.FAILED,
     Outcome.TIMED_OUT,
     Outcome.SNOOZED,
@@ -127,7 +127,7 @@ def repeats_have_cause(index: Index) -> Finding:
         if len({start.token for start in story.starts}) < len(story.starts):
             finding.problems.append(f"{task} started twice under one lease")
         for attempt in story.attempts[:-1]:
-            if attempt.outcome not in _SETBACKS:
+            if attempt.outcome not in SETBACKS:
                 finding.problems.append(f"{task} was leased again after {attempt.outcome}")
         for attempt in story.attempts:
             is_lost = attempt.outcome is Outcome.LEASE_LOST and not story.is_neglected

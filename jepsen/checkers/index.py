@@ -20,6 +20,7 @@ from jepsen.history import (
     Leased,
     Limit,
     Listed,
+    Planned,
     Posting,
     Probe,
     Receipt,
@@ -31,7 +32,7 @@ from jepsen.history import (
     Verb,
 )
 from raftsched.client.enums import State
-from raftsched.ids import CHILD, SHARED_ROOT
+from raftsched.ids import CHILD, SHARED_ROOT, root_of
 from raftsched.limits import MAX_RECORDED_ATTEMPTS
 
 
@@ -81,10 +82,16 @@ class Index:
         self.limits: dict[str, list[Limit]] = defaultdict(list)  # by scope
         self.probes: list[Probe] = []
         self.restores: list[Restored] = []
+        self.planned: dict[str, Planned] = {}
         for event in events:
             self._file(event)
         for story in self.stories.values():
             story.starts.sort(key=attrgetter("at_us"))
+        members = [task for task in self.stories if root_of(task) in self.planned]
+        self.members = {task: self.stories.pop(task) for task in members}  # of graphs
+        self.children: dict[str, list[str]] = defaultdict(list)
+        for task in (each for each in members if CHILD in each):
+            self.children[task.rpartition(CHILD)[0]].append(task)
         # No client submitted a schedule's runs, so they have checkers of their own.
         runs = [task for task in self.stories if CHILD in task.replace(SHARED_ROOT, "")]
         self.runs = {task: self.stories.pop(task) for task in runs}
@@ -126,6 +133,8 @@ class Index:
                 self.stories[event.task].final = event
             case Posting():
                 self.stories[event.task].postings.append(event)
+            case Planned():
+                self.planned[event.task] = event
             case Declared():
                 self.declared[event.schedule] = event
             case Requested():

@@ -6,17 +6,20 @@ from collections.abc import Iterator, Mapping
 from msgspec import msgpack, structs
 
 from jepsen.simulator.audit_limits import audit_limits
+from jepsen.simulator.link_audit import audit_links
 from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
 from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
 from raftsched.core.segments import Head, Segment
 from raftsched.core.spec import decode_spec
 from raftsched.core.tallies import Holdings, no_counts
+from raftsched.core.workflows.records import decode_workflow
 from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 
 _BY_TIME = keys.TIMERS, keys.TICKS, keys.DEADLINES, keys.HISTORY
-_INDEXES = *_BY_TIME, keys.READY, keys.KEY_LANES, keys.SESSIONS
+_OF_MESSAGES = keys.CHORES, keys.OUTBOX
+_INDEXES = *_BY_TIME, *_OF_MESSAGES, keys.OPENINGS, keys.READY, keys.KEY_LANES, keys.SESSIONS
 _LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
 _HOLDINGS = b"w", b"z"
 
@@ -33,19 +36,25 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
 
     places: defaultdict[bytes, list[bytes]] = defaultdict(list)
     for key, segment in segments.items():
-        for member in segment.members:
+        for member in () if key.startswith(_OF_MESSAGES) else segment.members:
             places[member].append(key)
     listed: set[bytes] = set()
     runs: defaultdict[int, dict[bytes, State]] = defaultdict(dict)  # unfinished, by incarnation
     counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
-    for key, stored in under(keys.TASKS).items():
-        record = decode_record(stored)
+    records = {key: decode_record(stored) for key, stored in under(keys.TASKS).items()}
+    chores = [
+        c for key, each in segments.items() if key.startswith(keys.CHORES) for c in each.members
+    ]
+    yield from audit_links(items, records, chores)
+    for key, record in records.items():
         spec = decode_spec(record.spec)
         if record.incarnation and record.state not in FINISHED:
-            runs[record.incarnation][key] = record.state
+            runs[record.incarnation][key] = record.state_at(0)
         counts[keys.counts(spec.tenant, spec.queue)][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
-        if record.state in PARKED:
+        if record.state in PARKED and not (
+            record.links and record.links.fate and not record.links.depth
+        ):
             indexes.append(keys.state_index(spec.tenant, record.state))
         listed.update(keys.listed(index, key) for index in indexes)
         if not _is_filed_well(key, record, found := places.pop(key, [])):
@@ -62,11 +71,16 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         yield f"the label and state indexes are wrong about {sorted(wrong)}"
     if (stored_counts := {k: msgpack.decode(v) for k, v in under(_COUNTS).items()}) != counts:
         yield f"the counts are {stored_counts}, and the records add up to {dict(counts)}"
-    yield from _audit_holdings(under(keys.TASKS), under(_SCHEDULES), under(_HOLDINGS))
+    yield from _audit_holdings(
+        under(keys.TASKS), under(_SCHEDULES), under(keys.WORKFLOWS), under(_HOLDINGS)
+    )
 
 
 def _audit_holdings(
-    tasks: dict[bytes, bytes], schedules: dict[bytes, bytes], stored: dict[bytes, bytes]
+    tasks: dict[bytes, bytes],
+    schedules: dict[bytes, bytes],
+    workflows: dict[bytes, bytes],
+    stored: dict[bytes, bytes],
 ) -> Iterator[str]:
     lanes: Counter[bytes] = Counter()
     tenants: defaultdict[str, Holdings] = defaultdict(Holdings)
@@ -78,7 +92,9 @@ def _audit_holdings(
             held.pending += 1
             lanes[spec.counts_key] += 1
     for key in schedules:
-        tenants[key[1:].partition(b"\0")[0].decode()].schedules += 1
+        tenants[keys.tenant_of(key)].schedules += 1
+    for key, workflow in workflows.items():
+        tenants[keys.tenant_of(key)].stored_bytes += decode_workflow(workflow).size
     expected = {keys.holdings(name): list(structs.astuple(held)) for name, held in tenants.items()}
     expected |= {lane: [count] for lane, count in lanes.items()}
     if (found := {key: msgpack.decode(value) for key, value in stored.items()}) != expected:
@@ -117,10 +133,12 @@ def _audit_schedule(
 def _is_filed_well(task_key: bytes, record: TaskRecord, found: list[bytes]) -> bool:
     deadlines = [key for key in found if key.startswith(keys.DEADLINES)]
     homes = [key for key in found if key not in deadlines]
-    may_expire = record.state in (*PENDING, State.PAUSED) and not record.deadline_waived
+    is_unstarted = record.state in (State.WAITING, State.PAUSED) and not record.has_children
+    may_expire = (is_unstarted or record.state in PENDING) and not record.deadline_waived
     if deadlines != ([record.deadline_segment] if may_expire and record.expires_us else []):
         return False
-    if record.state in PARKED:
+    is_kept_by_links = record.links is not None and (record.links.depth or record.links.fate)
+    if record.state in PARKED or (record.state in FINISHED and is_kept_by_links):
         return not homes
     if record.state in PENDING:
         shared = (spec := decode_spec(record.spec)).lane_after(record.lost_leases)

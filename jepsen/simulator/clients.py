@@ -31,6 +31,7 @@ from raftsched.v1 import task_service_pb2 as pb
 PLAIN = "plain"
 EDITED = "edited"  # paused or replaced
 FLEETING = "fleeting"  # expires, or is swept at once
+GRAPH = "graph"  # in a workflow, or among dependents
 RECURRING = "recurring"  # a schedule's run
 
 CALL_TIMEOUT_S = 1

@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from jepsen.checkers import CHECKERS, OF_SCHEDULES, check
+from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_SCHEDULES, check
 from jepsen.history import Event, Setup
-from jepsen.simulator.clients import EDITED, PLAIN, RECURRING
+from jepsen.simulator.clients import EDITED, GRAPH, PLAIN, RECURRING
 from raftsched.limits import SECOND_US
 
 RECOVERY_US = 3 * SECOND_US
 
 _CHECKERS_BY_KIND = {
     # One run may well have a fault that misses. The totals count only those that took effect.
-    PLAIN: tuple(name for name in CHECKERS if name not in ("faults_took_effect", *OF_SCHEDULES)),
+    PLAIN: tuple(
+        name for name in CHECKERS if name not in ("faults_took_effect", *OF_SCHEDULES, *OF_GRAPHS)
+    ),
+    GRAPH: OF_GRAPHS,
     RECURRING: OF_SCHEDULES,
     # The other checkers' model of a task has neither pauses nor generations.
     EDITED: (

@@ -14,6 +14,7 @@ from jepsen.simulator.audit import audit
 from jepsen.simulator.clients import FLEETING, PLAIN, Clients
 from jepsen.simulator.crew import Crew
 from jepsen.simulator.faults import Faults
+from jepsen.simulator.graphs import Graphs
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.judging import RECOVERY_US, judge
 from jepsen.simulator.limited import Limited
@@ -44,6 +45,7 @@ CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
 RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
 LIMITED_SHARE = 0.2  # and a queue with limits
 RESTORED_SHARE = 0.08  # and a backup
+GRAPHS_SHARE = 0.2  # and a workflow, and tasks that depend on each other
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
 
@@ -68,6 +70,7 @@ class Simulation:
         self.recurring = Recurring(world, self.clients)
         self.limited = Limited(world, self.clients)
         self.restores = Restores(world, self.clients)
+        self.graphs = Graphs(world, self.clients)
         self.faults = Faults(world)
         self.crew = Crew(world, self.faults)
 
@@ -107,6 +110,7 @@ class Simulation:
         await world.until(lambda: all(s.done() for s in clients.stories), "clients")
         await self.recurring.read_back()
         await self.limited.read_back()
+        await self.graphs.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
@@ -171,6 +175,8 @@ async def random_trouble(simulation: Simulation, limited_share: float = LIMITED_
         simulation.recurring.begin()
     if world.chance(RESTORED_SHARE):
         simulation.restores.begin()
+    if world.chance(GRAPHS_SHARE):
+        simulation.graphs.begin()
     nemesis = Nemesis(world, simulation.faults, crew)
     trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
     until_us, fault_gap_s, operating = world.now_us() + trouble_s * SECOND_US, FAULT_GAP_S, []

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from jepsen.workloads.builtin import Ledger, Register, Timers
+from jepsen.workloads.graphs import Graphs
 from jepsen.workloads.limited import Limited
 from jepsen.workloads.recurring import Schedules
 from jepsen.workloads.stragglers import Stragglers
@@ -11,7 +12,7 @@ from jepsen.workloads.workload import Tasks, Workload
 __all__ = ["WORKLOADS", "Tasks", "Workload", "choose"]
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    kind.name: kind for kind in (Timers, Register, Ledger, Stragglers, Schedules, Limited)
+    kind.name: kind for kind in (Timers, Register, Ledger, Stragglers, Schedules, Limited, Graphs)
 }
 
 

@@ -18,7 +18,7 @@ class Workload(ABC):
     steps_per_s: float = 10  # of all its threads together
     # It is there to exercise these checkers, so they must find something to judge.
     exercises: tuple[str, ...] = ()
-    submits_tasks: bool = True  # as against having the cluster make them
+    submits_tasks: bool = True  # of the kind that the general checkers judge
 
     @abstractmethod
     def step(self, session: Session) -> None:

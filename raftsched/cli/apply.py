@@ -32,19 +32,24 @@ if TYPE_CHECKING:
 def apply(
     invocation: Invocation, /, file: BinaryIO, prune: bool, yes: bool, dry_run: bool, set_name: str
 ) -> None:
-    """Create or update the tenants, queues, types and schedules in a file.
+    """Create or update the tenants, queues, types, workflows and schedules in a file.
 
     The same file twice changes nothing. The whole file is checked first, so one with an error
     changes nothing either.
     """
-    from raftsched.cli.apply_file import read_schedules
+    from raftsched.cli.apply_file import SECTIONS, read_schedules
     from raftsched.cli.apply_settings import KINDS, SettingsList
+    from raftsched.cli.apply_workflows import WorkflowList
     from raftsched.cli.yaml_file import YamlFile
 
     check_name(set_name, "--set")
     source, content = f"apply:{set_name}", file.read(limits.MAX_APPLY_BYTES + 1)
-    given = YamlFile(content, getattr(file, "name", "<stdin>"), [*KINDS, "schedules"])
-    settings = [SettingsList(given, key, source) for key in KINDS if key in given.sections]
+    given = YamlFile(content, getattr(file, "name", "<stdin>"), SECTIONS)
+    settings: list[SettingsList | WorkflowList] = [
+        SettingsList(given, key, source) for key in KINDS if key in given.sections
+    ]
+    if "workflows" in given.sections:
+        settings.append(WorkflowList(given, source))
     entries = read_schedules(given, source)
     if prune and not given.sections:
         raise Failure(
@@ -62,7 +67,7 @@ def apply(
         count, example = len(leftovers), leftovers[0].label
         note(f"Applied earlier, and not in this file: {count}, such as {example}. See --prune.")
     schedules = [entry.schedule for entry in entries.values()]
-    # Settings come first, so that new schedules run under their limits from the start.
+    # These come first, so that new schedules find their limits and workflows from the start.
     first = [each.carry_out for each in settings]
     reconciling.finish(invocation, schedules, changes, dry_run, yes, first)
     if invocation.json:

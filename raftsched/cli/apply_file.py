@@ -22,13 +22,14 @@ from raftsched.client.options import RunOptions
 from raftsched.errors import InvalidArgument
 
 _PARSERS: dict[str, Callable[[str], object]] = {
-    **dict.fromkeys([*(set(TEXTS) - {"source"}), "name", "misfire", "overlap"], str),
+    **dict.fromkeys([*(set(TEXTS) - {"source"}), "name", "workflow", "misfire", "overlap"], str),
     **dict.fromkeys(DURATIONS, parse_duration),
     **dict.fromkeys(INSTANTS, parse_time),
     **dict.fromkeys(COUNTS, lambda text: int(text) if text.isdecimal() else text),
 }
-_SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task"])
-_TASK_KEYS = sorted({"type", "payload", *RunOptions.__optional_keys__} - {"content_type"})
+SECTIONS = "tenants", "queues", "types", "workflows", "schedules"
+_SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task", "params"])
+TASK_KEYS = sorted({"type", "payload", *RunOptions.__optional_keys__} - {"content_type"})
 # The words with which the cluster's refusals name a key that is spelled otherwise here.
 _KEY_OF_WORD = {"zone": "tz", "start_time": "start", "end_time": "end"}
 
@@ -56,15 +57,25 @@ def read_schedules(file: YamlFile, source: str) -> dict[str, Entry]:
 
 def _entry(file: YamlFile, node: Node, source: str) -> Entry:
     fields = file.fields(node, "a schedule", _SCHEDULE_KEYS)
-    task = file.fields(fields.get("task"), "task", _TASK_KEYS)
-    for key, given in (("name", fields), ("task", fields), ("type", task)):
-        if key not in given:
-            raise file.error(fields.get("task", node) if given is task else node, f"no {key}")
+    task = file.fields(fields.get("task"), "task", TASK_KEYS)
+    if "name" not in fields:
+        raise file.error(node, "no name")
+    if "workflow" in fields:
+        if "type" in task or "payload" in task:
+            raise file.error(fields["task"], "a workflow's run has params, and no type or payload")
+    elif "params" in fields:
+        raise file.error(fields["params"], "params go with workflow; a task has a payload")
+    elif "type" not in task:
+        raise file.error(fields.get("task", node), "no type" if "task" in fields else "no task")
     options: dict[str, Any] = {"source": source}
     for key, value in (fields | task).items():
         with file.at(value, key):
-            if key != "task":
-                options[key] = _option(file, key, value)
+            if key == "params":
+                options["payload"] = file.value(value)
+            elif key in _PARSERS:
+                options[key] = _PARSERS[key](text_of(value))
+            elif key != "task":
+                options[key] = task_option(file, key, value)
     lines = {key: line_of(value) for key, value in (fields | task).items()}
     entry = Entry(NewSchedule(**options), line_of(node), lines)
     try:
@@ -75,11 +86,11 @@ def _entry(file: YamlFile, node: Node, source: str) -> Entry:
     return entry
 
 
-def _option(file: YamlFile, key: str, node: Node) -> object:
+def task_option(file: YamlFile, key: str, node: Node) -> object:
     if key in ("payload", "exclude"):
         return file.value(node)
     if key == "labels":
         if not isinstance(node, MappingNode):
             return labels_of(labels_in(file.value(node)))
         return {text_of(name): text_of(value) for name, value in node.value}
-    return _PARSERS[key](text_of(node)) if key in _PARSERS else option_value(key, text_of(node))
+    return option_value(key, text_of(node))

@@ -1,6 +1,7 @@
 """`raftctl dlq`."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from raftsched.cli.exits import Exit, require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, progress
 from raftsched.cli.task import list_tasks
-from raftsched.cli.task_options import bulk_options, filter_options, list_options
+from raftsched.cli.task_options import bulk_options, filter_options, force_option, list_options
 from raftsched.client.enums import State
 from raftsched.errors import OutcomeUnknown, Unavailable
 
@@ -37,13 +38,17 @@ def list_(invocation: Invocation, /, **arguments: Any) -> None:
 @dlq.command()
 @_ids_argument
 @bulk_options
+@force_option
 @pass_invocation
-def replay(invocation: Invocation, /, ids: tuple[str, ...], **options: Any) -> None:
-    """Run dead letters again, with fresh attempts."""
-    if is_by_filter(bool(ids), options):
-        change_matching(invocation, "replay", "dead letter", options)
+def replay(invocation: Invocation, /, ids: tuple[str, ...], force: bool, **options: Any) -> None:
+    """Run dead letters again, with fresh attempts, and revive what was skipped because of them."""
+    if not is_by_filter(bool(ids), options):
+        operation = partial(invocation.client.replay_dead_letters, force=force)
+        _apply(invocation, operation, dict.fromkeys(ids), "replayed")
+    elif force:
+        raise click.UsageError("--force goes with ids.")
     else:
-        _apply(invocation, invocation.client.replay_dead_letters, dict.fromkeys(ids), "replayed")
+        change_matching(invocation, "replay", "dead letter", options)
 
 
 @dlq.command()

@@ -106,7 +106,8 @@ def next_(
 
 @schedule.command()
 @click.argument("name")
-@click.argument("task_type", metavar="TYPE")
+@click.argument("task_type", metavar="[TYPE]", required=False)
+@click.option("--workflow", metavar="NAME", help="In place of TYPE. --payload has its parameters.")
 @click.option("--cron", metavar="EXPR", help="Tick by a cron expression.")
 @click.option("--every", type=DURATION, help="Tick at a fixed rate.")
 @click.option("--after-each", type=DURATION, help="Tick this long after each run has ended.")
@@ -122,8 +123,8 @@ def next_(
 @click.option("--pause-after-failures", type=int, help="Pause when this many runs in a row fail.")
 @run_options
 @pass_invocation
-def create(invocation: Invocation, /, name: str, task_type: str, **options: Any) -> None:
-    """Create a schedule that runs tasks of a TYPE, or replace its whole definition.
+def create(invocation: Invocation, /, name: str, task_type: str | None, **options: Any) -> None:
+    """Create a schedule that runs tasks of a TYPE or a workflow, or replace its whole definition.
 
     For example: raftctl schedule create weekly report --cron '0 9 * * MON' --tz Europe/Paris
     """

@@ -38,7 +38,7 @@ def settings_of(definition: "NewSchedule") -> dict[str, Any]:
     from raftsched.client.options import RunOptions
 
     assert isinstance(definition.payload, bytes)
-    task: dict[str, Any] = {"type": definition.type}
+    task: dict[str, Any] = {"type": definition.type} if definition.type else {}
     try:
         task["payload"] = msgspec.Raw(msgspec.json.format(definition.payload, indent=-1))
     except (ValueError, RecursionError):
@@ -130,7 +130,7 @@ def _row(schedule: "Schedule") -> list[object]:
         schedule.name,
         rule,
         settings["tz"],
-        schedule.definition.type,
+        schedule.definition.type or f"workflow {settings['workflow']}",
         schedule.state,
         _next_run(schedule),
         _jitter(schedule),

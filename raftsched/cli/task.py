@@ -17,6 +17,7 @@ from raftsched.cli.parameters import DURATION
 from raftsched.cli.task_options import (
     bulk_options,
     due_options,
+    force_option,
     list_options,
     state_option,
     submit_options,
@@ -167,6 +168,7 @@ def resume(invocation: Invocation, /, **arguments: Any) -> None:
 
 @task.command()
 @_one_or_many
+@force_option
 @pass_invocation
 def retry(invocation: Invocation, /, **arguments: Any) -> None:
     """Run a finished task again, or cut a retry's wait short; or all that match."""
@@ -209,13 +211,15 @@ def _change(
     id: str | None,
     expected_version: int | None,
     yes: bool,
+    force: bool = False,
     **options: Any,
 ) -> None:
     if not is_by_filter(id is not None, options):
-        changed = getattr(invocation.client, verb)(id, expected_version=expected_version)
+        forced = {"force": True} if force else {}
+        changed = getattr(invocation.client, verb)(id, expected_version=expected_version, **forced)
         printers.print_task(changed, invocation.json)
-    elif expected_version:
-        raise click.UsageError("--expected-version goes with an id.")
+    elif expected_version or force:
+        raise click.UsageError(f"{'--force' if force else '--expected-version'} goes with an id.")
     else:
         change_matching(invocation, verb, "task", options, ask=not yes)
 

@@ -50,6 +50,20 @@ run_options = _together(
     click.option("--retention", type=DURATION, help="Kept this long after its end. Default: 30d."),
     _switch("--at-most-once", "Never start it twice."),
     _switch("--exclusive", "Stop its handler before its lease can expire."),
+    click.option("--shards", type=int, metavar="N", help="Run it as N children, each by itself."),
+    _switch("--broadcast", "Run it once on every worker that serves its queue and type."),
+)
+
+depends_on_option = click.option(
+    "--depends-on",
+    metavar="ID",
+    multiple=True,
+    callback=lambda _, __, ids: ids or None,
+    help="Start only once this task has succeeded. Repeatable.",
+)
+
+force_option = click.option(
+    "--force", is_flag=True, help="Go on even though a step of its run has compensated."
 )
 
 submit_options = _together(
@@ -59,6 +73,7 @@ submit_options = _together(
     click.option("--expires", type=TIME, help="No attempt starts after this time."),
     _switch("--replace", "Overwrite or follow the task with this id."),
     click.option("--jitter", type=DURATION, help="Make it due later by up to this much."),
+    depends_on_option,
     run_options,
 )
 

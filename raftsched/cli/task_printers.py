@@ -11,7 +11,7 @@ from raftsched.cli.output import print_fields, print_json, print_json_array, pri
 from raftsched.client.enums import State
 
 if TYPE_CHECKING:
-    from raftsched.client.task import Task
+    from raftsched.client.task import Progress, Task
 
 SHOWN_CHARACTERS = 2000
 
@@ -20,16 +20,16 @@ _HEADINGS = ["id", "type", "queue", "state", "due", "attempt", "error"]
 
 def print_task(task: "Task", as_json: bool) -> None:
     if as_json:
-        print_json(task_json(task) | _bodies_json(task))
+        print_json(task_json(task) | bodies_json(task))
     else:
         print_table(_HEADINGS, [_row(task)])
 
 
 def print_tasks(tasks: Iterable["Task"], as_json: bool, with_payloads: bool = False) -> None:
     if as_json:
-        print_json_array(task_json(t) | (_bodies_json(t) if with_payloads else {}) for t in tasks)
+        print_json_array(task_json(t) | (bodies_json(t) if with_payloads else {}) for t in tasks)
     elif with_payloads:
-        rows = ([*_row(task), _shown(task.raw_payload)] for task in tasks)
+        rows = ([*_row(task), shown(task.raw_payload)] for task in tasks)
         print_table([*_HEADINGS, "payload"], rows)
     else:
         print_table(_HEADINGS, map(_row, tasks))
@@ -46,9 +46,9 @@ def print_submitted(task: "Task", as_json: bool) -> None:
 
 def print_finished(task: "Task", as_json: bool, **extra: object) -> None:
     if as_json:
-        print_json(task_json(task) | _bodies_json(task) | extra)
-    elif task.state is State.SUCCEEDED:
-        print_table([*_HEADINGS[:-1], "result"], [[*_row(task)[:-1], _shown(task.raw_result)]])
+        print_json(task_json(task) | bodies_json(task) | extra)
+    elif _has_result(task):
+        print_table([*_HEADINGS[:-1], "result"], [[*_row(task)[:-1], shown(task.raw_result)]])
     else:
         print_task(task, as_json)
 
@@ -62,10 +62,14 @@ def print_description(task: "Task", waiting_for: str | None) -> None:
         "waiting for": waiting_for,
         "error": task.error and headline(task.error),
         "key": task.key,
+        "parent": task.parent,
+        "children": progress_of(task.children),
+        "depends on": task.depends_on or None,
+        "dependencies": progress_of(task.dependencies),
         "due": task.scheduled_time,
         "expires": task.expire_time,
-        "payload": _shown(task.raw_payload),
-        "result": _shown(task.raw_result) if task.state is State.SUCCEEDED else None,
+        "payload": shown(task.raw_payload),
+        "result": shown(task.raw_result) if _has_result(task) else None,
         **{name.replace("_", " "): value for name, value in task.options.items()},
         "version": task.version,
         "generation": task.generation,
@@ -91,12 +95,13 @@ def task_json(task: "Task") -> dict[str, Any]:
     }
     names = ["id", "state", "tenant", "type", "key", "scheduled_time", "expire_time"]
     names += ["create_time", "finish_time", "submitter", "version", "generation"]
+    names += ["parent", "children", "depends_on", "dependencies", "run", "result_too_large"]
     names += ["replacement_pending", "idempotency_key", "error", "attempts"]
     return {name: getattr(task, name) for name in names} | options
 
 
-def _bodies_json(task: "Task") -> dict[str, Any]:
-    result = task.result if task.state is State.SUCCEEDED else None
+def bodies_json(task: "Task") -> dict[str, Any]:
+    result = task.result if _has_result(task) else None
     bodies: dict[str, Any] = {}
     for name, body in (("payload", task.payload), ("result", result)):
         if isinstance(body, bytes):
@@ -106,10 +111,24 @@ def _bodies_json(task: "Task") -> dict[str, Any]:
     return bodies
 
 
+def progress_of(progress: "Progress | None") -> str | None:
+    if progress is None:
+        return None
+    others = (
+        (getattr(progress, name), name) for name in ("failed", "cancelled", "expired", "skipped")
+    )
+    rest = "".join(f", {count} {name}" for count, name in others if count)
+    return f"{progress.succeeded} of {progress.total} succeeded{rest}"
+
+
+def _has_result(task: "Task") -> bool:
+    return task.state is State.SUCCEEDED and not task.result_too_large
+
+
 def _row(task: "Task") -> list[object]:
     attempts = task.attempts
     number = attempts[-1].number if attempts else None
-    error = _cut(headline(task.error or ""), 80)
+    error = cut(headline(task.error or ""), 80)
     return [task.id, task.type, task.queue, task.state, task.scheduled_time, number, error]
 
 
@@ -128,11 +147,11 @@ def _timeline(task: "Task") -> list[tuple[Any, str]]:
     return sorted(((time, event) for time, event in events if time), key=lambda each: each[0])
 
 
-def _shown(body: bytes) -> str:
-    return _cut(body.decode(errors="backslashreplace"), SHOWN_CHARACTERS)
+def shown(body: bytes) -> str:
+    return cut(body.decode(errors="backslashreplace"), SHOWN_CHARACTERS)
 
 
-def _cut(text: str, length: int) -> str:
+def cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 

@@ -27,6 +27,13 @@ def _fraction(text: str) -> float:
     return float(text.replace(",", "."))
 
 
+def _ids(text: str) -> object:
+    """A JSON list, or ids with spaces between. An id may hold a comma, but not end in one here."""
+    if text.startswith("["):
+        return msgspec.json.decode(text)
+    return [each.rstrip(",;") for each in text.split()]
+
+
 def labels_in(value: object) -> list[tuple[str, Any]]:
     match value:
         case dict():
@@ -45,9 +52,10 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(["at", "expires"], parse_time),
     **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
     **dict.fromkeys(["retry_delay", "max_retry_delay", "jitter"], parse_duration),
-    **dict.fromkeys(["max_attempts", "max_lost_leases"], parse_whole_number),
+    **dict.fromkeys(["max_attempts", "max_lost_leases", "shards"], parse_whole_number),
     "retry_jitter": _fraction,
-    **dict.fromkeys(["replace", "at_most_once", "exclusive"], parse_switch),
+    **dict.fromkeys(["replace", "at_most_once", "exclusive", "broadcast"], parse_switch),
+    "depends_on": _ids,
 }
 # Where a flag and the SDK's option differ in name, a file may use either.
 _OPTION_OF = {"in": "delay", "label": "labels"}

@@ -15,8 +15,6 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from raftsched import limits
 from raftsched.errors import InvalidArgument
 
-_NOT_SUPPORTED = "workflows", "workflow"
-
 
 class _Constructor(SafeConstructor):
     """YAML 1.2 has no dates, so what looks like one stays text."""
@@ -56,9 +54,7 @@ class YamlFile:
             raise self.error(node, f"{what} must be a mapping, with keys among {', '.join(keys)}")
         fields = {}
         for key_node, value in node.value:
-            if (key := str(key_node.value)) in _NOT_SUPPORTED:
-                raise self.error(key_node, f"{key} is not supported: this release has no workflows")
-            if key not in keys:
+            if (key := str(key_node.value)) not in keys:
                 near = difflib.get_close_matches(key[:100], keys, 1)
                 hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(keys)}"
                 raise self.error(key_node, f"{what} has no key {reprlib.repr(key)}; {hint}")

@@ -44,6 +44,8 @@ class Batch(ItemizedCall):
             raise
         if task.id is not None:
             self.chosen_ids.add(message.id)
+        if task.depends_on is not None:
+            self.chosen_ids.update(message.depends_on)
         self.count = index + 1
         self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
         return index
@@ -114,5 +116,6 @@ class SubmittedTask(Task):
             payload=sent.payload,
             options=sent.options,
             key=sent.key,
+            depends_on=sent.depends_on,
             expire_time=sent.expire_time if sent.HasField("expire_time") else None,
         )

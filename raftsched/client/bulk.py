@@ -82,7 +82,7 @@ def submit_each(
         if not len(stretch):
             break
         taken += len(stretch)
-        # Tasks with one id take effect in the order given, so their calls must not overlap.
+        # Tasks that name one id take effect in the order given, so their calls must not overlap.
         chosen_ids = stretch.batch.chosen_ids
         while any(not chosen_ids.isdisjoint(other.batch.chosen_ids) for other in in_flight):
             yield in_flight[0].outcomes()

@@ -160,6 +160,14 @@ class Client(BaseClient):
     restore = _blocking(Operations.restore)
     plan_recovery = _blocking(Operations.plan_recovery)
     recover_cluster = _blocking(Operations.recover_cluster)
+    put_workflow = _blocking(Operations.put_workflow)
+    put_workflows = _blocking(Operations.put_workflows)
+    get_workflow = _blocking(Operations.get_workflow)
+    workflows = _iterator(Operations.workflows)
+    delete_workflow = _blocking(Operations.delete_workflow)
+    run_workflow = _blocking(Operations.run_workflow)
+    get_workflow_run = _blocking(Operations.get_workflow_run)
+    workflow_runs = _iterator(Operations.workflow_runs)
 
     def close(self) -> None:
         self._nodes.close()
@@ -240,6 +248,14 @@ class AsyncClient(BaseClient):
     restore = _awaitable(Operations.restore)
     plan_recovery = _awaitable(Operations.plan_recovery)
     recover_cluster = _awaitable(Operations.recover_cluster)
+    put_workflow = _awaitable(Operations.put_workflow)
+    put_workflows = _awaitable(Operations.put_workflows)
+    get_workflow = _awaitable(Operations.get_workflow)
+    workflows = _async_iterator(Operations.workflows)
+    delete_workflow = _awaitable(Operations.delete_workflow)
+    run_workflow = _awaitable(Operations.run_workflow)
+    get_workflow_run = _awaitable(Operations.get_workflow_run)
+    workflow_runs = _async_iterator(Operations.workflow_runs)
 
     async def close(self) -> None:
         self._nodes.close()

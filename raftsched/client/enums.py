@@ -62,7 +62,7 @@ class Backoff(StrEnum):
     EXPONENTIAL = auto()
 
 
-# The members of these six are in the order of their numbers in the API.
+# The members of the rest are in the order of their numbers in the API.
 
 
 class ScheduleState(StrEnum):
@@ -111,11 +111,19 @@ class RunCause(StrEnum):
 
 
 class PutEffect(StrEnum):
-    """What putting a schedule did."""
+    """What putting a schedule or a workflow did."""
 
     CREATED = auto()
     UPDATED = auto()
     UNCHANGED = auto()
+
+
+class Rule(StrEnum):
+    """How a step's dependencies must have ended for it to run."""
+
+    ALL_SUCCEEDED = auto()
+    ALL_DONE = auto()
+    ANY_FAILED = auto()
 
 
 def member_of(kind: type[E], value: str, field: str) -> E:

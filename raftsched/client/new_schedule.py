@@ -16,6 +16,7 @@ from raftsched.v1.schedule_service_pb2 import ScheduleDefinition
 class ScheduleOptions(RunOptions, total=False):
     """When a schedule ticks, beside how its runs are run. It needs cron, every or after_each."""
 
+    workflow: str | None
     cron: str | None
     every: Seconds | None
     after_each: Seconds | None
@@ -51,7 +52,11 @@ class NewSchedule:
     __slots__ = ("name", "options", "payload", "type")
 
     def __init__(
-        self, name: str, type: str, payload: object = None, **options: Unpack[ScheduleOptions]
+        self,
+        name: str,
+        type: str | None = None,
+        payload: object = None,
+        **options: Unpack[ScheduleOptions],
     ) -> None:
         self.name = name
         self.type = type
@@ -68,7 +73,10 @@ def definition_of(schedule: NewSchedule) -> ScheduleDefinition:
         raise InvalidArgument(f"a schedule must be a NewSchedule; got {type(schedule).__name__}")
     given: dict[str, Any] = {k: v for k, v in schedule.options.items() if v is not None}
     message = ScheduleDefinition(name=name_of(schedule.name, "name"))
-    run_options = {}
+    run_options, workflow = {}, given.pop("workflow", None)
+    if (schedule.type is None) == (workflow is None):
+        raise InvalidArgument("a schedule must have exactly one of type and workflow")
+    message.is_workflow = workflow is not None
     for option, value in given.items():
         if option in RunOptions.__optional_keys__:
             run_options[option] = value
@@ -76,7 +84,7 @@ def definition_of(schedule: NewSchedule) -> ScheduleDefinition:
             _set(message, option, value)
     if sum(rule in given for rule in RULES) != 1:
         raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
-    task = checked(NewTask(schedule.type, schedule.payload, **run_options))
+    task = checked(NewTask(schedule.type or workflow, schedule.payload, **run_options))
     message.type, message.payload = task.type, task.payload
     message.options.CopyFrom(task.options)
     return message

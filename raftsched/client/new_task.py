@@ -1,5 +1,6 @@
 """A task to submit, and how it is checked and put on the wire."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack
@@ -13,6 +14,7 @@ from raftsched.client.options import (
     options_message,
     set_labels,
     text_of,
+    texts_of,
 )
 from raftsched.client.times import Seconds, set_duration, set_instant
 from raftsched.errors import InvalidArgument
@@ -34,6 +36,7 @@ class NewTask:
     __slots__ = (
         "at",
         "delay",
+        "depends_on",
         "expires",
         "id",
         "jitter",
@@ -56,6 +59,7 @@ class NewTask:
         expires: datetime | None = None,
         replace: bool = False,
         jitter: Seconds | None = None,
+        depends_on: Iterable[str] | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         self.type = type
@@ -67,6 +71,7 @@ class NewTask:
         self.expires = expires
         self.replace = replace
         self.jitter = jitter
+        self.depends_on = depends_on
         self.options = options
 
     def __repr__(self) -> str:
@@ -107,7 +112,20 @@ def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
         set_duration(message.jitter, task.jitter, "jitter")
     if task.replace:
         message.replace = flag_of(task.replace, "replace")
+    if task.depends_on is not None:
+        size += _write_dependencies(texts_of(task.depends_on, "depends_on"), message)
     return size + _write_payload(task.payload, message) + _OTHER_FIELDS_BYTES
+
+
+def _write_dependencies(task_ids: list[str], message: task_pb2.NewTask) -> int:
+    if len(task_ids) > limits.MAX_DEPENDENCIES:
+        raise InvalidArgument(
+            f"depends_on may hold at most {limits.MAX_DEPENDENCIES} items; got {len(task_ids)}"
+        )
+    for task_id in task_ids:
+        ids.check_id(task_id, "each of depends_on")
+    message.depends_on.extend(task_ids)
+    return message.ByteSize()
 
 
 def _write_payload(payload: object, message: task_pb2.NewTask) -> int:

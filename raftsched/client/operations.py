@@ -1,12 +1,10 @@
 """Everything that a client can do, as steps. `Client` and `AsyncClient` only run them."""
 
 import builtins
-import getpass
 import os
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from functools import cache
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, Unpack
 
@@ -29,9 +27,11 @@ from raftsched.client.recovery_operations import RecoveryOperations
 from raftsched.client.schedule_operations import ScheduleOperations
 from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.steps import Pages, Steps, collect
+from raftsched.client.submitter import submitter
 from raftsched.client.task import STATES, ListedTask, StoredTask, Task
 from raftsched.client.tenancy_operations import TenancyOperations
 from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
+from raftsched.client.workflow_operations import WorkflowOperations
 from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from raftsched.ids import check_id, new_id
 from raftsched.v1 import cluster_service_pb2 as cluster_api
@@ -60,6 +60,7 @@ class Operations(
     AccessOperations,
     MembershipOperations,
     ScheduleOperations,
+    WorkflowOperations,
     TenancyOperations,
     BackupOperations,
 ):
@@ -135,9 +136,15 @@ class Operations(
         """Let a paused task run."""
         return self._change("ResumeTask", task_api.ResumeTaskRequest(), id, expected_version)
 
-    def retry(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
-        """Run a finished task again with fresh attempts, or cut a retry's wait short."""
-        return self._change("RetryTask", task_api.RetryTaskRequest(), id, expected_version)
+    def retry(
+        self, id: str, *, expected_version: int | None = None, force: bool = False
+    ) -> Steps[Task]:
+        """Run a finished task again with fresh attempts, or cut a retry's wait short.
+
+        A parent goes on from its children that failed. After a compensation, that needs `force`.
+        """
+        request = task_api.RetryTaskRequest(force=force)
+        return self._change("RetryTask", request, id, expected_version)
 
     def reschedule(
         self,
@@ -163,9 +170,12 @@ class Operations(
         """Iterate over the tasks in the dead-letter queue."""
         return self.list(state=State.FAILED, with_payloads=with_payloads, **filters)
 
-    def replay_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+    def replay_dead_letters(
+        self, ids: Iterable[str], *, force: bool = False
+    ) -> Steps[builtins.list[str]]:
         """Run dead letters again, and return their ids. A BatchError lists any refused ones."""
-        return self._settle("ReplayDeadLetters", dead_letter_api.ReplayDeadLettersRequest, ids)
+        kind = partial(dead_letter_api.ReplayDeadLettersRequest, force=force)
+        return self._settle("ReplayDeadLetters", kind, ids)
 
     def purge_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
         """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
@@ -213,7 +223,7 @@ class Operations(
         )
 
     def _new_batch(self) -> Batch:
-        return Batch(self._tenant, _submitter())
+        return Batch(self._tenant, submitter())
 
     def _get_many(
         self, ids: Iterable[str], convert: Callable[[task_pb2.Task], T], **flags: Any
@@ -265,12 +275,3 @@ def _chunks(ids: Iterable[str], size: int) -> Iterator[list[str]]:
         if not all(isinstance(id, str) for id in chunk):
             raise InvalidArgument("ids must be strings")
         yield chunk
-
-
-@cache
-def _submitter() -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container may run as a user who has no name.
-        user = str(os.getuid())
-    return f"{user}@{socket.gethostname()}"

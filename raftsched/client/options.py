@@ -1,7 +1,7 @@
 """The options of a submission: their names, their rules and their form on the wire."""
 
 import reprlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -28,6 +28,8 @@ class RunOptions(TypedDict, total=False):
     retention: Seconds | None
     at_most_once: bool | None
     exclusive: bool | None
+    shards: int | None
+    broadcast: bool | None
     labels: Mapping[str, str] | None
     content_type: str | None
 
@@ -41,6 +43,7 @@ class SubmitOptions(RunOptions, total=False):
     delay: Seconds | None
     expires: datetime | None
     replace: bool
+    depends_on: Iterable[str] | None
     jitter: Seconds | None
 
 
@@ -48,6 +51,13 @@ def text_of(value: object, field: str) -> str:
     if not isinstance(value, str):
         raise _wrong(field, "a string", value)
     return value
+
+
+def texts_of(value: object, field: str) -> list[str]:
+    """One string stands for a list of one."""
+    if not isinstance(value, Iterable):
+        raise _wrong(field, "a list of strings", value)
+    return [value] if isinstance(value, str) else [text_of(v, f"each of {field}") for v in value]
 
 
 def name_of(value: object, field: str) -> str:
@@ -103,9 +113,9 @@ def _short_text(value: object, field: str, max_bytes: int = limits.MAX_NAME_BYTE
     raise _wrong(field, f"at most {max_bytes} bytes of UTF-8", value)
 
 
-def _count(value: object, field: str) -> int:
-    if type(value) is not int or not 1 <= value <= limits.MAX_ATTEMPTS:
-        raise _wrong(field, f"a whole number from 1 to {limits.MAX_ATTEMPTS}", value)
+def _count(value: object, field: str, most: int = limits.MAX_ATTEMPTS) -> int:
+    if type(value) is not int or not 1 <= value <= most:
+        raise _wrong(field, f"a whole number from 1 to {most}", value)
     return value
 
 
@@ -127,5 +137,7 @@ _SCALARS: dict[str, Callable[[Any, str], object]] = {
     "max_lost_leases": _count,
     "at_most_once": flag_of,
     "exclusive": flag_of,
+    "shards": lambda value, field: _count(value, field, limits.MAX_CHILDREN),
+    "broadcast": flag_of,
     "content_type": _short_text,
 }

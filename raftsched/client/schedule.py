@@ -101,6 +101,8 @@ def read_definition(message: pb.ScheduleDefinition) -> NewSchedule:
     options["misfire"] = list(Misfire)[message.misfire - 1]
     options["overlap"] = list(Overlap)[message.overlap - 1]
     options |= StoredTask(task_pb2.Task(options=message.options)).options
+    if message.is_workflow:
+        return NewSchedule(message.name, None, message.payload, workflow=message.type, **options)
     return NewSchedule(message.name, message.type, message.payload, **options)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from raftsched import limits
 from raftsched.client.enums import PutEffect
@@ -14,12 +14,14 @@ from raftsched.client.paging import pages
 from raftsched.client.schedule import PutResult, Run, Schedule, read_definition
 from raftsched.client.steps import Pages, Steps
 from raftsched.client.times import set_instant
+from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
 from raftsched.ids import new_id
 from raftsched.v1 import schedule_service_pb2 as pb
 
 _SCHEDULES = "/raftsched.v1.ScheduleService/"
 
+_Result = TypeVar("_Result", PutResult, PutWorkflowResult)
 _Checked = pb.ScheduleDefinition | PutResult
 
 
@@ -30,13 +32,16 @@ class ScheduleOperations:
     def put_schedule(
         self,
         name: str,
-        type: str,
+        type: str | None = None,
         payload: object = None,
         *,
         expected_version: int | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Steps[Schedule]:
-        """Create a schedule, or replace its whole definition. The same one changes nothing."""
+        """Create a schedule, or replace its whole definition. The same one changes nothing.
+
+        With `workflow` in place of a type, each tick starts a run whose parameters are `payload`.
+        """
         request = pb.PutScheduleRequest(
             tenant=self._tenant,
             definition=definition_of(NewSchedule(name, type, payload, **options)),
@@ -138,7 +143,7 @@ class ScheduleOperations:
         while True:
             response = yield from send(_SCHEDULES + "PutSchedules", request, tries)
             latest = list(map(_result, definitions, response.results))
-            results = list(map(_better, results or latest, latest))
+            results = list(map(better_of, results or latest, latest))
             is_settled = not any(each.error and each.error.retryable for each in results)
             if is_settled or not (yield from tries.prepare_next()):
                 return results
@@ -169,7 +174,7 @@ def _result(sent: pb.ScheduleDefinition, result: pb.PutResult) -> PutResult:
     return PutResult(sent.name, effect, definition=read_definition(result.definition))
 
 
-def _better(earlier: PutResult, later: PutResult) -> PutResult:
+def better_of(earlier: _Result, later: _Result) -> _Result:
     """A failure to get through undoes neither an earlier answer nor an earlier doubt."""
     error: RaftschedError | None = earlier.error
     is_informative = error is None or not error.retryable or isinstance(error, OutcomeUnknown)

@@ -153,6 +153,7 @@ class QueueStatus:
     failed: int
     cancelled: int
     expired: int
+    skipped: int
     is_paused: bool  # the queue itself
 
     @classmethod

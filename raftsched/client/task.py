@@ -79,6 +79,31 @@ class Attempt:
     error: str | None
 
 
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How a task's children, or its dependencies, stand."""
+
+    total: int
+    unfinished: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    skipped: int
+
+
+@dataclass(frozen=True, slots=True)
+class RunDetails:
+    """What only a workflow's run has."""
+
+    version: int | None
+    """None if it is ad hoc, or has not yet begun."""
+    followers: list[str]
+    """The runs that its end has started."""
+    compensation: str | None
+    """A step that has run because another failed."""
+
+
 class Task:
     """A snapshot, which never changes and does no I/O. Fields are decoded when they are read."""
 
@@ -147,6 +172,8 @@ class Task:
             retention=_duration(options, "retention"),
             at_most_once=options.at_most_once,
             exclusive=options.exclusive,
+            shards=options.shards or None,
+            broadcast=options.broadcast,
             labels=self.labels,
             content_type=self.content_type,
         )
@@ -189,6 +216,36 @@ class Task:
         return self._message.replacement_pending
 
     @property
+    def parent(self) -> str | None:
+        """The id of the task whose shard, copy or step this is."""
+        return self._message.parent or None
+
+    @property
+    def children(self) -> Progress | None:
+        return _progress(self._message, "children")
+
+    @property
+    def depends_on(self) -> list[str]:
+        """As it was submitted. A step's are in its run's graph."""
+        return list(self._message.depends_on)
+
+    @property
+    def dependencies(self) -> Progress | None:
+        return _progress(self._message, "dependencies")
+
+    @property
+    def run(self) -> RunDetails | None:
+        if not self._message.HasField("run"):
+            return None
+        run = self._message.run
+        return RunDetails(run.version or None, list(run.followers), run.compensation or None)
+
+    @property
+    def result_too_large(self) -> bool:
+        """Its children's results are too large together, so it has none of its own."""
+        return self._message.result_too_large
+
+    @property
     def error(self) -> str | None:
         """Why it finished without succeeding, or why it is being retried."""
         return self._message.error or None
@@ -223,6 +280,8 @@ class Task:
     @property
     def raw_result(self) -> bytes:
         self.raise_unless_succeeded()
+        if self.result_too_large:
+            raise left_out("result", "it is too large, so read those of its children")
         return self._message.result
 
     @property
@@ -269,6 +328,12 @@ class ListedTask(StoredTask):
 
 def left_out(field: str, fix: str) -> FailedPrecondition:
     return FailedPrecondition(f"this answer left out the task's {field}; {fix}", "LEFT_OUT")
+
+
+def _progress(message: Any, field: str) -> Progress | None:
+    if not message.HasField(field):
+        return None
+    return Progress(*(getattr(getattr(message, field), name) for name in Progress.__slots__))
 
 
 def _duration(message: Any, field: str) -> timedelta | None:

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from raftsched.core.records import Outcome, State, TaskRecord
 from raftsched.core.spec import decode_spec
-from raftsched.errors import RaftschedError, error_from
+from raftsched.core.workflows.records import Edition
+from raftsched.errors import NotFound, RaftschedError, error_from
 from raftsched.storage import keys
 
 Answer = TypeVar("Answer")
@@ -40,6 +41,20 @@ class Refusal(Struct, array_like=True, tag="no"):
         return error_from(self.code, self.reason, self.message, self.retry_after_us)
 
 
+class Linking(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What a new task has if it depends on others, or is a workflow's run."""
+
+    depends_on: tuple[str, ...] = ()
+    edition: Edition | None = None
+    digest: bytes = b""  # of an ad hoc graph
+    refusal: Refusal | None = None  # for it, unless it turns out to be a repeat
+
+    @staticmethod
+    def missing(task_id: str) -> Refusal:
+        message = f"depends_on names {task_id!r}, which is no task or has been swept"
+        return Refusal.of(NotFound(message, "UNKNOWN_DEPENDENCY"))
+
+
 class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     id: str
     spec: int  # Its place in Submit.specs.
@@ -49,6 +64,7 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     replace: bool = False
     copy: int = 0  # How many like it came earlier in the call, which may span several commands.
     jitter_us: int = 0  # From its queue, and so no part of what a repeat must match.
+    linking: Linking | None = None
 
 
 class Stored(Struct, array_like=True, tag="ok", gc=False):
@@ -99,6 +115,7 @@ class Change(Request[list[Seen | Refusal | None]], tag="change"):
     due_us: int = 0  # As in Submission.
     show: bool = True
     queues: Queues = ()
+    force: bool = False  # Retry even though a step has run to compensate.
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -2,10 +2,10 @@
 
     SCHEDULED, RETRYING   a timer until it fires, then its lane; and its start deadline
     RUNNING               its worker session's leases
-    WAITING               the state index, until its schedule lets it go
+    WAITING               the state index, for its schedule, its dependencies or its children
     PAUSED                the state index; and its start deadline
     FAILED                the state index, until it is replayed or purged
-    other finished ones   history, until it is swept
+    other finished ones   history, until it is swept; a child is kept by its parent instead
 
 A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `finish` or
 `delete`.
@@ -18,6 +18,7 @@ from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
+from raftsched.core.workflows.links import Fate
 from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms
 
@@ -75,14 +76,18 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Have a task run at its due time."""
-    due_us = record.due_us
+    due_us, size = record.due_us, len(record.payload) + len(record.spec)
+    if record.links is not None:
+        size += record.links.extra_bytes
+        if record.links.depth and _is_held_by_parent(txn, key, record, spec):
+            return
     if record.expires_us:
         if record.misses_deadline(max(due_us, txn.now_us)):
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
             return
         _watch_deadline(txn, key, record)
     index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
-    segment = txn.segments.add(index, time_ms, tag, key, len(record.payload) + len(record.spec))
+    segment = txn.segments.add(index, time_ms, tag, key, size)
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
 
@@ -105,12 +110,11 @@ def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: 
 
 
 def wait(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
-    _park(txn, key, record, spec, State.WAITING)
+    _set_aside(txn, key, record, spec, State.WAITING)
 
 
 def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
-    _watch_deadline(txn, key, record)
-    _park(txn, key, record, spec, State.PAUSED)
+    _set_aside(txn, key, record, spec, State.PAUSED)
 
 
 def finish(
@@ -125,7 +129,12 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
         key, record = task
         if record.successor is None:
             record.finished_us, record.error = now_us, error
-            finished.append(task)
+            if record.links is not None:
+                txn.agenda.moved.append(key)
+            if record.links is None or not record.links.depth or state in PARKED:
+                finished.append(task)
+            else:
+                _settle(txn, key, record, spec, state, b"")
             if record.incarnation:
                 txn.moved_runs.append((key, record.incarnation, state))
         else:
@@ -138,7 +147,28 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
         _settle_all(txn, finished, spec, state, keys.HISTORY, sweep_ms, b"")
 
 
-def delete(txn: Transaction, key: bytes, spec: Spec) -> None:
+def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Make ready to go again a finished task that has been taken out."""
+    record.failures = record.lost_leases = record.finished_us = 0
+    record.result, record.error, record.deadline_waived = b"", "", True
+    txn.tallies.resized(decode_spec(record.spec).tenant, record)
+    if record.incarnation:
+        txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
+    if record.links is not None:
+        txn.agenda.moved.append(key)
+
+
+def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """A linked task stays until its links have been undone, which may take several entries."""
+    if record.links is None:
+        erase(txn, key, spec)
+    else:
+        record.links.fate = Fate.DOOMED
+        txn.agenda.moved.append(key)
+        _settle(txn, key, record, spec, record.state, b"")
+
+
+def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     record = txn.task(key)
     assert record is not None
     txn.tallies.deleted(spec.tenant, record)
@@ -150,6 +180,9 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
     """Put the next generation in place of one that has been taken out."""
     new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
     spec = decode_spec(new.spec)
+    if old.links is not None:
+        new.links = old.links
+        txn.agenda.moved.append(key)
     txn.tallies.deleted(spec.tenant, old)
     index_labels(txn, key, decode_spec(old.spec), listed=False)
     index_labels(txn, key, spec, listed=True)
@@ -164,7 +197,25 @@ def index_labels(txn: Transaction, key: bytes, spec: Spec, *, listed: bool) -> N
 
 def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bytes:
     shared = _shared_lane(record, spec)
-    return _key_lane(shared, key, spec) if txn.keyed.has_limits(spec) else shared
+    is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
+    return _key_lane(shared, key, spec) if is_by_key else shared
+
+
+def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
+    """A cancel or a pause reaches the children in slices, and this one may have been passed."""
+    parent = txn.fetch(keys.parent(key))
+    assert parent is not None
+    if parent.state is State.CANCELLED:
+        finish(txn, key, record, spec, State.CANCELLED)
+    elif parent.state is State.PAUSED:
+        pause(txn, key, record, spec)
+    return parent.state in (State.CANCELLED, State.PAUSED)
+
+
+def _set_aside(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    if not record.has_children:  # A parent that has children has started.
+        _watch_deadline(txn, key, record)
+    _park(txn, key, record, spec, state)
 
 
 def _key_lane(shared: bytes, key: bytes, spec: Spec) -> bytes:

@@ -14,6 +14,8 @@ from raftsched.core.schedules.queries import read_schedule
 from raftsched.core.schedules.writes import change_key
 from raftsched.core.spec import decode_spec
 from raftsched.core.submit import replacement_key
+from raftsched.core.workflows.commands import PutWorkflows
+from raftsched.core.workflows.records import decode_workflow
 from raftsched.core.write_back import WriteBack
 from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
@@ -39,7 +41,11 @@ def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
     for key, task in zip(task_keys, command.tasks, strict=True):
         size = len(task.payload) + TASK_OVERHEAD_BYTES
         if (old := records[key]) is None:
-            needs.append(Need(1, 1, size, new_lane(task.spec)))
+            children = decode_spec(command.specs[task.spec]).shards
+            if task.linking is not None and task.linking.edition is not None:
+                children, size = task.linking.edition.tasks, size + len(task.linking.edition.graph)
+            size += children * TASK_OVERHEAD_BYTES
+            needs.append(Need(1, 1 + children, size, new_lane(task.spec)))
         elif task.replace and store.get(replacement_key(command, key, task)) is None:
             growth = max(size - old.stored_bytes, 0)
             needs.append(Need(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
@@ -51,6 +57,15 @@ def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
 def of_put(store: WriteBack, command: PutSchedules) -> list[Need | None]:
     found = store.get_many([keys.schedule(command.tenant, each.name) for each in command.schedules])
     return [Need(schedules=1) if stored is None else None for stored in found]
+
+
+def of_workflows(store: WriteBack, command: PutWorkflows) -> list[Need | None]:
+    needs: list[Need | None] = []
+    for wanted in command.workflows:
+        stored = store.get(keys.workflow(command.tenant, wanted.name))
+        growth = len(wanted.graph) - (0 if stored is None else decode_workflow(stored).size)
+        needs.append(Need(stored_bytes=growth) if growth > 0 else None)
+    return needs
 
 
 def of_change(store: WriteBack, command: ChangeSchedule) -> Need | None:

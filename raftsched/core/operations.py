@@ -9,6 +9,7 @@ from raftsched.core.commands import Change, Operation, Refusal, Seen, resolve_du
 from raftsched.core.records import Outcome, State, TaskRecord
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
+from raftsched.core.workflows import control
 from raftsched.errors import FailedPrecondition, NotFound, VersionConflict
 from raftsched.storage import keys
 
@@ -76,6 +77,11 @@ def change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> R
                 f"task {task_id!r} has version {record.version}, not {command.expected_version}"
             )
         )
+    try:
+        if record.links is not None and control.change(txn, command, key, record):
+            return None
+    except (FailedPrecondition, NotFound) as error:
+        return Refusal.of(error)
     state, verb = record.state_at(txn.now_us), command.operation.name.lower()
     effect = EFFECTS[state][command.operation]
     due_us = resolve_due_us(command.due_us, txn.now_us)
@@ -112,16 +118,12 @@ def _move(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None
 
 
 def _run_again(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
-    record.failures = record.lost_leases = record.finished_us = 0
-    record.result, record.error, record.deadline_waived = b"", "", True
-    txn.tallies.resized(decode_spec(record.spec).tenant, record)
-    if record.incarnation:
-        txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
+    lifecycle.renew(txn, key, record)
     _move(txn, key, record, due_us)
 
 
 def _delete(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
-    lifecycle.delete(txn, key, decode_spec(record.spec))
+    lifecycle.delete(txn, key, record, decode_spec(record.spec))
 
 
 _ACTIONS: dict[Effect, Callable[[Transaction, bytes, TaskRecord, int], None]] = {

@@ -17,6 +17,8 @@ from raftsched.core.revival import Revive, revive_partition
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
 from raftsched.core.transaction import Counters, Transaction
+from raftsched.core.workflows import chores, edges, parents, registry
+from raftsched.core.workflows import commands as workflows
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 
@@ -38,12 +40,20 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     ReviewKeys: key_changes.review,
     SortByKey: key_changes.sort,
     PutLedger: put_ledger,
+    workflows.PutWorkflows: registry.put,
+    workflows.DeleteWorkflow: registry.delete,
+    workflows.Deliver: edges.deliver,
+    workflows.Delivered: edges.delivered,
+    workflows.Advance: chores.advance,
+    workflows.Open: parents.open_due,
+    workflows.Abandon: parents.abandon,
 }
 _decode_command = msgpack.Decoder(
     commands.Command
     | defaults.CopyDefaults
     | ScheduleCommand
     | KeyCommand
+    | workflows.WorkflowCommand
     | PutLedger
     | bulk.ChangeMatching
     | Restore
@@ -77,8 +87,10 @@ def _transact(store: WriteBack, now_us: int, batch: list[Any]) -> Applied:
     for command in batch:
         carry_out = _APPLY.get(type(command))
         answers.append(carry_out and carry_out(txn, command))
-        if txn.moved_runs:
+        while txn.moved_runs or txn.agenda.has_work:
             runs.follow(txn)
+            chores.follow(txn)
+    chores.put_off(txn)
     return Applied(
         txn.changes(),
         answers,

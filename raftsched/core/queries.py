@@ -11,7 +11,7 @@ from raftsched.core.records import PARKED, Outcome, State, TaskRecord, decode_re
 from raftsched.core.segments import read_heads
 from raftsched.core.spec import decode_spec, lane_of
 from raftsched.core.usage import ListUsage, list_usage
-from raftsched.ids import SHARED_ROOT
+from raftsched.ids import CHILD
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -139,11 +139,31 @@ def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes]]:
         index = keys.state_index(search.tenant, search.state)
     prefix = index + search.id_prefix.encode()
     start = max(prefix, index + search.after.encode() + b"\0")
-    for key, value in store.scan(start, max(start, keys.end_of(prefix))):
+    end = max(start, keys.end_of(prefix))
+    if search.parent:
+        rows = scan_children(store, index + (search.parent + CHILD).encode(), start, end)
+    else:
+        rows = store.scan(start, end)
+    for key, value in rows:
         task_id = key[len(index) :]
         stored = value if index is records else store.get(records + task_id)
         assert stored is not None, "an index lists a task that is gone"
         yield task_id.decode(), stored
+
+
+def scan_children(
+    store: Store, prefix: bytes, start: bytes, end: bytes
+) -> Iterator[tuple[bytes, bytes]]:
+    """A scan below a parent's prefix that leaps over its children's children."""
+    while start < end:
+        for key, value in store.scan(start, end):
+            name, is_deeper, _ = key[len(prefix) :].partition(b"~")
+            if is_deeper:
+                start = keys.end_of(prefix + name + b"~")
+                break
+            yield key, value
+        else:
+            return
 
 
 def matches(search: Search, seen: Seen) -> bool:
@@ -154,7 +174,6 @@ def matches(search: Search, seen: Seen) -> bool:
         and search.type in ("", spec.type)
         and all(label in spec.labels for label in search.labels)
         and (spec.keyed or not search.keyed_only)
-        and not (search.parent and seen.id.startswith(search.parent + SHARED_ROOT))
         and (search.since_us is None or due_us >= search.since_us)
         and (search.until_us is None or due_us < search.until_us)
     )

@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import Struct, msgpack
 
 from raftsched.core.spec import Handling, decode_spec
+from raftsched.core.workflows.links import Links
 
 
 class State(IntEnum):
@@ -86,13 +87,28 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     successor: "TaskRecord | None" = None
     incarnation: int = 0  # Of the schedule that it is a run of. `sent_due_us` is then its tick.
     counts_for_key: bool = False  # It runs, and its key's state counts that.
+    links: Links | None = None
 
     def state_at(self, now_us: int) -> State:
         """Timers fire without touching records, so being queued is worked out from the time."""
+        if self.links is not None and self.state is State.WAITING and self.has_children:
+            return State.RUNNING
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
 
+    @property
+    def has_children(self) -> bool:
+        return self.links is not None and self.links.family is not None
+
+    @property
+    def run_time_us(self) -> int:
+        """The time that a workflow's run is for, which no jitter or retry changes."""
+        return self.sent_due_us if self.incarnation else self.first_due_us
+
     def is_outside(self, queues: tuple[str, ...]) -> bool:
-        return bool(queues) and decode_spec(self.spec).queue not in queues
+        """A workflow's run spans queues."""
+        return bool(queues) and (
+            (spec := decode_spec(self.spec)).is_run or spec.queue not in queues
+        )
 
     def holds(self, token: int) -> bool:
         latest = self.attempts[-1] if self.attempts else None

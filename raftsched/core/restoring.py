@@ -48,7 +48,7 @@ class Restore(Request[Progress | Refusal], tag="restore"):
 
 _IN_USE = Refusal.of(
     FailedPrecondition(
-        "the cluster holds tasks or schedules; a backup can be restored only into a new one",
+        "the cluster holds tasks, schedules or workflows; restore a backup into a new one",
         "NOT_EMPTY",
     )
 )
@@ -105,7 +105,7 @@ def apply(
 
 
 def _is_in_use(store: Store) -> bool:
-    prefixes = keys.TASKS, keys.SCHEDULES
+    prefixes = keys.TASKS, keys.SCHEDULES, keys.WORKFLOWS
     return any(next(store.scan(prefix, keys.end_of(prefix)), None) for prefix in prefixes)
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from raftsched import limits
 from raftsched.storage import keys
@@ -25,6 +25,21 @@ class Handling(IntEnum):
     ALONE = 3  # a slot, and no other such task: each is one lost lease from the dead letters
 
 
+class Kind(IntEnum):
+    """The first three are parents, which no worker runs; see `core/workflows`."""
+
+    SHARDED = 1
+    BROADCAST = 2
+    RUN = 3
+    COPY = 4  # of a broadcast, for one worker
+
+
+class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
+    kind: Kind
+    shards: int = 0
+    session: str = ""  # a copy's, as `keys.addressee` gives it
+
+
 class Lane(NamedTuple):
     """Ready tasks that are interchangeable to a worker, so that none hides another."""
 
@@ -43,6 +58,12 @@ class Lane(NamedTuple):
     def is_line(self) -> bool:
         """Its members are the turns of keys; see `core/keyed`."""
         return self.key == keys.LINE
+
+    @property
+    def audience(self) -> tuple[str, str]:
+        """Whose work it is: a tenant's queue, or with no tenant the one worker that it is for."""
+        is_addressed = self.key.startswith(keys.LINE) and not self.is_line
+        return ("", self.key) if is_addressed else (self.tenant, self.queue)
 
     @property
     def flow(self) -> tuple[str, str]:
@@ -73,8 +94,23 @@ class Spec(Struct, array_like=True, dict=True):
     labels: tuple[tuple[str, str], ...] = ()
     unset: int = 0  # A bit for each option that was left to the queue; see `defaults.py`.
 
+    mode: Mode | None = None  # None for a task that any one worker runs
+
     def encode(self) -> bytes:
         return msgpack.encode(self)
+
+    @property
+    def shards(self) -> int:
+        return self.mode.shards if self.mode else 0
+
+    @property
+    def is_run(self) -> bool:
+        return self.mode is not None and self.mode.kind is Kind.RUN
+
+    def as_run(self) -> "Spec":
+        """Of the workflow that `type` names. A label lets its runs be listed without a scan."""
+        labels = dict(self.labels) | {limits.WORKFLOW_LABEL: self.type}
+        return structs.replace(self, mode=Mode(Kind.RUN), labels=tuple(sorted(labels.items())))
 
     def handling(self, lost_leases: int) -> Handling:
         if lost_leases and lost_leases + 1 >= self.max_lost_leases:
@@ -82,8 +118,10 @@ class Spec(Struct, array_like=True, dict=True):
         return Handling.FREE_SLOT if self.at_most_once else Handling.PREFETCH
 
     def lane_after(self, lost_leases: int) -> bytes:
-        handling = self.handling(lost_leases)
-        return keys.lane(*Lane(self.tenant, self.queue, self.type, "", self.priority, handling))
+        if self.mode is not None and self.mode.kind is not Kind.COPY:
+            return keys.opening(self.tenant, self.queue, self.type, self.mode.kind)
+        key, handling = self.mode.session if self.mode else "", self.handling(lost_leases)
+        return keys.lane(*Lane(self.tenant, self.queue, self.type, key, self.priority, handling))
 
     @cached_property
     def lane(self) -> bytes:

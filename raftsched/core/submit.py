@@ -3,12 +3,13 @@
 import hashlib
 
 from raftsched.core import lifecycle, requests
-from raftsched.core.commands import Refusal, Stored, Submission, Submit, resolve_due_us
+from raftsched.core.commands import Linking, Refusal, Stored, Submission, Submit, resolve_due_us
 from raftsched.core.defaults import NO_DEFAULTS, is_same_as_sent, with_defaults
 from raftsched.core.records import FINISHED, State, TaskRecord
-from raftsched.core.spec import decode_spec
+from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
-from raftsched.errors import AlreadyExists
+from raftsched.core.workflows import admission
+from raftsched.errors import AlreadyExists, Unavailable
 from raftsched.storage import keys
 
 
@@ -31,16 +32,22 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
         )
         new.expires_us = task.expires_us
+        if task.linking is not None:
+            new.links = admission.links_for(task.linking)
         old = txn.task(key)
         if old is None:
-            if spec.labels:
-                lifecycle.index_labels(txn, key, spec, listed=True)
-            lifecycle.enqueue(txn, key, new, spec)
-            answers.append(Stored(True, new.state_at(now_us), due_us))
+            answers.append(_create(txn, key, new, spec, task.linking))
         elif old.is_outside(command.queues):
             answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
+        elif old.links is not None and old.links.fate:
+            answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
         elif task.replace:
-            if replacement_key(command, key, task) not in repeats:
+            is_repeat = replacement_key(command, key, task) in repeats
+            refusal = admission.refusal_to_replace(task.id, old)
+            if refusal and not (is_repeat and old.request == request):
+                answers.append(refusal)
+                continue
+            if not is_repeat:
                 old = _replace(txn, key, old, new)
             answers.append(Stored(True, old.state_at(now_us), old.due_us))
         elif refusal := _conflict(task.id, old, new):
@@ -50,6 +57,20 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             created = old.request == request and not task.copy
             answers.append(Stored(created, old.state_at(now_us), old.due_us))
     return answers
+
+
+def _create(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: Linking | None
+) -> Stored | Refusal:
+    if linking is not None and (refusal := admission.refusal_to_admit(txn, key, linking)):
+        return refusal
+    if spec.labels:
+        lifecycle.index_labels(txn, key, spec, listed=True)
+    if linking is None:
+        lifecycle.enqueue(txn, key, record, spec)
+    else:
+        admission.admit(txn, key, record, spec, linking)
+    return Stored(True, record.state_at(txn.now_us), record.due_us)
 
 
 def _jitter_us(task: Submission, due_us: int) -> int:
@@ -62,12 +83,19 @@ def _jitter_us(task: Submission, due_us: int) -> int:
 def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
     """All are new, and differ only in id and payload."""
     shapes = {
-        (task.spec, task.due_us, task.expires_us, task.replace, task.jitter_us)
+        (
+            task.spec,
+            task.due_us,
+            task.expires_us,
+            task.replace,
+            task.jitter_us,
+            task.linking is None,
+        )
         for task in command.tasks
     }
     return (
         len(shapes) == 1
-        and shapes.pop()[2:] == (0, False, 0)
+        and shapes.pop()[2:] == (0, False, 0, True)
         and len(set(task_keys)) == len(task_keys)
         and not any(map(txn.task, task_keys))
     )
@@ -115,7 +143,7 @@ def _conflict(task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
 
 
 def _has_same_content(old: TaskRecord, new: TaskRecord) -> bool:
-    own = [(each.payload, each.sent_due_us, each.expires_us) for each in (old, new)]
+    own = [(r.payload, r.sent_due_us, r.expires_us, admission.content(r)) for r in (old, new)]
     return own[0] == own[1] and is_same_as_sent(old.spec, new.spec)
 
 

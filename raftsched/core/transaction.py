@@ -9,6 +9,7 @@ from raftsched.core.records import State, TaskRecord
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.segments import SegmentEdits
 from raftsched.core.tallies import Tallies, no_counts
+from raftsched.core.workflows.agenda import Agenda
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -43,6 +44,8 @@ class Transaction:
         self.schedules = ScheduleEdits(store)
         # Runs that finished or were set running again, each with its schedule's incarnation.
         self.moved_runs: list[tuple[bytes, int, State]] = []
+        self.agenda = Agenda()
+        self.expect_bytes = store.expect_bytes
 
     def load(self, task_keys: list[bytes]) -> None:
         """Read records ahead, all at once."""
@@ -53,6 +56,11 @@ class Transaction:
     def task(self, key: bytes) -> TaskRecord | None:
         """A record that has been loaded."""
         return self.changed[key] if key in self.changed else self._loaded[key]
+
+    def fetch(self, key: bytes) -> TaskRecord | None:
+        if key not in self.changed and key not in self._loaded:
+            self.load([key])
+        return self.task(key)
 
     def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
         """The records that an index lists."""
@@ -66,6 +74,10 @@ class Transaction:
         return self._other[key] if key in self._other else self._store.get(key)
 
     def put(self, key: bytes, value: bytes | None) -> None:
+        self._other[key] = value
+
+    def put_large(self, key: bytes, value: bytes) -> None:
+        self.expect_bytes(len(value))
         self._other[key] = value
 
     def changes(self) -> dict[bytes, bytes | None]:

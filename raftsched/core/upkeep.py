@@ -32,8 +32,8 @@ def sweep(txn: Transaction, command: Sweep) -> None:
             txn.put(key, None)
     for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
         lifecycle.taken_out(txn, tasks, spec)
-        for key, _ in tasks:
-            lifecycle.delete(txn, key, spec)
+        for key, record in tasks:
+            lifecycle.delete(txn, key, record, spec)
     for segment in command.history:
         txn.segments.members(segment).clear()
     txn.segments.raise_floors(command.history)

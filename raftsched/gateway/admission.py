@@ -23,6 +23,8 @@ _NEW_WORK = frozenset(
         "PutSchedules",
         "TriggerSchedule",
         "BackfillSchedule",
+        "PutWorkflows",
+        "StartWorkflowRun",
     }
 )
 _CALL_ITEMS = 10  # What a call costs by itself, as a number of items.

@@ -12,7 +12,7 @@ from raftsched.node.policy import Policy
 
 MAX_PARTITIONS_A_ROUND = 8
 
-Queue = tuple[str, str]  # tenant, name
+Queue = tuple[str, str]  # as in `Lane.audience`
 Wants = dict[int, dict[bytes, int]]  # counts by partition and lane
 
 

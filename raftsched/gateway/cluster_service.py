@@ -94,6 +94,7 @@ class ClusterService:
                 failed=total[State.FAILED],
                 cancelled=total[State.CANCELLED],
                 expired=total[State.EXPIRED],
+                skipped=total[State.SKIPPED],
                 is_paused=name in settings and settings[name].paused,
             )
         if len(names) == size:

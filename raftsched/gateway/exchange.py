@@ -110,7 +110,7 @@ class Exchange:
     def give_back(self, partition: int, lanes: Iterable[bytes]) -> None:
         """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
         known = self._partitions[partition].offers
-        offers = {index: known.get(lane_of(index)[:2], {}).get(index) for index in lanes}
+        offers = {index: known.get(lane_of(index).audience, {}).get(index) for index in lanes}
         self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
 
     def update(self, partition: int, offers: Offers) -> None:
@@ -126,7 +126,7 @@ class Exchange:
         changed: dict[Queue, None] = {}
         for index, runs in fronts.items():
             lane = lane_of(index)
-            queue = lane.tenant, lane.queue
+            queue = lane.audience
             if runs:
                 unclaimed = [Run(run.due_ms, run.count) for run in runs]
                 known.setdefault(queue, {})[index] = Offer(lane, runs, unclaimed)

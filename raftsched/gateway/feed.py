@@ -20,7 +20,15 @@ from raftsched.errors import Unavailable
 from raftsched.gateway.claims import Appetite, Wants, place_of
 from raftsched.gateway.exchange import Exchange
 from raftsched.gateway.served import Served
-from raftsched.node.messages import Attach, Deliveries, Delivery, Lease, TaskName
+from raftsched.node.messages import (
+    Attach,
+    Deliveries,
+    Delivery,
+    Lease,
+    Repertoire,
+    TaskName,
+    addressee,
+)
 from raftsched.node.node import Node
 
 MAX_LEASE_TASKS = 2000  # in one round
@@ -36,6 +44,12 @@ class WorkerInfo:
     types: frozenset[str]
     lease_us: int
     allowed_queues: tuple[str, ...] = ()  # by its token; empty for all
+    is_lasting: bool = True  # It chose its session's id, so a broadcast can count on it.
+
+    @property
+    def repertoire(self) -> Repertoire | None:
+        types = tuple(sorted(self.types))
+        return Repertoire(self.tenants.names, self.queues, types) if self.is_lasting else None
 
 
 @dataclass(slots=True)
@@ -87,6 +101,7 @@ class Feed:
         self._revoke = revoke
         self._queues = [(name, queue) for name in worker.tenants.names for queue in worker.queues]
         self._rotation = exchange.rotation(tuple(self._queues), worker.types)
+        self._queues.append(("", addressee(self.session)))
         self._claimed: Wants = {}
         self._is_gathering = False
         self._due: list[Delivery] = []
@@ -201,6 +216,7 @@ class Feed:
                     holding.unreported | holding.reported,
                     MAX_LEASE_TASKS,
                     limits.ANSWER_BUDGET_BYTES,
+                    worker.repertoire,
                 )
                 attached = await self._node.router.try_leader(holding.partition, request)
         except Unavailable:

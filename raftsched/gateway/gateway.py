@@ -20,6 +20,7 @@ from raftsched.gateway.task_service import DeadLetterService, TaskService
 from raftsched.gateway.tenant_service import TenantService
 from raftsched.gateway.type_service import TypeService
 from raftsched.gateway.worker_service import WorkerService
+from raftsched.gateway.workflow_service import WorkflowService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     access_service_pb2,
@@ -35,6 +36,7 @@ from raftsched.v1 import (
     tenant_service_pb2,
     type_service_pb2,
     worker_service_pb2,
+    workflow_service_pb2,
 )
 
 
@@ -51,6 +53,7 @@ class Gateway:
             task_service_pb2: TaskService(node),
             dead_letter_service_pb2: DeadLetterService(node),
             schedule_service_pb2: ScheduleService(node),
+            workflow_service_pb2: WorkflowService(node),
             queue_service_pb2: QueueService(node),
             type_service_pb2: TypeService(node),
             tenant_service_pb2: TenantService(node),

@@ -66,7 +66,7 @@ def _worker_tenants(worker: Any) -> list[str]:
 
 
 def _any_put(response: Any) -> bool:
-    """Workers put their schedules at every start."""
+    """Workers put their schedules and workflows at every start."""
     return any(each.effect in (PUT_EFFECT_CREATED, PUT_EFFECT_UPDATED) for each in response.results)
 
 
@@ -101,6 +101,12 @@ RULES = {
     ),
     "WorkerService/Heartbeat": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
     "WorkerService/CompleteTasks": Rule(WORKERS, QUEUES, tenants=_worker_tenants),
+    "WorkflowService/PutWorkflows": Rule(PRODUCERS, TENANT, audited=True, changed=_any_put),
+    "WorkflowService/GetWorkflow": Rule(READERS, TENANT),
+    "WorkflowService/ListWorkflows": Rule(READERS, TENANT),
+    "WorkflowService/DeleteWorkflow": Rule(PRODUCERS, TENANT, audited=True),
+    "WorkflowService/StartWorkflowRun": Rule(PRODUCERS, TENANT),
+    "WorkflowService/GetWorkflowRun": Rule(READERS, TENANT),
     "WorkerService/ListWorkers": Rule(READERS, TENANT),
     "BulkService/ChangeTasks": Rule(
         PRODUCERS, TENANT, audited=True, changed=lambda step: step.changed_count > 0

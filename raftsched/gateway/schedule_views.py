@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from google.protobuf.timestamp_pb2 import Timestamp
+from msgspec import structs
 
 from raftsched import ids, limits
 from raftsched.core.commands import Seen
@@ -19,7 +20,7 @@ from raftsched.core.schedules.records import (
 from raftsched.core.spec import decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, views
-from raftsched.gateway.specs import duration, options_as_sent, spec_for
+from raftsched.gateway.specs import duration, options_as_sent, run_spec, spec_for
 from raftsched.timing.calendar import Calendar
 from raftsched.v1 import schedule_service_pb2 as pb
 
@@ -37,7 +38,21 @@ def wanted(tenant: str, given: pb.ScheduleDefinition) -> Wanted:
     shared.name, shared.payload = "", b""
     serialized = shared.SerializeToString()
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
-    return Wanted(name, parse(tenant, serialized), payload)
+    encoded = parse(tenant, serialized)
+    if given.is_workflow:
+        plain = decode_definition(encoded)
+        encoded = structs.replace(plain, spec=run_spec(plain.spec, payload)).encode()
+    if given.is_workflow or given.options.shards or given.options.broadcast:
+        _check_room_for_children(name)
+    return Wanted(name, encoded, payload)
+
+
+def _check_room_for_children(name: str) -> None:
+    if len(name) > limits.MAX_PARENT_SCHEDULE_NAME_BYTES:
+        raise InvalidArgument(
+            f"name must be at most {limits.MAX_PARENT_SCHEDULE_NAME_BYTES} bytes for a schedule"
+            " whose runs have children"
+        )
 
 
 @lru_cache(1024)
@@ -105,6 +120,7 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
         overlap=pb.Overlap.ValueType(stored.overlap),
         pause_after_failures=stored.pause_after_failures,
         type=decode_spec(stored.spec).type,
+        is_workflow=decode_spec(stored.spec).is_run,
         payload=payload,
         options=options_as_sent(stored.spec),
         source=stored.source,

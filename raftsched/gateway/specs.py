@@ -3,11 +3,12 @@
 from functools import lru_cache
 
 from google.protobuf.duration_pb2 import Duration
+from msgspec import Raw, json
 
 from raftsched import limits
 from raftsched.core.catalog.settings import QUEUES, Defaults
 from raftsched.core.defaults import FIELDS, NO_DEFAULTS, unset_bits, unset_fields, with_defaults
-from raftsched.core.spec import Priority, Spec, decode_spec
+from raftsched.core.spec import Kind, Mode, Priority, Spec, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.node.node import Node
@@ -25,6 +26,17 @@ def spec_for(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> byt
     # Only unknown fields can make them this long, and the cache must not keep those.
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     return parse(tenant, task_type, serialized, keyed)
+
+
+def run_spec(encoded: bytes, params: bytes) -> bytes:
+    """Makes a spec that of a run, of the workflow that its type names."""
+    if (spec := decode_spec(encoded)).mode is not None:
+        raise InvalidArgument("shards and broadcast are for a workflow's steps, not for its run")
+    try:
+        json.decode(params.decode() or "{}", type=dict[str, Raw])
+    except (ValueError, RecursionError):
+        raise InvalidArgument("payload must be a JSON object, with the run's parameters") from None
+    return spec.as_run().encode()
 
 
 def queue_defaults(node: Node, encoded: bytes) -> Defaults:
@@ -54,6 +66,7 @@ def _parse(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes
         content_type=fields.text(options.content_type, "content_type", limits.MAX_NAME_BYTES)
         or limits.DEFAULT_CONTENT_TYPE,
         labels=fields.labels(options.labels),
+        mode=_mode_of(options),
     )
     given = {field.name: value for field, value in options.ListFields()}
     for field in _DURATIONS:
@@ -74,6 +87,14 @@ def _parse(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes
             raise InvalidArgument("max_retry_delay must not be less than retry_delay")
     spec.unset = unset_bits([field for field, option in _INHERITED.items() if option in given])
     return spec.encode()
+
+
+def _mode_of(options: pb.TaskOptions) -> Mode | None:
+    if shards := fields.number(options.shards, "shards", 0, limits.MAX_CHILDREN):
+        if options.broadcast:
+            raise InvalidArgument("shards and broadcast exclude each other")
+        return Mode(Kind.SHARDED, shards)
+    return Mode(Kind.BROADCAST) if options.broadcast else None
 
 
 @lru_cache(_CACHED)
@@ -103,7 +124,9 @@ def options_of(encoded: bytes) -> pb.TaskOptions:
         retention=duration(spec.retention_us),
         at_most_once=spec.at_most_once,
         exclusive=spec.exclusive,
-        labels=dict(spec.labels),
+        labels={k: v for k, v in spec.labels if not (spec.is_run and k == limits.WORKFLOW_LABEL)},
+        shards=spec.shards,
+        broadcast=spec.mode == Mode(Kind.BROADCAST),
         content_type=spec.content_type,
     )
 

@@ -7,16 +7,17 @@ from hashlib import blake2b
 
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
+from msgspec import structs
 
 from raftsched import ids, limits
-from raftsched.core.commands import Refusal, Stored, Submission, Submit
+from raftsched.core.commands import Linking, Refusal, Stored, Submission, Submit
 from raftsched.core.spec import decode_spec
 from raftsched.errors import InvalidArgument, PermissionDenied
-from raftsched.gateway import fields
+from raftsched.gateway import dependencies, fields
 from raftsched.gateway.access import Access
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
-from raftsched.gateway.specs import queue_defaults, spec_for, with_queue_defaults
+from raftsched.gateway.specs import queue_defaults, run_spec, spec_for, with_queue_defaults
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as service_pb
@@ -36,14 +37,15 @@ async def submit(
     node: Node,
     call: Call,
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
+    run: Linking | None = None,
 ) -> list[tuple[str, Stored | Refusal]]:
-    """Each task's whole id, and what became of it."""
+    """Each task's whole id, and what became of it. With `run`, the one task is a workflow's run."""
     tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
     fields.batch(tasks, "tasks")
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
     this_request = request_id(node, request.request_id)
-    parser, deadline = _Parser(node, call.access, tenant, random_id(node)), call.deadline()
+    parser, deadline = _Parser(node, call.access, tenant, random_id(node), run), call.deadline()
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
@@ -62,11 +64,21 @@ async def submit(
         command = Submit(tenant, submitter, this_request, used, chunk, call.access.queues)
         return await node.router.ask(partition, command, deadline)
 
+    def size_of(task: Submission) -> int:
+        size = len(task.payload) + len(specs[task.spec])
+        return size if task.linking is None else size + dependencies.weight_of(task.linking)
+
+    async def send_all(wave: list[Submission]) -> list[Stored | Refusal]:
+        places = places_by_partition(node, tenant, [task.id for task in wave])
+        return await scatter(wave, places, size_of, send)
+
     task_ids = [task.id for task in valid]
     if len(set(task_ids)) < len(task_ids):
         _number_copies(valid)
-    places = places_by_partition(node, tenant, task_ids)
-    answers = await scatter(valid, places, lambda t: len(t.payload) + len(specs[t.spec]), send)
+    if parser.has_links:
+        answers = await dependencies.submit_in_waves(node, tenant, valid, send_all, deadline)
+    else:
+        answers = await send_all(valid)
     results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
     for place, task_id, refusal in refused:
         results.insert(place, (task_id, refusal))
@@ -105,13 +117,17 @@ def _with_jitter(task_id: str, allowed_us: int, sent_due_us: int, expires_us: in
 
 
 class _Parser:
-    def __init__(self, node: Node, access: Access, tenant: str, root: str) -> None:
+    def __init__(
+        self, node: Node, access: Access, tenant: str, root: str, run: Linking | None
+    ) -> None:
+        self._run = run
+        self.has_links = False
         self._access = access
         self._node = node
         self._tenant = tenant
         self._root = root
-        # Each shape's place in `specs`, and the jitter that its queue allows.
-        self._shapes: dict[tuple[str, bytes, bool], tuple[int, int]] = {}
+        # Each shape's place in `specs`, the jitter that its queue allows, and if it has children.
+        self._shapes: dict[tuple[str, bytes, bool], tuple[int, int, bool]] = {}
         self._time_us = cache(_parse_time_us)
         self._delay_us = cache(_parse_delay_us)
         self.specs: dict[bytes, int] = {}
@@ -127,7 +143,11 @@ class _Parser:
                 f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
             )
         shape = task.type, task.options, bool(key)
-        spec_place, queue_jitter_us = self._shapes.get(shape) or self._add_shape(shape)
+        spec_place, queue_jitter_us, is_parent = self._shapes.get(shape) or self._add(
+            shape, payload
+        )
+        if is_parent:
+            dependencies.check_parent_id(task_id)
         if (at := task.scheduled_time) or task.HasField("scheduled_time"):
             sent_due_us = self._time_us(at, "scheduled_time")
         else:
@@ -143,13 +163,28 @@ class _Parser:
         submission = Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
         if queue_jitter_us and not task.HasField("jitter"):
             submission.jitter_us = _share(task_id, queue_jitter_us)
+        if task.depends_on or self._run is not None:
+            submission.linking, self.has_links = self._linking(task), True
         return submission
 
-    def _add_shape(self, shape: tuple[str, bytes, bool]) -> tuple[int, int]:
-        spec = with_queue_defaults(self._node, spec_for(self._tenant, *shape))
+    def _linking(self, task: EncodedNewTask) -> Linking:
+        if task.replace:
+            raise InvalidArgument("replace goes neither with depends_on nor with a workflow's run")
+        if self._access.queues:  # A task is given the results of its dependencies.
+            raise PermissionDenied("depends_on takes a token for all queues")
+        return structs.replace(
+            self._run or Linking(), depends_on=dependencies.parse(task.depends_on)
+        )
+
+    def _add(self, shape: tuple[str, bytes, bool], payload: bytes) -> tuple[int, int, bool]:
+        spec = spec_for(self._tenant, *shape)
+        spec = with_queue_defaults(
+            self._node, spec if self._run is None else run_spec(spec, payload)
+        )
         self._access.require_queue(decode_spec(spec).queue)
         place = self.specs.setdefault(spec, len(self.specs))
-        self._shapes[shape] = place, queue_defaults(self._node, spec).jitter_us or 0
+        jitter_us = queue_defaults(self._node, spec).jitter_us or 0
+        self._shapes[shape] = place, jitter_us, decode_spec(spec).mode is not None
         return self._shapes[shape]
 
 

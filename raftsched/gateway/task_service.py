@@ -161,6 +161,7 @@ class TaskService:
             tenant, request_id, operation, [request.id], request.expected_version, due_us
         )
         change.queues = call.access.queues
+        change.force = isinstance(request, pb.RetryTaskRequest) and request.force
         [answer] = await router.ask(
             router.partition_of(tenant, request.id), change, call.deadline()
         )
@@ -206,6 +207,7 @@ class DeadLetterService:
         async def send(partition: int, chunk: list[str]) -> list[Seen | Refusal | None]:
             change = Change(tenant, request_id, operation, chunk, show=False)
             change.queues = call.access.queues
+            change.force = isinstance(request, dead_pb.ReplayDeadLettersRequest) and request.force
             return await node.router.ask(partition, change, deadline)
 
         # How large the records are is unknown here, so a command takes only a few.

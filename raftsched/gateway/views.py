@@ -9,6 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from raftsched.core.commands import Refusal, Seen
 from raftsched.core.records import Attempt, Outcome, State
 from raftsched.core.spec import decode_spec
+from raftsched.gateway import link_views
 from raftsched.gateway.specs import duration, options_of
 from raftsched.ids import root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
@@ -65,7 +66,7 @@ def revocation(name: TaskName, token: int, ended: Outcome) -> worker_pb.Revocati
 def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
     record = seen.record
     spec = decode_spec(record.spec)
-    return pb.Task(
+    view = pb.Task(
         id=seen.id,
         tenant=spec.tenant,
         type=spec.type,
@@ -86,6 +87,9 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
         error=record.error,
         replacement_pending=record.successor is not None,
     )
+    if record.links is not None or spec.mode is not None:
+        link_views.add_links(view, seen, spec)
+    return view
 
 
 def _attempt(attempt: Attempt) -> pb.Attempt:
@@ -110,6 +114,8 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         own.payload = each.payload
         own.idempotency_key = each.idempotency_key
         shared = _shared_part(each.spec, each.due_us, each.expires_us, each.attempt)
+        if each.briefing:
+            shared += link_views.briefing(each.briefing)
         encoded.append(own.SerializeToString() + shared)
     return encoded
 

@@ -179,7 +179,7 @@ class WorkStream:
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         self._deliveries.extend(deliveries)
-        self._unsent_bytes += sum(len(each.payload) for each in deliveries)
+        self._unsent_bytes += sum([len(each.payload) + len(each.briefing) for each in deliveries])
         self._outgoing.notify()
 
     def _revoke(self, name: TaskName, token: int, outcome: Outcome) -> None:
@@ -221,8 +221,8 @@ class WorkStream:
         room, tasks = limits.ANSWER_BUDGET_BYTES, []
         while self._deliveries and room > 0:
             tasks.append(each := self._deliveries.popleft())
-            room -= len(each.payload) + len(each.spec) + limits.DELIVERY_OVERHEAD_BYTES
-        self._unsent_bytes -= sum(len(each.payload) for each in tasks)
+            room -= each.size
+        self._unsent_bytes -= sum([len(each.payload) + len(each.briefing) for each in tasks])
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
     def _next_notes(self) -> pb.WorkResponse:

@@ -233,4 +233,5 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
         frozenset(fields.name(task_type, "each of types") for task_type in worker.types),
         lease_us,
         call.access.queues,
+        is_lasting=bool(worker.session_id),
     )

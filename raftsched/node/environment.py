@@ -58,6 +58,7 @@ class Tuning:
     log_bytes: int = 48 * MIB
     log_entries: int = 10_000  # for each group
     wheel_timers: int = 20_000  # for each partition
+    roll_call_s: float = 3  # How long a new leader gives workers to find it, before a broadcast.
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ from raftsched.core.permits.messages import PermitRequest
 from raftsched.core.records import Outcome, TaskRecord
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
+from raftsched.core.workflows.commands import WorkflowWrite
+from raftsched.core.workflows.queries import WorkflowQuery, brief
+from raftsched.core.write_back import WriteBack
+from raftsched.limits import DELIVERY_OVERHEAD_BYTES
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.storage import keys
@@ -26,7 +30,7 @@ from raftsched.storage.interface import Chunk
 TaskName = tuple[str, str]  # tenant, id
 
 
-session_name = keys.session  # A gateway only passes it on.
+session_name, addressee = keys.session, keys.addressee  # A gateway only passes these on.
 
 
 class Run(Struct, array_like=True, gc=False):
@@ -70,10 +74,15 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     due_us: int
     expires_us: int = 0
     alone: bool = False
+    briefing: bytes = b""  # of a linked task
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + len(self.spec) + len(self.briefing) + DELIVERY_OVERHEAD_BYTES
 
     @staticmethod
-    def of(key: bytes, record: TaskRecord) -> "Delivery":
-        return Delivery(
+    def of(store: WriteBack, key: bytes, record: TaskRecord) -> "Delivery":
+        delivery = Delivery(
             keys.id_of(key),
             record.attempts[-1].token,
             record.spec,
@@ -84,6 +93,9 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             0 if record.deadline_waived else record.expires_us,
             record.lost_leases > 0 and record.is_kept_apart(),
         )
+        if record.links is not None:
+            delivery.payload, delivery.briefing = brief(store, key, record)
+        return delivery
 
 
 class Deliveries(Struct, array_like=True):
@@ -103,6 +115,18 @@ class Attached(Struct, array_like=True):
     more_missing: bool
 
 
+class Repertoire(Struct, array_like=True):
+    """The tasks that a worker takes."""
+
+    tenants: tuple[str, ...]
+    queues: tuple[str, ...]
+    types: tuple[str, ...]  # empty for all
+
+    def has(self, tenant: str, queue: str, task_type: str) -> bool:
+        is_known = not self.types or task_type in self.types
+        return is_known and tenant in self.tenants and queue in self.queues
+
+
 class Attach(Request[Attached], tag="attach"):
     """Squares what a worker holds with its session's leases, and lets the gateway lease for it.
 
@@ -116,6 +140,7 @@ class Attach(Request[Attached], tag="attach"):
     held: dict[int, TaskName]  # by token
     max_tasks: int
     max_bytes: int
+    repertoire: Repertoire | None = None  # None if the session will not be heard of again
 
 
 class Leases(Struct, array_like=True):
@@ -198,12 +223,20 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
     limit: int
 
 
-Write = Submit | Change | Complete | ScheduleWrite | ChangeMatching
+Write = Submit | Change | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching
+WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetAccount
 WorkRequest = Watch | Attach | Lease | Renew
 LeaderRequest = (
-    Write | queries.Query | ScheduleQuery | QuotaRequest | PermitRequest | WorkRequest | Wait
+    Write
+    | queries.Query
+    | ScheduleQuery
+    | WorkflowQuery
+    | QuotaRequest
+    | PermitRequest
+    | WorkRequest
+    | Wait
 )
 CatalogRequest = CatalogWrite | Preview | registry.Query
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk

@@ -21,6 +21,13 @@ r"""Where everything lies in a replica's state store.
     q tenant \0 id \0 request          a remembered request's outcome
     s tenant \0 name                   a schedule's record
     k tenant \0 name ~ run             a stretch of skipped ticks, named like its last tick's run
+    f tenant \0 name                   a workflow's record
+    v tenant \0 name                   its graph
+    i tenant \0 id \0 p                a run's graph, or a broadcast's workers
+    i tenant \0 id \0 n place          what a task has heard of one of its dependencies
+    i tenant \0 id \0 d number         one of its dependents
+    i tenant \0 id \0 r place task     present if that dependent has another root
+    a tenant \0 id \0 place            present while a dependency with another root has not ended
     h INDEX                            an index's head
     INDEX bucket offset serial         a segment of an index: keys that share a millisecond
 
@@ -33,6 +40,11 @@ where INDEX is one of
                                        the same for one key, in a queue with key limits
     R tenant \0 queue \0 type \0 ~ \0 priority handling
                                        a line: the names of such lanes, by when their turns come
+    R tenant \0 queue \0 type \0 ~ addressee \0 priority handling
+                                       the copies of broadcasts that are for one worker
+    O tenant \0 queue \0 type \0 kind   parents that are due to make their children
+    J                                  chores that did not fit in their entry
+    M slot                             the outbox: news for that slot's tasks
     S tenant \0 session \0             a worker session's leases, by when they time out
     C                                  schedules, by when their next tick is due
     D                                  start deadlines
@@ -72,6 +84,12 @@ TICKS = b"C"
 DEADLINES = b"D"
 HISTORY = b"E"
 
+OPENINGS = b"O"
+CHORES = b"J"
+OUTBOX = b"M"
+WORKFLOWS = b"f"
+BESIDE_TASKS = b"i"
+ASKS = b"a"
 RUNNING = b"r"
 KEYED_QUEUES = b"p"
 KEY_STATES = b"b"
@@ -107,6 +125,63 @@ def id_of(task_key: bytes) -> str:
 
 def root_of(task_key: bytes) -> str:
     return id_of(task_key).partition("~")[0]
+
+
+def tenant_of(task_key: bytes) -> str:
+    return task_key[1:].partition(b"\0")[0].decode()
+
+
+def child(task_key: bytes, name: str) -> bytes:
+    return b"%b~%b" % (task_key, name.encode())
+
+
+def parent(child_key: bytes) -> bytes:
+    return child_key.rpartition(b"~")[0]
+
+
+def plan(task_key: bytes) -> bytes:
+    return b"i%b\0p" % task_key[1:]
+
+
+def need(task_key: bytes, place: int) -> bytes:
+    return b"i%b\0n%b" % (task_key[1:], place.to_bytes(4))
+
+
+def dependent(task_key: bytes, number: int) -> bytes:
+    return b"i%b\0d%b" % (task_key[1:], number.to_bytes(4))
+
+
+def registration(task_key: bytes, dependent_key: bytes, place: int) -> bytes:
+    return b"i%b\0r%b%b" % (task_key[1:], place.to_bytes(4), dependent_key)
+
+
+def ask(task_key: bytes, place: int) -> bytes:
+    return b"a%b\0%b" % (task_key[1:], place.to_bytes(4))
+
+
+def outbox(slot: int) -> bytes:
+    return OUTBOX + slot.to_bytes(2)
+
+
+def slot_of_outbox(index: bytes) -> int:
+    return int.from_bytes(index[1:])
+
+
+def workflow(tenant: str, name: str) -> bytes:
+    return f"f{tenant}\0{name}".encode()
+
+
+def workflow_graph(tenant: str, name: str) -> bytes:
+    return f"v{tenant}\0{name}".encode()
+
+
+def opening(tenant: str, queue: str, task_type: str, kind: int) -> bytes:
+    return f"O{tenant}\0{queue}\0{task_type}\0{kind:c}".encode()
+
+
+def parts_of_opening(index: bytes) -> tuple[str, str, str, int]:
+    tenant, queue, task_type = index[1:-2].decode().split("\0")
+    return tenant, queue, task_type, index[-1]
 
 
 def label_index(tenant: str, label: str, value: str) -> bytes:
@@ -231,6 +306,19 @@ def parts_of_lane(index: bytes) -> tuple[str, str, str, str, int, int]:
 
 def session(tenant: str, session_id: str) -> bytes:
     return f"S{tenant}\0{session_id}\0".encode()
+
+
+def addressee(session_name: bytes) -> str:
+    """What stands for a session in the lanes that are for it alone, in place of a key."""
+    return LINE + session_name[1:-1].decode().replace("\0", " ")
+
+
+def is_addressed(index: bytes) -> bool:
+    return index.startswith(READY) and b" " in index
+
+
+def addressee_of(index: bytes) -> bytes:
+    return session(*parts_of_lane(index)[3].removeprefix(LINE).split(" "))
 
 
 def segment(index: bytes, time_ms: int, serial: int = 0) -> bytes:

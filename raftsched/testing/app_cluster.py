@@ -40,7 +40,7 @@ def cluster(app: App | None = None, *, start: datetime | None = None) -> Iterato
     """Inside, the app submits to a scheduler whose clock stands at `start` until it is advanced."""
     app = app or App()
     with closing(AppCluster(app, start)) as running, app.using(running.client):
-        put_declared(running.client, app.schedules.values())
+        put_declared(running.client, app)
         yield running
 
 
@@ -98,11 +98,15 @@ class AppCluster:
             self._run(self._leap_to_next_timer(end_ms))
 
     def _run_one_task(self) -> bool:
-        queues = [queue.name for queue in self.client.queues() if queue.queued]
+        queues = [queue.name for queue in self.client.queues() if queue.pending]
         if not (queues and self._app.handlers):
             return False
         worker = pb.Worker(
-            tenant=self._tenant, name="test", queues=queues, types=self._app.handlers
+            tenant=self._tenant,
+            name="test",
+            session_id="test",
+            queues=queues,
+            types=self._app.handlers,
         )
         lease = pb.LeaseTasksRequest(worker=worker, wait=Duration())
         leased = self.call("/raftsched.v1.WorkerService/LeaseTasks", lease).tasks
@@ -128,7 +132,9 @@ class AppCluster:
 
     async def _boot(self, start_us: int) -> VirtualCluster:
         # With no network there are no round trips to hide.
-        booted = VirtualCluster(1, tuning=Tuning(lead_us=0), epoch_us=start_us - _BOOT_US)
+        booted = VirtualCluster(
+            1, tuning=Tuning(lead_us=0, roll_call_s=0), epoch_us=start_us - _BOOT_US
+        )
         await booted.start(partitions=1)
         self._loop.leap(start_us - booted.now_us())
         return booted

@@ -541,10 +541,11 @@ class QueueCounts(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     EXPIRED_FIELD_NUMBER: builtins.int
     IS_PAUSED_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue's name."""
     pending: builtins.int
-    """Waiting, scheduled, queued or retrying."""
+    """Waiting, scheduled, queued or retrying; and parents whose children have not all ended."""
     queued: builtins.int
     """Those of the pending that are queued for a worker, or will be within about half a second."""
     running: builtins.int
@@ -561,6 +562,8 @@ class QueueCounts(google.protobuf.message.Message):
     """Expired and not yet swept."""
     is_paused: builtins.bool
     """The queue itself is paused."""
+    skipped: builtins.int
+    """Skipped and not yet swept."""
     def __init__(
         self,
         *,
@@ -574,8 +577,9 @@ class QueueCounts(google.protobuf.message.Message):
         cancelled: builtins.int = ...,
         expired: builtins.int = ...,
         is_paused: builtins.bool = ...,
+        skipped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "is_paused", b"is_paused", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "succeeded", b"succeeded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "is_paused", b"is_paused", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "skipped", b"skipped", "succeeded", b"succeeded"]) -> None: ...
 
 global___QueueCounts = QueueCounts
 

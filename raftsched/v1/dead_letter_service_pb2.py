@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&raftsched/v1/dead_letter_service.proto\x12\x0craftsched.v1\x1a\x17raftsched/v1/task.proto\"B\n\x10\x44\x65\x61\x64LetterResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\"K\n\x18ReplayDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"L\n\x19ReplayDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult\"J\n\x17PurgeDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"K\n\x18PurgeDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult2\xdc\x01\n\x11\x44\x65\x61\x64LetterService\x12\x64\n\x11ReplayDeadLetters\x12&.raftsched.v1.ReplayDeadLettersRequest\x1a\'.raftsched.v1.ReplayDeadLettersResponse\x12\x61\n\x10PurgeDeadLetters\x12%.raftsched.v1.PurgeDeadLettersRequest\x1a&.raftsched.v1.PurgeDeadLettersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&raftsched/v1/dead_letter_service.proto\x12\x0craftsched.v1\x1a\x17raftsched/v1/task.proto\"B\n\x10\x44\x65\x61\x64LetterResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\"Z\n\x18ReplayDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"L\n\x19ReplayDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult\"J\n\x17PurgeDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"K\n\x18PurgeDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult2\xdc\x01\n\x11\x44\x65\x61\x64LetterService\x12\x64\n\x11ReplayDeadLetters\x12&.raftsched.v1.ReplayDeadLettersRequest\x1a\'.raftsched.v1.ReplayDeadLettersResponse\x12\x61\n\x10PurgeDeadLetters\x12%.raftsched.v1.PurgeDeadLettersRequest\x1a&.raftsched.v1.PurgeDeadLettersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEADLETTERRESULT']._serialized_start=81
   _globals['_DEADLETTERRESULT']._serialized_end=147
   _globals['_REPLAYDEADLETTERSREQUEST']._serialized_start=149
-  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_end=224
-  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_start=226
-  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_end=302
-  _globals['_PURGEDEADLETTERSREQUEST']._serialized_start=304
-  _globals['_PURGEDEADLETTERSREQUEST']._serialized_end=378
-  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_start=380
-  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_end=455
-  _globals['_DEADLETTERSERVICE']._serialized_start=458
-  _globals['_DEADLETTERSERVICE']._serialized_end=678
+  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_end=239
+  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_start=241
+  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_end=317
+  _globals['_PURGEDEADLETTERSREQUEST']._serialized_start=319
+  _globals['_PURGEDEADLETTERSREQUEST']._serialized_end=393
+  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_start=395
+  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_end=470
+  _globals['_DEADLETTERSERVICE']._serialized_start=473
+  _globals['_DEADLETTERSERVICE']._serialized_end=693
 # @@protoc_insertion_point(module_scope)

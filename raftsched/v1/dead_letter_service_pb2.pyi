@@ -47,10 +47,13 @@ class ReplayDeadLettersRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     IDS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     request_id: builtins.str
     """Makes the call safe to repeat for ten minutes."""
+    force: builtins.bool
+    """Go on although a step of its run has compensated for the failure."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The tasks' ids."""
@@ -61,8 +64,9 @@ class ReplayDeadLettersRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         ids: collections.abc.Iterable[builtins.str] | None = ...,
         request_id: builtins.str = ...,
+        force: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ids", b"ids", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["force", b"force", "ids", b"ids", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___ReplayDeadLettersRequest = ReplayDeadLettersRequest
 

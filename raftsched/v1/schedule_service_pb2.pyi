@@ -238,6 +238,7 @@ class ScheduleDefinition(google.protobuf.message.Message):
     PAYLOAD_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    IS_WORKFLOW_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique within the tenant: up to 128 letters, digits or _ . : / -"""
     cron: builtins.str
@@ -264,6 +265,10 @@ class ScheduleDefinition(google.protobuf.message.Message):
     """The payload of its runs."""
     source: builtins.str
     """Names the file or program that manages it, so that what has left there can be pruned."""
+    is_workflow: builtins.bool
+    """Its type names a workflow, and its payload holds the parameters. Each run takes the latest
+    version as it starts. Of the options, only labels and retention apply.
+    """
     @property
     def every(self) -> google.protobuf.duration_pb2.Duration:
         """A fixed rate, counted from start_time or else from its creation."""
@@ -325,9 +330,10 @@ class ScheduleDefinition(google.protobuf.message.Message):
         payload: builtins.bytes = ...,
         options: raftsched.v1.task_pb2.TaskOptions | None = ...,
         source: builtins.str = ...,
+        is_workflow: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "end_time", b"end_time", "every", b"every", "jitter", b"jitter", "misfire_grace", b"misfire_grace", "options", b"options", "rule", b"rule", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "dialect", b"dialect", "end_time", b"end_time", "every", b"every", "excluded_dates", b"excluded_dates", "jitter", b"jitter", "max_runs", b"max_runs", "misfire", b"misfire", "misfire_grace", b"misfire_grace", "missing", b"missing", "name", b"name", "options", b"options", "overlap", b"overlap", "pause_after_failures", b"pause_after_failures", "payload", b"payload", "repeated", b"repeated", "rule", b"rule", "source", b"source", "start_time", b"start_time", "time_zone", b"time_zone", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "dialect", b"dialect", "end_time", b"end_time", "every", b"every", "excluded_dates", b"excluded_dates", "is_workflow", b"is_workflow", "jitter", b"jitter", "max_runs", b"max_runs", "misfire", b"misfire", "misfire_grace", b"misfire_grace", "missing", b"missing", "name", b"name", "options", b"options", "overlap", b"overlap", "pause_after_failures", b"pause_after_failures", "payload", b"payload", "repeated", b"repeated", "rule", b"rule", "source", b"source", "start_time", b"start_time", "time_zone", b"time_zone", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["rule", b"rule"]) -> typing.Literal["cron", "every", "after_each"] | None: ...
 
 global___ScheduleDefinition = ScheduleDefinition

@@ -30,13 +30,13 @@ class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     STATE_UNSPECIFIED: _State.ValueType  # 0
     """Not a state; as a filter, any state."""
     STATE_WAITING: _State.ValueType  # 1
-    """Waiting for other tasks to finish, such as an earlier run of its schedule."""
+    """Waiting for other tasks to finish: its dependencies, or an earlier run of its schedule."""
     STATE_SCHEDULED: _State.ValueType  # 2
     """Not due yet."""
     STATE_QUEUED: _State.ValueType  # 3
     """Due, and waiting for a worker."""
     STATE_RUNNING: _State.ValueType  # 4
-    """Leased to a worker."""
+    """Leased to a worker; or it has children, and they have not all finished."""
     STATE_RETRYING: _State.ValueType  # 5
     """An attempt failed and the next one is not due yet."""
     STATE_PAUSED: _State.ValueType  # 6
@@ -58,13 +58,13 @@ class State(_State, metaclass=_StateEnumTypeWrapper):
 STATE_UNSPECIFIED: State.ValueType  # 0
 """Not a state; as a filter, any state."""
 STATE_WAITING: State.ValueType  # 1
-"""Waiting for other tasks to finish, such as an earlier run of its schedule."""
+"""Waiting for other tasks to finish: its dependencies, or an earlier run of its schedule."""
 STATE_SCHEDULED: State.ValueType  # 2
 """Not due yet."""
 STATE_QUEUED: State.ValueType  # 3
 """Due, and waiting for a worker."""
 STATE_RUNNING: State.ValueType  # 4
-"""Leased to a worker."""
+"""Leased to a worker; or it has children, and they have not all finished."""
 STATE_RETRYING: State.ValueType  # 5
 """An attempt failed and the next one is not due yet."""
 STATE_PAUSED: State.ValueType  # 6
@@ -222,6 +222,8 @@ class TaskOptions(google.protobuf.message.Message):
     EXCLUSIVE_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     CONTENT_TYPE_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    BROADCAST_FIELD_NUMBER: builtins.int
     queue: builtins.str
     """The queue. Default: "default"."""
     priority: global___Priority.ValueType
@@ -242,6 +244,10 @@ class TaskOptions(google.protobuf.message.Message):
     """Have the worker stop the handler before its lease can expire, so that attempts never overlap."""
     content_type: builtins.str
     """The payload's media type. Default: "application/json"."""
+    shards: builtins.int
+    """Run it as this many children, up to 10,000, which know their index and count. Default: none."""
+    broadcast: builtins.bool
+    """Run it once on every worker that serves its queue and type when it falls due. Not with shards."""
     @property
     def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
         """The wait after the first failure. Default: 1 s."""
@@ -284,9 +290,11 @@ class TaskOptions(google.protobuf.message.Message):
         exclusive: builtins.bool = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         content_type: builtins.str = ...,
+        shards: builtins.int = ...,
+        broadcast: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "cancel_grace", b"cancel_grace", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "at_most_once", b"at_most_once", "backoff", b"backoff", "cancel_grace", b"cancel_grace", "content_type", b"content_type", "exclusive", b"exclusive", "labels", b"labels", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "queue", b"queue", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "at_most_once", b"at_most_once", "backoff", b"backoff", "broadcast", b"broadcast", "cancel_grace", b"cancel_grace", "content_type", b"content_type", "exclusive", b"exclusive", "labels", b"labels", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "queue", b"queue", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "shards", b"shards", "timeout", b"timeout"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_attempts", b"_max_attempts"]) -> typing.Literal["max_attempts"] | None: ...
     @typing.overload
@@ -312,6 +320,7 @@ class NewTask(google.protobuf.message.Message):
     REPLACE_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     JITTER_FIELD_NUMBER: builtins.int
+    DEPENDS_ON_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -344,6 +353,12 @@ class NewTask(google.protobuf.message.Message):
     def jitter(self) -> google.protobuf.duration_pb2.Duration:
         """Makes it due later by up to this much, by a share that its id fixes. Default: none."""
 
+    @property
+    def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Ids of up to 1,000 stored tasks, or of tasks before it in the call, that must succeed first.
+        If one ends otherwise, this task is skipped. An unknown one is NOT_FOUND. Not with replace.
+        """
+
     def __init__(
         self,
         *,
@@ -357,9 +372,10 @@ class NewTask(google.protobuf.message.Message):
         replace: builtins.bool = ...,
         options: global___TaskOptions | None = ...,
         jitter: google.protobuf.duration_pb2.Duration | None = ...,
+        depends_on: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask
@@ -416,6 +432,76 @@ class Attempt(google.protobuf.message.Message):
 global___Attempt = Attempt
 
 @typing.final
+class Progress(google.protobuf.message.Message):
+    """How far some tasks have come: a task's dependencies, or its children."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: builtins.int
+    UNFINISHED_FIELD_NUMBER: builtins.int
+    SUCCEEDED_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
+    EXPIRED_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
+    total: builtins.int
+    """How many there are. The other counts add up to this."""
+    unfinished: builtins.int
+    """Those that have not finished."""
+    succeeded: builtins.int
+    """Those that succeeded."""
+    failed: builtins.int
+    """Those that are dead letters, and dependencies that no longer exist."""
+    cancelled: builtins.int
+    """Those that were cancelled."""
+    expired: builtins.int
+    """Those whose start deadline passed."""
+    skipped: builtins.int
+    """Those that were skipped."""
+    def __init__(
+        self,
+        *,
+        total: builtins.int = ...,
+        unfinished: builtins.int = ...,
+        succeeded: builtins.int = ...,
+        failed: builtins.int = ...,
+        cancelled: builtins.int = ...,
+        expired: builtins.int = ...,
+        skipped: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "skipped", b"skipped", "succeeded", b"succeeded", "total", b"total", "unfinished", b"unfinished"]) -> None: ...
+
+global___Progress = Progress
+
+@typing.final
+class WorkflowRun(google.protobuf.message.Message):
+    """What a task has if it is a run of the workflow that its type names."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    FOLLOWERS_FIELD_NUMBER: builtins.int
+    COMPENSATION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """The version that it began with. Zero if it is ad hoc, or a schedule's that has not started."""
+    compensation: builtins.str
+    """The id of a step that was released because another failed, if any was."""
+    @property
+    def followers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the runs that its end has started."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        followers: collections.abc.Iterable[builtins.str] | None = ...,
+        compensation: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compensation", b"compensation", "followers", b"followers", "version", b"version"]) -> None: ...
+
+global___WorkflowRun = WorkflowRun
+
+@typing.final
 class Task(google.protobuf.message.Message):
     """A stored task."""
 
@@ -440,6 +526,12 @@ class Task(google.protobuf.message.Message):
     RESULT_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     REPLACEMENT_PENDING_FIELD_NUMBER: builtins.int
+    PARENT_FIELD_NUMBER: builtins.int
+    DEPENDS_ON_FIELD_NUMBER: builtins.int
+    DEPENDENCIES_FIELD_NUMBER: builtins.int
+    CHILDREN_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    RESULT_TOO_LARGE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant."""
     tenant: builtins.str
@@ -466,6 +558,10 @@ class Task(google.protobuf.message.Message):
     """Why it finished without succeeding, or why it is being retried."""
     replacement_pending: builtins.bool
     """A replacement is waiting for this generation to finish."""
+    parent: builtins.str
+    """The task that it is a step, a shard or a copy of."""
+    result_too_large: builtins.bool
+    """It succeeded, but its children's results were too large to join into one."""
     @property
     def options(self) -> global___TaskOptions:
         """Its options, with the defaults filled in."""
@@ -490,6 +586,22 @@ class Task(google.protobuf.message.Message):
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attempt]:
         """Its latest attempts, oldest first."""
 
+    @property
+    def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of its dependencies, as submitted. A step's are in its run's definition."""
+
+    @property
+    def dependencies(self) -> global___Progress:
+        """Its dependencies, as it last heard of them. Unset if it has none."""
+
+    @property
+    def children(self) -> global___Progress:
+        """Its steps, shards or copies, once it has started. ListTasks lists them, by `parent`."""
+
+    @property
+    def run(self) -> global___WorkflowRun:
+        """Set if it is a workflow's run."""
+
     def __init__(
         self,
         *,
@@ -512,9 +624,15 @@ class Task(google.protobuf.message.Message):
         result: builtins.bytes = ...,
         error: builtins.str = ...,
         replacement_pending: builtins.bool = ...,
+        parent: builtins.str = ...,
+        depends_on: collections.abc.Iterable[builtins.str] | None = ...,
+        dependencies: global___Progress | None = ...,
+        children: global___Progress | None = ...,
+        run: global___WorkflowRun | None = ...,
+        result_too_large: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "finish_time", b"finish_time", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "create_time", b"create_time", "error", b"error", "expire_time", b"expire_time", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "key", b"key", "options", b"options", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "expire_time", b"expire_time", "finish_time", b"finish_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "depends_on", b"depends_on", "error", b"error", "expire_time", b"expire_time", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "key", b"key", "options", b"options", "parent", b"parent", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "result_too_large", b"result_too_large", "run", b"run", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
 
 global___Task = Task
 

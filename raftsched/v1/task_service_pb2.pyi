@@ -670,6 +670,7 @@ class RetryTaskRequest(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     id: builtins.str
@@ -678,6 +679,8 @@ class RetryTaskRequest(google.protobuf.message.Message):
     """Makes the call safe to repeat for ten minutes."""
     expected_version: builtins.int
     """If not zero, the call is ABORTED unless the task has this version."""
+    force: builtins.bool
+    """Go on although a step of its run has compensated for the failure."""
     def __init__(
         self,
         *,
@@ -685,8 +688,9 @@ class RetryTaskRequest(google.protobuf.message.Message):
         id: builtins.str = ...,
         request_id: builtins.str = ...,
         expected_version: builtins.int = ...,
+        force: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "force", b"force", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___RetryTaskRequest = RetryTaskRequest
 

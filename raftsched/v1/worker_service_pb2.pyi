@@ -108,6 +108,11 @@ class LeasedTask(google.protobuf.message.Message):
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    INPUTS_TOO_LARGE_FIELD_NUMBER: builtins.int
+    SHARD_INDEX_FIELD_NUMBER: builtins.int
+    SHARD_COUNT_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -122,6 +127,16 @@ class LeasedTask(google.protobuf.message.Message):
     """The same for every attempt."""
     tenant: builtins.str
     """The task's tenant."""
+    inputs: builtins.bytes
+    """A JSON object with the results of its dependencies that succeeded, by step name or task id.
+    A result that is not JSON is a base64 string. Empty if it has no dependencies.
+    """
+    inputs_too_large: builtins.bool
+    """The results were over the size limit together, so `inputs` is empty."""
+    shard_index: builtins.int
+    """Which shard it is, from 0."""
+    shard_count: builtins.int
+    """Of how many. Zero unless it is a shard."""
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When this attempt was due."""
@@ -133,6 +148,10 @@ class LeasedTask(google.protobuf.message.Message):
     @property
     def options(self) -> raftsched.v1.task_pb2.TaskOptions:
         """The task's options, with the defaults filled in."""
+
+    @property
+    def run(self) -> global___LeasedRun:
+        """Set if it is a step, or a shard or copy of one."""
 
     def __init__(
         self,
@@ -147,11 +166,49 @@ class LeasedTask(google.protobuf.message.Message):
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         options: raftsched.v1.task_pb2.TaskOptions | None = ...,
         tenant: builtins.str = ...,
+        inputs: builtins.bytes = ...,
+        inputs_too_large: builtins.bool = ...,
+        shard_index: builtins.int = ...,
+        shard_count: builtins.int = ...,
+        run: global___LeasedRun | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "options", b"options", "payload", b"payload", "scheduled_time", b"scheduled_time", "tenant", b"tenant", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
+
+@typing.final
+class LeasedRun(google.protobuf.message.Message):
+    """What a step is told of its run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    WORKFLOW_FIELD_NUMBER: builtins.int
+    PARAMS_FIELD_NUMBER: builtins.int
+    SCHEDULED_TIME_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The run's id."""
+    workflow: builtins.str
+    """The workflow's name."""
+    params: builtins.bytes
+    """The run's parameters, as a JSON object."""
+    @property
+    def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the run was first due; for a schedule's run, its tick."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        workflow: builtins.str = ...,
+        params: builtins.bytes = ...,
+        scheduled_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "params", b"params", "scheduled_time", b"scheduled_time", "workflow", b"workflow"]) -> None: ...
+
+global___LeasedRun = LeasedRun
 
 @typing.final
 class Report(google.protobuf.message.Message):

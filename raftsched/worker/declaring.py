@@ -1,35 +1,43 @@
-"""Puts the schedules that an app declares, before its worker takes any task."""
+"""Puts the workflows and schedules that an app declares, before its worker takes any task."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from raftsched.client.clients import Client
-from raftsched.client.new_schedule import NewSchedule
+from raftsched.client.schedule import PutResult
 from raftsched.client.settings import Settings
+from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import RaftschedError
+
+if TYPE_CHECKING:
+    from raftsched.worker.worker import Application
 
 TRY_S = 3
 
 _log = logging.getLogger("raftsched.worker")
 
 
-def put_declared(client: Client, schedules: Collection[NewSchedule]) -> None:
-    """Raises the first error, with the name of its schedule."""
-    for result in client.put_schedules(schedules):
-        if (error := result.error) is not None:
-            raise type(error)(f"schedule {result.name!r}: {error.message}", error.reason)
+def put_declared(client: Client, app: "Application") -> None:
+    """Workflows come first, since a schedule may start one."""
+    _raise_first("workflow", client.put_workflows(app.workflows.values()))
+    _raise_first("schedule", client.put_schedules(app.schedules.values()))
 
 
-def declare(
-    settings: Settings, schedules: Collection[NewSchedule], should_stop: Callable[[], bool]
-) -> None:
+def declare(settings: Settings, app: "Application", should_stop: Callable[[], bool]) -> None:
     """Waits for the cluster, as the worker's stream would."""
     with Client(**settings.arguments, timeout=TRY_S) as client:
         while not should_stop():
             try:
-                put_declared(client, schedules)
+                put_declared(client, app)
                 return
             except RaftschedError as error:
                 if not error.retryable:
                     raise
                 _log.warning("cannot put the app's schedules yet: %s", error.message)
+
+
+def _raise_first(kind: str, results: Iterable[PutResult | PutWorkflowResult]) -> None:
+    for result in results:
+        if (error := result.error) is not None:
+            raise type(error)(f"{kind} {result.name!r}: {error.message}", error.reason)

@@ -25,6 +25,13 @@ class Handler:
             type(self.function).__call__
         )
 
+    def accepted(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Those of a run's parameters that it has arguments for."""
+        arguments = inspect.signature(self.function).parameters
+        if any(each.kind is each.VAR_KEYWORD for each in arguments.values()):
+            return params
+        return {name: value for name, value in params.items() if name in arguments}
+
 
 class PermanentError(Exception):
     """Raise this from a handler to make the task a dead letter without further attempts."""

@@ -91,10 +91,8 @@ def _apply(handler: Handler, task: LeasedTask) -> Any:
     content_type = task.options.content_type
     if content_type != limits.DEFAULT_CONTENT_TYPE and not _is_json(content_type):
         return handler.function(payload)
-    if not payload:
-        return handler.function()
     try:
-        arguments = payloads.decode(payload)
+        arguments = payloads.decode(payload) if payload else {}
     except (ValueError, RecursionError) as error:
         raise _Unusable(f"the payload is not valid JSON: {error}") from None
     if not isinstance(arguments, dict):
@@ -102,6 +100,8 @@ def _apply(handler: Handler, task: LeasedTask) -> Any:
             "the payload must be a JSON object, whose keys name the handler's arguments;"
             f" got a {type(arguments).__name__}"
         )
+    if task.HasField("run"):
+        arguments = handler.accepted(payloads.decode(task.run.params) or {}) | arguments
     return handler.function(**arguments)
 
 

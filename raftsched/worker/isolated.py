@@ -5,6 +5,7 @@ It says that it is ready, and then answers each LeasedTask on its pipe with a Re
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import operator
 import os
@@ -41,6 +42,7 @@ class Address:
         if not self.is_async:
             return Handler(name, found)
 
+        @functools.wraps(found)
         async def await_found(*args: Any, **kwargs: Any) -> Any:
             return await found(*args, **kwargs)
 

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from raftsched import limits
+from raftsched.worker.handler import PermanentError
 
 if TYPE_CHECKING:
     from raftsched.v1.worker_service_pb2 import LeasedTask
 
 # One lock serves all contexts: it is taken only to cancel and to wait for that.
 _listeners_lock = threading.Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class RunContext:
+    """A workflow's run, as its steps see it."""
+
+    id: str
+    workflow: str
+    params: dict[str, Any]
+    scheduled_time: datetime
+    """When the run was first due; for a schedule's run, its tick."""
 
 
 class Context:
@@ -74,16 +88,29 @@ class Context:
     @property
     def shard_index(self) -> int:
         """Which of `shard_count` shards this is. A plain task is its own only shard."""
-        return 0
+        return self.leased.shard_index
 
     @property
     def shard_count(self) -> int:
-        return 1
+        return self.leased.shard_count or 1
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """The results of the tasks that this one depends on. A plain task has none."""
-        return {}
+        """The results of its dependencies that succeeded, by step name or task id."""
+        if self.leased.inputs_too_large:
+            raise PermanentError(
+                f"the results of its dependencies are over {limits.MAX_RESULT_BYTES} bytes together"
+            )
+        return dict(json.loads(self.leased.inputs or b"{}"))
+
+    @property
+    def run(self) -> RunContext | None:
+        """The workflow's run that it is a step of, if it is one."""
+        if not self.leased.HasField("run"):
+            return None
+        run = self.leased.run
+        params = json.loads(run.params or b"{}")
+        return RunContext(run.id, run.workflow, params, run.scheduled_time.ToDatetime(UTC))
 
     @property
     def cancelled(self) -> bool:

@@ -19,6 +19,7 @@ from raftsched.worker.handler import Handler
 
 if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule
+    from raftsched.client.new_workflow import NewWorkflow
 
 DEFAULT_CONCURRENCY = 16
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
@@ -32,6 +33,9 @@ class Application(Protocol):
 
     @property
     def schedules(self) -> Mapping[str, NewSchedule]: ...
+
+    @property
+    def workflows(self) -> Mapping[str, NewWorkflow]: ...
 
     @property
     def settings(self) -> Settings: ...
@@ -58,7 +62,7 @@ class Worker:
         tenants: str | Iterable[str] | None = None,
     ) -> None:
         self._handlers = _checked_handlers(app.handlers)
-        self._schedules = list(app.schedules.values())
+        self._app = app
         self.settings = app.settings
         if endpoints is not None:
             self.settings = replace(self.settings, endpoints=Settings.resolve(endpoints).endpoints)
@@ -112,8 +116,8 @@ class Worker:
         with contextlib.ExitStack() as cleanup:
             if handle_signals and on_main_thread:
                 cleanup.enter_context(on_stop_signals(signals.append))
-            if self._schedules:
-                declare(self.settings, self._schedules, lambda: self._draining or bool(signals))
+            if self._app.schedules or self._app.workflows:
+                declare(self.settings, self._app, lambda: self._draining or bool(signals))
             session.run(
                 should_drain=lambda: self._draining or len(signals) > 0,
                 should_halt=lambda: self._halting or len(signals) > 1,

@@ -38,3 +38,12 @@ def test_the_demo_keeps_its_promises_and_cleans_up(tmp_path):
 def test_the_demo_cleans_up_on_ctrl_c(tmp_path):
     code, output = run_demo(tmp_path, ctrl_c=True)
     assert (code, output.strip()) == (1, "Aborted!")
+
+
+def test_the_billing_run_goes_on_from_its_failed_shard_and_charges_everyone_once(endpoints):
+    settings = {"RAFTSCHED_ENDPOINTS": endpoints, "RAFTSCHED_TENANT": new_id()}
+    with python("examples/billing.py", **settings) as process:
+        state, declined, *rest = process.communicate(timeout=60)[0].splitlines()
+    assert state == "FAILED"
+    assert declined.endswith("the card of customer 42 was declined")
+    assert rest == ["2030-01: 505000 cents in 16 shards", "100 charges of 505000 cents"]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from raftsched.core.commands import Request, Seen
-from raftsched.core.queries import MAX_EXAMINED
+from raftsched.core.queries import MAX_EXAMINED, scan_children
 from raftsched.core.records import decode_record
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
@@ -82,11 +82,11 @@ def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
     start = max(run_names.stamp(query.since_us), query.after.encode() + b"\0")
 
     def scan(prefix: bytes, is_skip: bool) -> Iterator[tuple[bytes, bool, bytes]]:
-        rows = store.scan(prefix + start, prefix + max(start, run_names.AFTER_ALL))
+        rows = scan_children(store, prefix, prefix + start, prefix + run_names.AFTER_ALL)
         return ((each[len(prefix) :], is_skip, stored) for each, stored in rows)
 
     page, size = RunPage([], None), 0
-    # The scan of tasks comes first, since it may write held changes to the store.
+    # The scan of tasks begins first, since it may write held changes to the store.
     rows = heapq.merge(scan(keys.run(key, b""), False), scan(keys.skip(key, b""), True))
     for run, is_skip, stored in rows:
         if is_skip:

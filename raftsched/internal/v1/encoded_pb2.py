@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#raftsched/internal/v1/encoded.proto\x12\x15raftsched.internal.v1\"\x1d\n\x0c\x45ncodedTasks\x12\r\n\x05tasks\x18\x01 \x03(\x0c\"J\n\x12\x45ncodedSubmissions\x12\x34\n\x05tasks\x18\x02 \x03(\x0b\x32%.raftsched.internal.v1.EncodedNewTask\"\xf3\x01\n\x0e\x45ncodedNewTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x1b\n\x0escheduled_time\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12\r\n\x05\x64\x65lay\x18\x05 \x01(\x0c\x12\x18\n\x0b\x65xpire_time\x18\x06 \x01(\x0cH\x01\x88\x01\x01\x12\x0b\n\x03key\x18\x07 \x01(\t\x12\x0f\n\x07replace\x18\x08 \x01(\x08\x12\x0f\n\x07options\x18\t \x01(\x0c\x12\x13\n\x06jitter\x18\n \x01(\x0cH\x02\x88\x01\x01\x42\x11\n\x0f_scheduled_timeB\x0e\n\x0c_expire_timeB\t\n\x07_jitterb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#raftsched/internal/v1/encoded.proto\x12\x15raftsched.internal.v1\"\x1d\n\x0c\x45ncodedTasks\x12\r\n\x05tasks\x18\x01 \x03(\x0c\"J\n\x12\x45ncodedSubmissions\x12\x34\n\x05tasks\x18\x02 \x03(\x0b\x32%.raftsched.internal.v1.EncodedNewTask\"\x87\x02\n\x0e\x45ncodedNewTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x1b\n\x0escheduled_time\x18\x04 \x01(\x0cH\x00\x88\x01\x01\x12\r\n\x05\x64\x65lay\x18\x05 \x01(\x0c\x12\x18\n\x0b\x65xpire_time\x18\x06 \x01(\x0cH\x01\x88\x01\x01\x12\x0b\n\x03key\x18\x07 \x01(\t\x12\x0f\n\x07replace\x18\x08 \x01(\x08\x12\x0f\n\x07options\x18\t \x01(\x0c\x12\x13\n\x06jitter\x18\n \x01(\x0cH\x02\x88\x01\x01\x12\x12\n\ndepends_on\x18\x0b \x03(\tB\x11\n\x0f_scheduled_timeB\x0e\n\x0c_expire_timeB\t\n\x07_jitterb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,5 +36,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEDSUBMISSIONS']._serialized_start=93
   _globals['_ENCODEDSUBMISSIONS']._serialized_end=167
   _globals['_ENCODEDNEWTASK']._serialized_start=170
-  _globals['_ENCODEDNEWTASK']._serialized_end=413
+  _globals['_ENCODEDNEWTASK']._serialized_end=433
 # @@protoc_insertion_point(module_scope)

@@ -9,7 +9,6 @@ from raftsched.core.revival import read_revival_token
 from raftsched.core.segments import read_segments
 from raftsched.core.spec import Priority, decode_spec
 from raftsched.errors import Unavailable
-from raftsched.limits import DELIVERY_OVERHEAD_BYTES
 from raftsched.node.group import Group
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import Attach, Attached, Deliveries, Delivery
@@ -58,8 +57,8 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
         elif room <= 0 or len(missing) >= request.max_tasks or record.due_us > horizon_us:
             answer.more_missing = True
         else:
-            missing.append(Delivery.of(key, record))
-            room -= len(record.payload) + len(record.spec) + DELIVERY_OVERHEAD_BYTES
+            missing.append(delivery := Delivery.of(group.store, key, record))
+            room -= delivery.size
     tokens = iter(unmatched)
     async for _, record in read([keys.task(*name) for name in unmatched.values()]):
         token = next(tokens)

@@ -97,6 +97,7 @@ class Dispatch:
             # Whoever attached meanwhile has not seen these leases.
             self._sessions.detach(request.session)
             return None
-        tasks = [Delivery.of(key, record) for key, record in leased if record.state is _RUNNING]
+        store = self._group.store
+        tasks = [Delivery.of(store, key, each) for key, each in leased if each.state is _RUNNING]
         deliveries = Deliveries(cluster_us, self._group.voter_nodes, tasks)
         return Leases(deliveries, self._board.offers(request.known_offers))

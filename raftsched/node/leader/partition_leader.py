@@ -24,6 +24,7 @@ from raftsched.node.leader.sweeping import keep_sweeping
 from raftsched.node.leader.throttle import Throttle
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
+from raftsched.node.leader.workflows.duties import WorkflowDuties
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.stewardship import Stewardship
 from raftsched.storage import keys
@@ -44,7 +45,9 @@ class PartitionLeader(Stewardship):
         self._waiters = Waiters(proposals, self._read_one)
         self._quotas = Quotas(group, proposals, self.tasks)
         self._scheduling = Scheduling(group, proposals, time, self._quotas)
+        self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
         for duty in (
+            *self._workflows.work(),
             self._scheduling.run(),
             self._firing.run(),
             self._begin_offering(),
@@ -66,6 +69,7 @@ class PartitionLeader(Stewardship):
         self._sessions.observe(applied)
         self._waiters.observe(applied)
         self._scheduling.observe(applied)
+        self._workflows.observe(applied)
 
     def close(self) -> None:
         super().close()
@@ -100,6 +104,7 @@ class PartitionLeader(Stewardship):
             case messages.Attach():
                 await self.proposals.confirm()
                 self._sessions.attach(caller, request)
+                self._workflows.worker_attached()
                 return await square(self.group, self.proposals, self._time, request)
             case messages.Wait():
                 return await self._waiters.wait(request)
@@ -110,6 +115,8 @@ class PartitionLeader(Stewardship):
             case _:
                 if isinstance(request, messages.ScheduleRequest):
                     return await self._scheduling.serve(request)
+                if isinstance(request, messages.WorkflowRequest):
+                    return await self._workflows.serve(request)
                 await self.proposals.confirm()
                 return queries.answer(self.group.store, request, self.stamp_us())
 

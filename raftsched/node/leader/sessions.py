@@ -16,7 +16,7 @@ from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.node.group import Group
 from raftsched.node.leader.offers import OfferBoard
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Attach, Renew
+from raftsched.node.messages import Attach, Renew, Repertoire
 from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 
@@ -36,6 +36,7 @@ class Session:
     attachment: int | None = None
     gateway: NodeId | None = None
     is_expiring: bool = False
+    repertoire: Repertoire | None = None
 
 
 class Sessions:
@@ -64,7 +65,18 @@ class Sessions:
             raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
         session.lease_us, session.stream_number = request.lease_us, request.stream_number
         session.attachment, session.gateway = request.attachment, gateway
-        session.heard_us = self._now_us()
+        session.heard_us, session.repertoire = self._now_us(), request.repertoire
+
+    def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
+        return [
+            keys.addressee(name)
+            for name, each in self._sessions.items()
+            if each.repertoire and each.repertoire.has(tenant, queue, task_type)
+            if not each.is_expiring
+        ]
+
+    def has_left(self, name: bytes) -> bool:
+        return name not in self._sessions
 
     def attached(self, name: bytes, attachment: int) -> Session | None:
         session = self._sessions.get(name)

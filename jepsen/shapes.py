@@ -1,0 +1,28 @@
+"""Random graphs, for the real harness and the simulator alike."""
+
+from random import Random
+from typing import NamedTuple
+
+from raftsched.client.enums import Rule
+
+
+class Vertex(NamedTuple):
+    name: str
+    depends_on: tuple[str, ...]
+    rule: Rule
+    shards: int
+    broadcast: bool
+
+
+def draw_graph(random: Random, most: int, *, with_rules: bool) -> list[Vertex]:
+    """Each vertex follows those that it depends on."""
+    graph: list[Vertex] = []
+    for number in range(random.randint(2, most)):
+        earlier = random.sample(graph, min(len(graph), random.choice([0, 1, 1, 2, 3])))
+        rule = Rule.ALL_SUCCEEDED
+        if earlier and with_rules and random.random() < 0.4:
+            rule = random.choice([Rule.ALL_DONE, Rule.ANY_FAILED])
+        shards = random.choice([0, 0, 0, 0, 2, 3])
+        broadcast = not shards and random.random() < 0.05
+        graph.append(Vertex(f"v{number}", tuple(v.name for v in earlier), rule, shards, broadcast))
+    return graph

@@ -1,0 +1,55 @@
+"""Storing a new task that has dependencies, or that is a workflow's run."""
+
+from raftsched.core import lifecycle
+from raftsched.core.commands import Linking, Refusal
+from raftsched.core.records import TaskRecord
+from raftsched.core.spec import Spec
+from raftsched.core.transaction import Transaction
+from raftsched.core.workflows import edges, parents
+from raftsched.core.workflows.links import Join, Links, Run, Tally
+from raftsched.core.workflows.records import Dependent
+from raftsched.errors import FailedPrecondition
+from raftsched.storage import keys
+
+
+def links_for(linking: Linking) -> Links:
+    ids = linking.depends_on
+    return Links(
+        join=Join(Tally.of(len(ids)), ids) if ids else None,
+        run=Run(digest=linking.digest) if linking.digest else None,
+    )
+
+
+def refusal_to_admit(txn: Transaction, key: bytes, linking: Linking) -> Refusal | None:
+    """The gateway has looked for the dependencies that have other roots."""
+    for dependency in linking.depends_on:
+        dependency_key = keys.task(keys.tenant_of(key), dependency)
+        if keys.root_of(dependency_key) == keys.root_of(key) and not txn.fetch(dependency_key):
+            return Linking.missing(dependency)
+    return linking.refusal
+
+
+def content(record: TaskRecord) -> tuple[tuple[str, ...], bytes]:
+    """What its links add to a task's content. A named workflow's version is no part of it."""
+    links = record.links or Links()
+    return links.join.ids if links.join else (), links.run.digest if links.run else b""
+
+
+def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: Linking) -> None:
+    if linking.edition is not None:
+        parents.give_graph(txn, key, record, linking.edition)
+    if not linking.depends_on:
+        parents.start(txn, key, record)
+        return
+    lifecycle.wait(txn, key, record, spec)
+    for place, dependency in enumerate(linking.depends_on):
+        edges.link(txn, Dependent(key, place), keys.task(spec.tenant, dependency))
+
+
+def refusal_to_replace(task_id: str, old: TaskRecord) -> Refusal | None:
+    """Its dependents would follow a new generation, but its children and dependencies could not."""
+    if (links := old.links) is None or not (links.join or links.family or links.run):
+        return None
+    return Refusal.of(
+        FailedPrecondition(f"cannot replace task {task_id!r}: it has dependencies or children")
+    )

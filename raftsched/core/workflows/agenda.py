@@ -1,0 +1,36 @@
+"""What one log entry has yet to do about linked tasks, and how much more of it fits."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from raftsched.core.workflows.records import Chore, Graph
+
+# In tasks or edges. What is left over waits for the leader to propose another entry.
+ENTRY_BUDGET = 250
+BYTES_A_UNIT = 4096
+
+
+class Agenda:
+    __slots__ = ("budget", "chores", "graphs", "moved")
+
+    def __init__(self) -> None:
+        self.moved: list[bytes] = []  # tasks that have ended, been set going again or been doomed
+        self.chores: deque[Chore] = deque()
+        self.graphs: dict[bytes, Graph] = {}  # by run
+        self.budget = ENTRY_BUDGET
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.moved or (self.chores and self.budget > 0))
+
+    def places(self, chore: Chore, end: int) -> Iterator[int]:
+        """From the chore's cursor on, while the budget lasts, and always at least one."""
+        while chore.cursor < end:
+            yield chore.cursor
+            chore.cursor += 1
+            self.budget -= 1
+            if self.budget <= 0:
+                return
+
+    def spend_bytes(self, size: int) -> None:
+        self.budget -= size // BYTES_A_UNIT

@@ -1,0 +1,95 @@
+"""How a parent ends with its children, and starts the workflows that follow it."""
+
+import hashlib
+
+from raftsched import ids
+from raftsched.core import lifecycle
+from raftsched.core.records import State, TaskRecord
+from raftsched.core.spec import Kind, Spec, decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.core.workflows import kin
+from raftsched.core.workflows.links import Ending, Links, Run, Tally
+from raftsched.core.workflows.records import Chore
+from raftsched.core.workflows.results import Gathering
+from raftsched.storage import keys
+
+SUBMITTER = "workflow"
+
+_CHILDREN = {Kind.SHARDED: "shards", Kind.BROADCAST: "copies", Kind.RUN: "steps"}
+
+
+def is_ready(record: TaskRecord) -> bool:
+    """Whether it is an open parent whose children have all ended."""
+    family = kin.links_of(record).family
+    if family is None or family.tally.unfinished:
+        return False
+    is_unserved = not (family.tally.succeeded or family.tally.failures)
+    return record.state is State.WAITING or (record.state is State.PAUSED and not is_unserved)
+
+
+def collect(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
+    key, links, tally = chore.key, kin.links_of(parent), kin.family_of(parent).tally
+    if parent.version != chore.version or links.chores > 1:
+        return True  # Something has moved. It is looked at again when that has settled.
+    spec = decode_spec(parent.spec)
+    assert spec.mode is not None
+    results, fits = Gathering(chore.gathered), True
+    for place in () if tally.failures else txn.agenda.places(chore, tally.size):
+        step = kin.graph_of(txn, key).step(place) if links.run else None
+        if step is not None and not step.is_last:
+            continue
+        child = kin.stored(txn, kin.child_key(txn, key, parent, place))
+        txn.agenda.spend_bytes(len(child.result))
+        result = None if kin.links_of(child).is_result_lost else child.result
+        name = step.name if step else None
+        if child.state is State.SUCCEEDED and not (fits := results.add(result, name)):
+            break
+    if fits and not tally.failures and chore.cursor < tally.size:
+        chore.gathered = bytes(results)
+        return False
+    lifecycle.take_out(txn, key, parent, spec)
+    if tally.failures:
+        has_expired = tally.counts[Ending.EXPIRED] == tally.failures
+        state = State.EXPIRED if has_expired else State.FAILED
+        lifecycle.finish(txn, key, parent, spec, state, _summary(tally, _CHILDREN[spec.mode.kind]))
+    elif tally.succeeded:
+        parent.result = results.within(b"{}" if links.run else b"[]") if fits else b""
+        links.is_result_lost = not fits
+        txn.tallies.resized(spec.tenant, parent)
+        lifecycle.finish(txn, key, parent, spec, State.SUCCEEDED)
+    else:  # All of a broadcast's workers left. It waits for others.
+        lifecycle.enqueue(txn, key, parent, spec)
+    if links.run is not None:
+        graph = kin.graph_of(txn, key)
+        for name in graph.on_failure if tally.failures else graph.on_success:
+            _start_follower(txn, key, parent, links.run, name)
+    return True
+
+
+def _summary(tally: Tally, children: str) -> str:
+    counts = [(tally.counts[each], each.name.lower()) for each in Ending if each.is_failure]
+    parts = ", ".join(f"{count} {ending}" for count, ending in counts if count)
+    return f"of its {tally.size} {children}, {parts}"
+
+
+def _start_follower(txn: Transaction, key: bytes, ended: TaskRecord, run: Run, name: str) -> None:
+    """In the same entry, which is why it shares the root. It gets its graph when it opens."""
+    cause = f"{ended.idempotency_key(key)} {ended.state.name} {name}"
+    digest = hashlib.blake2b(cause.encode(), digest_size=8).hexdigest()
+    follower_id = ids.root_of(keys.id_of(key)) + ids.SHARED_ROOT + digest
+    spec = Spec(keys.tenant_of(key), name).as_run()
+    follower_key = keys.task(spec.tenant, follower_id)
+    if follower_id in run.followers or txn.fetch(follower_key) is not None:
+        return
+    run.followers += (follower_id,)
+    times = txn.now_us, ended.run_time_us, ended.run_time_us, txn.now_us
+    follower = TaskRecord(spec.encode(), ended.payload, SUBMITTER, 0, *times)
+    lineage = *run.lineage, decode_spec(ended.spec).type
+    follower.links = Links(run=Run(lineage=lineage))
+    txn.agenda.spend_bytes(len(ended.payload))
+    lifecycle.index_labels(txn, follower_key, spec, listed=True)
+    if name in lineage:
+        error = f"these workflows start each other in a cycle: {' -> '.join((*lineage, name))}"
+        lifecycle.finish(txn, follower_key, follower, spec, State.FAILED, error)
+    else:
+        lifecycle.enqueue(txn, follower_key, follower, spec)

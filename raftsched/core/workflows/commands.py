@@ -1,0 +1,73 @@
+"""What a partition's log holds about workflows. Tags and the order of fields are storage format."""
+
+from msgspec import Struct, field
+
+from raftsched.core.commands import Refusal, Request
+from raftsched.core.schedules.commands import Put
+from raftsched.core.workflows.records import Edition, Message
+from raftsched.errors import NotFound
+
+
+def unknown(name: str) -> NotFound:
+    return NotFound(f"there is no workflow {name!r}")
+
+
+class Wanted(Struct, array_like=True, gc=False):
+    name: str
+    graph: bytes
+    source: str
+    expected_version: int = 0
+
+
+class Registered(Struct, array_like=True, tag="ok", gc=False):
+    effect: Put
+    version: int
+
+
+class PutWorkflows(Request[list[Registered | Refusal]], tag="workflow.put"):
+    tenant: str
+    request_id: str
+    workflows: list[Wanted]
+    dry_run: bool = False  # Such a one never reaches the log.
+
+
+class DeleteWorkflow(Request[Refusal | None], tag="workflow.delete"):
+    tenant: str
+    request_id: str
+    name: str
+    expected_version: int = 0
+
+
+class Deliver(Request[None], tag="deliver"):
+    """From another partition's outbox, or this one's."""
+
+    messages: list[Message]
+
+
+# The leader's duties propose the rest. Each names the first segments of an index.
+
+
+class Delivered(Request[None], tag="delivered"):
+    outbox: list[bytes]
+
+
+class Advance(Request[None], tag="advance"):
+    chores: list[bytes]
+
+
+class Open(Request[None], tag="open"):
+    """Has parents that are due make their children."""
+
+    parents: list[bytes]
+    edition: Edition | None = None  # for runs that have no graph yet; None if there is none
+    sessions: list[str] = field(default_factory=list)  # for broadcasts
+
+
+class Abandon(Request[None], tag="abandon"):
+    """Skips the copies of broadcasts whose worker has left."""
+
+    copies: list[bytes]
+
+
+WorkflowWrite = PutWorkflows | DeleteWorkflow | Deliver
+WorkflowCommand = WorkflowWrite | Delivered | Advance | Open | Abandon

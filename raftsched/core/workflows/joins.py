@@ -1,0 +1,143 @@
+"""Where a dependent is released or skipped. `Join.stage` is why it is released only once."""
+
+from enum import Enum, auto
+
+from raftsched.core import lifecycle
+from raftsched.core.records import State, TaskRecord
+from raftsched.core.spec import decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.core.workflows import kin, parents
+from raftsched.core.workflows.links import Ending, Join, Rule, Stage
+from raftsched.core.workflows.records import Chore, Job, Need, decode_need
+from raftsched.core.workflows.results import Gathering
+from raftsched.storage import keys
+
+_WHAT_HAPPENED = {
+    Ending.FAILED: "failed",
+    Ending.CANCELLED: "was cancelled",
+    Ending.EXPIRED: "expired",
+    Ending.SKIPPED: "was skipped",
+    Ending.GONE: "no longer exists",
+}
+
+
+class Verdict(Enum):
+    WAIT = auto()
+    RELEASE = auto()
+    SKIP = auto()
+    UNNEEDED = auto()
+
+
+def verdict_on(join: Join) -> Verdict:
+    tally = join.tally
+    if join.rule is Rule.ALL_SUCCEEDED and tally.failures:
+        return Verdict.SKIP
+    if tally.unfinished:
+        return Verdict.WAIT
+    is_met = {
+        Rule.ALL_SUCCEEDED: tally.succeeded == tally.size,
+        Rule.ALL_DONE: True,
+        Rule.ANY_FAILED: tally.failures > 0,
+    }
+    return Verdict.RELEASE if is_met[join.rule] else Verdict.UNNEEDED
+
+
+def update(
+    txn: Transaction, key: bytes, record: TaskRecord, place: int, old: Ending, new: Ending
+) -> None:
+    """One of the task's dependencies has another ending."""
+    join = kin.join_of(record)
+    had_failures = join.tally.failures > 0
+    join.tally.move(old, new)
+    txn.changed[key] = record
+    if new.is_failure and not had_failures:
+        join.culprit = place
+    elif had_failures and join.tally.failures and place == join.culprit:
+        kin.assign(txn, Job.BLAME, key, record)
+    judge(txn, key, record)
+
+
+def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = False) -> None:
+    """Bring a dependent that has not been released into line with what it has heard."""
+    links, join = kin.links_of(record), kin.join_of(record)
+    if join.stage is not Stage.WAITING or record.state not in (State.WAITING, State.SKIPPED):
+        return
+    verdict, spec = verdict_on(join), decode_spec(record.spec)
+    if record.state is State.SKIPPED:
+        if verdict is (Verdict.UNNEEDED if links.is_unneeded else Verdict.SKIP):
+            return
+        lifecycle.take_out(txn, key, record, spec)
+        lifecycle.renew(txn, key, record)
+        lifecycle.wait(txn, key, record, spec)
+    if links.depth and kin.stored(txn, keys.parent(key)).state is State.CANCELLED:
+        lifecycle.take_out(txn, key, record, spec)
+        lifecycle.finish(txn, key, record, spec, State.CANCELLED)
+    elif verdict in (Verdict.SKIP, Verdict.UNNEEDED):
+        links.is_unneeded = verdict is Verdict.UNNEEDED
+        lifecycle.take_out(txn, key, record, spec)
+        lifecycle.finish(txn, key, record, spec, State.SKIPPED, _cause(txn, key, record))
+    elif verdict is Verdict.RELEASE and (is_calm or join.rule is Rule.ALL_SUCCEEDED):
+        _release(txn, key, record)
+    elif verdict is Verdict.RELEASE and not join.is_held:
+        # The failure that it heard of may be being retried, with the news still on its way.
+        join.is_held, run = True, kin.stored(txn, keys.parent(key))
+        kin.family_of(run).held.append(key)
+        kin.assign(txn, Job.WAIT, key, record)
+
+
+def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+    key, links, join = chore.key, kin.links_of(record), kin.join_of(record)
+    if record.version != chore.version:  # It was cancelled, or it expired.
+        return True
+    inputs, fits = Gathering(chore.gathered), True
+    for place in txn.agenda.places(chore, join.tally.size):
+        need = _need(txn, key, place)
+        txn.agenda.spend_bytes(len(need.result or b""))
+        name = need.id.rpartition("~")[2] if links.depth else need.id
+        if need.ending is Ending.SUCCEEDED and not (fits := inputs.add(need.result, name)):
+            break
+    if fits and chore.cursor < join.tally.size:
+        chore.gathered = bytes(inputs)
+        return False
+    links.inputs = inputs.within(b"{}") if fits else None
+    links.extra_bytes += len(links.inputs or b"")
+    txn.expect_bytes(len(links.inputs or b""))
+    join.stage = Stage.RELEASED
+    record.due_us = max(record.due_us, txn.now_us + join.delay_us)
+    lifecycle.take_out(txn, key, record, decode_spec(record.spec))
+    parents.start(txn, key, record)
+    return True
+
+
+def blame(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+    join = kin.join_of(record)
+    for place in txn.agenda.places(chore, join.tally.size):
+        stored = txn.get(keys.need(chore.key, place))
+        if stored is not None and decode_need(stored).ending.is_failure:
+            join.culprit = place
+            if record.state is State.SKIPPED and join.stage is Stage.WAITING:
+                record.error = _cause(txn, chore.key, record)
+            return True
+    return chore.cursor == join.tally.size
+
+
+def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    join = kin.join_of(record)
+    join.stage = Stage.GATHERING
+    if join.rule is Rule.ANY_FAILED:
+        kin.family_of(kin.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
+    kin.assign(txn, Job.GATHER, key, record)
+
+
+def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
+    join = kin.join_of(record)
+    if join.rule is Rule.ANY_FAILED:
+        return "none of its dependencies failed"
+    if not join.tally.failures:
+        return "a dependency was not needed"
+    need = _need(txn, key, join.culprit)
+    return f"its dependency {need.id} {_WHAT_HAPPENED.get(need.ending, 'did not succeed')}"
+
+
+def _need(txn: Transaction, key: bytes, place: int) -> Need:
+    return decode_need(txn.get(keys.need(key, place)) or b"")

@@ -1,0 +1,118 @@
+"""What a task's record holds of its ties to others. Fields are stored by position."""
+
+from enum import IntEnum
+
+from msgspec import Struct, field
+
+
+class Ending(IntEnum):
+    """How a task ended, as far as its parent and its dependents care."""
+
+    NONE = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    CANCELLED = 3
+    EXPIRED = 4
+    SKIPPED = 5  # because something went wrong
+    UNNEEDED = 6  # skipped, though nothing went wrong
+    GONE = 7
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Ending.NONE, Ending.SUCCEEDED, Ending.UNNEEDED)
+
+
+class Rule(IntEnum):
+    """The numbers are those of the public API."""
+
+    ALL_SUCCEEDED = 1
+    ALL_DONE = 2
+    ANY_FAILED = 3
+
+
+class Stage(IntEnum):
+    WAITING = 0
+    GATHERING = 1  # its inputs
+    RELEASED = 2
+
+
+class Fate(IntEnum):
+    KEPT = 0
+    DOOMED = 1  # swept or purged, once its chores are done
+    DISMANTLING = 2
+
+
+class Tally(Struct, array_like=True, gc=False):
+    """How many of some tasks have each ending. Those that are not made yet count as NONE."""
+
+    counts: list[int]
+
+    @staticmethod
+    def of(size: int) -> "Tally":
+        return Tally([size] + [0] * max(Ending))
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def unfinished(self) -> int:
+        return self.counts[Ending.NONE]
+
+    @property
+    def succeeded(self) -> int:
+        return self.counts[Ending.SUCCEEDED]
+
+    @property
+    def failures(self) -> int:
+        return self.size - self.unfinished - self.succeeded - self.counts[Ending.UNNEEDED]
+
+    def move(self, old: Ending, new: Ending) -> None:
+        self.counts[old] -= 1
+        self.counts[new] += 1
+
+
+class Join(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What a dependent waits for. Each dependency is a `Need`, stored apart."""
+
+    tally: Tally
+    ids: tuple[str, ...] = ()  # as submitted. A step's are in its run's graph.
+    rule: Rule = Rule.ALL_SUCCEEDED
+    delay_us: int = 0
+    stage: Stage = Stage.WAITING
+    culprit: int = 0  # the place of a dependency that went wrong, if any did
+    is_held: bool = False
+
+
+class Family(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A parent's children, from the moment that it opens."""
+
+    tally: Tally
+    made: int = 0
+    held: list[bytes] = field(default_factory=list)  # keys of steps, until the run has no chores
+    compensation: str = ""  # a step that was released because another failed
+
+
+class Run(Struct, array_like=True, omit_defaults=True, gc=False):
+    version: int = 0  # of its workflow; 0 if it is ad hoc or has not got its graph yet
+    lineage: tuple[str, ...] = ()  # the workflows whose ends led to it, earliest first
+    followers: tuple[str, ...] = ()  # ids of the runs that its end has started
+    digest: bytes = b""  # of an ad hoc graph, to tell a repeat from other content
+
+
+class Links(Struct, array_like=True, omit_defaults=True, gc=False):
+    depth: int = 0  # 1 for a child, 2 for a step's child
+    place: int = 0  # among its siblings
+    borrows: bool = False  # It runs with its parent's payload and inputs.
+    extra_bytes: int = 0  # that go to its worker, beside its own payload
+    ending: Ending = Ending.NONE  # as its parent and dependents have been told, or are about to be
+    version: int = 0  # of that ending. It follows the clock, so that it outgrows a lost one.
+    chores: int = 0  # its own and its descendants'
+    dependents: int = 0
+    join: Join | None = None
+    inputs: bytes | None = b""  # a JSON object; None if it would be too large
+    family: Family | None = None
+    run: Run | None = None
+    is_unneeded: bool = False
+    is_result_lost: bool = False  # Its children's results were too large to gather.
+    fate: Fate = Fate.KEPT

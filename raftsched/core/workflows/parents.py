@@ -1,0 +1,147 @@
+"""How a parent opens and makes its children.
+
+Until it opens, a parent is a task like any other, whose lane no worker serves. From then on it is
+stored as WAITING or PAUSED, and shown as RUNNING or PAUSED.
+"""
+
+from msgspec import msgpack, structs
+
+from raftsched import limits
+from raftsched.core import lifecycle
+from raftsched.core.records import PENDING, State, TaskRecord
+from raftsched.core.spec import Kind, Mode, Spec, decode_spec
+from raftsched.core.transaction import Transaction
+from raftsched.core.workflows import kin
+from raftsched.core.workflows.commands import Abandon, Open
+from raftsched.core.workflows.links import Ending, Family, Join, Links, Run, Tally
+from raftsched.core.workflows.records import Chore, Edition, Job
+from raftsched.storage import keys
+
+
+def start(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Like `enqueue`. A parent that is due and needs nothing from the leader opens at once."""
+    spec = decode_spec(record.spec)
+    lifecycle.enqueue(txn, key, record, spec)
+    is_due = record.state in PENDING and record.due_us <= txn.now_us
+    if is_due and spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.RUN):
+        _open(txn, key, record, Open([]))
+
+
+def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: Edition) -> None:
+    links = record.links = record.links or Links()
+    links.run = links.run or Run()
+    links.run.version = edition.version
+    txn.put_large(keys.plan(key), edition.graph)
+    txn.agenda.spend_bytes(len(edition.graph))
+
+
+def open_due(txn: Transaction, command: Open) -> None:
+    """As many as the budget allows. The leader proposes the rest again."""
+    txn.segments.load(command.parents)
+    for key in [key for segment in command.parents for key in txn.segments.members(segment)]:
+        _open(txn, key, kin.stored(txn, key), command)
+        txn.agenda.budget -= 1
+        if txn.agenda.budget <= 0:
+            break
+    txn.segments.raise_floors(command.parents)
+
+
+def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> None:
+    spec = decode_spec(record.spec)
+    assert spec.mode is not None
+    lifecycle.take_out(txn, key, record, spec)
+    if record.misses_deadline(txn.now_us):
+        lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+        return
+    size = spec.mode.shards
+    if spec.mode.kind is Kind.BROADCAST:
+        # It opens a second time if all of its workers left without running it.
+        sessions = kin.sessions_of(txn, key) + command.sessions
+        if len(sessions) > limits.MAX_CHILDREN:
+            error = f"a broadcast goes to at most {limits.MAX_CHILDREN} workers"
+            lifecycle.finish(txn, key, record, spec, State.FAILED, error)
+            return
+        txn.put_large(keys.plan(key), msgpack.encode(sessions))
+        size = len(command.sessions)
+    elif spec.mode.kind is Kind.RUN:
+        if txn.get(keys.plan(key)) is None:
+            if command.edition is None:
+                error = f"there is no workflow {spec.type!r}"
+                lifecycle.finish(txn, key, record, spec, State.FAILED, error)
+                return
+            give_graph(txn, key, record, command.edition)
+        size = len(kin.graph_of(txn, key).steps)
+    links = record.links = record.links or Links()
+    links.family = links.family or Family(Tally.of(0))
+    links.family.tally.counts[Ending.NONE] += size
+    lifecycle.wait(txn, key, record, spec)
+    kin.assign(txn, Job.MAKE, key, record)
+
+
+def make_children(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
+    """All are made even if the parent is cancelled meanwhile, so that a retry finds them."""
+    family, spec = kin.family_of(parent), decode_spec(parent.spec)
+    chore.cursor = family.made
+    if kin.links_of(parent).run is not None:
+        for place in txn.agenda.places(chore, family.tally.size):
+            _make_step(txn, chore.key, parent, place)
+    else:
+        _make_copies(txn, chore, parent, spec)
+    family.made = chore.cursor
+    return family.made == family.tally.size
+
+
+def _make_copies(txn: Transaction, chore: Chore, parent: TaskRecord, spec: Spec) -> None:
+    key, links = chore.key, kin.links_of(parent)
+    sessions, shard_spec = kin.sessions_of(txn, key), structs.replace(spec, mode=None).encode()
+    # In place of the payload, so that the idempotency key still follows from it.
+    stand_in = parent.idempotency_key(key).encode()
+    lent_bytes = len(parent.payload) + links.extra_bytes
+    for place in txn.agenda.places(chore, kin.family_of(parent).tally.size):
+        encoded = shard_spec
+        if sessions:
+            encoded = structs.replace(spec, mode=Mode(Kind.COPY, session=sessions[place])).encode()
+        child = _child_of(txn, parent, encoded, stand_in)
+        child.links = Links(links.depth + 1, place, borrows=True, extra_bytes=lent_bytes)
+        child_key, child_spec = kin.child_key(txn, key, parent, place), decode_spec(encoded)
+        lifecycle.index_labels(txn, child_key, child_spec, listed=True)
+        lifecycle.enqueue(txn, child_key, child, child_spec)
+
+
+def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) -> None:
+    graph = kin.graph_of(txn, run_key)
+    step = graph.step(place)
+    key, spec = keys.child(run_key, step.name), decode_spec(graph.specs[step.spec])
+    record = _child_of(txn, run, graph.specs[step.spec], step.payload)
+    record.links = Links(1, place, extra_bytes=len(run.payload) + limits.MAX_ID_BYTES)
+    txn.agenda.spend_bytes(len(step.payload))
+    lifecycle.index_labels(txn, key, spec, listed=True)
+    if not step.depends_on:
+        record.due_us = max(record.due_us, txn.now_us) + step.delay_us
+        start(txn, key, record)
+        return
+    record.links.join = Join(Tally.of(len(step.depends_on)), (), step.rule, step.delay_us)
+    if run.state is State.CANCELLED:
+        lifecycle.finish(txn, key, record, spec, State.CANCELLED)
+    else:
+        lifecycle.wait(txn, key, record, spec)
+    kin.assign(txn, Job.LINK, key, record)
+
+
+def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes) -> TaskRecord:
+    times = txn.now_us, parent.sent_due_us, parent.first_due_us, parent.due_us
+    child = TaskRecord(spec, payload, parent.submitter, 0, *times)
+    child.generation = parent.generation
+    child.expires_us = 0 if parent.deadline_waived else parent.expires_us
+    return child
+
+
+def abandon(txn: Transaction, command: Abandon) -> None:
+    """The lane's floor is left to grants, since only one planner may raise it."""
+    txn.segments.load(command.copies)
+    copies = [key for segment in command.copies for key in txn.segments.members(segment)]
+    for key, record in txn.listed_tasks(copies):
+        spec = decode_spec(record.spec)
+        lifecycle.take_out(txn, key, record, spec)
+        kin.links_of(record).is_unneeded = True
+        lifecycle.finish(txn, key, record, spec, State.SKIPPED, "its worker left")

@@ -1,0 +1,109 @@
+"""Reads of workflows, and of what a linked task's worker is told."""
+
+from itertools import islice
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.commands import Request
+from raftsched.core.queries import MAX_EXAMINED
+from raftsched.core.records import TaskRecord, decode_record
+from raftsched.core.spec import Kind, decode_spec
+from raftsched.core.workflows.records import Ask, Workflow, decode_workflow
+from raftsched.core.write_back import WriteBack
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+
+class GetWorkflow(Request[tuple[Workflow, bytes] | None], tag="workflow.get"):
+    """Answers with its graph too."""
+
+    tenant: str
+    name: str
+
+
+class WorkflowPage(Struct, array_like=True):
+    workflows: list[tuple[str, Workflow]]
+    examined_through: str | None  # None when nothing is left
+
+
+class ListWorkflows(Request[WorkflowPage], tag="workflow.list"):
+    tenant: str
+    limit: int
+    after: str = ""
+    name_prefix: str = ""
+    source: str = ""
+
+
+class GetGraph(Request[bytes | None], tag="workflow.graph"):
+    """The graph that a run began with, if it has one yet."""
+
+    tenant: str
+    run_id: str
+
+
+WorkflowQuery = GetWorkflow | ListWorkflows | GetGraph
+
+
+class Briefing(Struct, array_like=True, omit_defaults=True, gc=False):
+    inputs: bytes | None = b""  # None if they were too large
+    shard_index: int = 0
+    shard_count: int = 0
+    run_id: str = ""
+    workflow: str = ""
+    params: bytes = b""
+    run_time_us: int = 0
+
+
+decode_briefing = msgpack.Decoder(Briefing).decode
+
+
+def answer(store: Store, query: WorkflowQuery) -> object:
+    match query:
+        case GetWorkflow(tenant, name):
+            stored = store.get(keys.workflow(tenant, name))
+            graph = store.get(keys.workflow_graph(tenant, name))
+            return None if stored is None else (decode_workflow(stored), graph)
+        case GetGraph(tenant, run_id):
+            return store.get(keys.plan(keys.task(tenant, run_id)))
+        case ListWorkflows():
+            return _list_workflows(store, query)
+
+
+def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, bytes]:
+    """The payload and the encoded briefing of a linked task that has been leased."""
+    briefing = Briefing()
+    if record.links is not None and record.links.borrows:
+        place, key = record.links.place, keys.parent(key)
+        record = store.records([key])[key] or record
+        if (mode := decode_spec(record.spec).mode) and mode.kind is Kind.SHARDED:
+            briefing.shard_index, briefing.shard_count = place, mode.shards
+    if (links := record.links) is not None:
+        briefing.inputs = links.inputs
+        if links.depth and (run := store.records([key := keys.parent(key)])[key]):
+            briefing.run_id, briefing.workflow = keys.id_of(key), decode_spec(run.spec).type
+            briefing.params, briefing.run_time_us = run.payload, run.run_time_us
+    return record.payload, msgpack.encode(briefing)
+
+
+def is_answered(store: Store, ask: Ask) -> bool:
+    """Whether the dependent is registered, and has heard all that there is to tell."""
+    dependent = ask.dependent
+    stored = store.get(ask.key)
+    if stored is None or (links := decode_record(stored).links) is None:
+        return False
+    registration = keys.registration(ask.key, dependent.key, dependent.place)
+    return links.version == ask.version and store.get(registration) is not None
+
+
+def _list_workflows(store: Store, query: ListWorkflows) -> WorkflowPage:
+    prefix = keys.workflow(query.tenant, query.name_prefix)
+    start = max(prefix, keys.workflow(query.tenant, query.after + "\0"))
+    rows = islice(store.scan(start, max(start, keys.end_of(prefix))), MAX_EXAMINED)
+    found = []
+    for examined, (key, stored) in enumerate(rows, 1):
+        name, workflow = keys.id_of(key), decode_workflow(stored)
+        if query.source in ("", workflow.source):
+            found.append((name, workflow))
+        if len(found) == query.limit or examined == MAX_EXAMINED:
+            return WorkflowPage(found, name)
+    return WorkflowPage(found, None)

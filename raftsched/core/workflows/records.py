@@ -1,0 +1,112 @@
+"""What is stored beside the tasks. Fields are stored by position: add new ones last."""
+
+from enum import IntEnum
+
+from msgspec import Raw, Struct, msgpack
+
+from raftsched.core.workflows.links import Ending, Rule
+
+
+class Step(Struct, array_like=True, omit_defaults=True, gc=False):
+    name: str
+    spec: int  # Its place in Graph.specs.
+    payload: bytes = b""
+    depends_on: tuple[str, ...] = ()
+    is_last: bool = False  # No step depends on it.
+    rule: Rule = Rule.ALL_SUCCEEDED
+    delay_us: int = 0
+
+
+class Graph(Struct, array_like=True, omit_defaults=True):
+    """All that a run needs of its workflow."""
+
+    specs: list[bytes]
+    steps: list[Raw]  # Each follows its dependencies, and is decoded only when it is needed.
+    tasks: int  # steps and shards
+    on_success: tuple[str, ...] = ()
+    on_failure: tuple[str, ...] = ()
+
+    def step(self, place: int) -> Step:
+        return _decode_step(self.steps[place])
+
+
+class Workflow(Struct, array_like=True):
+    """A registered workflow. Its graph is stored apart, so that listing stays cheap."""
+
+    version: int
+    digest: bytes
+    steps: int
+    size: int  # of its graph, which counts among the tenant's stored bytes
+    updated_us: int
+    source: str
+
+
+class Edition(Struct, array_like=True):
+    """One version of a workflow."""
+
+    version: int  # 0 if it is ad hoc
+    graph: bytes
+    tasks: int
+
+
+class Need(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A dependency, as its dependent last heard of it."""
+
+    id: str
+    version: int = 0
+    ending: Ending = Ending.NONE
+    result: bytes | None = b""  # None if it was too large
+
+
+class Dependent(Struct, array_like=True, gc=False):
+    key: bytes
+    place: int  # among its dependencies
+
+
+class Ask(Struct, array_like=True, tag="ask", gc=False):
+    """To a dependency: keep this dependent told. It has heard of this version."""
+
+    key: bytes
+    dependent: Dependent
+    version: int = 0
+
+
+class Notice(Struct, array_like=True, tag="notice", gc=False):
+    dependent: Dependent
+    need: Need
+
+
+Message = Ask | Notice
+
+
+class Job(IntEnum):
+    MAKE = 1  # a parent's children
+    LINK = 2  # a step to its dependencies
+    NOTIFY = 3  # a task's dependents
+    BLAME = 4  # another dependency, since the culprit is going again
+    GATHER = 5  # a dependent's inputs, and release it
+    COLLECT = 6  # a parent's results, and end it
+    CANCEL = 7  # This and the next three are done to a parent's children.
+    PAUSE = 8
+    RESUME = 9
+    RETRY = 10
+    DISMANTLE = 11
+    WAIT = 12  # Nothing, but its end has the task looked at again.
+
+
+class Chore(Struct, array_like=True, omit_defaults=True, gc=False):
+    job: Job
+    key: bytes
+    version: int = 0  # of the task, when the chore began
+    cursor: int = 0
+    gathered: bytes = b""
+
+
+_decode_step = msgpack.Decoder(Step).decode
+decode_graph = msgpack.Decoder(Graph).decode
+decode_workflow = msgpack.Decoder(Workflow).decode
+decode_need = msgpack.Decoder(Need).decode
+decode_dependent = msgpack.Decoder(Dependent).decode
+decode_ask = msgpack.Decoder(Ask).decode
+decode_message = msgpack.Decoder(Message).decode
+decode_chore = msgpack.Decoder(Chore).decode

@@ -1,0 +1,58 @@
+"""Joins results, which are any bytes, into JSON: a parent's result, or a dependent's inputs."""
+
+import base64
+import re
+from itertools import accumulate
+
+from msgspec import Raw, json
+
+from raftsched.limits import MAX_RESULT_BYTES
+
+MAX_NESTING = 100
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NESTING = dict(zip(b"[]{}", (1, -1, 1, -1), strict=True))
+_check_syntax = json.Decoder(Raw).decode
+
+
+class Gathering:
+    """The members of a list or an object, added over any number of log entries."""
+
+    def __init__(self, so_far: bytes) -> None:
+        self._text = bytearray(so_far)
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._text)
+
+    def add(self, result: bytes | None, name: str | None = None) -> bool:
+        """False if the whole is now too large, as it is when the result itself was."""
+        if result is None:
+            return False
+        self._text += b"," if self._text else b""
+        self._text += b"" if name is None else json.encode(name) + b":"
+        self._text += _as_json(result)
+        return len(self._text) + len(b"[]") <= MAX_RESULT_BYTES
+
+    def within(self, brackets: bytes) -> bytes:
+        return brackets[:1] + self._text + brackets[1:]
+
+
+def _as_json(result: bytes) -> bytes:
+    if not result:
+        return b"null"
+    try:
+        # Where a parser runs out of stack differs between replicas, so none may get that far.
+        if _nests_shallowly(result):
+            _check_syntax(result.decode())
+            return result
+    except ValueError:
+        pass
+    return b'"%b"' % base64.b64encode(result)
+
+
+def _nests_shallowly(text: bytes) -> bool:
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+        return True
+    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
+    return max(accumulate(map(_NESTING.__getitem__, brackets)), default=0) <= MAX_NESTING

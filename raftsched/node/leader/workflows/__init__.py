@@ -1,0 +1,1 @@
+"""A leader's duties to dependencies, parents and workflows."""

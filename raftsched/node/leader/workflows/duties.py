@@ -1,0 +1,127 @@
+"""Starts those duties, works off the chores, and serves requests about workflows."""
+
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from raftsched.concurrency import Signal
+from raftsched.core import needs
+from raftsched.core.commands import Refusal
+from raftsched.core.machine import Applied
+from raftsched.core.segments import first_segments
+from raftsched.core.workflows import queries, registry
+from raftsched.core.workflows.agenda import ENTRY_BUDGET
+from raftsched.core.workflows.commands import (
+    Advance,
+    DeleteWorkflow,
+    Deliver,
+    PutWorkflows,
+    Registered,
+    Wanted,
+)
+from raftsched.core.workflows.records import Ask, Message
+from raftsched.node.group import Group
+from raftsched.node.leader.admission import admit_new_work, admit_other_write
+from raftsched.node.leader.quotas import Quotas
+from raftsched.node.leader.sessions import Sessions
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.leader.workflows.courier import Courier
+from raftsched.node.leader.workflows.departures import Departures
+from raftsched.node.leader.workflows.openings import Openings
+from raftsched.node.messages import WorkflowRequest
+from raftsched.node.proposals import ENTRY_TASKS, Proposals
+from raftsched.node.router import Router
+from raftsched.storage import keys
+
+
+class WorkflowDuties:
+    def __init__(
+        self,
+        group: Group,
+        proposals: Proposals,
+        time: LeaderTime,
+        sessions: Sessions,
+        quotas: Quotas,
+    ) -> None:
+        self._quotas = quotas
+        router = Router(group.host.topology, group.host.calls)
+        self._group = group
+        self._proposals = proposals
+        self._courier = Courier(group, proposals, router)
+        self._openings = Openings(group, proposals, time, sessions, router)
+        self._departures = Departures(group, proposals, sessions)
+        self._more_chores = Signal()
+
+    def work(self) -> list[Coroutine[Any, Any, None]]:
+        return [
+            self._do_chores(),
+            self._courier.run(),
+            self._courier.ask_again(),
+            self._openings.run(),
+            self._departures.run(),
+        ]
+
+    def observe(self, applied: Applied) -> None:
+        for index, head in applied.heads.items():
+            if not head.count:
+                continue
+            if index == keys.CHORES:
+                self._more_chores.notify()
+            elif index.startswith(keys.OUTBOX):
+                self._courier.note(index)
+            elif index.startswith(keys.OPENINGS):
+                self._openings.note(index)
+            elif keys.is_addressed(index):
+                self._departures.note(index)
+
+    def worker_attached(self) -> None:
+        self._openings.worker_attached()
+
+    async def serve(self, request: WorkflowRequest) -> object:
+        store = self._group.store
+        match request:
+            case Deliver(messages):
+                await self._deliver(messages)
+                return None
+            case PutWorkflows(dry_run=False):
+                return await self._put(request)
+            case DeleteWorkflow():
+                admit_other_write(self._group, self._proposals)
+                return await self._proposals.commit(request)
+        await self._proposals.confirm()
+        if isinstance(request, PutWorkflows):
+            return [
+                registry.judge(wanted, store.get(keys.workflow(request.tenant, wanted.name)))
+                for wanted in request.workflows
+            ]
+        return queries.answer(store, request)
+
+    async def _deliver(self, messages: list[Message]) -> None:
+        """Most of what is asked again has been answered, and needs no entry."""
+        admit_other_write(self._group, self._proposals)
+        store = self._group.store
+        if new := [
+            m for m in messages if not (isinstance(m, Ask) and queries.is_answered(store, m))
+        ]:
+            await self._proposals.commit(Deliver(new), tasks=len(new))
+
+    async def _put(self, command: PutWorkflows) -> Sequence[Registered | Refusal]:
+        def only(workflows: list[Wanted]) -> PutWorkflows:
+            return structs.replace(command, workflows=workflows)
+
+        admit_new_work(self._group, self._proposals)
+        return await self._quotas.admit(
+            command.tenant,
+            command.workflows,
+            lambda workflows: needs.of_workflows(self._group.store, only(workflows)),
+            lambda workflows: self._proposals.commit(only(workflows), yields=True),
+        )
+
+    async def _do_chores(self) -> None:
+        """One slice in flight at a time, so that other commands never queue behind many."""
+        while True:
+            if chores := first_segments(self._group.store, keys.CHORES, None, ENTRY_BUDGET):
+                await self._proposals.commit(Advance(chores), tasks=ENTRY_TASKS // 2)
+            else:
+                await self._more_chores.wait()
