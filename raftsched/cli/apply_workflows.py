@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from ruamel.yaml.nodes import Node, SequenceNode
@@ -28,6 +29,7 @@ _DEFAULTS = {
     "queue": limits.DEFAULT_QUEUE,
     "priority": "normal",
     "max_lost_leases": limits.DEFAULT_MAX_LOST_LEASES,
+    "cancel_grace": timedelta(microseconds=limits.DEFAULT_CANCEL_GRACE_US),
     "content_type": limits.DEFAULT_CONTENT_TYPE,
     **dict.fromkeys(["at_most_once", "exclusive", "broadcast"], False),
 }
