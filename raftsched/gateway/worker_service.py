@@ -68,8 +68,8 @@ class WorkerService:
         feed = Feed(self._node, self._exchange, worker, 0, tasks, leased.extend, lambda *_: None)
         feed.slots = min(max_tasks, MAX_LEASE_TASKS)
         try:
-            async with asyncio.timeout_at(call.deadline(wait_s + ONE_DOWN_S)):
-                await self._poll(feed, until, failures)
+            async with asyncio.timeout_at(deadline := call.deadline(wait_s + ONE_DOWN_S)):
+                await self._poll(feed, until, deadline - _LAST_LEASE_S / 2, failures)
         except TimeoutError:
             if not leased:
                 raise Unavailable("no partition's leader answered in time", "NO_LEADER") from None
@@ -159,7 +159,10 @@ class WorkerService:
                 break
         return response
 
-    async def _poll(self, feed: Feed, until: float, failures: list[Exception]) -> None:
+    async def _poll(
+        self, feed: Feed, until: float, last_round: float, failures: list[Exception]
+    ) -> None:
+        """What is on offer is tried past `until`, but a round may wait for permits in vain."""
         loop = asyncio.get_running_loop()
 
         def downs() -> list[float]:
@@ -175,7 +178,7 @@ class WorkerService:
             was_busy = await feed.run_round(patience_s=None)
             for failure in failures:
                 raise failure
-            if was_busy:
+            if feed.leased or (was_busy and loop.time() < last_round):
                 continue
             left_s = until - loop.time()
             if left_s < 0.001 and len(downs()) < len(feed.holdings):

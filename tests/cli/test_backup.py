@@ -87,7 +87,7 @@ def test_an_interrupted_backup_leaves_no_files(client, tmp_path):
 
 
 def test_a_cluster_in_use_is_neither_restored_nor_recovered(raftctl, client, taken):
-    assert "holds tasks or schedules" in raftctl("cluster restore", taken, code=1).stderr
+    assert "holds tasks, schedules" in raftctl("cluster restore", taken, code=1).stderr
     assert "nothing to recover" in raftctl("cluster recover --yes", code=1).stderr
     client.submit("job")
 

@@ -26,6 +26,8 @@ def test_every_option_comes_back_as_it_was_sent(client):
         "retention": timedelta(days=1),
         "at_most_once": False,
         "exclusive": True,
+        "shards": 2,
+        "broadcast": False,
         "labels": {"user": "Zoë"},
         "content_type": "application/vnd.mail+json",
     }

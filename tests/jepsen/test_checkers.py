@@ -1,6 +1,6 @@
 import pytest
 
-from jepsen.checkers import CHECKERS, check, overall
+from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_LIMITS, check, overall
 from jepsen.history import Balance, Final, Incident, Posting, Setup
 from tests.jepsen.histories import (
     FAILED,
@@ -135,10 +135,14 @@ ALLOWED = {
 }
 
 
+# The others have test files of their own.
+GENERAL = CHECKERS.keys() - {*OF_GRAPHS, *OF_LIMITS, "restores_complete"}
+
+
 def test_a_good_history_is_valid_by_every_checker_in_any_order():
     for events in (list(GOOD.values()), list(GOOD.values())[::-1]):
         verdicts = {name: finding.verdict for name, finding in check(events).items()}
-        assert verdicts == dict.fromkeys(CHECKERS, "valid")
+        assert verdicts == dict.fromkeys(GENERAL, "valid")
 
 
 @pytest.mark.parametrize(("checker", "case"), [(name, case) for name in BAD for case in BAD[name]])
@@ -149,7 +153,7 @@ def test_a_broken_promise_is_invalid(checker, case):
 
 
 def test_every_checker_is_shown_a_history_that_it_does_not_pass():
-    assert set(BAD) | set(DOUBTFUL) == set(CHECKERS)
+    assert set(BAD) | set(DOUBTFUL) == GENERAL
 
 
 @pytest.mark.parametrize("checker", DOUBTFUL)

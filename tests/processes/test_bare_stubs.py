@@ -45,7 +45,9 @@ def test_a_call_over_the_limit_is_refused_whole(channel):
         stub.SubmitTasks(api.SubmitTasksRequest(tenant=tenant, tasks=tasks), timeout=30)
 
     def stored():
-        return len(stub.ListTasks(api.ListTasksRequest(tenant=tenant), timeout=30).tasks)
+        # Not a list, whose first page is short if one partition holds over 2 MiB of them.
+        asked = (api.GetTasksRequest(tenant=tenant, ids=[f"t{n}"]) for n in range(too_many))
+        return sum(len(stub.GetTasks(each, timeout=30).tasks) for each in asked)
 
     too_many = limits.MAX_CALL_BYTES // limits.MAX_PAYLOAD_BYTES
     with pytest.raises(grpc.RpcError) as refusal:

@@ -199,7 +199,7 @@ async def test_another_backup_takes_over_an_unfinished_restore_and_leaves_nothin
 async def test_a_cluster_that_is_in_use_or_of_another_shape_is_refused_untouched(rig):
     backup = await Backup.take(rig.send)
     await rig.submit("only")
-    with pytest.raises(FailedPrecondition, match="holds tasks or schedules"):
+    with pytest.raises(FailedPrecondition, match="holds tasks, schedules"):
         await backup.restore(rig.send)
     await rig.submit_all(f"t{n}" for n in range(9))
     async with new_cluster(partitions=2) as new:

@@ -120,8 +120,8 @@ def test_pruning_deletes_only_what_the_same_set_applied(raftctl, client):
             "name: weekly-report",
             "line 10: the name 'weekly-report' is also on line 2",
         ),
-        ("task: {type: job}", "workflow: billing", "line 10: workflow is not supported"),
-        ("schedules:", "workflows: []\nschedules:", "line 1: workflows is not supported"),
+        ("task: {type: job}", "params: {a: 1}", "line 10: params go with workflow"),
+        ("schedules:", "workflows: [{name: w}]\nschedules:", "line 1: no steps"),
     ],
 )
 def test_an_error_gives_its_line_and_nothing_is_applied(raftctl, client, old, new, message):
