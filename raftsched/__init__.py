@@ -24,9 +24,19 @@ _EXPORTS = {
         "ScheduleState",
         "SkipReason",
         "State",
+        "WaitReason",
     ],
     "client.items": ["BatchError", "Refusal"],
     "client.membership": ["Move", "Plan", "Policy"],
+    "client.monitoring": [
+        "Alert",
+        "AttemptLog",
+        "Explanation",
+        "Forecast",
+        "ForecastStep",
+        "QueueForecast",
+        "Webhook",
+    ],
     "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
     "client.new_task": ["NewTask"],
     "client.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
@@ -92,11 +102,19 @@ if TYPE_CHECKING:
     from raftsched.client.enums import ScheduleState as ScheduleState
     from raftsched.client.enums import SkipReason as SkipReason
     from raftsched.client.enums import State as State
+    from raftsched.client.enums import WaitReason as WaitReason
     from raftsched.client.items import BatchError as BatchError
     from raftsched.client.items import Refusal as Refusal
     from raftsched.client.membership import Move as Move
     from raftsched.client.membership import Plan as Plan
     from raftsched.client.membership import Policy as Policy
+    from raftsched.client.monitoring import Alert as Alert
+    from raftsched.client.monitoring import AttemptLog as AttemptLog
+    from raftsched.client.monitoring import Explanation as Explanation
+    from raftsched.client.monitoring import Forecast as Forecast
+    from raftsched.client.monitoring import ForecastStep as ForecastStep
+    from raftsched.client.monitoring import QueueForecast as QueueForecast
+    from raftsched.client.monitoring import Webhook as Webhook
     from raftsched.client.new_schedule import NewSchedule as NewSchedule
     from raftsched.client.new_schedule import ScheduleOptions as ScheduleOptions
     from raftsched.client.new_task import NewTask as NewTask

@@ -34,6 +34,7 @@ class LocalNode:
         self.data_dir = directory
         self.log_path = directory.with_suffix(".log")
         self.address = f"{LOOPBACK}:{port}"
+        self.dashboard_url = f"http://{LOOPBACK}:{port + 2}"
         self.command = [sys.executable, "-m", "raftsched", "serve", "--supervised"]
         self.command += ["--data-dir", str(directory), "--listen", self.address]
         self.command += ["--join", ",".join(join)]
@@ -124,8 +125,8 @@ class LocalCluster:
     def check_ports(self, flag: str) -> None:
         """Before the first start: raise if a node would find one of its ports taken."""
         for port in self._ports:
-            Address(LOOPBACK, port).check_free(flag)
-            Address(LOOPBACK, port + 1).check_free(flag)
+            for ports_on in range(3):
+                Address(LOOPBACK, port + ports_on).check_free(flag)
 
     def start(self) -> None:
         # A cluster that exists may have been given another number since.

@@ -14,17 +14,20 @@ from random import Random
 import grpc
 import uvloop
 
+from raftsched import web
 from raftsched.addresses import Address
 from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
 from raftsched.gateway.health import Health
+from raftsched.gateway.http_server import HttpServer
 from raftsched.gateway.open_calls import OpenCalls
-from raftsched.log import log
+from raftsched.log import json_formatter, log
 from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import node_name
+from raftsched.node.monitoring.posting import post
 from raftsched.node.node import HAND_OVER_S, Node
 from raftsched.node.tcp_network import PeerListener, TcpNetwork
 from raftsched.storage.data_directory import DataDirectory
@@ -56,6 +59,9 @@ class ServerConfig:
     min_free_bytes: int | None = None
     tls_dir: Path | None = None
     insecure: bool = False  # It may listen beyond loopback without TLS.
+    http_listen: Address | None = None
+    http_hosts: tuple[str, ...] = ()  # names by which it is reached, beside the advertised one
+    log_as_json: bool = False
 
 
 class SystemClock:
@@ -68,7 +74,9 @@ class SystemClock:
 
 def run(config: ServerConfig, clock: Clock | None = None) -> None:
     """Serve until SIGTERM or SIGINT."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)-8s %(message)s")
+    stderr, as_text = logging.StreamHandler(), "%(asctime)s %(levelname)-8s %(message)s"
+    stderr.setFormatter(json_formatter() if config.log_as_json else logging.Formatter(as_text))
+    logging.basicConfig(level=logging.INFO, handlers=[stderr])
     # The sync thread needs the interpreter for a moment on each side of an fsync.
     sys.setswitchinterval(0.0005)
     # A batch makes thousands of short-lived objects and no cycles.
@@ -91,6 +99,8 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         public = _bind(config.listen, "--listen", certificate)
         probed = config.health_listen and _bind(config.health_listen, "--health-listen")
         config.peer_listen.check_free("--peer-listen")
+        if config.http_listen is not None:
+            config.http_listen.check_free("--http-listen")
         disk = DataDirectory(config.data_dir)
         cleanup.callback(disk.close)
         env = Environment(
@@ -102,6 +112,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             Random(),
             TcpNetwork(certificate),
             disk,
+            post,
             config.tuning,
             min_free_bytes=config.min_free_bytes,
             gateway_only=config.gateway_only,
@@ -127,6 +138,10 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             health.add_to(probed)
             await probed.start()
             cleanup.push_async_callback(probed.stop, None)
+        if config.http_listen is not None:
+            http = HttpServer(node, gateway, (config.address.host, *config.http_hosts), web.mount)
+            await http.start(config.http_listen)
+            cleanup.push_async_callback(http.stop)
         log.info("serving", node=node_name(node.identity.node), address=env.address)
         await stopped
         await health.stop()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import msgpack, structs
 
+from jepsen.simulator.audit_counters import audit_counters
 from jepsen.simulator.audit_limits import audit_limits
 from jepsen.simulator.link_audit import audit_links
 from raftsched.core.keyed.records import NO_KEY
@@ -45,6 +46,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     chores = [
         c for key, each in segments.items() if key.startswith(keys.CHORES) for c in each.members
     ]
+    yield from audit_counters(items, segments)
     yield from audit_links(items, records, chores)
     for key, record in records.items():
         spec = decode_spec(record.spec)
@@ -88,6 +90,7 @@ def _audit_holdings(
         spec = decode_spec(record.spec)
         held = tenants[spec.tenant]
         held.stored_bytes += len(record.payload) + len(record.result) + TASK_OVERHEAD_BYTES
+        held.stored_bytes += sum(attempt.log_bytes for attempt in record.attempts)
         if record.state not in FINISHED:
             held.pending += 1
             lanes[spec.counts_key] += 1

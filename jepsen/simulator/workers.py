@@ -101,6 +101,7 @@ class Worker(ABC):
                     self._revoked.pop(key, None)
         report = pb.Report(task_id=task.id, fencing_token=task.fencing_token)
         report.outcome, report.result = self._revoked.pop(key, outcome), b"%d" % task.fencing_token
+        report.log = "working\n" * (task.fencing_token % 2)
         report.snooze.FromMilliseconds(150)
         self._reports[key] = report, world.now_us()
         return report

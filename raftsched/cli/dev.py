@@ -46,6 +46,7 @@ def dev(nodes: int, data_dir: Path, port: int, partitions: int | None) -> None:
         for node in cluster.nodes:
             assert node.process is not None
             click.echo(f"{node.address}  pid {node.process.pid}  log {node.log_path}", err=True)
+        click.echo(f"The dashboard is at {cluster.nodes[0].dashboard_url}", err=True)
         click.echo("The cluster is ready. Ctrl-C stops it, and keeps its data.", err=True)
         click.echo(f"export RAFTSCHED_ENDPOINTS={cluster.endpoints}")
         running = cluster.nodes

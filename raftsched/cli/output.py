@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import chain, islice
@@ -68,6 +68,29 @@ def print_fields(fields: Mapping[str, object]) -> None:
     width = max(map(len, fields)) + 1
     for name, value in fields.items():
         click.echo(f"{name + ':':<{width}}  {format_cell(value)}")
+
+
+def print_lines(text: str) -> None:
+    """Indented, so that no stored line passes for one of ours."""
+    for line in text.removesuffix("\n").split("\n") if text else ():
+        click.echo(f"  {printable(line.removesuffix(chr(13)).expandtabs())}".rstrip())
+
+
+def print_outcome(as_json: bool, text: str, **fields: object) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        click.echo(text)
+
+
+def in_seconds(fields: Mapping[str, object], durations: Container[str] = ()) -> dict[str, object]:
+    """For JSON: each duration becomes NAME_s. `durations` names those that may be None."""
+    return {
+        f"{name}_s" if isinstance(value, timedelta) or name in durations else name: (
+            value.total_seconds() if isinstance(value, timedelta) else value
+        )
+        for name, value in fields.items()
+    }
 
 
 def print_json(value: object) -> None:

@@ -13,7 +13,8 @@ from raftsched import limits
 from raftsched.cli import schedule_printers as printers
 from raftsched.cli.exits import require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import note, print_json, print_json_array, print_table
+from raftsched.cli.logs import add_logs
+from raftsched.cli.output import note, print_json_array, print_outcome, print_table
 from raftsched.cli.parameters import DURATION, TIME
 from raftsched.cli.schedule_import import import_
 from raftsched.cli.task_options import run_options
@@ -35,6 +36,7 @@ def schedule() -> None:
 
 
 schedule.add_command(import_)
+add_logs(schedule, "NAME", "Show or search what a schedule's runs have logged, oldest first.")
 
 
 def _one_of(flag: str, kind: Any, help: str) -> Callable[[Any], Any]:
@@ -200,7 +202,7 @@ def resume(invocation: Invocation, /, name: str) -> None:
 def trigger(invocation: Invocation, /, name: str) -> None:
     """Make one extra run now, and print its task's id. The next tick stays as it is."""
     task_id = invocation.client.trigger_schedule(name)
-    _report(invocation, task_id, name=name, id=task_id)
+    print_outcome(invocation.json, task_id, name=name, id=task_id)
 
 
 @schedule.command()
@@ -217,7 +219,7 @@ def backfill(
         printers.print_schedule(invocation.client.stop_backfill(name), invocation.json)
     elif start and not stop:
         count = invocation.client.backfill_schedule(name, start, end)
-        _report(invocation, f"Ticks to backfill: {count}.", name=name, tick_count=count)
+        print_outcome(invocation.json, f"Ticks to backfill: {count}.", name=name, tick_count=count)
     else:
         raise click.UsageError("Give either --start or --stop.")
 
@@ -232,11 +234,4 @@ def delete(invocation: Invocation, /, name: str, yes: bool) -> None:
         invocation.client.get_schedule(name)
         require_consent(f"Delete schedule {name} of tenant {invocation.settings.tenant}?")
     invocation.client.delete_schedule(name)
-    _report(invocation, f"Deleted {name}.", name=name, deleted=True)
-
-
-def _report(invocation: Invocation, text: str, **fields: object) -> None:
-    if invocation.json:
-        print_json(fields)
-    else:
-        click.echo(text)
+    print_outcome(invocation.json, f"Deleted {name}.", name=name, deleted=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raftsched.cli.output import (
     format_cell,
+    in_seconds,
     print_fields,
     print_json,
     print_json_array,
@@ -63,17 +64,8 @@ def flat_settings(definition: "NewSchedule") -> dict[str, str]:
 def schedule_json(schedule: "Schedule") -> dict[str, Any]:
     status = {field.name: getattr(schedule, field.name) for field in fields(schedule)}
     del status["definition"]
-    return status | _in_seconds(settings_of(schedule.definition))
-
-
-def _in_seconds(settings: dict[str, Any]) -> dict[str, Any]:
-    converted: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, timedelta):
-            converted[f"{name}_s"] = value.total_seconds()
-        else:
-            converted[name] = _in_seconds(value) if name == "task" else value
-    return converted
+    settings = settings_of(schedule.definition)
+    return status | in_seconds(settings) | {"task": in_seconds(settings["task"])}
 
 
 def print_schedule(schedule: "Schedule", as_json: bool) -> None:

@@ -19,6 +19,9 @@ _SETTINGS = (
     "data_dir",
     "listen",
     "peer_listen",
+    "http_listen",
+    "http_host",
+    "log_format",
     "join",
     "advertise",
     "zone",
@@ -66,6 +69,17 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
     help="For clients and workers.",
 )
 @_setting("--peer-listen", metavar="HOST:PORT", help="For other nodes. Default: the next port.")
+@_setting(
+    "--http-listen",
+    metavar="HOST:PORT",
+    help="For the dashboard, metrics and probes. Default: two ports on.",
+)
+@_setting(
+    "--http-host",
+    metavar="NAME,...",
+    help="Further names by which browsers reach that without TLS.",
+)
+@_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @_setting("--join", metavar="PEER,...", help="Other nodes' peer addresses; its own may be listed.")
 @_setting("--advertise", metavar="HOST", help="The host by which others reach this node.")
 @_setting("--zone", help="Its failure domain. Default: the host name.")
@@ -97,6 +111,9 @@ def serve(
     data_dir: Path,
     listen: str,
     peer_listen: str | None,
+    http_listen: str | None,
+    http_host: str | None,
+    log_format: str,
     join: str | None,
     advertise: str | None,
     zone: str | None,
@@ -109,20 +126,19 @@ def serve(
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
     public = Address.parse(listen, "--listen")
-    if public.port == MAX_PORT and not peer_listen:
-        raise InvalidArgument(f"--listen: no port follows {MAX_PORT}, so give --peer-listen too")
-    internal = Address.parse(
-        peer_listen or str(public._replace(port=public.port + 1)), "--peer-listen"
-    )
+    internal = _beside(public, 1, peer_listen, "--peer-listen")
     if internal == public:
         raise InvalidArgument(f"--peer-listen must differ from --listen; both are {public}")
+    http = _beside(public, 2, http_listen, "--http-listen")
+    if http in (public, internal):
+        raise InvalidArgument(f"--http-listen needs a port of its own; got {http}")
     peers = tuple(Address.parse(peer, "--join") for peer in (join or "").replace(",", " ").split())
     probed = Address.parse(health_listen, "--health-listen") if health_listen else None
-    if probed and probed.port in (public.port, internal.port):
+    if probed and probed.port in (public.port, internal.port, http.port):
         raise InvalidArgument(f"--health-listen needs a port of its own; got {probed}")
     if tls_dir and insecure:
         raise InvalidArgument("--tls-dir and --insecure exclude each other")
-    for exposed in (each for each in (public, internal) if not each.is_loopback):
+    for exposed in (each for each in (public, internal, http) if not each.is_loopback):
         if not (tls_dir or insecure):
             raise InvalidArgument(
                 f"{exposed} is not on loopback, so the node needs TLS and tokens: give --tls-dir"
@@ -148,9 +164,18 @@ def serve(
             health_listen=probed,
             tls_dir=tls_dir and tls_dir.expanduser(),
             insecure=insecure,
+            http_listen=http,
+            http_hosts=tuple((http_host or "").replace(",", " ").split()),
+            log_as_json=log_format == "json",
             min_free_bytes=None if min_free_mib is None else min_free_mib * MIB,
         )
     )
+
+
+def _beside(public: Address, ports_on: int, given: str | None, flag: str) -> Address:
+    if not given and public.port + ports_on > MAX_PORT:
+        raise InvalidArgument(f"--listen: no port follows {MAX_PORT}, so give {flag} too")
+    return Address.parse(given or str(public._replace(port=public.port + ports_on)), flag)
 
 
 def _advertised(listening: Address, host: str | None) -> Address:

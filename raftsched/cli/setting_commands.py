@@ -1,15 +1,14 @@
 """The commands and printers that `raftctl queue`, `type` and `tenant` have in common."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import click
 
 from raftsched.cli.invocation import Invocation, pass_invocation
-from raftsched.cli.output import print_fields, print_json, print_json_array, print_table
+from raftsched.cli.output import in_seconds, print_fields, print_json, print_json_array, print_table
 from raftsched.cli.parameters import Parsed
 from raftsched.cli.setting_kinds import QUEUE, SettingKind
 
@@ -79,13 +78,7 @@ def print_list(invocation: Invocation, kind: SettingKind, listed: Iterable[Any])
 
 
 def _json(settings: Any) -> dict[str, Any]:
-    fields: Mapping[str, Any] = asdict(settings)
-    return {
-        f"{name}_s" if name in _DURATIONS else name: (
-            value.total_seconds() if isinstance(value, timedelta) else value
-        )
-        for name, value in fields.items()
-    }
+    return in_seconds(asdict(settings), _DURATIONS)
 
 
 def _unless_none(parse: Callable[[str], object], text: str) -> object:

@@ -70,6 +70,8 @@ QUEUE = SettingKind(
         "timeout": _duration("For one attempt; 0 for no limit."),
         "retention": _duration("How long a task is kept after its end."),
         "jitter": _duration("Makes tasks due later by up to this much."),
+        "lateness_budget": _duration("How late 99 in 100 may start without an alert. Default: 1s."),
+        "failure_budget": Setting("fraction", float, "The share that may fail so. Default: 0.1."),
     },
 )
 TENANT = SettingKind(

@@ -12,7 +12,8 @@ from raftsched.cli import task_printers as printers
 from raftsched.cli.bulk_changes import change_matching, is_by_filter
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import format_cell, warn
+from raftsched.cli.logs import add_logs
+from raftsched.cli.output import warn
 from raftsched.cli.parameters import DURATION
 from raftsched.cli.task_options import (
     bulk_options,
@@ -22,12 +23,10 @@ from raftsched.cli.task_options import (
     state_option,
     submit_options,
 )
-from raftsched.client.enums import State
 from raftsched.errors import RaftschedError
 
 if TYPE_CHECKING:
     from raftsched.client.clients import Client
-    from raftsched.client.task import Task
 
 _id_argument = click.argument("id")
 _stale_option = click.option("--stale", is_flag=True, help="Needs no quorum, but may be behind.")
@@ -48,6 +47,9 @@ def _one_or_many(command: Any) -> Any:
 @click.group(cls=Group)
 def task() -> None:
     """Submit, inspect and change tasks."""
+
+
+add_logs(task, "ID", "Show or search what a task's attempts and its children have logged.")
 
 
 @task.command()
@@ -112,15 +114,10 @@ def get(invocation: Invocation, id: str, stale: bool) -> None:
 
 @task.command()
 @_id_argument
-@_stale_option
 @pass_invocation
-def describe(invocation: Invocation, id: str, stale: bool) -> None:
-    """Show all about a task: its options, its timeline and what it waits for."""
-    found = invocation.client.get(id, stale=stale)
-    if invocation.json:
-        printers.print_task(found, as_json=True)
-    else:
-        printers.print_description(found, _waiting_for(invocation.client, found))
+def describe(invocation: Invocation, id: str) -> None:
+    """Show all about a task: its options, its timeline, and why it waits or how far it has got."""
+    printers.print_description(invocation.client.explain(id), invocation.json)
 
 
 @task.command()
@@ -224,33 +221,11 @@ def _change(
         change_matching(invocation, verb, "task", options, ask=not yes)
 
 
-def _unserved(client: "Client", kinds: Iterable[tuple[str, str]]) -> list[str]:
+def _warn_unless_served(client: "Client", kinds: Iterable[tuple[str, str]]) -> None:
     try:
         workers = client.workers()
     except RaftschedError:
-        return []  # This is only advice, and must not fail a command that has done its job.
-    return [
-        f"no worker serves type {task_type} on queue {queue}"
-        for queue, task_type in sorted(kinds)
-        if not any(worker.serves(queue, task_type) for worker in workers)
-    ]
-
-
-def _warn_unless_served(client: "Client", kinds: Iterable[tuple[str, str]]) -> None:
-    for gap in _unserved(client, kinds):
-        warn(f"{gap}; such tasks wait until one does")
-
-
-def _waiting_for(client: "Client", found: "Task") -> str | None:
-    match found.state:
-        case State.SCHEDULED | State.RETRYING:
-            return f"its due time, {format_cell(found.scheduled_time)}"
-        case State.QUEUED:
-            gaps = _unserved(client, [(found.queue, found.type)])
-            return f"a worker: {gaps[0]}" if gaps else "a worker with a free slot"
-        case State.PAUSED:
-            return "`raftctl task resume`"
-        case State.FAILED:
-            return "`raftctl dlq replay` or `raftctl dlq purge`"
-        case _:
-            return None
+        return  # This is only advice, and must not fail a command that has done its job.
+    for queue, kind in sorted(kinds):
+        if not any(worker.serves(queue, kind) for worker in workers):
+            warn(f"no worker serves type {kind} on queue {queue}; such tasks wait until one does")

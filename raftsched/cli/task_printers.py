@@ -2,15 +2,22 @@
 
 import base64
 from collections.abc import Iterable
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from raftsched.cli.output import print_fields, print_json, print_json_array, print_table, printable
+from raftsched.cli.output import (
+    in_seconds,
+    print_fields,
+    print_json,
+    print_json_array,
+    print_lines,
+    print_table,
+)
 from raftsched.client.enums import State
 
 if TYPE_CHECKING:
+    from raftsched.client.monitoring import Explanation
     from raftsched.client.task import Progress, Task
 
 SHOWN_CHARACTERS = 2000
@@ -53,13 +60,22 @@ def print_finished(task: "Task", as_json: bool, **extra: object) -> None:
         print_task(task, as_json)
 
 
-def print_description(task: "Task", waiting_for: str | None) -> None:
+def print_description(explained: "Explanation", as_json: bool) -> None:
+    task = explained.task
+    if as_json:
+        names = ["reason", "message", "blockers", "progress", "progress_message"]
+        print_json(task_json(task) | bodies_json(task) | {n: getattr(explained, n) for n in names})
+        return
+    progress = None
+    if explained.progress is not None:
+        progress = f"{explained.progress:.0%} {explained.progress_message or ''}".rstrip()
     facts = {
         "id": task.id,
         "tenant": task.tenant,
         "type": task.type,
         "state": task.state,
-        "waiting for": waiting_for,
+        "waits because": explained.message,
+        "progress": progress,
         "error": task.error and headline(task.error),
         "key": task.key,
         "parent": task.parent,
@@ -81,23 +97,16 @@ def print_description(task: "Task", waiting_for: str | None) -> None:
     print_table(["time", "event"], _timeline(task))
     if task.error and task.error != headline(task.error):
         click.echo()
-        for line in task.error.split("\n"):
-            click.echo(f"  {printable(line)}".rstrip())
+        print_lines(task.error)
 
 
 def task_json(task: "Task") -> dict[str, Any]:
     """Everything but the payload and the result."""
-    options = {
-        f"{name}_s" if isinstance(value, timedelta) else name: (
-            value.total_seconds() if isinstance(value, timedelta) else value
-        )
-        for name, value in task.options.items()
-    }
     names = ["id", "state", "tenant", "type", "key", "scheduled_time", "expire_time"]
     names += ["create_time", "finish_time", "submitter", "version", "generation"]
     names += ["parent", "children", "depends_on", "dependencies", "run", "result_too_large"]
     names += ["replacement_pending", "idempotency_key", "error", "attempts"]
-    return {name: getattr(task, name) for name in names} | options
+    return {name: getattr(task, name) for name in names} | in_seconds(task.options)
 
 
 def bodies_json(task: "Task") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import note, print_json, print_json_array, print_table
+from raftsched.cli.output import note, print_json, print_json_array, print_outcome, print_table
 from raftsched.cli.parameters import DURATION
 from raftsched.tokens import Role
 
@@ -77,10 +77,7 @@ def list_(invocation: Invocation) -> None:
 def revoke(invocation: Invocation, name: str) -> None:
     """Delete a token. Workers that use it are cut off."""
     invocation.client.revoke_token(name)
-    if invocation.json:
-        print_json({"revoked": name})
-    else:
-        click.echo(f"Token {name} is revoked.")
+    print_outcome(invocation.json, f"Token {name} is revoked.", name=name, revoked=True)
 
 
 @token.command()

@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from raftsched.addresses import Address
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.output import format_duration, print_json_array, print_table, printable
 from raftsched.cli.parameters import DURATION
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
-from raftsched.worker.worker import DEFAULT_CONCURRENCY, DEFAULT_LEASE, Worker
+from raftsched.limits import DEFAULT_CONCURRENCY, MIB
+from raftsched.worker.task_context import current
+from raftsched.worker.worker import DEFAULT_LEASE, Worker
 
 if TYPE_CHECKING:
     from raftsched.app import App
+    from raftsched.client.status import WorkerStatus
 
 MAX_PROCESSES = 256
 
@@ -73,6 +77,18 @@ def worker() -> None:
     multiple=True,
     help="Serve `http` tasks, and let them reach this host.",
 )
+@click.option(
+    "--metrics-listen",
+    metavar="HOST:PORT",
+    help="Serve metrics and probes here. Each further process takes the next port.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    envvar="RAFTSCHED_LOG_FORMAT",
+)
 @pass_invocation
 def run(
     invocation: Invocation,
@@ -85,6 +101,8 @@ def run(
     lease: timedelta,
     allow_shell: bool,
     http_hosts: tuple[str, ...],
+    metrics_listen: str | None,
+    log_format: str,
 ) -> None:
     """Run the handlers of an App, such as tasks:app for `app` in tasks.py, or built-in ones.
 
@@ -105,18 +123,22 @@ def run(
         flags,
         allow_shell,
         http_hosts,
+        log_format,
         queues=queues or None,
         concurrency=concurrency,
         reserved=reserved,
         tenants=tenants or None,
         lease=lease,
     )
-    only_worker = make_worker()  # with --processes too, to report a fault once and at once
+    makers = [
+        partial(make_worker, metrics_listen=each) for each in _ports(metrics_listen, processes or 1)
+    ]
+    only_worker = makers[-1]()  # with --processes too, to report a fault once and at once
     try:
         if processes is None:
             only_worker.run()
         else:
-            supervise(make_worker, processes)
+            supervise(makers)
     except InterruptedError as error:
         raise Failure(str(error)) from None
 
@@ -129,13 +151,22 @@ def list_(invocation: Invocation) -> None:
     if invocation.json:
         print_json_array(workers)
         return
-    print_table(
-        ["name", "queues", "types", "slots", "leased", "node", "connected"],
-        (
-            [w.name, w.queues, w.types or "(all)", w.slots, w.leased, w.node, w.connect_time]
-            for w in workers
-        ),
-    )
+    headings = "name host queues types slots leased cpu memory node connected"
+    print_table(headings.split(), map(_row, workers))
+
+
+def _row(w: "WorkerStatus") -> list[object]:
+    cpu = None if w.cpu_cores is None else f"{w.cpu_cores:.0%}"
+    memory = w.memory_bytes and f"{w.memory_bytes / MIB:.0f}MiB"
+    served = [w.name, w.host, w.queues, w.types or "(all)"]
+    return [*served, w.slots, w.leased, cpu, memory, w.node, w.connect_time]
+
+
+def _ports(first: str | None, count: int) -> list[str | None]:
+    if first is None:
+        return [None] * count
+    host, port = Address.parse(first, "--metrics-listen")
+    return [str(Address(host, each)) for each in range(port, port + count)]
 
 
 def _make_worker(
@@ -143,6 +174,7 @@ def _make_worker(
     flags: dict[str, str],
     allow_shell: bool,
     http_hosts: tuple[str, ...],
+    log_format: str,
     **options: Any,
 ) -> Worker:
     from raftsched.app import App
@@ -159,8 +191,19 @@ def _make_worker(
     # This comes after the import, so that the app's own logging setup wins.
     stderr = logging.StreamHandler()
     stderr.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    if log_format == "json":
+        from raftsched.log import json_formatter
+
+        stderr.setFormatter(json_formatter(_fields_of_task))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
     return Worker(app, **options)
+
+
+def _fields_of_task() -> dict[str, object]:
+    if (context := current.get(None)) is None:
+        return {}
+    names = "tenant", "queue", "type", "task_id", "attempt", "traceparent"
+    return {name: value for name in names if (value := getattr(context, name))}
 
 
 def _import_app(target: str) -> "App":

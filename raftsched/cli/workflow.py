@@ -9,7 +9,8 @@ from raftsched import limits
 from raftsched.cli import workflow_printers as printers
 from raftsched.cli.exits import Failure, require_consent
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import print_json, warn
+from raftsched.cli.logs import add_logs
+from raftsched.cli.output import print_outcome, warn
 from raftsched.cli.parameters import DURATION, JSON, Parsed, label_option
 from raftsched.cli.task_options import depends_on_option, due_options, force_option
 from raftsched.client.enums import State
@@ -29,6 +30,9 @@ def _parse_param(text: str) -> tuple[str, str]:
 @click.group(cls=Group)
 def workflow() -> None:
     """Run and manage workflows. `raftctl apply` registers them."""
+
+
+add_logs(workflow, "RUN", "Show or search what a run's steps have logged.")
 
 
 @workflow.command()
@@ -164,10 +168,7 @@ def delete(invocation: Invocation, /, name: str, yes: bool) -> None:
     if not yes:
         require_consent(f"Delete workflow {name}?")
     invocation.client.delete_workflow(name)
-    if invocation.json:
-        print_json({"name": name, "deleted": True})
-    else:
-        click.echo(f"Deleted workflow {name}.")
+    print_outcome(invocation.json, f"Deleted workflow {name}.", name=name, deleted=True)
 
 
 def _a_run(invocation: Invocation, id: str) -> str:

@@ -168,6 +168,14 @@ class Client(BaseClient):
     run_workflow = _blocking(Operations.run_workflow)
     get_workflow_run = _blocking(Operations.get_workflow_run)
     workflow_runs = _iterator(Operations.workflow_runs)
+    explain = _blocking(Operations.explain)
+    logs = _iterator(Operations.logs)
+    forecast = _blocking(Operations.forecast)
+    alerts = _blocking(Operations.alerts)
+    put_webhook = _blocking(Operations.put_webhook)
+    webhooks = _blocking(Operations.webhooks)
+    delete_webhook = _blocking(Operations.delete_webhook)
+    test_webhooks = _blocking(Operations.test_webhooks)
 
     def close(self) -> None:
         self._nodes.close()
@@ -256,6 +264,14 @@ class AsyncClient(BaseClient):
     run_workflow = _awaitable(Operations.run_workflow)
     get_workflow_run = _awaitable(Operations.get_workflow_run)
     workflow_runs = _async_iterator(Operations.workflow_runs)
+    explain = _awaitable(Operations.explain)
+    logs = _async_iterator(Operations.logs)
+    forecast = _awaitable(Operations.forecast)
+    alerts = _awaitable(Operations.alerts)
+    put_webhook = _awaitable(Operations.put_webhook)
+    webhooks = _awaitable(Operations.webhooks)
+    delete_webhook = _awaitable(Operations.delete_webhook)
+    test_webhooks = _awaitable(Operations.test_webhooks)
 
     async def close(self) -> None:
         self._nodes.close()

@@ -126,6 +126,29 @@ class Rule(StrEnum):
     ANY_FAILED = auto()
 
 
+class WaitReason(StrEnum):
+    """Why a task is not running."""
+
+    NOT_DUE = auto()
+    JITTER = auto()
+    BACKOFF = auto()
+    DEPENDENCY = auto()
+    EARLIER_RUN = auto()
+    CHILDREN = auto()
+    PAUSED = auto()
+    QUEUE_PAUSED = auto()
+    RUNNING_LIMIT = auto()
+    RATE_LIMIT = auto()
+    NO_WORKER = auto()
+    WORKERS_BUSY = auto()
+    ITS_TURN = auto()
+
+
+def member_at(kind: type[E], number: int) -> E | None:
+    """None for a number that is unset, or that only a later release knows."""
+    return dict(enumerate(kind, 1)).get(number)
+
+
 def member_of(kind: type[E], value: str, field: str) -> E:
     """The member with this name, in any letter case."""
     member = kind.__members__.get(str(value).upper())

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack
 
-from raftsched import ids, limits
+from raftsched import ids, limits, tracing
 from raftsched.client import payloads
 from raftsched.client.options import (
     RunOptions,
@@ -44,6 +44,8 @@ class NewTask:
         "options",
         "payload",
         "replace",
+        "traceparent",
+        "tracestate",
         "type",
     )
 
@@ -60,6 +62,8 @@ class NewTask:
         replace: bool = False,
         jitter: Seconds | None = None,
         depends_on: Iterable[str] | None = None,
+        traceparent: str | None = None,
+        tracestate: str | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
         self.type = type
@@ -72,6 +76,8 @@ class NewTask:
         self.replace = replace
         self.jitter = jitter
         self.depends_on = depends_on
+        self.traceparent = traceparent
+        self.tracestate = tracestate
         self.options = options
 
     def __repr__(self) -> str:
@@ -114,6 +120,13 @@ def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
         message.replace = flag_of(task.replace, "replace")
     if task.depends_on is not None:
         size += _write_dependencies(texts_of(task.depends_on, "depends_on"), message)
+    if task.traceparent is None and task.tracestate is None:
+        trace = tracing.current()
+    else:
+        trace = tracing.checked(task.traceparent, task.tracestate or "")
+    if trace is not None:
+        message.trace.CopyFrom(trace)
+        size += trace.ByteSize()
     return size + _write_payload(task.payload, message) + _OTHER_FIELDS_BYTES
 
 

@@ -20,8 +20,9 @@ from raftsched.client.failover import Nodes, Tries
 from raftsched.client.filters import Filters, list_request
 from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.membership_operations import MembershipOperations
+from raftsched.client.monitor_operations import MonitorOperations
 from raftsched.client.new_task import NewTask
-from raftsched.client.options import SubmitOptions, text_of
+from raftsched.client.options import SubmitOptions, id_of
 from raftsched.client.paging import pages
 from raftsched.client.recovery_operations import RecoveryOperations
 from raftsched.client.schedule_operations import ScheduleOperations
@@ -33,7 +34,7 @@ from raftsched.client.tenancy_operations import TenancyOperations
 from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
 from raftsched.client.workflow_operations import WorkflowOperations
 from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
-from raftsched.ids import check_id, new_id
+from raftsched.ids import new_id
 from raftsched.v1 import cluster_service_pb2 as cluster_api
 from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
 from raftsched.v1 import task_pb2
@@ -63,6 +64,7 @@ class Operations(
     WorkflowOperations,
     TenancyOperations,
     BackupOperations,
+    MonitorOperations,
 ):
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
@@ -91,7 +93,7 @@ class Operations(
 
     def get(self, id: str, *, stale: bool = False) -> Steps[Task]:
         """Read a task. A stale read needs no quorum, but may be behind."""
-        request = task_api.GetTaskRequest(tenant=self._tenant, id=_checked(id), stale=stale)
+        request = task_api.GetTaskRequest(tenant=self._tenant, id=id_of(id), stale=stale)
         return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request)).task)
 
     def get_many(self, ids: Iterable[str], *, stale: bool = False) -> Steps[dict[str, Task]]:
@@ -120,7 +122,7 @@ class Operations(
 
     def wait(self, id: str, timeout: Seconds | None = None) -> Steps[Task]:
         """Return the task once it has finished, in whatever way, or raise TimeoutError."""
-        request = task_api.WaitTaskRequest(tenant=self._tenant, id=_checked(id))
+        request = task_api.WaitTaskRequest(tenant=self._tenant, id=id_of(id))
         timeout_s = None if timeout is None else seconds_of(timeout, "timeout")
         return waiting.wait(self._nodes, request, timeout_s)
 
@@ -238,7 +240,7 @@ class Operations(
         return found
 
     def _change(self, name: str, request: Any, id: str, version: int | None) -> Steps[Task]:
-        request.tenant, request.id = self._tenant, _checked(id)
+        request.tenant, request.id = self._tenant, id_of(id)
         request.request_id, request.expected_version = new_id(), version or 0
         return StoredTask((yield from self._nodes.write(_TASKS + name, request)).task)
 
@@ -260,11 +262,6 @@ class Operations(
         hold_s = min(ELECTION_HOLD_S, self._nodes.timeout_s)
         tries = Tries(self._nodes, self._nodes.timeout_s + hold_s, hold_s)
         return self._nodes.write(_CLUSTER + name, request, tries)
-
-
-def _checked(id: str) -> str:
-    check_id(text_of(id, "id"))
-    return id
 
 
 def _chunks(ids: Iterable[str], size: int) -> Iterator[list[str]]:

@@ -45,6 +45,8 @@ class SubmitOptions(RunOptions, total=False):
     replace: bool
     depends_on: Iterable[str] | None
     jitter: Seconds | None
+    traceparent: str | None
+    tracestate: str | None
 
 
 def text_of(value: object, field: str) -> str:
@@ -63,6 +65,11 @@ def texts_of(value: object, field: str) -> list[str]:
 def name_of(value: object, field: str) -> str:
     ids.check_name(name := text_of(value, field), field)
     return name
+
+
+def id_of(value: object) -> str:
+    ids.check_id(id := text_of(value, "id"))
+    return id
 
 
 def flag_of(value: object, field: str) -> bool:
@@ -119,7 +126,7 @@ def _count(value: object, field: str, most: int = limits.MAX_ATTEMPTS) -> int:
     return value
 
 
-def _fraction(value: object, field: str) -> float:
+def fraction_of(value: object, field: str) -> float:
     if not isinstance(value, int | float) or not 0 <= value <= 1:
         raise _wrong(field, "a number from 0 to 1", value)
     return value
@@ -133,7 +140,7 @@ _SCALARS: dict[str, Callable[[Any, str], object]] = {
     "queue": name_of,
     "priority": lambda value, field: wire_name(member_of(Priority, value, field)),
     "max_attempts": _count,
-    "retry_jitter": _fraction,
+    "retry_jitter": fraction_of,
     "max_lost_leases": _count,
     "at_most_once": flag_of,
     "exclusive": flag_of,

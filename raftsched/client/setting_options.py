@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from raftsched import limits
 from raftsched.client.enums import Backoff
-from raftsched.client.options import RunOptions, flag_of, options_message, text_of
+from raftsched.client.options import RunOptions, flag_of, fraction_of, options_message, text_of
 from raftsched.client.rates import parse_rate
 from raftsched.client.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
@@ -35,6 +35,8 @@ class QueueOptions(TypeOptions, total=False):
     timeout: Seconds | None
     retention: Seconds | None
     jitter: Seconds | None
+    lateness_budget: Seconds | None
+    failure_budget: float | None
 
 
 class TenantOptions(TypeOptions, total=False):
@@ -89,8 +91,10 @@ def _write(settings: Any, name: str, value: Any) -> None:
         rate.period.FromMicroseconds(period_us)
     elif name.endswith("burst"):
         getattr(settings, name.replace("burst", "rate")).burst = _count(value, name)
-    elif name == "jitter":
-        set_duration(settings.jitter, value, name)
+    elif name in ("jitter", "lateness_budget"):
+        set_duration(getattr(settings, name), value, name)
+    elif name == "failure_budget":
+        settings.failure_budget = fraction_of(value, name)
     elif name == "paused":
         settings.paused = flag_of(value, name)
     elif name == "source":

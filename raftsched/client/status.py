@@ -175,10 +175,13 @@ class WorkerStatus:
     leased: int
     node: str
     connect_time: datetime
+    host: str
+    cpu_cores: float | None
+    memory_bytes: int | None
 
     @classmethod
     def of(cls, connected: worker_service_pb2.ConnectedWorker) -> Self:
-        worker = connected.worker
+        worker, has_told = connected.worker, connected.HasField("resources")
         return cls(
             name=worker.name,
             session_id=worker.session_id,
@@ -190,6 +193,9 @@ class WorkerStatus:
             leased=connected.leased,
             node=connected.node,
             connect_time=instant_of(connected.connect_time),
+            host=worker.host,
+            cpu_cores=connected.resources.cpu_cores if has_told else None,
+            memory_bytes=connected.resources.memory_bytes if has_told else None,
         )
 
     def serves(self, queue: str, task_type: str) -> bool:

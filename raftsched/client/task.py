@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Self
 
 from raftsched import limits
 from raftsched.client import payloads
@@ -77,6 +77,19 @@ class Attempt:
     end_time: datetime | None
     outcome: Outcome | None
     error: str | None
+
+    @classmethod
+    def of(cls, attempt: task_pb2.Attempt) -> Self:
+        return cls(
+            number=attempt.number,
+            generation=attempt.generation,
+            worker=attempt.worker,
+            fencing_token=attempt.fencing_token,
+            start_time=optional_instant(attempt, "start_time"),
+            end_time=optional_instant(attempt, "end_time"),
+            outcome=_OUTCOMES.get(attempt.outcome),
+            error=attempt.error or None,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,19 +266,7 @@ class Task:
     @property
     def attempts(self) -> list[Attempt]:
         """Its latest attempts, oldest first."""
-        return [
-            Attempt(
-                number=attempt.number,
-                generation=attempt.generation,
-                worker=attempt.worker,
-                fencing_token=attempt.fencing_token,
-                start_time=optional_instant(attempt, "start_time"),
-                end_time=optional_instant(attempt, "end_time"),
-                outcome=_OUTCOMES.get(attempt.outcome),
-                error=attempt.error or None,
-            )
-            for attempt in self._message.attempts
-        ]
+        return [Attempt.of(attempt) for attempt in self._message.attempts]
 
     @property
     def raw_payload(self) -> bytes:

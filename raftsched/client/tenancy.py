@@ -56,6 +56,8 @@ class QueueSettings(_Settings):
     timeout: timedelta | None
     retention: timedelta | None
     jitter: timedelta | None
+    lateness_budget: timedelta | None
+    failure_budget: float | None
 
 
 @dataclass(frozen=True, slots=True)

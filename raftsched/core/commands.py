@@ -13,6 +13,7 @@ from raftsched.core.spec import decode_spec
 from raftsched.core.workflows.records import Edition
 from raftsched.errors import NotFound, RaftschedError, error_from
 from raftsched.storage import keys
+from raftsched.storage.interface import Store
 
 Answer = TypeVar("Answer")
 Queues = tuple[str, ...]  # If there are any, the caller may touch no stored task of another queue.
@@ -25,6 +26,13 @@ class Request(Struct, Generic[Answer], array_like=True, tag_field="kind"):
     def since_format(self) -> int:
         """A request that a later format brings, or that uses a field of one, overrides this."""
         return 1
+
+
+class Inspection(Request[Answer]):
+    """A read that a partition's leader answers from its store. It never reaches the log."""
+
+    def answer(self, store: Store, now_us: int) -> Answer:
+        raise NotImplementedError
 
 
 class Refusal(Struct, array_like=True, tag="no"):
@@ -65,6 +73,8 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     copy: int = 0  # How many like it came earlier in the call, which may span several commands.
     jitter_us: int = 0  # From its queue, and so no part of what a repeat must match.
     linking: Linking | None = None
+    own_jitter_us: int = 0  # which `due_us` includes
+    trace: bytes = b""
 
 
 class Stored(Struct, array_like=True, tag="ok", gc=False):
@@ -126,6 +136,7 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     error: str = ""
     snooze_us: int = 0
     retry_after_us: int = 0
+    log: str = ""
 
 
 class Complete(Request[list[int]], tag="complete"):

@@ -4,6 +4,7 @@ from raftsched.core import lifecycle
 from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
 from raftsched.core.keyed import turns
 from raftsched.core.lifecycle import Tasks
+from raftsched.core.monitoring import logs
 from raftsched.core.records import Attempt, Outcome, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
@@ -62,9 +63,13 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
         record.attempt += 1
         # A grant may be committed just ahead; the task reaches the worker only when it is due.
         started_us = now_us if now_us > record.due_us else record.due_us
-        attempts = (Attempt(token, record.attempt, record.generation, worker, started_us),)
-        earlier = record.attempts
-        record.attempts = earlier[1 - MAX_RECORDED_ATTEMPTS :] + attempts if earlier else attempts
+        attempts: tuple[Attempt, ...] = (
+            Attempt(token, record.attempt, record.generation, worker, started_us),
+        )
+        if earlier := record.attempts:
+            logs.drop(txn, key, earlier[: 1 - MAX_RECORDED_ATTEMPTS])
+            attempts = earlier[1 - MAX_RECORDED_ATTEMPTS :] + attempts
+        record.attempts = attempts
         started.append(task)
     txn.token = token
     return started
@@ -89,17 +94,19 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
         attempt = record.attempts[-1]
         attempt.ended_us, attempt.reported = now_us, True
         attempt.outcome, attempt.error = report.outcome, report.error
+        if report.log:
+            logs.keep(txn, key, attempt, report.log)
         if report.outcome is _SUCCEEDED:
             record.result = report.result
             txn.segments.members(record.segment).remove(key)
             succeeded.append((key, record))
         else:
             spec = decode_spec(record.spec)
-            txn.tallies.did_not_succeed(spec.tenant, record)
+            txn.tallies.did_not_succeed(spec, record)
             lifecycle.take_out(txn, key, record, spec)
             _after_setback(txn, key, record, spec, report.snooze_us, report.retry_after_us)
     for spec, tasks in lifecycle.by_spec(succeeded):
-        txn.tallies.succeeded(spec.tenant, tasks)
+        txn.tallies.succeeded(spec, tasks)
         lifecycle.taken_out(txn, tasks, spec)
         lifecycle.finish_all(txn, tasks, spec, State.SUCCEEDED)
     return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
@@ -128,7 +135,7 @@ def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = 
     """End a running task's attempt without its worker."""
     attempt = record.attempts[-1]
     attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
-    txn.tallies.did_not_succeed(decode_spec(record.spec).tenant, record)
+    txn.tallies.did_not_succeed(decode_spec(record.spec), record)
     txn.revoked_from.append(keys.index_of(record.segment))
 
 

@@ -15,6 +15,7 @@ from itertools import groupby
 
 from raftsched import limits
 from raftsched.core.keyed.records import NO_KEY
+from raftsched.core.monitoring import logs
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
@@ -140,6 +141,7 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
         else:
             supersede(txn, key, record, record.successor)
     if state in PARKED:
+        txn.tallies.activity[spec.tenant, spec.queue].dead_letters += len(finished)
         for key, record in finished:
             _park(txn, key, record, spec, state)
     else:
@@ -173,6 +175,7 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     assert record is not None
     txn.tallies.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
+    logs.drop(txn, key, record.attempts)
     txn.changed[key] = None
 
 
@@ -249,7 +252,7 @@ def _settle(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
 ) -> None:
     if not record.stored_bytes:
-        txn.tallies.made(spec.tenant, [(key, record)])
+        txn.tallies.made(spec, [(key, record)])
     record.state, record.segment = state, segment
     record.version += 1
     txn.count_changes[spec.counts_key][state] += 1
@@ -268,7 +271,7 @@ def _settle_all(
     if not tasks:
         return
     if not tasks[0][1].stored_bytes:
-        txn.tallies.made(spec.tenant, tasks)
+        txn.tallies.made(spec, tasks)
     size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
     segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
     for (_, record), segment in zip(tasks, segments, strict=True):

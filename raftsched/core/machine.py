@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Raw, Struct, msgpack
 
 from raftsched.core.commands import Mark
+from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.records import TaskRecord
 from raftsched.core.segments import Head
 from raftsched.core.write_back import WriteBack
@@ -49,6 +50,7 @@ class Applied:
     tasks: dict[bytes, TaskRecord | None] = field(default_factory=dict)
     revoked_from: list[bytes] = field(default_factory=list)
     running: list[bytes] = field(default_factory=list)
+    activity: dict[QueueName, Activity] = field(default_factory=dict)
 
 
 def mark_among(commands: Iterable[object]) -> int:

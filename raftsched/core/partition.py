@@ -100,4 +100,5 @@ def _transact(store: WriteBack, now_us: int, batch: list[Any]) -> Applied:
         txn.changed,
         txn.revoked_from,
         txn.tallies.running,
+        txn.tallies.activity,
     )

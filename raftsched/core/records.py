@@ -58,6 +58,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     outcome: Outcome = Outcome.RUNNING
     reported: bool = False  # The outcome came from the worker, which may send it again.
     error: str = ""
+    log_bytes: int = 0
 
 
 class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -88,6 +89,8 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     incarnation: int = 0  # Of the schedule that it is a run of. `sent_due_us` is then its tick.
     counts_for_key: bool = False  # It runs, and its key's state counts that.
     links: Links | None = None
+    jitter_us: int = 0  # which `first_due_us` includes
+    trace: bytes = b""  # an encoded TraceContext
 
     def state_at(self, now_us: int) -> State:
         """Timers fire without touching records, so being queued is worked out from the time."""

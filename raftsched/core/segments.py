@@ -6,6 +6,7 @@ holds no dead entries, and its count is exact.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from msgspec import Struct, msgpack
 
@@ -86,6 +87,8 @@ class SegmentEdits:
         self.serial = serial
         self.heads: dict[bytes, Head] = {}
         self.created: list[bytes] = []
+        # Once written: the timers' segments that have changed, each with its lane and its growth.
+        self.timers: list[tuple[bytes, Any, int]] = []
         self._segments: dict[bytes, Segment] = {}
         self._stored_counts: dict[bytes, int] = {}
         self._filling: dict[tuple[bytes, int, bytes | int], tuple[bytes, Segment]] = {}
@@ -184,6 +187,8 @@ class SegmentEdits:
                 if not key.startswith(index):
                     head = self._head(index := keys.index_of(key))
                 head.count += growth
+                if index == keys.TIMERS:
+                    self.timers.append((key, segment.tag, growth))
                 changes[key] = encode(segment) if segment.members else None
         for index, head in self.heads.items():
             changes[keys.HEADS + index] = encode(head) if head.count else None

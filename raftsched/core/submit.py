@@ -26,12 +26,12 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
         due_us = resolve_due_us(task.due_us, now_us)
-        if task.jitter_us:
-            due_us += _jitter_us(task, due_us)
+        due_us += (jitter_us := task.jitter_us and _jitter_us(task, due_us))
         new = TaskRecord(
             encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
         )
-        new.expires_us = task.expires_us
+        new.expires_us, new.trace = task.expires_us, task.trace
+        new.jitter_us = jitter_us + task.own_jitter_us
         if task.linking is not None:
             new.links = admission.links_for(task.linking)
         old = txn.task(key)
@@ -86,16 +86,18 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
         (
             task.spec,
             task.due_us,
+            task.trace,
             task.expires_us,
             task.replace,
             task.jitter_us,
+            task.own_jitter_us,
             task.linking is None,
         )
         for task in command.tasks
     }
     return (
         len(shapes) == 1
-        and shapes.pop()[2:] == (0, False, 0, True)
+        and shapes.pop()[3:] == (0, False, 0, 0, True)
         and len(set(task_keys)) == len(task_keys)
         and not any(map(txn.task, task_keys))
     )
@@ -108,6 +110,8 @@ def _submit_plain_batch(
     encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
     shared = command.submitter, request, now_us, first.due_us, due_us, due_us
     records = [TaskRecord(encoded, task.payload, *shared) for task in command.tasks]
+    for record in records if first.trace else ():
+        record.trace = first.trace
     spec = decode_spec(encoded)
     for key in task_keys if spec.labels else ():
         lifecycle.index_labels(txn, key, spec, listed=True)

@@ -8,7 +8,10 @@ from typing import TypeVar
 
 from msgspec import Struct, msgpack, structs
 
+from raftsched.core.monitoring import counters
+from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.core.spec import Spec
 from raftsched.limits import DAY_US, TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -16,6 +19,8 @@ from raftsched.storage.interface import Store
 _Tasks = Sequence[tuple[bytes, TaskRecord]]
 _STATES = max(State) + 1
 _RUNNING, _FIRST_FINISHED = int(State.RUNNING), int(State.SUCCEEDED)
+_FAILED = int(State.FAILED)
+_FAILURES = Outcome.FAILED, Outcome.FAILED_PERMANENTLY, Outcome.TIMED_OUT
 
 
 class Usage(Struct, array_like=True, gc=False):
@@ -55,14 +60,16 @@ class Tallies:
         self.running: list[bytes] = []  # the keys of the running counts that have changed
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
+        self.activity: defaultdict[QueueName, Activity] = defaultdict(Activity)
 
-    def made(self, tenant: str, tasks: _Tasks) -> None:
+    def made(self, spec: Spec, tasks: _Tasks) -> None:
         """A record notes what it was counted for, so that deleting it takes off just that."""
         count = size = 0
         for _, record in tasks:
             if not record.stored_bytes:
                 record.stored_bytes = len(record.payload) + TASK_OVERHEAD_BYTES
                 count, size = count + 1, size + record.stored_bytes
+        self.activity[tenant := spec.tenant, spec.queue].submitted += count
         usage = self.usage[tenant]
         usage.tasks += count
         usage.bytes += size - count * TASK_OVERHEAD_BYTES
@@ -76,24 +83,29 @@ class Tallies:
     def deleted(self, tenant: str, record: TaskRecord) -> None:
         self.holdings[tenant].stored_bytes -= record.stored_bytes
 
-    def succeeded(self, tenant: str, tasks: _Tasks) -> None:
+    def succeeded(self, spec: Spec, tasks: _Tasks) -> None:
         started_us = size = 0
         for _, record in tasks:
             started_us += record.attempts[-1].started_us
             if record.result:
                 record.stored_bytes += len(record.result)
                 size += len(record.result)
-        usage = self.usage[tenant]
+        tenant, run_us = spec.tenant, max(len(tasks) * self._now_us - started_us, 0)
+        usage, activity = self.usage[tenant], self.activity[tenant, spec.queue]
         usage.attempts += len(tasks)
-        usage.run_us += max(len(tasks) * self._now_us - started_us, 0)
+        usage.run_us += run_us
+        activity.succeeded += len(tasks)
+        activity.run_us += run_us
         if size:
             usage.bytes += size
             self.holdings[tenant].stored_bytes += size
 
-    def did_not_succeed(self, tenant: str, record: TaskRecord) -> None:
+    def did_not_succeed(self, spec: Spec, record: TaskRecord) -> None:
         """Its latest attempt has just ended."""
         if (attempt := record.attempts[-1]).outcome is not Outcome.RELEASED:
-            usage = self.usage[tenant]
+            usage, activity = self.usage[spec.tenant], self.activity[spec.tenant, spec.queue]
+            activity.failed += attempt.outcome in _FAILURES
+            activity.lost_leases += attempt.outcome is Outcome.LEASE_LOST
             usage.attempts += 1
             usage.run_us += max(self._now_us - attempt.started_us, 0)
 
@@ -117,6 +129,10 @@ class Tallies:
             if pending := sum(growth[:_FIRST_FINISHED]):
                 grow(lane_key, [pending])
                 self.holdings[tenant].pending += pending
+        counters.count_endings(changes, store, self.activity, self._now_us)
+        for lane_key, growth in counts.items():
+            if growth[_FAILED] < 0 or sum(growth) < 0:
+                counters.forget_if_emptied(changes, _owners(lane_key)[1])
         for tenant, holdings in self.holdings.items():
             grow(keys.holdings(tenant), structs.astuple(holdings))
         for tenant, usage in self.usage.items():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from msgspec import Struct, msgpack
 
 from raftsched.core.keyed.edits import KeyEdits
+from raftsched.core.monitoring.counters import count_timers
 from raftsched.core.records import State, TaskRecord
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.segments import SegmentEdits
@@ -85,6 +86,7 @@ class Transaction:
         encode, changes = msgpack.encode, self._other
         self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)
+        count_timers(changes, self._store, self.segments.timers)
         self.schedules.write_to(changes)
         self.tallies.write_to(changes, self._store, self.count_changes)
         changes[keys.COUNTERS] = encode(Counters(self.token, self.segments.serial, self.now_us))

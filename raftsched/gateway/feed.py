@@ -45,6 +45,7 @@ class WorkerInfo:
     lease_us: int
     allowed_queues: tuple[str, ...] = ()  # by its token; empty for all
     is_lasting: bool = True  # It chose its session's id, so a broadcast can count on it.
+    host: str = ""
 
     @property
     def repertoire(self) -> Repertoire | None:

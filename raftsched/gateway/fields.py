@@ -31,6 +31,10 @@ def text(value: str, field: str, max_bytes: int) -> str:
     return value
 
 
+def cut(value: str, max_bytes: int) -> str:
+    return value.encode()[:max_bytes].decode(errors="ignore")
+
+
 def number(value: int, field: str, low: int, high: int) -> int:
     if not low <= value <= high:
         raise InvalidArgument(f"{field} must be from {low} to {high}; got {value}")

@@ -8,11 +8,13 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.access_service import AccessService
 from raftsched.gateway.admission import Admission
+from raftsched.gateway.alert_service import AlertService
 from raftsched.gateway.backup_service import BackupService
 from raftsched.gateway.bulk_service import BulkService
 from raftsched.gateway.cluster_service import ClusterService
 from raftsched.gateway.guard import Guard
 from raftsched.gateway.membership_service import MembershipService
+from raftsched.gateway.monitor_service import MonitorService
 from raftsched.gateway.queue_service import QueueService
 from raftsched.gateway.recovery_service import RecoveryService
 from raftsched.gateway.schedule_service import ScheduleService
@@ -24,11 +26,13 @@ from raftsched.gateway.workflow_service import WorkflowService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     access_service_pb2,
+    alert_service_pb2,
     backup_service_pb2,
     bulk_service_pb2,
     cluster_service_pb2,
     dead_letter_service_pb2,
     membership_service_pb2,
+    monitor_service_pb2,
     queue_service_pb2,
     recovery_service_pb2,
     schedule_service_pb2,
@@ -58,6 +62,8 @@ class Gateway:
             type_service_pb2: TypeService(node),
             tenant_service_pb2: TenantService(node),
             worker_service_pb2: self.workers,
+            monitor_service_pb2: MonitorService(node, self.workers.serving),
+            alert_service_pb2: AlertService(node),
             membership_service_pb2: MembershipService(node),
             cluster_service_pb2: ClusterService(node),
             access_service_pb2: AccessService(node),

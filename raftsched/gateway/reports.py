@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 
-from raftsched import limits
+from raftsched import ids, limits
 from raftsched.concurrency import Window
 from raftsched.core.commands import Complete, Refusal, Report
 from raftsched.core.records import Outcome
@@ -12,6 +12,8 @@ from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhaus
 from raftsched.gateway import fields
 from raftsched.gateway.call import PATIENCE_S
 from raftsched.gateway.scatter import scatter
+from raftsched.gateway.served import Served
+from raftsched.node.monitoring.live import Live
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 
@@ -30,8 +32,10 @@ def _parse(given: pb.Report) -> Report:
     if outcome is None or len(task_id) > limits.MAX_ID_BYTES:
         raise InvalidArgument("each report must have an outcome and its task's task_id")
     report = Report(task_id, given.fencing_token, outcome)
+    if log := given.log:
+        report.log = fields.cut(log, limits.MAX_LOG_BYTES)
     if outcome is not _SUCCEEDED:
-        report.error = given.error.encode()[: limits.MAX_ERROR_BYTES].decode(errors="ignore")
+        report.error = fields.cut(given.error, limits.MAX_ERROR_BYTES)
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
         report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
     elif len(result) <= limits.MAX_RESULT_BYTES:
@@ -40,6 +44,25 @@ def _parse(given: pb.Report) -> Report:
         report.outcome = Outcome.FAILED_PERMANENTLY
         report.error = f"the result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
     return report
+
+
+def size_of(report: Report) -> int:
+    return len(report.result) + len(report.error) + len(report.log)
+
+
+def note_updates(node: Node, served: Served, updates: Sequence[pb.Update]) -> None:
+    fields.batch(updates, "updates")
+    for each in updates:
+        ids.check_id(each.task_id, "task_id")
+        if not 0 <= each.progress <= 1:
+            raise InvalidArgument(f"progress must be from 0 to 1; got {each.progress}")
+        live = Live(
+            node.env.clock.wall_us(),
+            each.progress if each.HasField("progress") else None,
+            fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
+            fields.cut(each.log, limits.MAX_LOG_BYTES),
+        )
+        node.live.put((served.tenant_of(each.tenant), each.task_id, each.fencing_token), live)
 
 
 async def commit_reports(
@@ -66,4 +89,4 @@ async def commit_reports(
                 answers[place] = _STALE
         return answers
 
-    return await scatter(reports, places, lambda each: len(each.result) + len(each.error), send)
+    return await scatter(reports, places, size_of, send)

@@ -108,6 +108,15 @@ RULES = {
     "WorkflowService/StartWorkflowRun": Rule(PRODUCERS, TENANT),
     "WorkflowService/GetWorkflowRun": Rule(READERS, TENANT),
     "WorkerService/ListWorkers": Rule(READERS, TENANT),
+    "MonitorService/ExplainTask": Rule(READERS, QUEUES),
+    "MonitorService/ListLogs": Rule(READERS, QUEUES),
+    "MonitorService/GetActivity": Rule(READERS, TENANT),
+    "MonitorService/GetForecast": Rule(READERS, QUEUES),
+    "AlertService/ListAlerts": Rule(READERS, QUEUES),
+    "AlertService/PutWebhook": Rule(ADMIN, CLUSTER, audited=True),
+    "AlertService/ListWebhooks": Rule(ADMIN, CLUSTER),
+    "AlertService/DeleteWebhook": Rule(ADMIN, CLUSTER, audited=True),
+    "AlertService/TestWebhooks": Rule(ADMIN, CLUSTER, audited=True),
     "BulkService/ChangeTasks": Rule(
         PRODUCERS, TENANT, audited=True, changed=lambda step: step.changed_count > 0
     ),

@@ -100,6 +100,12 @@ QUEUE_FIELDS = TYPE_FIELDS | {
     "timeout": _duration("defaults.timeout_us"),
     "retention": _duration("defaults.retention_us"),
     "jitter": _duration("defaults.jitter_us"),
+    "lateness_budget": Field(
+        "lateness_budget_us",
+        lambda value, name: fields.duration_us(value, name, limits.MILLISECOND_US),
+        duration,
+    ),
+    "failure_budget": Field("failure_budget", _fraction),
 }
 TENANT_FIELDS = TYPE_FIELDS | {
     "submit_rate": _rate("quotas.submit_rate"),

@@ -9,7 +9,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
-from raftsched import ids, limits
+from raftsched import ids, limits, tracing
 from raftsched.core.commands import Linking, Refusal, Stored, Submission, Submit
 from raftsched.core.spec import decode_spec
 from raftsched.errors import InvalidArgument, PermissionDenied
@@ -21,6 +21,7 @@ from raftsched.gateway.specs import queue_defaults, run_spec, spec_for, with_que
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as service_pb
+from raftsched.v1.task_pb2 import TraceContext
 
 
 def random_id(node: Node) -> str:
@@ -65,7 +66,7 @@ async def submit(
         return await node.router.ask(partition, command, deadline)
 
     def size_of(task: Submission) -> int:
-        size = len(task.payload) + len(specs[task.spec])
+        size = len(task.payload) + len(specs[task.spec]) + len(task.trace)
         return size if task.linking is None else size + dependencies.weight_of(task.linking)
 
     async def send_all(wave: list[Submission]) -> list[Stored | Refusal]:
@@ -109,11 +110,10 @@ def _share(task_id: str, allowed_us: int) -> int:
     return allowed_us * int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest()) >> 64
 
 
-def _with_jitter(task_id: str, allowed_us: int, sent_due_us: int, expires_us: int) -> int:
+def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: int) -> int:
     if 0 < sent_due_us <= expires_us < sent_due_us + allowed_us:
         raise InvalidArgument("jitter must not reach past expire_time")
-    jitter_us = _share(task_id, allowed_us)
-    return sent_due_us + jitter_us if sent_due_us > 0 else sent_due_us - jitter_us
+    return _share(task_id, allowed_us)
 
 
 class _Parser:
@@ -130,6 +130,7 @@ class _Parser:
         self._shapes: dict[tuple[str, bytes, bool], tuple[int, int, bool]] = {}
         self._time_us = cache(_parse_time_us)
         self._delay_us = cache(_parse_delay_us)
+        self._trace = cache(_parse_trace)
         self.specs: dict[bytes, int] = {}
 
     def parse(self, task: EncodedNewTask, place: int) -> Submission:
@@ -152,15 +153,19 @@ class _Parser:
             sent_due_us = self._time_us(at, "scheduled_time")
         else:
             sent_due_us = -self._delay_us(task.delay)
-        expires_us = 0
+        expires_us = own_jitter_us = 0
         if task.HasField("expire_time"):
             expires_us = self._time_us(task.expire_time, "expire_time")
             if expires_us < sent_due_us:
                 raise InvalidArgument("expire_time must not be before scheduled_time")
         if task.jitter:
             allowed_us = fields.duration_us(Duration.FromString(task.jitter), "jitter")
-            sent_due_us = _with_jitter(task_id, allowed_us, sent_due_us, expires_us)
+            own_jitter_us = _own_jitter_us(task_id, allowed_us, sent_due_us, expires_us)
+            sent_due_us += own_jitter_us if sent_due_us > 0 else -own_jitter_us
         submission = Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+        submission.own_jitter_us = own_jitter_us
+        if trace := task.trace:
+            submission.trace = self._trace(trace)
         if queue_jitter_us and not task.HasField("jitter"):
             submission.jitter_us = _share(task_id, queue_jitter_us)
         if task.depends_on or self._run is not None:
@@ -190,6 +195,11 @@ class _Parser:
 
 def _parse_time_us(encoded: bytes, field: str) -> int:
     return fields.time_us(Timestamp.FromString(encoded), field)
+
+
+def _parse_trace(encoded: bytes) -> bytes:
+    given = TraceContext.FromString(encoded)
+    return tracing.checked(given.traceparent, given.tracestate).SerializeToString()
 
 
 def _parse_delay_us(encoded: bytes) -> int:

@@ -82,7 +82,7 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
         version=record.version,
         generation=record.generation,
         idempotency_key=seen.idempotency_key,
-        attempts=map(_attempt, record.attempts),
+        attempts=map(attempt, record.attempts),
         result=record.result if with_payloads else b"",
         error=record.error,
         replacement_pending=record.successor is not None,
@@ -92,7 +92,7 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
     return view
 
 
-def _attempt(attempt: Attempt) -> pb.Attempt:
+def attempt(attempt: Attempt) -> pb.Attempt:
     return pb.Attempt(
         number=attempt.number,
         generation=attempt.generation,
@@ -114,6 +114,9 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         own.payload = each.payload
         own.idempotency_key = each.idempotency_key
         shared = _shared_part(each.spec, each.due_us, each.expires_us, each.attempt)
+        if each.trace:
+            trace = pb.TraceContext.FromString(each.trace)
+            shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
         if each.briefing:
             shared += link_views.briefing(each.briefing)
         encoded.append(own.SerializeToString() + shared)

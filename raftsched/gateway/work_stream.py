@@ -14,7 +14,7 @@ from raftsched.gateway import fields, views
 from raftsched.gateway.exchange import Exchange
 from raftsched.gateway.feed import Feed, Holding, WorkerInfo
 from raftsched.gateway.heartbeats import Heartbeats, Leases
-from raftsched.gateway.reports import commit_reports, parse_reports
+from raftsched.gateway.reports import commit_reports, note_updates, parse_reports, size_of
 from raftsched.gateway.scatter import places_by_partition
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks
 from raftsched.node.messages import Delivery, TaskName
@@ -71,6 +71,7 @@ class WorkStream:
         self._outgoing = Signal()
         self._written = Signal()
         self._opened_at = self._heard_at = self._loop.time()
+        self.resources: tuple[float, int] | None = None
         self.connected_us = node.env.clock.wall_us()
         self.feed = Feed(
             node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
@@ -130,6 +131,10 @@ class WorkStream:
             reports = parse_reports(request.reports)
             for tenant, places in feed.worker.tenants.places_by_tenant(request.reports).items():
                 self._on_reports(tenant, [reports[place] for place in places])
+        if request.updates:
+            note_updates(self._node, feed.worker.tenants, request.updates)
+        if request.HasField("resources"):
+            self.resources = request.resources.cpu_cores, request.resources.memory_bytes
         if request.heartbeat:
             self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
 
@@ -256,4 +261,4 @@ class WorkStream:
 
 
 def _size_of(reports: list[Report]) -> int:
-    return sum([len(each.result) + len(each.error) for each in reports])
+    return sum(map(size_of, reports))

@@ -15,7 +15,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.exchange import Exchange
 from raftsched.gateway.feed import MAX_LEASE_TASKS, Feed, WorkerInfo
 from raftsched.gateway.heartbeats import Heartbeats
-from raftsched.gateway.reports import commit_reports, parse_reports
+from raftsched.gateway.reports import commit_reports, note_updates, parse_reports
 from raftsched.gateway.scatter import each, places_by_partition
 from raftsched.gateway.served import Served
 from raftsched.gateway.specs import duration
@@ -84,6 +84,7 @@ class WorkerService:
         served = Served.parse(request.tenant, request.tenants)
         session = served.session(fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
+        note_updates(node, served, request.updates)
         held: dict[int, dict[str, list[tuple[str, int]]]] = {}  # by partition and tenant
         for lease in request.leases:
             ids.check_id(lease.task_id, "task_id")
@@ -159,6 +160,17 @@ class WorkerService:
                 break
         return response
 
+    async def serving(self, tenant: str, call: Call) -> list[pb.ConnectedWorker]:
+        """All of a tenant's connected workers."""
+        request = pb.ListWorkersRequest(tenant=tenant, page_size=limits.MAX_PAGE_SIZE)
+        workers: list[pb.ConnectedWorker] = []
+        while True:
+            page = await self.list_workers(request, call)
+            workers += page.workers
+            if not page.next_page_token:
+                return workers
+            request.page_token = page.next_page_token
+
     async def _poll(
         self, feed: Feed, until: float, last_round: float, failures: list[Exception]
     ) -> None:
@@ -200,12 +212,13 @@ class WorkerService:
 
     def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
         """A tenant is not told whom else its worker serves."""
-        feed, worker = stream.feed, stream.feed.worker
+        feed, worker, used = stream.feed, stream.feed.worker, stream.resources
         return pb.ConnectedWorker(
             worker=pb.Worker(
                 tenant=tenant,
                 session_id=worker.session_id,
                 name=worker.name,
+                host=worker.host,
                 queues=worker.queues,
                 types=sorted(worker.types),
                 lease_duration=duration(worker.lease_us),
@@ -213,6 +226,7 @@ class WorkerService:
             capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch, reserved=feed.reserved),
             leased=feed.leased_of(tenant) if worker.tenants.is_shared else feed.leased,
             node=self._node.env.address,
+            resources=pb.Resources(cpu_cores=used[0], memory_bytes=used[1]) if used else None,
             connect_time=views.timestamp(stream.connected_us),
         )
 
@@ -237,4 +251,5 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
         lease_us,
         call.access.queues,
         is_lasting=bool(worker.session_id),
+        host=fields.text(worker.host, "host", limits.MAX_ID_BYTES) or call.caller,
     )

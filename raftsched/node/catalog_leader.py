@@ -8,17 +8,23 @@ from raftsched.core.catalog.registry import Query
 from raftsched.core.machine import Applied
 from raftsched.node.group import Group
 from raftsched.node.membership.overseer import Overseer
+from raftsched.node.monitoring.alerter import Alerter
+from raftsched.node.monitoring.notifier import Notifier
 from raftsched.node.stewardship import Stewardship
 
 
 class CatalogLeader(Stewardship):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
+        self._notifier = Notifier(group, self.proposals, self.tasks)
         self.tasks.spawn(Overseer(group, self.proposals).run())
+        self.tasks.spawn(Alerter(group, self.proposals).run())
+        self.tasks.spawn(self._notifier.run())
 
     def observe(self, applied: Applied) -> None:
         # Has this node's copy of the settings follow now, and not at the next heartbeat.
         self._topology.changed.notify()
+        self._notifier.news.notify()
 
     async def serve(self, request: CatalogWrite | Preview | Query) -> object:
         if isinstance(request, CatalogWrite):

@@ -74,10 +74,13 @@ class NodeCertificate:
             first_to_expire = verify(bundle.chain, Holder.NODE, bundle.authorities, self._now())
             accepting = self._context(bundle, ssl.PROTOCOL_TLS_SERVER)
             dialling = self._context(bundle, ssl.PROTOCOL_TLS_CLIENT)
+            serving = self._context(bundle, ssl.PROTOCOL_TLS_SERVER)
+            serving.verify_mode = ssl.CERT_NONE
         except (InvalidArgument, OSError) as error:
             raise InvalidArgument(f"{self._directory / files.CERTIFICATE}: {error}") from None
         self.bundle, self._first_to_expire = bundle, first_to_expire
         self.accepting, self.dialling = accepting, dialling
+        self.serving = serving  # for the HTTP port
 
     def _context(self, bundle: Bundle, side: int) -> ssl.SSLContext:
         """For links between nodes."""

@@ -1,5 +1,6 @@
 """All that a node takes from outside, so that the same code runs on virtual time."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple, Protocol
@@ -48,6 +49,10 @@ class Network(Protocol):
         """Raises a RaftschedError if nobody answers, or the greeting is refused."""
 
 
+# Makes an HTTP POST, given a URL, headers and a body. Raises Unavailable unless that succeeds.
+Post = Callable[[str, Mapping[str, str], bytes], Awaitable[None]]
+
+
 @dataclass(frozen=True)
 class Tuning:
     timeouts: Timeouts = field(default_factory=Timeouts)
@@ -71,6 +76,7 @@ class Environment:
     random: Random
     network: Network
     disk: Disk
+    post: Post
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     formats: range = KNOWN_FORMATS

@@ -183,6 +183,7 @@ class Group:
         if self.duties is not None:
             self.duties.proposals.release_reads()
         elif self.replica.is_settled:
+            self.host.meters.elections_won += 1
             self.duties = self._owner.lead(self)
             self._owner.role_changed(self)
         if effects.more or (self.duties and self.duties.proposals.can_propose):

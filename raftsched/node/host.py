@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from raftsched.node.calls import Calls
 from raftsched.node.environment import Environment
+from raftsched.node.monitoring.meters import Meters
 from raftsched.node.peers import Peers
 from raftsched.node.settings_cache import SettingsCache
 from raftsched.node.topology import Topology
@@ -18,3 +19,4 @@ class Host:
     topology: Topology
     jumps: JumpDetector
     settings: SettingsCache
+    meters: Meters

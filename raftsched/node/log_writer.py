@@ -5,11 +5,15 @@ from collections.abc import Callable
 from functools import partial
 
 from raftsched.concurrency import Signal, Tasks, resolve
+from raftsched.node.monitoring.meters import Meters
 from raftsched.storage.interface import Changes, StorageError, Store
 
 
 class LogWriter:
-    def __init__(self, store: Store, on_failure: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, store: Store, on_failure: Callable[[Exception], None], meters: Meters
+    ) -> None:
+        self._meters = meters
         self.store = store
         self._on_failure = on_failure
         self._unsynced: list[Callable[[], None]] = []
@@ -44,6 +48,8 @@ class LogWriter:
             if not self._unsynced:
                 await self._written.wait()
             covered, self._unsynced = self._unsynced, []
+            began_us = self._meters.clock.monotonic_us()
             await self.store.sync()
+            self._meters.fsync.observe(self._meters.clock.monotonic_us() - began_us)
             for on_durable in covered:
                 on_durable()

@@ -12,6 +12,7 @@ from raftsched.core.catalog import registry
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.cluster_map import ClusterMap, NodeId
 from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
+from raftsched.core.monitoring.inspections import MonitorQuery
 from raftsched.core.permits.messages import PermitRequest
 from raftsched.core.records import Outcome, TaskRecord
 from raftsched.core.schedules.commands import ScheduleWrite
@@ -20,6 +21,8 @@ from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, brief
 from raftsched.core.write_back import WriteBack
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
+from raftsched.node.monitoring import live
+from raftsched.node.monitoring.meters import Doings
 from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.storage import keys
@@ -74,11 +77,18 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     due_us: int
     expires_us: int = 0
     alone: bool = False
+    trace: bytes = b""
     briefing: bytes = b""  # of a linked task
 
     @property
     def size(self) -> int:
-        return len(self.payload) + len(self.spec) + len(self.briefing) + DELIVERY_OVERHEAD_BYTES
+        return (
+            len(self.payload)
+            + len(self.spec)
+            + len(self.trace)
+            + len(self.briefing)
+            + DELIVERY_OVERHEAD_BYTES
+        )
 
     @staticmethod
     def of(store: WriteBack, key: bytes, record: TaskRecord) -> "Delivery":
@@ -92,6 +102,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             record.due_us,
             0 if record.deadline_waived else record.expires_us,
             record.lost_leases > 0 and record.is_kept_apart(),
+            record.trace,
         )
         if record.links is not None:
             delivery.payload, delivery.briefing = brief(store, key, record)
@@ -223,6 +234,14 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
     limit: int
 
 
+class GetDoings(Request[Doings], tag="doings"):
+    tenant: str
+
+
+class GetLive(Request[dict[int, live.Live]], tag="live"):
+    leases: list[live.Lease]
+
+
 Write = Submit | Change | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching
 WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
@@ -233,6 +252,7 @@ LeaderRequest = (
     | queries.Query
     | ScheduleQuery
     | WorkflowQuery
+    | MonitorQuery
     | QuotaRequest
     | PermitRequest
     | WorkRequest
@@ -240,7 +260,7 @@ LeaderRequest = (
 )
 CatalogRequest = CatalogWrite | Preview | registry.Query
 GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
-NodeRequest = GetMap | Found | GetWorkers
+NodeRequest = GetMap | Found | GetWorkers | GetDoings | GetLive
 
 
 # Frames

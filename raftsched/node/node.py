@@ -26,6 +26,8 @@ from raftsched.node.identity import load_identity, node_of
 from raftsched.node.leader import PartitionLeader
 from raftsched.node.membership.readiness import Readiness
 from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
+from raftsched.node.monitoring.live import LiveAttempts
+from raftsched.node.monitoring.meters import Meters
 from raftsched.node.peers import Peers
 from raftsched.node.recovery.coordinator import Coordinator
 from raftsched.node.recovery.messages import RecoveryRequest
@@ -57,15 +59,18 @@ class Node:
         self.router = Router(self.topology, self.calls)
         self.settings = SettingsCache()
         jumps = JumpDetector(env.clock)
-        self._host = Host(env, peers, self.calls, self.topology, jumps, self.settings)
-        self.catalog = CatalogCalls(self._host, self.router)
-        self.replicas = Replicas(self._host, identity, self.router, self._announce)
-        self.formation = Formation(self._host, identity, self.replicas)
-        self._follower = SettingsFollower(self._host, identity, self.replicas, self._announce)
+        self.host = Host(
+            env, peers, self.calls, self.topology, jumps, self.settings, Meters(env.clock)
+        )
+        self.live = LiveAttempts()
+        self.catalog = CatalogCalls(self.host, self.router)
+        self.replicas = Replicas(self.host, identity, self.router, self._announce)
+        self.formation = Formation(self.host, identity, self.replicas)
+        self._follower = SettingsFollower(self.host, identity, self.replicas, self._announce)
         self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
         self._readiness = Readiness(identity, self.topology, gateway_only=env.gateway_only)
-        self.recovery = Coordinator(self._host)
-        self._recovery_service = RecoveryService(self._host, self.replicas)
+        self.recovery = Coordinator(self.host)
+        self._recovery_service = RecoveryService(self.host, self.replicas)
         self._disk_watch = DiskWatch(env)
         self._is_leaving = False
         self.on_removal: Callable[[], object] = lambda: None
@@ -116,6 +121,10 @@ class Node:
                 return await self.formation.adopt(request.proposed)
             case messages.GetWorkers():
                 return self.list_workers(request)
+            case messages.GetDoings(tenant):
+                return self.host.meters.doings(tenant)
+            case messages.GetLive(leases):
+                return self.live.find(leases)
         if not self.peers.in_our_cluster(caller):
             raise Unavailable("the nodes are not in one cluster yet")
         if isinstance(request, RecoveryRequest):
@@ -190,6 +199,9 @@ class Node:
         while True:
             slept_at = loop.time()
             await asyncio.sleep(heartbeat_s)
+            self.host.meters.loop_lag.observe(
+                max(round((loop.time() - slept_at - heartbeat_s) * 1e6), 0)
+            )
             self.replicas.beat()
             # After a stall of our own, peers only seem silent: their frames are yet to be read.
             was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
@@ -227,7 +239,7 @@ class Node:
             [peer.greeting.peer_address for peer in reached],
             clocks_ahead_us,
             topology.is_clock_skewed(clocks_ahead_us),
-            self._host.jumps.has_jumped(),
+            self.host.jumps.has_jumped(),
             self._is_leaving,
             [f"{group_name(group)}: {error}" for group, error in self.replicas.failures.items()],
             self.settings.version,

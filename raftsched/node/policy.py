@@ -14,6 +14,7 @@ from raftsched.core.catalog.settings import (
 )
 from raftsched.core.fairness import Path
 from raftsched.core.permits.messages import Flow, Scope, scopes_of
+from raftsched.limits import DEFAULT_LATENESS_BUDGET_US
 from raftsched.node.settings_cache import SettingsCache
 
 _PLAIN_TENANT, _PLAIN_QUEUE, _PLAIN_TYPE = TenantSettings(), QueueSettings(), TypeSettings()
@@ -25,6 +26,9 @@ class Policy:
 
     def queue(self, tenant: str, queue: str) -> QueueSettings:
         return self._settings.of(QUEUES).get((tenant, queue), _PLAIN_QUEUE)
+
+    def lateness_budget_us(self, tenant: str, queue: str) -> int:
+        return self.queue(tenant, queue).lateness_budget_us or DEFAULT_LATENESS_BUDGET_US
 
     def limits_on(self, tenant: str, scope: Scope) -> Limits:
         return self._of(tenant, scope).limits

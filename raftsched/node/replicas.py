@@ -53,7 +53,9 @@ class Replicas:
         if not self._identity.replicas:
             return
         try:
-            self._log_writer = LogWriter(self._disk.open_log(create=False), self._log_failed)
+            self._log_writer = LogWriter(
+                self._disk.open_log(create=False), self._log_failed, self._host.meters
+            )
         except StorageError as error:
             self._log_failed(error)
             return
@@ -222,7 +224,9 @@ class Replicas:
         # No crash may leave an old replica's id beside a new one's empty data.
         self._identity.save(self._disk)
         if self._log_writer is None:
-            self._log_writer = LogWriter(self._disk.open_log(create=True), self._log_failed)
+            self._log_writer = LogWriter(
+                self._disk.open_log(create=True), self._log_failed, self._host.meters
+            )
         await self._log_writer.write_durably(RaftLog(self._log_writer.store, group).erasure())
         store = self._disk.open_state(group, create=True)
         try:

@@ -28,6 +28,11 @@ r"""Where everything lies in a replica's state store.
     i tenant \0 id \0 d number         one of its dependents
     i tenant \0 id \0 r place task     present if that dependent has another root
     a tenant \0 id \0 place            present while a dependency with another root has not ended
+    j tenant \0 id \0 token            an attempt's log
+    u tenant \0 queue                  the arrivals among a queue's dead letters, while it has any
+    B tenant \0 minute queue           how many timers fall due in each second of that minute
+    G tenant \0 rule                   how many schedules tick by a rule, into a queue
+    H tenant \0 queue                  how long a queue's tasks take
     h INDEX                            an index's head
     INDEX bucket offset serial         a segment of an index: keys that share a millisecond
 
@@ -80,6 +85,7 @@ TIMERS = b"T"
 READY = b"R"
 KEY_LANES = b"K"
 SESSIONS = b"S"
+SHARED_SESSIONS = b"S+"  # of workers that serve several tenants
 TICKS = b"C"
 DEADLINES = b"D"
 HISTORY = b"E"
@@ -90,6 +96,13 @@ OUTBOX = b"M"
 WORKFLOWS = b"f"
 BESIDE_TASKS = b"i"
 ASKS = b"a"
+COUNTS = b"c"
+HOLDINGS = b"z"
+LOGS = b"j"
+DEAD_LETTERS = b"u"
+DUE = b"B"
+RULES = b"G"
+RUN_TIMES = b"H"
 RUNNING = b"r"
 KEYED_QUEUES = b"p"
 KEY_STATES = b"b"
@@ -199,6 +212,29 @@ def listed(index: bytes, task_key: bytes) -> bytes:
 
 def counts(tenant: str, queue: str) -> bytes:
     return f"c{tenant}\0{queue}".encode()
+
+
+def of_tenant(space: bytes, tenant: str, rest: str = "") -> bytes:
+    return space + f"{tenant}\0{rest}".encode()
+
+
+def tenant_and_queue(key: bytes) -> tuple[str, str]:
+    """Of any key or index that begins with those."""
+    tenant, queue, *_ = key[1:].split(b"\0", 2)
+    return tenant.decode(), queue.decode()
+
+
+def log(task_key: bytes, token: int) -> bytes:
+    return b"j%b\0%b" % (task_key[1:], token.to_bytes(8))
+
+
+def due(tenant: str, minute: int, queue: str = "") -> bytes:
+    return b"B%b\0%b%b" % (tenant.encode(), minute.to_bytes(5), queue.encode())
+
+
+def minute_and_queue(due_key: bytes) -> tuple[int, str]:
+    rest = due_key.partition(b"\0")[2]
+    return int.from_bytes(rest[:5]), rest[5:].decode()
 
 
 def pending_of(tenant: str) -> bytes:

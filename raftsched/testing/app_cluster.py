@@ -24,6 +24,7 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
+from raftsched.worker.capture import capturing
 from raftsched.worker.declaring import put_declared
 from raftsched.worker.invoke import run_sync
 
@@ -112,11 +113,12 @@ class AppCluster:
         leased = self.call("/raftsched.v1.WorkerService/LeaseTasks", lease).tasks
         for task in leased:
             handler = self._app.handlers[task.type]
-            if handler.is_async:
-                with ThreadPoolExecutor(1) as thread:
-                    report = thread.submit(run_sync, handler, task).result()
-            else:
-                report = run_sync(handler, task)
+            with capturing():
+                if handler.is_async:
+                    with ThreadPoolExecutor(1) as thread:
+                        report = thread.submit(run_sync, handler, task).result()
+                else:
+                    report = run_sync(handler, task)
             complete = pb.CompleteTasksRequest(tenant=self._tenant, reports=[report])
             self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
         return bool(leased)

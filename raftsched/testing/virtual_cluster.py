@@ -1,7 +1,7 @@
 """Whole nodes, gateways included, on a virtual loop, network and disk."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
 from random import Random
 from typing import Any
@@ -72,6 +72,10 @@ class VirtualCluster:
         for machine in self.machines:
             machine.kill()
 
+    async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> None:
+        """What the nodes' calls of webhooks come to. A test may put its own in place."""
+        raise Unavailable("a virtual cluster reaches no webhook")
+
     def leader_of(self, group: int) -> "Machine | None":
         leaders = [
             (replica.replica.term, place)
@@ -127,6 +131,7 @@ class Machine:
             random=Random(cluster.random.getrandbits(64)),
             network=cluster.network,
             disk=self.disk,
+            post=lambda *call: cluster.post(*call),
             tuning=cluster.tuning,
             gateway_only=self.gateway_only,
             formats=self.formats,

@@ -67,6 +67,8 @@ class QueueSettings(google.protobuf.message.Message):
     TIMEOUT_FIELD_NUMBER: builtins.int
     RETENTION_FIELD_NUMBER: builtins.int
     JITTER_FIELD_NUMBER: builtins.int
+    LATENESS_BUDGET_FIELD_NUMBER: builtins.int
+    FAILURE_BUDGET_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue. Output only."""
     version: builtins.int
@@ -87,6 +89,8 @@ class QueueSettings(google.protobuf.message.Message):
     """Likewise."""
     retry_jitter: builtins.float
     """Likewise."""
+    failure_budget: builtins.float
+    """The share of its attempts that may fail without an alert, from 0 to 1. Default: 0.1."""
     @property
     def rate(self) -> global___Rate:
         """How fast tasks start."""
@@ -115,6 +119,10 @@ class QueueSettings(google.protobuf.message.Message):
     def jitter(self) -> google.protobuf.duration_pb2.Duration:
         """For a NewTask or a schedule that leaves its own jitter unset."""
 
+    @property
+    def lateness_budget(self) -> google.protobuf.duration_pb2.Duration:
+        """How late 99 in 100 of its tasks may start, for alerts and the forecast. Default: 1 s."""
+
     def __init__(
         self,
         *,
@@ -135,9 +143,13 @@ class QueueSettings(google.protobuf.message.Message):
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
         retention: google.protobuf.duration_pb2.Duration | None = ...,
         jitter: google.protobuf.duration_pb2.Duration | None = ...,
+        lateness_budget: google.protobuf.duration_pb2.Duration | None = ...,
+        failure_budget: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "jitter", b"jitter", "key_rate", b"key_rate", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "backoff", b"backoff", "jitter", b"jitter", "key_max_running", b"key_max_running", "key_rate", b"key_rate", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "max_running", b"max_running", "name", b"name", "paused", b"paused", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "source", b"source", "timeout", b"timeout", "version", b"version", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_failure_budget", b"_failure_budget", "_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "failure_budget", b"failure_budget", "jitter", b"jitter", "key_rate", b"key_rate", "lateness_budget", b"lateness_budget", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_failure_budget", b"_failure_budget", "_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "backoff", b"backoff", "failure_budget", b"failure_budget", "jitter", b"jitter", "key_max_running", b"key_max_running", "key_rate", b"key_rate", "lateness_budget", b"lateness_budget", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "max_running", b"max_running", "name", b"name", "paused", b"paused", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "source", b"source", "timeout", b"timeout", "version", b"version", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_failure_budget", b"_failure_budget"]) -> typing.Literal["failure_budget"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_attempts", b"_max_attempts"]) -> typing.Literal["max_attempts"] | None: ...
     @typing.overload

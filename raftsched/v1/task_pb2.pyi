@@ -321,6 +321,7 @@ class NewTask(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     JITTER_FIELD_NUMBER: builtins.int
     DEPENDS_ON_FIELD_NUMBER: builtins.int
+    TRACE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -359,6 +360,10 @@ class NewTask(google.protobuf.message.Message):
         If one ends otherwise, this task is skipped. An unknown one is NOT_FOUND. Not with replace.
         """
 
+    @property
+    def trace(self) -> global___TraceContext:
+        """Passed on to its handler. A repeat of the submission may have another."""
+
     def __init__(
         self,
         *,
@@ -373,12 +378,35 @@ class NewTask(google.protobuf.message.Message):
         options: global___TaskOptions | None = ...,
         jitter: google.protobuf.duration_pb2.Duration | None = ...,
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
+        trace: global___TraceContext | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask
+
+@typing.final
+class TraceContext(google.protobuf.message.Message):
+    """A W3C trace context."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    TRACESTATE_FIELD_NUMBER: builtins.int
+    traceparent: builtins.str
+    """As the HTTP header of that name."""
+    tracestate: builtins.str
+    """Likewise, up to 512 bytes."""
+    def __init__(
+        self,
+        *,
+        traceparent: builtins.str = ...,
+        tracestate: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
+
+global___TraceContext = TraceContext
 
 @typing.final
 class Attempt(google.protobuf.message.Message):

@@ -28,12 +28,15 @@ class Worker(google.protobuf.message.Message):
     TYPES_FIELD_NUMBER: builtins.int
     LEASE_DURATION_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     session_id: builtins.str
     """Random, and new for each run of each worker process. LeaseTasks makes one if it is empty."""
     name: builtins.str
     """For people, such as host:pid. Recorded with each attempt."""
+    host: builtins.str
+    """The machine that it runs on, for lists."""
     @property
     def queues(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The queues that it serves. Default: "default"."""
@@ -60,9 +63,10 @@ class Worker(google.protobuf.message.Message):
         types: collections.abc.Iterable[builtins.str] | None = ...,
         lease_duration: google.protobuf.duration_pb2.Duration | None = ...,
         tenants: collections.abc.Iterable[builtins.str] | None = ...,
+        host: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease_duration", b"lease_duration"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lease_duration", b"lease_duration", "name", b"name", "queues", b"queues", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants", "types", b"types"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "lease_duration", b"lease_duration", "name", b"name", "queues", b"queues", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants", "types", b"types"]) -> None: ...
 
 global___Worker = Worker
 
@@ -113,6 +117,7 @@ class LeasedTask(google.protobuf.message.Message):
     SHARD_INDEX_FIELD_NUMBER: builtins.int
     SHARD_COUNT_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
+    TRACE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -153,6 +158,10 @@ class LeasedTask(google.protobuf.message.Message):
     def run(self) -> global___LeasedRun:
         """Set if it is a step, or a shard or copy of one."""
 
+    @property
+    def trace(self) -> raftsched.v1.task_pb2.TraceContext:
+        """The submitter's, if it gave one."""
+
     def __init__(
         self,
         *,
@@ -171,9 +180,10 @@ class LeasedTask(google.protobuf.message.Message):
         shard_index: builtins.int = ...,
         shard_count: builtins.int = ...,
         run: global___LeasedRun | None = ...,
+        trace: raftsched.v1.task_pb2.TraceContext | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 
@@ -224,6 +234,7 @@ class Report(google.protobuf.message.Message):
     SNOOZE_FIELD_NUMBER: builtins.int
     RETRY_AFTER_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -236,6 +247,8 @@ class Report(google.protobuf.message.Message):
     """What went wrong. Cut to the size limit."""
     tenant: builtins.str
     """The task's tenant. A worker of one tenant may leave it out."""
+    log: builtins.str
+    """What the handler logged. Past 16 KiB it is cut."""
     @property
     def snooze(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_SNOOZED, how long until the task is due again."""
@@ -255,11 +268,74 @@ class Report(google.protobuf.message.Message):
         snooze: google.protobuf.duration_pb2.Duration | None = ...,
         retry_after: google.protobuf.duration_pb2.Duration | None = ...,
         tenant: builtins.str = ...,
+        log: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "log", b"log", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Update(google.protobuf.message.Message):
+    """How a running attempt stands. It takes the place of the last, and is kept only in memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: builtins.int
+    FENCING_TOKEN_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    PROGRESS_MESSAGE_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
+    task_id: builtins.str
+    """The task's id."""
+    fencing_token: builtins.int
+    """The lease's token."""
+    tenant: builtins.str
+    """As in Report."""
+    progress: builtins.float
+    """From 0 to 1."""
+    progress_message: builtins.str
+    """What the handler is doing. Past 256 bytes it is cut."""
+    log: builtins.str
+    """All that it has logged so far, as in Report."""
+    def __init__(
+        self,
+        *,
+        task_id: builtins.str = ...,
+        fencing_token: builtins.int = ...,
+        tenant: builtins.str = ...,
+        progress: builtins.float | None = ...,
+        progress_message: builtins.str = ...,
+        log: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "fencing_token", b"fencing_token", "log", b"log", "progress", b"progress", "progress_message", b"progress_message", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
+
+global___Update = Update
+
+@typing.final
+class Resources(google.protobuf.message.Message):
+    """What a worker's process uses."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CPU_CORES_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    cpu_cores: builtins.float
+    """CPU seconds a second, lately."""
+    memory_bytes: builtins.int
+    """Its resident memory."""
+    def __init__(
+        self,
+        *,
+        cpu_cores: builtins.float = ...,
+        memory_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_cores", b"cpu_cores", "memory_bytes", b"memory_bytes"]) -> None: ...
+
+global___Resources = Resources
 
 @typing.final
 class Receipt(google.protobuf.message.Message):
@@ -395,6 +471,8 @@ class WorkRequest(google.protobuf.message.Message):
     CAPACITY_FIELD_NUMBER: builtins.int
     HEARTBEAT_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
+    UPDATES_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
     heartbeat: builtins.int
     """If not zero, a heartbeat. Use a higher number each time."""
     @property
@@ -409,6 +487,14 @@ class WorkRequest(google.protobuf.message.Message):
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Report]:
         """Attempts that have ended."""
 
+    @property
+    def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]:
+        """Running attempts that have news."""
+
+    @property
+    def resources(self) -> global___Resources:
+        """For lists."""
+
     def __init__(
         self,
         *,
@@ -416,9 +502,11 @@ class WorkRequest(google.protobuf.message.Message):
         capacity: global___Capacity | None = ...,
         heartbeat: builtins.int = ...,
         reports: collections.abc.Iterable[global___Report] | None = ...,
+        updates: collections.abc.Iterable[global___Update] | None = ...,
+        resources: global___Resources | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "heartbeat", b"heartbeat", "hello", b"hello", "reports", b"reports"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "hello", b"hello", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "heartbeat", b"heartbeat", "hello", b"hello", "reports", b"reports", "resources", b"resources", "updates", b"updates"]) -> None: ...
 
 global___WorkRequest = WorkRequest
 
@@ -551,6 +639,7 @@ class HeartbeatRequest(google.protobuf.message.Message):
     SESSION_ID_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
+    UPDATES_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     session_id: builtins.str
@@ -563,6 +652,10 @@ class HeartbeatRequest(google.protobuf.message.Message):
     def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In place of `tenant`: all of the session's, as in Worker."""
 
+    @property
+    def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]:
+        """Running attempts that have news."""
+
     def __init__(
         self,
         *,
@@ -570,8 +663,9 @@ class HeartbeatRequest(google.protobuf.message.Message):
         session_id: builtins.str = ...,
         leases: collections.abc.Iterable[global___Lease] | None = ...,
         tenants: collections.abc.Iterable[builtins.str] | None = ...,
+        updates: collections.abc.Iterable[global___Update] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["leases", b"leases", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "session_id", b"session_id", "tenant", b"tenant", "tenants", b"tenants", "updates", b"updates"]) -> None: ...
 
 global___HeartbeatRequest = HeartbeatRequest
 
@@ -682,6 +776,7 @@ class ConnectedWorker(google.protobuf.message.Message):
     LEASED_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     CONNECT_TIME_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
     leased: builtins.int
     """How many it holds."""
     node: builtins.str
@@ -698,6 +793,10 @@ class ConnectedWorker(google.protobuf.message.Message):
     def connect_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the stream opened."""
 
+    @property
+    def resources(self) -> global___Resources:
+        """As it last reported. Unset if it has not."""
+
     def __init__(
         self,
         *,
@@ -706,9 +805,10 @@ class ConnectedWorker(google.protobuf.message.Message):
         leased: builtins.int = ...,
         node: builtins.str = ...,
         connect_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        resources: global___Resources | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "leased", b"leased", "node", b"node", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "resources", b"resources", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "leased", b"leased", "node", b"node", "resources", b"resources", "worker", b"worker"]) -> None: ...
 
 global___ConnectedWorker = ConnectedWorker
 

@@ -22,7 +22,7 @@ from raftsched.v1.task_pb2 import (
 )
 from raftsched.v1.worker_service_pb2 import Report
 from raftsched.worker.attempt import Attempt, LeaseKey, Pool
-from raftsched.worker.invoke import Ending, report_of
+from raftsched.worker.invoke import Ending, as_report, report_of
 from raftsched.worker.prefetch import MAX_WAIT_S, Prefetch
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,15 @@ class Executor:
         self._unreported: dict[LeaseKey, Attempt] = {}
         self._stop_lock = threading.Lock()
         self._draining = False
+        self.observe: Callable[[Attempt, Ending], None] | None = None  # told of each report
 
     @property
     def usable_slots(self) -> int:
         return 0 if self._draining else max(0, self._slots - len(self._abandoned))
+
+    @property
+    def running(self) -> set[Attempt]:
+        return self._in_slots.copy()
 
     @property
     def backlog(self) -> int:
@@ -201,7 +206,9 @@ class Executor:
         """Send the report, unless one has been sent."""
         if self._unreported.pop(attempt.key, None) is None:
             return
-        self._send(attempt.key, ending)
+        if self.observe is not None:
+            self.observe(attempt, ending)
+        self._send(attempt.key, ending if attempt.notes is None else as_report(attempt, ending))
         if type(ending) is Report and ending.error:
             logger.warning("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
 

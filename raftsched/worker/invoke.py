@@ -9,6 +9,7 @@ from typing import Any
 
 from raftsched import limits
 from raftsched.client import payloads
+from raftsched.tracing import span_of
 from raftsched.v1.task_pb2 import (
     OUTCOME_FAILED,
     OUTCOME_FAILED_PERMANENTLY,
@@ -30,15 +31,16 @@ def run_sync(handler: Handler, task: LeasedTask, context: Context | None = None)
     """Run any handler to its end on this thread. Pass a context to be able to cancel it."""
     if handler.is_async:
         return asyncio.run(run_async(handler, task, context))
-    ending = contextvars.copy_context().run(call, handler, context or Context(task))
-    return _as_report(task, ending)
+    context = context or Context(task)
+    return as_report(context, contextvars.copy_context().run(call, handler, context))
 
 
 async def run_async(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
     """Run any handler to its end on this loop. A plain `def` blocks the loop."""
     if not handler.is_async:
         return run_sync(handler, task, context)
-    return _as_report(task, await call_async(handler, context or Context(task)))
+    context = context or Context(task)
+    return as_report(context, await call_async(handler, context))
 
 
 def call(handler: Handler, context: Context) -> Ending:
@@ -46,12 +48,13 @@ def call(handler: Handler, context: Context) -> Ending:
     task = context.leased
     current.set(context)
     try:
-        return _encode(_apply(handler, task))
+        with span_of(task):
+            return _encode(_apply(handler, task))
     except BaseException as error:
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and isinstance(error, KeyboardInterrupt):
             raise  # a person's Ctrl-C, not the handler's doing
-        return _failure(task, error)
+        return _failure(context, error)
 
 
 async def call_async(handler: Handler, context: Context) -> Ending:
@@ -59,11 +62,12 @@ async def call_async(handler: Handler, context: Context) -> Ending:
     task = context.leased
     previous = current.set(context)
     try:
-        return _encode(await _apply(handler, task))
+        with span_of(task):
+            return _encode(await _apply(handler, task))
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and _being_cancelled():
             raise
-        return _failure(task, error)
+        return _failure(context, error)
     finally:
         current.reset(previous)
 
@@ -77,6 +81,16 @@ def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> 
         outcome=outcome,
         error=_fit(error),
     )
+
+
+def as_report(context: Context, ending: Ending) -> Report:
+    """With the attempt's log."""
+    if isinstance(ending, bytes):
+        result, ending = ending, report_of(context.leased, OUTCOME_SUCCEEDED)
+        ending.result = result
+    if context.notes is not None:
+        ending.log = context.notes.output.text()
+    return ending
 
 
 class _Unusable(AttemptFailed):
@@ -125,15 +139,8 @@ def _encode(value: object) -> bytes:
     return result
 
 
-def _as_report(task: LeasedTask, ending: Ending) -> Report:
-    if isinstance(ending, Report):
-        return ending
-    report = report_of(task, OUTCOME_SUCCEEDED)
-    report.result = ending
-    return report
-
-
-def _failure(task: LeasedTask, error: BaseException) -> Report:
+def _failure(context: Context, error: BaseException) -> Report:
+    task = context.leased
     if isinstance(error, Snooze):
         report = report_of(task, OUTCOME_SNOOZED)
         report.snooze.FromTimedelta(error.delay)
@@ -145,7 +152,10 @@ def _failure(task: LeasedTask, error: BaseException) -> Report:
             report.retry_after.FromTimedelta(error.retry_after)
         return report
     outcome = OUTCOME_FAILED_PERMANENTLY if isinstance(error, PermanentError) else OUTCOME_FAILED
-    return report_of(task, outcome, _describe(error))
+    report = report_of(task, outcome, described := _describe(error))
+    if _CUT.decode() in report.error:  # The log has more room.
+        context.open_notes().write(described + "\n")
+    return report
 
 
 def _describe(error: BaseException) -> str:

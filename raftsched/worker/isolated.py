@@ -1,12 +1,14 @@
 """The process in which isolated handlers run, one at a time.
 
-It says that it is ready, and then answers each LeasedTask on its pipe with a Report.
+It says that it is ready, and then answers each LeasedTask on its pipe with WorkRequests: any
+number with an update, and then one with the report.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib
+import logging
 import operator
 import os
 import queue
@@ -18,15 +20,19 @@ from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
 
-from raftsched.v1.worker_service_pb2 import LeasedTask
+from raftsched.v1.worker_service_pb2 import LeasedTask, Report, WorkRequest
 from raftsched.worker.attempt import NEVER
+from raftsched.worker.capture import capturing
 from raftsched.worker.children import bind_to_parent
 from raftsched.worker.handler import Handler
 from raftsched.worker.invoke import run_sync
 from raftsched.worker.task_context import Context
+from raftsched.worker.updates import Updates
 
 READY = b""
 CANCEL = b""
+
+_RELAY_S = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +59,11 @@ def address_of(handler: Handler) -> Address:
     return Address(handler.function.__module__, handler.function.__qualname__, handler.is_async)
 
 
-def serve(pipe: Connection, addresses: dict[str, Address], safe_until_s: c_double) -> None:
+def serve(
+    pipe: Connection, addresses: dict[str, Address], safe_until_s: c_double, log_level: int
+) -> None:
     bind_to_parent()
+    logging.getLogger().setLevel(log_level)
     # A service manager signals every process, but it is the worker that decides how to drain.
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda *_: None)
@@ -65,14 +74,44 @@ def serve(pipe: Connection, addresses: dict[str, Address], safe_until_s: c_doubl
         target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
     ).start()
     pipe.send_bytes(READY)
-    while True:
-        context = contexts.get()
-        report = run_sync(handlers[context.type], context.leased, context)
-        # This process ends by SIGKILL, which would lose what the handler printed.
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
-        finished.set()
-        pipe.send_bytes(report.SerializeToString())
+    relay = _Relay(pipe)
+    with capturing():
+        while True:
+            relay.follow(context := contexts.get())
+            report = run_sync(handlers[context.type], context.leased, context)
+            # This process ends by SIGKILL, which would lose what the handler printed.
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            finished.set()
+            relay.end_with(report)
+
+
+class _Relay:
+    """Passes the notes on as they change, so that the worker has them if this process is killed."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._running: list[Context] = []
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def follow(self, context: Context) -> None:
+        with self._changed:
+            self._running = [context]
+            self._changed.notify()
+
+    def end_with(self, report: Report) -> None:
+        with self._changed:
+            self._running = []
+            self._pipe.send_bytes(WorkRequest(reports=[report]).SerializeToString())
+
+    def _run(self) -> None:
+        updates = Updates()
+        with self._changed:
+            while True:
+                self._changed.wait(_RELAY_S if self._running else None)
+                for update in updates.news(self._running):
+                    self._pipe.send_bytes(WorkRequest(updates=[update]).SerializeToString())
 
 
 def _listen(

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 2 * limits.MIB
 # A batch stops growing here, so that its last report still fits in the request.
-_BATCH_BYTES = MAX_REQUEST_BYTES - limits.MAX_RESULT_BYTES - 2 * limits.MAX_ERROR_BYTES
+_BATCH_BYTES = MAX_REQUEST_BYTES - limits.MAX_RESULT_BYTES - 4 * limits.MAX_LOG_BYTES
 # The most that a report takes besides its result or error. Measuring each would be slow.
 _REPORT_BYTES = limits.MAX_ID_BYTES + limits.MAX_NAME_BYTES + 32
 

@@ -1,6 +1,7 @@
 """Runs `isolate=True` handlers in processes that can be killed."""
 
 import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -8,13 +9,14 @@ import threading
 from collections.abc import Iterable
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_LEASE_LOST
-from raftsched.v1.worker_service_pb2 import Report
+from raftsched.v1.worker_service_pb2 import Report, WorkRequest
 from raftsched.worker import isolated
 from raftsched.worker.attempt import NEVER, Attempt, Referee
 from raftsched.worker.children import describe_exit
 from raftsched.worker.handler import Handler
 from raftsched.worker.invoke import report_of
 from raftsched.worker.thread_pool import ThreadPool
+from raftsched.worker.updates import adopt
 
 # How often a runner passes on news to its process, and looks whether it lives.
 _RELAY_S = 0.025
@@ -36,6 +38,10 @@ class ProcessPool(ThreadPool):
         with self._lock:
             if process := self._borrowed.get(attempt):
                 process.kill()
+
+    def pids(self) -> list[int]:
+        with self._lock:
+            return [each.pid for each in (*self._idle, *self._borrowed.values())]
 
     def close(self) -> None:
         super().close()
@@ -96,11 +102,12 @@ class _Process:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self._pipe, far_end = spawn.Pipe()
         self._safe_until_s = spawn.RawValue("d", NEVER)
-        self._process = spawn.Process(
-            target=isolated.serve, args=(far_end, addresses, self._safe_until_s)
-        )
+        arguments = far_end, addresses, self._safe_until_s, logging.getLogger().level
+        self._process = spawn.Process(target=isolated.serve, args=arguments)
         with far_end:
             self._process.start()
+        assert self._process.pid is not None
+        self.pid = self._process.pid
         self._ready = False
         self._killed = False
 
@@ -117,23 +124,27 @@ class _Process:
         self._safe_until_s.value = attempt.safe_until_s
         self._pipe.send_bytes(attempt.leased.SerializeToString())
         told = False
-        while (answer := self._receive()) is None:
+        while not (answer := WorkRequest.FromString(self._receive() or b"")).reports:
+            for update in answer.updates:
+                adopt(attempt, update)
             self._safe_until_s.value = attempt.safe_until_s
             if attempt.cancelled and not told:
                 self._pipe.send_bytes(isolated.CANCEL)
                 told = True
-        return Report.FromString(answer)
+        [report] = answer.reports
+        if report.log:
+            attempt.open_notes().replace_output(report.log)
+        return report
 
     def kill(self) -> None:
         """Kill the process and whatever it started."""
         if self._killed:
             return
         self._killed = True
-        assert self._process.pid is not None
         self._process.kill()
         # There is no such group before the process has set itself up, or once all of it is gone.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
 
     def wait_for_exit(self) -> str:
         self._process.join()

@@ -8,12 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from raftsched import limits
+from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import OutcomeUnknown
 from raftsched.v1.task_pb2 import OUTCOME_FAILED
 from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkResponse
 from raftsched.worker.async_pool import AsyncPool
 from raftsched.worker.attempt import NEVER, Attempt, Pool, seconds
+from raftsched.worker.capture import capturing
 from raftsched.worker.exclusive import ExclusiveGuard
 from raftsched.worker.executor import Executor
 from raftsched.worker.handler import Handler
@@ -26,6 +28,7 @@ from raftsched.worker.process_pool import ProcessPool
 from raftsched.worker.reserving import ReservingExecutor
 from raftsched.worker.stream import PATIENCE_S, Stream
 from raftsched.worker.thread_pool import ThreadPool
+from raftsched.worker.updates import ResourceMeter
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +50,11 @@ class Session:
         handlers: Mapping[str, Handler],
         slots: int,
         reserved: int = 0,
+        metrics_address: Address | None = None,
     ) -> None:
+        self._metrics_address = metrics_address
+        self.resources = ResourceMeter()
+        self._processes: ProcessPool | None = None
         self._settings = settings
         self._worker = worker
         self._handlers = handlers
@@ -70,6 +77,9 @@ class Session:
 
     def run(self, should_drain: Callable[[], bool], should_halt: Callable[[], bool]) -> None:
         with contextlib.ExitStack() as cleanup:
+            self._serve_metrics(cleanup)
+            cleanup.enter_context(capturing())
+            self.resources.measure(self._pids())
             self._keeper = Keeper(self._keeper_orders())
             cleanup.callback(self._keeper.close)
             self._open_pools(cleanup)
@@ -96,6 +106,9 @@ class Session:
 
     def backlog(self) -> int:
         return self._executor.backlog
+
+    def running(self) -> set[Attempt]:
+        return self._executor.running
 
     def receive(self, stream: Stream, response: WorkResponse) -> None:
         now_s = time.monotonic()
@@ -144,6 +157,7 @@ class Session:
         self._prefetch.update(now_s, time.process_time(), self._executor.usable_slots)
         self._guard.tick(now_s, self._draining)
         self._executor.tick(now_s)
+        self.resources.measure(self._pids())
         if stream := self._link.stream:
             # Time for which this process could not run is not the node's silence.
             stream.tick(min(elapsed_s, 2 * TICK_S))
@@ -188,7 +202,30 @@ class Session:
         if coroutines:
             serve_by(AsyncPool(self._executor), coroutines)
         if isolated:
-            serve_by(ProcessPool(self._executor, isolated), isolated)
+            self._processes = ProcessPool(self._executor, isolated)
+            serve_by(self._processes, isolated)
+
+    def _pids(self) -> Iterator[int]:
+        yield os.getpid()
+        if self._processes is not None:
+            yield from self._processes.pids()
+
+    def _serve_metrics(self, cleanup: contextlib.ExitStack) -> None:
+        if self._metrics_address is not None:
+            from raftsched.worker.metrics import WorkerMetrics
+
+            metrics = WorkerMetrics(self._readings)
+            self._executor.observe = metrics.observe
+            cleanup.enter_context(metrics.served_at(self._metrics_address))
+
+    def _readings(self) -> dict[str, float]:
+        stream = self._link.stream
+        return {
+            "slots": self._executor.usable_slots,
+            "running": len(self.running()),
+            "waiting": self.backlog(),
+            "ready": bool(stream and stream.confirmed_capacity and not self._draining),
+        }
 
     def _keeper_orders(self) -> Orders:
         return Orders(

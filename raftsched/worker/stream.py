@@ -8,7 +8,9 @@ from typing import Protocol
 from raftsched.client.channels import Credentials
 from raftsched.v1.worker_service_pb2 import Capacity, Hello, WorkRequest, WorkResponse
 from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
+from raftsched.worker.attempt import Attempt
 from raftsched.worker.outbox import Outbox
+from raftsched.worker.updates import ResourceMeter, Updates
 
 # A node answers a heartbeat within about a second. One that says nothing for longer is given up.
 PATIENCE_S = 1.25
@@ -20,6 +22,7 @@ class Source(Protocol):
     """What a stream needs to know of its session."""
 
     outbox: Outbox
+    resources: ResourceMeter
     reserved: int
     heartbeat_interval_s: float
     heartbeat_numbers: Iterator[int]
@@ -29,6 +32,9 @@ class Source(Protocol):
 
     def backlog(self) -> int:
         """How many tasks wait for a slot."""
+
+    def running(self) -> set[Attempt]:
+        """Those that have one."""
 
 
 class Stream:
@@ -46,6 +52,7 @@ class Stream:
         self._heartbeat_due_s = 0.0
         self._unanswered: dict[int, tuple[float, tuple[int, int]]] = {}
         self._silence_s = 0.0
+        self._updates = Updates()
         self._channel = credentials.channel(endpoint)
         self._call = WorkerServiceStub(self._channel).Work(
             self._requests(hello), metadata=credentials.metadata()
@@ -130,6 +137,9 @@ class Stream:
         if now_s < self._heartbeat_due_s:
             return changed
         request.heartbeat = next(self._source.heartbeat_numbers)
+        if not request.HasField("hello"):
+            request.updates.extend(self._updates.news(self._source.running()))
+        request.MergeFrom(WorkRequest(resources=self._source.resources.latest))
         self._unanswered[request.heartbeat] = now_s, capacity
         self._heartbeat_due_s = now_s + self._source.heartbeat_interval_s
         return True

@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -20,15 +20,15 @@ _POLL_S = 0.05
 _RESTART_INTERVAL_S = 1.0
 
 
-def supervise(make_worker: Callable[[], Worker], processes: int) -> None:
-    """Like `Worker.run`, for many. Each process calls `make_worker`, which must be picklable."""
+def supervise(make_workers: Sequence[Callable[[], Worker]]) -> None:
+    """Like `Worker.run`, with a process for each of these, which must be picklable."""
     signals: list[int] = []
     members: list[_Member] = []
     with on_stop_signals(signals.append):
         try:
-            members.extend(_Member(make_worker) for _ in range(processes))
+            members.extend(map(_Member, make_workers))
             while not signals and not any(member.read_failure() for member in members):
-                members[:] = [_living(member, make_worker) for member in members]
+                members[:] = map(_living, members, make_workers)
                 time.sleep(_POLL_S)
             for member in members:
                 member.process.terminate()

@@ -12,7 +12,9 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from raftsched import limits
+from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import PermanentError
+from raftsched.worker.notes import Notes
 
 if TYPE_CHECKING:
     from raftsched.v1.worker_service_pb2 import LeasedTask
@@ -35,10 +37,11 @@ class RunContext:
 class Context:
     """One attempt at a task, as its handler sees it. Fields are decoded when they are read."""
 
-    __slots__ = ("_cancelled", "_listeners", "leased")
+    __slots__ = ("_cancelled", "_listeners", "leased", "notes")
 
     def __init__(self, leased: LeasedTask) -> None:
         self.leased = leased
+        self.notes: Notes | None = None  # until the handler has anything to say
         self._cancelled = False
         self._listeners: tuple[Callable[[], object], ...] = ()
 
@@ -111,6 +114,25 @@ class Context:
         run = self.leased.run
         params = json.loads(run.params or b"{}")
         return RunContext(run.id, run.workflow, params, run.scheduled_time.ToDatetime(UTC))
+
+    @property
+    def traceparent(self) -> str | None:
+        """The submitter's W3C trace context, if it gave one."""
+        return self.leased.trace.traceparent or None
+
+    @property
+    def tracestate(self) -> str | None:
+        return self.leased.trace.tracestate or None
+
+    def report_progress(self, fraction: float, message: str = "") -> None:
+        """Say how far the handler has got, from 0 to 1. It does no I/O, so call it at will."""
+        if not 0 <= fraction <= 1:
+            raise InvalidArgument(f"fraction must be from 0 to 1; got {fraction}")
+        self.open_notes().set_progress(float(fraction), str(message))
+
+    def open_notes(self) -> Notes:
+        self.notes = self.notes or Notes()
+        return self.notes
 
     @property
     def cancelled(self) -> bool:

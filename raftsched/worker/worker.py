@@ -13,6 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol, Self
 
 from raftsched import ids, limits
+from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import Handler
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule
     from raftsched.client.new_workflow import NewWorkflow
 
-DEFAULT_CONCURRENCY = 16
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
 
 
@@ -46,7 +46,8 @@ class Worker:
 
     `concurrency` bounds the handlers of all kinds together. `lease` is how long its tasks stay
     its own after its last heartbeat; a number counts seconds. `reserved` of the slots are for
-    critical tasks only. With `tenants` it serves those in place of the app's. A worker runs once.
+    critical tasks only. With `tenants` it serves those in place of the app's. It serves metrics
+    and probes at `metrics_listen`, a HOST:PORT. A worker runs once.
     """
 
     def __init__(
@@ -55,12 +56,16 @@ class Worker:
         *,
         endpoints: str | Iterable[str] | None = None,
         queues: str | Iterable[str] | None = None,
-        concurrency: int = DEFAULT_CONCURRENCY,
+        concurrency: int = limits.DEFAULT_CONCURRENCY,
         lease: timedelta | float = DEFAULT_LEASE,
         name: str | None = None,
         reserved: int = 0,
         tenants: str | Iterable[str] | None = None,
+        metrics_listen: str | None = None,
     ) -> None:
+        self._metrics_address = None
+        if metrics_listen is not None:
+            self._metrics_address = Address.parse(metrics_listen, "metrics_listen")
         self._handlers = _checked_handlers(app.handlers)
         self._app = app
         self.settings = app.settings
@@ -104,12 +109,18 @@ class Worker:
             tenants=self.tenants if len(self.tenants) > 1 else (),
             session_id=ids.new_id(),
             name=self.name,
+            host=socket.gethostname(),
             queues=self.queues,
             types=list(self._handlers),
         )
         description.lease_duration.FromTimedelta(self.lease)
         session = Session(
-            self.settings, description, self._handlers, self.concurrency, self.reserved
+            self.settings,
+            description,
+            self._handlers,
+            self.concurrency,
+            self.reserved,
+            self._metrics_address,
         )
         signals: list[int] = []
         on_main_thread = threading.current_thread() is threading.main_thread()

@@ -7,7 +7,7 @@ from raftsched.tokens import Role
 from tests.gateway.descriptors import METHODS, request_of
 
 # A call that begins otherwise is taken to change something.
-READS = "Get", "List", "Wait", "Verify", "Count", "Describe", "Read"
+READS = "Get", "List", "Wait", "Verify", "Count", "Explain", "Read"
 
 
 def changes_something(name):

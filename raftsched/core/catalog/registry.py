@@ -1,6 +1,6 @@
 """Every command and query of the catalog."""
 
-from raftsched.core.catalog import audit, changes, members, settings_commands, tokens
+from raftsched.core.catalog import alerts, audit, changes, members, settings_commands, tokens
 
 # A line for each module.
 # fmt: off
@@ -9,11 +9,14 @@ Command = (
     | settings_commands.SetTenant | settings_commands.SetQueue | settings_commands.SetType
     | tokens.CreateToken | tokens.RevokeToken
     | audit.Audit
+    | alerts.GiveNotice | alerts.PutWebhook | alerts.DeleteWebhook | alerts.NoteCall
+    | alerts.TestWebhooks
 )
 Query = (
     changes.GetVersion | changes.ReadChanges | changes.ReadRecords
     | members.ReadMap
     | tokens.ListTokens
     | audit.ListAudit
+    | alerts.ListAlerts | alerts.ListWebhooks
 )
 # fmt: on

@@ -65,6 +65,8 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     weight: int = 1
     defaults: Defaults = Defaults()
     source: str = ""
+    lateness_budget_us: int | None = None
+    failure_budget: float | None = None
 
 
 class TypeSettings(Struct, frozen=True, omit_defaults=True):

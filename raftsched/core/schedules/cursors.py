@@ -78,15 +78,16 @@ def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Defini
 
 def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Skip) -> None:
     """Put ticks on record, as part of the stretch before them if that has the same reason."""
+    spec = decode_spec(decode_definition(schedule.definition).spec)
     schedule.skipped += skip.count
+    txn.tallies.activity[spec.tenant, spec.queue].skipped_ticks += skip.count
     stored = txn.get(schedule.open_skip) if schedule.open_skip else None
     if stored is not None and (earlier := decode_skip(stored)).reason is skip.reason:
         txn.segments.members(earlier.segment).remove(schedule.open_skip)
         txn.put(schedule.open_skip, None)
         skip = Skip(earlier.first_us, skip.last_us, earlier.count + skip.count, skip.reason)
-    retention_us = decode_spec(decode_definition(schedule.definition).spec).retention_us
     skip_key = keys.skip(key, run_names.name_of(skip.last_us, schedule.incarnation))
-    sweep_ms = ceil_ms(txn.now_us + retention_us)
+    sweep_ms = ceil_ms(txn.now_us + spec.retention_us)
     skip.segment = txn.segments.add(keys.HISTORY, sweep_ms, b"", skip_key, 0)
     txn.put(skip_key, msgpack.encode(skip))
     schedule.open_skip = skip_key

@@ -1,9 +1,11 @@
 """One log entry's changes to schedules' records."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import msgpack
 
+from raftsched.core.monitoring.counters import Rule, count_rules, rule_of
 from raftsched.core.schedules.records import ScheduleRecord, Schedules, decode_schedule
 from raftsched.core.write_back import WriteBack
 
@@ -15,13 +17,15 @@ class ScheduleEdits:
         self._store = store
         self._loaded: dict[bytes, ScheduleRecord | None] = {}
         self._changed: dict[bytes, ScheduleRecord | None] = {}
+        self._stored_rules: dict[bytes, Rule | None] = {}
 
     def load(self, schedule_keys: Iterable[bytes]) -> list[ScheduleRecord | None]:
         """Whoever changes one must `put` it."""
         loaded, asked = self._loaded, list(schedule_keys)
         wanted = [key for key in asked if key not in loaded]
         for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
-            loaded[key] = None if stored is None else decode_schedule(stored)
+            schedule = loaded[key] = None if stored is None else decode_schedule(stored)
+            self._stored_rules[key] = rule_of(schedule)
         return [loaded[key] for key in asked]
 
     def put(self, key: bytes, schedule: ScheduleRecord | None) -> None:
@@ -32,8 +36,15 @@ class ScheduleEdits:
         self._changed.update(schedules)
 
     def write_to(self, changes: dict[bytes, bytes | None]) -> None:
+        if not self._changed:
+            return
+        growths: Counter[Rule | None] = Counter()
         size = 0
         for key, schedule in self._changed.items():
             changes[key] = encoded = None if schedule is None else _encode(schedule)
             size += len(encoded or b"")
+            if (rule := rule_of(schedule)) != self._stored_rules[key]:
+                growths[rule] += 1
+                growths[self._stored_rules[key]] -= 1
         self._store.expect_bytes(size)
+        count_rules(changes, self._store, growths)

@@ -29,6 +29,7 @@ def create(
     spec, task_key = decode_spec(encoded), keys.run(key, run)
     task = TaskRecord(encoded, schedule.payload, SUBMITTER, 0, txn.now_us, tick_us, due_us, due_us)
     task.incarnation, schedule.last_run = schedule.incarnation, run
+    task.jitter_us = due_us - tick_us
     if spec.labels:
         lifecycle.index_labels(txn, task_key, spec, listed=True)
     if waits:

@@ -131,7 +131,7 @@ def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) ->
 def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes) -> TaskRecord:
     times = txn.now_us, parent.sent_due_us, parent.first_due_us, parent.due_us
     child = TaskRecord(spec, payload, parent.submitter, 0, *times)
-    child.generation = parent.generation
+    child.generation, child.trace = parent.generation, parent.trace
     child.expires_us = 0 if parent.deadline_waived else parent.expires_us
     return child
 

@@ -73,6 +73,7 @@ class EncodedNewTask(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     JITTER_FIELD_NUMBER: builtins.int
     DEPENDS_ON_FIELD_NUMBER: builtins.int
+    TRACE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """As in NewTask."""
     type: builtins.str
@@ -93,6 +94,8 @@ class EncodedNewTask(google.protobuf.message.Message):
     """A TaskOptions."""
     jitter: builtins.bytes
     """A Duration."""
+    trace: builtins.bytes
+    """A TraceContext."""
     @property
     def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in NewTask."""
@@ -111,9 +114,10 @@ class EncodedNewTask(google.protobuf.message.Message):
         options: builtins.bytes = ...,
         jitter: builtins.bytes | None = ...,
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
+        trace: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "expire_time", b"expire_time", "jitter", b"jitter", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expire_time", b"_expire_time"]) -> typing.Literal["expire_time"] | None: ...
     @typing.overload

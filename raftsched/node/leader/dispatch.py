@@ -1,11 +1,13 @@
 """Chooses the tasks for each worker's request, and commits the leases before anyone sees them."""
 
 import asyncio
-from collections import deque
+from collections import Counter, defaultdict, deque
 
 from raftsched.concurrency import Signal, reject, resolve
 from raftsched.core.commands import Grant, Leased, Order
+from raftsched.core.monitoring.activity import Activity, Histogram, QueueName
 from raftsched.core.records import State
+from raftsched.core.spec import decode_spec
 from raftsched.errors import Unavailable
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.node.group import Group
@@ -15,6 +17,7 @@ from raftsched.node.leader.sessions import Sessions
 from raftsched.node.leader.throttle import Throttle
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import Deliveries, Delivery, Lease, Leases
+from raftsched.node.policy import Policy
 from raftsched.node.proposals import Proposals
 
 GRANT_TASKS = 1000  # An entry stops growing here.
@@ -40,6 +43,7 @@ class Dispatch:
         self._board = board
         self._sessions = sessions
         self._throttle = throttle
+        self._policy = Policy(group.host.settings)
         self._clock = group.host.env.clock
         self._waiting: deque[_Waiting] = deque()
         self._granting: list[_Waiting] = []
@@ -74,6 +78,7 @@ class Dispatch:
             self._throttle.granted(granted)
             # This only times the rest of the lead, so it does not stretch the reading's life.
             cluster_us += self._clock.monotonic_us() - planned_us
+            self._measure(granted, cluster_us)
             self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
             for (request, answer), leased in zip(self._granting, granted, strict=True):
                 resolve(answer, self._answer(request, leased, cluster_us))
@@ -91,6 +96,22 @@ class Dispatch:
             self._granting.append((request, answer))
             orders.append(plan.order(request, session.lease_us))
         return orders
+
+    def _measure(self, granted: list[list[Leased]], cluster_us: int) -> None:
+        """A task that was submitted after its time is late from its submission."""
+        started: defaultdict[QueueName, Activity] = defaultdict(Activity)
+        batches = Counter(
+            [(r.spec, r.due_us, r.created_us, r.state) for own in granted for _, r in own]
+        )
+        for (encoded, due_us, created_us, state), count in batches.items():
+            if state is _RUNNING:
+                name = (spec := decode_spec(encoded)).tenant, spec.queue
+                activity, late_us = started[name], max(cluster_us - max(due_us, created_us), 0)
+                activity.started += count
+                activity.late += count * (late_us > self._policy.lateness_budget_us(*name))
+                activity.lateness = activity.lateness or Histogram()
+                activity.lateness.observe(late_us, count)
+        self._group.host.meters.add(started)
 
     def _answer(self, request: Lease, leased: list[Leased], cluster_us: int) -> Leases | None:
         if self._sessions.attached(request.session, request.attachment) is None:

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from raftsched.core import bulk, queries
 from raftsched.core.cluster_map import NodeId
-from raftsched.core.commands import Change, Complete, Operation, Seen, Submit
+from raftsched.core.commands import Change, Complete, Inspection, Operation, Seen, Submit
 from raftsched.core.machine import Applied
 from raftsched.core.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.node import messages
@@ -62,6 +62,7 @@ class PartitionLeader(Stewardship):
         return self._time.stamp_us()
 
     def observe(self, applied: Applied) -> None:
+        self.group.host.meters.add(applied.activity)
         self._firing.observe(applied)
         self._board.observe(applied)
         self._throttle.observe(applied)
@@ -118,6 +119,8 @@ class PartitionLeader(Stewardship):
                 if isinstance(request, messages.WorkflowRequest):
                     return await self._workflows.serve(request)
                 await self.proposals.confirm()
+                if isinstance(request, Inspection):
+                    return request.answer(self.group.store, self.stamp_us())
                 return queries.answer(self.group.store, request, self.stamp_us())
 
     async def _change_matching(self, command: bulk.ChangeMatching) -> bulk.Step:

@@ -129,6 +129,7 @@ def _request_of(call: Call) -> _Request:
 
 def _headers_of(attempt: Context) -> dict[str, str]:
     return {
+        **{field.name: value for field, value in attempt.leased.trace.ListFields()},
         "Idempotency-Key": attempt.idempotency_key,
         "Raftsched-Fencing-Token": str(attempt.fencing_token),
         "Raftsched-Task-Id": quote(attempt.task_id, safe=":/"),

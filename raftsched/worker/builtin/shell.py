@@ -15,6 +15,7 @@ from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.builtin.process_group import signal_group, watched_group
 from raftsched.worker.children import describe_exit
 from raftsched.worker.handler import AttemptFailed
+from raftsched.worker.notes import Transcript
 from raftsched.worker.task_context import Context, context
 
 _STDIN, _STDOUT, _STDERR = range(3)
@@ -60,34 +61,16 @@ async def run_command(*raw: bytes, **fields: Any) -> dict[str, object]:
     }
 
 
-class _Capture:
-    """The start and the end of a stream."""
-
-    _HALF = limits.MAX_CAPTURED_BYTES // 2
-
-    def __init__(self) -> None:
-        self._kept = bytearray()
-        self.dropped = 0
-
-    def add(self, data: bytes) -> None:
-        self._kept += data
-        excess = max(0, len(self._kept) - limits.MAX_CAPTURED_BYTES)
-        del self._kept[self._HALF : self._HALF + excess]
-        self.dropped += excess
-
-    def text(self) -> str:
-        cut = b"\n[%d bytes left out]\n" % self.dropped if self.dropped else b""
-        return (self._kept[: self._HALF] + cut + self._kept[self._HALF :]).decode(errors="replace")
-
-
 class _Observer(asyncio.SubprocessProtocol):
-    def __init__(self) -> None:
-        self.captures = {_STDOUT: _Capture(), _STDERR: _Capture()}
+    def __init__(self, attempt: Context) -> None:
+        self.captures = {fd: Transcript(limits.MAX_CAPTURED_BYTES) for fd in (_STDOUT, _STDERR)}
+        self._attempt = attempt
         self.exited = asyncio.Event()
         self.finished = asyncio.Event()  # it has exited, and its pipes have closed
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.captures[fd].add(data)
+        self._attempt.open_notes().write(data)
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -98,10 +81,10 @@ class _Observer(asyncio.SubprocessProtocol):
 
 async def _run(
     command: Command, attempt: Context, group: int
-) -> tuple[int | None, _Capture, _Capture]:
+) -> tuple[int | None, Transcript, Transcript]:
     try:
         process, observer = await asyncio.get_running_loop().subprocess_exec(
-            _Observer,
+            lambda: _Observer(attempt),
             *(command.shell, "-c", command.command),
             env=_environment(command, attempt),
             cwd=command.directory,
@@ -134,6 +117,7 @@ def _environment(command: Command, attempt: Context) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name != "RAFTSCHED_TOKEN"},
         **{name: str(value) for name, value in command.env.items()},
+        **{field.name.upper(): value for field, value in attempt.leased.trace.ListFields()},
         "RAFTSCHED_TASK_ID": attempt.task_id,
         "RAFTSCHED_ATTEMPT": str(attempt.attempt),
         "RAFTSCHED_FENCING_TOKEN": str(attempt.fencing_token),

@@ -1,0 +1,141 @@
+"""Alerts, the notices that they give, and how far each webhook has been told of those."""
+
+from enum import StrEnum, auto
+from itertools import islice
+
+from msgspec import Struct, structs
+
+from raftsched import limits
+from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Name, Reader
+from raftsched.core.monitoring.counters import Arrivals
+from raftsched.errors import FailedPrecondition, NotFound
+
+
+class Trouble(StrEnum):
+    DEAD_LETTERS = auto()
+    LATE = auto()
+    FAILURE_RATE = auto()
+    NODE_LOST = auto()
+    CLOCK_SKEW = auto()
+    LOW_DISK = auto()
+    TEST = auto()
+
+
+class Alert(Struct, frozen=True, omit_defaults=True):
+    kind: Trouble
+    tenant: str  # empty if it is about a node
+    subject: str  # a queue or a node
+    summary: str
+    start_us: int
+    notice_us: int  # when it last gave notice
+    is_resolved: bool = False
+    arrivals: dict[int, Arrivals] = {}  # of dead letters as of that notice, by partition
+
+    @property
+    def name(self) -> Name:
+        return self.tenant, self.subject, self.kind
+
+
+class Webhook(Struct, frozen=True, omit_defaults=True):
+    url: str
+    secret: str
+    delivered: int = 0  # the number of a notice
+    error: str = ""
+
+
+ALERTS = Kind("alert", Alert, cached=False)
+WEBHOOKS = Kind("webhook", Webhook, cached=False)
+_NOTICES = Kind("notice", Alert, cached=False)
+_LAST_NUMBER = Kind("notice-end", int, cached=False)
+_END = ("last",)
+
+
+class GiveNotice(CatalogCommand[None], tag="alert.notice"):
+    """Each alert has begun, has news, or is resolved."""
+
+    alerts: list[Alert]
+
+    def apply(self, edit: Edit) -> None:
+        for alert in self.alerts:
+            if alert.is_resolved:
+                edit.delete(ALERTS, alert.name)
+            else:
+                edit.put(ALERTS, alert.name, alert)
+            _add_notice(edit, alert)
+
+
+class TestWebhooks(CatalogCommand[None], tag="webhook.test"):
+    def apply(self, edit: Edit) -> None:
+        _add_notice(edit, Alert(Trouble.TEST, "", "", "nothing is wrong", edit.now_us, edit.now_us))
+
+
+class PutWebhook(CatalogCommand[None], tag="webhook.put"):
+    name: str
+    url: str
+    secret: str
+
+    def apply(self, edit: Edit) -> None:
+        old = edit.get(WEBHOOKS, (self.name,))
+        if old is None and edit.count(WEBHOOKS) >= limits.MAX_WEBHOOKS:
+            raise FailedPrecondition(f"a cluster may have at most {limits.MAX_WEBHOOKS} webhooks")
+        delivered = old.delivered if old else _last_number(edit)
+        edit.put(WEBHOOKS, (self.name,), Webhook(self.url, self.secret, delivered))
+        for _, alert in () if old else list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
+            _add_notice(edit, alert)
+
+
+class DeleteWebhook(CatalogCommand[None], tag="webhook.delete"):
+    name: str
+
+    def apply(self, edit: Edit) -> None:
+        if edit.get(WEBHOOKS, (self.name,)) is None:
+            raise NotFound(f"there is no webhook {self.name!r}")
+        edit.delete(WEBHOOKS, (self.name,))
+
+
+class NoteCall(CatalogCommand[None], tag="webhook.called"):
+    name: str
+    delivered: int
+    error: str
+
+    def apply(self, edit: Edit) -> None:
+        if (old := edit.get(WEBHOOKS, (self.name,))) is not None:
+            new = structs.replace(
+                old, delivered=max(old.delivered, self.delivered), error=self.error
+            )
+            edit.put(WEBHOOKS, (self.name,), new)
+
+
+class ListAlerts(CatalogQuery[list[Alert]], tag="alert.list"):
+    tenants: list[str]
+
+    def answer(self, reader: Reader) -> list[Alert]:
+        found = (alert for tenant in self.tenants for _, alert in reader.scan(ALERTS, (tenant,)))
+        return list(islice(found, limits.MAX_PAGE_SIZE))
+
+
+class ListWebhooks(CatalogQuery[list[tuple[str, Webhook, int]]], tag="webhook.list"):
+    """Each with its name, and how many notices it has yet to take."""
+
+    def answer(self, reader: Reader) -> list[tuple[str, Webhook, int]]:
+        last = _last_number(reader)
+        return [(name, each, last - each.delivered) for (name,), each in reader.scan(WEBHOOKS)]
+
+
+def notices_after(reader: Reader, number: int, most: int) -> list[tuple[int, Alert]]:
+    found = islice(reader.scan(_NOTICES, (), _name(number)), most)
+    return [(int(name), alert) for (name,), alert in found]
+
+
+def _add_notice(edit: Edit, alert: Alert) -> None:
+    edit.put(_LAST_NUMBER, _END, number := _last_number(edit) + 1)
+    edit.put(_NOTICES, _name(number), structs.replace(alert, arrivals={}))
+    edit.delete(_NOTICES, _name(number - limits.MAX_KEPT_NOTICES))
+
+
+def _last_number(reader: Reader) -> int:
+    return reader.get(_LAST_NUMBER, _END) or 0
+
+
+def _name(number: int) -> Name:
+    return (f"{number:016}",)

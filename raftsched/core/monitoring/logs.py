@@ -1,0 +1,83 @@
+"""Attempts' logs. They lie beside their task, so that its record stays small, and go with it."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from raftsched.core.commands import Inspection, Queues
+from raftsched.core.records import Attempt, TaskRecord, decode_record
+from raftsched.core.transaction import Transaction
+from raftsched.limits import MIB
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+MAX_EXAMINED = 500
+PAGE_BYTES = MIB
+
+
+def keep(txn: Transaction, task_key: bytes, attempt: Attempt, text: str) -> None:
+    txn.put_large(keys.log(task_key, attempt.token), encoded := text.encode())
+    attempt.log_bytes = len(encoded)
+    txn.tallies.holdings[keys.tenant_of(task_key)].stored_bytes += len(encoded)
+
+
+def drop(txn: Transaction, task_key: bytes, attempts: Iterable[Attempt]) -> None:
+    for attempt in attempts:
+        if attempt.log_bytes:
+            txn.put(keys.log(task_key, attempt.token), None)
+            txn.tallies.holdings[keys.tenant_of(task_key)].stored_bytes -= attempt.log_bytes
+
+
+class Log(Struct, array_like=True):
+    task_id: str
+    attempt: Attempt
+    text: str
+
+
+class LogPage(Struct, array_like=True):
+    logs: list[Log]
+    examined_through: str | None  # None when nothing is left
+    is_known: bool  # It came upon a task.
+
+
+class ReadLogs(Inspection[LogPage], tag="logs"):
+    """Of a task and all below it, or of a schedule's runs. A running attempt is listed too."""
+
+    tenant: str
+    id: str
+    search: str
+    after: str
+    queues: Queues
+
+    def answer(self, store: Store, now_us: int) -> LogPage:
+        page, size = LogPage([], None, is_known=bool(self.after)), 0
+        for examined, (key, stored) in enumerate(self._rows(store), 1):
+            if not (record := decode_record(stored)).is_outside(self.queues):
+                page.is_known = True
+                page.logs += self._logs_of(store, key, record)
+            size += len(stored) + sum(attempt.log_bytes for attempt in record.attempts)
+            if examined == MAX_EXAMINED or size >= PAGE_BYTES:
+                page.examined_through = keys.id_of(key)
+                break
+        return page
+
+    def _rows(self, store: Store) -> Iterator[tuple[bytes, bytes]]:
+        own = keys.task(self.tenant, self.id)
+        if not self.after and (stored := store.get(own)) is not None:
+            yield own, stored
+        start, end = max(own + b"~", keys.task(self.tenant, self.after + "\0")), own + b"~~"
+        yield from store.scan(min(start, end), end)
+
+    def _logs_of(self, store: Store, key: bytes, record: TaskRecord) -> Iterator[Log]:
+        for attempt in record.attempts:
+            stored = store.get(keys.log(key, attempt.token)) if attempt.log_bytes else None
+            text = (stored or b"").decode()
+            if self.search:
+                text = matching_lines(f"{text}\n{attempt.error}", self.search)
+            if text or not attempt.outcome or (attempt.error and not self.search):
+                yield Log(keys.id_of(key), attempt, text)
+
+
+def matching_lines(text: str, search: str) -> str:
+    wanted = search.casefold()
+    return "".join(f"{line}\n" for line in text.split("\n") if wanted in line.casefold())

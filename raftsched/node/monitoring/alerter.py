@@ -1,0 +1,104 @@
+"""A duty of the catalog's leader: it looks for trouble, and logs a notice of each change."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from msgspec import structs
+
+from raftsched.core.catalog.alerts import ALERTS, Alert, GiveNotice, Trouble
+from raftsched.core.catalog.records import Name, Reader
+from raftsched.core.monitoring.activity import QueueName
+from raftsched.core.monitoring.counters import Arrivals
+from raftsched.core.monitoring.inspections import ReadArrivals
+from raftsched.limits import MINUTE_US
+from raftsched.log import log
+from raftsched.node.group import Group
+from raftsched.node.monitoring import troubles
+from raftsched.node.monitoring.gathering import Gatherer
+from raftsched.node.policy import Policy
+from raftsched.node.proposals import Proposals
+
+LOOK_S = 5
+# An alert begins, or ends, when this many looks in a row say so. A restart raises none.
+STEADY_LOOKS = 3
+# Dead letters that follow a queue's first are told of together, this long after the last notice.
+GROUPING_US = 5 * MINUTE_US
+NOTICES_A_STEP = 100
+
+
+class Alerter:
+    def __init__(self, group: Group, proposals: Proposals) -> None:
+        self._group = group
+        self._host = group.host
+        self._proposals = proposals
+        self._gatherer = Gatherer(group.host)
+        self._looks: Counter[Name] = Counter()  # in a row that disagree with what is stored
+
+    async def run(self) -> None:
+        await self._host.settings.loaded()
+        while True:
+            await asyncio.sleep(LOOK_S)
+            notices = await self._look()
+            for start in range(0, len(notices), NOTICES_A_STEP):
+                await self._proposals.commit(GiveNotice(notices[start : start + NOTICES_A_STEP]))
+            for each in notices:
+                event = "alert resolved" if each.is_resolved else "alert"
+                log.warning(event, kind=str(each.kind), about=each.name[:2], summary=each.summary)
+
+    async def _look(self) -> list[Alert]:
+        gatherer, topology = self._gatherer, self._host.topology
+        doings, backlogs, arrivals = await asyncio.gather(
+            gatherer.doings(), gatherer.backlogs(), gatherer.from_partitions(ReadArrivals())
+        )
+        found: dict[Name, str] = dict(troubles.of_nodes(topology))
+        found.update(troubles.of_queues(Policy(self._host.settings), doings.recent, backlogs))
+        now_us = self._host.env.clock.wall_us()
+        stored = dict(Reader(self._group.store, now_us).scan(ALERTS))
+        dead = {
+            name[:2]: stored.pop(name) for name in list(stored) if name[2] == Trouble.DEAD_LETTERS
+        }
+        if len(arrivals) < len(topology.map.partitions):  # No news is no good news.
+            found = {name: "" for name in stored if name[0]} | found
+        return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
+
+    def _changes(
+        self, stored: dict[Name, Alert], found: dict[Name, str], now_us: int
+    ) -> Iterator[Alert]:
+        changing = sorted(stored.keys() ^ found.keys())
+        self._looks = Counter({name: self._looks[name] + 1 for name in changing})
+        for name in (each for each in changing if self._looks[each] >= STEADY_LOOKS):
+            del self._looks[name]
+            if name in stored:
+                yield structs.replace(stored[name], is_resolved=True, notice_us=now_us)
+            else:
+                yield Alert(Trouble(name[2]), name[0], name[1], found[name], now_us, now_us)
+
+
+def _of_dead_letters(
+    stored: dict[Name, Alert], answers: dict[int, dict[QueueName, Arrivals]], now_us: int
+) -> Iterator[Alert]:
+    """Such an alert fires for as long as its queue has any."""
+    latest: defaultdict[Name, dict[int, Arrivals]] = defaultdict(dict)
+    for name, alert in stored.items():
+        latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
+    for partition, queues in sorted(answers.items()):
+        for name, arrivals in queues.items():
+            latest[name][partition] = arrivals
+    for name, by_partition in latest.items():
+        old = stored.get(name) or Alert(Trouble.DEAD_LETTERS, name[0], name[1], "", now_us, 0)
+        count = sum(
+            _since(old.arrivals.get(p, Arrivals()), each) for p, each in by_partition.items()
+        )
+        if not by_partition:
+            yield structs.replace(old, is_resolved=True, notice_us=now_us)
+        elif count and now_us - old.notice_us >= GROUPING_US:
+            summary = f"{count} new dead letter{'s' * (count > 1)}"
+            yield structs.replace(old, summary=summary, notice_us=now_us, arrivals=by_partition)
+
+
+def _since(earlier: Arrivals, later: Arrivals) -> int:
+    """A count that has not grown has begun again, unless nothing has arrived."""
+    if later == earlier:
+        return 0
+    return later.count - earlier.count if later.count > earlier.count else later.count

@@ -1,0 +1,207 @@
+"""A node's Prometheus metrics. Those of queues are for the partitions that it leads."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import accumulate, islice
+from typing import Any
+
+from msgspec import msgpack
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from raftsched import limits
+from raftsched.core.cluster_map import CATALOG
+from raftsched.core.monitoring.activity import BOUNDS_MS, Histogram, QueueName
+from raftsched.core.monitoring.inspections import Backlog, ReadBacklogs, ReadCounters
+from raftsched.core.records import State
+from raftsched.errors import RaftschedError
+from raftsched.limits import SECOND_US
+from raftsched.node.identity import node_name, node_of
+from raftsched.node.monitoring.forecast import Forecast
+from raftsched.node.node import Node
+from raftsched.storage import keys
+
+FORECAST_HORIZONS_MINUTES = 5, 15, 60
+FORECAST_LIFE_S = 30
+FORECAST_PATIENCE_S = 3
+_QUEUE = "tenant", "queue"
+_COUNTERS = {
+    "submitted": ("tasks_submitted", "Tasks made."),
+    "late": ("late_starts", "Attempts leased later than their queue's lateness budget."),
+    "lost_leases": ("lost_leases", "Leases that expired."),
+    "dead_letters": ("dead_letters", "Arrivals in the dead-letter queue."),
+    "skipped_ticks": ("skipped_ticks", "Ticks of schedules that did not run."),
+}
+
+
+class Metrics:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._meters = node.host.meters
+        self._forecast: list[Metric] = []
+        self._forecast_until = 0.0
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    async def exposition(self) -> bytes:
+        catalog = self._node.replicas.groups.get(CATALOG)
+        if catalog is None or catalog.duties is None:
+            self._forecast, self._forecast_until = [], 0
+        elif (now := asyncio.get_running_loop().time()) >= self._forecast_until:
+            self._forecast_until = now + FORECAST_LIFE_S
+            with suppress(RaftschedError):  # The last one stands while a partition is down.
+                self._forecast = await self._make_forecast(now + FORECAST_PATIENCE_S)
+        return generate_latest(self._registry)
+
+    def collect(self) -> list[Metric]:
+        return [*self._activity(), *self._depths(), *self._raft(), *self._health(), *self._forecast]
+
+    def _activity(self) -> Iterator[Metric]:
+        totals = self._meters.totals
+        for field, (name, help) in _COUNTERS.items():
+            yield _counter(name, help, {q: getattr(a, field) for q, a in totals.items()}, *_QUEUE)
+        ended = {(*q, o): getattr(a, o) for q, a in totals.items() for o in ("succeeded", "failed")}
+        yield _counter("attempts", "Attempts that ended, by outcome.", ended, *_QUEUE, "outcome")
+        lateness = {name: each.lateness or Histogram() for name, each in totals.items()}
+        yield _histogram("lateness_seconds", "From due to leased.", lateness, *_QUEUE)
+
+    def _depths(self) -> Iterator[Metric]:
+        label_of, now_us = self._meters.label_of, self._node.env.clock.wall_us()
+        counts: Counter[tuple[str, ...]] = Counter()
+        backlogs: defaultdict[QueueName, Backlog] = defaultdict(Backlog)
+        for group in self._node.replicas.groups.values():
+            if group.duties is None or group.id == CATALOG:
+                continue
+            rows = group.store.scan(keys.COUNTS, keys.end_of(keys.COUNTS))
+            for key, stored in islice(rows, limits.MAX_WATCHED_QUEUES):
+                name, by_state = label_of(keys.tenant_and_queue(key)), msgpack.decode(stored)
+                backlogs[name].add(Backlog())
+                for state in State.WAITING, State.RUNNING, State.PAUSED, State.FAILED:
+                    counts[*name, state.name.lower()] += by_state[state]
+                counts[*name, "scheduled"] += by_state[State.SCHEDULED] + by_state[State.RETRYING]
+            for name, backlog in ReadBacklogs().answer(group.store, now_us).items():
+                backlogs[label_of(name)].add(backlog)
+        for name, backlog in backlogs.items():
+            counts[*name, "queued"] = backlog.queued
+            counts[*name, "scheduled"] -= backlog.queued
+        yield _gauge("tasks", "Tasks that are unfinished or dead.", counts, *_QUEUE, "state")
+        ages = {name: each.oldest_age_us / SECOND_US for name, each in backlogs.items()}
+        yield _gauge(
+            "oldest_age_seconds", "How long the oldest due task has waited.", ages, *_QUEUE
+        )
+
+    def _raft(self) -> Iterator[Metric]:
+        groups = self._node.replicas.groups.values()
+        leading = {(str(each.id),): each.duties is not None for each in groups}
+        yield _gauge(
+            "leader", "1 if this node leads the group. Group 0 is the catalog.", leading, "group"
+        )
+        yield _counter(
+            "elections_won", "Times that it became a leader.", {(): self._meters.elections_won}
+        )
+        lags = {
+            (str(each.id), node_name(node_of(voter))): max(
+                each.replica.commit_index - each.replica.match_index(voter), 0
+            )
+            for each in groups
+            for voter in (each.replica.membership.voters if each.duties else ())
+            if voter != each.replica.me
+        }
+        yield _gauge(
+            "replication_lag_entries",
+            "Committed entries that a follower lacks.",
+            lags,
+            "group",
+            "follower",
+        )
+        yield _histogram("fsync_seconds", "One sync of the Raft log.", {(): self._meters.fsync})
+
+    def _health(self) -> Iterator[Metric]:
+        node, topology = self._node, self._node.topology
+        status, cluster_map = topology.statuses[topology.me], node.identity.cluster_map
+        yield _gauge("ready", "1 if it is fit to take calls.", {(): status.is_ready})
+        lost = sum(
+            not node.peers.is_reachable(n) for n in (cluster_map.nodes if cluster_map else ())
+        )
+        yield _gauge("unreachable_nodes", "Members that it cannot reach.", {(): lost})
+        ahead = {(node_name(n),): us / SECOND_US for n, us in status.clocks_ahead_us.items()}
+        yield _gauge(
+            "clock_skew_seconds", "A peer's clock is at least this far ahead.", ahead, "peer"
+        )
+        yield _gauge(
+            "clock_alarm",
+            "1 if its clock is off, or has jumped.",
+            {(): status.clock_skewed or status.clock_jumped},
+        )
+        yield _histogram(
+            "event_loop_lag_seconds", "How late its heartbeat came.", {(): self._meters.loop_lag}
+        )
+        with suppress(RaftschedError):
+            free, size = node.env.disk.space()
+            yield _gauge("disk_free_bytes", "On the data directory's disk.", {(): free})
+            yield _gauge("disk_size_bytes", "Of the data directory's disk.", {(): size})
+        yield _gauge(
+            "disk_nearly_full", "1 if it refuses new work for that.", {(): status.disk_nearly_full}
+        )
+
+    async def _make_forecast(self, deadline: float) -> list[Metric]:
+        node, tenants = self._node, set()
+        for partition in node.topology.map.partitions:
+            asked = ReadCounters(keys.HOLDINGS, keys.end_of(keys.HOLDINGS))
+            tenants |= {
+                key[1:].decode() for key, _ in await node.router.ask(partition, asked, deadline)
+            }
+        tasks: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        slots: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        for tenant in sorted(tenants)[: limits.MAX_LABELLED_QUEUES]:
+            forecast = Forecast(node.host, tenant, FORECAST_HORIZONS_MINUTES[-1] + 1, deadline)
+            await forecast.make()
+            for queue, outlook in forecast.queues.items():
+                for horizon in FORECAST_HORIZONS_MINUTES:
+                    labels = *self._meters.label_of((tenant, queue)), f"{horizon}m"
+                    within = [each for minute, each in outlook.minutes.items() if minute <= horizon]
+                    tasks[labels] += round(sum(each.tasks for each in within))
+                    slots[labels] += max((each.slots for each in within), default=0)
+        return [
+            _gauge(
+                "forecast_tasks",
+                "Tasks that fall due within the horizon.",
+                tasks,
+                *_QUEUE,
+                "horizon",
+            ),
+            _gauge(
+                "forecast_slots", "Slots that keep them within budget.", slots, *_QUEUE, "horizon"
+            ),
+        ]
+
+
+def _gauge(name: str, help: str, samples: Mapping[Any, float], *labels: str) -> Metric:
+    family = GaugeMetricFamily(f"raftsched_{name}", help, labels=labels)
+    for values, number in samples.items():
+        family.add_metric(values, number)
+    return family
+
+
+def _counter(name: str, help: str, samples: Mapping[Any, float], *labels: str) -> Metric:
+    family = CounterMetricFamily(f"raftsched_{name}", help, labels=labels)
+    for values, number in samples.items():
+        family.add_metric(values, number)
+    return family
+
+
+def _histogram(name: str, help: str, samples: Mapping[Any, Histogram], *labels: str) -> Metric:
+    family = HistogramMetricFamily(f"raftsched_{name}", help, labels=labels)
+    bounds = [*(str(bound_ms / 1000) for bound_ms in BOUNDS_MS), "+Inf"]
+    for values, each in samples.items():
+        counts = accumulate(each.counts or [0] * len(bounds))
+        family.add_metric(values, list(zip(bounds, counts, strict=True)), each.total_us / SECOND_US)
+    return family

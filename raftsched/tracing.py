@@ -1,0 +1,63 @@
+"""W3C trace contexts, and OpenTelemetry for programs that have imported it."""
+
+import re
+import reprlib
+import sys
+from contextlib import AbstractContextManager, nullcontext
+
+from raftsched import limits
+from raftsched.errors import InvalidArgument
+from raftsched.v1.task_pb2 import TraceContext
+from raftsched.v1.worker_service_pb2 import LeasedTask
+
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+)
+_TRACESTATE = re.compile(rf"[\t -~]{{0,{limits.MAX_TRACESTATE_BYTES}}}")
+
+
+def checked(traceparent: object, tracestate: object) -> TraceContext:
+    if not (isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)):
+        raise InvalidArgument(
+            "traceparent must be a version, a trace id, a parent id and flags in lower-case hex,"
+            f" with - between; got {reprlib.repr(traceparent)}"
+        )
+    if not (isinstance(tracestate, str) and _TRACESTATE.fullmatch(tracestate)):
+        raise InvalidArgument(
+            f"tracestate must be at most {limits.MAX_TRACESTATE_BYTES} printable ASCII characters"
+        )
+    return TraceContext(traceparent=traceparent, tracestate=tracestate)
+
+
+def current() -> TraceContext | None:
+    """That of OpenTelemetry's current span."""
+    if "opentelemetry.trace" not in sys.modules:
+        return None
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    if len(headers.get("tracestate", "")) > limits.MAX_TRACESTATE_BYTES:
+        del headers["tracestate"]
+    return TraceContext(**headers) if headers else None
+
+
+def span_of(task: LeasedTask) -> AbstractContextManager[object]:
+    """For one attempt, as a child of the span that submitted the task."""
+    if "opentelemetry.trace" not in sys.modules:
+        return nullcontext()
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers = {"traceparent": task.trace.traceparent, "tracestate": task.trace.tracestate}
+    return trace.get_tracer("raftsched").start_as_current_span(
+        f"process {task.type}",
+        TraceContextTextMapPropagator().extract(headers),
+        trace.SpanKind.CONSUMER,
+        {
+            "messaging.system": "raftsched",
+            "messaging.destination.name": task.options.queue,
+            "messaging.message.id": task.id,
+            "raftsched.attempt": task.attempt,
+        },
+    )

@@ -1,0 +1,94 @@
+"""The first page: what is wrong, what is happening and what is coming."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from raftsched import limits
+from raftsched.v1.monitor_service_pb2 import GetActivityResponse, GetForecastResponse
+from raftsched.web.charts import Chart
+from raftsched.web.rendering import seconds_of, spell_count, spell_seconds
+from raftsched.web.visit import Visit, has_failed, or_error
+
+HORIZONS_S = {"1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
+# A forecast costs more than the rest of the page, and changes more slowly.
+FORECAST_LIFE_S = 15
+_MOST_FORECASTS = 32
+_RATE_STEPS = 6
+
+
+class Overview:
+    def __init__(self) -> None:
+        self._forecasts: dict[tuple[str, str, str], tuple[float, Any]] = {}
+
+    async def show(self, visit: Visit) -> dict[str, Any]:
+        horizon = visit.given("horizon") if visit.given("horizon") in HORIZONS_S else "1h"
+        listed, activity, alerts, forecast = await asyncio.gather(
+            visit.call("ClusterService/ListQueues", page_size=limits.MAX_PAGE_SIZE),
+            or_error(visit.call("MonitorService/GetActivity")),
+            or_error(visit.call("AlertService/ListAlerts")),
+            self._forecast(visit, horizon),
+        )
+        counts: Counter[str] = Counter()
+        for queue in listed.queues:
+            counts.update(
+                {name: getattr(queue, name) for name in ("pending", "queued", "running", "failed")}
+            )
+        page = {
+            "counts": counts,
+            "is_new": not listed.queues,
+            "activity": activity,
+            "alerts": alerts,
+        }
+        page |= {"forecast": forecast, "horizon": horizon, "horizons": HORIZONS_S}
+        if not has_failed(activity):
+            page |= _of_activity(activity)
+        if not has_failed(forecast):
+            page["coming"] = _of_forecast(forecast, HORIZONS_S[horizon])
+        return page
+
+    async def _forecast(self, visit: Visit, horizon: str) -> Any:
+        key, now_s = (visit.token, visit.tenant, horizon), asyncio.get_running_loop().time()
+        until_s, forecast = self._forecasts.get(key, (0, None))
+        if now_s >= until_s:
+            span = {"seconds": HORIZONS_S[horizon]}
+            forecast = await or_error(visit.call("MonitorService/GetForecast", horizon=span))
+            if len(self._forecasts) >= _MOST_FORECASTS:
+                self._forecasts.clear()
+            self._forecasts[key] = now_s + FORECAST_LIFE_S, forecast
+        return forecast
+
+
+def _of_activity(activity: GetActivityResponse) -> dict[str, Any]:
+    history, step_s = activity.history, seconds_of(activity.step)
+    start_s = history[0].start_time.seconds
+    rates = {
+        name: [getattr(each, name) / step_s for each in history]
+        for name in ("succeeded", "submitted", "failed")
+    }
+    lateness = {
+        name: [
+            seconds_of(getattr(each, f"lateness_{name}")) if each.started else None
+            for each in history
+        ]
+        for name in ("p50", "p99")
+    }
+    return {
+        "throughput": Chart(rates, start_s, step_s, spell_count),
+        "lateness": Chart(lateness, start_s, step_s, spell_seconds, least_top=0.004),
+        "rate": sum(rates["succeeded"][-_RATE_STEPS:]) / _RATE_STEPS,
+        "p99": max(
+            (each for each in lateness["p99"][-_RATE_STEPS:] if each is not None), default=None
+        ),
+    }
+
+
+def _of_forecast(forecast: GetForecastResponse, horizon_s: int) -> Chart:
+    start_s, step_s = forecast.start_time.seconds, forecast.step.seconds
+    one_off, recurring = ([0] * (horizon_s // step_s + 1) for _ in range(2))
+    for step in (step for queue in forecast.queues for step in queue.steps):
+        place = (step.start_time.seconds - start_s) // step_s
+        one_off[place] += step.tasks - step.recurring
+        recurring[place] += step.recurring
+    series = {"recurring": recurring, "one-off": one_off}
+    return Chart(series, start_s, step_s, spell_count, width=1160, is_stacked=True)

@@ -1,0 +1,73 @@
+"""The pages of schedules."""
+
+import time
+from itertools import islice
+from typing import Any
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from raftsched.limits import SECOND_US
+from raftsched.timing.calendar import Calendar
+from raftsched.v1.schedule_service_pb2 import Run, Schedule
+from raftsched.web.visit import Visit
+
+PAST_RUNS = 20
+NEXT_TICKS = 5
+
+_FIRST_SPAN_S = 4
+_WIDENING = 4
+
+
+async def schedules(visit: Visit) -> dict[str, Any]:
+    method = "ScheduleService/ListSchedules"
+    listed, more = await visit.listed(method, "schedules", name_prefix=visit.given("prefix"))
+    return {"schedules": listed, "more": more}
+
+
+async def schedule(visit: Visit) -> dict[str, Any]:
+    found = (await visit.call("ScheduleService/GetSchedule", name=visit.given("name"))).schedule
+    return {
+        "schedule": found,
+        "runs": await _latest_runs(visit, found),
+        "ticks": _next_ticks(found),
+    }
+
+
+async def _latest_runs(visit: Visit, schedule: Schedule) -> list[Run]:
+    """Newest first. It looks ever further back, since a history is read forwards."""
+    runs: list[Run] = []
+    now_s, span_s, since_s = int(time.time()), _FIRST_SPAN_S, None
+    while len(runs) < PAST_RUNS and since_s != 0:
+        since_s = now_s - span_s if now_s - span_s > schedule.create_time.seconds else 0
+        page = await visit.call(
+            "ScheduleService/ListRuns",
+            name=schedule.definition.name,
+            since={"seconds": since_s},
+            page_size=2 * _WIDENING * PAST_RUNS,
+        )
+        if page.next_page_token:  # It lacks the newest.
+            return (runs or list(page.runs))[::-1][:PAST_RUNS]
+        runs, span_s = list(page.runs), span_s * _WIDENING
+    return runs[::-1][:PAST_RUNS]
+
+
+def _next_ticks(schedule: Schedule) -> list[Timestamp]:
+    if not schedule.HasField("next_tick_time"):
+        return []
+    rule, first_us = schedule.definition, schedule.next_tick_time.ToMicroseconds()
+    if rule.HasField("after_each"):
+        return [schedule.next_tick_time]
+    calendar = Calendar.of(
+        cron=rule.cron or None,
+        every_us=rule.every.ToMicroseconds() or None,
+        zone=rule.time_zone,
+        dialect=rule.dialect,
+        start_us=first_us,
+        end_us=rule.end_time.ToMicroseconds() or None,
+        excluded=rule.excluded_dates,
+        missing=rule.missing,
+        repeated=rule.repeated,
+    )
+    count = min(rule.max_runs - schedule.run_count, NEXT_TICKS) if rule.max_runs else NEXT_TICKS
+    ticks = islice(calendar.ticks(first_us - 1), max(count, 1))
+    return [Timestamp(seconds=tick_us // SECOND_US) for tick_us in ticks]
