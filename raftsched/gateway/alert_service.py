@@ -87,6 +87,7 @@ def _origin_of(url: str) -> str:
     """Empty if the URL will not do."""
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+        is_one_word = url.isprintable() and " " not in url
+        if is_one_word and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
     return ""

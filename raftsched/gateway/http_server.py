@@ -9,12 +9,12 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.protobuf import message_factory
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from raftsched.addresses import Address
 from raftsched.errors import PermissionDenied, Unauthenticated, Unavailable
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway
-from raftsched.limits import METRICS_CONTENT_TYPE
 from raftsched.node.monitoring.metrics import Metrics
 from raftsched.node.node import Node
 
@@ -100,4 +100,4 @@ class HttpServer:
         except Unavailable as error:
             raise web.HTTPServiceUnavailable(text=error.message) from None
         body = await self._metrics.exposition()
-        return web.Response(body=body, headers={"Content-Type": METRICS_CONTENT_TYPE})
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

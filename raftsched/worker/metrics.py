@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from prometheus_client import (
+    CONTENT_TYPE_LATEST,
     CollectorRegistry,
     Counter,
     Gauge,
@@ -16,7 +17,6 @@ from prometheus_client import (
     generate_latest,
 )
 
-from raftsched import limits
 from raftsched.addresses import Address
 from raftsched.v1.task_pb2 import OUTCOME_SUCCEEDED, Outcome
 from raftsched.worker.attempt import Attempt
@@ -83,7 +83,7 @@ class WorkerMetrics:
             def do_GET(self) -> None:
                 status, body = answer_to(self.path.partition("?")[0])
                 self.send_response(status)
-                self.send_header("Content-Type", limits.METRICS_CONTENT_TYPE)
+                self.send_header("Content-Type", CONTENT_TYPE_LATEST)
                 self.end_headers()
                 self.wfile.write(body)
 

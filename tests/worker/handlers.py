@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import os
 import subprocess
 import sys
@@ -46,6 +47,28 @@ def hold_gil(seconds):
 async def block_loop(seconds):
     time.sleep(seconds)  # noqa: ASYNC251
     return raftsched.context().attempt
+
+
+def _narrate(gate):
+    print("begun")
+    raftsched.context().report_progress(0.5, "half way")
+    _wait_for_file(f"{gate}.started", gate)
+    print("ended", file=sys.stderr)
+
+
+@app.task
+def narrate(gate):
+    _narrate(gate)
+
+
+@app.task(isolate=True)
+def isolated_narrate(gate):
+    _narrate(gate)
+
+
+@app.task
+def warn():
+    logging.getLogger("shop").warning("two\nlines")
 
 
 @app.task
