@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The generator's version sets the floor for protobuf and grpcio, so an older one is kept apart.
 GENERATOR := .venv-proto/bin
+RELEASED_PROTO := tests/compatibility/released/proto.binpb
 PROTOS := $(shell find proto -name '*.proto' | sort)
 protoc = PATH="$(CURDIR)/$(GENERATOR):$$PATH" $(GENERATOR)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo test lint format generate verify-generated clean
+.PHONY: install demo test lint freeze format generate verify-generated clean
 
 install: .venv/installed
 
@@ -19,16 +20,16 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[lint]'
 	touch $@
 
-.venv-proto/installed:
+.venv-proto/installed: Makefile
 	$(PYTHON) -m venv .venv-proto
-	$(GENERATOR)/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 buf-bin
+	$(GENERATOR)/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0 buf-bin uv
 	touch $@
 
 demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -rsfE
 
 lint: .venv/lint-installed .venv-proto/installed
 	$(BIN)/ruff check .
@@ -36,6 +37,13 @@ lint: .venv/lint-installed .venv-proto/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(GENERATOR)/buf lint proto
+	$(GENERATOR)/buf breaking proto --against $(RELEASED_PROTO)
+
+# Adds what is new in the API to what later versions must keep. See docs/compatibility.md.
+freeze: install .venv-proto/installed
+	$(GENERATOR)/buf breaking proto --against $(RELEASED_PROTO)
+	$(GENERATOR)/buf build proto --path proto/raftsched/v1 --exclude-source-info -o $(RELEASED_PROTO)
+	$(BIN)/python -m tests.compatibility.surface
 
 format: .venv/lint-installed
 	$(BIN)/ruff check --fix .

@@ -5,6 +5,7 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
+COPY proto proto
 COPY raftsched raftsched
 RUN python -m venv /opt/raftsched && /opt/raftsched/bin/pip install --no-cache-dir .
 
@@ -16,8 +17,8 @@ ENV PATH=/opt/raftsched/bin:$PATH \
     RAFTSCHED_LISTEN=0.0.0.0:7400
 USER 10001
 VOLUME /var/lib/raftsched
-# Clients and workers, then other nodes.
-EXPOSE 7400 7401
+# Clients and workers; other nodes; the dashboard and metrics.
+EXPOSE 7400 7401 7402
 # With no shell in between, SIGTERM reaches the node, and it hands over its leaderships.
 ENTRYPOINT ["raftctl"]
 CMD ["serve"]

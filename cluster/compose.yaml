@@ -30,17 +30,17 @@ services:
   node1:
     <<: *node
     hostname: node1
-    ports: ["127.0.0.1:7400:7400"]
+    ports: ["127.0.0.1:7400:7400", "127.0.0.1:7402:7402"]
     volumes: ["node1:/var/lib/raftsched"]
   node2:
     <<: *node
     hostname: node2
-    ports: ["127.0.0.1:7410:7400"]
+    ports: ["127.0.0.1:7410:7400", "127.0.0.1:7412:7402"]
     volumes: ["node2:/var/lib/raftsched"]
   node3:
     <<: *node
     hostname: node3
-    ports: ["127.0.0.1:7420:7400"]
+    ports: ["127.0.0.1:7420:7400", "127.0.0.1:7422:7402"]
     volumes: ["node3:/var/lib/raftsched"]
 
   # Forms the cluster the first time, and only confirms it later.

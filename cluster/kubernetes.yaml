@@ -28,6 +28,7 @@ spec:
     app.kubernetes.io/name: raftsched
   ports:
     - {name: grpc, port: 7400}
+    - {name: https, port: 7402}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -107,6 +108,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 7400}
             - {name: peer, containerPort: 7401}
+            - {name: https, containerPort: 7402}
             - {name: health, containerPort: 7403}
           startupProbe:
             grpc: {port: 7403}

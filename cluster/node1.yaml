@@ -14,6 +14,12 @@ listen: 127.0.0.1:7400
 # For the other nodes. This is the default: the next port.
 peer_listen: 127.0.0.1:7401
 
+# For the dashboard, metrics and probes. This is the default: the port after that.
+# http_listen: 127.0.0.1:7402
+
+# `text` or `json`.
+# log_format: text
+
 # Peer addresses. A node may list its own, so all can have the same list.
 join:
   - 127.0.0.1:7401

@@ -1,4 +1,7 @@
-"""With `raftctl dev` running: python examples/reminders.py"""
+"""Moving and cancelling reminders. With `raftctl dev` running: python examples/reminders.py"""
+
+import uuid
+from datetime import UTC, datetime, timedelta
 
 import raftsched
 
@@ -6,11 +9,30 @@ app = raftsched.App()
 
 
 @app.task(queue="email", max_attempts=5)
-def remind(user_id: int) -> str:
-    return f"reminded user {user_id}"
+def remind(guest: str) -> str:
+    return f"reminded {guest}"
+
+
+def book(guest: str, start: datetime) -> str:
+    """The reminder's id follows from the booking's, so nothing more need be stored."""
+    booking = uuid.uuid4().hex
+    remind.options(id=f"remind-{booking}", at=start - timedelta(hours=1)).submit(guest)
+    return booking
+
+
+def move(booking: str, start: datetime) -> None:
+    app.client.reschedule(f"remind-{booking}", at=start - timedelta(hours=1))
+
+
+def cancel(booking: str) -> None:
+    app.client.cancel(f"remind-{booking}")
 
 
 if __name__ == "__main__":
-    task = remind.options(delay=2).submit(user_id=7)  # on disk at a majority when this returns
+    now = datetime.now(UTC)
+    moved, cancelled = (book(guest, now + timedelta(days=7)) for guest in ("room 7", "room 8"))
+    move(moved, now + timedelta(hours=1, seconds=2))
+    cancel(cancelled)
     with raftsched.Worker(app):  # or elsewhere: raftctl worker run examples.reminders:app
-        print(app.client.wait(task.id, timeout=30).result)
+        print(app.client.wait(f"remind-{moved}", timeout=30).result)
+    print(app.client.get(f"remind-{cancelled}").state)

@@ -11,8 +11,8 @@ from typing import Self
 from msgspec import DecodeError, Struct, json
 
 from jepsen.shapes import Vertex
-from raftsched.client.enums import Outcome, Rule, RunCause, State
-from raftsched.client.schedule import Run
+from raftsched.client.enums import Outcome, RunCause, State, StepRule
+from raftsched.client.schedule import ScheduleRun
 from raftsched.client.task import Task
 from raftsched.errors import (
     AlreadyExists,
@@ -222,7 +222,7 @@ class Listed(_Event, frozen=True):
     created_us: int = 0  # as the cluster has it, where that was read
 
     @classmethod
-    def of(cls, schedule: str, listed: Sequence[Run], created_us: int = 0) -> Self:
+    def of(cls, schedule: str, listed: Sequence[ScheduleRun], created_us: int = 0) -> Self:
         runs, skips = [], []
         for run in listed:
             first_us = round(run.tick_time.timestamp() * SECOND_US)
@@ -292,7 +292,7 @@ class Planned(_Event, frozen=True):
     task: str
     answer: Answer
     depends_on: tuple[str, ...] = ()
-    rule: Rule = Rule.ALL_SUCCEEDED
+    rule: StepRule = StepRule.ALL_SUCCEEDED
     children: int = 0
     broadcast: bool = False
     may_retry: bool = False  # A client retries this run.

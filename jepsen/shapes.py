@@ -3,13 +3,13 @@
 from random import Random
 from typing import NamedTuple
 
-from raftsched.client.enums import Rule
+from raftsched.client.enums import StepRule
 
 
 class Vertex(NamedTuple):
     name: str
     depends_on: tuple[str, ...]
-    rule: Rule
+    rule: StepRule
     shards: int
     broadcast: bool
 
@@ -19,9 +19,9 @@ def draw_graph(random: Random, most: int, *, with_rules: bool) -> list[Vertex]:
     graph: list[Vertex] = []
     for number in range(random.randint(2, most)):
         earlier = random.sample(graph, min(len(graph), random.choice([0, 1, 1, 2, 3])))
-        rule = Rule.ALL_SUCCEEDED
+        rule = StepRule.ALL_SUCCEEDED
         if earlier and with_rules and random.random() < 0.4:
-            rule = random.choice([Rule.ALL_DONE, Rule.ANY_FAILED])
+            rule = random.choice([StepRule.ALL_DONE, StepRule.ANY_FAILED])
         shards = random.choice([0, 0, 0, 0, 2, 3])
         broadcast = not shards and random.random() < 0.05
         graph.append(Vertex(f"v{number}", tuple(v.name for v in earlier), rule, shards, broadcast))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 _EXPORTS = {
     "app": ["App", "Submitter", "TaskFunction"],
     "client.access": ["AuditEntry", "Token"],
-    "client.backup_files": ["Backup", "verify_backup"],
+    "client.backup_files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.bulk_changes": ["BulkTally"],
     "client.clients": ["AsyncClient", "Client"],
     "client.enums": [
@@ -19,15 +19,15 @@ _EXPORTS = {
         "Overlap",
         "Priority",
         "PutEffect",
-        "Rule",
         "RunCause",
         "ScheduleState",
         "SkipReason",
         "State",
+        "StepRule",
         "WaitReason",
     ],
     "client.items": ["BatchError", "Refusal"],
-    "client.membership": ["Move", "Plan", "Policy"],
+    "client.membership": ["ClusterPolicy", "Move", "MovePlan"],
     "client.monitoring": [
         "Alert",
         "AttemptLog",
@@ -41,9 +41,18 @@ _EXPORTS = {
     "client.new_task": ["NewTask"],
     "client.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
     "client.options": ["RunOptions", "SubmitOptions"],
-    "client.recovery_operations": ["RecoveryPlan"],
-    "client.schedule": ["PutResult", "Run", "Schedule"],
-    "client.status": ["ClusterStatus", "QueueStatus", "Verification", "WorkerStatus"],
+    "client.recovery_operations": ["LostGroup", "LostNode", "RecoveryPlan"],
+    "client.schedule": ["PutScheduleResult", "Schedule", "ScheduleRun"],
+    "client.status": [
+        "ClusterStatus",
+        "GroupStatus",
+        "GroupVerification",
+        "NodeStatus",
+        "QueueStatus",
+        "ReplicaStatus",
+        "Verification",
+        "WorkerStatus",
+    ],
     "client.task": [
         "Attempt",
         "Progress",
@@ -86,6 +95,7 @@ if TYPE_CHECKING:
     from raftsched.app import TaskFunction as TaskFunction
     from raftsched.client.access import AuditEntry as AuditEntry
     from raftsched.client.access import Token as Token
+    from raftsched.client.backup_files import BackedUpGroup as BackedUpGroup
     from raftsched.client.backup_files import Backup as Backup
     from raftsched.client.backup_files import verify_backup as verify_backup
     from raftsched.client.bulk_changes import BulkTally as BulkTally
@@ -97,17 +107,17 @@ if TYPE_CHECKING:
     from raftsched.client.enums import Overlap as Overlap
     from raftsched.client.enums import Priority as Priority
     from raftsched.client.enums import PutEffect as PutEffect
-    from raftsched.client.enums import Rule as Rule
     from raftsched.client.enums import RunCause as RunCause
     from raftsched.client.enums import ScheduleState as ScheduleState
     from raftsched.client.enums import SkipReason as SkipReason
     from raftsched.client.enums import State as State
+    from raftsched.client.enums import StepRule as StepRule
     from raftsched.client.enums import WaitReason as WaitReason
     from raftsched.client.items import BatchError as BatchError
     from raftsched.client.items import Refusal as Refusal
+    from raftsched.client.membership import ClusterPolicy as ClusterPolicy
     from raftsched.client.membership import Move as Move
-    from raftsched.client.membership import Plan as Plan
-    from raftsched.client.membership import Policy as Policy
+    from raftsched.client.membership import MovePlan as MovePlan
     from raftsched.client.monitoring import Alert as Alert
     from raftsched.client.monitoring import AttemptLog as AttemptLog
     from raftsched.client.monitoring import Explanation as Explanation
@@ -123,12 +133,18 @@ if TYPE_CHECKING:
     from raftsched.client.new_workflow import StepOptions as StepOptions
     from raftsched.client.options import RunOptions as RunOptions
     from raftsched.client.options import SubmitOptions as SubmitOptions
+    from raftsched.client.recovery_operations import LostGroup as LostGroup
+    from raftsched.client.recovery_operations import LostNode as LostNode
     from raftsched.client.recovery_operations import RecoveryPlan as RecoveryPlan
-    from raftsched.client.schedule import PutResult as PutResult
-    from raftsched.client.schedule import Run as Run
+    from raftsched.client.schedule import PutScheduleResult as PutScheduleResult
     from raftsched.client.schedule import Schedule as Schedule
+    from raftsched.client.schedule import ScheduleRun as ScheduleRun
     from raftsched.client.status import ClusterStatus as ClusterStatus
+    from raftsched.client.status import GroupStatus as GroupStatus
+    from raftsched.client.status import GroupVerification as GroupVerification
+    from raftsched.client.status import NodeStatus as NodeStatus
     from raftsched.client.status import QueueStatus as QueueStatus
+    from raftsched.client.status import ReplicaStatus as ReplicaStatus
     from raftsched.client.status import Verification as Verification
     from raftsched.client.status import WorkerStatus as WorkerStatus
     from raftsched.client.task import Attempt as Attempt

@@ -6,7 +6,7 @@ from jepsen.checkers.fencing import SETBACKS
 from jepsen.checkers.index import Index, Story
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Planned
-from raftsched.client.enums import Outcome, Rule, State
+from raftsched.client.enums import Outcome, State, StepRule
 
 
 def parents_first(index: Index) -> Finding:
@@ -16,7 +16,7 @@ def parents_first(index: Index) -> Finding:
         starts_us = [s.at_us for _, story in _workers_tasks(index, task) for s in story.starts]
         for dependency in plan.depends_on if starts_us else ():
             finding.judged += 1
-            must_succeed = plan.rule is Rule.ALL_SUCCEEDED
+            must_succeed = plan.rule is StepRule.ALL_SUCCEEDED
             if not _had_ended(index, dependency, min(starts_us), must_succeed):
                 finding.problems.append(f"{task} started before {dependency} had let it")
     return finding
@@ -85,10 +85,10 @@ def _had_won(story: Story, by_us: int) -> bool:
 
 
 def _is_met(index: Index, plan: Planned) -> bool:
-    if plan.rule is Rule.ANY_FAILED:
+    if plan.rule is StepRule.ANY_FAILED:
         return any(_went_wrong(index, each) for each in plan.depends_on)
     states = [_state_of(index, each) for each in plan.depends_on]
-    return plan.rule is Rule.ALL_DONE or all(state is State.SUCCEEDED for state in states)
+    return plan.rule is StepRule.ALL_DONE or all(state is State.SUCCEEDED for state in states)
 
 
 def _went_wrong(index: Index, task: str) -> bool:

@@ -34,9 +34,9 @@ def _measured(trial: Trial, victims: list[Node], offset_s: float) -> str:
     witness = next(node for node in trial.cluster.nodes if node not in victims)
     status = witness.status()
     for seen in status.nodes if status else ():
-        is_close = abs(seen.clock_offset_s - offset_s) < abs(offset_s) / 4
+        is_close = abs(seen.clock_offset.total_seconds() - offset_s) < abs(offset_s) / 4
         if seen.address == victims[0].address and is_close:
-            return f"{witness.name} measured {seen.clock_offset_s:+.3f} s"
+            return f"{witness.name} measured {seen.clock_offset.total_seconds():+.3f} s"
     return ""
 
 

@@ -8,7 +8,7 @@ from jepsen.rig.cluster import HEAL_S, Node, client_of
 from jepsen.rig.orders import REFUSING
 from jepsen.rig.processes import wait_for
 from raftsched.client.clients import Client
-from raftsched.client.membership import Plan
+from raftsched.client.membership import MovePlan
 from raftsched.errors import FailedPrecondition, NotFound, Unavailable
 
 _MOVED_AWAY = "deleting a replica that has moved away"
@@ -18,13 +18,13 @@ _REMOVED = "has been removed from its cluster"
 def _carry_out(
     trial: Trial,
     nodes: list[Node],
-    change: Callable[[Client], Plan],
+    change: Callable[[Client], MovePlan],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """A fault of the network may have it refused for a while."""
     with client_of(nodes, HEAL_S) as client:
 
-        def ask() -> Plan | None:
+        def ask() -> MovePlan | None:
             with suppress(FailedPrecondition, NotFound, Unavailable):
                 return change(client)
             return None

@@ -60,7 +60,7 @@ class Graphs:
         for vertex in graph:
             step = request.steps.add(name=vertex.name, type="pay", payload=b"1")
             step.MergeFrom(
-                pb.Step(rule=pb.Rule.Value(wire_name(vertex.rule)), options=_options(vertex))
+                pb.Step(rule=pb.StepRule.Value(wire_name(vertex.rule)), options=_options(vertex))
             )
             step.depends_on.extend(vertex.depends_on)
         await world.idle(0, 1)

@@ -9,7 +9,7 @@ from jepsen.history import Answer, Declared, Listed, Requested
 from jepsen.simulator.clients import RECURRING, Clients
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.enums import RunCause
-from raftsched.client.schedule import Run
+from raftsched.client.schedule import ScheduleRun
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.v1 import schedule_service_pb2 as pb
@@ -32,8 +32,8 @@ class Recurring:
                 if world.now_us() > deadline_us:
                     raise TimeoutError(f"waited {PATIENCE_S} s for {name} to finish")
                 await asyncio.sleep(0.3)
-            page = await self._insist("ListRuns", pb.ListRunsRequest(name=name))
-            world.events.append(Listed.of(name, list(map(Run.of, page.runs))))
+            page = await self._insist("ListScheduleRuns", pb.ListScheduleRunsRequest(name=name))
+            world.events.append(Listed.of(name, list(map(ScheduleRun.of, page.runs))))
 
     async def _story(self) -> None:
         world, random, name = self._world, self._world.random, f"{RECURRING}{len(self._names)}"

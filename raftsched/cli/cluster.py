@@ -1,6 +1,5 @@
 """`raftctl cluster`."""
 
-from dataclasses import asdict
 from datetime import UTC, datetime
 
 import click
@@ -11,7 +10,7 @@ from raftsched.cli.cluster_changes import configure, rebalance, wait
 from raftsched.cli.cluster_printers import print_status, print_verification
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import note, print_json, progress
+from raftsched.cli.output import as_json_data, note, print_json, progress
 from raftsched.cli.recover import recover
 from raftsched.tokens import Role
 
@@ -48,7 +47,7 @@ def init(invocation: Invocation, partitions: int | None, replicas: int | None) -
         formed = invocation.client.init_cluster(partitions=partitions, replicas=replicas)
     secret = _first_admin_token(invocation) if invocation.settings.operator_cert else None
     if invocation.json:
-        print_json(asdict(formed) | {"admin_token": secret})
+        print_json(as_json_data(formed) | {"admin_token": secret})
         return
     print_status(formed, as_json=False)
     if secret:

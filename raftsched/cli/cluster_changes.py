@@ -51,7 +51,7 @@ def rebalance(invocation: Invocation, /, **waiting: Any) -> None:
     type=Parsed("size/s", _parse_rate),
     help="How fast a node may send and receive checkpoints, such as 64MiB/s.",
 )
-@click.option("--yes", is_flag=True, help="Do not ask before keeping fewer copies.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before keeping fewer copies.")
 @plan_options
 @pass_invocation
 def configure(
@@ -79,7 +79,7 @@ def configure(
     )
     # A change of pace is made while replicas move, and need not wait for them.
     waiting["no_wait"] |= bool(plan.moves) and replicas is None and not auto_rebalance
-    follow(invocation, plan, f"Policy: {describe_policy(plan.policy)}.", **waiting)
+    follow(invocation, plan, f"ClusterPolicy: {describe_policy(plan.policy)}.", **waiting)
 
 
 @click.command(cls=Command)

@@ -9,8 +9,11 @@ from raftsched.cli.output import format_duration, print_fields, print_json, prin
 from raftsched.limits import MIB
 
 if TYPE_CHECKING:
-    from raftsched.client.membership import Move, Policy
+    from raftsched.client.membership import ClusterPolicy, Move
     from raftsched.client.status import ClusterStatus, GroupStatus, GroupVerification, Verification
+
+
+MILLISECOND = timedelta(milliseconds=1)
 
 
 def print_status(status: "ClusterStatus", as_json: bool) -> None:
@@ -19,7 +22,7 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
         return
     fields: dict[str, object] = {"Cluster": status.cluster_id, "State": _verdict(status)}
     if status.policy is not None:
-        fields |= {"Policy": describe_policy(status.policy), "Format": status.format_version}
+        fields |= {"ClusterPolicy": describe_policy(status.policy), "Format": status.format_version}
     print_fields(fields | {"Seen from": status.node_id})
     for alarm in status.alarms:
         print_fields({"Alarm": alarm})
@@ -39,7 +42,7 @@ def print_nodes(status: "ClusterStatus") -> None:
             *(node.id, node.address, node.peer_address, node.zone),
             node.standing or ("gateway" if node.gateway_only else "not a member"),
             *(node.reachable, node.ready, node.replicas, node.leaders, node.format_version),
-            f"{node.clock_offset_s * 1000:+.0f}ms{' ALARM' if node.clock_alarm else ''}"
+            f"{round(node.clock_offset / MILLISECOND):+}ms{' ALARM' if node.clock_alarm else ''}"
             if node.reachable
             else None,
         ]
@@ -58,11 +61,9 @@ def print_moves(moves: "list[Move]", *, with_progress: bool) -> None:
     print_table(["moving", "from", "to", *(["stage"] if with_progress else [])], map(row, moves))
 
 
-def describe_policy(policy: "Policy") -> str:
-    patience_s = policy.replace_dead_after_s
-    replaced = (
-        f"after {format_duration(timedelta(seconds=patience_s))}" if patience_s else "by hand"
-    )
+def describe_policy(policy: "ClusterPolicy") -> str:
+    patience = policy.replace_dead_after
+    replaced = f"after {format_duration(patience)}" if patience else "by hand"
     return (
         f"{policy.replicas} replica{'s' * (policy.replicas > 1)},"
         f" evened out {'automatically' if policy.auto_rebalance else 'by hand'},"

@@ -1,13 +1,12 @@
 """`raftctl forecast`."""
 
-from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from raftsched.cli.invocation import Command, Invocation, pass_invocation
-from raftsched.cli.output import format_cell, in_seconds, note, print_json, print_table, warn
+from raftsched.cli.output import format_cell, note, print_json, print_table, warn
 from raftsched.cli.parameters import DURATION
 
 if TYPE_CHECKING:
@@ -30,8 +29,7 @@ def forecast(invocation: Invocation, /, horizon: timedelta | None, **options: An
     if made.partial:
         warn("there are too many queues or schedules' rules, and some are left out")
     if invocation.json:
-        queues = [in_seconds(asdict(each), ["run_time"]) for each in made.queues]
-        print_json(in_seconds(asdict(made)) | {"queues": queues})
+        print_json(made)
         return
     if not made.queues:
         note("Nothing falls due.")

@@ -14,7 +14,7 @@ from raftsched.cli.output import note, print_json, progress
 from raftsched.cli.parameters import DURATION
 
 if TYPE_CHECKING:
-    from raftsched.client.membership import Plan
+    from raftsched.client.membership import MovePlan
     from raftsched.client.status import ClusterStatus
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -42,7 +42,7 @@ def node_id_of(invocation: Invocation, node: str) -> str:
 
 def follow(
     invocation: Invocation,
-    plan: "Plan",
+    plan: "MovePlan",
     done: str,
     *,
     dry_run: bool,

@@ -47,7 +47,7 @@ def drain(invocation: Invocation, /, name: str, cancel: bool, **waiting: Any) ->
 
 @node.command()
 @click.argument("name", metavar="NODE")
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @plan_options
 @pass_invocation
 def remove(invocation: Invocation, /, name: str, yes: bool, **waiting: Any) -> None:

@@ -5,8 +5,10 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import chain, islice
+from typing import Any
 
 import click
 
@@ -93,11 +95,19 @@ def in_seconds(fields: Mapping[str, object], durations: Container[str] = ()) -> 
     }
 
 
+def as_json_data(value: Any) -> Any:
+    """Every dataclass within it follows the rule of `in_seconds`."""
+    if is_dataclass(value):
+        members = {field.name: as_json_data(getattr(value, field.name)) for field in fields(value)}
+        return in_seconds(members, [f.name for f in fields(value) if f.type == timedelta | None])
+    return [as_json_data(each) for each in value] if isinstance(value, list) else value
+
+
 def print_json(value: object) -> None:
     """Takes dataclasses and datetimes too."""
     import msgspec
 
-    click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
+    click.echo(msgspec.json.format(msgspec.json.encode(as_json_data(value))).decode())
 
 
 def print_json_array(items: Iterable[object]) -> None:
@@ -106,7 +116,7 @@ def print_json_array(items: Iterable[object]) -> None:
 
     opening = "[\n"
     for item in items:
-        click.echo(f"{opening}  {msgspec.json.encode(item).decode()}", nl=False)
+        click.echo(f"{opening}  {msgspec.json.encode(as_json_data(item)).decode()}", nl=False)
         opening = ",\n"
     click.echo("[]" if opening == "[\n" else "\n]")
 

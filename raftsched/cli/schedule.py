@@ -24,7 +24,7 @@ from raftsched.timing.calendar import Calendar, Dialect, Missing, Repeated
 from raftsched.timing.zones import load_zone
 
 if TYPE_CHECKING:
-    from raftsched.client.schedule import Run
+    from raftsched.client.schedule import ScheduleRun
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -169,7 +169,9 @@ def runs(invocation: Invocation, /, name: str, since: datetime | None, last: int
     printers.print_runs(found, invocation.json)
 
 
-def _last_runs(read: Callable[..., Iterable["Run"]], since: datetime, count: int) -> "deque[Run]":
+def _last_runs(
+    read: Callable[..., Iterable["ScheduleRun"]], since: datetime, count: int
+) -> "deque[ScheduleRun]":
     """Looks ever further back, since a history can be long and is read forwards."""
     now, span = datetime.now(UTC), timedelta(minutes=1)
     while True:

@@ -18,7 +18,7 @@ from raftsched.cli.task_printers import SHOWN_CHARACTERS, task_json
 
 if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule
-    from raftsched.client.schedule import Run, Schedule
+    from raftsched.client.schedule import Schedule, ScheduleRun
 
 _HEADINGS = ["name", "rule", "zone", "type", "state", "next run", "jitter", "runs", "skipped"]
 _WHY_SKIPPED = {
@@ -104,7 +104,7 @@ def print_description(schedule: "Schedule") -> None:
     print_fields({name: value for name, value in facts.items() if value is not None} | settings)
 
 
-def print_runs(runs: Iterable["Run"], as_json: bool) -> None:
+def print_runs(runs: Iterable["ScheduleRun"], as_json: bool) -> None:
     if as_json:
         print_json_array(map(_run_json, runs))
     else:
@@ -143,7 +143,7 @@ def _jitter(schedule: "Schedule") -> timedelta | None:
     return schedule.next_run_time - schedule.next_tick_time
 
 
-def _run_json(run: "Run") -> dict[str, Any]:
+def _run_json(run: "ScheduleRun") -> dict[str, Any]:
     return {field.name: getattr(run, field.name) for field in fields(run)} | {
         "id": run.task and run.task.id,
         "state": run.task.state if run.task else "SKIPPED",
@@ -151,7 +151,7 @@ def _run_json(run: "Run") -> dict[str, Any]:
     }
 
 
-def _run_row(run: "Run") -> list[object]:
+def _run_row(run: "ScheduleRun") -> list[object]:
     if run.task is not None:
         error = (run.task.error or "").partition("\n")[0][:100]
         return [run.tick_time, run.cause, run.task.state, run.task.id, error]

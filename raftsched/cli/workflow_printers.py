@@ -9,7 +9,7 @@ import click
 from raftsched.cli.drawing import draw
 from raftsched.cli.output import print_fields, print_json, print_json_array, print_table
 from raftsched.cli.task_printers import bodies_json, cut, headline, progress_of, shown, task_json
-from raftsched.client.enums import Rule, State
+from raftsched.client.enums import State, StepRule
 
 if TYPE_CHECKING:
     from raftsched.client.new_workflow import Step
@@ -110,7 +110,7 @@ def _print_graph(
 def _after(step: "Step") -> str:
     names, more = step.depends_on[:_SHOWN_DEPENDENCIES], len(step.depends_on) - _SHOWN_DEPENDENCIES
     text = ",".join(names) + (f" and {more} more" if more > 0 else "")
-    return text if step.rule is Rule.ALL_SUCCEEDED else f"{text} ({step.rule})"
+    return text if step.rule is StepRule.ALL_SUCCEEDED else f"{text} ({step.rule})"
 
 
 def _mode_of(step: "Step") -> str | None:

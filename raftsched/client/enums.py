@@ -1,7 +1,9 @@
 """The API's enumerations. Each member is also the string that a user types or reads."""
 
+import re
 import reprlib
 from enum import StrEnum, auto
+from functools import cache
 from typing import TypeVar
 
 from raftsched.errors import InvalidArgument
@@ -118,7 +120,7 @@ class PutEffect(StrEnum):
     UNCHANGED = auto()
 
 
-class Rule(StrEnum):
+class StepRule(StrEnum):
     """How a step's dependencies must have ended for it to run."""
 
     ALL_SUCCEEDED = auto()
@@ -160,4 +162,9 @@ def member_of(kind: type[E], value: str, field: str) -> E:
 
 
 def wire_name(member: StrEnum) -> str:
-    return f"{type(member).__name__.upper()}_{member.name}"
+    return f"{_upper_snake_case(type(member).__name__)}_{member.name}"
+
+
+@cache
+def _upper_snake_case(name: str) -> str:
+    return re.sub(r"\B(?=[A-Z])", "_", name).upper()

@@ -1,24 +1,25 @@
 """The cluster's policy, and replicas on their way between nodes."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Self
 
 from raftsched.v1 import cluster_service_pb2, membership_service_pb2
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
-    """With no `replace_dead_after_s`, a silent node keeps its replicas until it is removed."""
+class ClusterPolicy:
+    """With no `replace_dead_after`, a silent node keeps its replicas until it is removed."""
 
     replicas: int
     auto_rebalance: bool
-    replace_dead_after_s: float | None
+    replace_dead_after: timedelta | None
     move_bytes_per_s: int
 
     @classmethod
-    def of(cls, policy: cluster_service_pb2.Policy) -> Self:
-        patience_s = policy.replace_dead_after.ToTimedelta().total_seconds() or None
-        return cls(policy.replicas, policy.auto_rebalance, patience_s, policy.move_bytes_per_second)
+    def of(cls, policy: cluster_service_pb2.ClusterPolicy) -> Self:
+        patience = policy.replace_dead_after.ToTimedelta() or None
+        return cls(policy.replicas, policy.auto_rebalance, patience, policy.move_bytes_per_second)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +40,16 @@ class Move:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class MovePlan:
     """What a change calls for. `removes` is the node that goes once the moves are done."""
 
     moves: list[Move]
-    policy: Policy
+    policy: ClusterPolicy
     map_version: int
     removes: str | None = None
 
     @classmethod
-    def of(cls, plan: membership_service_pb2.Plan, removes: str | None = None) -> Self:
+    def of(cls, plan: membership_service_pb2.MovePlan, removes: str | None = None) -> Self:
         return cls(
-            list(map(Move.of, plan.moves)), Policy.of(plan.policy), plan.map_version, removes
+            list(map(Move.of, plan.moves)), ClusterPolicy.of(plan.policy), plan.map_version, removes
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from raftsched import limits
 from raftsched.client.failover import Nodes
-from raftsched.client.membership import Plan
+from raftsched.client.membership import MovePlan
 from raftsched.client.options import text_of
 from raftsched.client.status import ClusterStatus
 from raftsched.client.steps import Steps
@@ -31,21 +31,21 @@ class MembershipOperations:
         method = "/raftsched.v1.ClusterService/GetClusterStatus"
         return ClusterStatus.of((yield from self._nodes.read(method, request)).status)
 
-    def rebalance(self, *, dry_run: bool = False) -> Steps[Plan]:
+    def rebalance(self, *, dry_run: bool = False) -> Steps[MovePlan]:
         """Begin to spread replicas over zones and to even them out."""
         return self._plan("Rebalance", pb.RebalanceRequest(dry_run=dry_run))
 
-    def drain_node(self, node_id: str, *, dry_run: bool = False) -> Steps[Plan]:
+    def drain_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
         """Begin to move every replica off a member."""
         request = pb.DrainNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("DrainNode", request)
 
-    def cancel_drain(self, node_id: str, *, dry_run: bool = False) -> Steps[Plan]:
+    def cancel_drain(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
         """Let a member hold replicas again."""
         request = pb.CancelDrainRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("CancelDrain", request)
 
-    def remove_node(self, node_id: str, *, dry_run: bool = False) -> Steps[Plan]:
+    def remove_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
         """Begin to drain a member, live or dead. Once it holds nothing it is refused for good."""
         request = pb.RemoveNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("RemoveNode", request, removes=node_id)
@@ -58,7 +58,7 @@ class MembershipOperations:
         replace_dead_after: Seconds | None = None,
         move_bytes_per_s: int | None = None,
         dry_run: bool = False,
-    ) -> Steps[Plan]:
+    ) -> Steps[MovePlan]:
         """Change the given parts of the policy. A `replace_dead_after` of 0 means never."""
         if replicas not in (None, *limits.REPLICA_COUNTS):
             raise InvalidArgument(f"replicas must be 1, 3 or 5; got {replicas!r}")
@@ -78,7 +78,7 @@ class MembershipOperations:
         return self._plan("ConfigureCluster", request)
 
     def wait_for_plan(
-        self, plan: Plan, timeout: Seconds | None = None, watcher: Watcher | None = None
+        self, plan: MovePlan, timeout: Seconds | None = None, watcher: Watcher | None = None
     ) -> Steps[ClusterStatus]:
         """Return once the plan is carried out, or raise TimeoutError. `watcher` sees each poll."""
         groups = {move.group for move in plan.moves}
@@ -103,9 +103,9 @@ class MembershipOperations:
         """
         return self._wait_out(lambda status: _unsettled(status, nodes), timeout, watcher)
 
-    def _plan(self, name: str, request: Any, removes: str | None = None) -> Steps[Plan]:
+    def _plan(self, name: str, request: Any, removes: str | None = None) -> Steps[MovePlan]:
         call = self._nodes.read if request.dry_run else self._nodes.write
-        return Plan.of((yield from call(_MEMBERSHIP + name, request)).plan, removes)
+        return MovePlan.of((yield from call(_MEMBERSHIP + name, request)).plan, removes)
 
     def _wait_out(
         self,

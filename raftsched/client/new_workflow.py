@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Unpack
 
-from raftsched.client.enums import Rule, member_of, wire_name
+from raftsched.client.enums import StepRule, member_of, wire_name
 from raftsched.client.new_task import NewTask, checked
 from raftsched.client.options import RunOptions, name_of, texts_of
 from raftsched.client.times import Seconds, set_duration
@@ -16,7 +16,7 @@ class StepOptions(RunOptions, total=False):
     """What a step waits for, beside how its task is run."""
 
     depends_on: "Iterable[str | Step] | None"
-    rule: Rule | str | None
+    rule: StepRule | str | None
     delay: Seconds | None
 
 
@@ -32,7 +32,7 @@ class Step:
         payload: object = None,
         *,
         depends_on: "Iterable[str | Step] | None" = None,
-        rule: Rule | str | None = None,
+        rule: StepRule | str | None = None,
         delay: Seconds | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
@@ -44,7 +44,7 @@ class Step:
         self.depends_on = [
             each.name if isinstance(each, Step) else each for each in depends_on or ()
         ]
-        self.rule = rule or Rule.ALL_SUCCEEDED
+        self.rule = rule or StepRule.ALL_SUCCEEDED
         self.delay = delay
         self.options = options
 
@@ -96,7 +96,7 @@ def step_message(step: Step) -> pb.Step:
         message = pb.Step(
             name=name_of(step.name, "name"),
             depends_on=[name_of(name, "each of depends_on") for name in step.depends_on],
-            rule=pb.Rule.Value(wire_name(member_of(Rule, step.rule, "rule"))),
+            rule=pb.StepRule.Value(wire_name(member_of(StepRule, step.rule, "rule"))),
         )
         if strangers := step.options.keys() - RunOptions.__optional_keys__:
             known = ", ".join(StepOptions.__annotations__)

@@ -59,7 +59,7 @@ class Schedule:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class ScheduleRun:
     """One tick with its task, or `count` ticks in a row with the reason that they have none."""
 
     tick_time: datetime
@@ -70,7 +70,7 @@ class Run:
     skip_reason: SkipReason | None
 
     @classmethod
-    def of(cls, run: pb.Run) -> Self:
+    def of(cls, run: pb.ScheduleRun) -> Self:
         tick, cause, skipped = instant_of(run.tick_time), list(RunCause)[run.cause - 1], run.skipped
         if run.HasField("task"):
             return cls(tick, tick, 1, cause, ListedTask(run.task), None)
@@ -79,7 +79,7 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class PutResult:
+class PutScheduleResult:
     """What became of one item of `put_schedules`: an effect, or an error."""
 
     name: str

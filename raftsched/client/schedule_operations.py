@@ -11,7 +11,7 @@ from raftsched.client.items import item_error
 from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.options import name_of, text_of
 from raftsched.client.paging import pages
-from raftsched.client.schedule import PutResult, Run, Schedule, read_definition
+from raftsched.client.schedule import PutScheduleResult, Schedule, ScheduleRun, read_definition
 from raftsched.client.steps import Pages, Steps
 from raftsched.client.times import set_instant
 from raftsched.client.workflow import PutWorkflowResult
@@ -21,8 +21,8 @@ from raftsched.v1 import schedule_service_pb2 as pb
 
 _SCHEDULES = "/raftsched.v1.ScheduleService/"
 
-_Result = TypeVar("_Result", PutResult, PutWorkflowResult)
-_Checked = pb.ScheduleDefinition | PutResult
+_Result = TypeVar("_Result", PutScheduleResult, PutWorkflowResult)
+_Checked = pb.ScheduleDefinition | PutScheduleResult
 
 
 class ScheduleOperations:
@@ -53,13 +53,15 @@ class ScheduleOperations:
 
     def put_schedules(
         self, schedules: Iterable[NewSchedule], *, dry_run: bool = False
-    ) -> Steps[list[PutResult]]:
+    ) -> Steps[list[PutScheduleResult]]:
         """Put each schedule by itself. The results are in order; check them for errors."""
-        results: list[PutResult] = []
+        results: list[PutScheduleResult] = []
         for batch in _batches(schedules):
             valid = [each for each in batch if isinstance(each, pb.ScheduleDefinition)]
             answers = iter((yield from self._put_batch(valid, dry_run)))
-            results += [each if isinstance(each, PutResult) else next(answers) for each in batch]
+            results += [
+                each if isinstance(each, PutScheduleResult) else next(answers) for each in batch
+            ]
         return results
 
     def get_schedule(self, name: str) -> Steps[Schedule]:
@@ -79,15 +81,15 @@ class ScheduleOperations:
         method = _SCHEDULES + "ListSchedules"
         return pages(self._nodes, method, request, lambda page: map(Schedule.of, page.schedules))
 
-    def schedule_runs(self, name: str, *, since: datetime | None = None) -> Pages[Run]:
+    def schedule_runs(self, name: str, *, since: datetime | None = None) -> Pages[ScheduleRun]:
         """Iterate over a schedule's runs and skipped ticks, oldest first."""
-        request = pb.ListRunsRequest(
+        request = pb.ListScheduleRunsRequest(
             tenant=self._tenant, name=name_of(name, "name"), page_size=limits.MAX_PAGE_SIZE
         )
         if since is not None:
             set_instant(request.since, since, "since")
-        method = _SCHEDULES + "ListRuns"
-        return pages(self._nodes, method, request, lambda page: map(Run.of, page.runs))
+        method = _SCHEDULES + "ListScheduleRuns"
+        return pages(self._nodes, method, request, lambda page: map(ScheduleRun.of, page.runs))
 
     def pause_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[Schedule]:
         """Skip its ticks until it is resumed. Runs that are queued or running go on."""
@@ -131,7 +133,7 @@ class ScheduleOperations:
 
     def _put_batch(
         self, definitions: list[pb.ScheduleDefinition], dry_run: bool
-    ) -> Steps[list[PutResult]]:
+    ) -> Steps[list[PutScheduleResult]]:
         """The whole request is repeated, since a partition knows a repeat by its share of it."""
         if not definitions:
             return []
@@ -139,7 +141,7 @@ class ScheduleOperations:
             tenant=self._tenant, definitions=definitions, request_id=new_id(), dry_run=dry_run
         )
         send, tries = self._nodes.read if dry_run else self._nodes.write, Tries(self._nodes)
-        results: list[PutResult] = []
+        results: list[PutScheduleResult] = []
         while True:
             response = yield from send(_SCHEDULES + "PutSchedules", request, tries)
             latest = list(map(_result, definitions, response.results))
@@ -157,21 +159,21 @@ def _batches(schedules: Iterable[NewSchedule]) -> Iterator[list[_Checked]]:
             batch.append(definition := definition_of(schedule))
             size += definition.ByteSize()
         except InvalidArgument as error:
-            batch.append(PutResult(str(getattr(schedule, "name", "")), error=error))
+            batch.append(PutScheduleResult(str(getattr(schedule, "name", "")), error=error))
         if len(batch) == limits.MAX_BATCH_SCHEDULES or size >= limits.MIB:
             yield batch
             batch, size = [], 0
     yield batch
 
 
-def _result(sent: pb.ScheduleDefinition, result: pb.PutResult) -> PutResult:
+def _result(sent: pb.ScheduleDefinition, result: pb.PutScheduleResult) -> PutScheduleResult:
     if result.HasField("error"):
-        return PutResult(sent.name, error=item_error(result.error))
+        return PutScheduleResult(sent.name, error=item_error(result.error))
     effect = list(PutEffect)[result.effect - 1]
     if not result.HasField("definition"):
-        return PutResult(sent.name, effect)
+        return PutScheduleResult(sent.name, effect)
     result.definition.payload = sent.payload
-    return PutResult(sent.name, effect, definition=read_definition(result.definition))
+    return PutScheduleResult(sent.name, effect, definition=read_definition(result.definition))
 
 
 def better_of(earlier: _Result, later: _Result) -> _Result:

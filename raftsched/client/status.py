@@ -1,11 +1,11 @@
 """What the cluster tells of itself, its workers and its queues."""
 
 from dataclasses import dataclass, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Self
 
 from raftsched import limits
-from raftsched.client.membership import Move, Policy
+from raftsched.client.membership import ClusterPolicy, Move
 from raftsched.client.times import instant_of, optional_instant
 from raftsched.v1 import cluster_service_pb2, worker_service_pb2
 
@@ -19,7 +19,7 @@ class NodeStatus:
     reachable: bool
     member: bool
     leaders: int
-    clock_offset_s: float
+    clock_offset: timedelta
     clock_alarm: bool
     standing: str | None
     gateway_only: bool
@@ -38,7 +38,7 @@ class NodeStatus:
             reachable=node.reachable,
             member=node.member,
             leaders=node.leaders,
-            clock_offset_s=node.clock_offset.ToTimedelta().total_seconds(),
+            clock_offset=node.clock_offset.ToTimedelta(),
             clock_alarm=node.clock_alarm,
             standing=node.standing or None,
             gateway_only=node.gateway_only,
@@ -91,7 +91,7 @@ class ClusterStatus:
     partitions: list[GroupStatus]
     alarms: list[str]
     moves: list[Move]
-    policy: Policy | None
+    policy: ClusterPolicy | None
     map_version: int
     format_version: int
 
@@ -106,7 +106,7 @@ class ClusterStatus:
             partitions=[GroupStatus.of(group) for group in status.partitions],
             alarms=list(status.alarms),
             moves=[Move.of(move) for move in status.moves],
-            policy=Policy.of(status.policy) if status.HasField("policy") else None,
+            policy=ClusterPolicy.of(status.policy) if status.HasField("policy") else None,
             map_version=status.map_version,
             format_version=status.format_version,
         )
@@ -169,7 +169,7 @@ class WorkerStatus:
     session_id: str
     queues: list[str]
     types: list[str]
-    lease_s: float
+    lease: timedelta
     slots: int
     prefetch: int
     leased: int
@@ -187,7 +187,7 @@ class WorkerStatus:
             session_id=worker.session_id,
             queues=list(worker.queues) or [limits.DEFAULT_QUEUE],
             types=list(worker.types),
-            lease_s=worker.lease_duration.ToTimedelta().total_seconds(),
+            lease=worker.lease_duration.ToTimedelta(),
             slots=connected.capacity.slots,
             prefetch=connected.capacity.prefetch,
             leased=connected.leased,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from raftsched.client.enums import PutEffect, Rule
+from raftsched.client.enums import PutEffect, StepRule
 from raftsched.client.new_workflow import NewWorkflow, Step
 from raftsched.client.task import StoredTask, Task
 from raftsched.client.times import instant_of
@@ -82,7 +82,7 @@ def _read_step(message: pb.Step) -> Step:
         message.type,
         message.payload,
         depends_on=message.depends_on,
-        rule=list(Rule)[message.rule - 1],
+        rule=list(StepRule)[message.rule - 1],
         delay=message.delay.ToTimedelta() if message.HasField("delay") else None,
         **options,
     )

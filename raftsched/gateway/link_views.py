@@ -22,7 +22,7 @@ def add_links(view: pb.Task, seen: Seen, spec: Spec) -> None:
         view.children.CopyFrom(_progress(links.family.tally))
     if spec.is_run:
         run = links.run or Run()
-        view.run.CopyFrom(pb.WorkflowRun(version=run.version, followers=run.followers))
+        view.run.CopyFrom(pb.RunDetails(version=run.version, followers=run.followers))
         view.run.compensation = links.family.compensation if links.family else ""
 
 

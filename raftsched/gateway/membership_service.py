@@ -55,7 +55,7 @@ class MembershipService:
         change: Callable[[ClusterMap, Reachable, NodeId], ClusterMap],
         request: pb.DrainNodeRequest | pb.CancelDrainRequest | pb.RemoveNodeRequest,
         call: Call,
-    ) -> pb.Plan:
+    ) -> pb.MovePlan:
         if not _NODE_NAME.fullmatch(request.node_id):
             raise NotFound(f"there is no node {request.node_id[:40]!r}")
         node = int(request.node_id, 16)
@@ -68,10 +68,10 @@ class MembershipService:
 
     async def _plan(
         self, change: Change, dry_run: bool, call: Call, about: NodeId | None = None
-    ) -> pb.Plan:
+    ) -> pb.MovePlan:
         changed = await change_map(self._node, change, call.deadline(), dry_run=dry_run)
         concerned = [each for each in changed.placements if about in (None, *each.holders)]
-        return pb.Plan(
+        return pb.MovePlan(
             moves=moves(self._node.topology, concerned),
             map_version=changed.version,
             policy=policy(changed.policy),

@@ -10,8 +10,8 @@ from raftsched.node.topology import Topology
 from raftsched.v1 import cluster_service_pb2 as pb
 
 
-def policy(policy: Policy) -> pb.Policy:
-    return pb.Policy(
+def policy(policy: Policy) -> pb.ClusterPolicy:
+    return pb.ClusterPolicy(
         replicas=policy.replicas,
         auto_rebalance=policy.auto_rebalance,
         replace_dead_after=duration(policy.replace_dead_after_us),

@@ -88,7 +88,7 @@ RULES = {
     "ScheduleService/PutSchedules": Rule(PRODUCERS, TENANT, audited=True, changed=_any_put),
     "ScheduleService/GetSchedule": Rule(READERS, TENANT),
     "ScheduleService/ListSchedules": Rule(READERS, TENANT),
-    "ScheduleService/ListRuns": Rule(READERS, TENANT),
+    "ScheduleService/ListScheduleRuns": Rule(READERS, TENANT),
     "ScheduleService/PauseSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/ResumeSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/DeleteSchedule": Rule(PRODUCERS, TENANT, audited=True),

@@ -57,7 +57,7 @@ class ScheduleService:
     ) -> pb.PutSchedulesResponse:
         fields.batch(request.definitions, "definitions", limits.MAX_BATCH_SCHEDULES)
         tenant, response = fields.tenant(request.tenant), pb.PutSchedulesResponse()
-        valid: dict[str, tuple[Wanted, pb.PutResult]] = {}
+        valid: dict[str, tuple[Wanted, pb.PutScheduleResult]] = {}
         for number, given in enumerate(request.definitions, 1):
             result = response.results.add()
             try:
@@ -65,14 +65,14 @@ class ScheduleService:
                     raise InvalidArgument(f"name {given.name!r} is given twice")
                 valid[given.name] = schedule_views.wanted(tenant, given), result
             except InvalidArgument as error:
-                result.MergeFrom(pb.PutResult(error=views.error(Refusal.of(error))))
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(Refusal.of(error))))
             if number % _PARSE_STEP == 0:
                 await asyncio.sleep(0)
         schedules = [wanted for wanted, _ in valid.values()]
         answers = await self._put(tenant, request.request_id, schedules, call, request.dry_run)
         for (wanted, result), answer in zip(valid.values(), answers, strict=True):
             if isinstance(answer, Refusal):
-                result.MergeFrom(pb.PutResult(error=views.error(answer)))
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(answer)))
                 continue
             result.effect = pb.PutEffect.ValueType(answer)
             if request.dry_run:
@@ -112,7 +112,9 @@ class ScheduleService:
         response.next_page_token = fields.page_token(through)
         return response
 
-    async def list_runs(self, request: pb.ListRunsRequest, call: Call) -> pb.ListRunsResponse:
+    async def list_schedule_runs(
+        self, request: pb.ListScheduleRunsRequest, call: Call
+    ) -> pb.ListScheduleRunsResponse:
         query = ListRuns(
             fields.tenant(request.tenant),
             fields.name(request.name, "name"),
@@ -123,7 +125,7 @@ class ScheduleService:
         router = self._node.router
         partition = router.partition_of(query.tenant, query.name)
         page = await router.ask(partition, query, call.deadline())
-        return pb.ListRunsResponse(
+        return pb.ListScheduleRunsResponse(
             runs=[schedule_views.run(*pair) for pair in page.runs],
             next_page_token=fields.page_token(page.examined_through),
         )

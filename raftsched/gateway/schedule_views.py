@@ -151,10 +151,10 @@ def schedule(name: str, record: ScheduleRecord) -> pb.Schedule:
     return view
 
 
-def run(seen: Seen | None, skip: Skip | None) -> pb.Run:
+def run(seen: Seen | None, skip: Skip | None) -> pb.ScheduleRun:
     if seen is not None:
         cause = run_names.cause_of(seen.id.partition(ids.CHILD)[2].encode())
-        return pb.Run(
+        return pb.ScheduleRun(
             tick_time=views.timestamp(seen.record.sent_due_us),
             cause=pb.RunCause.ValueType(cause),
             task=views.task(seen, with_payloads=False),
@@ -165,7 +165,7 @@ def run(seen: Seen | None, skip: Skip | None) -> pb.Run:
         count=skip.count,
         reason=pb.SkipReason.ValueType(skip.reason),
     )
-    return pb.Run(
+    return pb.ScheduleRun(
         tick_time=views.timestamp(skip.first_us), cause=pb.RUN_CAUSE_TICK, skipped=skipped
     )
 

@@ -142,7 +142,7 @@ class ClusterStatus(google.protobuf.message.Message):
         """The groups whose replicas are on their way between nodes."""
 
     @property
-    def policy(self) -> global___Policy:
+    def policy(self) -> global___ClusterPolicy:
         """How replicas are placed and moved."""
 
     def __init__(
@@ -156,7 +156,7 @@ class ClusterStatus(google.protobuf.message.Message):
         partitions: collections.abc.Iterable[global___GroupStatus] | None = ...,
         alarms: collections.abc.Iterable[builtins.str] | None = ...,
         moves: collections.abc.Iterable[global___Move] | None = ...,
-        policy: global___Policy | None = ...,
+        policy: global___ClusterPolicy | None = ...,
         map_version: builtins.int = ...,
         format_version: builtins.int = ...,
     ) -> None: ...
@@ -166,7 +166,7 @@ class ClusterStatus(google.protobuf.message.Message):
 global___ClusterStatus = ClusterStatus
 
 @typing.final
-class Policy(google.protobuf.message.Message):
+class ClusterPolicy(google.protobuf.message.Message):
     """How replicas are placed and moved."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -196,7 +196,7 @@ class Policy(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["replace_dead_after", b"replace_dead_after"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
 
-global___Policy = Policy
+global___ClusterPolicy = ClusterPolicy
 
 @typing.final
 class Move(google.protobuf.message.Message):

@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from raftsched.v1 import cluster_service_pb2 as raftsched_dot_v1_dot_cluster__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%raftsched/v1/membership_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"raftsched/v1/cluster_service.proto\"d\n\x04Plan\x12!\n\x05moves\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Move\x12\x13\n\x0bmap_version\x18\x02 \x01(\x03\x12$\n\x06policy\x18\x03 \x01(\x0b\x32\x14.raftsched.v1.Policy\"#\n\x10RebalanceRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"5\n\x11RebalanceResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Plan\"4\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"5\n\x11\x44rainNodeResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Plan\"6\n\x12\x43\x61ncelDrainRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"7\n\x13\x43\x61ncelDrainResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Plan\"5\n\x11RemoveNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"6\n\x12RemoveNodeResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Plan\"\xf3\x01\n\x17\x43onfigureClusterRequest\x12\x15\n\x08replicas\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\"\n\x15move_bytes_per_second\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x0b\n\t_replicasB\x11\n\x0f_auto_rebalanceB\x18\n\x16_move_bytes_per_second\"<\n\x18\x43onfigureClusterResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Plan2\xb7\x03\n\x11MembershipService\x12L\n\tRebalance\x12\x1e.raftsched.v1.RebalanceRequest\x1a\x1f.raftsched.v1.RebalanceResponse\x12L\n\tDrainNode\x12\x1e.raftsched.v1.DrainNodeRequest\x1a\x1f.raftsched.v1.DrainNodeResponse\x12R\n\x0b\x43\x61ncelDrain\x12 .raftsched.v1.CancelDrainRequest\x1a!.raftsched.v1.CancelDrainResponse\x12O\n\nRemoveNode\x12\x1f.raftsched.v1.RemoveNodeRequest\x1a .raftsched.v1.RemoveNodeResponse\x12\x61\n\x10\x43onfigureCluster\x12%.raftsched.v1.ConfigureClusterRequest\x1a&.raftsched.v1.ConfigureClusterResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%raftsched/v1/membership_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"raftsched/v1/cluster_service.proto\"o\n\x08MovePlan\x12!\n\x05moves\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Move\x12\x13\n\x0bmap_version\x18\x02 \x01(\x03\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.raftsched.v1.ClusterPolicy\"#\n\x10RebalanceRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"9\n\x11RebalanceResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"4\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"9\n\x11\x44rainNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"6\n\x12\x43\x61ncelDrainRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\";\n\x13\x43\x61ncelDrainResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"5\n\x11RemoveNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\":\n\x12RemoveNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"\xf3\x01\n\x17\x43onfigureClusterRequest\x12\x15\n\x08replicas\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\"\n\x15move_bytes_per_second\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x0b\n\t_replicasB\x11\n\x0f_auto_rebalanceB\x18\n\x16_move_bytes_per_second\"@\n\x18\x43onfigureClusterResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan2\xb7\x03\n\x11MembershipService\x12L\n\tRebalance\x12\x1e.raftsched.v1.RebalanceRequest\x1a\x1f.raftsched.v1.RebalanceResponse\x12L\n\tDrainNode\x12\x1e.raftsched.v1.DrainNodeRequest\x1a\x1f.raftsched.v1.DrainNodeResponse\x12R\n\x0b\x43\x61ncelDrain\x12 .raftsched.v1.CancelDrainRequest\x1a!.raftsched.v1.CancelDrainResponse\x12O\n\nRemoveNode\x12\x1f.raftsched.v1.RemoveNodeRequest\x1a .raftsched.v1.RemoveNodeResponse\x12\x61\n\x10\x43onfigureCluster\x12%.raftsched.v1.ConfigureClusterRequest\x1a&.raftsched.v1.ConfigureClusterResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,28 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.membership_ser
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
-  _globals['_PLAN']._serialized_start=123
-  _globals['_PLAN']._serialized_end=223
-  _globals['_REBALANCEREQUEST']._serialized_start=225
-  _globals['_REBALANCEREQUEST']._serialized_end=260
-  _globals['_REBALANCERESPONSE']._serialized_start=262
-  _globals['_REBALANCERESPONSE']._serialized_end=315
-  _globals['_DRAINNODEREQUEST']._serialized_start=317
-  _globals['_DRAINNODEREQUEST']._serialized_end=369
-  _globals['_DRAINNODERESPONSE']._serialized_start=371
-  _globals['_DRAINNODERESPONSE']._serialized_end=424
-  _globals['_CANCELDRAINREQUEST']._serialized_start=426
-  _globals['_CANCELDRAINREQUEST']._serialized_end=480
-  _globals['_CANCELDRAINRESPONSE']._serialized_start=482
-  _globals['_CANCELDRAINRESPONSE']._serialized_end=537
-  _globals['_REMOVENODEREQUEST']._serialized_start=539
-  _globals['_REMOVENODEREQUEST']._serialized_end=592
-  _globals['_REMOVENODERESPONSE']._serialized_start=594
-  _globals['_REMOVENODERESPONSE']._serialized_end=648
-  _globals['_CONFIGURECLUSTERREQUEST']._serialized_start=651
-  _globals['_CONFIGURECLUSTERREQUEST']._serialized_end=894
-  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_start=896
-  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_end=956
-  _globals['_MEMBERSHIPSERVICE']._serialized_start=959
-  _globals['_MEMBERSHIPSERVICE']._serialized_end=1398
+  _globals['_MOVEPLAN']._serialized_start=123
+  _globals['_MOVEPLAN']._serialized_end=234
+  _globals['_REBALANCEREQUEST']._serialized_start=236
+  _globals['_REBALANCEREQUEST']._serialized_end=271
+  _globals['_REBALANCERESPONSE']._serialized_start=273
+  _globals['_REBALANCERESPONSE']._serialized_end=330
+  _globals['_DRAINNODEREQUEST']._serialized_start=332
+  _globals['_DRAINNODEREQUEST']._serialized_end=384
+  _globals['_DRAINNODERESPONSE']._serialized_start=386
+  _globals['_DRAINNODERESPONSE']._serialized_end=443
+  _globals['_CANCELDRAINREQUEST']._serialized_start=445
+  _globals['_CANCELDRAINREQUEST']._serialized_end=499
+  _globals['_CANCELDRAINRESPONSE']._serialized_start=501
+  _globals['_CANCELDRAINRESPONSE']._serialized_end=560
+  _globals['_REMOVENODEREQUEST']._serialized_start=562
+  _globals['_REMOVENODEREQUEST']._serialized_end=615
+  _globals['_REMOVENODERESPONSE']._serialized_start=617
+  _globals['_REMOVENODERESPONSE']._serialized_end=675
+  _globals['_CONFIGURECLUSTERREQUEST']._serialized_start=678
+  _globals['_CONFIGURECLUSTERREQUEST']._serialized_end=921
+  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_start=923
+  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_end=987
+  _globals['_MEMBERSHIPSERVICE']._serialized_start=990
+  _globals['_MEMBERSHIPSERVICE']._serialized_end=1429
 # @@protoc_insertion_point(module_scope)

@@ -15,7 +15,7 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class Plan(google.protobuf.message.Message):
+class MovePlan(google.protobuf.message.Message):
     """What a change calls for."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -30,7 +30,7 @@ class Plan(google.protobuf.message.Message):
         """The moves that it waits for, whether it began them or they were under way."""
 
     @property
-    def policy(self) -> raftsched.v1.cluster_service_pb2.Policy:
+    def policy(self) -> raftsched.v1.cluster_service_pb2.ClusterPolicy:
         """The policy after the change."""
 
     def __init__(
@@ -38,12 +38,12 @@ class Plan(google.protobuf.message.Message):
         *,
         moves: collections.abc.Iterable[raftsched.v1.cluster_service_pb2.Move] | None = ...,
         map_version: builtins.int = ...,
-        policy: raftsched.v1.cluster_service_pb2.Policy | None = ...,
+        policy: raftsched.v1.cluster_service_pb2.ClusterPolicy | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["map_version", b"map_version", "moves", b"moves", "policy", b"policy"]) -> None: ...
 
-global___Plan = Plan
+global___MovePlan = MovePlan
 
 @typing.final
 class RebalanceRequest(google.protobuf.message.Message):
@@ -71,13 +71,13 @@ class RebalanceResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     @property
-    def plan(self) -> global___Plan:
+    def plan(self) -> global___MovePlan:
         """The moves."""
 
     def __init__(
         self,
         *,
-        plan: global___Plan | None = ...,
+        plan: global___MovePlan | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
@@ -114,13 +114,13 @@ class DrainNodeResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     @property
-    def plan(self) -> global___Plan:
+    def plan(self) -> global___MovePlan:
         """The moves off that member."""
 
     def __init__(
         self,
         *,
-        plan: global___Plan | None = ...,
+        plan: global___MovePlan | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
@@ -157,13 +157,13 @@ class CancelDrainResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     @property
-    def plan(self) -> global___Plan:
+    def plan(self) -> global___MovePlan:
         """The moves to that member."""
 
     def __init__(
         self,
         *,
-        plan: global___Plan | None = ...,
+        plan: global___MovePlan | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
@@ -200,13 +200,13 @@ class RemoveNodeResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     @property
-    def plan(self) -> global___Plan:
+    def plan(self) -> global___MovePlan:
         """The moves off that member. It is removed when they are done."""
 
     def __init__(
         self,
         *,
-        plan: global___Plan | None = ...,
+        plan: global___MovePlan | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
@@ -266,13 +266,13 @@ class ConfigureClusterResponse(google.protobuf.message.Message):
 
     PLAN_FIELD_NUMBER: builtins.int
     @property
-    def plan(self) -> global___Plan:
+    def plan(self) -> global___MovePlan:
         """The moves, and the policy."""
 
     def __init__(
         self,
         *,
-        plan: global___Plan | None = ...,
+        plan: global___MovePlan | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...

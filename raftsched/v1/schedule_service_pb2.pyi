@@ -449,7 +449,7 @@ class SkippedTicks(google.protobuf.message.Message):
 global___SkippedTicks = SkippedTicks
 
 @typing.final
-class Run(google.protobuf.message.Message):
+class ScheduleRun(google.protobuf.message.Message):
     """What became of a tick, a stretch of ticks or a trigger."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -484,7 +484,7 @@ class Run(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cause", b"cause", "outcome", b"outcome", "skipped", b"skipped", "task", b"task", "tick_time", b"tick_time"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["task", "skipped"] | None: ...
 
-global___Run = Run
+global___ScheduleRun = ScheduleRun
 
 @typing.final
 class PutScheduleRequest(google.protobuf.message.Message):
@@ -577,7 +577,7 @@ class PutSchedulesRequest(google.protobuf.message.Message):
 global___PutSchedulesRequest = PutSchedulesRequest
 
 @typing.final
-class PutResult(google.protobuf.message.Message):
+class PutScheduleResult(google.protobuf.message.Message):
     """What became of one definition."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -605,7 +605,7 @@ class PutResult(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["definition", b"definition", "error", b"error"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["definition", b"definition", "effect", b"effect", "error", b"error"]) -> None: ...
 
-global___PutResult = PutResult
+global___PutScheduleResult = PutScheduleResult
 
 @typing.final
 class PutSchedulesResponse(google.protobuf.message.Message):
@@ -615,13 +615,13 @@ class PutSchedulesResponse(google.protobuf.message.Message):
 
     RESULTS_FIELD_NUMBER: builtins.int
     @property
-    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PutResult]:
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PutScheduleResult]:
         """One for each definition, in the request's order."""
 
     def __init__(
         self,
         *,
-        results: collections.abc.Iterable[global___PutResult] | None = ...,
+        results: collections.abc.Iterable[global___PutScheduleResult] | None = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
 
@@ -729,7 +729,7 @@ class ListSchedulesResponse(google.protobuf.message.Message):
 global___ListSchedulesResponse = ListSchedulesResponse
 
 @typing.final
-class ListRunsRequest(google.protobuf.message.Message):
+class ListScheduleRunsRequest(google.protobuf.message.Message):
     """Says which runs to list."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -763,11 +763,11 @@ class ListRunsRequest(google.protobuf.message.Message):
     def HasField(self, field_name: typing.Literal["since", b"since"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant"]) -> None: ...
 
-global___ListRunsRequest = ListRunsRequest
+global___ListScheduleRunsRequest = ListScheduleRunsRequest
 
 @typing.final
-class ListRunsResponse(google.protobuf.message.Message):
-    """The answer to ListRuns."""
+class ListScheduleRunsResponse(google.protobuf.message.Message):
+    """The answer to ListScheduleRuns."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -776,18 +776,18 @@ class ListRunsResponse(google.protobuf.message.Message):
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
-    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Run]:
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScheduleRun]:
         """The runs and stretches of skipped ticks."""
 
     def __init__(
         self,
         *,
-        runs: collections.abc.Iterable[global___Run] | None = ...,
+        runs: collections.abc.Iterable[global___ScheduleRun] | None = ...,
         next_page_token: builtins.str = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "runs", b"runs"]) -> None: ...
 
-global___ListRunsResponse = ListRunsResponse
+global___ListScheduleRunsResponse = ListScheduleRunsResponse
 
 @typing.final
 class PauseScheduleRequest(google.protobuf.message.Message):

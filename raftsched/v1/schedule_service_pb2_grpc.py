@@ -55,10 +55,10 @@ class ScheduleServiceStub(object):
                 request_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListSchedulesRequest.SerializeToString,
                 response_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListSchedulesResponse.FromString,
                 _registered_method=True)
-        self.ListRuns = channel.unary_unary(
-                '/raftsched.v1.ScheduleService/ListRuns',
-                request_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListRunsRequest.SerializeToString,
-                response_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListRunsResponse.FromString,
+        self.ListScheduleRuns = channel.unary_unary(
+                '/raftsched.v1.ScheduleService/ListScheduleRuns',
+                request_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsResponse.FromString,
                 _registered_method=True)
         self.PauseSchedule = channel.unary_unary(
                 '/raftsched.v1.ScheduleService/PauseSchedule',
@@ -124,7 +124,7 @@ class ScheduleServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def ListRuns(self, request, context):
+    def ListScheduleRuns(self, request, context):
         """Lists a schedule's runs and skipped ticks, oldest first. They outlive the schedule.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -196,10 +196,10 @@ def add_ScheduleServiceServicer_to_server(servicer, server):
                     request_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListSchedulesRequest.FromString,
                     response_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListSchedulesResponse.SerializeToString,
             ),
-            'ListRuns': grpc.unary_unary_rpc_method_handler(
-                    servicer.ListRuns,
-                    request_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListRunsRequest.FromString,
-                    response_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListRunsResponse.SerializeToString,
+            'ListScheduleRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListScheduleRuns,
+                    request_deserializer=raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsResponse.SerializeToString,
             ),
             'PauseSchedule': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseSchedule,
@@ -352,7 +352,7 @@ class ScheduleService(object):
             _registered_method=True)
 
     @staticmethod
-    def ListRuns(request,
+    def ListScheduleRuns(request,
             target,
             options=(),
             channel_credentials=None,
@@ -365,9 +365,9 @@ class ScheduleService(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/raftsched.v1.ScheduleService/ListRuns',
-            raftsched_dot_v1_dot_schedule__service__pb2.ListRunsRequest.SerializeToString,
-            raftsched_dot_v1_dot_schedule__service__pb2.ListRunsResponse.FromString,
+            '/raftsched.v1.ScheduleService/ListScheduleRuns',
+            raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsRequest.SerializeToString,
+            raftsched_dot_v1_dot_schedule__service__pb2.ListScheduleRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,9 +45,9 @@ class ScheduleServiceStub:
     ]
     """Lists schedules in the order of their names."""
 
-    ListRuns: grpc.UnaryUnaryMultiCallable[
-        raftsched.v1.schedule_service_pb2.ListRunsRequest,
-        raftsched.v1.schedule_service_pb2.ListRunsResponse,
+    ListScheduleRuns: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.schedule_service_pb2.ListScheduleRunsRequest,
+        raftsched.v1.schedule_service_pb2.ListScheduleRunsResponse,
     ]
     """Lists a schedule's runs and skipped ticks, oldest first. They outlive the schedule."""
 
@@ -114,9 +114,9 @@ class ScheduleServiceAsyncStub:
     ]
     """Lists schedules in the order of their names."""
 
-    ListRuns: grpc.aio.UnaryUnaryMultiCallable[
-        raftsched.v1.schedule_service_pb2.ListRunsRequest,
-        raftsched.v1.schedule_service_pb2.ListRunsResponse,
+    ListScheduleRuns: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.schedule_service_pb2.ListScheduleRunsRequest,
+        raftsched.v1.schedule_service_pb2.ListScheduleRunsResponse,
     ]
     """Lists a schedule's runs and skipped ticks, oldest first. They outlive the schedule."""
 
@@ -192,11 +192,11 @@ class ScheduleServiceServicer(metaclass=abc.ABCMeta):
         """Lists schedules in the order of their names."""
 
     @abc.abstractmethod
-    def ListRuns(
+    def ListScheduleRuns(
         self,
-        request: raftsched.v1.schedule_service_pb2.ListRunsRequest,
+        request: raftsched.v1.schedule_service_pb2.ListScheduleRunsRequest,
         context: _ServicerContext,
-    ) -> typing.Union[raftsched.v1.schedule_service_pb2.ListRunsResponse, collections.abc.Awaitable[raftsched.v1.schedule_service_pb2.ListRunsResponse]]:
+    ) -> typing.Union[raftsched.v1.schedule_service_pb2.ListScheduleRunsResponse, collections.abc.Awaitable[raftsched.v1.schedule_service_pb2.ListScheduleRunsResponse]]:
         """Lists a schedule's runs and skipped ticks, oldest first. They outlive the schedule."""
 
     @abc.abstractmethod

@@ -502,7 +502,7 @@ class Progress(google.protobuf.message.Message):
 global___Progress = Progress
 
 @typing.final
-class WorkflowRun(google.protobuf.message.Message):
+class RunDetails(google.protobuf.message.Message):
     """What a task has if it is a run of the workflow that its type names."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -527,7 +527,7 @@ class WorkflowRun(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["compensation", b"compensation", "followers", b"followers", "version", b"version"]) -> None: ...
 
-global___WorkflowRun = WorkflowRun
+global___RunDetails = RunDetails
 
 @typing.final
 class Task(google.protobuf.message.Message):
@@ -627,7 +627,7 @@ class Task(google.protobuf.message.Message):
         """Its steps, shards or copies, once it has started. ListTasks lists them, by `parent`."""
 
     @property
-    def run(self) -> global___WorkflowRun:
+    def run(self) -> global___RunDetails:
         """Set if it is a workflow's run."""
 
     def __init__(
@@ -656,7 +656,7 @@ class Task(google.protobuf.message.Message):
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
         dependencies: global___Progress | None = ...,
         children: global___Progress | None = ...,
-        run: global___WorkflowRun | None = ...,
+        run: global___RunDetails | None = ...,
         result_too_large: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "expire_time", b"expire_time", "finish_time", b"finish_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...

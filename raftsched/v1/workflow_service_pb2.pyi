@@ -23,37 +23,37 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
-class _Rule:
+class _StepRule:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
 
-class _RuleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Rule.ValueType], builtins.type):
+class _StepRuleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_StepRule.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-    RULE_UNSPECIFIED: _Rule.ValueType  # 0
+    STEP_RULE_UNSPECIFIED: _StepRule.ValueType  # 0
     """The default, which is all succeeded."""
-    RULE_ALL_SUCCEEDED: _Rule.ValueType  # 1
+    STEP_RULE_ALL_SUCCEEDED: _StepRule.ValueType  # 1
     """When all of its dependencies have succeeded."""
-    RULE_ALL_DONE: _Rule.ValueType  # 2
+    STEP_RULE_ALL_DONE: _StepRule.ValueType  # 2
     """When all have finished, in whatever way. For cleaning up."""
-    RULE_ANY_FAILED: _Rule.ValueType  # 3
+    STEP_RULE_ANY_FAILED: _StepRule.ValueType  # 3
     """When all have finished, if one failed, expired, was cancelled or was skipped because of such a
     step. For compensating.
     """
 
-class Rule(_Rule, metaclass=_RuleEnumTypeWrapper):
+class StepRule(_StepRule, metaclass=_StepRuleEnumTypeWrapper):
     """When a step runs. If its rule cannot be met, it is skipped."""
 
-RULE_UNSPECIFIED: Rule.ValueType  # 0
+STEP_RULE_UNSPECIFIED: StepRule.ValueType  # 0
 """The default, which is all succeeded."""
-RULE_ALL_SUCCEEDED: Rule.ValueType  # 1
+STEP_RULE_ALL_SUCCEEDED: StepRule.ValueType  # 1
 """When all of its dependencies have succeeded."""
-RULE_ALL_DONE: Rule.ValueType  # 2
+STEP_RULE_ALL_DONE: StepRule.ValueType  # 2
 """When all have finished, in whatever way. For cleaning up."""
-RULE_ANY_FAILED: Rule.ValueType  # 3
+STEP_RULE_ANY_FAILED: StepRule.ValueType  # 3
 """When all have finished, if one failed, expired, was cancelled or was skipped because of such a
 step. For compensating.
 """
-global___Rule = Rule
+global___StepRule = StepRule
 
 @typing.final
 class Step(google.protobuf.message.Message):
@@ -74,7 +74,7 @@ class Step(google.protobuf.message.Message):
     """Names the handler. Default: the step's name."""
     payload: builtins.bytes
     """Passed to the handler untouched."""
-    rule: global___Rule.ValueType
+    rule: global___StepRule.ValueType
     """When it runs."""
     @property
     def options(self) -> raftsched.v1.task_pb2.TaskOptions:
@@ -96,7 +96,7 @@ class Step(google.protobuf.message.Message):
         payload: builtins.bytes = ...,
         options: raftsched.v1.task_pb2.TaskOptions | None = ...,
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
-        rule: global___Rule.ValueType = ...,
+        rule: global___StepRule.ValueType = ...,
         delay: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delay", b"delay", "options", b"options"]) -> builtins.bool: ...

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from raftsched.v1.workflow_service_pb2 import RULE_ANY_FAILED, Step
+from raftsched.v1.workflow_service_pb2 import STEP_RULE_ANY_FAILED, Step
 
 MOST_STEPS = 150
 MOST_EDGES = 600
@@ -37,7 +37,7 @@ def lay_out(steps: Sequence[Step]) -> Graph | None:
         for row, step in enumerate(column):
             corners[step.name] = _MARGIN + depth * _COLUMN, _MARGIN + row * _ROW
     edges = [
-        (_curve(corners[each], corners[step.name]), step.rule == RULE_ANY_FAILED)
+        (_curve(corners[each], corners[step.name]), step.rule == STEP_RULE_ANY_FAILED)
         for step in steps
         for each in step.depends_on
     ]

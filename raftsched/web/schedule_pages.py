@@ -8,7 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.limits import SECOND_US
 from raftsched.timing.calendar import Calendar
-from raftsched.v1.schedule_service_pb2 import Run, Schedule
+from raftsched.v1.schedule_service_pb2 import Schedule, ScheduleRun
 from raftsched.web.visit import Visit
 
 PAST_RUNS = 20
@@ -33,14 +33,14 @@ async def schedule(visit: Visit) -> dict[str, Any]:
     }
 
 
-async def _latest_runs(visit: Visit, schedule: Schedule) -> list[Run]:
+async def _latest_runs(visit: Visit, schedule: Schedule) -> list[ScheduleRun]:
     """Newest first. It looks ever further back, since a history is read forwards."""
-    runs: list[Run] = []
+    runs: list[ScheduleRun] = []
     now_s, span_s, since_s = int(time.time()), _FIRST_SPAN_S, None
     while len(runs) < PAST_RUNS and since_s != 0:
         since_s = now_s - span_s if now_s - span_s > schedule.create_time.seconds else 0
         page = await visit.call(
-            "ScheduleService/ListRuns",
+            "ScheduleService/ListScheduleRuns",
             name=schedule.definition.name,
             since={"seconds": since_s},
             page_size=2 * _WIDENING * PAST_RUNS,

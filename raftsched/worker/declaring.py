@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from raftsched.client.clients import Client
-from raftsched.client.schedule import PutResult
+from raftsched.client.schedule import PutScheduleResult
 from raftsched.client.settings import Settings
 from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import RaftschedError
@@ -37,7 +37,7 @@ def declare(settings: Settings, app: "Application", should_stop: Callable[[], bo
                 _log.warning("cannot put the app's schedules yet: %s", error.message)
 
 
-def _raise_first(kind: str, results: Iterable[PutResult | PutWorkflowResult]) -> None:
+def _raise_first(kind: str, results: Iterable[PutScheduleResult | PutWorkflowResult]) -> None:
     for result in results:
         if (error := result.error) is not None:
             raise type(error)(f"{kind} {result.name!r}: {error.message}", error.reason)

@@ -72,7 +72,7 @@ def test_the_runbook_works_under_load(tmp_path):
             assert held(client.wait_until_settled(60)) == [3, 3, 4, 4, 4]
             assert held(after("Drain and remove a node")) == [4, 4, 5, 5]
             assert not [*tmp_path.glob("node5/state/*"), *tmp_path.glob("node5/log/*.sst")]
-            assert after("Replace a dead node").policy.replace_dead_after_s == 1800
+            assert after("Replace a dead node").policy.replace_dead_after.total_seconds() == 1800
             before = {node.id for node in client.wait_until_settled(60).nodes}
             book.run("Replace a disk")
             members = {node.id for node in client.wait_until_settled(60).nodes}

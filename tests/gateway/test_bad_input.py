@@ -107,6 +107,8 @@ def fill(message, random, tokens):
         match field.cpp_type:
             case FieldDescriptor.CPPTYPE_STRING if field.type == FieldDescriptor.TYPE_BYTES:
                 return random.randbytes(random.randrange(3))
+            case FieldDescriptor.CPPTYPE_STRING if field.name == "webhook_url" and not is_odd:
+                return "https://pager.test"
             case FieldDescriptor.CPPTYPE_STRING:
                 return random.choice(ODD_TEXTS if is_odd else "abc")
             case FieldDescriptor.CPPTYPE_BOOL:
@@ -123,6 +125,7 @@ def fill(message, random, tokens):
 
     needed = "id", "ids", "type", "task", "tasks", "reports", "task_id", "fencing_token", "outcome"
     needed += "name", "definition", "definitions", "roles", "operation", "all", "run", "steps"
+    needed += ("webhook_url",)
     is_schedule = message.DESCRIPTOR.name == "ScheduleDefinition"
     if is_schedule:
         message.cron = random.choice(["@yearly", "0 0 29 2 *", "@every 1s"])
@@ -172,5 +175,5 @@ async def test_no_request_stops_a_partition(rig, seed):
         served.add(method)
         if method == "LeaseTasks":
             tokens += [task.fencing_token for task in answer.tasks]
-    assert len(served) >= len(methods) - 2 and len(tokens) > 3
+    assert len(served) >= len(methods) - 2 and len(tokens) > 3, set(methods) - served
     assert await rig.replicas_agree()

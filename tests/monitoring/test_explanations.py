@@ -74,7 +74,9 @@ async def test_a_worker_of_another_type_or_queue_does_not_count(rig):
 
 @on_cluster()
 async def test_busy_workers_are_counted(rig):
-    workers = [Worker(rig, name, slots=2, via=via) for name, via in zip("ab", rig.running)]
+    workers = [
+        Worker(rig, name, slots=2, via=via) for name, via in zip("ab", rig.running[:2], strict=True)
+    ]
     await rig.submit_all(names(5))
     await asyncio.sleep(2)
     [left] = set(names(5)) - {id for worker in workers for id in worker.ids}

@@ -2,14 +2,26 @@ import os
 import re
 import signal
 
+import pytest
+
 from raftsched.ids import new_id
 from tests.processes.rig import contents, descendants, is_gone, python, until
 
 
-def test_the_reminder_is_sent(endpoints):
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("reminders", "reminded room 7\nCANCELLED\n"),
+        ("payments", "20 attempts\n10 charges of 5000 cents\n"),
+        ("outbox", "2 tasks, 0 of them made twice\nconfirmed lamp\nconfirmed desk\n"),
+    ],
+)
+def test_an_example_does_what_it_says_each_time(endpoints, name, printed):
     settings = {"RAFTSCHED_ENDPOINTS": endpoints, "RAFTSCHED_TENANT": new_id()}
-    with python("examples/reminders.py", **settings) as process:
-        assert process.communicate(timeout=60) == ("reminded user 7\n", "")
+    for _ in range(2):
+        with python(f"examples/{name}.py", **settings) as process:
+            output, errors = process.communicate(timeout=60)
+        assert output == printed, errors
 
 
 def run_demo(tmp_path, *flags, ctrl_c=False):

@@ -35,7 +35,7 @@ async def put_many(rig, count, **fields):
 async def runs_of(rig, name="s", via=None):
     found, token = [], ""
     while True:
-        page = await rig.call("ListRuns", via, name=name, page_token=token, page_size=7)
+        page = await rig.call("ListScheduleRuns", via, name=name, page_token=token, page_size=7)
         found += page.runs
         if not (token := page.next_page_token):
             return found

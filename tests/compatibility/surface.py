@@ -1,0 +1,124 @@
+"""What programs and stored data rely on, one fact a line.
+
+`make freeze` adds today's facts to the files in released/. It never takes one out.
+"""
+
+import dataclasses
+import enum
+import inspect
+import pkgutil
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import is_typeddict
+
+import click
+import msgspec
+
+import raftsched
+from raftsched import core
+from raftsched.cli import main
+from raftsched.storage import keys
+
+RELEASED = Path(__file__).with_name("released")
+# Public only to other modules of the package.
+INTERNAL = re.compile(
+    r".*\.(of|default_reason|REASON_PREFIX)|Context\.(open_notes|notes|leased|cancel|on_cancel)"
+    r"|(Context|Submitter|TaskFunction|Task) (requires|takes) .*"
+)
+
+
+def python():
+    for prefix, module in ("", raftsched), ("testing.", raftsched.testing):
+        for name in module.__all__:
+            facts = _describe(prefix + name, getattr(module, name))
+            yield from (
+                f for f in facts if not (INTERNAL.fullmatch(f) or INTERNAL.fullmatch(f.split()[0]))
+            )
+
+
+def _describe(name, thing):
+    yield name
+    if is_typeddict(thing):
+        yield from (f"{name}[{key}]" for key in thing.__annotations__)
+    elif isinstance(thing, enum.EnumType):
+        yield from (f"{name}.{each.name} = {each.value}" for each in thing)
+    elif inspect.isclass(thing):
+        yield from _members(name, thing)
+    elif inspect.isfunction(thing):
+        yield from _parameters(name, thing)
+
+
+def _members(name, kind):
+    is_record = dataclasses.is_dataclass(kind)
+    if is_record:
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
+    if inspect.isfunction(kind.__init__) and (name.startswith(("New", "Step")) or not is_record):
+        yield from _parameters(name, kind.__init__)
+    if issubclass(kind, BaseException):
+        yield from (f"{name} is a {base.__name__}" for base in kind.__mro__[1:-2])
+    for base in (each for each in kind.__mro__ if each.__module__.startswith("raftsched")):
+        for member in (each for each in vars(base) if not each.startswith("_")):
+            yield from _describe(f"{name}.{member}", vars(base)[member])
+
+
+def _parameters(name, function):
+    """A new required parameter is a break, so the required ones are one fact."""
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    facts = [f"requires ({', '.join(p.name for p in named if p.default is p.empty)})"]
+    for place, each in enumerate(named):
+        facts.append(f"takes {each.name}" + f" at {place}" * (each.kind is not each.KEYWORD_ONLY))
+    for each in parameters:
+        for options in filter(is_typeddict, getattr(each.annotation, "__args__", ())):
+            facts += [f"takes {key}" for key in options.__annotations__]
+    yield from (f"{name} {fact}" for fact in facts)
+
+
+def command_line(command=main, path="raftctl"):
+    context = click.Context(command)
+    required = [each.name for each in command.params if each.required]
+    yield f"{path} requires ({', '.join(required)})"
+    for each in command.params:
+        for flag in [*each.opts, *each.secondary_opts]:
+            yield f"{path} {flag}"
+            yield from (f"{path} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
+        if each.envvar:
+            yield f"{path} ${each.envvar}"
+    if isinstance(command, click.Group):
+        for name in command.list_commands(context):
+            yield from command_line(command.get_command(context, name), f"{path} {name}")
+
+
+def formats():
+    """Records and log commands are arrays, so tags and the places of fields are the format."""
+    yield from (
+        f"key {name} {value!r}"
+        for name, value in vars(keys).items()
+        if name.isupper() and isinstance(value, bytes)
+    )
+    for found in pkgutil.walk_packages(core.__path__, "raftsched.core."):
+        for name, kind in vars(import_module(found.name)).items():
+            if not inspect.isclass(kind) or kind.__module__ != found.name:
+                continue
+            name = f"{found.name.removeprefix('raftsched.core.')}.{name}"
+            if issubclass(kind, enum.IntEnum | enum.StrEnum):
+                yield from (f"{name}.{each.name} = {each.value}" for each in kind)
+            elif issubclass(kind, msgspec.Struct):
+                fields = msgspec.structs.fields(kind)
+                required = sum(field.required for field in fields)
+                yield f"{name} has tag {kind.__struct_config__.tag} and {required} required"
+                yield from (f"{name}[{place}] {field.name}" for place, field in enumerate(fields))
+
+
+SURFACES = {"python": python, "raftctl": command_line, "formats": formats}
+
+
+def released(name):
+    return set((RELEASED / f"{name}.txt").read_text().splitlines())
+
+
+if __name__ == "__main__":
+    for name, describe in SURFACES.items():
+        facts = sorted(released(name) | set(describe()))
+        (RELEASED / f"{name}.txt").write_text("".join(f"{fact}\n" for fact in facts))
