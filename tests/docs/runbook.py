@@ -17,6 +17,15 @@ _PORT = re.compile(r"(?<=[: ])74(\d\d)\b")
 _NODES = 10  # whose ports are 7400 to 7499
 
 
+def blocks_of(page):
+    """The heading, language and text of each code block."""
+    heading = ""
+    for title, language, block in _HEADING_OR_BLOCK.findall(page.read_text()):
+        heading = title or heading
+        if not title:
+            yield heading, language, block
+
+
 class Runbook:
     """The shell starts in `directory`, beside a copy of cluster/, and stops at the first failure.
 
@@ -24,14 +33,12 @@ class Runbook:
     fails if the page has a block that was not run.
     """
 
-    def __init__(self, page, directory):
+    def __init__(self, directory, page=None):
         self.directory = directory
         self._first_port = free_port(_NODES)
         self._output = directory / "terminal.log"
         self._unrun = {}
-        heading = ""
-        for title, language, block in _HEADING_OR_BLOCK.findall((ROOT / "docs" / page).read_text()):
-            heading = title or heading
+        for heading, language, block in blocks_of(ROOT / "docs" / page) if page else ():
             if language == "sh":
                 self._unrun[heading] = self._unrun.get(heading, "") + block
 

@@ -52,7 +52,7 @@ def load(endpoints):
 
 @pytest.mark.timeout(600)
 def test_the_runbook_works_under_load(tmp_path):
-    with Runbook("operations.md", tmp_path) as book:
+    with Runbook(tmp_path, "operations.md") as book:
 
         def after(heading):
             book.run(heading)

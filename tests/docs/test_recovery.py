@@ -18,7 +18,7 @@ def test_the_page_can_be_followed_from_top_to_bottom(tmp_path):
         roles = [sorted(replica["role"] for replica in group["replicas"]) for group in groups]
         return not status["alarms"] and roles == [["follower", "follower", "leader"]] * 3
 
-    with Runbook("recovery.md", tmp_path) as book:
+    with Runbook(tmp_path, "recovery.md") as book:
         book.run("Backup and recovery")
         assert "Verified monday" in book.run("Back up")
         book.type("(cd monday && sha256sum -c SHA256SUMS)")

@@ -15,7 +15,7 @@ from tests.processes.rig import until
 
 @pytest.mark.timeout(300)
 def test_three_machines_become_a_secured_cluster(tmp_path):
-    with Runbook("security.md", tmp_path) as book:
+    with Runbook(tmp_path, "security.md") as book:
 
         def refusal(endpoint="localhost:7400", **credentials):
             client = raftsched.Client(book.localized(endpoint), timeout=1, **credentials)
