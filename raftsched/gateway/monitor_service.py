@@ -69,9 +69,7 @@ class MonitorService:
         )
         page = await router.ask(router.partition_of(tenant, request.id), query, call.deadline())
         if not page.is_known and page.examined_through is None:
-            raise NotFound(
-                f"there is no task {request.id!r}, and no run of a schedule of that name"
-            )
+            raise NotFound(f"there is no task or schedule {request.id!r}")
         running = [log for log in page.logs if not log.attempt.outcome]
         leases = [(tenant, log.task_id, log.attempt.token) for log in running]
         for place, live in (await self._live(leases)).items():

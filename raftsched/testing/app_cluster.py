@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 
 from raftsched.app import App
 from raftsched.client.clients import AsyncClient, Client
+from raftsched.client.rates import parse_rate
 from raftsched.client.times import Seconds, seconds_of
 from raftsched.core.segments import first_segments
 from raftsched.errors import InvalidArgument, RaftschedError
@@ -54,6 +55,7 @@ class AppCluster:
         self._app = app
         self._tenant = app.settings.tenant
         self._loop = VirtualLoop()
+        self._refills_ms: set[int] = set()
         # The test may be running an event loop of its own.
         self._loop_thread = ThreadPoolExecutor(1)
         start_us = (start - _EPOCH) // _MICROSECOND if start else math.ceil(time.time()) * SECOND_US
@@ -91,8 +93,8 @@ class AppCluster:
         duration_us = round(seconds_of(duration, "duration") * SECOND_US)
         end_ms = ceil_ms(self._cluster.now_us() + duration_us)
         while True:
-            while self._run_one_task():
-                pass
+            if sum(iter(self._run_one_task, False)):
+                self._note_refills()
             yield
             if self._cluster.now_us() >= end_ms * 1000:
                 return
@@ -123,6 +125,14 @@ class AppCluster:
             self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
         return bool(leased)
 
+    def _note_refills(self) -> None:
+        """No timer marks when a rate lets the next task start."""
+        queues = self.client.queue_settings()
+        limited = *queues, *self.client.type_settings(), self.client.get_tenant(self._tenant)
+        rates = [each.rate for each in limited] + [queue.key_rate for queue in queues]
+        for count, period_us in (parse_rate(rate, "rate") for rate in rates if rate):
+            self._refills_ms.add(ceil_ms(self._cluster.now_us() + math.ceil(period_us / count)))
+
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         async def then_settle() -> T:
             try:
@@ -145,8 +155,10 @@ class AppCluster:
         assert self._machine.node is not None
         store = self._machine.node.replicas.running(_PARTITION).store
         firsts = [first_segments(store, index, end_ms, 1) for index in (keys.TIMERS, keys.TICKS)]
-        next_us = min([end_ms, *(keys.time_ms_of(first[0]) for first in firsts if first)]) * 1000
-        self._loop.leap(max(next_us - self._cluster.now_us(), 1))
+        timers_ms = [keys.time_ms_of(first[0]) for first in firsts if first]
+        next_ms = min([end_ms, *timers_ms, *self._refills_ms])
+        self._refills_ms.discard(next_ms)
+        self._loop.leap(max(next_ms * 1000 - self._cluster.now_us(), 1))
 
     async def _stop(self) -> None:
         self._cluster.stop()

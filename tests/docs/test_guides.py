@@ -15,14 +15,14 @@ PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 GUIDES = {
     "README.md": ["examples.demo", "reminded user 7"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z"],
-    "docs/fairness.md": ["100/s", "critical"],
-    "docs/monitoring.md": ["no worker", "pager"],
+    "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
+    "docs/monitoring.md": ["no worker", "No line has that text", "pager"],
     "docs/python.md": ["sent to 7"],
     "docs/raftctl.md": ["remind-7", "SCHEDULED", "Submitted 1", "Submitted 1"],
     "docs/schedules.md": ["weekly-report", "backup", "weekly-report"],
     "docs/tasks.md": ["Replayed 0", "Purged 0"],
-    "docs/tenants.md": ["100/s", "tenant,day"],
-    "docs/workers.md": ["reminded 7 on attempt 1", "Filesystem", '"status": 200'],
+    "docs/tenants.md": ["100/s", "day,tenant", "would be updated"],
+    "docs/workers.md": ["reminded 7 on attempt 1", "Filesystem", '"status":200'],
     "docs/workflows.md": ["billing", "january"],
 }
 TESTED_APART = {"docs/operations.md", "docs/recovery.md", "docs/security.md", "jepsen/README.md"}
@@ -76,7 +76,7 @@ def test_a_guide_can_be_followed(page, tmp_path):
 
 TWO_WORKERS = """
 raftctl task submit remind --queue email --payload '{"user_id": 1}' --tenant acme --wait
-raftctl task submit remind --queue email --payload '{"user_id": 1}' --priority critical --wait
+raftctl task submit remind --queue email --payload '{"user_id": 2}' --priority critical --wait
 """
 
 

@@ -96,3 +96,19 @@ def test_it_works_inside_a_running_event_loop(app):
             return (await cluster.async_client.get(task.id)).result
 
     assert asyncio.run(main()) == 42
+
+
+@pytest.mark.parametrize("limit", ["rate", "key_rate"])
+def test_tasks_under_a_rate_run_at_their_own_times_within_one_advance(app, limit):
+    minutes = []
+
+    @app.task(name="send")
+    def send():
+        minutes.append((cluster.now - START) / timedelta(minutes=1))
+
+    with raftsched.testing.cluster(app, start=START) as cluster:
+        cluster.client.set_queue("default", **{limit: "1/m"})
+        for _ in range(4):
+            send.options(key="customer").submit()
+        cluster.advance(timedelta(days=1))
+    assert minutes == pytest.approx([0, 1, 2, 3], abs=0.001)

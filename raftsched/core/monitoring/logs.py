@@ -37,7 +37,7 @@ class Log(Struct, array_like=True):
 class LogPage(Struct, array_like=True):
     logs: list[Log]
     examined_through: str | None  # None when nothing is left
-    is_known: bool  # It came upon a task.
+    is_known: bool  # It came upon a task or a schedule.
 
 
 class ReadLogs(Inspection[LogPage], tag="logs"):
@@ -50,7 +50,8 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
     queues: Queues
 
     def answer(self, store: Store, now_us: int) -> LogPage:
-        page, size = LogPage([], None, is_known=bool(self.after)), 0
+        is_schedule = self.queues is None and store.get(keys.schedule(self.tenant, self.id))
+        page, size = LogPage([], None, is_known=bool(self.after or is_schedule)), 0
         for examined, (key, stored) in enumerate(self._rows(store), 1):
             if not (record := decode_record(stored)).is_outside(self.queues):
                 page.is_known = True
