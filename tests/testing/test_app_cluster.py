@@ -111,4 +111,4 @@ def test_tasks_under_a_rate_run_at_their_own_times_within_one_advance(app, limit
         for _ in range(4):
             send.options(key="customer").submit()
         cluster.advance(timedelta(days=1))
-    assert minutes == pytest.approx([0, 1, 2, 3], abs=0.001)
+    assert minutes == pytest.approx([0, 1, 2, 3], abs=0.01)

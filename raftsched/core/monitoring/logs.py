@@ -50,7 +50,7 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
     queues: Queues
 
     def answer(self, store: Store, now_us: int) -> LogPage:
-        is_schedule = self.queues is None and store.get(keys.schedule(self.tenant, self.id))
+        is_schedule = not self.queues and store.get(keys.schedule(self.tenant, self.id))
         page, size = LogPage([], None, is_known=bool(self.after or is_schedule)), 0
         for examined, (key, stored) in enumerate(self._rows(store), 1):
             if not (record := decode_record(stored)).is_outside(self.queues):
