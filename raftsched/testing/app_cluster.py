@@ -127,12 +127,11 @@ class AppCluster:
 
     def _note_refills(self) -> None:
         """No timer marks when a rate lets the next task start."""
-        queues = self.client.queue_settings()
+        queues = list(self.client.queue_settings())
         limited = *queues, *self.client.type_settings(), self.client.get_tenant(self._tenant)
         rates = [each.rate for each in limited] + [queue.key_rate for queue in queues]
         for count, period_us in (parse_rate(rate, "rate") for rate in rates if rate):
-            # A start may be stamped with the next millisecond.
-            self._refills_ms.add(ceil_ms(self._cluster.now_us() + period_us // count) + 1)
+            self._refills_ms.add(ceil_ms(self._cluster.now_us() + math.ceil(period_us / count)))
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         async def then_settle() -> T:

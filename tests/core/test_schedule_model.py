@@ -132,7 +132,7 @@ class Schedules(RuleBasedStateMachine):
         return answers
 
     def listed(self):
-        return queries.list_schedule_runs(
+        return queries.list_runs(
             self.store, queries.ListScheduleRuns(TENANT, "s", 10**6), self.now_us
         ).runs
 

@@ -129,8 +129,9 @@ def fill(message, random, tokens):
     is_schedule = message.DESCRIPTOR.name == "ScheduleDefinition"
     if is_schedule:
         message.cron = random.choice(["@yearly", "0 0 29 2 *", "@every 1s"])
+    is_intricate = is_schedule or message.DESCRIPTOR.name in ("Step", "WorkflowDefinition")
     for field in message.DESCRIPTOR.fields:
-        left_out = 0.95 if is_schedule or field.name == "tenant" else 0.7
+        left_out = 0.95 if is_intricate or field.name == "tenant" else 0.7
         if field.name not in needed and random.random() < left_out:
             continue
         current = getattr(message, field.name)

@@ -1,5 +1,6 @@
 """The dashboard in Chromium."""
 
+import logging
 import shutil
 
 import pytest
@@ -54,7 +55,7 @@ def worker(client, endpoints):
 
     @app.task
     def job(text="", fails=False):
-        print(text)
+        logging.getLogger("job").warning(text)
         if fails:
             raise raftsched.PermanentError(text)
         return text
@@ -77,7 +78,7 @@ def test_users_text_stays_text(page, client, worker):
     page.visit("/dead-letters")
     page.get_by_role("link", name=HOSTILE).click()
     expect(page.locator("h1 .id")).to_have_text(HOSTILE)
-    expect(page.locator("#logs pre").first).to_have_text(HOSTILE)
+    expect(page.locator("#logs pre").first).to_have_text(f"WARNING job: {HOSTILE}")
     expect(page.locator("main img")).to_have_count(0)
     page.get_by_role("link", name=f"a={HOSTILE}").click()
     expect(page.get_by_label("Label")).to_have_value(f"a={HOSTILE}")

@@ -111,4 +111,4 @@ def test_the_list_shows_a_connected_worker(app):
         table = raftctl("worker", "list", *where).stdout
     assert listed["name"].endswith(f":{process.pid}")
     assert (listed["queues"], listed["slots"]) == (["mail"], 5)
-    assert table.splitlines()[1].split()[:2] == [listed["name"], "mail"]
+    assert table.splitlines()[1].split()[:3] == [listed["name"], listed["host"], "mail"]
