@@ -132,9 +132,7 @@ class Schedules(RuleBasedStateMachine):
         return answers
 
     def listed(self):
-        return queries.list_runs(
-            self.store, queries.ListScheduleRuns(TENANT, "s", 10**6), self.now_us
-        ).runs
+        return queries.list_runs(self.store, queries.ListRuns(TENANT, "s", 10**6), self.now_us).runs
 
     def check_ticks(self):
         accounts = Counter()
