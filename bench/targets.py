@@ -119,6 +119,8 @@ TARGETS = [
     _beside("kill-1m", "10m pending, restart s", Figure("kill-10m", "restart_s"), "<=", 1.5),
     _beside("kill-1m", "10m pending, gap s", Figure("kill-10m", "gap_s"), "<=", 1.5),
     Target("10m pending, disk bytes a task", Figure("pending-10m", "disk_bytes_a_task"), "<=", 200),
+    Target("10m pending, slowest page ms", Figure("dashboard-10m", "slowest_page_ms"), "<", 1000),
+    Target("dashboard open, p99 ms", Figure("dashboard-10m", "late_p99_ms"), "<", 1000),
     Target("5m backlog, peak MB", Figure("backlog-5m", "peak_rss_mb"), "<", 400),
     _beside("pending-1m", "5m backlog, MB", Figure("backlog-5m", "rss_mb"), "<=", 1.25),
     _beside("pending-1m", "5m backlog, p99 ms", Figure("backlog-5m", "late_p99_ms"), "<=", 1.5),

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from bench.trials.dashboard import browsing
 from bench.trials.failover import after_kill
 from bench.trials.trial import Rows, Trial
 from raftsched.bench.rig import ClusterRig, Figures
@@ -26,9 +27,12 @@ def growth(trial: Trial) -> Rows:
     first, backlog, last = map(trial.scaled, (FIRST, BACKLOG, LAST))
     with trial.rig() as future, trial.rig() as overdue, trial.rig() as probe:
 
+        def probed() -> Measurement:
+            return lateness(probe, Load(trial.scaled(PROBES, least=20), lead=trial.lead))
+
         def survey(loading: Figures) -> Measurement:
             pending = sum(rig.producer.count_unfinished() for rig in (future, overdue))
-            late = lateness(probe, Load(trial.scaled(PROBES, least=20), lead=trial.lead))
+            late = probed()
             figures = {"pending": pending} | loading | trial.memory() | _disk(trial, pending)
             return Measurement(figures | late.figures, late.void)
 
@@ -42,6 +46,10 @@ def growth(trial: Trial) -> Rows:
         yield "backlog-5m", survey(_load(trial, overdue, backlog, due_times_s))
         due_times_s = evenly(last, now_s + DAY_S + first / 10, 10)
         yield "pending-10m", survey(_load(trial, future, last, due_times_s))
+        with browsing(trial) as pages:
+            late = probed()
+        slowest = {"slowest_page_ms": max(pages.values())}
+        yield "dashboard-10m", Measurement(pages | slowest | late.figures, late.void)
         yield from kills("kill-10m")
 
 

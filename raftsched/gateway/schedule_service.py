@@ -1,7 +1,6 @@
 """ScheduleService."""
 
 import asyncio
-import heapq
 from collections.abc import Sequence
 
 from raftsched import limits
@@ -18,6 +17,7 @@ from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedule
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields, schedule_views, submitting, views
 from raftsched.gateway.call import Call
+from raftsched.gateway.listing import merged_page
 from raftsched.gateway.scatter import each, places_by_partition, scatter
 from raftsched.node.node import Node
 from raftsched.v1 import schedule_service_pb2 as pb
@@ -99,18 +99,9 @@ class ScheduleService:
         )
         ask, deadline = self._node.router.ask, call.deadline()
         pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
-        through = min((p.examined_through for p in pages if p.examined_through), default=None)
-        response, room = pb.ListSchedulesResponse(), limits.ANSWER_BUDGET_BYTES
-        for name, record in heapq.merge(*(p.schedules for p in pages), key=lambda pair: pair[0]):
-            if through is not None and name > through:
-                break
-            response.schedules.append(view := schedule_views.schedule(name, record))
-            room -= view.ByteSize()
-            if room <= 0 or len(response.schedules) == query.limit:
-                through = name
-                break
-        response.next_page_token = fields.page_token(through)
-        return response
+        found = [(page.schedules, page.examined_through) for page in pages]
+        listed, token = merged_page(found, query.limit, schedule_views.schedule)
+        return pb.ListSchedulesResponse(schedules=listed, next_page_token=token)
 
     async def list_schedule_runs(
         self, request: pb.ListScheduleRunsRequest, call: Call

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import heapq
 
 from raftsched import ids, limits
 from raftsched.core.catalog.settings import QUEUES
@@ -22,6 +21,7 @@ from raftsched.core.workflows.records import Workflow
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields, graphs, submitting, views
 from raftsched.gateway.call import Call
+from raftsched.gateway.listing import merged_page
 from raftsched.gateway.scatter import each, places_by_partition, scatter
 from raftsched.node.node import Node
 from raftsched.v1 import task_pb2
@@ -103,17 +103,9 @@ class WorkflowService:
         )
         ask, deadline = self._node.router.ask, call.deadline()
         pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
-        through = min((p.examined_through for p in pages if p.examined_through), default=None)
-        response = pb.ListWorkflowsResponse()
-        for name, workflow in heapq.merge(*(p.workflows for p in pages), key=lambda pair: pair[0]):
-            if through is not None and name > through:
-                break
-            response.workflows.append(_view(name, workflow))
-            if len(response.workflows) == query.limit:
-                through = name
-                break
-        response.next_page_token = fields.page_token(through)
-        return response
+        found = [(page.workflows, page.examined_through) for page in pages]
+        listed, token = merged_page(found, query.limit, _view)
+        return pb.ListWorkflowsResponse(workflows=listed, next_page_token=token)
 
     async def delete_workflow(
         self, request: pb.DeleteWorkflowRequest, call: Call

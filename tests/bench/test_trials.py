@@ -54,6 +54,7 @@ def test_a_soak_runs_all_that_it_submits(trial):
 
 def test_a_growing_cluster_is_surveyed_at_each_size(trial):
     rows = figures_of(growth(replace(trial, rounds=0)))
+    assert rows.pop("dashboard-10m")["slowest_page_ms"] > 0
     pending = {name: row["pending"] for name, row in rows.items()}
     assert pending == {"pending-1m": 100, "backlog-5m": 600, "pending-10m": 1000}
 
