@@ -1,4 +1,5 @@
 import asyncio
+from unittest import mock
 
 import pytest
 
@@ -6,6 +7,7 @@ from raftsched.errors import NotFound, Unavailable
 from raftsched.limits import DAY_US, MILLISECOND_US, SECOND_US
 from raftsched.node.environment import Tuning
 from raftsched.storage.keys import BUCKET_MS
+from raftsched.timing.wheel import TimingWheel
 from tests.gateway.rig import DAY_S, HOUR_S, Worker, on_cluster, seconds
 
 
@@ -32,6 +34,17 @@ async def test_a_task_years_ahead_survives_a_restart_and_starts_on_time(rig):
     await rig.skip((due.ToMicroseconds() - rig.now_us()) / SECOND_US - 3)
     worker = Worker(rig)
     await worker.gets(1)
+    assert_on_time(worker)
+
+
+@on_cluster(nodes=1)
+async def test_tasks_of_next_year_reach_neither_the_wheel_nor_a_worker(rig):
+    with mock.patch.object(TimingWheel, "add", autospec=True, side_effect=TimingWheel.add) as add:
+        worker = Worker(rig, slots=500)
+        await submit_spread(rig, 5000, 365 * DAY_S, 1)
+        await rig.submit("soon", delay=seconds(2))
+        await asyncio.sleep(10)
+    assert (worker.ids, add.call_count) == (["soon"], 1)
     assert_on_time(worker)
 
 
