@@ -46,6 +46,7 @@ RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
 LIMITED_SHARE = 0.2  # and a queue with limits
 RESTORED_SHARE = 0.08  # and a backup
 GRAPHS_SHARE = 0.2  # and a workflow, and tasks that depend on each other
+BACKLOG_SLOTS = 50
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
 
@@ -103,6 +104,10 @@ class Simulation:
         world, clients = self.world, self.clients
         if not self.crew.workers:
             self.crew.hire()
+        await asyncio.sleep(0)  # for those just hired to open their streams
+        # Tasks are on time only where a slot is free, and the faults have left a backlog.
+        for worker in self.crew.workers:
+            worker.add_slots(BACKLOG_SLOTS)
         calm_in_s = RECOVERY_US / SECOND_US if world.chance(CALM_SHARE) else 0
         await clients.submit([clients.new_task(calm_in_s + n / 10) for n in range(2)], tries=20)
         await asyncio.sleep(calm_in_s + 0.2)

@@ -73,6 +73,11 @@ class Worker(ABC):
     def thaw(self) -> None:
         self._awake.set()
 
+    def add_slots(self, more: int) -> None:
+        self._slots += more
+        for _ in range(more):
+            self._free_slots.release()
+
     def die(self) -> None:
         self._tasks.cancel()
 
@@ -142,6 +147,10 @@ class _Wire:
 class StreamWorker(Worker):
     _outgoing: _Wire
     _stream_broke: asyncio.Future[None]
+
+    def add_slots(self, more: int) -> None:
+        super().add_slots(more)
+        self._outgoing.put(pb.WorkRequest(capacity=pb.Capacity(slots=self._slots)))
 
     def reset_stream(self) -> None:
         """What is on its way is lost. The gateway hears of it a little later."""
