@@ -15,6 +15,7 @@ class Access:
     queues: tuple[str, ...] = ()  # Empty means all.
     expires_us: int = 0
     digest: str = field(default="", repr=False)  # of its token, if it has one
+    page_key: bytes = field(default=b"", repr=False)
 
     def has_queue(self, queue: str) -> bool:
         return not self.queues or queue in self.queues

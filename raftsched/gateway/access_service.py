@@ -1,5 +1,6 @@
 """AccessService."""
 
+import secrets
 from collections.abc import Iterable, Sequence
 
 from raftsched import limits, tokens
@@ -8,6 +9,7 @@ from raftsched.core.catalog.tokens import CreateToken, ListTokens, RevokeToken, 
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, submitting, views
 from raftsched.gateway.call import Call
+from raftsched.gateway.sealed_pages import KEY_BYTES
 from raftsched.node.node import Node
 from raftsched.tokens import Role
 from raftsched.v1 import access_service_pb2 as pb
@@ -38,6 +40,7 @@ class AccessService:
             _names(request.tenants, "tenants"),
             _names(request.queues, "queues"),
             call.access.name,
+            page_key=secrets.token_bytes(KEY_BYTES) if request.queues else b"",
         )
         command, request_id = CreateToken(token, lifetime_us), submitting.random_id(self._node)
         stored = await self._node.catalog.write(command, call.deadline(), request_id=request_id)

@@ -15,6 +15,7 @@ from raftsched.gateway.access import ANONYMOUS, Access
 from raftsched.gateway.auditing import Auditor
 from raftsched.gateway.call import Call
 from raftsched.gateway.rules import RULES, Rule
+from raftsched.gateway.sealed_pages import serve_sealed
 from raftsched.gateway.work_stream import Receive, Send
 from raftsched.limits import SECOND_US
 from raftsched.node.node import Node
@@ -33,6 +34,8 @@ class Guard:
         async def guarded(request: Any, call: Call) -> Any:
             rule, call = await self._admit(name, call)
             rule.check_request(call.access, request)
+            if call.access.queues and hasattr(request, "page_token"):
+                return await serve_sealed(serve, request, call)
             if rule.waits:
                 async with self._while_valid(call.access):
                     return await serve(request, call)
@@ -80,7 +83,9 @@ class Guard:
         if 0 < token.expires_us <= node.env.clock.wall_us():
             raise Unauthenticated(f"token {token.name} has expired")
         scopes = token.roles, token.tenants, token.queues
-        return Access(f"token {token.name}", *scopes, token.expires_us, token.digest)
+        return Access(
+            f"token {token.name}", *scopes, token.expires_us, token.digest, token.page_key
+        )
 
     async def _audited(self, name: str, serve: Serve, request: Any, call: Call) -> Any:
         """Returns a failure, which is the call's and not the node's."""
@@ -91,8 +96,10 @@ class Guard:
             return doubt
         except Exception as error:
             return error
-        if RULES[name].changed(answer):
-            await self._auditor.record(name, request, call)
+        reasons = {item.error.reason for item in getattr(answer, "results", ())}
+        is_in_doubt = OutcomeUnknown.default_reason in reasons
+        if is_in_doubt or RULES[name].changed(answer):
+            await self._auditor.record(name, request, call, outcome_unknown=is_in_doubt)
         return answer
 
     @asynccontextmanager

@@ -1,14 +1,15 @@
 """MonitorService."""
 
 import asyncio
+from weakref import WeakValueDictionary
 
 from raftsched import ids, limits
 from raftsched.core.monitoring.activity import COUNTED, Activity
-from raftsched.core.monitoring.inspections import Backlog
 from raftsched.core.monitoring.logs import ReadLogs, matching_lines
+from raftsched.core.monitoring.surveys import Backlog
 from raftsched.core.queries import Get
 from raftsched.core.records import State
-from raftsched.errors import NotFound
+from raftsched.errors import NotFound, ResourceExhausted
 from raftsched.gateway import fields, forecasts, views
 from raftsched.gateway.call import Call
 from raftsched.gateway.explaining import Explainer, ListWorkers
@@ -21,9 +22,11 @@ from raftsched.node.monitoring.live import Lease, Live
 from raftsched.node.monitoring.meters import HISTORY_STEP_S, HISTORY_STEPS
 from raftsched.node.node import Node
 from raftsched.node.policy import Policy
+from raftsched.storage import keys
 from raftsched.v1 import monitor_service_pb2 as pb
 
 FORECAST_PATIENCE_S = 60
+FORECASTS_AT_ONCE = 2  # which bounds their memory
 
 
 class MonitorService:
@@ -32,7 +35,8 @@ class MonitorService:
         self._list_workers = list_workers
         self._gatherer = Gatherer(node.host)
         self._policy = Policy(node.settings)
-        self._one_forecast_at_a_time = asyncio.Lock()
+        self._forecasting = asyncio.Semaphore(FORECASTS_AT_ONCE)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by tenant
 
     async def explain_task(
         self, request: pb.ExplainTaskRequest, call: Call
@@ -52,9 +56,8 @@ class MonitorService:
             blockers=reason.blockers,
         )
         if seen.record.state is State.RUNNING:
-            for live in (
-                await self._live([(tenant, seen.id, seen.record.attempts[-1].token)])
-            ).values():
+            session, token = keys.index_of(seen.record.segment), seen.record.attempts[-1].token
+            for live in (await self._live([(tenant, session, seen.id, token)])).values():
                 response.MergeFrom(
                     pb.ExplainTaskResponse(progress=live.progress, progress_message=live.message)
                 )
@@ -71,7 +74,7 @@ class MonitorService:
         if not page.is_known and page.examined_through is None:
             raise NotFound(f"there is no task or schedule {request.id!r}")
         running = [log for log in page.logs if not log.attempt.outcome]
-        leases = [(tenant, log.task_id, log.attempt.token) for log in running]
+        leases = [(tenant, log.session, log.task_id, log.attempt.token) for log in running]
         for place, live in (await self._live(leases)).items():
             running[place].text = matching_lines(live.log, search) if search else live.log
         logs = (
@@ -112,12 +115,7 @@ class MonitorService:
         tenant, (horizon, step) = fields.tenant(request.tenant), forecasts.minutes_of(request)
         queue = request.queue and fields.name(request.queue, "queue")
         await self._node.settings_loaded(call.deadline())
-        async with self._one_forecast_at_a_time:  # which bounds their memory
-            # The present minute is partly over.
-            forecast = Forecast(
-                self._node.host, tenant, horizon + 1, call.deadline(FORECAST_PATIENCE_S), queue
-            )
-            await forecast.make()
+        forecast = await self._forecast(tenant, horizon, queue, call.deadline(FORECAST_PATIENCE_S))
         workers, first = await self._list_workers(tenant, call), forecast.first_minute
         totals = {
             name: sum(m.tasks for m in each.minutes.values())
@@ -137,6 +135,18 @@ class MonitorService:
             response.queues.append(view)
             await asyncio.sleep(0)
         return response
+
+    async def _forecast(self, tenant: str, minutes: int, queue: str, deadline: float) -> Forecast:
+        """A tenant's go one at a time, so that they leave room for another's."""
+        turn = self._turns.setdefault(tenant, asyncio.Lock())
+        try:
+            async with asyncio.timeout_at(deadline), turn, self._forecasting:
+                # The present minute is partly over.
+                forecast = Forecast(self._node.host, tenant, minutes + 1, deadline, queue)
+                await forecast.make()
+        except TimeoutError:
+            raise ResourceExhausted("the forecast was not ready by the call's deadline") from None
+        return forecast
 
     async def _live(self, leases: list[Lease]) -> dict[int, Live]:
         """A worker that has moved has left an older one at its last node."""

@@ -50,7 +50,8 @@ def size_of(report: Report) -> int:
     return len(report.result) + len(report.error) + len(report.log)
 
 
-def note_updates(node: Node, served: Served, updates: Sequence[pb.Update]) -> None:
+def note_updates(node: Node, served: Served, session_id: str, updates: Sequence[pb.Update]) -> None:
+    session = served.session(session_id)
     fields.batch(updates, "updates")
     for each in updates:
         ids.check_id(each.task_id, "task_id")
@@ -62,7 +63,8 @@ def note_updates(node: Node, served: Served, updates: Sequence[pb.Update]) -> No
             fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
             fields.cut(each.log, limits.MAX_LOG_BYTES),
         )
-        node.live.put((served.tenant_of(each.tenant), each.task_id, each.fencing_token), live)
+        tenant = served.tenant_of(each.tenant)
+        node.live.put((tenant, session, each.task_id, each.fencing_token), live)
 
 
 async def commit_reports(

@@ -132,7 +132,7 @@ class WorkStream:
             for tenant, places in feed.worker.tenants.places_by_tenant(request.reports).items():
                 self._on_reports(tenant, [reports[place] for place in places])
         if request.updates:
-            note_updates(self._node, feed.worker.tenants, request.updates)
+            note_updates(self._node, feed.worker.tenants, feed.worker.session_id, request.updates)
         if request.HasField("resources"):
             self.resources = request.resources.cpu_cores, request.resources.memory_bytes
         if request.heartbeat:

@@ -84,7 +84,7 @@ class WorkerService:
         served = Served.parse(request.tenant, request.tenants)
         session = served.session(fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
-        note_updates(node, served, request.updates)
+        note_updates(node, served, request.session_id, request.updates)
         held: dict[int, dict[str, list[tuple[str, int]]]] = {}  # by partition and tenant
         for lease in request.leases:
             ids.check_id(lease.task_id, "task_id")

@@ -1,6 +1,7 @@
 """Copies what a handler logs or prints into its attempt's notes. It still goes where it would."""
 
 import contextlib
+import copy
 import logging
 import sys
 import threading
@@ -35,20 +36,20 @@ def capturing() -> Iterator[None]:
 
 def _copy_records() -> None:
     """A handler on the root logger would turn `basicConfig` off, and miss some loggers."""
-    make = logging.getLogRecordFactory()
+    call_handlers = logging.Logger.callHandlers  # which comes after the logger's filters
 
-    def make_and_copy(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make(*args, **kwargs)
-        if record.name and (context := current.get(None)) is not None:
+    def copy_and_call(self: logging.Logger, record: logging.LogRecord) -> None:
+        if (context := current.get(None)) is not None:
             with contextlib.suppress(Exception):  # `logging` reports a bad format by itself.
-                context.open_notes().write(_FORMAT.format(record) + "\n")
-        return record
+                # Formatting caches the traceback's text, which the program may format otherwise.
+                context.open_notes().write(_FORMAT.format(copy.copy(record)) + "\n")
+        call_handlers(self, record)
 
     def restore() -> None:
-        if logging.getLogRecordFactory() is make_and_copy:
-            logging.setLogRecordFactory(make)
+        if logging.Logger.callHandlers is copy_and_call:
+            logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign]
 
-    logging.setLogRecordFactory(make_and_copy)
+    logging.Logger.callHandlers = copy_and_call  # type: ignore[method-assign]
     _undo.callback(restore)
 
 

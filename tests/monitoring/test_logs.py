@@ -92,3 +92,19 @@ def test_logs_go_with_their_task(cluster):
 def test_the_logs_of_an_unknown_task_are_not_found(cluster):
     with pytest.raises(raftsched.NotFound):
         texts(cluster, "nothing")
+
+
+def test_a_schedule_without_runs_has_no_logs(cluster):
+    cluster.client.put_schedule("yearly", "job", cron="@yearly")
+    assert texts(cluster, "yearly") == []
+
+
+def test_a_loggers_filter_applies_to_what_is_kept(cluster, monkeypatch):
+    def redact(record):
+        record.msg, record.args = "redacted", ()
+        return True
+
+    monkeypatch.setattr(logger, "filters", [redact])
+    cluster.client.submit("job", id="t")
+    cluster.advance()
+    assert texts(cluster, "t") == [("t", "INFO shop: redacted\nhello from shard 0\n")]

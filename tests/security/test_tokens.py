@@ -257,3 +257,17 @@ async def test_the_audit_log_keeps_its_latest_entries_and_pages(rig, monkeypatch
 )
 def test_a_header_that_holds_no_token_is_not_taken_for_no_header(header, credential):
     assert credential_in(header) == credential
+
+
+@on_cluster(3, 1)
+async def test_a_batch_whose_outcome_is_unknown_is_audited(rig):
+    await asyncio.sleep(3)
+    leader = rig.leader_of(1)
+    rig.network.block(leader.name, (via := rig.other_than(leader)).name)
+    daily = {"name": "s", "type": "job", "cron": "@daily"}
+    [result] = (await rig.call("PutSchedules", via, 0.3, definitions=[daily])).results
+    assert result.error.reason == "OUTCOME_UNKNOWN"
+    rig.network.heal()
+    await asyncio.sleep(15)
+    [entry] = [e for e in (await rig.call("ListAuditEntries")).entries if "PutSchedules" in str(e)]
+    assert entry.outcome_unknown

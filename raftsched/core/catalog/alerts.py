@@ -30,6 +30,7 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     notice_us: int  # when it last gave notice
     is_resolved: bool = False
     arrivals: dict[int, Arrivals] = {}  # of dead letters as of that notice, by partition
+    only_for: str = ""  # the webhook that this notice brings up to date
 
     @property
     def name(self) -> Name:
@@ -81,7 +82,7 @@ class PutWebhook(CatalogCommand[None], tag="webhook.put"):
         delivered = old.delivered if old else _last_number(edit)
         edit.put(WEBHOOKS, (self.name,), Webhook(self.url, self.secret, delivered))
         for _, alert in () if old else list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
-            _add_notice(edit, alert)
+            _add_notice(edit, structs.replace(alert, only_for=self.name))
 
 
 class DeleteWebhook(CatalogCommand[None], tag="webhook.delete"):

@@ -19,6 +19,7 @@ class Token(Struct, frozen=True, omit_defaults=True):
     creator: str = ""
     created_us: int = 0
     expires_us: int = 0
+    page_key: bytes = b""  # If it names queues: what its page tokens are sealed with.
 
 
 TOKENS = Kind("token", Token)  # by (digest,)

@@ -5,69 +5,23 @@ from itertools import islice
 from msgspec import Struct, msgpack
 
 from raftsched.core.commands import Inspection, Queues
-from raftsched.core.keyed.records import read_queue, read_state
-from raftsched.core.monitoring.activity import QueueName
-from raftsched.core.monitoring.counters import Arrivals
+from raftsched.core.keyed.records import read_state
 from raftsched.core.monitoring.logs import ReadLogs
+from raftsched.core.monitoring.surveys import ReadArrivals, ReadBacklogs
 from raftsched.core.permits.messages import Scope, scopes_of
 from raftsched.core.permits.records import read_running
 from raftsched.core.records import decode_record
-from raftsched.core.segments import Segment, read_heads, read_segments
-from raftsched.core.spec import Lane, decode_spec
+from raftsched.core.segments import Segment
+from raftsched.core.spec import decode_spec
 from raftsched.core.workflows.links import Ending
 from raftsched.core.workflows.records import decode_need
-from raftsched.limits import MAX_WATCHED_QUEUES, MIB
+from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
 NAMED_TASKS = 10
 ROWS_A_PAGE = 1000
-_MOST_SCANS = 50
 _MOST_LEASES = 2000
-
-
-class Backlog(Struct, array_like=True, gc=False):
-    queued: int = 0
-    oldest_age_us: int = 0
-
-    def add(self, other: "Backlog") -> None:
-        self.queued += other.queued
-        self.oldest_age_us = max(self.oldest_age_us, other.oldest_age_us)
-
-
-class ReadBacklogs(Inspection[dict[QueueName, Backlog]], tag="backlogs"):
-    tenant: str = ""  # empty for all
-
-    def answer(self, store: Store, now_us: int) -> dict[QueueName, Backlog]:
-        backlogs: dict[QueueName, Backlog] = {}
-        by_key: dict[QueueName, None] = {}
-        heads, scans = (
-            read_heads(store, keys.lanes_of(self.tenant) if self.tenant else keys.READY),
-            0,
-        )
-        for index, head in list(islice(heads, MAX_WATCHED_QUEUES)):
-            lane, first = Lane.of(index), head.floor
-            if store.get(first) is None:
-                scans += 1
-                first = next(read_segments(store, index))[0] if scans <= _MOST_SCANS else b""
-            age_us = max(now_us - keys.time_ms_of(first) * 1000, 0) if first else 0
-            name = lane.tenant, lane.queue
-            backlogs.setdefault(name, Backlog()).add(
-                Backlog(0 if lane.is_line else head.count, age_us)
-            )
-            if lane.is_line:
-                by_key[name] = None
-        for name in by_key:
-            backlogs[name].queued += read_queue(store, *name).ready
-        return backlogs
-
-
-class ReadArrivals(Inspection[dict[QueueName, Arrivals]], tag="arrivals"):
-    def answer(self, store: Store, now_us: int) -> dict[QueueName, Arrivals]:
-        rows = islice(
-            store.scan(keys.DEAD_LETTERS, keys.end_of(keys.DEAD_LETTERS)), MAX_WATCHED_QUEUES
-        )
-        return {keys.tenant_and_queue(k): msgpack.decode(v, type=Arrivals) for k, v in rows}
 
 
 class ReadCounters(Inspection[list[tuple[bytes, bytes]]], tag="counters"):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from raftsched.core.commands import Inspection, Queues
 from raftsched.core.records import Attempt, TaskRecord, decode_record
 from raftsched.core.transaction import Transaction
-from raftsched.limits import MIB
+from raftsched.limits import MAX_LOG_BYTES, MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -32,6 +32,7 @@ class Log(Struct, array_like=True):
     task_id: str
     attempt: Attempt
     text: str
+    session: bytes  # that holds it, while it runs
 
 
 class LogPage(Struct, array_like=True):
@@ -56,7 +57,9 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
             if not (record := decode_record(stored)).is_outside(self.queues):
                 page.is_known = True
                 page.logs += self._logs_of(store, key, record)
-            size += len(stored) + sum(attempt.log_bytes for attempt in record.attempts)
+            # The gateway adds what a running attempt has written.
+            sizes = (each.log_bytes if each.outcome else MAX_LOG_BYTES for each in record.attempts)
+            size += len(stored) + sum(sizes)
             if examined == MAX_EXAMINED or size >= PAGE_BYTES:
                 page.examined_through = keys.id_of(key)
                 break
@@ -76,7 +79,8 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
             if self.search:
                 text = matching_lines(f"{text}\n{attempt.error}", self.search)
             if text or not attempt.outcome or (attempt.error and not self.search):
-                yield Log(keys.id_of(key), attempt, text)
+                session = b"" if attempt.outcome else keys.index_of(record.segment)
+                yield Log(keys.id_of(key), attempt, text, session)
 
 
 def matching_lines(text: str, search: str) -> str:

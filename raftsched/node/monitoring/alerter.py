@@ -8,14 +8,13 @@ from msgspec import structs
 
 from raftsched.core.catalog.alerts import ALERTS, Alert, GiveNotice, Trouble
 from raftsched.core.catalog.records import Name, Reader
-from raftsched.core.monitoring.activity import QueueName
 from raftsched.core.monitoring.counters import Arrivals
-from raftsched.core.monitoring.inspections import ReadArrivals
+from raftsched.core.monitoring.surveys import ReadArrivals, ReadBacklogs
 from raftsched.limits import MINUTE_US
 from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.monitoring import troubles
-from raftsched.node.monitoring.gathering import Gatherer
+from raftsched.node.monitoring.gathering import Findings, Gatherer, total_backlogs
 from raftsched.node.policy import Policy
 from raftsched.node.proposals import Proposals
 
@@ -49,16 +48,20 @@ class Alerter:
     async def _look(self) -> list[Alert]:
         gatherer, topology = self._gatherer, self._host.topology
         doings, backlogs, arrivals = await asyncio.gather(
-            gatherer.doings(), gatherer.backlogs(), gatherer.from_partitions(ReadArrivals())
+            gatherer.doings(),
+            gatherer.from_partitions(ReadBacklogs()),
+            gatherer.from_partitions(ReadArrivals()),
         )
         found: dict[Name, str] = dict(troubles.of_nodes(topology))
-        found.update(troubles.of_queues(Policy(self._host.settings), doings.recent, backlogs))
+        found.update(
+            troubles.of_queues(Policy(self._host.settings), doings.recent, total_backlogs(backlogs))
+        )
         now_us = self._host.env.clock.wall_us()
         stored = dict(Reader(self._group.store, now_us).scan(ALERTS))
         dead = {
             name[:2]: stored.pop(name) for name in list(stored) if name[2] == Trouble.DEAD_LETTERS
         }
-        if len(arrivals) < len(topology.map.partitions):  # No news is no good news.
+        if len(backlogs) < len(topology.map.partitions):  # No news is no good news.
             found = {name: "" for name in stored if name[0]} | found
         return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
 
@@ -76,14 +79,14 @@ class Alerter:
 
 
 def _of_dead_letters(
-    stored: dict[Name, Alert], answers: dict[int, dict[QueueName, Arrivals]], now_us: int
+    stored: dict[Name, Alert], answers: dict[int, Findings], now_us: int
 ) -> Iterator[Alert]:
     """Such an alert fires for as long as its queue has any."""
     latest: defaultdict[Name, dict[int, Arrivals]] = defaultdict(dict)
     for name, alert in stored.items():
         latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
     for partition, queues in sorted(answers.items()):
-        for name, arrivals in queues.items():
+        for name, arrivals in queues:
             latest[name][partition] = arrivals
     for name, by_partition in latest.items():
         old = stored.get(name) or Alert(Trouble.DEAD_LETTERS, name[0], name[1], "", now_us, 0)

@@ -10,9 +10,11 @@ from msgspec import msgpack
 
 from raftsched import limits
 from raftsched.core.monitoring.counters import Recurrence, RunTimes
-from raftsched.core.monitoring.inspections import ReadBacklogs, ReadCounters
+from raftsched.core.monitoring.inspections import ReadCounters
+from raftsched.core.monitoring.surveys import ReadBacklogs
 from raftsched.limits import MINUTE_US, SECOND_US
 from raftsched.node.host import Host
+from raftsched.node.monitoring.gathering import survey
 from raftsched.node.monitoring.projection import project
 from raftsched.node.monitoring.staffing import slots_by_minute
 from raftsched.node.policy import Policy
@@ -77,8 +79,9 @@ class Forecast:
 
     async def _add_backlogs(self) -> None:
         for partition in self._host.topology.map.partitions:
-            backlogs = await self._router.ask(partition, ReadBacklogs(self._tenant), self._deadline)
-            for (_, queue), backlog in backlogs.items():
+            left_s = self._deadline - asyncio.get_running_loop().time()
+            backlogs = await survey(self._router, partition, ReadBacklogs(self._tenant), left_s)
+            for (_, queue), backlog in backlogs:
                 if backlog.queued and (seconds := self._seconds(queue, self.first_minute)):
                     seconds[self._now_us // SECOND_US % 60] += backlog.queued
 

@@ -2,11 +2,15 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any
+
+from msgspec import structs
 
 from raftsched.core.commands import Answer, Request
 from raftsched.core.monitoring.activity import Activity, QueueName
-from raftsched.core.monitoring.inspections import Backlog, ReadBacklogs
+from raftsched.core.monitoring.surveys import Backlog, ReadArrivals, ReadBacklogs
 from raftsched.errors import Unavailable
 from raftsched.node.host import Host
 from raftsched.node.messages import GetDoings
@@ -14,6 +18,30 @@ from raftsched.node.monitoring.meters import Doings
 from raftsched.node.router import Router
 
 PATIENCE_S = 1
+
+Survey = ReadBacklogs | ReadArrivals
+Findings = list[tuple[QueueName, Any]]
+
+
+async def survey(router: Router, partition: int, asked: Survey, patience_s: float) -> Findings:
+    """All of its pages, each of which may take this long."""
+    found: Findings = []
+    while True:
+        request: Request[Any] = asked
+        page = await router.ask(partition, request, asyncio.get_running_loop().time() + patience_s)
+        found += page.found
+        if page.next is None:
+            return found
+        asked = structs.replace(asked, place=page.next)
+        await asyncio.sleep(0)
+
+
+def total_backlogs(by_partition: Mapping[int, Findings]) -> dict[QueueName, Backlog]:
+    total: defaultdict[QueueName, Backlog] = defaultdict(Backlog)
+    for found in by_partition.values():
+        for name, backlog in found:
+            total[name].add(backlog)
+    return total
 
 
 class Gatherer:
@@ -33,15 +61,18 @@ class Gatherer:
         asked = [ask(node) for node, _ in self._host.topology.live()]
         return [answer for answers in await asyncio.gather(*asked) for answer in answers]
 
-    async def from_partitions(self, request: Request[Answer]) -> dict[int, Answer]:
-        deadline = asyncio.get_running_loop().time() + PATIENCE_S
-        answers: dict[int, Answer] = {}
+    async def from_partitions(
+        self, asked: Survey, only: Iterable[int] | None = None
+    ) -> dict[int, Findings]:
+        answers: dict[int, Findings] = {}
 
         async def ask(partition: int) -> None:
             with suppress(Unavailable):
-                answers[partition] = await self._router.ask(partition, request, deadline)
+                answers[partition] = await survey(self._router, partition, asked, PATIENCE_S)
 
-        await asyncio.gather(*map(ask, self._host.topology.map.partitions))
+        await asyncio.gather(
+            *map(ask, self._host.topology.map.partitions if only is None else only)
+        )
         return answers
 
     async def doings(self, tenant: str = "") -> Doings:
@@ -54,8 +85,4 @@ class Gatherer:
         return total
 
     async def backlogs(self, tenant: str = "") -> dict[QueueName, Backlog]:
-        total: defaultdict[QueueName, Backlog] = defaultdict(Backlog)
-        for backlogs in (await self.from_partitions(ReadBacklogs(tenant))).values():
-            for name, backlog in backlogs.items():
-                total[name].add(backlog)
-        return total
+        return total_backlogs(await self.from_partitions(ReadBacklogs(tenant)))

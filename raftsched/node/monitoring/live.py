@@ -1,10 +1,13 @@
 """The progress and logs of the running attempts whose workers are at this node."""
 
+from collections import Counter
+
 from msgspec import Struct
 
 from raftsched import limits
 
-Lease = tuple[str, str, int]  # tenant, task id, token
+# Tenant, session, task id and token. With the session, only a lease's holder can speak for it.
+Lease = tuple[str, bytes, str, int]
 
 _OVERHEAD_BYTES = limits.KIB
 
@@ -24,21 +27,28 @@ class LiveAttempts:
     """One is asked for only while its lease lasts, so the ended ones can wait to be pushed out."""
 
     def __init__(self) -> None:
-        self._latest: dict[Lease, Live] = {}
-        self._bytes = 0
+        self._latest: dict[str, dict[Lease, Live]] = {}  # by tenant, the stalest first
+        self._bytes: Counter[str] = Counter()
+        self._all_bytes = 0
 
     def put(self, lease: Lease, live: Live) -> None:
-        if (earlier := self._latest.pop(lease, None)) is not None:
-            self._bytes -= earlier.size
-        self._latest[lease] = live
-        self._bytes += live.size
-        while self._bytes > limits.MAX_LIVE_BYTES:
-            self._bytes -= self._latest.pop(next(iter(self._latest))).size
+        self._drop(lease)
+        self._latest.setdefault(tenant := lease[0], {})[lease] = live
+        self._bytes[tenant] += live.size
+        self._all_bytes += live.size
+        while self._all_bytes > limits.MAX_LIVE_BYTES:
+            [(largest, _)] = self._bytes.most_common(1)
+            self._drop(next(iter(self._latest[largest])))
 
     def find(self, leases: list[Lease]) -> dict[int, Live]:
-        """By their places in the list, as many as fit in an answer."""
-        found, room = {}, limits.MIB
-        for place, lease in enumerate(leases):
-            if room > 0 and (live := self._latest.get(lease)) is not None:
-                found[place], room = live, room - live.size
-        return found
+        """By their places in the list."""
+        found = (self._latest.get(lease[0], {}).get(lease) for lease in leases)
+        return {place: live for place, live in enumerate(found) if live is not None}
+
+    def _drop(self, lease: Lease) -> None:
+        own = self._latest.get(tenant := lease[0], {})
+        if (live := own.pop(lease, None)) is not None:
+            self._bytes[tenant] -= live.size
+            self._all_bytes -= live.size
+            if not own:
+                del self._latest[tenant], self._bytes[tenant]

@@ -1,6 +1,5 @@
 """A node's Prometheus metrics. Those of queues are for the partitions that it leads."""
 
-import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,18 +18,16 @@ from prometheus_client.core import (
 from raftsched import limits
 from raftsched.core.cluster_map import CATALOG
 from raftsched.core.monitoring.activity import BOUNDS_MS, Histogram, QueueName
-from raftsched.core.monitoring.inspections import Backlog, ReadBacklogs, ReadCounters
+from raftsched.core.monitoring.surveys import Backlog, ReadBacklogs
 from raftsched.core.records import State
 from raftsched.errors import RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.node.identity import node_name, node_of
-from raftsched.node.monitoring.forecast import Forecast
+from raftsched.node.monitoring.fleet_forecast import FleetForecast, Needs
+from raftsched.node.monitoring.gathering import Gatherer, total_backlogs
 from raftsched.node.node import Node
 from raftsched.storage import keys
 
-FORECAST_HORIZONS_MINUTES = 5, 15, 60
-FORECAST_LIFE_S = 30
-FORECAST_PATIENCE_S = 3
 _QUEUE = "tenant", "queue"
 _COUNTERS = {
     "submitted": ("tasks_submitted", "Tasks made."),
@@ -45,24 +42,23 @@ class Metrics:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._meters = node.host.meters
-        self._forecast: list[Metric] = []
-        self._forecast_until = 0.0
+        self._gatherer = Gatherer(node.host)
+        self._forecast = FleetForecast(node)
+        self._needs: Needs | None = None
+        self._backlogs: dict[QueueName, Backlog] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
     async def exposition(self) -> bytes:
-        catalog = self._node.replicas.groups.get(CATALOG)
-        if catalog is None or catalog.duties is None:
-            self._forecast, self._forecast_until = [], 0
-        elif (now := asyncio.get_running_loop().time()) >= self._forecast_until:
-            self._forecast_until = now + FORECAST_LIFE_S
-            with suppress(RaftschedError):  # The last one stands while a partition is down.
-                self._forecast = await self._make_forecast(now + FORECAST_PATIENCE_S)
+        led = {each.id for each in self._node.replicas.groups.values() if each.duties}
+        needs = await self._forecast.latest() if CATALOG in led else None
+        backlogs = await self._gatherer.from_partitions(ReadBacklogs(), sorted(led - {CATALOG}))
+        self._needs, self._backlogs = needs, total_backlogs(backlogs)
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
-        return [*self._activity(), *self._depths(), *self._raft(), *self._health(), *self._forecast]
+        return [*self._activity(), *self._depths(), *self._raft(), *self._health(), *self._coming()]
 
     def _activity(self) -> Iterator[Metric]:
         totals = self._meters.totals
@@ -74,7 +70,7 @@ class Metrics:
         yield _histogram("lateness_seconds", "From due to leased.", lateness, *_QUEUE)
 
     def _depths(self) -> Iterator[Metric]:
-        label_of, now_us = self._meters.label_of, self._node.env.clock.wall_us()
+        label_of = self._meters.label_of
         counts: Counter[tuple[str, ...]] = Counter()
         backlogs: defaultdict[QueueName, Backlog] = defaultdict(Backlog)
         for group in self._node.replicas.groups.values():
@@ -87,11 +83,12 @@ class Metrics:
                 for state in State.WAITING, State.RUNNING, State.PAUSED, State.FAILED:
                     counts[*name, state.name.lower()] += by_state[state]
                 counts[*name, "scheduled"] += by_state[State.SCHEDULED] + by_state[State.RETRYING]
-            for name, backlog in ReadBacklogs().answer(group.store, now_us).items():
-                backlogs[label_of(name)].add(backlog)
+        for name, backlog in self._backlogs.items():
+            backlogs[label_of(name)].add(backlog)
         for name, backlog in backlogs.items():
             counts[*name, "queued"] = backlog.queued
-            counts[*name, "scheduled"] -= backlog.queued
+            # The two were read a moment apart.
+            counts[*name, "scheduled"] = max(counts[*name, "scheduled"] - backlog.queued, 0)
         yield _gauge("tasks", "Tasks that are unfinished or dead.", counts, *_QUEUE, "state")
         ages = {name: each.oldest_age_us / SECOND_US for name, each in backlogs.items()}
         yield _gauge(
@@ -152,36 +149,14 @@ class Metrics:
             "disk_nearly_full", "1 if it refuses new work for that.", {(): status.disk_nearly_full}
         )
 
-    async def _make_forecast(self, deadline: float) -> list[Metric]:
-        node, tenants = self._node, set()
-        for partition in node.topology.map.partitions:
-            asked = ReadCounters(keys.HOLDINGS, keys.end_of(keys.HOLDINGS))
-            tenants |= {
-                key[1:].decode() for key, _ in await node.router.ask(partition, asked, deadline)
-            }
-        tasks: defaultdict[tuple[str, ...], float] = defaultdict(float)
-        slots: defaultdict[tuple[str, ...], float] = defaultdict(float)
-        for tenant in sorted(tenants)[: limits.MAX_LABELLED_QUEUES]:
-            forecast = Forecast(node.host, tenant, FORECAST_HORIZONS_MINUTES[-1] + 1, deadline)
-            await forecast.make()
-            for queue, outlook in forecast.queues.items():
-                for horizon in FORECAST_HORIZONS_MINUTES:
-                    labels = *self._meters.label_of((tenant, queue)), f"{horizon}m"
-                    within = [each for minute, each in outlook.minutes.items() if minute <= horizon]
-                    tasks[labels] += round(sum(each.tasks for each in within))
-                    slots[labels] += max((each.slots for each in within), default=0)
-        return [
-            _gauge(
-                "forecast_tasks",
-                "Tasks that fall due within the horizon.",
-                tasks,
-                *_QUEUE,
-                "horizon",
-            ),
-            _gauge(
-                "forecast_slots", "Slots that keep them within budget.", slots, *_QUEUE, "horizon"
-            ),
-        ]
+    def _coming(self) -> Iterator[Metric]:
+        if needs := self._needs:
+            labels = *_QUEUE, "horizon"
+            help = "Tasks that fall due within the horizon."
+            yield _gauge("forecast_tasks", help, needs.tasks, *labels)
+            yield _gauge(
+                "forecast_slots", "Slots that keep them within budget.", needs.slots, *labels
+            )
 
 
 def _gauge(name: str, help: str, samples: Mapping[Any, float], *labels: str) -> Metric:

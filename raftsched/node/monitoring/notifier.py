@@ -42,7 +42,9 @@ class Notifier:
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
             if not (notices := notices_after(self._reader(), webhook.delivered, NOTICES_A_CALL)):
                 await self.news.wait()
-            elif error := await self._call(webhook, notices):
+                continue
+            own = [(number, each) for number, each in notices if each.only_for in ("", name)]
+            if error := await self._call(webhook, own) if own else "":
                 if error != webhook.error:
                     await self._proposals.commit(NoteCall(name, 0, error))
                 await asyncio.sleep(retry_s)

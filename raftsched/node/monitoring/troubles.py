@@ -6,7 +6,7 @@ from datetime import timedelta
 from raftsched import limits
 from raftsched.core.catalog.alerts import Trouble
 from raftsched.core.monitoring.activity import Activity, QueueName
-from raftsched.core.monitoring.inspections import Backlog
+from raftsched.core.monitoring.surveys import Backlog
 from raftsched.node.identity import node_name
 from raftsched.node.policy import Policy
 from raftsched.node.topology import Topology

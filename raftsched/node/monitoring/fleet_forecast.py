@@ -1,0 +1,70 @@
+"""Every tenant's forecast, for the metrics. It is made apart from scrapes, which cannot wait."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from raftsched import limits
+from raftsched.core.monitoring.inspections import ReadCounters
+from raftsched.errors import RaftschedError
+from raftsched.node.monitoring.forecast import Forecast
+from raftsched.node.node import Node
+from raftsched.storage import keys
+
+HORIZONS_MINUTES = 5, 15, 60
+FRESH_S = 30
+STALE_S = 300  # The last one stands this long while a partition is down.
+SCRAPE_WAIT_S = 3
+TENANT_PATIENCE_S = 10
+
+Samples = defaultdict[tuple[str, ...], float]  # by tenant, queue and horizon
+
+
+@dataclass
+class Needs:
+    tasks: Samples = field(default_factory=lambda: defaultdict(float))
+    slots: Samples = field(default_factory=lambda: defaultdict(float))
+
+
+class FleetForecast:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._latest, self._made_at = Needs(), -float("inf")
+        self._making: asyncio.Task[None] | None = None
+
+    async def latest(self) -> Needs | None:
+        if _now() - self._made_at >= FRESH_S:
+            if self._making is None or self._making.done():
+                self._making = self._node.tasks.spawn(self._refresh())
+            await asyncio.wait([self._making], timeout=SCRAPE_WAIT_S)
+        return self._latest if _now() - self._made_at < STALE_S else None
+
+    async def _refresh(self) -> None:
+        needs, began_at = Needs(), _now()
+        with suppress(RaftschedError):
+            for tenant in sorted(await self._tenants())[: limits.MAX_LABELLED_QUEUES]:
+                await self._add(needs, tenant)
+            self._latest, self._made_at = needs, began_at
+
+    async def _tenants(self) -> set[str]:
+        asked, tenants = ReadCounters(keys.HOLDINGS, keys.end_of(keys.HOLDINGS)), set()
+        for partition in self._node.topology.map.partitions:
+            rows = await self._node.router.ask(partition, asked, _now() + TENANT_PATIENCE_S)
+            tenants |= {key.removeprefix(keys.HOLDINGS).decode() for key, _ in rows}
+        return tenants
+
+    async def _add(self, needs: Needs, tenant: str) -> None:
+        host = self._node.host
+        forecast = Forecast(host, tenant, HORIZONS_MINUTES[-1] + 1, _now() + TENANT_PATIENCE_S)
+        await forecast.make()
+        for queue, outlook in forecast.queues.items():
+            for horizon in HORIZONS_MINUTES:
+                labels = *host.meters.label_of((tenant, queue)), f"{horizon}m"
+                within = [each for minute, each in outlook.minutes.items() if minute <= horizon]
+                needs.tasks[labels] += round(sum(each.tasks for each in within))
+                needs.slots[labels] += max((each.slots for each in within), default=0)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
