@@ -12,6 +12,7 @@ from raftsched.client.enums import RunCause
 from raftsched.client.schedule import ScheduleRun
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
+from raftsched.timing.cluster_time import AGREEMENT_US
 from raftsched.v1 import schedule_service_pb2 as pb
 
 
@@ -78,12 +79,15 @@ class Recurring:
         self._world.events.append(Requested(name, Answer.OK, RunCause.TRIGGER))
 
     async def _backfill(self, name: str, first_us: int, last_us: int) -> None:
-        """Once the ticks are surely past."""
+        """Once the ticks are past. Clocks that agree may all the same be a little behind."""
         world, request = self._world, pb.BackfillScheduleRequest(name=name, request_id=name)
         request.start_time.FromMicroseconds(first_us)
         request.end_time.FromMicroseconds(last_us)
         await asyncio.sleep((last_us - world.now_us()) / SECOND_US + 0.5)
-        await self._insist("BackfillSchedule", request)
+        answer = await self._clients.insist("BackfillSchedule", request, "Schedule")
+        if isinstance(answer, RaftschedError):
+            await asyncio.sleep((last_us + AGREEMENT_US - world.now_us()) / SECOND_US + 0.5)
+            await self._insist("BackfillSchedule", request)
         world.events.append(Requested(name, Answer.OK, RunCause.BACKFILL, first_us, last_us))
 
     async def _is_over(self, name: str) -> bool:

@@ -136,7 +136,7 @@ def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = 
     attempt = record.attempts[-1]
     attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
     txn.tallies.did_not_succeed(decode_spec(record.spec), record)
-    txn.revoked_from.append(keys.index_of(record.segment))
+    txn.revoked_from.append(record.session)
 
 
 def _after_setback(

@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 
 from raftsched.core.spec import Handling, decode_spec
 from raftsched.core.workflows.links import Links
+from raftsched.storage import keys
 
 
 class State(IntEnum):
@@ -101,6 +102,11 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def has_children(self) -> bool:
         return self.links is not None and self.links.family is not None
+
+    @property
+    def session(self) -> bytes:
+        """The key of the worker session that holds a running task."""
+        return keys.index_of(self.segment)
 
     @property
     def run_time_us(self) -> int:

@@ -132,7 +132,10 @@ class Tallies:
         counters.count_endings(changes, store, self.activity, self._now_us)
         for lane_key, growth in counts.items():
             if growth[_FAILED] < 0 or sum(growth) < 0:
-                counters.forget_if_emptied(changes, _owners(lane_key)[1])
+                counters.forget_if_emptied(changes, store, _owners(lane_key)[1])
+        for name, activity in self.activity.items():
+            if activity.dead_letters:  # They may have left again, which the counts would not show.
+                counters.forget_if_emptied(changes, store, keys.counts(*name))
         for tenant, holdings in self.holdings.items():
             grow(keys.holdings(tenant), structs.astuple(holdings))
         for tenant, usage in self.usage.items():

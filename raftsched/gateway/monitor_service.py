@@ -22,7 +22,6 @@ from raftsched.node.monitoring.live import Lease, Live
 from raftsched.node.monitoring.meters import HISTORY_STEP_S, HISTORY_STEPS
 from raftsched.node.node import Node
 from raftsched.node.policy import Policy
-from raftsched.storage import keys
 from raftsched.v1 import monitor_service_pb2 as pb
 
 FORECAST_PATIENCE_S = 60
@@ -56,7 +55,7 @@ class MonitorService:
             blockers=reason.blockers,
         )
         if seen.record.state is State.RUNNING:
-            session, token = keys.index_of(seen.record.segment), seen.record.attempts[-1].token
+            session, token = seen.record.session, seen.record.attempts[-1].token
             for live in (await self._live([(tenant, session, seen.id, token)])).values():
                 response.MergeFrom(
                     pb.ExplainTaskResponse(progress=live.progress, progress_message=live.message)

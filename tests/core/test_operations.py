@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from raftsched.core.commands import Operation, Refusal
+from raftsched.core.commands import Change, Complete, Operation, Refusal, Report
 from raftsched.core.operations import EFFECTS, Effect
 from raftsched.core.records import Outcome, State
 from raftsched.limits import HOUR_US, REQUEST_MEMORY_US, SECOND_US
-from tests.core.rig import START_US
+from raftsched.storage import keys
+from tests.core.rig import START_US, TENANT
 
 LATER_US = START_US + HOUR_US
 
@@ -93,3 +94,15 @@ def test_a_task_cannot_be_rescheduled_past_its_deadline(partition):
     partition.submit(expires_us=LATER_US)
     assert "start deadline" in partition.change(Operation.RESCHEDULE, due_us=LATER_US + 1).message
     assert partition.state() is State.QUEUED
+
+
+@pytest.mark.parametrize("operation", [Operation.REPLAY, Operation.PURGE])
+def test_a_dead_letter_that_leaves_in_the_entry_that_made_it_raises_no_alert(partition, operation):
+    partition.submit()
+    [token] = partition.lease()
+    partition.apply(
+        Complete(TENANT, [Report("t", token, Outcome.FAILED_PERMANENTLY)]),
+        Change(TENANT, "request", operation, ["t"]),
+    )
+    assert partition.state() in (State.QUEUED, None)
+    assert partition.store.get(keys.of_tenant(keys.DEAD_LETTERS, TENANT, "default")) is None

@@ -104,11 +104,11 @@ def count_endings(
             changes[key] = msgpack.encode(Arrivals(earlier.count + activity.dead_letters, now_us))
 
 
-def forget_if_emptied(changes: Changes, counts_key: bytes) -> None:
-    """For a queue that has lost tasks or dead letters, after its counts have been changed."""
-    if counts_key in changes:
-        name, stored = keys.tenant_and_queue(counts_key), changes[counts_key]
-        if stored is None:
-            changes[keys.of_tenant(keys.RUN_TIMES, *name)] = None
-        if stored is None or not msgpack.decode(stored)[State.FAILED]:
-            changes[keys.of_tenant(keys.DEAD_LETTERS, *name)] = None
+def forget_if_emptied(changes: Changes, store: Store, counts_key: bytes) -> None:
+    """For a queue that may have lost tasks or dead letters, after its counts have been changed."""
+    name = keys.tenant_and_queue(counts_key)
+    stored = changes[counts_key] if counts_key in changes else store.get(counts_key)
+    if stored is None:
+        changes[keys.of_tenant(keys.RUN_TIMES, *name)] = None
+    if stored is None or not msgpack.decode(stored)[State.FAILED]:
+        changes[keys.of_tenant(keys.DEAD_LETTERS, *name)] = None

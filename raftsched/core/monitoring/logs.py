@@ -79,7 +79,7 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
             if self.search:
                 text = matching_lines(f"{text}\n{attempt.error}", self.search)
             if text or not attempt.outcome or (attempt.error and not self.search):
-                session = b"" if attempt.outcome else keys.index_of(record.segment)
+                session = b"" if attempt.outcome else record.session
                 yield Log(keys.id_of(key), attempt, text, session)
 
 
