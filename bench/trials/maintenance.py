@@ -13,7 +13,7 @@ from raftsched.bench.workloads import Load, Measurement, lateness
 
 CHECKPOINT_BYTES = 1024 * limits.MIB
 PER_S = 1000
-CATCH_UP_S = 30
+CATCH_UP_S = 45
 RESTARTS_S = 15
 
 

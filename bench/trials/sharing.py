@@ -128,13 +128,13 @@ def _rate(trial: Trial, client: Client, root: str, duration_s: float) -> Figures
 def _inversions(trial: Trial, client: Client, max_running: int) -> Figures:
     """Waves of high priority, spread over the partitions, meet a low backlog in one of them.
 
-    The figure is how long after a wave was acknowledged a low task still started, ahead of more of
-    the wave than the workers have slots.
+    The figures are how many low tasks start after a wave was acknowledged, ahead of more of the
+    wave than the workers have slots.
     """
     queue, work_s, waves = _Queue(trial, client), 0.05, trial.scaled(WAVES, least=2)
     client.set_queue(queue.name, max_running=max_running or None)
     queue.submit(queue.task(f"low~~{n}", priority="low") for n in range(2000 * (waves + 1)))
-    overtaking_ms, in_hand = [], max_running or 2 * SLOTS * len(trial.cluster.nodes)
+    overtakers, in_hand = [], max_running or 2 * SLOTS * len(trial.cluster.nodes)
     with queue.served(work_s):
         for wave in range(waves):
             time.sleep(0.3)
@@ -147,7 +147,7 @@ def _inversions(trial: Trial, client: Client, max_running: int) -> Figures:
 
             wait_until(lambda: len(high_starts_s()) >= WAVE, "a wave")
             last_s = high_starts_s()[-in_hand - 1]
-            low_s = [s for s, id in queue.starts[before:] if id.startswith("low") and s < last_s]
-            overtaking_ms.append(1000 * (max([ready_s, *low_s]) - ready_s))
-    overtaking_ms.sort()
-    return {"overtaking_p50_ms": overtaking_ms[waves // 2], "overtaking_max_ms": overtaking_ms[-1]}
+            low_s = [at_s for at_s, id in queue.starts[before:] if id.startswith("low")]
+            overtakers.append(sum(ready_s < at_s < last_s for at_s in low_s))
+    overtakers.sort()
+    return {"overtakers_p50": overtakers[waves // 2], "overtakers_max": overtakers[-1]}

@@ -33,8 +33,15 @@ def workflows(trial: Trial) -> Rows:
         [first, wide, join] = _payloads(rig, 3)
         start = _step(rig, "start", first)
         shards = [_step(rig, "wide", wide, depends_on=start, shards=width)]
-        # The limit on a workflow's steps counts the first and the last.
-        steps = [_step(rig, f"s{n}", wide, depends_on=start) for n in range(width - 2)]
+        # A workflow's limits count the first and last steps, and leave each about 200 bytes.
+        small = {
+            "n": rig.expect(1).numbers.start,
+            "due_s": 0,
+            "user": 0,
+            "order": "",
+            "template": "",
+        }
+        steps = [_step(rig, f"s{n}", small, depends_on=start) for n in range(width - 2)]
         for row, middle in ("fan-out-shards", shards), ("fan-out-steps", steps):
             graph = [start, *middle, _step(rig, "join", join, depends_on=middle)]
             rig.client.put_workflow(row, graph)

@@ -12,6 +12,7 @@ from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched import limits
 from raftsched.errors import ResourceExhausted
+from raftsched.gateway.arrivals import Arrivals
 
 Serve = Callable[..., Awaitable[Any]]
 
@@ -28,16 +29,19 @@ _NEW_WORK = frozenset(
     }
 )
 _CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
+_BULK_ITEMS = 30
 
 
 class Admission:
     def __init__(self) -> None:
         self._under_way: Counter[str] = Counter()  # by kind
+        self._arrivals = Arrivals()
 
     def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
         kind, budget, weigh = _terms(method)
 
         async def serve_or_refuse(request: Any, *rest: Any) -> Any:
+            self._arrivals.note()
             # Its own weight does not count, or small calls would keep a large one out for ever.
             if self._under_way[kind] >= budget():
                 raise ResourceExhausted(
@@ -47,6 +51,8 @@ class Admission:
             weight = weigh(request)
             self._under_way[kind] += weight
             try:
+                if weight >= _BULK_ITEMS and method.name in _NEW_WORK:
+                    await self._arrivals.make_way()
                 return await serve(request, *rest)
             finally:
                 self._under_way[kind] -= weight
