@@ -23,6 +23,7 @@ from raftsched.gateway.gateway import Gateway
 from raftsched.gateway.health import Health
 from raftsched.gateway.http_server import HttpServer
 from raftsched.gateway.open_calls import OpenCalls
+from raftsched.gateway.own_port import OwnPort
 from raftsched.log import json_formatter, log
 from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
@@ -121,8 +122,10 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         node = Node(env, on_crash=lambda error: reject(stopped, error))
         await node.formation.refuse_if_unwelcome()
         node.on_removal = lambda: loop.call_later(LINGER_S, resolve, stopped, None)
+        own_port = OwnPort(config.listen, certificate)
+        cleanup.push_async_callback(own_port.close)
         cleanup.callback(node.close)
-        gateway, health, calls = Gateway(node), Health(node), OpenCalls()
+        gateway, health, calls = Gateway(node, own_port.probe), Health(node), OpenCalls()
         await grpc_server.add_services(public, gateway, health, calls)
         node.start()
         listener = PeerListener(node.peers, config.peer_listen, certificate)

@@ -1,47 +1,59 @@
 """Lets the calls that wait inside gRPC reach the gateway, where they can be refused.
 
 grpcio hands over one call for every few turns of the event loop. Bulk work makes the turns long, so
-a flood would wait there, uncounted, until it timed out. That queue cannot be seen, but it is empty
-whenever the calls pause.
+a flood would wait there, uncounted. That queue cannot be seen, but it can be measured, by sending a
+call through it.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Signal, Tasks
 
-# A pause is long enough for gRPC's thread to have run, and for the loop to have taken its call.
-PAUSE_S = 0.002
-PAUSE_TURNS = 4
+# A busy loop makes a probe slow too, so a backlog also needs calls that are taken ahead of it.
 PATIENCE_S = 0.05
-LONGEST_HOLD_S = 1
+PATIENCE_CALLS = 8
+TRICKLE_ITEMS_PER_S = 2000  # New work goes on at this rate however long the flood lasts.
 
 
 class Arrivals:
-    def __init__(self) -> None:
-        self._count = 0
-        self._unbroken_since_s: float | None = None
-        self._paused = Signal()
+    """For one method. `probe` returns once the calls that were waiting for it have been taken."""
+
+    def __init__(self, tasks: Tasks, probe: Callable[[], Awaitable[None]]) -> None:
+        self._tasks = tasks
+        self._probe = probe
+        self._taken = 0
+        self._probe_sent: tuple[float, int] | None = None  # when, and after how many calls
+        self._probed_after = 0
+        self._drained = Signal()
+        self._first_in_line = asyncio.Lock()
 
     def note(self) -> None:
-        self._count += 1
+        self._taken += 1
 
-    async def make_way(self) -> None:
-        """Holds bulk work back once calls have come without a pause for a while."""
-        now_s = asyncio.get_running_loop().time()
-        if self._unbroken_since_s is None:
-            self._unbroken_since_s = now_s
-            self._listen()
-        elif now_s - self._unbroken_since_s > PATIENCE_S:
-            await self._paused.wait(LONGEST_HOLD_S)
+    async def make_way(self, items: int) -> None:
+        """Holds work back while there is a backlog."""
+        if self._has_backlog():
+            async with self._first_in_line:
+                if self._has_backlog():
+                    await self._drained.wait(items / TRICKLE_ITEMS_PER_S)
+        elif self._probe_sent is None and self._taken - self._probed_after > PATIENCE_CALLS:
+            self._probe_sent, self._probed_after = self._now(), self._taken
+            self._tasks.spawn(self._probe_until_drained())
 
-    def _listen(self) -> None:
-        asyncio.get_running_loop().call_later(PAUSE_S, self._look, self._count, PAUSE_TURNS)
+    def _has_backlog(self) -> bool:
+        return self._probe_sent is not None and self._is_long_since(*self._probe_sent)
 
-    def _look(self, count: int, turns: int) -> None:
-        if self._count != count:
-            self._listen()
-        elif turns:
-            asyncio.get_running_loop().call_soon(self._look, count, turns - 1)
-        else:
-            self._unbroken_since_s = None
-            self._paused.notify()
+    async def _probe_until_drained(self) -> None:
+        while self._probe_sent is not None:
+            sent = self._now()
+            await self._probe()
+            if not self._is_long_since(*sent):
+                self._probe_sent = None
+        self._drained.notify()
+
+    def _now(self) -> tuple[float, int]:
+        return asyncio.get_running_loop().time(), self._taken
+
+    def _is_long_since(self, time_s: float, taken: int) -> bool:
+        return self._now()[0] - time_s > PATIENCE_S and self._taken - taken > PATIENCE_CALLS

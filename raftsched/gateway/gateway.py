@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.descriptor import MethodDescriptor
 
 from raftsched.gateway.access_service import AccessService
-from raftsched.gateway.admission import Admission
+from raftsched.gateway.admission import Admission, Probe
 from raftsched.gateway.alert_service import AlertService
 from raftsched.gateway.backup_service import BackupService
 from raftsched.gateway.bulk_service import BulkService
@@ -51,7 +51,7 @@ class Method(NamedTuple):
 
 
 class Gateway:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, probe: Probe) -> None:
         self.workers = WorkerService(node)
         services = {
             task_service_pb2: TaskService(node),
@@ -71,7 +71,7 @@ class Gateway:
             bulk_service_pb2: BulkService(node),
             recovery_service_pb2: RecoveryService(node),
         }
-        guard, admission = Guard(node), Admission()
+        guard, admission = Guard(node), Admission(node.tasks, probe)
         self.methods = {
             f"/{described.full_name}/{method.name}": _method(guard, admission, service, method)
             for module, service in services.items()

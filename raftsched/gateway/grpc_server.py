@@ -14,17 +14,19 @@ from grpc_status import rpc_status
 
 from raftsched.certificates import files
 from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
+from raftsched.gateway.admission import NEW_WORK
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway, Method
 from raftsched.gateway.health import Health
 from raftsched.gateway.open_calls import OpenCalls
 from raftsched.gateway.unread_answers import UnreadAnswers
-from raftsched.limits import MAX_CALL_BYTES
+from raftsched.limits import MAX_CALL_BYTES, MAX_UNTAKEN_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.certificate import NodeCertificate
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_CALL_BYTES),
+    ("grpc.server_max_unrequested_time_in_server", MAX_UNTAKEN_US // SECOND_US),
     ("grpc.so_reuseport", 0),
     # Clients ping to notice a node that has gone silent.
     ("grpc.keepalive_permit_without_calls", 1),
@@ -62,6 +64,10 @@ async def add_services(
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(*service) for service in handlers.items()]
     )
+    # A registered method has its own queue inside gRPC, so its flood delays no other call.
+    for service, methods in handlers.items():
+        floodable = {name: handler for name, handler in methods.items() if name in NEW_WORK}
+        server.add_registered_method_handlers(service, floodable)
     health.add_to(server)
     await health.start(handlers)
     names = [*handlers, HEALTH_SERVICE, reflection.SERVICE_NAME]
@@ -82,7 +88,8 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
             unread.require_room(connection := context.peer())
             response: Message = await calls.run(method.serve(parse(encoded), _begin(context)))
         except Exception as error:
-            await _abort(context, error)
+            _fail(context, error)
+            return b""
         unread.count(connection, answer := response.SerializeToString())
         return answer
 
@@ -95,7 +102,7 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
             await method.serve(receive, context.write, _begin(context))
         except Exception as error:
             if not context.done():
-                await _abort(context, error)
+                _fail(context, error)
 
     if method.descriptor.client_streaming:
         return grpc.stream_stream_rpc_method_handler(stream)
@@ -108,7 +115,8 @@ def _begin(context: Any) -> Call:
     return Call.begin(host, context.time_remaining(), credential_in(given))
 
 
-async def _abort(context: Any, error: Exception) -> None:
+def _fail(context: Any, error: Exception) -> None:
+    """Not `context.abort`, whose exception keeps the request alive until a garbage collection."""
     if not isinstance(error, RaftschedError):
         log.error("a call failed", exc_info=error)
         error = RaftschedError("the node failed to serve this call; see its log")
@@ -116,4 +124,7 @@ async def _abort(context: Any, error: Exception) -> None:
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
     if error.retry_after is not None:
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=error.retry_after))
-    await context.abort_with_status(rpc_status.to_status(status))
+    ending = rpc_status.to_status(status)
+    context.set_code(ending.code)
+    context.set_details(ending.details)
+    context.set_trailing_metadata(ending.trailing_metadata)

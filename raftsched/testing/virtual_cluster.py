@@ -139,7 +139,9 @@ class Machine:
             certificate=self.certificate,
         )
         self.node = Node(env, cluster.crashes.append)
-        self._gateway, self._calls = Gateway(self.node), Tasks(lambda _: None)
+        # Calls reach this gateway directly, so a probe has nothing to wait behind.
+        self._gateway = Gateway(self.node, probe=lambda _: asyncio.sleep(0))
+        self._calls = Tasks(lambda _: None)
         cluster.network.listeners[self.name] = self.node.peers
         self.node.start()
 

@@ -195,25 +195,3 @@ async def test_large_results_are_read_no_faster_than_they_are_committed(rig, mon
     assert taken == work_stream.MAX_OPEN_BYTES // limits.MAX_RESULT_BYTES + 1
     await rig.until(lambda: len(receipts) == 100)
     stream.cancel()
-
-
-@on_cluster(nodes=1, partitions=1)
-@pytest.mark.parametrize(("calls_for_s", "held_s"), [(0, 0), (0.5, 0.4), (3, 1)])
-async def test_bulk_work_makes_way_while_calls_come_without_a_pause(rig, calls_for_s, held_s):
-    async def keep_calling():
-        async with asyncio.TaskGroup() as calls:
-            for _ in range(round(calls_for_s * 1000)):
-                calls.create_task(rig.call("GetTasks", ids=["t"]))
-                await asyncio.sleep(0.001)
-
-    async def took_s(count):
-        began = rig.loop.time()
-        assert await fate_of(rig.call("SubmitTasks", tasks=[{"type": "job"}] * count)) == ""
-        return rig.loop.time() - began
-
-    calling = asyncio.create_task(keep_calling())
-    assert await took_s(100) == pytest.approx(0, abs=0.02)
-    await asyncio.sleep(0.1)
-    assert await took_s(1) == pytest.approx(0, abs=0.02)
-    assert await took_s(100) == pytest.approx(held_s, abs=0.02)
-    await calling
