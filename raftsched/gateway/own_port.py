@@ -26,8 +26,9 @@ class OwnPort:
             self._trusted = self._certificate.bundle
             await self.close()
         self._channel = self._channel or self._connect()
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(path)
         with suppress(grpc.RpcError):
-            await self._channel.unary_unary(path)(_NO_MESSAGE, timeout=TIMEOUT_S)
+            await call(_NO_MESSAGE, timeout=TIMEOUT_S)
 
     async def close(self) -> None:
         channel, self._channel = self._channel, None
