@@ -13,9 +13,11 @@ from google.protobuf.message import DecodeError
 
 from raftsched.addresses import Address
 from raftsched.certificates.bundle import Bundle, Holder, holder_of
+from raftsched.concurrency import Tasks
 from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.internal.v1 import peer_pb2 as pb
 from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
+from raftsched.log import log
 from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Greeting, Outlet
 from raftsched.node.peers import Peers
@@ -123,10 +125,12 @@ class PeerListener:
         self._peers = peers
         self._server: asyncio.Server | None = None
         self._writers: set[asyncio.StreamWriter] = set()
+        # asyncio's own task for a connection logs an error if the loop's end cancels it.
+        self._links = Tasks(lambda error: log.error("a link failed", exc_info=error))
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(
-            self._serve,
+            self._accept,
             *self._address,
             limit=_READ_AHEAD_BYTES,
             ssl=self._certificate.accepting if self._certificate else None,
@@ -147,6 +151,9 @@ class PeerListener:
             self._server.close()
         for writer in self._writers:
             writer.close()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._links.spawn(self._serve(reader, writer))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writers.add(writer)

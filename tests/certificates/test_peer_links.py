@@ -57,18 +57,18 @@ class Port:
 
 
 def on_port(test):
-    async def main(directory):
-        troubles, port = [], Port(directory)
+    async def main(port, troubles):
         asyncio.get_running_loop().set_exception_handler(lambda _, it: troubles.append(it))
         try:
             await test(port)
         finally:
             port.listener.close()
-        assert troubles == []
 
     @functools.wraps(test, assigned=["__name__", "__doc__"])
-    def run(tmp_path):
-        uvloop.run(main(tmp_path))
+    def run(tmp_path, caplog):
+        uvloop.run(main(Port(tmp_path), troubles := []))
+        assert troubles == []
+        assert [each for each in caplog.records if each.levelname == "ERROR"] == []
 
     del run.__wrapped__
     return run
@@ -161,3 +161,10 @@ async def test_noise_on_a_peer_port_only_ends_its_connection(port):
     link = await port.dial(None)
     assert link.greeting.node_id == 2
     link.close()
+
+
+@on_port
+async def test_a_node_stops_quietly_while_a_peer_does_not_answer_the_close(port):
+    await port.open(port.certificate("server"))
+    port.link = await port.dial(port.certificate("peer"))
+    port.link.connection.writer.transport.pause_reading()
