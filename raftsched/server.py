@@ -78,6 +78,7 @@ def run(config: ServerConfig, clock: Clock | None = None) -> None:
     stderr, as_text = logging.StreamHandler(), "%(asctime)s %(levelname)-8s %(message)s"
     stderr.setFormatter(json_formatter() if config.log_as_json else logging.Formatter(as_text))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
+    grpc_server.ignore_lost_answers()
     # The sync thread needs the interpreter for a moment on each side of an fsync.
     sys.setswitchinterval(0.0005)
     # A batch makes thousands of short-lived objects and no cycles.

@@ -1,5 +1,6 @@
 """Serves a gateway over gRPC, with health checks and reflection."""
 
+import logging
 from collections import defaultdict
 from typing import Any
 from urllib.parse import unquote
@@ -8,6 +9,7 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
+from grpc.aio import InternalError
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
@@ -32,6 +34,13 @@ OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+
+
+def ignore_lost_answers() -> None:
+    """grpcio logs an error when an answer fails just before it learns that the caller has gone."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], InternalError))
+    )
 
 
 def credentials_of(certificate: NodeCertificate) -> grpc.ServerCredentials:

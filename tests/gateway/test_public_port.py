@@ -1,6 +1,8 @@
 """A real gRPC server in this process, on loopback."""
 
+import asyncio
 import gc
+import logging
 import weakref
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
@@ -9,6 +11,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 import uvloop
+from grpc._cython.cygrpc import ExecuteBatchError
 
 from raftsched.addresses import LOOPBACK, Address
 from raftsched.certificates.authority import Authority
@@ -97,3 +100,24 @@ def test_a_refused_call_frees_its_request_without_a_garbage_collection():
         assert uvloop.run(count_kept_of(20)) <= 1  # The last may still be on its way out.
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("error", "logged"), [(ExecuteBatchError, []), (KeyError, [KeyError])])
+def test_a_lost_answer_is_not_logged_but_a_bug_is(error, logged, caplog, monkeypatch):
+    has_failed = asyncio.Event()
+
+    async def fail(request, context):
+        has_failed.set()
+        raise error  # A real lost answer takes a race that a test cannot set up.
+
+    async def call():
+        handler = grpc.unary_unary_rpc_method_handler(fail)
+        async with serving(handler) as address, grpc.aio.insecure_channel(str(address)) as channel:
+            unanswered = channel.unary_unary(PATH)(b"")
+            await has_failed.wait()
+            unanswered.cancel()
+
+    monkeypatch.setattr(logging.getLogger("grpc._cython.cygrpc"), "filters", [])
+    grpc_server.ignore_lost_answers()
+    uvloop.run(call())
+    assert [record.exc_info[0] for record in caplog.records] == logged
