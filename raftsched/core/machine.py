@@ -29,14 +29,15 @@ def encode_batch(
     return msgpack.encode(_Batch(format_version, now_us, [Raw(each) for each in commands]))
 
 
-def decode_batch(data: bytes | memoryview) -> tuple[int, list[Raw]]:
+def decode_batch(data: bytes | memoryview) -> tuple[int, int, list[Raw]]:
+    """Returns the entry's format, its timestamp and its commands."""
     batch = _decode_batch(data)
     if batch.format_version > FORMAT_VERSION:
         raise FailedPrecondition(
             f"the log holds an entry in format {batch.format_version}, and this release knows"
             f" formats up to {FORMAT_VERSION}; upgrade this node"
         )
-    return batch.now_us, batch.commands
+    return batch.format_version, batch.now_us, batch.commands
 
 
 @dataclass(slots=True)

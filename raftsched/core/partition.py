@@ -67,11 +67,13 @@ def founding_state(now_us: int) -> dict[bytes, bytes | None]:
 
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
-    now_us, encoded = decode_batch(data)
+    format_version, now_us, encoded = decode_batch(data)
     batch = [_decode_command(command) for command in encoded]
     # A transaction writes the counters, which during a restore are the backup's.
-    is_ordinary = any(type(command) in _APPLY for command in batch)
-    applied = _transact(store, now_us, batch) if is_ordinary else Applied({}, [None] * len(batch))
+    if any(type(command) in _APPLY for command in batch):
+        applied = _transact(Transaction(store, now_us, format_version), batch)
+    else:
+        applied = Applied({}, [None] * len(batch))
     for place, command in enumerate(batch):
         if isinstance(command, Revive):
             applied.changes.update(revive_partition(store, now_us))
@@ -82,8 +84,8 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     return applied
 
 
-def _transact(store: WriteBack, now_us: int, batch: list[Any]) -> Applied:
-    txn, answers = Transaction(store, now_us), []
+def _transact(txn: Transaction, batch: list[Any]) -> Applied:
+    answers = []
     for command in batch:
         carry_out = _APPLY.get(type(command))
         answers.append(carry_out and carry_out(txn, command))

@@ -13,7 +13,7 @@ from raftsched.core.tallies import Tallies, no_counts
 from raftsched.core.workflows.agenda import Agenda
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
+from raftsched.storage.interface import FORMAT_VERSION, Store
 
 
 class Counters(Struct, array_like=True):
@@ -28,12 +28,15 @@ def read_counters(store: Store) -> Counters:
 
 
 class Transaction:
-    def __init__(self, store: WriteBack, now_us: int) -> None:
+    def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
         counters = read_counters(store)
         self._store = store
         self._loaded: dict[bytes, TaskRecord | None] = {}
         self._other: dict[bytes, bytes | None] = {}
         self.now_us = now_us
+        # An entry of an older format may also be applied by a node of an older release, and all
+        # replicas must end up with the same bytes. So a newer rule applies only from its format on.
+        self.format_version = format_version
         self.token = counters.token
         self.segments = SegmentEdits(store, counters.segment_serial)
         self.keyed = KeyEdits(store, self.segments)

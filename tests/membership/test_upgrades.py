@@ -8,6 +8,7 @@ from msgspec import msgpack
 from raftsched.core import machine as machines
 from raftsched.core.commands import Mark
 from raftsched.errors import FailedPrecondition
+from raftsched.testing import virtual_cluster
 from tests.gateway.rig import on_cluster
 from tests.membership.rig import join, settled, under_load
 
@@ -17,6 +18,7 @@ OLD, NEW, NEWER = range(1, 2), range(1, 3), range(2, 4)
 @pytest.fixture(autouse=True)
 def marks_need_format_2(monkeypatch):
     monkeypatch.setattr(machines, "FORMAT_VERSION", NEWER[-1])
+    monkeypatch.setattr(virtual_cluster, "KNOWN_FORMATS", OLD)
     monkeypatch.setattr(Mark, "since_format", 2, raising=False)
 
 

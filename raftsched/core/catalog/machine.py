@@ -64,7 +64,7 @@ def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
 
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
-    now_us, encoded = decode_batch(data)
+    _, now_us, encoded = decode_batch(data)
     batch = [_decode_command(command) for command in encoded]
     applied = Applied({}, [], mark_among(batch))
     for command in batch:
