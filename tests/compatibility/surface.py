@@ -6,19 +6,15 @@
 import dataclasses
 import enum
 import inspect
-import pkgutil
 import re
-from importlib import import_module
 from pathlib import Path
 from typing import is_typeddict
 
 import click
-import msgspec
 
 import raftsched
-from raftsched import core
 from raftsched.cli import main
-from raftsched.storage import keys
+from tests.compatibility.formats import fact_of, formats
 
 RELEASED = Path(__file__).with_name("released")
 # Public only to other modules of the package.
@@ -90,27 +86,6 @@ def command_line(command=main, path="raftctl"):
             yield from command_line(command.get_command(context, name), f"{path} {name}")
 
 
-def formats():
-    """Records and log commands are arrays, so tags and the places of fields are the format."""
-    yield from (
-        f"key {name} {value!r}"
-        for name, value in vars(keys).items()
-        if name.isupper() and isinstance(value, bytes)
-    )
-    for found in pkgutil.walk_packages(core.__path__, "raftsched.core."):
-        for name, kind in vars(import_module(found.name)).items():
-            if not inspect.isclass(kind) or kind.__module__ != found.name:
-                continue
-            name = f"{found.name.removeprefix('raftsched.core.')}.{name}"
-            if issubclass(kind, enum.IntEnum | enum.StrEnum):
-                yield from (f"{name}.{each.name} = {each.value}" for each in kind)
-            elif issubclass(kind, msgspec.Struct):
-                fields = msgspec.structs.fields(kind)
-                required = sum(field.required for field in fields)
-                yield f"{name} has tag {kind.__struct_config__.tag} and {required} required"
-                yield from (f"{name}[{place}] {field.name}" for place, field in enumerate(fields))
-
-
 SURFACES = {"python": python, "raftctl": command_line, "formats": formats}
 
 
@@ -120,5 +95,6 @@ def released(name):
 
 if __name__ == "__main__":
     for name, describe in SURFACES.items():
-        facts = sorted(released(name) | set(describe()))
-        (RELEASED / f"{name}.txt").write_text("".join(f"{fact}\n" for fact in facts))
+        # Today's lines come last, so that a field that was renamed is listed by its new name.
+        lines = {fact_of(line): line for line in [*released(name), *describe()]}
+        (RELEASED / f"{name}.txt").write_text("".join(f"{lines[fact]}\n" for fact in sorted(lines)))
