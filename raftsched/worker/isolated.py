@@ -16,6 +16,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
@@ -33,6 +34,9 @@ READY = b""
 CANCEL = b""
 
 _RELAY_S = 0.1
+
+# Sets a new process up and returns its handlers by name. It must be picklable.
+Loader = Callable[[], Mapping[str, Handler]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,19 +59,25 @@ class Address:
         return Handler(name, await_found)
 
 
-def address_of(handler: Handler) -> Address:
-    return Address(handler.function.__module__, handler.function.__qualname__, handler.is_async)
+def importer_of(handlers: Iterable[Handler]) -> Loader:
+    addresses = {
+        each.name: Address(each.function.__module__, each.function.__qualname__, each.is_async)
+        for each in handlers
+    }
+    return functools.partial(_import_handlers, addresses)
 
 
-def serve(
-    pipe: Connection, addresses: dict[str, Address], safe_until_s: c_double, log_level: int
-) -> None:
+def _import_handlers(addresses: dict[str, Address]) -> dict[str, Handler]:
+    return {name: address.load(name) for name, address in addresses.items()}
+
+
+def serve(pipe: Connection, load_handlers: Loader, safe_until_s: c_double, log_level: int) -> None:
     bind_to_parent()
     logging.getLogger().setLevel(log_level)
     # A service manager signals every process, but it is the worker that decides how to drain.
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda *_: None)
-    handlers = {name: address.load(name) for name, address in addresses.items()}
+    handlers = load_handlers()
     contexts: queue.SimpleQueue[Context] = queue.SimpleQueue()
     finished = threading.Event()
     threading.Thread(

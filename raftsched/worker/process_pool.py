@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_LEASE_LOST
 from raftsched.v1.worker_service_pb2 import Report, WorkRequest
@@ -27,9 +27,15 @@ class ProcessPool(ThreadPool):
 
     can_interrupt = True
 
-    def __init__(self, referee: Referee, handlers: Iterable[Handler]) -> None:
+    def __init__(
+        self,
+        referee: Referee,
+        handlers: Iterable[Handler],
+        load_handlers: Callable[[], Mapping[str, Handler]] | None = None,
+    ) -> None:
+        """Each process calls `load_handlers`, or else imports the modules of the handlers."""
         super().__init__(referee)
-        self._addresses = {handler.name: isolated.address_of(handler) for handler in handlers}
+        self._load_handlers = load_handlers or isolated.importer_of(handlers)
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
         self._borrowed: dict[Attempt, _Process] = {}
@@ -79,7 +85,7 @@ class ProcessPool(ThreadPool):
                 if process.is_usable():
                     return process
                 self._borrowed.pop(attempt).discard()
-        process = _Process(self._addresses)
+        process = _Process(self._load_handlers)
         with self._lock:
             self._borrowed[attempt] = process
             if self._closed:
@@ -98,11 +104,11 @@ class ProcessPool(ThreadPool):
 class _Process:
     """The worker's end of one process. Its methods raise EOFError or OSError once that has died."""
 
-    def __init__(self, addresses: dict[str, isolated.Address]) -> None:
+    def __init__(self, load_handlers: isolated.Loader) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self._pipe, far_end = spawn.Pipe()
         self._safe_until_s = spawn.RawValue("d", NEVER)
-        arguments = far_end, addresses, self._safe_until_s, logging.getLogger().level
+        arguments = far_end, load_handlers, self._safe_until_s, logging.getLogger().level
         self._process = spawn.Process(target=isolated.serve, args=arguments)
         with far_end:
             self._process.start()
