@@ -39,6 +39,9 @@ class Store(Protocol):
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Keys from `start` up to but not including `end`. Do not keep it across a write."""
 
+    def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """What `scan` gives, from the last key to the first."""
+
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         """Everything as it is now, whatever is written later. Closing the store ends it early."""
 

@@ -48,6 +48,11 @@ class MemoryStore:
         for place in range(*(bisect.bisect_left(self._order, key) for key in (start, end))):
             yield self._order[place], self.items[self._order[place]]
 
+    def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        places = range(*(bisect.bisect_left(self._order, key) for key in (start, end)))
+        for place in reversed(places):
+            yield self._order[place], self.items[self._order[place]]
+
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         return iter(sorted(self.items.items()))
 

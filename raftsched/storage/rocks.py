@@ -77,6 +77,20 @@ class RocksStore:
         except Exception as error:
             raise self._failure(error) from error
 
+    def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        bounded = rocksdict.ReadOptions()
+        bounded.set_iterate_lower_bound(start)
+        bounded.set_iterate_upper_bound(end)
+        try:
+            cursor = self._db.iter(bounded)
+            cursor.seek_to_last()
+            while cursor.valid():
+                yield cursor.key(), cursor.value()
+                cursor.prev()
+            cursor.status()
+        except Exception as error:
+            raise self._failure(error) from error
+
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         # A cursor sees the database as it was when the cursor was made, at the first item.
         items = self.scan(b"", b"\xff")
