@@ -131,6 +131,9 @@ class MonitorService:
         for name in names[: limits.MAX_LABELLED_QUEUES]:
             view = forecasts.view(name, forecast.queues[name], first, step, workers)
             view.lateness_budget.FromMicroseconds(self._policy.lateness_budget_us(tenant, name))
+            view.is_paused = self._policy.queue(tenant, name).paused
+            caps = (self._policy.limits_on(tenant, (q, "")).max_running for q in ("", name))
+            view.max_running = min(filter(None, caps), default=0)
             response.queues.append(view)
             await asyncio.sleep(0)
         return response

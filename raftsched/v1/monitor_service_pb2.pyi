@@ -278,7 +278,7 @@ class Activity(google.protobuf.message.Message):
 
     @property
     def lateness_p50(self) -> google.protobuf.duration_pb2.Duration:
-        """From due to leased, estimated from a histogram. Unset if nothing started."""
+        """From due to leased, rounded up by at most a tenth or 1 ms. Unset if nothing started."""
 
     @property
     def lateness_p99(self) -> google.protobuf.duration_pb2.Duration:
@@ -476,12 +476,20 @@ class QueueForecast(google.protobuf.message.Message):
     CONNECTED_WORKERS_FIELD_NUMBER: builtins.int
     SLOTS_PER_WORKER_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
+    IS_PAUSED_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue's name."""
     connected_workers: builtins.int
     """The connected workers that serve it."""
     slots_per_worker: builtins.int
     """Their mean, or the SDK's default if there are none."""
+    is_paused: builtins.bool
+    """The queue is paused, so none of these tasks will start until it is resumed."""
+    max_running: builtins.int
+    """The lower of the queue's and the tenant's max_running, if either has one. More slots than this
+    are of no use.
+    """
     @property
     def run_time(self) -> google.protobuf.duration_pb2.Duration:
         """The mean of its recent attempts that succeeded. Unset if it has none; 1 s is then assumed."""
@@ -503,9 +511,11 @@ class QueueForecast(google.protobuf.message.Message):
         connected_workers: builtins.int = ...,
         slots_per_worker: builtins.int = ...,
         steps: collections.abc.Iterable[global___ForecastStep] | None = ...,
+        is_paused: builtins.bool = ...,
+        max_running: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lateness_budget", b"lateness_budget", "run_time", b"run_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["connected_workers", b"connected_workers", "lateness_budget", b"lateness_budget", "name", b"name", "run_time", b"run_time", "slots_per_worker", b"slots_per_worker", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["connected_workers", b"connected_workers", "is_paused", b"is_paused", "lateness_budget", b"lateness_budget", "max_running", b"max_running", "name", b"name", "run_time", b"run_time", "slots_per_worker", b"slots_per_worker", "steps", b"steps"]) -> None: ...
 
 global___QueueForecast = QueueForecast
 
