@@ -78,14 +78,14 @@ class RocksStore:
             raise self._failure(error) from error
 
     def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        # rocksdict's `set_iterate_lower_bound` sets the upper bound, so `start` is checked here.
         bounded = rocksdict.ReadOptions()
-        bounded.set_iterate_lower_bound(start)
         bounded.set_iterate_upper_bound(end)
         try:
             cursor = self._db.iter(bounded)
             cursor.seek_to_last()
-            while cursor.valid():
-                yield cursor.key(), cursor.value()
+            while cursor.valid() and (key := cursor.key()) >= start:
+                yield key, cursor.value()
                 cursor.prev()
             cursor.status()
         except Exception as error:
