@@ -1,8 +1,13 @@
 """Waits for a task to finish, in a row of long polls."""
 
+import contextlib
 import math
 import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Any, cast
 
+from raftsched.client import caller
 from raftsched.client.failover import FIRST_PATIENCE_S, Nodes, Tries
 from raftsched.client.steps import Steps
 from raftsched.client.task import StoredTask, Task
@@ -17,6 +22,45 @@ EARLY_ANSWER_PAUSE_S = 0.001
 
 
 def wait(nodes: Nodes, request: WaitTaskRequest, timeout_s: float | None) -> Steps[Task]:
+    """In a handler, this raises CancelledError as soon as the handler is told to stop."""
+    if (handler := caller.current.get(None)) is None:
+        return (yield from _poll(nodes, request, timeout_s, lambda task: None))
+    polls = _poll(nodes, request, timeout_s, handler.note_awaited)
+    try:
+        while not handler.cancelled:
+            try:
+                step = next(polls)
+            except StopIteration as end:
+                return cast(Task, end.value)
+            if isinstance(step, Future):
+                yield from _until_done_or_cancelled(step, handler)
+            else:
+                yield step
+    finally:
+        polls.close()
+        handler.note_awaited(None)
+    raise CancelledError(f"the handler was told to stop while it waited for task {request.id}")
+
+
+def _until_done_or_cancelled(call: Future[Any], handler: caller.Caller) -> Steps[None]:
+    either: Future[None] = Future()
+
+    def wake(_: object = None) -> None:
+        with contextlib.suppress(InvalidStateError):  # The other came first.
+            either.set_result(None)
+
+    with handler.on_cancel(wake):
+        call.add_done_callback(wake)
+        if not handler.cancelled:
+            yield either
+
+
+def _poll(
+    nodes: Nodes,
+    request: WaitTaskRequest,
+    timeout_s: float | None,
+    note_unfinished: Callable[[Task], None],
+) -> Steps[Task]:
     remaining_s = math.inf if timeout_s is None else timeout_s
     poll_s = FIRST_POLL_S
     task: Task | None = None
@@ -37,6 +81,7 @@ def wait(nodes: Nodes, request: WaitTaskRequest, timeout_s: float | None) -> Ste
             task = StoredTask(response.task)
             if task.state.finished:
                 return task
+            note_unfinished(task)
         elapsed_s = time.monotonic() - started
         # On virtual time a poll takes no real time, yet its wait is over.
         remaining_s -= max(elapsed_s, hold_s)

@@ -118,6 +118,8 @@ class LeasedTask(google.protobuf.message.Message):
     SHARD_COUNT_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
+    DUE_TIME_FIELD_NUMBER: builtins.int
+    TICK_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -144,7 +146,7 @@ class LeasedTask(google.protobuf.message.Message):
     """Of how many. Zero unless it is a shard."""
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When this attempt was due."""
+        """The time that the task is for. A retry, a snooze or a replay does not change it."""
 
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -161,6 +163,14 @@ class LeasedTask(google.protobuf.message.Message):
     @property
     def trace(self) -> raftsched.v1.task_pb2.TraceContext:
         """The submitter's, if it gave one."""
+
+    @property
+    def due_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When this attempt was due. Unset if that is `scheduled_time`."""
+
+    @property
+    def tick(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """The tick, without jitter, if it is a schedule's run or a part of one."""
 
     def __init__(
         self,
@@ -181,9 +191,11 @@ class LeasedTask(google.protobuf.message.Message):
         shard_count: builtins.int = ...,
         run: global___LeasedRun | None = ...,
         trace: raftsched.v1.task_pb2.TraceContext | None = ...,
+        due_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        tick: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "trace", b"trace", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["due_time", b"due_time", "expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "tick", b"tick", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 
@@ -287,6 +299,9 @@ class Update(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     PROGRESS_MESSAGE_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
+    STOPPING_FIELD_NUMBER: builtins.int
+    HOLDUP_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -299,6 +314,16 @@ class Update(google.protobuf.message.Message):
     """What the handler is doing. Past 256 bytes it is cut."""
     log: builtins.str
     """All that it has logged so far, as in Report."""
+    stopping: builtins.bool
+    """Its handler has been told to stop, by a timeout or a revocation, and is still running. From
+    now until its report, heartbeats keep the cluster from giving the attempt up as overdue.
+    """
+    holdup: builtins.str
+    """For people: why the attempt cannot end, or cannot go on. Past 1 KiB it is cut."""
+    @property
+    def awaited(self) -> global___AwaitedTask:
+        """Set while its handler waits for another task."""
+
     def __init__(
         self,
         *,
@@ -308,12 +333,45 @@ class Update(google.protobuf.message.Message):
         progress: builtins.float | None = ...,
         progress_message: builtins.str = ...,
         log: builtins.str = ...,
+        stopping: builtins.bool = ...,
+        holdup: builtins.str = ...,
+        awaited: global___AwaitedTask | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "fencing_token", b"fencing_token", "log", b"log", "progress", b"progress", "progress_message", b"progress_message", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "awaited", b"awaited", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "awaited", b"awaited", "fencing_token", b"fencing_token", "holdup", b"holdup", "log", b"log", "progress", b"progress", "progress_message", b"progress_message", "stopping", b"stopping", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___Update = Update
+
+@typing.final
+class AwaitedTask(google.protobuf.message.Message):
+    """A task that a handler waits for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The task's id."""
+    type: builtins.str
+    """Its type."""
+    queue: builtins.str
+    """Its queue."""
+    queued: builtins.bool
+    """It was waiting for a worker when the handler last looked."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        type: builtins.str = ...,
+        queue: builtins.str = ...,
+        queued: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "queue", b"queue", "queued", b"queued", "type", b"type"]) -> None: ...
+
+global___AwaitedTask = AwaitedTask
 
 @typing.final
 class Resources(google.protobuf.message.Message):
@@ -323,17 +381,21 @@ class Resources(google.protobuf.message.Message):
 
     CPU_CORES_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    DEADLOCKED_FIELD_NUMBER: builtins.int
     cpu_cores: builtins.float
     """CPU seconds a second, lately."""
     memory_bytes: builtins.int
     """Its resident memory."""
+    deadlocked: builtins.bool
+    """Every slot is taken by a handler that waits, some of them for tasks that need such a slot."""
     def __init__(
         self,
         *,
         cpu_cores: builtins.float = ...,
         memory_bytes: builtins.int = ...,
+        deadlocked: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_cores", b"cpu_cores", "memory_bytes", b"memory_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_cores", b"cpu_cores", "deadlocked", b"deadlocked", "memory_bytes", b"memory_bytes"]) -> None: ...
 
 global___Resources = Resources
 
@@ -374,7 +436,9 @@ global___Receipt = Receipt
 
 @typing.final
 class Revocation(google.protobuf.message.Message):
-    """A lease that has ended without the worker. Stop its handler; its result will be refused."""
+    """A lease that has ended without the worker. Stop its handler; its result will be refused. Report
+    once it has stopped: a cancelled attempt counts against its limits until then.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import threading
 import time
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED
 from raftsched.worker.attempt import Attempt, Pool, Referee
 from raftsched.worker.invoke import call_async, report_of
+
+logger = logging.getLogger(__name__)
 
 # Handlers that never suspend are run back to back for this long, and then the loop gets a turn.
 _TURN_S = 0.002
@@ -105,6 +108,8 @@ class AsyncPool(Pool):
                     ending = await call_async(attempt.handler, attempt)
                 except asyncio.CancelledError:
                     ending = report_of(attempt.leased, OUTCOME_FAILED, "the handler was cancelled")
+                    if not attempt.cancelled:
+                        logger.exception("%s task %s was cancelled", attempt.type, attempt.task_id)
                 del self._running[attempt]
             referee.finish(attempt, ending)
             if runner.cancelling() or contextvars.copy_context():

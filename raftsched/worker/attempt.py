@@ -90,8 +90,6 @@ class Pool(abc.ABC):
     run back to back by the few that are awake.
     """
 
-    can_interrupt = True
-
     def __init__(self, referee: Referee) -> None:
         self._referee = referee
         self.inbox: deque[Attempt] = deque()  # attempts that have a slot and need a runner

@@ -1,5 +1,8 @@
 """Takes each attempt from its delivery to its one report: slots, priority, timeouts and stops.
 
+An attempt that has started is reported only once its handler has ended, because the report frees
+its limits and lets its retry start.
+
 The path that every task takes holds no lock, since threads that queue for a lock and for the GIL
 in turn cost more than a small task does. It rests on single operations on deques, lists and sets
 being atomic: whoever pops a thing owns it.
@@ -13,6 +16,8 @@ from collections.abc import Callable
 
 from raftsched.v1.task_pb2 import (
     OUTCOME_CANCELLED,
+    OUTCOME_FAILED,
+    OUTCOME_FAILED_PERMANENTLY,
     OUTCOME_LEASE_LOST,
     OUTCOME_RELEASED,
     OUTCOME_TIMED_OUT,
@@ -27,10 +32,12 @@ from raftsched.worker.prefetch import MAX_WAIT_S, Prefetch
 
 logger = logging.getLogger(__name__)
 
-# How long an interrupted handler has to unwind before it is reported without it.
+# How long a handler has to unwind after its grace period, before it counts as stuck.
 UNWIND_S = 1.0
 # A handler this quick is never late, which saves decoding its timeout.
 SHORTEST_TIMEOUT_S = 0.001
+
+_RAISED = OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY
 
 
 class Executor:
@@ -45,15 +52,15 @@ class Executor:
         self._free_slots = [None] * slots
         self._waiting: list[deque[Attempt]] = [deque() for _ in range(PRIORITY_LOW)]
         self._in_slots: set[Attempt] = set()
-        self._abandoned: list[Attempt] = []  # reported, but still in their slots
         self._unreported: dict[LeaseKey, Attempt] = {}
         self._stop_lock = threading.Lock()
         self._draining = False
+        self.stuck: list[Attempt] = []  # still running after their grace, as of the last tick
         self.observe: Callable[[Attempt, Ending], None] | None = None  # told of each report
 
     @property
     def usable_slots(self) -> int:
-        return 0 if self._draining else max(0, self._slots - len(self._abandoned))
+        return 0 if self._draining else self._slots
 
     @property
     def running(self) -> set[Attempt]:
@@ -64,8 +71,8 @@ class Executor:
         return sum(map(len, self._waiting))
 
     @property
-    def unreported(self) -> int:
-        return len(self._unreported)
+    def unreported(self) -> set[LeaseKey]:
+        return set(self._unreported)
 
     def is_live(self, attempt: Attempt) -> bool:
         """Whether its handler runs, or may yet."""
@@ -141,11 +148,23 @@ class Executor:
 
     def tick(self, now_s: float) -> None:
         """Do what time asks for. One scan of the slots stands in for a timer on each task."""
-        self._abandoned = [each for each in self._abandoned if each in self._in_slots]
+        stuck = []
         for attempt in self._in_slots.copy():
-            if attempt.stop_outcome or now_s - attempt.started_s > attempt.timeout_s:
+            must_stop = attempt.stop_outcome or now_s - attempt.started_s > attempt.timeout_s
+            if must_stop and attempt.key in self._unreported:
                 self._press(attempt, now_s)
+                if attempt.forced and now_s >= attempt.force_at_s + UNWIND_S:
+                    stuck.append(attempt)
+        self.stuck = stuck
         self._release_overdue(now_s)
+
+    def give_up_stuck(self) -> dict[Attempt, Report]:
+        """Leave it to the caller to send these reports, once their handlers have ended."""
+        return {
+            attempt: as_report(attempt, _stopped_report(attempt, attempt.stop_outcome))
+            for attempt in self.stuck
+            if self._unreported.pop(attempt.key, None)
+        }
 
     def _pass_slot_on(self, now_s: float, awake: Pool | None) -> bool:
         """Give the caller's slot to the most urgent attempt, or else free it."""
@@ -166,29 +185,14 @@ class Executor:
         return False
 
     def _press(self, attempt: Attempt, now_s: float) -> None:
-        """Take a handler that must stop one step further: told, interrupted, abandoned."""
-        if attempt.key not in self._unreported:
-            return
+        """Tell a handler to stop, and interrupt it when its grace period is over."""
         if not attempt.stop_outcome:
             self.stop(attempt, OUTCOME_TIMED_OUT)
-        force_at_s = min(attempt.force_at_s, attempt.safe_until_s)
-        if not attempt.pool.can_interrupt:
-            # The report starts the retry, so an exclusive handler first gets its time to stop.
-            exclusive = attempt.leased.options.exclusive
-            if now_s >= force_at_s or (attempt.stop_outcome == OUTCOME_TIMED_OUT and not exclusive):
-                self._abandon(attempt)
-        elif attempt.forced:
-            if now_s >= attempt.force_at_s + UNWIND_S:
-                self._abandon(attempt)
-        elif now_s >= force_at_s:
+        attempt.open_notes().mark_stopping()
+        if not attempt.forced and now_s >= min(attempt.force_at_s, attempt.safe_until_s):
             attempt.forced = True
             attempt.force_at_s = now_s
             attempt.pool.interrupt(attempt)
-
-    def _abandon(self, attempt: Attempt) -> None:
-        # Capacity falls first, or the report would earn a task for the slot that is still taken.
-        self._abandoned.append(attempt)
-        self._report(attempt, _stopped_report(attempt, attempt.stop_outcome))
 
     def _release_overdue(self, now_s: float) -> None:
         """Hand back what another worker could start sooner."""
@@ -209,8 +213,9 @@ class Executor:
         if self.observe is not None:
             self.observe(attempt, ending)
         self._send(attempt.key, ending if attempt.notes is None else as_report(attempt, ending))
-        if type(ending) is Report and ending.error:
-            logger.warning("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
+        # What a handler raises is logged where it is caught, with its traceback.
+        if type(ending) is Report and ending.error and ending.outcome not in _RAISED:
+            logger.error("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
 
 
 def _unstarted_report(attempt: Attempt) -> Report:

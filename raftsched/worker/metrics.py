@@ -70,7 +70,7 @@ class WorkerMetrics:
         ).inc()
         if attempt.started:
             self._run.labels(attempt.type).observe(ran_s := time.monotonic() - attempt.started_s)
-            late_s = time.time() - ran_s - attempt.leased.scheduled_time.ToNanoseconds() / 1e9
+            late_s = time.time() - ran_s - attempt.due_time.timestamp()
             self._lateness.labels(attempt.queue).observe(max(late_s, 0))
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What a running handler has written, and how far it says that it has got."""
 
 import threading
+from typing import NamedTuple
 
 from raftsched import limits
 
@@ -31,6 +32,15 @@ class Transcript:
             return (self._kept[:half] + cut + self._kept[half:]).decode(errors="replace")
 
 
+class Awaited(NamedTuple):
+    """A task that a handler waits for."""
+
+    id: str
+    type: str
+    queue: str
+    queued: bool
+
+
 class Notes:
     """`revision` grows with each change."""
 
@@ -38,6 +48,9 @@ class Notes:
         self.output = Transcript(limits.MAX_LOG_BYTES - _MARKER_BYTES)
         self.progress: float | None = None
         self.message = ""
+        self.stopping = False  # The handler has been told to stop, and has not yet.
+        self.holdup = ""  # why the attempt cannot end, or cannot go on
+        self.awaited: Awaited | None = None
         self.revision = 0
 
     def write(self, text: str | bytes) -> None:
@@ -49,6 +62,21 @@ class Notes:
         kept = message.encode(errors="backslashreplace")[: limits.MAX_PROGRESS_MESSAGE_BYTES]
         self.message = kept.decode(errors="ignore")
         self.revision += 1
+
+    def mark_stopping(self) -> None:
+        if not self.stopping:
+            self.stopping = True
+            self.revision += 1
+
+    def set_holdup(self, holdup: str) -> None:
+        if holdup != self.holdup:
+            self.holdup = holdup
+            self.revision += 1
+
+    def set_awaited(self, awaited: Awaited | None) -> None:
+        if awaited != self.awaited:
+            self.awaited = awaited
+            self.revision += 1
 
     def replace_output(self, text: str) -> None:
         """With what another process has captured, and cut."""

@@ -11,11 +11,12 @@ from raftsched import limits
 from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import OutcomeUnknown
-from raftsched.v1.task_pb2 import OUTCOME_FAILED
-from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkResponse
+from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_TIMED_OUT
+from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkRequest, WorkResponse
 from raftsched.worker.async_pool import AsyncPool
 from raftsched.worker.attempt import NEVER, Attempt, Pool, seconds
 from raftsched.worker.capture import capturing
+from raftsched.worker.deadlock import DeadlockWatch
 from raftsched.worker.exclusive import ExclusiveGuard
 from raftsched.worker.executor import Executor
 from raftsched.worker.handler import Handler
@@ -28,7 +29,7 @@ from raftsched.worker.process_pool import ProcessPool
 from raftsched.worker.reserving import ReservingExecutor
 from raftsched.worker.stream import PATIENCE_S, Stream
 from raftsched.worker.thread_pool import ThreadPool
-from raftsched.worker.updates import ResourceMeter
+from raftsched.worker.updates import ResourceMeter, update_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,9 @@ class Session:
         slots: int,
         reserved: int = 0,
         metrics_address: Address | None = None,
+        load_handlers: Callable[[], Mapping[str, Handler]] | None = None,
     ) -> None:
+        self._load_handlers = load_handlers
         self._metrics_address = metrics_address
         self.resources = ResourceMeter()
         self._processes: ProcessPool | None = None
@@ -70,12 +73,27 @@ class Session:
             else Executor(slots, self._prefetch, self.outbox.put)
         )
         self._guard = ExclusiveGuard(self._executor, self._lease_s)
+        self._deadlocks = DeadlockWatch(worker, slots - reserved)
         self._link = Link(settings, worker, self)
         self._routes: dict[str, tuple[Handler, Pool]] = {}
         self._draining = False
         self._idle_since_s = NEVER
+        self._replaceable = False
+        self.needs_replacing = False  # It drained because a handler was stuck.
+        self.stuck: list[Attempt] = []  # Their handlers are still running after their grace.
 
-    def run(self, should_drain: Callable[[], bool], should_halt: Callable[[], bool]) -> None:
+    def run(
+        self,
+        should_drain: Callable[[], bool],
+        should_halt: Callable[[], bool],
+        replaceable: bool = False,
+    ) -> None:
+        """Serve until drained or halted. A drain does not wait for handlers that are `stuck`.
+
+        Only the end of its process stops such a handler. If the caller can start another process,
+        it says `replaceable`, and a stuck handler then begins a drain.
+        """
+        self._replaceable = replaceable
         with contextlib.ExitStack() as cleanup:
             self._serve_metrics(cleanup)
             cleanup.enter_context(capturing())
@@ -92,11 +110,15 @@ class Session:
                 time.sleep(TICK_S)
                 if self._link.failure is not None:
                     raise self._link.failure
-                if should_drain() and not self._draining:
+                if replaceable and self.stuck:
+                    self.needs_replacing = True
+                if not self._draining and (should_drain() or self.needs_replacing):
                     self._drain()
                 now_s = time.monotonic()
                 self._tick(now_s, now_s - ticked_s)
                 ticked_s = now_s
+            if self.stuck and not should_halt():
+                self._hand_over_stuck()
 
     def capacity(self) -> tuple[int, int]:
         slots = self._executor.usable_slots
@@ -157,10 +179,45 @@ class Session:
         self._prefetch.update(now_s, time.process_time(), self._executor.usable_slots)
         self._guard.tick(now_s, self._draining)
         self._executor.tick(now_s)
-        self.resources.measure(self._pids())
+        self._note_stuck()
+        self._deadlocks.check(self.running(), now_s)
+        self.resources.measure(self._pids(), deadlocked=self._deadlocks.is_deadlocked)
         if stream := self._link.stream:
             # Time for which this process could not run is not the node's silence.
             stream.tick(min(elapsed_s, 2 * TICK_S))
+
+    def _note_stuck(self) -> None:
+        known, self.stuck = set(self.stuck), self._executor.stuck
+        for attempt in self.stuck:
+            if attempt not in known:
+                holdup = self._describe_stuck(attempt)
+                attempt.open_notes().set_holdup(holdup)
+                logger.error("%s task %s is stuck: %s", attempt.type, attempt.task_id, holdup)
+
+    def _describe_stuck(self, attempt: Attempt) -> str:
+        cause = "was told to stop"
+        if attempt.stop_outcome == OUTCOME_TIMED_OUT:
+            cause = f"outran its timeout of {attempt.timeout_s:g} s"
+        remedy = "will finish its other tasks and then replace its process"
+        if not self._replaceable:
+            remedy = (
+                "is embedded in a program and cannot stop it. Its limits stay held and no retry"
+                " starts until it returns or that program ends. With isolate=True, or under"
+                " `raftctl worker run`, it would be stopped"
+            )
+        return (
+            f"its handler {cause}, and is still running after its grace period of"
+            f" {attempt.grace_s:g} s. Worker {self._worker.name} {remedy}"
+        )
+
+    def _hand_over_stuck(self) -> None:
+        """The keeper outlives this session, and reports these when their handlers are gone."""
+        if reports := self._executor.give_up_stuck():
+            updates = [update_of(attempt, attempt.open_notes()) for attempt in reports]
+            self._keeper.hand_over(
+                WorkRequest(reports=reports.values(), updates=updates),
+                is_running=lambda: any(map(self._executor.is_live, reports)),
+            )
 
     def _drain(self) -> None:
         self._draining = True
@@ -170,20 +227,22 @@ class Session:
             stream.beat_now()
 
     def _has_drained(self, now_s: float) -> bool:
-        if self._executor.unreported:
+        unreported = self._executor.unreported
+        if unreported - {attempt.key for attempt in self.stuck}:
             self._idle_since_s = NEVER
             return False
+        unacknowledged = len(self.outbox.held - unreported)
         # Tasks may be on their way until a heartbeat sent after the zero capacity is answered.
         stream = self._link.stream
-        if (stream is None or stream.confirmed_capacity == _DRAINED) and not self.outbox.held:
+        if (stream is None or stream.confirmed_capacity == _DRAINED) and not unacknowledged:
             return True
         self._idle_since_s = min(self._idle_since_s, now_s)
-        wait_s = max(self._lease_s, MIN_RECEIPT_WAIT_S) if self.outbox.held else PATIENCE_S
+        wait_s = max(self._lease_s, MIN_RECEIPT_WAIT_S) if unacknowledged else PATIENCE_S
         if now_s < self._idle_since_s + wait_s:
             return False
-        if self.outbox.held:
+        if unacknowledged:
             raise OutcomeUnknown(
-                f"the cluster did not acknowledge {len(self.outbox.held)} of the worker's reports,"
+                f"the cluster did not acknowledge {unacknowledged} of the worker's reports,"
                 " so those tasks may run again"
             )
         return True
@@ -202,7 +261,7 @@ class Session:
         if coroutines:
             serve_by(AsyncPool(self._executor), coroutines)
         if isolated:
-            self._processes = ProcessPool(self._executor, isolated)
+            self._processes = ProcessPool(self._executor, isolated, self._load_handlers)
             serve_by(self._processes, isolated)
 
     def _pids(self) -> Iterator[int]:

@@ -6,17 +6,21 @@ import contextlib
 import json
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from raftsched import limits
+from raftsched.client import caller
+from raftsched.client.enums import State
 from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import PermanentError
-from raftsched.worker.notes import Notes
+from raftsched.worker.notes import Awaited, Notes
 
 if TYPE_CHECKING:
+    from contextvars import ContextVar
+
+    from raftsched.client.task import Task
     from raftsched.v1.worker_service_pb2 import LeasedTask
 
 # One lock serves all contexts: it is taken only to cancel and to wait for that.
@@ -75,8 +79,20 @@ class Context:
 
     @property
     def scheduled_time(self) -> datetime:
-        """When this attempt was due, in UTC."""
+        """The time that the task is for, in UTC. It is the same on every attempt."""
         return self.leased.scheduled_time.ToDatetime(UTC)
+
+    @property
+    def due_time(self) -> datetime:
+        """When this attempt was due, which is later after a retry, a snooze or a replay."""
+        leased = self.leased
+        due = leased.due_time if leased.HasField("due_time") else leased.scheduled_time
+        return due.ToDatetime(UTC)
+
+    @property
+    def tick(self) -> datetime | None:
+        """The schedule's tick, without jitter, for its run and that run's steps and shards."""
+        return self.leased.tick.ToDatetime(UTC) if self.leased.HasField("tick") else None
 
     @property
     def idempotency_key(self) -> str:
@@ -134,6 +150,14 @@ class Context:
         self.notes = self.notes or Notes()
         return self.notes
 
+    def note_awaited(self, task: Task | None) -> None:
+        """Say which task the handler waits for, so that the worker can see a deadlock."""
+        if task is not None:
+            queued = task.state is State.QUEUED
+            self.open_notes().set_awaited(Awaited(task.id, task.type, task.queue, queued))
+        elif self.notes is not None:
+            self.notes.set_awaited(None)
+
     @property
     def cancelled(self) -> bool:
         """Whether the handler should stop: a cancel, a timeout or a lost lease ended its turn."""
@@ -144,7 +168,7 @@ class Context:
         with _listeners_lock:
             self._cancelled = True
             for listener in self._listeners:
-                # The loop of an abandoned coroutine may have been closed.
+                # The loop of a stuck coroutine may have been closed.
                 with contextlib.suppress(RuntimeError):
                     listener()
 
@@ -179,7 +203,7 @@ class Context:
                 self._listeners = tuple(each for each in self._listeners if each is not listener)
 
 
-current: ContextVar[Context] = ContextVar("raftsched.context")
+current = cast("ContextVar[Context]", caller.current)
 
 
 def context() -> Context:

@@ -11,9 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class ThreadPool(Pool):
-    """Threads are made as needed. They are daemons, since an abandoned handler may never return."""
-
-    can_interrupt = False
+    """Threads are made as needed. They are daemons, since a stuck handler may never return."""
 
     def __init__(self, referee: Referee) -> None:
         super().__init__(referee)

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 import psutil
 
 from raftsched import limits
-from raftsched.v1.worker_service_pb2 import Resources, Update
+from raftsched.v1.worker_service_pb2 import AwaitedTask, Resources, Update
+from raftsched.worker.notes import Awaited, Notes
 from raftsched.worker.task_context import Context
 
 BYTES_A_HEARTBEAT = 256 * limits.KIB
@@ -27,16 +28,24 @@ class Updates:
             if room > 0 and (notes := context.notes) and told.get(context) != notes.revision:
                 told.pop(context, None)
                 told[context] = notes.revision
-                update = Update(
-                    task_id=context.task_id,
-                    fencing_token=context.fencing_token,
-                    tenant=context.tenant,
-                    progress=notes.progress,
-                    progress_message=notes.message,
-                    log=notes.output.text(),
-                )
+                update = update_of(context, notes)
                 room -= update.ByteSize()
                 yield update
+
+
+def update_of(context: Context, notes: Notes) -> Update:
+    awaited = notes.awaited
+    return Update(
+        task_id=context.task_id,
+        fencing_token=context.fencing_token,
+        tenant=context.tenant,
+        progress=notes.progress,
+        progress_message=notes.message,
+        log=notes.output.text(),
+        stopping=notes.stopping,
+        holdup=notes.holdup,
+        awaited=AwaitedTask(**awaited._asdict()) if awaited else None,
+    )
 
 
 def adopt(context: Context, update: Update) -> None:
@@ -45,6 +54,8 @@ def adopt(context: Context, update: Update) -> None:
     notes.replace_output(update.log)
     if update.HasField("progress"):
         notes.set_progress(update.progress, update.progress_message)
+    task = update.awaited
+    notes.set_awaited(Awaited(task.id, task.type, task.queue, task.queued) if task.id else None)
 
 
 class ResourceMeter:
@@ -53,7 +64,7 @@ class ResourceMeter:
         self._cpu_s: dict[int, float] = {}
         self._measured_s = 0.0
 
-    def measure(self, pids: Iterable[int]) -> None:
+    def measure(self, pids: Iterable[int], *, deadlocked: bool = False) -> None:
         """Does nothing if it has lately."""
         if self.latest is not None and time.monotonic() < self._measured_s + MEASURE_EVERY_S:
             return
@@ -65,5 +76,5 @@ class ResourceMeter:
                 cpu_s[pid] = sum(process.cpu_times()[:2])
         used_s = sum(total - self._cpu_s.get(pid, total) for pid, total in cpu_s.items())
         cores = max(used_s, 0) / (now_s - self._measured_s)
-        self.latest = Resources(cpu_cores=cores, memory_bytes=memory_bytes)
+        self.latest = Resources(cpu_cores=cores, memory_bytes=memory_bytes, deadlocked=deadlocked)
         self._cpu_s, self._measured_s = cpu_s, now_s

@@ -20,10 +20,6 @@ def finished(app, task):
     return app.client.wait(task.id, timeout=60)
 
 
-def slots(app):
-    return [worker.slots for worker in app.client.workers()]
-
-
 @pytest.fixture(params=["def", "async def"])
 def register(request, app):
     def register(function, **options):
@@ -150,23 +146,6 @@ def test_a_coroutine_that_outruns_its_timeout_is_told_and_then_cancelled(app):
         task = finished(app, endless.submit())
     assert (task.state, outcomes(task)) == (State.FAILED, [Outcome.TIMED_OUT] * 2)
     assert told_first == [True, True]
-
-
-def test_a_thread_that_outruns_its_timeout_is_reported_and_keeps_its_slot(app):
-    gate = threading.Event()
-
-    @app.task(timeout=0.05, cancel_grace=1000, max_attempts=1)
-    def stuck():
-        gate.wait(60)
-        return "late"
-
-    with Worker(app, concurrency=2):
-        task = finished(app, stuck.submit())
-        assert outcomes(task) == [Outcome.TIMED_OUT]
-        assert slots(app) == [1]
-        gate.set()
-        until(lambda: slots(app) == [2])
-    assert app.client.get(task.id).state is State.FAILED
 
 
 def test_an_exclusive_task_outlasts_its_lease_while_it_is_renewed(app):

@@ -131,7 +131,7 @@ def test_a_timeout_of_zero_is_no_limit(rig):
     assert not attempt.cancelled
 
 
-def test_a_revoked_handler_is_told_then_interrupted_then_abandoned(rig):
+def test_a_revoked_handler_is_told_then_interrupted_and_reported_only_when_it_ends(rig):
     rig.deliver("stubborn", cancel_grace={"seconds": 100})
     attempt = rig.start()
     rig.executor.revoke(attempt.key)
@@ -140,10 +140,10 @@ def test_a_revoked_handler_is_told_then_interrupted_then_abandoned(rig):
     rig.tick(101)
     assert (rig.interrupted, rig.outcomes) == ([attempt], [])
     rig.tick(102 + UNWIND_S)
-    assert (rig.outcomes, rig.executor.usable_slots) == ([("stubborn", pb.OUTCOME_CANCELLED)], 0)
+    assert (rig.outcomes, rig.executor.stuck) == ([], [attempt])
     rig.succeed(attempt)
     rig.tick(200)
-    assert (len(rig.outcomes), rig.executor.usable_slots) == (1, 1)
+    assert (rig.outcomes, rig.executor.stuck) == ([("stubborn", pb.OUTCOME_CANCELLED)], [])
 
 
 def measured(finished, slot_time_s, cpu_s, round_trip_s=0.0):
