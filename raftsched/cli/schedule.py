@@ -184,10 +184,11 @@ def _last_runs(
 
 @schedule.command()
 @click.argument("name")
+@click.option("--reason", help="Why, for `schedule describe` to show.")
 @pass_invocation
-def pause(invocation: Invocation, /, name: str) -> None:
+def pause(invocation: Invocation, /, name: str, reason: str | None) -> None:
     """Skip a schedule's ticks until it is resumed. Runs that are queued or running go on."""
-    printers.print_schedule(invocation.client.pause_schedule(name), invocation.json)
+    printers.print_schedule(invocation.client.pause_schedule(name, reason=reason), invocation.json)
 
 
 @schedule.command()

@@ -1,7 +1,7 @@
 """Schedules and their runs as tables and as JSON."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from raftsched.cli.output import (
     print_json,
     print_json_array,
     print_table,
+    warn,
 )
 from raftsched.cli.task_printers import SHOWN_CHARACTERS, task_json
 
@@ -25,7 +26,7 @@ _WHY_SKIPPED = {
     "misfire": "missed, and dropped by the misfire rule",
     "too_old": "missed by more than the catch-up window",
     "overlap": "an earlier run was unfinished",
-    "backlog": "too many runs were waiting",
+    "backlog": "earlier runs were still waiting",
     "paused": "the schedule was paused",
     "updated": "the schedule's times were changed",
     "deleted": "the schedule was deleted",
@@ -73,13 +74,25 @@ def print_schedule(schedule: "Schedule", as_json: bool) -> None:
         print_json(schedule_json(schedule))
     else:
         print_table(_HEADINGS, [_row(schedule)])
+    if schedule.warning:
+        warn(f"{schedule.name}: {schedule.warning}")
 
 
 def print_schedules(schedules: Iterable["Schedule"], as_json: bool) -> None:
+    warnings: list[str] = []
+
+    def listed() -> Iterator["Schedule"]:
+        for schedule in schedules:
+            if schedule.warning:
+                warnings.append(f"{schedule.name}: {schedule.warning}")
+            yield schedule
+
     if as_json:
-        print_json_array(map(schedule_json, schedules))
+        print_json_array(map(schedule_json, listed()))
     else:
-        print_table(_HEADINGS, map(_row, schedules))
+        print_table(_HEADINGS, map(_row, listed()))
+    for warning in warnings:
+        warn(warning)
 
 
 def print_description(schedule: "Schedule") -> None:
@@ -87,6 +100,7 @@ def print_description(schedule: "Schedule") -> None:
         "name": schedule.name,
         "state": schedule.state,
         "paused because": schedule.pause_reason,
+        "warning": schedule.warning,
         "next tick": schedule.next_tick_time,
         "next run": _next_run(schedule),
         "next jitter": _jitter(schedule),
@@ -120,7 +134,7 @@ def _row(schedule: "Schedule") -> list[object]:
     )
     return [
         schedule.name,
-        rule,
+        f"{rule} (!)" if schedule.warning else rule,
         settings["tz"],
         schedule.definition.type or f"workflow {settings['workflow']}",
         schedule.state,

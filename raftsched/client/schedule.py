@@ -31,6 +31,7 @@ class Schedule:
     failure_count: int  # in a row
     last_run_id: str | None
     backfill_time: datetime | None  # how far an unfinished backfill has got
+    warning: str | None = None  # why it probably does not tick as its author meant
 
     @property
     def payload(self) -> Any:
@@ -55,6 +56,7 @@ class Schedule:
             failure_count=schedule.failure_count,
             last_run_id=schedule.last_run_id or None,
             backfill_time=_instant(schedule, "backfill_time"),
+            warning=schedule.warning or None,
         )
 
 

@@ -91,9 +91,13 @@ class ScheduleOperations:
         method = _SCHEDULES + "ListScheduleRuns"
         return pages(self._nodes, method, request, lambda page: map(ScheduleRun.of, page.runs))
 
-    def pause_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[Schedule]:
+    def pause_schedule(
+        self, name: str, *, expected_version: int | None = None, reason: str | None = None
+    ) -> Steps[Schedule]:
         """Skip its ticks until it is resumed. Runs that are queued or running go on."""
-        request = pb.PauseScheduleRequest(expected_version=expected_version or 0)
+        request = pb.PauseScheduleRequest(
+            expected_version=expected_version or 0, reason=text_of(reason or "", "reason")
+        )
         return Schedule.of((yield from self._act("PauseSchedule", request, name)).schedule)
 
     def resume_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[Schedule]:

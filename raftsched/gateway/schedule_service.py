@@ -44,7 +44,7 @@ class ScheduleService:
         self, request: pb.PutScheduleRequest, call: Call
     ) -> pb.PutScheduleResponse:
         tenant = fields.tenant(request.tenant)
-        wanted = schedule_views.wanted(tenant, request.definition)
+        wanted = self._wanted(tenant, request.definition)
         wanted.expected_version = request.expected_version
         [answer] = await self._put(tenant, request.request_id, [wanted], call)
         if isinstance(answer, Refusal):
@@ -63,7 +63,7 @@ class ScheduleService:
             try:
                 if given.name in valid:
                     raise InvalidArgument(f"name {given.name!r} is given twice")
-                valid[given.name] = schedule_views.wanted(tenant, given), result
+                valid[given.name] = self._wanted(tenant, given), result
             except InvalidArgument as error:
                 result.MergeFrom(pb.PutScheduleResult(error=views.error(Refusal.of(error))))
             if number % _PARSE_STEP == 0:
@@ -159,6 +159,9 @@ class ScheduleService:
         schedule = await self._show(Action.STOP_BACKFILL, request, call)
         return pb.StopBackfillResponse(schedule=schedule)
 
+    def _wanted(self, tenant: str, given: pb.ScheduleDefinition) -> Wanted:
+        return schedule_views.wanted(tenant, given, self._node.peers.formats.in_use)
+
     async def _put(
         self, tenant: str, given_id: str, schedules: list[Wanted], call: Call, dry_run: bool = False
     ) -> list[Put | Refusal]:
@@ -185,6 +188,8 @@ class ScheduleService:
         request_id = submitting.request_id(self._node, request.request_id)
         command = ChangeSchedule(tenant, request_id, action, name, request.expected_version)
         command.start_us, command.end_us = range_us or (0, 0)
+        if isinstance(request, pb.PauseScheduleRequest):
+            command.reason = fields.text(request.reason, "reason", limits.MAX_ID_BYTES)
         answer = await router.ask(router.partition_of(tenant, name), command, call.deadline())
         if isinstance(answer, Refusal):
             raise answer.error()

@@ -22,12 +22,14 @@ from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, views
 from raftsched.gateway.specs import duration, options_as_sent, run_spec, spec_for
 from raftsched.timing.calendar import Calendar
+from raftsched.timing.cron_syntax import is_probably_misread
+from raftsched.timing.zones import is_known_zone
 from raftsched.v1 import schedule_service_pb2 as pb
 
 _MAX_COUNT = 2**53
 
 
-def wanted(tenant: str, given: pb.ScheduleDefinition) -> Wanted:
+def wanted(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> Wanted:
     name, payload = fields.name(given.name, "name"), given.payload
     if len(payload) > limits.MAX_PAYLOAD_BYTES:
         raise InvalidArgument(
@@ -38,7 +40,7 @@ def wanted(tenant: str, given: pb.ScheduleDefinition) -> Wanted:
     shared.name, shared.payload = "", b""
     serialized = shared.SerializeToString()
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
-    encoded = parse(tenant, serialized)
+    encoded = parse(tenant, serialized, format_version)
     if given.is_workflow:
         plain = decode_definition(encoded)
         encoded = structs.replace(plain, spec=run_spec(plain.spec, payload)).encode()
@@ -56,7 +58,7 @@ def _check_room_for_children(name: str) -> None:
 
 
 @lru_cache(1024)
-def _parse(tenant: str, serialized: bytes) -> bytes:
+def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
     given = pb.ScheduleDefinition.FromString(serialized)
     present = {field.name: value for field, value in given.ListFields()}
 
@@ -81,6 +83,8 @@ def _parse(tenant: str, serialized: bytes) -> bytes:
         missing=given.missing,
         repeated=given.repeated,
     )
+    if format_version < 2:  # Some nodes cannot keep a local time yet, and the rate works without.
+        calendar = calendar.with_local_time(keeps=False)
     catch_up_us = duration_us("catch_up_window")
     return Definition(
         calendar,
@@ -106,7 +110,7 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
         every=duration(calendar.every_us) if calendar.every_us else None,
         after_each=duration(calendar.after_each_us) if calendar.after_each_us else None,
         time_zone=calendar.zone,
-        dialect=calendar.dialect or "",
+        dialect=(calendar.cron and calendar.dialect) or "",
         missing=calendar.missing,
         repeated=calendar.repeated,
         start_time=_bound(calendar.start_us),
@@ -140,6 +144,7 @@ def schedule(name: str, record: ScheduleRecord) -> pb.Schedule:
         failure_count=record.failures,
         last_run_id=name + ids.CHILD + record.last_run.decode() if record.last_run else "",
         backfill_time=views.timestamp(record.backfill.through_us) if record.backfill else None,
+        warning=_warning(decode_definition(record.definition).calendar),
     )
     if record.cursor.is_over:
         view.state = pb.SCHEDULE_STATE_FINISHED
@@ -149,6 +154,19 @@ def schedule(name: str, record: ScheduleRecord) -> pb.Schedule:
         view.next_tick_time.FromMicroseconds(record.cursor.tick_us)
         view.next_run_time.FromMicroseconds(record.cursor.due_us)
     return view
+
+
+def _warning(calendar: Calendar) -> str:
+    if is_probably_misread(calendar.cron, calendar.dialect):
+        return (
+            "it was probably misread: this looks like an EventBridge expression, but its first"
+            " field is taken as seconds; put it again with the dialect eventbridge"
+        )
+    if calendar.is_whole_days_in_zone and not calendar.keeps_local_time:
+        return "its local time moves when the clocks change; put it again to keep the local time"
+    if calendar.reads_zone and not is_known_zone(calendar.zone):
+        return f"a node's tzdata has no zone {calendar.zone}, so it waits while that node leads it"
+    return ""
 
 
 def run(seen: Seen | None, skip: Skip | None) -> pb.ScheduleRun:

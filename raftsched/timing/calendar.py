@@ -13,8 +13,8 @@ from msgspec import Struct, structs
 
 from raftsched import limits
 from raftsched.errors import InvalidArgument
-from raftsched.timing.cron_syntax import Dialect, parse_cron, parse_every_us, split_zone
-from raftsched.timing.rules import CronRule, Missing, RateRule, Repeated
+from raftsched.timing.cron_syntax import Dialect, check_cron, parse_every_us, split_zone
+from raftsched.timing.rules import CronRule, LocalDaysRule, Missing, RateRule, Repeated
 from raftsched.timing.zones import start_of_day_s, zone_name
 
 __all__ = ["Calendar", "Dialect", "Missing", "Repeated"]
@@ -68,9 +68,10 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             every_us = parse_every_us(text)
         is_cron = every_us is None and after_each_us is None
         _check_bounds(start_us, end_us)
-        return cls(
-            cron=text if is_cron else "",
-            dialect=parse_cron(text, given_dialect).dialect if is_cron else None,
+        text, told_dialect = check_cron(text, given_dialect) if is_cron else ("", None)
+        calendar = cls(
+            cron=text,
+            dialect=told_dialect,
             zone=zone,
             every_us=_interval_us(every_us, "every"),
             after_each_us=_interval_us(after_each_us, "after_each"),
@@ -80,6 +81,36 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             missing=_choice(Missing, missing or Missing.AUTO, "missing"),
             repeated=_choice(Repeated, repeated or Repeated.AUTO, "repeated"),
         )
+        return calendar.with_local_time(keeps=True)
+
+    @property
+    def keeps_local_time(self) -> bool:
+        """Whether it is a rate of whole days that follows the zone's clock, as cron does.
+
+        Such a rate is marked by having a dialect, which no rate of format 1 has. A field of its own
+        would change the bytes of every calendar, and those are part of stored keys.
+        """
+        return self.every_us > 0 and self.dialect is not None
+
+    def with_local_time(self, *, keeps: bool) -> Self:
+        """Changes only a rate of whole days in a zone."""
+        if not self.is_whole_days_in_zone:
+            return self
+        return structs.replace(self, dialect=Dialect.UNIX if keeps else None)
+
+    @property
+    def is_whole_days_in_zone(self) -> bool:
+        return self.every_us > 0 and self.every_us % limits.DAY_US == 0 and self.zone != "UTC"
+
+    @property
+    def reads_zone(self) -> bool:
+        """Whether the ticks depend on time-zone data, which can be missing or be updated."""
+        return self.zone != "UTC" and bool(self.cron or self.excluded or self.keeps_local_time)
+
+    @property
+    def since_format(self) -> int:
+        """The first storage format whose nodes can read this calendar."""
+        return 2 if self.dialect is Dialect.EVENTBRIDGE or self.keeps_local_time else 1
 
     def anchored_at(self, now_us: int) -> Self:
         """Count a fixed rate that has no start from this second. Any other is unchanged."""
@@ -162,10 +193,13 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         following_us = self._rule().first_from(tick_us + 1)
         return None if following_us is None else following_us - tick_us
 
-    def _rule(self) -> CronRule | RateRule:
+    def _rule(self) -> CronRule | LocalDaysRule | RateRule:
         if self.cron:
             return CronRule(self.cron, self.dialect, self.zone, self.missing, self.repeated)
-        return RateRule(self.every_us, self.anchor_us if self.start_us is None else self.start_us)
+        anchor_us = self.anchor_us if self.start_us is None else self.start_us
+        if self.keeps_local_time:
+            return LocalDaysRule(self.every_us, anchor_us, self.zone)
+        return RateRule(self.every_us, anchor_us)
 
     def _bounds_us(self) -> tuple[int, int]:
         return self.start_us or 0, limits.LATEST_TIME_US if self.end_us is None else self.end_us + 1

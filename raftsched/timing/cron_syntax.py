@@ -19,6 +19,7 @@ class Dialect(StrEnum):
     UNIX = "unix"
     SPRING = "spring"
     QUARTZ = "quartz"
+    EVENTBRIDGE = "eventbridge"
 
 
 class Cron(NamedTuple):
@@ -41,12 +42,16 @@ _LAYOUTS = {
     Dialect.UNIX: ((5,), "5 fields (minute hour day month weekday)"),
     Dialect.SPRING: ((6,), "6 fields (second minute hour day month weekday)"),
     Dialect.QUARTZ: ((6, 7), "6 or 7 fields (second minute hour day month weekday [year])"),
+    Dialect.EVENTBRIDGE: ((6,), "6 fields (minute hour day month weekday year)"),
 }
 _WEEKDAYS = {
     Dialect.UNIX: fields.UNIX_WEEKDAY,
     Dialect.SPRING: fields.SPRING_WEEKDAY,
     Dialect.QUARTZ: fields.QUARTZ_WEEKDAY,
+    Dialect.EVENTBRIDGE: fields.QUARTZ_WEEKDAY,
 }
+_WITHOUT_SECONDS = Dialect.UNIX, Dialect.EVENTBRIDGE
+_FIELD_NAMES = "second", "minute", "hour", "day", "month", "weekday", "year"
 _UNITS_US = {
     "ms": limits.MILLISECOND_US,
     "s": limits.SECOND_US,
@@ -57,6 +62,7 @@ _UNITS_US = {
 }
 _ZONE_PREFIX = re.compile(r"""(?:CRON_)?TZ=(["']?)(\S*)\1(?: |$)""")
 _DURATION_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(ms|[smhdw]) ?")
+_AWS_WRAPPER = re.compile(r"(cron|rate) ?\((.*)\)", re.IGNORECASE)
 _WEEKDAY_NUMBER = re.compile(r"(?:^|[,L-])[0-9]")
 
 
@@ -82,17 +88,42 @@ def parse_every_us(text: str) -> int | None:
     return sum(int(Decimal(count) * _UNITS_US[unit]) for count, unit in parts)
 
 
+def check_cron(text: str, dialect: Dialect | None) -> tuple[str, Dialect]:
+    """Check a new expression, as `split_zone` leaves it. Returns the text and dialect to store."""
+    if wrapped := _AWS_WRAPPER.fullmatch(text):
+        if wrapped[1].lower() == "rate":
+            raise InvalidArgument("cron: write rate(...) with @every, as in @every 5m")
+        if dialect not in (None, Dialect.EVENTBRIDGE):
+            raise InvalidArgument(f"cron: cron(...) is the eventbridge dialect, not {dialect}")
+        text, dialect = wrapped[2].strip(), Dialect.EVENTBRIDGE
+    if text.startswith("@"):
+        dialect = dialect or Dialect.UNIX
+    else:
+        words = text.upper().split()
+        dialect = dialect or _detect_dialect(words)
+        _check_question_marks(words, dialect)
+    parse_cron(text, dialect)
+    return text, dialect
+
+
+def is_probably_misread(text: str, dialect: Dialect | None) -> bool:
+    """Whether a stored expression looks like EventBridge's, but is read with seconds first."""
+    return dialect is not Dialect.EVENTBRIDGE and _looks_like_eventbridge(text.split())
+
+
 @lru_cache(maxsize=4096)
 def parse_cron(text: str, dialect: Dialect | None = None) -> Cron:
-    """Takes what `split_zone` leaves. Without a dialect, it is told from the fields."""
+    """Read a stored expression. Release 0.1.0 stored `?` in any field, where it stands for `*`."""
     if text.startswith("@"):
         return parse_cron(_expand_macro(text))._replace(dialect=dialect or Dialect.UNIX)
     words = text.upper().split()
     dialect = dialect or _detect_dialect(words)
-    _check_layout(words, dialect)
-    if dialect is Dialect.UNIX:
-        words.insert(0, "0")
-    second, minute, hour, day, month, weekday, year = map(_terms, [*words, "*"][:7])
+    words = _all_fields(words, dialect)
+    if dialect in (Dialect.QUARTZ, Dialect.EVENTBRIDGE) and not _has_one_open_day(words):
+        raise InvalidArgument(
+            f"cron: the {dialect} dialect needs ? as either the day of the month or the weekday"
+        )
+    second, minute, hour, day, month, weekday, year = map(_terms, words)
     either = dialect is Dialect.UNIX and not _is_starred(day) and not _is_starred(weekday)
     times = WallTimes(
         fields.SECOND.values(second),
@@ -122,27 +153,46 @@ def _expand_macro(text: str) -> str:
 def _detect_dialect(words: list[str]) -> Dialect:
     if len(words) not in (5, 6, 7):
         raise InvalidArgument(
-            "cron must have 5 fields (unix), 6 (spring or quartz) or 7 (quartz), or be a macro"
-            f" such as @daily; got {len(words)}"
+            "cron must have 5 fields (unix), 6 (spring, quartz or eventbridge) or 7 (quartz), or"
+            f" be a macro such as @daily; got {len(words)}"
         )
     if len(words) != 6:
         return Dialect.UNIX if len(words) == 5 else Dialect.QUARTZ
+    if _looks_like_eventbridge(words):
+        return Dialect.EVENTBRIDGE
     if "?" in words and _WEEKDAY_NUMBER.search(words[5]):
         raise InvalidArgument(
-            "cron: give the dialect, spring or quartz, or name the weekday, because 2 is Monday in"
-            f" Quartz and Tuesday in Spring; got the weekday {reprlib.repr(words[5])}"
+            "cron: give the dialect (--dialect spring or quartz) or name the weekday, because 2 is"
+            f" Monday in Quartz and Tuesday in Spring; got the weekday {reprlib.repr(words[5])}"
         )
     return Dialect.QUARTZ if _has_one_open_day(words) else Dialect.SPRING
 
 
-def _check_layout(words: list[str], dialect: Dialect) -> None:
+def _looks_like_eventbridge(words: list[str]) -> bool:
+    """EventBridge needs `?` in one of its day fields. With seconds first, those are the hour and
+    the month, where `?` is not allowed, so no expression is valid both ways."""
+    return len(words) == 6 and "?" in (words[2], words[4])
+
+
+def _check_question_marks(words: list[str], dialect: Dialect) -> None:
+    for name, word in zip(_FIELD_NAMES, _all_fields(words, dialect), strict=True):
+        if "?" in word and name not in ("day", "weekday"):
+            hint = ""
+            if dialect is not Dialect.EVENTBRIDGE and _looks_like_eventbridge(words):
+                hint = "; for an EventBridge expression, give --dialect eventbridge"
+            raise InvalidArgument(
+                f"cron: ? is only for the day of the month or the weekday, and in the {dialect}"
+                f" dialect this one is the {name}{hint}"
+            )
+
+
+def _all_fields(words: list[str], dialect: Dialect) -> list[str]:
+    """The seven fields from the second to the year, with those that the dialect lacks filled in."""
     counts, layout = _LAYOUTS[dialect]
     if len(words) not in counts:
         raise InvalidArgument(f"cron: the {dialect} dialect has {layout}; got {len(words)}")
-    if dialect is Dialect.QUARTZ and not _has_one_open_day(words):
-        raise InvalidArgument(
-            "cron: the quartz dialect needs ? as either the day of the month or the weekday"
-        )
+    second = ["0"] if dialect in _WITHOUT_SECONDS else []
+    return [*second, *words, "*"][:7]
 
 
 def _has_one_open_day(words: list[str]) -> bool:

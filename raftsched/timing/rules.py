@@ -1,20 +1,23 @@
-"""The two rules that put ticks on a grid: cron in a zone, and a fixed rate.
+"""The rules that put ticks on a grid: cron in a zone, a fixed rate, and whole days in a zone.
 
-Both speak Unix microseconds, and a range includes its start and not its end.
+All speak Unix microseconds, and a range includes its start and not its end.
 """
 
+from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.timing.cron_syntax import Cron, Dialect, parse_cron
-from raftsched.timing.zones import MAX_OFFSET_S, Stretch, stretch_at
+from raftsched.timing.zones import MAX_OFFSET_S, Stretch, load_zone, stretch_at
 
 # A rule can name only times that its zone skips every year. A search gives up after this many
 # stretches, which is over forty years of those.
 _MAX_STRETCHES = 150
 _LATEST_S = LATEST_TIME_US // SECOND_US
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
 
 
 class Missing(StrEnum):
@@ -47,6 +50,41 @@ class RateRule(NamedTuple):
     def count_in(self, start_us: int, end_us: int) -> int:
         anchor_us, every_us = self.anchor_us, self.every_us
         return (anchor_us - start_us) // every_us - (anchor_us - end_us) // every_us
+
+
+class LocalDaysRule(NamedTuple):
+    """A tick every so many days, at the time that the zone's clock showed at the anchor.
+
+    Each period has exactly one tick. A time that the clock jumps over comes later by the length of
+    the jump, and one that it shows twice counts the first time.
+    """
+
+    every_us: int
+    anchor_us: int
+    zone: str
+
+    def first_from(self, start_us: int) -> int | None:
+        return self._tick_us(self._first_number_from(start_us))
+
+    def last_before(self, end_us: int) -> int | None:
+        return self._tick_us(self._first_number_from(end_us) - 1)
+
+    def count_in(self, start_us: int, end_us: int) -> int:
+        return self._first_number_from(end_us) - self._first_number_from(start_us)
+
+    def _first_number_from(self, start_us: int) -> int:
+        number = (start_us - self.anchor_us) // self.every_us - 1
+        while self._tick_us(number) < start_us:
+            number += 1
+        return number
+
+    def _tick_us(self, number: int) -> int:
+        """Ticks are numbered from the anchor, which is tick 0."""
+        if number == 0:
+            return self.anchor_us
+        anchor = (_EPOCH + self.anchor_us * _MICROSECOND).astimezone(load_zone(self.zone))
+        # Adding to a datetime in a zone moves its wall clock, and subtracting UTC gives real time.
+        return (anchor + number * self.every_us * _MICROSECOND - _EPOCH) // _MICROSECOND
 
 
 class CronRule(NamedTuple):

@@ -40,6 +40,11 @@ def zone_name(name: str) -> str:
         ) from None
 
 
+def is_known_zone(name: str) -> bool:
+    """A stored zone may have been accepted by a node whose tzdata is newer than this one's."""
+    return name.lower() in _names()
+
+
 @lru_cache(maxsize=1024)
 def load_zone(name: str) -> ZoneInfo:
     name = zone_name(name)

@@ -125,7 +125,7 @@ class _SkipReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     SKIP_REASON_OVERLAP: _SkipReason.ValueType  # 3
     """An earlier run was unfinished."""
     SKIP_REASON_BACKLOG: _SkipReason.ValueType  # 4
-    """Too many runs were waiting their turn."""
+    """Too many runs were waiting their turn, or an imported cron job's run still waited for a worker."""
     SKIP_REASON_PAUSED: _SkipReason.ValueType  # 5
     """The schedule was paused."""
     SKIP_REASON_UPDATED: _SkipReason.ValueType  # 6
@@ -145,7 +145,7 @@ SKIP_REASON_TOO_OLD: SkipReason.ValueType  # 2
 SKIP_REASON_OVERLAP: SkipReason.ValueType  # 3
 """An earlier run was unfinished."""
 SKIP_REASON_BACKLOG: SkipReason.ValueType  # 4
-"""Too many runs were waiting their turn."""
+"""Too many runs were waiting their turn, or an imported cron job's run still waited for a worker."""
 SKIP_REASON_PAUSED: SkipReason.ValueType  # 5
 """The schedule was paused."""
 SKIP_REASON_UPDATED: SkipReason.ValueType  # 6
@@ -244,9 +244,9 @@ class ScheduleDefinition(google.protobuf.message.Message):
     cron: builtins.str
     """A cron expression, a macro such as "@daily", or "@every 90m"."""
     time_zone: builtins.str
-    """An IANA zone, for cron and excluded dates. Default: "UTC"."""
+    """An IANA zone, for cron, rates of whole days and excluded dates. Default: "UTC"."""
     dialect: builtins.str
-    """"unix", "spring" or "quartz". Default: told from the expression."""
+    """"unix", "spring", "quartz" or "eventbridge". Default: told from the expression."""
     missing: builtins.str
     """For a time that the clock jumps over: "auto", "run" or "skip". Default: "auto"."""
     repeated: builtins.str
@@ -271,7 +271,9 @@ class ScheduleDefinition(google.protobuf.message.Message):
     """
     @property
     def every(self) -> google.protobuf.duration_pb2.Duration:
-        """A fixed rate, counted from start_time or else from its creation."""
+        """A fixed rate, counted from start_time or else from its creation. Whole days keep their
+        local time in time_zone.
+        """
 
     @property
     def after_each(self) -> google.protobuf.duration_pb2.Duration:
@@ -358,6 +360,7 @@ class Schedule(google.protobuf.message.Message):
     FAILURE_COUNT_FIELD_NUMBER: builtins.int
     LAST_RUN_ID_FIELD_NUMBER: builtins.int
     BACKFILL_TIME_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
     state: global___ScheduleState.ValueType
     """Whether it ticks."""
     pause_reason: builtins.str
@@ -376,6 +379,8 @@ class Schedule(google.protobuf.message.Message):
     """Its latest runs in a row that became dead letters."""
     last_run_id: builtins.str
     """The task id of its latest run."""
+    warning: builtins.str
+    """Why it probably does not tick as its author meant, and what to do. Usually empty."""
     @property
     def definition(self) -> global___ScheduleDefinition:
         """Its definition, with the defaults filled in."""
@@ -413,9 +418,10 @@ class Schedule(google.protobuf.message.Message):
         failure_count: builtins.int = ...,
         last_run_id: builtins.str = ...,
         backfill_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        warning: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "failure_count", b"failure_count", "last_run_id", b"last_run_id", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time", "pause_reason", b"pause_reason", "run_count", b"run_count", "skip_count", b"skip_count", "state", b"state", "unfinished_count", b"unfinished_count", "version", b"version", "waiting_count", b"waiting_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "failure_count", b"failure_count", "last_run_id", b"last_run_id", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time", "pause_reason", b"pause_reason", "run_count", b"run_count", "skip_count", b"skip_count", "state", b"state", "unfinished_count", b"unfinished_count", "version", b"version", "waiting_count", b"waiting_count", "warning", b"warning"]) -> None: ...
 
 global___Schedule = Schedule
 
@@ -799,6 +805,7 @@ class PauseScheduleRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     name: builtins.str
@@ -807,6 +814,8 @@ class PauseScheduleRequest(google.protobuf.message.Message):
     """Makes the call safe to repeat for ten minutes."""
     expected_version: builtins.int
     """If set, the call is refused unless the schedule has this version."""
+    reason: builtins.str
+    """Becomes its pause_reason, unless it is paused already. Default: "on request"."""
     def __init__(
         self,
         *,
@@ -814,8 +823,9 @@ class PauseScheduleRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         request_id: builtins.str = ...,
         expected_version: builtins.int = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "name", b"name", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "name", b"name", "reason", b"reason", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___PauseScheduleRequest = PauseScheduleRequest
 

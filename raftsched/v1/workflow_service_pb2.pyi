@@ -375,6 +375,7 @@ class DeleteWorkflowRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     name: builtins.str
@@ -383,6 +384,8 @@ class DeleteWorkflowRequest(google.protobuf.message.Message):
     """Makes the call safe to repeat for ten minutes."""
     expected_version: builtins.int
     """If set, the call is refused unless the workflow has this version."""
+    reason: builtins.str
+    """Why, for the audit log."""
     def __init__(
         self,
         *,
@@ -390,8 +393,9 @@ class DeleteWorkflowRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         request_id: builtins.str = ...,
         expected_version: builtins.int = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "name", b"name", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "name", b"name", "reason", b"reason", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___DeleteWorkflowRequest = DeleteWorkflowRequest
 

@@ -35,16 +35,53 @@ def test_ticks_agree_with_other_crons(case):
         ("0 0 9 ? * */2", "quartz"),
         ("0 0 9 1 * ?", "quartz"),
         ("0 0 9 ? * 2 *", "quartz"),
+        ("0 12 * * ? *", "eventbridge"),
+        ("0 12 ? * 2 2030", "eventbridge"),
+        ("cron(0 12 * * ? *)", "eventbridge"),
     ],
 )
 def test_the_dialect_is_told_from_the_fields(expression, dialect):
     assert Calendar.of(cron=expression).dialect == dialect
 
 
+@pytest.mark.parametrize("dialect", [None, "eventbridge"])
+@pytest.mark.parametrize("form", ["{}", "cron({})"])
+@pytest.mark.parametrize(
+    ("expression", "ticks"),
+    [
+        ("0 12 * * ? *", ["2030-01-01T12:00", "2030-01-02T12:00"]),
+        ("15 10 ? * 2 *", ["2030-01-07T10:15", "2030-01-14T10:15"]),  # 2 is Monday.
+        ("0/20 8 1 JUN ? 2031", ["2031-06-01T08:00", "2031-06-01T08:20"]),
+        ("0 18 ? * 3#2 *", ["2030-01-08T18:00", "2030-02-12T18:00"]),
+        ("0 6 L * ? 2030-2031", ["2030-01-31T06:00", "2030-02-28T06:00"]),
+    ],
+)
+def test_eventbridge_begins_with_the_minute_and_ends_with_the_year(
+    expression, ticks, form, dialect
+):
+    calendar = Calendar.of(cron=form.format(expression), dialect=dialect)
+    assert upcoming(calendar, "2030-01-01T00:00:00Z", 2) == [f"{tick}:00Z" for tick in ticks]
+
+
+@pytest.mark.parametrize("expression", ["0 12 * * ? *", "cron(0 12 * * ? *)"])
+def test_an_eventbridge_expression_is_refused_in_another_dialect(expression):
+    with pytest.raises(InvalidArgument, match="eventbridge"):
+        Calendar.of(cron=expression, dialect="spring")
+
+
 @pytest.mark.parametrize(
     ("expression", "reason"),
     [
-        ("0 0 12 ? * 2", "give the dialect"),
+        ("0 0 12 ? * 2", r"give the dialect \(--dialect"),
+        ("? 12 * * *", "this one is the minute"),
+        ("0 ?/2 * * *", "this one is the hour"),
+        ("0 0 12 * * ? ?", "this one is the year"),
+        ("0 12 ? ? * *", "this one is the month"),
+        ("0 12 ? * ? *", r"needs \?"),
+        ("cron(0 12 * * * *)", r"needs \?"),
+        ("cron(0 12 * * ?)", "has 6 fields"),
+        ("cron(0 12 ? * 0 *)", "from 1 to 7"),
+        ("rate(5 minutes)", "@every 5m"),
         ("0 0 12 ? * MON-6", "give the dialect"),
         ("0 0 12 ? * 6L", "give the dialect"),
         ("0 0 12 1 * 2 *", r"needs \?"),

@@ -80,7 +80,7 @@ def count_rules(changes: Changes, store: Store, growths: Mapping[Rule | None, in
 def rule_key(encoded: bytes, anchor_us: int) -> bytes:
     definition = decode_definition(encoded)
     spec, calendar = decode_spec(definition.spec), definition.calendar.anchored_at(anchor_us)
-    if calendar.every_us:
+    if calendar.every_us and not calendar.keeps_local_time:
         calendar = structs.replace(calendar, anchor_us=calendar.anchor_us % calendar.every_us)
     recurrence = Recurrence(spec.queue, calendar, definition.jitter_us, spec.shards or 1)
     return keys.of_tenant(keys.RULES, spec.tenant) + msgpack.encode(recurrence)

@@ -5,7 +5,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from raftsched.core.commands import Refusal, Request
-from raftsched.core.schedules.records import Cursor, Skip
+from raftsched.core.schedules.records import Cursor, Skip, decode_definition
 
 
 class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -42,6 +42,11 @@ class PutSchedules(Request[list[Put | Refusal] | None], tag="put"):
     schedules: list[Wanted]
     dry_run: bool = False  # Such a one never reaches the log.
 
+    @property
+    def since_format(self) -> int:
+        calendars = (decode_definition(each.definition).calendar for each in self.schedules)
+        return max((calendar.since_format for calendar in calendars), default=1)
+
 
 class Action(IntEnum):
     PAUSE = 1
@@ -69,6 +74,11 @@ class ChangeSchedule(Request[Done | Refusal | None], tag="act"):
     end_us: int = 0  # The leader takes 0 for now.
     ticks: int = 0  # in that range, as the leader counted
     plan: Plan | None = None
+    reason: str = ""  # for a pause
+
+    @property
+    def since_format(self) -> int:
+        return 2 if self.reason else 1
 
 
 class Move(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -86,7 +96,7 @@ class Move(Struct, array_like=True, omit_defaults=True, gc=False):
 
 class Tick(Request[None], tag="tick"):
     segments: list[bytes]  # the first of the index, as the leader saw it
-    cluster_us: int
+    cluster_us: int  # No schedule that it moves is looked at again before this.
     moves: list[Move]
 
 

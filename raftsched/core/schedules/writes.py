@@ -102,9 +102,9 @@ def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
     return answer
 
 
-def _pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, _: ChangeSchedule) -> None:
+def _pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule) -> None:
     if not schedule.paused_because:
-        runs.pause(txn, key, schedule, "on request")
+        runs.pause(txn, key, schedule, act.reason or "on request")
 
 
 def _resume(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule) -> None:
