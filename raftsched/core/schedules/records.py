@@ -50,6 +50,11 @@ class Definition(Struct, array_like=True, omit_defaults=True, frozen=True):
     max_runs: int = 0
     pause_after_failures: int = 0
 
+    @property
+    def is_cron_job(self) -> bool:
+        """Whether `raftctl schedule import` made it, in this release or an earlier one."""
+        return self.source.startswith("crontab:")
+
     def encode(self) -> bytes:
         return msgpack.encode(self)
 

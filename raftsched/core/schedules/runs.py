@@ -63,6 +63,25 @@ def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "a later run replaced it")
 
 
+def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_us: int) -> bool:
+    """Whether an earlier tick's run is due by then and still waits for a worker.
+
+    If several do, as release 0.1.0 allowed, all but the oldest are skipped.
+    """
+    ticks = [run for run in schedule.started if run_names.cause_of(run) is run_names.Cause.TICK]
+    tasks = txn.listed_tasks([keys.run(key, run) for run in ticks])
+    queued = [
+        run
+        for run, (_, task) in zip(ticks, tasks, strict=True)
+        # A run that someone has replayed or moved to another time is wanted for its own sake.
+        if task.state is State.SCHEDULED and task.generation == 1 and task.due_us <= by_us
+    ]
+    if extra := queued[1:]:
+        end(txn, key, extra, State.SKIPPED, "an earlier run was still waiting for a worker")
+        schedule.started = [run for run in schedule.started if run not in extra]
+    return bool(queued)
+
+
 def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) -> None:
     schedule.paused_because = because
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "its schedule was paused")

@@ -61,6 +61,15 @@ def _move(txn: Transaction, move: Move, schedule: ScheduleRecord) -> None:
     for skip in move.skips:
         cursors.record_skip(txn, key, schedule, skip)
     for tick_us, due_us in move.runs:
+        # Cron lets a job's runs overlap, but it never saves up runs for a host that is down.
+        is_cron_job = definition.is_cron_job and definition.overlap is Overlap.ALLOW
+        if (
+            is_cron_job
+            and txn.format_version >= 2
+            and runs.keep_one_queued(txn, key, schedule, due_us)
+        ):
+            cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, SkipReason.BACKLOG))
+            continue
         waits = False
         if schedule.is_busy and definition.overlap is not Overlap.ALLOW:
             waits = move.is_catching_up or definition.overlap is Overlap.QUEUE
