@@ -1,6 +1,6 @@
 """What a node lends to each of its replicas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raftsched.node.calls import Calls
 from raftsched.node.environment import Environment
@@ -20,3 +20,5 @@ class Host:
     jumps: JumpDetector
     settings: SettingsCache
     meters: Meters
+    # The zones of stored schedules that this node's tzdata has been found to lack.
+    missing_zones: set[str] = field(default_factory=set)

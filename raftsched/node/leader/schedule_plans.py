@@ -3,6 +3,8 @@
 from functools import lru_cache
 from itertools import islice
 
+from msgspec import structs
+
 from raftsched import limits
 from raftsched.core.schedules.commands import Move, Plan
 from raftsched.core.schedules.records import (
@@ -14,10 +16,13 @@ from raftsched.core.schedules.records import (
     SkipReason,
     decode_definition,
 )
-from raftsched.errors import InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.timing.calendar import Calendar
+from raftsched.timing.zones import is_known_zone
 
 CATCH_UP_STEP = 100
+# A correction of a zone's rules is taken to move a tick by no more than this.
+LARGEST_ZONE_SHIFT_US = 3 * limits.HOUR_US
 
 
 class Ticks:
@@ -43,6 +48,11 @@ class Ticks:
         tick_us = _next_after(*self._shared, instant_us)
         return Cursor(instant_us, is_over=True) if tick_us is None else self.at(instant_us, tick_us)
 
+    def moved(self, cursor: Cursor, after_us: int) -> Cursor:
+        """The cursor with its next tick looked for again, from an instant on."""
+        found = self.after(max(cursor.through_us, after_us))
+        return structs.replace(found, through_us=cursor.through_us)
+
     def past(self, tick_us: int) -> Cursor:
         """Where handling this tick leaves the schedule."""
         return Cursor(tick_us) if self.calendar.after_each_us else self.after(tick_us)
@@ -61,6 +71,8 @@ class Ticks:
         first_us = cursor.tick_us
         if not 0 < first_us <= until_us:
             return None
+        if lacks_zone(self.calendar):  # Only the stored tick is known, but a delete must work.
+            return Skip(first_us, first_us, 1, reason)
         until_us = min(until_us, first_us + limits.MAX_DURATION_US)
         last_us = max(self.calendar.last_at_or_before(until_us) or 0, first_us)
         return Skip(first_us, last_us, 1 + self.calendar.count(first_us, last_us), reason)
@@ -76,10 +88,42 @@ def _next_after(definition: bytes, anchor_us: int, instant_us: int) -> int | Non
     return _calendar(definition, anchor_us).next_after(instant_us)
 
 
+def lacks_zone(calendar: Calendar) -> bool:
+    """Whether this node cannot work out the ticks, because its tzdata does not have the zone."""
+    return calendar.reads_zone and not is_known_zone(calendar.zone)
+
+
+def require_zone(definition: bytes) -> None:
+    if lacks_zone(calendar := decode_definition(definition).calendar):
+        raise FailedPrecondition(
+            f"the tzdata package of the node that leads this schedule has no zone {calendar.zone};"
+            " update it on every node",
+            "UNKNOWN_ZONE",
+        )
+
+
+def plan_correction(key: bytes, schedule: ScheduleRecord, now_us: int) -> Move | None:
+    """Moves a next tick that was worked out from other time-zone data. None if it is right."""
+    cursor, calendar = schedule.cursor, decode_definition(schedule.definition).calendar
+    if not (cursor.tick_us and calendar.reads_zone) or calendar.after_each_us:
+        return None
+    shared = schedule.definition, schedule.anchor_us
+    if cursor.tick_us <= now_us and _next_after(*shared, cursor.tick_us - 1) == cursor.tick_us:
+        return None
+    # Looking only a little way back finds the same tick at its new time. Looking back to the last
+    # run would also find that run's tick at its new time, and run it again.
+    from_us = max(cursor.through_us, cursor.tick_us - LARGEST_ZONE_SHIFT_US - 1)
+    if _next_after(*shared, from_us) == cursor.tick_us:
+        return None
+    return Move(key, schedule.revision, Ticks.of(key, schedule).moved(cursor, from_us))
+
+
 def plan_move(
     key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
 ) -> Move | None:
     """At most `most` runs of each kind. None for a misfire, which only agreed time can judge."""
+    if correction := plan_correction(key, schedule, cluster_us):
+        return correction
     cursor = schedule.cursor
     if not (schedule.backfill or schedule.paused_because) and 0 < cursor.due_us <= cluster_us:
         definition = decode_definition(schedule.definition)
@@ -158,6 +202,9 @@ def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: 
     has_run_out = 0 < ticks.definition.max_runs <= old.runs
     if cursor.tick_us and not has_run_out and _keeps_tick(before, ticks, cursor, now_us):
         cursor = ticks.at(cursor.through_us, cursor.tick_us)
+    elif cursor.tick_us and not has_run_out and _only_stops_drifting(before, ticks):
+        # The tick moves back to its local time, and that day's run is neither lost nor doubled.
+        cursor = ticks.moved(cursor, cursor.tick_us - limits.DAY_US // 2)
     else:
         reason = SkipReason.PAUSED if old.paused_because else SkipReason.UPDATED
         skip = before.stretch(cursor, now_us, reason)
@@ -170,11 +217,17 @@ def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: 
 
 def _keeps_tick(old: Ticks, new: Ticks, cursor: Cursor, now_us: int) -> bool:
     """A tick that has passed, and is waiting out its jitter, outlives a rule that has it too."""
+    if lacks_zone(old.calendar):
+        return False
     return old.calendar == new.calendar or (
         old.calendar.last_at_or_before(now_us)
         == new.calendar.last_at_or_before(now_us)
         == cursor.tick_us
     )
+
+
+def _only_stops_drifting(old: Ticks, new: Ticks) -> bool:
+    return old.calendar.with_local_time(keeps=True) == new.calendar
 
 
 def plan_resume(key: bytes, schedule: ScheduleRecord, now_us: int) -> Plan:

@@ -7,6 +7,7 @@ nothing to take back, and overlap is judged at the tick and not before it.
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
 from msgspec import structs
 
@@ -20,15 +21,17 @@ from raftsched.core.schedules.commands import (
     Action,
     ChangeSchedule,
     Done,
+    Move,
     Plan,
     Put,
     PutSchedules,
     Tick,
     Wanted,
 )
-from raftsched.core.schedules.records import decode_schedule
+from raftsched.core.schedules.records import ScheduleRecord, decode_definition, decode_schedule
 from raftsched.core.segments import first_segments, read_head, read_segments
 from raftsched.errors import NotFound
+from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.leader import schedule_plans as plans
 from raftsched.node.leader.admission import admit_new_work, admit_other_write, overloaded
@@ -43,6 +46,11 @@ TICK_STEP = 500
 TICK_STEP_BYTES = limits.MIB
 # Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
 LONGEST_WAIT_MS = 500
+# A schedule whose zone this node lacks is looked at again this often, perhaps by another leader.
+UNKNOWN_ZONE_RETRY_US = 10 * limits.SECOND_US
+# A new leader checks the stored ticks against its own time-zone data, at this pace.
+REVIEW_STEP = 100
+REVIEW_PAUSE_S = 0.05
 _MAKING_RUNS = Action.TRIGGER, Action.BACKFILL
 
 
@@ -66,15 +74,25 @@ class Scheduling:
             self._news.notify()
 
     async def run(self) -> None:
+        review_from: bytes | None = keys.SCHEDULES
+        loop = asyncio.get_running_loop()
+        review_at = loop.time()
         while True:
             async with self._planning:
+                if review_from is not None and loop.time() >= review_at:
+                    review_from = await self._review(review_from)
+                    review_at = loop.time() + REVIEW_PAUSE_S
                 defaults = QueueDefaults(self._group)
-                if tick := self._plan_tick(defaults):
+                if ticks := self._plan_ticks(defaults):
                     await defaults.copy(self._proposals)
-                    runs = sum(len(move.runs) + len(move.backfilled) for move in tick.moves)
-                    await self._proposals.commit(tick, tasks=runs)
+                    for tick in ticks:
+                        runs = sum(len(move.runs) + len(move.backfilled) for move in tick.moves)
+                        await self._proposals.commit(tick, tasks=runs)
                     continue
-            await self._news.wait(self._wait_s())
+            wait_s = self._wait_s()
+            if review_from is not None and (wait_s is None or wait_s > REVIEW_PAUSE_S):
+                wait_s = REVIEW_PAUSE_S
+            await self._news.wait(wait_s)
 
     async def serve(self, request: ScheduleRequest) -> object:
         store = self._group.store
@@ -132,11 +150,48 @@ class Scheduling:
         )
         return answer
 
-    def _plan_tick(self, defaults: QueueDefaults) -> Tick | None:
+    async def _review(self, start: bytes) -> bytes | None:
+        """Correct the next ticks of some schedules. Returns where to go on, or None at the end.
+
+        A tick is also checked when it comes, but that is too late if it has moved earlier.
+        """
         if (cluster_us := self._time.cluster_us()) is None:
-            return None
+            return start
+        defaults, moves, size = QueueDefaults(self._group), [], 0
+        rest = None
+        rows = self._group.store.scan(start, keys.end_of(keys.SCHEDULES))
+        for examined, (key, stored) in enumerate(islice(rows, REVIEW_STEP), 1):
+            schedule = defaults.schedule(decode_schedule(stored))
+            if self._has_zone(schedule) and (
+                move := plans.plan_correction(key, schedule, cluster_us)
+            ):
+                moves.append(move)
+            size += len(stored)
+            if examined == REVIEW_STEP or size >= TICK_STEP_BYTES:
+                rest = key + b"\0"
+                break
+        del rows  # An open scan must not outlive this turn of the event loop.
+        if moves:
+            await self._proposals.commit(Tick([], cluster_us, moves))
+        return rest
+
+    def _has_zone(self, schedule: ScheduleRecord) -> bool:
+        """Raises the node's alarm if it has not."""
+        calendar = decode_definition(schedule.definition).calendar
+        if not plans.lacks_zone(calendar):
+            return True
+        if calendar.zone not in self._group.host.missing_zones:
+            self._group.host.missing_zones.add(calendar.zone)
+            log.error("schedules wait, because tzdata lacks their zone", zone=calendar.zone)
+        return False
+
+    def _plan_ticks(self, defaults: QueueDefaults) -> list[Tick]:
+        if (cluster_us := self._time.cluster_us()) is None:
+            return []
         store, agreed_us = self._group.store, self._time.agreed_us()
         tick, size = Tick([], cluster_us, []), 0
+        # This one lists schedules again under a later time, so that they hold up no others.
+        postponed = Tick(tick.segments, cluster_us + UNKNOWN_ZONE_RETRY_US, [])
         due: list[bytes] = []
         for key, segment in read_segments(store, keys.TICKS, cluster_us // 1000):
             tick.segments.append(key)
@@ -149,13 +204,15 @@ class Scheduling:
             assert stored is not None, "an index lists a schedule that is gone"
             most = max(min(room, room_bytes // len(stored)), 1)
             schedule = defaults.schedule(decode_schedule(stored))
-            if move := plans.plan_move(key, schedule, cluster_us, agreed_us, most):
+            if not self._has_zone(schedule):
+                postponed.moves.append(Move(key, schedule.revision, schedule.cursor))
+            elif move := plans.plan_move(key, schedule, cluster_us, agreed_us, most):
                 tick.moves.append(move)
                 count = len(move.runs) + len(move.backfilled) or 1
                 room, room_bytes = room - count, room_bytes - count * len(stored)
                 if room <= 0 or room_bytes <= 0:
                     break
-        return tick if tick.moves else None
+        return [each for each in (tick, postponed) if each.moves]
 
     def _wait_s(self) -> float | None:
         store, cluster_us = self._group.store, self._time.cluster_us()
@@ -192,6 +249,7 @@ class Scheduling:
         ):
             old = None if stored is None else decode_schedule(stored)
             if not writes.is_unchanged(wanted, old):
+                plans.require_zone(wanted.definition)
                 before, after = (
                     old and defaults.schedule(old),
                     defaults.definition(wanted.definition),
@@ -206,6 +264,8 @@ class Scheduling:
             return
         schedule = defaults.schedule(schedule)
         command.plan = Plan(schedule.revision, schedule.cursor)
+        if command.action in (Action.RESUME, Action.BACKFILL):
+            plans.require_zone(schedule.definition)
         if command.action is Action.RESUME:
             command.plan = plans.plan_resume(key, schedule, now_us)
         elif command.action is Action.DELETE:
@@ -222,7 +282,7 @@ class Scheduling:
         if schedule is None:
             if not (page.runs or query.after or query.since_us):
                 raise NotFound(f"there is no schedule {query.name!r}")
-        elif schedule.paused_because and page.examined_through is None:
+        elif schedule.paused_because and page.examined_through is None and self._has_zone(schedule):
             # A paused schedule costs no writes, so its stretch is stored only when it ends.
             skip = plans.plan_resume(
                 key, QueueDefaults(self._group).schedule(schedule), now_us
