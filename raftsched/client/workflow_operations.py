@@ -103,13 +103,16 @@ class WorkflowOperations:
         method = _WORKFLOWS + "ListWorkflows"
         return pages(self._nodes, method, request, lambda page: map(Workflow.of, page.workflows))
 
-    def delete_workflow(self, name: str, *, expected_version: int | None = None) -> Steps[None]:
-        """Delete a workflow. Its runs go on."""
+    def delete_workflow(
+        self, name: str, *, expected_version: int | None = None, reason: str | None = None
+    ) -> Steps[None]:
+        """Delete a workflow. Its runs go on. The reason goes into the audit log."""
         request = pb.DeleteWorkflowRequest(
             tenant=self._tenant,
             name=name_of(name, "name"),
             request_id=ids.new_id(),
             expected_version=expected_version or 0,
+            reason=text_of(reason or "", "reason"),
         )
         yield from self._nodes.write(_WORKFLOWS + "DeleteWorkflow", request)
 
