@@ -1,6 +1,7 @@
 #!/bin/sh
 # A task's whole life with grpcurl, which learns the API by reflection. It needs `raftctl dev`.
 set -eu
+unset https_proxy HTTPS_PROXY  # grpcurl would send everything there.
 endpoints=${RAFTSCHED_ENDPOINTS:-127.0.0.1:7400}
 id=greet-$$-$(date +%s)
 

@@ -41,7 +41,9 @@ class Flood:
             task.options.queue = self.queue
             task.delay.FromSeconds(DAY_S)
         self._request = request.SerializeToString()
-        self._channels = [grpc.insecure_channel(endpoint) for endpoint in endpoints]
+        self._channels = [
+            grpc.insecure_channel(each, [("grpc.enable_http_proxy", 0)]) for each in endpoints
+        ]
         method = "/raftsched.v1.TaskService/SubmitTasks"
         self._stubs: Any = itertools.cycle([each.unary_unary(method) for each in self._channels])
         self._answered = threading.Semaphore(0)

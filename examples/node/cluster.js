@@ -21,9 +21,12 @@ const { UNAVAILABLE, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, CANCELLED } = grpc.s
 export const mayRepeat = (error) =>
   [UNAVAILABLE, DEADLINE_EXCEEDED, RESOURCE_EXHAUSTED, CANCELLED].includes(error.code);
 
+// gRPC would send everything to the proxy in https_proxy or http_proxy.
+const options = { "grpc.enable_http_proxy": 0 };
+
 // A service's stub for each node.
 export const stubsOf = (Service) =>
-  endpoints.map((endpoint) => new Service(endpoint, grpc.credentials.createInsecure()));
+  endpoints.map((endpoint) => new Service(endpoint, grpc.credentials.createInsecure(), options));
 
 // The request must be safe to repeat.
 export async function call(stubs, method, request) {

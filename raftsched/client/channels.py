@@ -1,7 +1,11 @@
 """How clients and workers set up a gRPC channel, and say who they are."""
 
+import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -10,7 +14,13 @@ from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 
-CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
+if TYPE_CHECKING:
+    from raftsched.certificates.bundle import Bundle
+
+CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
+    # gRPC would send everything to a proxy that the environment names for other programs.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.address_http_proxy_enabled_addresses", ""),
     # gRPC's own backoff grows to minutes, long after a node has come back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -23,26 +33,33 @@ CHANNEL_OPTIONS: tuple[tuple[str, int], ...] = (
 
 
 class Credentials:
-    """Its files are read once, here. Only TLS needs `cryptography`, which is slow to import."""
+    """It follows its files, so that a running program outlives a change of authority.
+
+    Only TLS needs `cryptography`, which is slow to import.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._operator = self.tls = None
+        self._proxy = _proxy()
         for endpoint in settings.endpoints:
             require_no_exposure(endpoint, settings)
-        if settings.tls_ca or settings.operator_cert:
-            from raftsched.certificates import bundle, files
+        self._authorities = self._read_authorities()
+        self._operator = self._read_operator()
 
-            if settings.operator_cert:
-                self._operator = bundle.Bundle.read(Path(settings.operator_cert))
-            path = Path(settings.tls_ca or Path(settings.operator_cert or "", files.AUTHORITIES))
-            authorities = files.encode_certificates(files.read_certificates(path))
-            self.tls = grpc.ssl_channel_credentials(authorities)
+    def authorities(self) -> bytes | None:
+        """As the file has them now. While it is half written or gone, the last good ones."""
+        with suppress(InvalidArgument):
+            self._authorities = self._read_authorities()
+        return self._authorities
 
     def channel(self, endpoint: str) -> grpc.Channel:
-        if self.tls is None:
-            return grpc.insecure_channel(endpoint, CHANNEL_OPTIONS)
-        return grpc.secure_channel(endpoint, self.tls, CHANNEL_OPTIONS)
+        options: dict[str, int | str] = dict(CHANNEL_OPTIONS)
+        if self._proxy:
+            options |= {"grpc.enable_http_proxy": 1, "grpc.http_proxy": self._proxy}
+        if (authorities := self.authorities()) is None:
+            return grpc.insecure_channel(endpoint, [*options.items()])
+        trust = grpc.ssl_channel_credentials(authorities)
+        return grpc.secure_channel(endpoint, trust, [*options.items()])
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """For one call."""
@@ -50,14 +67,45 @@ class Credentials:
         if self._operator is not None:
             from raftsched.certificates import proof
 
+            with suppress(InvalidArgument):
+                self._operator = self._read_operator() or self._operator
             token = proof.sign(self._operator, datetime.now(UTC))
         return (("authorization", f"Bearer {token}"),) if token else ()
 
+    def _read_authorities(self) -> bytes | None:
+        tls_ca, operator_cert = self._settings.tls_ca, self._settings.operator_cert
+        if not (tls_ca or operator_cert):
+            return None
+        from raftsched.certificates import files
+
+        path = Path(tls_ca or Path(operator_cert or "", files.AUTHORITIES))
+        return files.encode_certificates(files.read_certificates(path))
+
+    def _read_operator(self) -> "Bundle | None":
+        if not self._settings.operator_cert:
+            return None
+        from raftsched.certificates.bundle import Bundle
+
+        return Bundle.read(Path(self._settings.operator_cert))
+
 
 def require_no_exposure(endpoint: str, settings: Settings) -> None:
-    is_plain = not (settings.tls_ca or settings.operator_cert)
-    if settings.token and is_plain and not Address.parse(endpoint, "endpoints").is_loopback:
-        raise InvalidArgument(
-            f"the token would go to {endpoint} unencrypted; name the cluster's ca.crt with"
-            " --tls-ca, tls_ca or RAFTSCHED_TLS_CA"
-        )
+    if not settings.token or settings.tls_ca or settings.operator_cert:
+        return
+    for hop in filter(None, [endpoint, urlsplit(_proxy()).netloc.rpartition("@")[2]]):
+        if not Address.parse(hop, "endpoints").is_loopback:
+            raise InvalidArgument(
+                f"the token would go to {hop} unencrypted; name the cluster's ca.crt with"
+                " --tls-ca, tls_ca or RAFTSCHED_TLS_CA"
+            )
+
+
+def _proxy() -> str:
+    """gRPC would ignore a malformed one, and connect directly."""
+    url = os.environ.get("RAFTSCHED_PROXY", "").strip()
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if not url or (parts.scheme == "http" and parts.hostname and parts.port):
+            return url
+    # The value is not shown, since it may hold a password.
+    raise InvalidArgument("RAFTSCHED_PROXY must be http://HOST:PORT or http://USER:PASS@HOST:PORT")

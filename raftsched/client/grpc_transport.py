@@ -33,8 +33,9 @@ _UNANSWERED = (
 
 
 class _Connection:
-    def __init__(self, channel: grpc.Channel) -> None:
-        self.channel = channel
+    def __init__(self, endpoint: str, credentials: Credentials) -> None:
+        self.authorities = credentials.authorities()
+        self.channel = credentials.channel(endpoint)
         self.pid = os.getpid()
         self._stubs: dict[str, grpc.UnaryUnaryMultiCallable[Message, Message]] = {}
 
@@ -59,7 +60,7 @@ class GrpcTransport:
     def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
         connection = self._connection
         if connection is None or connection.pid != os.getpid():
-            connection = self._connection = _Connection(self._credentials.channel(self._endpoint))
+            connection = self._connection = _Connection(self._endpoint, self._credentials)
         answer: Future[Any] = Future()
         call = connection.stub(method).future(request, timeout_s, self._credentials.metadata())
         call.add_done_callback(partial(self._deliver, connection, answer))
@@ -74,11 +75,21 @@ class GrpcTransport:
         if call.code() is grpc.StatusCode.OK:
             answer.set_result(call.result())
             return
-        if call.code() is grpc.StatusCode.DEADLINE_EXCEEDED and self._connection is connection:
-            # TCP takes many minutes to notice a silent peer. The old channel closes by itself
-            # once its other calls have ended.
-            self._connection = None
+        # TCP takes many minutes to notice a silent peer.
+        is_silent = call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        # A channel trusts the authorities that it was made with for as long as it lives.
+        is_outdated = (
+            call.code() is grpc.StatusCode.UNAVAILABLE
+            and connection.authorities != self._credentials.authorities()
+        )
+        if (is_silent or is_outdated) and self._connection is connection:
+            self._connection = None  # It closes by itself once its other calls have ended.
         answer.set_exception(error_of(call, self._endpoint))
+
+
+def tls_failure_in(details: str) -> str:
+    """What gRPC's words say is wrong with a node's TLS, if anything."""
+    return next((why for sign, why in _TLS_FAILURES.items() if sign in details), "")
 
 
 def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
@@ -96,6 +107,6 @@ def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
         # gRPC itself refused, as it does an oversized call, and would refuse again.
         return errors.RaftschedError(f"{endpoint}: {details}", code.name)
     if details.startswith(_NEVER_SENT):
-        cause = next((f": {why}" for sign, why in _TLS_FAILURES.items() if sign in details), "")
+        cause = f": {why}" if (why := tls_failure_in(details)) else ""
         return errors.Unavailable(f"cannot connect to {endpoint}{cause}", "UNREACHABLE")
     return errors.OutcomeUnknown(f"no answer from {endpoint} ({details})")

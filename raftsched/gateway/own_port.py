@@ -36,7 +36,10 @@ class OwnPort:
             await channel.close(TIMEOUT_S)
 
     def _connect(self) -> grpc.aio.Channel:
-        options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
+        options: list[tuple[str, object]] = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.address_http_proxy_enabled_addresses", ""),
+        ]
         if self._trusted is None:
             return grpc.aio.insecure_channel(str(self._listen), options)
         # The address that it listens on need not be in its certificate.

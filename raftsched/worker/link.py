@@ -10,6 +10,7 @@ from typing import Protocol
 import grpc
 
 from raftsched.client.channels import Credentials
+from raftsched.client.grpc_transport import tls_failure_in
 from raftsched.client.settings import Settings
 from raftsched.errors import error_from
 from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
@@ -29,6 +30,7 @@ _LONGEST_PAUSE_S = 0.5
 # A stream that lasted this long has shown that the cluster is up.
 _HEALTHY_S = 1.0
 _GOODBYE_S = 0.25
+_REPEAT_COMPLAINT_S = 60
 
 
 class Receiver(Source, Protocol):
@@ -45,7 +47,8 @@ class Link:
         self._credentials = Credentials(settings)
         self._worker = worker
         self._receiver = receiver
-        self._complained_of: set[str] = set()
+        # By endpoint: what was wrong with its TLS, if anything, and when that was logged.
+        self._complaints: dict[str, tuple[str, float]] = {}
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="raftsched-link", daemon=True)
@@ -106,7 +109,7 @@ class Link:
             for response in stream.responses():
                 if not answered:
                     answered = True
-                    self._complained_of.discard(endpoint)
+                    self._complaints.pop(endpoint, None)
                     logger.info("worker %s connected to %s", self._worker.name, endpoint)
                 self._receiver.receive(stream, response)
         except grpc.RpcError as error:
@@ -117,7 +120,18 @@ class Link:
         finally:
             self.stream = None
             stream.close()
-        if not self._closing.is_set() and endpoint not in self._complained_of:
-            self._complained_of.add(endpoint)
-            logger.warning("no stream to %s (%s); still trying every endpoint", endpoint, cause)
+        if not self._closing.is_set():
+            self._complain(endpoint, cause)
         return answered
+
+    def _complain(self, endpoint: str, cause: str) -> None:
+        """A certificate that is not trusted is news even about a node that was down before."""
+        tls_failure, now_s = tls_failure_in(cause), time.monotonic()
+        if endpoint in self._complaints:
+            logged, logged_s = self._complaints[endpoint]
+            if tls_failure in ("", logged) and now_s - logged_s < _REPEAT_COMPLAINT_S:
+                return
+        self._complaints[endpoint] = tls_failure, now_s
+        level = logging.ERROR if tls_failure else logging.WARNING
+        message = "no stream to %s (%s); still trying every endpoint"
+        logger.log(level, message, endpoint, tls_failure or cause)

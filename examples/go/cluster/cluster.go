@@ -34,7 +34,8 @@ func Dial() *Conn {
 	}
 	conn := &Conn{}
 	for _, endpoint := range strings.Split(endpoints, ",") {
-		node, err := grpc.Dial(endpoint, grpc.WithInsecure())
+		// gRPC would send everything to the proxy in https_proxy.
+		node, err := grpc.Dial(endpoint, grpc.WithInsecure(), grpc.WithNoProxy())
 		if err != nil {
 			log.Fatal(err)
 		}
