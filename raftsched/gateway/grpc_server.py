@@ -9,13 +9,13 @@ import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
 from google.rpc import error_details_pb2, status_pb2
-from grpc.aio import InternalError
+from grpc._cython.cygrpc import ExecuteBatchError  # type: ignore[import-not-found]
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
 from raftsched.certificates import files
-from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError
+from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError, Unavailable
 from raftsched.gateway.admission import NEW_WORK
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway, Method
@@ -37,9 +37,12 @@ OPTIONS = [
 
 
 def ignore_lost_answers() -> None:
-    """grpcio logs an error when an answer fails just before it learns that the caller has gone."""
+    """grpcio logs an error when an answer fails just before it learns that the caller has gone.
+
+    `ExecuteBatchError` is how it says that a send found the call ended. Its other errors stay.
+    """
     logging.getLogger("grpc._cython.cygrpc").addFilter(
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], InternalError))
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], ExecuteBatchError))
     )
 
 
@@ -107,11 +110,16 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
             encoded = await context.read()
             return parse(encoded) if isinstance(encoded, bytes) else None
 
+        async def send(response: bytes) -> None:
+            try:
+                await context.write(response)
+            except ExecuteBatchError:
+                raise Unavailable("the caller has gone") from None
+
         try:
-            await method.serve(receive, context.write, _begin(context))
+            await method.serve(receive, send, _begin(context))
         except Exception as error:
-            if not context.done():
-                _fail(context, error)
+            _fail(context, error)
 
     if method.descriptor.client_streaming:
         return grpc.stream_stream_rpc_method_handler(stream)
@@ -129,6 +137,8 @@ def _fail(context: Any, error: Exception) -> None:
     if not isinstance(error, RaftschedError):
         log.error("a call failed", exc_info=error)
         error = RaftschedError("the node failed to serve this call; see its log")
+    if context.done():
+        return
     status = status_pb2.Status(code=error.code, message=error.message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
     if error.retry_after is not None:

@@ -12,6 +12,7 @@ import grpc
 import pytest
 import uvloop
 from grpc._cython.cygrpc import ExecuteBatchError
+from grpc.aio import InternalError
 
 from raftsched.addresses import LOOPBACK, Address
 from raftsched.certificates.authority import Authority
@@ -22,7 +23,7 @@ from raftsched.gateway.open_calls import OpenCalls
 from raftsched.gateway.own_port import OwnPort
 from raftsched.gateway.unread_answers import UnreadAnswers
 from raftsched.local_cluster import free_port
-from raftsched.v1 import task_service_pb2
+from raftsched.v1 import task_service_pb2, worker_service_pb2
 
 PATH = "/test.Service/Method"
 
@@ -102,7 +103,10 @@ def test_a_refused_call_frees_its_request_without_a_garbage_collection():
         gc.enable()
 
 
-@pytest.mark.parametrize(("error", "logged"), [(ExecuteBatchError, []), (KeyError, [KeyError])])
+@pytest.mark.parametrize(
+    ("error", "logged"),
+    [(ExecuteBatchError, []), (KeyError, [KeyError]), (InternalError, [InternalError])],
+)
 def test_a_lost_answer_is_not_logged_but_a_bug_is(error, logged, caplog, monkeypatch):
     has_failed = asyncio.Event()
 
@@ -121,3 +125,36 @@ def test_a_lost_answer_is_not_logged_but_a_bug_is(error, logged, caplog, monkeyp
     grpc_server.ignore_lost_answers()
     uvloop.run(call())
     assert [record.exc_info[0] for record in caplog.records] == logged
+
+
+def test_a_bug_in_a_stream_is_logged_even_if_its_caller_has_gone(caplog):
+    has_begun = asyncio.Event()
+
+    async def fail_while_ending(receive, send, call):
+        has_begun.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            raise KeyError("a bug")
+
+    descriptor = worker_service_pb2.DESCRIPTOR.services_by_name["WorkerService"].methods_by_name[
+        "Work"
+    ]
+    method = SimpleNamespace(descriptor=descriptor, serve=fail_while_ending)
+    handler = grpc_server._handler(method, OpenCalls(), UnreadAnswers())
+    ended = SimpleNamespace(
+        peer=lambda: "ipv4:127.0.0.1:1",
+        invocation_metadata=tuple,
+        time_remaining=lambda: None,
+        write=None,
+        done=lambda: True,
+    )
+
+    async def hang_up():
+        serving = asyncio.create_task(handler.stream_stream(None, ended))
+        await has_begun.wait()
+        serving.cancel()
+        await serving
+
+    uvloop.run(hang_up())
+    assert "KeyError: 'a bug'" in caplog.text
