@@ -47,6 +47,7 @@ class LocalNode:
 
     def start(self) -> None:
         with self.log_path.open("ab") as log:
+            self.log_path.chmod(0o600)
             self._log_start = log.tell()
             # In a session of its own, so that a terminal's Ctrl-C reaches only its owner.
             self.process = subprocess.Popen(
@@ -132,7 +133,7 @@ class LocalCluster:
         # A cluster that exists may have been given another number since.
         replicas = None if any(self.directory.glob("node*/log")) else self._replicas
         try:
-            self.directory.mkdir(parents=True, exist_ok=True)
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             for node in self.nodes:
                 if not node.is_running:
                     node.start()

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import sys
 import time
@@ -31,6 +32,7 @@ from raftsched.node.identity import node_name
 from raftsched.node.monitoring.posting import post
 from raftsched.node.node import HAND_OVER_S, Node
 from raftsched.node.tcp_network import PeerListener, TcpNetwork
+from raftsched.storage import open_files
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock
 
@@ -79,6 +81,8 @@ def run(config: ServerConfig, clock: Clock | None = None) -> None:
     stderr.setFormatter(json_formatter() if config.log_as_json else logging.Formatter(as_text))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
     grpc_server.ignore_lost_answers()
+    open_files.raise_limit()
+    os.umask(0o077)  # RocksDB makes most of the files, and has no option for their mode.
     # The sync thread needs the interpreter for a moment on each side of an fsync.
     sys.setswitchinterval(0.0005)
     # A batch makes thousands of short-lived objects and no cycles.
@@ -98,8 +102,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
     async with AsyncExitStack() as cleanup:
         # The ports come first, so that a node that cannot listen leaves the disk alone.
         certificate = NodeCertificate(config.tls_dir, clock) if config.tls_dir else None
-        public = _bind(config.listen, "--listen", certificate)
-        probed = config.health_listen and _bind(config.health_listen, "--health-listen")
+        shares = open_files.shares()
+        public = _bind(config.listen, "--listen", shares.clients, certificate)
+        probed = config.health_listen and _bind(
+            config.health_listen, "--health-listen", shares.health
+        )
         config.peer_listen.check_free("--peer-listen")
         if config.http_listen is not None:
             config.http_listen.check_free("--http-listen")
@@ -144,9 +151,10 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             cleanup.push_async_callback(probed.stop, None)
         if config.http_listen is not None:
             http = HttpServer(node, gateway, (config.address.host, *config.http_hosts), web.mount)
-            await http.start(config.http_listen)
+            await http.start(config.http_listen, shares.http)
             cleanup.push_async_callback(http.stop)
-        log.info("serving", node=node_name(node.identity.node), address=env.address)
+        name = node_name(node.identity.node)
+        log.info("serving", node=name, address=env.address, max_connections=shares.clients)
         await stopped
         await health.stop()
         # From here on clients take new calls elsewhere, while those under way go on.
@@ -159,10 +167,11 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
 
 
 def _bind(
-    address: Address, flag: str, certificate: NodeCertificate | None = None
+    address: Address, flag: str, max_connections: int, certificate: NodeCertificate | None = None
 ) -> grpc.aio.Server:
     address.check_free(flag)  # gRPC does not say why it cannot bind.
-    server = grpc.aio.server(options=grpc_server.OPTIONS)
+    bound = "grpc.max_allowed_incoming_connections", max_connections
+    server = grpc.aio.server(options=[*grpc_server.OPTIONS, bound])
     try:
         if certificate is None:
             server.add_insecure_port(str(address))

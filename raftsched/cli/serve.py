@@ -1,6 +1,7 @@
 """`raftctl serve`."""
 
 import ipaddress
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -47,7 +48,10 @@ def _load_config(context: click.Context, _: click.Parameter, path: Path | None) 
             raise InvalidArgument(f"{path}: {name!r} is not one of {', '.join(_SETTINGS)}")
         if value is not None:
             values = value if isinstance(value, list) else [value]
-            context.default_map[setting] = ",".join(map(str, values))
+            text = ",".join(map(str, values))
+            # A path is the bytes that the file has, even if the locale cannot spell them.
+            is_path = setting in ("data_dir", "tls_dir")
+            context.default_map[setting] = os.fsdecode(text.encode()) if is_path else text
 
 
 def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
@@ -145,6 +149,11 @@ def serve(
                 " (see `raftctl cert`), or --insecure to let whoever reaches it do anything"
             )
     address, peer_address = _advertised(public, advertise), _advertised(internal, advertise)
+
+    try:
+        os.fsencode(data_dir).decode()
+    except UnicodeError:
+        raise InvalidArgument(f"--data-dir must be in UTF-8; got {str(data_dir)!a}") from None
 
     from raftsched.server import ServerConfig, run
 

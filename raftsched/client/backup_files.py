@@ -91,6 +91,8 @@ class BackupWriter:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         if any(path.name != "lost+found" for path in directory.iterdir()):
             raise FailedPrecondition(f"{directory} is not empty; a backup needs a new directory")
+        with suppress(PermissionError):  # It may be a volume that belongs to another account.
+            directory.chmod(0o700)
 
     def add(self, group: int, block: Block | None) -> None:
         """With None, it only sees that the group has a file."""

@@ -15,6 +15,7 @@ from raftsched.addresses import Address
 from raftsched.errors import PermissionDenied, Unauthenticated, Unavailable
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway
+from raftsched.node.listener import Listener
 from raftsched.node.monitoring.metrics import Metrics
 from raftsched.node.node import Node
 
@@ -41,23 +42,22 @@ class HttpServer:
         mount(app, self._serve)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=LAST_REQUESTS_S)
 
-    async def start(self, address: Address) -> None:
+    async def start(self, address: Address, max_connections: int) -> None:
         await self._runner.setup()
-        await web.TCPSite(self._runner, address.host, address.port, ssl_context=self._tls()).start()
+        assert self._runner.server is not None
+        # Browsers keep idle connections, which must not shut out a liveness probe.
+        self._listener = Listener(
+            self._runner.server, self._tls, max_connections, drops_oldest=True
+        )
+        await self._listener.start(address)
 
     async def stop(self) -> None:
+        self._listener.close()
         await self._runner.cleanup()
 
     def _tls(self) -> ssl.SSLContext | None:
-        if (certificate := self._node.env.certificate) is None:
-            return None
-
-        def use_latest(connection: Any, *_: object) -> None:
-            connection.context = certificate.serving
-
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = use_latest
-        return context
+        certificate = self._node.env.certificate
+        return certificate.serving if certificate else None
 
     @web.middleware
     async def _check_host(self, request: web.Request, handler: Handler) -> web.StreamResponse:

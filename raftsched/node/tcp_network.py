@@ -20,7 +20,9 @@ from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
 from raftsched.log import log
 from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Greeting, Outlet
+from raftsched.node.listener import Listener
 from raftsched.node.peers import Peers
+from raftsched.storage import open_files
 
 GREET_S = 2
 MAX_GREETING_BYTES = 4 * KIB
@@ -123,32 +125,31 @@ class PeerListener:
         self._address = address
         self._certificate = certificate
         self._peers = peers
-        self._server: asyncio.Server | None = None
+        self._listener = Listener(
+            lambda: asyncio.StreamReaderProtocol(
+                asyncio.StreamReader(_READ_AHEAD_BYTES), self._accept
+            ),
+            lambda: certificate.accepting if certificate else None,
+            open_files.shares().peers,
+        )
         self._writers: set[asyncio.StreamWriter] = set()
         # asyncio's own task for a connection logs an error if the loop's end cancels it.
         self._links = Tasks(lambda error: log.error("a link failed", exc_info=error))
 
     async def start(self) -> None:
-        self._server = await asyncio.start_server(
-            self._accept,
-            *self._address,
-            limit=_READ_AHEAD_BYTES,
-            ssl=self._certificate.accepting if self._certificate else None,
-            ssl_handshake_timeout=GREET_S if self._certificate else None,
-        )
+        await self._listener.start(self._address)
 
     async def renew(self, replaced: Bundle) -> None:
-        """Listen with the new certificate. Links stay, unless an authority is trusted no more."""
-        assert self._server is not None and self._certificate is not None
-        if set(replaced.authorities) <= set(self._certificate.bundle.authorities):
-            self._server.close()
-        else:
-            self.close()
-        await self.start()
+        """Links outlive a certificate, unless an authority is trusted no more."""
+        assert self._certificate is not None
+        if not set(replaced.authorities) <= set(self._certificate.bundle.authorities):
+            self._close_links()
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.close()
+        self._listener.close()
+        self._close_links()
+
+    def _close_links(self) -> None:
         for writer in self._writers:
             writer.close()
 

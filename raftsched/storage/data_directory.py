@@ -2,10 +2,13 @@
 
 identity.json   who the node is, and the format of everything here
 settings        its copy of the catalog's settings, for when the catalog cannot be reached
+audit           audit entries that it could not yet commit to the catalog
 lock            held while a node runs
 log/            the Raft logs of all its replicas
 state/N/        its replica of group N
 transfers/      checkpoints on their way in or out, and what is being deleted; emptied at start
+
+Payloads are stored in clear, so only the node's own account may read any of it.
 """
 
 import asyncio
@@ -18,9 +21,11 @@ from pathlib import Path
 
 from raftsched.errors import FailedPrecondition
 from raftsched.storage.checkpoints import REPLACED_SUFFIX, IncomingFiles, OutgoingFiles
-from raftsched.storage.files import fsync, rename_durably, storage_errors
+from raftsched.storage.files import fsync, make_private, rename_durably, storage_errors
 from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError, Store
 from raftsched.storage.rocks import LogStore, StateStore, new_block_cache
+
+_OWN_NAMES = "identity.json", "settings", "audit", "lock", "log", "state", "transfers"
 
 
 class DataDirectory:
@@ -28,13 +33,15 @@ class DataDirectory:
         self._path = path
         self._identity = path / "identity.json"
         self._settings = path / "settings"
+        self._audit = path / "audit"
         self._transfers = path / "transfers"
         self._transfer_numbers = itertools.count()
         self._deleter = ThreadPoolExecutor(1, thread_name_prefix="delete")
         self._cache = new_block_cache()
         self._states: dict[Path, StateStore] = {}
         with storage_errors():
-            (path / "state").mkdir(parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (path / "state").mkdir(exist_ok=True)
             fsync(path.resolve().parent)
             self._lock = (path / "lock").open("a")
         try:
@@ -44,6 +51,12 @@ class DataDirectory:
             raise FailedPrecondition(
                 f"the data directory {path} is locked: another node is using it", "LOCKED"
             ) from None
+        with storage_errors():
+            make_private(path)
+            # The directory itself may be a volume that belongs to another account.
+            for own in (path / name for name in _OWN_NAMES):
+                for each in (own, *own.rglob("*")):
+                    make_private(each)
 
     def close(self) -> None:
         self._deleter.shutdown()
@@ -70,6 +83,13 @@ class DataDirectory:
 
     async def write_settings(self, content: bytes) -> None:
         await asyncio.to_thread(_replace, self._settings, content)
+
+    def read_audit(self) -> bytes | None:
+        with storage_errors():
+            return self._audit.read_bytes() if self._audit.exists() else None
+
+    async def write_audit(self, content: bytes) -> None:
+        await asyncio.to_thread(_replace, self._audit, content)
 
     def open_log(self, *, create: bool) -> Store:
         path = self._path / "log"

@@ -1,11 +1,27 @@
-"""Durable changes to files and directories."""
+"""Durable changes to files and directories, who may read them, and what a failure means."""
 
+import errno
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from raftsched.storage.interface import StorageError
+
+# RocksDB and the threading module give only a text.
+_SHORTAGES = (
+    *(os.strerror(each) for each in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)),
+    "can't start new thread",
+    "lock hold by current process",  # A store that failed for one of those has yet to be freed.
+)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process lacked descriptors, memory or threads, which says nothing of its data."""
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in _SHORTAGES):
+        return True
+    return error.__cause__ is not None and is_shortage(error.__cause__)
 
 
 @contextmanager
@@ -28,3 +44,12 @@ def rename_durably(source: Path, target: Path) -> None:
     fsync(source)
     source.replace(target)
     fsync(target.parent)
+
+
+def make_private(path: Path) -> None:
+    """Takes away all access but the owner's, unless the path is gone or is another account's."""
+    with suppress(FileNotFoundError, PermissionError):
+        mode = stat.S_IMODE(path.stat().st_mode)
+        # The sticky bit marks a directory that is meant to be shared, such as /tmp.
+        if mode & 0o077 and not mode & stat.S_ISVTX:
+            path.chmod(mode & ~0o077)

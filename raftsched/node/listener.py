@@ -1,0 +1,86 @@
+"""A TCP port that holds a bounded number of connections.
+
+asyncio's own servers accept without limit, and show a connection to their user only after its TLS
+handshake. Until then it takes a file descriptor that nobody counts.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+
+from raftsched.addresses import Address
+from raftsched.concurrency import Tasks
+from raftsched.log import log
+
+HANDSHAKE_S = 2
+_BACKLOG = 1024
+_RETRY_S = 0.1
+
+
+class Listener:
+    """When it is full it turns the newcomer away, or with `drops_oldest` makes room for it.
+
+    `tls` is asked for each connection, so that a renewed certificate is used at once.
+    """
+
+    def __init__(
+        self,
+        protocol: Callable[[], asyncio.BaseProtocol],
+        tls: Callable[[], ssl.SSLContext | None],
+        max_connections: int,
+        *,
+        drops_oldest: bool = False,
+    ) -> None:
+        self._protocol = protocol
+        self._tls = tls
+        self._max_connections = max_connections
+        self._drops_oldest = drops_oldest
+        self._connections: list[socket.socket] = []  # oldest first; some may have been closed
+        self._tasks = Tasks(lambda error: log.error("a port failed", exc_info=error))
+
+    async def start(self, address: Address) -> None:
+        loop = asyncio.get_running_loop()
+        for family, *_, place in set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)):
+            port = socket.create_server(place, family=family, backlog=_BACKLOG)
+            port.setblocking(False)
+            self._tasks.spawn(self._accept(port)).add_done_callback(
+                lambda _, port=port: port.close()  # type: ignore[misc]
+            )
+
+    def close(self) -> None:
+        """Connections that are established stay open."""
+        self._tasks.cancel()
+
+    async def _accept(self, port: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(port)
+            except OSError:  # The caller has gone, or the system is short of something.
+                await asyncio.sleep(_RETRY_S)
+                continue
+            if self._make_room():
+                self._connections.append(connection)
+                self._tasks.spawn(self._establish(connection))
+            else:
+                connection.close()
+            await asyncio.sleep(0)  # A flood must leave the event loop time for other work.
+
+    def _make_room(self) -> bool:
+        if len(self._connections) >= self._max_connections:
+            self._connections = [each for each in self._connections if each.fileno() != -1]
+        if len(self._connections) < self._max_connections:
+            return True
+        if self._drops_oldest:
+            with suppress(OSError):  # Its transport sees the end, and closes it.
+                self._connections.pop(0).shutdown(socket.SHUT_RDWR)
+        return self._drops_oldest
+
+    async def _establish(self, connection: socket.socket) -> None:
+        tls = self._tls()
+        with suppress(OSError):  # The handshake failed, and the transport has closed the socket.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self._protocol, connection, ssl=tls, ssl_handshake_timeout=tls and HANDSHAKE_S
+            )

@@ -1,0 +1,42 @@
+"""How a node shares out the files that it may have open, so that storage never runs short.
+
+Each connection takes one. Half of them are kept from connections altogether, and each port has a
+share of its own, so that a crowd at one port shuts nobody out of another.
+"""
+
+import resource
+from contextlib import suppress
+from typing import NamedTuple
+
+# More would be of no use, and some systems call the hard limit infinite.
+_ENOUGH = 2**20
+_MAX_SMALL_PORT = 1024
+
+
+class Shares(NamedTuple):
+    tables: int  # RocksDB's table files. As many again are left for all other files.
+    clients: int
+    peers: int
+    http: int
+    health: int
+
+    @staticmethod
+    def of(limit: int) -> "Shares":
+        part = limit // 64
+        peers, http, health = (min(parts * part, _MAX_SMALL_PORT) for parts in (4, 3, 1))
+        return Shares(limit // 4, limit // 2 - peers - http - health, peers, http, health)
+
+
+def shares() -> Shares:
+    return Shares.of(_bounded(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
+
+
+def raise_limit() -> None:
+    """The usual soft limit of 1,024 is for programs that call select(), which a node does not."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS may allow less than it says. The shares follow what it gave.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_bounded(hard), hard))
+
+
+def _bounded(limit: int) -> int:
+    return _ENOUGH if limit == resource.RLIM_INFINITY else min(limit, _ENOUGH)
