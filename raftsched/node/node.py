@@ -250,6 +250,8 @@ class Node:
             status.alarms.append("disk is nearly full, so its partitions refuse new work")
         if any(group.is_restoring for group in self.replicas.groups.values()):
             status.alarms.append("replicas are being restored; `cluster restore` resumes that")
+        for zone in sorted(self.host.missing_zones):
+            status.alarms.append(f"tzdata has no zone {zone}, so those schedules wait; update it")
         if (certificate := self.env.certificate) is not None:
             status.certificate_expires_us = certificate.expires_us
             status.alarms += filter(None, [certificate.alarm])
