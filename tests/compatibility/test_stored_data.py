@@ -12,6 +12,7 @@ from jepsen.simulator.audit import audit
 from raftsched.client.backup_files import read_blocks
 from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION, KNOWN_FORMATS
+from tests.compatibility import log_sample
 from tests.compatibility.sample import ask, node_on, worker_of
 from tests.compatibility.surface import RELEASED
 
@@ -69,3 +70,13 @@ def test_the_sample_of_this_format_has_every_kind_of_key(tmp_path):
             set(re.findall(r"^    (\S)[ ,]", layout, re.MULTILINE)) - set(not_backed_up) - held
             == set()
         )
+
+
+def test_entries_of_format_1_lead_to_the_same_bytes_as_in_its_release():
+    logs = log_sample.read(1)
+    assert logs
+    for log in logs:
+        for (entry, _, checksum), released in zip(
+            log_sample.replay(log), log.checksums, strict=True
+        ):
+            assert checksum == released, log_sample.commands_in(entry)
