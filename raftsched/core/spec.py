@@ -40,6 +40,13 @@ class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
     session: str = ""  # a copy's, as `keys.addressee` gives it
 
 
+class Compared(Struct, array_like=True, omit_defaults=True, frozen=True):
+    """The options that a submission chose itself, which a repeat of it must match."""
+
+    fields: tuple[str, ...] = ()  # of Spec, whose names are so part of the storage format
+    labels: tuple[str, ...] = ()
+
+
 class Lane(NamedTuple):
     """Ready tasks that are interchangeable to a worker, so that none hides another."""
 
@@ -95,8 +102,11 @@ class Spec(Struct, array_like=True, dict=True):
     unset: int = 0  # A bit for each option that was left to the queue; see `defaults.py`.
 
     mode: Mode | None = None  # None for a task that any one worker runs
+    compared: Compared | None = None  # None if all of them count. Only in format 2.
 
     def encode(self) -> bytes:
+        if self.compared is None:  # These are the bytes of format 1, which lacks the last field.
+            return msgpack.encode(structs.astuple(self)[:-1])
         return msgpack.encode(self)
 
     @property
