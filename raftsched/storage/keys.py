@@ -5,6 +5,8 @@ r"""Where everything lies in a replica's state store.
     !                                  present while a restore is under way
     !!                                 how far the latest restore has got
     !t                                 the fencing token as of the latest restore or recovery
+    !l                                 the stretch of history that was lost then
+    !n KEY                             what is known of a linked task or a schedule since then
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
     x tenant \0 state id               the index of waiting, paused and failed tasks
@@ -77,6 +79,7 @@ COUNTERS = b"n"
 RESTORING = b"!"
 RESTORE_PROGRESS = b"!!"
 REVIVAL_TOKEN = b"!t"
+LOST_STRETCH = b"!l"
 TASKS = b"t"
 SCHEDULES = b"s"
 HEADS = b"h"
@@ -170,6 +173,10 @@ def registration(task_key: bytes, dependent_key: bytes, place: int) -> bytes:
 
 def ask(task_key: bytes, place: int) -> bytes:
     return b"a%b\0%b" % (task_key[1:], place.to_bytes(4))
+
+
+def since_loss(key: bytes) -> bytes:
+    return b"!n" + key
 
 
 def outbox(slot: int) -> bytes:
