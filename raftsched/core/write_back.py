@@ -68,14 +68,21 @@ class WriteBack:
         return [self.get(k) if h else next(stored) for k, h in zip(keys, held, strict=True)]
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return self._scan(start, end, reverse=False)
+
+    def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return self._scan(start, end, reverse=True)
+
+    def _scan(self, start: bytes, end: bytes, *, reverse: bool) -> Iterator[tuple[bytes, bytes]]:
         if start < keys.end_of(keys.TASKS) and end > keys.TASKS:
             self.drain()
         held = {key: value for key, value in self._others.items() if start <= key < end}
-        stored = self._store.scan(start, end)
+        stored = self._store.scan_back(start, end) if reverse else self._store.scan(start, end)
         if not held:
             return stored
-        newer = sorted((key, value) for key, value in held.items() if value is not None)
-        return heapq.merge((item for item in stored if item[0] not in held), newer)
+        newer = [(key, value) for key, value in held.items() if value is not None]
+        older = (item for item in stored if item[0] not in held)
+        return heapq.merge(older, sorted(newer, reverse=reverse), reverse=reverse)
 
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         self.drain()

@@ -28,6 +28,7 @@ def test_a_store_acts_as_a_sorted_dictionary(disk, wrap):
             assert store.get_many([end, start, end]) == [model.get(k) for k in (end, start, end)]
             expected = sorted(item for item in model.items() if start <= item[0] < end)
             assert list(store.scan(start, end)) == expected
+            assert list(store.scan_back(start, end)) == expected[::-1]
 
 
 def test_a_frozen_view_ignores_later_writes(disk):
