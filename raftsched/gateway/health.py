@@ -43,3 +43,10 @@ class Health:
                 )
                 await self._servicer.set(READINESS, status)
                 was_ready = is_ready
+
+
+async def add_never_ready(server: grpc.aio.Server) -> None:
+    """For a process that is alive, but will serve nothing."""
+    servicer = health.aio.HealthServicer()
+    await servicer.set(READINESS, HealthCheckResponse.NOT_SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
