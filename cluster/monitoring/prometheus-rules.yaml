@@ -5,8 +5,12 @@
 groups:
   - name: raftsched-queues
     rules:
+      # A counter does not show its first rise after a restart or a change of leader. The timestamp
+      # does, and the counter adds the dead letters that were replayed between two scrapes.
       - alert: RaftschedDeadLetters
-        expr: sum by (tenant, queue) (increase(raftsched_dead_letters_total[10m])) > 0
+        expr: >
+          time() - max by (tenant, queue) (max_over_time(raftsched_last_dead_letter_timestamp_seconds[10m])) < 600
+          or sum by (tenant, queue) (increase(raftsched_dead_letters_total[10m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Queue {{ $labels.queue }} has new dead letters. See `raftctl dlq list`.
@@ -19,7 +23,10 @@ groups:
         annotations:
           summary: Over 1% of queue {{ $labels.queue }} starts later than its budget.
       - alert: RaftschedStuck
-        expr: max by (tenant, queue) (raftsched_oldest_age_seconds) > 600
+        # A queue that was just resumed has five minutes to catch up.
+        expr: >
+          max by (tenant, queue) (raftsched_oldest_age_seconds) > 600
+          unless max by (tenant, queue) (max_over_time(raftsched_queue_paused[5m])) == 1
         labels: {severity: warning}
         annotations:
           summary: A due task has waited ten minutes in queue {{ $labels.queue }}.
@@ -32,13 +39,23 @@ groups:
         annotations:
           summary: Over 10% of the attempts in queue {{ $labels.queue }} fail.
       - alert: RaftschedSkippedTicks
-        expr: sum by (tenant, queue) (increase(raftsched_skipped_ticks_total[15m])) > 0
+        # `increase` misses a counter that begins above zero, so the second line looks for those.
+        expr: >
+          sum by (tenant, queue) (increase(raftsched_skipped_ticks_total[15m])) > 0
+          or sum by (tenant, queue) (raftsched_skipped_ticks_total unless raftsched_skipped_ticks_total offset 15m) > 0
         labels: {severity: info}
         annotations:
           summary: Schedules of queue {{ $labels.queue }} have skipped ticks.
 
   - name: raftsched-nodes
     rules:
+      # With no node to scrape, none of the other rules has anything to fire on.
+      - alert: RaftschedDown
+        expr: absent(raftsched_ready == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No node is ready, or none can be scraped.
       - alert: RaftschedNoLeader
         expr: max by (group) (raftsched_leader) == 0
         for: 1m

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, msgpack
 
+from raftsched.core.catalog.alerts import ListAlerts
 from raftsched.core.catalog.machine import CatalogWrite, Preview, preview
 from raftsched.core.catalog.records import Reader
 from raftsched.core.catalog.registry import Query
@@ -16,9 +17,10 @@ from raftsched.node.stewardship import Stewardship
 class CatalogLeader(Stewardship):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
+        self._alerter = Alerter(group, self.proposals)
         self._notifier = Notifier(group, self.proposals, self.tasks)
         self.tasks.spawn(Overseer(group, self.proposals).run())
-        self.tasks.spawn(Alerter(group, self.proposals).run())
+        self.tasks.spawn(self._alerter.run())
         self.tasks.spawn(self._notifier.run())
 
     def observe(self, applied: Applied) -> None:
@@ -32,4 +34,7 @@ class CatalogLeader(Stewardship):
         await self.proposals.confirm()
         if isinstance(request, Preview):
             return Raw(msgpack.encode(preview(self.group.store, self.stamp_us(), request.command)))
-        return request.answer(Reader(self.group.store, self.stamp_us()))
+        reader = Reader(self.group.store, self.stamp_us())
+        if isinstance(request, ListAlerts):
+            return [self._alerter.up_to_date(alert) for alert in request.answer(reader)]
+        return request.answer(reader)

@@ -3,15 +3,19 @@ import json
 import re
 import shutil
 import subprocess
+from random import Random
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from raftsched import limits
+from raftsched.core.monitoring.activity import Histogram
 from raftsched.node.monitoring.metrics import Metrics
+from raftsched.timing.buckets import BOUNDS_S
 from raftsched.worker.metrics import WorkerMetrics
 from tests.gateway.rig import HOUR_S, Worker, on_cluster, seconds
-from tests.limits.rig import names
+from tests.limits.rig import names, set_queue
+from tests.monitoring.test_alerts import make_dead_letters
 from tests.processes.rig import ROOT
 
 MONITORING = ROOT / "cluster" / "monitoring"
@@ -80,6 +84,58 @@ async def test_a_lost_node_shows_as_elections_and_lag(rig):
     scrape = await Scrape.of(rig)
     assert scrape.sum("elections_won_total") > before - won
     assert scrape.sum("unreachable_nodes") == 2 and scrape.sum("replication_lag_entries") > 0
+
+
+@on_cluster(1)
+async def test_the_time_of_a_dead_letter_outlives_a_restart(rig):
+    await make_dead_letters(rig, ["t"])
+    failed_s = (await rig.call("GetTask", id="t")).task.finish_time.seconds
+    rig.machines[0].kill()
+    rig.machines[0].start()
+    await asyncio.sleep(5)
+    [last] = (await Scrape.of(rig)).samples("last_dead_letter_timestamp_seconds", queue="default")
+    assert int(last.value) == failed_s
+
+
+@on_cluster(1)
+async def test_a_paused_queue_says_so_and_asks_for_no_slots(rig):
+    await set_queue(rig, "paused", paused=True)
+    for queue in "paused", "default":
+        await rig.submit(queue, options={"queue": queue})
+    scrape = await Scrape.of(rig)
+    for queue, is_paused in ("paused", True), ("default", False):
+        assert scrape.sum("queue_paused", queue=queue) == is_paused
+        assert scrape.sum("forecast_slots", queue=queue, horizon="5m") == (not is_paused)
+
+
+@on_cluster(1)
+async def test_a_lateness_of_63_seconds_is_told_as_that(rig):
+    await rig.submit_all(names(10))
+    await asyncio.sleep(63)
+    await rig.lease(10, wait_s=1)
+    [queue] = (await rig.call("GetActivity")).queues
+    assert queue.recent.lateness_p50.seconds == queue.recent.lateness_p99.seconds == 63
+    scrape = await Scrape.of(rig)
+    assert [scrape.sum("lateness_seconds_bucket", le=le) for le in ("60.0", "90.0")] == [0, 10]
+
+
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_a_quantile_is_never_low_and_at_most_a_tenth_high(share):
+    random = Random(0)
+    for power in range(2, 11):
+        durations_us = sorted(round(random.lognormvariate(0, 2) * 10**power) for _ in range(1000))
+        total, other = Histogram(), Histogram()
+        for duration_us in durations_us:
+            random.choice([total, other]).observe(duration_us)
+        total.add(other)
+        true_us = durations_us[round(share * 1000) - 1]
+        assert true_us <= total.quantile_us(share) <= max(1.1 * true_us, true_us + 1000)
+
+
+def test_a_duration_on_a_bound_is_counted_below_it():
+    for bound_s in BOUNDS_S:
+        (histogram := Histogram()).observe(round(bound_s * 10**6))
+        assert [duration_ms / 1000 for duration_ms in histogram.counts] == [bound_s]
 
 
 @on_cluster(1)

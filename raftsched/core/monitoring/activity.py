@@ -1,37 +1,41 @@
 """What happened in a queue, in one log entry or in a span of time."""
 
-from bisect import bisect_left
-from operator import add
-
 from msgspec import Struct
 
 QueueName = tuple[str, str]  # tenant, queue
 
-# The upper bounds of every histogram's buckets. A last one has all that is longer.
-BOUNDS_MS = 1, 2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 15_000, 60_000, 600_000, 3_600_000
-
 
 class Histogram(Struct, array_like=True, gc=False):
-    counts: list[int] = []  # empty until it has any
+    """Durations, each rounded up to whole milliseconds and then to two significant digits.
+
+    So a quantile is never too low, and is too high by at most a tenth or a millisecond.
+    """
+
+    retired: list[int] = []  # Format 1 has its wider buckets in this place.
     total_us: int = 0
+    longest_us: int = 0
+    counts: dict[int, int] = {}  # by the rounded duration, in milliseconds
 
     def observe(self, duration_us: int, count: int = 1) -> None:
-        self.counts = self.counts or [0] * (len(BOUNDS_MS) + 1)
-        self.counts[bisect_left(BOUNDS_MS, duration_us / 1000)] += count
+        rounded_ms = -(-duration_us // 1000)
+        if rounded_ms > 100:
+            unit = 10 ** (len(str(rounded_ms)) - 2)
+            rounded_ms += -rounded_ms % unit
+        self.counts[rounded_ms] = self.counts.get(rounded_ms, 0) + count
         self.total_us += duration_us * count
+        self.longest_us = max(self.longest_us, duration_us)
 
     def add(self, other: "Histogram") -> None:
-        if other.counts:
-            self.counts = [*map(add, self.counts, other.counts)] or other.counts[:]
-            self.total_us += other.total_us
+        for rounded_ms, count in other.counts.items():
+            self.counts[rounded_ms] = self.counts.get(rounded_ms, 0) + count
+        self.total_us += other.total_us
+        self.longest_us = max(self.longest_us, other.longest_us)
 
     def quantile_us(self, share: float) -> int | None:
-        """As if each bucket's were spread evenly over it."""
-        rank, low_ms = share * sum(self.counts), 0
-        for count, high_ms in zip(self.counts, (*BOUNDS_MS, BOUNDS_MS[-1]), strict=False):
-            if count and rank <= count:
-                return round(1000 * (low_ms + (high_ms - low_ms) * rank / count))
-            rank, low_ms = rank - count, high_ms
+        left = share * sum(self.counts.values())
+        for rounded_ms, count in sorted(self.counts.items()):
+            if (left := left - count) <= 0:
+                return min(rounded_ms * 1000, self.longest_us)
         return None
 
 

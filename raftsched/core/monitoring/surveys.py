@@ -9,6 +9,7 @@ from raftsched.core.commands import Inspection
 from raftsched.core.keyed.records import read_queue
 from raftsched.core.monitoring.activity import QueueName
 from raftsched.core.monitoring.counters import Arrivals
+from raftsched.core.records import State
 from raftsched.core.segments import Head, read_segments
 from raftsched.core.spec import Lane
 from raftsched.limits import MAX_WATCHED_QUEUES
@@ -62,15 +63,27 @@ class ReadBacklogs(Inspection[Page[Backlog]], tag="backlogs"):
         return Page(found)
 
 
-class ReadArrivals(Inspection[Page[Arrivals]], tag="arrivals"):
+class DeadLetters(Struct, array_like=True):
+    """A queue's `Arrivals`, and how many dead letters it holds now."""
+
+    count: int
+    last_us: int
+    held: int = 0
+
+
+class ReadArrivals(Inspection[Page[DeadLetters]], tag="arrivals"):
     place: Place = Place()
 
-    def answer(self, store: Store, now_us: int) -> Page[Arrivals]:
+    def answer(self, store: Store, now_us: int) -> Page[DeadLetters]:
         found = []
         for place, stored in _rows(store, keys.DEAD_LETTERS, self.place):
-            found.append(
-                (keys.tenant_and_queue(place.after), msgpack.decode(stored, type=Arrivals))
+            name, arrivals = (
+                keys.tenant_and_queue(place.after),
+                msgpack.decode(stored, type=Arrivals),
             )
+            counts = store.get(keys.counts(*name))
+            held = msgpack.decode(counts)[State.FAILED] if counts else 0
+            found.append((name, DeadLetters(arrivals.count, arrivals.last_us, held)))
             if len(found) == PAGE_ROWS:
                 return Page(found, place)
         return Page(found)

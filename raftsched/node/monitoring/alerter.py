@@ -33,6 +33,12 @@ class Alerter:
         self._proposals = proposals
         self._gatherer = Gatherer(group.host)
         self._looks: Counter[Name] = Counter()  # in a row that disagree with what is stored
+        # The numbers change at every look, so they are kept here and not in the log.
+        self._summaries: dict[Name, str] = {}
+
+    def up_to_date(self, alert: Alert) -> Alert:
+        """A stored alert, with the summary of the latest look that found its trouble."""
+        return structs.replace(alert, summary=self._summaries.get(alert.name, alert.summary))
 
     async def run(self) -> None:
         await self._host.settings.loaded()
@@ -58,6 +64,10 @@ class Alerter:
         )
         now_us = self._host.env.clock.wall_us()
         stored = dict(Reader(self._group.store, now_us).scan(ALERTS))
+        earlier = {name: each for name, each in self._summaries.items() if name in stored}
+        self._summaries = earlier | found
+        if len(arrivals) == len(topology.map.partitions):
+            self._summaries.update(_summaries_of_dead_letters(arrivals))
         dead = {
             name[:2]: stored.pop(name) for name in list(stored) if name[2] == Trouble.DEAD_LETTERS
         }
@@ -73,9 +83,19 @@ class Alerter:
         for name in (each for each in changing if self._looks[each] >= STEADY_LOOKS):
             del self._looks[name]
             if name in stored:
-                yield structs.replace(stored[name], is_resolved=True, notice_us=now_us)
+                alert = self.up_to_date(stored[name])
+                yield structs.replace(alert, is_resolved=True, notice_us=now_us)
             else:
                 yield Alert(Trouble(name[2]), name[0], name[1], found[name], now_us, now_us)
+
+
+def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[Name, str]]:
+    held: Counter[Name] = Counter()
+    for queues in answers.values():
+        for name, dead_letters in queues:
+            held[name] += dead_letters.held
+    for name, count in (+held).items():
+        yield (*name, Trouble.DEAD_LETTERS), f"{count} dead letter{'s' * (count > 1)}"
 
 
 def _of_dead_letters(
@@ -86,8 +106,8 @@ def _of_dead_letters(
     for name, alert in stored.items():
         latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
     for partition, queues in sorted(answers.items()):
-        for name, arrivals in queues:
-            latest[name][partition] = arrivals
+        for name, dead_letters in queues:
+            latest[name][partition] = Arrivals(dead_letters.count, dead_letters.last_us)
     for name, by_partition in latest.items():
         old = stored.get(name) or Alert(Trouble.DEAD_LETTERS, name[0], name[1], "", now_us, 0)
         count = sum(

@@ -10,6 +10,7 @@ from raftsched.core.monitoring.inspections import ReadCounters
 from raftsched.errors import RaftschedError
 from raftsched.node.monitoring.forecast import Forecast
 from raftsched.node.node import Node
+from raftsched.node.policy import Policy
 from raftsched.storage import keys
 
 HORIZONS_MINUTES = 5, 15, 60
@@ -58,12 +59,15 @@ class FleetForecast:
         host = self._node.host
         forecast = Forecast(host, tenant, HORIZONS_MINUTES[-1] + 1, _now() + TENANT_PATIENCE_S)
         await forecast.make()
+        policy = Policy(host.settings)
         for queue, outlook in forecast.queues.items():
             for horizon in HORIZONS_MINUTES:
                 labels = *host.meters.label_of((tenant, queue)), f"{horizon}m"
                 within = [each for minute, each in outlook.minutes.items() if minute <= horizon]
                 needs.tasks[labels] += round(sum(each.tasks for each in within))
-                needs.slots[labels] += max((each.slots for each in within), default=0)
+                slots = max((each.slots for each in within), default=0)
+                # An autoscaler must not start workers for a queue that would give them nothing.
+                needs.slots[labels] += 0 if policy.queue(tenant, queue).paused else slots
 
 
 def _now() -> float:

@@ -1,5 +1,7 @@
 """A node's Prometheus metrics. Those of queues are for the partitions that it leads."""
 
+import asyncio
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,16 +19,19 @@ from prometheus_client.core import (
 
 from raftsched import limits
 from raftsched.core.cluster_map import CATALOG
-from raftsched.core.monitoring.activity import BOUNDS_MS, Histogram, QueueName
-from raftsched.core.monitoring.surveys import Backlog, ReadBacklogs
+from raftsched.core.monitoring.activity import Histogram, QueueName
+from raftsched.core.monitoring.surveys import Backlog, ReadArrivals, ReadBacklogs
 from raftsched.core.records import State
 from raftsched.errors import RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.node.identity import node_name, node_of
 from raftsched.node.monitoring.fleet_forecast import FleetForecast, Needs
-from raftsched.node.monitoring.gathering import Gatherer, total_backlogs
+from raftsched.node.monitoring.gathering import Findings, Gatherer, total_backlogs
+from raftsched.node.monitoring.meters import OTHER
 from raftsched.node.node import Node
+from raftsched.node.policy import Policy
 from raftsched.storage import keys
+from raftsched.timing.buckets import BOUNDS_S
 
 _QUEUE = "tenant", "queue"
 _COUNTERS = {
@@ -46,6 +51,7 @@ class Metrics:
         self._forecast = FleetForecast(node)
         self._needs: Needs | None = None
         self._backlogs: dict[QueueName, Backlog] = {}
+        self._dead_letters: dict[int, Findings] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -53,12 +59,16 @@ class Metrics:
     async def exposition(self) -> bytes:
         led = {each.id for each in self._node.replicas.groups.values() if each.duties}
         needs = await self._forecast.latest() if CATALOG in led else None
-        backlogs = await self._gatherer.from_partitions(ReadBacklogs(), sorted(led - {CATALOG}))
+        backlogs, self._dead_letters = await asyncio.gather(
+            self._gatherer.from_partitions(ReadBacklogs(), sorted(led - {CATALOG})),
+            self._gatherer.from_partitions(ReadArrivals(), sorted(led - {CATALOG})),
+        )
         self._needs, self._backlogs = needs, total_backlogs(backlogs)
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
-        return [*self._activity(), *self._depths(), *self._raft(), *self._health(), *self._coming()]
+        of_queues = [*self._activity(), *self._depths(), self._last_dead_letters(), *self._coming()]
+        return [*of_queues, *self._raft(), *self._health()]
 
     def _activity(self) -> Iterator[Metric]:
         totals = self._meters.totals
@@ -84,7 +94,10 @@ class Metrics:
                     counts[*name, state.name.lower()] += by_state[state]
                 counts[*name, "scheduled"] += by_state[State.SCHEDULED] + by_state[State.RETRYING]
         for name, backlog in self._backlogs.items():
-            backlogs[label_of(name)].add(backlog)
+            if (label := label_of(name)) == OTHER and self._is_paused(name):
+                # No rule can tell it from the other queues here, so it must not look stuck.
+                backlog = Backlog(backlog.queued)
+            backlogs[label].add(backlog)
         for name, backlog in backlogs.items():
             counts[*name, "queued"] = backlog.queued
             # The two were read a moment apart.
@@ -94,6 +107,22 @@ class Metrics:
         yield _gauge(
             "oldest_age_seconds", "How long the oldest due task has waited.", ages, *_QUEUE
         )
+        paused = {name: self._is_paused(name) for name in backlogs}
+        yield _gauge("queue_paused", "1 if the queue is paused.", paused, *_QUEUE)
+
+    def _is_paused(self, name: QueueName) -> bool:
+        settings = self._node.settings
+        return settings.is_loaded and Policy(settings).queue(*name).paused
+
+    def _last_dead_letters(self) -> Metric:
+        """It comes from the replicated state, so unlike a counter it outlives a restart."""
+        times: defaultdict[QueueName, float] = defaultdict(float)
+        for found in self._dead_letters.values():
+            for name, dead_letters in found:
+                label = self._meters.label_of(name)
+                times[label] = max(times[label], dead_letters.last_us / SECOND_US)
+        help = "When the queue last got a dead letter, while it has any."
+        return _gauge("last_dead_letter_timestamp_seconds", help, times, *_QUEUE)
 
     def _raft(self) -> Iterator[Metric]:
         groups = self._node.replicas.groups.values()
@@ -175,8 +204,11 @@ def _counter(name: str, help: str, samples: Mapping[Any, float], *labels: str) -
 
 def _histogram(name: str, help: str, samples: Mapping[Any, Histogram], *labels: str) -> Metric:
     family = HistogramMetricFamily(f"raftsched_{name}", help, labels=labels)
-    bounds = [*(str(bound_ms / 1000) for bound_ms in BOUNDS_MS), "+Inf"]
+    bounds = [*(str(float(bound_s)) for bound_s in BOUNDS_S), "+Inf"]
     for values, each in samples.items():
-        counts = accumulate(each.counts or [0] * len(bounds))
-        family.add_metric(values, list(zip(bounds, counts, strict=True)), each.total_us / SECOND_US)
+        counts = [0] * len(bounds)
+        for duration_ms, count in each.counts.items():
+            counts[bisect_left(BOUNDS_S, duration_ms / 1000)] += count
+        buckets = list(zip(bounds, accumulate(counts), strict=True))
+        family.add_metric(values, buckets, each.total_us / SECOND_US)
     return family
