@@ -1,7 +1,5 @@
 """`raftctl alert`."""
 
-from dataclasses import astuple
-
 import click
 
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
@@ -54,7 +52,8 @@ def list_webhooks(invocation: Invocation) -> None:
     if invocation.json:
         print_json_array(webhooks)
     else:
-        print_table(["name", "origin", "signed", "undelivered", "error"], map(astuple, webhooks))
+        rows = ([w.name, w.origin, w.signed, w.undelivered, w.rejected, w.error] for w in webhooks)
+        print_table(["name", "origin", "signed", "undelivered", "rejected", "error"], rows)
 
 
 @webhook.command()

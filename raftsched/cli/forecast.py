@@ -53,8 +53,16 @@ def forecast(invocation: Invocation, /, horizon: timedelta | None, **options: An
 def _verdict(queue: "QueueForecast") -> str:
     peak = max(queue.steps, key=lambda step: step.slots)
     run = "1 s (assumed)" if queue.run_time is None else f"{queue.run_time.total_seconds():.3g} s"
+    obstacle = ""
+    if queue.is_paused:
+        obstacle = f"Queue {queue.name} is paused, so none of its tasks will start.\n"
+    elif queue.max_running and queue.max_running < peak.slots:
+        obstacle = (
+            f"Queue {queue.name} will be late: it needs {peak.slots} slots, and max_running is"
+            f" {queue.max_running}.\n"
+        )
     return (
-        f"Queue {queue.name} needs {peak.workers} worker{'s' * (peak.workers != 1)} of"
+        f"{obstacle}Queue {queue.name} needs {peak.workers} worker{'s' * (peak.workers != 1)} of"
         f" {queue.slots_per_worker} slots by {format_cell(peak.start_time)}, and has"
         f" {queue.connected_workers}.\nA task takes {run}, and may start"
         f" {format_cell(queue.lateness_budget)} late."

@@ -72,6 +72,8 @@ class QueueForecast:
     connected_workers: int
     slots_per_worker: int
     steps: list[ForecastStep]
+    is_paused: bool = False
+    max_running: int | None = None  # the lower of the queue's and the tenant's
 
     @classmethod
     def of(cls, queue: pb.QueueForecast) -> Self:
@@ -82,6 +84,8 @@ class QueueForecast:
             queue.connected_workers,
             queue.slots_per_worker,
             [ForecastStep.of(step) for step in queue.steps],
+            queue.is_paused,
+            queue.max_running or None,
         )
 
 
@@ -128,7 +132,9 @@ class Webhook:
     signed: bool
     undelivered: int
     error: str | None
+    rejected: int = 0  # notices that were dropped because it would not take them
 
     @classmethod
     def of(cls, hook: alert_api.Webhook) -> Self:
-        return cls(hook.name, hook.origin, hook.signed, hook.undelivered, hook.error or None)
+        error = hook.error or None
+        return cls(hook.name, hook.origin, hook.signed, hook.undelivered, error, hook.rejected)

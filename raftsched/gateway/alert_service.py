@@ -59,6 +59,7 @@ class AlertService:
                     signed=bool(each.secret),
                     undelivered=undelivered,
                     error=each.error,
+                    rejected=each.rejected,
                 )
                 for name, each, undelivered in found
             )

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/alert_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x01\n\x05\x41lert\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07summary\x18\x05 \x01(\t\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x11ListAlertsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"9\n\x12ListAlertsResponse\x12#\n\x06\x61lerts\x18\x01 \x03(\x0b\x32\x13.raftsched.v1.Alert\"[\n\x07Webhook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06signed\x18\x03 \x01(\x08\x12\x13\n\x0bundelivered\x18\x04 \x01(\x03\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"Z\n\x11PutWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bwebhook_url\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x14\n\x12PutWebhookResponse\"\x15\n\x13ListWebhooksRequest\"?\n\x14ListWebhooksResponse\x12\'\n\x08webhooks\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Webhook\"8\n\x14\x44\x65leteWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteWebhookResponse\")\n\x13TestWebhooksRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x16\n\x14TestWebhooksResponse2\xb8\x03\n\x0c\x41lertService\x12O\n\nListAlerts\x12\x1f.raftsched.v1.ListAlertsRequest\x1a .raftsched.v1.ListAlertsResponse\x12O\n\nPutWebhook\x12\x1f.raftsched.v1.PutWebhookRequest\x1a .raftsched.v1.PutWebhookResponse\x12U\n\x0cListWebhooks\x12!.raftsched.v1.ListWebhooksRequest\x1a\".raftsched.v1.ListWebhooksResponse\x12X\n\rDeleteWebhook\x12\".raftsched.v1.DeleteWebhookRequest\x1a#.raftsched.v1.DeleteWebhookResponse\x12U\n\x0cTestWebhooks\x12!.raftsched.v1.TestWebhooksRequest\x1a\".raftsched.v1.TestWebhooksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/alert_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x01\n\x05\x41lert\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07summary\x18\x05 \x01(\t\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x11ListAlertsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"9\n\x12ListAlertsResponse\x12#\n\x06\x61lerts\x18\x01 \x03(\x0b\x32\x13.raftsched.v1.Alert\"m\n\x07Webhook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06signed\x18\x03 \x01(\x08\x12\x13\n\x0bundelivered\x18\x04 \x01(\x03\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08rejected\x18\x06 \x01(\x03\"Z\n\x11PutWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bwebhook_url\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x14\n\x12PutWebhookResponse\"\x15\n\x13ListWebhooksRequest\"?\n\x14ListWebhooksResponse\x12\'\n\x08webhooks\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Webhook\"8\n\x14\x44\x65leteWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteWebhookResponse\")\n\x13TestWebhooksRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x16\n\x14TestWebhooksResponse2\xb8\x03\n\x0c\x41lertService\x12O\n\nListAlerts\x12\x1f.raftsched.v1.ListAlertsRequest\x1a .raftsched.v1.ListAlertsResponse\x12O\n\nPutWebhook\x12\x1f.raftsched.v1.PutWebhookRequest\x1a .raftsched.v1.PutWebhookResponse\x12U\n\x0cListWebhooks\x12!.raftsched.v1.ListWebhooksRequest\x1a\".raftsched.v1.ListWebhooksResponse\x12X\n\rDeleteWebhook\x12\".raftsched.v1.DeleteWebhookRequest\x1a#.raftsched.v1.DeleteWebhookResponse\x12U\n\x0cTestWebhooks\x12!.raftsched.v1.TestWebhooksRequest\x1a\".raftsched.v1.TestWebhooksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,23 +40,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTALERTSRESPONSE']._serialized_start=257
   _globals['_LISTALERTSRESPONSE']._serialized_end=314
   _globals['_WEBHOOK']._serialized_start=316
-  _globals['_WEBHOOK']._serialized_end=407
-  _globals['_PUTWEBHOOKREQUEST']._serialized_start=409
-  _globals['_PUTWEBHOOKREQUEST']._serialized_end=499
-  _globals['_PUTWEBHOOKRESPONSE']._serialized_start=501
-  _globals['_PUTWEBHOOKRESPONSE']._serialized_end=521
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=523
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=544
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=546
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=609
-  _globals['_DELETEWEBHOOKREQUEST']._serialized_start=611
-  _globals['_DELETEWEBHOOKREQUEST']._serialized_end=667
-  _globals['_DELETEWEBHOOKRESPONSE']._serialized_start=669
-  _globals['_DELETEWEBHOOKRESPONSE']._serialized_end=692
-  _globals['_TESTWEBHOOKSREQUEST']._serialized_start=694
-  _globals['_TESTWEBHOOKSREQUEST']._serialized_end=735
-  _globals['_TESTWEBHOOKSRESPONSE']._serialized_start=737
-  _globals['_TESTWEBHOOKSRESPONSE']._serialized_end=759
-  _globals['_ALERTSERVICE']._serialized_start=762
-  _globals['_ALERTSERVICE']._serialized_end=1202
+  _globals['_WEBHOOK']._serialized_end=425
+  _globals['_PUTWEBHOOKREQUEST']._serialized_start=427
+  _globals['_PUTWEBHOOKREQUEST']._serialized_end=517
+  _globals['_PUTWEBHOOKRESPONSE']._serialized_start=519
+  _globals['_PUTWEBHOOKRESPONSE']._serialized_end=539
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=541
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=562
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=564
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=627
+  _globals['_DELETEWEBHOOKREQUEST']._serialized_start=629
+  _globals['_DELETEWEBHOOKREQUEST']._serialized_end=685
+  _globals['_DELETEWEBHOOKRESPONSE']._serialized_start=687
+  _globals['_DELETEWEBHOOKRESPONSE']._serialized_end=710
+  _globals['_TESTWEBHOOKSREQUEST']._serialized_start=712
+  _globals['_TESTWEBHOOKSREQUEST']._serialized_end=753
+  _globals['_TESTWEBHOOKSRESPONSE']._serialized_start=755
+  _globals['_TESTWEBHOOKSRESPONSE']._serialized_end=777
+  _globals['_ALERTSERVICE']._serialized_start=780
+  _globals['_ALERTSERVICE']._serialized_end=1220
 # @@protoc_insertion_point(module_scope)

@@ -34,7 +34,7 @@ class Alert(google.protobuf.message.Message):
     node_id: builtins.str
     """For the others."""
     summary: builtins.str
-    """What is wrong, as of the latest notice."""
+    """What is wrong, as of the cluster's latest check. It checks every 5 s."""
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it began to fire."""
@@ -103,6 +103,7 @@ class Webhook(google.protobuf.message.Message):
     SIGNED_FIELD_NUMBER: builtins.int
     UNDELIVERED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    REJECTED_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     origin: builtins.str
@@ -113,6 +114,8 @@ class Webhook(google.protobuf.message.Message):
     """Notices that it has yet to take."""
     error: builtins.str
     """Why the latest call failed. Empty if it did not."""
+    rejected: builtins.int
+    """Notices that were dropped because it rejected their content, since it was last set."""
     def __init__(
         self,
         *,
@@ -121,8 +124,9 @@ class Webhook(google.protobuf.message.Message):
         signed: builtins.bool = ...,
         undelivered: builtins.int = ...,
         error: builtins.str = ...,
+        rejected: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "name", b"name", "origin", b"origin", "signed", b"signed", "undelivered", b"undelivered"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "name", b"name", "origin", b"origin", "rejected", b"rejected", "signed", b"signed", "undelivered", b"undelivered"]) -> None: ...
 
 global___Webhook = Webhook
 

@@ -74,7 +74,8 @@ class AlertServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutWebhook(self, request, context):
-        """Creates or replaces a webhook. It is told at once of the alerts that are firing.
+        """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
+        of the alerts that are firing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,7 +31,9 @@ class AlertServiceStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. It is told at once of the alerts that are firing."""
+    """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
+    of the alerts that are firing.
+    """
 
     ListWebhooks: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.alert_service_pb2.ListWebhooksRequest,
@@ -64,7 +66,9 @@ class AlertServiceAsyncStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. It is told at once of the alerts that are firing."""
+    """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
+    of the alerts that are firing.
+    """
 
     ListWebhooks: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.alert_service_pb2.ListWebhooksRequest,
@@ -101,7 +105,9 @@ class AlertServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.alert_service_pb2.PutWebhookRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.alert_service_pb2.PutWebhookResponse, collections.abc.Awaitable[raftsched.v1.alert_service_pb2.PutWebhookResponse]]:
-        """Creates or replaces a webhook. It is told at once of the alerts that are firing."""
+        """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
+        of the alerts that are firing.
+        """
 
     @abc.abstractmethod
     def ListWebhooks(

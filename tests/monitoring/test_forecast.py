@@ -8,6 +8,7 @@ import pytest
 
 import raftsched
 from jepsen.simulator.audit import audit
+from raftsched.cli.forecast import _verdict
 from raftsched.node.monitoring.staffing import slots_by_minute
 from tests.gateway.rig import on_cluster, seconds
 from tests.limits.rig import Crew, names, submit
@@ -110,3 +111,18 @@ def test_the_slots_are_about_what_a_simulated_queue_needs(seed):
     slots = max(count for _, count in slots_by_minute(minutes, 10, run_s, budget_s))
     assert worst_lateness_s(due, 2 * slots, run_s) <= budget_s
     assert slots == 1 or worst_lateness_s(due, slots - 1, run_s) > budget_s
+
+
+def test_it_says_when_no_number_of_workers_would_be_enough(client):
+    client.set_queue("paused", paused=True)
+    client.set_queue("limited", max_running=2)
+    for queue in "paused", "limited", "free":
+        client.submit_many(raftsched.NewTask("job", queue=queue, delay=600) for _ in range(50))
+    queues = {queue.name: queue for queue in client.forecast().queues}
+    assert {name: (each.is_paused, each.max_running) for name, each in queues.items()} == {
+        "paused": (True, None),
+        "limited": (False, 2),
+        "free": (False, None),
+    }
+    assert "is paused" in _verdict(queues["paused"])
+    assert "max_running is 2" in _verdict(queues["limited"])

@@ -19,6 +19,7 @@ class Trouble(StrEnum):
     CLOCK_SKEW = auto()
     LOW_DISK = auto()
     TEST = auto()
+    NO_QUORUM = auto()  # It is never stored, since the catalog cannot be written to then.
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +43,7 @@ class Webhook(Struct, frozen=True, omit_defaults=True):
     secret: str
     delivered: int = 0  # the number of a notice
     error: str = ""
+    rejected: int = 0  # notices that were dropped since it was last set
 
 
 ALERTS = Kind("alert", Alert, cached=False)
@@ -81,8 +83,9 @@ class PutWebhook(CatalogCommand[None], tag="webhook.put"):
             raise FailedPrecondition(f"a cluster may have at most {limits.MAX_WEBHOOKS} webhooks")
         delivered = old.delivered if old else _last_number(edit)
         edit.put(WEBHOOKS, (self.name,), Webhook(self.url, self.secret, delivered))
-        for _, alert in () if old else list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
-            _add_notice(edit, structs.replace(alert, only_for=self.name))
+        if old is None or old.rejected:  # It may not know of the alerts that are firing.
+            for _, alert in list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
+                _add_notice(edit, structs.replace(alert, only_for=self.name))
 
 
 class DeleteWebhook(CatalogCommand[None], tag="webhook.delete"):
@@ -103,6 +106,25 @@ class NoteCall(CatalogCommand[None], tag="webhook.called"):
         if (old := edit.get(WEBHOOKS, (self.name,))) is not None:
             new = structs.replace(
                 old, delivered=max(old.delivered, self.delivered), error=self.error
+            )
+            edit.put(WEBHOOKS, (self.name,), new)
+
+
+class NoteRejection(CatalogCommand[None], tag="webhook.rejected"):
+    """The webhook will not take this notice, so it goes on with the next."""
+
+    name: str
+    number: int
+    error: str
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+    def apply(self, edit: Edit) -> None:
+        if (old := edit.get(WEBHOOKS, (self.name,))) is not None and old.delivered < self.number:
+            new = structs.replace(
+                old, delivered=self.number, error=self.error, rejected=old.rejected + 1
             )
             edit.put(WEBHOOKS, (self.name,), new)
 

@@ -10,7 +10,7 @@ Command = (
     | tokens.CreateToken | tokens.RevokeToken
     | audit.Audit
     | alerts.GiveNotice | alerts.PutWebhook | alerts.DeleteWebhook | alerts.NoteCall
-    | alerts.TestWebhooks
+    | alerts.TestWebhooks | alerts.NoteRejection
 )
 Query = (
     changes.GetVersion | changes.ReadChanges | changes.ReadRecords

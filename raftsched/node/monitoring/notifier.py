@@ -7,11 +7,20 @@ from datetime import UTC, datetime
 from msgspec import json
 
 from raftsched.concurrency import Signal, Tasks
-from raftsched.core.catalog.alerts import WEBHOOKS, Alert, NoteCall, Webhook, notices_after
+from raftsched.core.catalog.alerts import (
+    WEBHOOKS,
+    Alert,
+    NoteCall,
+    NoteRejection,
+    Webhook,
+    notices_after,
+)
 from raftsched.core.catalog.records import Reader
-from raftsched.errors import Unavailable
+from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import SECOND_US
+from raftsched.log import log
 from raftsched.node.group import Group
+from raftsched.node.host import Host
 from raftsched.node.proposals import Proposals
 
 NOTICES_A_CALL = 100
@@ -38,41 +47,52 @@ class Notifier:
             await self.news.wait()
 
     async def _serve(self, name: str) -> None:
-        retry_s = FIRST_RETRY_S
+        retry_s, singly_through = FIRST_RETRY_S, 0
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
-            if not (notices := notices_after(self._reader(), webhook.delivered, NOTICES_A_CALL)):
+            most = 1 if webhook.delivered < singly_through else NOTICES_A_CALL
+            if not (notices := notices_after(self._reader(), webhook.delivered, most)):
                 await self.news.wait()
                 continue
             own = [(number, each) for number, each in notices if each.only_for in ("", name)]
-            if error := await self._call(webhook, own) if own else "":
-                if error != webhook.error:
-                    await self._proposals.commit(NoteCall(name, 0, error))
+            last = notices[-1][0]
+            try:
+                if own:
+                    await call(self._group.host, webhook, own)
+            except Unavailable as error:
+                if error.message != webhook.error:
+                    await self._proposals.commit(NoteCall(name, 0, error.message))
                 await asyncio.sleep(retry_s)
                 retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+                continue
+            except InvalidArgument as error:
+                if last <= singly_through:
+                    await self._drop(name, last, error.message)
+                else:  # Each gets one more try, alone, so that only those at fault are lost.
+                    singly_through = last
+                    await asyncio.sleep(FIRST_RETRY_S)
             else:
-                await self._proposals.commit(NoteCall(name, notices[-1][0], ""))
-                retry_s = FIRST_RETRY_S
+                await self._proposals.commit(NoteCall(name, last, "" if own else webhook.error))
+            retry_s = FIRST_RETRY_S
         self._served.remove(name)
 
-    async def _call(self, webhook: Webhook, notices: list[tuple[int, Alert]]) -> str:
-        """Returns what went wrong."""
-        host = self._group.host
-        body, headers = (
-            _body(host.topology.map.cluster_id, notices),
-            {"Content-Type": "application/json"},
-        )
-        if webhook.secret:
-            headers[SIGNATURE_HEADER] = (
-                f"sha256={hmac.digest(webhook.secret.encode(), body, 'sha256').hex()}"
-            )
-        try:
-            await host.env.post(webhook.url, headers, body)
-        except Unavailable as error:
-            return error.message
-        return ""
+    async def _drop(self, name: str, number: int, error: str) -> None:
+        log.warning("a webhook rejected a notice", webhook=name, notice=number, error=error)
+        noted = NoteRejection(name, number, error)
+        can_count = noted.since_format <= self._group.host.peers.formats.in_use
+        await self._proposals.commit(noted if can_count else NoteCall(name, number, error))
 
     def _reader(self) -> Reader:
         return Reader(self._group.store, 0)
+
+
+async def call(host: Host, webhook: Webhook, notices: list[tuple[int, Alert]]) -> None:
+    """Raises InvalidArgument if the webhook rejects them, and Unavailable if the call fails."""
+    body = _body(host.topology.map.cluster_id, notices)
+    headers = {"Content-Type": "application/json"}
+    if webhook.secret:
+        digest = hmac.digest(webhook.secret.encode(), body, "sha256")
+        headers[SIGNATURE_HEADER] = f"sha256={digest.hex()}"
+    await host.env.post(webhook.url, headers, body)
 
 
 def _body(cluster_id: str, notices: list[tuple[int, Alert]]) -> bytes:

@@ -4,19 +4,27 @@ from collections.abc import Mapping
 
 import aiohttp
 
-from raftsched.errors import Unavailable
+from raftsched.errors import InvalidArgument, Unavailable
 
 TIMEOUT_S = 10
+# These find fault with the body, so sending it again is useless. Any other status, such as 401 or
+# 404, is about the endpoint: it would refuse every notice alike, and takes them once it is mended.
+_REJECTIONS = 400, 409, 413, 422
 
 
 async def post(url: str, headers: Mapping[str, str], body: bytes) -> None:
-    """No redirect is followed. An error names only its kind, since a URL may be a secret."""
+    """Raises InvalidArgument if the body is rejected, and Unavailable if it is worth another try.
+
+    No redirect is followed. An error names only its kind, since a URL may be a secret.
+    """
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session,
             session.post(url, headers=headers, data=body, allow_redirects=False) as answer,
         ):
-            if answer.status >= 300:
-                raise Unavailable(f"it answered with status {answer.status}")
+            status = answer.status
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise Unavailable(f"the call failed: {type(error).__name__}") from None
+    if status >= 300:
+        kind = InvalidArgument if status in _REJECTIONS else Unavailable
+        raise kind(f"it answered with status {status}")

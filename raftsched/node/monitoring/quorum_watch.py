@@ -1,0 +1,86 @@
+"""Tells the webhooks that the catalog has no leader, which is when no other alert can be raised.
+
+Nothing can be written to the catalog then, so a node calls the webhooks that its own replica
+lists, and remembers only in memory which of them it has told.
+"""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec import structs
+
+from raftsched.core.catalog.alerts import WEBHOOKS, Alert, Trouble, Webhook
+from raftsched.core.catalog.records import Reader
+from raftsched.core.cluster_map import CATALOG
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.limits import SECOND_US
+from raftsched.node.group import Group
+from raftsched.node.host import Host
+from raftsched.node.identity import node_name
+from raftsched.node.monitoring.alerter import LOOK_S
+from raftsched.node.monitoring.notifier import call
+from raftsched.storage.interface import StorageError
+
+# Far longer than an election, or than a restart of all nodes at once.
+LEADERLESS_LOOKS = 6
+SUMMARY = "it reaches no majority of the catalog, so tasks may have stopped and no alert can follow"
+
+
+class QuorumWatch:
+    def __init__(self, host: Host, groups: Mapping[int, Group]) -> None:
+        self._host = host
+        self._groups = groups
+        self._told: dict[str, Alert] = {}  # by webhook
+
+    async def run(self) -> None:
+        topology, looks = self._host.topology, 0
+        while True:
+            await asyncio.sleep(LOOK_S)
+            if CATALOG not in self._groups or topology.leader_of(CATALOG) is not None:
+                looks = 0
+                if self._told:
+                    await self._resolve()
+                continue
+            looks += 1
+            # Of the replicas that reach each other, one speaks for all.
+            speaker = min(topology.replicas(CATALOG), default=None)
+            if looks >= LEADERLESS_LOOKS and speaker == topology.me:
+                await self._fire()
+
+    async def _fire(self) -> None:
+        now_us, me = self._host.env.clock.wall_us(), node_name(self._host.topology.me)
+        alert = Alert(Trouble.NO_QUORUM, "", me, SUMMARY, now_us, now_us)
+        webhooks = self._webhooks()
+        await asyncio.gather(
+            *(self._tell(n, each, alert) for n, each in webhooks.items() if n not in self._told)
+        )
+
+    async def _resolve(self) -> None:
+        now_us, webhooks = self._host.env.clock.wall_us(), self._webhooks()
+        self._told = {name: alert for name, alert in self._told.items() if name in webhooks}
+        ended = {
+            name: structs.replace(alert, is_resolved=True, notice_us=now_us)
+            for name, alert in self._told.items()
+        }
+        await asyncio.gather(*(self._tell(n, webhooks[n], alert) for n, alert in ended.items()))
+
+    async def _tell(self, name: str, webhook: Webhook, alert: Alert) -> None:
+        # The log numbers its notices from 1 up, so this one cannot be taken for a repeat of those.
+        number = -(alert.notice_us // SECOND_US)
+        try:
+            with suppress(InvalidArgument):  # It would be rejected again.
+                await call(self._host, webhook, [(number, alert)])
+        except Unavailable:
+            return  # The next look tries again.
+        if alert.is_resolved:
+            del self._told[name]
+        else:
+            self._told[name] = alert
+
+    def _webhooks(self) -> dict[str, Webhook]:
+        # A replica whose storage has failed is reported and rebuilt elsewhere.
+        with suppress(StorageError):
+            if (group := self._groups.get(CATALOG)) is not None:
+                return {name: each for (name,), each in Reader(group.store, 0).scan(WEBHOOKS)}
+        return {}
