@@ -96,6 +96,7 @@ class ClusterService:
                 expired=total[State.EXPIRED],
                 skipped=total[State.SKIPPED],
                 is_paused=name in settings and settings[name].paused,
+                settings_version=self._node.settings.version_of(QUEUES, (query.tenant, name)),
             )
         if len(names) == size:
             response.next_page_token = fields.page_token(names[-1])

@@ -542,6 +542,7 @@ class QueueCounts(google.protobuf.message.Message):
     EXPIRED_FIELD_NUMBER: builtins.int
     IS_PAUSED_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
+    SETTINGS_VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue's name."""
     pending: builtins.int
@@ -564,6 +565,8 @@ class QueueCounts(google.protobuf.message.Message):
     """The queue itself is paused."""
     skipped: builtins.int
     """Skipped and not yet swept."""
+    settings_version: builtins.int
+    """The version of the settings that `is_paused` comes from. Zero while nothing is set."""
     def __init__(
         self,
         *,
@@ -578,8 +581,9 @@ class QueueCounts(google.protobuf.message.Message):
         expired: builtins.int = ...,
         is_paused: builtins.bool = ...,
         skipped: builtins.int = ...,
+        settings_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "is_paused", b"is_paused", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "skipped", b"skipped", "succeeded", b"succeeded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "is_paused", b"is_paused", "name", b"name", "paused", b"paused", "pending", b"pending", "queued", b"queued", "running", b"running", "settings_version", b"settings_version", "skipped", b"skipped", "succeeded", b"succeeded"]) -> None: ...
 
 global___QueueCounts = QueueCounts
 
