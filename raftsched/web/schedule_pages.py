@@ -55,7 +55,8 @@ def _next_ticks(schedule: Schedule) -> list[Timestamp]:
     if not schedule.HasField("next_tick_time"):
         return []
     rule, first_us = schedule.definition, schedule.next_tick_time.ToMicroseconds()
-    if rule.HasField("after_each"):
+    # A schedule with a warning may have a rule that cannot be made anew here.
+    if rule.HasField("after_each") or schedule.warning:
         return [schedule.next_tick_time]
     calendar = Calendar.of(
         cron=rule.cron or None,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from raftsched.core.monitoring.counters import Recurrence
 from raftsched.limits import MAX_DEFAULT_JITTER_US, MINUTE_US, SECOND_US
+from raftsched.timing.zones import is_known_zone
 
 
 def project(
@@ -11,6 +12,8 @@ def project(
 ) -> Iterator[tuple[int, int, float]]:
     """Spans, one a minute at most: the first second, the seconds, and one schedule's ticks."""
     calendar, first_s = recurrence.calendar, now_us // SECOND_US
+    if calendar.reads_zone and not is_known_zone(calendar.zone):
+        return
     if calendar.after_each_us:  # Its runs are taken to need no time.
         from_s = max(first_s, (calendar.start_us or 0) // SECOND_US)
         for start_s in range(from_s, min(end_us, calendar.end_us or end_us) // SECOND_US, 60):
