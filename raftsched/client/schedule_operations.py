@@ -81,11 +81,14 @@ class ScheduleOperations:
         method = _SCHEDULES + "ListSchedules"
         return pages(self._nodes, method, request, lambda page: map(Schedule.of, page.schedules))
 
-    def schedule_runs(self, name: str, *, since: datetime | None = None) -> Pages[ScheduleRun]:
-        """Iterate over a schedule's runs and skipped ticks, oldest first."""
+    def schedule_runs(
+        self, name: str, *, since: datetime | None = None, newest_first: bool = False
+    ) -> Pages[ScheduleRun]:
+        """Iterate over a schedule's runs and skipped ticks, by default oldest first."""
         request = pb.ListScheduleRunsRequest(
             tenant=self._tenant, name=name_of(name, "name"), page_size=limits.MAX_PAGE_SIZE
         )
+        request.newest_first = newest_first
         if since is not None:
             set_instant(request.since, since, "since")
         method = _SCHEDULES + "ListScheduleRuns"

@@ -112,6 +112,7 @@ class ScheduleService:
             fields.page_size(request.page_size),
             fields.page_start(request.page_token),
             fields.time_us(request.since, "since") if request.HasField("since") else 0,
+            request.newest_first,
         )
         router = self._node.router
         partition = router.partition_of(query.tenant, query.name)

@@ -745,6 +745,7 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
     SINCE_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     name: builtins.str
@@ -753,6 +754,8 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
     """At most this many. Default: 100; at most 1,000."""
     page_token: builtins.str
     """The next_page_token of the page before."""
+    newest_first: builtins.bool
+    """Begin with the latest tick, and go back in time."""
     @property
     def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Only those with a tick at or after this instant."""
@@ -765,9 +768,10 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
         since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        newest_first: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant"]) -> None: ...
 
 global___ListScheduleRunsRequest = ListScheduleRunsRequest
 

@@ -52,6 +52,11 @@ class ListRuns(Request[RunPage], tag="runs"):
     limit: int
     after: str = ""
     since_us: int = 0
+    newest_first: bool = False
+
+    @property
+    def since_format(self) -> int:
+        return 2 if self.newest_first else 1
 
 
 ScheduleQuery = GetSchedule | ListSchedules | ListRuns
@@ -79,16 +84,20 @@ def list_schedules(store: Store, query: ListSchedules) -> SchedulePage:
 
 def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
     key = keys.schedule(query.tenant, query.name)
-    start = max(run_names.stamp(query.since_us), query.after.encode() + b"\0")
+    start, end = run_names.stamp(query.since_us), run_names.AFTER_ALL
+    if query.newest_first:
+        walk, end = _scan_children_back, min(end, query.after.encode() or end)
+    else:
+        walk, start = scan_children, max(start, query.after.encode() + b"\0")
 
     def scan(prefix: bytes, is_skip: bool) -> Iterator[tuple[bytes, bool, bytes]]:
-        rows = scan_children(store, prefix, prefix + start, prefix + run_names.AFTER_ALL)
+        rows = walk(store, prefix, prefix + start, prefix + end)
         return ((each[len(prefix) :], is_skip, stored) for each, stored in rows)
 
     page, size = RunPage([], None), 0
     # The scan of tasks begins first, since it may write held changes to the store.
-    rows = heapq.merge(scan(keys.run(key, b""), False), scan(keys.skip(key, b""), True))
-    for run, is_skip, stored in rows:
+    tasks, skips = scan(keys.run(key, b""), False), scan(keys.skip(key, b""), True)
+    for run, is_skip, stored in heapq.merge(tasks, skips, reverse=query.newest_first):
         if is_skip:
             page.runs.append((None, decode_skip(stored)))
         else:
@@ -100,3 +109,18 @@ def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
             page.examined_through = run.decode()
             break
     return page
+
+
+def _scan_children_back(
+    store: Store, prefix: bytes, start: bytes, end: bytes
+) -> Iterator[tuple[bytes, bytes]]:
+    """What `scan_children` gives, from the last key to the first."""
+    while start < end:
+        for key, value in store.scan_back(start, end):
+            name, is_deeper, _ = key[len(prefix) :].partition(b"~")
+            if is_deeper:
+                end = prefix + name + b"~"
+                break
+            yield key, value
+        else:
+            return
