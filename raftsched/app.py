@@ -1,10 +1,10 @@
 """An application's handlers, and the typed way to submit tasks for them."""
 
-import inspect
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from raftsched import limits
 from raftsched.client import new_workflow
@@ -14,8 +14,10 @@ from raftsched.client.new_task import NewTask, checked
 from raftsched.client.new_workflow import NewWorkflow, Step, StepOptions
 from raftsched.client.options import RunOptions, SubmitOptions
 from raftsched.client.settings import FileName, Settings
+from raftsched.client.signature import Signature
 from raftsched.client.steps import run_async
 from raftsched.client.task import Task
+from raftsched.client.task_type import Arguments, TaskType, merged
 from raftsched.errors import InvalidArgument
 from raftsched.worker import Handler
 
@@ -37,6 +39,7 @@ class App:
         self.handlers: dict[str, Handler] = {}
         self.schedules: dict[str, NewSchedule] = {}
         self.workflows: dict[str, NewWorkflow] = {}
+        self.task_types: dict[str, TaskType] = {}
         self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
 
@@ -51,16 +54,20 @@ class App:
 
     @cached_property
     def _own_client(self) -> Client:
-        return Client(**self.settings.arguments)
+        client = Client(**self.settings.arguments)
+        client.operations.task_types = self.task_types
+        return client
 
     @contextmanager
     def using(self, client: Client) -> Iterator[None]:
         """Send the submissions of every thread and event loop through another client."""
         previous, self._borrowed_client = self._borrowed_client, client
+        known: Any = client.operations.task_types
+        client.operations.task_types = ChainMap(self.task_types, known)
         try:
             yield
         finally:
-            self._borrowed_client = previous
+            self._borrowed_client, client.operations.task_types = previous, known
 
     @overload
     def task(self, function: Callable[P, R], /) -> "TaskFunction[P, R]": ...
@@ -89,9 +96,9 @@ class App:
             checked(NewTask(task_type, **options))  # Refuses a bad option at import.
             if task_type in self.handlers:
                 raise InvalidArgument(f"name {task_type!r} already has a handler in this app")
-            task_function = TaskFunction(self, task_type, function, options)
-            queue = options.get("queue") or limits.DEFAULT_QUEUE
-            self.handlers[task_type] = Handler(task_type, function, queue, isolate)
+            task_function = TaskFunction(self, task_type, function, options, isolate)
+            self.handlers[task_type] = task_function.handler
+            self.task_types[task_type] = task_function
             return task_function
 
         if function is not None and not callable(function):
@@ -112,11 +119,10 @@ class App:
         def declare(handler: TaskFunction[P, R]) -> TaskFunction[P, R]:
             if not isinstance(handler, TaskFunction):
                 raise TypeError("@app.schedule(...) goes above @app.task")
-            given: Any = {"source": "app"} | options
-            new_task: Callable[..., NewTask] = handler.options(**given).new_task
-            task = new_task(**(payload or {}))
-            merged: Any = {"jitter": task.jitter, **task.options}
-            self._declare(NewSchedule(name or handler.name, handler.name, task.payload, **merged))
+            arguments = handler.signature.bind((), payload or {})
+            given = merged(handler.defaults, {"source": "app"} | options)
+            encoded = handler.encode(arguments, given.get("content_type"))
+            self._declare(NewSchedule(name or handler.name, handler.name, encoded, **given))
             return handler
 
         return declare
@@ -134,6 +140,7 @@ class App:
         workflow = NewWorkflow(
             name, steps, on_success=on_success, on_failure=on_failure, source="app"
         )
+        workflow.task_types = self.task_types
         new_workflow.definition_of(workflow)  # Refuses a bad option at import.
         if self.workflows.setdefault(name, workflow) is not workflow:
             raise InvalidArgument(f"name {name!r} already has a workflow in this app")
@@ -147,35 +154,36 @@ class App:
             raise InvalidArgument(f"name {schedule.name!r} already has a schedule in this app")
 
 
-class Submitter(Generic[P]):
+class Submitter(TaskType, Generic[P]):
     """Submits tasks of one type with one set of options. It takes the handler's arguments."""
 
     def __init__(
-        self, app: App, name: str, signature: inspect.Signature, options: SubmitOptions
+        self,
+        app: App,
+        name: str,
+        signature: Signature,
+        defaults: RunOptions,
+        call_options: SubmitOptions,
     ) -> None:
-        self.name = name
+        super().__init__(name, signature, defaults, call_options)
         self._app = app
-        self._signature = signature
-        self._options = options
 
     def options(self, **options: Unpack[SubmitOptions]) -> "Submitter[P]":
         """These options over the ones so far. Labels add up, and None changes nothing."""
-        merged: Any = self._options | {k: v for k, v in options.items() if v is not None}
-        if (inherited := self._options.get("labels")) and (added := options.get("labels")):
-            merged["labels"] = {**inherited, **added}
-        return Submitter(self._app, self.name, self._signature, merged)
+        call_options = merged(self.call_options, options)
+        return Submitter(self._app, self.name, self.signature, self.defaults, call_options)
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
-        return self._app.client.submit(self.name, self._payload(args, kwargs), **self._options)
+        """Raises InvalidArgument for a value that the handler would not get back equal."""
+        return self._app.client.submit(self, self._arguments(args, kwargs))
 
     async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
-        payload = self._payload(args, kwargs)
         operations = self._app.client.operations
-        return await run_async(operations.submit(self.name, payload, **self._options))
+        return await run_async(operations.submit(self, self._arguments(args, kwargs)))
 
     def new_task(self, /, *args: P.args, **kwargs: P.kwargs) -> NewTask:
         """An item for `submit_many`."""
-        return NewTask(self.name, self._payload(args, kwargs), **self._options)
+        return NewTask(self, self._arguments(args, kwargs))
 
     def step(
         self,
@@ -184,29 +192,33 @@ class Submitter(Generic[P]):
         **options: Unpack[StepOptions],
     ) -> Step:
         """A step for a workflow. The run's parameters fill in what `payload` lacks."""
-        given: Any = options
-        merged: Any = self.options(**given)._options
-        return Step(name or self.name, self.name, payload, **merged)
+        step_options = merged(merged(self.defaults, self.call_options), options)
+        without_options = TaskType(self.name, self.signature, {}, {})
+        return Step(name or self.name, without_options, payload, **step_options)
 
-    def _payload(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        try:
-            self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self.name}: {error}") from None
-        return dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return Arguments(self.signature.bind(args, kwargs))
 
 
 class TaskFunction(Submitter[P], Generic[P, R]):
     """A handler. Calling it runs the plain function, here and now."""
 
-    def __init__(self, app: App, name: str, function: Callable[P, R], options: RunOptions) -> None:
-        signature = inspect.signature(function)
-        for parameter in signature.parameters.values():
+    def __init__(
+        self,
+        app: App,
+        name: str,
+        function: Callable[P, R],
+        options: RunOptions,
+        isolate: bool = False,
+    ) -> None:
+        queue = options.get("queue") or limits.DEFAULT_QUEUE
+        self.handler = Handler(name, function, queue, isolate, app.handlers)
+        for parameter in self.handler.signature.parameters.values():
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(
                     f"{name}: a payload is passed by keyword, so {parameter} cannot be positional"
                 )
-        super().__init__(app, name, signature, cast(SubmitOptions, options))
+        super().__init__(app, name, self.handler.signature, options, {})
         self.function = function
         update_wrapper(self, function, updated=())
 

@@ -1,32 +1,30 @@
 """W3C trace contexts, and OpenTelemetry for programs that have imported it."""
 
 import re
-import reprlib
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
 from raftsched import limits
-from raftsched.errors import InvalidArgument
 from raftsched.v1.task_pb2 import TraceContext
 from raftsched.v1.worker_service_pb2 import LeasedTask
 
+# A later version may add fields after the flags, which are then left out.
 _TRACEPARENT = re.compile(
-    r"(?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+    r"((?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?"
 )
 _TRACESTATE = re.compile(rf"[\t -~]{{0,{limits.MAX_TRACESTATE_BYTES}}}")
 
 
-def checked(traceparent: object, tracestate: object) -> TraceContext:
-    if not (isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)):
-        raise InvalidArgument(
-            "traceparent must be a version, a trace id, a parent id and flags in lower-case hex,"
-            f" with - between; got {reprlib.repr(traceparent)}"
-        )
+def parse(traceparent: object, tracestate: object) -> TraceContext | None:
+    """What is malformed is ignored, as the standard says: it often comes from a stranger."""
+    parent = (
+        _TRACEPARENT.fullmatch(traceparent.strip(" \t")) if isinstance(traceparent, str) else None
+    )
+    if parent is None or (parent[2] and parent[1].startswith("00")):
+        return None
     if not (isinstance(tracestate, str) and _TRACESTATE.fullmatch(tracestate)):
-        raise InvalidArgument(
-            f"tracestate must be at most {limits.MAX_TRACESTATE_BYTES} printable ASCII characters"
-        )
-    return TraceContext(traceparent=traceparent, tracestate=tracestate)
+        tracestate = ""
+    return TraceContext(traceparent=parent[1], tracestate=tracestate)
 
 
 def current() -> TraceContext | None:
@@ -56,6 +54,8 @@ def span_of(task: LeasedTask) -> AbstractContextManager[object]:
         trace.SpanKind.CONSUMER,
         {
             "messaging.system": "raftsched",
+            "messaging.operation.name": "process",
+            "messaging.operation.type": "process",
             "messaging.destination.name": task.options.queue,
             "messaging.message.id": task.id,
             "raftsched.attempt": task.attempt,

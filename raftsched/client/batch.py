@@ -10,6 +10,7 @@ from raftsched.client.items import ItemizedCall
 from raftsched.client.new_task import NewTask, write
 from raftsched.client.steps import Steps
 from raftsched.client.task import STATES, Task, left_out
+from raftsched.client.task_type import NO_TASK_TYPES, TaskTypes
 from raftsched.v1 import task_pb2
 from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
 
@@ -23,7 +24,8 @@ _COUNTERS = [f"{ids.SHARED_ROOT}{index:03}" for index in range(MAX_TASKS)]
 class Batch(ItemizedCall):
     """Filled, then sent. The ids that it makes share a root, so they go to one partition."""
 
-    def __init__(self, tenant: str, submitter: str) -> None:
+    def __init__(self, tenant: str, submitter: str, known: TaskTypes = NO_TASK_TYPES) -> None:
+        self._known = known
         self._root = ids.new_id()
         request = SubmitTasksRequest(tenant=tenant, submitter=submitter, request_id=self._root)
         super().__init__("/raftsched.v1.TaskService/SubmitTasks", request, "tasks")
@@ -38,7 +40,7 @@ class Batch(ItemizedCall):
         index = self.count
         message = self._tasks.add()
         try:
-            self._bytes += write(task, message, self._root + _COUNTERS[index])
+            self._bytes += write(task, message, self._root + _COUNTERS[index], self._known)
         except BaseException:
             del self._tasks[index]
             raise

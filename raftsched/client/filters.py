@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from raftsched.client.enums import State, member_of, wire_name
-from raftsched.client.options import set_labels, text_of
+from raftsched.client.options import Id, id_text, set_labels, text_of
 from raftsched.client.times import set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
@@ -18,8 +18,8 @@ class Filters(TypedDict, total=False):
     queue: str | None
     type: str | None
     labels: Mapping[str, str] | None
-    key: str | None
-    parent: str | None
+    key: Id | None
+    parent: Id | None
     id_prefix: str | None
     since: datetime | None
     until: datetime | None
@@ -35,6 +35,8 @@ def list_request(state: State | str | None, filters: Mapping[str, Any]) -> ListT
             raise InvalidArgument(f"there is no filter {name!r}; the filters are state, {known}")
         if value is None:
             continue
+        if name in ("key", "parent"):
+            value = id_text(value, name)
         if name == "labels":
             set_labels(request.labels, value)
         elif name in ("since", "until"):

@@ -2,7 +2,7 @@
 
 from raftsched.client.failover import Nodes, Tries
 from raftsched.client.monitoring import Alert, AttemptLog, Explanation, Forecast, Webhook
-from raftsched.client.options import id_of, name_of, text_of
+from raftsched.client.options import Id, id_of, name_of, text_of
 from raftsched.client.paging import pages
 from raftsched.client.steps import Pages, Steps
 from raftsched.client.times import Seconds, set_duration
@@ -18,12 +18,12 @@ class MonitorOperations:
     _nodes: Nodes
     _tenant: str
 
-    def explain(self, id: str) -> Steps[Explanation]:
+    def explain(self, id: Id) -> Steps[Explanation]:
         """Read a task, with why it waits or how far its handler has got."""
         request = pb.ExplainTaskRequest(tenant=self._tenant, id=id_of(id))
         return Explanation.of((yield from self._nodes.read(_MONITOR + "ExplainTask", request)))
 
-    def logs(self, id: str, *, search: str | None = None) -> Pages[AttemptLog]:
+    def logs(self, id: Id, *, search: str | None = None) -> Pages[AttemptLog]:
         """Iterate over the logs of a task and its children or, given its name, a schedule's runs.
 
         With `search`, only the lines that have that text, in any letter case.

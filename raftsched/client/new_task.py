@@ -1,6 +1,7 @@
 """A task to submit, and how it is checked and put on the wire."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack
@@ -8,14 +9,17 @@ from typing import Any, Unpack
 from raftsched import ids, limits, tracing
 from raftsched.client import payloads
 from raftsched.client.options import (
+    Id,
     RunOptions,
+    SubmitOptions,
     flag_of,
+    id_text,
+    id_texts,
     name_of,
     options_message,
     set_labels,
-    text_of,
-    texts_of,
 )
+from raftsched.client.task_type import NO_TASK_TYPES, TaskType, TaskTypes, merged
 from raftsched.client.times import Seconds, set_duration, set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
@@ -25,6 +29,8 @@ BYTES_CONTENT_TYPE = "application/octet-stream"
 _BYTES = (bytes, bytearray, memoryview)
 _LABEL_BYTES = limits.MAX_NAME_BYTES + limits.MAX_LABEL_VALUE_BYTES + 16
 _OTHER_FIELDS_BYTES = 2 * limits.MAX_ID_BYTES + 128
+# The options that a NewTask holds as attributes, because they set it apart from its type's others.
+_OWN_OPTIONS = SubmitOptions.__optional_keys__ - RunOptions.__optional_keys__
 
 
 class NewTask:
@@ -35,6 +41,8 @@ class NewTask:
 
     __slots__ = (
         "at",
+        "call_options",
+        "declared",
         "delay",
         "depends_on",
         "expires",
@@ -51,22 +59,22 @@ class NewTask:
 
     def __init__(
         self,
-        type: str,
+        type: str | TaskType,
         payload: object = None,
         *,
-        id: str | None = None,
-        key: str | None = None,
+        id: Id | None = None,
+        key: Id | None = None,
         at: datetime | None = None,
         delay: Seconds | None = None,
         expires: datetime | None = None,
         replace: bool = False,
         jitter: Seconds | None = None,
-        depends_on: Iterable[str] | None = None,
+        depends_on: Iterable[Id] | None = None,
         traceparent: str | None = None,
         tracestate: str | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
-        self.type = type
+        self.type = type.name if isinstance(type, TaskType) else type
         self.payload = payload
         self.id = id
         self.key = key
@@ -79,6 +87,12 @@ class NewTask:
         self.traceparent = traceparent
         self.tracestate = tracestate
         self.options = options
+        # The task function that checks the payload, and those of the options that it did not set.
+        self.declared: TaskType | None = None
+        self.call_options: RunOptions | None = None
+        if isinstance(type, TaskType):
+            self.declared = type
+            _inherit_options(self, type)
 
     def __repr__(self) -> str:
         return f"NewTask({self.type!r}, id={self.id!r})"
@@ -91,20 +105,41 @@ def checked(task: NewTask) -> task_pb2.NewTask:
     return message
 
 
-def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
+def checked_template(
+    task_type: str | TaskType, payload: object, options: Mapping[str, Any], known: TaskTypes
+) -> task_pb2.NewTask:
+    """Check the type, payload and options from which a schedule or a step makes its tasks."""
+    if isinstance(task_type, TaskType) and (own := _OWN_OPTIONS & task_type.call_options.keys()):
+        raise InvalidArgument(
+            f"{task_type.name}.options({min(own)}=...) is only for one submission"
+        )
+    message = task_pb2.NewTask()
+    write(NewTask(task_type, payload, **options), message, ids.new_id(), known)
+    return message
+
+
+def write(
+    task: NewTask, message: task_pb2.NewTask, generated_id: str, known: TaskTypes = NO_TASK_TYPES
+) -> int:
     """Check a task and fill an empty message with it. Returns a bound on the message's bytes.
 
     This runs for every task of a bulk, so it writes in place and does not measure the message.
+    A type that is named in `known` takes its decorator's options.
     """
     if not isinstance(task, NewTask):
         raise InvalidArgument(f"a task must be a NewTask; got {type(task).__name__}")
+    if known and task.declared is None and isinstance(task.type, str) and task.type in known:
+        _inherit_options(task := copy.copy(task), known[task.type])
     size = _write_options(task.type, task.options, message)
     task_id = generated_id
     if task.id is not None:
-        ids.check_new_id(task_id := text_of(task.id, "id"))
+        ids.check_new_id(task_id := id_text(task.id, "id"))
+        if task.call_options is not None and not task.replace:
+            size += _write_compared_options(task.call_options, message)
     if task.key is not None:
-        ids.check_new_id(task_id := ids.keyed_id(text_of(task.key, "key"), task_id), "key~~id")
-        message.key = task.key
+        key = id_text(task.key, "key")
+        ids.check_new_id(task_id := ids.keyed_id(key, task_id), "key~~id")
+        message.key = key
     message.id = task_id
     if task.at is not None:
         if task.delay is not None:
@@ -119,15 +154,39 @@ def write(task: NewTask, message: task_pb2.NewTask, generated_id: str) -> int:
     if task.replace:
         message.replace = flag_of(task.replace, "replace")
     if task.depends_on is not None:
-        size += _write_dependencies(texts_of(task.depends_on, "depends_on"), message)
-    if task.traceparent is None and task.tracestate is None:
-        trace = tracing.current()
-    else:
-        trace = tracing.checked(task.traceparent, task.tracestate or "")
-    if trace is not None:
+        size += _write_dependencies(id_texts(task.depends_on, "depends_on"), message)
+    given = None if task.traceparent is None else tracing.parse(task.traceparent, task.tracestate)
+    if (trace := given or tracing.current()) is not None:
         message.trace.CopyFrom(trace)
         size += trace.ByteSize()
-    return size + _write_payload(task.payload, message) + _OTHER_FIELDS_BYTES
+    payload = task.payload
+    if task.declared is not None:
+        payload = task.declared.encode(payload, task.options.get("content_type"))
+    return size + _write_payload(payload, message) + _OTHER_FIELDS_BYTES
+
+
+def _inherit_options(task: NewTask, declared: TaskType) -> None:
+    """Put the task's own options over those of its task function."""
+    call_options = merged(declared.call_options, task.options)
+    for name in _OWN_OPTIONS & call_options.keys():
+        value, own = call_options.pop(name), getattr(task, name)
+        if own is None or own is False:
+            setattr(task, name, value)
+    task.call_options = call_options
+    task.options = merged(declared.defaults, call_options)
+
+
+def _write_compared_options(call_options: RunOptions, message: task_pb2.NewTask) -> int:
+    """A deploy may change the decorator's options between a submission and its repeat."""
+    compared = message.compared_options
+    compared.SetInParent()
+    if not call_options:
+        return 0
+    compared.names.extend(name for name in call_options if name != "labels")
+    compared.labels.extend(call_options.get("labels") or ())
+    if call_options.get("backoff") is not None and not message.options.backoff:
+        compared.names.append("max_attempts")  # "No backoff" is sent as one attempt.
+    return compared.ByteSize()
 
 
 def _write_dependencies(task_ids: list[str], message: task_pb2.NewTask) -> int:

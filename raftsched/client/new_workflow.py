@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Unpack
 
 from raftsched.client.enums import StepRule, member_of, wire_name
-from raftsched.client.new_task import NewTask, checked
+from raftsched.client.new_task import checked_template
 from raftsched.client.options import RunOptions, name_of, texts_of
+from raftsched.client.task_type import NO_TASK_TYPES, TaskType, TaskTypes
 from raftsched.client.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import workflow_service_pb2 as pb
@@ -21,14 +22,14 @@ class StepOptions(RunOptions, total=False):
 
 
 class Step:
-    """One task of a workflow. Its `type` is by default its name."""
+    """One task of a workflow. Its `type`, a name or a task function, is by default its name."""
 
-    __slots__ = ("delay", "depends_on", "name", "options", "payload", "rule", "type")
+    __slots__ = ("declared", "delay", "depends_on", "name", "options", "payload", "rule", "type")
 
     def __init__(
         self,
-        name: str,
-        type: str | None = None,
+        name: str | TaskType,
+        type: str | TaskType | None = None,
         payload: object = None,
         *,
         depends_on: "Iterable[str | Step] | None" = None,
@@ -38,8 +39,10 @@ class Step:
     ) -> None:
         if isinstance(depends_on, str | Step):
             depends_on = [depends_on]
-        self.name = name
-        self.type = name if type is None else type
+        type = name if type is None else type
+        self.name = name.name if isinstance(name, TaskType) else name
+        self.type = type.name if isinstance(type, TaskType) else type
+        self.declared = type if isinstance(type, TaskType) else None
         self.payload = payload
         self.depends_on = [
             each.name if isinstance(each, Step) else each for each in depends_on or ()
@@ -55,7 +58,7 @@ class Step:
 class NewWorkflow:
     """One item for `put_workflows`, made with the arguments of `put_workflow`."""
 
-    __slots__ = ("name", "on_failure", "on_success", "source", "steps")
+    __slots__ = ("name", "on_failure", "on_success", "source", "steps", "task_types")
 
     def __init__(
         self,
@@ -71,25 +74,27 @@ class NewWorkflow:
         self.on_success = texts_of(on_success, "on_success")
         self.on_failure = texts_of(on_failure, "on_failure")
         self.source = source
+        # Those of the app that declares it, whichever client then puts it.
+        self.task_types = NO_TASK_TYPES
 
     def __repr__(self) -> str:
         return f"NewWorkflow({self.name!r}, {len(self.steps)} steps)"
 
 
-def definition_of(workflow: NewWorkflow) -> pb.WorkflowDefinition:
+def definition_of(workflow: NewWorkflow, known: TaskTypes = NO_TASK_TYPES) -> pb.WorkflowDefinition:
     """The cluster checks the rest: the names of steps, and the graph."""
     if not isinstance(workflow, NewWorkflow):
         raise InvalidArgument(f"a workflow must be a NewWorkflow; got {type(workflow).__name__}")
     return pb.WorkflowDefinition(
         name=name_of(workflow.name, "name"),
-        steps=map(step_message, workflow.steps),
+        steps=[step_message(step, workflow.task_types or known) for step in workflow.steps],
         on_success=[name_of(name, "each of on_success") for name in workflow.on_success],
         on_failure=[name_of(name, "each of on_failure") for name in workflow.on_failure],
         source=(workflow.source or "").encode(errors="backslashreplace").decode(),
     )
 
 
-def step_message(step: Step) -> pb.Step:
+def step_message(step: Step, known: TaskTypes = NO_TASK_TYPES) -> pb.Step:
     if not isinstance(step, Step):
         raise InvalidArgument(f"a step must be a Step; got {type(step).__name__}")
     try:
@@ -101,7 +106,7 @@ def step_message(step: Step) -> pb.Step:
         if strangers := step.options.keys() - RunOptions.__optional_keys__:
             known = ", ".join(StepOptions.__annotations__)
             raise InvalidArgument(f"there is no option {min(strangers)!r}; the options are {known}")
-        task = checked(NewTask(step.type, step.payload, **step.options))
+        task = checked_template(step.declared or step.type, step.payload, step.options, known)
         if step.delay is not None:
             set_duration(message.delay, step.delay, "delay")
     except InvalidArgument as error:

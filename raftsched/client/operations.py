@@ -22,7 +22,7 @@ from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.membership_operations import MembershipOperations
 from raftsched.client.monitor_operations import MonitorOperations
 from raftsched.client.new_task import NewTask
-from raftsched.client.options import SubmitOptions, id_of
+from raftsched.client.options import Id, SubmitOptions, id_of, id_texts
 from raftsched.client.paging import pages
 from raftsched.client.recovery_operations import RecoveryOperations
 from raftsched.client.schedule_operations import ScheduleOperations
@@ -30,6 +30,7 @@ from raftsched.client.status import ClusterStatus, QueueStatus, Verification, Wo
 from raftsched.client.steps import Pages, Steps, collect
 from raftsched.client.submitter import submitter
 from raftsched.client.task import STATES, ListedTask, StoredTask, Task
+from raftsched.client.task_type import NO_TASK_TYPES, TaskType, TaskTypes
 from raftsched.client.tenancy_operations import TenancyOperations
 from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
 from raftsched.client.workflow_operations import WorkflowOperations
@@ -70,9 +71,11 @@ class Operations(
         self._nodes = nodes
         self._tenant = tenant
         self._coalescers: dict[int, Coalescer] = {}
+        # An app's client knows its handlers, so that a type's name brings its decorator's options.
+        self.task_types: TaskTypes = NO_TASK_TYPES
 
     def submit(
-        self, type: str, payload: object = None, **options: Unpack[SubmitOptions]
+        self, type: str | TaskType, payload: object = None, **options: Unpack[SubmitOptions]
     ) -> Steps[Task]:
         """Store one task durably. Concurrent submissions share calls."""
         # A forked child must not inherit a held lock, or a call that will never be answered.
@@ -91,16 +94,16 @@ class Operations(
         """Like `submit_many` in flat memory: as it is iterated, it yields each item's outcome."""
         return bulk.submit_each(self._nodes, self._new_batch, tasks)
 
-    def get(self, id: str, *, stale: bool = False) -> Steps[Task]:
+    def get(self, id: Id, *, stale: bool = False) -> Steps[Task]:
         """Read a task. A stale read needs no quorum, but may be behind."""
         request = task_api.GetTaskRequest(tenant=self._tenant, id=id_of(id), stale=stale)
         return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request)).task)
 
-    def get_many(self, ids: Iterable[str], *, stale: bool = False) -> Steps[dict[str, Task]]:
+    def get_many(self, ids: Iterable[Id], *, stale: bool = False) -> Steps[dict[str, Task]]:
         """Read tasks by id. An id that names no task is left out."""
         return self._get_many(ids, StoredTask, stale=stale)
 
-    def states(self, ids: Iterable[str], *, stale: bool = False) -> Steps[dict[str, State]]:
+    def states(self, ids: Iterable[Id], *, stale: bool = False) -> Steps[dict[str, State]]:
         """Like `get_many` for the states alone, and several times faster."""
         return self._get_many(ids, lambda task: STATES[task.state], stale=stale, state_only=True)
 
@@ -120,26 +123,26 @@ class Operations(
         kind = StoredTask if with_payloads else ListedTask
         return pages(self._nodes, _TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
 
-    def wait(self, id: str, timeout: Seconds | None = None) -> Steps[Task]:
+    def wait(self, id: Id, timeout: Seconds | None = None) -> Steps[Task]:
         """Return the task once it has finished, in whatever way, or raise TimeoutError."""
         request = task_api.WaitTaskRequest(tenant=self._tenant, id=id_of(id))
         timeout_s = None if timeout is None else seconds_of(timeout, "timeout")
         return waiting.wait(self._nodes, request, timeout_s)
 
-    def cancel(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+    def cancel(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
         """End a task. A running handler is told, and its result is refused."""
         return self._change("CancelTask", task_api.CancelTaskRequest(), id, expected_version)
 
-    def pause(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+    def pause(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
         """Hold back a task that is not running."""
         return self._change("PauseTask", task_api.PauseTaskRequest(), id, expected_version)
 
-    def resume(self, id: str, *, expected_version: int | None = None) -> Steps[Task]:
+    def resume(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
         """Let a paused task run."""
         return self._change("ResumeTask", task_api.ResumeTaskRequest(), id, expected_version)
 
     def retry(
-        self, id: str, *, expected_version: int | None = None, force: bool = False
+        self, id: Id, *, expected_version: int | None = None, force: bool = False
     ) -> Steps[Task]:
         """Run a finished task again with fresh attempts, or cut a retry's wait short.
 
@@ -150,7 +153,7 @@ class Operations(
 
     def reschedule(
         self,
-        id: str,
+        id: Id,
         *,
         at: datetime | None = None,
         delay: Seconds | None = None,
@@ -173,13 +176,13 @@ class Operations(
         return self.list(state=State.FAILED, with_payloads=with_payloads, **filters)
 
     def replay_dead_letters(
-        self, ids: Iterable[str], *, force: bool = False
+        self, ids: Iterable[Id], *, force: bool = False
     ) -> Steps[builtins.list[str]]:
         """Run dead letters again, and return their ids. A BatchError lists any refused ones."""
         kind = partial(dead_letter_api.ReplayDeadLettersRequest, force=force)
         return self._settle("ReplayDeadLetters", kind, ids)
 
-    def purge_dead_letters(self, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+    def purge_dead_letters(self, ids: Iterable[Id]) -> Steps[builtins.list[str]]:
         """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
         return self._settle("PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids)
 
@@ -225,10 +228,10 @@ class Operations(
         )
 
     def _new_batch(self) -> Batch:
-        return Batch(self._tenant, submitter())
+        return Batch(self._tenant, submitter(), self.task_types)
 
     def _get_many(
-        self, ids: Iterable[str], convert: Callable[[task_pb2.Task], T], **flags: Any
+        self, ids: Iterable[Id], convert: Callable[[task_pb2.Task], T], **flags: Any
     ) -> Steps[dict[str, T]]:
         found: dict[str, T] = {}
         for wanted in _chunks(ids, IDS_PER_READ):
@@ -239,12 +242,12 @@ class Operations(
                 wanted = response.remaining_ids
         return found
 
-    def _change(self, name: str, request: Any, id: str, version: int | None) -> Steps[Task]:
+    def _change(self, name: str, request: Any, id: Id, version: int | None) -> Steps[Task]:
         request.tenant, request.id = self._tenant, id_of(id)
         request.request_id, request.expected_version = new_id(), version or 0
         return StoredTask((yield from self._nodes.write(_TASKS + name, request)).task)
 
-    def _settle(self, name: str, kind: Any, ids: Iterable[str]) -> Steps[builtins.list[str]]:
+    def _settle(self, name: str, kind: Any, ids: Iterable[Id]) -> Steps[builtins.list[str]]:
         outcomes: list[Any] = []
         for chunk in _chunks(ids, IDS_PER_WRITE):
             request = kind(tenant=self._tenant, ids=chunk, request_id=new_id())
@@ -264,11 +267,9 @@ class Operations(
         return self._nodes.write(_CLUSTER + name, request, tries)
 
 
-def _chunks(ids: Iterable[str], size: int) -> Iterator[list[str]]:
-    if isinstance(ids, str):
-        raise InvalidArgument("ids must be a list of ids, not one string")
+def _chunks(ids: Iterable[Id], size: int) -> Iterator[list[str]]:
+    if isinstance(ids, Id | bytes):
+        raise InvalidArgument("ids must be a list of ids, not one string or number")
     remaining = iter(ids)
     while chunk := list(islice(remaining, size)):
-        if not all(isinstance(id, str) for id in chunk):
-            raise InvalidArgument("ids must be strings")
-        yield chunk
+        yield id_texts(chunk, "ids")

@@ -4,12 +4,16 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import datetime
 from typing import Any, TypedDict
+from uuid import UUID
 
 from raftsched import ids, limits
 from raftsched.client.enums import Backoff, Priority, member_of, wire_name
 from raftsched.client.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
+
+# An id or a key. A number or a UUID stands for its text.
+Id = str | int | UUID
 
 
 class RunOptions(TypedDict, total=False):
@@ -37,13 +41,13 @@ class RunOptions(TypedDict, total=False):
 class SubmitOptions(RunOptions, total=False):
     """Those, and what sets one task apart from others of its type."""
 
-    id: str | None
-    key: str | None
+    id: Id | None
+    key: Id | None
     at: datetime | None
     delay: Seconds | None
     expires: datetime | None
     replace: bool
-    depends_on: Iterable[str] | None
+    depends_on: Iterable[Id] | None
     jitter: Seconds | None
     traceparent: str | None
     tracestate: str | None
@@ -67,8 +71,28 @@ def name_of(value: object, field: str) -> str:
     return name
 
 
+def id_text(value: object, field: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, UUID):
+        return str(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(int(value))
+    raise _wrong(field, "a string, an int or a UUID", value)
+
+
+def id_texts(value: object, field: str) -> list[str]:
+    """One id stands for a list of one."""
+    if isinstance(value, Id):
+        return [id_text(value, field)]
+    # The bytes of an id would otherwise pass for a list of numbers.
+    if not isinstance(value, Iterable) or isinstance(value, bytes):
+        raise _wrong(field, "a list of ids", value)
+    return [id_text(each, f"each of {field}") for each in value]
+
+
 def id_of(value: object) -> str:
-    ids.check_id(id := text_of(value, "id"))
+    ids.check_id(id := id_text(value, "id"))
     return id
 
 

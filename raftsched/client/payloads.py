@@ -1,18 +1,64 @@
 """Payloads and results as JSON."""
 
+import json
+import sys
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
-_encoder = msgspec.json.Encoder()
-_decoder = msgspec.json.Decoder()
+from raftsched import limits
 
 
 def encode(value: object) -> bytes:
-    """Raises TypeError for a value that JSON cannot hold."""
-    return _encoder.encode(value)
+    """Raises TypeError or ValueError for a value that JSON cannot hold."""
+    data = _encoder.encode(value)
+    # msgspec writes NaN and infinity as null, so only a null can hide one.
+    if value is not None and b"null" in data:
+        _refuse_non_finite(value)
+    return data
 
 
 def decode(data: bytes) -> Any:
     """No bytes at all are None. Raises ValueError for bytes that are not JSON."""
     return _decoder.decode(data) if data else None
+
+
+def is_json(content_type: str) -> bool:
+    """An empty content type is the default one."""
+    media_type = content_type.partition(";")[0].strip().lower()
+    return media_type in ("", limits.DEFAULT_CONTENT_TYPE) or media_type.endswith("+json")
+
+
+def is_model(kind: object) -> bool:
+    """Whether it is a class of Pydantic models. A program that has any has imported Pydantic."""
+    pydantic = sys.modules.get("pydantic.main")
+    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+
+
+def _encode_other(value: Any) -> Any:
+    if is_model(type(value)):
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"JSON cannot hold a value of type {type(value).__qualname__}")
+
+
+def _refuse_non_finite(value: object) -> None:
+    plain = msgspec.to_builtins(value, enc_hook=_fields_of_model, str_keys=True)
+    try:
+        _encode_finite(plain)
+    except ValueError:
+        raise ValueError(
+            "JSON has no NaN or infinity; write None for it, or text such as 'inf'"
+        ) from None
+
+
+def _fields_of_model(value: Any) -> Any:
+    """Pydantic's JSON mode would turn a NaN into None before it could be found."""
+    return value.model_dump() if is_model(type(value)) else None
+
+
+_encoder = msgspec.json.Encoder(enc_hook=_encode_other)
+_decoder = msgspec.json.Decoder()
+_encode_finite = json.JSONEncoder(allow_nan=False, check_circular=False).encode

@@ -10,12 +10,13 @@ from raftsched.client.failover import Nodes, Tries
 from raftsched.client.items import item_error
 from raftsched.client.new_task import NewTask, checked
 from raftsched.client.new_workflow import NewWorkflow, Step, definition_of, step_message
-from raftsched.client.options import name_of, text_of
+from raftsched.client.options import Id, id_of, name_of, text_of
 from raftsched.client.paging import pages
 from raftsched.client.schedule_operations import better_of
 from raftsched.client.steps import Pages, Steps, collect
 from raftsched.client.submitter import submitter
 from raftsched.client.task import ListedTask, StoredTask, Task
+from raftsched.client.task_type import TaskTypes
 from raftsched.client.times import Seconds
 from raftsched.client.workflow import (
     PutWorkflowResult,
@@ -37,12 +38,12 @@ _Checked = pb.WorkflowDefinition | PutWorkflowResult
 class WorkflowRunOptions(TypedDict, total=False):
     """They mean what they do for any task."""
 
-    id: str | None
-    key: str | None
+    id: Id | None
+    key: Id | None
     at: datetime | None
     delay: Seconds | None
     expires: datetime | None
-    depends_on: Iterable[str] | None
+    depends_on: Iterable[Id] | None
     labels: Mapping[str, str] | None
     retention: Seconds | None
 
@@ -50,6 +51,7 @@ class WorkflowRunOptions(TypedDict, total=False):
 class WorkflowOperations:
     _nodes: Nodes
     _tenant: str
+    task_types: TaskTypes
 
     def put_workflow(
         self,
@@ -66,7 +68,8 @@ class WorkflowOperations:
             name, steps, on_success=on_success, on_failure=on_failure, source=source
         )
         request = pb.PutWorkflowsRequest(
-            definitions=[_sendable(workflow)], expected_version=expected_version or 0
+            definitions=[_sendable(workflow, self.task_types)],
+            expected_version=expected_version or 0,
         )
         [result] = yield from self._put_workflows(request)
         if result.error is not None:
@@ -78,7 +81,7 @@ class WorkflowOperations:
     ) -> Steps[list[PutWorkflowResult]]:
         """Put each workflow by itself. The results are in order; check them for errors."""
         results: list[PutWorkflowResult] = []
-        for batch in _batches(workflows):
+        for batch in _batches(workflows, self.task_types):
             valid = [each for each in batch if isinstance(each, pb.WorkflowDefinition)]
             request = pb.PutWorkflowsRequest(definitions=valid, dry_run=dry_run)
             answers = iter((yield from self._put_workflows(request)) if valid else ())
@@ -131,7 +134,7 @@ class WorkflowOperations:
         request = pb.StartWorkflowRunRequest(
             tenant=self._tenant,
             run=checked(NewTask(name_of(name, "name"), dict(params or {}), **given)),
-            steps=map(step_message, steps or ()),
+            steps=[step_message(step, self.task_types) for step in steps or ()],
             request_id=ids.new_id(),
             submitter=submitter(),
         )
@@ -140,9 +143,9 @@ class WorkflowOperations:
         _check_size(request.ByteSize())
         return StartedRun((yield from self._nodes.write(_WORKFLOWS + "StartWorkflowRun", request)))
 
-    def get_workflow_run(self, id: str) -> Steps[WorkflowRun]:
+    def get_workflow_run(self, id: Id) -> Steps[WorkflowRun]:
         """Read a run with its graph and its steps, which come without payloads and results."""
-        ids.check_id(text_of(id, "id"))
+        id = id_of(id)
         request = pb.GetWorkflowRunRequest(tenant=self._tenant, id=id)
         response = yield from self._nodes.read(_WORKFLOWS + "GetWorkflowRun", request)
         children = yield from collect(self._list_tasks(ListTasksRequest(parent=id)))
@@ -175,8 +178,8 @@ class WorkflowOperations:
                 return results
 
 
-def _sendable(workflow: NewWorkflow) -> pb.WorkflowDefinition:
-    definition = definition_of(workflow)
+def _sendable(workflow: NewWorkflow, known: TaskTypes) -> pb.WorkflowDefinition:
+    definition = definition_of(workflow, known)
     _check_size(definition.ByteSize())
     return definition
 
@@ -189,12 +192,12 @@ def _check_size(size: int) -> None:
         )
 
 
-def _batches(workflows: Iterable[NewWorkflow]) -> Iterator[list[_Checked]]:
+def _batches(workflows: Iterable[NewWorkflow], known: TaskTypes) -> Iterator[list[_Checked]]:
     batch: list[_Checked] = []
     size = 0
     for workflow in workflows:
         try:
-            batch.append(definition := _sendable(workflow))
+            batch.append(definition := _sendable(workflow, known))
             size += definition.ByteSize()
         except InvalidArgument as error:
             batch.append(PutWorkflowResult(str(getattr(workflow, "name", "")), error=error))

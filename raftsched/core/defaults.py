@@ -56,15 +56,6 @@ def with_defaults(encoded: bytes, defaults: Defaults) -> bytes:
     return spec.encode()
 
 
-def is_same_as_sent(first: bytes, second: bytes) -> bool:
-    """Whether two specs differ at most in what both left to the queue."""
-    if first == second:
-        return True
-    one, other = decode_spec(first), decode_spec(second)
-    ignored = dict.fromkeys(["unset", *unset_fields(one.unset & other.unset)])
-    return structs.replace(one, **ignored) == structs.replace(other, **ignored)
-
-
 class CopyDefaults(Request[None], tag="defaults"):
     """Gives a partition the defaults of queues in which it is about to make tasks by itself."""
 

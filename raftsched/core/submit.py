@@ -2,9 +2,9 @@
 
 import hashlib
 
-from raftsched.core import lifecycle, requests
+from raftsched.core import lifecycle, repeats, requests
 from raftsched.core.commands import Linking, Refusal, Stored, Submission, Submit, resolve_due_us
-from raftsched.core.defaults import NO_DEFAULTS, is_same_as_sent, with_defaults
+from raftsched.core.defaults import NO_DEFAULTS, with_defaults
 from raftsched.core.records import FINISHED, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
@@ -21,7 +21,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     if _is_plain_batch(txn, command, task_keys):
         return _submit_plain_batch(txn, command, task_keys, request)
     specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
-    repeats = _note_replacements(txn, command, task_keys)
+    replaced = _note_replacements(txn, command, task_keys)
     answers: list[Stored | Refusal] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
@@ -42,7 +42,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
         elif old.links is not None and old.links.fate:
             answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
         elif task.replace:
-            is_repeat = replacement_key(command, key, task) in repeats
+            is_repeat = replacement_key(command, key, task) in replaced
             refusal = admission.refusal_to_replace(task.id, old)
             if refusal and not (is_repeat and old.request == request):
                 answers.append(refusal)
@@ -50,7 +50,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             if not is_repeat:
                 old = _replace(txn, key, old, new)
             answers.append(Stored(True, old.state_at(now_us), old.due_us))
-        elif refusal := _conflict(task.id, old, new):
+        elif refusal := _conflict(txn, task.id, old, new):
             answers.append(refusal)
         else:
             # A caller whose first answer was lost still learns that it made the task.
@@ -136,19 +136,14 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
     return new
 
 
-def _conflict(task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
+def _conflict(txn: Transaction, task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
     if old.state is State.CANCELLED:
         cause = "was cancelled"
-    elif not _has_same_content(old.successor or old, new):
+    elif not repeats.is_repeat(old.successor or old, new, txn.format_version):
         cause = "already exists with other content"
     else:
         return None
     return Refusal.of(AlreadyExists(f"task {task_id!r} {cause}; use replace to overwrite it"))
-
-
-def _has_same_content(old: TaskRecord, new: TaskRecord) -> bool:
-    own = [(r.payload, r.sent_due_us, r.expires_us, admission.content(r)) for r in (old, new)]
-    return own[0] == own[1] and is_same_as_sent(old.spec, new.spec)
 
 
 def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]) -> set[bytes]:

@@ -3,12 +3,12 @@
 from functools import lru_cache
 
 from google.protobuf.duration_pb2 import Duration
-from msgspec import Raw, json
+from msgspec import Raw, json, structs
 
 from raftsched import limits
 from raftsched.core.catalog.settings import QUEUES, Defaults
 from raftsched.core.defaults import FIELDS, NO_DEFAULTS, unset_bits, unset_fields, with_defaults
-from raftsched.core.spec import Kind, Mode, Priority, Spec, decode_spec
+from raftsched.core.spec import Compared, Kind, Mode, Priority, Spec, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.node.node import Node
@@ -18,6 +18,17 @@ _DURATIONS = "retry_delay", "max_retry_delay", "timeout", "cancel_grace", "reten
 _COUNTS = "max_attempts", "max_lost_leases"
 # The options that a queue can set, by their fields in a spec.
 _INHERITED = {field: field.removesuffix("_us").removeprefix("doubling_") for field in FIELDS}
+# The field of a spec that holds each option. Labels are compared one by one.
+_FIELD_OF = {
+    **{
+        option: option for option in ("queue", "priority", "retry_jitter", "content_type", *_COUNTS)
+    },
+    **{option: option for option in ("at_most_once", "exclusive")},
+    **{option: f"{option}_us" for option in _DURATIONS},
+    "backoff": "doubling_backoff",
+    "shards": "mode",
+    "broadcast": "mode",
+}
 _CACHED = 4096
 
 
@@ -26,6 +37,26 @@ def spec_for(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> byt
     # Only unknown fields can make them this long, and the cache must not keep those.
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     return parse(tenant, task_type, serialized, keyed)
+
+
+def with_compared_options(encoded: bytes, serialized: bytes) -> bytes:
+    """Notes in a spec which of its options a repeat must match, from an encoded ComparedOptions."""
+    add = _add_compared if len(serialized) < 8 * limits.KIB else _add_compared.__wrapped__
+    return add(encoded, serialized)
+
+
+@lru_cache(_CACHED)
+def _add_compared(encoded: bytes, serialized: bytes) -> bytes:
+    spec, given = decode_spec(encoded), pb.ComparedOptions.FromString(serialized)
+    if unknown := set(given.names) - _FIELD_OF.keys():
+        raise InvalidArgument(
+            f"compared_options.names may hold {', '.join(_FIELD_OF)}; got {min(unknown)[:64]!r}"
+        )
+    if not set(given.labels) <= dict(spec.labels).keys():
+        raise InvalidArgument("compared_options.labels may name only the task's own labels")
+    names = sorted({_FIELD_OF[name] for name in given.names})
+    compared = Compared(tuple(names), tuple(sorted(set(given.labels))))
+    return structs.replace(spec, compared=compared).encode()
 
 
 def run_spec(encoded: bytes, params: bytes) -> bytes:

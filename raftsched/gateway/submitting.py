@@ -17,11 +17,21 @@ from raftsched.gateway import dependencies, fields
 from raftsched.gateway.access import Access
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import COMMAND_ITEMS, places_by_partition, scatter
-from raftsched.gateway.specs import queue_defaults, run_spec, spec_for, with_queue_defaults
+from raftsched.gateway.specs import (
+    queue_defaults,
+    run_spec,
+    spec_for,
+    with_compared_options,
+    with_queue_defaults,
+)
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as service_pb
 from raftsched.v1.task_pb2 import TraceContext
+
+# What the tasks that share a spec have in common: the type, the encoded options, whether they have
+# a key, and the encoded options that a repeat must match.
+_Shape = tuple[str, bytes, bool, bytes | None]
 
 
 def random_id(node: Node) -> str:
@@ -127,7 +137,7 @@ class _Parser:
         self._tenant = tenant
         self._root = root
         # Each shape's place in `specs`, the jitter that its queue allows, and if it has children.
-        self._shapes: dict[tuple[str, bytes, bool], tuple[int, int, bool]] = {}
+        self._shapes: dict[_Shape, tuple[int, int, bool]] = {}
         self._time_us = cache(_parse_time_us)
         self._delay_us = cache(_parse_delay_us)
         self._trace = cache(_parse_trace)
@@ -143,7 +153,8 @@ class _Parser:
             raise InvalidArgument(
                 f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
             )
-        shape = task.type, task.options, bool(key)
+        compared = task.compared_options if task.HasField("compared_options") else None
+        shape = task.type, task.options, bool(key), compared
         spec_place, queue_jitter_us, is_parent = self._shapes.get(shape) or self._add(
             shape, payload
         )
@@ -181,8 +192,11 @@ class _Parser:
             self._run or Linking(), depends_on=dependencies.parse(task.depends_on)
         )
 
-    def _add(self, shape: tuple[str, bytes, bool], payload: bytes) -> tuple[int, int, bool]:
-        spec = spec_for(self._tenant, *shape)
+    def _add(self, shape: _Shape, payload: bytes) -> tuple[int, int, bool]:
+        task_type, options, keyed, compared = shape
+        spec = spec_for(self._tenant, task_type, options, keyed)
+        if compared is not None and self._node.peers.formats.in_use >= 2:
+            spec = with_compared_options(spec, compared)
         spec = with_queue_defaults(
             self._node, spec if self._run is None else run_spec(spec, payload)
         )
@@ -199,7 +213,8 @@ def _parse_time_us(encoded: bytes, field: str) -> int:
 
 def _parse_trace(encoded: bytes) -> bytes:
     given = TraceContext.FromString(encoded)
-    return tracing.checked(given.traceparent, given.tracestate).SerializeToString()
+    trace = tracing.parse(given.traceparent, given.tracestate)
+    return b"" if trace is None else trace.SerializeToString()
 
 
 def _parse_delay_us(encoded: bytes) -> int:

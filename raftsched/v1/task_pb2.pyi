@@ -322,6 +322,7 @@ class NewTask(google.protobuf.message.Message):
     JITTER_FIELD_NUMBER: builtins.int
     DEPENDS_ON_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
+    COMPARED_OPTIONS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -362,7 +363,13 @@ class NewTask(google.protobuf.message.Message):
 
     @property
     def trace(self) -> global___TraceContext:
-        """Passed on to its handler. A repeat of the submission may have another."""
+        """Passed on to its handler. A repeat of the submission may have another. One that is malformed
+        is ignored.
+        """
+
+    @property
+    def compared_options(self) -> global___ComparedOptions:
+        """If set, the submission is a repeat even though its other options differ from the stored task's."""
 
     def __init__(
         self,
@@ -379,12 +386,42 @@ class NewTask(google.protobuf.message.Message):
         jitter: google.protobuf.duration_pb2.Duration | None = ...,
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
         trace: global___TraceContext | None = ...,
+        compared_options: global___ComparedOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask
+
+@typing.final
+class ComparedOptions(google.protobuf.message.Message):
+    """The options that were chosen for one task. The others are defaults of the program that submits
+    it, which may change between a submission and its repeat. A repeat must match the stored task
+    in the options that either of them names.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names of fields of TaskOptions, other than labels."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names of the task's labels."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "names", b"names"]) -> None: ...
+
+global___ComparedOptions = ComparedOptions
 
 @typing.final
 class TraceContext(google.protobuf.message.Message):

@@ -1,16 +1,18 @@
 """A handler, and the exceptions by which it chooses how an attempt ends."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 from raftsched import limits
+from raftsched.client.signature import Signature
 from raftsched.errors import InvalidArgument
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Handler:
     """The function that runs the tasks of one type."""
 
@@ -18,19 +20,25 @@ class Handler:
     function: Callable[..., Any]
     queue: str = limits.DEFAULT_QUEUE
     isolate: bool = False
+    # The handlers of its app, whose return annotations give the types of its inputs.
+    app_handlers: Mapping[str, "Handler"] = field(default_factory=dict, compare=False, repr=False)
 
-    @property
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.name, self.function)
+
+    @cached_property
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(
-            type(self.function).__call__
-        )
+        """Whether it is an `async def`, with or without plain decorators round it."""
+        return _is_coroutine_function(inspect.unwrap(self.function, stop=_is_coroutine_function))
 
-    def accepted(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Those of a run's parameters that it has arguments for."""
-        arguments = inspect.signature(self.function).parameters
-        if any(each.kind is each.VAR_KEYWORD for each in arguments.values()):
-            return params
-        return {name: value for name, value in params.items() if name in arguments}
+    @cached_property
+    def has_plain_wrapper(self) -> bool:
+        return self.is_async and not _is_coroutine_function(self.function)
+
+
+def _is_coroutine_function(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 class PermanentError(Exception):

@@ -3,12 +3,20 @@
 import asyncio
 import contextvars
 import inspect
+import logging
 import threading
 import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from raftsched import limits
 from raftsched.client import payloads
+from raftsched.client.conversion import decode_members
+from raftsched.client.signature import Mismatch
 from raftsched.tracing import span_of
 from raftsched.v1.task_pb2 import (
     OUTCOME_FAILED,
@@ -23,6 +31,8 @@ from raftsched.worker.task_context import Context, current
 
 # How a call ended: a success is only its encoded result, which costs far less than a Report.
 Ending = bytes | Report
+
+logger = logging.getLogger(__name__)
 
 _CUT = b"\n[...]\n"
 
@@ -49,7 +59,10 @@ def call(handler: Handler, context: Context) -> Ending:
     current.set(context)
     try:
         with span_of(task):
-            return _encode(_apply(handler, task))
+            try:
+                return _encode(_bind(handler, context)())
+            except Snooze as snooze:  # Caught here, so that the span does not count it an error.
+                return _snoozed(task, snooze)
     except BaseException as error:
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and isinstance(error, KeyboardInterrupt):
@@ -63,7 +76,13 @@ async def call_async(handler: Handler, context: Context) -> Ending:
     previous = current.set(context)
     try:
         with span_of(task):
-            return _encode(await _apply(handler, task))
+            try:
+                bound = _bind(handler, context)
+                return _encode(
+                    await (_call_wrapper(bound) if handler.has_plain_wrapper else bound())
+                )
+            except Snooze as snooze:
+                return _snoozed(task, snooze)
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and _being_cancelled():
             raise
@@ -100,28 +119,58 @@ class _Unusable(AttemptFailed):
         super().__init__(message, permanent=True)
 
 
-def _apply(handler: Handler, task: LeasedTask) -> Any:
-    payload = task.payload
+def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
+    """The handler's function with its arguments, converted by its annotations."""
+    task = context.leased
     content_type = task.options.content_type
-    if content_type != limits.DEFAULT_CONTENT_TYPE and not _is_json(content_type):
-        return handler.function(payload)
+    if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
+        return partial(handler.function, task.payload)
+    members, signature = _members_of(task.payload), handler.signature
+    if task.HasField("run"):
+        params = _members_of(task.run.params)
+        members = {name: each for name, each in params.items() if signature.accepts(name)} | members
     try:
-        arguments = payloads.decode(payload) if payload else {}
+        return partial(handler.function, **signature.decode(members))
+    except Mismatch as error:
+        # It is retried, because in a rolling deploy the next worker may have newer code.
+        raise AttemptFailed(str(error)) from None
+
+
+def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        payload.decode()  # The members are not parsed yet, so nothing else checks their text.
+        try:
+            return decode_members(payload or b"{}")
+        except msgspec.ValidationError:
+            kind = type(payloads.decode(payload)).__name__
     except (ValueError, RecursionError) as error:
         raise _Unusable(f"the payload is not valid JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise _Unusable(
-            "the payload must be a JSON object, whose keys name the handler's arguments;"
-            f" got a {type(arguments).__name__}"
-        )
-    if task.HasField("run"):
-        arguments = handler.accepted(payloads.decode(task.run.params) or {}) | arguments
-    return handler.function(**arguments)
+    raise _Unusable(
+        f"the payload must be a JSON object, whose keys name the handler's arguments; got a {kind}"
+    )
 
 
-def _is_json(content_type: str) -> bool:
-    media_type = content_type.partition(";")[0].strip().lower()
-    return media_type in ("", limits.DEFAULT_CONTENT_TYPE) or media_type.endswith("+json")
+async def _call_wrapper(bound: Callable[[], Any]) -> Any:
+    """Call an `async def` through a plain decorator.
+
+    Most such decorators return the coroutine, but some block or run it with `asyncio.run`. So the
+    decorator gets a thread, and only what it returns is awaited on the loop.
+    """
+    variables, thread = contextvars.copy_context(), ThreadPoolExecutor(1, "raftsched-handler")
+    running = asyncio.wrap_future(thread.submit(variables.run, bound))
+    thread.shutdown(wait=False)
+    try:
+        value = await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])  # A thread cannot be stopped, so the attempt is not over.
+        if running.exception() is None and inspect.iscoroutine(unstarted := running.result()):
+            unstarted.close()
+        raise
+    if not inspect.isawaitable(value):
+        return value
+    for variable, setting in variables.items():  # The decorator may have set some.
+        variable.set(setting)
+    return await value
 
 
 def _encode(value: object) -> bytes:
@@ -139,12 +188,19 @@ def _encode(value: object) -> bytes:
     return result
 
 
+def _snoozed(task: LeasedTask, snooze: Snooze) -> Report:
+    report = report_of(task, OUTCOME_SNOOZED)
+    report.snooze.FromTimedelta(snooze.delay)
+    return report
+
+
 def _failure(context: Context, error: BaseException) -> Report:
     task = context.leased
-    if isinstance(error, Snooze):
-        report = report_of(task, OUTCOME_SNOOZED)
-        report.snooze.FromTimedelta(error.delay)
-        return report
+    if not context.cancelled:  # A handler that was told to stop may do so by raising.
+        cause = traceback.format_exception_only(error)[0].strip()
+        if isinstance(error, AttemptFailed):
+            cause = str(error)
+        logger.error("%s task %s failed: %s", task.type, task.id, _fit(cause), exc_info=error)
     if isinstance(error, AttemptFailed):
         outcome = OUTCOME_FAILED_PERMANENTLY if error.permanent else OUTCOME_FAILED
         report = report_of(task, outcome, str(error))

@@ -26,7 +26,7 @@ AWARE = NAIVE.replace(tzinfo=UTC)
         ({"payload": {"a": object()}}, "payload must be bytes or fit JSON"),
         ({"id": ""}, "id must be 1 to 256"),
         ({"id": "a~b"}, "id must be 1 to 256"),
-        ({"id": 7}, "id must be a string"),
+        ({"id": True}, "id must be a string"),
         ({"key": "a b"}, "key must be"),
         ({"key": "k" * 200, "id": "i" * 200}, "key~~id must be"),
         ({"type": ""}, "type must be"),
@@ -60,7 +60,7 @@ def test_a_bad_submission_names_its_field_and_is_not_sent(arguments, message):
         (lambda client: client.reschedule("a", at=NAIVE), "at must have a time zone"),
         (lambda client: client.get("a b"), "id must be"),
         (lambda client: client.purge_dead_letters("abc"), "not one string"),
-        (lambda client: client.states(["a", 7]), "ids must be strings"),
+        (lambda client: client.states(["a", 7.0]), "each of ids must be a string"),
     ],
 )
 def test_other_bad_calls_are_not_sent(call, message):

@@ -114,8 +114,8 @@ def test_a_trace_context_reaches_the_handler_and_is_no_part_of_the_content(app):
         task = run(app, "trace", id="t", traceparent=TRACEPARENT, tracestate="a=1")
     assert task.result == [TRACEPARENT, "a=1"]
     assert not app.client.submit("trace", id="t", traceparent=TRACEPARENT[:-1] + "0").created
-    with pytest.raises(raftsched.InvalidArgument, match="traceparent"):
-        app.client.submit("trace", traceparent=TRACEPARENT + "\r\nInjected: 1")
+    with raftsched.Worker(app):
+        assert run(app, "trace", traceparent=TRACEPARENT + "\r\nInjected: 1").result == [None, None]
 
 
 def test_with_opentelemetry_an_attempt_is_a_child_of_the_submitters_span(app, monkeypatch):
