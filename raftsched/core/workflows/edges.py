@@ -134,7 +134,7 @@ def _hear(txn: Transaction, notice: Notice) -> None:
 
 def _store_need(txn: Transaction, dependent: Dependent, need: Need) -> None:
     key, place = dependent.key, dependent.place
-    txn.put_large(keys.need(key, place), msgpack.encode(need))
+    txn.put_large(keys.need(key, place), need.encode())
     dependency_key = keys.task(keys.tenant_of(key), need.id)
     if not _is_near(key, dependency_key):
         ask = None if need.ending else msgpack.encode(Ask(dependency_key, dependent, need.version))
@@ -143,7 +143,7 @@ def _store_need(txn: Transaction, dependent: Dependent, need: Need) -> None:
 
 def _post(txn: Transaction, recipient_key: bytes, message: Message) -> None:
     slot = ids.slot_of(keys.tenant_of(recipient_key), keys.id_of(recipient_key))
-    encoded = msgpack.encode(message)
+    encoded = message.encode() if isinstance(message, Notice) else msgpack.encode(message)
     txn.expect_bytes(len(encoded))
     txn.segments.add(keys.outbox(slot), txn.now_us // 1000, b"", encoded, len(encoded))
 

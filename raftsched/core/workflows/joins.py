@@ -9,7 +9,7 @@ from raftsched.core.transaction import Transaction
 from raftsched.core.workflows import kin, parents
 from raftsched.core.workflows.links import Ending, Join, Rule, Stage
 from raftsched.core.workflows.records import Chore, Job, Need, decode_need
-from raftsched.core.workflows.results import Gathering
+from raftsched.core.workflows.results import Gathering, split_types, with_types
 from raftsched.storage import keys
 
 _WHAT_HAPPENED = {
@@ -89,17 +89,21 @@ def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
     key, links, join = chore.key, kin.links_of(record), kin.join_of(record)
     if record.version != chore.version:  # It was cancelled, or it expired.
         return True
-    inputs, fits = Gathering(chore.gathered), True
+    inputs, types = map(Gathering, split_types(chore.gathered))
+    fits = True
     for place in txn.agenda.places(chore, join.tally.size):
         need = _need(txn, key, place)
         txn.agenda.spend_bytes(len(need.result or b""))
         name = need.id.rpartition("~")[2] if links.depth else need.id
         if need.ending is Ending.SUCCEEDED and not (fits := inputs.add(need.result, name)):
             break
+        if need.result_type:
+            types.add(need.result_type, name)
     if fits and chore.cursor < join.tally.size:
-        chore.gathered = bytes(inputs)
+        chore.gathered = with_types(bytes(inputs), bytes(types))
         return False
-    links.inputs = inputs.within(b"{}") if fits else None
+    all_types = types.within(b"{}") if bytes(types) else b""
+    links.inputs = with_types(inputs.within(b"{}"), all_types) if fits else None
     links.extra_bytes += len(links.inputs or b"")
     txn.expect_bytes(len(links.inputs or b""))
     join.stage = Stage.RELEASED

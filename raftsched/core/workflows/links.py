@@ -110,7 +110,7 @@ class Links(Struct, array_like=True, omit_defaults=True, gc=False):
     chores: int = 0  # its own and its descendants'
     dependents: int = 0
     join: Join | None = None
-    inputs: bytes | None = b""  # a JSON object; None if it would be too large
+    inputs: bytes | None = b""  # see `results.with_types`; None if they would be too large
     family: Family | None = None
     run: Run | None = None
     is_unneeded: bool = False

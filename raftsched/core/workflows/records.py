@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, Struct, msgpack, structs
 
 from raftsched.core.workflows.links import Ending, Rule
 
@@ -56,6 +56,13 @@ class Need(Struct, array_like=True, omit_defaults=True, gc=False):
     version: int = 0
     ending: Ending = Ending.NONE
     result: bytes | None = b""  # None if it was too large
+    # As JSON, the type of the task that made the result; in a list if there is one result for
+    # each of its children. Only in format 2.
+    result_type: bytes = b""
+
+    def encode(self) -> bytes:
+        """Without a result type, these are the bytes of format 1, which lacks that field."""
+        return msgpack.encode(self if self.result_type else structs.astuple(self)[:-1])
 
 
 class Dependent(Struct, array_like=True, gc=False):
@@ -74,6 +81,9 @@ class Ask(Struct, array_like=True, tag="ask", gc=False):
 class Notice(Struct, array_like=True, tag="notice", gc=False):
     dependent: Dependent
     need: Need
+
+    def encode(self) -> bytes:
+        return msgpack.encode(structs.replace(self, need=Raw(self.need.encode())))
 
 
 Message = Ask | Notice

@@ -38,6 +38,19 @@ class Gathering:
         return brackets[:1] + self._text + brackets[1:]
 
 
+def with_types(inputs: bytes, types: bytes) -> bytes:
+    """Inputs are stored with the types of the tasks behind them, after a byte that JSON never has.
+
+    Format 1 has no types, and so no such byte.
+    """
+    return inputs + b"\0" + types if types else inputs
+
+
+def split_types(stored: bytes) -> tuple[bytes, bytes]:
+    inputs, _, types = stored.partition(b"\0")
+    return inputs, types
+
+
 def _as_json(result: bytes) -> bytes:
     if not result:
         return b"null"
