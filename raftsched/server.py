@@ -21,14 +21,14 @@ from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.health import Health
+from raftsched.gateway.health import Health, add_never_ready
 from raftsched.gateway.http_server import HttpServer
 from raftsched.gateway.open_calls import OpenCalls
 from raftsched.gateway.own_port import OwnPort
 from raftsched.log import json_formatter, log
 from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
-from raftsched.node.identity import node_name
+from raftsched.node.identity import REMOVED, node_name
 from raftsched.node.monitoring.posting import post
 from raftsched.node.node import HAND_OVER_S, Node
 from raftsched.node.tcp_network import PeerListener, TcpNetwork
@@ -65,6 +65,7 @@ class ServerConfig:
     http_listen: Address | None = None
     http_hosts: tuple[str, ...] = ()  # names by which it is reached, beside the advertised one
     log_as_json: bool = False
+    if_removed: str = "fail"  # or "exit" or "idle", for a supervisor that would restart it
 
 
 class SystemClock:
@@ -128,7 +129,15 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             certificate=certificate,
         )
         node = Node(env, on_crash=lambda error: reject(stopped, error))
-        await node.formation.refuse_if_unwelcome()
+        try:
+            await node.formation.refuse_if_unwelcome()
+        except FailedPrecondition as refusal:
+            if refusal.reason != REMOVED or config.if_removed == "fail":
+                raise
+            log.warning(refusal.message)
+            if config.if_removed == "idle":
+                await _idle(public, probed, stopped)
+            return
         node.on_removal = lambda: loop.call_later(LINGER_S, resolve, stopped, None)
         own_port = OwnPort(config.listen, certificate)
         cleanup.push_async_callback(own_port.close)
@@ -164,6 +173,21 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         calls.end_within(LAST_CALLS_S)
         await closing
         log.info("stopping")
+
+
+async def _idle(
+    public: grpc.aio.Server, probed: grpc.aio.Server | None, stopped: asyncio.Future[None]
+) -> None:
+    """Until it is stopped, a removed node answers only the probes of `--health-listen`."""
+    # This frees the port, so that clients go to another node at once. It takes a start to do so.
+    await public.start()
+    await public.stop(None)
+    if probed is not None:
+        await add_never_ready(probed)
+        await probed.start()
+    await stopped
+    if probed is not None:
+        await probed.stop(None)
 
 
 def _bind(

@@ -31,6 +31,7 @@ _SETTINGS = (
     "tls_dir",
     "insecure",
     "min_free_mib",
+    "if_removed",
 )
 
 
@@ -101,6 +102,13 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
     metavar="N",
     help="Refuse new work with less disk free. Default: 1024, or a tenth of a small disk.",
 )
+@_setting(
+    "--if-removed",
+    type=click.Choice(["fail", "exit", "idle"]),
+    default="fail",
+    show_default=True,
+    help="If it is started after its removal: exit with 1, exit with 0, or stay up and not ready.",
+)
 @click.option(
     "--config",
     envvar="RAFTSCHED_NODE_CONFIG",
@@ -126,6 +134,7 @@ def serve(
     tls_dir: Path | None,
     insecure: bool,
     min_free_mib: int | None,
+    if_removed: str,
     supervised: bool,
 ) -> None:
     """Run one node, until SIGTERM or Ctrl-C."""
@@ -175,6 +184,7 @@ def serve(
             insecure=insecure,
             http_listen=http,
             http_hosts=tuple((http_host or "").replace(",", " ").split()),
+            if_removed=if_removed,
             log_as_json=log_format == "json",
             min_free_bytes=None if min_free_mib is None else min_free_mib * MIB,
         )
