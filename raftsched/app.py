@@ -1,5 +1,6 @@
 """An application's handlers, and the typed way to submit tasks for them."""
 
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from raftsched.client.clients import Client
 from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.new_task import NewTask, checked
 from raftsched.client.new_workflow import NewWorkflow, Step, StepOptions
-from raftsched.client.options import RunOptions, SubmitOptions
+from raftsched.client.options import RunOptions, SubmitOptions, name_of
 from raftsched.client.settings import FileName, Settings
 from raftsched.client.signature import Signature
 from raftsched.client.steps import run_async
@@ -35,7 +36,14 @@ class App:
         tenant: str | None = None,
         token: str | None = None,
         tls_ca: FileName | None = None,
+        name: str | None = None,
     ) -> None:
+        """`name` tells the app's schedules and workflows from those of the tenant's other apps.
+
+        Without one, the cluster knows the app by the module that makes it and by its handlers.
+        """
+        self.name = None if name is None else name_of(name, "name")
+        self.module: str = sys._getframe(1).f_globals.get("__name__") or "__main__"
         self.handlers: dict[str, Handler] = {}
         self.schedules: dict[str, NewSchedule] = {}
         self.workflows: dict[str, NewWorkflow] = {}
