@@ -1,6 +1,7 @@
 """The replicas on this node: opening them, stopping one that fails, and building it anew."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -27,6 +28,7 @@ from raftsched.node.messages import ReplicaStatus, Role
 from raftsched.node.recovery.restorer import Restorer
 from raftsched.node.router import Router, group_name
 from raftsched.storage import keys
+from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import Changes, StorageError
 from raftsched.storage.raft_log import RaftLog
 
@@ -117,6 +119,9 @@ class Replicas:
         """Delete what has moved away. Give each group that lacks a replica here an empty one."""
         identity = self._identity
         self._delete_moved()
+        if short := [group for group, error in self.failures.items() if is_shortage(error)]:
+            self._reopen(short)
+            return
         damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
         if self._log_writer is None and identity.replicas:
             # The log that they share must go, so it is all or none.
@@ -161,6 +166,18 @@ class Replicas:
         self._note_failure(group.id, error)
         self._stop(group.id)
         self._announce()
+
+    def _reopen(self, groups: list[int]) -> None:
+        """A lack of descriptors, memory or threads is no damage: go on as after a restart."""
+        for group in groups:
+            del self.failures[group]
+        gc.collect()  # A failure's traceback may hold a store, and with it the store's lock.
+        if self._log_writer is None:
+            self.failures.clear()
+            self.open()
+        else:
+            for group in groups:
+                self._start(group)
 
     def _log_failed(self, error: Exception) -> None:
         for group in self._identity.replicas:

@@ -91,6 +91,11 @@ class Disk(Protocol):
     async def write_settings(self, content: bytes) -> None:
         """Atomic and durable. One at a time."""
 
+    def read_audit(self) -> bytes | None: ...
+
+    async def write_audit(self, content: bytes) -> None:
+        """Atomic and durable. One at a time."""
+
     def open_log(self, *, create: bool) -> Store: ...
 
     def open_state(self, group: int, *, create: bool) -> Store: ...

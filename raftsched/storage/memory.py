@@ -96,6 +96,7 @@ class MemoryDisk:
         self.sync_delay_s = sync_delay_s
         self._identity: bytes | None = None
         self.settings: bytes | None = None
+        self._audit: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
         self.checkpoints_installed = 0
         self.free_bytes = _DISK_BYTES
@@ -110,6 +111,7 @@ class MemoryDisk:
         return sum(store.lose_unsynced(surviving_share()) for store in self.stores.values())
 
     def wipe(self) -> None:
+        self._audit = None
         self._identity, self.settings, self.stores = None, None, {}
 
     def read_identity(self) -> bytes | None:
@@ -124,6 +126,13 @@ class MemoryDisk:
     async def write_settings(self, content: bytes) -> None:
         await asyncio.sleep(self.sync_delay_s())
         self.settings = content
+
+    def read_audit(self) -> bytes | None:
+        return self._audit
+
+    async def write_audit(self, content: bytes) -> None:
+        await asyncio.sleep(self.sync_delay_s())
+        self._audit = content
 
     def open_log(self, *, create: bool) -> Store:
         return self.open_state(LOG, create=create)

@@ -13,11 +13,14 @@ from weakref import WeakSet
 import rocksdict
 
 from raftsched.limits import KIB, MIB
+from raftsched.storage import open_files
 from raftsched.storage.interface import Changes, StorageError
 
 BLOCK_CACHE_BYTES = 48 * MIB
 STATE_MEMTABLE_BYTES = 8 * MIB
 LOG_MEMTABLE_BYTES = 16 * MIB
+# RocksDB would keep every table file open. Each store gets this part of what they all may have.
+_STORES_A_NODE = 16
 
 # RocksDB's defaults, and the values with which it pushes every file down soon after it is written.
 _USUAL_COMPACTION = {"ttl": str(30 * 24 * 3600), "level0_file_num_compaction_trigger": "4"}
@@ -28,12 +31,18 @@ def new_block_cache() -> rocksdict.Cache:
     return rocksdict.Cache(BLOCK_CACHE_BYTES)
 
 
+def _spelled(path: Path) -> str:
+    """rocksdict encodes a path as UTF-8, whatever the locale by which Python decoded it."""
+    return os.fsencode(path).decode()
+
+
 class RocksStore:
     """rocksdict reports every failure as a bare Exception; here each becomes a StorageError."""
 
     def __init__(self, path: Path, options: rocksdict.Options, *, create: bool, wal: bool) -> None:
         self._path = path
         options.create_if_missing(create)
+        options.set_max_open_files(open_files.shares().tables // _STORES_A_NODE)
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(MIB)
         options.set_stats_dump_period_sec(0)
@@ -46,7 +55,7 @@ class RocksStore:
             raise StorageError(f"{path} is missing")
         try:
             # Naming the column family keeps rocksdict from loading options saved on disk.
-            self._db: Any = rocksdict.Rdict(str(path), options, {"default": options})
+            self._db: Any = rocksdict.Rdict(_spelled(path), options, {"default": options})
         except Exception as error:
             raise self._failure(error) from error
 
@@ -169,7 +178,7 @@ class StateStore(RocksStore):
 
     def copy_to(self, path: Path) -> None:
         try:
-            rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
+            rocksdict.Checkpoint(self._db).create_checkpoint(_spelled(path))
         except Exception as error:
             raise self._failure(error) from error
 
