@@ -28,6 +28,7 @@ from raftsched.node.membership.readiness import Readiness
 from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
 from raftsched.node.monitoring.live import LiveAttempts
 from raftsched.node.monitoring.meters import Meters
+from raftsched.node.monitoring.quorum_watch import QuorumWatch
 from raftsched.node.peers import Peers
 from raftsched.node.recovery.coordinator import Coordinator
 from raftsched.node.recovery.messages import RecoveryRequest
@@ -90,6 +91,7 @@ class Node:
         self.tasks.spawn(self._disk_watch.run())
         self.tasks.spawn(self._follower.follow())
         self.tasks.spawn(self._follower.keep_saved())
+        self.tasks.spawn(QuorumWatch(self.host, self.replicas.groups).run())
 
     async def hand_over(self) -> None:
         """Before a planned stop: pass on each leadership that another replica can take."""
