@@ -1,6 +1,6 @@
 """Every command and query of the catalog."""
 
-from raftsched.core.catalog import alerts, audit, changes, members, settings_commands, tokens
+from raftsched.core.catalog import alerts, apps, audit, changes, members, settings_commands, tokens
 
 # A line for each module.
 # fmt: off
@@ -8,6 +8,7 @@ Command = (
     members.ReplaceMap
     | settings_commands.SetTenant | settings_commands.SetQueue | settings_commands.SetType
     | tokens.CreateToken | tokens.RevokeToken
+    | apps.ReportRelease
     | audit.Audit
     | alerts.GiveNotice | alerts.PutWebhook | alerts.DeleteWebhook | alerts.NoteCall
     | alerts.TestWebhooks | alerts.NoteRejection
