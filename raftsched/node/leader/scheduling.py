@@ -279,14 +279,15 @@ class Scheduling:
         store, now_us = self._group.store, self._time.stamp_us()
         page = queries.list_runs(store, query, now_us)
         schedule = queries.read_schedule(store, key := keys.schedule(query.tenant, query.name))
+        has_latest = not query.after if query.newest_first else page.examined_through is None
         if schedule is None:
             if not (page.runs or query.after or query.since_us):
                 raise NotFound(f"there is no schedule {query.name!r}")
-        elif schedule.paused_because and page.examined_through is None and self._has_zone(schedule):
+        elif schedule.paused_because and has_latest and self._has_zone(schedule):
             # A paused schedule costs no writes, so its stretch is stored only when it ends.
             skip = plans.plan_resume(
                 key, QueueDefaults(self._group).schedule(schedule), now_us
             ).skip
             if skip is not None and skip.last_us >= query.since_us:
-                page.runs.append((None, skip))
+                page.runs.insert(0 if query.newest_first else len(page.runs), (None, skip))
         return page
