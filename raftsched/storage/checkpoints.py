@@ -6,9 +6,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from raftsched.errors import Unavailable
 from raftsched.limits import MIB
-from raftsched.storage.files import fsync, rename_durably, storage_errors
+from raftsched.storage.files import fsync, is_shortage, rename_durably, storage_errors
 from raftsched.storage.interface import Chunk, StorageError, Store
+from raftsched.storage.verify import read_through
 
 CHUNK_BYTES = MIB
 REPLACED_SUFFIX = ".replaced"
@@ -18,23 +20,38 @@ Delete = Callable[[Path], None]
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
+async def find_damage(path: Path, *, paced: bool = False) -> str | None:
+    """What is damaged in the store at `path`. Raises Unavailable if that could not be checked."""
+    try:
+        complaint = await read_through(path, paced=paced)
+    except OSError as error:
+        raise Unavailable(str(error)) from error
+    if complaint is not None and is_shortage(StorageError(complaint)):
+        raise Unavailable(complaint)
+    return complaint
+
+
 class OutgoingFiles:
     def __init__(self, path: Path, delete: Delete) -> None:
         self._path = path
         self._delete = delete
         with storage_errors():
-            self.total_bytes = sum(file.stat().st_size for file in path.iterdir())
+            self._files = sorted(path.iterdir())  # Checking the content adds one, not to be sent.
+            self.total_bytes = sum(file.stat().st_size for file in self._files)
         self._chunks = self._read()
 
     async def next_chunk(self) -> Chunk | None:
         with storage_errors():
             return await asyncio.to_thread(lambda: next(self._chunks, None))
 
+    async def find_damage(self) -> str | None:
+        return await find_damage(self._path)
+
     def discard(self) -> None:
         self._delete(self._path)
 
     def _read(self) -> Iterator[Chunk]:
-        for path in sorted(self._path.iterdir()):
+        for path in self._files:
             with path.open("rb") as file:
                 for _ in range(0, max(path.stat().st_size, 1), CHUNK_BYTES):
                     data = file.read(CHUNK_BYTES)
@@ -59,6 +76,9 @@ class IncomingFiles:
             await asyncio.to_thread(self._append, chunk)
 
     async def verify(self, key: bytes) -> bytes | None:
+        # A chunk's checksum covers only the journey: it was taken of whatever the file held.
+        if damage := await find_damage(self._path):
+            raise StorageError(f"the checkpoint is damaged: {damage}")
         store = self._open_store(self._path)
         try:
             return store.get(key)

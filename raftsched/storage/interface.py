@@ -61,6 +61,9 @@ class Checkpoint(Protocol):
 
     async def next_chunk(self) -> Chunk | None: ...
 
+    async def find_damage(self) -> str | None:
+        """Read all of it, and say what is damaged. Raises Unavailable if it could not be read."""
+
     def discard(self) -> None: ...
 
 
@@ -70,7 +73,7 @@ class IncomingCheckpoint(Protocol):
     async def add(self, chunk: Chunk) -> None: ...
 
     async def verify(self, key: bytes) -> bytes | None:
-        """Make it durable, check that it opens, and read one key from it."""
+        """Make it durable, check all its content, and read one key from it."""
 
     def install(self) -> Store:
         """Atomically take the place of the state store, which must be closed."""
@@ -105,6 +108,12 @@ class Disk(Protocol):
 
     def reclaim_space(self, *, eagerly: bool) -> None:
         """Say whether what is deleted should free its room soon, at the cost of more writing."""
+
+    async def find_damage(self, group: int) -> str | None:
+        """Read all the files of an open state store, slowly, and say what is damaged.
+
+        Raises Unavailable if they could not be read for a reason that says nothing of them.
+        """
 
     def remove_state(self, group: int) -> None: ...
 

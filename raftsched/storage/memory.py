@@ -34,6 +34,7 @@ class MemoryStore:
         self._sync_delay_s = sync_delay_s
         self.durable = items
         self.fails_next_sync = self.has_failed = False
+        self.damage: str | None = None  # in a block that nothing reads but a check of them all
         self._unsynced: list[Changes] = []
         self._writes = 0
         self.lose_unsynced()
@@ -93,13 +94,17 @@ class MemoryStore:
 
 class MemoryDisk:
     def __init__(self, sync_delay_s: Callable[[], float] = lambda: 0) -> None:
-        self.sync_delay_s = sync_delay_s
+        self._usual_sync_s = sync_delay_s
+        self.extra_sync_s = 0.0
         self._identity: bytes | None = None
         self.settings: bytes | None = None
         self._audit: bytes | None = None
         self.stores: dict[int, MemoryStore] = {}
         self.checkpoints_installed = 0
         self.free_bytes = _DISK_BYTES
+
+    def sync_delay_s(self) -> float:
+        return self._usual_sync_s() + self.extra_sync_s
 
     def lose_process(self) -> None:
         """The log's writes are with the kernel by now, but those of a state were in memory."""
@@ -109,6 +114,15 @@ class MemoryDisk:
 
     def lose_power(self, surviving_share: Callable[[], float] = lambda: 0) -> int:
         return sum(store.lose_unsynced(surviving_share()) for store in self.stores.values())
+
+    def copy(self) -> "MemoryDisk":
+        """What a snapshot of the disk would hold."""
+        copy = MemoryDisk(self._usual_sync_s)
+        copy._identity, copy.settings = self._identity, self.settings
+        for key, store in self.stores.items():
+            copy.put_state(key, dict(store.durable))
+            copy.stores[key].damage = store.damage
+        return copy
 
     def wipe(self) -> None:
         self._audit = None
@@ -156,27 +170,34 @@ class MemoryDisk:
     def reclaim_space(self, *, eagerly: bool) -> None:
         pass
 
+    async def find_damage(self, group: int) -> str | None:
+        return self.stores[group].damage
+
     def remove_state(self, group: int) -> None:
         self.stores.pop(group, None)
 
     def checkpoint(self, group: int) -> Checkpoint:
-        return _Outgoing(list(self.stores[group].items.items()))
+        return _Outgoing(list(self.stores[group].items.items()), self.stores[group].damage)
 
     def receive_checkpoint(self, group: int) -> IncomingCheckpoint:
         return _Incoming(self, group)
 
 
 class _Outgoing:
-    def __init__(self, items: list[tuple[bytes, bytes]]) -> None:
+    def __init__(self, items: list[tuple[bytes, bytes]], damage: str | None) -> None:
         self._items = items
+        self._damage = damage
         self.total_bytes = len(msgpack.encode(items))
 
     async def next_chunk(self) -> Chunk | None:
         if not self._items:
             return None
-        data = msgpack.encode(self._items[-_ITEMS_A_CHUNK:])
+        data = msgpack.encode((self._items[-_ITEMS_A_CHUNK:], self._damage))
         del self._items[-_ITEMS_A_CHUNK:]
         return Chunk("items", data, zlib.crc32(data))
+
+    async def find_damage(self) -> str | None:
+        return self._damage
 
     def discard(self) -> None:
         self._items = []
@@ -187,14 +208,18 @@ class _Incoming:
         self._disk = disk
         self._group = group
         self._items: dict[bytes, bytes] = {}
+        self._damage: str | None = None
 
     async def add(self, chunk: Chunk) -> None:
         if zlib.crc32(chunk.data) != chunk.checksum:
             raise StorageError("a chunk of the checkpoint is damaged")
-        self._items.update(msgpack.decode(chunk.data))
+        items, self._damage = msgpack.decode(chunk.data)
+        self._items.update(items)
         await asyncio.sleep(self._disk.sync_delay_s())
 
     async def verify(self, key: bytes) -> bytes | None:
+        if self._damage:
+            raise StorageError(f"the checkpoint is damaged: {self._damage}")
         return self._items.get(key)
 
     def install(self) -> Store:
