@@ -30,6 +30,9 @@ class Responder(BaseHTTPRequestHandler):
             if answer is SILENCE:
                 self.rfile.read()
                 return
+            if isinstance(answer, bytes):
+                self.wfile.write(answer)
+                return
             status, headers, body = answer
             self.send_response_only(status)
             for header in headers.items():
@@ -37,7 +40,7 @@ class Responder(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(body)
 
-    do_GET = do_POST = do_PUT = respond
+    do_GET = do_HEAD = do_POST = do_PUT = respond
 
 
 @contextlib.contextmanager
@@ -95,6 +98,9 @@ def test_a_request_carries_the_payload_the_key_and_the_token(server, other, monk
         (204, OUTCOME_SUCCEEDED),
         (302, OUTCOME_FAILED_PERMANENTLY),
         (404, OUTCOME_FAILED_PERMANENTLY),
+        (408, OUTCOME_FAILED),
+        (409, OUTCOME_FAILED),
+        (425, OUTCOME_FAILED),
         (429, OUTCOME_FAILED),
         (503, OUTCOME_FAILED),
     ],
@@ -102,6 +108,41 @@ def test_a_request_carries_the_payload_the_key_and_the_token(server, other, monk
 def test_the_status_decides_the_outcome(server, status, outcome):
     server.answers.append((status, {}, b""))
     assert run(server).outcome == outcome
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_a_redirected_post_is_delivered_with_its_body(server, status):
+    server.answers.append((status, {"Location": "/moved"}, b""))
+    assert run(server, json={"n": 1}).outcome == OUTCOME_SUCCEEDED
+    last = server.requests[-1]
+    assert (last.command, last.path, last.body) == ("POST", "/moved", b'{"n":1}')
+    assert last.headers["Content-Type"] == "application/json"
+
+
+@pytest.mark.parametrize("sent", [0, 5, 3 * limits.MAX_CAPTURED_BYTES])
+@pytest.mark.parametrize("framing", ["length", "chunks"])
+def test_an_answer_that_is_cut_short_is_tried_again(server, framing, sent):
+    if framing == "length":
+        server.answers.append((200, {"Content-Length": sent + 1}, b"x" * sent))
+    else:
+        chunk = b"%x\r\n%s\r\n" % (sent, b"x" * sent) if sent else b""
+        server.answers.append((200, {"Transfer-Encoding": "chunked"}, chunk))
+    assert run(server).outcome == OUTCOME_FAILED
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_whole_answer_with_a_length_succeeds(server, method):
+    body = b"x" * 3 * limits.MIB
+    server.answers.append((200, {"Content-Length": len(body)}, body if method == "GET" else b""))
+    assert run(server, method=method).outcome == OUTCOME_SUCCEEDED
+
+
+def test_interim_answers_are_skipped(server):
+    interim = b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+    server.answers += [interim + b"HTTP/1.1 201 Made\r\nContent-Length: 2\r\n\r\nok", interim]
+    result = json.loads(run(server, body="text").result)
+    assert (result["status"], result["body"]) == (201, "ok")
+    assert run(server, body="text").outcome == OUTCOME_FAILED
 
 
 def test_retry_after_is_seconds_or_a_date_and_at_most_a_day(server):

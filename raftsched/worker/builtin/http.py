@@ -11,7 +11,13 @@ import ssl
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
-from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPSConnection
+from http.client import (
+    HTTPConnection,
+    HTTPException,
+    HTTPMessage,
+    HTTPResponse,
+    HTTPSConnection,
+)
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
@@ -25,6 +31,9 @@ from raftsched.worker.task_context import Context, context
 
 _CONNECT_TIMEOUT_S = 10
 _REDIRECTS = {301, 302, 303, 307, 308}
+# The request timed out, one with its idempotency key is under way, it came too early, or too often.
+_TRY_AGAIN = {408, 409, 425, 429}
+_SWITCHING_PROTOCOLS = 101
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _RESERVED = re.compile(
@@ -66,6 +75,16 @@ class _Answer(NamedTuple):
     truncated: bool
 
 
+class _FinalResponse(HTTPResponse):
+    """Skips every interim answer, such as 103 Early Hints. Its base class skips only 100."""
+
+    def begin(self) -> None:
+        super().begin()
+        while _SWITCHING_PROTOCOLS < self.status < 200:
+            self.headers = None  # type: ignore[assignment]  # or `begin` would do nothing
+            super().begin()
+
+
 class HttpHandler:
     def __init__(self, hosts: Iterable[str]) -> None:
         self._hosts = AllowedHosts(hosts)
@@ -98,6 +117,7 @@ class HttpHandler:
             if origin.scheme == "https"
             else HTTPConnection(origin.host, origin.port, timeout=_CONNECT_TIMEOUT_S)
         )
+        connection.response_class = _FinalResponse
         headers = request.headers | _headers_of(attempt)
         encoded = {name: value.encode() for name, value in headers.items()}
         try:
@@ -109,13 +129,24 @@ class HttpHandler:
                     raise AttemptFailed("the request was cancelled")
                 connection.request(request.method, target, request.body, encoded)
                 with connection.getresponse() as response:
-                    body = response.read(limits.MAX_CAPTURED_BYTES + 1)
+                    body = _read_body(response)
         except (OSError, HTTPException) as error:
             raise AttemptFailed(f"{origin} failed: {type(error).__name__}: {error}") from None
         finally:
             connection.close()
         text = body[: limits.MAX_CAPTURED_BYTES].decode(errors="replace")
         return _Answer(response.status, response.msg, text, len(body) > limits.MAX_CAPTURED_BYTES)
+
+
+def _read_body(response: HTTPResponse) -> bytes:
+    """The start of the body. The rest is read and dropped, to see that the answer is whole."""
+    start = response.read(limits.MAX_CAPTURED_BYTES + 1)
+    while (response.chunked or response.length) and response.read(limits.MIB):
+        pass
+    # http.client raises for a missing chunk, but not for a body that is merely too short.
+    if response.length:
+        raise HTTPException(f"the answer ended {response.length} bytes short of its Content-Length")
+    return start
 
 
 def _request_of(call: Call) -> _Request:
@@ -141,7 +172,9 @@ def _redirected(request: _Request, status: int, *, same_origin: bool) -> _Reques
     method, headers, body = request
     if not same_origin:  # any other header may be a credential
         headers = {name: headers[name] for name in headers.keys() & {"Content-Type", "User-Agent"}}
-    if (status == 303 and method != "HEAD") or (status in (301, 302) and method == "POST"):
+    # Only 303 says that the request was acted on. Browsers also turn a POST into a GET after 301
+    # and 302, but then its body would never be delivered.
+    if status == 303 and method != "HEAD":
         return _Request("GET", {k: v for k, v in headers.items() if k != "Content-Type"}, None)
     return _Request(method, headers, body)
 
@@ -155,7 +188,7 @@ def _result_of(origin: Origin, answer: _Answer) -> dict[str, object]:
             "truncated": answer.truncated,
         }
     message = f"{origin} answered {answer.status}\n\n{answer.body}".rstrip()
-    if answer.status != 429 and answer.status < 500:
+    if answer.status not in _TRY_AGAIN and answer.status < 500:
         raise refusal(message)
     raise AttemptFailed(message, retry_after=_retry_after(answer.headers.get("Retry-After", "")))
 
