@@ -20,11 +20,15 @@ from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.limits import DEFAULT_CONCURRENCY, MIB
 from raftsched.worker.task_context import current
-from raftsched.worker.worker import DEFAULT_LEASE, Worker
+from raftsched.worker.worker import DEFAULT_LEASE
 
 if TYPE_CHECKING:
     from raftsched.app import App
     from raftsched.client.status import WorkerStatus
+    from raftsched.worker.handler import Handler
+    from raftsched.worker.replacing import ReplaceableWorker
+
+logger = logging.getLogger("raftsched.worker")
 
 MAX_PROCESSES = 256
 
@@ -71,6 +75,12 @@ def worker() -> None:
     help="Serve `shell` tasks. Whoever can submit to its queues can run commands as this account.",
 )
 @click.option(
+    "--pass-env",
+    metavar="NAME",
+    multiple=True,
+    help="Give `shell` tasks this variable of the worker's environment.",
+)
+@click.option(
     "--allow-http",
     "http_hosts",
     metavar="HOST[:PORT]",
@@ -100,19 +110,26 @@ def run(
     processes: int | None,
     lease: timedelta,
     allow_shell: bool,
+    pass_env: tuple[str, ...],
     http_hosts: tuple[str, ...],
     metrics_listen: str | None,
     log_format: str,
 ) -> None:
     """Run the handlers of an App, such as tasks:app for `app` in tasks.py, or built-in ones.
 
-    SIGTERM or Ctrl-C lets the running tasks finish and hands back the rest. A second one stops the
-    worker at once.
+    SIGTERM, SIGHUP or Ctrl-C lets the running tasks finish and hands back the rest. A second
+    SIGTERM or Ctrl-C stops the worker at once.
     """
+    from raftsched.worker.replacing import OwnProcess
     from raftsched.worker.supervisor import supervise
 
     if target is None and not allow_shell and not http_hosts:
         raise click.UsageError("Give MODULE:APP, --allow-shell or --allow-http.")
+    if pass_env and not allow_shell:
+        raise click.UsageError("--pass-env is for shell tasks, so it needs --allow-shell.")
+    if any(not name or "=" in name for name in pass_env):
+        raise click.UsageError("--pass-env takes the name of a variable, without a value.")
+    process = OwnProcess()
     # So the app, in whichever process it is imported, submits to the cluster that it serves.
     for name, value in invocation.chosen_settings.items():
         os.environ[f"RAFTSCHED_{name.upper()}"] = value
@@ -122,6 +139,7 @@ def run(
         target,
         flags,
         allow_shell,
+        pass_env,
         http_hosts,
         log_format,
         queues=queues or None,
@@ -134,9 +152,12 @@ def run(
         partial(make_worker, metrics_listen=each) for each in _ports(metrics_listen, processes or 1)
     ]
     only_worker = makers[-1]()  # with --processes too, to report a fault once and at once
+    for name in pass_env:
+        if name not in os.environ:
+            logger.warning("--pass-env %s: the worker has no such variable", name)
     try:
         if processes is None:
-            only_worker.run()
+            only_worker.run_alone(process)
         else:
             supervise(makers)
     except InterruptedError as error:
@@ -173,20 +194,36 @@ def _make_worker(
     target: str | None,
     flags: dict[str, str],
     allow_shell: bool,
+    pass_env: tuple[str, ...],
     http_hosts: tuple[str, ...],
     log_format: str,
     **options: Any,
-) -> Worker:
-    from raftsched.app import App
+) -> "ReplaceableWorker":
     from raftsched.worker.builtin import builtin_handlers
+    from raftsched.worker.replacing import ReplaceableWorker
 
-    app = App() if target is None else _import_app(target)
-    for handler in builtin_handlers(allow_shell=allow_shell, http_hosts=http_hosts):
+    app = _set_up(target, flags, log_format)
+    builtins = builtin_handlers(allow_shell=allow_shell, pass_env=pass_env, http_hosts=http_hosts)
+    for handler in builtins:
         if app.handlers.setdefault(handler.name, handler) is not handler:
             raise InvalidArgument(
                 f"the app has a handler of its own named {handler.name!r};"
                 f" rename it or leave out --allow-{handler.name}"
             )
+    return ReplaceableWorker(app, partial(_load_handlers, target, flags, log_format), **options)
+
+
+def _load_handlers(
+    target: str | None, flags: dict[str, str], log_format: str
+) -> "dict[str, Handler]":
+    return _set_up(target, flags, log_format).handlers
+
+
+def _set_up(target: str | None, flags: dict[str, str], log_format: str) -> "App":
+    """Every process that runs handlers begins with this, an isolated one too."""
+    from raftsched.app import App
+
+    app = App() if target is None else _import_app(target)
     app.settings = Settings.resolve(**app.settings.arguments | flags)
     # This comes after the import, so that the app's own logging setup wins.
     stderr = logging.StreamHandler()
@@ -196,7 +233,7 @@ def _make_worker(
 
         stderr.setFormatter(json_formatter(_fields_of_task))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
-    return Worker(app, **options)
+    return app
 
 
 def _fields_of_task() -> dict[str, object]:

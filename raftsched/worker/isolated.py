@@ -1,14 +1,13 @@
 """The process in which isolated handlers run, one at a time.
 
-It says that it is ready, and then answers each LeasedTask on its pipe with WorkRequests: any
-number with an update, and then one with the report.
+It loads the handlers and says so. Then it answers each LeasedTask on its pipe with the messages of
+`relaying`, the last of which holds the report.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib
-import logging
 import operator
 import os
 import queue
@@ -16,24 +15,25 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
 
-from raftsched.v1.worker_service_pb2 import LeasedTask, Report, WorkRequest
+from raftsched.v1.worker_service_pb2 import LeasedTask
 from raftsched.worker.attempt import NEVER
 from raftsched.worker.capture import capturing
 from raftsched.worker.children import bind_to_parent
 from raftsched.worker.handler import Handler
 from raftsched.worker.invoke import run_sync
+from raftsched.worker.relaying import Loaded, Relay, WorkerLogging
+from raftsched.worker.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
-from raftsched.worker.updates import Updates
 
-READY = b""
-CANCEL = b""
-
-_RELAY_S = 0.1
+# What the worker sends besides tasks. Neither is a valid LeasedTask.
+CANCEL = b"\0cancel"
+EXIT = b"\0exit"
 
 # Sets a new process up and returns its handlers by name. It must be picklable.
 Loader = Callable[[], Mapping[str, Handler]]
@@ -49,6 +49,8 @@ class Address:
 
     def load(self, name: str) -> Handler:
         found = operator.attrgetter(self.qualified_name)(importlib.import_module(self.module))
+        if isinstance(handler := getattr(found, "handler", None), Handler):
+            return handler
         if not self.is_async:
             return Handler(name, found)
 
@@ -60,6 +62,7 @@ class Address:
 
 
 def importer_of(handlers: Iterable[Handler]) -> Loader:
+    """For a worker inside a program, whose main module `multiprocessing` imports beforehand."""
     addresses = {
         each.name: Address(each.function.__module__, each.function.__qualname__, each.is_async)
         for each in handlers
@@ -71,67 +74,46 @@ def _import_handlers(addresses: dict[str, Address]) -> dict[str, Handler]:
     return {name: address.load(name) for name, address in addresses.items()}
 
 
-def serve(pipe: Connection, load_handlers: Loader, safe_until_s: c_double, log_level: int) -> None:
+def serve(
+    pipe: Connection, load_handlers: Loader, safe_until_s: c_double, logs: WorkerLogging
+) -> None:
     bind_to_parent()
-    logging.getLogger().setLevel(log_level)
-    # A service manager signals every process, but it is the worker that decides how to drain.
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda *_: None)
-    handlers = load_handlers()
-    contexts: queue.SimpleQueue[Context] = queue.SimpleQueue()
-    finished = threading.Event()
-    threading.Thread(
-        target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
-    ).start()
-    pipe.send_bytes(READY)
-    relay = _Relay(pipe)
-    with capturing():
-        while True:
-            relay.follow(context := contexts.get())
-            report = run_sync(handlers[context.type], context.leased, context)
-            # This process ends by SIGKILL, which would lose what the handler printed.
-            with contextlib.suppress(OSError, ValueError):
-                sys.stdout.flush()
-            finished.set()
-            relay.end_with(report)
-
-
-class _Relay:
-    """Passes the notes on as they change, so that the worker has them if this process is killed."""
-
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-        self._running: list[Context] = []
-        self._changed = threading.Condition()
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def follow(self, context: Context) -> None:
-        with self._changed:
-            self._running = [context]
-            self._changed.notify()
-
-    def end_with(self, report: Report) -> None:
-        with self._changed:
-            self._running = []
-            self._pipe.send_bytes(WorkRequest(reports=[report]).SerializeToString())
-
-    def _run(self) -> None:
-        updates = Updates()
-        with self._changed:
-            while True:
-                self._changed.wait(_RELAY_S if self._running else None)
-                for update in updates.news(self._running):
-                    self._pipe.send_bytes(WorkRequest(updates=[update]).SerializeToString())
+    relay = Relay(pipe)
+    # A service manager may signal every process, but it is the worker that decides how to drain.
+    with catching_stop_signals():
+        try:
+            handlers = load_handlers()
+        except BaseException as error:
+            summary = "".join(traceback.format_exception_only(error)).rstrip()
+            relay.send(Loaded(f"{summary}\n\n{traceback.format_exc().rstrip()}"))
+            return
+        logs.apply(relay)
+        contexts: queue.SimpleQueue[Context | None] = queue.SimpleQueue()
+        finished = threading.Event()
+        threading.Thread(
+            target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
+        ).start()
+        relay.send(Loaded())
+        with capturing():
+            while (context := contexts.get()) is not None:
+                context.notes = relay
+                report = run_sync(handlers[context.type], context.leased, context)
+                # This process may end by SIGKILL, which would lose what the handler printed.
+                with contextlib.suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                finished.set()
+                relay.end(context, report)
 
 
 def _listen(
     pipe: Connection,
-    contexts: queue.SimpleQueue[Context],
+    contexts: queue.SimpleQueue[Context | None],
     finished: threading.Event,
     safe_until_s: c_double,
 ) -> None:
     """Pass on tasks and cancels. End an exclusive handler in time even if the worker is frozen."""
     context = None
+    message = b""
     try:
         while True:
             running = context is not None and not finished.is_set()
@@ -141,6 +123,9 @@ def _listen(
             if not pipe.poll(None if left_s == NEVER else left_s):
                 continue
             message = pipe.recv_bytes()
+            if message == EXIT:
+                contexts.put(None)
+                break
             if message != CANCEL:
                 context = Context(LeasedTask.FromString(message))
                 finished.clear()
@@ -148,4 +133,5 @@ def _listen(
             elif context is not None:
                 context.cancel()
     finally:
-        os.killpg(0, signal.SIGKILL)
+        if message != EXIT:
+            os.killpg(0, signal.SIGKILL)

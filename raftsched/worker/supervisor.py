@@ -2,7 +2,6 @@
 
 import logging
 import multiprocessing
-import signal
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -11,7 +10,9 @@ import msgspec
 
 from raftsched.errors import RaftschedError, error_from
 from raftsched.worker.children import bind_to_parent, describe_exit
-from raftsched.worker.worker import INTERRUPTED, Worker, on_stop_signals
+from raftsched.worker.replacing import OwnProcess, ReplaceableWorker
+from raftsched.worker.signals import catching_stop_signals, is_repeated
+from raftsched.worker.worker import INTERRUPTED
 
 logger = logging.getLogger(__name__)
 
@@ -20,11 +21,10 @@ _POLL_S = 0.05
 _RESTART_INTERVAL_S = 1.0
 
 
-def supervise(make_workers: Sequence[Callable[[], Worker]]) -> None:
+def supervise(make_workers: Sequence[Callable[[], ReplaceableWorker]]) -> None:
     """Like `Worker.run`, with a process for each of these, which must be picklable."""
-    signals: list[int] = []
     members: list[_Member] = []
-    with on_stop_signals(signals.append):
+    with catching_stop_signals() as signals:
         try:
             members.extend(map(_Member, make_workers))
             while not signals and not any(member.read_failure() for member in members):
@@ -33,7 +33,7 @@ def supervise(make_workers: Sequence[Callable[[], Worker]]) -> None:
             for member in members:
                 member.process.terminate()
             while any(member.process.is_alive() for member in members):
-                if len(signals) > 1:
+                if is_repeated(signals):
                     raise InterruptedError(INTERRUPTED)
                 time.sleep(_POLL_S)
         finally:
@@ -48,7 +48,7 @@ def supervise(make_workers: Sequence[Callable[[], Worker]]) -> None:
 class _Member:
     """One worker process."""
 
-    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+    def __init__(self, make_worker: Callable[[], ReplaceableWorker]) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self._failures, far_end = spawn.Pipe(duplex=False)
         self._failure: RaftschedError | None = None
@@ -68,7 +68,7 @@ class _Member:
         return self._failure
 
 
-def _living(member: _Member, make_worker: Callable[[], Worker]) -> _Member:
+def _living(member: _Member, make_worker: Callable[[], ReplaceableWorker]) -> _Member:
     too_soon = time.monotonic() < member.started_s + _RESTART_INTERVAL_S
     if member.process.is_alive() or too_soon or member.read_failure():
         return member
@@ -77,13 +77,10 @@ def _living(member: _Member, make_worker: Callable[[], Worker]) -> _Member:
     return _Member(make_worker)
 
 
-def _serve(make_worker: Callable[[], Worker], failures: Connection) -> None:
+def _serve(make_worker: Callable[[], ReplaceableWorker], failures: Connection) -> None:
     bind_to_parent()
+    process = OwnProcess()
     try:
-        worker = make_worker()
-        # A service manager's signal comes here twice, directly and passed on. Both mean drain.
-        for signum in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(signum, lambda *_: worker.stop())
-        worker.run(handle_signals=False)
+        make_worker().run_supervised(process)
     except RaftschedError as error:
         failures.send_bytes(msgspec.json.encode((error.code, error.reason, error.message)))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol, Self
@@ -17,10 +16,13 @@ from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import Handler
+from raftsched.worker.signals import catching_stop_signals, is_repeated
 
 if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule
     from raftsched.client.new_workflow import NewWorkflow
+    from raftsched.worker.isolated import Loader
+    from raftsched.worker.session import Session
 
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
 
@@ -88,15 +90,35 @@ class Worker:
         self._draining = False
         self._halting = False
         self._started = False
+        self._session: Session | None = None
+        self._declared = threading.Event()
         self._background: threading.Thread | None = None
         self._background_failure: BaseException | None = None
 
     def run(self, *, handle_signals: bool = True) -> None:
         """Serve tasks until stopped. Raises if the cluster refuses this worker.
 
-        On the main thread, SIGTERM or SIGINT drains the worker, and a second one stops it at once
-        and raises InterruptedError.
+        On the main thread, SIGTERM, SIGINT or SIGHUP drains the worker. A second SIGTERM or SIGINT
+        stops it at once and raises InterruptedError.
         """
+        signals: list[int] = []
+        with contextlib.ExitStack() as cleanup:
+            if handle_signals and threading.current_thread() is threading.main_thread():
+                signals = cleanup.enter_context(catching_stop_signals())
+            self._serve(
+                should_drain=lambda: self._draining or bool(signals),
+                should_halt=lambda: self._halting or is_repeated(signals),
+            )
+        if is_repeated(signals):
+            raise InterruptedError(INTERRUPTED)
+
+    def _serve(
+        self,
+        should_drain: Callable[[], bool],
+        should_halt: Callable[[], bool],
+        load_handlers: Loader | None = None,
+        replaceable: bool = False,
+    ) -> None:
         from raftsched.v1 import worker_service_pb2
         from raftsched.worker.declaring import declare
         from raftsched.worker.session import Session
@@ -114,27 +136,19 @@ class Worker:
             types=list(self._handlers),
         )
         description.lease_duration.FromTimedelta(self.lease)
-        session = Session(
+        session = self._session = Session(
             self.settings,
             description,
             self._handlers,
             self.concurrency,
             self.reserved,
             self._metrics_address,
+            load_handlers,
         )
-        signals: list[int] = []
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        with contextlib.ExitStack() as cleanup:
-            if handle_signals and on_main_thread:
-                cleanup.enter_context(on_stop_signals(signals.append))
-            if self._app.schedules or self._app.workflows:
-                declare(self.settings, self._app, lambda: self._draining or bool(signals))
-            session.run(
-                should_drain=lambda: self._draining or len(signals) > 0,
-                should_halt=lambda: self._halting or len(signals) > 1,
-            )
-        if len(signals) > 1:
-            raise InterruptedError(INTERRUPTED)
+        if self._app.schedules or self._app.workflows:
+            declare(self.settings, self._app, should_drain)
+        self._declared.set()
+        session.run(should_drain, should_halt, replaceable)
 
     def stop(self, *, drain: bool = True) -> None:
         """Ask `run` to return, without waiting for that. Safe from any thread or signal handler.
@@ -147,12 +161,20 @@ class Worker:
             self._halting = True
 
     def __enter__(self) -> Self:
+        """Returns once the cluster has the app's workflows and schedules, or raises its refusal."""
         if self._background is not None:
             raise RuntimeError("a Worker runs once; make another")
         self._background = threading.Thread(
             target=self._run_in_background, name="raftsched-worker", daemon=True
         )
         self._background.start()
+        try:
+            self._declared.wait()
+        except BaseException:  # such as a Ctrl-C while the cluster cannot be reached
+            self.stop(drain=False)
+            raise
+        if self._background_failure is not None:
+            raise self._background_failure
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -171,22 +193,11 @@ class Worker:
             self.run()
         except BaseException as error:
             self._background_failure = error
+        finally:
+            self._declared.set()
 
 
 INTERRUPTED = "stopped by a second signal; unfinished tasks run again when their leases expire"
-
-
-@contextlib.contextmanager
-def on_stop_signals(action: Callable[[int], object]) -> Iterator[None]:
-    previous = {
-        signum: signal.signal(signum, lambda signum, _: action(signum))
-        for signum in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for signum, handler in previous.items():
-            signal.signal(signum, handler)
 
 
 def _checked_handlers(handlers: Mapping[str, Handler]) -> dict[str, Handler]:

@@ -19,15 +19,17 @@ def raftctl(*arguments):
 
 
 @contextlib.contextmanager
-def worker_process(settings, *flags, app=("tests.worker.handlers:app",)):
+def worker_process(settings, *flags, app=("tests.worker.handlers:app",), cwd=ROOT, **popen):
     process = subprocess.Popen(
         [*RAFTCTL, "worker", "run", *app, *flags],
-        cwd=ROOT,
+        cwd=cwd,
         env={
             **os.environ,
+            "PYTHONPATH": str(ROOT),
             "RAFTSCHED_ENDPOINTS": ",".join(settings.endpoints),
             "RAFTSCHED_TENANT": settings.tenant,
         },
+        **popen,
     )
     try:
         yield process

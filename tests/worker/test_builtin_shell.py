@@ -47,6 +47,38 @@ def test_the_environment_names_the_attempt_and_lacks_the_workers_token(monkeypat
     assert {"ATTEMPT", "IDEMPOTENCY_KEY", "SCHEDULED_TIME"} <= names and "TOKEN" not in names
 
 
+def test_a_command_gets_what_cron_gives_and_none_of_the_workers_secrets(monkeypatch):
+    kept = {"PATH": os.environ["PATH"], "HOME": "/srv", "TZ": "Asia/Tokyo", "LC_TIME": "C"}
+    monkeypatch.setattr(os, "environ", kept | {"DATABASE_URL": "secret", "LC_KEY": "secret"})
+    lines = result_of(command="env")["stdout"].splitlines()
+    given = dict(each.split("=", 1) for each in lines if not each.startswith("RAFTSCHED_"))
+    account = pwd.getpwuid(os.geteuid()).pw_name
+    for set_by_the_shell in "PWD", "OLDPWD", "SHLVL", "_":
+        given.pop(set_by_the_shell, None)
+    assert given == kept | {"LOGNAME": account, "USER": account, "SHELL": "/bin/sh"}
+
+
+def test_pass_env_gives_a_command_the_variables_that_it_names(app, monkeypatch):
+    monkeypatch.setenv("REGION", "north")
+    monkeypatch.setenv("PASSWORD", "secret")
+    with worker_process(app.settings, "--allow-shell", "--pass-env", "REGION", app=()):
+        task = app.client.submit("shell", {"command": 'echo "$REGION,$PASSWORD"'})
+        assert app.client.wait(task.id, timeout=60).result["stdout"] == "north,\n"
+
+
+def test_only_a_schedules_run_has_a_tick():
+    [handler] = builtin_handlers(allow_shell=True)
+    task = leased("shell", payload=b'{"command": "echo ${RAFTSCHED_TICK-none}"}')
+    assert json.loads(run_sync(handler, task).result)["stdout"] == "none\n"
+    task.tick.FromSeconds(86_400)
+    assert json.loads(run_sync(handler, task).result)["stdout"] == "1970-01-02T00:00:00Z\n"
+
+
+def test_a_command_that_alone_is_terminated_has_failed():
+    report = run(command="kill $$")
+    assert report.outcome == OUTCOME_FAILED and "killed by signal 15" in report.error
+
+
 def test_long_output_loses_its_middle_and_unread_input_blocks_nothing():
     flood = "head -c 3000000 /dev/zero"
     result = result_of(command=f"echo first; {flood}; {flood} >&2; echo last", stdin="x" * 200_000)

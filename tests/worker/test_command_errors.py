@@ -11,6 +11,8 @@ from tests.worker.processes import raftctl
         (["tests/worker/handlers.py:pid"], "has no raftsched.App named 'pid'"),
         ([], "Give MODULE:APP, --allow-shell or --allow-http"),
         (["--allow-http", "http://localhost/hook"], "must be a host name or address"),
+        (["--allow-shell", "--pass-env", "A=1"], "without a value"),
+        (["tests.worker.handlers", "--pass-env", "A"], "needs --allow-shell"),
         ([":app"], "must name a module and its App"),
         (["tests.worker.handlers", "--lease", "10ms"], "lease must be from 1 to"),
     ],

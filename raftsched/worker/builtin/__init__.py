@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from raftsched.worker.handler import Handler
 
 
-def builtin_handlers(*, allow_shell: bool = False, http_hosts: Sequence[str] = ()) -> list[Handler]:
+def builtin_handlers(
+    *, allow_shell: bool = False, pass_env: Sequence[str] = (), http_hosts: Sequence[str] = ()
+) -> list[Handler]:
     handlers = []
     if allow_shell:
-        from raftsched.worker.builtin.shell import run_command
+        from raftsched.worker.builtin.shell import ShellHandler
 
-        handlers.append(Handler("shell", run_command))
+        handlers.append(Handler("shell", ShellHandler(pass_env)))
     if http_hosts:
         from raftsched.worker.builtin.http import HttpHandler
 

@@ -1,10 +1,13 @@
 """The `shell` handler: runs a command in a process group of its own."""
 
 import asyncio
+import logging
 import os
 import pwd
 import reprlib
 import signal
+from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,25 @@ from raftsched import limits
 from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.builtin.process_group import signal_group, watched_group
 from raftsched.worker.children import describe_exit
-from raftsched.worker.handler import AttemptFailed
+from raftsched.worker.handler import AttemptFailed, Snooze
 from raftsched.worker.notes import Transcript
+from raftsched.worker.signals import was_terminated
 from raftsched.worker.task_context import Context, context
 
+_log = logging.getLogger(__name__)
+
 _STDIN, _STDOUT, _STDERR = range(3)
+
+# What a command gets of the worker's environment, whose other variables may be secrets.
+_LOCALE_CATEGORIES = (
+    *("ALL", "ADDRESS", "COLLATE", "CTYPE", "IDENTIFICATION", "MEASUREMENT", "MESSAGES"),
+    *("MONETARY", "NAME", "NUMERIC", "PAPER", "TELEPHONE", "TIME"),
+)
+_INHERITED = ("HOME", "PATH", "TZ", "LANG", "LANGUAGE", *(f"LC_{c}" for c in _LOCALE_CATEGORIES))
+_CRON_PATH = "/usr/bin:/bin"
+
+# Processes are signalled one by one, so the worker's signal may come this long after a command's.
+_SIGNAL_SPREAD_S = 0.25
 
 
 class Command(Struct, forbid_unknown_fields=True):
@@ -43,22 +60,42 @@ class Command(Struct, forbid_unknown_fields=True):
         return Path(self.cwd).expanduser() if self.cwd else None
 
 
-async def run_command(*raw: bytes, **fields: Any) -> dict[str, object]:
-    command = read_payload(Command, raw, fields)
-    if command.user:
-        _check_account(command.user)
-    with watched_group() as group:
-        exit_code, stdout, stderr = await _run(command, context(), group)
-    if exit_code != 0:
+class ShellHandler:
+    def __init__(self, pass_env: Iterable[str] = ()) -> None:
+        self._inherited = (*_INHERITED, *pass_env)
+
+    async def __call__(self, /, *raw: bytes, **fields: Any) -> dict[str, object]:
+        command, attempt = read_payload(Command, raw, fields), context()
+        if command.user:
+            _check_account(command.user)
+        environment = _environment(command, attempt, self._inherited)
+        with watched_group() as group:
+            exit_code, stdout, stderr = await _run(command, environment, attempt, group)
+        if exit_code == 0:
+            return {
+                "exit_code": 0,
+                "stdout": stdout.text(),
+                "stderr": stderr.text(),
+                "truncated": bool(stdout.dropped or stderr.dropped),
+            }
+        cause = describe_exit(exit_code)
+        if await _was_terminated_with_worker(exit_code):
+            cause = "it was killed by a SIGTERM that was sent to all of the worker's processes"
+            if not attempt.leased.options.at_most_once:
+                _log.warning("task %s runs again: %s", attempt.task_id, cause)
+                raise Snooze(0)  # The command is not at fault, so no attempt is spent.
         streams = {"stdout": stdout.text(), "stderr": stderr.text()}
         output = "".join(f"\n\n{name}:\n{text.rstrip()}" for name, text in streams.items() if text)
-        raise AttemptFailed(f"the command failed: {describe_exit(exit_code)}{output}")
-    return {
-        "exit_code": 0,
-        "stdout": stdout.text(),
-        "stderr": stderr.text(),
-        "truncated": bool(stdout.dropped or stderr.dropped),
-    }
+        raise AttemptFailed(f"the command failed: {cause}{output}")
+
+
+async def _was_terminated_with_worker(exit_code: int | None) -> bool:
+    # A shell whose child dies of a signal exits with 128 plus the signal's number.
+    if exit_code not in (-signal.SIGTERM, 128 + signal.SIGTERM) or context().cancelled:
+        return False
+    if not was_terminated():
+        await asyncio.sleep(_SIGNAL_SPREAD_S)
+    return was_terminated()
 
 
 class _Observer(asyncio.SubprocessProtocol):
@@ -80,13 +117,13 @@ class _Observer(asyncio.SubprocessProtocol):
 
 
 async def _run(
-    command: Command, attempt: Context, group: int
+    command: Command, environment: dict[str, str], attempt: Context, group: int
 ) -> tuple[int | None, Transcript, Transcript]:
     try:
         process, observer = await asyncio.get_running_loop().subprocess_exec(
             lambda: _Observer(attempt),
             *(command.shell, "-c", command.command),
-            env=_environment(command, attempt),
+            env=environment,
             cwd=command.directory,
             process_group=group,
         )
@@ -113,17 +150,34 @@ async def _run(
     return process.get_returncode(), observer.captures[_STDOUT], observer.captures[_STDERR]
 
 
-def _environment(command: Command, attempt: Context) -> dict[str, str]:
+def _environment(command: Command, attempt: Context, inherited: Iterable[str]) -> dict[str, str]:
     return {
-        **{name: value for name, value in os.environ.items() if name != "RAFTSCHED_TOKEN"},
+        **_account_variables(),
+        "SHELL": command.shell,
+        "PATH": _CRON_PATH,
+        **{name: os.environ[name] for name in inherited if name in os.environ},
         **{name: str(value) for name, value in command.env.items()},
         **{field.name.upper(): value for field, value in attempt.leased.trace.ListFields()},
         "RAFTSCHED_TASK_ID": attempt.task_id,
         "RAFTSCHED_ATTEMPT": str(attempt.attempt),
         "RAFTSCHED_FENCING_TOKEN": str(attempt.fencing_token),
         "RAFTSCHED_IDEMPOTENCY_KEY": attempt.idempotency_key,
-        "RAFTSCHED_SCHEDULED_TIME": attempt.scheduled_time.isoformat().replace("+00:00", "Z"),
+        "RAFTSCHED_SCHEDULED_TIME": _rfc3339(attempt.scheduled_time),
+        **({"RAFTSCHED_TICK": _rfc3339(attempt.tick)} if attempt.tick else {}),
     }
+
+
+def _rfc3339(time: datetime) -> str:
+    return time.isoformat().replace("+00:00", "Z")
+
+
+def _account_variables() -> dict[str, str]:
+    try:
+        account = pwd.getpwuid(os.geteuid())
+        name, home = account.pw_name, account.pw_dir
+    except KeyError:  # A container may run under a uid that has no account.
+        name, home = str(os.geteuid()), "/"
+    return {"LOGNAME": name, "USER": name, "HOME": home}
 
 
 def _check_account(user: str) -> None:

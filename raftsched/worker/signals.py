@@ -1,0 +1,71 @@
+"""The signals that stop a worker, and how they are kept from the processes that it forks."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# Signal handlers belong to the whole process, and so does this state.
+_received: list[int] = []
+_previous_handlers: dict[int, Any] = {}
+_forking = threading.local()
+
+
+@contextlib.contextmanager
+def catching_stop_signals() -> Iterator[list[int]]:
+    """Yields a list that collects the stop signals, in place of their usual effect.
+
+    It must be used on the main thread.
+    """
+    global _received
+    received = _received = []
+    for signum in STOP_SIGNALS:
+        # `nohup` ignores SIGHUP, and a program may use it to reopen its logs. Both are left alone.
+        if signum != signal.SIGHUP or signal.getsignal(signum) == signal.SIG_DFL:
+            _previous_handlers[signum] = signal.signal(signum, lambda n, _: received.append(n))
+    try:
+        yield received
+    finally:
+        _restore_handlers()
+
+
+def was_terminated() -> bool:
+    """Whether this process has caught a SIGTERM, and is stopping."""
+    return signal.SIGTERM in _received
+
+
+def is_repeated(received: list[int]) -> bool:
+    """Whether someone has asked twice. A closing terminal sends SIGHUP twice by itself."""
+    return sum(signum != signal.SIGHUP for signum in received) > 1
+
+
+def _restore_handlers() -> None:
+    global _received
+    _received = []
+    while _previous_handlers:
+        signal.signal(*_previous_handlers.popitem())
+
+
+def _before_fork() -> None:
+    # Python drops a signal that reaches a child before the child has run any code. Blocking the
+    # signals keeps such a one pending until the child has its usual handlers back.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous_handlers))
+
+
+def _after_fork_in_parent() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    """A handler's forked child must die of SIGTERM: `multiprocessing.Pool` waits until it has."""
+    _restore_handlers()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
