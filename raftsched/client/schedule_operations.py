@@ -18,6 +18,7 @@ from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
 from raftsched.ids import new_id
 from raftsched.v1 import schedule_service_pb2 as pb
+from raftsched.v1.app_service_pb2 import ReportReleaseRequest, ReportReleaseResponse
 
 _SCHEDULES = "/raftsched.v1.ScheduleService/"
 
@@ -132,6 +133,11 @@ class ScheduleOperations:
         """End a backfill, and skip those of its runs that are waiting their turn."""
         response = yield from self._act("StopBackfill", pb.StopBackfillRequest(), name)
         return Schedule.of(response.schedule)
+
+    def _report_release(self, request: ReportReleaseRequest) -> Steps[ReportReleaseResponse]:
+        """For `worker/declaring.py` alone."""
+        request.tenant = self._tenant
+        return self._nodes.write("/raftsched.v1.AppService/ReportRelease", request)
 
     def _act(self, method: str, request: Any, name: str) -> Steps[Any]:
         request.tenant, request.name = self._tenant, name_of(name, "name")

@@ -9,6 +9,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from raftsched.gateway.access_service import AccessService
 from raftsched.gateway.admission import Admission, Probe
 from raftsched.gateway.alert_service import AlertService
+from raftsched.gateway.app_service import AppService
 from raftsched.gateway.backup_service import BackupService
 from raftsched.gateway.bulk_service import BulkService
 from raftsched.gateway.cluster_service import ClusterService
@@ -27,6 +28,7 @@ from raftsched.node.node import Node
 from raftsched.v1 import (
     access_service_pb2,
     alert_service_pb2,
+    app_service_pb2,
     backup_service_pb2,
     bulk_service_pb2,
     cluster_service_pb2,
@@ -58,6 +60,7 @@ class Gateway:
             dead_letter_service_pb2: DeadLetterService(node),
             schedule_service_pb2: ScheduleService(node),
             workflow_service_pb2: WorkflowService(node),
+            app_service_pb2: AppService(node),
             queue_service_pb2: QueueService(node),
             type_service_pb2: TypeService(node),
             tenant_service_pb2: TenantService(node),

@@ -95,6 +95,8 @@ RULES = {
     "ScheduleService/TriggerSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/BackfillSchedule": Rule(PRODUCERS, TENANT, audited=True),
     "ScheduleService/StopBackfill": Rule(PRODUCERS, TENANT, audited=True),
+    # It changes no schedule. The calls that it leads to are audited.
+    "AppService/ReportRelease": Rule(PRODUCERS, TENANT),
     "WorkerService/Work": Rule(WORKERS, QUEUES, tenants=lambda r: _worker_tenants(r.hello.worker)),
     "WorkerService/LeaseTasks": Rule(
         WORKERS, QUEUES, waits=True, tenants=lambda r: _worker_tenants(r.worker)

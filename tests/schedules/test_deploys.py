@@ -1,0 +1,226 @@
+"""What becomes of declared schedules and workflows as the releases of an app come and go."""
+
+import pytest
+
+import raftsched
+from raftsched import limits
+from raftsched.core.catalog import apps
+from raftsched.testing import virtual_cluster
+from raftsched.worker.declaring import REPORT_EVERY_S, Release
+
+# Long enough for a release that is alone to be found so.
+A_WHILE_S = apps.ALONE_US // limits.SECOND_US + 3 * REPORT_EVERY_S
+
+
+def make_app(hours, *, flows=None, handlers=("report", "mail"), module="shop", name=None):
+    """Each of `hours` is a daily schedule, and each of `flows` a workflow with that many steps."""
+    app = raftsched.App(name=name)
+    app.module = module
+    first, *_ = [app.task(name=handler)(lambda: None) for handler in handlers]
+    for schedule, hour in hours.items():
+        app.schedule(schedule, cron=f"0 {hour} * * *")(first)
+    for flow, count in (flows or {}).items():
+        app.workflow(flow, [first.step(f"step{number}") for number in range(count)])
+    return app
+
+
+V1 = make_app({"daily": 1, "old": 1}, flows={"flow": 1, "old-flow": 1})
+V2 = make_app({"daily": 2, "new": 2}, flows={"flow": 2})
+AS_V1 = {"daily": 1, "old": 1, "flow": 1, "old-flow": 1}
+AS_V2 = {"daily": 2, "new": 2, "flow": 2}
+AS_BOTH = AS_V1 | AS_V2
+
+
+class Fleet:
+    """Workers, as far as their declarations go."""
+
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self._workers = []
+
+    def start(self, app):
+        self._workers.append((app, release := Release(self._cluster.client, app)))
+        release.start()
+
+    def stop(self, app):
+        self._workers = [pair for pair in self._workers if pair[0] is not app]
+
+    def replace(self, old, new):
+        self.start(new)
+        self.stop(old)
+        self.run()
+
+    def run(self, seconds=A_WHILE_S):
+        for _ in range(seconds // REPORT_EVERY_S):
+            self._cluster.advance(REPORT_EVERY_S)
+            for _, release in self._workers:
+                release.report()
+
+    def in_force(self):
+        """The hour of each schedule that ticks, and the number of steps of each workflow."""
+        client = self._cluster.client
+        active = [each for each in client.schedules() if each.state == "ACTIVE"]
+        hours = {each.name: each.next_tick_time.hour for each in active}
+        return hours | {each.name: each.step_count for each in client.workflows()}
+
+
+@pytest.fixture
+def fleet(cluster):
+    fleet = Fleet(cluster)
+    fleet.start(V1)
+    fleet.run()
+    return fleet
+
+
+def test_an_old_worker_that_restarts_does_not_put_its_definitions_back(fleet, caplog):
+    fleet.start(V2)
+    fleet.stop(V1)
+    fleet.start(V1)
+    assert fleet.in_force() == AS_BOTH
+    assert "stay as a later release put them" in caplog.text
+    fleet.run()
+    assert fleet.in_force() == AS_BOTH
+
+
+def test_a_removed_declaration_is_retired_once_only_the_new_workers_remain(fleet, client):
+    fleet.start(V2)
+    fleet.run()
+    assert fleet.in_force() == AS_BOTH
+    fleet.stop(V1)
+    fleet.run(20)
+    assert fleet.in_force() == AS_BOTH
+    fleet.run()
+    assert fleet.in_force() == AS_V2
+    assert client.get_schedule("old").pause_reason.startswith("retired: the workers of app shop-")
+    [deletion] = [each for each in client.audit_entries() if each.call.endswith("DeleteWorkflow")]
+    assert "no longer declare it" in str(deletion.request)
+
+    fleet.start(V1)  # on a host that was down during the deploy
+    fleet.run()
+    assert fleet.in_force() == AS_V2
+
+
+def test_an_app_can_lose_its_last_declaration(fleet):
+    fleet.replace(V1, make_app({}))
+    assert fleet.in_force() == {}
+
+
+def test_a_rollback_brings_the_old_definitions_back_and_can_be_undone(fleet):
+    fleet.replace(V1, V2)
+    fleet.replace(V2, V1)
+    assert fleet.in_force() == AS_V1
+    fleet.start(V2)
+    assert fleet.in_force() == AS_V1
+    fleet.stop(V1)
+    fleet.run()
+    assert fleet.in_force() == AS_V2
+
+
+def test_nothing_changes_because_the_new_workers_are_down(fleet, caplog):
+    fleet.start(V2)
+    fleet.stop(V2)
+    fleet.run(3 * A_WHILE_S)
+    assert fleet.in_force() == AS_BOTH
+    assert caplog.text.count("restart one worker of this release") == 1
+    fleet.start(V1)
+    fleet.run(REPORT_EVERY_S)
+    assert fleet.in_force() == AS_V1
+
+
+def test_time_in_which_nobody_could_report_does_not_count(fleet, cluster):
+    fleet.start(V2)
+    fleet.start(V1)
+    fleet.run()
+    cluster.advance(3600)
+    fleet.run()
+    assert fleet.in_force() == AS_BOTH
+
+
+def test_a_release_that_is_refused_supersedes_nothing(fleet, client):
+    with pytest.raises(raftsched.InvalidArgument, match="schedule 'old'"):
+        fleet.start(make_app({"daily": 2, "old": 25}))
+    assert fleet.in_force() == AS_V1
+    client.delete_schedule("daily")
+    fleet.start(V1)
+    assert fleet.in_force() == AS_V1
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"handlers": ["bill"]},
+        {"handlers": ["bill", "refund", "mail"]},
+        {"handlers": ["bill", "report", "mail"], "module": "billing"},
+        {"name": "billing"},
+    ],
+    ids=["same module", "a shared handler", "a shared library", "only its name differs"],
+)
+def test_two_apps_do_not_retire_each_other_s(fleet, traits):
+    fleet.replace(V1, make_app({"bills": 3}, **traits))
+    assert fleet.in_force() == AS_V1 | {"bills": 3}
+
+
+@pytest.mark.parametrize(
+    "traits", [{"handlers": ["report", "sms"]}, {"handlers": ["report"]}, {"module": "renamed"}]
+)
+def test_an_app_is_recognised_after_a_change(fleet, traits):
+    fleet.replace(V1, make_app({"daily": 2}, **traits))
+    assert fleet.in_force() == {"daily": 2}
+
+
+def test_an_app_with_a_name_is_recognised_after_any_change(fleet):
+    named = make_app({"a": 3}, name="billing")
+    fleet.start(named)
+    fleet.replace(named, make_app({"b": 4}, handlers=["other"], module="moved", name="billing"))
+    assert fleet.in_force() == AS_V1 | {"b": 4}
+
+
+def test_what_a_person_has_taken_over_or_paused_is_left_alone(fleet, client):
+    client.pause_schedule("daily", reason="audit week")
+    fleet.start(V2)
+    client.put_schedule("old", "report", cron="0 5 * * *")
+    client.put_schedule("new", "report", cron="0 6 * * *")
+    fleet.stop(V1)
+    fleet.run()
+    assert fleet.in_force() == {"old": 5, "new": 6, "flow": 2}
+    assert client.get_schedule("daily").pause_reason == "audit week"
+
+
+def test_a_retired_schedule_that_is_declared_again_ticks_at_once(fleet):
+    fleet.replace(V1, V2)
+    fleet.start(make_app({"daily": 2, "old": 3}))
+    assert fleet.in_force()["old"] == 3
+
+
+def test_what_a_worker_of_0_1_0_put_during_the_rollout_is_undone_at_its_end(fleet, client):
+    fleet.start(V2)
+    client.put_schedules([V1.schedules["daily"]])
+    fleet.stop(V1)
+    fleet.run()
+    assert fleet.in_force() == AS_V2
+
+
+def test_reports_between_deploys_write_nothing(fleet, cluster):
+    before = cluster._machine.node.settings.version
+    fleet.run()
+    assert cluster._machine.node.settings.version == before
+
+
+def test_a_worker_announces_an_app_that_the_cluster_has_forgotten(fleet, monkeypatch):
+    monkeypatch.setattr(apps, "_MAX_APPS", 1)
+    fleet.start(other := make_app({}, name="other"))
+    fleet.stop(other)
+    with pytest.raises(raftsched.NotFound):
+        fleet.run()
+    fleet.run()
+    fleet.replace(V1, V2)
+    assert fleet.in_force() == AS_V2
+
+
+def test_until_an_upgrade_is_complete_the_last_worker_to_start_wins(monkeypatch):
+    monkeypatch.setattr(virtual_cluster, "KNOWN_FORMATS", range(1, 2))
+    with raftsched.testing.cluster() as cluster:
+        fleet = Fleet(cluster)
+        fleet.start(V1)
+        fleet.start(V2)
+        assert fleet.in_force() == AS_BOTH
