@@ -6,8 +6,9 @@ from datetime import date, datetime
 from typing import Any, Unpack
 
 from raftsched.client.enums import Misfire, Overlap, member_of, wire_name
-from raftsched.client.new_task import NewTask, checked
+from raftsched.client.new_task import checked_template
 from raftsched.client.options import RunOptions, name_of, text_of
+from raftsched.client.task_type import NO_TASK_TYPES, TaskType, TaskTypes
 from raftsched.client.times import Seconds, set_duration, set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1.schedule_service_pb2 import ScheduleDefinition
@@ -54,7 +55,7 @@ class NewSchedule:
     def __init__(
         self,
         name: str,
-        type: str | None = None,
+        type: str | TaskType | None = None,
         payload: object = None,
         **options: Unpack[ScheduleOptions],
     ) -> None:
@@ -67,7 +68,7 @@ class NewSchedule:
         return f"NewSchedule({self.name!r}, {self.type!r})"
 
 
-def definition_of(schedule: NewSchedule) -> ScheduleDefinition:
+def definition_of(schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES) -> ScheduleDefinition:
     """The cluster checks the rest: the cron expression, the zone and the dates."""
     if not isinstance(schedule, NewSchedule):
         raise InvalidArgument(f"a schedule must be a NewSchedule; got {type(schedule).__name__}")
@@ -84,7 +85,9 @@ def definition_of(schedule: NewSchedule) -> ScheduleDefinition:
             _set(message, option, value)
     if sum(rule in given for rule in RULES) != 1:
         raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
-    task = checked(NewTask(schedule.type or workflow, schedule.payload, **run_options))
+    if message.is_workflow:
+        known = NO_TASK_TYPES  # A workflow may have the name of a task type.
+    task = checked_template(schedule.type or workflow, schedule.payload, run_options, known)
     message.type, message.payload = task.type, task.payload
     message.options.CopyFrom(task.options)
     return message

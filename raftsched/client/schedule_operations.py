@@ -13,6 +13,7 @@ from raftsched.client.options import name_of, text_of
 from raftsched.client.paging import pages
 from raftsched.client.schedule import PutScheduleResult, Schedule, ScheduleRun, read_definition
 from raftsched.client.steps import Pages, Steps
+from raftsched.client.task_type import TaskType, TaskTypes
 from raftsched.client.times import set_instant
 from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
@@ -29,11 +30,12 @@ _Checked = pb.ScheduleDefinition | PutScheduleResult
 class ScheduleOperations:
     _nodes: Nodes
     _tenant: str
+    task_types: TaskTypes
 
     def put_schedule(
         self,
         name: str,
-        type: str | None = None,
+        type: str | TaskType | None = None,
         payload: object = None,
         *,
         expected_version: int | None = None,
@@ -45,7 +47,7 @@ class ScheduleOperations:
         """
         request = pb.PutScheduleRequest(
             tenant=self._tenant,
-            definition=definition_of(NewSchedule(name, type, payload, **options)),
+            definition=definition_of(NewSchedule(name, type, payload, **options), self.task_types),
             request_id=new_id(),
             expected_version=expected_version or 0,
         )
@@ -57,7 +59,7 @@ class ScheduleOperations:
     ) -> Steps[list[PutScheduleResult]]:
         """Put each schedule by itself. The results are in order; check them for errors."""
         results: list[PutScheduleResult] = []
-        for batch in _batches(schedules):
+        for batch in _batches(schedules, self.task_types):
             valid = [each for each in batch if isinstance(each, pb.ScheduleDefinition)]
             answers = iter((yield from self._put_batch(valid, dry_run)))
             results += [
@@ -164,12 +166,12 @@ class ScheduleOperations:
                 return results
 
 
-def _batches(schedules: Iterable[NewSchedule]) -> Iterator[list[_Checked]]:
+def _batches(schedules: Iterable[NewSchedule], known: TaskTypes) -> Iterator[list[_Checked]]:
     batch: list[_Checked] = []
     size = 0
     for schedule in schedules:
         try:
-            batch.append(definition := definition_of(schedule))
+            batch.append(definition := definition_of(schedule, known))
             size += definition.ByteSize()
         except InvalidArgument as error:
             batch.append(PutScheduleResult(str(getattr(schedule, "name", "")), error=error))
