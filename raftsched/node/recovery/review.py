@@ -1,0 +1,38 @@
+"""After a restore or a recovery, looks once through a partition's tasks for those in doubt.
+
+No such task can start meanwhile, since a grant checks too. This is so that they show as dead
+letters without waiting for a worker.
+"""
+
+import asyncio
+
+from raftsched.core import blocks
+from raftsched.core.lost_history import decode_stretch
+from raftsched.core.records import decode_record
+from raftsched.core.revival import UNSTARTED, ReviewTasks
+from raftsched.core.spec import decode_spec
+from raftsched.node.group import Group
+from raftsched.node.proposals import Proposals
+from raftsched.storage import keys
+
+STEP = 500
+# How far it has got is committed this often, so that a new leader need not begin again.
+READS_A_COMMIT = 50
+
+
+async def review_tasks(group: Group, proposals: Proposals) -> None:
+    stretch = decode_stretch(group.store.get(keys.LOST_STRETCH))
+    start, reads = stretch.unreviewed if stretch else b"", 0
+    while start:
+        found = blocks.take(group.store.scan(start, keys.end_of(keys.TASKS)))[:STEP]
+        start, reads = found[-1][0] + b"\0" if found else b"", reads + 1
+        suspects = [key for key, stored in found if _is_suspect(stored)]
+        if suspects or not start or reads % READS_A_COMMIT == 0:
+            await proposals.commit(ReviewTasks(suspects, start), tasks=len(suspects), yields=True)
+        else:
+            await asyncio.sleep(0)
+
+
+def _is_suspect(stored: bytes) -> bool:
+    record = decode_record(stored)
+    return record.state in UNSTARTED and decode_spec(record.spec).at_most_once
