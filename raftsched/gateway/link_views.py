@@ -31,6 +31,7 @@ def briefing(encoded: bytes) -> bytes:
     told = decode_briefing(encoded)
     task = LeasedTask(
         inputs=told.inputs or b"",
+        input_types=told.input_types,
         inputs_too_large=told.inputs is None,
         shard_index=told.shard_index,
         shard_count=told.shard_count,

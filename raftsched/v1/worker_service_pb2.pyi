@@ -120,6 +120,7 @@ class LeasedTask(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     DUE_TIME_FIELD_NUMBER: builtins.int
     TICK_FIELD_NUMBER: builtins.int
+    INPUT_TYPES_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -144,6 +145,10 @@ class LeasedTask(google.protobuf.message.Message):
     """Which shard it is, from 0."""
     shard_count: builtins.int
     """Of how many. Zero unless it is a shard."""
+    input_types: builtins.bytes
+    """A JSON object with the type of the task behind each of `inputs`. The type is in a list if the
+    input has a result for each shard or copy. A workflow's run has no entry.
+    """
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """The time that the task is for. A retry, a snooze or a replay does not change it."""
@@ -193,9 +198,10 @@ class LeasedTask(google.protobuf.message.Message):
         trace: raftsched.v1.task_pb2.TraceContext | None = ...,
         due_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         tick: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        input_types: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["due_time", b"due_time", "expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "tick", b"tick", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 

@@ -31,7 +31,6 @@ class Attempt(Context):
         "_timeout_s",
         "force_at_s",
         "forced",
-        "handler",
         "key",
         "pool",
         "safe_until_s",
@@ -45,7 +44,7 @@ class Attempt(Context):
     ) -> None:
         Context.__init__(self, leased)
         self.key = key
-        self.handler = handler
+        self.handler: Handler = handler
         self.pool = pool
         self.since_s = now_s  # when it began to wait, and later when it got its slot
         self.started_s = NEVER

@@ -14,7 +14,8 @@ from raftsched import limits
 from raftsched.client import caller
 from raftsched.client.enums import State
 from raftsched.errors import InvalidArgument
-from raftsched.worker.handler import PermanentError
+from raftsched.worker.handler import Handler, PermanentError
+from raftsched.worker.inputs import inputs_of
 from raftsched.worker.notes import Awaited, Notes
 
 if TYPE_CHECKING:
@@ -41,10 +42,11 @@ class RunContext:
 class Context:
     """One attempt at a task, as its handler sees it. Fields are decoded when they are read."""
 
-    __slots__ = ("_cancelled", "_listeners", "leased", "notes")
+    __slots__ = ("_cancelled", "_listeners", "handler", "leased", "notes")
 
     def __init__(self, leased: LeasedTask) -> None:
         self.leased = leased
+        self.handler: Handler | None = None  # set when it is called
         self.notes: Notes | None = None  # until the handler has anything to say
         self._cancelled = False
         self._listeners: tuple[Callable[[], object], ...] = ()
@@ -115,12 +117,15 @@ class Context:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """The results of its dependencies that succeeded, by step name or task id."""
+        """The results of its dependencies that succeeded, by step name or task id.
+
+        Each has the type that its handler returns, if that handler is in the same app.
+        """
         if self.leased.inputs_too_large:
             raise PermanentError(
                 f"the results of its dependencies are over {limits.MAX_RESULT_BYTES} bytes together"
             )
-        return dict(json.loads(self.leased.inputs or b"{}"))
+        return inputs_of(self.leased, self.handler.app_handlers if self.handler else {})
 
     @property
     def run(self) -> RunContext | None:

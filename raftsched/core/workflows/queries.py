@@ -9,6 +9,7 @@ from raftsched.core.queries import MAX_EXAMINED
 from raftsched.core.records import TaskRecord, decode_record
 from raftsched.core.spec import Kind, decode_spec
 from raftsched.core.workflows.records import Ask, Workflow, decode_workflow
+from raftsched.core.workflows.results import split_types
 from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -52,6 +53,7 @@ class Briefing(Struct, array_like=True, omit_defaults=True, gc=False):
     workflow: str = ""
     params: bytes = b""
     run_time_us: int = 0
+    input_types: bytes = b""
 
 
 decode_briefing = msgpack.Decoder(Briefing).decode
@@ -79,6 +81,8 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
             briefing.shard_index, briefing.shard_count = place, mode.shards
     if (links := record.links) is not None:
         briefing.inputs = links.inputs
+        if links.inputs:
+            briefing.inputs, briefing.input_types = split_types(links.inputs)
         if links.depth and (run := store.records([key := keys.parent(key)])[key]):
             briefing.run_id, briefing.workflow = keys.id_of(key), decode_spec(run.spec).type
             briefing.params, briefing.run_time_us = run.payload, run.run_time_us
