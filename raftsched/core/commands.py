@@ -108,6 +108,7 @@ class Seen(Struct, array_like=True, tag="task", gc=False):
     id: str
     state: State
     record: TaskRecord
+    parent_payload: bytes = b""  # of a shard or a copy, which stores none of its own
 
     @property
     def idempotency_key(self) -> str:

@@ -4,7 +4,7 @@ import hashlib
 from enum import IntEnum
 from typing import Final
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack, structs
 
 from raftsched.core.spec import Handling, decode_spec
 from raftsched.core.workflows.links import Links
@@ -62,6 +62,19 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     log_bytes: int = 0
 
 
+class Stopping(Struct, array_like=True, gc=False):
+    """A cancelled attempt whose handler may still be running. It counts against its limits."""
+
+    token: int
+    spec: bytes  # A replacement may have given the task another by now.
+    segment: bytes  # of its worker's session, which lists the task
+    counts_for_key: bool
+
+    @property
+    def session(self) -> bytes:
+        return keys.index_of(self.segment)
+
+
 class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     spec: bytes
     payload: bytes
@@ -92,6 +105,12 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     links: Links | None = None
     jitter_us: int = 0  # which `first_due_us` includes
     trace: bytes = b""  # an encoded TraceContext
+    # Format 2 added the rest: see `encode_record`.
+    kept_due_us: int = 0  # What `due_us` was before the first retry, snooze or replay.
+    stopping: Stopping | None = None
+    stopping_below: int = 0  # At the top of a family: how many of its descendants are stopping.
+    # A cancelled run that its schedule counts as unfinished, until its handlers have stopped.
+    is_winding_down: bool = False
 
     def state_at(self, now_us: int) -> State:
         """Timers fire without touching records, so being queued is worked out from the time."""
@@ -107,6 +126,18 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     def session(self) -> bytes:
         """The key of the worker session that holds a running task."""
         return keys.index_of(self.segment)
+
+    @property
+    def scheduled_us(self) -> int:
+        """The time that it is for, which no retry, snooze or replay changes."""
+        if self.kept_due_us:
+            return self.kept_due_us
+        # Format 1 kept no note of it, so for a task that went again then, this is the best guess.
+        has_gone_again = self.deadline_waived or any(
+            each.generation == self.generation and each.outcome is not Outcome.RELEASED
+            for each in self.attempts[:-1]
+        )
+        return self.first_due_us if has_gone_again else self.due_us
 
     @property
     def run_time_us(self) -> int:
@@ -146,3 +177,21 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 decode_record = msgpack.Decoder(TaskRecord).decode
+
+_encode = msgpack.Encoder().encode
+_FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False)))
+_FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
+
+
+def encode_record(record: TaskRecord) -> bytes:
+    """A record that uses no field of format 2 gets the very bytes that format 1 gave it.
+
+    Replicas on both releases must agree during an upgrade, and msgspec writes every field of an
+    array. Cutting the bytes costs a seventh as much as encoding a shorter copy.
+    """
+    if record.successor is not None:
+        record = structs.replace(record, successor=Raw(encode_record(record.successor)))
+    if record.kept_due_us or record.stopping or record.stopping_below or record.is_winding_down:
+        return _encode(record)
+    return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]
