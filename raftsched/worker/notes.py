@@ -77,10 +77,3 @@ class Notes:
         if awaited != self.awaited:
             self.awaited = awaited
             self.revision += 1
-
-    def replace_output(self, text: str) -> None:
-        """With what another process has captured, and cut."""
-        output = Transcript(len(encoded := text.encode()))
-        output.add(encoded)
-        self.output = output
-        self.revision += 1

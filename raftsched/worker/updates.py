@@ -8,7 +8,7 @@ import psutil
 
 from raftsched import limits
 from raftsched.v1.worker_service_pb2 import AwaitedTask, Resources, Update
-from raftsched.worker.notes import Awaited, Notes
+from raftsched.worker.notes import Notes
 from raftsched.worker.task_context import Context
 
 BYTES_A_HEARTBEAT = 256 * limits.KIB
@@ -46,16 +46,6 @@ def update_of(context: Context, notes: Notes) -> Update:
         holdup=notes.holdup,
         awaited=AwaitedTask(**awaited._asdict()) if awaited else None,
     )
-
-
-def adopt(context: Context, update: Update) -> None:
-    """Take in what the process that runs its handler has told."""
-    notes = context.open_notes()
-    notes.replace_output(update.log)
-    if update.HasField("progress"):
-        notes.set_progress(update.progress, update.progress_message)
-    task = update.awaited
-    notes.set_awaited(Awaited(task.id, task.type, task.queue, task.queued) if task.id else None)
 
 
 class ResourceMeter:
