@@ -1,6 +1,6 @@
 """Where a task is leased, and what follows from each way that a lease can end."""
 
-from raftsched.core import lifecycle
+from raftsched.core import lifecycle, lost_history
 from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
 from raftsched.core.keyed import turns
 from raftsched.core.lifecycle import Tasks
@@ -58,6 +58,9 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
         key, record = task
         if record.expires_us and record.misses_deadline(now_us):
             lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+            continue
+        if spec.at_most_once and lost_history.must_not_start(txn, key, record, spec):
+            lifecycle.finish_in_doubt(txn, key, record, spec)
             continue
         token += 1
         record.attempt += 1

@@ -14,6 +14,7 @@ A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `
 from itertools import groupby
 
 from raftsched import limits
+from raftsched.core import lost_history
 from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.monitoring import logs
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
@@ -82,6 +83,9 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
         size += record.links.extra_bytes
         if record.links.depth and _is_held_by_parent(txn, key, record, spec):
             return
+    if spec.at_most_once and lost_history.must_not_start(txn, key, record, spec):
+        finish_in_doubt(txn, key, record, spec)
+        return
     if record.expires_us:
         if record.misses_deadline(max(due_us, txn.now_us)):
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
@@ -95,7 +99,7 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
 
 def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
     """The same for new tasks that are due together and have no start deadline."""
-    if txn.keyed.has_limits(spec):
+    if txn.keyed.has_limits(spec) or (spec.at_most_once and lost_history.stretch_in(txn)):
         for key, record in tasks:
             enqueue(txn, key, record, spec)
     else:
@@ -122,6 +126,14 @@ def finish(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
 ) -> None:
     finish_all(txn, [(key, record)], spec, state, error)
+
+
+def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """For an at-most-once task that may have started in history that was lost."""
+    finish(txn, key, record, spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
+    if record.incarnation and record.state is State.FAILED:
+        # No handler failed, so it does not count towards pausing its schedule.
+        txn.moved_runs[-1] = key, record.incarnation, State.SKIPPED
 
 
 def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: str = "") -> None:
@@ -176,6 +188,8 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     txn.tallies.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
     logs.drop(txn, key, record.attempts)
+    if record.links is not None:
+        lost_history.note(txn, key, None)
     txn.changed[key] = None
 
 

@@ -1,6 +1,6 @@
 """What cancel, pause, resume, retry and purge do to linked tasks, where that differs."""
 
-from raftsched.core import leases, lifecycle
+from raftsched.core import leases, lifecycle, lost_history
 from raftsched.core.commands import Change, Operation
 from raftsched.core.records import FINISHED, PENDING, Outcome, State, TaskRecord
 from raftsched.core.spec import decode_spec
@@ -78,6 +78,7 @@ def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     if record.state in FINISHED:
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.renew(txn, key, record)
+        lost_history.note(txn, key, lost_history.Fact.RETRIED)
         if links.family is not None:
             reopen(txn, key, record)
         elif links.join is not None and links.join.stage is not Stage.RELEASED:
