@@ -7,6 +7,7 @@ are in this partition, so that nothing here depends on how slots are dealt out.
 from msgspec import msgpack
 
 from raftsched import ids
+from raftsched.core import lost_history
 from raftsched.core.records import TaskRecord
 from raftsched.core.transaction import Transaction
 from raftsched.core.workflows import joins, kin
@@ -19,6 +20,7 @@ from raftsched.core.workflows.records import (
     Message,
     Need,
     Notice,
+    RepeatNotice,
     decode_dependent,
     decode_need,
 )
@@ -46,7 +48,7 @@ def notify(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
     count = kin.links_of(record).dependents
     for number in txn.agenda.places(chore, count):
         dependent = decode_dependent(txn.get(keys.dependent(chore.key, number)) or b"")
-        _tell(txn, chore.key, Notice(dependent, _need_of(chore.key, record)))
+        _tell(txn, chore.key, _notice(txn, chore.key, record, dependent))
     return chore.cursor == count
 
 
@@ -92,7 +94,7 @@ def _register(txn: Transaction, ask: Ask) -> None:
     if not kin.is_doomed(txn, key, record):
         _add_dependent(txn, key, links, dependent)
     if links.version > ask.version:
-        _tell(txn, key, Notice(dependent, _need_of(key, record)))
+        _tell(txn, key, _notice(txn, key, record, dependent))
 
 
 def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Dependent) -> None:
@@ -103,6 +105,11 @@ def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Depend
         txn.put(registration, b"")
     txn.put(keys.dependent(key, links.dependents), msgpack.encode(dependent))
     links.dependents += 1
+
+
+def _notice(txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent) -> Notice:
+    kind = RepeatNotice if lost_history.may_have_started(txn, key, record) else Notice
+    return kind(dependent, _need_of(key, record))
 
 
 def _need_of(key: bytes, record: TaskRecord) -> Need:
@@ -129,6 +136,8 @@ def _hear(txn: Transaction, notice: Notice) -> None:
     # The id may belong to a later task by now, with other dependencies.
     if old.id == new.id and old.version < new.version and kin.links_of(record).fate is Fate.KEPT:
         _store_need(txn, notice.dependent, new)
+        if new.ending is Ending.SUCCEEDED and not isinstance(notice, RepeatNotice):
+            lost_history.note_success(txn, key, record, new.version)
         joins.update(txn, key, record, place, old.ending, new.ending)
 
 

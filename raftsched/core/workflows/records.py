@@ -86,7 +86,11 @@ class Notice(Struct, array_like=True, tag="notice", gc=False):
         return msgpack.encode(structs.replace(self, need=Raw(self.need.encode())))
 
 
-Message = Ask | Notice
+class RepeatNotice(Notice, tag="repeat"):
+    """Of a dependency that may have ended once before, in history that its partition lost."""
+
+
+Message = Ask | Notice | RepeatNotice
 
 
 class Job(IntEnum):
