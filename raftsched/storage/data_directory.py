@@ -20,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from raftsched.errors import FailedPrecondition
-from raftsched.storage.checkpoints import REPLACED_SUFFIX, IncomingFiles, OutgoingFiles
+from raftsched.storage.checkpoints import REPLACED_SUFFIX, IncomingFiles, OutgoingFiles, find_damage
 from raftsched.storage.files import fsync, make_private, rename_durably, storage_errors
 from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError, Store
 from raftsched.storage.rocks import LogStore, StateStore, new_block_cache
@@ -122,6 +122,9 @@ class DataDirectory:
             if eagerly or store.compacts_eagerly:
                 with suppress(StorageError):  # It has been closed, or its replica will say.
                     store.compact(eagerly=eagerly)
+
+    async def find_damage(self, group: int) -> str | None:
+        return await find_damage(self._state_path(group), paced=True)
 
     def remove_state(self, group: int) -> None:
         self._states.pop(self._state_path(group), None)
