@@ -81,7 +81,7 @@ def answer(store: Store, query: Query, now_us: int) -> object:
         case Get():
             records = _records(store, query.tenant, query.ids)
             return [
-                record and Seen(task_id, record.state_at(now_us), record)
+                record and _see(store, query.tenant, task_id, record, now_us)
                 for task_id, record in zip(query.ids, records, strict=False)
             ]
         case GetStates():
@@ -104,8 +104,20 @@ def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord |
         for stored in store.get_many(task_keys):
             if size >= ANSWER_BUDGET_BYTES:
                 return
-            size += len(stored or b"")
-            yield None if stored is None else decode_record(stored)
+            record = None if stored is None else decode_record(stored)
+            size += len(stored or b"") + _borrowed_bytes(record)
+            yield record
+
+
+def _see(store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int) -> Seen:
+    seen = Seen(task_id, record.state_at(now_us), record)
+    if _borrowed_bytes(record) and (parent := store.get(keys.parent(keys.task(tenant, task_id)))):
+        seen.parent_payload = decode_record(parent).payload
+    return seen
+
+
+def _borrowed_bytes(record: TaskRecord | None) -> int:
+    return record.links.extra_bytes if record and record.links and record.links.borrows else 0
 
 
 def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outcome | None:
@@ -123,7 +135,8 @@ def search(store: Store, query: Search, now_us: int) -> Page:
         record = decode_record(stored)
         seen = Seen(task_id, record.state_at(now_us), record)
         if matches(query, seen):
-            found.append(seen)
+            found.append(_see(store, query.tenant, task_id, record, now_us))
+            size += _borrowed_bytes(record)
         size += len(stored)
         if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
             return Page(found, task_id)
