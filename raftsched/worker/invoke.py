@@ -1,6 +1,7 @@
 """The one place where a leased task becomes a call of its handler, and the call a report."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import logging
@@ -122,6 +123,7 @@ class _Unusable(AttemptFailed):
 def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     """The handler's function with its arguments, converted by its annotations."""
     task = context.leased
+    context.handler = handler
     content_type = task.options.content_type
     if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
         return partial(handler.function, task.payload)
@@ -197,10 +199,7 @@ def _snoozed(task: LeasedTask, snooze: Snooze) -> Report:
 def _failure(context: Context, error: BaseException) -> Report:
     task = context.leased
     if not context.cancelled:  # A handler that was told to stop may do so by raising.
-        cause = traceback.format_exception_only(error)[0].strip()
-        if isinstance(error, AttemptFailed):
-            cause = str(error)
-        logger.error("%s task %s failed: %s", task.type, task.id, _fit(cause), exc_info=error)
+        _log_failure(task, error)
     if isinstance(error, AttemptFailed):
         outcome = OUTCOME_FAILED_PERMANENTLY if error.permanent else OUTCOME_FAILED
         report = report_of(task, outcome, str(error))
@@ -212,6 +211,15 @@ def _failure(context: Context, error: BaseException) -> Report:
     if _CUT.decode() in report.error:  # The log has more room.
         context.open_notes().write(described + "\n")
     return report
+
+
+def _log_failure(task: LeasedTask, error: BaseException) -> None:
+    """As an ERROR with the exception, which is what error trackers listen for."""
+    # `logging` lets a filter's exception through, and the attempt must still be reported.
+    with contextlib.suppress(Exception):
+        cause = str(error) if isinstance(error, AttemptFailed) else _describe(error)
+        first_line = _fit(cause).partition("\n")[0]
+        logger.error("%s task %s failed: %s", task.type, task.id, first_line, exc_info=error)
 
 
 def _describe(error: BaseException) -> str:

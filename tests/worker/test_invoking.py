@@ -14,6 +14,7 @@ from raftsched.v1.task_pb2 import (
     OUTCOME_SUCCEEDED,
 )
 from raftsched.worker import Context, Handler, PermanentError, Snooze, context
+from raftsched.worker.handler import AttemptFailed
 from raftsched.worker.invoke import run_async, run_sync
 from tests.worker.scripted import leased
 
@@ -152,3 +153,16 @@ def test_waiting_for_a_cancel_says_whether_it_came():
 def test_importing_the_package_does_not_import_grpc():
     check = "import sys; from raftsched.worker import Worker; sys.exit('grpc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize("error", [ValueError("no"), PermanentError("no"), AttemptFailed("no")])
+def test_a_failure_is_logged_as_an_error_with_its_exception(run, error, caplog):
+    run(raising(error))
+    [record] = caplog.records
+    assert (record.levelname, record.exc_info[1]) == ("ERROR", error)
+    assert record.getMessage().startswith("h task t failed: ")
+
+
+def test_a_snooze_is_not_logged(run, caplog):
+    run(raising(Snooze(1)))
+    assert caplog.records == []

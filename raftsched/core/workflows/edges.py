@@ -4,11 +4,12 @@ Tasks that share a root are told directly. All others go through the outbox, whe
 are in this partition, so that nothing here depends on how slots are dealt out.
 """
 
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from raftsched import ids
 from raftsched.core import lost_history
 from raftsched.core.records import TaskRecord
+from raftsched.core.spec import Kind, decode_spec
 from raftsched.core.transaction import Transaction
 from raftsched.core.workflows import joins, kin
 from raftsched.core.workflows.commands import Deliver, Delivered
@@ -109,15 +110,26 @@ def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Depend
 
 def _notice(txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent) -> Notice:
     kind = RepeatNotice if lost_history.may_have_started(txn, key, record) else Notice
-    return kind(dependent, _need_of(key, record))
+    return kind(dependent, _need_of(txn, key, record))
 
 
-def _need_of(key: bytes, record: TaskRecord) -> Need:
+def _need_of(txn: Transaction, key: bytes, record: TaskRecord) -> Need:
     links = kin.links_of(record)
     need = Need(keys.id_of(key), links.version, links.ending)
     if links.ending is Ending.SUCCEEDED:
         need.result = None if links.is_result_lost else record.result
+        if txn.format_version >= 2:
+            need.result_type = _result_type(record)
     return need
+
+
+def _result_type(record: TaskRecord) -> bytes:
+    """Names the handler that made the result, so that a dependent's worker can give it its type."""
+    spec = decode_spec(record.spec)
+    if spec.is_run:
+        return b""
+    is_list = spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.BROADCAST)
+    return json.encode([spec.type] if is_list else spec.type)
 
 
 def _tell(txn: Transaction, dependency_key: bytes, notice: Notice) -> None:
