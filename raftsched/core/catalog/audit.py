@@ -1,4 +1,8 @@
-"""The audit log: the latest administrative changes, numbered in the order of their entry."""
+"""The audit log: the latest administrative changes, numbered in the order of their entry.
+
+A call is stored as *pending* before its change is made, and settled once its outcome is known. One
+whose node died in between is listed as of unknown outcome, and in time is entered as such.
+"""
 
 from itertools import islice
 
@@ -21,6 +25,10 @@ class AuditEntry(Struct, frozen=True, omit_defaults=True):
 _ENTRIES = Kind("audit", AuditEntry, cached=False)
 _LAST_NUMBER = Kind("audit-end", int, cached=False)
 _END = ("last",)
+_PENDING = Kind("audit-pending", AuditEntry, cached=False)  # named by time, so oldest first
+_PENDING_US = 10 * limits.MINUTE_US
+# Each announcement adds one pending call and enters up to this many, so they cannot pile up.
+_ENTERED_A_WRITE = 8
 
 
 class Audit(CatalogCommand[None], tag="audit.add"):
@@ -28,10 +36,37 @@ class Audit(CatalogCommand[None], tag="audit.add"):
 
     def apply(self, edit: Edit) -> None:
         for entry in self.entries:
-            number = (edit.get(_LAST_NUMBER, _END) or 0) + 1
-            edit.put(_LAST_NUMBER, _END, number)
-            edit.put(_ENTRIES, _name(number), entry)
-            edit.delete(_ENTRIES, _name(number - limits.MAX_AUDIT_ENTRIES))
+            _enter(edit, entry)
+
+
+class AnnounceCall(CatalogCommand[None], tag="audit.announce"):
+    name: str  # from `pending_name`
+    entry: AuditEntry
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+    def apply(self, edit: Edit) -> None:
+        for name, entry in list(islice(edit.scan(_PENDING), _ENTERED_A_WRITE)):
+            if entry.time_us < edit.now_us - _PENDING_US:
+                edit.delete(_PENDING, name)
+                _enter(edit, entry)
+        edit.put(_PENDING, (self.name,), self.entry)
+
+
+class SettleCalls(CatalogCommand[None], tag="audit.settle"):
+    outcomes: dict[str, AuditEntry | None]  # by name. None for a call that changed nothing.
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+    def apply(self, edit: Edit) -> None:
+        for name, entry in self.outcomes.items():
+            edit.delete(_PENDING, (name,))
+            if entry is not None:
+                _enter(edit, entry)
 
 
 class ListAudit(CatalogQuery[list[tuple[int, AuditEntry]]], tag="audit.list"):
@@ -44,6 +79,28 @@ class ListAudit(CatalogQuery[list[tuple[int, AuditEntry]]], tag="audit.list"):
         after = max(self.after, end - min(self.last or end, limits.MAX_AUDIT_ENTRIES))
         entries = islice(reader.scan(_ENTRIES, (), _name(after)), self.limit)
         return [(int(number), entry) for (number,), entry in entries]
+
+
+class ListPendingCalls(CatalogQuery[list[AuditEntry]], tag="audit.pending"):
+    limit: int
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+    def answer(self, reader: Reader) -> list[AuditEntry]:
+        return [entry for _, entry in islice(reader.scan(_PENDING), self.limit)]
+
+
+def pending_name(entry: AuditEntry, unique: str) -> str:
+    return f"{entry.time_us:020}-{unique}"
+
+
+def _enter(edit: Edit, entry: AuditEntry) -> None:
+    number = (edit.get(_LAST_NUMBER, _END) or 0) + 1
+    edit.put(_LAST_NUMBER, _END, number)
+    edit.put(_ENTRIES, _name(number), entry)
+    edit.delete(_ENTRIES, _name(number - limits.MAX_AUDIT_ENTRIES))
 
 
 def _name(number: int) -> Name:
