@@ -13,7 +13,7 @@ from raftsched.core.machine import Applied, decode_batch, mark_among
 from raftsched.core.permits.messages import PutLedger
 from raftsched.core.permits.records import put_ledger
 from raftsched.core.restoring import Restore
-from raftsched.core.revival import Revive, revive_partition
+from raftsched.core.revival import ReviewTasks, Revive, review_tasks, revive_partition
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
 from raftsched.core.transaction import Counters, Transaction
@@ -40,6 +40,7 @@ _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     ReviewKeys: key_changes.review,
     SortByKey: key_changes.sort,
     PutLedger: put_ledger,
+    ReviewTasks: review_tasks,
     workflows.PutWorkflows: registry.put,
     workflows.DeleteWorkflow: registry.delete,
     workflows.Deliver: edges.deliver,
@@ -58,6 +59,7 @@ _decode_command = msgpack.Decoder(
     | bulk.ChangeMatching
     | Restore
     | Revive
+    | ReviewTasks
 ).decode
 
 
@@ -76,9 +78,11 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
         applied = Applied({}, [None] * len(batch))
     for place, command in enumerate(batch):
         if isinstance(command, Revive):
-            applied.changes.update(revive_partition(store, now_us))
+            applied.changes.update(revive_partition(store, now_us, format_version=format_version))
         elif isinstance(command, Restore):
-            revive = partial(revive_partition, store, now_us, command.taken_us)
+            revive = partial(
+                revive_partition, store, now_us, command.taken_us, format_version=format_version
+            )
             applied.answers[place] = restoring.apply(store, applied.changes, command, revive)
     applied.mark = mark_among(batch)
     return applied

@@ -26,6 +26,7 @@ from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
 from raftsched.node.leader.workflows.duties import WorkflowDuties
 from raftsched.node.quota_messages import Admit, GetAccount
+from raftsched.node.recovery.review import review_tasks
 from raftsched.node.stewardship import Stewardship
 from raftsched.storage import keys
 
@@ -55,6 +56,7 @@ class PartitionLeader(Stewardship):
             self._sessions.reclaim(),
             self._dispatch.run(),
             keep_sweeping(group, proposals, time),
+            review_tasks(group, proposals),
         ):
             self.tasks.spawn(duty)
 
