@@ -79,6 +79,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     alone: bool = False
     trace: bytes = b""
     briefing: bytes = b""  # of a linked task
+    scheduled_us: int = 0  # if that may not be `due_us`
+    tick_us: int = 0  # of a schedule's run
 
     @property
     def size(self) -> int:
@@ -104,6 +106,10 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             record.lost_leases > 0 and record.is_kept_apart(),
             record.trace,
         )
+        if record.due_us != record.first_due_us or record.kept_due_us:
+            delivery.scheduled_us = record.scheduled_us
+        if record.incarnation:
+            delivery.tick_us = record.sent_due_us
         if record.links is not None:
             delivery.payload, delivery.briefing = brief(store, key, record)
         return delivery
@@ -174,6 +180,7 @@ class Renew(Request[list[int]], tag="renew"):
     """Answers with the attachments that are not current."""
 
     sessions: list[tuple[bytes, int]]  # each with its attachment
+    stopping: tuple[bytes, ...] = ()  # those with a handler that was told to stop and still runs
 
 
 # Other calls to a leader
