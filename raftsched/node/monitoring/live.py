@@ -17,10 +17,13 @@ class Live(Struct, array_like=True, gc=False):
     progress: float | None
     message: str
     log: str
+    stopping: bool = False
+    holdup: str = ""
+    awaited_id: str = ""
 
     @property
     def size(self) -> int:
-        return len(self.log) + _OVERHEAD_BYTES
+        return len(self.log) + len(self.holdup) + _OVERHEAD_BYTES
 
 
 class LiveAttempts:
