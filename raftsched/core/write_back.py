@@ -9,9 +9,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
-from msgspec import msgpack
-
-from raftsched.core.records import State, TaskRecord, decode_record
+from raftsched.core.records import State, TaskRecord, decode_record, encode_record
 from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
@@ -22,7 +20,6 @@ MAX_HELD_BYTES = 2 * MIB  # of payloads and results
 
 Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
 
-_encode = msgpack.Encoder().encode
 _RUNNING = State.RUNNING
 
 
@@ -57,7 +54,7 @@ class WriteBack:
             return self._others[key]
         if key in self._records:
             record = self._records[key]
-            return None if record is None else _encode(record)
+            return None if record is None else encode_record(record)
         return self._store.get(key)
 
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
@@ -108,7 +105,7 @@ class WriteBack:
                 if record is None:
                     changes[key] = None
                 else:
-                    changes[key] = _encode(record)
+                    changes[key] = encode_record(record)
                     if record.state is _RUNNING:
                         running[key] = record
             self._store.write(changes)
