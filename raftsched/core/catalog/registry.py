@@ -9,7 +9,7 @@ Command = (
     | settings_commands.SetTenant | settings_commands.SetQueue | settings_commands.SetType
     | tokens.CreateToken | tokens.RevokeToken
     | apps.ReportRelease
-    | audit.Audit
+    | audit.Audit | audit.AnnounceCall | audit.SettleCalls
     | alerts.GiveNotice | alerts.PutWebhook | alerts.DeleteWebhook | alerts.NoteCall
     | alerts.TestWebhooks | alerts.NoteRejection
 )
@@ -17,7 +17,7 @@ Query = (
     changes.GetVersion | changes.ReadChanges | changes.ReadRecords
     | members.ReadMap
     | tokens.ListTokens
-    | audit.ListAudit
+    | audit.ListAudit | audit.ListPendingCalls
     | alerts.ListAlerts | alerts.ListWebhooks
 )
 # fmt: on
