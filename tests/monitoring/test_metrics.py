@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from raftsched import limits
+from raftsched.buckets import BOUNDS_S
 from raftsched.core.monitoring.activity import Histogram
 from raftsched.node.monitoring.metrics import Metrics
-from raftsched.timing.buckets import BOUNDS_S
 from raftsched.worker.metrics import WorkerMetrics
 from tests.gateway.rig import HOUR_S, Worker, on_cluster, seconds
 from tests.limits.rig import names, set_queue

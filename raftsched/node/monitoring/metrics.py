@@ -18,6 +18,7 @@ from prometheus_client.core import (
 )
 
 from raftsched import limits
+from raftsched.buckets import BOUNDS_S
 from raftsched.core.cluster_map import CATALOG
 from raftsched.core.monitoring.activity import Histogram, QueueName
 from raftsched.core.monitoring.surveys import Backlog, ReadArrivals, ReadBacklogs
@@ -31,7 +32,6 @@ from raftsched.node.monitoring.meters import OTHER
 from raftsched.node.node import Node
 from raftsched.node.policy import Policy
 from raftsched.storage import keys
-from raftsched.timing.buckets import BOUNDS_S
 
 _QUEUE = "tenant", "queue"
 _COUNTERS = {
