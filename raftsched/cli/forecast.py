@@ -58,7 +58,7 @@ def _verdict(queue: "QueueForecast") -> str:
         obstacle = f"Queue {queue.name} is paused, so none of its tasks will start.\n"
     elif queue.max_running and queue.max_running < peak.slots:
         obstacle = (
-            f"Queue {queue.name} will be late: it needs {peak.slots} slots, and max_running is"
+            f"Queue {queue.name} may be late: it needs {peak.slots} slots, and max_running is"
             f" {queue.max_running}.\n"
         )
     return (

@@ -3,62 +3,113 @@
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 from aiohttp import web
 
-from raftsched.errors import InvalidArgument, Unauthenticated, error_from
+from raftsched.errors import InvalidArgument, Unauthenticated, VersionConflict
+from raftsched.web.rendering import name_in
 from raftsched.web.visit import Visit
 
 _OWN_PAGE = re.compile(r"/[a-z-]*(\?[!-~]*)?")
+_VERSION = re.compile(r"[0-9]{1,18}")
 
 
 class Action(NamedTuple):
+    kind: str  # of its target
     method: str
-    field: str  # that names what it acts on
     confirmation: str
-    more: Mapping[str, object] = {}
-
-
-def _pausing(paused: bool, confirmation: str) -> Action:
-    change = {"settings": {"paused": paused}, "update_mask": {"paths": ["paused"]}}
-    return Action("QueueService/UpdateQueueSettings", "name", confirmation, change)
 
 
 ACTIONS = {
-    "cancel": Action("TaskService/CancelTask", "id", "The task is cancelled."),
-    "retry": Action("TaskService/RetryTask", "id", "The task will run again."),
-    "pause": Action("TaskService/PauseTask", "id", "The task is paused."),
-    "resume": Action("TaskService/ResumeTask", "id", "The task is resumed."),
-    "replay": Action(
-        "DeadLetterService/ReplayDeadLetters", "ids", "The dead letter will run again."
+    "cancel": Action("task", "TaskService/CancelTask", "Task {} is cancelled."),
+    "retry": Action("task", "TaskService/RetryTask", "Task {} will run again."),
+    "pause": Action("task", "TaskService/PauseTask", "Task {} is paused."),
+    "resume": Action("task", "TaskService/ResumeTask", "Task {} is resumed."),
+    # To retry a dead letter is to replay it, and this is the call that takes a version.
+    "replay": Action("task", "TaskService/RetryTask", "Dead letter {} will run again."),
+    "pause-queue": Action("queue", "QueueService/UpdateQueueSettings", "Queue {} is paused."),
+    "resume-queue": Action("queue", "QueueService/UpdateQueueSettings", "Queue {} is resumed."),
+    "pause-schedule": Action("schedule", "ScheduleService/PauseSchedule", "Schedule {} is paused."),
+    "resume-schedule": Action(
+        "schedule", "ScheduleService/ResumeSchedule", "Schedule {} is resumed."
     ),
-    "pause-queue": _pausing(True, "The queue is paused."),
-    "resume-queue": _pausing(False, "The queue is resumed."),
-    "pause-schedule": Action("ScheduleService/PauseSchedule", "name", "The schedule is paused."),
-    "resume-schedule": Action("ScheduleService/ResumeSchedule", "name", "The schedule is resumed."),
-    "trigger": Action("ScheduleService/TriggerSchedule", "name", "An extra run is made."),
+    "trigger": Action(
+        "schedule", "ScheduleService/TriggerSchedule", "Schedule {} has made an extra run."
+    ),
 }
 
 
+class Shown(NamedTuple):
+    """What the page showed of a button's target."""
+
+    name: str
+    version: int
+    # Versions begin again when a name is used again, so the time of creation is compared too.
+    created: str
+    state: str
+
+
 async def perform(visit: Visit) -> web.Response:
+    """Acts only if the target is still as the page showed it."""
     form = await _form(visit)
     await visit.identify()
+    visit.back = _own_page(form)
     if (action := ACTIONS.get(name := form.get("action", ""))) is None:
         raise InvalidArgument("there is no such action")
+    if not _VERSION.fullmatch(version := form.get("version", "")):
+        raise InvalidArgument("the form does not say which version it showed; reload the page")
     target = form.get("target", "")
-    is_batch = action.field == "ids"
-    answer = await visit.call(
-        action.method, **{action.field: [target] if is_batch else target}, **action.more
+    shown = Shown(target, int(version), form.get("created", ""), form.get("state", ""))
+    try:
+        if action.kind == "task":
+            await _change_task(visit, action.method, shown)
+        elif action.kind == "schedule":
+            await _change_schedule(visit, action.method, shown)
+        else:
+            await _change_queue(visit, action.method, shown, paused=name == "pause-queue")
+    except VersionConflict:
+        raise VersionConflict(
+            f"{action.kind} {target} has changed since the page showed it"
+        ) from None
+    done = urlencode({"done": name, "done_to": target})
+    return _redirect(f"{visit.back}{'&' if '?' in visit.back else '?'}{done}")
+
+
+async def _change_task(visit: Visit, method: str, shown: Shown) -> None:
+    task = (await visit.call("TaskService/GetTask", id=shown.name)).task
+    if task.create_time.ToJsonString() != shown.created:
+        raise VersionConflict("it is another task with the same id")
+    # A parent's version grows whenever a child ends, so a busy one could never be stopped by it.
+    is_under_way = task.children.total and not task.HasField("finish_time")
+    is_as_shown = is_under_way and name_in(task, "state") == shown.state
+    await visit.call(method, id=shown.name, expected_version=0 if is_as_shown else shown.version)
+
+
+async def _change_schedule(visit: Visit, method: str, shown: Shown) -> None:
+    schedule = (await visit.call("ScheduleService/GetSchedule", name=shown.name)).schedule
+    # Its version counts only the changes of its definition, so its state is compared too.
+    if (schedule.create_time.ToJsonString(), name_in(schedule, "state")) != (
+        shown.created,
+        shown.state,
+    ):
+        raise VersionConflict("it was made again, paused or resumed")
+    await visit.call(method, name=shown.name, expected_version=shown.version)
+
+
+async def _change_queue(visit: Visit, method: str, shown: Shown, *, paused: bool) -> None:
+    await visit.call(
+        method,
+        name=shown.name,
+        expected_version=shown.version,
+        settings={"paused": paused},
+        update_mask={"paths": ["paused"]},
     )
-    if is_batch and (error := answer.results[0].error).code:
-        raise error_from(error.code, error.reason, error.message)
-    back = _own_page(form)
-    return _redirect(f"{back}{'&' if '?' in back else '?'}done={name}")
 
 
 def confirmation(visit: Visit) -> str:
     action = ACTIONS.get(visit.given("done"))
-    return action.confirmation if action else ""
+    return action.confirmation.format(visit.given("done_to")) if action else ""
 
 
 async def sign_in(visit: Visit) -> web.Response:

@@ -24,6 +24,7 @@ class Chart:
     width: int = 560
     is_stacked: bool = False
     least_top: float = 4
+    shows_zeros: bool = False  # Otherwise a chart that has only zeros is empty.
 
     def __post_init__(self) -> None:
         self.height, self.left, self.right = HEIGHT, LEFT, self.width - RIGHT
@@ -40,6 +41,8 @@ class Chart:
 
     @property
     def is_empty(self) -> bool:
+        if self.shows_zeros:
+            return all(value is None for values in self.series.values() for value in values)
         return not any(self.totals)
 
     def grid(self) -> list[tuple[float, str]]:

@@ -5,10 +5,11 @@ from collections import Counter
 from typing import Any
 
 from raftsched import limits
+from raftsched.v1.cluster_service_pb2 import QueueCounts
 from raftsched.v1.monitor_service_pb2 import GetActivityResponse, GetForecastResponse
 from raftsched.web.charts import Chart
 from raftsched.web.rendering import seconds_of, spell_count, spell_seconds
-from raftsched.web.visit import Visit, has_failed, or_error
+from raftsched.web.visit import MOST_PAGES, Visit, has_failed, or_error
 
 HORIZONS_S = {"1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
 # A forecast costs more than the rest of the page, and changes more slowly.
@@ -19,36 +20,39 @@ _RATE_STEPS = 6
 
 class Overview:
     def __init__(self) -> None:
-        self._forecasts: dict[tuple[str, str, str], tuple[float, Any]] = {}
+        self._forecasts: dict[tuple[str, str, str, frozenset[str]], tuple[float, Any]] = {}
 
     async def show(self, visit: Visit) -> dict[str, Any]:
         horizon = visit.given("horizon") if visit.given("horizon") in HORIZONS_S else "1h"
-        listed, activity, alerts, forecast = await asyncio.gather(
-            visit.call("ClusterService/ListQueues", page_size=limits.MAX_PAGE_SIZE),
+        queues, has_more_queues = await _all_queues(visit)
+        paused = frozenset(queue.name for queue in queues if queue.is_paused)
+        activity, alerts, forecast = await asyncio.gather(
             or_error(visit.call("MonitorService/GetActivity")),
             or_error(visit.call("AlertService/ListAlerts")),
-            self._forecast(visit, horizon),
+            self._forecast(visit, horizon, paused),
         )
         counts: Counter[str] = Counter()
-        for queue in listed.queues:
+        for queue in queues:
             counts.update(
                 {name: getattr(queue, name) for name in ("pending", "queued", "running", "failed")}
             )
         page = {
             "counts": counts,
-            "is_new": not listed.queues,
+            "is_new": not queues,
+            "has_more_queues": has_more_queues,
             "activity": activity,
             "alerts": alerts,
         }
         page |= {"forecast": forecast, "horizon": horizon, "horizons": HORIZONS_S}
         if not has_failed(activity):
-            page |= _of_activity(activity)
+            page |= _of_activity(activity, paused)
         if not has_failed(forecast):
             page["coming"] = _of_forecast(forecast, HORIZONS_S[horizon])
         return page
 
-    async def _forecast(self, visit: Visit, horizon: str) -> Any:
-        key, now_s = (visit.token, visit.tenant, horizon), asyncio.get_running_loop().time()
+    async def _forecast(self, visit: Visit, horizon: str, paused: frozenset[str]) -> Any:
+        """One that was made before a queue was paused or resumed is not used again."""
+        key, now_s = (visit.token, visit.tenant, horizon, paused), asyncio.get_running_loop().time()
         until_s, forecast = self._forecasts.get(key, (0, None))
         if now_s >= until_s:
             span = {"seconds": HORIZONS_S[horizon]}
@@ -59,7 +63,21 @@ class Overview:
         return forecast
 
 
-def _of_activity(activity: GetActivityResponse) -> dict[str, Any]:
+async def _all_queues(visit: Visit) -> tuple[list[QueueCounts], bool]:
+    """And whether there are more than one visit may read."""
+    queues: list[QueueCounts] = []
+    token = ""
+    for _ in range(MOST_PAGES):
+        page = await visit.call(
+            "ClusterService/ListQueues", page_size=limits.MAX_PAGE_SIZE, page_token=token
+        )
+        queues += page.queues
+        if not (token := page.next_page_token):
+            break
+    return queues, bool(token)
+
+
+def _of_activity(activity: GetActivityResponse, paused: frozenset[str]) -> dict[str, Any]:
     history, step_s = activity.history, seconds_of(activity.step)
     start_s = history[0].start_time.seconds
     rates = {
@@ -73,9 +91,19 @@ def _of_activity(activity: GetActivityResponse) -> dict[str, Any]:
         ]
         for name in ("p50", "p99")
     }
+    # The chart has only tasks that have started, and the latest of all may be one that has not.
+    overdue = (
+        queue
+        for queue in activity.queues
+        if seconds_of(queue.oldest_age) > seconds_of(queue.lateness_budget)
+        and queue.name not in paused
+    )
     return {
+        "most_overdue": max(overdue, key=lambda queue: seconds_of(queue.oldest_age), default=None),
         "throughput": Chart(rates, start_s, step_s, spell_count),
-        "lateness": Chart(lateness, start_s, step_s, spell_seconds, least_top=0.004),
+        "lateness": Chart(
+            lateness, start_s, step_s, spell_seconds, least_top=0.004, shows_zeros=True
+        ),
         "rate": sum(rates["succeeded"][-_RATE_STEPS:]) / _RATE_STEPS,
         "p99": max(
             (each for each in lateness["p99"][-_RATE_STEPS:] if each is not None), default=None

@@ -1,6 +1,5 @@
 """The pages of schedules."""
 
-import time
 from itertools import islice
 from typing import Any
 
@@ -8,14 +7,11 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.limits import SECOND_US
 from raftsched.timing.calendar import Calendar
-from raftsched.v1.schedule_service_pb2 import Schedule, ScheduleRun
-from raftsched.web.visit import Visit
+from raftsched.v1.schedule_service_pb2 import Schedule
+from raftsched.web.visit import Visit, or_error
 
 PAST_RUNS = 20
 NEXT_TICKS = 5
-
-_FIRST_SPAN_S = 4
-_WIDENING = 4
 
 
 async def schedules(visit: Visit) -> dict[str, Any]:
@@ -26,29 +22,13 @@ async def schedules(visit: Visit) -> dict[str, Any]:
 
 async def schedule(visit: Visit) -> dict[str, Any]:
     found = (await visit.call("ScheduleService/GetSchedule", name=visit.given("name"))).schedule
-    return {
-        "schedule": found,
-        "runs": await _latest_runs(visit, found),
-        "ticks": _next_ticks(found),
-    }
-
-
-async def _latest_runs(visit: Visit, schedule: Schedule) -> list[ScheduleRun]:
-    """Newest first. It looks ever further back, since a history is read forwards."""
-    runs: list[ScheduleRun] = []
-    now_s, span_s, since_s = int(time.time()), _FIRST_SPAN_S, None
-    while len(runs) < PAST_RUNS and since_s != 0:
-        since_s = now_s - span_s if now_s - span_s > schedule.create_time.seconds else 0
-        page = await visit.call(
-            "ScheduleService/ListScheduleRuns",
-            name=schedule.definition.name,
-            since={"seconds": since_s},
-            page_size=2 * _WIDENING * PAST_RUNS,
-        )
-        if page.next_page_token:  # It lacks the newest.
-            return (runs or list(page.runs))[::-1][:PAST_RUNS]
-        runs, span_s = list(page.runs), span_s * _WIDENING
-    return runs[::-1][:PAST_RUNS]
+    latest = visit.call(
+        "ScheduleService/ListScheduleRuns",
+        name=found.definition.name,
+        newest_first=True,
+        page_size=PAST_RUNS,
+    )
+    return {"schedule": found, "latest": await or_error(latest), "ticks": _next_ticks(found)}
 
 
 def _next_ticks(schedule: Schedule) -> list[Timestamp]:

@@ -27,6 +27,7 @@ _STATUSES: dict[type[errors.RaftschedError], tuple[int, str]] = {
     errors.InvalidArgument: (400, "That will not do"),
     errors.PermissionDenied: (403, "Not allowed"),
     errors.NotFound: (404, "Not found"),
+    errors.VersionConflict: (409, "Nothing was done"),
     errors.OutcomeUnknown: (503, "It may or may not have happened"),
     errors.Unavailable: (503, "The cluster does not answer"),
     errors.ResourceExhausted: (503, "The cluster is busy"),

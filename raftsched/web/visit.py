@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from raftsched import limits
-from raftsched.errors import PermissionDenied, RaftschedError, Unavailable
+from raftsched.errors import FailedPrecondition, PermissionDenied, RaftschedError, Unavailable
 from raftsched.v1.access_service_pb2 import ROLE_ADMIN, ROLE_PRODUCER, Token
 
 Serve = Callable[[str, dict[str, Any], str, str], Awaitable[Any]]
@@ -15,6 +15,8 @@ Serve = Callable[[str, dict[str, Any], str, str], Awaitable[Any]]
 PAGE_SIZE = 50
 # A list's page examines a bounded number of tasks, and a visit asks for this many at most.
 MOST_PAGES = 10
+# The parts of an address that narrow a list.
+FILTERS = "id_prefix", "state", "queue", "type", "label", "key", "parent", "prefix", "search"
 
 
 class Visit:
@@ -24,6 +26,7 @@ class Visit:
         self.cookie_name = f"raftsched-token-{request.url.port}"
         self.token = request.cookies.get(self.cookie_name, "")
         self.caller = Token()
+        self.back = ""  # the page that a form came from
         self._serve = serve
 
     @property
@@ -46,7 +49,12 @@ class Visit:
         return f"{path}?{urlencode({k: v for k, v in chosen.items() if v})}".removesuffix("?")
 
     def here(self, **changes: object) -> str:
-        return self.link(self.request.path, **{**self.request.query, "done": "", **changes})
+        query = {**self.request.query, "done": "", "done_to": "", **changes}
+        return self.link(self.request.path, **query)
+
+    @property
+    def is_filtered(self) -> bool:
+        return any(map(self.given, FILTERS))
 
     async def identify(self) -> None:
         self.caller = (await self.call_cluster("AccessService/GetCaller")).caller
@@ -75,7 +83,7 @@ async def or_error(part: Awaitable[Any]) -> Any:
     """For a panel that the rest of its page can do without."""
     try:
         return await part
-    except (PermissionDenied, Unavailable) as error:
+    except (FailedPrecondition, PermissionDenied, Unavailable) as error:
         return error
 
 

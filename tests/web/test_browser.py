@@ -105,11 +105,73 @@ def test_a_dead_letter_is_replayed_and_a_queue_is_paused(page, client, worker):
     client.wait(client.submit("job", {"fails": True}, id="t").id, timeout=60)
     page.visit("/queues")
     page.press_button("Pause default")
-    expect(page.get_by_role("status")).to_have_text("The queue is paused.")
+    expect(page.get_by_role("status")).to_have_text("Queue default is paused.")
     page.visit("/dead-letters")
     page.press_button("Replay t")
     expect(page.locator(".empty")).to_be_visible()
     assert client.get("t").state is State.QUEUED
+
+
+def dead_letters(client, *ids):
+    """Their queue is paused afterwards, so that one that is replayed stays queued."""
+    for id in ids:
+        client.wait(client.submit("job", {"fails": True}, id=id).id, timeout=60)
+    client.set_queue("default", paused=True)
+
+
+def middle_of(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+def test_a_double_click_replays_one_task_and_the_banner_names_it_and_moves_nothing(
+    page, client, worker
+):
+    dead_letters(client, "a", "b", "c")
+    page.visit("/dead-letters")
+    place = middle_of(page.get_by_role("button", name="Replay a"))
+    page.mouse.click(*place)
+    expect(page.get_by_role("status")).to_have_text("Dead letter a will run again.")
+    expect(moved_up := page.get_by_role("button", name="Replay b")).to_be_enabled()
+    assert middle_of(moved_up)[1] == place[1]
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    page.press_button("Replay c")
+    expect(page.get_by_role("status")).to_have_text("Dead letter c will run again.")
+    assert client.get("b").state is State.FAILED
+
+
+def test_a_list_updates_around_the_row_that_the_pointer_is_on(page, client, worker):
+    dead_letters(client, "a", "b", "c", "d")
+    page.clock.install()
+    page.visit("/dead-letters")
+    page.get_by_role("button", name="Replay d").focus()
+    place = middle_of(aimed_at := page.get_by_role("button", name="Replay b"))
+    page.mouse.move(*place)
+    client.retry("a")
+    client.retry("b")
+    page.clock.fast_forward(3000)
+    expect(page.locator("tbody a")).to_have_text(["c", "b", "d"])
+    expect(aimed_at).to_be_disabled()
+    assert middle_of(aimed_at)[1] == place[1]
+    expect(page.get_by_role("button", name="Replay d")).to_be_focused()
+    page.mouse.move(0, 0)
+    page.clock.fast_forward(3000)
+    expect(page.locator("tbody a")).to_have_text(["c", "d"])
+
+
+def test_a_task_updates_under_the_pointer_the_focus_and_a_selection(page, client):
+    client.submit("job", id="t")
+    page.clock.install()
+    page.visit("/task?id=t")
+    page.locator("h1 .id").select_text()
+    page.get_by_role("button", name="Cancel t").hover()
+    client.pause("t")
+    page.clock.fast_forward(3000)
+    expect(page.locator("h1 .badge")).to_have_text("paused")
+    assert page.evaluate("getSelection().toString()") == "t"
+    page.press_button("Resume t")
+    expect(page.locator("h1 .badge")).to_have_text("queued")
 
 
 def test_a_schedule_shows_its_past_skipped_and_next_runs(page, client):

@@ -1,6 +1,8 @@
 """The HTTP port, without a browser."""
 
+import html
 import http.client
+import re
 import ssl
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -46,9 +48,16 @@ def fetch(site, path, form=None, tls=None, **headers):
     return got
 
 
+def form_in(page, action):
+    """The fields of the page's first button for this action."""
+    form = re.search(rf'<form [^>]*data-key="{action} .*?</form>', page.text, re.DOTALL)[0]
+    return {n: html.unescape(v) for n, v in re.findall(r'name="(\w+)" value="(.*?)"', form)}
+
+
 def cancel(site, client, id, **more):
-    form = {"action": "cancel", "target": id, "back": more.pop("back", "/")}
-    return fetch(site, f"/do?tenant={client.settings.tenant}", form, **more)
+    tenant = client.settings.tenant
+    form = form_in(fetch(site, f"/task?id={id}&tenant={tenant}"), "cancel")
+    return fetch(site, f"/do?tenant={tenant}", form | {"back": more.pop("back", "/")}, **more)
 
 
 def test_probes_and_metrics_answer(site):
@@ -75,7 +84,7 @@ def test_a_name_that_another_site_points_here_is_refused(site, path):
 @pytest.mark.parametrize("back", ["//evil.test", "https://evil.test/", "/\\evil.test", "/\r\nA: b"])
 def test_a_button_leads_back_only_to_the_dashboard(site, client, back):
     client.submit("job", id="t")
-    assert cancel(site, client, "t", back=back).headers["Location"] == "/?done=cancel"
+    assert cancel(site, client, "t", back=back).headers["Location"] == "/?done=cancel&done_to=t"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +149,9 @@ def test_a_viewer_sees_its_own_tenant_and_changes_nothing_until_it_is_revoked(se
     cookie = sign_in(visit, client.create_token("viewer", "viewer", tenants="default"))
     page = visit("/task?id=mine", Cookie=cookie)
     assert page.status == 200 and "Cancel" not in page.text
-    assert visit("/do", {"action": "cancel", "target": "mine"}, Cookie=cookie).status == 403
+    producer = sign_in(visit, client.create_token("producer", "producer", tenants="default"))
+    form = form_in(visit("/task?id=mine", Cookie=producer), "cancel")
+    assert visit("/do", form, Cookie=cookie).status == 403
     assert visit("/tasks?tenant=other", Cookie=cookie).status == 403
     assert visit("/", Cookie=cookie).status == 200
     client.revoke_token("viewer")
@@ -150,7 +161,8 @@ def test_a_viewer_sees_its_own_tenant_and_changes_nothing_until_it_is_revoked(se
 def test_what_an_admin_does_here_is_audited(secured):
     client, visit = secured
     cookie = sign_in(visit, client.create_token("boss", "admin", tenants=None))
-    assert visit("/do", {"action": "pause-queue", "target": "q"}, Cookie=cookie).status == 303
+    form = {"action": "pause-queue", "target": "q", "version": 0}
+    assert visit("/do", form, Cookie=cookie).status == 303
     [entry] = client.audit_entries(last=1)
     assert "boss" in entry.actor and entry.call.endswith("UpdateQueueSettings")
 
