@@ -20,6 +20,7 @@ class Pager:
 
     def __init__(self, rig):
         self.calls, self.refusals, self.down = [], 0, set()
+        self.rejects = lambda body: False
         self._rig = rig
         rig.post = self._take
 
@@ -40,6 +41,9 @@ class Pager:
         if url in self.down:
             self.refusals += 1
             raise Unavailable("it answered with status 502")
+        if self.rejects(body):
+            self.refusals += 1
+            raise InvalidArgument("it answered with status 400")
         self.calls.append((url, headers, body))
 
 
@@ -163,6 +167,72 @@ async def test_a_webhook_that_is_down_holds_up_no_other(rig):
     await pager.hears("test", within_s=1)
 
 
+async def summaries(rig):
+    return {alert.kind: alert.summary for alert in (await rig.call("ListAlerts")).alerts}
+
+
+@on_cluster()
+async def test_an_alert_that_is_listed_has_the_present_numbers_and_calls_nobody_for_them(rig):
+    pager = await Pager.on(rig)
+    await make_dead_letters(rig, ["first"])
+    await rig.submit("one", options={"queue": "unserved"})
+    await pager.hears("late")
+    await make_dead_letters(rig, names(9))
+    await rig.call("PurgeDeadLetters", ids=["first"])
+    await rig.submit_all(names(40, "more"), options={"queue": "unserved"})
+    await asyncio.sleep(60)
+    now = await summaries(rig)
+    assert now["dead_letters"] == "9 dead letters"
+    assert now["late"].startswith("41 due, the oldest for 0:01:")
+    assert len(pager.told("late")) == len(pager.told("dead_letters")) == 1
+
+
+@on_cluster()
+async def test_a_notice_that_is_rejected_is_counted_and_hides_no_other(rig):
+    pager = await Pager.on(rig)
+    pager.down.add(URL)  # So that both notices come in one call.
+    await make_dead_letters(rig, ["t"])
+    await rig.until(lambda: pager.refusals, 60)
+    await rig.call("TestWebhooks")
+    pager.down.clear()
+    pager.rejects = lambda body: b"dead_letters" in body
+    await pager.hears("test")
+    refusals = pager.refusals
+    await asyncio.sleep(LOOKS_S)
+    [hook] = (await rig.call("ListWebhooks")).webhooks
+    assert (hook.undelivered, hook.rejected, pager.refusals) == (0, 1, refusals)
+
+    pager.rejects = lambda body: False
+    await rig.call("PutWebhook", name="pager", webhook_url=URL)
+    await pager.hears("dead_letters")
+
+
+@on_cluster(1)
+async def test_a_notice_that_is_rejected_once_is_not_lost(rig):
+    pager = await Pager.on(rig)
+    pager.rejects = lambda body: not pager.refusals
+    await rig.call("TestWebhooks")
+    await pager.hears("test")
+    assert pager.refusals == 1
+
+
+@on_cluster()
+async def test_the_last_node_tells_of_a_lost_majority_and_of_its_return(rig):
+    pager, lost = await Pager.on(rig), rig.machines[1:]
+    pager.down.add(URL)
+    for machine in lost:
+        machine.kill()
+    await rig.until(lambda: pager.refusals, 60)
+    pager.down.clear()
+    await pager.hears("no_quorum")
+    await asyncio.sleep(LOOKS_S)
+    for machine in lost:
+        machine.start()
+    await pager.hears("no_quorum", "resolved")
+    await asyncio.sleep(LOOKS_S)
+    assert [status for status, _ in pager.told("no_quorum")] == ["firing", "resolved"]
+
+
 @on_cluster()
 async def test_calls_are_signed_and_no_secret_is_shown(rig):
     pager = await Pager.on(rig, secret="sesame")
@@ -185,8 +255,9 @@ async def test_what_is_no_web_address_is_refused(rig, url):
         await rig.call("PutWebhook", name="pager", webhook_url=url)
 
 
-@pytest.mark.parametrize("status", [302, 404, 500])
+@pytest.mark.parametrize("status", [302, 400, 401, 404, 413, 429, 500])
 def test_a_real_call_counts_only_if_it_is_accepted(status):
-    with receiver(status) as hook, pytest.raises(Unavailable, match=str(status)):
+    error = InvalidArgument if status in (400, 413) else Unavailable
+    with receiver(status) as hook, pytest.raises(error, match=str(status)):
         asyncio.run(post(hook.url, {}, b"{}"))
     assert hook.bodies == [{}]
