@@ -11,7 +11,9 @@ RUN python -m venv /opt/raftsched && /opt/raftsched/bin/pip install --no-cache-d
 
 FROM python:3.12-slim
 COPY --from=build /opt/raftsched /opt/raftsched
-RUN useradd --uid 10001 --no-create-home raftsched && install -d -o raftsched /var/lib/raftsched
+# Imported cron jobs, and many programs that handlers start, need the account's home to exist.
+RUN useradd --uid 10001 --create-home raftsched \
+    && install -d -m 700 -o raftsched -g raftsched /var/lib/raftsched
 ENV PATH=/opt/raftsched/bin:$PATH \
     RAFTSCHED_DATA_DIR=/var/lib/raftsched \
     RAFTSCHED_LISTEN=0.0.0.0:7400

@@ -17,7 +17,8 @@ x-node: &node
   environment:
     RAFTSCHED_JOIN: node1:7401,node2:7401,node3:7401
     RAFTSCHED_INSECURE: "1"
-  # A node that was removed from the cluster exits with 0, and should stay down.
+    # A node that was removed from the cluster then exits with 0, and so stays down.
+    RAFTSCHED_IF_REMOVED: exit
   restart: on-failure
   ulimits:
     nofile: 65536

@@ -100,6 +100,9 @@ spec:
             - --tls-dir=/etc/raftsched/tls
             # The kubelet's gRPC probes cannot use TLS. This port serves health checks alone.
             - --health-listen=0.0.0.0:7403
+            # A StatefulSet restarts whatever exits. So a node that was removed from the cluster
+            # stays up, and not ready, until `replicas` is lowered.
+            - --if-removed=idle
           env:
             - name: POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

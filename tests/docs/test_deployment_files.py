@@ -1,9 +1,14 @@
-"""The files in cluster/ ask only for what raftctl has."""
+"""The files in cluster/ pass their own tools' checks, and ask only for what raftctl has."""
 
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from unittest import mock
 
+import kubernetes_validate
+import pytest
 from click.testing import CliRunner
 from ruamel.yaml import YAML
 
@@ -32,6 +37,37 @@ def test_the_unit_starts_a_node_in_its_state_directory():
     command = unit["ExecStart"].replace("/etc/raftsched/node.yaml", str(CLUSTER / "node1.yaml"))
     config = config_of(shlex.split(command)[1:], {})
     assert str(config.data_dir) == f"/var/lib/{unit['StateDirectory']}"
+    assert (unit["Restart"], config.if_removed) == ("on-failure", "exit")
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_finds_no_fault_in_the_unit(tmp_path):
+    # It checks that the program exists.
+    unit = (CLUSTER / "raftsched.service").read_text()
+    path = tmp_path / "raftsched.service"
+    path.write_text(unit.replace("/opt/raftsched/bin/raftctl", sys.executable))
+    done = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    # It only warns of a setting that it does not know.
+    assert done.returncode == 0 and path.name not in done.stderr, done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="Compose is not installed")
+def test_compose_finds_no_fault_in_its_file():
+    command = ["docker-compose", "--file", CLUSTER / "compose.yaml", "config", "--quiet"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_manifests_fit_the_schemas_of_kubernetes():
+    for document in documents("kubernetes.yaml"):
+        assert kubernetes_validate.validate(document, "1.33", strict=True)
+
+
+def test_the_account_of_the_image_has_a_home_and_is_the_one_that_the_pods_use():
+    image = (CLUSTER / "Dockerfile").read_text()
+    *_, stateful_set = documents("kubernetes.yaml")
+    user = stateful_set["spec"]["template"]["spec"]["securityContext"]["runAsUser"]
+    assert f"useradd --uid {user} --create-home" in image and f"\nUSER {user}\n" in image
 
 
 def test_each_container_keeps_its_data_in_a_volume_and_is_among_those_that_all_join():
@@ -43,6 +79,7 @@ def test_each_container_keeps_its_data_in_a_volume_and_is_among_those_that_all_j
         assert config.peer_address in config.join and config.peer_address.host == name
         assert service["volumes"] == [f"{name}:{config.data_dir}"]
         assert service["ports"][0].endswith(f":{config.listen.port}")
+        assert (service["restart"], config.if_removed) == ("on-failure", "exit")
 
 
 def test_the_pods_find_each_other_and_are_probed_where_they_answer(tmp_path):
@@ -57,6 +94,7 @@ def test_the_pods_find_each_other_and_are_probed_where_they_answer(tmp_path):
         config = config_of(arguments, IMAGE_VARIABLES)
         assert config.peer_address in config.join and str(config.data_dir) == mounts["data"]
         assert config.peer_address.host.split(".")[1] == stateful_set["spec"]["serviceName"]
+        assert config.if_removed == "idle"  # A StatefulSet restarts it whatever its exit code.
     probes = [container[f"{kind}Probe"]["grpc"] for kind in ("startup", "liveness", "readiness")]
     port = config.health_listen.port
     assert probes == [{"port": port}, {"port": port}, {"port": port, "service": READINESS}]
