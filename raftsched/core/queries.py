@@ -18,6 +18,7 @@ from raftsched.storage.interface import Store
 
 MAX_EXAMINED = 2000
 _READ_AHEAD = 50
+_SEEK_COST = 10  # Opening a scan takes about as long as examining this many tasks.
 
 
 class Get(Request[list[Seen | None]], tag="get"):
@@ -130,38 +131,80 @@ def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outco
 
 def search(store: Store, query: Search, now_us: int) -> Page:
     found: list[Seen] = []
-    size = 0
-    for examined, (task_id, stored) in enumerate(_candidates(store, query), 1):
-        record = decode_record(stored)
-        seen = Seen(task_id, record.state_at(now_us), record)
-        if matches(query, seen):
-            found.append(_see(store, query.tenant, task_id, record, now_us))
-            size += _borrowed_bytes(record)
-        size += len(stored)
-        if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
+    size = work = 0
+    for task_id, stored, cost in _candidates(store, query):
+        if stored is not None:
+            record = decode_record(stored)
+            seen = Seen(task_id, record.state_at(now_us), record)
+            if matches(query, seen):
+                found.append(_see(store, query.tenant, task_id, record, now_us))
+                size += _borrowed_bytes(record)
+            size += len(stored)
+        work += cost
+        if len(found) == query.limit or work >= MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
             return Page(found, task_id)
     return Page(found, None)
 
 
-def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes]]:
-    """Tasks that may match, in the order of their ids, through the narrowest index there is."""
-    index = records = keys.tasks_of(search.tenant)
-    if search.labels:
-        index = keys.label_index(search.tenant, *search.labels[0])
-    elif search.state is not None and search.state in PARKED:
-        index = keys.state_index(search.tenant, search.state)
+def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes | None, int]]:
+    """Yields ids in order, each with its record and the work that it took to reach it.
+
+    An id comes without a record if the indexes have ruled it out. The search can still end its
+    page there, which bounds the work of a page even when nothing matches.
+    """
+    records = keys.tasks_of(search.tenant)
+    indexes = [keys.label_index(search.tenant, *label) for label in search.labels]
+    if search.state is not None and search.state in PARKED:
+        indexes.append(keys.state_index(search.tenant, search.state))
+    if not indexes:
+        for task_id, stored in _scan(store, search, records, search.after.encode()):
+            yield task_id.decode(), stored, 1
+        return
+    for task_id, is_in_all, cost in _intersect(store, search, indexes):
+        record = store.get(records + task_id) if is_in_all else None
+        assert record is not None or not is_in_all, "an index lists a task that is gone"
+        yield task_id.decode(), record, cost
+
+
+def _intersect(
+    store: Store, search: Search, indexes: list[bytes]
+) -> Iterator[tuple[bytes, bool, int]]:
+    """Yields ids in order, each with whether every index lists it and the work that it took.
+
+    One index proposes an id, and the others are asked whether they list it too. The first that
+    does not proposes the next id. The search therefore leaps over whatever any one index lacks,
+    and its work follows the rarest label, whichever that is.
+    """
+    scans: dict[bytes, Iterator[tuple[bytes, bytes]]] = {}
+    proposer, task_id = indexes[0], search.after.encode()
+    while True:
+        # A scan that is only a little behind catches up more cheaply than a new one is opened.
+        nearby = islice(scans.get(proposer, ()), _SEEK_COST)
+        following, cost = next((each for each, _ in nearby if each > task_id), None), 1
+        if following is None:
+            scans[proposer] = _scan(store, search, proposer, task_id)
+            following, cost = next((each for each, _ in scans[proposer]), None), _SEEK_COST
+        if following is None:
+            return
+        task_id = following
+        others = (index for index in indexes if index != proposer)
+        lacking = next((index for index in others if store.get(index + task_id) is None), None)
+        yield task_id, lacking is None, cost
+        proposer = lacking or proposer
+
+
+def _scan(
+    store: Store, search: Search, index: bytes, after: bytes
+) -> Iterator[tuple[bytes, bytes]]:
+    """The ids past `after` that an index lists within the search's prefix, with their values."""
     prefix = index + search.id_prefix.encode()
-    start = max(prefix, index + search.after.encode() + b"\0")
+    start = max(prefix, index + after + b"\0")
     end = max(start, keys.end_of(prefix))
     if search.parent:
         rows = scan_children(store, index + (search.parent + CHILD).encode(), start, end)
     else:
         rows = store.scan(start, end)
-    for key, value in rows:
-        task_id = key[len(index) :]
-        stored = value if index is records else store.get(records + task_id)
-        assert stored is not None, "an index lists a task that is gone"
-        yield task_id.decode(), stored
+    return ((key[len(index) :], value) for key, value in rows)
 
 
 def scan_children(
