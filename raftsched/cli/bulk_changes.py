@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from raftsched.cli.exits import require_consent
+from raftsched.cli.exits import Exit, require_consent
 from raftsched.cli.invocation import Invocation
 from raftsched.cli.output import note, print_json, printable, progress
 
@@ -36,7 +36,7 @@ def change_matching(
     change: Callable[..., BulkTally] = getattr(invocation.client, f"{verb}_matching")
     dry_run, counted = options["dry_run"], None
     if ask and not dry_run:
-        counted = _run(change, options | {"dry_run": True, "resume": None}, "Counting", None)
+        counted = _run(change, options | {"dry_run": True}, "Counting", None)
     if counted is None:
         tally = _run(change, options, "Counting" if dry_run else _PAST[verb].capitalize(), None)
     elif counted.changed:
@@ -45,13 +45,26 @@ def change_matching(
         tally = _run(change, options, _PAST[verb].capitalize(), counted.changed)
     else:
         tally = counted
+    for reason in tally.reasons:
+        note(reason)
     if invocation.json:
+        refused = {"refused": tally.refused} if tally.refused else {}
         sample = {"dry_run": True, "sample": tally.sample} if dry_run else {}
-        print_json({_PAST[verb]: tally.changed, "skipped": tally.skipped} | sample)
-        return
+        print_json({_PAST[verb]: tally.changed, "skipped": tally.skipped} | refused | sample)
+    else:
+        _print_tally(tally, verb, noun, dry_run)
+    if tally.refused:
+        raise click.exceptions.Exit(Exit.REFUSED)
+
+
+def _print_tally(tally: "BulkTally", verb: str, noun: str, dry_run: bool) -> None:
     outcome = f"Would {verb}" if dry_run else _PAST[verb].capitalize()
-    skipped = f" {tally.skipped} more matched, in states that cannot be {_PAST[verb]}."
-    click.echo(f"{outcome} {_count(tally.changed, noun)}.{skipped if tally.skipped else ''}")
+    sentences = [f"{outcome} {_count(tally.changed, noun)}."]
+    if tally.refused:
+        sentences.append(f"{'Would refuse' if dry_run else 'Refused'} {tally.refused}.")
+    if left_alone := tally.skipped - tally.refused:
+        sentences.append(f"{left_alone} more matched, in states that cannot be {_PAST[verb]}.")
+    click.echo(" ".join(sentences))
     for task_id in tally.sample:
         click.echo(f"  {printable(task_id)}")
     if dry_run and tally.changed > len(tally.sample):

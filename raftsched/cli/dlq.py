@@ -1,9 +1,9 @@
 """`raftctl dlq`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,10 @@ from raftsched.cli.task import list_tasks
 from raftsched.cli.task_options import bulk_options, filter_options, force_option, list_options
 from raftsched.client.enums import State
 from raftsched.errors import OutcomeUnknown, Unavailable
+from raftsched.ids import CHILD
+
+if TYPE_CHECKING:
+    from raftsched.client.task import Task
 
 IDS_PER_STEP = 1000
 
@@ -44,7 +48,7 @@ def replay(invocation: Invocation, /, ids: tuple[str, ...], force: bool, **optio
     """Run dead letters again, with fresh attempts, and revive what was skipped because of them."""
     if not is_by_filter(bool(ids), options):
         operation = partial(invocation.client.replay_dead_letters, force=force)
-        _apply(invocation, operation, dict.fromkeys(ids), "replayed")
+        _apply(invocation, operation, dict.fromkeys(ids), "replayed", {})
     elif force:
         raise click.UsageError("--force goes with ids.")
     else:
@@ -61,40 +65,79 @@ def purge(
     invocation: Invocation, /, ids: tuple[str, ...], everything: bool, yes: bool, **filters: Any
 ) -> None:
     """Delete dead letters for good."""
-    chosen = _chosen(invocation, ids, everything, filters)
-    # Only those that were counted are deleted, not any that fail while the question stands.
-    if not yes and (chosen := list(chosen)):
-        question = f"Delete {_dead_letters(len(chosen))} of tenant {invocation.settings.tenant}?"
-        require_consent(question)
-    _apply(invocation, invocation.client.purge_dead_letters, chosen, "purged")
-
-
-def _chosen(
-    invocation: Invocation, ids: tuple[str, ...], everything: bool, filters: dict[str, Any]
-) -> Iterable[str]:
     filtered = any(value is not None for value in filters.values())
     if [bool(ids), filtered, everything].count(True) != 1:
         raise click.UsageError("Give ids, or filters, or --all.")
+    client, deletion = invocation.client, _Deletion()
     if ids:
-        return dict.fromkeys(ids)
-    return (task.id for task in invocation.client.dead_letters(**filters))
+        found = client.get_many(ids)
+        missing = [each for each in dict.fromkeys(ids) if each not in found]
+        chosen: Iterable[str] = chain(
+            missing, deletion.ids_to_send(found[each] for each in sorted(found))
+        )
+    else:
+        chosen = deletion.ids_to_send(client.dead_letters(**filters))
+    if not yes:
+        # Only those that were counted are deleted, not any that fail while the question stands.
+        chosen = list(chosen)
+        if deletion.count:
+            tenant = invocation.settings.tenant
+            require_consent(f"Delete {_dead_letters(deletion.count)} of tenant {tenant}?")
+    _apply(invocation, client.purge_dead_letters, chosen, "purged", deletion.parts)
+
+
+class _Deletion:
+    """Counts what a purge will delete. A step or a shard goes only with its topmost parent."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # For each topmost parent, how many of the chosen dead letters go with it.
+        self.parts: dict[str, int] = {}
+
+    def ids_to_send(self, tasks: Iterable["Task"]) -> Iterator[str]:
+        """`tasks` are in the order of their ids, so a parent comes before its parts.
+
+        Those that cannot be deleted are sent too, so that the cluster says why.
+        """
+        for task in tasks:
+            if task.state is State.FAILED and task.parent is None:
+                self.count += 1
+                if task.children is not None:
+                    self.parts[task.id] = 0
+            elif task.state is State.FAILED and (top := self._chosen_parent(task.id)):
+                self.count += 1
+                self.parts[top] += 1
+                continue
+            yield task.id
+
+    def _chosen_parent(self, task_id: str) -> str:
+        while task_id and task_id not in self.parts:
+            task_id = task_id.rpartition(CHILD)[0]
+        return task_id
 
 
 def _apply(
-    invocation: Invocation, operation: Callable[[list[str]], object], ids: Iterable[str], verb: str
+    invocation: Invocation,
+    operation: Callable[[list[str]], object],
+    ids: Iterable[str],
+    verb: str,
+    parts: Mapping[str, int],
 ) -> None:
+    """`parts` has, for some ids, how many more dead letters the operation takes along."""
     from raftsched.client.items import BatchError
 
     counts = {verb: 0, "refused": 0, "unknown": 0}
-    exit_code = Exit.DONE
+    exit_code, parents = Exit.DONE, []
     try:
         with progress(verb.capitalize()) as show:
             for step in _steps(ids):
                 try:
                     operation(step)
                     counts[verb] += len(step)
+                    parents += [each for each in step if each in parts]
                 except BatchError as error:
                     counts[verb] += len(error.accepted)
+                    parents += [each for each in error.accepted if each in parts]
                     for refusal in error.refused:
                         unknown = isinstance(refusal.error, OutcomeUnknown)
                         counts["unknown" if unknown else "refused"] += 1
@@ -109,6 +152,7 @@ def _apply(
         if counts[verb]:
             note(f"{verb.capitalize()} {_dead_letters(counts[verb])} before stopping.")
         raise
+    counts[verb] += sum(parts[each] for each in parents)
     if invocation.json:
         print_json(counts)
     else:

@@ -22,11 +22,15 @@ class BulkTally:
 
     changed: int = 0
     skipped: int = 0
-    """Those that matched, in a state that the operation leaves alone."""
+    """Those that matched and were left as they are: for their state, or as `refused`."""
     sample: tuple[str, ...] = ()
     """In a dry run, some of the ids."""
     resume: str | None = None
     """Pass it with the same filters to go on from here. None at the end."""
+    refused: int = 0
+    """Those of `skipped` that the cluster would not change, such as a run that has compensated."""
+    reasons: tuple[str, ...] = ()
+    """Why some of those were refused. Each names its task."""
 
 
 class BulkOptions(Filters, total=False):
@@ -77,11 +81,14 @@ class BulkOperations:
         while True:
             step = yield from send(_CHANGE, request)
             request.page_token = step.next_page_token
+            reasons = [error.message for _, error in sorted(step.refusals.items())]
             tally = BulkTally(
                 tally.changed + step.changed_count,
                 tally.skipped + step.skipped_count,
                 (*tally.sample, *step.ids[: SAMPLE_IDS - len(tally.sample)]),
                 step.next_page_token or None,
+                tally.refused + len(reasons),
+                (*tally.reasons, *reasons)[:SAMPLE_IDS],
             )
             if on_progress is not None:
                 on_progress(tally)

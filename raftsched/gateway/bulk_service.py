@@ -10,7 +10,7 @@ from raftsched.core.bulk import ChangeMatching
 from raftsched.core.commands import Operation
 from raftsched.core.queries import Search
 from raftsched.errors import InvalidArgument
-from raftsched.gateway import fields, reading, submitting
+from raftsched.gateway import fields, reading, submitting, views
 from raftsched.gateway.call import Call
 from raftsched.node.node import Node
 from raftsched.v1 import bulk_service_pb2 as pb
@@ -48,13 +48,19 @@ class BulkService:
         place = _Place(job, asked, partitions[0])
         if request.page_token:
             place = _parse_place(request.page_token)
-            if place.asked != asked or place.partition not in partitions:
+            # A dry run may count what is left of a real change, but a real one cannot go on from
+            # a dry run, which has changed nothing before its place.
+            fitting = asked, _digest(operation, search, False)
+            if place.asked not in fitting or place.partition not in partitions:
                 raise InvalidArgument("page_token is from another operation, filter or dry run")
-        search.after = place.after
+        search.after, place.asked = place.after, asked
         command = ChangeMatching(place.job, operation, search, request.dry_run)
         step = await self._node.router.ask(place.partition, command, call.deadline())
         response = pb.ChangeTasksResponse(
-            changed_count=step.changed, skipped_count=step.skipped, ids=step.ids
+            changed_count=step.changed,
+            skipped_count=step.skipped,
+            ids=step.ids,
+            refusals={i: error for i, refusal in step.refusals if (error := views.error(refusal))},
         )
         if step.examined_through is not None:
             place.after = step.examined_through

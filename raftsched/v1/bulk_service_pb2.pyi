@@ -146,7 +146,7 @@ class ChangeTasksRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Makes the first step safe to repeat for ten minutes. A page_token does so for the others."""
     page_token: builtins.str
-    """The previous step's next_page_token. It does not expire."""
+    """The previous step's next_page_token. It does not expire. A dry run also takes a real change's."""
     @property
     def filter(self) -> global___TaskFilter:
         """Which tasks. An empty filter is refused, unless `all` is set."""
@@ -173,19 +173,42 @@ class ChangeTasksResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class RefusalsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> raftsched.v1.task_pb2.Error: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: raftsched.v1.task_pb2.Error | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CHANGED_COUNT_FIELD_NUMBER: builtins.int
     SKIPPED_COUNT_FIELD_NUMBER: builtins.int
     IDS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
     changed_count: builtins.int
     """How many tasks it changed, or in a dry run would have."""
     skipped_count: builtins.int
-    """How many more matched, in a state that the operation leaves alone."""
+    """How many more matched: those in a state that the operation leaves alone, and the refused."""
     next_page_token: builtins.str
     """Empty after the last step."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In a dry run, the ids of those that would have been changed."""
+
+    @property
+    def refusals(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, raftsched.v1.task_pb2.Error]:
+        """By id, why it refused a task that matched, or in a dry run would have."""
 
     def __init__(
         self,
@@ -194,7 +217,8 @@ class ChangeTasksResponse(google.protobuf.message.Message):
         skipped_count: builtins.int = ...,
         ids: collections.abc.Iterable[builtins.str] | None = ...,
         next_page_token: builtins.str = ...,
+        refusals: collections.abc.Mapping[builtins.str, raftsched.v1.task_pb2.Error] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changed_count", b"changed_count", "ids", b"ids", "next_page_token", b"next_page_token", "skipped_count", b"skipped_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changed_count", b"changed_count", "ids", b"ids", "next_page_token", b"next_page_token", "refusals", b"refusals", "skipped_count", b"skipped_count"]) -> None: ...
 
 global___ChangeTasksResponse = ChangeTasksResponse
