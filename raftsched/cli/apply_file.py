@@ -7,9 +7,10 @@ from typing import Any
 
 from ruamel.yaml.nodes import MappingNode, Node
 
-from raftsched.cli.parameters import labels_of, parse_duration, parse_time
+from raftsched.cli.parameters import labels_of, parse_duration, parse_time, parse_whole_number
 from raftsched.cli.task_rows import labels_in, option_value
-from raftsched.cli.yaml_file import YamlFile, line_of, text_of
+from raftsched.cli.yaml_file import YamlFile, line_of
+from raftsched.cli.yaml_values import text_of
 from raftsched.client.new_schedule import (
     COUNTS,
     DURATIONS,
@@ -25,7 +26,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys([*(set(TEXTS) - {"source"}), "name", "workflow", "misfire", "overlap"], str),
     **dict.fromkeys(DURATIONS, parse_duration),
     **dict.fromkeys(INSTANTS, parse_time),
-    **dict.fromkeys(COUNTS, lambda text: int(text) if text.isdecimal() else text),
+    **dict.fromkeys(COUNTS, parse_whole_number),
 }
 SECTIONS = "tenants", "queues", "types", "workflows", "schedules"
 _SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task", "params"])
@@ -71,7 +72,7 @@ def _entry(file: YamlFile, node: Node, source: str) -> Entry:
     for key, value in (fields | task).items():
         with file.at(value, key):
             if key == "params":
-                options["payload"] = file.value(value)
+                options["payload"] = file.payload(value)
             elif key in _PARSERS:
                 options[key] = _PARSERS[key](text_of(value))
             elif key != "task":
@@ -87,10 +88,12 @@ def _entry(file: YamlFile, node: Node, source: str) -> Entry:
 
 
 def task_option(file: YamlFile, key: str, node: Node) -> object:
-    if key in ("payload", "exclude"):
+    if key == "payload":
+        return file.payload(node)
+    if key == "exclude":
         return file.value(node)
     if key == "labels":
         if not isinstance(node, MappingNode):
             return labels_of(labels_in(file.value(node)))
-        return {text_of(name): text_of(value) for name, value in node.value}
+        return file.texts(node)
     return option_value(key, text_of(node))

@@ -11,7 +11,8 @@ from raftsched.cli.output import format_cell
 from raftsched.cli.reconciling import Change
 from raftsched.cli.setting_commands import cleared, update
 from raftsched.cli.setting_kinds import PAUSED, QUEUE, TENANT, TYPE, SettingKind
-from raftsched.cli.yaml_file import YamlFile, line_of, text_of
+from raftsched.cli.yaml_file import YamlFile, line_of
+from raftsched.cli.yaml_values import text_of
 from raftsched.errors import InvalidArgument
 
 KINDS = {"tenants": TENANT, "queues": QUEUE, "types": TYPE}  # by the key of their list

@@ -15,7 +15,8 @@ from raftsched.cli.exits import Exit, Failure
 from raftsched.cli.invocation import Invocation
 from raftsched.cli.output import format_cell, note
 from raftsched.cli.reconciling import Change
-from raftsched.cli.yaml_file import YamlFile, line_of, text_of
+from raftsched.cli.yaml_file import YamlFile, line_of
+from raftsched.cli.yaml_values import text_of
 from raftsched.client.new_workflow import NewWorkflow, Step, definition_of, step_message
 from raftsched.errors import InvalidArgument, NotFound
 
@@ -83,7 +84,9 @@ class WorkflowList:
             else:
                 changes.append(change := Change(result.name, str(result.effect), kind=KIND))
                 if result.effect == "created":
-                    change.diff = _diff(NewWorkflow(result.name, []), entry.workflow)
+                    change.diff = _diff(
+                        NewWorkflow(result.name, [], source=self._source), entry.workflow
+                    )
                 elif result.effect == "updated":
                     change.diff = _diff(client.get_workflow(result.name).definition, entry.workflow)
         if len(changes) < len(self.entries):
@@ -119,6 +122,7 @@ def _diff(old: NewWorkflow, new: NewWorkflow) -> dict[str, tuple[str | None, str
 def _flat(workflow: NewWorkflow) -> dict[str, str]:
     """Each setting that differs from its default."""
     flat: dict[str, object] = {"on_success": workflow.on_success, "on_failure": workflow.on_failure}
+    flat |= {"source": workflow.source} if workflow.source else {}
     for step in workflow.steps:
         given = {name: getattr(step, name) for name in ("type", "depends_on", "rule", "delay")}
         payload = step_message(step).payload.decode(errors="replace")

@@ -2,27 +2,49 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import click
 
 from raftsched.errors import InvalidArgument
 
+# A missing token is refused by the cluster, and an empty `join` is an empty list. With any other
+# setting, a template's unset variable would choose the default tenant, directory or port.
+_MAY_BE_BLANK = {"token", "join"}
 
-def read_yaml(path: Path) -> Any:
-    """YAML 1.2, in which `no` and `12:30` are text and a repeated key is an error."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+def read_yaml(path: Path) -> dict[str, str | list[str]]:
+    """Reads a file of settings. Each value is text as it was typed, or a list of such."""
+    from ruamel.yaml.nodes import MappingNode, SequenceNode
+
+    from raftsched.cli.yaml_values import is_blank, is_null, text_of, text_yaml, yaml_errors
 
     try:
-        return YAML(typ="safe", pure=True).load(path.read_bytes())
+        content = path.read_bytes()
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-    except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise InvalidArgument(f"{path}, line {line}: {error.problem}") from None
-    except (YAMLError, ValueError) as error:
-        raise InvalidArgument(f"{path}: {str(error).splitlines()[0]}") from None
+    with yaml_errors(str(path), content):
+        if (root := text_yaml().compose(content)) is None or is_null(root):
+            return {}
+        if not isinstance(root, MappingNode):
+            raise InvalidArgument(f"{path} must hold lines of the form `setting: value`")
+        settings: dict[str, str | list[str]] = {}
+        for key, value in root.value:
+            try:
+                name = text_of(key).replace("-", "_")
+                if name in settings:
+                    raise ValueError(f"found duplicate key {name}")
+                if is_blank(value) and name not in _MAY_BE_BLANK:
+                    raise ValueError(f"{name} has no value; give one, or leave the key out")
+                if isinstance(value, SequenceNode):
+                    settings[name] = [text_of(item) for item in value.value]
+                elif isinstance(value, MappingNode):
+                    raise ValueError(f"{name} must be a single value; quote one that has {{ in it")
+                elif not is_null(value):
+                    settings[name] = text_of(value)
+            except ValueError as error:
+                line = key.start_mark.line + 1
+                raise InvalidArgument(f"{path}, line {line}: {error}") from None
+    return settings
 
 
 def read_config(path: Path | None) -> dict[str, str]:
@@ -43,7 +65,7 @@ def read_config(path: Path | None) -> dict[str, str]:
         operator_cert: str | None = None
 
     try:
-        config = msgspec.convert(read_yaml(path) or {}, Config)
+        config = msgspec.convert(read_yaml(path), Config)
     except msgspec.ValidationError as error:
         known = ", ".join(Config.__struct_fields__)
         raise InvalidArgument(f"{path}: {error}; it holds {known}") from None

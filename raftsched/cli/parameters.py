@@ -4,6 +4,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -12,12 +13,13 @@ _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[smhdw]) ?")
 _DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
+_SCIENTIFIC = re.compile(r"[0-9](?:[.,][0-9]{1,18})?[eE][-+]?[0-9]{1,2}")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[/.-][0-9]{1,2}[/.-][0-9]{2,4}\b")
 
 
 def parse_duration(text: str) -> timedelta:
     """Such as 90s, 1h30m or 2d. A bare number counts seconds."""
-    spelled = text.strip()
+    spelled = _without_exponent(text.strip())
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
     if not _DURATION.fullmatch(spelled):
@@ -53,9 +55,16 @@ def parse_time(text: str) -> datetime:
 
 
 def parse_whole_number(text: str) -> int:
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[.,]0{1,2})?", text)):
+    if not (match := re.fullmatch(r"([0-9]{1,18})(?:[.,]0{1,2})?", _without_exponent(text))):
         raise ValueError(f"{reprlib.repr(text)} is not a whole number")
     return int(match[1])
+
+
+def _without_exponent(text: str) -> str:
+    """Writes out a number such as 3E+00 or 1,50E+03. Any other text is returned as it is."""
+    if not _SCIENTIFIC.fullmatch(text):
+        return text
+    return f"{Decimal(text.replace(',', '.')).normalize():f}"
 
 
 def parse_switch(text: str) -> bool:

@@ -23,6 +23,7 @@ class Row(NamedTuple):
     cells: list[tuple[str, Any]]
     """Keys and values. A payload is JSON text."""
     fault: str | None = None
+    is_csv: bool = False
 
 
 @lru_cache(maxsize=256)
@@ -66,13 +67,15 @@ def _header(line: str, delimiter: str) -> list[str]:
 
 def _json_rows(lines: Iterable[str], first_line: int) -> Iterator[Row]:
     decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+    # An id or a label may look like a number, and 1.10 must not become 1.1.
+    decode_value = msgspec.json.Decoder(float_hook=str).decode
     for number, line in enumerate(lines, first_line):
         if not line.strip():
             continue
         try:
             raw = [(normal_key(key), value) for key, value in decode_object(line).items()]
             cells = [
-                (key, str(value, "utf-8") if key == "payload" else msgspec.json.decode(value))
+                (key, str(value, "utf-8") if key == "payload" else decode_value(value))
                 for key, value in raw
                 if bytes(value) != b"null"
             ]
@@ -116,4 +119,4 @@ def _csv_row(number: int, header: list[str], values: list[str]) -> Row | None:
     if cells and any(header[len(values) :]):
         # A cut-off row would lose its due time, and a footer would become a task.
         return Row(number, [], f"it has {len(values)} of the header's {len(header)} columns")
-    return Row(number, cells) if cells else None
+    return Row(number, cells, is_csv=True) if cells else None

@@ -110,13 +110,17 @@ def task_json(task: "Task") -> dict[str, Any]:
 
 
 def bodies_json(task: "Task") -> dict[str, Any]:
+    import msgspec
+
     result = task.result if _has_result(task) else None
     bodies: dict[str, Any] = {}
     for name, body in (("payload", task.payload), ("result", result)):
         if isinstance(body, bytes):
             bodies |= {name: None, f"{name}_base64": base64.b64encode(body).decode()}
-        else:
-            bodies[name] = body
+        elif body is None:
+            bodies[name] = None
+        else:  # The JSON is passed on as it is, so that numbers keep every digit.
+            bodies[name] = msgspec.Raw(msgspec.json.format(getattr(task, f"raw_{name}"), indent=-1))
     return bodies
 
 

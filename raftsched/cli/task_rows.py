@@ -21,6 +21,22 @@ from raftsched.client.new_task import NewTask
 
 # A comma or semicolon parts two labels only where another NAME= follows.
 _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*(?=[\w.:/-]+=)")
+# What a spreadsheet makes of a long number. It has lost the last digits, so that ids coincide.
+_ROUNDED = re.compile(r"[1-9](?:[.,][0-9]+)?E\+[0-9]{2}")
+# A spreadsheet writes this for one and a half in some countries, and for 1500 in others.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_decode = msgspec.json.Decoder(float_hook=str).decode
+
+
+def _text(value: Any) -> Any:
+    """A whole number or a truth value as JSON spells it, where text is wanted."""
+    return msgspec.json.encode(value).decode() if isinstance(value, int) else value
+
+
+def _id(text: str) -> str:
+    if _ROUNDED.fullmatch(text):
+        raise ValueError(f"{text} is a number that a spreadsheet has rounded; format it as text")
+    return text
 
 
 def _fraction(text: str) -> float:
@@ -30,25 +46,26 @@ def _fraction(text: str) -> float:
 def _ids(text: str) -> object:
     """A JSON list, or ids with spaces between. An id may hold a comma, but not end in one here."""
     if text.startswith("["):
-        return msgspec.json.decode(text)
+        return [_text(each) for each in _decode(text)]
     return [each.rstrip(",;") for each in text.split()]
 
 
 def labels_in(value: object) -> list[tuple[str, Any]]:
     match value:
         case dict():
-            return [(name, str(v) if type(v) is int else v) for name, v in value.items()]
+            return [(name, _text(v)) for name, v in value.items()]
         case list():
             return [parse_label(str(label)) for label in value]
         case str() if value.startswith("{"):
-            return labels_in(msgspec.json.decode(value))
+            return labels_in(_decode(value))
         case _:
             return [parse_label(label) for label in _BETWEEN_LABELS.split(str(value))]
 
 
 _PARSERS: dict[str, Callable[[str], object]] = {
     "payload": parse_json,
-    **dict.fromkeys(["type", "id", "key", "queue", "priority", "backoff"], str),
+    **dict.fromkeys(["type", "queue", "priority", "backoff"], str),
+    **dict.fromkeys(["id", "key"], _id),
     **dict.fromkeys(["at", "expires"], parse_time),
     **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
     **dict.fromkeys(["retry_delay", "max_retry_delay", "jitter"], parse_duration),
@@ -64,9 +81,9 @@ KEYS = (*_PARSERS, *_OPTION_OF, "labels")
 
 
 def option_value(option: str, value: object) -> object:
-    parse = _PARSERS[option]
-    is_text = type(value) in (str, int) or (type(value) is float and parse is not str)
-    return parse(str(value)) if is_text else value
+    if isinstance(value, list):
+        return [_text(each) for each in value]
+    return _PARSERS[option](str(value)) if type(value) in (str, int) else value
 
 
 def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
@@ -84,6 +101,10 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
         try:
             if option == "labels":
                 labels += labels_in(value)
+            elif row.is_csv and _PARSERS[option] is parse_duration and _GROUPED.fullmatch(value):
+                raise ValueError(
+                    f"{value} is ambiguous; write {value}s or {value.replace('.', '')}s"
+                )
             else:
                 options[option] = option_value(option, value)
         except ValueError as error:
