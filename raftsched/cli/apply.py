@@ -15,22 +15,30 @@ from raftsched.ids import check_name
 if TYPE_CHECKING:
     from raftsched.cli.apply_file import Entry
 
+# Whatever is applied without --set goes into this set, from however many files.
+_SHARED_SET = "default"
+
 
 @click.command(cls=Command)
 @click.option("-f", "--file", type=click.File("rb"), required=True, help="YAML; - for stdin.")
-@click.option("--prune", is_flag=True, help="Delete what the set has and the file's lists lack.")
+@click.option("--prune", is_flag=True, help="With --set: delete what the file's lists have lost.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option(
     "--set",
     "set_name",
     metavar="NAME",
-    default="default",
-    help="Give each file a set of its own, so that --prune keeps to what that file made.",
+    help="Marks what this file makes, so that --prune keeps to it. Give each file its own.",
 )
 @pass_invocation
 def apply(
-    invocation: Invocation, /, file: BinaryIO, prune: bool, yes: bool, dry_run: bool, set_name: str
+    invocation: Invocation,
+    /,
+    file: BinaryIO,
+    prune: bool,
+    yes: bool,
+    dry_run: bool,
+    set_name: str | None,
 ) -> None:
     """Create or update the tenants, queues, types, workflows and schedules in a file.
 
@@ -42,7 +50,13 @@ def apply(
     from raftsched.cli.apply_workflows import WorkflowList
     from raftsched.cli.yaml_file import YamlFile
 
+    set_name = _SHARED_SET if set_name is None else set_name
     check_name(set_name, "--set")
+    if prune and set_name == _SHARED_SET:
+        raise click.UsageError(
+            f"--prune needs --set NAME, with a name that only this file uses. The set {_SHARED_SET}"
+            " holds what every file without a set has made, so it is never pruned."
+        )
     source, content = f"apply:{set_name}", file.read(limits.MAX_APPLY_BYTES + 1)
     given = YamlFile(content, getattr(file, "name", "<stdin>"), SECTIONS)
     settings: list[SettingsList | WorkflowList] = [
@@ -65,7 +79,8 @@ def apply(
         changes += leftovers
     elif leftovers:
         count, example = len(leftovers), leftovers[0].label
-        note(f"Applied earlier, and not in this file: {count}, such as {example}. See --prune.")
+        advice = "See --set and --prune." if set_name == _SHARED_SET else "See --prune."
+        note(f"Applied earlier, and not in this file: {count}, such as {example}. {advice}")
     schedules = [entry.schedule for entry in entries.values()]
     # These come first, so that new schedules find their limits and workflows from the start.
     first = [each.carry_out for each in settings]
@@ -78,7 +93,8 @@ def _compare_schedules(
     invocation: Invocation, file_name: str, entries: dict[str, "Entry"], source: str
 ) -> tuple[list[Change], list[Change]]:
     schedules = [entry.schedule for entry in entries.values()]
-    comparison = reconciling.compare(invocation.client, schedules, source)
+    owned = invocation.client.schedules(source=source)
+    comparison = reconciling.compare(invocation.client, schedules, owned)
     for refused, error in comparison.refused.items():
         note(f"{file_name}, line {entries[refused].line_of(error.message)}: {error.message}")
     if comparison.refused:

@@ -14,12 +14,10 @@ from raftsched.timing.calendar import Calendar, Dialect
 from raftsched.timing.zones import zone_name
 
 _VARIABLE = re.compile(r"""(?:(["'])([^="']+)\1|([A-Za-z_][^\s=]*))\s*=(.*)""")
-_ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]*\$?")
+ACCOUNT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]*\$?")
 _COMMAND = re.compile(r"((?:\\.?|[^\\%])*)%?(.*)")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _PROGRAM = re.compile(r"(?:\w+=\S*\s+)*(?:\S*/)?(\w[\w.-]*)", re.ASCII)
-# No program has one of these names, so a command that starts with one is a system crontab's line.
-_SYSTEM_ACCOUNTS = {"root", "nobody", "www-data"}
 _WITHOUT_EFFECT = {
     "MAILTO": "MAILTO sends nothing: a job's output is kept with its task",
     "RANDOM_DELAY": "RANDOM_DELAY delays nothing: give the schedule a jitter",
@@ -83,12 +81,6 @@ def read_crontab(content: bytes, *, system: bool = False, zone: str = "UTC") -> 
     reader = _Reader(system, zone_name(zone))
     for number, line in enumerate(lines, 1):
         reader.read(number, line.decode("utf-8-sig", "surrogateescape").strip())
-    for job in [] if system else reader.crontab.jobs:
-        if (word := job.command.split()[0]) in _SYSTEM_ACCOUNTS:
-            raise InvalidArgument(
-                f"line {job.line} names the account {word}, so this is a system crontab:"
-                " give --system"
-            )
     return reader.crontab
 
 
@@ -141,6 +133,8 @@ class _Reader:
             cron=rule, dialect=Dialect.UNIX, zone=stated_zone or self._default_zone
         )
         command, stdin = _split_input(rest)
+        if user and command.startswith(("-", "|", "&", ";")):
+            raise InvalidArgument(f"a system crontab must name an account before {user}")
         if not command:
             raise InvalidArgument("the line has no command")
         if command.split()[0] in ("*", "?"):
@@ -165,7 +159,7 @@ class _Reader:
             raise InvalidArgument(
                 f"a line must be NAME=value, or five time fields or a macro{account} and a command"
             )
-        if self._system and not _ACCOUNT.fullmatch(words[width]):
+        if self._system and not ACCOUNT.fullmatch(words[width]):
             raise InvalidArgument(
                 "a system crontab must name an account before the command;"
                 f" got {reprlib.repr(words[width])}"

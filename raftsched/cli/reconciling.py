@@ -1,13 +1,14 @@
 """Makes the cluster's schedules match a file's. `apply` and `schedule import` share it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import click
 
-from raftsched.cli.exits import require_consent
+from raftsched.cli.exits import Failure, require_consent
 from raftsched.cli.invocation import Invocation
 from raftsched.cli.output import printable
 from raftsched.cli.schedule_printers import flat_settings
@@ -43,11 +44,13 @@ CarryOut = Callable[[Invocation, list[Change], Callable[[Change], None]], None]
 class Comparison:
     changes: list[Change]  # one for each schedule that can be put
     refused: dict[str, RaftschedError]
-    leftovers: list["Schedule"]  # of the same source, and no longer in the file
+    leftovers: list["Schedule"]  # those that it owns, and that are no longer in the file
 
 
-def compare(client: "Client", schedules: list["NewSchedule"], source: str) -> Comparison:
-    stored = {schedule.name: schedule for schedule in client.schedules(source=source)}
+def compare(
+    client: "Client", schedules: list["NewSchedule"], owned: Iterable["Schedule"]
+) -> Comparison:
+    stored = {schedule.name: schedule for schedule in owned}
     comparison = Comparison([], {}, [])
     results = client.put_schedules(schedules, dry_run=True)
     for given, result in zip(schedules, results, strict=True):
@@ -89,6 +92,7 @@ def finish(
         if not invocation.json:
             _print_change(change, dry_run)
 
+    _check_quota(invocation, changes)
     if dry_run:
         for change in changes:
             show(change)
@@ -100,6 +104,29 @@ def finish(
     for carry_out in first:
         carry_out(invocation, changes, show)
     _carry_out(invocation.client, schedules, [c for c in changes if c.kind == "schedule"], show)
+
+
+def _check_quota(invocation: Invocation, changes: list[Change]) -> None:
+    """The cluster judges each schedule by itself, and cannot know what else the file changes."""
+    effects = Counter(change.effect for change in changes if change.kind == "schedule")
+    if not effects["created"]:
+        return
+    client, tenant = invocation.client, invocation.settings.tenant
+    quota = client.get_tenant().max_schedules
+    for change in changes:
+        if (change.kind, change.name) == ("tenant", tenant):
+            if change.effect == "deleted":
+                quota = None
+            elif "max_schedules" in change.diff:
+                quota = int(change.diff["max_schedules"][1] or 0)
+    if not quota:
+        return
+    total = client.holdings().schedules + effects["created"] - effects["deleted"]
+    if total > quota:
+        raise Failure(
+            f"Tenant {tenant} would have {total} schedules, and its quota max_schedules is {quota}."
+            " Nothing was changed."
+        )
 
 
 def _carry_out(

@@ -1,36 +1,58 @@
 """`raftctl schedule import`."""
 
+import os
 import re
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
+from zoneinfo import ZoneInfoNotFoundError
 
 import click
 
 from raftsched import limits
 from raftsched.cli import reconciling
 from raftsched.cli.crontab import Crontab, Job, Remark, read_crontab
+from raftsched.cli.crontab_kind import check_is_system_crontab, check_is_user_crontab
 from raftsched.cli.exits import Exit
+from raftsched.cli.imported_jobs import SOURCE_KIND, Origin, claim
 from raftsched.cli.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, warn
 from raftsched.cli.reconciling import Change
+from raftsched.errors import InvalidArgument
 from raftsched.ids import check_name
+from raftsched.timing.zones import zone_name
 
 if TYPE_CHECKING:
-    from raftsched.client.clients import Client
     from raftsched.client.new_schedule import NewSchedule
     from raftsched.client.schedule import Schedule
 
-_SOURCE = "crontab:"
-_MAX_PREFIX = 64
+# For a prefix and for a host. Both go into each schedule's source, beside the file's path.
+_MAX_NAME = 64
 
 
 @click.command("import", cls=Command)
 @click.argument("file", metavar="CRONTAB", type=click.File("rb"))
-@click.option("--system", is_flag=True, help="Each line names an account, as in /etc/crontab.")
-@click.option("--queue", help="Pins the jobs to the workers of this queue. Default: default.")
-@click.option("--name", "prefix", metavar="PREFIX", help="Begins each name. Default: the file's.")
-@click.option("--tz", "zone", metavar="ZONE", help="For lines under no CRON_TZ. Default: UTC.")
-@click.option("--prune", is_flag=True, help="Delete jobs of this prefix that the file lacks.")
+@click.option(
+    "--system/--no-system",
+    default=None,
+    help="Whether each line names an account, as in /etc/crontab.",
+)
+@click.option(
+    "--queue",
+    default=limits.DEFAULT_QUEUE,
+    show_default=True,
+    help="Pins the jobs to the workers of this queue.",
+)
+@click.option(
+    "--name",
+    metavar="PREFIX",
+    help="Begins each name, and stands for the file wherever it lies. Default: the file's name.",
+)
+@click.option("--host", metavar="NAME", help="The host whose crontab it is. Default: this one.")
+@click.option(
+    "--tz", "zone", metavar="ZONE", help="For lines under no CRON_TZ. Default: this host's."
+)
+@click.option("--prune", is_flag=True, help="Delete the jobs that this file has lost.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @pass_invocation
@@ -38,9 +60,10 @@ def import_(
     invocation: Invocation,
     /,
     file: BinaryIO,
-    system: bool,
-    queue: str | None,
-    prefix: str | None,
+    system: bool | None,
+    queue: str,
+    name: str | None,
+    host: str | None,
     zone: str | None,
     prune: bool,
     yes: bool,
@@ -48,24 +71,19 @@ def import_(
 ) -> None:
     """Make a schedule of each line of a crontab; - reads stdin. A second import makes no copies.
 
-    The jobs run in workers that were started with --allow-shell.
+    An import changes only the jobs that came from the same host, file and queue. The jobs run in
+    workers that were started with --allow-shell.
     """
-    prefix, queue = (
-        prefix or _prefix_for(getattr(file, "name", "<stdin>")),
-        queue or limits.DEFAULT_QUEUE,
-    )
-    check_name(prefix, "--name")
-    check_name(queue, "--queue")
-    if len(prefix) > _MAX_PREFIX:
-        raise click.BadParameter(f"it must be at most {_MAX_PREFIX} long", param_hint="--name")
-    crontab = read_crontab(
-        file.read(limits.MAX_CRONTAB_BYTES + 1), system=system, zone=zone or "UTC"
-    )
-    jobs = {f"{prefix}-{job.name}": job for job in crontab.jobs}
-    schedules = [_schedule(name, job, queue, _SOURCE + prefix) for name, job in jobs.items()]
-    comparison = reconciling.compare(invocation.client, schedules, _SOURCE + prefix)
+    path = _path_of(file)
+    origin = _origin(path, name, host, queue)
+    crontab = _read(file.read(limits.MAX_CRONTAB_BYTES + 1), path, system, zone)
+    imported = invocation.client.schedules(source=SOURCE_KIND)
+    claimed = claim(origin, crontab.jobs, imported, is_named=name is not None)
+    jobs = claimed.jobs
+    schedules = [_schedule(job_name, job, origin) for job_name, job in jobs.items()]
+    comparison = reconciling.compare(invocation.client, schedules, claimed.owned)
     crontab.refused += [
-        Remark(jobs[name].line, e.message) for name, e in comparison.refused.items()
+        Remark(jobs[each].line, e.message) for each, e in comparison.refused.items()
     ]
     # A refused line may be the edited form of a job, and an empty file a failed `crontab -l`.
     can_prune = bool(jobs) and not crontab.refused
@@ -73,9 +91,10 @@ def import_(
     if prune and can_prune:
         changes, leftovers = changes + [Change(each.name, "deleted") for each in leftovers], []
     reconciling.finish(invocation, schedules, changes, dry_run, yes)
-    _explain(crontab, queue)
+    _explain(crontab, queue, is_host_zone=zone is None)
     _warn_of_leftovers(leftovers, is_refused=prune)
-    _warn_of_copies(invocation.client, crontab, prefix)
+    for warning in claimed.warnings:
+        warn(warning)
     if invocation.json:
         print_json(
             {
@@ -83,18 +102,57 @@ def import_(
                 "refused": [remark._asdict() for remark in sorted(crontab.refused)],
                 "warnings": [remark._asdict() for remark in crontab.warnings],
                 "leftovers": [each.name for each in leftovers],
+                "tz": _assumed_zone(crontab),
             }
         )
     if crontab.refused or (prune and leftovers):
         raise click.exceptions.Exit(Exit.REFUSED)
 
 
-def _prefix_for(file_name: str) -> str:
-    name = "" if file_name == "<stdin>" else Path(file_name).stem
-    return re.sub(r"\W+", "-", name, flags=re.ASCII).strip("-")[:_MAX_PREFIX] or "crontab"
+def _path_of(file: BinaryIO) -> Path | None:
+    name = getattr(file, "name", "<stdin>")
+    # Links are not followed, so that `current/crontab` stays one file from release to release.
+    return None if name == "<stdin>" else Path(os.path.abspath(name))  # noqa: PTH100
 
 
-def _schedule(name: str, job: Job, queue: str, source: str) -> "NewSchedule":
+def _origin(path: Path | None, name: str | None, host: str | None, queue: str) -> Origin:
+    if name is None:
+        name = re.sub(r"\W+", "-", path.stem if path else "", flags=re.ASCII)
+        name = name.strip("-")[:_MAX_NAME] or "crontab"
+    if host is None:
+        host = socket.gethostname()[:_MAX_NAME]
+    check_name(queue, "--queue")
+    for flag, value in (("--name", name), ("--host", host)):
+        check_name(value, flag)
+        if len(value) > _MAX_NAME:
+            raise click.BadParameter(f"it must be at most {_MAX_NAME} long", param_hint=flag)
+    return Origin.new(name, queue, host, str(path or "-"))
+
+
+def _read(content: bytes, path: Path | None, system: bool | None, zone: str | None) -> Crontab:
+    as_users = read_crontab(content)
+    if system:
+        check_is_system_crontab(as_users.jobs)
+    elif system is None:
+        check_is_user_crontab(as_users.jobs, path)
+    if zone is None:
+        zone = _host_zone() if _assumed_zone(as_users) else "UTC"
+    return read_crontab(content, system=bool(system), zone=zone)
+
+
+def _host_zone() -> str:
+    """Cron reads a crontab in the zone of its host."""
+    import tzlocal
+
+    try:
+        return zone_name(tzlocal.get_localzone_name() or "")
+    except (ZoneInfoNotFoundError, InvalidArgument):
+        raise InvalidArgument(
+            "this host does not name its time zone; give the one that cron used with --tz"
+        ) from None
+
+
+def _schedule(name: str, job: Job, origin: Origin) -> "NewSchedule":
     from raftsched.client.new_schedule import NewSchedule
 
     return NewSchedule(
@@ -106,14 +164,18 @@ def _schedule(name: str, job: Job, queue: str, source: str) -> "NewSchedule":
         tz=job.calendar.zone,
         jitter=0,
         overlap="allow",
-        source=source,
-        queue=queue,
+        source=origin.source,
+        queue=origin.queue,
         at_most_once=True,
         timeout=0,
     )
 
 
-def _explain(crontab: Crontab, queue: str) -> None:
+def _assumed_zone(crontab: Crontab) -> str | None:
+    return next((job.calendar.zone for job in crontab.jobs if job.zone_is_assumed), None)
+
+
+def _explain(crontab: Crontab, queue: str, is_host_zone: bool) -> None:
     for line, message in sorted(crontab.refused):
         note(f"Line {line} was not imported: {message}")
     for line, message in crontab.warnings:
@@ -123,8 +185,9 @@ def _explain(crontab: Crontab, queue: str) -> None:
         return
     note("As under cron, each job runs at most once, with no jitter, no timeout, overlap allowed.")
     note("Unlike under cron, a job that was missed while the cluster was down runs once, late.")
-    if assumed := next((job for job in crontab.jobs if job.zone_is_assumed), None):
-        note(f"Assumed the zone {assumed.calendar.zone} where there is no CRON_TZ; see --tz.")
+    if zone := _assumed_zone(crontab):
+        whose = ", the zone of this host; --tz gives another" if is_host_zone else ""
+        note(f"Lines under no CRON_TZ are in {zone}{whose}.")
     note(f"The jobs run on any host with: raftctl worker run --allow-shell --queue {queue}")
     if users := sorted({job.user for job in crontab.jobs if job.user}):
         warn(
@@ -143,12 +206,3 @@ def _warn_of_leftovers(leftovers: list["Schedule"], is_refused: bool) -> None:
         warn("nothing was pruned, because the crontab has no jobs or has lines that were refused")
     elif leftovers:
         warn("import again with --prune to delete the old jobs")
-
-
-def _warn_of_copies(client: "Client", crontab: Crontab, prefix: str) -> None:
-    """The same crontab may have been imported before from a file of another name."""
-    names = {job.name for job in crontab.jobs}
-    for schedule in client.schedules(source=_SOURCE):
-        other = (schedule.definition.options.get("source") or "").removeprefix(_SOURCE)
-        if other != prefix and schedule.name.removeprefix(f"{other}-") in names:
-            warn(f"{schedule.name} is the same job, imported with --name {other}; both fire")

@@ -73,8 +73,7 @@ def test_a_system_crontab_names_accounts():
         ("www-data", "tidy"),
     ]
     assert "must name an account" in crontab.refused[0].message
-    with pytest.raises(InvalidArgument, match="give --system"):
-        read(table)
+    assert "must name an account" in read("@daily tidy --all", system=True).refused[0].message
 
 
 @pytest.mark.parametrize(

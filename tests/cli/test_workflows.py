@@ -31,11 +31,13 @@ def worker(client):
 
 def test_a_file_registers_a_workflow_and_its_schedule_once(raftctl, client):
     def effects(text, *flags):
-        return [(c["kind"], c["effect"]) for c in raftctl.json("apply -f -", *flags, stdin=text)]
+        changes = raftctl.json("apply -f - --set own", *flags, stdin=text)
+        return [(change["kind"], change["effect"]) for change in changes]
 
     assert effects(MANIFEST) == [("workflow", "created"), ("schedule", "created")]
     assert effects(MANIFEST) == [("workflow", "unchanged"), ("schedule", "unchanged")]
-    diff = raftctl("apply -f - --dry-run", stdin=MANIFEST.replace("shards: 3", "shards: 4")).stdout
+    edited = MANIFEST.replace("shards: 3", "shards: 4")
+    diff = raftctl("apply -f - --set own --dry-run", stdin=edited).stdout
     assert diff.splitlines()[1:3] == ["    - charge.shards: 3", "    + charge.shards: 4"]
     assert "workflow billing" in raftctl("schedule list").stdout
     assert "3 shards" in raftctl("workflow describe billing").stdout

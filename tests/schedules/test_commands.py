@@ -90,13 +90,14 @@ def test_applying_twice_changes_nothing_and_a_dry_run_shows_the_difference(raftc
 def test_pruning_deletes_only_what_the_same_set_applied(raftctl, client):
     client.put_schedule("by-hand", "job", every=60)
     raftctl("apply -f - --set other", stdin=FILE.replace("name: ", "name: other-"))
-    raftctl("apply -f -", stdin=FILE)
+    raftctl("apply -f - --set own", stdin=FILE)
     shorter = FILE.rpartition("  - ")[0]
-    assert "--prune" in raftctl("apply -f -", stdin=shorter).stderr
-    assert "poll: would be deleted" in raftctl("apply -f - --prune --dry-run", stdin=shorter).stdout
-    raftctl("apply -f - --prune", stdin="# schedules were here\n", code=2)
+    assert "--prune" in raftctl("apply -f - --set own", stdin=shorter).stderr
+    rehearsal = raftctl("apply -f - --set own --prune --dry-run", stdin=shorter)
+    assert "poll: would be deleted" in rehearsal.stdout
+    raftctl("apply -f - --set own --prune", stdin="# schedules were here\n", code=2)
     assert "poll" in names(client)
-    raftctl("apply -f - --prune", stdin=shorter)
+    raftctl("apply -f - --set own --prune", stdin=shorter)
     assert names(client) == ["by-hand", "other-poll", "other-weekly-report", "weekly-report"]
 
 

@@ -143,10 +143,10 @@ def test_a_deploy_does_not_resume_a_queue_unless_the_file_says_so(raftctl, clien
 def test_pruning_keeps_to_the_set_and_to_the_lists_in_the_file(raftctl, client):
     client.set_queue("by-hand", weight=2)
     raftctl("apply -f - --set other", stdin="queues: [{name: other}]")
-    raftctl("apply -f -", stdin=FILE)
+    raftctl("apply -f - --set own", stdin=FILE)
     shorter = "queues: [{name: 007}]\ntypes: []"
-    assert "such as queue email" in raftctl("apply -f -", stdin=shorter).stderr
-    assert effects(raftctl.json("apply -f - --prune", stdin=shorter)) == [
+    assert "such as queue email" in raftctl("apply -f - --set own", stdin=shorter).stderr
+    assert effects(raftctl.json("apply -f - --set own --prune", stdin=shorter)) == [
         ("queue", "007", "unchanged"),
         ("queue", "email", "deleted"),
         ("type", "report", "deleted"),
