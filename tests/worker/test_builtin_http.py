@@ -137,6 +137,12 @@ def test_a_whole_answer_with_a_length_succeeds(server, method):
     assert run(server, method=method).outcome == OUTCOME_SUCCEEDED
 
 
+@pytest.mark.parametrize(("named", "used"), [("ISO-8859-1", "latin-1"), ("no-such", "utf-8")])
+def test_a_body_is_read_in_its_charset(server, named, used):
+    server.answers.append((200, {"Content-Type": f"text/plain; charset={named}"}, "é".encode(used)))
+    assert json.loads(run(server).result)["body"] == "é"
+
+
 def test_interim_answers_are_skipped(server):
     interim = b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
     server.answers += [interim + b"HTTP/1.1 201 Made\r\nContent-Length: 2\r\n\r\nok", interim]

@@ -134,7 +134,7 @@ class HttpHandler:
             raise AttemptFailed(f"{origin} failed: {type(error).__name__}: {error}") from None
         finally:
             connection.close()
-        text = body[: limits.MAX_CAPTURED_BYTES].decode(errors="replace")
+        text = _decode(body[: limits.MAX_CAPTURED_BYTES], response.msg.get_content_charset())
         return _Answer(response.status, response.msg, text, len(body) > limits.MAX_CAPTURED_BYTES)
 
 
@@ -147,6 +147,13 @@ def _read_body(response: HTTPResponse) -> bytes:
     if response.length:
         raise HTTPException(f"the answer ended {response.length} bytes short of its Content-Length")
     return start
+
+
+def _decode(body: bytes, charset: str | None) -> str:
+    with contextlib.suppress(LookupError, ValueError):  # An unknown charset is read as UTF-8.
+        # Some codecs yield lone surrogates, which JSON cannot hold.
+        body = body.decode(charset or "utf-8", errors="replace").encode(errors="replace")
+    return body.decode(errors="replace")
 
 
 def _request_of(call: Call) -> _Request:
