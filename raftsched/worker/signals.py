@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from raftsched.worker.task_context import current
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 # Signal handlers belong to the whole process, and so does this state.
@@ -53,7 +55,8 @@ def _restore_handlers() -> None:
 def _before_fork() -> None:
     # Python drops a signal that reaches a child before the child has run any code. Blocking the
     # signals keeps such a one pending until the child has its usual handlers back.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous_handlers))
+    concerns_us = _previous_handlers or current.get(None) is not None
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if concerns_us else ())
 
 
 def _after_fork_in_parent() -> None:
@@ -63,6 +66,11 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     """A handler's forked child must die of SIGTERM: `multiprocessing.Pool` waits until it has."""
     _restore_handlers()
+    if current.get(None) is not None:
+        # A program that embeds a worker may catch SIGTERM too, as a web server does. Through the
+        # wakeup descriptor, the child's signal would even stop that program.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 

@@ -20,7 +20,9 @@ both_ways = pytest.mark.parametrize(
 )
 
 POOLS = """
-import multiprocessing, time, raftsched
+import multiprocessing, signal, time, raftsched
+
+signal.signal(signal.SIGTERM, lambda *_: None)  # as a web server does
 
 app = raftsched.App()
 
