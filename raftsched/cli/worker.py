@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -136,12 +137,7 @@ def run(
     flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
     make_worker = partial(
         _make_worker,
-        target,
-        flags,
-        allow_shell,
-        pass_env,
-        http_hosts,
-        log_format,
+        partial(_set_up, target, flags, allow_shell, pass_env, http_hosts, log_format),
         queues=queues or None,
         concurrency=concurrency,
         reserved=reserved,
@@ -190,19 +186,29 @@ def _ports(first: str | None, count: int) -> list[str | None]:
     return [str(Address(host, each)) for each in range(port, port + count)]
 
 
-def _make_worker(
+def _make_worker(set_up: Callable[[], "App"], **options: Any) -> "ReplaceableWorker":
+    from raftsched.worker.replacing import ReplaceableWorker
+
+    return ReplaceableWorker(set_up(), partial(_load_handlers, set_up), **options)
+
+
+def _load_handlers(set_up: Callable[[], "App"]) -> "dict[str, Handler]":
+    return set_up().handlers
+
+
+def _set_up(
     target: str | None,
     flags: dict[str, str],
     allow_shell: bool,
     pass_env: tuple[str, ...],
     http_hosts: tuple[str, ...],
     log_format: str,
-    **options: Any,
-) -> "ReplaceableWorker":
+) -> "App":
+    """Every process that runs handlers begins with this, an isolated one too."""
+    from raftsched.app import App
     from raftsched.worker.builtin import builtin_handlers
-    from raftsched.worker.replacing import ReplaceableWorker
 
-    app = _set_up(target, flags, log_format)
+    app = App() if target is None else _import_app(target)
     builtins = builtin_handlers(allow_shell=allow_shell, pass_env=pass_env, http_hosts=http_hosts)
     for handler in builtins:
         if app.handlers.setdefault(handler.name, handler) is not handler:
@@ -210,20 +216,6 @@ def _make_worker(
                 f"the app has a handler of its own named {handler.name!r};"
                 f" rename it or leave out --allow-{handler.name}"
             )
-    return ReplaceableWorker(app, partial(_load_handlers, target, flags, log_format), **options)
-
-
-def _load_handlers(
-    target: str | None, flags: dict[str, str], log_format: str
-) -> "dict[str, Handler]":
-    return _set_up(target, flags, log_format).handlers
-
-
-def _set_up(target: str | None, flags: dict[str, str], log_format: str) -> "App":
-    """Every process that runs handlers begins with this, an isolated one too."""
-    from raftsched.app import App
-
-    app = App() if target is None else _import_app(target)
     app.settings = Settings.resolve(**app.settings.arguments | flags)
     # This comes after the import, so that the app's own logging setup wins.
     stderr = logging.StreamHandler()
