@@ -169,6 +169,9 @@ class Session:
             executor.accept(attempt)
             options = task.options
             if options.exclusive:
+                if self._processes and self._load_handlers and not attempt.handler.is_async:
+                    # A thread could not be stopped before the lease expires, but a process can.
+                    attempt.pool = self._processes
                 self._guard.hold_back(attempt)
                 any_exclusive = True
             else:
@@ -260,7 +263,7 @@ class Session:
         serve_by(ThreadPool(self._executor), plain)
         if coroutines:
             serve_by(AsyncPool(self._executor), coroutines)
-        if isolated:
+        if isolated or self._load_handlers:
             self._processes = ProcessPool(self._executor, isolated, self._load_handlers)
             serve_by(self._processes, isolated)
 
