@@ -18,11 +18,11 @@ from prometheus_client import (
 )
 
 from raftsched.addresses import Address
+from raftsched.buckets import BOUNDS_S
 from raftsched.v1.task_pb2 import OUTCOME_SUCCEEDED, Outcome
 from raftsched.worker.attempt import Attempt
 from raftsched.worker.invoke import Ending
 
-_BUCKETS_S = 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 600, 3600
 _GAUGES = {
     "slots": "Handlers that it can run at once.",
     "running": "Handlers that are running.",
@@ -53,14 +53,14 @@ class WorkerMetrics:
             "Handlers' run times.",
             ["type"],
             registry=registry,
-            buckets=_BUCKETS_S,
+            buckets=BOUNDS_S,
         )
         self._lateness = Histogram(
             "raftsched_worker_lateness_seconds",
             "From due to started.",
             ["queue"],
             registry=registry,
-            buckets=_BUCKETS_S,
+            buckets=BOUNDS_S,
         )
 
     def observe(self, attempt: Attempt, ending: Ending) -> None:
