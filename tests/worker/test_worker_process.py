@@ -70,10 +70,11 @@ def test_a_frozen_worker_loses_its_lease_and_is_told_when_it_thaws(app, files, t
     assert outcomes(app, task) == [Outcome.LEASE_LOST]
 
 
-def test_an_isolated_exclusive_handler_does_not_outlive_a_frozen_workers_lease(app, tmp_path):
-    payload = {"started": str(tmp_path / "started")}
+@pytest.mark.parametrize("task_type", ["gated", "isolated_gated"])
+def test_an_exclusive_handler_does_not_outlive_a_frozen_workers_lease(app, tmp_path, task_type):
+    files = {"started": str(tmp_path / "started"), "gate": str(tmp_path / "gate")}
     with worker_process(app.settings, "--lease", "2s") as process:
-        task = app.client.submit("isolated_sleep", payload, exclusive=True)
+        task = app.client.submit(task_type, files, exclusive=True)
         child = pid_in(tmp_path / "started")
         process.send_signal(signal.SIGSTOP)
         until(lambda: Outcome.LEASE_LOST in outcomes(app, task))
