@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from raftsched import limits
-from raftsched.core import requests
+from raftsched.core import lost_history, requests
 from raftsched.core.commands import Refusal
 from raftsched.core.records import State
 from raftsched.core.schedules import cursors, run_names, runs
@@ -118,6 +118,7 @@ def _delete(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeS
     runs.end(txn, key, schedule.waiting, State.SKIPPED, "its schedule was deleted")
     cursors.unfile(txn, key, schedule)
     txn.schedules.put(key, None)
+    lost_history.note(txn, key, None)
     txn.tallies.holdings[act.tenant].schedules -= 1
 
 
@@ -148,6 +149,7 @@ def _backfill(
     if act.ticks:
         tag = run_names.tag_of(run_names.Cause.BACKFILL, act.request_id)
         schedule.backfill = Backfill(tag, act.start_us - 1, act.end_us)
+        lost_history.note(txn, key, lost_history.Fact.BEGAN_LATER)
     return Done(ticks=act.ticks)
 
 
