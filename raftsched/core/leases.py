@@ -134,6 +134,12 @@ def reclaim(txn: Transaction, command: Reclaim) -> None:
     txn.segments.raise_floors(command.leases)
 
 
+def cancel_attempt(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Call it before a task that may be running is taken out to be cancelled."""
+    if record.state is State.RUNNING:
+        revoke(txn, record, Outcome.CANCELLED)
+
+
 def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = "") -> None:
     """End a running task's attempt without its worker."""
     attempt = record.attempts[-1]
