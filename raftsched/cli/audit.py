@@ -15,7 +15,7 @@ def audit() -> None:
 @click.option("--last", type=click.IntRange(1), metavar="N", help="Only the latest so many.")
 @pass_invocation
 def list_(invocation: Invocation, last: int | None) -> None:
-    """List who changed what, oldest first. A ? marks a change whose outcome was unknown."""
+    """List who changed what, oldest first. A ? marks a change that may not have been made."""
     entries = invocation.client.audit_entries(last=last)
     if invocation.json:
         print_json_array(entries)

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable, Sequence
 
 from raftsched import limits, tokens
-from raftsched.core.catalog.audit import ListAudit
+from raftsched.core.catalog.audit import ListAudit, ListPendingCalls
 from raftsched.core.catalog.tokens import CreateToken, ListTokens, RevokeToken, Token
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, submitting, views
@@ -79,9 +79,17 @@ class AccessService:
         if after and not (after.isascii() and after.isdecimal() and len(after) < 16):
             raise InvalidArgument("page_token must be a next_page_token from this call")
         last = 0 if after else fields.number(request.last, "last", 0, 2**31)
-        found = await self._node.catalog.read(
-            ListAudit(int(after or 0), last, size), call.deadline()
-        )
+        read, query, pending = self._node.catalog.read, ListPendingCalls(size), []
+        # These come first, so that a call that is settled meanwhile is not missed by both reads.
+        if self._node.peers.formats.in_use >= query.since_format:
+            pending = await read(query, call.deadline())
+        pending = pending[-last:]
+        is_filled = 0 < last == len(pending)
+        earlier = ListAudit(int(after or 0), last and last - len(pending), size)
+        found = [] if is_filled else await read(earlier, call.deadline())
+        token = fields.page_token(str(found[-1][0]) if len(found) == size else None)
+        if not token:
+            found += [(0, entry) for entry in pending]
         entries = (
             pb.AuditEntry(
                 number=number,
@@ -95,7 +103,6 @@ class AccessService:
             )
             for number, entry in found
         )
-        token = fields.page_token(str(found[-1][0]) if len(found) == size else None)
         return pb.ListAuditEntriesResponse(entries=entries, next_page_token=token)
 
 

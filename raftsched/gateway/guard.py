@@ -10,7 +10,13 @@ from raftsched import tokens
 from raftsched.certificates import proof
 from raftsched.certificates.bundle import instant
 from raftsched.core.catalog.tokens import TOKENS
-from raftsched.errors import OutcomeUnknown, PermissionDenied, Unauthenticated
+from raftsched.errors import (
+    OutcomeUnknown,
+    PermissionDenied,
+    RaftschedError,
+    Unauthenticated,
+    Unavailable,
+)
 from raftsched.gateway.access import ANONYMOUS, Access
 from raftsched.gateway.auditing import Auditor
 from raftsched.gateway.call import Call
@@ -90,16 +96,23 @@ class Guard:
     async def _audited(self, name: str, serve: Serve, request: Any, call: Call) -> Any:
         """Returns a failure, which is the call's and not the node's."""
         try:
-            answer = await serve(request, call)
-        except OutcomeUnknown as doubt:
-            await self._auditor.record(name, request, call, outcome_unknown=True)
-            return doubt
-        except Exception as error:
+            pending = await self._auditor.announce(name, request, call)
+        except Unavailable as error:
             return error
-        reasons = {item.error.reason for item in getattr(answer, "results", ())}
-        is_in_doubt = OutcomeUnknown.default_reason in reasons
-        if is_in_doubt or RULES[name].changed(answer):
-            await self._auditor.record(name, request, call, outcome_unknown=is_in_doubt)
+        try:
+            answer = await serve(request, call)
+        except Exception as error:
+            answer, is_changed = error, False
+            # A bug may have struck after the change.
+            is_in_doubt = isinstance(error, OutcomeUnknown) or not isinstance(error, RaftschedError)
+        else:
+            reasons = {item.error.reason for item in getattr(answer, "results", ())}
+            is_in_doubt = OutcomeUnknown.default_reason in reasons
+            is_changed = RULES[name].changed(answer)
+        if is_changed or is_in_doubt:
+            await self._auditor.confirm(pending, call, outcome_unknown=is_in_doubt)
+        else:
+            await self._auditor.withdraw(pending, call)
         return answer
 
     @asynccontextmanager

@@ -308,7 +308,9 @@ class AuditEntry(google.protobuf.message.Message):
     REQUEST_FIELD_NUMBER: builtins.int
     OUTCOME_UNKNOWN_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Counts the entries from 1."""
+    """Counts the entries from 1. It is 0 for a call that has not been seen to end. Those come last,
+    and may take the last page past its size.
+    """
     actor: builtins.str
     """As in GetCallerResponse."""
     host: builtins.str
@@ -320,10 +322,10 @@ class AuditEntry(google.protobuf.message.Message):
     request: builtins.str
     """An outline of the request in JSON, which may be cut short. It has no payload and no secret."""
     outcome_unknown: builtins.bool
-    """The caller was told that the change may or may not have been made."""
+    """The change may or may not have been made: the caller was told so, or got no answer yet."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When the call ended, by the clock of the node that served it."""
+        """When the call ended, or began if it was not seen to end, by the serving node's clock."""
 
     def __init__(
         self,
