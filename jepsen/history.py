@@ -284,6 +284,7 @@ class Restored(_Event, frozen=True):
     finished: tuple[str, ...]
     unfinished: tuple[str, ...]
     lowest_token: int  # that it gave out
+    leased: tuple[str, ...] = ()  # the restored tasks that it gave to a worker
 
 
 class Planned(_Event, frozen=True):

@@ -6,7 +6,10 @@ from jepsen.history import Answer
 
 
 def restores_complete(index: Index) -> Finding:
-    """It has all that was acknowledged before the backup began, and gives out higher tokens."""
+    """It has all that was acknowledged before the backup began, and gives out higher tokens.
+
+    It starts no at-most-once task that the first cluster had started by then.
+    """
     finding = Finding()
     for restored in index.restores:
         finished, present = set(restored.finished), {*restored.finished, *restored.unfinished}
@@ -21,6 +24,10 @@ def restores_complete(index: Index) -> Finding:
                 finding.problems.append(f"{task} was acknowledged before a backup that lacks it")
             elif task not in finished and any(c.seen and c.seen.state.finished for c in earlier):
                 finding.problems.append(f"{task} had finished before a backup in which it has not")
+            has_started = any(each.at_us < restored.restore_began_us for each in story.starts)
+            is_once = any(call.at_most_once for call in story.submissions)
+            if is_once and has_started and task in restored.leased:
+                finding.problems.append(f"{task} is at most once, and a restore started it again")
             finding.problems += [
                 f"{task} had token {start.token}, and a restore gave out {restored.lowest_token}"
                 for start in story.starts

@@ -15,7 +15,7 @@ from raftsched.client.grpc_transport import GrpcTransport
 from raftsched.errors import Unavailable
 from raftsched.limits import DEFAULT_TENANT
 from raftsched.local_cluster import LocalCluster
-from raftsched.v1.worker_service_pb2 import LeaseTasksRequest, Worker
+from raftsched.v1.worker_service_pb2 import LeasedTask, LeaseTasksRequest, Worker
 
 _BACKUP_PATIENCE_S = 3
 _RESTORE_PATIENCE_S = 30
@@ -48,10 +48,13 @@ def _back_up_and_restore(trial: Trial) -> None:
             tasks = list(client.list())
             finished = tuple(task.id for task in tasks if task.state.finished)
             unfinished = tuple(task.id for task in tasks if not task.state.finished)
-            token = _next_token(client, second.nodes[0].address)
+            client.submit(_PROBE, queue=_PROBE)
+            token = _lease(client, [_PROBE])[0].fencing_token
+            leased = tuple(task.id for task in _lease(client, sorted({t.queue for t in tasks})))
             if not client.verify_cluster().consistent:
                 trial.cluster.recorder.incident("the replicas of a restored cluster differ")
-    trial.cluster.recorder.record(Restored(began_us, restore_began_us, finished, unfinished, token))
+    restored = Restored(began_us, restore_began_us, finished, unfinished, token, leased)
+    trial.cluster.recorder.record(restored)
     trial.evidence = f"{len(tasks)} tasks were restored"
 
 
@@ -65,12 +68,12 @@ def _back_up(trial: Trial, directory: Path) -> Backup:
         trial.cluster.start([victim])
 
 
-def _next_token(client: Client, endpoint: str) -> int:
-    client.submit(_PROBE, queue=_PROBE)
-    request = LeaseTasksRequest(worker=Worker(queues=[_PROBE]))
+def _lease(client: Client, queues: list[str]) -> list[LeasedTask]:
+    request = LeaseTasksRequest(worker=Worker(queues=queues), max_tasks=1000)
+    endpoint = client.settings.endpoints[0]
     with closing(GrpcTransport(endpoint, Credentials(client.settings))) as transport:
         leased = transport.send("/raftsched.v1.WorkerService/LeaseTasks", request, 60).result()
-    return int(leased.tasks[0].fencing_token)
+    return list(leased.tasks)
 
 
 NEMESES = [Nemesis("restore", Target.NODES, _back_up_and_restore)]

@@ -64,6 +64,9 @@ class Restores:
                 )
                 probe = LeaseTasksRequest(worker=Worker(types=["p"], session_id="probe"))
                 [leased] = (await call("WorkerService/LeaseTasks", probe)).tasks
+                queues = sorted({task.options.queue for task in tasks})
+                greedy = LeaseTasksRequest(worker=Worker(queues=queues), max_tasks=1000)
+                again = (await call("WorkerService/LeaseTasks", greedy)).tasks
             for group, store in second.machines[0].disk.stores.items():
                 for problem in audit(store.items) if group > CATALOG else ():
                     world.incident(f"restored partition {group}: {problem}")
@@ -72,8 +75,9 @@ class Restores:
             world.cluster.crashes += second.crashes
         finished = tuple(task.id for task in tasks if task.state in FINISHED)
         rest = tuple(task.id for task in tasks if task.state not in FINISHED)
+        started = tuple(task.id for task in again)
         world.events.append(
-            Restored(self._began_us, began_us, finished, rest, leased.fencing_token)
+            Restored(self._began_us, began_us, finished, rest, leased.fencing_token, started)
         )
         world.totals["backups restored"] += 1
 

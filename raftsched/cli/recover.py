@@ -73,6 +73,7 @@ def _describe(plan: "RecoveryPlan") -> Iterator[str]:
         for node_id in group.stopped_node_ids:
             yield f"    Its stopped replica on node {node_id} will be deleted."
     yield "Tasks submitted since may be gone. Tasks finished or cancelled since may run again."
+    yield "At-most-once tasks that may have started since become dead letters instead."
     if plan.lost_nodes:
         yield "These nodes will be fenced, and can never return:"
     for node in plan.lost_nodes:

@@ -48,7 +48,7 @@ def stretch_in(txn: Transaction) -> LostStretch | None:
 def note(txn: Transaction, key: bytes, fact: Fact | None) -> None:
     """None forgets what was noted. A fact is dated, so that it says nothing of a later loss."""
     if stretch := stretch_in(txn):
-        txn.put(keys.since_loss(key), fact and msgpack.encode((stretch.until_us, fact)))
+        txn.put(keys.since_loss(key), msgpack.encode((stretch.until_us, fact)) if fact else None)
 
 
 def note_success(txn: Transaction, key: bytes, dependent: TaskRecord, ended_us: int) -> None:

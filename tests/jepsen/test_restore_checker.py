@@ -1,6 +1,7 @@
 """The restore checker accepts a sound history, and refuses one that was spoiled by hand."""
 
 import pytest
+from msgspec import structs
 
 from jepsen.checkers import Verdict, check
 from jepsen.history import Answer, Call, Restored, Seen, Setup, Verb
@@ -28,4 +29,18 @@ def restored(at=5, finished=(), unfinished=(), token=100):
 )
 def test_restores_complete(events, expected):
     history = [Setup(checkers=("restores_complete",)), SUBMITTED, *events]
+    assert check(history)["restores_complete"].verdict is expected
+
+
+@pytest.mark.parametrize(
+    ("at_most_once", "started_at", "expected"),
+    [(True, 10, Verdict.INVALID), (True, 30, Verdict.VALID), (False, 10, Verdict.VALID)],
+)
+def test_a_restore_starts_no_at_most_once_task_again(at_most_once, started_at, expected):
+    history = [
+        Setup(checkers=("restores_complete",)),
+        structs.replace(SUBMITTED, at_most_once=at_most_once),
+        start("t", at=started_at),
+        structs.replace(restored(unfinished=("t",), token=10**9), leased=("t",)),
+    ]
     assert check(history)["restores_complete"].verdict is expected
