@@ -82,5 +82,8 @@ class Listener:
         with suppress(OSError):  # The handshake failed, and the transport has closed the socket.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await asyncio.get_running_loop().connect_accepted_socket(
-                self._protocol, connection, ssl=tls, ssl_handshake_timeout=tls and HANDSHAKE_S
+                self._protocol,
+                connection,
+                ssl=tls,
+                ssl_handshake_timeout=HANDSHAKE_S if tls else None,
             )

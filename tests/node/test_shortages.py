@@ -8,10 +8,12 @@ from contextlib import closing
 
 import pytest
 
+from raftsched.errors import Unavailable
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import StorageError
 from tests.gateway.rig import on_cluster
+from tests.recovery.rig import lose
 
 NO_FILES = StorageError(f"IO error: While open a file: {os.strerror(errno.EMFILE)}")
 
@@ -32,6 +34,21 @@ async def test_the_same_replica_goes_on_with_its_data(rig, nodes, part, error):
     assert node.identity.replicas == replicas and node.replicas.groups.keys() == replicas.keys()
     await rig.submit("after")
     assert {task.id for task in await rig.list_all()} == {"before", "after"}
+
+
+@on_cluster(partitions=1)
+async def test_a_recovery_waits_for_such_a_replica_and_does_not_delete_it(rig):
+    def refuse(group, create):
+        raise NO_FILES
+
+    survivor, *lost = rig.machines
+    survivor.disk.open_state = refuse
+    survivor.node.replicas.groups[1].fail(NO_FILES)
+    await lose(rig, *lost)
+    with pytest.raises(Unavailable, match="cannot open yet"):
+        await rig.call("RecoverCluster", dry_run=True)
+    del survivor.disk.open_state
+    await rig.until(lambda: 1 in survivor.node.replicas.groups)
 
 
 def test_what_rocksdb_says_without_descriptors_is_told_from_damage(tmp_path):

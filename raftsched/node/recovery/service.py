@@ -11,6 +11,7 @@ from raftsched.errors import Unavailable
 from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.host import Host
+from raftsched.node.identity import node_name
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.recovery import messages
 from raftsched.node.recovery.restorer import Restorer, serve_restore
@@ -18,6 +19,7 @@ from raftsched.node.recovery.snapshots import Snapshots, snapshot_lost
 from raftsched.node.replicas import Replicas
 from raftsched.node.router import group_name
 from raftsched.node.stewardship import Stewardship
+from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import StorageError
 
 
@@ -63,6 +65,9 @@ class RecoveryService:
                 survivors[group.id] = _survivor(group)
             except StorageError as error:
                 group.fail(error)
+        if lack := next(filter(is_shortage, self._replicas.failures.values()), None):
+            # A recovery deletes stopped replicas, and this one's data is sound.
+            raise Unavailable(f"a replica on node {node_name(topology.me)} cannot open yet: {lack}")
         stopped = [group for group in self._replicas.statuses() if group not in survivors]
         reached = [node for node, _ in topology.live()]
         return messages.Surveyed(topology.map, reached, survivors, stopped)
