@@ -11,6 +11,7 @@ from raftsched.consensus.model import (
     Position,
     ReplicaId,
     Timeouts,
+    Watermark,
     membership_of,
 )
 from raftsched.consensus.replica import Effects, Replica
@@ -28,5 +29,6 @@ __all__ = [
     "Replica",
     "ReplicaId",
     "Timeouts",
+    "Watermark",
     "membership_of",
 ]

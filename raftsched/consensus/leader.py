@@ -51,6 +51,7 @@ class Leadership:
         self._reads: deque[_ReadRound] = deque()
         self.successor: ReplicaId | None = None
         self._transfer_ends_at = 0.0
+        self._is_transfer_urgent = False
         self._is_successor_told = False
         self._durable_at_beat = log.durable_index
         self._beats_held_up = 0
@@ -132,9 +133,9 @@ class Leadership:
             ticket = self._reads.popleft().ticket
         return ticket
 
-    def transfer_to(self, peer: ReplicaId) -> None:
+    def transfer_to(self, peer: ReplicaId, *, at_once: bool) -> None:
         if peer != self.successor and self.peers.get(peer) in self._voters:
-            self.successor = peer
+            self.successor, self._is_transfer_urgent = peer, at_once
             self._transfer_ends_at = self._clock() + self._timeouts.election_s
             self._is_successor_told = False
 
@@ -194,13 +195,16 @@ class Leadership:
         self._outbox.send_now(peer, append)
 
     def _hand_over(self, successor: ReplicaId, now: float) -> None:
-        log = self._log
+        log, progress = self._log, self.peers[successor]
+        if self._is_transfer_urgent:
+            # Links keep order, so the successor has the entries by the time it is told. If they
+            # were lost, it may lose the election, which is as safe as any other.
+            is_ready = progress.sent_index == log.last_index
+        else:
+            # Waiting for the commit lets the host answer every proposal before it stops leading.
+            is_ready = progress.match_index == log.commit_index == log.last_index
         if now >= self._transfer_ends_at:
             self.successor = None
-        # Waiting for the commit lets the host answer every proposal before it stops leading.
-        elif (
-            not self._is_successor_told
-            and self.peers[successor].match_index == log.commit_index == log.last_index
-        ):
+        elif is_ready and not self._is_successor_told:
             self._is_successor_told = True
             self._outbox.send_now(successor, TimeoutNow(log.ballot.term))

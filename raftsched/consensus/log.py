@@ -12,6 +12,7 @@ from raftsched.consensus.model import (
     LogWrite,
     Membership,
     Position,
+    Watermark,
     membership_of,
 )
 
@@ -33,6 +34,8 @@ class Log:
         self._unwritten_index = 0
         # Each write on its way to the disk, with the index up to which it makes the log durable.
         self._syncing: deque[tuple[int, int]] = deque()
+        self._watermarks: deque[tuple[int, Watermark]] = deque()  # as of each such write
+        self.durable_watermark: Watermark | None = None  # None until the first write is durable
         self._ballot_write = 1
         self.newest_write = 1
         self.synced_write = 0
@@ -55,6 +58,11 @@ class Log:
     @property
     def is_ballot_durable(self) -> bool:
         return self._ballot_write <= self.synced_write
+
+    @property
+    def watermark(self) -> Watermark:
+        term, vote = self.ballot.term, self.ballot.vote
+        return Watermark(term, self.last_index if self.last_term == term else 0, vote is not None)
 
     def entry(self, index: int) -> Entry:
         return self._entries[index - self.first_index]
@@ -135,6 +143,7 @@ class Log:
             write.entries = self.between(self._unwritten_index - 1, self.last_index)
             self._unwritten_index = self.last_index + 1
             self._syncing.append((write.number, self.last_index))
+            self._watermarks.append((write.number, self.watermark))
         return write
 
     def synced(self, number: int) -> None:
@@ -143,6 +152,8 @@ class Log:
         self.synced_write = max(self.synced_write, number)
         while self._syncing and self._syncing[0][0] <= number:
             self.durable_index = self._syncing.popleft()[1]
+        while self._watermarks and self._watermarks[0][0] <= number:
+            self.durable_watermark = self._watermarks.popleft()[1]
 
     def _load(self, applied: Position, stored: Sequence[Entry]) -> None:
         if stored:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
@@ -74,6 +75,19 @@ class Ballot(Struct, frozen=True, array_like=True):
 
     term: int = 0
     vote: ReplicaId | None = None
+
+
+class Watermark(NamedTuple):
+    """How far a replica has come. Compared as a tuple, it never falls.
+
+    The term only rises. Within a term, a vote is never taken back, and the entries of that term
+    all come from its one leader, so none is replaced. The length of the log would not do, because
+    a new leader may cut off entries of earlier terms.
+    """
+
+    term: int = 0
+    last_index: int = 0  # of the entries of that term; zero if the log has none
+    has_voted: bool = False
 
 
 @dataclass(frozen=True, slots=True)

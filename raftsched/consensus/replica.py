@@ -33,6 +33,7 @@ from raftsched.consensus.model import (
     Position,
     ReplicaId,
     Timeouts,
+    Watermark,
 )
 from raftsched.consensus.outbox import Outbox
 from raftsched.errors import InvalidArgument, Unavailable
@@ -187,10 +188,14 @@ class Replica:
         self._leadership.begin_read(self._last_ticket)
         return self._last_ticket
 
-    def transfer_to(self, replica: ReplicaId) -> None:
-        """Refuse proposals until another voter has taken over, or an election timeout is up."""
+    def transfer_to(self, replica: ReplicaId, *, at_once: bool = False) -> None:
+        """Refuse proposals until another voter has taken over, or an election timeout is up.
+
+        With `at_once` it does not wait for its last entries to commit, so the host cannot tell
+        their proposers the outcome. That is for a leader whose commits take too long.
+        """
         if self._leadership is not None:
-            self._leadership.transfer_to(replica)
+            self._leadership.transfer_to(replica, at_once=at_once)
 
     def match_index(self, replica: ReplicaId) -> int:
         """How much of this leader's log `replica` is known to hold durably."""
@@ -311,6 +316,15 @@ class Replica:
     @property
     def last_term(self) -> int:
         return self._log.last_term
+
+    @property
+    def watermark(self) -> Watermark:
+        return self._log.watermark
+
+    @property
+    def durable_watermark(self) -> Watermark | None:
+        """No crash can leave the replica below this. None until its first sync."""
+        return self._log.durable_watermark
 
     @property
     def commit_index(self) -> int:

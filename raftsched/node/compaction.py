@@ -1,11 +1,12 @@
 """Keeps a group's log short, and sends a checkpoint to a replica that the log cannot serve."""
 
 import asyncio
+from collections.abc import Awaitable
 
-from raftsched.consensus import ReplicaId
+from raftsched.consensus import Position, ReplicaId
 from raftsched.core.restoring import is_under_way
 from raftsched.core.write_back import WriteBack
-from raftsched.errors import FailedPrecondition, RaftschedError
+from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.limits import MIB, SECOND_US
 from raftsched.log import log
 from raftsched.node.group import Group, decode_position
@@ -23,6 +24,14 @@ MAX_USUAL_LOG_BYTES = 8 * MIB
 FLUSH_INTERVAL_US = 30 * SECOND_US
 DRAIN_INTERVAL_US = 2 * SECOND_US
 STALLED_TRANSFER_US = 30 * SECOND_US
+# The check of a checkpoint's content counts as stalled only if it is slower than this.
+SLOWEST_CHECK_BYTES_PER_S = MIB
+
+
+def _patience_us(put: PutChunk) -> int:
+    """How long the recipient may take. After the last chunk it reads the whole checkpoint."""
+    check_s = put.total_bytes // SLOWEST_CHECK_BYTES_PER_S if put.chunk is None else 0
+    return STALLED_TRANSFER_US + check_s * SECOND_US
 
 
 class Compaction:
@@ -39,7 +48,7 @@ class Compaction:
         self._flushed_us = self._drained_us = self._env.clock.monotonic_us()
         self._incoming: IncomingCheckpoint | None = None
         self._expected = (0, 0)  # transfer, chunk number
-        self._received_us = 0
+        self._stalled_at_us = 0
 
     def tick(self, groups: int) -> None:
         group, now_us = self._group, self._env.clock.monotonic_us()
@@ -56,7 +65,7 @@ class Compaction:
         if now_us - self._drained_us > DRAIN_INTERVAL_US:
             self._drained_us = now_us
             group.drain()
-        if now_us - self._received_us > STALLED_TRANSFER_US:
+        if now_us > self._stalled_at_us:
             self.discard_incoming()
 
     async def receive(self, put: PutChunk) -> None:
@@ -69,33 +78,39 @@ class Compaction:
         if incoming is None or (put.transfer, put.number) != self._expected:
             raise FailedPrecondition("this chunk belongs to no transfer that is under way")
         self._expected = put.transfer, put.number + 1
-        self._received_us = self._env.clock.monotonic_us()
+        self._stalled_at_us = self._env.clock.monotonic_us() + _patience_us(put)
         if put.chunk is not None:
             self.received_bytes += len(put.chunk.data)
             await incoming.add(put.chunk)
             if not put.is_urgent:
                 await self._throttle.spend(len(put.chunk.data))
             return
-        position = decode_position(await incoming.verify(keys.POSITION))
-        if incoming is self._incoming and group.replica.wants_checkpoint(position):
-            try:
-                group.store.close()
-                group.store, group.position = WriteBack(incoming.install()), position
-                group.is_restoring = is_under_way(group.store)
-                group.replica.restore(position)
-            except Exception as error:
-                group.fail(error)
-                raise StorageError(f"the checkpoint could not be installed: {error}") from error
-            group.wake()
-            log.info("installed a checkpoint", group=group.id, index=position.index)
-        if incoming is self._incoming:
-            self.discard_incoming()
+        try:
+            position = decode_position(await incoming.verify(keys.POSITION))
+            if incoming is self._incoming and group.replica.wants_checkpoint(position):
+                self._install(incoming, position)
+        finally:
+            if incoming is self._incoming:
+                self.discard_incoming()
 
     def discard_incoming(self) -> None:
         if self._incoming is not None:
             self._incoming.discard()
             self._incoming = None
             self.received_bytes = self.expected_bytes = 0
+
+    def _install(self, incoming: IncomingCheckpoint, position: Position) -> None:
+        group = self._group
+        try:
+            group.store.close()
+            group.store, group.position = WriteBack(incoming.install()), position
+            group.is_restoring, group.damage = is_under_way(group.store), None
+            group.replica.restore(position)
+        except Exception as error:
+            group.fail(error)
+            raise StorageError(f"the checkpoint could not be installed: {error}") from error
+        group.wake()
+        log.info("installed a checkpoint", group=group.id, index=position.index)
 
     def _trim_index(self, groups: int) -> int:
         """Where to trim to, or zero if that is not worth a flush yet."""
@@ -128,15 +143,17 @@ class Compaction:
     async def _send(self, peer: ReplicaId) -> None:
         group, election_s = self._group, self._env.tuning.timeouts.election_s
         async with self._throttle.turns:
-            if peer in group.replica.needs_checkpoint():
+            if peer in group.replica.needs_checkpoint() and not group.damage:
                 self._sending.add(peer)
                 await group.store.sync()
                 group.store.drain()
                 checkpoint = self._env.disk.checkpoint(group.id)
                 log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
+                checking = group.tasks.spawn(self._is_sound(checkpoint))
                 try:
-                    await self._stream(checkpoint, peer)
+                    await self._stream(checkpoint, peer, checking)
                 finally:
+                    checking.cancel()
                     checkpoint.discard()
         # The peer needs a moment to tell the leader where it now stands, and then the entries that
         # were written during the transfer. To trim those would call for another checkpoint.
@@ -155,16 +172,32 @@ class Compaction:
             and replica.first_index <= replica.match_index(peer) < last_index
         )
 
-    async def _stream(self, checkpoint: Checkpoint, peer: ReplicaId) -> None:
+    async def _is_sound(self, checkpoint: Checkpoint) -> bool:
+        """A checkpoint shares its files with the state, so its damage is this replica's own."""
+        try:
+            damage = await checkpoint.find_damage()
+        except Unavailable as error:
+            log.warning("could not check a checkpoint", group=self._group.id, cause=error.message)
+            return False
+        if damage:
+            self._group.note_damage(damage)
+        return not damage
+
+    async def _stream(
+        self, checkpoint: Checkpoint, peer: ReplicaId, is_sound: Awaitable[bool]
+    ) -> None:
         """One chunk at a time, each awaited, so that a slow peer costs one chunk of memory."""
         group, transfer, number = self._group, self._env.random.getrandbits(62), 0
         while group.replica.is_leader and group.replica.membership.includes(peer):
             chunk = await checkpoint.next_chunk()
+            # The check runs beside the transfer, and the recipient installs nothing before the end.
+            if group.damage or (chunk is None and not await is_sound):
+                return
             # A transfer that the log outgrows is in vain, and so would the next one be.
             is_urgent = self._fullness > TRANSFER_ALLOWANCE / 2
             put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes, is_urgent)
             try:
-                async with asyncio.timeout(STALLED_TRANSFER_US / SECOND_US):
+                async with asyncio.timeout(_patience_us(put) / SECOND_US):
                     await group.host.calls.ask(node_of(peer), group.id, put)
             except (RaftschedError, TimeoutError) as error:
                 log.warning("checkpoint not taken", group=group.id, cause=str(error) or "no answer")

@@ -22,6 +22,8 @@ class Greeting(NamedTuple):
     zone: str
     oldest_format_version: int = 1
     gateway_only: bool = False
+    run_id: int = 0
+    uptime_us: int = 0
 
 
 class Outlet(Protocol):
@@ -64,6 +66,7 @@ class Tuning:
     log_entries: int = 10_000  # for each group
     wheel_timers: int = 20_000  # for each partition
     roll_call_s: float = 3  # How long a new leader gives workers to find it, before a broadcast.
+    scrub_rest_s: float = 20  # The least time between two readings of a replica's files.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from raftsched.core.cluster_map import CATALOG, ClusterMap, Member, NodeId, foun
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.log import log
 from raftsched.node.host import Host
-from raftsched.node.identity import REMOVED, Identity, node_name, removal_of
+from raftsched.node.identity import DUPLICATE, REMOVED, Identity, node_name, removal_of
 from raftsched.node.membership.placing import place
 from raftsched.node.messages import Found, GetMap
 from raftsched.node.replicas import Replicas
@@ -60,7 +60,8 @@ class Formation:
             try:
                 (await env.network.connect(address, greeting)).close()
             except FailedPrecondition as refusal:
-                return refusal
+                # This node may have run until a moment ago. If it still does, it will say so.
+                return False if refusal.reason == DUPLICATE else refusal
             except Unavailable:
                 return False
             return True

@@ -16,12 +16,14 @@ from raftsched.consensus import (
     Position,
     Replica,
     ReplicaId,
+    Watermark,
     membership_of,
 )
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.machine import Applied, Machine
 from raftsched.core.restoring import is_under_way
 from raftsched.core.write_back import WriteBack
+from raftsched.log import log
 from raftsched.node.host import Host
 from raftsched.node.identity import node_of
 from raftsched.node.log_writer import LogWriter
@@ -30,6 +32,8 @@ from raftsched.node.proposals import Proposals
 from raftsched.storage import keys
 from raftsched.storage.interface import StorageError, Store
 from raftsched.storage.raft_log import RaftLog
+
+Witnessed = dict[NodeId, tuple[ReplicaId, Watermark]]
 
 
 class Duties(Protocol):
@@ -77,11 +81,15 @@ class Group:
         self.position = decode_position(store.get(keys.POSITION))
         self.is_restoring = is_under_way(store)
         self.duties: Duties | None = None
+        self.damage: str | None = None  # that a check has found in the state's files
         self.tasks = Tasks(self.fail)
         self._machine = machine
         self._owner = owner
         self._log_writer = log_writer
         self._log = RaftLog(log_writer.store, group_id)
+        # How far the other nodes' replicas have been seen to come. See witness.py.
+        witnessed = log_writer.store.get(self._log.witnessed_key)
+        self.witnessed: Witnessed = msgpack.decode(witnessed, type=Witnessed) if witnessed else {}
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_closed = False
         self._alarm: asyncio.TimerHandle | None = None
@@ -109,8 +117,22 @@ class Group:
         replica = self.replica
         role = Role.FOLLOWER if replica.me in replica.membership.voters else Role.LEARNER
         return ReplicaStatus(
-            replica.me, Role.LEADER if self.duties else role, replica.term, self.position.index
+            replica.me,
+            Role.LEADER if self.duties else role,
+            replica.term,
+            self.position.index,
+            is_damaged=self.damage is not None,
         )
+
+    def witness(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
+        self.witnessed[node] = seen
+        # It need not wait for a sync: an older watermark only proves less.
+        self._log_writer.write_lazily({self._log.witnessed_key: msgpack.encode(self.witnessed)})
+
+    def note_damage(self, damage: str | None) -> None:
+        if damage and not self.damage:
+            log.critical("a replica's files are damaged", group=self.id, cause=damage)
+        self.damage = damage
 
     def receive(self, raft: Raft) -> None:
         # A replica that was rebuilt must not answer for the one before it.

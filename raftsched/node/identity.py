@@ -14,6 +14,7 @@ _NODE_BITS = 40
 _SERIAL_BITS = 23
 FOUNDING_SERIAL = 0
 REMOVED = "REMOVED"
+DUPLICATE = "DUPLICATE_NODE"
 
 
 def replica_id(node: NodeId, serial: int) -> ReplicaId:
@@ -22,6 +23,10 @@ def replica_id(node: NodeId, serial: int) -> ReplicaId:
 
 def node_of(replica: ReplicaId) -> NodeId:
     return replica >> _SERIAL_BITS
+
+
+def serial_of(replica: ReplicaId) -> int:
+    return replica & ((1 << _SERIAL_BITS) - 1)
 
 
 def node_name(node: NodeId) -> str:
@@ -43,6 +48,8 @@ class Identity(Struct):
     replicas: dict[int, ReplicaId] = {}  # by group
     last_serial: int = FOUNDING_SERIAL
     is_removed: bool = False
+    # Replicas with serials up to this one came in an old copy of the directory, and never run.
+    outdated_serial: int = -1
 
     @property
     def cluster_id(self) -> str:

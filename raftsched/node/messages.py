@@ -1,11 +1,12 @@
 """What nodes say to each other, and what a gateway asks of a leader."""
 
 from enum import Enum
+from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
 from raftsched import consensus
-from raftsched.consensus import ReplicaId
+from raftsched.consensus import ReplicaId, Watermark
 from raftsched.core import queries
 from raftsched.core.bulk import ChangeMatching
 from raftsched.core.catalog import registry
@@ -288,6 +289,16 @@ class ReplicaStatus(Struct, array_like=True, gc=False):
     fulfilled_version: int = 0  # of the placement, if the group has committed a move to it
     received_bytes: int = 0  # of a checkpoint that is arriving
     expected_bytes: int = 0
+    is_damaged: bool = False  # It still votes, but should not lead.
+
+
+Watermarks = dict[int, tuple[ReplicaId, Watermark]]  # of one node's replicas, by group
+
+
+class Delays(NamedTuple):
+    loop_us: int
+    disk_us: int
+    links_us: int
 
 
 class Status(Struct, array_like=True, tag="status"):
@@ -306,6 +317,16 @@ class Status(Struct, array_like=True, tag="status"):
     alarms: list[str] = []  # Each goes on from "the node's".
     certificate_expires_us: int = 0
     disk_nearly_full: bool = False
+    # Release 0.1.0 skips the fields from here on, and its own statuses have their defaults.
+    # See witness.py for these two, which differ by recipient.
+    watermarks: Watermarks | None = {}  # None until it has heard the recipient's memory of it
+    your_watermarks: Watermarks | None = {}  # as it remembers them; None once they were heard
+    # See slowness.py for the rest.
+    slowness: str = ""  # It goes on from "the node's", and is empty unless the node is slow.
+    delays: Delays | None = None
+    is_disk_in_doubt: bool = False
+    sent_us: int | None = None  # by its monotonic clock
+    echo_us: int | None = None  # `sent_us` of the last status from the recipient
 
 
 class Raft(Struct, array_like=True, tag="raft"):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, msgpack, structs
 
 from raftsched.concurrency import Tasks
 from raftsched.core import queries
@@ -12,7 +12,7 @@ from raftsched.core.catalog.changes import ReadChanges, ReadRecords
 from raftsched.core.catalog.records import Reader
 from raftsched.core.cluster_map import NodeId
 from raftsched.core.commands import Mark
-from raftsched.errors import Unavailable
+from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node import messages
 from raftsched.node.calls import Calls
@@ -35,10 +35,13 @@ from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.node.recovery.service import RecoveryService
 from raftsched.node.replicas import Replicas
 from raftsched.node.router import Router, group_name
+from raftsched.node.scrubber import Scrubber
 from raftsched.node.settings_cache import SettingsCache
 from raftsched.node.settings_follower import SettingsFollower
+from raftsched.node.slowness import Slowness
 from raftsched.node.stewardship import Stewardship
 from raftsched.node.topology import Topology
+from raftsched.node.witness import Witness
 from raftsched.storage.interface import StorageError
 from raftsched.timing.cluster_time import JumpDetector
 
@@ -48,7 +51,7 @@ HAND_OVER_S = 2
 
 
 class Node:
-    """Made and used on a running event loop. `on_crash` hears of a bug that no replica owns."""
+    """Made and used on a running event loop. `on_crash` hears of what must end the process."""
 
     def __init__(self, env: Environment, on_crash: Callable[[Exception], None]) -> None:
         self.env = env
@@ -73,10 +76,14 @@ class Node:
         self.recovery = Coordinator(self.host)
         self._recovery_service = RecoveryService(self.host, self.replicas)
         self._disk_watch = DiskWatch(env)
+        self._witness = Witness(self.host, identity, self.replicas)
+        self._slowness = Slowness(self.host, identity, self.replicas)
+        self._scrubber = Scrubber(self.host, self.replicas)
+        self._on_crash = on_crash
         self._is_leaving = False
         self.on_removal: Callable[[], object] = lambda: None
         peers.on_message, peers.on_break = self._on_message, self._on_break
-        peers.on_removal = self._retire
+        peers.on_removal, peers.on_duplicate = self._retire, self._give_way
 
     def start(self) -> None:
         if self.identity.is_removed:
@@ -89,6 +96,8 @@ class Node:
         self.tasks.spawn(self._beat())
         self.tasks.spawn(self._keep_up())
         self.tasks.spawn(self._disk_watch.run())
+        self.tasks.spawn(self._scrubber.scrub())
+        self.tasks.spawn(self._scrubber.replace_damaged())
         self.tasks.spawn(self._follower.follow())
         self.tasks.spawn(self._follower.keep_saved())
         self.tasks.spawn(QuorumWatch(self.host, self.replicas.groups).run())
@@ -169,6 +178,11 @@ class Node:
         self._announce()
         self.on_removal()
 
+    def _give_way(self, cause: RaftschedError) -> None:
+        """This process is a copy of a node that runs. It stops, and may be started again later."""
+        self.close()
+        self._on_crash(cause)
+
     def _on_message(self, sender: NodeId, message: PeerMessage) -> None:
         match message:
             case Raft():
@@ -177,6 +191,7 @@ class Node:
                     group
                     and node_of(message.sender) == sender
                     and self.peers.in_our_cluster(sender)
+                    and self._witness.admits(sender)
                 ):
                     group.receive(message)
             case Call():
@@ -185,6 +200,10 @@ class Node:
                 self.calls.on_reply(sender, message)
             case Status():
                 self.topology.update(sender, message)
+                had_heard = self._witness.has_heard(sender)
+                self._witness.hear(sender, message)
+                if not had_heard and self._witness.has_heard(sender):
+                    self._announce()  # The peer waits for this before it takes our Raft messages.
                 # A new node that was pointed at two clusters must not introduce them.
                 if self.peers.in_our_cluster(sender) or not self.identity.cluster_id:
                     for address in message.peer_addresses:
@@ -201,9 +220,10 @@ class Node:
         while True:
             slept_at = loop.time()
             await asyncio.sleep(heartbeat_s)
-            self.host.meters.loop_lag.observe(
-                max(round((loop.time() - slept_at - heartbeat_s) * 1e6), 0)
-            )
+            lag_us = max(round((loop.time() - slept_at - heartbeat_s) * 1e6), 0)
+            self.host.meters.loop_lag.observe(lag_us)
+            self._slowness.beat(lag_us)
+            self._witness.beat()
             self.replicas.beat()
             # After a stall of our own, peers only seem silent: their frames are yet to be read.
             was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
@@ -216,6 +236,7 @@ class Node:
         self.peers.drop_silent_links()
         for node in self.peers.forget_strangers():
             self.topology.statuses.pop(node, None)
+            self._witness.forget(node)
         for node in self.peers.known:
             if not self.peers.is_reachable(node):
                 self.calls.give_up_on(node)
@@ -250,6 +271,17 @@ class Node:
         status.disk_nearly_full = self._disk_watch.is_nearly_full
         if status.disk_nearly_full:
             status.alarms.append("disk is nearly full, so its partitions refuse new work")
+        status.slowness, status.delays = self._slowness.cause, self._slowness.delays
+        status.is_disk_in_doubt = self._slowness.is_disk_in_doubt
+        status.sent_us = self.env.clock.monotonic_us()
+        if status.slowness:
+            status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
+        status.alarms += peers.copy_alarms()
+        status.alarms += [
+            f"replica of {group_name(group.id)} is damaged: {group.damage}"
+            for group in self.replicas.groups.values()
+            if group.damage
+        ]
         if any(group.is_restoring for group in self.replicas.groups.values()):
             status.alarms.append("replicas are being restored; `cluster restore` resumes that")
         for zone in sorted(self.host.missing_zones):
@@ -261,5 +293,17 @@ class Node:
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
             log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
         topology.update(topology.me, status)
+        watermarks = self._witness.own_watermarks()
         for node in peers.known:
-            peers.send(node, status)
+            peers.send(node, self._addressed(status, node, watermarks))
+
+    def _addressed(self, status: Status, node: NodeId, watermarks: messages.Watermarks) -> Status:
+        """The status, with the parts that are for that node alone."""
+        theirs, rival = self.topology.statuses.get(node), self.peers.rival_of(node)
+        return structs.replace(
+            status,
+            peer_addresses=[*status.peer_addresses, rival] if rival else status.peer_addresses,
+            watermarks=self._witness.watermarks_for(node, watermarks),
+            your_watermarks=self._witness.memory_of(node),
+            echo_us=theirs.sent_us if theirs else None,
+        )

@@ -14,7 +14,7 @@ from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError
 from raftsched.limits import MIB, MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
-from raftsched.node.identity import REMOVED, Identity, node_name, removal_of
+from raftsched.node.identity import DUPLICATE, REMOVED, Identity, node_name, removal_of
 from raftsched.node.membership.formats import Formats
 from raftsched.node.messages import Frame, PeerMessage
 from raftsched.timing.cluster_time import ClockReadings
@@ -25,6 +25,12 @@ REDIAL_S = 0.2
 # A link that a partition has cut can stay open for minutes after the network heals.
 SILENCE_US = 3 * SECOND_US
 FORGET_ADDRESS_US = 10 * MINUTE_US
+# A copy that a supervisor starts again and again keeps its alarm up.
+COPY_MEMORY_US = MINUTE_US
+# Of two processes of one node that started within this time, the run ids decide which stops.
+SAME_START_US = SECOND_US // 4
+# Release 0.1.0 tells no uptime. A process gives way to it only if it has just started itself.
+ASSUMED_UPTIME_US = 10 * SECOND_US
 
 _decode_frame = msgpack.Decoder(Frame).decode
 
@@ -35,6 +41,20 @@ def sealed(frame: bytes) -> bytes:
 
 
 _CHECKSUM_OF_SEALED = zlib.crc32(sealed(b""))  # It is the same for any frame.
+
+
+def _is_same_process(one: Greeting, other: Greeting) -> bool:
+    # Release 0.1.0 has no run ids, so the address counts too.
+    return (one.run_id, one.peer_address) == (other.run_id, other.peer_address)
+
+
+@dataclass
+class Rival:
+    """A process that was refused because another with its node's id was being heard."""
+
+    peer_address: str
+    first_refused_us: int
+    last_refused_us: int
 
 
 @dataclass
@@ -48,6 +68,7 @@ class Peer:
     queue: deque[bytes] = field(default_factory=deque)
     queued_bytes: int = 0
     queued: Signal = field(default_factory=Signal)
+    rival: Rival | None = None
 
 
 class Peers:
@@ -58,6 +79,9 @@ class Peers:
         self._dialled: dict[str, Signal] = {}
         self._node_at: dict[str, NodeId] = {}
         self._inlets = 0
+        self._own_copy: tuple[str, int] | None = None  # its address, and when it was last met
+        self._run_id = env.random.randrange(1, 1 << 63)
+        self._started_us = env.clock.monotonic_us()
         self._fresh_us = int(env.tuning.timeouts.election_s * SECOND_US)
         self.formats = Formats(env.formats, identity)
         self.known: dict[NodeId, Peer] = {}
@@ -68,6 +92,8 @@ class Peers:
         self.on_break: Callable[[NodeId], None]
         # A peer has refused this node as one that was removed.
         self.on_removal: Callable[[], None]
+        # This node already runs elsewhere, so this process must stop.
+        self.on_duplicate: Callable[[RaftschedError], None]
 
     def greeting(self) -> Greeting:
         env, me = self._env, self._identity
@@ -75,6 +101,8 @@ class Peers:
             *(env.formats[-1], me.node, me.cluster_id, env.address, env.peer_address, env.zone),
             oldest_format_version=env.formats[0],
             gateway_only=env.gateway_only,
+            run_id=self._run_id,
+            uptime_us=env.clock.monotonic_us() - self._started_us,
         )
 
     def greeting_of(self, node: NodeId) -> Greeting:
@@ -91,8 +119,11 @@ class Peers:
             self._meet(greeting)
             self.dial(greeting.peer_address)
             self._dialled[greeting.peer_address].notify()
+        elif greeting.run_id != self._run_id:
+            # It is answered all the same: the answer is its proof, should it be the newer one.
+            self._meet_twin(greeting)
         self._inlets += 1
-        return _Inlet(self, greeting.node_id, self._inlets)
+        return _Inlet(self, greeting, self._inlets)
 
     def send(self, node: NodeId, message: PeerMessage) -> None:
         """Queue a message for the next frame, or drop it if there is no link."""
@@ -116,6 +147,31 @@ class Peers:
             and peer.inlet is not None
             and self._env.clock.monotonic_us() - peer.heard_us < (heard_within_us or self._fresh_us)
         )
+
+    def rival_of(self, node: NodeId) -> str | None:
+        """The address of a process that claims that node's id. The node is told to dial it."""
+        rival = self.known[node].rival
+        if rival is None or self._env.clock.monotonic_us() - rival.last_refused_us > SILENCE_US:
+            return None
+        return rival.peer_address
+
+    def copy_alarms(self) -> list[str]:
+        now_us = self._env.clock.monotonic_us()
+        alarms = [
+            f"links refuse {rival.peer_address}, which was started on a copy of the data directory"
+            f" of node {node_name(node)}"
+            for node, peer in self.known.items()
+            if (rival := peer.rival) is not None
+            # It was no restart, since the earlier process is still heard.
+            and peer.heard_us - rival.first_refused_us > self._fresh_us
+            and now_us - rival.last_refused_us < COPY_MEMORY_US
+        ]
+        if self._own_copy is not None and now_us - self._own_copy[1] < COPY_MEMORY_US:
+            alarms.append(
+                f"links refuse {self._own_copy[0]}, which was started on a copy of its data"
+                " directory"
+            )
+        return alarms
 
     def reaches_all_it_knows_of(self) -> bool:
         nodes = (self._node_at.get(address) for address in self._dialled)
@@ -166,8 +222,50 @@ class Peers:
     def _meet(self, greeting: Greeting) -> Peer:
         met_us = self._env.clock.monotonic_us()
         peer = self.known.setdefault(greeting.node_id, Peer(greeting, connected_us=met_us))
+        if not _is_same_process(peer.greeting, greeting):
+            self._replace_process(peer, greeting, met_us)
         peer.greeting, peer.cluster_id = greeting, greeting.cluster_id
         return peer
+
+    def _replace_process(self, peer: Peer, newcomer: Greeting, now_us: int) -> None:
+        """A node has started again, perhaps elsewhere, or a copy of it has started beside it.
+
+        Two processes must never act as one replica, so the newcomer is refused while the earlier
+        one is heard. After a restart or a move that ends within an election timeout.
+        """
+        if peer.inlet is not None and now_us - peer.heard_us < self._fresh_us:
+            first_us = peer.rival.first_refused_us if peer.rival else now_us
+            peer.rival = Rival(newcomer.peer_address, first_us, now_us)
+            raise FailedPrecondition(
+                f"node {node_name(newcomer.node_id)} is still heard at"
+                f" {peer.greeting.peer_address}, so {newcomer.peer_address} may be a copy of it",
+                DUPLICATE,
+            )
+        peer.rival = None
+        if peer.writer is not None:
+            peer.writer.cancel()
+        if peer.inlet is not None:
+            self._closed(peer.inlet)
+
+    def _meet_twin(self, twin: Greeting) -> None:
+        """Another process has this node's id. Only such direct proof ever stops a node.
+
+        Uptimes are compared, and not times of day, because a clock may be wrong. The twin's was
+        read a moment ago, so delay can only make it seem the newer, and never stops the original.
+        """
+        head_start_us = SAME_START_US if twin.run_id > self._run_id else 0
+        uptime_us = twin.uptime_us if twin.run_id else ASSUMED_UPTIME_US
+        if uptime_us + head_start_us <= self.greeting().uptime_us:
+            log.warning("a copy of this node has been started", peer=twin.peer_address)
+            self._own_copy = twin.peer_address, self._env.clock.monotonic_us()
+            return
+        self.on_duplicate(
+            FailedPrecondition(
+                f"node {node_name(twin.node_id)} is already running at {twin.peer_address}, and"
+                " this data directory is a copy of its own; to add a node, give it an empty one",
+                DUPLICATE,
+            )
+        )
 
     async def _keep_dialling(self, address: str) -> None:
         clock = self._env.clock
@@ -189,8 +287,10 @@ class Peers:
                 self._node_at[address] = outlet.greeting.node_id
                 if outlet.greeting.node_id == self._identity.node:
                     outlet.close()
-                    return
-                if self._is_removed(outlet.greeting.node_id):
+                    if outlet.greeting.run_id == self._run_id:
+                        return
+                    self._meet_twin(outlet.greeting)
+                elif self._is_removed(outlet.greeting.node_id):
                     outlet.close()  # It dials back, and is told.
                 else:
                     await self._use(outlet)
@@ -211,7 +311,11 @@ class Peers:
 
     async def _use(self, outlet: Outlet) -> None:
         node = outlet.greeting.node_id
-        peer = self._meet(outlet.greeting)
+        try:
+            peer = self._meet(outlet.greeting)
+        except FailedPrecondition:  # It is a rival, which has been noted.
+            outlet.close()
+            return
         if peer.writer is not None:  # It has two addresses, and the other is in use.
             outlet.close()
             await asyncio.wait([peer.writer])
@@ -245,7 +349,11 @@ class Peers:
 
     def _receive(self, inlet: "_Inlet", encoded: bytes) -> None:
         peer = self.known.get(inlet.node)
-        if peer is None or (peer.inlet is not None and peer.inlet.number > inlet.number):
+        if (
+            peer is None
+            or not _is_same_process(peer.greeting, inlet.greeting)
+            or (peer.inlet is not None and peer.inlet.number > inlet.number)
+        ):
             raise Unavailable("a newer link has taken this one's place")
         if zlib.crc32(encoded) != _CHECKSUM_OF_SEALED:
             raise InvalidArgument("a frame was damaged on its way")
@@ -272,8 +380,12 @@ class Peers:
 @dataclass(eq=False)
 class _Inlet:
     peers: Peers
-    node: NodeId
+    greeting: Greeting
     number: int
+
+    @property
+    def node(self) -> NodeId:
+        return self.greeting.node_id
 
     def receive(self, frame: bytes) -> None:
         self.peers._receive(self, frame)

@@ -19,7 +19,7 @@ from raftsched.node.compaction import Compaction
 from raftsched.node.digests import Digests
 from raftsched.node.group import Duties, Group
 from raftsched.node.host import Host
-from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id
+from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id, serial_of
 from raftsched.node.leader import PartitionLeader
 from raftsched.node.log_writer import LogWriter
 from raftsched.node.membership.throttle import Throttle
@@ -33,6 +33,7 @@ from raftsched.storage.interface import Changes, StorageError
 from raftsched.storage.raft_log import RaftLog
 
 PROBE_S = 5
+OLD_COPY = "the data directory is an old copy, which has forgotten votes or entries"
 
 
 class Replicas:
@@ -50,6 +51,7 @@ class Replicas:
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
         self.failures: dict[int, Exception] = {}
+        self.on_start: Callable[[Group], None] = lambda _: None
 
     def open(self) -> None:
         if not self._identity.replicas:
@@ -96,6 +98,20 @@ class Replicas:
             group.beat()
         for compaction in list(self.compactions.values()):
             compaction.tick(len(self.groups))
+
+    def take_longest_sync_us(self) -> int:
+        return self._log_writer.take_longest_sync_us() if self._log_writer else 0
+
+    def probe_disk(self) -> None:
+        if self._log_writer is not None:
+            self._log_writer.probe()
+
+    def stop_outdated(self) -> None:
+        """They count as damaged, so each is rebuilt once its group has committed without it."""
+        for group in list(self.groups.values()):
+            group.fail(StorageError(OLD_COPY))
+        # They must stay stopped after a restart, when the peer that knows better may be down.
+        self._identity.save(self._disk)
 
     async def found(self, cluster_map: ClusterMap) -> None:
         """Create this node's replicas of a new cluster. Until the identity is saved, none runs."""
@@ -258,6 +274,8 @@ class Replicas:
         try:
             if self._log_writer is None:
                 raise StorageError("the Raft log has failed")
+            if serial_of(me) <= self._identity.outdated_serial:
+                raise StorageError(OLD_COPY)
             store = self._disk.open_state(group_id, create=False)
             group = Group(group_id, me, store, machine, self._log_writer, self._host, self)
         except StorageError as error:
@@ -269,6 +287,7 @@ class Replicas:
         self.digests[group_id] = Digests(group)
         if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
             group.replica.campaign_soon()
+        self.on_start(group)
 
     def _stop(self, group: int) -> None:
         del self.digests[group]

@@ -51,7 +51,9 @@ class Stewardship:
         if node not in self.group.voter_nodes:
             raise FailedPrecondition(f"node {node_name(node)} has no vote in that group")
         if (successor := self._successors().get(node)) is None:
-            raise Unavailable(f"node {node_name(node)} is down, behind or has a skewed clock")
+            raise Unavailable(
+                f"node {node_name(node)} is down, behind, slow or damaged, or has a skewed clock"
+            )
         self._hand_over(successor)
         return False
 
@@ -62,6 +64,10 @@ class Stewardship:
     @property
     def _placement(self) -> Placement:
         return self._topology.map.placements[self.group.id]
+
+    @property
+    def _is_slow(self) -> bool:
+        return bool(self._topology.statuses[self._topology.me].slowness)
 
     def _duty_failed(self, error: Exception) -> None:
         # A duty may notice the loss of the lead just before it is cancelled for it.
@@ -99,37 +105,49 @@ class Stewardship:
     def _balance(self) -> None:
         me, now_us = self._topology.me, self._clock.monotonic_us()
         replica, placed = self.group.replica, self._placement.nodes
-        if self._topology.statuses[me].clock_skewed:
+        own = self._topology.statuses[me]
+        if own.clock_skewed or self.group.damage:
             self.step_aside()
+        elif own.slowness and self._hand_to_first_of(self._placement.holders, even_if_slow=False):
+            return
         elif me == placed[0] or any(map(replica.is_responsive, replica.membership.learners)):
             return  # A new leader would begin a learner's checkpoint again.
         elif me not in placed:
             self._hand_to_first_of(placed)
-        elif placed[0] not in (successors := self._successors()):
+        elif placed[0] not in (successors := self._successors()) or (
+            # A node that has just started may be slow, and not have found that out yet.
+            self._topology.statuses[placed[0]].is_disk_in_doubt and not own.is_disk_in_doubt
+        ):
             self._stay_until_us = max(self._stay_until_us, now_us + PROBATION_US)
         elif now_us >= self._stay_until_us:
             self._hand_over(successors[placed[0]])
 
-    def _hand_to_first_of(self, nodes: Sequence[NodeId]) -> bool:
-        successors = self._successors()
-        for node in nodes:
-            if node in successors:
-                self._hand_over(successors[node])
-                return True
+    def _hand_to_first_of(self, nodes: Sequence[NodeId], *, even_if_slow: bool = True) -> bool:
+        """A slow node comes last, but is better than a leader that must go."""
+        for allows_slow in (False, True) if even_if_slow else (False,):
+            successors = self._successors(allows_slow=allows_slow)
+            for node in nodes:
+                if node in successors:
+                    self._hand_over(successors[node])
+                    return True
         return False
 
-    def _successors(self) -> dict[NodeId, ReplicaId]:
+    def _successors(self, *, allows_slow: bool = False) -> dict[NodeId, ReplicaId]:
         statuses = dict(self._topology.live())
+        # A slow leader hears late of what the others have applied.
+        least_index = self._applied_lately[0] - (CAUGHT_UP_ENTRIES if self._is_slow else 0)
         return {
             node: voter
             for voter in self.group.replica.membership.voters
             if (node := node_of(voter)) != self._topology.me
             and node in statuses
             and not (statuses[node].clock_skewed or statuses[node].is_leaving)
+            and (allows_slow or not statuses[node].slowness)
             and self._is_caught_up(voter)
             and (status := statuses[node].replicas.get(self.group.id)) is not None
+            and not status.is_damaged
             # A leader can do nothing until it has applied its log.
-            and status.applied_index >= self._applied_lately[0]
+            and status.applied_index >= least_index
         }
 
     def _is_caught_up(self, peer: ReplicaId) -> bool:
@@ -144,5 +162,6 @@ class Stewardship:
         if self.group.replica.accepts_proposals:
             log.info("handing over", group=self.group.id, to=node_name(node_of(successor)))
             self._stay_until_us = self._clock.monotonic_us() + 5 * PROBATION_US
-            self.group.replica.transfer_to(successor)
+            # A slow leader's last commit could take longer than a transfer may.
+            self.group.replica.transfer_to(successor, at_once=self._is_slow)
             self.group.wake()

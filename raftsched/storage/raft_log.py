@@ -2,6 +2,7 @@
 
 group b          the ballot
 group e index    an entry: its term, then its command
+group w          how far the group's other replicas have been seen to come
 """
 
 import struct
@@ -24,6 +25,7 @@ class RaftLog:
         self._prefix = group.to_bytes(4)
         self._ballot = self._prefix + b"b"
         self._entries = self._prefix + b"e"
+        self.witnessed_key = self._prefix + b"w"
 
     def read_ballot(self) -> StoredBallot:
         stored = self._store.get(self._ballot)

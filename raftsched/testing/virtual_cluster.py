@@ -120,6 +120,17 @@ class Machine:
     def thaw(self) -> None:
         self._cluster.loop.thaw(self.name)
 
+    async def stutter(self, stall_s: float) -> None:
+        """Like a process that is starved of CPU: it runs only for moments, until cancelled."""
+        try:
+            while True:
+                self.freeze()
+                await asyncio.sleep(stall_s)
+                self.thaw()
+                await asyncio.sleep(0.02)
+        finally:
+            self.thaw()
+
     def _start(self) -> None:
         cluster = self._cluster
         env = Environment(

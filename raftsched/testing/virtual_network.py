@@ -16,6 +16,7 @@ class VirtualNetwork:
 
     def __init__(self, delay_s: Callable[[], float] = lambda: 0.001) -> None:
         self.delay_s = delay_s
+        self.extra_delay_s: dict[str, float] = {}  # of the frames to and from a node
         self.listeners: dict[str, Peers] = {}
         self.blocked: Counter[tuple[str, str]] = Counter()
         self.frames_held_back = 0
@@ -118,6 +119,7 @@ class _Link:
 
     def _queue(self, frame: bytes | None) -> None:
         arrival = self.loop.time() + self.network.delay_s()
+        arrival += sum(self.network.extra_delay_s.get(end, 0) for end in self.route)
         self._frames.append((arrival, frame))
         self.network.frames_held_back += self.route in self.network.blocked
         self.loop.within(self.route[1], self.loop.call_at, arrival, self._deliver)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/internal/v1/peer.proto\x12\x15raftsched.internal.v1\"\xda\x01\n\x08Greeting\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\x04\x12\x12\n\ncluster_id\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x14\n\x0cpeer_address\x18\x05 \x01(\t\x12\x0c\n\x04zone\x18\x06 \x01(\t\x12\x0f\n\x07refusal\x18\x07 \x01(\t\x12\x16\n\x0erefusal_reason\x18\x08 \x01(\t\x12\x1d\n\x15oldest_format_version\x18\t \x01(\r\x12\x14\n\x0cgateway_only\x18\n \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/internal/v1/peer.proto\x12\x15raftsched.internal.v1\"\xfd\x01\n\x08Greeting\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x0f\n\x07node_id\x18\x02 \x01(\x04\x12\x12\n\ncluster_id\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x14\n\x0cpeer_address\x18\x05 \x01(\t\x12\x0c\n\x04zone\x18\x06 \x01(\t\x12\x0f\n\x07refusal\x18\x07 \x01(\t\x12\x16\n\x0erefusal_reason\x18\x08 \x01(\t\x12\x1d\n\x15oldest_format_version\x18\t \x01(\r\x12\x14\n\x0cgateway_only\x18\n \x01(\x08\x12\x0e\n\x06run_id\x18\x0b \x01(\x04\x12\x11\n\tuptime_us\x18\x0c \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,5 +32,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.internal.v1.peer_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GREETING']._serialized_start=60
-  _globals['_GREETING']._serialized_end=278
+  _globals['_GREETING']._serialized_end=313
 # @@protoc_insertion_point(module_scope)

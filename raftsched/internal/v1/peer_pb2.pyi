@@ -28,6 +28,8 @@ class Greeting(google.protobuf.message.Message):
     REFUSAL_REASON_FIELD_NUMBER: builtins.int
     OLDEST_FORMAT_VERSION_FIELD_NUMBER: builtins.int
     GATEWAY_ONLY_FIELD_NUMBER: builtins.int
+    RUN_ID_FIELD_NUMBER: builtins.int
+    UPTIME_US_FIELD_NUMBER: builtins.int
     format_version: builtins.int
     """The newest format that the node knows. Frames are in the one that its cluster uses."""
     node_id: builtins.int
@@ -48,6 +50,10 @@ class Greeting(google.protobuf.message.Message):
     """The oldest format that the node knows."""
     gateway_only: builtins.bool
     """It is never to hold a replica."""
+    run_id: builtins.int
+    """Drawn at each start, to tell apart processes that have one node's id. Zero from release 0.1.0."""
+    uptime_us: builtins.int
+    """How long the process has run. Of two with one node's id, the newer stops."""
     def __init__(
         self,
         *,
@@ -61,7 +67,9 @@ class Greeting(google.protobuf.message.Message):
         refusal_reason: builtins.str = ...,
         oldest_format_version: builtins.int = ...,
         gateway_only: builtins.bool = ...,
+        run_id: builtins.int = ...,
+        uptime_us: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "cluster_id", b"cluster_id", "format_version", b"format_version", "gateway_only", b"gateway_only", "node_id", b"node_id", "oldest_format_version", b"oldest_format_version", "peer_address", b"peer_address", "refusal", b"refusal", "refusal_reason", b"refusal_reason", "zone", b"zone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "cluster_id", b"cluster_id", "format_version", b"format_version", "gateway_only", b"gateway_only", "node_id", b"node_id", "oldest_format_version", b"oldest_format_version", "peer_address", b"peer_address", "refusal", b"refusal", "refusal_reason", b"refusal_reason", "run_id", b"run_id", "uptime_us", b"uptime_us", "zone", b"zone"]) -> None: ...
 
 global___Greeting = Greeting
