@@ -6,7 +6,7 @@ from enum import Enum
 
 from raftsched.core import leases, lifecycle, requests
 from raftsched.core.commands import Change, Operation, Refusal, Seen, resolve_due_us
-from raftsched.core.records import Outcome, State, TaskRecord
+from raftsched.core.records import State, TaskRecord
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
 from raftsched.core.workflows import control
@@ -63,7 +63,9 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
             answers.append(refusal)
         else:
             # A later command in this entry may change the record again.
-            answers.append(Seen(task_id, record.state_at(txn.now_us), copy(record)))
+            answers.append(seen := Seen(task_id, record.state_at(txn.now_us), copy(record)))
+            if record.links and record.links.borrows and (parent := txn.fetch(keys.parent(key))):
+                seen.parent_payload = parent.payload
     return answers
 
 
@@ -91,6 +93,8 @@ def change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> R
         return Refusal.of(
             FailedPrecondition(f"cannot {verb} task {task_id!r} past its start deadline")
         )
+    if effect is CANCEL:
+        leases.cancel_attempt(txn, key, record)
     if effect is not SAME:
         lifecycle.take_out(txn, key, record, decode_spec(record.spec))
         _ACTIONS[effect](txn, key, record, due_us)
@@ -98,8 +102,6 @@ def change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> R
 
 
 def _cancel(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
-    if record.state is State.RUNNING:
-        leases.revoke(txn, record, Outcome.CANCELLED)
     record.successor = None
     lifecycle.finish(txn, key, record, decode_spec(record.spec), State.CANCELLED)
 
