@@ -1,5 +1,7 @@
 """One step of changing all the tasks that match a search."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct, msgpack, structs
 
 from raftsched.core import operations, queries, requests
@@ -11,13 +13,16 @@ from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
+_FIELDS_IN_FORMAT_1 = 4  # of a Step
 
-class Step(Struct, array_like=True, omit_defaults=True):
+
+class Step(Struct, array_like=True):
     changed: int
     skipped: int  # those that matched and were not changed, the refused ones included
     examined_through: str | None  # None when nothing is left
-    ids: list[str]  # of those that are yet to be changed
-    refusals: list[tuple[str, Refusal]] = []  # by id; stored from format 2 on
+    ids: list[str] = []  # of those that are yet to be changed
+    refusals: list[tuple[str, Refusal]] = []  # by id
+    parents: list[str] = []  # those of the changed tasks that have steps, shards or copies
 
 
 class ChangeMatching(Request[Step], tag="bulk"):
@@ -28,6 +33,12 @@ class ChangeMatching(Request[Step], tag="bulk"):
     search: queries.Search
     dry_run: bool = False  # Such a one never reaches the log.
     plan: Step | None = None
+    # The parents that earlier steps changed, whose parts may still lie ahead. None in format 1.
+    parents: list[str] | None = None
+
+    @property
+    def since_format(self) -> int:
+        return 1 if self.parents is None else 2
 
 
 def plan(store: Store, command: ChangeMatching, now_us: int) -> Step:
@@ -35,11 +46,15 @@ def plan(store: Store, command: ChangeMatching, now_us: int) -> Step:
     if done := store.get(_request_key(command)):
         return msgpack.decode(done, type=Step)
     page = queries.search(store, command.search, now_us)
-    ids = [seen.id for seen in page.tasks if _is_affected(command, seen)]
-    planned = Step(len(ids), len(page.tasks) - len(ids), page.examined_through, ids)
-    # Only a task with relatives can be refused for more than its state.
-    if command.dry_run and any(seen.record.links for seen in page.tasks):
-        return _rehearse(store, command, planned, now_us)
+    has_links = any(seen.record.links for seen in page.tasks)
+    tasks = page.tasks
+    if has_links and command.parents is not None:
+        tasks = list(_without_parts(_scratch(store, now_us), command, tasks))
+    ids = [seen.id for seen in tasks if _is_affected(command, seen)]
+    planned = Step(len(ids), len(tasks) - len(ids), page.examined_through, ids)
+    # A linked task can be refused for more than its state, so a dry run makes the real change.
+    if has_links and command.dry_run:
+        return _carry_out(_scratch(store, now_us), command, planned)
     return planned
 
 
@@ -48,23 +63,33 @@ def change_matching(txn: Transaction, command: ChangeMatching) -> Step:
         return msgpack.decode(done, type=Step)
     assert command.plan is not None
     step = structs.replace(_carry_out(txn, command, command.plan), ids=[])
-    stored = step if txn.format_version >= 2 else structs.replace(step, refusals=[])
+    stored = step if txn.format_version >= 2 else structs.astuple(step)[:_FIELDS_IN_FORMAT_1]
     requests.remember_answer(txn, request_key, stored)
     return step
 
 
-def _rehearse(store: Store, command: ChangeMatching, planned: Step, now_us: int) -> Step:
-    """Makes the real change in a transaction that is thrown away, so that the two cannot differ."""
-    # A WriteBack of its own decodes its own records, so the replica's are not touched.
-    txn, search = Transaction(WriteBack(store), now_us), command.search
-    # By this step, the real command would have changed the parents that earlier steps found.
-    earlier: set[str] = set()
-    for task_id in planned.ids:
-        key = keys.task(search.tenant, task_id)
-        _, *parents = (keys.id_of(each) for each, _ in kin.line(txn, key, kin.stored(txn, key)))
-        earlier.update(p for p in parents if p <= search.after and p.startswith(search.id_prefix))
-    _carry_out(txn, command, Step(len(earlier), 0, None, sorted(earlier)))
-    return _carry_out(txn, command, planned)
+def _scratch(store: Store, now_us: int) -> Transaction:
+    """One to try changes in and throw away. Its own WriteBack decodes copies of the records."""
+    return Transaction(WriteBack(store), now_us)
+
+
+def _without_parts(txn: Transaction, command: ChangeMatching, tasks: list[Seen]) -> Iterator[Seen]:
+    """Leaves out the steps, shards and copies of the parents that the command changes.
+
+    A parent passes its change on to them in the background. If the command went for them too, it
+    would race with that: its counts would be a matter of chance, and it could retry a part twice.
+    """
+    tenant, parents = command.search.tenant, set(command.parents or ())
+    change = Change(tenant, command.job, command.operation, [])
+    for seen in tasks:
+        key = keys.task(tenant, seen.id)
+        if any(keys.id_of(each) in parents for each, _ in kin.line(txn, key, seen.record)):
+            continue
+        yield seen
+        if _is_parent(seen) and _is_affected(command, seen):
+            txn.load([key])
+            if operations.change_one(txn, change, key, seen.id) is None:
+                parents.add(seen.id)
 
 
 def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step:
@@ -73,7 +98,7 @@ def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step
     change = Change(tenant, command.job, command.operation, planned.ids)
     task_keys = [keys.task(tenant, task_id) for task_id in planned.ids]
     txn.load(task_keys)
-    changed, refusals = [], []
+    changed, refusals, parents = [], [], []
     for key, task_id in zip(task_keys, planned.ids, strict=True):
         if (record := txn.task(key)) is None:
             continue
@@ -81,10 +106,15 @@ def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step
         if queries.matches(command.search, seen) and _is_affected(command, seen):
             if (refusal := operations.change_one(txn, change, key, task_id)) is None:
                 changed.append(task_id)
+                parents += [task_id] if _is_parent(seen) else []
             elif isinstance(refusal.error(), FailedPrecondition):  # Others are being deleted.
                 refusals.append((task_id, refusal))
     skipped = planned.skipped + planned.changed - len(changed)
-    return Step(len(changed), skipped, planned.examined_through, changed, refusals)
+    return Step(len(changed), skipped, planned.examined_through, changed, refusals, parents)
+
+
+def _is_parent(seen: Seen) -> bool:
+    return seen.record.links is not None and seen.record.links.family is not None
 
 
 def _is_affected(command: ChangeMatching, seen: Seen) -> bool:

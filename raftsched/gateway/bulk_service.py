@@ -29,6 +29,7 @@ class _Place(Struct, array_like=True):
     asked: str  # of the latter alone
     partition: int
     after: str = ""
+    parents: list[str] = []  # that have been changed, and whose parts may lie past `after`
 
 
 class BulkService:
@@ -55,6 +56,8 @@ class BulkService:
                 raise InvalidArgument("page_token is from another operation, filter or dry run")
         search.after, place.asked = place.after, asked
         command = ChangeMatching(place.job, operation, search, request.dry_run)
+        if self._node.peers.formats.in_use >= 2:
+            command.parents = place.parents
         step = await self._node.router.ask(place.partition, command, call.deadline())
         response = pb.ChangeTasksResponse(
             changed_count=step.changed,
@@ -68,6 +71,10 @@ class BulkService:
             place.partition, place.after = partitions[partitions.index(place.partition) + 1], ""
         else:
             return response
+        # Every id between a parent and its last part begins with the parent's id.
+        place.parents = [
+            each for each in place.parents + step.parents if place.after.startswith(each)
+        ]
         response.next_page_token = base64.urlsafe_b64encode(msgpack.encode(place)).decode()
         return response
 
@@ -94,6 +101,7 @@ def _parse_place(token: str) -> _Place:
         raise InvalidArgument("page_token is not one that a step returned") from None
     fields.name(place.job, "page_token")
     fields.text(place.after, "page_token", limits.MAX_ID_BYTES)
+    place.parents = sorted({each for each in place.parents if place.after.startswith(each)})
     return place
 
 

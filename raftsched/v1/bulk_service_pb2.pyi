@@ -197,7 +197,7 @@ class ChangeTasksResponse(google.protobuf.message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
     changed_count: builtins.int
-    """How many tasks it changed, or in a dry run would have."""
+    """How many tasks it changed, or in a dry run would have. A parent counts as one, with its parts."""
     skipped_count: builtins.int
     """How many more matched: those in a state that the operation leaves alone, and the refused."""
     next_page_token: builtins.str

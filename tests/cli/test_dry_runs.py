@@ -7,15 +7,17 @@ from raftsched import limits
 from raftsched.cli.invocation import Invocation
 from tests.workflows.conftest import shop, step  # noqa: F401
 
+# ruff: noqa: F811 - The tests take the imported fixture.
+
 
 @pytest.fixture
-def client(shop, monkeypatch):  # noqa: F811
+def client(shop, monkeypatch):
     monkeypatch.setattr(Invocation, "client", shop.client)
     return shop.client
 
 
 @pytest.fixture
-def fail(shop, client):  # noqa: F811
+def fail(shop, client):
     """Runs a workflow whose step `pay` fails."""
 
     def run(id, *more_steps):
@@ -42,7 +44,7 @@ def test_a_replay_that_is_refused_says_so_both_times(raftctl, client, fail):
         said = raftctl(f"dlq replay --id-prefix paid {flag}", code=1)
         assert " 0 dead letters." in said.stdout and "has run to compensate" in said.stderr
     done = rehearsed_and_done(raftctl, client, "dlq replay --all", code=1)
-    assert done == {"replayed": 2, "skipped": 2, "refused": 2}
+    assert done == {"replayed": 1, "skipped": 2, "refused": 2}
 
 
 def test_a_step_of_a_cancelled_run_goes_again_only_with_its_run(raftctl, client):
@@ -53,16 +55,26 @@ def test_a_step_of_a_cancelled_run_goes_again_only_with_its_run(raftctl, client)
     alone = rehearsed_and_done(raftctl, client, f"{line} --type job", code=1)
     assert alone == {"retried": 0, "skipped": 1, "refused": 1}
     assert "retry that" in raftctl("task retry --state cancelled --type job", code=1).stderr
-    assert rehearsed_and_done(raftctl, client, line) == {"retried": 2, "skipped": 0}
+    assert rehearsed_and_done(raftctl, client, line) == {"retried": 1, "skipped": 0}
 
 
-def test_a_dry_run_knows_what_its_earlier_steps_would_have_done(client, monkeypatch):
-    monkeypatch.setattr(limits, "BULK_STEP_TASKS", 1)
-    client.run_workflow("w", id="r", steps=[step("pay", delay=60)])
-    client.cancel("r")
-    client.wait("r~pay")
-    tally = client.retry_matching(state="cancelled", dry_run=True)
-    assert (tally.sample, tally.refused) == (("r", "r~pay"), 0)
+@pytest.mark.parametrize("step_size", [1, 7, 500])
+def test_a_parent_counts_as_one_wherever_the_steps_end(
+    raftctl, shop, client, monkeypatch, step_size
+):
+    monkeypatch.setattr(limits, "BULK_STEP_TASKS", step_size)
+    for id, shards in [("big", 30), ("big-2", 3), ("big-3", None)]:  # These sort before big~0000.
+        client.submit("unserved", id=id, shards=shards)
+    shop.advance()
+    assert len(list(client.list(id_prefix="big"))) == 36
+    done = rehearsed_and_done(raftctl, client, "task cancel --id-prefix big --yes")
+    assert done == {"cancelled": 3, "skipped": 0}
+    shop.advance()
+    assert len(list(client.list(state="cancelled"))) == 36
+    done = rehearsed_and_done(raftctl, client, "task retry --state cancelled --yes")
+    assert done == {"retried": 3, "skipped": 0}
+    shop.advance()
+    assert list(client.list(state="cancelled")) == []
 
 
 def test_a_question_counts_only_what_is_left_after_an_interruption(client, monkeypatch):
