@@ -97,10 +97,12 @@ async def test_a_repeated_step_changes_nothing_twice_even_under_a_new_leader(rig
 @on_cluster(nodes=1, partitions=1, sync_delay_s=lambda: 0.1)
 async def test_a_task_that_stops_matching_before_the_step_commits_is_left_alone(rig):
     await rig.submit_all(["kept", "taken"], delay=seconds(60))
-    pausing = asyncio.create_task(rig.call("PauseTask", id="kept"))
-    await asyncio.sleep(0.01)
-    assert await tally(rig, CANCEL, filter={"state": "STATE_SCHEDULED"}) == (1, 1)
-    await pausing
+    cancelling = asyncio.create_task(tally(rig, CANCEL, filter={"state": "STATE_SCHEDULED"}))
+    # The step is planned once its audit record is synced. The pause is then in the log before it,
+    # but not yet applied.
+    await asyncio.sleep(0.05)
+    await rig.call("PauseTask", id="kept")
+    assert await cancelling == (1, 1)
     assert (await rig.state("kept"), await rig.state("taken")) == ("PAUSED", "CANCELLED")
 
 
