@@ -22,8 +22,6 @@ from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields, views
 from raftsched.gateway.specs import duration, options_as_sent, run_spec, spec_for
 from raftsched.timing.calendar import Calendar
-from raftsched.timing.cron_syntax import is_probably_misread
-from raftsched.timing.zones import is_known_zone
 from raftsched.v1 import schedule_service_pb2 as pb
 
 _MAX_COUNT = 2**53
@@ -157,14 +155,14 @@ def schedule(name: str, record: ScheduleRecord) -> pb.Schedule:
 
 
 def _warning(calendar: Calendar) -> str:
-    if is_probably_misread(calendar.cron, calendar.dialect):
+    if calendar.is_probably_misread:
         return (
             "it was probably misread: this looks like an EventBridge expression, but its first"
             " field is taken as seconds; put it again with the dialect eventbridge"
         )
     if calendar.is_whole_days_in_zone and not calendar.keeps_local_time:
         return "its local time moves when the clocks change; put it again to keep the local time"
-    if calendar.reads_zone and not is_known_zone(calendar.zone):
+    if calendar.lacks_zone:
         return f"a node's tzdata has no zone {calendar.zone}, so it waits while that node leads it"
     return ""
 

@@ -13,9 +13,15 @@ from msgspec import Struct, structs
 
 from raftsched import limits
 from raftsched.errors import InvalidArgument
-from raftsched.timing.cron_syntax import Dialect, check_cron, parse_every_us, split_zone
+from raftsched.timing.cron_syntax import (
+    Dialect,
+    check_cron,
+    looks_like_eventbridge,
+    parse_every_us,
+    split_zone,
+)
 from raftsched.timing.rules import CronRule, LocalDaysRule, Missing, RateRule, Repeated
-from raftsched.timing.zones import start_of_day_s, zone_name
+from raftsched.timing.zones import is_known_zone, start_of_day_s, zone_name
 
 __all__ = ["Calendar", "Dialect", "Missing", "Repeated"]
 
@@ -106,6 +112,16 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     def reads_zone(self) -> bool:
         """Whether the ticks depend on time-zone data, which can be missing or be updated."""
         return self.zone != "UTC" and bool(self.cron or self.excluded or self.keeps_local_time)
+
+    @property
+    def lacks_zone(self) -> bool:
+        """Whether the ticks cannot be worked out here, because tzdata does not have the zone."""
+        return self.reads_zone and not is_known_zone(self.zone)
+
+    @property
+    def is_probably_misread(self) -> bool:
+        """Whether release 0.1.0 stored an EventBridge expression as one with seconds first."""
+        return self.dialect is not Dialect.EVENTBRIDGE and looks_like_eventbridge(self.cron.split())
 
     @property
     def since_format(self) -> int:

@@ -106,11 +106,6 @@ def check_cron(text: str, dialect: Dialect | None) -> tuple[str, Dialect]:
     return text, dialect
 
 
-def is_probably_misread(text: str, dialect: Dialect | None) -> bool:
-    """Whether a stored expression looks like EventBridge's, but is read with seconds first."""
-    return dialect is not Dialect.EVENTBRIDGE and _looks_like_eventbridge(text.split())
-
-
 @lru_cache(maxsize=4096)
 def parse_cron(text: str, dialect: Dialect | None = None) -> Cron:
     """Read a stored expression. Release 0.1.0 stored `?` in any field, where it stands for `*`."""
@@ -158,7 +153,7 @@ def _detect_dialect(words: list[str]) -> Dialect:
         )
     if len(words) != 6:
         return Dialect.UNIX if len(words) == 5 else Dialect.QUARTZ
-    if _looks_like_eventbridge(words):
+    if looks_like_eventbridge(words):
         return Dialect.EVENTBRIDGE
     if "?" in words and _WEEKDAY_NUMBER.search(words[5]):
         raise InvalidArgument(
@@ -168,7 +163,7 @@ def _detect_dialect(words: list[str]) -> Dialect:
     return Dialect.QUARTZ if _has_one_open_day(words) else Dialect.SPRING
 
 
-def _looks_like_eventbridge(words: list[str]) -> bool:
+def looks_like_eventbridge(words: list[str]) -> bool:
     """EventBridge needs `?` in one of its day fields. With seconds first, those are the hour and
     the month, where `?` is not allowed, so no expression is valid both ways."""
     return len(words) == 6 and "?" in (words[2], words[4])
@@ -178,7 +173,7 @@ def _check_question_marks(words: list[str], dialect: Dialect) -> None:
     for name, word in zip(_FIELD_NAMES, _all_fields(words, dialect), strict=True):
         if "?" in word and name not in ("day", "weekday"):
             hint = ""
-            if dialect is not Dialect.EVENTBRIDGE and _looks_like_eventbridge(words):
+            if dialect is not Dialect.EVENTBRIDGE and looks_like_eventbridge(words):
                 hint = "; for an EventBridge expression, give --dialect eventbridge"
             raise InvalidArgument(
                 f"cron: ? is only for the day of the month or the weekday, and in the {dialect}"

@@ -24,3 +24,16 @@ def test_a_worker_whose_schedule_is_refused_does_not_start(endpoints):
     app.schedule(cron="0 0 31 4 *")(app.task(name="never")(lambda: None))
     with pytest.raises(raftsched.InvalidArgument, match="schedule 'never'"):
         raftsched.Worker(app).run()
+
+
+def test_an_old_worker_that_restarts_leaves_the_new_schedule(endpoints):
+    tenant = new_id()
+
+    def release(cron):
+        app = raftsched.App(endpoints, tenant=tenant)
+        app.schedule(cron=cron)(app.task(name="report")(lambda: None))
+        return app
+
+    old, new = release("0 1 * * *"), release("0 2 * * *")
+    with raftsched.Worker(old), raftsched.Worker(new), raftsched.Worker(old):
+        assert new.client.get_schedule("report").definition.options["cron"] == "0 2 * * *"

@@ -5,8 +5,11 @@ import pytest
 import raftsched
 from raftsched import limits
 from raftsched.core.catalog import apps
+from raftsched.core.cluster_map import CATALOG
 from raftsched.testing import virtual_cluster
+from raftsched.v1 import app_service_pb2 as pb
 from raftsched.worker.declaring import REPORT_EVERY_S, Release
+from tests.gateway.rig import on_cluster
 
 # Long enough for a release that is alone to be found so.
 A_WHILE_S = apps.ALONE_US // limits.SECOND_US + 3 * REPORT_EVERY_S
@@ -224,3 +227,32 @@ def test_until_an_upgrade_is_complete_the_last_worker_to_start_wins(monkeypatch)
         fleet.start(V1)
         fleet.start(V2)
         assert fleet.in_force() == AS_BOTH
+
+
+TRAITS = {"module": "shop", "handlers_digest": "h", "name_hashes": [1]}
+
+
+@on_cluster()
+async def test_a_new_leader_of_the_catalog_knows_what_was_superseded(rig):
+    for release in "v1", "v2":
+        await rig.call("ReportRelease", release=release, start=TRAITS)
+    (leader := rig.leader_of(CATALOG)).kill()
+    await rig.until(rig.is_available)
+    answer = await rig.call("ReportRelease", release="v1", start=TRAITS)
+    assert (answer.app, answer.state) == ("shop-h", pb.RELEASE_STATE_SUPERSEDED)
+    leader.start()
+    await rig.skip(5)
+    assert await rig.replicas_agree()
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_bad_report_is_refused(rig):
+    for report, field in [
+        ({"release": "v1"}, "app"),
+        ({"app": "a"}, "release"),
+        ({"app": "a", "release": "v" * 65}, "release"),
+        ({"release": "v1", "start": TRAITS | {"module": "m" * 101}}, "module"),
+        ({"release": "v1", "start": TRAITS | {"name_hashes": range(257)}}, "name_hashes"),
+    ]:
+        with pytest.raises(raftsched.InvalidArgument, match=field):
+            await rig.call("ReportRelease", **report)

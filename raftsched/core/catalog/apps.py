@@ -93,7 +93,7 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
                 self._make_room(edit)
             app = app or App([])
             self._note_start(app, edit.now_us)
-        release = app and _release_of(app, self.release)
+        release = None if app is None else _release_of(app, self.release)
         if app is None or release is None:
             raise NotFound(f"the cluster does not know this release of app {name!r}")
         state = _judge(app, release, edit.now_us)

@@ -18,7 +18,6 @@ from raftsched.core.schedules.records import (
 )
 from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.timing.calendar import Calendar
-from raftsched.timing.zones import is_known_zone
 
 CATCH_UP_STEP = 100
 # A correction of a zone's rules is taken to move a tick by no more than this.
@@ -71,7 +70,7 @@ class Ticks:
         first_us = cursor.tick_us
         if not 0 < first_us <= until_us:
             return None
-        if lacks_zone(self.calendar):  # Only the stored tick is known, but a delete must work.
+        if self.calendar.lacks_zone:  # Only the stored tick is known, but a delete must work.
             return Skip(first_us, first_us, 1, reason)
         until_us = min(until_us, first_us + limits.MAX_DURATION_US)
         last_us = max(self.calendar.last_at_or_before(until_us) or 0, first_us)
@@ -88,13 +87,8 @@ def _next_after(definition: bytes, anchor_us: int, instant_us: int) -> int | Non
     return _calendar(definition, anchor_us).next_after(instant_us)
 
 
-def lacks_zone(calendar: Calendar) -> bool:
-    """Whether this node cannot work out the ticks, because its tzdata does not have the zone."""
-    return calendar.reads_zone and not is_known_zone(calendar.zone)
-
-
 def require_zone(definition: bytes) -> None:
-    if lacks_zone(calendar := decode_definition(definition).calendar):
+    if (calendar := decode_definition(definition).calendar).lacks_zone:
         raise FailedPrecondition(
             f"the tzdata package of the node that leads this schedule has no zone {calendar.zone};"
             " update it on every node",
@@ -217,7 +211,7 @@ def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: 
 
 def _keeps_tick(old: Ticks, new: Ticks, cursor: Cursor, now_us: int) -> bool:
     """A tick that has passed, and is waiting out its jitter, outlives a rule that has it too."""
-    if lacks_zone(old.calendar):
+    if old.calendar.lacks_zone:
         return False
     return old.calendar == new.calendar or (
         old.calendar.last_at_or_before(now_us)

@@ -178,7 +178,7 @@ class Scheduling:
     def _has_zone(self, schedule: ScheduleRecord) -> bool:
         """Raises the node's alarm if it has not."""
         calendar = decode_definition(schedule.definition).calendar
-        if not plans.lacks_zone(calendar):
+        if not calendar.lacks_zone:
             return True
         if calendar.zone not in self._group.host.missing_zones:
             self._group.host.missing_zones.add(calendar.zone)
