@@ -3,7 +3,7 @@
 from raftsched import limits
 from raftsched.core import leases, lifecycle
 from raftsched.core.defaults import with_copied_defaults
-from raftsched.core.records import FINISHED, Outcome, State, TaskRecord
+from raftsched.core.records import FINISHED, State, TaskRecord
 from raftsched.core.schedules import cursors, run_names
 from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
 from raftsched.core.spec import decode_spec
@@ -56,11 +56,11 @@ def create_together(
     lifecycle.enqueue_new(txn, tasks, spec, due_us)
 
 
-def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
-    """End the runs that a new one replaces."""
-    end(txn, key, schedule.started, State.CANCELLED, "a later run replaced it")
-    schedule.started = []
+def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> bool:
+    """End the runs that a new one replaces. Says whether it must wait for any of them to stop."""
+    schedule.started = end(txn, key, schedule.started, State.CANCELLED, "a later run replaced it")
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "a later run replaced it")
+    return bool(schedule.started)
 
 
 def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_us: int) -> bool:
@@ -87,15 +87,21 @@ def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) 
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "its schedule was paused")
 
 
-def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str) -> None:
-    """End unfinished runs. The caller takes them off the schedule's lists."""
-    for task_key, task in txn.listed_tasks([keys.run(key, run) for run in runs]):
-        spec = decode_spec(task.spec)
-        lifecycle.take_out(txn, task_key, task, spec)
-        if task.state is State.RUNNING:
-            leases.revoke(txn, task, Outcome.CANCELLED)
-        lifecycle.finish(txn, task_key, task, spec, state, why)
-        txn.moved_runs.pop()
+def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str) -> list[bytes]:
+    """End runs, and return those that are winding down. The caller unlists the others."""
+    winding_down = []
+    tasks = txn.listed_tasks([keys.run(key, run) for run in runs])
+    for run, (task_key, task) in zip(runs, tasks, strict=True):
+        if not task.is_winding_down:
+            spec = decode_spec(task.spec)
+            leases.cancel_attempt(txn, task_key, task)
+            lifecycle.take_out(txn, task_key, task, spec)
+            lifecycle.finish(txn, task_key, task, spec, state, why)
+        if task.is_winding_down:
+            winding_down.append(run)
+        else:
+            txn.moved_runs.pop()
+    return winding_down
 
 
 def follow(txn: Transaction) -> None:

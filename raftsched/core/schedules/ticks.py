@@ -77,7 +77,7 @@ def _move(txn: Transaction, move: Move, schedule: ScheduleRecord) -> None:
                 cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, reason))
                 continue
             if not waits:
-                runs.make_way(txn, key, schedule)
+                waits = runs.make_way(txn, key, schedule)
         run = run_names.name_of(tick_us, schedule.incarnation)
         runs.create(txn, key, schedule, run, tick_us, due_us, waits=waits)
         schedule.open_skip = b""

@@ -134,7 +134,7 @@ def _trigger(
     txn.load([task_key := keys.run(key, run)])
     if txn.task(task_key) is None:
         if overlap is Overlap.REPLACE:
-            runs.make_way(txn, key, schedule)
+            waits = runs.make_way(txn, key, schedule)
         runs.create(txn, key, schedule, run, txn.now_us, txn.now_us, waits=waits)
     return Done(task_id=keys.id_of(task_key))
 
