@@ -35,9 +35,9 @@ class _Stretch:
             try:
                 batch.add(task)
             except InvalidArgument as error:
-                given_id = getattr(task, "id", None)
-                task_id = None if given_id is None else str(given_id)
-                self.invalid.append(Refusal(self.start + len(self), task_id, error))
+                self.invalid.append(
+                    Refusal(self.start + len(self), getattr(task, "id", None), error)
+                )
                 if len(self.invalid) == MAX_TASKS:
                     return
             if batch.full:

@@ -44,10 +44,13 @@ class Converter:
 
     def __init__(self, annotation: Any) -> None:
         parts = list(_parts_of(annotation))
-        self._exact_type = annotation if annotation in (str, int, bool) else None
+        # A value of one of these types comes back equal, so it need not be tried.
+        self.safe_types = {kind for kind in (str, int, bool) if annotation in (kind, Any)}
         self._takes_any_sequence = any(part in _ANY_SEQUENCE for part in parts)
         self._may_have_fields = any(part not in _WITHOUT_FIELDS for part in parts)
         target = _decodable(annotation)
+        # Text that is given for these may be meant as it is, and not as a value's JSON form.
+        self._may_misread_text = bytes in parts or (str in parts and target is not annotation)
         self._strict: Callable[[bytes], Any]
         if isinstance(target, _StandIn):
             self._strict = target.decode
@@ -70,15 +73,26 @@ class Converter:
         return value
 
     def encode(self, value: object) -> bytes:
-        """JSON that `decode` turns into an equal value. Raises TypeError or ValueError."""
+        """JSON that `decode` turns into an equal value. Raises TypeError or ValueError.
+
+        A value may also be in its JSON form already, as another task's result is.
+        """
         data = payloads.encode(value)
-        if type(value) is self._exact_type:
-            return data
         if b"[" in data and _sort_sets(value, plain := payloads.decode(data)):
             data = payloads.encode(plain)
-        if not self._is_same(value, arrived := self.decode(data)):
+        arrived = self.decode(data)
+        if not (self._is_same(value, arrived) or self._is_json_form(value, data)):
             raise WouldChange(f"{reprlib.repr(value)} would arrive as {reprlib.repr(arrived)}")
         return data
+
+    def _is_json_form(self, value: object, data: bytes) -> bool:
+        if self._may_misread_text or not is_plain(value):
+            return False
+        try:
+            # A number may have lost digits on its way to a float.
+            return not isinstance(self.decode(data, strict=True), float)
+        except ValueError:
+            return False
 
     def _decode_laxly(self, data: bytes) -> Any:
         try:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from raftsched import ids, limits, tracing
 from raftsched.client import payloads
@@ -76,8 +76,8 @@ class NewTask:
     ) -> None:
         self.type = type.name if isinstance(type, TaskType) else type
         self.payload = payload
-        self.id = id
-        self.key = key
+        self.id = None if id is None else _as_text(id)
+        self.key = None if key is None else _as_text(key)
         self.at = at
         self.delay = delay
         self.expires = expires
@@ -96,6 +96,14 @@ class NewTask:
 
     def __repr__(self) -> str:
         return f"NewTask({self.type!r}, id={self.id!r})"
+
+
+def _as_text(id: Id) -> str:
+    """A value that is no id is kept as it is, to be refused when the task is submitted."""
+    try:
+        return id_text(id, "id")
+    except InvalidArgument:
+        return cast(str, id)
 
 
 def checked(task: NewTask) -> task_pb2.NewTask:
@@ -167,11 +175,14 @@ def write(
 
 def _inherit_options(task: NewTask, declared: TaskType) -> None:
     """Put the task's own options over those of its task function."""
+    if not (declared.call_options or task.options):  # The usual case, which is worth keeping quick.
+        task.call_options, task.options = {}, declared.defaults.copy()
+        return
     call_options = merged(declared.call_options, task.options)
     for name in _OWN_OPTIONS & call_options.keys():
         value, own = call_options.pop(name), getattr(task, name)
         if own is None or own is False:
-            setattr(task, name, value)
+            setattr(task, name, _as_text(value) if name in ("id", "key") else value)
     task.call_options = call_options
     task.options = merged(declared.defaults, call_options)
 

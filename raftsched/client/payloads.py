@@ -14,7 +14,7 @@ def encode(value: object) -> bytes:
     """Raises TypeError or ValueError for a value that JSON cannot hold."""
     data = _encoder.encode(value)
     # msgspec writes NaN and infinity as null, so only a null can hide one.
-    if value is not None and b"null" in data:
+    if b"null" in data and value is not None and type(value) is not msgspec.Raw:
         _refuse_non_finite(value)
     return data
 

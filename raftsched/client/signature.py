@@ -33,16 +33,15 @@ class Signature:
         # The name of its **kwargs, which takes every argument that has no parameter.
         self._rest = next((p.name for p in self.parameters.values() if p.kind is p.VAR_KEYWORD), "")
         self._converters: dict[str, Converter] = {}
+        # Whether a call is valid depends only on its shape, and `inspect` is slow to decide it.
+        self._check_call = functools.lru_cache(maxsize=64)(self._check_shape)
 
     def accepts(self, name: str) -> bool:
         return name in self.parameters or bool(self._rest)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments of a call, by name. Raises TypeError as the call itself would."""
-        try:
-            self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise TypeError(f"{self._name}: {error}") from None
+        self._check_call(len(args), *kwargs)
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 
     def encode(self, arguments: Mapping[str, Any], *, allow_json: bool = False) -> bytes:
@@ -53,7 +52,7 @@ class Signature:
         members = {}
         for name, value in arguments.items():
             try:
-                members[name] = msgspec.Raw(self._encode(name, value, allow_json))
+                members[name] = self._checked(name, value, allow_json)
             except WouldChange as error:
                 advice = self._advice(name, value)
                 raise InvalidArgument(
@@ -63,7 +62,10 @@ class Signature:
                 raise InvalidArgument(
                     f"{self._name}: argument {name!r} cannot be {reprlib.repr(value)}: {error}"
                 ) from None
-        return msgspec.json.encode(members)
+        try:
+            return msgspec.json.encode(members)
+        except (TypeError, ValueError) as error:  # such as text that is not valid Unicode
+            raise InvalidArgument(f"{self._name}: the arguments must fit JSON: {error}") from None
 
     def decode(self, members: Mapping[str, msgspec.Raw]) -> dict[str, Any]:
         """The handler's arguments from the members of a payload. Raises Mismatch."""
@@ -82,16 +84,25 @@ class Signature:
         except (Mismatch, ValueError, RecursionError) as error:
             raise Mismatch(f"it does not fit what {self._name} returns: {error}") from None
 
-    def _encode(self, name: str, value: object, allow_json: bool) -> bytes:
+    def _check_shape(self, positional: int, /, *keywords: str) -> None:
+        try:
+            self._signature.bind(*range(positional), **dict.fromkeys(keywords))
+        except TypeError as error:
+            raise TypeError(f"{self._name}: {error}") from None
+
+    def _checked(self, name: str, value: object, allow_json: bool) -> object:
+        """What to put in the payload for an argument."""
         if not (allow_json and is_plain(value)):
-            return self._converter(name).encode(value)
+            converter = self._converter(name)
+            is_safe = type(value) in converter.safe_types
+            return value if is_safe else msgspec.Raw(converter.encode(value))
         data = payloads.encode(value)
         try:
             converter = self._converter(name)
         except Mismatch:
-            return data  # A schedule is declared while its module is still being imported.
+            return value  # A schedule is declared while its module is still being imported.
         converter.decode(data)
-        return data
+        return value
 
     def _converter(self, name: str) -> Converter:
         if name not in self.parameters:

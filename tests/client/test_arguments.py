@@ -173,6 +173,20 @@ def test_a_time_that_its_zone_repeats_arrives_as_the_same_instant():
     assert probe.got == [datetime(2030, 10, 27, 1, 30, tzinfo=UTC)]
 
 
+@pytest.mark.parametrize(
+    ("annotation", "form", "value"),
+    [
+        (Decimal, 0.1, Decimal("0.1")),
+        (Colour, "red", Colour.RED),
+        (list[Order], [{"amount": "1"}], [Order(Decimal(1))]),
+    ],
+)
+def test_a_value_may_be_given_in_its_json_form(annotation, form, value):
+    probe = Probe(annotation)
+    probe.run(probe.payload_of(form))
+    assert probe.got == value
+
+
 def test_a_tuple_fits_a_parameter_that_takes_any_sequence():
     probe = Probe(Sequence[Decimal])
     probe.run(probe.payload_of((Decimal(1),)))
@@ -197,7 +211,8 @@ def test_a_set_is_written_in_an_order_that_every_process_shares():
         (str, Colour.RED, "pass a value that fits `value: str`"),
         (int, "7", "would arrive as 7"),
         (int, "seven", "Expected `int`"),
-        (Decimal, 0.1, r"would arrive as Decimal\('0.1'\)"),
+        (bytes, "abcd", "would arrive as b'i"),
+        (float, 2**53 + 1, "would arrive as 9007199254740992.0"),
         (Decimal, Decimal("sNaN"), "would arrive as"),
         (Decimal | str, "7", r"would arrive as Decimal\('7'\)"),
         (Order, RushOrder(Decimal(1)), "Order has no field 'hours'"),
@@ -215,6 +230,11 @@ def test_a_value_that_would_not_come_back_equal_is_not_sent(annotation, value, m
     with pytest.raises(raftsched.InvalidArgument, match=f"take: argument 'value'.*{message}"):
         probe.payload_of(value)
     assert probe.transport.requests == []
+
+
+def test_text_that_is_not_unicode_is_not_sent():
+    with pytest.raises(raftsched.InvalidArgument, match="take: the arguments must fit JSON"):
+        Probe(str).payload_of("\ud800")
 
 
 def test_in_a_bulk_such_a_value_is_refused_alone():

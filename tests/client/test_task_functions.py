@@ -145,7 +145,7 @@ def test_a_result_can_be_passed_to_a_handler_that_declares_its_type(app, cluster
         seen.append(booking)
 
     result = app.client.wait(book.submit().id, timeout=60).result
-    app.client.submit(confirm, {"booking": result})
+    confirm.submit(result)
     confirm.submit(BOOKING)
     cluster.advance()
     assert seen == [BOOKING, BOOKING]
