@@ -194,7 +194,7 @@ def _write_compared_options(call_options: RunOptions, message: task_pb2.NewTask)
     if not call_options:
         return 0
     compared.names.extend(name for name in call_options if name != "labels")
-    compared.labels.extend(call_options.get("labels") or ())
+    compared.label_names.extend(call_options.get("labels") or ())
     if call_options.get("backoff") is not None and not message.options.backoff:
         compared.names.append("max_attempts")  # "No backoff" is sent as one attempt.
     return compared.ByteSize()

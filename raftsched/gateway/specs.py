@@ -52,10 +52,10 @@ def _add_compared(encoded: bytes, serialized: bytes) -> bytes:
         raise InvalidArgument(
             f"compared_options.names may hold {', '.join(_FIELD_OF)}; got {min(unknown)[:64]!r}"
         )
-    if not set(given.labels) <= dict(spec.labels).keys():
-        raise InvalidArgument("compared_options.labels may name only the task's own labels")
+    if not set(given.label_names) <= dict(spec.labels).keys():
+        raise InvalidArgument("compared_options.label_names may name only the task's own labels")
     names = sorted({_FIELD_OF[name] for name in given.names})
-    compared = Compared(tuple(names), tuple(sorted(set(given.labels))))
+    compared = Compared(tuple(names), tuple(sorted(set(given.label_names))))
     return structs.replace(spec, compared=compared).encode()
 
 

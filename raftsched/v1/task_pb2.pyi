@@ -404,22 +404,22 @@ class ComparedOptions(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAMES_FIELD_NUMBER: builtins.int
-    LABELS_FIELD_NUMBER: builtins.int
+    LABEL_NAMES_FIELD_NUMBER: builtins.int
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names of fields of TaskOptions, other than labels."""
 
     @property
-    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+    def label_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names of the task's labels."""
 
     def __init__(
         self,
         *,
         names: collections.abc.Iterable[builtins.str] | None = ...,
-        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        label_names: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["labels", b"labels", "names", b"names"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label_names", b"label_names", "names", b"names"]) -> None: ...
 
 global___ComparedOptions = ComparedOptions
 

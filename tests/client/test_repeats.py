@@ -132,7 +132,7 @@ def test_ids_and_keys_may_be_numbers_or_uuids(client, deploy):
 
 @on_cluster()
 async def test_compared_options_are_checked(rig):
-    for bad in {"names": ["colour"]}, {"labels": ["absent"]}:
+    for bad in {"names": ["colour"]}, {"label_names": ["absent"]}:
         with pytest.raises(InvalidArgument, match="compared_options"):
             await rig.submit("t", compared_options=bad)
 
