@@ -31,6 +31,12 @@ class Application(Protocol):
     """What a worker needs of an App."""
 
     @property
+    def name(self) -> str | None: ...
+
+    @property
+    def module(self) -> str: ...
+
+    @property
     def handlers(self) -> Mapping[str, Handler]: ...
 
     @property
@@ -120,7 +126,7 @@ class Worker:
         replaceable: bool = False,
     ) -> None:
         from raftsched.v1 import worker_service_pb2
-        from raftsched.worker.declaring import declare
+        from raftsched.worker.declaring import declared
         from raftsched.worker.session import Session
 
         if self._started:
@@ -145,10 +151,9 @@ class Worker:
             self._metrics_address,
             load_handlers,
         )
-        if self._app.schedules or self._app.workflows:
-            declare(self.settings, self._app, should_drain)
-        self._declared.set()
-        session.run(should_drain, should_halt, replaceable)
+        with declared(self.settings, self._app, should_drain):
+            self._declared.set()
+            session.run(should_drain, should_halt, replaceable)
 
     def stop(self, *, drain: bool = True) -> None:
         """Ask `run` to return, without waiting for that. Safe from any thread or signal handler.
