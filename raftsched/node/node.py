@@ -276,7 +276,7 @@ class Node:
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
-        status.alarms += peers.copy_alarms()
+        status.alarms += filter(None, [self._witness.alarm, *peers.copy_alarms()])
         status.alarms += [
             f"replica of {group_name(group.id)} is damaged: {group.damage}"
             for group in self.replicas.groups.values()

@@ -42,12 +42,12 @@ class Scrubber:
         announced: list[Group] = []
         while True:
             await asyncio.sleep(CHECK_S)
-            damaged = [group for group in self._replicas.groups.values() if group.damage]
-            for group in damaged:
+            damaged = {each: each.damage for each in self._replicas.groups.values() if each.damage}
+            for group, damage in damaged.items():
                 # Not in the first round: two that are damaged must have heard of each other.
                 if group in announced and self._can_be_spared(group):
-                    group.fail(StorageError(group.damage))
-            announced = damaged
+                    group.fail(StorageError(damage))
+            announced = list(damaged)
 
     async def _read(self, group: Group) -> None:
         store = group.store

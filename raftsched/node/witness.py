@@ -29,6 +29,10 @@ from raftsched.storage.interface import StorageError
 # The original may have made replicas of which no running peer knows. Their ids must not be used
 # again, so the serial leaps past them.
 SERIAL_LEAP = 1024
+FOUND_LATE = (
+    "data directory was an old copy, and it voted while the peers that knew so were down;"
+    " acknowledged writes may be missing"
+)
 
 _NOTHING_DONE = Watermark()
 
@@ -48,6 +52,7 @@ class Witness:
         # Counted in beats, so that a stall of this process does not use the wait up.
         timeouts = host.env.tuning.timeouts
         self._beats_to_wait = math.ceil(timeouts.election_s / timeouts.heartbeat_s)
+        self.alarm = ""  # It goes on from "the node's", and lasts until the node is restarted.
         replicas.on_start = self._note_start
 
     def beat(self) -> None:
@@ -128,12 +133,16 @@ class Witness:
         if sender not in self._memories:
             # The peer has been told nothing in this run, so all of this is about earlier ones.
             self._memories[sender] = memory
-            self._compare(sender, memory, self._opened, self._opened_serial)
+            has_taken_part = any(now > self._opened[g] for g, now in self._present().items())
+            if self._compare(sender, memory, self._opened, self._opened_serial) and has_taken_part:
+                self.alarm = FOUND_LATE
         else:
             # This process may have been frozen or cut off while a copy ran in its place.
-            groups = self._replicas.groups.values()
-            present = {each.id: (each.replica.me, each.replica.watermark) for each in groups}
-            self._compare(sender, memory, present, self._identity.last_serial)
+            self._compare(sender, memory, self._present(), self._identity.last_serial)
+
+    def _present(self) -> Watermarks:
+        groups = self._replicas.groups.values()
+        return {each.id: (each.replica.me, each.replica.watermark) for each in groups}
 
     def _note_start(self, group: Group) -> None:
         if group.id not in self._opened:
@@ -141,7 +150,8 @@ class Witness:
             for sender, memory in self._memories.items():
                 self._compare(sender, memory, self._opened, self._opened_serial)
 
-    def _compare(self, sender: NodeId, memory: Watermarks, own: Watermarks, serial: int) -> None:
+    def _compare(self, sender: NodeId, memory: Watermarks, own: Watermarks, serial: int) -> bool:
+        """If the memory shows that this is an old copy, stop the replicas and return True."""
         identity = self._identity
         is_old_copy = any(
             serial_of(replica) > serial or (group in own and (replica, watermark) > own[group])
@@ -151,7 +161,7 @@ class Witness:
         serials = (serial_of(replica) for replica, _ in memory.values())
         identity.last_serial = max([identity.last_serial, *serials])
         if not is_old_copy:
-            return
+            return False
         log.critical("the data directory is an old copy", seen_further_by=node_name(sender))
         # One replica that has forgotten shows that the whole directory is old, so none is trusted.
         identity.last_serial += SERIAL_LEAP
@@ -159,3 +169,4 @@ class Witness:
         self._opened = {}
         with suppress(StorageError):  # The witness would say it again after a restart.
             self._replicas.stop_outdated()
+        return True
