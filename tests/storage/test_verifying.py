@@ -1,0 +1,81 @@
+"""Reading all of a store's files, to find damage that its user has not met."""
+
+import asyncio
+import sys
+from contextlib import closing
+from random import Random
+
+import pytest
+
+from raftsched.errors import Unavailable
+from raftsched.storage.interface import StorageError
+
+ITEMS = {b"%04d" % number: Random(number).randbytes(1000) for number in range(500)}
+
+
+@pytest.fixture
+def store(directory):
+    directory.open_log(create=True).close()
+    with closing(directory.open_state(1, create=True)) as store:
+        store.write(ITEMS)
+        asyncio.run(store.sync())
+        yield store
+
+
+def flip_a_bit(tmp_path):
+    [table] = tmp_path.glob("state/1/*.sst")
+    with table.open("r+b") as file:
+        file.seek(table.stat().st_size // 2)
+        byte = file.read(1)[0]
+        file.seek(-1, 1)
+        file.write(bytes([byte ^ 1]))
+
+
+def test_a_flipped_bit_is_found_even_if_the_cache_hides_it(directory, store, tmp_path):
+    assert dict(store.freeze()) == ITEMS
+    assert asyncio.run(directory.find_damage(1)) is None
+    flip_a_bit(tmp_path)
+    assert dict(store.freeze()) == ITEMS
+    assert "checksum mismatch" in asyncio.run(directory.find_damage(1))
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_found_at_both_ends(directory, store, tmp_path):
+    flip_a_bit(tmp_path)
+
+    async def transfer():
+        outgoing, incoming = directory.checkpoint(1), directory.receive_checkpoint(2)
+        assert "checksum mismatch" in await outgoing.find_damage()
+        while chunk := await outgoing.next_chunk():
+            await incoming.add(chunk)
+        with pytest.raises(StorageError, match="checksum mismatch"):
+            await incoming.verify(b"0000")
+
+    asyncio.run(transfer())
+
+
+def test_a_store_that_is_being_compacted_is_not_taken_for_damaged(directory, store):
+    async def keep_writing():
+        store.compact(eagerly=True)
+        while True:
+            store.write(ITEMS)
+            await store.sync()
+
+    async def check():
+        writing = asyncio.create_task(keep_writing())
+        for _ in range(5):
+            assert await directory.find_damage(1) is None
+        writing.cancel()
+
+    asyncio.run(check())
+
+
+def test_a_check_that_cannot_run_is_no_finding(directory, store, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "false")
+    with pytest.raises(Unavailable, match="status 1"):
+        asyncio.run(directory.find_damage(1))
+
+
+def test_a_store_opens_after_a_reader_died_while_rewriting_rocksdicts_settings(directory, tmp_path):
+    directory.open_state(1, create=True).close()
+    (tmp_path / "state/1/rocksdict-config.json").write_bytes(b"")
+    directory.open_state(1, create=False).close()
