@@ -20,6 +20,9 @@ class Trouble(StrEnum):
     LOW_DISK = auto()
     TEST = auto()
     NO_QUORUM = auto()  # It is never stored, since the catalog cannot be written to then.
+    # Since format 2.
+    SLOW_NODE = auto()
+    DAMAGED_REPLICA = auto()
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):

@@ -9,6 +9,7 @@ from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.surveys import Backlog
 from raftsched.node.identity import node_name
 from raftsched.node.policy import Policy
+from raftsched.node.router import group_name
 from raftsched.node.topology import Topology
 
 Found = tuple[tuple[str, str, Trouble], str]  # an alert's name, and its summary
@@ -52,3 +53,10 @@ def of_nodes(topology: Topology) -> Iterator[Found]:
             yield ("", name, Trouble.CLOCK_SKEW), f"its clock is over {most_ms} ms from most others"
         if status.disk_nearly_full:
             yield ("", name, Trouble.LOW_DISK), "its disk is nearly full, so it refuses new work"
+        if topology.map.format_version < 2:
+            continue  # Release 0.1.0 could not apply an alert of the kinds below.
+        if status.slowness:
+            yield ("", name, Trouble.SLOW_NODE), f"its {status.slowness}"
+        if damaged := [group for group, each in status.replicas.items() if each.is_damaged]:
+            groups = ", ".join(map(group_name, damaged))
+            yield ("", name, Trouble.DAMAGED_REPLICA), f"its files of {groups} are damaged"
