@@ -5,6 +5,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
@@ -13,21 +14,24 @@ from google.protobuf.message import Message
 
 from raftsched.app import App
 from raftsched.client.clients import AsyncClient, Client
+from raftsched.client.enums import State
 from raftsched.client.rates import parse_rate
 from raftsched.client.times import Seconds, seconds_of
 from raftsched.core.segments import first_segments
 from raftsched.errors import InvalidArgument, RaftschedError
-from raftsched.limits import SECOND_US
+from raftsched.limits import DEFAULT_CONCURRENCY, SECOND_US
 from raftsched.node.environment import Tuning
 from raftsched.storage import keys
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
+from raftsched.v1.task_pb2 import OUTCOME_TIMED_OUT
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
 from raftsched.worker.capture import capturing
 from raftsched.worker.declaring import put_declared
-from raftsched.worker.invoke import run_sync
+from raftsched.worker.invoke import report_of, run_sync
+from raftsched.worker.task_context import Context
 
 T = TypeVar("T")
 
@@ -35,24 +39,54 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _BOOT_US = SECOND_US
 _PARTITION = 1
+_LASTING_SESSION = "test"
+# Handlers that wait run each other on one stack. This many fit within Python's recursion limit.
+_HANDLERS_A_THREAD = 16
 
 
 @contextmanager
-def cluster(app: App | None = None, *, start: datetime | None = None) -> Iterator["AppCluster"]:
-    """Inside, the app submits to a scheduler whose clock stands at `start` until it is advanced."""
+def cluster(
+    app: App | None = None, *, start: datetime | None = None, concurrency: int = DEFAULT_CONCURRENCY
+) -> Iterator["AppCluster"]:
+    """Inside, the app submits to a scheduler whose clock stands at `start` until it is advanced.
+
+    `concurrency` is the worker's, and matters only to handlers that wait for other tasks.
+    """
     app = app or App()
-    with closing(AppCluster(app, start)) as running, app.using(running.client):
+    with closing(AppCluster(app, start, concurrency)) as running, app.using(running.client):
         put_declared(running.client, app)
         yield running
 
 
-class AppCluster:
-    """Handlers run one at a time, only within `advance` and `client.wait`, and take no time."""
+@dataclass
+class _Running:
+    """A handler that has been called and has not returned."""
 
-    def __init__(self, app: App, start: datetime | None = None) -> None:
+    context: Context
+    session_id: str
+    timeout_at: datetime | None
+    awaited_id: str = ""
+    has_timed_out: bool = False
+
+
+class AppCluster:
+    """Handlers run one at a time, only within `advance` and `client.wait`, and take no time.
+
+    While one waits for a task, the others run inside its `wait`. If that would deadlock a real
+    worker, the test's own `advance` or `wait` raises RuntimeError.
+    """
+
+    def __init__(
+        self, app: App, start: datetime | None = None, concurrency: int = DEFAULT_CONCURRENCY
+    ) -> None:
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise InvalidArgument(f"concurrency must be a whole number from 1; got {concurrency!r}")
         if start is not None and start.utcoffset() is None:
             raise InvalidArgument("start must have a time zone")
         self._app = app
+        self._concurrency = concurrency
+        self._running: list[_Running] = []  # Each but the last is waiting.
+        self._deadlock = ""
         self._tenant = app.settings.tenant
         self._loop = VirtualLoop()
         self._refills_ms: set[int] = set()
@@ -81,49 +115,142 @@ class AppCluster:
     def call(self, method: str, request: Message) -> Any:
         """A unary call of the gRPC API. A wait lets time pass until its task has finished."""
         if isinstance(request, WaitTaskRequest):
-            look = WaitTaskRequest(tenant=request.tenant, id=request.id, wait=Duration())
-            for _ in self._steps(request.wait.ToTimedelta()):
-                response = self._run(self._machine.call(method, look))
-                if response.task.HasField("finish_time"):
-                    break
-            return response
+            return self._wait(method, request)
         return self._run(self._machine.call(method, request))
+
+    def _wait(self, method: str, request: WaitTaskRequest) -> Any:
+        look = WaitTaskRequest(tenant=request.tenant, id=request.id, wait=Duration())
+        waiter = self._running[-1] if self._running else None
+        if waiter:
+            waiter.awaited_id = request.id
+        for _ in self._steps(request.wait.ToTimedelta()):
+            response = self._run(self._machine.call(method, look))
+            if response.task.HasField("finish_time") or (waiter and waiter.context.cancelled):
+                break
+        return response
 
     def _steps(self, duration: Seconds) -> Iterator[None]:
         duration_us = round(seconds_of(duration, "duration") * SECOND_US)
         end_ms = ceil_ms(self._cluster.now_us() + duration_us)
         while True:
-            if sum(iter(self._run_one_task, False)):
-                self._note_refills()
+            has_run = False
+            try:
+                while self._run_one_task():
+                    has_run = True
+                    if self._running:  # A handler goes on as soon as its wait is over.
+                        self._heartbeat(self._running[-1])
+                        yield
+            finally:
+                if has_run:
+                    self._note_refills()
+            for each in self._running[-1:]:
+                self._heartbeat(each)
             yield
             if self._cluster.now_us() >= end_ms * 1000:
                 return
             self._run(self._leap_to_next_timer(end_ms))
+            for each in self._running[:-1]:
+                self._heartbeat(each)
 
     def _run_one_task(self) -> bool:
+        self._raise_any_deadlock()
+        if not self._has_free_slot() or (leased := self._lease()) is None:
+            return False
+        [task] = leased.tasks
+        timeout = task.options.timeout.ToTimedelta()
+        running = _Running(
+            Context(task), leased.session_id, self.now + timeout if timeout else None
+        )
+        self._running.append(running)
+        try:
+            report = self._call_handler(running.context)
+        finally:
+            self._running.pop()
+        if running.has_timed_out:
+            error = f"the handler outran its timeout of {timeout.total_seconds():g} s"
+            report, log = report_of(task, OUTCOME_TIMED_OUT, error), report.log
+            report.log = log
+        complete = pb.CompleteTasksRequest(tenant=self._tenant, reports=[report])
+        self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
+        self._raise_any_deadlock()
+        return True
+
+    def _call_handler(self, context: Context) -> pb.Report:
+        handler = self._app.handlers[context.type]
+        with capturing():
+            if handler.is_async or len(self._running) % _HANDLERS_A_THREAD == 0:
+                with ThreadPoolExecutor(1) as thread:
+                    return thread.submit(run_sync, handler, context.leased, context).result()
+            return run_sync(handler, context.leased, context)
+
+    def _lease(self) -> pb.LeaseTasksResponse | None:
         queues = [queue.name for queue in self.client.queues() if queue.pending]
         if not (queues and self._app.handlers):
-            return False
-        worker = pb.Worker(
-            tenant=self._tenant,
-            name="test",
-            session_id="test",
-            queues=queues,
-            types=self._app.handlers,
-        )
-        lease = pb.LeaseTasksRequest(worker=worker, wait=Duration())
-        leased = self.call("/raftsched.v1.WorkerService/LeaseTasks", lease).tasks
-        for task in leased:
-            handler = self._app.handlers[task.type]
-            with capturing():
-                if handler.is_async:
-                    with ThreadPoolExecutor(1) as thread:
-                        report = thread.submit(run_sync, handler, task).result()
-                else:
-                    report = run_sync(handler, task)
-            complete = pb.CompleteTasksRequest(tenant=self._tenant, reports=[report])
-            self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
-        return bool(leased)
+            return None
+        # A session that asks again is sent the same task again, so each handler gets a new one.
+        # Only a broadcast's copy needs the session that lasts.
+        every_type = list(self._app.handlers)
+        asks = [("", every_type)]
+        if self._running:
+            # A real worker would have started the waiting handler's peers along with it.
+            asks.insert(0, ("", [self._running[-1].context.type]))
+        if all(each.session_id != _LASTING_SESSION for each in self._running):
+            asks.append((_LASTING_SESSION, every_type))
+        for session_id, types in asks:
+            worker = pb.Worker(
+                tenant=self._tenant, name="test", session_id=session_id, queues=queues, types=types
+            )
+            request = pb.LeaseTasksRequest(worker=worker, wait=Duration())
+            leased: pb.LeaseTasksResponse = self.call(
+                "/raftsched.v1.WorkerService/LeaseTasks", request
+            )
+            if leased.tasks:
+                return leased
+        return None
+
+    def _heartbeat(self, waiting: _Running) -> None:
+        """Keep a waiting handler's lease, and tell it of a cancel or a timeout."""
+        context = waiting.context
+        heartbeat = pb.HeartbeatRequest(tenant=self._tenant, session_id=waiting.session_id)
+        heartbeat.leases.add(task_id=context.task_id, fencing_token=context.fencing_token)
+        is_revoked = self.call("/raftsched.v1.WorkerService/Heartbeat", heartbeat).revocations
+        waiting.has_timed_out = waiting.timeout_at is not None and self.now > waiting.timeout_at
+        if is_revoked or waiting.has_timed_out:
+            context.cancel()
+
+    def _has_free_slot(self) -> bool:
+        """A handler whose wait is over would have gone on, and left its slot, on a real worker."""
+        if not self._running:
+            return True
+        *earlier, last = self._running
+        if any(each.context.task_id == last.awaited_id for each in earlier):
+            self._deadlock = (
+                f"deadlock: task {last.context.task_id} waits for task {last.awaited_id}, whose"
+                " handler is waiting too. In a test cluster, the one that began to wait first"
+                " goes on last"
+            )
+        elif len(self._running) >= self._concurrency:
+            awaited_ids = [each.awaited_id for each in self._running if each.awaited_id]
+            found = self.client.get_many(awaited_ids)
+            states = [found[each].state for each in awaited_ids if each in found]
+            blocking = [state for state in states if not state.finished]
+            if len(blocking) >= self._concurrency:
+                if set(blocking) - {State.RUNNING} != {State.QUEUED}:
+                    return False
+                self._deadlock = (
+                    f"deadlock: the handlers in all {self._concurrency} of the worker's slots wait"
+                    " for tasks that need one of those slots. Use depends_on or a workflow in"
+                    " place of wait, or give the cluster a higher concurrency"
+                )
+        self._raise_any_deadlock()
+        return True
+
+    def _raise_any_deadlock(self) -> None:
+        """In each handler that waits, and then in the test."""
+        if message := self._deadlock:
+            if not self._running:
+                self._deadlock = ""
+            raise RuntimeError(message)
 
     def _note_refills(self) -> None:
         """No timer marks when a rate lets the next task start."""
