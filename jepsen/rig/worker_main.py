@@ -27,7 +27,7 @@ from raftsched.worker.outbox import Outbox
 def _recording_starts(handler: Handler, recorder: Recorder, worker: str) -> Handler:
     def note() -> Callable[..., Any]:
         at_us, task = now_us(), raftsched.context().leased
-        due_us = task.scheduled_time.ToMicroseconds()
+        due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
         recorder.record(Start(task.id, task.fencing_token, at_us, due_us, worker))
         return handler.function
 

@@ -50,7 +50,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     yield from audit_links(items, records, chores)
     for key, record in records.items():
         spec = decode_spec(record.spec)
-        if record.incarnation and record.state not in FINISHED:
+        if record.incarnation and (record.state not in FINISHED or record.is_winding_down):
             runs[record.incarnation][key] = record.state_at(0)
         counts[keys.counts(spec.tenant, spec.queue)][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
@@ -136,12 +136,18 @@ def _audit_schedule(
 def _is_filed_well(task_key: bytes, record: TaskRecord, found: list[bytes]) -> bool:
     deadlines = [key for key in found if key.startswith(keys.DEADLINES)]
     homes = [key for key in found if key not in deadlines]
+    if record.stopping is not None:
+        if record.stopping.segment not in homes or record.state is State.RUNNING:
+            return False
+        homes.remove(record.stopping.segment)
     is_unstarted = record.state in (State.WAITING, State.PAUSED) and not record.has_children
     may_expire = (is_unstarted or record.state in PENDING) and not record.deadline_waived
     if deadlines != ([record.deadline_segment] if may_expire and record.expires_us else []):
         return False
     is_kept_by_links = record.links is not None and (record.links.depth or record.links.fate)
     if record.state in PARKED or (record.state in FINISHED and is_kept_by_links):
+        return not homes
+    if record.state in PENDING and record.stopping is not None:
         return not homes
     if record.state in PENDING:
         shared = (spec := decode_spec(record.spec)).lane_after(record.lost_leases)

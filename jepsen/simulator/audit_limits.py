@@ -27,6 +27,11 @@ def audit_limits(
         running[keys.running(spec.tenant, spec.queue, spec.type)] += record.state is State.RUNNING
         if record.counts_for_key:
             running_by_key[keys.key_state(spec.tenant, spec.queue, keys.root_of(key))] += 1
+        if stopping := record.stopping:
+            spec = decode_spec(stopping.spec)
+            running[keys.running(spec.tenant, spec.queue, spec.type)] += 1
+            if stopping.counts_for_key:
+                running_by_key[keys.key_state(spec.tenant, spec.queue, keys.root_of(key))] += 1
     if (counted := {k: msgpack.decode(v)[0] for k, v in under(keys.RUNNING).items()}) != +running:
         yield f"the running counts are {counted}, and the records add up to {dict(+running)}"
 

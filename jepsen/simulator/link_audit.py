@@ -22,12 +22,20 @@ def audit_links(
             endings[keys.parent(key)].append(links.ending)
     if orphans := endings.keys() - linked.keys():
         yield f"these are gone, and their children are not: {sorted(orphans)}"
+    stopping = Counter(
+        _line(key, linked)[-1] for key in linked if linked[key].depth and records[key].stopping
+    )
     unowned = {key for key in items if key.startswith(keys.BESIDE_TASKS)}
     for key, links in linked.items():
         name, record = keys.id_of(key), records[key]
         unowned -= set(_keys_beside(key, record, links, items))
         if links.chores != owed[key]:
             yield f"{name} counts {links.chores} chores, and has {owed[key]}"
+        if record.stopping_below != stopping[key]:
+            yield f"{name} counts {record.stopping_below} stopping below it, not {stopping[key]}"
+        is_busy = record.stopping or record.stopping_below or links.chores
+        if record.is_winding_down and not is_busy:
+            yield f"{name} is winding down, and nothing will tell its schedule"
         if links.ending is not ending_of(record):
             yield f"{name} is {record.state.name}, and has told of {links.ending.name}"
         if links.fate is not Fate.KEPT:

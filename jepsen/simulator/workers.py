@@ -97,7 +97,7 @@ class Worker(ABC):
         async with self._free_slots:
             await self._awake.wait()
             if outcome != task_pb2.OUTCOME_RELEASED and key not in self._revoked:
-                due_us = task.scheduled_time.ToMicroseconds()
+                due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
                 world.events.append(Start(*key, world.now_us(), due_us, self.name))
                 world.totals["handlers started"] += 1
                 self._ledger.post(task)

@@ -68,7 +68,7 @@ class Stragglers(Workload):
         request.wait.FromMilliseconds(_WAIT_MS)
         leased: list[api.LeasedTask] = list(_call(nodes, "LeaseTasks", request).tasks)
         for task in leased:
-            due_us = task.scheduled_time.ToMicroseconds()
+            due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
             session.recorder.record(Start(task.id, task.fencing_token, now_us(), due_us, self.name))
         return leased
 

@@ -144,6 +144,8 @@ class WaitReason(StrEnum):
     NO_WORKER = auto()
     WORKERS_BUSY = auto()
     ITS_TURN = auto()
+    STILL_RUNNING = auto()
+    DEADLOCK = auto()
 
 
 def member_at(kind: type[E], number: int) -> E | None:

@@ -1,11 +1,11 @@
 """Where a task is leased, and what follows from each way that a lease can end."""
 
-from raftsched.core import lifecycle, lost_history
+from raftsched.core import lifecycle, lost_history, stopping
 from raftsched.core.commands import Complete, Grant, Leased, Order, Reclaim, Report
 from raftsched.core.keyed import turns
 from raftsched.core.lifecycle import Tasks
 from raftsched.core.monitoring import logs
-from raftsched.core.records import Attempt, Outcome, State, TaskRecord
+from raftsched.core.records import PENDING, Attempt, Outcome, State, TaskRecord
 from raftsched.core.spec import Spec, decode_spec
 from raftsched.core.transaction import Transaction
 from raftsched.limits import MAX_RECORDED_ATTEMPTS
@@ -93,6 +93,8 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             or (queues and record.is_outside(queues))
         ):
             not_live.append(place)
+            if record and txn.format_version >= 2 and not record.is_outside(queues):
+                _take_late_report(txn, key, record, report)
             continue
         attempt = record.attempts[-1]
         attempt.ended_us, attempt.reported = now_us, True
@@ -115,6 +117,23 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
     return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
 
 
+def _take_late_report(txn: Transaction, key: bytes, record: TaskRecord, report: Report) -> None:
+    """Its outcome is refused, but it brings the log, and shows that the handler has stopped."""
+    attempt = record.attempt_with(report.token)
+    if report.log and attempt and not (attempt.reported or attempt.log_bytes):
+        logs.keep(txn, key, attempt, report.log)
+        txn.changed[key] = record
+    if record.stopping and record.stopping.token == report.token:
+        _has_stopped(txn, key, record)
+
+
+def _has_stopped(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    stopping.end(txn, key, record)
+    if record.state in PENDING:
+        lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
+        lifecycle.enqueue(txn, key, record, spec)
+
+
 def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
     attempt = record.attempt_with(report.token) if record else None
     if not (record and attempt and attempt.reported and attempt.outcome is report.outcome):
@@ -127,20 +146,27 @@ def reclaim(txn: Transaction, command: Reclaim) -> None:
     txn.segments.load(command.leases)
     task_keys = [key for segment in command.leases for key in txn.segments.members(segment)]
     for key, record in txn.listed_tasks(task_keys):
+        if record.stopping:
+            _has_stopped(txn, key, record)
+            continue
         spec = decode_spec(record.spec)
         lifecycle.take_out(txn, key, record, spec)
-        revoke(txn, record, command.outcome, _RECLAIMED[command.outcome])
+        _revoke(txn, record, command.outcome, _RECLAIMED[command.outcome])
         _after_setback(txn, key, record, spec)
     txn.segments.raise_floors(command.leases)
 
 
 def cancel_attempt(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """Call it before a task that may be running is taken out to be cancelled."""
-    if record.state is State.RUNNING:
-        revoke(txn, record, Outcome.CANCELLED)
+    if record.state is not State.RUNNING:
+        return
+    _revoke(txn, record, Outcome.CANCELLED)
+    if txn.format_version >= 2:
+        patience_us = decode_spec(record.spec).cancel_grace_us + lifecycle.TIMEOUT_SLACK_US
+        stopping.begin(txn, key, record, (txn.now_us + patience_us) // 1000)
 
 
-def revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = "") -> None:
+def _revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = "") -> None:
     """End a running task's attempt without its worker."""
     attempt = record.attempts[-1]
     attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
@@ -159,6 +185,8 @@ def _after_setback(
     """Queue the task again, or make it a dead letter."""
     attempt = record.attempts[-1]
     error = attempt.error or f"the attempt ended as {attempt.outcome.name}"
+    if attempt.outcome is not Outcome.RELEASED:
+        lifecycle.keep_scheduled_time(txn, record)
     match attempt.outcome:
         case Outcome.RELEASED:
             record.attempt -= 1

@@ -8,13 +8,14 @@
     other finished ones   history, until it is swept; a child is kept by its parent instead
 
 A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `finish` or
-`delete`.
+`delete`. A task whose cancelled attempt is still `stopping` is also listed in that worker's
+session, and gets no timer or lane until the attempt has stopped.
 """
 
 from itertools import groupby
 
 from raftsched import limits
-from raftsched.core import lost_history
+from raftsched.core import lost_history, stopping
 from raftsched.core.keyed.records import NO_KEY
 from raftsched.core.monitoring import logs
 from raftsched.core.records import PARKED, PENDING, State, TaskRecord
@@ -26,6 +27,8 @@ from raftsched.timing.clock import ceil_ms
 
 # Workers enforce timeouts. The leader steps in only if one has not done so this much later.
 TIMEOUT_SLACK_US = 5 * limits.SECOND_US
+# A task that is due to be swept while its handler runs is looked at again this much later.
+_SWEEP_AGAIN_US = 10 * limits.SECOND_US
 _NEVER_MS = limits.LATEST_TIME_US // 1000
 
 # Looking up an enum's member costs as much as a call.
@@ -91,8 +94,10 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
             return
         _watch_deadline(txn, key, record)
-    index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
-    segment = txn.segments.add(index, time_ms, tag, key, size)
+    segment = b""
+    if record.stopping is None:
+        index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
+        segment = txn.segments.add(index, time_ms, tag, key, size)
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
 
@@ -131,7 +136,7 @@ def finish(
 def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """For an at-most-once task that may have started in history that was lost."""
     finish(txn, key, record, spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
-    if record.incarnation and record.state is State.FAILED:
+    if record.incarnation and record.state is State.FAILED and not record.is_winding_down:
         # No handler failed, so it does not count towards pausing its schedule.
         txn.moved_runs[-1] = key, record.incarnation, State.SKIPPED
 
@@ -149,7 +154,7 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
             else:
                 _settle(txn, key, record, spec, state, b"")
             if record.incarnation:
-                txn.moved_runs.append((key, record.incarnation, state))
+                _tell_schedule(txn, key, record, state)
         else:
             supersede(txn, key, record, record.successor)
     if state in PARKED:
@@ -163,13 +168,31 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
 
 def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """Make ready to go again a finished task that has been taken out."""
+    keep_scheduled_time(txn, record)
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
     txn.tallies.resized(decode_spec(record.spec).tenant, record)
-    if record.incarnation:
+    if record.is_winding_down:  # Its schedule has not heard that it ended.
+        record.is_winding_down = False
+    elif record.incarnation:
         txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
     if record.links is not None:
         txn.agenda.moved.append(key)
+
+
+def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:
+    """Call it before a task is given a new due time in order to go again."""
+    if txn.format_version >= 2:
+        record.kept_due_us = record.scheduled_us
+
+
+def sweep(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Delete a task whose retention is over, unless a handler of it may still be running."""
+    if record.stopping or record.stopping_below or record.is_winding_down:
+        again_ms = ceil_ms(txn.now_us + _SWEEP_AGAIN_US)
+        _settle_all(txn, [(key, record)], spec, record.state, keys.HISTORY, again_ms, b"")
+    else:
+        delete(txn, key, record, spec)
 
 
 def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -185,6 +208,8 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
 def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     record = txn.task(key)
     assert record is not None
+    if record.stopping:
+        stopping.end(txn, key, record)
     txn.tallies.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
     logs.drop(txn, key, record.attempts)
@@ -196,6 +221,7 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
 def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> None:
     """Put the next generation in place of one that has been taken out."""
     new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
+    new.stopping, new.stopping_below = old.stopping, old.stopping_below
     spec = decode_spec(new.spec)
     if old.links is not None:
         new.links = old.links
@@ -216,6 +242,15 @@ def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> by
     shared = _shared_lane(record, spec)
     is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
     return _key_lane(shared, key, spec) if is_by_key else shared
+
+
+def _tell_schedule(txn: Transaction, key: bytes, run: TaskRecord, state: State) -> None:
+    """A cancel has yet to reach a parent's children, some of which may be running."""
+    has_cancelled_children = state is State.CANCELLED and run.has_children
+    if run.stopping or (has_cancelled_children and txn.format_version >= 2):
+        run.is_winding_down = True
+    else:
+        txn.moved_runs.append((key, run.incarnation, state))
 
 
 def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:

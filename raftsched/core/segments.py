@@ -117,6 +117,10 @@ class SegmentEdits:
             self.load([key])
         return self._segments[key].members
 
+    def tag(self, key: bytes) -> bytes | int:
+        self.load([key])
+        return self._segments[key].tag
+
     def load(self, segment_keys: Iterable[bytes]) -> None:
         wanted = [key for key in segment_keys if key not in self._segments]
         for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):

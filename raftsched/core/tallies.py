@@ -1,6 +1,6 @@
 """The counters that a partition keeps as its state changes: by queue, by lane and by tenant."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import add
@@ -58,6 +58,8 @@ class Tallies:
     def __init__(self, now_us: int) -> None:
         self._now_us = now_us
         self.running: list[bytes] = []  # the keys of the running counts that have changed
+        # The change in cancelled attempts that still count as running, by `Spec.counts_key`.
+        self.stopping: Counter[bytes] = Counter()
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
         self.activity: defaultdict[QueueName, Activity] = defaultdict(Activity)
@@ -129,6 +131,9 @@ class Tallies:
             if pending := sum(growth[:_FIRST_FINISHED]):
                 grow(lane_key, [pending])
                 self.holdings[tenant].pending += pending
+        for lane_key, stopping in self.stopping.items():
+            grow(running_key := _owners(lane_key)[2], [stopping])
+            self.running.append(running_key)
         counters.count_endings(changes, store, self.activity, self._now_us)
         for lane_key, growth in counts.items():
             if growth[_FAILED] < 0 or sum(growth) < 0:

@@ -33,7 +33,7 @@ def sweep(txn: Transaction, command: Sweep) -> None:
     for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
         lifecycle.taken_out(txn, tasks, spec)
         for key, record in tasks:
-            lifecycle.delete(txn, key, record, spec)
+            lifecycle.sweep(txn, key, record, spec)
     for segment in command.history:
         txn.segments.members(segment).clear()
     txn.segments.raise_floors(command.history)

@@ -13,6 +13,7 @@ from raftsched.core.spec import Kind, Priority, decode_spec
 from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import each
 from raftsched.limits import SECOND_US
+from raftsched.node.monitoring.live import Live
 from raftsched.node.node import Node
 from raftsched.node.policy import Policy
 from raftsched.v1 import monitor_service_pb2 as pb
@@ -44,8 +45,11 @@ class Explainer:
         self._spec = decode_spec(seen.record.spec)
         self._call = call
 
-    async def reason(self) -> Reason:
+    async def reason(self, live: Live | None) -> Reason:
+        """`live` is the latest news of its handler."""
         links = self._record.links
+        if self._record.stopping or (live and live.stopping):
+            return self._still_running(live)
         match self._seen.state:
             case State.WAITING if links and links.join:
                 return await self._dependencies(links.join.tally.unfinished)
@@ -63,9 +67,28 @@ class Explainer:
                     pb.WAIT_REASON_CHILDREN,
                     f"{tally.unfinished} of its {tally.size} children have not ended",
                 )
+            case State.RUNNING if live and live.awaited_id:
+                message = f"its handler waits for task {live.awaited_id}"
+                if live.holdup:
+                    message = f"{message}, and {live.holdup}"
+                kind = pb.WAIT_REASON_DEADLOCK if live.holdup else pb.WAIT_REASON_DEPENDENCY
+                return Reason(kind, message, [live.awaited_id])
+            case State.CANCELLED if self._record.stopping_below:
+                message = f"{self._record.stopping_below} of its handlers may still be running"
+                return Reason(pb.WAIT_REASON_STILL_RUNNING, message)
             case State.PAUSED:
                 return Reason(pb.WAIT_REASON_PAUSED, "it is paused")
         return Reason()
+
+    def _still_running(self, live: Live | None) -> Reason:
+        attempt = self._record.attempts[-1]
+        message = (
+            f"its handler has been told to stop, and worker {attempt.worker} has yet to say that"
+            " it has. Until then its limits stay held, and no other attempt starts"
+        )
+        return Reason(
+            pb.WAIT_REASON_STILL_RUNNING, live.holdup if live and live.holdup else message
+        )
 
     async def _dependencies(self, unfinished: int) -> Reason:
         router, tenant, task_id = self._node.router, self._spec.tenant, self._seen.id
@@ -115,6 +138,12 @@ class Explainer:
             )
         if all(each.leased >= self._slots_of(each) for each in workers):
             slots = sum(map(self._slots_of, workers))
+            if all(each.resources.deadlocked for each in workers):
+                return Reason(
+                    pb.WAIT_REASON_DEADLOCK,
+                    f"its workers are deadlocked: the handlers in all {slots} of their slots wait"
+                    " for tasks that need one of those slots",
+                )
             return Reason(
                 pb.WAIT_REASON_WORKERS_BUSY,
                 f"its workers are busy: {len(workers)} connected, with {slots} slots in all",

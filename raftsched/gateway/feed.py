@@ -70,9 +70,11 @@ class Holding:
     alone: set[int] = field(default_factory=set)
     critical: set[int] = field(default_factory=set)
     limited: set[int] = field(default_factory=set)
+    stopping: set[int] = field(default_factory=set)  # told to stop, and still running
 
     def unmark(self, tokens: Collection[int]) -> None:
-        for marked in self.withheld, self.exclusive, self.alone, self.critical, self.limited:
+        kinds = self.exclusive, self.alone, self.critical, self.limited
+        for marked in self.withheld, self.stopping, *kinds:
             if marked:
                 marked.difference_update(tokens)
 
@@ -92,6 +94,7 @@ class Feed:
         self.session = worker.tenants.session(worker.session_id)
         self.holdings = {p: Holding(p, self._nonce(node)) for p in node.topology.map.partitions}
         self.slots = self.prefetch = self.reserved = 0
+        self.is_draining = False
         self.changed = Signal()
         self._node = node
         self._clock = node.env.clock
@@ -133,6 +136,27 @@ class Feed:
     def hold(self, leases: Iterable[tuple[TaskName, int]]) -> None:
         for name, token in leases:
             self.holdings[self._node.router.partition_of(*name)].unreported[token] = name
+
+    def note_stopping(self, name: TaskName, token: int) -> None:
+        holding = self.holdings[self._node.router.partition_of(*name)]
+        if token in holding.unreported:
+            holding.stopping.add(token)
+
+    def set_draining(self, is_draining: bool) -> None:
+        """The leaders hear of it by the next attachment, so that no broadcast counts on it."""
+        if is_draining != self.is_draining:
+            self.is_draining = is_draining
+            for partition in self.holdings:
+                self.detach(partition)
+
+    @property
+    def is_attached(self) -> bool:
+        """Every leader that can be reached knows how the worker stands."""
+        return all(
+            (each.is_attached and not each.is_attaching)
+            or self._exchange.down_since(each.partition) is not None
+            for each in self.holdings.values()
+        )
 
     def detach(self, partition: int) -> None:
         self.holdings[partition].is_attached = False
@@ -217,7 +241,7 @@ class Feed:
                     holding.unreported | holding.reported,
                     MAX_LEASE_TASKS,
                     limits.ANSWER_BUDGET_BYTES,
-                    worker.repertoire,
+                    Repertoire((), (), ()) if self.is_draining else worker.repertoire,
                 )
                 attached = await self._node.router.try_leader(holding.partition, request)
         except Unavailable:
@@ -274,6 +298,7 @@ class Feed:
         if token in holding.withheld:  # The worker never saw it.
             holding.unmark([token])
             del holding.unreported[token]
+            holding.is_attached = False  # The next attachment tells the leader so.
         elif token in holding.unreported:
             self._revoke(holding.unreported[token], token, outcome)
 

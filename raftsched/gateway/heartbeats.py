@@ -48,8 +48,9 @@ class Heartbeats:
         sent = [(feed.session, holding.attachment) for feed, holding in holdings.items()]
         # Until an attachment is answered, the exclusive leases here may include ended ones.
         unsure = {each.attachment for each in holdings.values() if each.is_attaching}
+        stopping = tuple(feed.session for feed, holding in holdings.items() if holding.stopping)
         try:
-            stale = set(await self._node.router.try_leader(partition, Renew(sent)))
+            stale = set(await self._node.router.try_leader(partition, Renew(sent, stopping)))
         except Unavailable:
             return
         for (feed, holding), (_, attachment) in zip(holdings.items(), sent, strict=True):

@@ -40,6 +40,8 @@ def briefing(encoded: bytes) -> bytes:
         task.run.id, task.run.workflow, task.run.params = told.run_id, told.workflow, told.params
         due: Timestamp = task.run.scheduled_time
         due.FromMicroseconds(told.run_time_us)
+    if told.tick_us:
+        task.tick.FromMicroseconds(told.tick_us)
     return task.SerializeToString()
 
 

@@ -4,6 +4,7 @@ import asyncio
 from weakref import WeakValueDictionary
 
 from raftsched import ids, limits
+from raftsched.core.commands import Seen
 from raftsched.core.monitoring.activity import COUNTED, Activity
 from raftsched.core.monitoring.logs import ReadLogs, matching_lines
 from raftsched.core.monitoring.surveys import Backlog
@@ -47,20 +48,28 @@ class MonitorService:
         if seen is None or seen.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {request.id!r}")
         await self._node.settings_loaded(call.deadline())
-        reason = await Explainer(self._node, self._list_workers, seen, call).reason()
-        response = pb.ExplainTaskResponse(
+        live = await self._live_attempt(tenant, seen)
+        reason = await Explainer(self._node, self._list_workers, seen, call).reason(live)
+        is_running = seen.record.state is State.RUNNING
+        return pb.ExplainTaskResponse(
             task=views.task(seen),
             reason=reason.kind,
             message=reason.message,
             blockers=reason.blockers,
+            progress=live.progress if live and is_running else None,
+            progress_message=live.message if live and is_running else "",
         )
-        if seen.record.state is State.RUNNING:
-            session, token = seen.record.session, seen.record.attempts[-1].token
-            for live in (await self._live([(tenant, session, seen.id, token)])).values():
-                response.MergeFrom(
-                    pb.ExplainTaskResponse(progress=live.progress, progress_message=live.message)
-                )
-        return response
+
+    async def _live_attempt(self, tenant: str, seen: Seen) -> Live | None:
+        """The latest news of the task's handler, if one may be running."""
+        record = seen.record
+        if record.stopping:
+            session, token = record.stopping.session, record.stopping.token
+        elif record.state is State.RUNNING:
+            session, token = record.session, record.attempts[-1].token
+        else:
+            return None
+        return (await self._live([(tenant, session, seen.id, token)])).get(0)
 
     async def list_logs(self, request: pb.ListLogsRequest, call: Call) -> pb.ListLogsResponse:
         tenant, router = fields.tenant(request.tenant), self._node.router
@@ -72,7 +81,7 @@ class MonitorService:
         page = await router.ask(router.partition_of(tenant, request.id), query, call.deadline())
         if not page.is_known and page.examined_through is None:
             raise NotFound(f"there is no task or schedule {request.id!r}")
-        running = [log for log in page.logs if not log.attempt.outcome]
+        running = [log for log in page.logs if log.session]
         leases = [(tenant, log.session, log.task_id, log.attempt.token) for log in running]
         for place, live in (await self._live(leases)).items():
             running[place].text = matching_lines(live.log, search) if search else live.log

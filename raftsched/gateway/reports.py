@@ -19,6 +19,7 @@ from raftsched.v1 import worker_service_pb2 as pb
 
 _OUTCOMES = {int(outcome): outcome for outcome in Outcome if outcome is not Outcome.RUNNING}
 _SUCCEEDED = Outcome.SUCCEEDED
+_MAX_HOLDUP_BYTES = limits.KIB
 _STALE = Refusal.of(FailedPrecondition("the lease has ended", "STALE_TOKEN"))
 
 
@@ -62,6 +63,9 @@ def note_updates(node: Node, served: Served, session_id: str, updates: Sequence[
             each.progress if each.HasField("progress") else None,
             fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
             fields.cut(each.log, limits.MAX_LOG_BYTES),
+            each.stopping,
+            fields.cut(each.holdup, _MAX_HOLDUP_BYTES),
+            fields.cut(each.awaited.id, limits.MAX_ID_BYTES),
         )
         tenant = served.tenant_of(each.tenant)
         node.live.put((tenant, session, each.task_id, each.fencing_token), live)

@@ -71,7 +71,7 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
         tenant=spec.tenant,
         type=spec.type,
         state=pb.State.ValueType(seen.state),
-        payload=record.payload if with_payloads else b"",
+        payload=_payload(seen) if with_payloads else b"",
         options=options_of(record.spec),
         key=root_of(seen.id) if spec.keyed else "",
         scheduled_time=timestamp(record.due_us),
@@ -90,6 +90,12 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
     if record.links is not None or spec.mode is not None:
         link_views.add_links(view, seen, spec)
     return view
+
+
+def _payload(seen: Seen) -> bytes:
+    """A shard or a copy runs with its parent's. What it stores only feeds its idempotency key."""
+    links = seen.record.links
+    return seen.parent_payload if links and links.borrows else seen.record.payload
 
 
 def attempt(attempt: Attempt) -> pb.Attempt:
@@ -113,7 +119,9 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         own.fencing_token = each.token
         own.payload = each.payload
         own.idempotency_key = each.idempotency_key
-        shared = _shared_part(each.spec, each.due_us, each.expires_us, each.attempt)
+        shared = _shared_part(
+            each.spec, each.due_us, each.scheduled_us, each.tick_us, each.expires_us, each.attempt
+        )
         if each.trace:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
@@ -124,12 +132,16 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
 
 
 @lru_cache(256)
-def _shared_part(spec: bytes, due_us: int, expires_us: int, attempt: int) -> bytes:
+def _shared_part(
+    spec: bytes, due_us: int, scheduled_us: int, tick_us: int, expires_us: int, attempt: int
+) -> bytes:
     return worker_pb.LeasedTask(
         tenant=decode_spec(spec).tenant,
         type=decode_spec(spec).type,
         attempt=attempt,
-        scheduled_time=timestamp(due_us),
+        scheduled_time=timestamp(scheduled_us or due_us),
+        due_time=timestamp(due_us) if scheduled_us else None,
+        tick=timestamp(tick_us),
         expire_time=timestamp(expires_us),
         options=options_of(spec),
     ).SerializeToString()

@@ -71,7 +71,7 @@ class WorkStream:
         self._outgoing = Signal()
         self._written = Signal()
         self._opened_at = self._heard_at = self._loop.time()
-        self.resources: tuple[float, int] | None = None
+        self.resources: pb.Resources | None = None
         self.connected_us = node.env.clock.wall_us()
         self.feed = Feed(
             node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
@@ -126,6 +126,7 @@ class WorkStream:
                 request.capacity.prefetch, "prefetch", 0, most - feed.slots
             )
             feed.reserved = fields.number(request.capacity.reserved, "reserved", 0, feed.slots)
+            feed.set_draining(feed.slots + feed.prefetch == 0)
             feed.changed.notify()
         if request.reports:
             reports = parse_reports(request.reports)
@@ -133,8 +134,14 @@ class WorkStream:
                 self._on_reports(tenant, [reports[place] for place in places])
         if request.updates:
             note_updates(self._node, feed.worker.tenants, feed.worker.session_id, request.updates)
+            for update in (each for each in request.updates if each.stopping):
+                name = feed.worker.tenants.tenant_of(update.tenant), update.task_id
+                feed.note_stopping(name, update.fencing_token)
         if request.HasField("resources"):
-            self.resources = request.resources.cpu_cores, request.resources.memory_bytes
+            used = request.resources  # A copy, so that the request's reports are not kept.
+            self.resources = pb.Resources(
+                cpu_cores=used.cpu_cores, memory_bytes=used.memory_bytes, deadlocked=used.deadlocked
+            )
         if request.heartbeat:
             self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
 
@@ -194,9 +201,11 @@ class WorkStream:
     def _renewed(self, heartbeat: int, exclusive: Leases) -> None:
         if self._ended.done():
             return  # Beating again would keep a dead worker's leases for ever.
-        # For a worker that is draining, a renewal also says that no task is still on its way.
-        if self.feed.slots + self.feed.prefetch == 0 and not self.feed.is_quiet:
-            self._heartbeats.beat(self.feed, partial(self._renewed, heartbeat))
+        # For a worker that is draining, a renewal also says that no task is still on its way,
+        # and that no broadcast counts on it any more.
+        feed = self.feed
+        if feed.slots + feed.prefetch == 0 and not (feed.is_quiet and feed.is_attached):
+            self._heartbeats.beat(feed, partial(self._renewed, heartbeat))
             return
         leases = (
             pb.Lease(tenant=tenant, task_id=task_id, fencing_token=token)

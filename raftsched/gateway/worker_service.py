@@ -91,6 +91,7 @@ class WorkerService:
             tenant = served.tenant_of(lease.tenant)
             own = held.setdefault(node.router.partition_of(tenant, lease.task_id), {})
             own.setdefault(tenant, []).append((lease.task_id, lease.fencing_token))
+        stopping = (session,) if any(update.stopping for update in request.updates) else ()
         response = pb.HeartbeatResponse()
 
         async def check(partition: int, tenant: str, leases: list[tuple[str, int]]) -> None:
@@ -103,7 +104,7 @@ class WorkerService:
             )
 
         async def renew(partition: int) -> None:
-            renewal = Renew([(session, 0)])
+            renewal = Renew([(session, 0)], stopping)
             if partition not in held:
                 with suppress(Unavailable, TimeoutError):
                     async with asyncio.timeout_at(call.deadline(1)):
@@ -212,7 +213,7 @@ class WorkerService:
 
     def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
         """A tenant is not told whom else its worker serves."""
-        feed, worker, used = stream.feed, stream.feed.worker, stream.resources
+        feed, worker = stream.feed, stream.feed.worker
         return pb.ConnectedWorker(
             worker=pb.Worker(
                 tenant=tenant,
@@ -226,7 +227,7 @@ class WorkerService:
             capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch, reserved=feed.reserved),
             leased=feed.leased_of(tenant) if worker.tenants.is_shared else feed.leased,
             node=self._node.env.address,
-            resources=pb.Resources(cpu_cores=used[0], memory_bytes=used[1]) if used else None,
+            resources=stream.resources,
             connect_time=views.timestamp(stream.connected_us),
         )
 

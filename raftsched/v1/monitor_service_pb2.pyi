@@ -29,7 +29,7 @@ class _WaitReason:
 class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WaitReason.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     WAIT_REASON_UNSPECIFIED: _WaitReason.ValueType  # 0
-    """It is running, or has finished."""
+    """It is running or has finished, and nothing holds it up."""
     WAIT_REASON_NOT_DUE: _WaitReason.ValueType  # 1
     """Its time has not come."""
     WAIT_REASON_JITTER: _WaitReason.ValueType  # 2
@@ -56,12 +56,16 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Every worker that serves it is busy."""
     WAIT_REASON_ITS_TURN: _WaitReason.ValueType  # 13
     """Nothing holds it back but the tasks ahead of it."""
+    WAIT_REASON_STILL_RUNNING: _WaitReason.ValueType  # 14
+    """Its handler was told to stop, by a timeout or a cancel, and is still running."""
+    WAIT_REASON_DEADLOCK: _WaitReason.ValueType  # 15
+    """The handlers in all of a worker's slots wait for tasks that need one of those slots."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """Why a task is not running."""
 
 WAIT_REASON_UNSPECIFIED: WaitReason.ValueType  # 0
-"""It is running, or has finished."""
+"""It is running or has finished, and nothing holds it up."""
 WAIT_REASON_NOT_DUE: WaitReason.ValueType  # 1
 """Its time has not come."""
 WAIT_REASON_JITTER: WaitReason.ValueType  # 2
@@ -88,6 +92,10 @@ WAIT_REASON_WORKERS_BUSY: WaitReason.ValueType  # 12
 """Every worker that serves it is busy."""
 WAIT_REASON_ITS_TURN: WaitReason.ValueType  # 13
 """Nothing holds it back but the tasks ahead of it."""
+WAIT_REASON_STILL_RUNNING: WaitReason.ValueType  # 14
+"""Its handler was told to stop, by a timeout or a cancel, and is still running."""
+WAIT_REASON_DEADLOCK: WaitReason.ValueType  # 15
+"""The handlers in all of a worker's slots wait for tasks that need one of those slots."""
 global___WaitReason = WaitReason
 
 @typing.final

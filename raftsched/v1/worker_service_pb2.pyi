@@ -171,7 +171,7 @@ class LeasedTask(google.protobuf.message.Message):
 
     @property
     def due_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When this attempt was due. Unset if that is `scheduled_time`."""
+        """When this attempt was due. If unset, at `scheduled_time`."""
 
     @property
     def tick(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -321,8 +321,9 @@ class Update(google.protobuf.message.Message):
     log: builtins.str
     """All that it has logged so far, as in Report."""
     stopping: builtins.bool
-    """Its handler has been told to stop, by a timeout or a revocation, and is still running. From
-    now until its report, heartbeats keep the cluster from giving the attempt up as overdue.
+    """Its handler has been told to stop, by a timeout or a revocation, and is still running. The
+    cluster then does not give the attempt up as overdue. Say it once on a stream, or in each
+    Heartbeat call.
     """
     holdup: builtins.str
     """For people: why the attempt cannot end, or cannot go on. Past 1 KiB it is cut."""

@@ -157,8 +157,12 @@ def check_indexes(store):
         is_waiting = record.state in PENDING or record.state is State.PAUSED
         if is_waiting and record.expires_us and not record.deadline_waived:
             listed.remove(record.deadline_segment)
+        if record.stopping:
+            listed.remove(record.stopping.segment)
         if record.state in PARKED:
             parked.add(keys.listed(keys.state_index(spec.tenant, record.state), key))
+            assert listed == []
+        elif record.state in PENDING and record.stopping:
             assert listed == []
         elif record.state in PENDING:
             fired = keys.moved(record.segment, spec.lane_after(record.lost_leases))

@@ -240,10 +240,11 @@ async def test_losing_the_worker_and_the_leader_mid_run_frees_the_schedule(rig):
 async def test_replacing_a_run_revokes_its_lease(rig):
     worker = Worker(rig)
     await put(rig, overlap="OVERLAP_REPLACE")
-    first, _ = await worker.gets(2)
+    [first] = await worker.gets(1)
     await rig.until(lambda: worker.revocations)
     assert worker.revocations[0].task_id == first.id
     assert await rig.complete(first) != ""
+    await worker.gets(2)
 
 
 @on_cluster()

@@ -32,7 +32,7 @@ class Log(Struct, array_like=True):
     task_id: str
     attempt: Attempt
     text: str
-    session: bytes  # that holds it, while it runs
+    session: bytes  # that holds it, while its handler may be running
 
 
 class LogPage(Struct, array_like=True):
@@ -58,7 +58,7 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
                 page.is_known = True
                 page.logs += self._logs_of(store, key, record)
             # The gateway adds what a running attempt has written.
-            sizes = (each.log_bytes if each.outcome else MAX_LOG_BYTES for each in record.attempts)
+            sizes = (MAX_LOG_BYTES if _holder(record, a) else a.log_bytes for a in record.attempts)
             size += len(stored) + sum(sizes)
             if examined == MAX_EXAMINED or size >= PAGE_BYTES:
                 page.examined_through = keys.id_of(key)
@@ -78,9 +78,15 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
             text = (stored or b"").decode()
             if self.search:
                 text = matching_lines(f"{text}\n{attempt.error}", self.search)
-            if text or not attempt.outcome or (attempt.error and not self.search):
-                session = b"" if attempt.outcome else record.session
+            session = _holder(record, attempt)
+            if text or session or (attempt.error and not self.search):
                 yield Log(keys.id_of(key), attempt, text, session)
+
+
+def _holder(record: TaskRecord, attempt: Attempt) -> bytes:
+    if record.stopping and record.stopping.token == attempt.token:
+        return record.stopping.session
+    return b"" if attempt.outcome else record.session
 
 
 def matching_lines(text: str, search: str) -> str:

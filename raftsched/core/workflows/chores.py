@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
-from raftsched.core import lifecycle
+from raftsched.core import lifecycle, stopping
 from raftsched.core.records import FINISHED, State, TaskRecord
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
@@ -102,6 +102,7 @@ def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     links = kin.links_of(record)
     if links.chores:
         return
+    stopping.finish_winding_down(txn, key, record)
     if links.fate is Fate.DISMANTLING:
         _erase(txn, key, record)
     elif links.fate is Fate.DOOMED:

@@ -2,7 +2,7 @@
 
 from raftsched.core import leases, lifecycle, lost_history
 from raftsched.core.commands import Change, Operation
-from raftsched.core.records import FINISHED, PENDING, Outcome, State, TaskRecord
+from raftsched.core.records import FINISHED, PENDING, State, TaskRecord
 from raftsched.core.spec import decode_spec
 from raftsched.core.transaction import Transaction
 from raftsched.core.workflows import joins, kin
@@ -117,9 +117,8 @@ def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
 def _cancel(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     if record.state not in FINISHED:
         spec = decode_spec(record.spec)
+        leases.cancel_attempt(txn, key, record)
         lifecycle.take_out(txn, key, record, spec)
-        if record.state is State.RUNNING:
-            leases.revoke(txn, record, Outcome.CANCELLED)
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
 
 

@@ -132,6 +132,7 @@ def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes)
     times = txn.now_us, parent.sent_due_us, parent.first_due_us, parent.due_us
     child = TaskRecord(spec, payload, parent.submitter, 0, *times)
     child.generation, child.trace = parent.generation, parent.trace
+    child.kept_due_us = parent.kept_due_us
     child.expires_us = 0 if parent.deadline_waived else parent.expires_us
     return child
 

@@ -54,6 +54,7 @@ class Briefing(Struct, array_like=True, omit_defaults=True, gc=False):
     params: bytes = b""
     run_time_us: int = 0
     input_types: bytes = b""
+    tick_us: int = 0  # of the schedule's run that it is a part of
 
 
 decode_briefing = msgpack.Decoder(Briefing).decode
@@ -79,6 +80,7 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
         record = store.records([key])[key] or record
         if (mode := decode_spec(record.spec).mode) and mode.kind is Kind.SHARDED:
             briefing.shard_index, briefing.shard_count = place, mode.shards
+    top = record
     if (links := record.links) is not None:
         briefing.inputs = links.inputs
         if links.inputs:
@@ -86,6 +88,9 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
         if links.depth and (run := store.records([key := keys.parent(key)])[key]):
             briefing.run_id, briefing.workflow = keys.id_of(key), decode_spec(run.spec).type
             briefing.params, briefing.run_time_us = run.payload, run.run_time_us
+            top = run
+    if top.incarnation:
+        briefing.tick_us = top.sent_due_us
     return record.payload, msgpack.encode(briefing)
 
 

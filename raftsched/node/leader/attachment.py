@@ -41,6 +41,11 @@ async def square(group: Group, proposals: Proposals, time: LeaderTime, request: 
     forgotten: dict[str, list[Report]] = {}  # by tenant
     segments = read_segments(group.store, request.session)
     async for key, record in read([key for _, each in segments for key in each.members]):
+        if record and record.stopping and record.stopping.session == request.session:
+            if (token := record.stopping.token) not in unmatched:  # No handler is running it.
+                report = Report(keys.id_of(key), token, Outcome.CANCELLED)
+                forgotten.setdefault(keys.tenant_of(key), []).append(report)
+            continue
         if record is None or not _is_leased_to(record, request.session):
             continue
         token = record.attempts[-1].token

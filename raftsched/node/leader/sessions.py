@@ -32,6 +32,8 @@ class Session:
     lease_us: int
     heard_us: int  # in lease time
     overdue_ms: int = _NEVER_MS  # None of its tasks outruns its timeout before this.
+    # Its worker has said that a handler is still running, so until then no attempt is overdue.
+    patient_until_us: int = 0  # in lease time
     stream_number: int = 0
     attachment: int | None = None
     gateway: NodeId | None = None
@@ -78,6 +80,11 @@ class Sessions:
     def has_left(self, name: bytes) -> bool:
         return name not in self._sessions
 
+    def is_draining(self, name: bytes) -> bool:
+        """A worker that takes no more tasks attaches as one that serves no queue."""
+        session = self._sessions.get(name)
+        return bool(session and session.repertoire and not session.repertoire.queues)
+
     def attached(self, name: bytes, attachment: int) -> Session | None:
         session = self._sessions.get(name)
         return session if session and session.attachment == attachment else None
@@ -95,6 +102,9 @@ class Sessions:
     async def renew(self, request: Renew) -> list[int]:
         for name, _ in request.sessions:
             self.hear(name)
+        for name in request.stopping:
+            if session := self._sessions.get(name):
+                session.patient_until_us = self._now_us() + session.lease_us
         # Without this a deposed leader could promise time that its successor has given away.
         await self._proposals.confirm()
         if any(self._is_expiring(name) for name, attachment in request.sessions if not attachment):
@@ -149,7 +159,8 @@ class Sessions:
             del self._sessions[name]
             return
         # After a failover, reports that were made in time get a period to arrive.
-        now_us = self._time.trusted_us() if self._lease_time_us >= session.lease_us else None
+        is_patient = self._lease_time_us < max(session.lease_us, session.patient_until_us)
+        now_us = None if is_patient else self._time.trusted_us()
         if now_us is not None and session.overdue_ms <= now_us // 1000:
             await self._reclaim(name, Outcome.TIMED_OUT, through_ms=now_us // 1000)
             session.overdue_ms = _NEVER_MS

@@ -34,13 +34,16 @@ class Departures:
             if keys.is_addressed(lane):
                 self.note(lane)
         # A new leader knows only the sessions that hold leases. The others get a period too.
-        await asyncio.sleep(limits.DEFAULT_LEASE_US / limits.SECOND_US)
+        loop = asyncio.get_running_loop()
+        all_heard_at = loop.time() + limits.DEFAULT_LEASE_US / limits.SECOND_US
         while True:
             if not self._lanes:
                 await self._first_lane.wait()
             await asyncio.sleep(CHECK_S)
             for lane in list(self._lanes):
+                session = keys.addressee_of(lane)
+                is_gone = loop.time() >= all_heard_at and self._sessions.has_left(session)
                 if not (copies := first_segments(store, lane, None, ENTRY_BUDGET)):
                     del self._lanes[lane]
-                elif self._sessions.has_left(keys.addressee_of(lane)):
+                elif is_gone or self._sessions.is_draining(session):
                     await self._proposals.commit(Abandon(copies), tasks=ENTRY_BUDGET)

@@ -1,0 +1,162 @@
+"""While a handler may be running, its limits are held and nothing starts beside it."""
+
+import asyncio
+
+import pytest
+
+from raftsched.v1 import monitor_service_pb2 as monitor
+from tests.gateway.rig import Worker, lease_of, on_cluster, outcome_name, seconds
+from tests.limits.rig import set_key_limits, set_queue
+
+GRACE = {"cancel_grace": seconds(1)}
+BACKSTOP_S = 15  # the grace, the leader's slack, and its next look at the session
+
+
+def say_stopping(worker, task, holdup=""):
+    worker.say(updates=[{**lease_of(task), "stopping": True, "holdup": holdup}])
+
+
+async def cancelled(rig, worker, task_id="t", **fields):
+    await rig.submit(task_id, options=GRACE, **fields)
+    [task] = await worker.gets(1)
+    await rig.call("CancelTask", id=task.id)
+    await rig.until(lambda: worker.revocations)
+    assert await rig.state(task.id) == "CANCELLED"
+    return task
+
+
+async def put_schedule(rig, overlap, shards=0):
+    task = {"type": "job", "options": {"shards": shards, "cancel_grace": seconds(600)}}
+    definition = {"name": "s", "every": seconds(2), "overlap": overlap, **task}
+    await rig.call("PutSchedule", definition=definition)
+
+
+async def gets_no_more(worker, for_s=3):
+    count = len(worker.tasks)
+    await asyncio.sleep(for_s)
+    return len(worker.tasks) == count
+
+
+@on_cluster(partitions=1)
+async def test_the_leader_leaves_a_timeout_to_a_worker_that_says_the_handler_still_runs(rig):
+    worker = Worker(rig, via=rig.other_than(rig.leader_of(1)))
+    await rig.submit("t", options={"timeout": seconds(1), **GRACE})
+    [task] = await worker.gets(1)
+    say_stopping(worker, task, "it is stuck")
+    assert await gets_no_more(worker, BACKSTOP_S)
+    rig.leader_of(1).kill()
+    assert await gets_no_more(worker, 2 * BACKSTOP_S)
+    told = await rig.call("ExplainTask", id="t")
+    assert (told.reason, told.message) == (monitor.WAIT_REASON_STILL_RUNNING, "it is stuck")
+    worker.report(task, "TIMED_OUT")
+    await worker.gets(2)
+    assert outcome_name((await rig.get("t")).attempts[0]) == "TIMED_OUT"
+
+
+@pytest.mark.parametrize("set_limit", [set_queue, set_key_limits])
+@on_cluster(nodes=1)
+async def test_a_cancelled_attempt_counts_against_its_limits_until_it_is_reported(rig, set_limit):
+    await set_limit(rig, max_running=1)
+    worker = Worker(rig)
+    task = await cancelled(rig, worker, key="k")
+    say_stopping(worker, task)
+    waiting = await rig.submit("next", key="k")
+    assert await gets_no_more(worker, BACKSTOP_S)
+    assert (await rig.call("ExplainTask", id=waiting.id)).blockers == [task.id]
+    worker.report(task)
+    await worker.gets(2, within_s=1)
+    assert worker.receipts[0].error.reason == "STALE_TOKEN"
+    assert await rig.state(task.id) == "CANCELLED"
+
+
+@pytest.mark.parametrize("again", ["retry", "replace"])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_cancelled_task_runs_again_only_once_its_handler_has_stopped(rig, again):
+    worker = Worker(rig)
+    task = await cancelled(rig, worker)
+    if again == "retry":
+        await rig.call("RetryTask", id="t")
+    else:
+        await rig.submit("t", replace=True, options={"priority": "PRIORITY_HIGH"})
+    await rig.call("PauseTask", id="t")
+    await rig.call("ResumeTask", id="t")
+    assert await gets_no_more(worker)
+    assert (await rig.call("ExplainTask", id="t")).reason == monitor.WAIT_REASON_STILL_RUNNING
+    worker.report(task, "CANCELLED")
+    await worker.gets(2, within_s=1)
+
+
+@pytest.mark.parametrize(("fate", "within_s"), [("silent", 15), ("dead", 15), ("unaware", 2)])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_worker_that_never_reports_does_not_hold_the_task_for_ever(rig, fate, within_s):
+    worker = Worker(rig)
+    task = await cancelled(rig, worker)
+    await rig.call("RetryTask", id="t")
+    if fate == "dead":
+        say_stopping(worker, task)
+        await asyncio.sleep(1)
+        worker.kill()
+        await Worker(rig, "heir").gets(1, within_s)
+        return
+    if fate == "unaware":
+        worker.forget(task)
+        worker.hang_up()
+    await worker.gets(2, within_s)
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_short_retention_does_not_free_the_limit(rig):
+    await set_queue(rig, max_running=1)
+    worker = Worker(rig)
+    await rig.submit("t", options={"retention": seconds(1), "cancel_grace": seconds(600)})
+    [task] = await worker.gets(1)
+    await rig.call("CancelTask", id="t")
+    await rig.submit("next")
+    assert await gets_no_more(worker, 15)
+    worker.report(task, "CANCELLED")
+    await worker.gets(2, within_s=1)
+    await asyncio.sleep(15)
+    assert [each.id for each in await rig.list_all()] == ["next"]
+
+
+@pytest.mark.parametrize("shards", [0, 2])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_run_that_replaces_another_waits_for_it_to_stop(rig, shards):
+    worker, width = Worker(rig), shards or 1
+    await put_schedule(rig, "OVERLAP_REPLACE", shards)
+    first = list(await worker.gets(width))
+    await rig.until(lambda: worker.revocations)
+    for task in first:
+        assert await gets_no_more(worker)
+        worker.report(task, "CANCELLED")
+    await worker.gets(2 * width, within_s=1)
+    # The runs that came meanwhile replaced each other.
+    assert rig.now_us() - worker.tasks[-1].tick.ToMicroseconds() < 2e6
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_run_that_was_cancelled_by_hand_still_makes_the_next_tick_skip(rig):
+    worker = Worker(rig)
+    await put_schedule(rig, "OVERLAP_SKIP")
+    [task] = await worker.gets(1)
+    await rig.call("CancelTask", id=task.id)
+    assert await gets_no_more(worker, 5)
+    worker.report(task, "CANCELLED")
+    await worker.gets(2, within_s=3)
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_cancel_keeps_the_log(rig):
+    async def logs():
+        return [each.text for each in (await rig.call("ListLogs", id="t")).logs]
+
+    worker = Worker(rig)
+    await rig.submit("t")
+    [task] = await worker.gets(1)
+    worker.say(updates=[{**lease_of(task), "log": "one\n"}])
+    await rig.until(logs)
+    await rig.call("CancelTask", id="t")
+    assert await logs() == ["one\n"]
+    assert await rig.complete(task, "CANCELLED", log="one\ntwo\n") == "STALE_TOKEN"
+    assert await rig.complete(task, "CANCELLED", log="again\n") == "STALE_TOKEN"
+    assert await logs() == ["one\ntwo\n"]
