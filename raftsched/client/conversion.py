@@ -48,9 +48,9 @@ class Converter:
         self.safe_types = {kind for kind in (str, int, bool) if annotation in (kind, Any)}
         self._takes_any_sequence = any(part in _ANY_SEQUENCE for part in parts)
         self._may_have_fields = any(part not in _WITHOUT_FIELDS for part in parts)
+        # Text that is given for bytes is more likely a mistake than base64.
+        self._takes_bytes = bytes in parts
         target = _decodable(annotation)
-        # Text that is given for these may be meant as it is, and not as a value's JSON form.
-        self._may_misread_text = bytes in parts or (str in parts and target is not annotation)
         self._strict: Callable[[bytes], Any]
         if isinstance(target, _StandIn):
             self._strict = target.decode
@@ -86,7 +86,7 @@ class Converter:
         return data
 
     def _is_json_form(self, value: object, data: bytes) -> bool:
-        if self._may_misread_text or not is_plain(value):
+        if self._takes_bytes or not is_plain(value):
             return False
         try:
             # A number may have lost digits on its way to a float.
@@ -161,7 +161,9 @@ def _decodable(annotation: Any) -> Any:
     except TypeError:
         origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
         if origin in _UNIONS:
-            return _stand_in(partial(_decode_union, list(map(Converter, arguments))))
+            # Text stays text where it may: "abcd" is valid base64, and "007" a valid Decimal.
+            members = sorted(arguments, key=lambda each: each is not str)
+            return _stand_in(partial(_decode_union, list(map(Converter, members))))
         if origin is Annotated:
             return _decodable(arguments[0])
         if isinstance(origin, type):
