@@ -53,6 +53,7 @@ class Executor:
         self._waiting: list[deque[Attempt]] = [deque() for _ in range(PRIORITY_LOW)]
         self._in_slots: set[Attempt] = set()
         self._unreported: dict[LeaseKey, Attempt] = {}
+        self._behind: dict[Attempt, Attempt] = {}  # each with an earlier attempt of its task
         self._stop_lock = threading.Lock()
         self._draining = False
         self.stuck: list[Attempt] = []  # still running after their grace, as of the last tick
@@ -85,6 +86,15 @@ class Executor:
     def enqueue(self, attempt: Attempt, priority: int) -> None:
         """Line an accepted attempt up for a slot. Follow with `fill`."""
         self._waiting[(priority or PRIORITY_NORMAL) - 1].append(attempt)
+
+    def enqueue_retry(self, attempt: Attempt, priority: int) -> None:
+        """The same, but not beside an earlier attempt that lost its lease and still runs here."""
+        task_id, _, tenant = attempt.key
+        for earlier in self._in_slots.copy():
+            if earlier.key[0] == task_id and earlier.key[2] == tenant:
+                self._behind[attempt] = earlier
+                return
+        self.enqueue(attempt, priority)
 
     def fill(self, now_s: float) -> None:
         """Give free slots to waiting attempts."""
@@ -156,6 +166,7 @@ class Executor:
                 if attempt.forced and now_s >= attempt.force_at_s + UNWIND_S:
                     stuck.append(attempt)
         self.stuck = stuck
+        self._let_retries_through(now_s)
         self._release_overdue(now_s)
 
     def give_up_stuck(self) -> dict[Attempt, Report]:
@@ -193,6 +204,14 @@ class Executor:
             attempt.forced = True
             attempt.force_at_s = now_s
             attempt.pool.interrupt(attempt)
+
+    def _let_retries_through(self, now_s: float) -> None:
+        for attempt, earlier in self._behind.copy().items():
+            if self._draining or earlier not in self._in_slots:
+                del self._behind[attempt]
+                attempt.since_s = now_s
+                self.enqueue(attempt, attempt.leased.options.priority)
+                self.fill(now_s)
 
     def _release_overdue(self, now_s: float) -> None:
         """Hand back what another worker could start sooner."""

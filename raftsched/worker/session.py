@@ -174,6 +174,8 @@ class Session:
                     attempt.pool = self._processes
                 self._guard.hold_back(attempt)
                 any_exclusive = True
+            elif task.attempt > 1:
+                executor.enqueue_retry(attempt, options.priority)
             else:
                 executor.enqueue(attempt, options.priority)
         return any_exclusive

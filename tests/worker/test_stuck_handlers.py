@@ -10,8 +10,10 @@ import pytest
 
 import raftsched
 from raftsched import Outcome, State, WaitReason, Worker
+from raftsched.v1.task_pb2 import OUTCOME_CANCELLED, OUTCOME_SUCCEEDED
+from raftsched.v1.worker_service_pb2 import Revocation
 from raftsched.worker import deadlock, executor, updates
-from tests.worker.scripted import until
+from tests.worker.scripted import leased, until
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +82,22 @@ def test_a_retry_after_a_cancel_waits_for_the_handler_and_its_log_is_kept(app):
         assert outcomes(app.client.wait(task.id, 60)) == [Outcome.CANCELLED, Outcome.SUCCEEDED]
     assert stubborn.calls == [False, True]
     assert [each.text for each in app.client.logs(task.id)] == ["working\n"] * 2
+
+
+def test_a_worker_runs_no_retry_beside_its_own_attempt_that_lost_the_lease(node):
+    app = raftsched.App(node.endpoint)
+    stubborn = Stubborn(app)
+    retry = leased("h", token=2)
+    retry.attempt = 2
+    with Worker(app, lease=2):
+        stream = node.stream()
+        stream.send(tasks=[leased("h")])
+        until(lambda: stubborn.calls)
+        stream.send(tasks=[retry], revocations=[Revocation(task_id="t", fencing_token=1)])
+        stream.round_trip()
+        stubborn.gate.set()
+        assert stream.outcomes(2) == [("t", 1, OUTCOME_CANCELLED), ("t", 2, OUTCOME_SUCCEEDED)]
+    assert stubborn.calls == [False, True]
 
 
 def test_a_stuck_handler_keeps_its_lease_after_its_worker_has_stopped(app):
