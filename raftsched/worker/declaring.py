@@ -265,9 +265,3 @@ def _digest(parts: Iterable[bytes]) -> str:
     """The order of the parts does not matter."""
     digests = sorted(hashlib.blake2b(part).digest() for part in parts)
     return hashlib.blake2b(b"".join(digests), digest_size=16).hexdigest()
-
-
-def declare(settings: Settings, app: "Application", should_stop: Callable[[], bool]) -> None:
-    """Only the first step of `declared`."""
-    with declared(settings, app, should_stop):
-        pass
