@@ -64,7 +64,9 @@ class Chart:
         path, pen = [], "M"
         for place, value in enumerate(self.series[name]):
             if value is not None:
-                path.append(f"{pen}{self._x(place + 0.5)} {self._y(value)}" + "h0" * (pen == "M"))
+                # A stretch begins with a dash, so that a single value can be seen.
+                dash = "m-2 0h4m-2 0" if pen == "M" else ""
+                path.append(f"{pen}{self._x(place + 0.5)} {self._y(value)}{dash}")
             pen = "M" if value is None else "L"
         return "".join(path)
 

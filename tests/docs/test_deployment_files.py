@@ -41,11 +41,11 @@ def test_the_unit_starts_a_node_in_its_state_directory():
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-def test_systemd_finds_no_fault_in_the_unit(tmp_path):
-    # It checks that the program exists.
-    unit = (CLUSTER / "raftsched.service").read_text()
-    path = tmp_path / "raftsched.service"
-    path.write_text(unit.replace("/opt/raftsched/bin/raftctl", sys.executable))
+@pytest.mark.parametrize("name", ["raftsched.service", "raftsched-worker.service"])
+def test_systemd_finds_no_fault_in_a_unit(tmp_path, name):
+    # It checks that the program exists, so one that does takes the place of raftctl.
+    path = tmp_path / name
+    path.write_text(re.sub(r"/[\w/.]+/raftctl", sys.executable, (CLUSTER / name).read_text()))
     done = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
     # It only warns of a setting that it does not know.
     assert done.returncode == 0 and path.name not in done.stderr, done.stderr
