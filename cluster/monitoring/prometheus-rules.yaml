@@ -91,6 +91,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The disk of {{ $labels.instance }} is nearly full.
+      - alert: RaftschedDamagedReplica
+        expr: raftsched_damaged_replicas > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Files of {{ $labels.instance }} are damaged. See `raftctl cluster status`.
+      - alert: RaftschedSlowNode
+        expr: raftsched_node_slow == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Node {{ $labels.instance }} is much slower than the others, and leads nothing.
       - alert: RaftschedSlowDisk
         expr: histogram_quantile(0.99, rate(raftsched_fsync_seconds_bucket[5m])) > 0.25
         for: 10m

@@ -26,7 +26,9 @@ class Alert(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """One of dead_letters, late, failure_rate, node_lost, clock_skew and low_disk."""
+    """One of dead_letters, late, failure_rate, node_lost, clock_skew, low_disk, slow_node and
+    damaged_replica.
+    """
     tenant: builtins.str
     """For the first three kinds."""
     queue: builtins.str

@@ -36,6 +36,8 @@ tests:
       - {series: raftsched_replication_lag_entries, values: 5000x30}
       - {series: raftsched_unreachable_nodes, values: 1x30}
       - {series: raftsched_clock_alarm, values: 1x30}
+      - {series: raftsched_node_slow, values: 1x30}
+      - {series: raftsched_damaged_replicas, values: 1x30}
       - {series: raftsched_disk_free_bytes, values: 5x30}
       - {series: raftsched_disk_size_bytes, values: 100x30}
       - {series: 'raftsched_fsync_seconds_bucket{le="0.1"}', values: 0x30}
@@ -47,7 +49,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 30m
-        exp_samples: [{value: 14}]
+        exp_samples: [{value: 16}]
 
   - name: a first dead letter or skipped tick is noticed, although its counter never was zero
     interval: 1m

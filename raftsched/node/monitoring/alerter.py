@@ -92,8 +92,8 @@ class Alerter:
 def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[Name, str]]:
     held: Counter[Name] = Counter()
     for queues in answers.values():
-        for name, dead_letters in queues:
-            held[name] += dead_letters.held
+        for queue, dead_letters in queues:
+            held[queue] += dead_letters.held
     for name, count in (+held).items():
         yield (*name, Trouble.DEAD_LETTERS), f"{count} dead letter{'s' * (count > 1)}"
 

@@ -154,6 +154,12 @@ class Metrics:
         node, topology = self._node, self._node.topology
         status, cluster_map = topology.statuses[topology.me], node.identity.cluster_map
         yield _gauge("ready", "1 if it is fit to take calls.", {(): status.is_ready})
+        slow = {(): bool(status.slowness)}
+        yield _gauge(
+            "node_slow", "1 if it is so much slower than others that it leads nothing.", slow
+        )
+        damaged = {(): sum(each.is_damaged for each in status.replicas.values())}
+        yield _gauge("damaged_replicas", "Its replicas that wait to be rebuilt.", damaged)
         lost = sum(
             not node.peers.is_reachable(n) for n in (cluster_map.nodes if cluster_map else ())
         )
