@@ -135,7 +135,7 @@ def fill(message, random, tokens):
         if field.name not in needed and random.random() < left_out:
             continue
         current = getattr(message, field.name)
-        if field.name == "labels":
+        if field.message_type and field.message_type.GetOptions().map_entry:
             current[random.choice("ab")] = random.choice(ODD_TEXTS)
         elif hasattr(current, "add"):
             for _ in range(random.randrange(4)):
