@@ -1,9 +1,14 @@
 """While a handler may be running, its limits are held and nothing starts beside it."""
 
 import asyncio
+import random
+from contextlib import suppress
 
 import pytest
 
+from jepsen.simulator.audit import audit
+from raftsched.core.catalog.settings import Limits
+from raftsched.errors import AlreadyExists, FailedPrecondition, NotFound, Unavailable
 from raftsched.v1 import monitor_service_pb2 as monitor
 from tests.gateway.rig import Worker, lease_of, on_cluster, outcome_name, seconds
 from tests.limits.rig import set_key_limits, set_queue
@@ -160,3 +165,33 @@ async def test_a_cancel_keeps_the_log(rig):
     assert await rig.complete(task, "CANCELLED", log="one\ntwo\n") == "STALE_TOKEN"
     assert await rig.complete(task, "CANCELLED", log="again\n") == "STALE_TOKEN"
     assert await logs() == ["one\ntwo\n"]
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+@on_cluster(nodes=1, partitions=1)
+async def test_random_cancels_break_no_limit_and_leave_the_state_whole(rig, seed):
+    rng, worker, reported = random.Random(seed), Worker(rig), set()
+    await set_queue(rig, max_running=4, key_limits=Limits(1))
+    await put_schedule(rig, "OVERLAP_REPLACE", shards=seed)
+    store = rig.running[0].node.replicas.running(1).store
+    for _ in range(200):
+        held = [task for task in worker.tasks if task.fencing_token not in reported]
+        runs = {task.id.split("~")[1] for task in held if task.HasField("tick")}
+        assert len(held) == len({task.id for task in held}) <= 4
+        assert sum(task.id.startswith("k~") for task in held) <= 1
+        assert len(runs) <= 1
+        assert list(audit(dict(store.freeze()))) == []
+        if held and rng.random() < 0.3:
+            worker.report(task := rng.choice(held), rng.choice(["SUCCEEDED", "FAILED"]), log="x")
+            reported.add(task.fencing_token)
+        options = {"cancel_grace": seconds(600), "retention": seconds(1), "max_attempts": 1}
+        shape = rng.choice([{"key": "k"}, {}, {"options": options | {"shards": 2}}])
+        ids = [task.id for task in await rig.list_all() if not task.id.startswith("s~")]
+        with suppress(FailedPrecondition, NotFound, AlreadyExists, Unavailable):
+            if not ids or rng.random() < 0.3:
+                await rig.submit(rng.choice("ab"), replace=True, **{"options": options} | shape)
+            else:
+                verb = rng.choice(["Cancel", "Cancel", "Retry", "Retry", "Pause", "Resume"])
+                await rig.call(f"{verb}Task", id=rng.choice(ids))
+        await asyncio.sleep(0.1)
+    assert len(worker.revocations) > 10
