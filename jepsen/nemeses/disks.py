@@ -1,5 +1,6 @@
-"""Power loss and damage. Damage hits one node, and lasts until that node has been rebuilt."""
+"""Power loss, a slow disk, and damage, which hits one node and lasts until that is rebuilt."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,6 +13,7 @@ from jepsen.rig.orders import REFUSING
 from jepsen.rig.processes import wait_for
 from jepsen.rig.volumes import Ext4Volume, Volume
 from raftsched.errors import Unavailable
+from raftsched.limits import SECOND_US
 
 PATIENCE_S = 20
 _STOPPED = "replica stopped"
@@ -74,6 +76,37 @@ def _wipe(trial: Trial) -> None:
         trial.evidence = wait_for(lambda: node.find("building a new", log_start), PATIENCE_S)
 
 
+def _slow_down(trial: Trial) -> None:
+    node = trial.cluster.leader()
+    trial.detail = node.name
+
+    def leads_nothing_and_says_why() -> str:
+        status = node.status()
+        if status is None or any(n.leaders for n in status.nodes if n.id == status.node_id):
+            return ""
+        return next((each for each in status.alarms if f"{status.node_id}'s disk is" in each), "")
+
+    node.controls.sync_delay_us = SECOND_US
+    trial.evidence = wait_for(leads_nothing_and_says_why, PATIENCE_S)
+    trial.hold()
+    node.controls.sync_delay_us = 0
+
+
+def _restore_old_copy(trial: Trial) -> None:
+    with _damaging(trial) as (node, log_start):
+        copy = node.log_path.with_suffix(".copy")
+        node.pause()  # The copy is of one instant, as a disk's snapshot is.
+        shutil.copytree(node.data_dir, copy)
+        node.resume()
+        trial.hold()
+        trial.cluster.wait_until_whole([])  # Every peer has now seen it further along.
+        node.kill()
+        node.wipe()
+        shutil.move(copy, node.data_dir)
+        trial.cluster.start([node])
+        trial.evidence = wait_for(lambda: node.find("is an old copy", log_start), PATIENCE_S)
+
+
 def _replace(trial: Trial, node: Node) -> None:
     node.kill()
     node.wipe()
@@ -133,4 +166,6 @@ NEMESES = [
     Nemesis("disk-corrupt", Target.NODES, partial(_spoil_file, _flip_bits)),
     Nemesis("disk-truncate", Target.NODES, partial(_spoil_file, _truncate)),
     Nemesis("disk-wipe", Target.NODES, _wipe),
+    Nemesis("disk-old-copy", Target.NODES, _restore_old_copy),
+    Nemesis("disk-slow", Target.NODES, _slow_down),
 ]

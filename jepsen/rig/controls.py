@@ -1,4 +1,4 @@
-"""A few bytes that the harness shares with a node, to set its clock and arm a crash."""
+"""A few bytes that the harness shares with a node, to set its clock, disk and crash point."""
 
 import mmap
 from enum import StrEnum
@@ -21,13 +21,13 @@ class CrashPoint(StrEnum):
 
 _POINTS = (None, *CrashPoint)
 _WORD_BYTES = 8  # A word is written whole, so a reader never sees half of a change.
-_OFFSET, _POINT = range(2)
+_OFFSET, _POINT, _SYNC_DELAY = range(3)
 
 
 class Controls:
     def __init__(self, path: Path) -> None:
         with path.open("a+b") as file:
-            file.truncate(2 * _WORD_BYTES)
+            file.truncate(3 * _WORD_BYTES)
             self._words = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     @property
@@ -37,6 +37,14 @@ class Controls:
     @clock_offset_us.setter
     def clock_offset_us(self, offset_us: int) -> None:
         self._words[_OFFSET] = offset_us
+
+    @property
+    def sync_delay_us(self) -> int:
+        return self._words[_SYNC_DELAY]
+
+    @sync_delay_us.setter
+    def sync_delay_us(self, delay_us: int) -> None:
+        self._words[_SYNC_DELAY] = delay_us
 
     @property
     def crash_point(self) -> CrashPoint | None:

@@ -6,6 +6,7 @@ The product has no hooks for any of this: its own functions are wrapped from out
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,17 @@ def _route_through(proxies: dict[str, str]) -> None:
         return await connect(self, proxies[peer_address], greeting)
 
     TcpNetwork.connect = by_proxy  # type: ignore[method-assign]
+
+
+def _delay_syncs(controls: Controls) -> None:
+    sync = LogStore._sync
+
+    def sync_slowly(self: LogStore) -> None:
+        if delay_us := controls.sync_delay_us:
+            time.sleep(delay_us / 1e6)
+        sync(self)
+
+    LogStore._sync = sync_slowly  # type: ignore[method-assign]
 
 
 def _plant_crash_points(controls: Controls) -> None:
@@ -84,6 +96,7 @@ def _plant_crash_points(controls: Controls) -> None:
 def main(orders: NodeOrders) -> None:
     controls = Controls(Path(orders.controls))
     _route_through(orders.proxies)
+    _delay_syncs(controls)
     _plant_crash_points(controls)
     public, peer = Address.parse(orders.address, "address"), Address.parse(orders.peer, "peer")
     config = server.ServerConfig(

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import product
 
 from jepsen.history import Fault
+from jepsen.simulator.snapshots import Snapshot
 from jepsen.simulator.workers import StreamWorker, Worker
 from jepsen.simulator.world import World
 from raftsched.errors import FailedPrecondition, NotFound, Unavailable
@@ -86,6 +87,29 @@ class Faults:
             machine.thaw()
 
     @contextmanager
+    def slow_disk(self, machine: Machine, delay_s: float) -> Iterator[None]:
+        disk = machine.disk
+        with self._slowed("slow disk", machine):
+            disk.extra_sync_s = delay_s
+            yield
+            disk.extra_sync_s = 0
+
+    @contextmanager
+    def slow_links(self, machine: Machine, delay_s: float) -> Iterator[None]:
+        address = machine.name  # It may change.
+        with self._slowed("slow links", machine):
+            self._network.extra_delay_s[address] = delay_s
+            yield
+            self._network.extra_delay_s.pop(address, None)
+
+    @contextmanager
+    def slow_loop(self, machine: Machine, stall_s: float) -> Iterator[None]:
+        with self._slowed("slow event loop", machine):
+            stuttering = self._world.tasks.spawn(machine.stutter(stall_s))
+            yield
+            stuttering.cancel()
+
+    @contextmanager
     def step_clock(self, machine: Machine, step_us: int) -> Iterator[None]:
         with self.noted("clock ahead" if step_us > 0 else "clock behind", [machine]) as evidence:
             machine.clock_offset_us += step_us
@@ -131,6 +155,23 @@ class Faults:
             yield
 
     @contextmanager
+    def flip_bit(self, machine: Machine, group: int) -> Iterator[None]:
+        """In a block of a state that no call reads. Only a check of the files can find it."""
+        self._world.damaged = machine
+        with self.noted("flipped bit", [machine]) as evidence:
+            machine.disk.stores[group].damage = "a bit is flipped"
+            evidence.append(f"in store {group}")
+            yield
+
+    @contextmanager
+    def restore(self, snapshot: Snapshot) -> Iterator[None]:
+        machine = self._world.damaged = snapshot.machine
+        self._world.outdated_replicas.update(replica for replica, _ in snapshot.held.values())
+        with self.noted("old copy", [machine]) as evidence, self._down([machine], evidence):
+            machine.disk = snapshot.disk.copy()
+            yield
+
+    @contextmanager
     def wipe(self, machine: Machine) -> Iterator[None]:
         self._world.damaged = machine
         with self.noted("wiped node", [machine]) as evidence, self._down([machine], evidence):
@@ -151,6 +192,13 @@ class Faults:
             worker.reset_stream()
             evidence += [f"holding {task_id}" for task_id, _ in worker.held]
             yield
+
+    @contextmanager
+    def _slowed(self, kind: str, machine: Machine) -> Iterator[None]:
+        with self.noted(kind, [machine]) as evidence:
+            yield
+            if (node := machine.node) is not None:
+                evidence += filter(None, [node.topology.statuses[node.identity.node].slowness])
 
     @contextmanager
     def _blocked(self, routes: Sequence[Route]) -> Iterator[None]:

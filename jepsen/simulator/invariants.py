@@ -34,6 +34,10 @@ class Invariants:
             replicas = machine.node.replicas
             for group_id, error in replicas.failures.items():
                 self._stopped_with_cause(machine, group_id, error)
+            if machine is not self._world.damaged and any(
+                store.damage for store in machine.disk.stores.values()
+            ):
+                self._world.incident(f"damage has spread to {machine.name}")
             for group in replicas.groups.values():
                 if group.replica.is_leader:
                     self._leading.append(group)

@@ -6,14 +6,17 @@ from itertools import product
 
 from jepsen.simulator.crew import Crew
 from jepsen.simulator.faults import Faults, Lasting, both_ways
+from jepsen.simulator.snapshots import Snapshot
 from jepsen.simulator.workers import StreamWorker
 from jepsen.simulator.world import World
 from raftsched.limits import DAY_US, MILLISECOND_US
+from raftsched.storage.memory import LOG
 from raftsched.testing.virtual_cluster import Machine
 
 SMALLEST_STEP_US = 50 * MILLISECOND_US
 LARGEST_STEP_US = 30 * DAY_US
 MAX_FAULTS_AT_ONCE = 3
+SLOW_S = 4.5  # It takes a few seconds for a node to find that it is slow.
 
 Choice = Callable[[], Lasting | None]  # None if that fault cannot be made now
 
@@ -31,7 +34,10 @@ class Nemesis:
         if world.shape.nodes > 1 or world.shape.elastic_down_to:
             weights |= {self._partition: 5, self._reset: 1.5, self._transfer: 1.5}
         if world.shape.fewest_replicas > 1:
-            weights |= {self._step_clock: 2.5, self._damage: 2}
+            weights |= {self._step_clock: 2.5, self._damage: 2.5, self._slow_down: 0.4}
+        self._snapshots: list[Snapshot] = []
+        if world.shape.fewest_replicas > 1 and not world.shape.elastic_down_to:
+            self._snapshots = [Snapshot(machine) for machine in world.machines]
         # A run that leaves some kinds out goes deeper into the others.
         self._weights = {kind: w * random.choice([0.1, 1, 1, 3]) for kind, w in weights.items()}
 
@@ -48,7 +54,10 @@ class Nemesis:
             await self._world.idle(0, self._world.shape.network_delay_s * 2)
         if (fault := choice()) is not None:
             with fault:
-                await self._world.idle(duration_s / 3, duration_s)
+                if choice == self._slow_down:
+                    await asyncio.sleep(SLOW_S)
+                else:
+                    await self._world.idle(duration_s / 3, duration_s)
 
     def _victim(self) -> Machine:
         """Mostly a leader."""
@@ -67,6 +76,11 @@ class Nemesis:
 
     def _pause(self) -> Lasting:
         return self._faults.pause(self._victim())
+
+    def _slow_down(self) -> Lasting:
+        faults = self._faults
+        slow = self._random.choice([faults.slow_disk, faults.slow_links, faults.slow_loop])
+        return slow(self._victim(), self._random.choice([0.3, 1]))
 
     def _partition(self) -> Lasting:
         faults, machines = self._faults, self._with_victim(len(self._world.machines))
@@ -103,10 +117,28 @@ class Nemesis:
         machine, world = self._victim(), self._world
         if not world.is_undamaged():
             return None
-        if not machine.disk.stores or world.chance(0.3):
+        if (snapshot := self._old_snapshot_of(machine)) and world.chance(0.5):
+            return self._faults.restore(snapshot)
+        states = [key for key in sorted(machine.disk.stores) if key != LOG]
+        if not states or world.chance(0.25):
             return self._faults.wipe(machine)
+        if world.chance(0.25):
+            return self._faults.flip_bit(machine, self._random.choice(states))
         damage = self._faults.fail_sync if world.chance(0.6) else self._faults.lose_store
         return damage(machine, self._random.choice(sorted(machine.disk.stores)))
+
+    def _old_snapshot_of(self, machine: Machine) -> Snapshot | None:
+        """One that each node with which it shares a group can tell from the present."""
+        for snapshot in self._snapshots:
+            peers = {each for group in snapshot.held for each in self._world.holders(group)}
+            if (
+                snapshot.machine is machine
+                and machine in peers
+                and snapshot.is_of_present_node
+                and all(map(snapshot.is_known_as_old_to, peers - {machine}))
+            ):
+                return snapshot
+        return None
 
     def _trouble_worker(self) -> Lasting | None:
         workers = self._crew.workers

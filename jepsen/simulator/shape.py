@@ -49,5 +49,6 @@ class Shape:
                 log_bytes=random.choice([4 * KIB, 64 * KIB]),
                 log_entries=random.choice([4, 12, 40]),
                 wheel_timers=random.choice([1, 3, 100]),
+                scrub_rest_s=0.5,
             ),
         )

@@ -30,6 +30,7 @@ from raftsched.core.cluster_map import CATALOG
 from raftsched.core.records import FINISHED
 from raftsched.errors import Unavailable
 from raftsched.limits import SECOND_US
+from raftsched.node.witness import SERIAL_LEAP
 from raftsched.testing.virtual_cluster import Machine
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1.cluster_service_pb2 import VerifyClusterRequest
@@ -159,7 +160,8 @@ class Simulation:
         totals["virtual seconds"] += round(world.cluster.loop.time())
         for machine in world.machines:
             totals["checkpoints installed"] += machine.disk.checkpoints_installed
-            totals["replicas rebuilt"] += machine.node.identity.last_serial if machine.node else 0
+            if machine.node is not None:
+                totals["replicas rebuilt"] += machine.node.identity.last_serial % SERIAL_LEAP
 
 
 # It returns with all of its faults healed.

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
 from raftsched.concurrency import Signal, Tasks
-from raftsched.consensus import Membership
+from raftsched.consensus import Membership, ReplicaId
 from raftsched.core.cluster_map import ClusterMap, NodeId, Standing
 from raftsched.limits import SECOND_US
 from raftsched.node.group import Group
@@ -32,6 +32,7 @@ class World:
         self.tasks = Tasks(self.crashed)
         # The last machine whose disk was made to lose data that it had synced.
         self.damaged: Machine | None = None
+        self.outdated_replicas: set[ReplicaId] = set()  # Those in old copies must be replaced.
         self.changes_asked = 0  # of the members, and not yet answered
         self.machine_of: dict[NodeId, Machine] = {}  # of every node that there has been
         self.map: ClusterMap  # the newest that any node has had
@@ -97,6 +98,10 @@ class World:
                 return False
             if any(group.position.membership != wanted for group in groups):
                 return False
+            if self.outdated_replicas.intersection(voters):
+                return False
+        if any(store.damage for each in self.machines for store in each.disk.stores.values()):
+            return False
         return replan(cluster_map, cluster_map.nodes) == cluster_map
 
     def is_undamaged(self) -> bool:

@@ -12,6 +12,7 @@ from raftsched.core.schedules import cursors
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.log_writer import LogWriter
 from raftsched.node.proposals import Proposals
+from raftsched.node.witness import Witness
 
 
 def no_fsync(monkeypatch):
@@ -20,6 +21,11 @@ def no_fsync(monkeypatch):
         asyncio.get_running_loop().call_soon(on_durable)
 
     monkeypatch.setattr(LogWriter, "write", write)
+
+
+def no_witnesses(monkeypatch):
+    monkeypatch.setattr(Witness, "memory_of", lambda self, node: {})
+    monkeypatch.setattr(Witness, "admits", lambda self, sender: True)
 
 
 def no_term_on_replies(monkeypatch):

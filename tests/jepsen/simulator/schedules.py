@@ -1,11 +1,13 @@
 """Directed schedules: each steers a cluster to where one guard is all that saves it."""
 
 import asyncio
+from contextlib import ExitStack
 from itertools import product
 
 from jepsen.history import Start
 from jepsen.simulator import Shape
 from jepsen.simulator.faults import both_ways
+from jepsen.simulator.snapshots import Snapshot
 from raftsched.limits import DAY_US
 from raftsched.storage.memory import LOG
 
@@ -110,6 +112,22 @@ async def replies_arrive_two_terms_late(sim):
             stalled.__exit__(None, None, None)
             await asyncio.sleep(0.1)
     world.network.unblock(a.name, b.name)
+
+
+async def old_copy_meets_the_replica_that_missed_a_task(sim):
+    world, faults = sim.world, sim.faults
+    old, holder, ignorant = world.machines
+    snapshot = Snapshot(old)
+    await submit(sim, due_in_s=9)
+    await world.until(lambda: snapshot.is_known_as_old_to(ignorant), "a witness")
+    with ExitStack() as holder_down:
+        with faults.kill([ignorant]):
+            await asyncio.sleep(1)
+            await submit(sim, due_in_s=9, at=holder)
+            holder_down.enter_context(faults.kill([holder]))
+            with faults.restore(snapshot):
+                pass
+        await asyncio.sleep(4)
 
 
 async def leaders_fsync_fails(sim):

@@ -17,6 +17,12 @@ DIRECTED = [
         THREE,
         "stale_refused",
     ),
+    (
+        planted.no_witnesses,
+        schedules.old_copy_meets_the_replica_that_missed_a_task,
+        THREE,
+        "applied two entries",
+    ),
     (planted.fire_on_own_clock, schedules.leaders_clock_leaps_a_month, THREE, "never_early"),
     (planted.reply_before_commit, schedules.cut_off_leader_takes_a_task, THREE, "nothing_lost"),
     (
