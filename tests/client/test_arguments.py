@@ -27,7 +27,7 @@ from tests.worker.scripted import leased
 
 ID = UUID(int=7)
 PARIS = ZoneInfo("Europe/Paris")
-NONE = object()  # stands for no annotation
+NONE = "no annotation"
 
 
 class Colour(enum.Enum):
