@@ -215,12 +215,17 @@ class LoadBlockRequest(google.protobuf.message.Message):
     GROUP_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     BLOCK_FIELD_NUMBER: builtins.int
+    KEEP_TOKENS_FIELD_NUMBER: builtins.int
     backup_id: builtins.str
     """As in BeginRestore."""
     group: builtins.int
     """The partition, or 0 for the catalog."""
     number: builtins.int
     """From 0. One that is loaded already is ignored."""
+    keep_tokens: builtins.bool
+    """Load the backup's access tokens too, though some may have been revoked since. It must be the
+    same for every block that is loaded under one backup_id.
+    """
     @property
     def block(self) -> global___Block:
         """As ReadBlock gave it."""
@@ -232,9 +237,10 @@ class LoadBlockRequest(google.protobuf.message.Message):
         group: builtins.int = ...,
         number: builtins.int = ...,
         block: global___Block | None = ...,
+        keep_tokens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["block", b"block"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backup_id", b"backup_id", "block", b"block", "group", b"group", "number", b"number"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backup_id", b"backup_id", "block", b"block", "group", b"group", "keep_tokens", b"keep_tokens", "number", b"number"]) -> None: ...
 
 global___LoadBlockRequest = LoadBlockRequest
 

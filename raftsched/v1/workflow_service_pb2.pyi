@@ -224,13 +224,18 @@ class PutWorkflowResult(google.protobuf.message.Message):
     EFFECT_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    ADDED_BYTES_FIELD_NUMBER: builtins.int
     effect: raftsched.v1.schedule_service_pb2.PutEffect.ValueType
     """What was done."""
     version: builtins.int
     """The workflow's version afterwards."""
+    added_bytes: builtins.int
+    """In a dry run, what it would add to the tenant's stored bytes."""
     @property
     def error(self) -> raftsched.v1.task_pb2.Error:
-        """Set if it was refused. After UNAVAILABLE or RESOURCE_EXHAUSTED, send the call again."""
+        """Set if it was refused. After UNAVAILABLE or RESOURCE_EXHAUSTED, send the call again. A dry run
+        that only a quota refuses has the other fields too.
+        """
 
     def __init__(
         self,
@@ -238,9 +243,10 @@ class PutWorkflowResult(google.protobuf.message.Message):
         effect: raftsched.v1.schedule_service_pb2.PutEffect.ValueType = ...,
         version: builtins.int = ...,
         error: raftsched.v1.task_pb2.Error | None = ...,
+        added_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["effect", b"effect", "error", b"error", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added_bytes", b"added_bytes", "effect", b"effect", "error", b"error", "version", b"version"]) -> None: ...
 
 global___PutWorkflowResult = PutWorkflowResult
 
