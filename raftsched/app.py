@@ -21,6 +21,7 @@ from raftsched.client.task import Task
 from raftsched.client.task_type import Arguments, TaskType, merged
 from raftsched.errors import InvalidArgument
 from raftsched.worker import Handler
+from raftsched.worker.modules import module_name
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,11 +44,12 @@ class App:
         Without one, the cluster knows the app by the module that makes it and by its handlers.
         """
         self.name = None if name is None else name_of(name, "name")
-        self.module: str = sys._getframe(1).f_globals.get("__name__") or "__main__"
+        self.module = module_name(sys._getframe(1).f_globals)
         self.handlers: dict[str, Handler] = {}
         self.schedules: dict[str, NewSchedule] = {}
         self.workflows: dict[str, NewWorkflow] = {}
         self.task_types: dict[str, TaskType] = {}
+        self.declared_in: dict[tuple[str, str], str] = {}  # the module, by kind and name
         self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
 
@@ -123,6 +125,7 @@ class App:
 
         Its name is by default the task's, and `payload` holds the handler's arguments.
         """
+        module = module_name(sys._getframe(1).f_globals)
 
         def declare(handler: TaskFunction[P, R]) -> TaskFunction[P, R]:
             if not isinstance(handler, TaskFunction):
@@ -130,7 +133,7 @@ class App:
             arguments = handler.signature.bind((), payload or {})
             given = merged(handler.defaults, {"source": "app"} | options)
             encoded = handler.encode(arguments, given.get("content_type"))
-            self._declare(NewSchedule(name or handler.name, handler.name, encoded, **given))
+            self._declare(NewSchedule(name or handler.name, handler.name, encoded, **given), module)
             return handler
 
         return declare
@@ -152,14 +155,16 @@ class App:
         new_workflow.definition_of(workflow)  # Refuses a bad option at import.
         if self.workflows.setdefault(name, workflow) is not workflow:
             raise InvalidArgument(f"name {name!r} already has a workflow in this app")
+        module = self.declared_in["workflow", name] = module_name(sys._getframe(1).f_globals)
         if schedule is not None:
             options: Any = {"source": "app", "workflow": name} | schedule
-            self._declare(NewSchedule(name, **options))
+            self._declare(NewSchedule(name, **options), module)
 
-    def _declare(self, schedule: NewSchedule) -> None:
+    def _declare(self, schedule: NewSchedule, module: str) -> None:
         definition_of(schedule)  # Refuses a bad option at import.
         if self.schedules.setdefault(schedule.name, schedule) is not schedule:
             raise InvalidArgument(f"name {schedule.name!r} already has a schedule in this app")
+        self.declared_in["schedule", schedule.name] = module
 
 
 class Submitter(TaskType, Generic[P]):

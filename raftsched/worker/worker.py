@@ -46,6 +46,9 @@ class Application(Protocol):
     def workflows(self) -> Mapping[str, NewWorkflow]: ...
 
     @property
+    def declared_in(self) -> Mapping[tuple[str, str], str]: ...
+
+    @property
     def settings(self) -> Settings: ...
 
 

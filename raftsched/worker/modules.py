@@ -1,0 +1,26 @@
+"""The modules that make an app and its declarations."""
+
+import sys
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def module_name(module_globals: Mapping[str, Any]) -> str:
+    """The name to import a module by, also if it runs as a script."""
+    if spec := module_globals.get("__spec__"):
+        return str(spec.name)
+    return Path(module_globals.get("__file__") or "__main__").stem
+
+
+def is_left_out(name: str) -> bool:
+    """Whether the module is there, but this process has not imported it. Nothing is imported."""
+    if name in sys.modules or name == module_name(vars(sys.modules["__main__"])):
+        return False
+    package, *parts = name.split(".")
+    spec = find_spec(package) if package not in sys.modules else sys.modules[package].__spec__
+    for part in parts:
+        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec is not None
