@@ -46,7 +46,7 @@ def test_it_gives_the_same_answers_and_finishes_its_work(version, source, tmp_pa
         raftsched.Client(node.address, tenant="busy", timeout=60) as client,
     ):
         if source == "backup":
-            client.restore(sample / "backup")
+            client.restore(sample / "backup", keep_tokens=True)
         for question, old in json.loads((sample / "answers.json").read_text()).items():
             assert cut_to(ask(node.address, question), old) == old, question
         with worker_of(node.address, "busy"):
