@@ -2,6 +2,7 @@
 
 import getpass
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from raftsched.certificates import files
 from raftsched.certificates.authority import Authority
 from raftsched.certificates.bundle import Holder, holder_of, hosts_of, name_of
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import format_duration, print_fields, print_json
+from raftsched.cli.output import format_duration, note, print_fields, print_json
 from raftsched.cli.parameters import DURATION
 from raftsched.errors import AlreadyExists, InvalidArgument
 
@@ -52,7 +53,7 @@ def cert() -> None:
 @pass_invocation
 def ca(invocation: Invocation, directory: Path, lifetime: timedelta) -> None:
     """Make a cluster's certificate authority: ca.crt for clients, and ca.key to lock away."""
-    _refuse_to_overwrite(directory)
+    _refuse_to_overwrite(directory, files.AUTHORITIES)
     authority = Authority.create(datetime.now(UTC), lifetime)
     authority.write(directory)
     _describe(authority.certificate, invocation.json)
@@ -118,9 +119,9 @@ def show(invocation: Invocation, path: Path) -> None:
     _describe(files.read_certificates(path)[0], invocation.json)
 
 
-def _refuse_to_overwrite(directory: Path) -> None:
+def _refuse_to_overwrite(directory: Path, *others: str) -> None:
     """A node's directory is copied to its machine, so the authority's key must not be in it."""
-    for name in (files.KEY, files.AUTHORITY_KEY):
+    for name in (files.KEY, files.AUTHORITY_KEY, *others):
         if (directory / name).exists():
             advice = ", or use `cert renew`" if name == files.KEY else ""
             raise AlreadyExists(f"{directory / name} exists; name another directory{advice}")
@@ -135,8 +136,15 @@ def _issue(
     hosts: list[str],
     lifetime: timedelta,
 ) -> None:
-    bundle = Authority.read(ca).issue(holder, name, hosts, datetime.now(UTC), lifetime)
+    authority = Authority.read(ca)
+    bundle = authority.issue(holder, name, hosts, datetime.now(UTC), lifetime)
+    # While one authority replaces another, only this file knows whom its holder must still trust.
+    if (path := directory / files.AUTHORITIES).exists():
+        trusted = dict.fromkeys([*files.read_certificates(path), authority.certificate])
+        bundle = replace(bundle, authorities=list(trusted))
     bundle.write(directory)
+    if others := [name_of(each) for each in bundle.authorities if each != authority.certificate]:
+        note(f"{path} also trusts {', '.join(others)}. Take an authority out once it is unused.")
     _describe(bundle.chain[0], invocation.json)
 
 

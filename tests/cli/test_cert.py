@@ -48,6 +48,23 @@ def test_renewing_keeps_the_hosts_and_changes_the_key(raftctl, made):
     assert Bundle.read(made / "n1").key.public_key() != old.key.public_key()
 
 
+def test_renewing_neither_drops_an_authority_nor_brings_one_back(raftctl, made):
+    raftctl("cert ca next")
+    old, new = ((made / name / "ca.crt").read_text() for name in ("ca", "next"))
+    assert "also trusts" in raftctl("cert renew n1 --ca next").stderr
+    raftctl("cert renew n1 --ca next")
+    assert (made / "n1/ca.crt").read_text() == old + new
+    (made / "next/ca.crt").write_text(old + new)
+    (made / "n1/ca.crt").write_text(new)
+    raftctl("cert renew n1 --ca next")
+    assert (made / "n1/ca.crt").read_text() == new
+
+
+def test_a_new_authority_does_not_overwrite_a_clients_file(raftctl, made):
+    (made / "ca/ca.key").unlink()
+    assert "ca.crt exists" in raftctl("cert ca ca", code=1).stderr
+
+
 @pytest.mark.parametrize(
     ("line", "code", "cause"),
     [
