@@ -20,7 +20,7 @@ class Pager:
 
     def __init__(self, rig):
         self.calls, self.refusals, self.down = [], 0, set()
-        self.rejects = lambda body: False
+        self.rejects = self.fails_on = lambda body: False
         self._rig = rig
         rig.post = self._take
 
@@ -38,7 +38,7 @@ class Pager:
         await self._rig.until(lambda: status in dict(self.told(kind)), within_s)
 
     async def _take(self, url, headers, body):
-        if url in self.down:
+        if url in self.down or self.fails_on(body):
             self.refusals += 1
             raise Unavailable("it answered with status 502")
         if self.rejects(body):
@@ -205,6 +205,36 @@ async def test_a_notice_that_is_rejected_is_counted_and_hides_no_other(rig):
     pager.rejects = lambda body: False
     await rig.call("PutWebhook", name="pager", webhook_url=URL)
     await pager.hears("dead_letters")
+
+
+@on_cluster(1, partitions=1)
+async def test_a_notice_that_a_webhook_always_fails_on_hides_no_other(rig):
+    pager = await Pager.on(rig)
+    pager.fails_on = lambda body: b"dead_letters" in body
+    await make_dead_letters(rig, ["t"])
+    await rig.until(lambda: pager.refusals, 60)
+    await rig.call("TestWebhooks")
+    await pager.hears("test", within_s=70)
+    await asyncio.sleep(1)
+    [hook] = (await rig.call("ListWebhooks")).webhooks
+    assert (hook.undelivered, hook.rejected) == (0, 1)
+
+
+@pytest.mark.parametrize("is_back_for_the_later_one", [False, True])
+@on_cluster(1, partitions=1)
+async def test_a_long_outage_of_a_webhook_loses_no_notice(rig, is_back_for_the_later_one):
+    def fails_on(body):
+        is_later = json.loads(body)["alerts"][0]["notice"] > 1
+        return not pager.calls and (pager.refusals < 10 or is_later != is_back_for_the_later_one)
+
+    pager = await Pager.on(rig)
+    pager.fails_on = fails_on
+    for _ in range(3):
+        await rig.call("TestWebhooks")
+    await rig.until(lambda: pager.calls, 300)
+    await asyncio.sleep(1)
+    told = [alert["notice"] for *_, body in pager.calls for alert in json.loads(body)["alerts"]]
+    assert told[is_back_for_the_later_one:] == [1, 2, 3]
 
 
 @on_cluster(1)

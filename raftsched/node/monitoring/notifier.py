@@ -17,7 +17,7 @@ from raftsched.core.catalog.alerts import (
 )
 from raftsched.core.catalog.records import Reader
 from raftsched.errors import InvalidArgument, Unavailable
-from raftsched.limits import SECOND_US
+from raftsched.limits import MAX_KEPT_NOTICES, SECOND_US
 from raftsched.log import log
 from raftsched.node.group import Group
 from raftsched.node.host import Host
@@ -27,6 +27,8 @@ NOTICES_A_CALL = 100
 FIRST_RETRY_S = 1
 LONGEST_RETRY_S = 60
 SIGNATURE_HEADER = "Raftsched-Signature"
+
+Notices = list[tuple[int, Alert]]  # each with its number
 
 
 class Notifier:
@@ -47,33 +49,67 @@ class Notifier:
             await self.news.wait()
 
     async def _serve(self, name: str) -> None:
-        retry_s, singly_through = FIRST_RETRY_S, 0
+        retry_s, singly_through, rejected_through = FIRST_RETRY_S, 0, 0
+        tried: set[int] = set()  # out of turn, since the last progress
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
             most = 1 if webhook.delivered < singly_through else NOTICES_A_CALL
             if not (notices := notices_after(self._reader(), webhook.delivered, most)):
                 await self.news.wait()
                 continue
-            own = [(number, each) for number, each in notices if each.only_for in ("", name)]
-            last = notices[-1][0]
+            own, last = _only_for(name, notices), notices[-1][0]
             try:
                 if own:
                     await call(self._group.host, webhook, own)
             except Unavailable as error:
                 if error.message != webhook.error:
                     await self._proposals.commit(NoteCall(name, 0, error.message))
-                await asyncio.sleep(retry_s)
-                retry_s = min(2 * retry_s, LONGEST_RETRY_S)
-                continue
+                has_lasted = retry_s == LONGEST_RETRY_S
+                if has_lasted and len(notices) > 1:
+                    singly_through = last
+                    continue
+                if not (has_lasted and await self._takes_a_later_one(name, webhook, last, tried)):
+                    await asyncio.sleep(retry_s)
+                    retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+                    continue
+                # It is up, but may have come up only just now.
+                if await self._takes(webhook, own):
+                    await self._proposals.commit(NoteCall(name, last, ""))
+                else:
+                    await self._drop(name, last, error.message)
             except InvalidArgument as error:
-                if last <= singly_through:
+                if last <= rejected_through:
                     await self._drop(name, last, error.message)
                 else:  # Each gets one more try, alone, so that only those at fault are lost.
-                    singly_through = last
+                    singly_through = rejected_through = last
                     await asyncio.sleep(FIRST_RETRY_S)
             else:
                 await self._proposals.commit(NoteCall(name, last, "" if own else webhook.error))
             retry_s = FIRST_RETRY_S
+            tried.clear()
         self._served.remove(name)
+
+    async def _takes_a_later_one(
+        self, name: str, webhook: Webhook, after: int, tried: set[int]
+    ) -> bool:
+        """A webhook that is down answers like one that fails on one notice. This tells them apart.
+
+        The newest goes first, as the most urgent. It is sent again in its turn, so that the last
+        word on each alert is the right one.
+        """
+        later = dict(_only_for(name, notices_after(self._reader(), after, MAX_KEPT_NOTICES)))
+        if not later:
+            return False
+        if later.keys() <= tried:
+            tried.clear()
+        tried.add(number := max(later.keys() - tried))
+        return await self._takes(webhook, [(number, later[number])])
+
+    async def _takes(self, webhook: Webhook, notices: Notices) -> bool:
+        try:
+            await call(self._group.host, webhook, notices)
+        except (InvalidArgument, Unavailable):
+            return False
+        return True
 
     async def _drop(self, name: str, number: int, error: str) -> None:
         log.warning("a webhook rejected a notice", webhook=name, notice=number, error=error)
@@ -85,7 +121,7 @@ class Notifier:
         return Reader(self._group.store, 0)
 
 
-async def call(host: Host, webhook: Webhook, notices: list[tuple[int, Alert]]) -> None:
+async def call(host: Host, webhook: Webhook, notices: Notices) -> None:
     """Raises InvalidArgument if the webhook rejects them, and Unavailable if the call fails."""
     body = _body(host.topology.map.cluster_id, notices)
     headers = {"Content-Type": "application/json"}
@@ -95,7 +131,11 @@ async def call(host: Host, webhook: Webhook, notices: list[tuple[int, Alert]]) -
     await host.env.post(webhook.url, headers, body)
 
 
-def _body(cluster_id: str, notices: list[tuple[int, Alert]]) -> bytes:
+def _only_for(name: str, notices: Notices) -> Notices:
+    return [(number, each) for number, each in notices if each.only_for in ("", name)]
+
+
+def _body(cluster_id: str, notices: Notices) -> bytes:
     lines, alerts = [], []
     for number, alert in notices:
         status, is_of_queue = "resolved" if alert.is_resolved else "firing", bool(alert.tenant)
