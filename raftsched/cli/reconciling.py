@@ -12,7 +12,7 @@ from raftsched.cli.exits import Failure, require_consent
 from raftsched.cli.invocation import Invocation
 from raftsched.cli.output import printable
 from raftsched.cli.schedule_printers import flat_settings
-from raftsched.errors import NotFound, RaftschedError
+from raftsched.errors import NotFound, QuotaExceeded, RaftschedError
 
 if TYPE_CHECKING:
     from raftsched.client.clients import Client
@@ -55,7 +55,8 @@ def compare(
     results = client.put_schedules(schedules, dry_run=True)
     for given, result in zip(schedules, results, strict=True):
         old = stored.pop(given.name, None)
-        if result.error is not None:
+        # The quota is checked later, for the file as a whole.
+        if result.error is not None and not isinstance(result.error, QuotaExceeded):
             if result.error.retryable:
                 raise result.error
             comparison.refused[given.name] = result.error
@@ -85,6 +86,7 @@ def finish(
     dry_run: bool,
     yes: bool,
     first: Sequence[CarryOut] = (),
+    added_bytes: int = 0,
 ) -> None:
     """Make the changes, unless it is a dry run, and print each as a person would read it."""
 
@@ -92,7 +94,11 @@ def finish(
         if not invocation.json:
             _print_change(change, dry_run)
 
-    _check_quota(invocation, changes)
+    effects = Counter(change.effect for change in changes if change.kind == "schedule")
+    if effects["created"]:
+        _check_quota(invocation, changes, "schedules", effects["created"] - effects["deleted"])
+    if added_bytes:
+        _check_quota(invocation, changes, "stored_bytes", added_bytes)
     if dry_run:
         for change in changes:
             show(change)
@@ -106,26 +112,20 @@ def finish(
     _carry_out(invocation.client, schedules, [c for c in changes if c.kind == "schedule"], show)
 
 
-def _check_quota(invocation: Invocation, changes: list[Change]) -> None:
-    """The cluster judges each schedule by itself, and cannot know what else the file changes."""
-    effects = Counter(change.effect for change in changes if change.kind == "schedule")
-    if not effects["created"]:
-        return
-    client, tenant = invocation.client, invocation.settings.tenant
-    quota = client.get_tenant().max_schedules
+def _check_quota(invocation: Invocation, changes: list[Change], holding: str, growth: int) -> None:
+    """The cluster cannot know what else the file changes, such as the quota itself."""
+    client, tenant, name = invocation.client, invocation.settings.tenant, f"max_{holding}"
+    quota = getattr(client.get_tenant(), name)
     for change in changes:
         if (change.kind, change.name) == ("tenant", tenant):
             if change.effect == "deleted":
                 quota = None
-            elif "max_schedules" in change.diff:
-                quota = int(change.diff["max_schedules"][1] or 0)
-    if not quota:
-        return
-    total = client.holdings().schedules + effects["created"] - effects["deleted"]
-    if total > quota:
+            elif name in change.diff:
+                quota = int(change.diff[name][1] or 0)
+    if quota and (total := getattr(client.holdings(), holding) + growth) > quota:
         raise Failure(
-            f"Tenant {tenant} would have {total} schedules, and its quota max_schedules is {quota}."
-            " Nothing was changed."
+            f"Tenant {tenant} would have {total} {holding.replace('_', ' ')}, and its quota {name}"
+            f" is {quota}. Nothing was changed."
         )
 
 

@@ -182,13 +182,15 @@ def _batches(schedules: Iterable[NewSchedule], known: TaskTypes) -> Iterator[lis
 
 
 def _result(sent: pb.ScheduleDefinition, result: pb.PutScheduleResult) -> PutScheduleResult:
-    if result.HasField("error"):
-        return PutScheduleResult(sent.name, error=item_error(result.error))
+    error = item_error(result.error) if result.HasField("error") else None
+    if not result.effect:
+        return PutScheduleResult(sent.name, error=error)
     effect = list(PutEffect)[result.effect - 1]
     if not result.HasField("definition"):
         return PutScheduleResult(sent.name, effect)
     result.definition.payload = sent.payload
-    return PutScheduleResult(sent.name, effect, definition=read_definition(result.definition))
+    definition = read_definition(result.definition)
+    return PutScheduleResult(sent.name, effect, error=error, definition=definition)
 
 
 def better_of(earlier: _Result, later: _Result) -> _Result:

@@ -48,7 +48,8 @@ class PutWorkflowResult:
     name: str
     effect: PutEffect | None = None
     version: int | None = None
-    error: RaftschedError | None = None
+    error: RaftschedError | None = None  # A dry run that only a quota refuses has an effect too.
+    added_bytes: int = 0  # in a dry run, to the tenant's stored bytes
 
 
 class StartedRun(StoredTask):

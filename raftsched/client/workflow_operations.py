@@ -208,6 +208,8 @@ def _batches(workflows: Iterable[NewWorkflow], known: TaskTypes) -> Iterator[lis
 
 
 def _result(sent: pb.WorkflowDefinition, result: pb.PutWorkflowResult) -> PutWorkflowResult:
-    if result.HasField("error"):
-        return PutWorkflowResult(sent.name, error=item_error(result.error))
-    return PutWorkflowResult(sent.name, list(PutEffect)[result.effect - 1], result.version)
+    error = item_error(result.error) if result.HasField("error") else None
+    if not result.effect:
+        return PutWorkflowResult(sent.name, error=error)
+    effect = list(PutEffect)[result.effect - 1]
+    return PutWorkflowResult(sent.name, effect, result.version, error, result.added_bytes)

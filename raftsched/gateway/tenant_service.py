@@ -11,11 +11,11 @@ from raftsched.core.usage import ListUsage
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.holdings import accounts_of
 from raftsched.gateway.scatter import each
 from raftsched.gateway.settings_book import SettingsBook
 from raftsched.gateway.settings_views import TENANT_FIELDS
 from raftsched.node.node import Node
-from raftsched.node.quota_messages import GetAccount
 from raftsched.v1 import tenant_service_pb2 as pb
 
 DEFAULT_DAYS_BACK = 30
@@ -50,12 +50,8 @@ class TenantService:
     async def get_holdings(
         self, request: pb.GetHoldingsRequest, call: Call
     ) -> pb.GetHoldingsResponse:
-        query, deadline = (
-            GetAccount(fields.tenant(request.tenant), with_lanes=True),
-            call.deadline(),
-        )
-        ask, partitions = self._node.router.ask, self._node.topology.map.partitions
-        accounts = await each([ask(partition, query, deadline) for partition in partitions])
+        tenant = fields.tenant(request.tenant)
+        accounts = await accounts_of(self._node, tenant, call, with_lanes=True)
         held = reduce(plus, (account.holdings for account in accounts))
         lanes = {lane for account in accounts for lane in account.lanes}
         return pb.GetHoldingsResponse(

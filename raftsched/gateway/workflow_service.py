@@ -19,7 +19,7 @@ from raftsched.core.workflows.editions import edition_of
 from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflows
 from raftsched.core.workflows.records import Workflow
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
-from raftsched.gateway import fields, graphs, submitting, views
+from raftsched.gateway import fields, graphs, holdings, submitting, views
 from raftsched.gateway.call import Call
 from raftsched.gateway.listing import merged_page
 from raftsched.gateway.scatter import each, places_by_partition, scatter
@@ -79,7 +79,24 @@ class WorkflowService:
                 result.MergeFrom(pb.PutWorkflowResult(error=views.error(answer)))
             else:
                 result.effect, result.version = PutEffect.ValueType(answer.effect), answer.version
+        if request.dry_run:
+            await self._weigh(tenant, list(valid.values()), call)
         return response
+
+    async def _weigh(
+        self, tenant: str, puts: list[tuple[Wanted, pb.PutWorkflowResult]], call: Call
+    ) -> None:
+        """Adds to a dry run's results what each would store, and whether the quota allows it."""
+        for wanted, result in puts:
+            if result.effect == PutEffect.PUT_EFFECT_CREATED:
+                result.added_bytes = len(wanted.graph)
+            elif result.effect == PutEffect.PUT_EFFECT_UPDATED:
+                old = await latest(self._node, tenant, wanted.name, call)
+                result.added_bytes = max(len(wanted.graph) - (old[0].size if old else 0), 0)
+        additions = [result.added_bytes for _, result in puts]
+        verdicts = await holdings.weigh(self._node, tenant, "stored_bytes", additions, call)
+        for (_, result), refusal in zip(puts, verdicts, strict=True):
+            result.MergeFrom(pb.PutWorkflowResult(error=views.error(refusal)))
 
     async def get_workflow(
         self, request: pb.GetWorkflowRequest, call: Call
