@@ -3,7 +3,8 @@
 import asyncio
 import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from typing import TypeVar
 
 from msgspec import msgpack
 
@@ -33,7 +34,10 @@ from raftsched.storage.interface import Changes, StorageError
 from raftsched.storage.raft_log import RaftLog
 
 PROBE_S = 5
+REOPEN_S = 1
 OLD_COPY = "the data directory is an old copy, which has forgotten votes or entries"
+
+T = TypeVar("T")
 
 
 class Replicas:
@@ -137,6 +141,8 @@ class Replicas:
         self._delete_moved()
         if short := [group for group, error in self.failures.items() if is_shortage(error)]:
             self._reopen(short)
+            if any(map(is_shortage, self.failures.values())):
+                await asyncio.sleep(REOPEN_S)  # A disk may stay full for hours, and each try logs.
             return
         damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
         if self._log_writer is None and identity.replicas:
@@ -145,17 +151,33 @@ class Replicas:
                 return
             self._discard(list(identity.replicas))
         elif spare := [group for group in damaged if await self._lives_without_us(group)]:
-            self._discard(spare)
+            # A recovery may have deleted one meanwhile, or made it the very leader that answered.
+            self._discard([group for group in spare if group in self.failures])
         for placement in self._host.topology.map.placements:
             if identity.node in placement.nodes and placement.group not in identity.replicas:
                 if self._log_writer is None and identity.replicas:
                     return
                 await self._create(placement.group, Position(), {})
-                identity.last_serial += 1
-                identity.replicas[placement.group] = replica_id(identity.node, identity.last_serial)
-                identity.save(self._disk)
                 log.info("building a new replica", group=placement.group)
-                self._start(placement.group)
+                self._start_anew(placement.group)
+
+    def read_outdated(self, read: Callable[[Group], T]) -> dict[int, T]:
+        """Read each undamaged replica of an old copy. It is closed before it can take a step."""
+        results = {}
+        for group_id in filter(self._is_outdated, self._identity.replicas):
+            try:
+                with closing(self._open(group_id)) as group:
+                    results[group_id] = read(group)
+            except StorageError as error:
+                if is_shortage(error):
+                    raise Unavailable(f"an old copy's replica cannot open yet: {error}") from error
+        return results
+
+    def renew_outdated(self, group: int) -> None:
+        """Run it with its data under a new id, which has no vote and has promised nothing."""
+        if self._is_outdated(group):
+            log.warning("keeping an old copy's replica for a recovery", group=group)
+            self._start_anew(group)
 
     def discard_stopped(self, group: int) -> None:
         if group in self._identity.replicas and group not in self.groups:
@@ -184,7 +206,7 @@ class Replicas:
         self._announce()
 
     def _reopen(self, groups: list[int]) -> None:
-        """A lack of descriptors, memory or threads is no damage: go on as after a restart."""
+        """A lack of a resource is no damage: go on as after a restart."""
         for group in groups:
             del self.failures[group]
         gc.collect()  # A failure's traceback may hold a store, and with it the store's lock.
@@ -268,20 +290,38 @@ class Replicas:
         finally:
             store.close()
 
-    def _start(self, group_id: int) -> None:
-        me, store = self._identity.replicas[group_id], None
+    def _is_outdated(self, group: int) -> bool:
+        replica = self._identity.replicas.get(group)
+        return replica is not None and serial_of(replica) <= self._identity.outdated_serial
+
+    def _open(self, group_id: int) -> Group:
+        if self._log_writer is None:
+            raise StorageError("the Raft log has failed")
+        me = self._identity.replicas[group_id]
         machine = catalog.apply if group_id == CATALOG else partition.apply
+        store = self._disk.open_state(group_id, create=False)
         try:
-            if self._log_writer is None:
-                raise StorageError("the Raft log has failed")
-            if serial_of(me) <= self._identity.outdated_serial:
+            return Group(group_id, me, store, machine, self._log_writer, self._host, self)
+        except StorageError:
+            with suppress(StorageError):  # The first error is the one that tells.
+                store.close()
+            raise
+
+    def _start_anew(self, group: int) -> None:
+        identity = self._identity
+        identity.last_serial += 1
+        identity.replicas[group] = replica_id(identity.node, identity.last_serial)
+        identity.save(self._disk)
+        self.failures.pop(group, None)
+        self._start(group)
+
+    def _start(self, group_id: int) -> None:
+        try:
+            if self._is_outdated(group_id):
                 raise StorageError(OLD_COPY)
-            store = self._disk.open_state(group_id, create=False)
-            group = Group(group_id, me, store, machine, self._log_writer, self._host, self)
+            group = self._open(group_id)
         except StorageError as error:
             self._note_failure(group_id, error)
-            if store is not None:
-                store.close()
             return
         self.groups[group_id], self.compactions[group_id] = group, Compaction(group, self._throttle)
         self.digests[group_id] = Digests(group)

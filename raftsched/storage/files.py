@@ -12,13 +12,15 @@ from raftsched.storage.interface import StorageError
 # RocksDB and the threading module give only a text.
 _SHORTAGES = (
     *(os.strerror(each) for each in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)),
+    *(os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT)),
+    "MemoryError",  # as the process that checks a store reports it
     "can't start new thread",
     "lock hold by current process",  # A store that failed for one of those has yet to be freed.
 )
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether the process lacked descriptors, memory or threads, which says nothing of its data."""
+    """Whether descriptors, memory, threads or disk space ran out, which is no damage."""
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in _SHORTAGES):
         return True
     return error.__cause__ is not None and is_shortage(error.__cause__)

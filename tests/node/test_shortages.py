@@ -1,4 +1,4 @@
-"""A lack of descriptors, memory or threads stops a replica for a moment, and is never damage."""
+"""A lack of a resource stops a replica for a while, and is never damage."""
 
 import asyncio
 import errno
@@ -16,9 +16,11 @@ from tests.gateway.rig import on_cluster
 from tests.recovery.rig import lose
 
 NO_FILES = StorageError(f"IO error: While open a file: {os.strerror(errno.EMFILE)}")
+NO_ROOM = StorageError(f"IO error: While appending to file: {os.strerror(errno.ENOSPC)}")
+NO_THREADS = RuntimeError("can't start new thread")
 
 
-@pytest.mark.parametrize("error", [NO_FILES, MemoryError(), RuntimeError("can't start new thread")])
+@pytest.mark.parametrize("error", [NO_FILES, NO_ROOM, MemoryError(), NO_THREADS])
 @pytest.mark.parametrize("part", ["state", "log"])
 @pytest.mark.parametrize("nodes", [1, 3])
 @on_cluster(partitions=1)
