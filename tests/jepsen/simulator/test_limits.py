@@ -15,7 +15,8 @@ from raftsched.core.permits.books import Books
 from raftsched.node.environment import Tuning
 from raftsched.node.leader import borrower
 
-SHAPE = Shape(partitions=3, tuning=Tuning(Timeouts(0.25, 0.6), log_entries=40))
+# The scrubber must come round to a flipped bit before the run gives up waiting.
+SHAPE = Shape(partitions=3, tuning=Tuning(Timeouts(0.25, 0.6), log_entries=40, scrub_rest_s=0.5))
 SEEDS = range(12)
 
 
