@@ -23,6 +23,7 @@ class Step(Struct, array_like=True):
     ids: list[str] = []  # of those that are yet to be changed
     refusals: list[tuple[str, Refusal]] = []  # by id
     parents: list[str] = []  # those of the changed tasks that have steps, shards or copies
+    time_us: int = 0  # when it was carried out; 0 in a dry run and in format 1
 
 
 class ChangeMatching(Request[Step], tag="bulk"):
@@ -35,10 +36,11 @@ class ChangeMatching(Request[Step], tag="bulk"):
     plan: Step | None = None
     # The parents that earlier steps changed, whose parts may still lie ahead. None in format 1.
     parents: list[str] | None = None
+    began_us: int = 0  # the time of the first step, for the later ones
 
     @property
     def since_format(self) -> int:
-        return 1 if self.parents is None else 2
+        return 1 if self.parents is None and not self.began_us else 2
 
 
 def plan(store: Store, command: ChangeMatching, now_us: int) -> Step:
@@ -63,8 +65,11 @@ def change_matching(txn: Transaction, command: ChangeMatching) -> Step:
         return msgpack.decode(done, type=Step)
     assert command.plan is not None
     step = structs.replace(_carry_out(txn, command, command.plan), ids=[])
-    stored = step if txn.format_version >= 2 else structs.astuple(step)[:_FIELDS_IN_FORMAT_1]
-    requests.remember_answer(txn, request_key, stored)
+    if txn.format_version >= 2:
+        step.time_us = txn.now_us
+        requests.remember_answer(txn, request_key, step)
+    else:
+        requests.remember_answer(txn, request_key, structs.astuple(step)[:_FIELDS_IN_FORMAT_1])
     return step
 
 
@@ -118,7 +123,16 @@ def _is_parent(seen: Seen) -> bool:
 
 
 def _is_affected(command: ChangeMatching, seen: Seen) -> bool:
-    return operations.EFFECTS[seen.state][command.operation] not in (operations.NO, operations.SAME)
+    """A task that has gone again since the first step is not, as that may be this job's doing.
+
+    A step's answer is forgotten after a while, and the job can be resumed at any later time.
+    """
+    effect, record = operations.EFFECTS[seen.state][command.operation], seen.record
+    if command.began_us and effect is operations.AGAIN:
+        return not (record.deadline_waived and record.finished_us > command.began_us)
+    if command.began_us and effect is operations.NOW:
+        return record.attempts[-1].ended_us <= command.began_us
+    return effect not in (operations.NO, operations.SAME)
 
 
 def _request_key(command: ChangeMatching) -> bytes:

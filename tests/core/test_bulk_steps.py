@@ -11,7 +11,7 @@ from raftsched.storage import keys
 from tests.core.rig import START_US, TENANT, apply_entry
 
 
-@pytest.mark.parametrize(("format_version", "more"), [(1, []), (2, [[], []])])
+@pytest.mark.parametrize(("format_version", "more"), [(1, []), (2, [[], [], START_US])])
 def test_format_1_gets_the_fields_that_its_release_stores(partition, format_version, more):
     partition.submit("t")
     plan = Step(1, 0, None, ["t"])
