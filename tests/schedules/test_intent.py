@@ -9,7 +9,7 @@ import pytest
 from raftsched import limits
 from raftsched.cli.schedule_printers import print_schedules
 from raftsched.core.monitoring import counters
-from raftsched.core.schedules.commands import PutSchedules, Wanted
+from raftsched.core.schedules.commands import PutSchedules, Tick, Wanted
 from raftsched.core.schedules.records import Definition
 from raftsched.core.spec import Spec
 from raftsched.errors import FailedPrecondition
@@ -103,6 +103,19 @@ def test_runs_of_a_cron_job_that_had_piled_up_are_skipped_but_triggers_stay(clus
     ]
     assert client.get(triggered).state == "QUEUED"
     assert client.get_schedule("s").unfinished_count == 2
+
+
+def test_runs_of_a_cron_job_that_someone_has_retried_or_moved_are_not_skipped(cluster, client):
+    client.put_schedule("s", "unserved", every=60, jitter=0, overlap="allow", source="crontab:root")
+    for _ in range(3):
+        cluster.advance(60)
+        client.cancel_matching(all=True)
+    assert client.retry_matching(state="cancelled").changed == 3
+    cluster.advance(60)
+    [*_, latest] = (run.task.id for run in client.schedule_runs("s") if run.task)
+    client.reschedule(latest, delay=1)
+    cluster.advance(120)
+    assert [row[1] for row in history(client)] == ["QUEUED"] * 5 + ["backlog"]
 
 
 @on_cluster(nodes=1, partitions=1)
@@ -246,3 +259,25 @@ async def test_a_missing_zone_holds_up_only_its_own_schedules(rig, tzdata):
     await restart(rig)
     await rig.skip(10)
     assert await ticks_of(rig, "s") == ["07 08:00"]
+
+
+@on_cluster(**ONE_NODE)
+async def test_one_look_at_the_index_of_ticks_raises_its_floor_only_once(rig, tzdata):
+    """A second rise would pass over a schedule that was listed again since the leader looked."""
+    await put(rig, "lost", "5 1 * * *")
+    await put(rig, "plain", "5 0 * * *", "UTC")
+    tzdata(None)
+    await restart(rig)
+    group = rig.machines[0].node.replicas.running(1)
+    proposals, commit, ticks = group.duties.proposals, group.duties.proposals.commit, []
+
+    async def noting(command, **options):
+        if isinstance(command, Tick):
+            ticks.append(command)
+        return await commit(command, **options)
+
+    proposals.commit = noting
+    await rig.skip(310)
+    await asyncio.sleep(1)
+    assert [len(tick.moves) for tick in ticks] == [1, 1]
+    assert [bool(tick.segments) for tick in ticks] == [True, False]

@@ -73,8 +73,9 @@ def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_u
     queued = [
         run
         for run, (_, task) in zip(ticks, tasks, strict=True)
+        if task.state is State.SCHEDULED and task.due_us <= by_us
         # A run that someone has replayed or moved to another time is wanted for its own sake.
-        if task.state is State.SCHEDULED and task.generation == 1 and task.due_us <= by_us
+        if not task.deadline_waived and task.due_us == task.first_due_us
     ]
     if extra := queued[1:]:
         end(txn, key, extra, State.SKIPPED, "an earlier run was still waiting for a worker")
@@ -88,20 +89,23 @@ def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) 
 
 
 def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str) -> list[bytes]:
-    """End runs, and return those that are winding down. The caller unlists the others."""
-    winding_down = []
+    """End runs. Returns those whose ends `follow` will note; the caller unlists the others."""
+    still_listed = []
     tasks = txn.listed_tasks([keys.run(key, run) for run in runs])
     for run, (task_key, task) in zip(runs, tasks, strict=True):
-        if not task.is_winding_down:
-            spec = decode_spec(task.spec)
-            leases.cancel_attempt(txn, task_key, task)
-            lifecycle.take_out(txn, task_key, task, spec)
-            lifecycle.finish(txn, task_key, task, spec, state, why)
+        # It is winding down, or this very command has made it as a dead letter.
+        if task.state in FINISHED:
+            still_listed.append(run)
+            continue
+        spec = decode_spec(task.spec)
+        leases.cancel_attempt(txn, task_key, task)
+        lifecycle.take_out(txn, task_key, task, spec)
+        lifecycle.finish(txn, task_key, task, spec, state, why)
         if task.is_winding_down:
-            winding_down.append(run)
+            still_listed.append(run)
         else:
             txn.moved_runs.pop()
-    return winding_down
+    return still_listed
 
 
 def follow(txn: Transaction) -> None:

@@ -191,7 +191,7 @@ class Scheduling:
         store, agreed_us = self._group.store, self._time.agreed_us()
         tick, size = Tick([], cluster_us, []), 0
         # This one lists schedules again under a later time, so that they hold up no others.
-        postponed = Tick(tick.segments, cluster_us + UNKNOWN_ZONE_RETRY_US, [])
+        postponed = Tick([], cluster_us + UNKNOWN_ZONE_RETRY_US, [])
         due: list[bytes] = []
         for key, segment in read_segments(store, keys.TICKS, cluster_us // 1000):
             tick.segments.append(key)
@@ -212,6 +212,10 @@ class Scheduling:
                 room, room_bytes = room - count, room_bytes - count * len(stored)
                 if room <= 0 or room_bytes <= 0:
                     break
+        # Only the first may raise the index's floor. A second rise would pass over any schedule
+        # that has been listed again since this look.
+        if not tick.moves:
+            postponed.segments = tick.segments
         return [each for each in (tick, postponed) if each.moves]
 
     def _wait_s(self) -> float | None:
