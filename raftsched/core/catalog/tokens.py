@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from raftsched import limits
 from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Reader
 from raftsched.errors import AlreadyExists, FailedPrecondition, NotFound
+from raftsched.storage import keys
 from raftsched.tokens import Role
 
 
@@ -24,6 +25,12 @@ class Token(Struct, frozen=True, omit_defaults=True):
 
 TOKENS = Kind("token", Token)  # by (digest,)
 _BY_NAME = Kind("token-name", Token, cached=False)
+# What all the keys of tokens begin with, those of their counts included.
+KEY_PREFIXES = tuple(
+    prefix
+    for kind in (TOKENS, _BY_NAME)
+    for prefix in (kind.key(), keys.catalog_record(keys.RECORD_COUNTS, kind.name))
+)
 
 
 class CreateToken(CatalogCommand[Token], tag="token.create"):
