@@ -5,6 +5,7 @@ handshake. Until then it takes a file descriptor that nobody counts.
 """
 
 import asyncio
+import errno
 import socket
 import ssl
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from raftsched.log import log
 HANDSHAKE_S = 2
 _BACKLOG = 1024
 _RETRY_S = 0.1
+_NO_IPV6 = errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL
 
 
 class Listener:
@@ -42,8 +44,16 @@ class Listener:
 
     async def start(self, address: Address) -> None:
         loop = asyncio.get_running_loop()
-        for family, *_, place in set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)):
-            port = socket.create_server(place, family=family, backlog=_BACKLOG)
+        places = set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM))
+        has_ipv4 = any(family == socket.AF_INET for family, *_ in places)
+        for family, *_, place in places:
+            try:
+                port = socket.create_server(place, family=family, backlog=_BACKLOG)
+            except OSError as error:
+                # localhost stands for ::1 too, even where IPv6 is turned off.
+                if has_ipv4 and family == socket.AF_INET6 and error.errno in _NO_IPV6:
+                    continue
+                raise
             port.setblocking(False)
             self._tasks.spawn(self._accept(port)).add_done_callback(
                 lambda _, port=port: port.close()  # type: ignore[misc]
