@@ -68,11 +68,13 @@ class Explainer:
                     f"{tally.unfinished} of its {tally.size} children have not ended",
                 )
             case State.RUNNING if live and live.awaited_id:
-                message = f"its handler waits for task {live.awaited_id}"
+                # That task may be in a queue that the caller's token does not reach.
+                named = [] if self._call.access.queues else [live.awaited_id]
+                message = f"its handler waits for {f'task {named[0]}' if named else 'a task'}"
                 if live.holdup:
                     message = f"{message}, and {live.holdup}"
                 kind = pb.WAIT_REASON_DEADLOCK if live.holdup else pb.WAIT_REASON_DEPENDENCY
-                return Reason(kind, message, [live.awaited_id])
+                return Reason(kind, message, named)
             case State.CANCELLED if self._record.stopping_below:
                 message = f"{self._record.stopping_below} of its handlers may still be running"
                 return Reason(pb.WAIT_REASON_STILL_RUNNING, message)

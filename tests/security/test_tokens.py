@@ -271,3 +271,15 @@ async def test_a_batch_whose_outcome_is_unknown_is_audited(rig):
     await asyncio.sleep(15)
     [entry] = [e for e in (await rig.call("ListAuditEntries")).entries if "PutSchedules" in str(e)]
     assert entry.outcome_unknown
+
+
+@on_cluster(1, partitions=1)
+async def test_a_token_for_some_queues_is_not_told_which_task_a_handler_waits_for(rig):
+    await rig.submit("waiter")
+    [task] = await rig.lease(1, wait_s=1, session_id="poller")
+    update = {"task_id": task.id, "fencing_token": task.fencing_token, "awaited": {"id": "hush"}}
+    await rig.call("Heartbeat", session_id="poller", updates=[update])
+    assert (await rig.call("ExplainTask", id="waiter")).blockers == ["hush"]
+    rig.token = await token_for(rig, "viewer", queues=["default"])
+    explained = await rig.call("ExplainTask", id="waiter")
+    assert (explained.message, explained.blockers) == ("its handler waits for a task", [])
