@@ -7,7 +7,8 @@ import click
 
 from raftsched import limits
 from raftsched.cli.invocation import Command, Invocation, pass_invocation
-from raftsched.cli.output import print_fields, print_json, progress
+from raftsched.cli.output import note, print_fields, print_json, progress
+from raftsched.cli.token import first_admin_token, print_admin_token
 
 if TYPE_CHECKING:
     from raftsched.client.backup_files import Backup
@@ -49,20 +50,35 @@ def verify_backup(invocation: Invocation, directory: Path) -> None:
     type=click.Choice([1, 3, 5]),
     help=f"Copies of each partition. Default: {limits.DEFAULT_REPLICAS}, or 1 on a single node.",
 )
+@click.option(
+    "--keep-tokens",
+    is_flag=True,
+    help="Restore the backup's tokens too, even those that have been revoked since.",
+)
 @pass_invocation
-def restore(invocation: Invocation, directory: Path, replicas: int | None) -> None:
+def restore(
+    invocation: Invocation, directory: Path, replicas: int | None, keep_tokens: bool
+) -> None:
     """Load a backup into new nodes, in place of `cluster init`.
 
-    It also takes a cluster that holds no task or schedule, and replaces its settings and tokens.
-    Running it again resumes an interrupted restore.
+    It also takes a cluster that holds no task or schedule, replaces its settings and deletes its
+    tokens. Running it again resumes an interrupted restore. With --operator-cert it prints an admin
+    token, unless one that reaches everything exists.
     """
     from raftsched.client.backup_files import read_manifest
 
     described = read_manifest(directory)
     with progress("Loading blocks", sum(group.blocks for group in described.groups)) as show:
-        is_new = invocation.client.restore(directory, replicas=replicas, on_progress=show)
+        is_new = invocation.client.restore(
+            directory, replicas=replicas, keep_tokens=keep_tokens, on_progress=show
+        )
     outcome = "Restored" if is_new else "Nothing was changed: this cluster has already restored"
-    _print(invocation, outcome, directory, described, restored=is_new)
+    secret = first_admin_token(invocation)
+    _print(invocation, outcome, directory, described, restored=is_new, admin_token=secret)
+    if secret and is_new and not keep_tokens:
+        note("The backup's tokens were left out. Give clients and workers new ones.")
+    if secret and not invocation.json:
+        print_admin_token(secret)
 
 
 def _print(

@@ -1,7 +1,5 @@
 """`raftctl cluster`."""
 
-from datetime import UTC, datetime
-
 import click
 
 from raftsched import limits
@@ -10,9 +8,9 @@ from raftsched.cli.cluster_changes import configure, rebalance, wait
 from raftsched.cli.cluster_printers import print_status, print_verification
 from raftsched.cli.exits import Failure
 from raftsched.cli.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.output import as_json_data, note, print_json, progress
+from raftsched.cli.output import as_json_data, print_json, progress
 from raftsched.cli.recover import recover
-from raftsched.tokens import Role
+from raftsched.cli.token import first_admin_token, print_admin_token
 
 
 @click.group(cls=Group)
@@ -45,27 +43,13 @@ def init(invocation: Invocation, partitions: int | None, replicas: int | None) -
     """
     with progress("Waiting for nodes and leaders"):
         formed = invocation.client.init_cluster(partitions=partitions, replicas=replicas)
-    secret = _first_admin_token(invocation) if invocation.settings.operator_cert else None
+    secret = first_admin_token(invocation)
     if invocation.json:
         print_json(as_json_data(formed) | {"admin_token": secret})
         return
     print_status(formed, as_json=False)
     if secret:
-        click.echo(f"\nThe admin token, which is shown once:\nexport RAFTSCHED_TOKEN={secret}")
-
-
-def _first_admin_token(invocation: Invocation) -> str | None:
-    now, tokens = datetime.now(UTC), list(invocation.client.tokens())
-    for token in tokens:
-        is_whole = Role.ADMIN in token.roles and not (token.tenants or token.queues)
-        if is_whole and (token.expire_time is None or token.expire_time > now):
-            note(
-                f"There is an admin token, {token.name}. If it is lost, run `raftctl token create"
-                " NAME --role admin --all-tenants` with --operator-cert."
-            )
-            return None
-    name = f"admin-{now:%Y%m%d%H%M%S}" if any(t.name == "admin" for t in tokens) else "admin"
-    return invocation.client.create_token(name, Role.ADMIN, tenants=None).secret
+        print_admin_token(secret)
 
 
 @cluster.command()

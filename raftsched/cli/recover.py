@@ -74,6 +74,8 @@ def _describe(plan: "RecoveryPlan") -> Iterator[str]:
             yield f"    Its stopped replica on node {node_id} will be deleted."
     yield "Tasks submitted since may be gone. Tasks finished or cancelled since may run again."
     yield "At-most-once tasks that may have started since become dead letters instead."
+    if any(group.id == 0 for group in plan.lost_groups):
+        yield "Tokens revoked since may work again: check `raftctl token list` afterwards."
     if plan.lost_nodes:
         yield "These nodes will be fenced, and can never return:"
     for node in plan.lost_nodes:

@@ -1,7 +1,7 @@
 """`raftctl token`."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import click
@@ -89,6 +89,27 @@ def whoami(invocation: Invocation) -> None:
         print_json(caller)
     else:
         _print_tokens([caller])
+
+
+def first_admin_token(invocation: Invocation) -> str | None:
+    """Gives an operator's certificate a new admin token, if the cluster has no whole one."""
+    if not invocation.settings.operator_cert:
+        return None
+    now, tokens = datetime.now(UTC), list(invocation.client.tokens())
+    for token in tokens:
+        is_whole = Role.ADMIN in token.roles and not (token.tenants or token.queues)
+        if is_whole and (token.expire_time is None or token.expire_time > now):
+            note(
+                f"There is an admin token, {token.name}. If it is lost, run `raftctl token create"
+                " NAME --role admin --all-tenants` with --operator-cert."
+            )
+            return None
+    name = f"admin-{now:%Y%m%d%H%M%S}" if any(t.name == "admin" for t in tokens) else "admin"
+    return invocation.client.create_token(name, Role.ADMIN, tenants=None).secret
+
+
+def print_admin_token(secret: str) -> None:
+    click.echo(f"\nThe admin token, which is shown once:\nexport RAFTSCHED_TOKEN={secret}")
 
 
 def _print_tokens(tokens: Iterable["Token"]) -> None:

@@ -54,33 +54,38 @@ class BackupOperations:
         directory: str | os.PathLike[str],
         *,
         replicas: int | None = None,
+        keep_tokens: bool = False,
         on_progress: OnProgress = lambda _: None,
     ) -> Steps[bool]:
         """Verify a backup, form a cluster of the nodes unless they are one, and load it there.
 
         The cluster must hold no task or schedule. Called again, it resumes; it returns False if
-        this backup had been restored there already.
+        this backup had been restored there already. Its access tokens are left out unless
+        `keep_tokens` is set, since some may have been revoked since.
         """
         path = Path(directory)
         with file_errors(path), ThreadPoolExecutor(1) as disk:
             backup = yield from _on(disk, backup_files.verify_backup, path)
             if replicas is not None or (yield from self.cluster_status()).cluster_id is None:
                 yield from self.init_cluster(partitions=backup.partitions, replicas=replicas)
+            # A restore that is resumed with the other choice begins again, and so never mixes them.
+            name = f"{backup.id}-tokens" if keep_tokens else backup.id
             begin = api.BeginRestoreRequest(
-                backup_id=backup.id, state_format=backup.state_format, partitions=backup.partitions
+                backup_id=name, state_format=backup.state_format, partitions=backup.partitions
             )
             begun = yield from self._nodes.write(_BACKUPS + "BeginRestore", begin)
             if begun.finished:
                 return False
-            finish, done = api.FinishRestoreRequest(backup_id=backup.id), 0
+            finish, done = api.FinishRestoreRequest(backup_id=name), 0
             for group, loaded in zip(backup.groups, begun.block_counts, strict=True):
                 blocks = backup_files.read_blocks(path, group.id)
                 for number in range(group.blocks):
-                    load = api.LoadBlockRequest(backup_id=backup.id, group=group.id, number=number)
+                    load = api.LoadBlockRequest(backup_id=name, group=group.id, number=number)
                     if (block := (yield from _on(disk, next, blocks, None))) is None:
                         raise FailedPrecondition(f"{path} changed while it was being restored")
                     if number >= loaded:
                         load.block.CopyFrom(block)
+                        load.keep_tokens = keep_tokens
                         yield from self._nodes.write(_BACKUPS + "LoadBlock", load)
                     on_progress(done := done + 1)
                 taken = finish.groups.add(block_count=group.blocks).take_time

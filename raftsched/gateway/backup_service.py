@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Sequence
 
 from raftsched import limits
+from raftsched.core import blocks
+from raftsched.core.catalog import tokens
 from raftsched.core.cluster_map import CATALOG
 from raftsched.core.commands import Refusal
 from raftsched.core.restoring import Action, Phase, Progress, Restore
@@ -98,6 +100,8 @@ class BackupService:
         data, number = request.block.data, _block_number(request.number, "number")
         if len(data) > limits.MAX_BLOCK_BYTES or zlib.crc32(data) != request.block.checksum:
             raise InvalidArgument("the block is damaged")
+        if group == CATALOG and not request.keep_tokens:
+            data = _without_tokens(data)
         load = Restore(Action.LOAD, fields.name(request.backup_id, "backup_id"), number, data)
         await self._at(group, load, call)
         return pb.LoadBlockResponse()
@@ -138,6 +142,12 @@ class BackupService:
         if isinstance(answer, Refusal):
             raise answer.error()
         return answer
+
+
+def _without_tokens(block: bytes) -> bytes:
+    """A backup cannot know which of its tokens have been revoked since."""
+    items = blocks.decode(block)
+    return blocks.encode([item for item in items if not item[0].startswith(tokens.KEY_PREFIXES)])
 
 
 def _block_number(given: int, field: str) -> int:
