@@ -32,7 +32,6 @@ from raftsched.node.node import Node
 # follows it shows it.
 CATALOG_WAIT_S = 0.25
 RETRY_S = 0.25
-MAX_UNSENT = 1000
 STEP = 100
 SHOWN_ITEMS = 10
 _LEFT_OUT = "tenant", "request_id", "secret", "webhook_url"
@@ -61,7 +60,7 @@ class Auditor:
 
     async def announce(self, name: str, request: Message, call: Call) -> Pending:
         """Call it before the change, which must not be made if this raises."""
-        if len(self._unsent) >= MAX_UNSENT and name != _RECOVER:
+        if len(self._unsent) >= limits.MAX_UNSENT_AUDIT_ENTRIES and name != _RECOVER:
             raise Unavailable("too many changes await the audit log, since the catalog is down")
         shown = json.dumps(_outline(request))[: limits.MAX_AUDIT_DETAIL_BYTES]
         tenant, now_us = ",".join(RULES[name].tenants_of(request)), self._node.env.clock.wall_us()

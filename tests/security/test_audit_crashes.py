@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 
+from raftsched import limits
 from raftsched.core.cluster_map import CATALOG
 from raftsched.errors import NotFound, RaftschedError, Unavailable
 from raftsched.gateway import auditing
@@ -89,7 +90,7 @@ async def test_a_call_that_changes_nothing_leaves_nothing(rig):
 @on_cluster(init=False)
 async def test_calls_that_are_refused_before_the_cluster_is_formed_do_not_pile_up(rig):
     (machine := rig.machines[0]).start()
-    for _ in range(auditing.MAX_UNSENT + 1):
+    for _ in range(limits.MAX_UNSENT_AUDIT_ENTRIES + 1):
         with pytest.raises(RaftschedError) as refusal:
             await rig.call("PutSchedule", machine, definition=DAILY)
     assert "audit" not in refusal.value.message
