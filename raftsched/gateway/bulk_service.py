@@ -30,6 +30,7 @@ class _Place(Struct, array_like=True):
     partition: int
     after: str = ""
     parents: list[str] = []  # that have been changed, and whose parts may lie past `after`
+    began_us: int = 0
 
 
 class BulkService:
@@ -57,7 +58,7 @@ class BulkService:
         search.after, place.asked = place.after, asked
         command = ChangeMatching(place.job, operation, search, request.dry_run)
         if self._node.peers.formats.in_use >= 2:
-            command.parents = place.parents
+            command.parents, command.began_us = place.parents, place.began_us
         step = await self._node.router.ask(place.partition, command, call.deadline())
         response = pb.ChangeTasksResponse(
             changed_count=step.changed,
@@ -65,6 +66,7 @@ class BulkService:
             ids=step.ids,
             refusals={i: error for i, refusal in step.refusals if (error := views.error(refusal))},
         )
+        place.began_us = place.began_us or step.time_us
         if step.examined_through is not None:
             place.after = step.examined_through
         elif place.partition != partitions[-1]:
@@ -101,6 +103,7 @@ def _parse_place(token: str) -> _Place:
         raise InvalidArgument("page_token is not one that a step returned") from None
     fields.name(place.job, "page_token")
     fields.text(place.after, "page_token", limits.MAX_ID_BYTES)
+    fields.number(place.began_us, "page_token", 0, limits.LATEST_TIME_US)
     place.parents = sorted({each for each in place.parents if place.after.startswith(each)})
     return place
 

@@ -51,6 +51,9 @@ class Explainer:
         if self._record.stopping or (live and live.stopping):
             return self._still_running(live)
         match self._seen.state:
+            case State.WAITING if links and links.join and links.join.is_held:
+                message = "it waits for its run to settle, and for any cancelled handler to stop"
+                return Reason(pb.WAIT_REASON_DEPENDENCY, message)
             case State.WAITING if links and links.join:
                 return await self._dependencies(links.join.tally.unfinished)
             case State.WAITING:

@@ -18,11 +18,15 @@ from raftsched.storage import keys
 STEP = 500
 # How far it has got is committed this often, so that a new leader need not begin again.
 READS_A_COMMIT = 50
+FORMAT_WAIT_S = 0.5
 
 
 async def review_tasks(group: Group, proposals: Proposals) -> None:
     stretch = decode_stretch(group.store.get(keys.LOST_STRETCH))
     start, reads = stretch.unreviewed if stretch else b"", 0
+    # An earlier leader may have heard of format 2 before this node has.
+    while start and group.host.peers.formats.in_use < 2:  # noqa: ASYNC110
+        await asyncio.sleep(FORMAT_WAIT_S)
     while start:
         found = blocks.take(group.store.scan(start, keys.end_of(keys.TASKS)))[:STEP]
         start, reads = found[-1][0] + b"\0" if found else b"", reads + 1
