@@ -19,7 +19,7 @@ Surveys = Mapping[NodeId, Surveyed]
 @dataclass(frozen=True)
 class LostGroup:
     id: int
-    best: Survivor | None  # None if no replica runs, not even an empty one
+    best: Survivor | None  # None if there is not even an empty replica or an old copy
     running_voters: int
     stopped_on: list[NodeId]
 
@@ -61,11 +61,20 @@ def map_after(losses: Losses, surveys: Surveys) -> ClusterMap:
 
 def _assess_group(group: int, surveys: Surveys) -> LostGroup | None:
     running = [each.survivors[group] for each in surveys.values() if group in each.survivors]
-    # By Raft's own rule for votes, this one holds all that any of the others knows to be committed.
-    best = max(running, key=lambda each: (each.log_end, each.replica), default=None)
+    best = _most_complete(running)
     voters = set(best.voters if best else ())
     running_voters = len(voters.intersection(each.replica for each in running))
     if 2 * running_voters > len(voters):
         return None
     stopped_on = [node for node, each in surveys.items() if group in each.stopped]
+    outdated = [each.outdated[group] for each in surveys.values() if group in each.outdated]
+    # Snapshots of all disks can leave a group nothing but old copies. One is better than no data.
+    if not voters and (old_copy := _most_complete(outdated)) is not None:
+        best = old_copy
+        stopped_on.remove(node_of(best.replica))
     return LostGroup(group, best, running_voters, stopped_on)
+
+
+def _most_complete(replicas: list[Survivor]) -> Survivor | None:
+    # By Raft's own rule for votes, this one holds all that any of the others knows to be committed.
+    return max(replicas, key=lambda each: (each.log_end, each.replica), default=None)

@@ -26,7 +26,7 @@ class ReadSnapshot(Request[bytes], tag="block"):
 
 
 class Survivor(Struct, array_like=True):
-    """A replica that runs."""
+    """A replica from which its group could go on."""
 
     replica: ReplicaId
     voters: tuple[ReplicaId, ...]
@@ -40,6 +40,7 @@ class Surveyed(Struct, array_like=True):
     reaches: list[NodeId]
     survivors: dict[int, Survivor]  # by group
     stopped: list[int]  # groups
+    outdated: dict[int, Survivor] = {}  # those of the stopped that are sound, but old copies
 
 
 class Survey(Request[Surveyed], tag="survey"):

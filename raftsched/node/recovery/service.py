@@ -38,6 +38,10 @@ class RecoveryService:
                 return None
             case messages.ReadSnapshot() if group_id not in self._replicas.groups:
                 raise snapshot_lost(group_id)
+            case messages.Reseed() if group_id not in self._replicas.groups:
+                self._replicas.renew_outdated(group_id)  # The next survey finds it running.
+                self._replicas.running(group_id)
+                return None
         group = self._replicas.running(group_id)
         try:
             match request, group.duties:
@@ -70,7 +74,8 @@ class RecoveryService:
             raise Unavailable(f"a replica on node {node_name(topology.me)} cannot open yet: {lack}")
         stopped = [group for group in self._replicas.statuses() if group not in survivors]
         reached = [node for node, _ in topology.live()]
-        return messages.Surveyed(topology.map, reached, survivors, stopped)
+        outdated = self._replicas.read_outdated(_survivor)
+        return messages.Surveyed(topology.map, reached, survivors, stopped, outdated)
 
     def _reseed(self, group: Group, request: messages.Reseed) -> None:
         now, then = _survivor(group), request.survivor
