@@ -18,7 +18,7 @@ from raftsched.cli.reconciling import Change
 from raftsched.cli.yaml_file import YamlFile, line_of
 from raftsched.cli.yaml_values import text_of
 from raftsched.client.new_workflow import NewWorkflow, Step, definition_of, step_message
-from raftsched.errors import InvalidArgument, NotFound
+from raftsched.errors import InvalidArgument, NotFound, QuotaExceeded
 
 KIND = "workflow"
 
@@ -71,6 +71,7 @@ class WorkflowList:
         self.entries = read_workflows(file, source)
         self._file_name = file.name
         self._source = source
+        self.added_bytes = 0  # known once it is compared
 
     def compare(self, invocation: Invocation) -> tuple[list[Change], list[Change]]:
         """What putting them would change, and deleting those of the set that the file lacks."""
@@ -79,9 +80,10 @@ class WorkflowList:
             entry = self.entries[result.name]
             if isinstance(error := result.error, InvalidArgument):
                 note(f"{self._file_name}, line {entry.line_of(error.message)}: {error.message}")
-            elif error is not None:
+            elif error is not None and not isinstance(error, QuotaExceeded):
                 raise error
-            else:
+            else:  # The quota is checked later, for the file as a whole.
+                self.added_bytes += result.added_bytes
                 changes.append(change := Change(result.name, str(result.effect), kind=KIND))
                 if result.effect == "created":
                     change.diff = _diff(

@@ -15,7 +15,7 @@ from raftsched.core.schedules.commands import (
 )
 from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
-from raftsched.gateway import fields, schedule_views, submitting, views
+from raftsched.gateway import fields, holdings, schedule_views, submitting, views
 from raftsched.gateway.call import Call
 from raftsched.gateway.listing import merged_page
 from raftsched.gateway.scatter import each, places_by_partition, scatter
@@ -79,6 +79,11 @@ class ScheduleService:
                 result.definition.CopyFrom(
                     schedule_views.definition(wanted.name, wanted.definition)
                 )
+        if request.dry_run:
+            new = [one for one in response.results if one.effect == pb.PUT_EFFECT_CREATED]
+            verdicts = await holdings.weigh(self._node, tenant, "schedules", [1] * len(new), call)
+            for result, refusal in zip(new, verdicts, strict=True):
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(refusal)))
         return response
 
     async def get_schedule(
