@@ -49,8 +49,10 @@ def audit_links(
             if not _adds_up(links.join.tally, [decode_need(s).ending for s in stored if s]):
                 yield f"{name} is wrong about its dependencies"
         tally = part.tally if (part := links.family or links.join) else None
-        is_idle = not owed[_line(key, linked)[-1]] and record.state is State.WAITING
-        if is_idle and tally and not tally.unfinished:
+        top = _line(key, linked)[-1]
+        is_idle = not owed[top] and record.state is State.WAITING
+        is_held = stopping[top] and (family := linked[top].family) and key in family.held
+        if is_idle and not is_held and tally and not tally.unfinished:
             yield f"{name} waits for nothing"
     if unowned:
         yield f"these belong to no task: {sorted(unowned)}"
