@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
 
 from raftsched import limits
 from raftsched.client import new_schedule, new_workflow, steps
@@ -24,6 +25,8 @@ from raftsched.client.settings import Settings
 from raftsched.client.workflow import PutWorkflowResult
 from raftsched.errors import NotFound, PermissionDenied, RaftschedError, VersionConflict
 from raftsched.v1 import app_service_pb2 as pb
+from raftsched.worker.handler import Handler
+from raftsched.worker.modules import is_left_out
 
 if TYPE_CHECKING:
     from raftsched.worker.worker import Application
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
 TRY_S = 3
 REPORT_EVERY_S = 5
 
-# The source that an App gives its declarations. The app's name is added as they are put.
+# The source that an App gives its declarations. As they are put it becomes `app:NAME MODULE`.
 _DECLARED = "app"
 _RETIRED = "retired: "
 _SUPERSEDED = {
@@ -41,7 +44,7 @@ _SUPERSEDED = {
     ),
     pb.RELEASE_STATE_LEFT_BEHIND: (
         "the schedules and workflows of app %s are those of a later release, which has no workers"
-        " now; to roll them back, restart one worker of this release"
+        " now; to roll them back at once, restart one worker of this release"
     ),
 }
 
@@ -89,7 +92,9 @@ def _keep_reporting(release: "Release", ended: threading.Event) -> None:
         try:
             release.report()
         except RaftschedError as error:
-            if isinstance(error, PermissionDenied):  # This token may not change schedules at all.
+            # Such a token may not change schedules at all. One that was refused only some change
+            # must go on reporting, or its release would seem to have gone.
+            if isinstance(error, PermissionDenied) and not release.is_known:
                 return
             # The worker's stream already tells of a cluster that cannot be reached.
             if release.is_known and not (
@@ -159,25 +164,32 @@ class Release:
         )
         try:
             response = steps.run(self._client.operations._report_release(request))
-        except NotFound:  # The cluster was restored from an older backup, for example.
+        except NotFound:  # It was given up for gone, or the cluster restored from an older backup.
+            if not self.is_known:
+                raise
             self._name, self._has_put = "", False
-            raise
+            return self._send()
         self._name = response.app
         return response.state
 
-    @property
-    def _source(self) -> str:
-        return f"{_DECLARED}:{self._name}"
+    def _source(self, kind: str, name: str) -> str:
+        module = quote(self._app.declared_in.get((kind, name), ""))
+        return f"{_DECLARED}:{self._name} {module}"[: limits.MAX_ID_BYTES].rstrip()
+
+    def _is_ours(self, source: str | None) -> bool:
+        """Whatever a person or another app has taken over has another source."""
+        return (source or "").partition(" ")[0] in (f"{_DECLARED}:{self._name}", _DECLARED)
 
     def _schedules(self) -> Iterator[NewSchedule]:
         for schedule in map(copy.copy, self._app.schedules.values()):
             if schedule.options.get("source") == _DECLARED:
-                schedule.options = schedule.options | {"source": self._source}
+                source = self._source("schedule", schedule.name)
+                schedule.options = schedule.options | {"source": source}
             yield schedule
 
     def _workflows(self) -> Iterator[NewWorkflow]:
         for workflow in map(copy.copy, self._app.workflows.values()):
-            workflow.source = self._source
+            workflow.source = self._source("workflow", workflow.name)
             yield workflow
 
     def _revive_retired(self) -> None:
@@ -191,22 +203,18 @@ class Release:
             self._client.resume_schedule(schedule.name, expected_version=schedule.version)
 
     def _finish_rollout(self) -> None:
-        """Undo what older workers put at the last moment, and retire what is no longer declared.
-
-        Whatever a person or another app has taken over has another source, and is left alone.
-        """
-        client, app, ours = self._client, self._app, (self._source, _DECLARED)
+        """Undo what older workers put at the last moment, and retire what is no longer declared."""
+        client, app = self._client, self._app
         schedules = {
             each.name: each
             for each in client.schedules(source=f"{_DECLARED}:")
-            if each.definition.options.get("source") in ours
+            if self._is_ours(each.definition.options.get("source"))
         }
-        workflows = {
-            each.name: each for each in client.workflows() if each.definition.source in ours
-        }
+        workflows = {each.name: each for each in client.workflows()}
+        foreign = {n for n, each in workflows.items() if not self._is_ours(each.definition.source)}
         _put(
             client,
-            (each for each in self._workflows() if each.name in workflows),
+            (each for each in self._workflows() if each.name not in foreign),
             (each for each in self._schedules() if each.name in schedules),
         )
         why = f"{_RETIRED}the workers of app {self._name} no longer declare it"
@@ -214,17 +222,25 @@ class Release:
             with suppress(NotFound, VersionConflict):
                 if name in app.schedules:
                     self._revive(schedule)
-                elif (
-                    schedule.state == "ACTIVE"
-                    and schedule.definition.options["source"] != _DECLARED
+                elif schedule.state == "ACTIVE" and _was_removed(
+                    schedule.definition.options["source"]
                 ):
                     client.pause_schedule(name, expected_version=schedule.version, reason=why)
                     _log.warning("paused schedule %s, %s", name, why)
         for name, workflow in workflows.items():
-            if name not in app.workflows and workflow.definition.source != _DECLARED:
+            if name in app.workflows or name in foreign:
+                continue
+            if _was_removed(workflow.definition.source):
                 with suppress(NotFound, VersionConflict):
                     client.delete_workflow(name, expected_version=workflow.version, reason=why)
                     _log.warning("deleted workflow %s, %s", name, why)
+
+
+def _was_removed(source: str | None) -> bool:
+    """Whether a declaration that this worker lacks has gone from the code. It has not if its module
+    is there for another entry module to import, and nothing is known if its source names no app."""
+    owner, _, module = (source or "").partition(" ")
+    return owner != _DECLARED and not (module and is_left_out(unquote(module)))
 
 
 def _put(
@@ -252,13 +268,19 @@ def _digest_of_declarations(app: "Application") -> str:
 
 
 def _traits_of(app: "Application") -> pb.AppTraits:
-    handlers = [f"{each.queue} {each.name}".encode() for each in app.handlers.values()]
+    own = [each for each in app.handlers.values() if not _is_built_in(each)]
+    handlers = [f"{each.queue} {each.name}".encode() for each in own]
     names = [*handlers, *(name.encode() for name in (*app.schedules, *app.workflows))]
     return pb.AppTraits(
         module=re.sub(r"[^\w.]", "_", app.module, flags=re.ASCII)[: limits.MAX_APP_MODULE_BYTES],
-        handlers_digest=_digest(handlers),
+        handlers_digest=_digest(handlers or [app.module.encode()]),
         name_hashes=sorted(set(map(zlib.crc32, names)))[: limits.MAX_APP_NAME_HASHES],
     )
+
+
+def _is_built_in(handler: Handler) -> bool:
+    """Any worker may serve these, so they say nothing of which app it runs."""
+    return type(handler.function).__module__.startswith("raftsched.worker.builtin.")
 
 
 def _digest(parts: Iterable[bytes]) -> str:

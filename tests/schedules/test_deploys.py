@@ -1,5 +1,9 @@
 """What becomes of declared schedules and workflows as the releases of an app come and go."""
 
+import importlib
+import sys
+import threading
+
 import pytest
 
 import raftsched
@@ -8,6 +12,8 @@ from raftsched.core.catalog import apps
 from raftsched.core.cluster_map import CATALOG
 from raftsched.testing import virtual_cluster
 from raftsched.v1 import app_service_pb2 as pb
+from raftsched.worker import declaring
+from raftsched.worker.builtin import builtin_handlers
 from raftsched.worker.declaring import REPORT_EVERY_S, Release
 from tests.gateway.rig import on_cluster
 
@@ -130,6 +136,93 @@ def test_nothing_changes_because_the_new_workers_are_down(fleet, caplog):
     assert fleet.in_force() == AS_V1
 
 
+ABANDONED_S = apps.ABANDONED_US // limits.SECOND_US + A_WHILE_S
+
+
+def test_what_a_laptop_put_in_passing_is_undone(fleet):
+    for hour in 8, 9:
+        fleet.start(laptop := make_app({"daily": hour, "debug": hour}))
+        fleet.run(REPORT_EVERY_S)
+        fleet.stop(laptop)
+    fleet.run(ABANDONED_S)
+    assert fleet.in_force() == AS_V1
+
+
+def test_a_restart_long_ago_does_not_turn_an_outage_into_a_rollback(fleet, cluster):
+    fleet.start(V2)
+    fleet.start(V1)
+    cluster.advance(apps.ROLLBACK_WITHIN_US // limits.SECOND_US)
+    fleet.run()
+    fleet.stop(V2)
+    fleet.run(ABANDONED_S)
+    assert fleet.in_force() == AS_BOTH
+
+
+@pytest.mark.parametrize("was_only_cut_off", [False, True])
+def test_a_deploy_that_stalled_goes_on_when_its_workers_return(fleet, client, was_only_cut_off):
+    (cut_off := Release(client, V2)).start()
+    fleet.start(V1)
+    fleet.run()
+    assert fleet.in_force() == AS_V1
+    cut_off.report() if was_only_cut_off else fleet.start(V2)
+    assert fleet.in_force() == AS_BOTH
+
+
+def test_a_workflow_that_the_last_release_retired_too_late_is_put_back(fleet, client):
+    fleet.start(V2)
+    client.delete_workflow("flow")
+    fleet.stop(V1)
+    fleet.run()
+    assert fleet.in_force() == AS_V2
+
+
+def test_what_another_entry_module_declares_is_retired_only_with_it(fleet, tmp_path, monkeypatch):
+    (entry := tmp_path / "shop_entries" / "nightly.py").parent.mkdir()
+    entry.write_text(
+        "def declare(app, handler):\n"
+        "    app.schedule('nightly', cron='0 4 * * *')(handler)\n"
+        "    app.workflow('nightly-flow', [handler.step()])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    nightly = make_app({"daily": 2})
+    importlib.import_module("shop_entries.nightly").declare(nightly, nightly.task_types["mail"])
+    del sys.modules["shop_entries.nightly"], sys.modules["shop_entries"]
+    fleet.replace(V1, nightly)
+    fleet.replace(nightly, V2)
+    assert fleet.in_force() == AS_V2 | {"nightly": 4, "nightly-flow": 1}
+    entry.unlink()
+    importlib.invalidate_caches()
+    fleet.replace(V2, make_app({"daily": 3}))
+    assert fleet.in_force() == {"daily": 3}
+
+
+def test_a_worker_with_only_built_in_handlers_is_no_release_of_another_app(fleet):
+    flows, bare = raftsched.App(), raftsched.App()
+    flows.workflow("sweep", [raftsched.Step("rm", "shell", {"command": "true"})])
+    bare.module = "raftsched.cli.worker"
+    for app in flows, bare:
+        app.handlers |= {each.name: each for each in builtin_handlers(allow_shell=True)}
+    fleet.start(flows)
+    fleet.replace(flows, bare)
+    assert fleet.in_force() == AS_V1 | {"sweep": 1}
+
+
+def test_a_worker_that_may_not_retire_something_goes_on_reporting(client, monkeypatch):
+    (release := Release(client, V1)).start()
+    ended, reports = threading.Event(), []
+
+    def report():
+        reports.append(None)
+        if len(reports) == 2:
+            ended.set()
+        raise raftsched.PermissionDenied("not in that queue")
+
+    monkeypatch.setattr(release, "report", report)
+    monkeypatch.setattr(declaring, "REPORT_EVERY_S", 0)
+    declaring._keep_reporting(release, ended)
+    assert len(reports) == 2
+
+
 def test_time_in_which_nobody_could_report_does_not_count(fleet, cluster):
     fleet.start(V2)
     fleet.start(V1)
@@ -152,11 +245,12 @@ def test_a_release_that_is_refused_supersedes_nothing(fleet, client):
     "traits",
     [
         {"handlers": ["bill"]},
+        {"handlers": ["mail"]},
         {"handlers": ["bill", "refund", "mail"]},
         {"handlers": ["bill", "report", "mail"], "module": "billing"},
         {"name": "billing"},
     ],
-    ids=["same module", "a shared handler", "a shared library", "only its name differs"],
+    ids=["same module", "one handler", "a shared handler", "a library", "only its name differs"],
 )
 def test_two_apps_do_not_retire_each_other_s(fleet, traits):
     fleet.replace(V1, make_app({"bills": 3}, **traits))
@@ -213,8 +307,6 @@ def test_a_worker_announces_an_app_that_the_cluster_has_forgotten(fleet, monkeyp
     monkeypatch.setattr(apps, "_MAX_APPS", 1)
     fleet.start(other := make_app({}, name="other"))
     fleet.stop(other)
-    with pytest.raises(raftsched.NotFound):
-        fleet.run()
     fleet.run()
     fleet.replace(V1, V2)
     assert fleet.in_force() == AS_V2

@@ -2,13 +2,15 @@
 
 A release is one version of all that an app declares. One that the cluster has not seen takes over
 at once. One that has been superseded takes over again only by a rollback: a worker of it is
-started, and its workers are then the only ones that report for a while. Time counts only while a
-release keeps reporting, so nothing changes when workers, or the catalog itself, are merely down.
+started as the later release goes, and its workers are then the only ones that report for a while.
+It needs no such start if the later release only came and went, as a laptop or a failed canary does.
+Time counts only while a release keeps reporting, so nothing changes when workers, or the catalog
+itself, are merely down.
 """
 
 from enum import IntEnum
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from raftsched import limits
 from raftsched.core.catalog.records import CatalogCommand, Edit, Kind
@@ -19,6 +21,11 @@ _STORE_EVERY_US = 4 * limits.SECOND_US
 _LONGEST_GAP_US = 15 * limits.SECOND_US
 # How long a release must have been the only one that reports.
 ALONE_US = 30 * limits.SECOND_US
+# An older worker that started longer than this before the later ones went is no rollback.
+ROLLBACK_WITHIN_US = limits.HOUR_US
+# A release that was never rolled out, and ran for less than an hour, is given up after ten minutes.
+BRIEF_US = limits.HOUR_US
+ABANDONED_US = 10 * limits.MINUTE_US
 _MAX_RELEASES = 100
 _MAX_APPS = 250  # in a tenant
 
@@ -53,9 +60,15 @@ class Traits(Struct, frozen=True):
 
 class Release(Struct, omit_defaults=True):
     digest: str
+    first_seen_us: int = 0
     reporting_since_us: int = 0  # without a gap
     reported_us: int = 0
-    was_restarted: bool = False  # A worker of it has started since it was superseded.
+    restarted_us: int = 0  # when a worker of it last started, since it was superseded
+    was_rolled_out: bool = False  # It has had the app's only workers.
+
+    @property
+    def was_brief(self) -> bool:
+        return not self.was_rolled_out and self.reported_us - self.first_seen_us < BRIEF_US
 
 
 class App(Struct, omit_defaults=True):
@@ -99,7 +112,9 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
         state = _judge(app, release, edit.now_us)
         if state is ReleaseState.FINISHING and self.has_finished:
             app.is_settled, state = True, ReleaseState.CURRENT
-            app.releases = [Release(each.digest) for each in app.releases]
+            release.was_rolled_out = True
+            for each in app.releases:
+                each.reporting_since_us = each.reported_us = each.restarted_us = 0
         if self.start is not None and not self.app and release.digest == app.releases[-1].digest:
             app.traits = self.start
         edit.put(APPS, (self.tenant, name), app)
@@ -115,7 +130,7 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
             if app.traits is not None
         )
         likeness, _, name = max(likenesses, default=(0, False, ""))
-        return name if likeness >= 0.5 else f"{traits.module}-{traits.handlers_digest[:8]}"
+        return name if likeness > 0.5 else f"{traits.module}-{traits.handlers_digest[:8]}"
 
     def _make_room(self, edit: Edit) -> None:
         """Forgetting an app retires nothing. Its workers, if it has any, announce it again."""
@@ -126,9 +141,9 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
     def _note_start(self, app: App, now_us: int) -> None:
         app.started_us = now_us - now_us % limits.HOUR_US
         if (release := _release_of(app, self.release)) is None:
-            _put_in_force(app, Release(self.release))
+            _put_in_force(app, Release(self.release, first_seen_us=now_us))
         elif release is not app.releases[-1]:
-            release.was_restarted = True
+            release.restarted_us = now_us
 
 
 def _release_of(app: App, digest: str) -> Release | None:
@@ -136,10 +151,9 @@ def _release_of(app: App, digest: str) -> Release | None:
 
 
 def _put_in_force(app: App, release: Release) -> None:
-    others = [
-        structs.replace(each, was_restarted=False) for each in app.releases if each is not release
-    ]
-    release.was_restarted = False
+    for each in app.releases:
+        each.restarted_us = 0
+    others = [each for each in app.releases if each is not release]
     app.releases, app.is_settled = [*others, release][-_MAX_RELEASES:], False
 
 
@@ -156,10 +170,17 @@ def _judge(app: App, release: Release, now_us: int) -> ReleaseState:
     if gap_us >= _STORE_EVERY_US:
         release.reported_us = now_us
     others_us = [each.reported_us for each in app.releases if each is not release]
-    if now_us - max([release.reporting_since_us, *others_us]) < ALONE_US:
+    alone_us = now_us - max([release.reporting_since_us, *others_us])
+    if alone_us < ALONE_US:
         return ReleaseState.ROLLING_OUT if is_in_force else ReleaseState.SUPERSEDED
     if not is_in_force:
-        if not release.was_restarted:
+        later = app.releases[app.releases.index(release) + 1 :]
+        is_rollback = release.restarted_us > max(0, later[-1].reported_us - ROLLBACK_WITHIN_US)
+        is_abandoned = alone_us >= ABANDONED_US and all(each.was_brief for each in later)
+        if not (is_rollback or is_abandoned):
             return ReleaseState.LEFT_BEHIND
+        # A deploy may only have stalled. Forgotten, it is new again when its workers return.
+        while app.releases[-1] is not release and not app.releases[-1].was_rolled_out:
+            app.releases.pop()
         _put_in_force(app, release)
     return ReleaseState.FINISHING
