@@ -5,7 +5,7 @@ import pytest
 from jepsen.simulator.audit import audit
 from raftsched import limits
 from raftsched.errors import InvalidArgument
-from tests.gateway.rig import Worker, on_cluster, seconds, state_name
+from tests.gateway.rig import DAY_S, HOUR_S, Worker, on_cluster, seconds, state_name
 
 CANCEL, RETRY, REPLAY = (f"BULK_OPERATION_{name}" for name in ("CANCEL", "RETRY", "REPLAY"))
 
@@ -92,6 +92,30 @@ async def test_a_repeated_step_changes_nothing_twice_even_under_a_new_leader(rig
     assert await rig.call("ChangeTasks", page_token=first.next_page_token, **request) == second
     await rig.call("ChangeTasks", page_token=second.next_page_token, **request)
     assert await ids_in_state(rig, "QUEUED") == {"t8", "t9"}
+
+
+@pytest.mark.parametrize(
+    ("state", "outcome"), [("FAILED", "FAILED_PERMANENTLY"), ("RETRYING", "FAILED")]
+)
+@on_cluster(nodes=1, partitions=1)
+async def test_a_step_that_is_resumed_much_later_runs_nothing_twice(rig, state, outcome):
+    async def end_all():
+        for task in await rig.lease(100):
+            await rig.complete(task, outcome)
+
+    await rig.submit_all((f"t{n}" for n in range(10)), options={"retry_delay": seconds(DAY_S)})
+    await end_all()
+    request = {"operation": RETRY, "filter": {"state": f"STATE_{state}"}}
+    token = (await rig.call("ChangeTasks", **request)).next_page_token
+    await rig.call("ChangeTasks", page_token=token, **request)  # Its answer is lost.
+    await asyncio.sleep(1)
+    await end_all()
+    await rig.skip(HOUR_S)
+    await asyncio.sleep(5)
+    while token:
+        token = (await rig.call("ChangeTasks", page_token=token, **request)).next_page_token
+    assert await ids_in_state(rig, "QUEUED") == {"t8", "t9"}
+    assert await tally(rig, RETRY, filter=request["filter"]) == (8, 0)
 
 
 @on_cluster(nodes=1, partitions=1, sync_delay_s=lambda: 0.1)

@@ -7,8 +7,10 @@ import pytest
 
 from jepsen.simulator.backups import Backup
 from raftsched.core.lost_history import MAY_HAVE_STARTED
+from raftsched.node.leader import partition_leader
+from raftsched.node.membership.formats import Formats
 from raftsched.node.recovery import review
-from tests.gateway.rig import HOUR_S, Worker, on_cluster, seconds
+from tests.gateway.rig import HOUR_S, Worker, on_cluster, seconds, state_name
 from tests.recovery.rig import assert_sound, lose, new_cluster, recover
 
 ONCE = {"at_most_once": True}
@@ -163,3 +165,31 @@ async def test_steps_shards_and_following_runs_that_had_yet_to_be_made(rig):
         await new.call("RetryTask", id="sharded")
         ran = await work_for(new, HOUR_S)
         assert ran == ["r2~b", "r3~delayed", "sharded~0000", "sharded~0001"]
+
+
+@on_cluster()
+async def test_a_schedule_that_replaces_its_runs_goes_on_after_several_ticks_in_doubt(rig):
+    job = {"name": "s", "type": "job", "options": ONCE, "overlap": "OVERLAP_REPLACE"}
+    await rig.call("PutSchedule", definition=job | {"every": seconds(10), "jitter": seconds(0)})
+    async with restored_after(rig, 35) as new:
+        assert "CANCELLED" not in {state_name(task) for task in await new.list_all()}
+        assert await in_doubt(new)
+        assert (await new.call("GetSchedule", name="s")).schedule.unfinished_count == 0
+        assert await work_for(new, 10)
+
+
+@on_cluster()
+async def test_a_leader_that_has_yet_to_hear_of_format_2_waits_with_the_review(rig, monkeypatch):
+    await rig.submit_all(ids := {f"t{n}" for n in range(20)}, options=ONCE)
+    monkeypatch.setattr(partition_leader, "review_tasks", lambda *_: asyncio.sleep(0))
+    async with restored_after(rig, 1) as new:
+        monkeypatch.undo()
+        monkeypatch.setattr(Formats, "in_use", 1)
+        for machine in new.machines:
+            machine.kill()
+            machine.start()
+        await asyncio.sleep(10)
+        assert [machine.node.replicas.failures for machine in new.machines] == [{}] * 3
+        monkeypatch.undo()
+        await asyncio.sleep(2)
+        assert await in_doubt(new) == ids
