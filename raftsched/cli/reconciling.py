@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -19,14 +20,22 @@ if TYPE_CHECKING:
     from raftsched.client.new_schedule import NewSchedule
     from raftsched.client.schedule import Schedule
 
-_SIGNS = {"created": "+", "updated": "~", "unchanged": "=", "deleted": "-"}
+_SIGNS = {
+    "created": "+",
+    "updated": "~",
+    "unchanged": "=",
+    "deleted": "-",
+    "paused": "-",
+    "resumed": "+",
+}
 _SHOWN_CHARACTERS = 300
+NO_LONGER_IN_FILE = "retired: it is no longer in its file"
 
 
 @dataclass
 class Change:
     name: str
-    effect: str  # created, updated, unchanged or deleted
+    effect: str  # one of _SIGNS
     # Each setting's old and new text. Those of a new schedule are the ones that its file gives.
     diff: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     kind: str = "schedule"
@@ -74,6 +83,8 @@ def compare(
             before = flat_settings((old or client.get_schedule(given.name)).definition)
             pairs = {name: (before.get(name), after.get(name)) for name in before | after}
             change.diff = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        if old is not None and old.pause_reason == NO_LONGER_IN_FILE:
+            change.effect = "resumed"
         comparison.changes.append(change)
     comparison.leftovers = list(stored.values())
     return comparison
@@ -135,20 +146,24 @@ def _carry_out(
     changes: list[Change],
     done: Callable[[Change], None],
 ) -> None:
-    """Deletes come first, so that an old schedule and its successor never both fire."""
+    """What goes, goes first, so that an old schedule and its successor never both fire."""
     for change in changes:
-        if change.effect == "deleted":
-            try:
+        with suppress(NotFound):
+            if change.effect == "deleted":
                 client.delete_schedule(change.name)
-            except NotFound:
-                continue
-            done(change)
+                done(change)
+            elif change.effect == "paused":
+                client.pause_schedule(change.name, reason=NO_LONGER_IN_FILE)
+                done(change)
     by_name = {change.name: change for change in changes}
     results = client.put_schedules(each for each in schedules if each.name in by_name)
     for result in results:
         if result.effect is not None:
-            by_name[result.name].effect = result.effect
-            done(by_name[result.name])
+            if (change := by_name[result.name]).effect == "resumed":
+                client.resume_schedule(change.name)
+            else:
+                change.effect = result.effect
+            done(change)
     for result in results:
         if (error := result.error) is not None:
             raise type(error)(f"schedule {result.name!r}: {error.message}", error.reason)
@@ -157,7 +172,7 @@ def _carry_out(
 def _print_change(change: Change, dry_run: bool) -> None:
     would = "would be " if dry_run and change.effect != "unchanged" else ""
     click.echo(f"{_SIGNS[change.effect]} {change.label}: {would}{change.effect}")
-    for name, texts in change.diff.items() if dry_run or change.effect == "updated" else ():
+    for name, texts in change.diff.items() if dry_run or change.effect != "created" else ():
         for sign, text in zip("-+", texts, strict=True):
             if text is not None:
                 cut = "..." if len(text) > _SHOWN_CHARACTERS else ""
