@@ -115,8 +115,8 @@ class Stewardship:
         elif me not in placed:
             self._hand_to_first_of(placed)
         elif placed[0] not in (successors := self._successors()) or (
-            # A node that has just started may be slow, and not have found that out yet.
-            self._topology.statuses[placed[0]].is_disk_in_doubt and not own.is_disk_in_doubt
+            # It may be slow and not know yet. Or all disks are, and an election would take long.
+            self._topology.statuses[placed[0]].is_disk_in_doubt
         ):
             self._stay_until_us = max(self._stay_until_us, now_us + PROBATION_US)
         elif now_us >= self._stay_until_us:

@@ -93,6 +93,20 @@ async def test_a_cluster_that_is_slow_everywhere_moves_nothing(rig, what):
 
 
 @on_cluster(partitions=1)
+async def test_no_leadership_goes_back_to_a_slow_node_when_the_others_become_as_slow(rig):
+    first = rig.leader_of(1)
+    second, third = (machine for machine in rig.machines if machine is not first)
+    await schedule_steadily(rig, over_s=12)
+    with slow_disk(rig, first):
+        await asyncio.sleep(8)
+        leaders, elected = list(map(rig.leader_of, GROUPS)), elections(rig)
+        with slow_disk(rig, second), slow_disk(rig, third):
+            await asyncio.sleep(2 * RECOVERY_S)
+            assert list(map(rig.leader_of, GROUPS)) == leaders and elections(rig) == elected
+    await rig.until(lambda: rig.leader_of(1) is first, within_s=20)
+
+
+@on_cluster(partitions=1)
 async def test_one_stall_is_not_slowness(rig):
     await schedule_steadily(rig, over_s=5)
     rig.machines[0].freeze()
