@@ -153,6 +153,31 @@ async def test_snapshots_of_all_disks_from_different_moments_are_recovered_from_
     assert len(await rig.list_all()) == 3
 
 
+@on_cluster(nodes=5, partitions=4)
+async def test_a_group_of_which_only_old_copies_are_left_is_recovered_from_the_best(rig):
+    await rig.submit_all([f"t{number}" for number in range(40)], delay=seconds(DAY_S))
+    holders = [each for each in rig.machines if 1 in each.node.replicas.groups]
+    in_order, copies = holders + [each for each in rig.machines if each not in holders], []
+    for turn, machine in enumerate(in_order):
+        await rig.submit_all([f"u{turn}-{number}" for number in range(20)], delay=seconds(DAY_S))
+        await asyncio.sleep(1)
+        copies.append(machine.disk.copy())
+    rig.stop()
+    for machine, copy in zip(in_order, copies, strict=True):
+        machine.disk = copy
+        machine.start()
+    await asyncio.sleep(3)
+    assert not any(machine.node.replicas.groups for machine in holders)
+
+    plan = await rig.call("RecoverCluster", in_order[-1], dry_run=True)
+    sources = {group.id: group.source_node_id for group in plan.lost_groups}
+    assert sources[1] == node_name(holders[-1].node.identity.node)
+    await rig.call("RecoverCluster", in_order[-1], lost_groups=list(sources))
+    await rebuilt(rig, holders[0])
+    kept = {task.id for task in await rig.list_all()}
+    assert kept >= {f"t{number}" for number in range(40)} | {f"u2-{number}" for number in range(20)}
+
+
 @on_cluster(partitions=1, sync_delay_s=lambda: 0.03)
 async def test_no_restart_or_power_loss_is_taken_for_an_old_copy(rig):
     async def keep_writing():
