@@ -245,9 +245,10 @@ def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> by
 
 
 def _tell_schedule(txn: Transaction, key: bytes, run: TaskRecord, state: State) -> None:
-    """A cancel has yet to reach a parent's children, some of which may be running."""
+    """That the run has ended, or later if a handler of it may still be running."""
+    # A cancel has yet to reach a parent's children, some of which may be running.
     has_cancelled_children = state is State.CANCELLED and run.has_children
-    if run.stopping or (has_cancelled_children and txn.format_version >= 2):
+    if run.stopping or run.stopping_below or (has_cancelled_children and txn.format_version >= 2):
         run.is_winding_down = True
     else:
         txn.moved_runs.append((key, run.incarnation, state))

@@ -109,7 +109,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     kept_due_us: int = 0  # What `due_us` was before the first retry, snooze or replay.
     stopping: Stopping | None = None
     stopping_below: int = 0  # At the top of a family: how many of its descendants are stopping.
-    # A cancelled run that its schedule counts as unfinished, until its handlers have stopped.
+    # A finished run that its schedule counts as unfinished, until its handlers have stopped.
     is_winding_down: bool = False
 
     def state_at(self, now_us: int) -> State:

@@ -4,7 +4,8 @@ A cancel ends the task at once, but its handler goes on until it notices. Until 
 the attempt or loses its lease, the task stays listed in that worker's session, and
 
 - the attempt counts against its limits,
-- a retry or a replacement of the task is given to no worker, and
+- a retry or a replacement of the task is given to no worker,
+- no step of its run is released to clean up after a failure, and
 - a schedule counts the run as unfinished, so that its overlap rule holds.
 """
 
@@ -34,12 +35,14 @@ def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         spec = decode_spec(stopping.spec)
         txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
     _count(txn, key, record, stopping, -1)
-    *_, top = kin.line(txn, key, record)
-    finish_winding_down(txn, *top)
+    *_, (top_key, top) = kin.line(txn, key, record)
+    if top.has_children and kin.family_of(top).held:
+        txn.agenda.moved.append(top_key)
+    finish_winding_down(txn, top_key, top)
 
 
 def finish_winding_down(txn: Transaction, key: bytes, run: TaskRecord) -> None:
-    """Tell its schedule that a cancelled run has ended, if nothing of it can still be running."""
+    """Tell its schedule that a finished run has ended, if nothing of it can still be running."""
     is_busy = run.stopping or run.stopping_below or (run.links and run.links.chores)
     if run.is_winding_down and not is_busy:
         run.is_winding_down = False

@@ -150,6 +150,41 @@ async def test_a_run_that_was_cancelled_by_hand_still_makes_the_next_tick_skip(r
     await worker.gets(2, within_s=3)
 
 
+@pytest.mark.parametrize("release", ["report", "purge"])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_run_that_failed_by_a_cancelled_shard_still_makes_the_next_tick_skip(rig, release):
+    worker = Worker(rig)
+    await put_schedule(rig, "OVERLAP_SKIP", shards=2)
+    done, task = await worker.gets(2)
+    worker.report(done)
+    await rig.call("CancelTask", id=task.id)
+    assert await gets_no_more(worker, 5)
+    run_id = task.id.rpartition("~")[0]
+    assert await rig.state(run_id) == "FAILED"
+    if release == "report":
+        worker.report(task, "CANCELLED")
+    else:
+        await rig.call("PurgeDeadLetters", ids=[run_id])
+    await worker.gets(4, within_s=3)
+    assert list(audit(dict(rig.running[0].node.replicas.running(1).store.freeze()))) == []
+
+
+@pytest.mark.parametrize("rule", ["STEP_RULE_ANY_FAILED", "STEP_RULE_ALL_DONE"])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_step_does_not_clean_up_beside_a_cancelled_one_that_still_runs(rig, rule):
+    worker = Worker(rig)
+    charge = {"name": "charge", "type": "job", "options": {"cancel_grace": seconds(600)}}
+    refund = {"name": "refund", "type": "job", "depends_on": ["charge"], "rule": rule}
+    await rig.call("StartWorkflowRun", run={"id": "r", "type": "w"}, steps=[charge, refund])
+    [task] = await worker.gets(1)
+    await rig.call("CancelTask", id=task.id)
+    assert await gets_no_more(worker)
+    assert list(audit(dict(rig.running[0].node.replicas.running(1).store.freeze()))) == []
+    worker.report(task, "CANCELLED")
+    await worker.gets(2, within_s=1)
+    assert worker.ids == ["r~charge", "r~refund"]
+
+
 @on_cluster(nodes=1, partitions=1)
 async def test_a_cancel_keeps_the_log(rig):
     async def logs():

@@ -108,7 +108,7 @@ def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     elif links.fate is Fate.DOOMED:
         links.fate = Fate.DISMANTLING
         kin.assign(txn, Job.DISMANTLE, key, record)
-    elif links.family is not None and (held := links.family.held):
+    elif links.family is not None and (held := links.family.held) and not record.stopping_below:
         step_keys, links.family.held = held[:_HELD_STEP], held[_HELD_STEP:]
         for step_key in step_keys:
             step = txn.changed[step_key] = kin.stored(txn, step_key)

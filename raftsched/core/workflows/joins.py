@@ -79,7 +79,8 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
     elif verdict is Verdict.RELEASE and (is_calm or join.rule is Rule.ALL_SUCCEEDED):
         _release(txn, key, record)
     elif verdict is Verdict.RELEASE and not join.is_held:
-        # The failure that it heard of may be being retried, with the news still on its way.
+        # The failure that it heard of may be being retried, with the news still on its way. Or
+        # it is a cancel, and the handler whose work this step would clean up is still running.
         join.is_held, run = True, kin.stored(txn, keys.parent(key))
         kin.family_of(run).held.append(key)
         kin.assign(txn, Job.WAIT, key, record)
