@@ -44,6 +44,15 @@ class Card(pydantic.BaseModel, strict=True):
     limit: Decimal = Decimal(0)
 
 
+class Price(pydantic.BaseModel, frozen=True):
+    net: Decimal = pydantic.Field(alias="netPrice")
+    rate: float = 0
+    note: str | Decimal = ""
+
+
+Prices = pydantic.RootModel[list[Decimal]]
+
+
 class Reading(pydantic.BaseModel):
     value: Any = None
 
@@ -267,6 +276,12 @@ def test_no_payload_turns_a_nan_into_null():
         (Order, '{"amount": 0.10000000000000000001}', Order(Decimal("0.10000000000000000001"))),
         (Order | Refund, '{"amount": 9.90}', Order(Decimal("9.90"))),
         (list[Card], '[{"limit": 0.1}]', [Card(limit=Decimal("0.1"))]),
+        (Card, '{"limit": 9.90}', Card(limit=Decimal("9.90"))),
+        (Card | None, '{"limit": 100.00}', Card(limit=Decimal("100.00"))),
+        (list[Order | Refund], '[{"amount": 9.90}]', [Order(Decimal("9.90"))]),
+        (Price, '{"netPrice": 9.90, "rate": 0.50}', Price(netPrice=Decimal("9.90"), rate=0.5)),
+        (Price, '{"netPrice": 1, "note": 2.50}', Price(netPrice=1, note=Decimal("2.5"))),
+        (Prices, "[9.90]", Prices([Decimal("9.90")])),
     ],
 )
 def test_json_from_elsewhere_is_converted_without_loss(annotation, text, value):
@@ -289,6 +304,7 @@ def test_json_from_elsewhere_is_converted_without_loss(annotation, text, value):
         (list[Order], "[{}]", r"`amount` - at `$[0]`"),
         (Card, '{"cardId": 1}', "cardId"),
         (list[Card], '[{"limit": 12345678901234567.89}]', "send it as text"),
+        (Price, '{"netPrice": 12345678901234567.89}', "send it as text"),
         (Event, "{}", "what"),
         (Order | Refund, "1", "no member of the union fits"),
         (Opaque, "{}", "cannot be converted to Opaque"),
