@@ -22,6 +22,11 @@ class Handler:
     isolate: bool = False
     # The handlers of its app, whose return annotations give the types of its inputs.
     app_handlers: Mapping[str, "Handler"] = field(default_factory=dict, compare=False, repr=False)
+    # For a function that checks its `**kwargs` itself, the names that it allows.
+    fields: tuple[str, ...] | None = None
+
+    def takes(self, name: str) -> bool:
+        return self.signature.accepts(name) if self.fields is None else name in self.fields
 
     @cached_property
     def signature(self) -> Signature:

@@ -28,6 +28,7 @@ from raftsched.v1.task_pb2 import (
 )
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report
 from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
+from raftsched.worker.run_params import with_params
 from raftsched.worker.task_context import Context, current
 
 # How a call ended: a success is only its encoded result, which costs far less than a Report.
@@ -127,12 +128,11 @@ def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     content_type = task.options.content_type
     if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
         return partial(handler.function, task.payload)
-    members, signature = _members_of(task.payload), handler.signature
+    members = _members_of(task.payload)
     if task.HasField("run"):
-        params = _members_of(task.run.params)
-        members = {name: each for name, each in params.items() if signature.accepts(name)} | members
+        members = with_params(handler, members, _members_of(task.run.params))
     try:
-        return partial(handler.function, **signature.decode(members))
+        return partial(handler.function, **handler.signature.decode(members))
     except Mismatch as error:
         # It is retried, because in a rolling deploy the next worker may have newer code.
         raise AttemptFailed(str(error)) from None

@@ -10,11 +10,11 @@ def builtin_handlers(
 ) -> list[Handler]:
     handlers = []
     if allow_shell:
-        from raftsched.worker.builtin.shell import ShellHandler
+        from raftsched.worker.builtin.shell import Command, ShellHandler
 
-        handlers.append(Handler("shell", ShellHandler(pass_env)))
+        handlers.append(Handler("shell", ShellHandler(pass_env), fields=Command.__struct_fields__))
     if http_hosts:
-        from raftsched.worker.builtin.http import HttpHandler
+        from raftsched.worker.builtin.http import Call, HttpHandler
 
-        handlers.append(Handler("http", HttpHandler(http_hosts)))
+        handlers.append(Handler("http", HttpHandler(http_hosts), fields=Call.__struct_fields__))
     return handlers
