@@ -4,6 +4,7 @@ msgspec does the converting. This module adds the types that it lacks, and refus
 conversions that would change a value in silence.
 """
 
+import contextlib
 import dataclasses
 import re
 import reprlib
@@ -69,7 +70,13 @@ class Converter:
         else:
             if not (self._may_have_fields and (b"{" in data or b"[" in data)):
                 return value
-        _reconcile(_decode_exactly(data), value)
+        sent = _decode_exactly(data)
+        _reconcile(sent, value)
+        if _quote_shortened_decimals(sent, value):
+            # Text keeps its zeros. But a field may treat text otherwise, and then the number wins.
+            with contextlib.suppress(ValueError):
+                if (exact := self._lax(_encode_exactly(sent))) == value:
+                    return exact
         return value
 
     def encode(self, value: object) -> bytes:
@@ -251,17 +258,32 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
+def _places(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
+    """Each part of a value, with the index or key under which its JSON has it."""
+    if isinstance(plain, list) and isinstance(value, list | tuple):
+        yield from zip(value, range(len(plain)), strict=False)
+    elif isinstance(plain, dict) and isinstance(value, dict):
+        # Keys that were converted have kept their order.
+        keys = value if value.keys() == plain.keys() else plain
+        yield from zip(value.values(), keys, strict=False)
+    elif payloads.is_model(type(value)) and value.__pydantic_root_model__:
+        yield from _places(value.root, plain)
+    elif isinstance(plain, dict) and (fields := _fields_of(value)):
+        for name, each in fields.items():
+            if (key := _key_of(value, name, plain)) in plain:
+                yield each, key
+
+
+def _key_of(value: Any, name: str, plain: dict[str, Any]) -> str:
+    """A model's field may go by an alias in JSON."""
+    field = type(value).model_fields.get(name) if payloads.is_model(type(value)) else None
+    alias = field and field.validation_alias
+    return alias if isinstance(alias, str) and alias in plain else name
+
+
 def _pairs(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
     """Each part of a value, with the part of its JSON that stands for it."""
-    if isinstance(plain, list) and isinstance(value, list | tuple):
-        yield from zip(value, plain, strict=False)
-    elif isinstance(plain, dict) and isinstance(value, dict):
-        if value.keys() == plain.keys():
-            yield from ((each, plain[key]) for key, each in value.items())
-        else:  # The keys were converted, and have kept their order.
-            yield from zip(value.values(), plain.values(), strict=False)
-    elif isinstance(plain, dict) and (fields := _fields_of(value)):
-        yield from ((each, plain[name]) for name, each in fields.items() if name in plain)
+    return ((part, plain[place]) for part, place in _places(value, plain))
 
 
 def _sort_sets(value: Any, plain: Any) -> bool:
@@ -306,3 +328,14 @@ def _check_digits(sent: Any, value: Any) -> None:
         return
     for part, sent_part in _pairs(value, sent):
         _check_digits(sent_part, part)
+
+
+def _quote_shortened_decimals(sent: Any, value: Any) -> bool:
+    """Where that float has made 9.9 of 9.90, put text in `sent`, and say whether there was any."""
+    found = False
+    for part, place in _places(value, sent):
+        if not (isinstance(part, Decimal) and isinstance(number := sent[place], Decimal)):
+            found |= _quote_shortened_decimals(sent[place], part)
+        elif str(part) != str(number):
+            sent[place], found = str(number), True
+    return found
