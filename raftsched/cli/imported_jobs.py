@@ -11,6 +11,7 @@ from urllib.parse import quote
 from raftsched import limits
 from raftsched.cli.crontab import Job
 from raftsched.cli.exits import Exit, Failure
+from raftsched.cli.reconciling import NO_LONGER_IN_FILE
 
 if TYPE_CHECKING:
     from raftsched.client.schedule import Schedule
@@ -77,18 +78,20 @@ def claim(
     lines = {_line_of(job.name) for job in jobs}
     owned, warnings = by_origin.pop(origin, []), []
     new_lines = lines - {_line_of(schedule.name) for schedule in owned}
+    new = [job for job in jobs if _line_of(job.name) in new_lines]
     has_taken_over = any(not schedule.name.startswith(origin.name_start) for schedule in owned)
     for other, schedules in by_origin.items():
         theirs = {_line_of(schedule.name) for schedule in schedules}
+        listed = {_line_of(s.name) for s in schedules if s.pause_reason != NO_LONGER_IN_FILE}
         is_alike = (other.prefix, other.queue) == (origin.prefix, origin.queue)
         may_be_here = other.host in ("", origin.host)
         if other.host:  # A file that has moved is known by having the very same jobs.
-            is_this_file = theirs == lines and bool(new_lines)
+            is_this_file = listed == lines and bool(new_lines)
         else:  # With no file on record, one job in common must do, now or at an earlier import.
             is_this_file = bool(theirs & lines) or has_taken_over
         if is_alike and may_be_here and (is_named or is_this_file):
             owned += schedules
-        elif is_alike and theirs & new_lines:
+        elif is_alike and (theirs & new_lines or (may_be_here and _has_edited(schedules, new))):
             raise _ambiguous(other, origin)
         elif may_be_here or other.queue == origin.queue:
             warnings += [
@@ -106,8 +109,15 @@ def claim(
     return Claim(named, owned, warnings)
 
 
+def _has_edited(schedules: Iterable["Schedule"], jobs: Iterable[Job]) -> bool:
+    """Whether a job has the command of one that fires, as when only its times have changed."""
+    commands = {job.command for job in jobs}
+    payloads = (each.payload for each in schedules if each.state == "ACTIVE")
+    return any(isinstance(each, dict) and each.get("command") in commands for each in payloads)
+
+
 def _ambiguous(other: Origin, origin: Origin) -> Failure:
-    host = f" --host {other.host}" if other.host != origin.host else ""
+    host = f" --host {other.host}" if other.host not in ("", origin.host) else ""
     return Failure(
         f"Some of these jobs were imported from {other}, and would now run twice there. If this is"
         f" the same crontab, give --name {other.prefix}{host}. If it is another, give it its own"

@@ -13,7 +13,7 @@ from raftsched import limits
 from raftsched.cli import reconciling
 from raftsched.cli.crontab import Crontab, Job, Remark, read_crontab
 from raftsched.cli.crontab_kind import check_is_system_crontab, check_is_user_crontab
-from raftsched.cli.exits import Exit
+from raftsched.cli.exits import Exit, Failure
 from raftsched.cli.imported_jobs import SOURCE_KIND, Origin, claim
 from raftsched.cli.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.output import note, print_json, warn
@@ -52,7 +52,9 @@ _MAX_NAME = 64
 @click.option(
     "--tz", "zone", metavar="ZONE", help="For lines under no CRON_TZ. Default: this host's."
 )
-@click.option("--prune", is_flag=True, help="Delete the jobs that this file has lost.")
+@click.option(
+    "--prune", is_flag=True, help="Delete the jobs that this file has lost, not just pause them."
+)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before pruning.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @pass_invocation
@@ -71,8 +73,8 @@ def import_(
 ) -> None:
     """Make a schedule of each line of a crontab; - reads stdin. A second import makes no copies.
 
-    An import changes only the jobs that came from the same host, file and queue. The jobs run in
-    workers that were started with --allow-shell.
+    An import changes only the jobs that came from the same host, file and queue, and pauses those
+    whose lines have gone. The jobs run in workers that were started with --allow-shell.
     """
     path = _path_of(file)
     origin = _origin(path, name, host, queue)
@@ -86,13 +88,33 @@ def import_(
         Remark(jobs[each].line, e.message) for each, e in comparison.refused.items()
     ]
     # A refused line may be the edited form of a job, and an empty file a failed `crontab -l`.
-    can_prune = bool(jobs) and not crontab.refused
+    is_sound = bool(jobs) and not crontab.refused
     changes, leftovers = comparison.changes, comparison.leftovers
-    if prune and can_prune:
+    firing = [each for each in leftovers if each.state == "ACTIVE"]
+    if not is_sound:
+        if firing and any(change.effect in ("created", "resumed") for change in changes):
+            _note_refused(crontab)
+            raise Failure(
+                "Jobs have both come and gone, and a refused line may be one of them, so an old"
+                " job could run beside its successor. Mend those lines. Nothing was changed."
+            )
+    elif prune:
         changes, leftovers = changes + [Change(each.name, "deleted") for each in leftovers], []
+    elif firing and path is None and name is None and len(leftovers) == len(claimed.owned):
+        raise Failure(
+            "This has no job in common with the crontab that was last read from stdin. If it takes"
+            f" that one's place, give --name {origin.prefix}. If it is another, give it its own"
+            " --queue or --name. Nothing was changed.",
+            Exit.BAD_INPUT,
+        )
+    else:
+        changes = [Change(each.name, "paused") for each in firing] + changes
     reconciling.finish(invocation, schedules, changes, dry_run, yes)
     _explain(crontab, queue, is_host_zone=zone is None)
-    _warn_of_leftovers(leftovers, is_refused=prune)
+    if leftovers and is_sound:
+        note("The jobs that are no longer in the crontab are paused; --prune deletes them.")
+    elif leftovers:
+        _warn_of_leftovers(firing)
     for warning in claimed.warnings:
         warn(warning)
     if invocation.json:
@@ -105,7 +127,7 @@ def import_(
                 "tz": _assumed_zone(crontab),
             }
         )
-    if crontab.refused or (prune and leftovers):
+    if crontab.refused or (leftovers and not is_sound):
         raise click.exceptions.Exit(Exit.REFUSED)
 
 
@@ -175,9 +197,13 @@ def _assumed_zone(crontab: Crontab) -> str | None:
     return next((job.calendar.zone for job in crontab.jobs if job.zone_is_assumed), None)
 
 
-def _explain(crontab: Crontab, queue: str, is_host_zone: bool) -> None:
+def _note_refused(crontab: Crontab) -> None:
     for line, message in sorted(crontab.refused):
         note(f"Line {line} was not imported: {message}")
+
+
+def _explain(crontab: Crontab, queue: str, is_host_zone: bool) -> None:
+    _note_refused(crontab)
     for line, message in crontab.warnings:
         warn(f"line {line}: {message}")
     if not crontab.jobs:
@@ -198,11 +224,8 @@ def _explain(crontab: Crontab, queue: str, is_host_zone: bool) -> None:
         note("They run as the account of that worker.")
 
 
-def _warn_of_leftovers(leftovers: list["Schedule"], is_refused: bool) -> None:
-    for schedule in leftovers:
+def _warn_of_leftovers(firing: list["Schedule"]) -> None:
+    for schedule in firing:
         rule = schedule.definition.options.get("cron") or "a fixed rate"
         warn(f"{schedule.name} ({rule}) is no longer in the crontab, but still fires")
-    if leftovers and is_refused:
-        warn("nothing was pruned, because the crontab has no jobs or has lines that were refused")
-    elif leftovers:
-        warn("import again with --prune to delete the old jobs")
+    warn("nothing was pruned or paused, because the crontab has no jobs or has refused lines")

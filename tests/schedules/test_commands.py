@@ -155,7 +155,7 @@ def test_imported_lines_behave_as_under_cron_and_are_not_copied(raftctl, client)
 def test_an_edited_line_is_noticed_and_pruned_only_from_a_sound_file(raftctl, client):
     raftctl("schedule import -", stdin=CRONTAB)
     edited = CRONTAB.replace("0 3", "0 4")
-    assert "still fires" in raftctl("schedule import -", stdin=edited).stderr
+    assert "paused" in raftctl("schedule import -", stdin=edited).stdout
     for unsound in ("", edited + "61 * * * * late\n"):
         said = raftctl("schedule import - --prune", stdin=unsound, code=1).stderr
         assert "nothing was pruned" in said and len(names(client)) == 3

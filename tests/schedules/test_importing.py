@@ -85,13 +85,58 @@ def test_a_job_is_not_doubled_in_its_queue_by_a_move_or_a_new_host_name(raftctl,
     assert names(client) == first_names[:1]
 
 
+def firing(client):
+    return sorted(s.definition.options["cron"] for s in client.schedules() if s.state == "ACTIVE")
+
+
+LATER = BACKUP.replace("0 3", "0 4")
+
+
+def test_an_edited_line_takes_the_place_of_its_old_job_and_can_be_put_back(raftctl, client):
+    for line, effects in [
+        (BACKUP, ["created"]),
+        (LATER, ["paused", "created"]),
+        (BACKUP, ["paused", "resumed"]),
+    ]:
+        write("crontab", line)
+        for flag in ("--dry-run", ""):
+            done = raftctl.json(f"schedule import crontab {flag}")
+            assert [change["effect"] for change in done["changes"]] == effects
+        assert firing(client) == [line[:9]]
+    write("moved/crontab", BACKUP)
+    raftctl("schedule import moved/crontab")
+    assert len(names(client)) == 2
+
+
+def test_an_edit_beside_a_refused_line_changes_nothing(raftctl, client):
+    raftctl("schedule import -", stdin=f"{BACKUP}\n{POLL}")
+    said = raftctl("schedule import -", stdin=f"{LATER}\n61 * * * * /opt/poll", code=1).stderr
+    assert "Line 2" in said and firing(client) == ["*/5 * * * *", "0 3 * * *"]
+
+
+def test_another_crontab_on_stdin_does_not_stop_the_first(raftctl, client):
+    raftctl("schedule import -", stdin=BACKUP)
+    assert "--name crontab" in raftctl("schedule import -", stdin=POLL, code=2).stderr
+    assert firing(client) == ["0 3 * * *"]
+    raftctl("schedule import - --name crontab", stdin=POLL)
+    assert firing(client) == ["*/5 * * * *"]
+
+
+def test_a_lone_line_that_was_edited_since_the_first_release_is_not_doubled(raftctl, client):
+    import_as_released(client, "default", BACKUP)
+    write("crontab", LATER)
+    assert "give --name crontab." in raftctl("schedule import crontab", code=2).stderr
+    raftctl("schedule import crontab --name crontab")
+    assert firing(client) == ["0 4 * * *"]
+
+
 def test_what_the_first_release_imported_is_taken_over(raftctl, client):
     import_as_released(client, "a", BACKUP, POLL, OLD)
     client.pause_schedule(RELEASED_NAMES[POLL])
     write("crontab", BACKUP, POLL)
-    for effect in ("updated", "unchanged"):
+    for effects in (["paused", "updated", "updated"], ["unchanged"] * 2):
         done = raftctl.json("schedule import crontab --queue a")
-        assert [change["effect"] for change in done["changes"]] == [effect] * 2
+        assert [change["effect"] for change in done["changes"]] == effects
         assert done["leftovers"] == [RELEASED_NAMES[OLD]]
     raftctl("schedule import crontab --queue a --prune")
     assert names(client) == [RELEASED_NAMES[BACKUP], RELEASED_NAMES[POLL]]
