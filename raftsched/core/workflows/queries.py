@@ -72,8 +72,11 @@ def answer(store: Store, query: WorkflowQuery) -> object:
             return _list_workflows(store, query)
 
 
-def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, bytes]:
-    """The payload and the encoded briefing of a linked task that has been leased."""
+def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, bytes, int]:
+    """The payload, encoded briefing and scheduled time of a linked task that has been leased.
+
+    A step is for the time that its run is for, and a shard for its parent's.
+    """
     briefing = Briefing()
     if record.links is not None and record.links.borrows:
         place, key = record.links.place, keys.parent(key)
@@ -91,7 +94,7 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
             top = run
     if top.incarnation:
         briefing.tick_us = top.sent_due_us
-    return record.payload, msgpack.encode(briefing)
+    return record.payload, msgpack.encode(briefing), top.scheduled_us
 
 
 def is_answered(store: Store, ask: Ask) -> bool:
