@@ -112,7 +112,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
         if record.incarnation:
             delivery.tick_us = record.sent_due_us
         if record.links is not None:
-            delivery.payload, delivery.briefing = brief(store, key, record)
+            delivery.payload, delivery.briefing, delivery.scheduled_us = brief(store, key, record)
         return delivery
 
 

@@ -79,6 +79,21 @@ def test_a_backfill_that_is_retried_keeps_its_day(cluster, seen):
     assert [(each.scheduled_time, each.tick) for each in seen] == [(day, day)] * 3
 
 
+@pytest.mark.parametrize("target", [{"workflow": "flow"}, {"type": "job", "shards": 2}])
+def test_the_steps_and_shards_of_a_backfill_are_for_its_day(cluster, seen, target):
+    day = datetime(2030, 3, 2, tzinfo=UTC)
+    later = raftsched.Step("later", "job", depends_on="job", rule="all_done", delay=60, shards=2)
+    cluster.client.put_workflow("flow", [raftsched.Step("job"), later])
+    cluster.client.put_schedule("daily", cron="@daily", **target)
+    cluster.client.backfill_schedule("daily", start=day, end=day + HOUR)
+    cluster.advance(HOUR)
+    before = len(seen)
+    assert cluster.client.replay_dead_letters([task.id for task in cluster.client.dead_letters()])
+    cluster.advance(HOUR)
+    assert len(seen) > before
+    assert {(each.scheduled_time, each.tick) for each in seen} == {(day, day)}
+
+
 def test_the_tick_has_no_jitter_and_reaches_steps_and_shards(app, cluster):
     seen = []
     app.task(name="job")(lambda: seen.append(raftsched.context()))

@@ -64,7 +64,8 @@ def test_a_run_keeps_the_version_that_it_began_with(shop):
 def test_a_delay_counts_from_the_last_parent(shop):
     shop.client.run_workflow("w", id="r", steps=[step("a", delay=5), step("b", "a", delay=60)])
     shop.advance(100)
-    assert [(each.scheduled_time - START).seconds for each in shop.calls] == [5, 65]
+    assert [(each.due_time - START).seconds for each in shop.calls] == [5, 65]
+    assert [each.scheduled_time for each in shop.calls] == [START, START]
 
 
 WITH_RULES = [
