@@ -6,8 +6,6 @@ import zlib
 from collections.abc import Sequence
 
 from raftsched import limits
-from raftsched.core import blocks
-from raftsched.core.catalog import tokens
 from raftsched.core.cluster_map import CATALOG
 from raftsched.core.commands import Refusal
 from raftsched.core.restoring import Action, Phase, Progress, Restore
@@ -17,6 +15,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.scatter import each
 from raftsched.node.node import Node
 from raftsched.node.recovery.messages import OpenSnapshot, ReadSnapshot
+from raftsched.node.recovery.restorer import without_tokens
 from raftsched.v1 import backup_service_pb2 as pb
 
 _SNAPSHOT_ID = re.compile(r"([0-9]{1,3})-([0-9a-f]{1,10})-([0-9a-f]{1,16})")  # group, node, name
@@ -101,7 +100,7 @@ class BackupService:
         if len(data) > limits.MAX_BLOCK_BYTES or zlib.crc32(data) != request.block.checksum:
             raise InvalidArgument("the block is damaged")
         if group == CATALOG and not request.keep_tokens:
-            data = _without_tokens(data)
+            data = without_tokens(data)
         load = Restore(Action.LOAD, fields.name(request.backup_id, "backup_id"), number, data)
         await self._at(group, load, call)
         return pb.LoadBlockResponse()
@@ -142,12 +141,6 @@ class BackupService:
         if isinstance(answer, Refusal):
             raise answer.error()
         return answer
-
-
-def _without_tokens(block: bytes) -> bytes:
-    """A backup cannot know which of its tokens have been revoked since."""
-    items = blocks.decode(block)
-    return blocks.encode([item for item in items if not item[0].startswith(tokens.KEY_PREFIXES)])
 
 
 def _block_number(given: int, field: str) -> int:

@@ -1,6 +1,7 @@
 """The leader of a group that is being restored. It fires, leases and sweeps nothing."""
 
 from raftsched.core import blocks, restoring
+from raftsched.core.catalog import tokens
 from raftsched.core.commands import Refusal
 from raftsched.core.restoring import Action, Phase, Progress, Restore
 from raftsched.errors import Unavailable
@@ -50,3 +51,9 @@ async def serve_restore(leader: Stewardship, command: Restore) -> Progress | Ref
     if isinstance(answer, Refusal) and answer.error().retryable:
         raise Unavailable(answer.message)
     return answer
+
+
+def without_tokens(block: bytes) -> bytes:
+    """A backup cannot know which of its tokens have been revoked since."""
+    items = blocks.decode(block)
+    return blocks.encode([item for item in items if not item[0].startswith(tokens.KEY_PREFIXES)])
