@@ -22,6 +22,7 @@ from raftsched.consensus import model
 from raftsched.core import (
     cluster_map,
     commands,
+    lost_history,
     machine,
     partition,
     records,
@@ -32,7 +33,7 @@ from raftsched.core import (
     tallies,
     transaction,
 )
-from raftsched.core.catalog import alerts, audit, settings, tokens
+from raftsched.core.catalog import alerts, apps, audit, settings, tokens
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog import records as catalog_records
 from raftsched.core.keyed import records as keyed
@@ -97,6 +98,8 @@ ROOTS = {
     "audit-entry": audit.AuditEntry,
     "alert": alerts.Alert,
     "webhook": alerts.Webhook,
+    "app": apps.App,
+    "lost-stretch": lost_history.LostStretch,
 }
 
 

@@ -107,7 +107,9 @@ def test_an_error_is_told_with_the_handlers_traceback(run, error, outcome):
     assert "invoke.py" not in report.error
 
 
-def test_a_long_error_keeps_both_ends_within_the_limit(run):
+def test_a_long_error_keeps_both_ends_within_the_limit(run, caplog):
+    # pytest-xdist cannot send a captured log that holds a lone surrogate.
+    caplog.set_level("CRITICAL", "raftsched")
     report = run(raising(ValueError("start \ud800" + "€" * 10_000 + "end")))
     assert len(report.error.encode()) <= limits.MAX_ERROR_BYTES
     assert report.error.startswith("ValueError: start \\ud800€")

@@ -66,8 +66,8 @@ class ReadBacklogs(Inspection[Page[Backlog]], tag="backlogs"):
 class DeadLetters(Struct, array_like=True):
     """A queue's `Arrivals`, and how many dead letters it holds now."""
 
-    count: int
-    last_us: int
+    count: int = 0
+    last_us: int = 0
     held: int = 0
 
 
