@@ -28,6 +28,17 @@ def stored_in(backup, group):
     return dict(pair for block in blocks for pair in block)
 
 
+def answers_in(sample, version):
+    answers = json.loads((sample / "answers.json").read_text())
+    if version == 1:
+        # Release 0.1.0 showed a shard's parent's idempotency key in place of its payload.
+        for task in answers["task list --with-payloads"]:
+            if task["id"].startswith("run~charge~"):
+                del task["payload_base64"]
+                task["payload"] = {}
+    return answers
+
+
 def cut_to(answer, old):
     """Without the keys that later releases have added."""
     if isinstance(answer, dict) and isinstance(old, dict):
@@ -47,7 +58,7 @@ def test_it_gives_the_same_answers_and_finishes_its_work(version, source, tmp_pa
     ):
         if source == "backup":
             client.restore(sample / "backup", keep_tokens=True)
-        for question, old in json.loads((sample / "answers.json").read_text()).items():
+        for question, old in answers_in(sample, version).items():
             assert cut_to(ask(node.address, question), old) == old, question
         with worker_of(node.address, "busy"):
             assert client.wait("wide", timeout=60).result == list(range(300))
