@@ -65,17 +65,17 @@ clean:
 
 .PHONY: bench
 
-build/bench/installed: pyproject.toml bench/requirements.txt bench/package.json
+build/bench/installed: pyproject.toml benchmarks/requirements.txt benchmarks/package.json
 	@command -v npm >/dev/null || { echo "BullMQ needs Node.js and npm; install them" >&2; exit 1; }
 	$(PYTHON) -m venv build/bench/venv
-	build/bench/venv/bin/pip install --quiet --editable . --requirement bench/requirements.txt
-	cp bench/package.json build/bench/
+	build/bench/venv/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	cp benchmarks/package.json build/bench/
 	npm install --prefix build/bench --no-package-lock --no-audit --no-fund --loglevel=error
 	touch $@
 
 # For a part of it: make bench ARGS="herd --rounds 1"
 bench: build/bench/installed
-	build/bench/venv/bin/python -m bench $(ARGS)
+	build/bench/venv/bin/python -m benchmarks $(ARGS)
 
 .PHONY: simulate
 

@@ -17,7 +17,7 @@ import click
 from examples.journal import Run, now_us, read_runs, record
 from examples.tally import Tally, longest_silence_us
 from raftsched import Client, RaftschedError
-from raftsched.client.status import GroupStatus
+from raftsched.client.cluster.status import GroupStatus
 from raftsched.ids import slot_of
 from raftsched.limits import DEFAULT_TENANT, SECOND_US
 from raftsched.local_cluster import LocalCluster

@@ -16,7 +16,7 @@ from jepsen.nemeses import FAMILIES
 from jepsen.rig.cluster import StartError
 from jepsen.rig.volumes import VolumeError
 from jepsen.workloads import WORKLOADS
-from raftsched.cli.output import printable
+from raftsched.cli.common.output import printable
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _EXITS = {Verdict.VALID: 0, Verdict.INVALID: 1, Verdict.UNKNOWN: 3}

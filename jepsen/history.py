@@ -12,8 +12,8 @@ from msgspec import DecodeError, Struct, json
 
 from jepsen.shapes import Vertex
 from raftsched.client.enums import Outcome, RunCause, State, StepRule
-from raftsched.client.schedule import ScheduleRun
-from raftsched.client.task import Task
+from raftsched.client.schedules.records import ScheduleRun
+from raftsched.client.tasks.records import Task
 from raftsched.errors import (
     AlreadyExists,
     FailedPrecondition,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 _EXPORTS = {
     "app": ["App", "Submitter", "TaskFunction"],
     "client.access": ["AuditEntry", "Token"],
-    "client.backup_files": ["BackedUpGroup", "Backup", "verify_backup"],
-    "client.bulk_changes": ["BulkTally"],
+    "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
+    "client.tasks.bulk_changes": ["BulkTally"],
     "client.clients": ["AsyncClient", "Client"],
     "client.enums": [
         "Backoff",
@@ -26,9 +26,9 @@ _EXPORTS = {
         "StepRule",
         "WaitReason",
     ],
-    "client.items": ["BatchError", "Refusal"],
-    "client.membership": ["ClusterPolicy", "Move", "MovePlan"],
-    "client.monitoring": [
+    "client.transport.items": ["BatchError", "Refusal"],
+    "client.cluster.membership": ["ClusterPolicy", "Move", "MovePlan"],
+    "client.monitoring.records": [
         "Alert",
         "AttemptLog",
         "Explanation",
@@ -37,13 +37,13 @@ _EXPORTS = {
         "QueueForecast",
         "Webhook",
     ],
-    "client.new_schedule": ["NewSchedule", "ScheduleOptions"],
-    "client.new_task": ["NewTask"],
-    "client.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
-    "client.options": ["RunOptions", "SubmitOptions"],
-    "client.recovery_operations": ["LostGroup", "LostNode", "RecoveryPlan"],
-    "client.schedule": ["PutScheduleResult", "Schedule", "ScheduleRun"],
-    "client.status": [
+    "client.schedules.new_schedule": ["NewSchedule", "ScheduleOptions"],
+    "client.tasks.new_task": ["NewTask"],
+    "client.workflows.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
+    "client.tasks.options": ["RunOptions", "SubmitOptions"],
+    "client.cluster.recovery": ["LostGroup", "LostNode", "RecoveryPlan"],
+    "client.schedules.records": ["PutScheduleResult", "Schedule", "ScheduleRun"],
+    "client.cluster.status": [
         "ClusterStatus",
         "GroupStatus",
         "GroupVerification",
@@ -53,7 +53,7 @@ _EXPORTS = {
         "Verification",
         "WorkerStatus",
     ],
-    "client.task": [
+    "client.tasks.records": [
         "Attempt",
         "Progress",
         "RunDetails",
@@ -65,9 +65,15 @@ _EXPORTS = {
         "TaskNotFinished",
         "TaskSkipped",
     ],
-    "client.tenancy": ["Holdings", "QueueSettings", "TenantSettings", "TypeSettings", "Usage"],
-    "client.transport": ["Transport"],
-    "client.workflow": ["PutWorkflowResult", "Workflow", "WorkflowRun"],
+    "client.tenancy.records": [
+        "Holdings",
+        "QueueSettings",
+        "TenantSettings",
+        "TypeSettings",
+        "Usage",
+    ],
+    "client.transport.base": ["Transport"],
+    "client.workflows.records": ["PutWorkflowResult", "Workflow", "WorkflowRun"],
     "errors": [
         "AlreadyExists",
         "FailedPrecondition",
@@ -95,12 +101,25 @@ if TYPE_CHECKING:
     from raftsched.app import TaskFunction as TaskFunction
     from raftsched.client.access import AuditEntry as AuditEntry
     from raftsched.client.access import Token as Token
-    from raftsched.client.backup_files import BackedUpGroup as BackedUpGroup
-    from raftsched.client.backup_files import Backup as Backup
-    from raftsched.client.backup_files import verify_backup as verify_backup
-    from raftsched.client.bulk_changes import BulkTally as BulkTally
+    from raftsched.client.backup.files import BackedUpGroup as BackedUpGroup
+    from raftsched.client.backup.files import Backup as Backup
+    from raftsched.client.backup.files import verify_backup as verify_backup
     from raftsched.client.clients import AsyncClient as AsyncClient
     from raftsched.client.clients import Client as Client
+    from raftsched.client.cluster.membership import ClusterPolicy as ClusterPolicy
+    from raftsched.client.cluster.membership import Move as Move
+    from raftsched.client.cluster.membership import MovePlan as MovePlan
+    from raftsched.client.cluster.recovery import LostGroup as LostGroup
+    from raftsched.client.cluster.recovery import LostNode as LostNode
+    from raftsched.client.cluster.recovery import RecoveryPlan as RecoveryPlan
+    from raftsched.client.cluster.status import ClusterStatus as ClusterStatus
+    from raftsched.client.cluster.status import GroupStatus as GroupStatus
+    from raftsched.client.cluster.status import GroupVerification as GroupVerification
+    from raftsched.client.cluster.status import NodeStatus as NodeStatus
+    from raftsched.client.cluster.status import QueueStatus as QueueStatus
+    from raftsched.client.cluster.status import ReplicaStatus as ReplicaStatus
+    from raftsched.client.cluster.status import Verification as Verification
+    from raftsched.client.cluster.status import WorkerStatus as WorkerStatus
     from raftsched.client.enums import Backoff as Backoff
     from raftsched.client.enums import Misfire as Misfire
     from raftsched.client.enums import Outcome as Outcome
@@ -113,59 +132,46 @@ if TYPE_CHECKING:
     from raftsched.client.enums import State as State
     from raftsched.client.enums import StepRule as StepRule
     from raftsched.client.enums import WaitReason as WaitReason
-    from raftsched.client.items import BatchError as BatchError
-    from raftsched.client.items import Refusal as Refusal
-    from raftsched.client.membership import ClusterPolicy as ClusterPolicy
-    from raftsched.client.membership import Move as Move
-    from raftsched.client.membership import MovePlan as MovePlan
-    from raftsched.client.monitoring import Alert as Alert
-    from raftsched.client.monitoring import AttemptLog as AttemptLog
-    from raftsched.client.monitoring import Explanation as Explanation
-    from raftsched.client.monitoring import Forecast as Forecast
-    from raftsched.client.monitoring import ForecastStep as ForecastStep
-    from raftsched.client.monitoring import QueueForecast as QueueForecast
-    from raftsched.client.monitoring import Webhook as Webhook
-    from raftsched.client.new_schedule import NewSchedule as NewSchedule
-    from raftsched.client.new_schedule import ScheduleOptions as ScheduleOptions
-    from raftsched.client.new_task import NewTask as NewTask
-    from raftsched.client.new_workflow import NewWorkflow as NewWorkflow
-    from raftsched.client.new_workflow import Step as Step
-    from raftsched.client.new_workflow import StepOptions as StepOptions
-    from raftsched.client.options import RunOptions as RunOptions
-    from raftsched.client.options import SubmitOptions as SubmitOptions
-    from raftsched.client.recovery_operations import LostGroup as LostGroup
-    from raftsched.client.recovery_operations import LostNode as LostNode
-    from raftsched.client.recovery_operations import RecoveryPlan as RecoveryPlan
-    from raftsched.client.schedule import PutScheduleResult as PutScheduleResult
-    from raftsched.client.schedule import Schedule as Schedule
-    from raftsched.client.schedule import ScheduleRun as ScheduleRun
-    from raftsched.client.status import ClusterStatus as ClusterStatus
-    from raftsched.client.status import GroupStatus as GroupStatus
-    from raftsched.client.status import GroupVerification as GroupVerification
-    from raftsched.client.status import NodeStatus as NodeStatus
-    from raftsched.client.status import QueueStatus as QueueStatus
-    from raftsched.client.status import ReplicaStatus as ReplicaStatus
-    from raftsched.client.status import Verification as Verification
-    from raftsched.client.status import WorkerStatus as WorkerStatus
-    from raftsched.client.task import Attempt as Attempt
-    from raftsched.client.task import Progress as Progress
-    from raftsched.client.task import RunDetails as RunDetails
-    from raftsched.client.task import Task as Task
-    from raftsched.client.task import TaskCancelled as TaskCancelled
-    from raftsched.client.task import TaskError as TaskError
-    from raftsched.client.task import TaskExpired as TaskExpired
-    from raftsched.client.task import TaskFailed as TaskFailed
-    from raftsched.client.task import TaskNotFinished as TaskNotFinished
-    from raftsched.client.task import TaskSkipped as TaskSkipped
-    from raftsched.client.tenancy import Holdings as Holdings
-    from raftsched.client.tenancy import QueueSettings as QueueSettings
-    from raftsched.client.tenancy import TenantSettings as TenantSettings
-    from raftsched.client.tenancy import TypeSettings as TypeSettings
-    from raftsched.client.tenancy import Usage as Usage
-    from raftsched.client.transport import Transport as Transport
-    from raftsched.client.workflow import PutWorkflowResult as PutWorkflowResult
-    from raftsched.client.workflow import Workflow as Workflow
-    from raftsched.client.workflow import WorkflowRun as WorkflowRun
+    from raftsched.client.monitoring.records import Alert as Alert
+    from raftsched.client.monitoring.records import AttemptLog as AttemptLog
+    from raftsched.client.monitoring.records import Explanation as Explanation
+    from raftsched.client.monitoring.records import Forecast as Forecast
+    from raftsched.client.monitoring.records import ForecastStep as ForecastStep
+    from raftsched.client.monitoring.records import QueueForecast as QueueForecast
+    from raftsched.client.monitoring.records import Webhook as Webhook
+    from raftsched.client.schedules.new_schedule import NewSchedule as NewSchedule
+    from raftsched.client.schedules.new_schedule import ScheduleOptions as ScheduleOptions
+    from raftsched.client.schedules.records import PutScheduleResult as PutScheduleResult
+    from raftsched.client.schedules.records import Schedule as Schedule
+    from raftsched.client.schedules.records import ScheduleRun as ScheduleRun
+    from raftsched.client.tasks.bulk_changes import BulkTally as BulkTally
+    from raftsched.client.tasks.new_task import NewTask as NewTask
+    from raftsched.client.tasks.options import RunOptions as RunOptions
+    from raftsched.client.tasks.options import SubmitOptions as SubmitOptions
+    from raftsched.client.tasks.records import Attempt as Attempt
+    from raftsched.client.tasks.records import Progress as Progress
+    from raftsched.client.tasks.records import RunDetails as RunDetails
+    from raftsched.client.tasks.records import Task as Task
+    from raftsched.client.tasks.records import TaskCancelled as TaskCancelled
+    from raftsched.client.tasks.records import TaskError as TaskError
+    from raftsched.client.tasks.records import TaskExpired as TaskExpired
+    from raftsched.client.tasks.records import TaskFailed as TaskFailed
+    from raftsched.client.tasks.records import TaskNotFinished as TaskNotFinished
+    from raftsched.client.tasks.records import TaskSkipped as TaskSkipped
+    from raftsched.client.tenancy.records import Holdings as Holdings
+    from raftsched.client.tenancy.records import QueueSettings as QueueSettings
+    from raftsched.client.tenancy.records import TenantSettings as TenantSettings
+    from raftsched.client.tenancy.records import TypeSettings as TypeSettings
+    from raftsched.client.tenancy.records import Usage as Usage
+    from raftsched.client.transport.base import Transport as Transport
+    from raftsched.client.transport.items import BatchError as BatchError
+    from raftsched.client.transport.items import Refusal as Refusal
+    from raftsched.client.workflows.new_workflow import NewWorkflow as NewWorkflow
+    from raftsched.client.workflows.new_workflow import Step as Step
+    from raftsched.client.workflows.new_workflow import StepOptions as StepOptions
+    from raftsched.client.workflows.records import PutWorkflowResult as PutWorkflowResult
+    from raftsched.client.workflows.records import Workflow as Workflow
+    from raftsched.client.workflows.records import WorkflowRun as WorkflowRun
     from raftsched.errors import AlreadyExists as AlreadyExists
     from raftsched.errors import FailedPrecondition as FailedPrecondition
     from raftsched.errors import InvalidArgument as InvalidArgument

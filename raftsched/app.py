@@ -8,17 +8,17 @@ from functools import cached_property, update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from raftsched import limits
-from raftsched.client import new_workflow
 from raftsched.client.clients import Client
-from raftsched.client.new_schedule import NewSchedule, ScheduleOptions, definition_of
-from raftsched.client.new_task import NewTask, checked
-from raftsched.client.new_workflow import NewWorkflow, Step, StepOptions
-from raftsched.client.options import RunOptions, SubmitOptions, name_of
+from raftsched.client.schedules.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.settings import FileName, Settings
-from raftsched.client.signature import Signature
-from raftsched.client.steps import run_async
-from raftsched.client.task import Task
-from raftsched.client.task_type import Arguments, TaskType, merged
+from raftsched.client.tasks.new_task import NewTask, checked
+from raftsched.client.tasks.options import RunOptions, SubmitOptions, name_of
+from raftsched.client.tasks.records import Task
+from raftsched.client.tasks.task_type import Arguments, TaskType, merged
+from raftsched.client.transport.steps import run_async
+from raftsched.client.values.signature import Signature
+from raftsched.client.workflows import new_workflow
+from raftsched.client.workflows.new_workflow import NewWorkflow, Step, StepOptions
 from raftsched.errors import InvalidArgument
 from raftsched.worker import Handler
 from raftsched.worker.modules import module_name

@@ -19,19 +19,19 @@ from raftsched import web
 from raftsched.addresses import Address
 from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
-from raftsched.gateway import grpc_server
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.health import Health, add_never_ready
-from raftsched.gateway.http_server import HttpServer
-from raftsched.gateway.open_calls import OpenCalls
-from raftsched.gateway.own_port import OwnPort
+from raftsched.gateway.overload.own_port import OwnPort
+from raftsched.gateway.transport import grpc_server
+from raftsched.gateway.transport.health import Health, add_never_ready
+from raftsched.gateway.transport.http_server import HttpServer
+from raftsched.gateway.transport.open_calls import OpenCalls
 from raftsched.log import json_formatter, log
-from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import REMOVED, node_name
-from raftsched.node.monitoring.posting import post
+from raftsched.node.monitoring.webhook_client import post
+from raftsched.node.network.certificate import NodeCertificate
+from raftsched.node.network.tcp import PeerListener, TcpNetwork
 from raftsched.node.node import HAND_OVER_S, Node
-from raftsched.node.tcp_network import PeerListener, TcpNetwork
 from raftsched.storage import open_files
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock

@@ -8,7 +8,7 @@ from jepsen.rig.cluster import HEAL_S, Node, client_of
 from jepsen.rig.orders import REFUSING
 from jepsen.rig.processes import wait_for
 from raftsched.client.clients import Client
-from raftsched.client.membership import MovePlan
+from raftsched.client.cluster.membership import MovePlan
 from raftsched.errors import FailedPrecondition, NotFound, Unavailable
 
 _MOVED_AWAY = "deleting a replica that has moved away"

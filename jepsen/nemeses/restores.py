@@ -8,10 +8,10 @@ from jepsen.history import Restored
 from jepsen.nemeses.nemesis import Nemesis, Target, Trial
 from jepsen.recorder import now_us
 from jepsen.rig.cluster import PARTITIONS, client_of
-from raftsched.client.backup_files import Backup
-from raftsched.client.channels import Credentials
+from raftsched.client.backup.files import Backup
 from raftsched.client.clients import Client
-from raftsched.client.grpc_transport import GrpcTransport
+from raftsched.client.transport.channels import Credentials
+from raftsched.client.transport.grpc_transport import GrpcTransport
 from raftsched.errors import Unavailable
 from raftsched.limits import DEFAULT_TENANT
 from raftsched.local_cluster import LocalCluster

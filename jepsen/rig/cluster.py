@@ -16,7 +16,7 @@ from jepsen.rig.secrets import Secrets
 from jepsen.rig.volumes import Volume
 from raftsched.addresses import LOOPBACK
 from raftsched.client.clients import Client
-from raftsched.client.status import ClusterStatus
+from raftsched.client.cluster.status import ClusterStatus
 from raftsched.errors import Unavailable
 from raftsched.limits import DEFAULT_TENANT
 from raftsched.local_cluster import PORT_SPACING, free_port

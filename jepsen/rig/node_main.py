@@ -16,10 +16,10 @@ from jepsen.rig.controls import Controls, CrashPoint
 from jepsen.rig.orders import CRASHING, LOG_ENTRIES, REFUSING, NodeOrders
 from raftsched import server
 from raftsched.addresses import Address
-from raftsched.core.write_back import WriteBack
+from raftsched.core.machine.write_back import WriteBack
 from raftsched.errors import RaftschedError
 from raftsched.node.environment import Greeting, Outlet, Tuning
-from raftsched.node.tcp_network import TcpNetwork
+from raftsched.node.network.tcp import TcpNetwork
 from raftsched.storage import checkpoints
 from raftsched.storage.checkpoints import IncomingFiles
 from raftsched.storage.interface import Changes

@@ -18,10 +18,10 @@ from jepsen.recorder import Recorder, now_us
 from jepsen.rig.orders import DIRECTORY_VARIABLE, LEASE_S, SERVING, WorkerOrders
 from raftsched.client.enums import Outcome
 from raftsched.v1 import task_pb2, worker_service_pb2
-from raftsched.worker.attempt import LeaseKey
+from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.execution.attempt import LeaseKey
+from raftsched.worker.execution.invoke import Ending
 from raftsched.worker.handler import Handler
-from raftsched.worker.invoke import Ending
-from raftsched.worker.outbox import Outbox
 
 
 def _recording_starts(handler: Handler, recorder: Recorder, worker: str) -> Handler:

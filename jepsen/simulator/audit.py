@@ -7,13 +7,13 @@ from msgspec import msgpack, structs
 
 from jepsen.simulator.audit_counters import audit_counters
 from jepsen.simulator.audit_limits import audit_limits
-from jepsen.simulator.link_audit import audit_links
-from raftsched.core.keyed.records import NO_KEY
-from raftsched.core.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
+from jepsen.simulator.audit_links import audit_links
+from raftsched.core.limits.keyed.records import NO_KEY
+from raftsched.core.machine.segments import Head, Segment
 from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
-from raftsched.core.segments import Head, Segment
-from raftsched.core.spec import decode_spec
-from raftsched.core.tallies import Holdings, no_counts
+from raftsched.core.tasks.counters import Holdings, no_counts
+from raftsched.core.tasks.records import FINISHED, PARKED, PENDING, State, TaskRecord, decode_record
+from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.records import decode_workflow
 from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys

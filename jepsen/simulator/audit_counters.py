@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import msgpack
 
-from raftsched.core.monitoring.counters import rule_key, rule_of
-from raftsched.core.records import State, decode_record
+from raftsched.core.machine.segments import Segment
+from raftsched.core.monitoring.forecast_counters import rule_key, rule_of
 from raftsched.core.schedules.records import decode_schedule
-from raftsched.core.segments import Segment
-from raftsched.core.spec import decode_spec
+from raftsched.core.tasks.records import State, decode_record
+from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import msgpack
 
-from raftsched.core.keyed.records import NO_KEY, KeyedQueue, decode_queue, decode_state
-from raftsched.core.records import State, decode_record
-from raftsched.core.segments import Head
-from raftsched.core.spec import Lane, decode_spec
+from raftsched.core.limits.keyed.records import NO_KEY, KeyedQueue, decode_queue, decode_state
+from raftsched.core.machine.segments import Head
+from raftsched.core.tasks.records import State, decode_record
+from raftsched.core.tasks.spec import Lane, decode_spec
 from raftsched.storage import keys
 
 

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.world import World
-from raftsched.client.task import StoredTask
+from raftsched.client.tasks.records import StoredTask
 from raftsched.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -21,7 +21,7 @@ from raftsched.errors import (
     Unavailable,
     error_from,
 )
-from raftsched.gateway.views import timestamp
+from raftsched.gateway.services.tasks.views import timestamp
 from raftsched.limits import SECOND_US
 from raftsched.testing.virtual_cluster import Machine
 from raftsched.v1 import task_pb2

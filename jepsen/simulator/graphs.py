@@ -10,7 +10,7 @@ from jepsen.shapes import Vertex, draw_graph
 from jepsen.simulator.clients import GRAPH, Clients
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.enums import wire_name
-from raftsched.client.task import StoredTask
+from raftsched.client.tasks.records import StoredTask
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.v1 import task_pb2

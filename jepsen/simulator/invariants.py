@@ -6,8 +6,8 @@ from jepsen.simulator.world import World
 from raftsched.consensus import Membership, Position, ReplicaId
 from raftsched.ids import slot_of
 from raftsched.limits import DEFAULT_TENANT
-from raftsched.node.group import Group, decode_position
 from raftsched.node.identity import node_of
+from raftsched.node.replication.group import Group, decode_position
 from raftsched.storage import keys
 from raftsched.storage.interface import StorageError
 from raftsched.storage.memory import LOG, MemoryDisk

@@ -6,8 +6,8 @@ from jepsen.history import Answer, Leased, Limit, Probe, Under
 from jepsen.simulator.clients import Clients
 from jepsen.simulator.workers import LIMITED_QUEUE, SLOW_LABEL
 from jepsen.simulator.world import PATIENCE_S, World
-from raftsched.client.task import StoredTask
-from raftsched.core.records import FINISHED
+from raftsched.client.tasks.records import StoredTask
+from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import RaftschedError
 from raftsched.ids import root_of
 from raftsched.limits import SECOND_US

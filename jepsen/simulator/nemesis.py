@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from itertools import product
 
-from jepsen.simulator.crew import Crew
 from jepsen.simulator.faults import Faults, Lasting, both_ways
 from jepsen.simulator.snapshots import Snapshot
+from jepsen.simulator.worker_pool import Crew
 from jepsen.simulator.workers import StreamWorker
 from jepsen.simulator.world import World
 from raftsched.limits import DAY_US, MILLISECOND_US

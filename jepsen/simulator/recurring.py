@@ -9,7 +9,7 @@ from jepsen.history import Answer, Declared, Listed, Requested
 from jepsen.simulator.clients import RECURRING, Clients
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.enums import RunCause
-from raftsched.client.schedule import ScheduleRun
+from raftsched.client.schedules.records import ScheduleRun
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.timing.cluster_time import AGREEMENT_US

@@ -11,8 +11,8 @@ from jepsen.simulator.audit import audit
 from jepsen.simulator.backups import Backup
 from jepsen.simulator.clients import Clients
 from jepsen.simulator.world import PATIENCE_S, World
-from raftsched.core.cluster_map import CATALOG
-from raftsched.core.records import FINISHED
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.v1.task_pb2 import NewTask

@@ -12,7 +12,6 @@ from typing import Any
 from jepsen.history import Digests, Event, Final, line_of
 from jepsen.simulator.audit import audit
 from jepsen.simulator.clients import FLEETING, PLAIN, Clients
-from jepsen.simulator.crew import Crew
 from jepsen.simulator.faults import Faults
 from jepsen.simulator.graphs import Graphs
 from jepsen.simulator.invariants import Invariants
@@ -23,14 +22,15 @@ from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.restores import Restores
 from jepsen.simulator.shape import ELASTIC_SHARE, Shape
+from jepsen.simulator.worker_pool import Crew
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
-from raftsched.client.task import StoredTask
-from raftsched.core.cluster_map import CATALOG
-from raftsched.core.records import FINISHED
+from raftsched.client.tasks.records import StoredTask
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import Unavailable
 from raftsched.limits import SECOND_US
-from raftsched.node.witness import SERIAL_LEAP
+from raftsched.node.replication.old_copy_check import SERIAL_LEAP
 from raftsched.testing.virtual_cluster import Machine
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1.cluster_service_pb2 import VerifyClusterRequest

@@ -2,7 +2,7 @@
 
 from msgspec import msgpack
 
-from raftsched.node.group import Witnessed
+from raftsched.node.replication.group import Witnessed
 from raftsched.storage.memory import LOG
 from raftsched.storage.raft_log import RaftLog
 from raftsched.testing.virtual_cluster import Machine

@@ -12,10 +12,10 @@ from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
 from raftsched.concurrency import Signal, Tasks
 from raftsched.consensus import Membership, ReplicaId
-from raftsched.core.cluster_map import ClusterMap, NodeId, Standing
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, Standing
 from raftsched.limits import SECOND_US
-from raftsched.node.group import Group
-from raftsched.node.membership.changes import replan
+from raftsched.node.cluster.map_changes import replan
+from raftsched.node.replication.group import Group
 from raftsched.testing.virtual_cluster import Machine, VirtualCluster
 from raftsched.testing.virtual_network import VirtualNetwork
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 
 from jepsen.history import Event
-from jepsen.workloads import books
+from jepsen.workloads import ledger_database
 from jepsen.workloads.handlers import pay, work
 from jepsen.workloads.session import Session, due_in_us
 from jepsen.workloads.workload import Workload
@@ -70,7 +70,7 @@ class Ledger(Workload):
     exercises = ("ledger_exact",)
 
     def prepare(self, directory: Path) -> None:
-        books.create(directory)
+        ledger_database.create(directory)
 
     def step(self, session: Session) -> None:
         random = session.random
@@ -79,4 +79,4 @@ class Ledger(Workload):
         session.submit(task, due_in_us(random.uniform(0, 1)), amount=amount)
 
     def conclude(self, directory: Path) -> Iterable[Event]:
-        return books.read(directory)
+        return ledger_database.read(directory)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import raftsched
 from jepsen.rig.orders import DIRECTORY_VARIABLE
-from jepsen.workloads import books
+from jepsen.workloads import ledger_database
 
 app = raftsched.App()
 
@@ -26,7 +26,7 @@ async def work(duration_s: float, failures: int = 0) -> int:
 def pay(amount: int, duration_s: float, failures: int) -> int:
     # Time passes on both sides of the posting, so that faults fall on both.
     time.sleep(duration_s / 2)
-    books.post(Path(os.environ[DIRECTORY_VARIABLE]), raftsched.context(), amount)
+    ledger_database.post(Path(os.environ[DIRECTORY_VARIABLE]), raftsched.context(), amount)
     time.sleep(duration_s / 2)
     return _token_after(failures)
 

@@ -11,10 +11,10 @@ from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.recorder import Recorder, now_us
 from jepsen.rig.cluster import Node, client_of
 from raftsched import ids
-from raftsched.client.channels import Credentials
 from raftsched.client.clients import Client
-from raftsched.client.new_task import NewTask
-from raftsched.client.task import Task
+from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.tasks.records import Task
+from raftsched.client.transport.channels import Credentials
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import SECOND_US
 

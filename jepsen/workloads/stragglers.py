@@ -13,11 +13,11 @@ from jepsen.recorder import now_us
 from jepsen.workloads.session import Session, due_in_us
 from jepsen.workloads.workload import Workload
 from raftsched import ids
-from raftsched.client import steps
 from raftsched.client.enums import Outcome
-from raftsched.client.failover import Nodes, Tries
-from raftsched.client.grpc_transport import GrpcTransport
-from raftsched.client.new_task import NewTask
+from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.transport import steps
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.grpc_transport import GrpcTransport
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.v1 import worker_service_pb2 as api
 from raftsched.v1.task_pb2 import OUTCOME_SUCCEEDED

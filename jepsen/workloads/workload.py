@@ -8,7 +8,7 @@ from random import Random
 from jepsen.history import Event
 from jepsen.workloads.session import Session, due_in_us
 from raftsched.client.clients import Client
-from raftsched.client.new_task import NewTask
+from raftsched.client.tasks.new_task import NewTask
 
 
 class Workload(ABC):

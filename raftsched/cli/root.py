@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import click
 
-from raftsched.cli.exits import Failure
-from raftsched.cli.invocation import Group
+from raftsched.cli.common.exits import Failure
+from raftsched.cli.common.invocation import Group
 from raftsched.errors import RaftschedError
 
-# Each is the click command of that name in the module of that name.
+# Each is the click command of that name in `commands/NAME.py` or `commands/NAME/command.py`.
 COMMANDS = {
     "dev": "Run a durable local cluster in the foreground.",
     "serve": "Run one node.",
@@ -42,7 +42,10 @@ class Root(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        return cast(click.Command, getattr(import_module(f"raftsched.cli.{cmd_name}"), cmd_name))
+        module = import_module(f"raftsched.cli.commands.{cmd_name}")
+        if hasattr(module, "__path__"):
+            module = import_module(f"{module.__name__}.command")
+        return cast(click.Command, getattr(module, cmd_name))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

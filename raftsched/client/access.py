@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
 
-from raftsched.client.times import instant_of, optional_instant
+from raftsched.client.values.times import instant_of, optional_instant
 from raftsched.tokens import Role
 from raftsched.v1 import access_service_pb2 as pb
 

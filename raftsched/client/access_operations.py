@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from raftsched import limits
 from raftsched.client.access import AuditEntry, Token
-from raftsched.client.failover import Nodes
-from raftsched.client.options import name_of
-from raftsched.client.paging import pages
-from raftsched.client.steps import Pages, Steps
-from raftsched.client.times import Seconds, set_duration
+from raftsched.client.tasks.options import name_of
+from raftsched.client.transport.failover import Nodes
+from raftsched.client.transport.paging import pages
+from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
 from raftsched.ids import new_id
 from raftsched.tokens import Role, new_secret

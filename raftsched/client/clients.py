@@ -4,15 +4,15 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from raftsched.client import steps
-from raftsched.client.channels import Credentials
-from raftsched.client.failover import Nodes
-from raftsched.client.grpc_transport import GrpcTransport
 from raftsched.client.operations import Operations
 from raftsched.client.settings import FileName, Settings
-from raftsched.client.steps import Pages, Steps
-from raftsched.client.times import Seconds, seconds_of
-from raftsched.client.transport import Transport
+from raftsched.client.transport import steps
+from raftsched.client.transport.base import Transport
+from raftsched.client.transport.channels import Credentials
+from raftsched.client.transport.failover import Nodes
+from raftsched.client.transport.grpc_transport import GrpcTransport
+from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.errors import InvalidArgument
 
 P = ParamSpec("P")

@@ -9,31 +9,31 @@ from itertools import islice
 from typing import Any, TypeVar, Unpack
 
 from raftsched import limits
-from raftsched.client import bulk, waiting
 from raftsched.client.access_operations import AccessOperations
-from raftsched.client.backup_operations import BackupOperations
-from raftsched.client.batch import Batch
-from raftsched.client.bulk_changes import BulkOperations
-from raftsched.client.coalescer import Coalescer
+from raftsched.client.backup.operations import BackupOperations
+from raftsched.client.cluster.membership_operations import MembershipOperations
+from raftsched.client.cluster.recovery import RecoveryOperations
+from raftsched.client.cluster.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.enums import State
-from raftsched.client.failover import Nodes, Tries
-from raftsched.client.filters import Filters, list_request
-from raftsched.client.items import ItemizedCall, Refusal, raise_for_refusals
-from raftsched.client.membership_operations import MembershipOperations
-from raftsched.client.monitor_operations import MonitorOperations
-from raftsched.client.new_task import NewTask
-from raftsched.client.options import Id, SubmitOptions, id_of, id_texts
-from raftsched.client.paging import pages
-from raftsched.client.recovery_operations import RecoveryOperations
-from raftsched.client.schedule_operations import ScheduleOperations
-from raftsched.client.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
-from raftsched.client.steps import Pages, Steps, collect
-from raftsched.client.submitter import submitter
-from raftsched.client.task import STATES, ListedTask, StoredTask, Task
-from raftsched.client.task_type import NO_TASK_TYPES, TaskType, TaskTypes
-from raftsched.client.tenancy_operations import TenancyOperations
-from raftsched.client.times import Seconds, seconds_of, set_duration, set_instant
-from raftsched.client.workflow_operations import WorkflowOperations
+from raftsched.client.monitoring.operations import MonitorOperations
+from raftsched.client.schedules.operations import ScheduleOperations
+from raftsched.client.tasks import submit_many, waiting
+from raftsched.client.tasks.batch import Batch
+from raftsched.client.tasks.bulk_changes import BulkOperations
+from raftsched.client.tasks.coalescer import Coalescer
+from raftsched.client.tasks.filters import Filters, list_request
+from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.tasks.options import Id, SubmitOptions, id_of, id_texts
+from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
+from raftsched.client.tasks.submitter import submitter
+from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
+from raftsched.client.tenancy.operations import TenancyOperations
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.items import ItemizedCall, Refusal, raise_for_refusals
+from raftsched.client.transport.paging import pages
+from raftsched.client.transport.steps import Pages, Steps, collect
+from raftsched.client.values.times import Seconds, seconds_of, set_duration, set_instant
+from raftsched.client.workflows.operations import WorkflowOperations
 from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
 from raftsched.ids import new_id
 from raftsched.v1 import cluster_service_pb2 as cluster_api
@@ -92,7 +92,7 @@ class Operations(
 
     def submit_each(self, tasks: Iterable[NewTask]) -> Pages[Task | Refusal]:
         """Like `submit_many` in flat memory: as it is iterated, it yields each item's outcome."""
-        return bulk.submit_each(self._nodes, self._new_batch, tasks)
+        return submit_many.submit_each(self._nodes, self._new_batch, tasks)
 
     def get(self, id: Id, *, stale: bool = False) -> Steps[Task]:
         """Read a task. A stale read needs no quorum, but may be behind."""

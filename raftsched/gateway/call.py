@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from raftsched.gateway.access import NOBODY, Access
+from raftsched.gateway.auth.access import NOBODY, Access
 
 # How long a call keeps looking for a leader, unless its own deadline is sooner.
 PATIENCE_S = 10

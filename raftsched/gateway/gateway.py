@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from raftsched.gateway.access_service import AccessService
-from raftsched.gateway.admission import Admission, Probe
-from raftsched.gateway.alert_service import AlertService
-from raftsched.gateway.app_service import AppService
-from raftsched.gateway.backup_service import BackupService
-from raftsched.gateway.bulk_service import BulkService
-from raftsched.gateway.cluster_service import ClusterService
-from raftsched.gateway.guard import Guard
-from raftsched.gateway.membership_service import MembershipService
-from raftsched.gateway.monitor_service import MonitorService
-from raftsched.gateway.queue_service import QueueService
-from raftsched.gateway.recovery_service import RecoveryService
-from raftsched.gateway.schedule_service import ScheduleService
-from raftsched.gateway.task_service import DeadLetterService, TaskService
-from raftsched.gateway.tenant_service import TenantService
-from raftsched.gateway.type_service import TypeService
-from raftsched.gateway.worker_service import WorkerService
-from raftsched.gateway.workflow_service import WorkflowService
+from raftsched.gateway.auth.authorizer import Guard
+from raftsched.gateway.overload.admission import Admission, Probe
+from raftsched.gateway.services.access import AccessService
+from raftsched.gateway.services.alerts import AlertService
+from raftsched.gateway.services.apps import AppService
+from raftsched.gateway.services.backup import BackupService
+from raftsched.gateway.services.bulk import BulkService
+from raftsched.gateway.services.cluster.service import ClusterService
+from raftsched.gateway.services.membership.service import MembershipService
+from raftsched.gateway.services.monitor.service import MonitorService
+from raftsched.gateway.services.recovery import RecoveryService
+from raftsched.gateway.services.schedules.service import ScheduleService
+from raftsched.gateway.services.settings.queues import QueueService
+from raftsched.gateway.services.settings.tenants import TenantService
+from raftsched.gateway.services.settings.types import TypeService
+from raftsched.gateway.services.tasks.service import DeadLetterService, TaskService
+from raftsched.gateway.services.workers import WorkerService
+from raftsched.gateway.services.workflows.service import WorkflowService
 from raftsched.node.node import Node
 from raftsched.v1 import (
     access_service_pb2,

@@ -6,9 +6,9 @@ from random import Random
 from typing import NamedTuple, Protocol
 
 from raftsched.consensus import Timeouts
-from raftsched.core.cluster_map import NodeId
+from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.limits import MIB, MILLISECOND_US
-from raftsched.node.certificate import NodeCertificate
+from raftsched.node.network.certificate import NodeCertificate
 from raftsched.storage.interface import KNOWN_FORMATS, Disk
 from raftsched.timing.clock import Clock
 

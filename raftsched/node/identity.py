@@ -6,7 +6,7 @@ from random import Random
 from msgspec import MsgspecError, Raw, Struct, json
 
 from raftsched.consensus import ReplicaId
-from raftsched.core.cluster_map import ClusterMap, NodeId
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
 from raftsched.errors import FailedPrecondition
 from raftsched.storage.interface import KNOWN_FORMATS, Disk
 

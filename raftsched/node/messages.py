@@ -7,24 +7,24 @@ from msgspec import Raw, Struct
 
 from raftsched import consensus
 from raftsched.consensus import ReplicaId, Watermark
-from raftsched.core import queries
-from raftsched.core.bulk import ChangeMatching
 from raftsched.core.catalog import registry
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
 from raftsched.core.catalog.machine import CatalogWrite, Preview
-from raftsched.core.cluster_map import ClusterMap, NodeId
-from raftsched.core.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
-from raftsched.core.monitoring.inspections import MonitorQuery
-from raftsched.core.permits.messages import PermitRequest
-from raftsched.core.records import Outcome, TaskRecord
+from raftsched.core.limits.permits.messages import PermitRequest
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.monitoring.queries import MonitorQuery
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
+from raftsched.core.tasks import queries
+from raftsched.core.tasks.bulk import ChangeMatching
+from raftsched.core.tasks.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
+from raftsched.core.tasks.records import Outcome, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, brief
-from raftsched.core.write_back import WriteBack
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
-from raftsched.node.monitoring import live
+from raftsched.node.leader.limits.quota_messages import Admit, GetAccount
+from raftsched.node.monitoring import live_attempts
 from raftsched.node.monitoring.meters import Doings
-from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
@@ -246,8 +246,8 @@ class GetDoings(Request[Doings], tag="doings"):
     tenant: str
 
 
-class GetLive(Request[dict[int, live.Live]], tag="live"):
-    leases: list[live.Lease]
+class GetLive(Request[dict[int, live_attempts.Live]], tag="live"):
+    leases: list[live_attempts.Lease]
 
 
 Write = Submit | Change | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching

@@ -7,41 +7,41 @@ from contextlib import suppress
 from msgspec import Raw, msgpack, structs
 
 from raftsched.concurrency import Tasks
-from raftsched.core import queries
 from raftsched.core.catalog.changes import ReadChanges, ReadRecords
+from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.catalog.records import Reader
-from raftsched.core.cluster_map import NodeId
-from raftsched.core.commands import Mark
+from raftsched.core.tasks import queries
+from raftsched.core.tasks.commands import Mark
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node import messages
-from raftsched.node.calls import Calls
-from raftsched.node.catalog_calls import CatalogCalls
-from raftsched.node.catalog_leader import CatalogLeader
-from raftsched.node.disk_watch import DiskWatch
+from raftsched.node.cluster.catalog_calls import CatalogCalls
+from raftsched.node.cluster.catalog_leader import CatalogLeader
+from raftsched.node.cluster.formation import Formation
+from raftsched.node.cluster.readiness import Readiness
+from raftsched.node.cluster.settings_cache import SettingsCache
+from raftsched.node.cluster.settings_follower import SettingsFollower
+from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
-from raftsched.node.formation import Formation
-from raftsched.node.host import Host
 from raftsched.node.identity import load_identity, node_of
-from raftsched.node.leader import PartitionLeader
-from raftsched.node.membership.readiness import Readiness
+from raftsched.node.leader.partition_leader import PartitionLeader
 from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
-from raftsched.node.monitoring.live import LiveAttempts
+from raftsched.node.monitoring.disk_watch import DiskWatch
+from raftsched.node.monitoring.live_attempts import LiveAttempts
 from raftsched.node.monitoring.meters import Meters
 from raftsched.node.monitoring.quorum_watch import QuorumWatch
-from raftsched.node.peers import Peers
+from raftsched.node.monitoring.slowness import Slowness
+from raftsched.node.network.calls import Calls
+from raftsched.node.network.peers import Peers
+from raftsched.node.network.router import Router, group_name
 from raftsched.node.recovery.coordinator import Coordinator
 from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.node.recovery.service import RecoveryService
-from raftsched.node.replicas import Replicas
-from raftsched.node.router import Router, group_name
-from raftsched.node.scrubber import Scrubber
-from raftsched.node.settings_cache import SettingsCache
-from raftsched.node.settings_follower import SettingsFollower
-from raftsched.node.slowness import Slowness
-from raftsched.node.stewardship import Stewardship
-from raftsched.node.topology import Topology
-from raftsched.node.witness import Witness
+from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.host import Host
+from raftsched.node.replication.old_copy_check import Witness
+from raftsched.node.replication.replicas import Replicas
+from raftsched.node.replication.scrubber import Scrubber
 from raftsched.storage.interface import StorageError
 from raftsched.timing.cluster_time import JumpDetector
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from raftsched.errors import RaftschedError
 
 # The newest format that this release knows, of data directories, log entries and frames between
-# nodes. See node/membership/formats.py before raising it.
+# nodes. See node/cluster/formats.py before raising it.
 FORMAT_VERSION = 2
 KNOWN_FORMATS = range(1, FORMAT_VERSION + 1)
 

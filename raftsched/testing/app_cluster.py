@@ -15,9 +15,9 @@ from google.protobuf.message import Message
 from raftsched.app import App
 from raftsched.client.clients import AsyncClient, Client
 from raftsched.client.enums import State
-from raftsched.client.rates import parse_rate
-from raftsched.client.times import Seconds, seconds_of
-from raftsched.core.segments import first_segments
+from raftsched.client.values.rates import parse_rate
+from raftsched.client.values.times import Seconds, seconds_of
+from raftsched.core.machine.segments import first_segments
 from raftsched.errors import InvalidArgument, RaftschedError
 from raftsched.limits import DEFAULT_CONCURRENCY, SECOND_US
 from raftsched.node.environment import Tuning
@@ -28,9 +28,9 @@ from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1.task_pb2 import OUTCOME_TIMED_OUT
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
-from raftsched.worker.capture import capturing
-from raftsched.worker.declaring import put_declared
-from raftsched.worker.invoke import report_of, run_sync
+from raftsched.worker.declarations import put_declared
+from raftsched.worker.execution.capture import capturing
+from raftsched.worker.execution.invoke import report_of, run_sync
 from raftsched.worker.task_context import Context
 
 T = TypeVar("T")

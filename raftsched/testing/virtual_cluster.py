@@ -11,11 +11,11 @@ from google.protobuf.message import Message
 from raftsched.concurrency import Tasks
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.gateway.call import Call
+from raftsched.gateway.dispatch.work_stream import Receive
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.work_stream import Receive
 from raftsched.limits import SECOND_US
-from raftsched.node.certificate import NodeCertificate
 from raftsched.node.environment import Environment, Tuning
+from raftsched.node.network.certificate import NodeCertificate
 from raftsched.node.node import Node
 from raftsched.storage.interface import KNOWN_FORMATS
 from raftsched.storage.memory import MemoryDisk

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.node.environment import Greeting, Inlet, Outlet
-from raftsched.node.peers import Peers
+from raftsched.node.network.peers import Peers
 from raftsched.testing.virtual_loop import VirtualLoop, running_loop
 
 

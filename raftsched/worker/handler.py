@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from raftsched import limits
-from raftsched.client.signature import Signature
+from raftsched.client.values.signature import Signature
 from raftsched.errors import InvalidArgument
 
 

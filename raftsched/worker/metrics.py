@@ -20,8 +20,8 @@ from prometheus_client import (
 from raftsched.addresses import Address
 from raftsched.buckets import BOUNDS_S
 from raftsched.v1.task_pb2 import OUTCOME_SUCCEEDED, Outcome
-from raftsched.worker.attempt import Attempt
-from raftsched.worker.invoke import Ending
+from raftsched.worker.execution.attempt import Attempt
+from raftsched.worker.execution.invoke import Ending
 
 _GAUGES = {
     "slots": "Handlers that it can run at once.",

@@ -13,23 +13,23 @@ from raftsched.client.settings import Settings
 from raftsched.errors import OutcomeUnknown
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_TIMED_OUT
 from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkRequest, WorkResponse
-from raftsched.worker.async_pool import AsyncPool
-from raftsched.worker.attempt import NEVER, Attempt, Pool, seconds
-from raftsched.worker.capture import capturing
-from raftsched.worker.deadlock import DeadlockWatch
-from raftsched.worker.exclusive import ExclusiveGuard
-from raftsched.worker.executor import Executor
+from raftsched.worker.connection.heartbeat_process import Keeper, Orders
+from raftsched.worker.connection.link import Link
+from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.connection.prefetch import Prefetch
+from raftsched.worker.connection.stream import PATIENCE_S, Stream
+from raftsched.worker.connection.updates import ResourceMeter, update_of
+from raftsched.worker.execution.async_pool import AsyncPool
+from raftsched.worker.execution.attempt import NEVER, Attempt, Pool, seconds
+from raftsched.worker.execution.capture import capturing
+from raftsched.worker.execution.deadlock import DeadlockWatch
+from raftsched.worker.execution.exclusive import ExclusiveGuard
+from raftsched.worker.execution.executor import Executor
+from raftsched.worker.execution.invoke import report_of
+from raftsched.worker.execution.process_pool import ProcessPool
+from raftsched.worker.execution.reserving import ReservingExecutor
+from raftsched.worker.execution.thread_pool import ThreadPool
 from raftsched.worker.handler import Handler
-from raftsched.worker.invoke import report_of
-from raftsched.worker.keeper import Keeper, Orders
-from raftsched.worker.link import Link
-from raftsched.worker.outbox import Outbox
-from raftsched.worker.prefetch import Prefetch
-from raftsched.worker.process_pool import ProcessPool
-from raftsched.worker.reserving import ReservingExecutor
-from raftsched.worker.stream import PATIENCE_S, Stream
-from raftsched.worker.thread_pool import ThreadPool
-from raftsched.worker.updates import ResourceMeter, update_of
 
 logger = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, cast
 
 from raftsched import limits
-from raftsched.client import caller
 from raftsched.client.enums import State
+from raftsched.client.tasks import caller
 from raftsched.errors import InvalidArgument
+from raftsched.worker.execution.inputs import inputs_of
+from raftsched.worker.execution.notes import Awaited, Notes
 from raftsched.worker.handler import Handler, PermanentError
-from raftsched.worker.inputs import inputs_of
-from raftsched.worker.notes import Awaited, Notes
 
 if TYPE_CHECKING:
     from contextvars import ContextVar
 
-    from raftsched.client.task import Task
+    from raftsched.client.tasks.records import Task
     from raftsched.v1.worker_service_pb2 import LeasedTask
 
 # One lock serves all contexts: it is taken only to cancel and to wait for that.

@@ -16,12 +16,12 @@ from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.handler import Handler
-from raftsched.worker.signals import catching_stop_signals, is_repeated
+from raftsched.worker.process.signals import catching_stop_signals, is_repeated
 
 if TYPE_CHECKING:
-    from raftsched.client.new_schedule import NewSchedule
-    from raftsched.client.new_workflow import NewWorkflow
-    from raftsched.worker.isolated import Loader
+    from raftsched.client.schedules.new_schedule import NewSchedule
+    from raftsched.client.workflows.new_workflow import NewWorkflow
+    from raftsched.worker.execution.isolated import Loader
     from raftsched.worker.session import Session
 
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
@@ -129,7 +129,7 @@ class Worker:
         replaceable: bool = False,
     ) -> None:
         from raftsched.v1 import worker_service_pb2
-        from raftsched.worker.declaring import declared
+        from raftsched.worker.declarations import declared
         from raftsched.worker.session import Session
 
         if self._started:

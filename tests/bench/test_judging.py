@@ -4,8 +4,8 @@ import time
 import msgspec
 from click.testing import CliRunner
 
-from bench.__main__ import main
-from bench.results import Results, Run
+from benchmarks.__main__ import main
+from benchmarks.results import Results, Run
 from raftsched.bench.runs import Runs
 from raftsched.bench.samples import evenly, samples
 from raftsched.bench.workloads import judged

@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 
 import raftsched
-from bench.trials.capacity import idle, scaling
-from bench.trials.failover import failover
-from bench.trials.growth import growth
-from bench.trials.holder import Holder
-from bench.trials.holding import holding
-from bench.trials.maintenance import catch_up, rolling_restart
-from bench.trials.recurring import recurring
-from bench.trials.soak import soak
-from bench.trials.trial import Trial, wait_until
+from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.failover import failover
+from benchmarks.trials.growth import growth
+from benchmarks.trials.holder import Holder
+from benchmarks.trials.holding import holding
+from benchmarks.trials.maintenance import catch_up, rolling_restart
+from benchmarks.trials.recurring import recurring
+from benchmarks.trials.soak import soak
+from benchmarks.trials.trial import Trial, wait_until
 from raftsched.ids import new_id
 from raftsched.local_cluster import LocalCluster
 

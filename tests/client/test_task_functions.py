@@ -176,7 +176,7 @@ def test_inputs_have_the_types_that_their_handlers_return(app, triple, cluster):
 
 
 def test_inputs_that_are_gathered_in_several_slices_all_keep_their_types(app, cluster, monkeypatch):
-    monkeypatch.setattr("raftsched.core.workflows.agenda.ENTRY_BUDGET", 5)
+    monkeypatch.setattr("raftsched.core.workflows.work_budget.ENTRY_BUDGET", 5)
 
     @app.task
     def one() -> Decimal:

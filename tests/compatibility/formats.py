@@ -17,32 +17,29 @@ from typing import get_args, get_origin
 import msgspec
 from msgspec import inspect as types
 
-from raftsched.client import backup_files
+from raftsched.client.backup import files
 from raftsched.consensus import model
-from raftsched.core import (
-    cluster_map,
-    commands,
-    lost_history,
-    machine,
-    partition,
-    records,
-    requests,
-    restoring,
-    segments,
-    spec,
-    tallies,
-    transaction,
-)
-from raftsched.core.catalog import alerts, apps, audit, settings, tokens
+from raftsched.core.backup import lost_history, restore
+from raftsched.core.catalog import alerts, apps, audit, cluster_map, settings, tokens
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog import records as catalog_records
-from raftsched.core.keyed import records as keyed
-from raftsched.core.monitoring import counters
-from raftsched.core.permits import messages as permits
+from raftsched.core.limits.keyed import records as keyed
+from raftsched.core.limits.permits import messages as permits
+from raftsched.core.machine import entry as machine
+from raftsched.core.machine import (
+    partition,
+    recent_requests,
+    segments,
+    transaction,
+)
+from raftsched.core.monitoring import forecast_counters
 from raftsched.core.schedules import records as schedules
+from raftsched.core.tasks import commands, records, spec
+from raftsched.core.tasks import counters as tallies
 from raftsched.core.workflows import queries as workflow_queries
 from raftsched.core.workflows import records as workflows
-from raftsched.node import identity, messages, settings_cache
+from raftsched.node import identity, messages
+from raftsched.node.cluster import settings_cache
 from raftsched.storage import keys, raft_log
 
 # What is decoded from bytes of its own. The labels are pinned, so change only the right-hand side.
@@ -56,25 +53,25 @@ ROOTS = {
     "identity-file": identity._File,
     "identity": identity.Identity,
     "settings-file": settings_cache._Saved,
-    "backup": backup_files.Backup,
+    "backup": files.Backup,
     "ballot": raft_log.StoredBallot,
     "position": model.Position,
     "membership": model.Membership,
     "counters": transaction.Counters,
-    "restore-progress": restoring.Progress,
+    "restore-progress": restore.Progress,
     "task": records.TaskRecord,
     "spec": spec.Spec,
     "segment": segments.Segment,
     "head": segments.Head,
-    "request": requests.Remembered,
+    "request": recent_requests.Remembered,
     "usage": tallies.Usage,
     "holdings": tallies.Holdings,
     "permit-ledger": permits.Ledger,
     "keyed-queue": keyed.KeyedQueue,
     "key-state": keyed.KeyState,
-    "recurrence": counters.Recurrence,
-    "run-times": counters.RunTimes,
-    "dead-letter-arrivals": counters.Arrivals,
+    "recurrence": forecast_counters.Recurrence,
+    "run-times": forecast_counters.RunTimes,
+    "dead-letter-arrivals": forecast_counters.Arrivals,
     "schedule": schedules.ScheduleRecord,
     "schedule-definition": schedules.Definition,
     "skip": schedules.Skip,

@@ -15,11 +15,11 @@ from msgspec import Struct, msgpack
 
 from jepsen.simulator.simulation import simulate
 from raftsched.consensus import EntryKind
-from raftsched.core import partition
 from raftsched.core.catalog import machine as catalog
-from raftsched.core.cluster_map import CATALOG
-from raftsched.core.write_back import WriteBack
-from raftsched.node.group import Group
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.machine import partition
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.node.replication.group import Group
 from raftsched.storage.interface import FORMAT_VERSION
 from raftsched.storage.memory import MemoryStore
 

@@ -9,7 +9,7 @@ import pytest
 
 import raftsched
 from jepsen.simulator.audit import audit
-from raftsched.client.backup_files import read_blocks
+from raftsched.client.backup.files import read_blocks
 from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION, KNOWN_FORMATS
 from tests.compatibility import log_sample

@@ -4,8 +4,13 @@ from collections import Counter, defaultdict
 
 from msgspec import msgpack
 
-from raftsched.core import lifecycle, partition, queries
-from raftsched.core.commands import (
+from raftsched.core.machine import partition
+from raftsched.core.machine.entry import encode_batch
+from raftsched.core.machine.segments import first_segments, read_heads, read_segments
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks import lifecycle, queries
+from raftsched.core.tasks.commands import (
     Change,
     Complete,
     Expire,
@@ -18,12 +23,8 @@ from raftsched.core.commands import (
     Submit,
     Sweep,
 )
-from raftsched.core.machine import encode_batch
-from raftsched.core.records import PARKED, PENDING, Outcome, State, decode_record
-from raftsched.core.segments import first_segments, read_heads, read_segments
-from raftsched.core.spec import Spec, decode_spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.write_back import WriteBack
+from raftsched.core.tasks.records import PARKED, PENDING, Outcome, State, decode_record
+from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.limits import SECOND_US
 from raftsched.storage import keys
 from raftsched.storage.memory import MemoryDisk

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from raftsched.cli import main
-from raftsched.gateway.health import READINESS
+from raftsched.gateway.transport.health import READINESS
 from tests.processes.rig import ROOT
 
 CLUSTER = ROOT / "cluster"

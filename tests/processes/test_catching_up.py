@@ -6,7 +6,7 @@ from random import Random
 import raftsched
 from raftsched import limits
 from raftsched.local_cluster import LocalCluster
-from raftsched.node.compaction import LAGGING_ALLOWANCE, MAX_USUAL_LOG_BYTES
+from raftsched.node.replication.compaction import LAGGING_ALLOWANCE, MAX_USUAL_LOG_BYTES
 from tests.processes.rig import until
 
 

@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from raftsched.gateway.health import READINESS
+from raftsched.gateway.transport.health import READINESS
 from raftsched.local_cluster import LocalNode, free_port
 from raftsched.node.identity import load_identity
 from raftsched.storage.data_directory import DataDirectory

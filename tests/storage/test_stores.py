@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from raftsched.core.write_back import WriteBack
+from raftsched.core.machine.write_back import WriteBack
 from raftsched.storage.interface import StorageError
 from raftsched.storage.raft_log import RaftLog
 

@@ -5,7 +5,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import StatusCode
 
 from raftsched.worker import Handler, Snooze
-from raftsched.worker.invoke import run_sync
+from raftsched.worker.execution.invoke import run_sync
 from tests.gateway.rig import on_cluster
 from tests.worker.scripted import leased
 

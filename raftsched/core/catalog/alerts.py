@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from raftsched import limits
 from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Name, Reader
-from raftsched.core.monitoring.counters import Arrivals
+from raftsched.core.monitoring.forecast_counters import Arrivals
 from raftsched.errors import FailedPrecondition, NotFound
 
 

@@ -6,16 +6,16 @@ from itertools import islice
 
 from msgspec import Raw, Struct, msgpack
 
-from raftsched.core import restoring
+from raftsched.core.backup import restore
+from raftsched.core.backup.after_loss import Revive
+from raftsched.core.backup.restore import Restore
 from raftsched.core.catalog import changes
+from raftsched.core.catalog.cluster_map import ClusterMap
 from raftsched.core.catalog.records import Edit, Version
 from raftsched.core.catalog.registry import Command
-from raftsched.core.cluster_map import ClusterMap
-from raftsched.core.commands import Mark, Refusal, Request
-from raftsched.core.machine import Applied, decode_batch, mark_among
-from raftsched.core.restoring import Restore
-from raftsched.core.revival import Revive
-from raftsched.core.write_back import WriteBack
+from raftsched.core.machine.entry import Applied, decode_batch, mark_among
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks.commands import Mark, Refusal, Request
 from raftsched.errors import RaftschedError
 from raftsched.limits import REQUEST_MEMORY_US
 from raftsched.storage import keys
@@ -78,7 +78,7 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
             applied.answers.append(None)
         elif isinstance(command, Restore):
             revive = partial(_next_epoch, edit)
-            applied.answers.append(restoring.apply(store, applied.changes, command, revive))
+            applied.answers.append(restore.apply(store, applied.changes, command, revive))
         else:
             applied.answers.append(_attempt(edit, command))
             changes.close_version(edit)

@@ -2,8 +2,8 @@
 
 from msgspec import msgpack
 
+from raftsched.core.catalog.cluster_map import ClusterMap
 from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Reader
-from raftsched.core.cluster_map import ClusterMap
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 

@@ -4,8 +4,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from raftsched.core.commands import Refusal, Request
 from raftsched.core.schedules.records import Cursor, Skip, decode_definition
+from raftsched.core.tasks.commands import Refusal, Request
 
 
 class Plan(Struct, array_like=True, omit_defaults=True, gc=False):

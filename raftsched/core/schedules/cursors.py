@@ -2,6 +2,7 @@
 
 from msgspec import msgpack
 
+from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
     Cursor,
@@ -12,8 +13,7 @@ from raftsched.core.schedules.records import (
     decode_definition,
     decode_skip,
 )
-from raftsched.core.spec import decode_spec
-from raftsched.core.transaction import Transaction
+from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms
 

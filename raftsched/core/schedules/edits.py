@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec import msgpack
 
-from raftsched.core.monitoring.counters import Rule, count_rules, rule_of
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.monitoring.forecast_counters import Rule, count_rules, rule_of
 from raftsched.core.schedules.records import ScheduleRecord, Schedules, decode_schedule
-from raftsched.core.write_back import WriteBack
 
 _encode = msgpack.Encoder().encode
 

@@ -5,9 +5,6 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from raftsched.core.commands import Request, Seen
-from raftsched.core.queries import MAX_EXAMINED, scan_children
-from raftsched.core.records import decode_record
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
     ScheduleRecord,
@@ -16,6 +13,9 @@ from raftsched.core.schedules.records import (
     decode_schedule,
     decode_skip,
 )
+from raftsched.core.tasks.commands import Request, Seen
+from raftsched.core.tasks.queries import MAX_EXAMINED, scan_children
+from raftsched.core.tasks.records import decode_record
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.storage import keys
 from raftsched.storage.interface import Store

@@ -1,13 +1,13 @@
 """A schedule's runs, which are ordinary tasks: how they begin, wait for each other and end."""
 
 from raftsched import limits
-from raftsched.core import leases, lifecycle
-from raftsched.core.defaults import with_copied_defaults
-from raftsched.core.records import FINISHED, State, TaskRecord
+from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names
 from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
-from raftsched.core.spec import decode_spec
-from raftsched.core.transaction import Transaction
+from raftsched.core.tasks import leases, lifecycle
+from raftsched.core.tasks.defaults import with_copied_defaults
+from raftsched.core.tasks.records import FINISHED, State, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 
 SUBMITTER = "schedule"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from raftsched import limits
+from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import Move, Tick
 from raftsched.core.schedules.records import (
@@ -15,7 +16,6 @@ from raftsched.core.schedules.records import (
     SkipReason,
     decode_definition,
 )
-from raftsched.core.transaction import Transaction
 from raftsched.storage import keys
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from raftsched import limits
-from raftsched.core import lost_history, requests
-from raftsched.core.commands import Refusal
-from raftsched.core.records import State
+from raftsched.core.backup import lost_history
+from raftsched.core.machine import recent_requests
+from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import (
     Action,
@@ -20,7 +20,8 @@ from raftsched.core.schedules.commands import (
     Wanted,
 )
 from raftsched.core.schedules.records import Backfill, Overlap, ScheduleRecord, decode_definition
-from raftsched.core.transaction import Transaction
+from raftsched.core.tasks.commands import Refusal
+from raftsched.core.tasks.records import State
 from raftsched.errors import FailedPrecondition, InvalidArgument, NotFound, VersionConflict
 from raftsched.storage import keys
 
@@ -60,7 +61,7 @@ def put(txn: Transaction, command: PutSchedules) -> list[Put | Refusal] | None:
         if answer is Put.CREATED or answer is Put.UPDATED:
             _define(txn, key, wanted, old)
     txn.tallies.holdings[command.tenant].schedules += answers.count(Put.CREATED)
-    requests.remember_answer(txn, request_key, answers)
+    recent_requests.remember_answer(txn, request_key, answers)
     return answers
 
 
@@ -98,7 +99,7 @@ def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
         answer = _ACTIONS[command.action](txn, key, schedule, command) or Done()
         if command.action is not Action.DELETE:
             cursors.file(txn, key, schedule)
-    requests.remember_answer(txn, request_key, answer)
+    recent_requests.remember_answer(txn, request_key, answer)
     return answer
 
 

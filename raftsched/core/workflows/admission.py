@@ -1,11 +1,11 @@
 """Storing a new task that has dependencies, or that is a workflow's run."""
 
-from raftsched.core import lifecycle
-from raftsched.core.commands import Linking, Refusal
-from raftsched.core.records import TaskRecord
-from raftsched.core.spec import Spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.workflows import edges, parents
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks.commands import Linking, Refusal
+from raftsched.core.tasks.records import TaskRecord
+from raftsched.core.tasks.spec import Spec
+from raftsched.core.workflows import dependencies, parents
 from raftsched.core.workflows.links import Join, Links, Run, Tally
 from raftsched.core.workflows.records import Dependent
 from raftsched.errors import FailedPrecondition
@@ -43,7 +43,7 @@ def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking:
         return
     lifecycle.wait(txn, key, record, spec)
     for place, dependency in enumerate(linking.depends_on):
-        edges.link(txn, Dependent(key, place), keys.task(spec.tenant, dependency))
+        dependencies.link(txn, Dependent(key, place), keys.task(spec.tenant, dependency))
 
 
 def refusal_to_replace(task_id: str, old: TaskRecord) -> Refusal | None:

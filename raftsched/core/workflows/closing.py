@@ -3,11 +3,11 @@
 import hashlib
 
 from raftsched import ids
-from raftsched.core import lifecycle
-from raftsched.core.records import State, TaskRecord
-from raftsched.core.spec import Kind, Spec, decode_spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.workflows import kin
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.tasks.spec import Kind, Spec, decode_spec
+from raftsched.core.workflows import relatives
 from raftsched.core.workflows.links import Ending, Links, Run, Tally
 from raftsched.core.workflows.records import Chore
 from raftsched.core.workflows.results import Gathering
@@ -20,7 +20,7 @@ _CHILDREN = {Kind.SHARDED: "shards", Kind.BROADCAST: "copies", Kind.RUN: "steps"
 
 def is_ready(record: TaskRecord) -> bool:
     """Whether it is an open parent whose children have all ended."""
-    family = kin.links_of(record).family
+    family = relatives.links_of(record).family
     if family is None or family.tally.unfinished:
         return False
     is_unserved = not (family.tally.succeeded or family.tally.failures)
@@ -28,19 +28,19 @@ def is_ready(record: TaskRecord) -> bool:
 
 
 def collect(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
-    key, links, tally = chore.key, kin.links_of(parent), kin.family_of(parent).tally
+    key, links, tally = chore.key, relatives.links_of(parent), relatives.family_of(parent).tally
     if parent.version != chore.version or links.chores > 1:
         return True  # Something has moved. It is looked at again when that has settled.
     spec = decode_spec(parent.spec)
     assert spec.mode is not None
     results, fits = Gathering(chore.gathered), True
     for place in () if tally.failures else txn.agenda.places(chore, tally.size):
-        step = kin.graph_of(txn, key).step(place) if links.run else None
+        step = relatives.graph_of(txn, key).step(place) if links.run else None
         if step is not None and not step.is_last:
             continue
-        child = kin.stored(txn, kin.child_key(txn, key, parent, place))
+        child = relatives.stored(txn, relatives.child_key(txn, key, parent, place))
         txn.agenda.spend_bytes(len(child.result))
-        result = None if kin.links_of(child).is_result_lost else child.result
+        result = None if relatives.links_of(child).is_result_lost else child.result
         name = step.name if step else None
         if child.state is State.SUCCEEDED and not (fits := results.add(result, name)):
             break
@@ -60,7 +60,7 @@ def collect(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     else:  # All of a broadcast's workers left. It waits for others.
         lifecycle.enqueue(txn, key, parent, spec)
     if links.run is not None:
-        graph = kin.graph_of(txn, key)
+        graph = relatives.graph_of(txn, key)
         for name in graph.on_failure if tally.failures else graph.on_success:
             _start_follower(txn, key, parent, links.run, name)
     return True

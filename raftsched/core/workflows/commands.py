@@ -2,8 +2,8 @@
 
 from msgspec import Struct, field
 
-from raftsched.core.commands import Refusal, Request
 from raftsched.core.schedules.commands import Put
+from raftsched.core.tasks.commands import Refusal, Request
 from raftsched.core.workflows.records import Edition, Message
 from raftsched.errors import NotFound
 

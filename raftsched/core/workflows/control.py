@@ -1,11 +1,12 @@
 """What cancel, pause, resume, retry and purge do to linked tasks, where that differs."""
 
-from raftsched.core import leases, lifecycle, lost_history
-from raftsched.core.commands import Change, Operation
-from raftsched.core.records import FINISHED, PENDING, State, TaskRecord
-from raftsched.core.spec import decode_spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.workflows import joins, kin
+from raftsched.core.backup import lost_history
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import leases, lifecycle
+from raftsched.core.tasks.commands import Change, Operation
+from raftsched.core.tasks.records import FINISHED, PENDING, State, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows import joins, relatives
 from raftsched.core.workflows.links import Rule, Stage
 from raftsched.core.workflows.records import Chore, Job
 from raftsched.errors import FailedPrecondition, NotFound
@@ -16,14 +17,14 @@ _RETRIED = State.FAILED, State.CANCELLED, State.EXPIRED
 
 def change(txn: Transaction, command: Change, key: bytes, record: TaskRecord) -> bool:
     """False leaves it to the table of all tasks. A refusal is raised before anything changes."""
-    links, operation, state = kin.links_of(record), command.operation, record.state
-    parent = kin.stored(txn, keys.parent(key)) if links.depth else None
+    links, operation, state = relatives.links_of(record), command.operation, record.state
+    parent = relatives.stored(txn, keys.parent(key)) if links.depth else None
     is_open = links.family is not None and state not in FINISHED
-    if kin.is_doomed(txn, key, record):
+    if relatives.is_doomed(txn, key, record):
         if operation is not Operation.PURGE:
             raise NotFound(f"there is no task {keys.id_of(key)!r}")
     elif operation is Operation.PURGE and parent is not None and state is State.FAILED:
-        *_, (root_key, _) = kin.line(txn, key, record)
+        *_, (root_key, _) = relatives.line(txn, key, record)
         raise _refusal(command, key, f"it is kept as long as {keys.id_of(root_key)!r} is")
     elif operation is Operation.REPLAY and state is not State.FAILED:
         # Replaying one dead letter of a family revives others, which may be in the same call.
@@ -49,15 +50,15 @@ def spread(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     act, states = _SPREAD[chore.job]
     if parent.state not in states:
         return True
-    made = kin.family_of(parent).made
+    made = relatives.family_of(parent).made
     for place in txn.agenda.places(chore, made):
-        key = kin.child_key(txn, chore.key, parent, place)
-        act(txn, key, kin.stored(txn, key))
+        key = relatives.child_key(txn, chore.key, parent, place)
+        act(txn, key, relatives.stored(txn, key))
     return chore.cursor == made
 
 
 def _check_retry(txn: Transaction, command: Change, key: bytes, record: TaskRecord) -> None:
-    links, line = kin.links_of(record), list(kin.line(txn, key, record))
+    links, line = relatives.links_of(record), list(relatives.line(txn, key, record))
     for parent_key, parent in line[1:]:
         if parent.state is State.CANCELLED:
             raise _refusal(command, key, f"{keys.id_of(parent_key)!r} was cancelled; retry that")
@@ -65,8 +66,8 @@ def _check_retry(txn: Transaction, command: Change, key: bytes, record: TaskReco
         raise _refusal(command, key, "no part of it has failed")
     if links.join and links.join.stage is Stage.WAITING and record.state is State.SKIPPED:
         raise _refusal(command, key, f"{record.error}; it goes again when a dependency does")
-    family = kin.links_of(line[-1][1]).family
-    joins_in_line = [kin.links_of(each).join for _, each in line]
+    family = relatives.links_of(line[-1][1]).family
+    joins_in_line = [relatives.links_of(each).join for _, each in line]
     compensates = any(join and join.rule is Rule.ANY_FAILED for join in joins_in_line)
     if family and family.compensation and not (command.force or compensates):
         why = f"{family.compensation!r} has run to compensate; to go on all the same, use force"
@@ -74,7 +75,7 @@ def _check_retry(txn: Transaction, command: Change, key: bytes, record: TaskReco
 
 
 def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    links, spec = kin.links_of(record), decode_spec(record.spec)
+    links, spec = relatives.links_of(record), decode_spec(record.spec)
     if record.state in FINISHED:
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.renew(txn, key, record)
@@ -89,20 +90,20 @@ def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
             record.due_us = txn.now_us
             lifecycle.enqueue(txn, key, record, spec)
     if links.family is not None:
-        kin.assign(txn, Job.RETRY, key, record)
+        relatives.assign(txn, Job.RETRY, key, record)
 
 
 def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
     """For a parent that has been taken out and renewed."""
-    links = kin.links_of(parent)
+    links = relatives.links_of(parent)
     links.is_result_lost = False
     lifecycle.wait(txn, key, parent, decode_spec(parent.spec))
-    if links.depth and kin.stored(txn, keys.parent(key)).state is State.PAUSED:
+    if links.depth and relatives.stored(txn, keys.parent(key)).state is State.PAUSED:
         _pause(txn, key, parent)
 
 
 def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
-    links = kin.links_of(child)
+    links = relatives.links_of(child)
     if child.state in _RETRIED and links.join and links.join.rule is not Rule.ALL_SUCCEEDED:
         # What it was to clean up after is being retried, so it must wait for that again.
         if links.family is None:
@@ -123,24 +124,24 @@ def _cancel(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def _pause(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    has_children = kin.links_of(record).family is not None
+    has_children = relatives.links_of(record).family is not None
     if record.state in PENDING or (has_children and record.state is State.WAITING):
         lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
         lifecycle.pause(txn, key, record, spec)
         if has_children:
-            kin.assign(txn, Job.PAUSE, key, record)
+            relatives.assign(txn, Job.PAUSE, key, record)
 
 
 def _resume(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    links = kin.links_of(record)
-    is_held = links.depth and kin.stored(txn, keys.parent(key)).state is State.PAUSED
+    links = relatives.links_of(record)
+    is_held = links.depth and relatives.stored(txn, keys.parent(key)).state is State.PAUSED
     if record.state is State.PAUSED and not is_held:
         lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
         if links.family is None:
             lifecycle.enqueue(txn, key, record, spec)
         else:
             lifecycle.wait(txn, key, record, spec)
-            kin.assign(txn, Job.RESUME, key, record)
+            relatives.assign(txn, Job.RESUME, key, record)
 
 
 def _refusal(command: Change, key: bytes, why: str, reason: str = "") -> FailedPrecondition:

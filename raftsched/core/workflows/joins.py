@@ -2,11 +2,11 @@
 
 from enum import Enum, auto
 
-from raftsched.core import lifecycle
-from raftsched.core.records import State, TaskRecord
-from raftsched.core.spec import decode_spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.workflows import kin, parents
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows import parents, relatives
 from raftsched.core.workflows.links import Ending, Join, Rule, Stage
 from raftsched.core.workflows.records import Chore, Job, Need, decode_need
 from raftsched.core.workflows.results import Gathering, split_types, with_types
@@ -46,20 +46,20 @@ def update(
     txn: Transaction, key: bytes, record: TaskRecord, place: int, old: Ending, new: Ending
 ) -> None:
     """One of the task's dependencies has another ending."""
-    join = kin.join_of(record)
+    join = relatives.join_of(record)
     had_failures = join.tally.failures > 0
     join.tally.move(old, new)
     txn.changed[key] = record
     if new.is_failure and not had_failures:
         join.culprit = place
     elif had_failures and join.tally.failures and place == join.culprit:
-        kin.assign(txn, Job.BLAME, key, record)
+        relatives.assign(txn, Job.BLAME, key, record)
     judge(txn, key, record)
 
 
 def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = False) -> None:
     """Bring a dependent that has not been released into line with what it has heard."""
-    links, join = kin.links_of(record), kin.join_of(record)
+    links, join = relatives.links_of(record), relatives.join_of(record)
     if join.stage is not Stage.WAITING or record.state not in (State.WAITING, State.SKIPPED):
         return
     verdict, spec = verdict_on(join), decode_spec(record.spec)
@@ -69,7 +69,7 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.renew(txn, key, record)
         lifecycle.wait(txn, key, record, spec)
-    if links.depth and kin.stored(txn, keys.parent(key)).state is State.CANCELLED:
+    if links.depth and relatives.stored(txn, keys.parent(key)).state is State.CANCELLED:
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
     elif verdict in (Verdict.SKIP, Verdict.UNNEEDED):
@@ -81,13 +81,13 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
     elif verdict is Verdict.RELEASE and not join.is_held:
         # The failure that it heard of may be being retried, with the news still on its way. Or
         # it is a cancel, and the handler whose work this step would clean up is still running.
-        join.is_held, run = True, kin.stored(txn, keys.parent(key))
-        kin.family_of(run).held.append(key)
-        kin.assign(txn, Job.WAIT, key, record)
+        join.is_held, run = True, relatives.stored(txn, keys.parent(key))
+        relatives.family_of(run).held.append(key)
+        relatives.assign(txn, Job.WAIT, key, record)
 
 
 def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
-    key, links, join = chore.key, kin.links_of(record), kin.join_of(record)
+    key, links, join = chore.key, relatives.links_of(record), relatives.join_of(record)
     if record.version != chore.version:  # It was cancelled, or it expired.
         return True
     inputs, types = map(Gathering, split_types(chore.gathered))
@@ -115,7 +115,7 @@ def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
 
 
 def blame(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
-    join = kin.join_of(record)
+    join = relatives.join_of(record)
     for place in txn.agenda.places(chore, join.tally.size):
         stored = txn.get(keys.need(chore.key, place))
         if stored is not None and decode_need(stored).ending.is_failure:
@@ -127,15 +127,15 @@ def blame(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
 
 
 def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    join = kin.join_of(record)
+    join = relatives.join_of(record)
     join.stage = Stage.GATHERING
     if join.rule is Rule.ANY_FAILED:
-        kin.family_of(kin.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
-    kin.assign(txn, Job.GATHER, key, record)
+        relatives.family_of(relatives.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
+    relatives.assign(txn, Job.GATHER, key, record)
 
 
 def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
-    join = kin.join_of(record)
+    join = relatives.join_of(record)
     if join.rule is Rule.ANY_FAILED:
         return "none of its dependencies failed"
     if not join.tally.failures:

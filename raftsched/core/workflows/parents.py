@@ -7,11 +7,11 @@ stored as WAITING or PAUSED, and shown as RUNNING or PAUSED.
 from msgspec import msgpack, structs
 
 from raftsched import limits
-from raftsched.core import lifecycle
-from raftsched.core.records import PENDING, State, TaskRecord
-from raftsched.core.spec import Kind, Mode, Spec, decode_spec
-from raftsched.core.transaction import Transaction
-from raftsched.core.workflows import kin
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks.records import PENDING, State, TaskRecord
+from raftsched.core.tasks.spec import Kind, Mode, Spec, decode_spec
+from raftsched.core.workflows import relatives
 from raftsched.core.workflows.commands import Abandon, Open
 from raftsched.core.workflows.links import Ending, Family, Join, Links, Run, Tally
 from raftsched.core.workflows.records import Chore, Edition, Job
@@ -39,7 +39,7 @@ def open_due(txn: Transaction, command: Open) -> None:
     """As many as the budget allows. The leader proposes the rest again."""
     txn.segments.load(command.parents)
     for key in [key for segment in command.parents for key in txn.segments.members(segment)]:
-        _open(txn, key, kin.stored(txn, key), command)
+        _open(txn, key, relatives.stored(txn, key), command)
         txn.agenda.budget -= 1
         if txn.agenda.budget <= 0:
             break
@@ -56,7 +56,7 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
     size = spec.mode.shards
     if spec.mode.kind is Kind.BROADCAST:
         # It opens a second time if all of its workers left without running it.
-        sessions = kin.sessions_of(txn, key) + command.sessions
+        sessions = relatives.sessions_of(txn, key) + command.sessions
         if len(sessions) > limits.MAX_CHILDREN:
             error = f"a broadcast goes to at most {limits.MAX_CHILDREN} workers"
             lifecycle.finish(txn, key, record, spec, State.FAILED, error)
@@ -70,19 +70,19 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
                 lifecycle.finish(txn, key, record, spec, State.FAILED, error)
                 return
             give_graph(txn, key, record, command.edition)
-        size = len(kin.graph_of(txn, key).steps)
+        size = len(relatives.graph_of(txn, key).steps)
     links = record.links = record.links or Links()
     links.family = links.family or Family(Tally.of(0))
     links.family.tally.counts[Ending.NONE] += size
     lifecycle.wait(txn, key, record, spec)
-    kin.assign(txn, Job.MAKE, key, record)
+    relatives.assign(txn, Job.MAKE, key, record)
 
 
 def make_children(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     """All are made even if the parent is cancelled meanwhile, so that a retry finds them."""
-    family, spec = kin.family_of(parent), decode_spec(parent.spec)
+    family, spec = relatives.family_of(parent), decode_spec(parent.spec)
     chore.cursor = family.made
-    if kin.links_of(parent).run is not None:
+    if relatives.links_of(parent).run is not None:
         for place in txn.agenda.places(chore, family.tally.size):
             _make_step(txn, chore.key, parent, place)
     else:
@@ -92,24 +92,27 @@ def make_children(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
 
 
 def _make_copies(txn: Transaction, chore: Chore, parent: TaskRecord, spec: Spec) -> None:
-    key, links = chore.key, kin.links_of(parent)
-    sessions, shard_spec = kin.sessions_of(txn, key), structs.replace(spec, mode=None).encode()
+    key, links = chore.key, relatives.links_of(parent)
+    sessions, shard_spec = (
+        relatives.sessions_of(txn, key),
+        structs.replace(spec, mode=None).encode(),
+    )
     # In place of the payload, so that the idempotency key still follows from it.
     stand_in = parent.idempotency_key(key).encode()
     lent_bytes = len(parent.payload) + links.extra_bytes
-    for place in txn.agenda.places(chore, kin.family_of(parent).tally.size):
+    for place in txn.agenda.places(chore, relatives.family_of(parent).tally.size):
         encoded = shard_spec
         if sessions:
             encoded = structs.replace(spec, mode=Mode(Kind.COPY, session=sessions[place])).encode()
         child = _child_of(txn, parent, encoded, stand_in)
         child.links = Links(links.depth + 1, place, borrows=True, extra_bytes=lent_bytes)
-        child_key, child_spec = kin.child_key(txn, key, parent, place), decode_spec(encoded)
+        child_key, child_spec = relatives.child_key(txn, key, parent, place), decode_spec(encoded)
         lifecycle.index_labels(txn, child_key, child_spec, listed=True)
         lifecycle.enqueue(txn, child_key, child, child_spec)
 
 
 def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) -> None:
-    graph = kin.graph_of(txn, run_key)
+    graph = relatives.graph_of(txn, run_key)
     step = graph.step(place)
     key, spec = keys.child(run_key, step.name), decode_spec(graph.specs[step.spec])
     record = _child_of(txn, run, graph.specs[step.spec], step.payload)
@@ -125,7 +128,7 @@ def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) ->
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
     else:
         lifecycle.wait(txn, key, record, spec)
-    kin.assign(txn, Job.LINK, key, record)
+    relatives.assign(txn, Job.LINK, key, record)
 
 
 def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes) -> TaskRecord:
@@ -144,5 +147,5 @@ def abandon(txn: Transaction, command: Abandon) -> None:
     for key, record in txn.listed_tasks(copies):
         spec = decode_spec(record.spec)
         lifecycle.take_out(txn, key, record, spec)
-        kin.links_of(record).is_unneeded = True
+        relatives.links_of(record).is_unneeded = True
         lifecycle.finish(txn, key, record, spec, State.SKIPPED, "its worker left")

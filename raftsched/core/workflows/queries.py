@@ -4,13 +4,13 @@ from itertools import islice
 
 from msgspec import Struct, msgpack
 
-from raftsched.core.commands import Request
-from raftsched.core.queries import MAX_EXAMINED
-from raftsched.core.records import TaskRecord, decode_record
-from raftsched.core.spec import Kind, decode_spec
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks.commands import Request
+from raftsched.core.tasks.queries import MAX_EXAMINED
+from raftsched.core.tasks.records import TaskRecord, decode_record
+from raftsched.core.tasks.spec import Kind, decode_spec
 from raftsched.core.workflows.records import Ask, Workflow, decode_workflow
 from raftsched.core.workflows.results import split_types
-from raftsched.core.write_back import WriteBack
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 

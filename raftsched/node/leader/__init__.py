@@ -1,5 +1,1 @@
-"""The duties of a partition's leader, one to a file."""
-
-from raftsched.node.leader.partition_leader import PartitionLeader
-
-__all__ = ["PartitionLeader"]
+"""What a partition's leader does beyond replicating: firing, leasing, limiting and sweeping."""

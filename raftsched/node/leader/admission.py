@@ -2,9 +2,9 @@
 
 from raftsched import limits
 from raftsched.errors import ResourceExhausted
-from raftsched.node.group import Group
 from raftsched.node.identity import node_name
-from raftsched.node.proposals import Proposals
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
 
 
 def overloaded(group: Group) -> ResourceExhausted:

@@ -4,12 +4,12 @@ import asyncio
 from itertools import islice
 
 from raftsched.concurrency import Signal
-from raftsched.core.commands import Fire
-from raftsched.core.machine import Applied
-from raftsched.core.segments import read_head
-from raftsched.node.group import Group
+from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.segments import read_head
+from raftsched.core.tasks.commands import Fire
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.proposals import Proposals
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 from raftsched.timing.wheel import TimingWheel
 

@@ -4,30 +4,30 @@ from typing import cast
 
 from msgspec import structs
 
-from raftsched.core import bulk, queries
-from raftsched.core.cluster_map import NodeId
-from raftsched.core.commands import Change, Complete, Inspection, Operation, Seen, Submit
-from raftsched.core.machine import Applied
-from raftsched.core.permits.messages import Lent, OpenAccount, ReportUse
+from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.limits.permits.messages import Lent, OpenAccount, ReportUse
+from raftsched.core.machine.entry import Applied
+from raftsched.core.tasks import bulk, queries
+from raftsched.core.tasks.commands import Change, Complete, Inspection, Operation, Seen, Submit
 from raftsched.node import messages
-from raftsched.node.group import Group
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
-from raftsched.node.leader.attachment import square
-from raftsched.node.leader.dispatch import Dispatch
 from raftsched.node.leader.firing import Firing
-from raftsched.node.leader.keying import Keying
-from raftsched.node.leader.offers import OfferBoard
-from raftsched.node.leader.quotas import Quotas
-from raftsched.node.leader.scheduling import Scheduling
-from raftsched.node.leader.sessions import Sessions
+from raftsched.node.leader.leasing.attachment import square
+from raftsched.node.leader.leasing.grants import Dispatch
+from raftsched.node.leader.leasing.offers import OfferBoard
+from raftsched.node.leader.leasing.sessions import Sessions
+from raftsched.node.leader.limits.key_limits import Keying
+from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.limits.quota_messages import Admit, GetAccount
+from raftsched.node.leader.limits.quotas import Quotas
+from raftsched.node.leader.schedules.scheduler import Scheduling
 from raftsched.node.leader.sweeping import keep_sweeping
-from raftsched.node.leader.throttle import Throttle
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
 from raftsched.node.leader.workflows.duties import WorkflowDuties
-from raftsched.node.quota_messages import Admit, GetAccount
 from raftsched.node.recovery.review import review_tasks
-from raftsched.node.stewardship import Stewardship
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.group_reconciler import Stewardship
 from raftsched.storage import keys
 
 

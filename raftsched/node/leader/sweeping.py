@@ -2,11 +2,11 @@
 
 import asyncio
 
-from raftsched.core.commands import Expire, Sweep
-from raftsched.core.segments import first_segments
-from raftsched.node.group import Group
+from raftsched.core.machine.segments import first_segments
+from raftsched.core.tasks.commands import Expire, Sweep
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.proposals import Proposals
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 CHECK_S = 0.5

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from raftsched.core.transaction import read_counters
+from raftsched.core.machine.transaction import read_counters
 from raftsched.errors import Unavailable
-from raftsched.node.group import Group
+from raftsched.node.replication.group import Group
 from raftsched.timing.clock import ceil_ms
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from raftsched import limits
 from raftsched.concurrency import Signal
-from raftsched.core.commands import Seen
-from raftsched.core.machine import Applied
-from raftsched.core.records import FINISHED
+from raftsched.core.machine.entry import Applied
+from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import ResourceExhausted
 from raftsched.node.messages import Wait
-from raftsched.node.proposals import Proposals
+from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 

@@ -8,15 +8,15 @@ from msgspec import structs
 
 from raftsched.core.catalog.alerts import ALERTS, Alert, GiveNotice, Trouble
 from raftsched.core.catalog.records import Name, Reader
-from raftsched.core.monitoring.counters import Arrivals
-from raftsched.core.monitoring.surveys import ReadArrivals, ReadBacklogs
+from raftsched.core.monitoring.forecast_counters import Arrivals
+from raftsched.core.monitoring.queue_scans import ReadArrivals, ReadBacklogs
 from raftsched.limits import MINUTE_US
 from raftsched.log import log
-from raftsched.node.group import Group
-from raftsched.node.monitoring import troubles
-from raftsched.node.monitoring.gathering import Findings, Gatherer, total_backlogs
-from raftsched.node.policy import Policy
-from raftsched.node.proposals import Proposals
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.monitoring import alert_rules
+from raftsched.node.monitoring.cluster_reader import Findings, Gatherer, total_backlogs
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
 
 LOOK_S = 5
 # An alert begins, or ends, when this many looks in a row say so. A restart raises none.
@@ -58,9 +58,11 @@ class Alerter:
             gatherer.from_partitions(ReadBacklogs()),
             gatherer.from_partitions(ReadArrivals()),
         )
-        found: dict[Name, str] = dict(troubles.of_nodes(topology))
+        found: dict[Name, str] = dict(alert_rules.of_nodes(topology))
         found.update(
-            troubles.of_queues(Policy(self._host.settings), doings.recent, total_backlogs(backlogs))
+            alert_rules.of_queues(
+                Policy(self._host.settings), doings.recent, total_backlogs(backlogs)
+            )
         )
         now_us = self._host.env.clock.wall_us()
         stored = dict(Reader(self._group.store, now_us).scan(ALERTS))

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from raftsched import limits
-from raftsched.core.monitoring.inspections import ReadCounters
+from raftsched.core.monitoring.queries import ReadCounters
 from raftsched.errors import RaftschedError
+from raftsched.node.cluster.dispatch_policy import Policy
 from raftsched.node.monitoring.forecast import Forecast
 from raftsched.node.node import Node
-from raftsched.node.policy import Policy
 from raftsched.storage import keys
 
 HORIZONS_MINUTES = 5, 15, 60

@@ -9,16 +9,16 @@ from operator import add
 from msgspec import msgpack
 
 from raftsched import limits
-from raftsched.core.monitoring.counters import Recurrence, RunTimes
-from raftsched.core.monitoring.inspections import ReadCounters
-from raftsched.core.monitoring.surveys import ReadBacklogs
+from raftsched.core.monitoring.forecast_counters import Recurrence, RunTimes
+from raftsched.core.monitoring.queries import ReadCounters
+from raftsched.core.monitoring.queue_scans import ReadBacklogs
 from raftsched.limits import MINUTE_US, SECOND_US
-from raftsched.node.host import Host
-from raftsched.node.monitoring.gathering import survey
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.monitoring.capacity_planning import slots_by_minute
+from raftsched.node.monitoring.cluster_reader import survey
 from raftsched.node.monitoring.projection import project
-from raftsched.node.monitoring.staffing import slots_by_minute
-from raftsched.node.policy import Policy
-from raftsched.node.router import Router
+from raftsched.node.network.router import Router
+from raftsched.node.replication.host import Host
 from raftsched.storage import keys
 
 ASSUMED_RUN_US = SECOND_US

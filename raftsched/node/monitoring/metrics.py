@@ -19,18 +19,18 @@ from prometheus_client.core import (
 
 from raftsched import limits
 from raftsched.buckets import BOUNDS_S
-from raftsched.core.cluster_map import CATALOG
+from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.monitoring.activity import Histogram, QueueName
-from raftsched.core.monitoring.surveys import Backlog, ReadArrivals, ReadBacklogs
-from raftsched.core.records import State
+from raftsched.core.monitoring.queue_scans import Backlog, ReadArrivals, ReadBacklogs
+from raftsched.core.tasks.records import State
 from raftsched.errors import RaftschedError
 from raftsched.limits import SECOND_US
+from raftsched.node.cluster.dispatch_policy import Policy
 from raftsched.node.identity import node_name, node_of
+from raftsched.node.monitoring.cluster_reader import Findings, Gatherer, total_backlogs
 from raftsched.node.monitoring.fleet_forecast import FleetForecast, Needs
-from raftsched.node.monitoring.gathering import Findings, Gatherer, total_backlogs
 from raftsched.node.monitoring.meters import OTHER
 from raftsched.node.node import Node
-from raftsched.node.policy import Policy
 from raftsched.storage import keys
 
 _QUEUE = "tenant", "queue"

@@ -19,9 +19,9 @@ from raftsched.core.catalog.records import Reader
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import MAX_KEPT_NOTICES, SECOND_US
 from raftsched.log import log
-from raftsched.node.group import Group
-from raftsched.node.host import Host
-from raftsched.node.proposals import Proposals
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.host import Host
+from raftsched.node.replication.proposals import Proposals
 
 NOTICES_A_CALL = 100
 FIRST_RETRY_S = 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raftsched.core.monitoring.counters import Recurrence
+from raftsched.core.monitoring.forecast_counters import Recurrence
 from raftsched.limits import MAX_DEFAULT_JITTER_US, MINUTE_US, SECOND_US
 from raftsched.timing.zones import is_known_zone
 

@@ -11,15 +11,15 @@ from contextlib import suppress
 from msgspec import structs
 
 from raftsched.core.catalog.alerts import WEBHOOKS, Alert, Trouble, Webhook
+from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.records import Reader
-from raftsched.core.cluster_map import CATALOG
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import SECOND_US
-from raftsched.node.group import Group
-from raftsched.node.host import Host
 from raftsched.node.identity import node_name
 from raftsched.node.monitoring.alerter import LOOK_S
 from raftsched.node.monitoring.notifier import call
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.host import Host
 from raftsched.storage.interface import StorageError
 
 # Far longer than an election, or than a restart of all nodes at once.

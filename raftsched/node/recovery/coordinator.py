@@ -7,13 +7,13 @@ again like any group that is short of replicas. Each step is durable, and a seco
 
 import asyncio
 
-from raftsched.core.cluster_map import CATALOG, NodeId
+from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.errors import FailedPrecondition, Unavailable
-from raftsched.node.host import Host
 from raftsched.node.identity import node_name, node_of
 from raftsched.node.messages import Found
 from raftsched.node.recovery.losses import LEAP, Losses, Surveys, assess, map_after
 from raftsched.node.recovery.messages import Discard, Reseed, Survey
+from raftsched.node.replication.host import Host
 
 # A node that has just started has yet to hear from its peers, and must not take them for lost.
 SECOND_LOOK_S = 2

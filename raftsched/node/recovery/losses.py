@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from raftsched.core.cluster_map import ClusterMap, NodeId, without
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, without
 from raftsched.node.identity import node_of
 from raftsched.node.recovery.messages import Surveyed, Survivor
 

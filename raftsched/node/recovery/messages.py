@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from raftsched.consensus import ReplicaId
-from raftsched.core.cluster_map import ClusterMap, NodeId
-from raftsched.core.commands import Request
-from raftsched.core.restoring import Restore
+from raftsched.core.backup.restore import Restore
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
+from raftsched.core.tasks.commands import Request
 
 
 class Opened(Struct, array_like=True):

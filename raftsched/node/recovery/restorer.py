@@ -1,14 +1,14 @@
 """The leader of a group that is being restored. It fires, leases and sweeps nothing."""
 
-from raftsched.core import blocks, restoring
+from raftsched.core.backup import blocks, restore
+from raftsched.core.backup.restore import Action, Phase, Progress, Restore
 from raftsched.core.catalog import tokens
-from raftsched.core.commands import Refusal
-from raftsched.core.restoring import Action, Phase, Progress, Restore
+from raftsched.core.tasks.commands import Refusal
 from raftsched.errors import Unavailable
-from raftsched.node.group import Group
 from raftsched.node.leader.admission import admit_new_work
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.stewardship import Stewardship
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.group_reconciler import Stewardship
 
 
 class Restorer(Stewardship):
@@ -33,13 +33,13 @@ class Restorer(Stewardship):
         return answer
 
     async def _clear(self) -> None:
-        while (now := restoring.read_progress(self.group.store)) and now.phase < Phase.LOADING:
+        while (now := restore.read_progress(self.group.store)) and now.phase < Phase.LOADING:
             await self.proposals.commit(Restore(Action.CLEAR, now.backup_id))
 
 
 async def serve_restore(leader: Stewardship, command: Restore) -> Progress | Refusal:
     await leader.proposals.confirm()
-    standing = restoring.claim(leader.group.store, command.backup_id)
+    standing = restore.claim(leader.group.store, command.backup_id)
     if command.action is Action.CHECK or isinstance(standing, Refusal):
         return standing
     if standing.phase is Phase.DONE:

@@ -6,13 +6,13 @@ letters without waiting for a worker.
 
 import asyncio
 
-from raftsched.core import blocks
-from raftsched.core.lost_history import decode_stretch
-from raftsched.core.records import decode_record
-from raftsched.core.revival import UNSTARTED, ReviewTasks
-from raftsched.core.spec import decode_spec
-from raftsched.node.group import Group
-from raftsched.node.proposals import Proposals
+from raftsched.core.backup import blocks
+from raftsched.core.backup.after_loss import UNSTARTED, ReviewTasks
+from raftsched.core.backup.lost_history import decode_stretch
+from raftsched.core.tasks.records import decode_record
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 STEP = 500

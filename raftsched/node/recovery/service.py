@@ -2,23 +2,23 @@
 
 from msgspec import msgpack
 
-from raftsched.core.cluster_map import CATALOG
-from raftsched.core.machine import encode_batch
-from raftsched.core.restoring import Restore
-from raftsched.core.revival import Revive
-from raftsched.core.transaction import read_counters
+from raftsched.core.backup.after_loss import Revive
+from raftsched.core.backup.restore import Restore
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.machine.entry import encode_batch
+from raftsched.core.machine.transaction import read_counters
 from raftsched.errors import Unavailable
 from raftsched.log import log
-from raftsched.node.group import Group
-from raftsched.node.host import Host
 from raftsched.node.identity import node_name
 from raftsched.node.leader.time import LeaderTime
+from raftsched.node.network.router import group_name
 from raftsched.node.recovery import messages
 from raftsched.node.recovery.restorer import Restorer, serve_restore
 from raftsched.node.recovery.snapshots import Snapshots, snapshot_lost
-from raftsched.node.replicas import Replicas
-from raftsched.node.router import group_name
-from raftsched.node.stewardship import Stewardship
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.host import Host
+from raftsched.node.replication.replicas import Replicas
 from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import StorageError
 

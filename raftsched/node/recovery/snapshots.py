@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from raftsched import limits
-from raftsched.core import blocks
+from raftsched.core.backup import blocks
 from raftsched.errors import FailedPrecondition
-from raftsched.node.group import Group
+from raftsched.node.network.router import group_name
 from raftsched.node.recovery.messages import ReadSnapshot
-from raftsched.node.router import group_name
+from raftsched.node.replication.group import Group
 from raftsched.storage.interface import Store
 
 

@@ -16,10 +16,10 @@ from msgspec import Struct
 from raftsched import limits
 from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.builtin.process_group import signal_group, watched_group
-from raftsched.worker.children import describe_exit
+from raftsched.worker.execution.notes import Transcript
 from raftsched.worker.handler import AttemptFailed, Snooze
-from raftsched.worker.notes import Transcript
-from raftsched.worker.signals import was_terminated
+from raftsched.worker.process.children import describe_exit
+from raftsched.worker.process.signals import was_terminated
 from raftsched.worker.task_context import Context, context
 
 _log = logging.getLogger(__name__)

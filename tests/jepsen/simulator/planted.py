@@ -6,13 +6,13 @@ from msgspec import structs
 
 from raftsched.consensus import Replica
 from raftsched.consensus.messages import Accepted
-from raftsched.core.commands import Stored, Submit
-from raftsched.core.records import State, TaskRecord
 from raftsched.core.schedules import cursors
+from raftsched.core.tasks.commands import Stored, Submit
+from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.log_writer import LogWriter
-from raftsched.node.proposals import Proposals
-from raftsched.node.witness import Witness
+from raftsched.node.replication.log_writer import LogWriter
+from raftsched.node.replication.old_copy_check import Witness
+from raftsched.node.replication.proposals import Proposals
 
 
 def no_fsync(monkeypatch):

@@ -10,10 +10,10 @@ from jepsen.simulator import simulate
 from jepsen.simulator.shape import Shape
 from jepsen.simulator.simulation import random_trouble
 from raftsched.consensus import Timeouts
-from raftsched.core.bucket import Bucket
-from raftsched.core.permits.books import Books
+from raftsched.core.limits.permits.accounting import Books
+from raftsched.core.limits.token_bucket import Bucket
 from raftsched.node.environment import Tuning
-from raftsched.node.leader import borrower
+from raftsched.node.leader.limits import permit_borrower
 
 # The scrubber must come round to a flipped bit before the run gives up waiting.
 SHAPE = Shape(partitions=3, tuning=Tuning(Timeouts(0.25, 0.6), log_entries=40, scrub_rest_s=0.5))
@@ -34,7 +34,7 @@ def test_seeds_are_clean():
 
 
 def running_not_reported(monkeypatch):
-    monkeypatch.setattr(borrower, "read_running", lambda store, tenant: [])
+    monkeypatch.setattr(permit_borrower, "read_running", lambda store, tenant: [])
 
 
 def bucket_always_full(monkeypatch):

@@ -6,12 +6,11 @@ from typing import Any
 from msgspec import structs
 
 from raftsched.concurrency import Signal
-from raftsched.core import needs
-from raftsched.core.commands import Refusal
-from raftsched.core.machine import Applied
-from raftsched.core.segments import first_segments
-from raftsched.core.workflows import queries, registry
-from raftsched.core.workflows.agenda import ENTRY_BUDGET
+from raftsched.core.limits import quota_costs
+from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.segments import first_segments
+from raftsched.core.tasks.commands import Refusal
+from raftsched.core.workflows import queries, registration
 from raftsched.core.workflows.commands import (
     Advance,
     DeleteWorkflow,
@@ -21,17 +20,18 @@ from raftsched.core.workflows.commands import (
     Wanted,
 )
 from raftsched.core.workflows.records import Ask, Message
-from raftsched.node.group import Group
+from raftsched.core.workflows.work_budget import ENTRY_BUDGET
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
-from raftsched.node.leader.quotas import Quotas
-from raftsched.node.leader.sessions import Sessions
+from raftsched.node.leader.leasing.sessions import Sessions
+from raftsched.node.leader.limits.quotas import Quotas
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.leader.workflows.courier import Courier
-from raftsched.node.leader.workflows.departures import Departures
-from raftsched.node.leader.workflows.openings import Openings
+from raftsched.node.leader.workflows.departed_workers import Departures
+from raftsched.node.leader.workflows.dependency_relay import Courier
+from raftsched.node.leader.workflows.parent_opener import Openings
 from raftsched.node.messages import WorkflowRequest
-from raftsched.node.proposals import ENTRY_TASKS, Proposals
-from raftsched.node.router import Router
+from raftsched.node.network.router import Router
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import ENTRY_TASKS, Proposals
 from raftsched.storage import keys
 
 
@@ -92,7 +92,7 @@ class WorkflowDuties:
         await self._proposals.confirm()
         if isinstance(request, PutWorkflows):
             return [
-                registry.judge(wanted, store.get(keys.workflow(request.tenant, wanted.name)))
+                registration.judge(wanted, store.get(keys.workflow(request.tenant, wanted.name)))
                 for wanted in request.workflows
             ]
         return queries.answer(store, request)
@@ -114,7 +114,7 @@ class WorkflowDuties:
         return await self._quotas.admit(
             command.tenant,
             command.workflows,
-            lambda workflows: needs.of_workflows(self._group.store, only(workflows)),
+            lambda workflows: quota_costs.of_workflows(self._group.store, only(workflows)),
             lambda workflows: self._proposals.commit(only(workflows), yields=True),
         )
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from itertools import islice
 
-from raftsched.core.segments import read_heads
+from raftsched.core.machine.segments import read_heads
 from raftsched.storage.interface import Store
 
 LOAD_STEP = 500

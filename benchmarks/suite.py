@@ -1,0 +1,129 @@
+"""Which workloads run on which systems, and in what order."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.results import Run
+from benchmarks.systems import CONTENDERS, Setup
+from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.failover import failover
+from benchmarks.trials.growth import growth
+from benchmarks.trials.holding import holding
+from benchmarks.trials.levelling import levelling
+from benchmarks.trials.maintenance import catch_up, rolling_restart
+from benchmarks.trials.overload import overload
+from benchmarks.trials.recurring import recurring
+from benchmarks.trials.sharing import limits, many_keys
+from benchmarks.trials.soak import soak
+from benchmarks.trials.trial import Rows, Trial
+from benchmarks.trials.workflows import workflows
+from raftsched.bench.workloads import WORKLOADS, Load, Measurement
+from raftsched.errors import RaftschedError
+from raftsched.local_cluster import LocalCluster
+
+# The systems that each workload runs on, unless others are chosen.
+COMPARISONS = {
+    "herd": tuple(CONTENDERS),
+    "submit": ("raftsched", "pgqueuer", "bullmq", "celery"),
+    "scattered-herd": ("raftsched", "pgqueuer"),
+    "scattered-submit": ("raftsched", "pgqueuer"),
+    "concurrent-submit": ("raftsched",),
+    "single-submit": ("raftsched", "pgqueuer"),
+    "lateness": ("raftsched", "bullmq", "celery"),
+    "reads": ("raftsched",),
+}
+# The longest come last.
+TRIALS: dict[str, Callable[[Trial], Rows]] = {
+    "idle": idle,
+    "scaling": scaling,
+    "failover": failover,
+    "rolling-restart": rolling_restart,
+    "limits": limits,
+    "overload": overload,
+    "keys": many_keys,
+    "catch-up": catch_up,
+    "holding": holding,
+    "soak": soak,
+    "levelling": levelling,
+    "workflows": workflows,
+    "growth": growth,
+    "recurring": recurring,
+}
+_LATENCIES = ("lateness", "single-submit")
+
+
+@dataclass(frozen=True)
+class Suite:
+    workloads: Sequence[str]
+    scratch: Path
+    systems: Sequence[str] = ()
+    rounds: int = 1
+    scale: float = 1
+    tasks: int | None = None
+    workers: int | None = None
+    threads: bool = False
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The workload and system of each comparison in a round."""
+        return [
+            (workload, system)
+            for workload in self.workloads
+            if workload in COMPARISONS
+            for system in self.systems or COMPARISONS[workload]
+            if workload != "reads" or CONTENDERS[system].server is None
+        ]
+
+    def run(self) -> Iterator[Run]:
+        runs_so_far: Counter[tuple[str, str]] = Counter()
+        start_s = time.monotonic()
+        for system, row, measured in self._measurements():
+            runs_so_far[row, system] += 1
+            took_s = time.monotonic() - start_s
+            yield Run(
+                row, system, runs_so_far[row, system], took_s, measured.figures, measured.void
+            )
+            start_s = time.monotonic()
+
+    def _measurements(self) -> Iterator[tuple[str, str, Measurement]]:
+        for round in range(self.rounds):
+            # Every other round goes backwards, so that no system always follows the same one.
+            for workload, system in self.pairs()[:: -1 if round % 2 else 1]:
+                # A void run gets a second try, with more time to submit.
+                for lead in (1, 2):
+                    compare = partial(self._compare, workload, system, lead)
+                    *_, (_, measured) = self._attempt(workload, compare)
+                    yield system, workload, measured
+                    if measured.void is None:
+                        break
+        for workload in self.workloads:
+            if workload in TRIALS:
+                for row, measured in self._attempt(workload, partial(self._try, workload)):
+                    yield "raftsched", row, measured
+
+    def _compare(self, workload: str, system: str, lead: float, directory: Path) -> Rows:
+        (measure, usual_tasks), contender = WORKLOADS[workload], CONTENDERS[system]
+        share = 1 if workload in _LATENCIES else contender.share
+        tasks = self.tasks or max(1, round(usual_tasks * share * self.scale))
+        punctual = workload == "lateness"
+        workers = 1 if punctual else contender.workers
+        if contender.server is None:
+            workers = self.workers or workers
+        with contender.start(Setup(directory, punctual, self.threads)) as rig:
+            yield workload, measure(rig, Load(tasks, workers, lead=lead))
+
+    def _try(self, workload: str, directory: Path) -> Rows:
+        with LocalCluster(directory) as cluster:
+            yield from TRIALS[workload](Trial(cluster, self.scale, self.rounds))
+
+    def _attempt(self, workload: str, measure: Callable[[Path], Rows]) -> Rows:
+        """A failure is a void run, and the suite goes on."""
+        with tempfile.TemporaryDirectory(prefix="raftsched-bench-", dir=self.scratch) as directory:
+            try:
+                yield from measure(Path(directory))
+            except RaftschedError as error:
+                yield workload, Measurement({}, f"it failed: {error}")

@@ -1,0 +1,81 @@
+"""Works out from a partition's records what their links must say, and compares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows.links import Ending, Fate, Links, Tally
+from raftsched.core.workflows.records import decode_chore, decode_dependent, decode_need
+from raftsched.core.workflows.relatives import ending_of
+from raftsched.storage import keys
+
+
+def audit_links(
+    items: Mapping[bytes, bytes], records: Mapping[bytes, TaskRecord], chores: list[bytes]
+) -> Iterator[str]:
+    linked = {key: record.links for key, record in records.items() if record.links is not None}
+    owed = Counter(each for chore in chores for each in _line(decode_chore(chore).key, linked))
+    endings: defaultdict[bytes, list[Ending]] = defaultdict(list)
+    for key, links in linked.items():
+        if links.depth:
+            endings[keys.parent(key)].append(links.ending)
+    if orphans := endings.keys() - linked.keys():
+        yield f"these are gone, and their children are not: {sorted(orphans)}"
+    stopping = Counter(
+        _line(key, linked)[-1] for key in linked if linked[key].depth and records[key].stopping
+    )
+    unowned = {key for key in items if key.startswith(keys.BESIDE_TASKS)}
+    for key, links in linked.items():
+        name, record = keys.id_of(key), records[key]
+        unowned -= set(_keys_beside(key, record, links, items))
+        if links.chores != owed[key]:
+            yield f"{name} counts {links.chores} chores, and has {owed[key]}"
+        if record.stopping_below != stopping[key]:
+            yield f"{name} counts {record.stopping_below} stopping below it, not {stopping[key]}"
+        is_busy = record.stopping or record.stopping_below or links.chores
+        if record.is_winding_down and not is_busy:
+            yield f"{name} is winding down, and nothing will tell its schedule"
+        if links.ending is not ending_of(record):
+            yield f"{name} is {record.state.name}, and has told of {links.ending.name}"
+        if links.fate is not Fate.KEPT:
+            if not links.chores:
+                yield f"{name} is doomed, and nothing will delete it"
+            continue
+        if links.family and not _adds_up(links.family.tally, endings[key]):
+            yield f"{name} is wrong about its children, which are {endings[key]}"
+        if links.join:
+            stored = (items.get(keys.need(key, place)) for place in range(links.join.tally.size))
+            if not _adds_up(links.join.tally, [decode_need(s).ending for s in stored if s]):
+                yield f"{name} is wrong about its dependencies"
+        tally = part.tally if (part := links.family or links.join) else None
+        top = _line(key, linked)[-1]
+        is_idle = not owed[top] and record.state is State.WAITING
+        is_held = stopping[top] and (family := linked[top].family) and key in family.held
+        if is_idle and not is_held and tally and not tally.unfinished:
+            yield f"{name} waits for nothing"
+    if unowned:
+        yield f"these belong to no task: {sorted(unowned)}"
+
+
+def _line(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
+    return [key, *_line(keys.parent(key), linked)] if key in linked and linked[key].depth else [key]
+
+
+def _adds_up(tally: Tally, endings: list[Ending]) -> bool:
+    """Those that are not made yet count as unfinished."""
+    return all(tally.counts[each] == endings.count(each) for each in Ending if each)
+
+
+def _keys_beside(
+    key: bytes, record: TaskRecord, links: Links, items: Mapping[bytes, bytes]
+) -> Iterator[bytes]:
+    if decode_spec(record.spec).mode:
+        yield keys.plan(key)
+    for place in range(links.join.tally.size if links.join else 0):
+        yield from (keys.need(key, place), keys.ask(key, place))
+    for number in range(links.dependents):
+        if stored := items.get(keys.dependent(key, number)):
+            dependent = decode_dependent(stored)
+            yield keys.dependent(key, number)
+            yield keys.registration(key, dependent.key, dependent.place)

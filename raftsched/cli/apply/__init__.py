@@ -1,0 +1,1 @@
+"""What `raftctl apply` reads from a file, and how it makes the cluster match."""

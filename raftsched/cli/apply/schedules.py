@@ -1,0 +1,104 @@
+"""The schedules in a file for `raftctl apply`."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ruamel.yaml.nodes import MappingNode, Node
+
+from raftsched.cli.common.parameters import (
+    labels_of,
+    parse_duration,
+    parse_time,
+    parse_whole_number,
+)
+from raftsched.cli.formats.task_rows import labels_in, option_value
+from raftsched.cli.formats.yaml_file import YamlFile, line_of
+from raftsched.cli.formats.yaml_values import text_of
+from raftsched.client.schedules.new_schedule import (
+    COUNTS,
+    DURATIONS,
+    INSTANTS,
+    TEXTS,
+    NewSchedule,
+    definition_of,
+)
+from raftsched.client.tasks.options import RunOptions
+from raftsched.errors import InvalidArgument
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys([*(set(TEXTS) - {"source"}), "name", "workflow", "misfire", "overlap"], str),
+    **dict.fromkeys(DURATIONS, parse_duration),
+    **dict.fromkeys(INSTANTS, parse_time),
+    **dict.fromkeys(COUNTS, parse_whole_number),
+}
+SECTIONS = "tenants", "queues", "types", "workflows", "schedules"
+_SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task", "params"])
+TASK_KEYS = sorted({"type", "payload", *RunOptions.__optional_keys__} - {"content_type"})
+# The words with which the cluster's refusals name a key that is spelled otherwise here.
+_KEY_OF_WORD = {"zone": "tz", "start_time": "start", "end_time": "end"}
+
+
+@dataclass
+class Entry:
+    schedule: NewSchedule
+    line: int
+    key_lines: dict[str, int]
+
+    def line_of(self, message: str) -> int:
+        """The line of the key that an error begins by naming, or else the schedule's."""
+        words = (_KEY_OF_WORD.get(word, word) for word in re.findall(r"\w+", message)[:3])
+        return next((self.key_lines[w] for w in words if w in self.key_lines), self.line)
+
+
+def read_schedules(file: YamlFile, source: str) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for node in file.sections.get("schedules", ()):
+        entry = _entry(file, node, source)
+        if (first := entries.setdefault(entry.schedule.name, entry)) is not entry:
+            raise file.error(node, f"the name {first.schedule.name!r} is also on line {first.line}")
+    return entries
+
+
+def _entry(file: YamlFile, node: Node, source: str) -> Entry:
+    fields = file.fields(node, "a schedule", _SCHEDULE_KEYS)
+    task = file.fields(fields.get("task"), "task", TASK_KEYS)
+    if "name" not in fields:
+        raise file.error(node, "no name")
+    if "workflow" in fields:
+        if "type" in task or "payload" in task:
+            raise file.error(fields["task"], "a workflow's run has params, and no type or payload")
+    elif "params" in fields:
+        raise file.error(fields["params"], "params go with workflow; a task has a payload")
+    elif "type" not in task:
+        raise file.error(fields.get("task", node), "no type" if "task" in fields else "no task")
+    options: dict[str, Any] = {"source": source}
+    for key, value in (fields | task).items():
+        with file.at(value, key):
+            if key == "params":
+                options["payload"] = file.payload(value)
+            elif key in _PARSERS:
+                options[key] = _PARSERS[key](text_of(value))
+            elif key != "task":
+                options[key] = task_option(file, key, value)
+    lines = {key: line_of(value) for key, value in (fields | task).items()}
+    entry = Entry(NewSchedule(**options), line_of(node), lines)
+    try:
+        definition_of(entry.schedule)
+    except InvalidArgument as error:
+        line = entry.line_of(error.message)
+        raise InvalidArgument(f"{file.name}, line {line}: {error.message}") from None
+    return entry
+
+
+def task_option(file: YamlFile, key: str, node: Node) -> object:
+    if key == "payload":
+        return file.payload(node)
+    if key == "exclude":
+        return file.value(node)
+    if key == "labels":
+        if not isinstance(node, MappingNode):
+            return labels_of(labels_in(file.value(node)))
+        return file.texts(node)
+    return option_value(key, text_of(node))

@@ -1,0 +1,134 @@
+"""Which stored schedules an import of a crontab owns, and what it calls new ones."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from raftsched import limits
+from raftsched.cli.apply.reconciling import NO_LONGER_IN_FILE
+from raftsched.cli.common.exits import Exit, Failure
+from raftsched.cli.formats.crontab import Job
+
+if TYPE_CHECKING:
+    from raftsched.client.schedules.records import Schedule
+
+SOURCE_KIND = "crontab:"
+
+# The end of a job's name: the hash of its line and, for a repeated line, a number.
+_LINE_HASH = re.compile(r"(?<=-)[0-9a-f]{10}(?:-[0-9]{1,5})?$")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where jobs came from. Release 0.1.0 recorded no host and no file, so both may be empty."""
+
+    prefix: str
+    queue: str
+    host: str = ""
+    file: str = ""
+
+    @classmethod
+    def new(cls, prefix: str, queue: str, host: str, file: str) -> "Origin":
+        """The file's path is made to fit in a source, which is short and has no odd characters."""
+        path = quote(file, errors="surrogateescape")
+        room = limits.MAX_ID_BYTES - len(f"{SOURCE_KIND}{prefix} {host} ")
+        if len(path) > room:
+            path = f"{_digest(path)}...{path[len('12345678...') - room :]}"
+        return cls(prefix, queue, host, path)
+
+    @classmethod
+    def of(cls, schedule: "Schedule") -> "Origin":
+        options = schedule.definition.options
+        prefix, *rest = (options.get("source") or "").removeprefix(SOURCE_KIND).split(" ", 2)
+        return cls(prefix, options.get("queue") or limits.DEFAULT_QUEUE, *rest)
+
+    @property
+    def source(self) -> str:
+        return f"{SOURCE_KIND}{self.prefix} {self.host} {self.file}"
+
+    @property
+    def name_start(self) -> str:
+        """Hosts may import at the same moment, so a name cannot depend on which ones are taken."""
+        return f"{self.prefix}-{_digest(f'{self.source} {self.queue}')}-"
+
+    def __str__(self) -> str:
+        place = f"{self.host}:{self.file}" if self.host else f"a file called {self.prefix}"
+        return f"{place} into queue {self.queue}"
+
+
+@dataclass
+class Claim:
+    # By the name of its schedule. A job that is stored already keeps the name that it has.
+    jobs: dict[str, Job]
+    owned: list["Schedule"]
+    warnings: list[str] = field(default_factory=list)
+
+
+def claim(
+    origin: Origin, jobs: Sequence[Job], imported: Iterable["Schedule"], *, is_named: bool
+) -> Claim:
+    """`imported` are the tenant's jobs from all crontabs. `is_named` says that --name was given."""
+    by_origin: defaultdict[Origin, list[Schedule]] = defaultdict(list)
+    for schedule in imported:
+        by_origin[Origin.of(schedule)].append(schedule)
+    lines = {_line_of(job.name) for job in jobs}
+    owned, warnings = by_origin.pop(origin, []), []
+    new_lines = lines - {_line_of(schedule.name) for schedule in owned}
+    new = [job for job in jobs if _line_of(job.name) in new_lines]
+    has_taken_over = any(not schedule.name.startswith(origin.name_start) for schedule in owned)
+    for other, schedules in by_origin.items():
+        theirs = {_line_of(schedule.name) for schedule in schedules}
+        listed = {_line_of(s.name) for s in schedules if s.pause_reason != NO_LONGER_IN_FILE}
+        is_alike = (other.prefix, other.queue) == (origin.prefix, origin.queue)
+        may_be_here = other.host in ("", origin.host)
+        if other.host:  # A file that has moved is known by having the very same jobs.
+            is_this_file = listed == lines and bool(new_lines)
+        else:  # With no file on record, one job in common must do, now or at an earlier import.
+            is_this_file = bool(theirs & lines) or has_taken_over
+        if is_alike and may_be_here and (is_named or is_this_file):
+            owned += schedules
+        elif is_alike and (theirs & new_lines or (may_be_here and _has_edited(schedules, new))):
+            raise _ambiguous(other, origin)
+        elif may_be_here or other.queue == origin.queue:
+            warnings += [
+                f"{schedule.name} is the same job, imported from {other}; both fire"
+                for schedule in schedules
+                if _line_of(schedule.name) in lines
+            ]
+            if is_alike and may_be_here and not (owned and other.host):
+                warnings.append(
+                    f"the jobs that were imported from {other} still fire. If this file takes"
+                    f" the place of that one, give --name {origin.prefix} --prune"
+                )
+    names = {_line_of(schedule.name): schedule.name for schedule in reversed(owned)}
+    named = {names.get(_line_of(job.name)) or origin.name_start + job.name: job for job in jobs}
+    return Claim(named, owned, warnings)
+
+
+def _has_edited(schedules: Iterable["Schedule"], jobs: Iterable[Job]) -> bool:
+    """Whether a job has the command of one that fires, as when only its times have changed."""
+    commands = {job.command for job in jobs}
+    payloads = (each.payload for each in schedules if each.state == "ACTIVE")
+    return any(isinstance(each, dict) and each.get("command") in commands for each in payloads)
+
+
+def _ambiguous(other: Origin, origin: Origin) -> Failure:
+    host = f" --host {other.host}" if other.host not in ("", origin.host) else ""
+    return Failure(
+        f"Some of these jobs were imported from {other}, and would now run twice there. If this is"
+        f" the same crontab, give --name {other.prefix}{host}. If it is another, give it its own"
+        " --queue or --name. Nothing was changed.",
+        Exit.BAD_INPUT,
+    )
+
+
+def _line_of(name: str) -> str:
+    return found[0] if (found := _LINE_HASH.search(name)) else name
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,1 @@
+"""`raftctl task`."""

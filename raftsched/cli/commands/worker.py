@@ -1,0 +1,267 @@
+"""`raftctl worker`."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raftsched.addresses import Address
+from raftsched.cli.common.exits import Failure
+from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
+from raftsched.cli.common.output import format_duration, print_json_array, print_table, printable
+from raftsched.cli.common.parameters import DURATION
+from raftsched.client.settings import Settings
+from raftsched.errors import InvalidArgument
+from raftsched.limits import DEFAULT_CONCURRENCY, MIB
+from raftsched.worker.task_context import current
+from raftsched.worker.worker import DEFAULT_LEASE
+
+if TYPE_CHECKING:
+    from raftsched.app import App
+    from raftsched.client.cluster.status import WorkerStatus
+    from raftsched.worker.handler import Handler
+    from raftsched.worker.process.replacing import ReplaceableWorker
+
+logger = logging.getLogger("raftsched.worker")
+
+MAX_PROCESSES = 256
+
+
+@click.group(cls=Group)
+def worker() -> None:
+    """Run and list workers."""
+
+
+@worker.command()
+@click.argument("target", metavar="[MODULE:APP]", required=False)
+@click.option(
+    "--queue", "queues", multiple=True, help="A queue to serve. Default: those of the handlers."
+)
+@click.option(
+    "--concurrency",
+    default=DEFAULT_CONCURRENCY,
+    show_default=True,
+    help="How many handlers run at once in each process.",
+)
+@click.option("--reserved", default=0, help="How many of those slots are for critical tasks only.")
+@click.option(
+    "--serve-tenant",
+    "tenants",
+    metavar="NAME",
+    multiple=True,
+    help="Serve this tenant's queues. Repeat it to have tenants take turns. Default: --tenant.",
+)
+@click.option(
+    "--processes",
+    type=click.IntRange(1, MAX_PROCESSES),
+    help="Run this many worker processes, and replace any that dies.",
+)
+@click.option(
+    "--lease",
+    type=DURATION,
+    default=format_duration(DEFAULT_LEASE),
+    show_default=True,
+    help="How long after its last heartbeat a worker loses its tasks.",
+)
+@click.option(
+    "--allow-shell",
+    is_flag=True,
+    help="Serve `shell` tasks. Whoever can submit to its queues can run commands as this account.",
+)
+@click.option(
+    "--pass-env",
+    metavar="NAME",
+    multiple=True,
+    help="Give `shell` tasks this variable of the worker's environment.",
+)
+@click.option(
+    "--allow-http",
+    "http_hosts",
+    metavar="HOST[:PORT]",
+    multiple=True,
+    help="Serve `http` tasks, and let them reach this host.",
+)
+@click.option(
+    "--metrics-listen",
+    metavar="HOST:PORT",
+    help="Serve metrics and probes here. Each further process takes the next port.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    show_default=True,
+    envvar="RAFTSCHED_LOG_FORMAT",
+)
+@pass_invocation
+def run(
+    invocation: Invocation,
+    target: str | None,
+    queues: tuple[str, ...],
+    concurrency: int,
+    reserved: int,
+    tenants: tuple[str, ...],
+    processes: int | None,
+    lease: timedelta,
+    allow_shell: bool,
+    pass_env: tuple[str, ...],
+    http_hosts: tuple[str, ...],
+    metrics_listen: str | None,
+    log_format: str,
+) -> None:
+    """Run the handlers of an App, such as tasks:app for `app` in tasks.py, or built-in ones.
+
+    SIGTERM, SIGHUP or Ctrl-C lets the running tasks finish and hands back the rest. A second
+    SIGTERM or Ctrl-C stops the worker at once.
+    """
+    from raftsched.worker.process.replacing import OwnProcess
+    from raftsched.worker.process.supervisor import supervise
+
+    if target is None and not allow_shell and not http_hosts:
+        raise click.UsageError("Give MODULE:APP, --allow-shell or --allow-http.")
+    if pass_env and not allow_shell:
+        raise click.UsageError("--pass-env is for shell tasks, so it needs --allow-shell.")
+    if any(not name or "=" in name for name in pass_env):
+        raise click.UsageError("--pass-env takes the name of a variable, without a value.")
+    process = OwnProcess()
+    # So the app, in whichever process it is imported, submits to the cluster that it serves.
+    for name, value in invocation.chosen_settings.items():
+        os.environ[f"RAFTSCHED_{name.upper()}"] = value
+    flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
+    make_worker = partial(
+        _make_worker,
+        partial(_set_up, target, flags, allow_shell, pass_env, http_hosts, log_format),
+        queues=queues or None,
+        concurrency=concurrency,
+        reserved=reserved,
+        tenants=tenants or None,
+        lease=lease,
+    )
+    makers = [
+        partial(make_worker, metrics_listen=each) for each in _ports(metrics_listen, processes or 1)
+    ]
+    only_worker = makers[-1]()  # with --processes too, to report a fault once and at once
+    for name in pass_env:
+        if name not in os.environ:
+            logger.warning("--pass-env %s: the worker has no such variable", name)
+    try:
+        if processes is None:
+            only_worker.run_alone(process)
+        else:
+            supervise(makers)
+    except InterruptedError as error:
+        raise Failure(str(error)) from None
+
+
+@worker.command("list")
+@pass_invocation
+def list_(invocation: Invocation) -> None:
+    """List the tenant's connected workers."""
+    workers = invocation.client.workers()
+    if invocation.json:
+        print_json_array(workers)
+        return
+    headings = "name host queues types slots leased cpu memory node connected"
+    print_table(headings.split(), map(_row, workers))
+
+
+def _row(w: "WorkerStatus") -> list[object]:
+    cpu = None if w.cpu_cores is None else f"{w.cpu_cores:.0%}"
+    memory = w.memory_bytes and f"{w.memory_bytes / MIB:.0f}MiB"
+    served = [w.name, w.host, w.queues, w.types or "(all)"]
+    return [*served, w.slots, w.leased, cpu, memory, w.node, w.connect_time]
+
+
+def _ports(first: str | None, count: int) -> list[str | None]:
+    if first is None:
+        return [None] * count
+    host, port = Address.parse(first, "--metrics-listen")
+    return [str(Address(host, each)) for each in range(port, port + count)]
+
+
+def _make_worker(set_up: Callable[[], "App"], **options: Any) -> "ReplaceableWorker":
+    from raftsched.worker.process.replacing import ReplaceableWorker
+
+    return ReplaceableWorker(set_up(), partial(_load_handlers, set_up), **options)
+
+
+def _load_handlers(set_up: Callable[[], "App"]) -> "dict[str, Handler]":
+    return set_up().handlers
+
+
+def _set_up(
+    target: str | None,
+    flags: dict[str, str],
+    allow_shell: bool,
+    pass_env: tuple[str, ...],
+    http_hosts: tuple[str, ...],
+    log_format: str,
+) -> "App":
+    """Every process that runs handlers begins with this, an isolated one too."""
+    from raftsched.app import App
+    from raftsched.worker.builtin import builtin_handlers
+
+    app = App() if target is None else _import_app(target)
+    builtins = builtin_handlers(allow_shell=allow_shell, pass_env=pass_env, http_hosts=http_hosts)
+    for handler in builtins:
+        if app.handlers.setdefault(handler.name, handler) is not handler:
+            raise InvalidArgument(
+                f"the app has a handler of its own named {handler.name!r};"
+                f" rename it or leave out --allow-{handler.name}"
+            )
+    app.settings = Settings.resolve(**app.settings.arguments | flags)
+    # This comes after the import, so that the app's own logging setup wins.
+    stderr = logging.StreamHandler()
+    stderr.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    if log_format == "json":
+        from raftsched.log import json_formatter
+
+        stderr.setFormatter(json_formatter(_fields_of_task))
+    logging.basicConfig(level=logging.INFO, handlers=[stderr])
+    return app
+
+
+def _fields_of_task() -> dict[str, object]:
+    if (context := current.get(None)) is None:
+        return {}
+    names = "tenant", "queue", "type", "task_id", "attempt", "traceparent"
+    return {name: value for name in names if (value := getattr(context, name))}
+
+
+def _import_app(target: str) -> "App":
+    from raftsched.app import App
+
+    path, _, attribute = target.partition(":")
+    module_name = ".".join(Path(path.removesuffix(".py")).parts)
+    attribute = attribute or "app"
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise InvalidArgument(
+            f"MODULE:APP must name a module and its App, such as tasks:app; got {target!r}"
+        )
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module's own import failed, and its traceback shows where
+        raise InvalidArgument(
+            f"there is no module {module_name!r} in this directory or on Python's path"
+        ) from None
+    app = getattr(module, attribute, None)
+    if not isinstance(app, App):
+        raise InvalidArgument(f"module {module_name!r} has no raftsched.App named {attribute!r}")
+    return app
+
+
+class _PrintableFormatter(logging.Formatter):
+    """An error can quote a payload. Later lines are indented, so none passes for a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n    ".join(map(printable, super().format(record).split("\n")))

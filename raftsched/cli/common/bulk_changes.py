@@ -1,0 +1,94 @@
+"""What `task cancel`, `task retry` and `dlq replay` do when they are given filters."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from raftsched.cli.common.exits import Exit, require_consent
+from raftsched.cli.common.invocation import Invocation
+from raftsched.cli.common.output import note, print_json, printable, progress
+
+if TYPE_CHECKING:
+    from raftsched.client.tasks.bulk_changes import BulkTally
+
+_PAST = {"cancel": "cancelled", "retry": "retried", "replay": "replayed"}
+
+
+def is_by_filter(has_ids: bool, options: dict[str, Any]) -> bool:
+    """`options` are the filters, and those of `task_options.bulk_options`."""
+    given = {name for name, value in options.items() if value not in (None, False)}
+    if [has_ids, bool(given - {"all", "dry_run", "resume"}), "all" in given].count(True) != 1:
+        raise click.UsageError("Give ids, or filters, or --all.")
+    if has_ids and given:
+        raise click.UsageError("--dry-run and --resume go with filters, not with ids.")
+    return not has_ids
+
+
+def change_matching(
+    invocation: Invocation,
+    verb: str,
+    noun: str,
+    options: dict[str, Any],
+    *,
+    ask: bool = False,
+) -> None:
+    change: Callable[..., BulkTally] = getattr(invocation.client, f"{verb}_matching")
+    dry_run, counted = options["dry_run"], None
+    if ask and not dry_run:
+        counted = _run(change, options | {"dry_run": True}, "Counting", None)
+    if counted is None:
+        tally = _run(change, options, "Counting" if dry_run else _PAST[verb].capitalize(), None)
+    elif counted.changed:
+        those = f"{_count(counted.changed, noun)} of tenant {invocation.settings.tenant}"
+        require_consent(f"{verb.capitalize()} {those}?", "Nothing was changed.")
+        tally = _run(change, options, _PAST[verb].capitalize(), counted.changed)
+    else:
+        tally = counted
+    for reason in tally.reasons:
+        note(reason)
+    if invocation.json:
+        refused = {"refused": tally.refused} if tally.refused else {}
+        sample = {"dry_run": True, "sample": tally.sample} if dry_run else {}
+        print_json({_PAST[verb]: tally.changed, "skipped": tally.skipped} | refused | sample)
+    else:
+        _print_tally(tally, verb, noun, dry_run)
+    if tally.refused:
+        raise click.exceptions.Exit(Exit.REFUSED)
+
+
+def _print_tally(tally: "BulkTally", verb: str, noun: str, dry_run: bool) -> None:
+    outcome = f"Would {verb}" if dry_run else _PAST[verb].capitalize()
+    sentences = [f"{outcome} {_count(tally.changed, noun)}."]
+    if tally.refused:
+        sentences.append(f"{'Would refuse' if dry_run else 'Refused'} {tally.refused}.")
+    if left_alone := tally.skipped - tally.refused:
+        sentences.append(f"{left_alone} more matched, in states that cannot be {_PAST[verb]}.")
+    click.echo(" ".join(sentences))
+    for task_id in tally.sample:
+        click.echo(f"  {printable(task_id)}")
+    if dry_run and tally.changed > len(tally.sample):
+        click.echo(f"  and {tally.changed - len(tally.sample)} more")
+
+
+def _run(
+    change: Callable[..., "BulkTally"], options: dict[str, Any], title: str, total: int | None
+) -> "BulkTally":
+    latest: BulkTally | None = None
+
+    def on_progress(tally: "BulkTally") -> None:
+        nonlocal latest
+        latest = tally
+        show(tally.changed)
+
+    try:
+        with progress(title, total) as show:
+            return change(**options, on_progress=on_progress)
+    except BaseException:
+        if latest is not None and latest.resume and not options["dry_run"]:
+            note(f"Stopped after {latest.changed}. To go on, add --resume {latest.resume}")
+        raise
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

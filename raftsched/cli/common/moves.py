@@ -1,0 +1,85 @@
+"""What the commands that move replicas share: their options, their plan, and waiting for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from raftsched.cli.commands.cluster.printers import print_moves
+from raftsched.cli.common.exits import Failure
+from raftsched.cli.common.invocation import Invocation
+from raftsched.cli.common.output import note, print_json, progress
+from raftsched.cli.common.parameters import DURATION
+
+if TYPE_CHECKING:
+    from raftsched.client.cluster.membership import MovePlan
+    from raftsched.client.cluster.status import ClusterStatus
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+timeout_option = click.option(
+    "--timeout", type=DURATION, help="Stop waiting after this long, and exit with 1."
+)
+
+
+def plan_options(command: _F) -> _F:
+    """The command passes `dry_run` to the cluster, and all three to `follow`."""
+    dry_run = click.option("--dry-run", is_flag=True, help="Show the moves, and change nothing.")
+    no_wait = click.option("--no-wait", is_flag=True, help="Return while the replicas still move.")
+    return dry_run(no_wait(timeout_option(command)))
+
+
+def node_id_of(invocation: Invocation, node: str) -> str:
+    """A node is named by its id, its address or its peer address."""
+    nodes = invocation.client.cluster_status().nodes
+    found = [each.id for each in nodes if node in (each.address, each.peer_address)]
+    if len(found) > 1:
+        raise Failure(f"nodes {' and '.join(found)} have both had the address {node}; give an id")
+    return found[0] if found else node
+
+
+def follow(
+    invocation: Invocation,
+    plan: "MovePlan",
+    done: str,
+    *,
+    dry_run: bool,
+    no_wait: bool,
+    timeout: timedelta | None,
+) -> None:
+    if invocation.json:
+        print_json(plan)
+    elif plan.moves:
+        print_moves(plan.moves, with_progress=False)
+    if dry_run:
+        note(f"{len(plan.moves)} groups would move. Nothing was changed.")
+    elif no_wait:
+        note(f"{len(plan.moves)} groups are moving; `raftctl cluster status` shows how far.")
+    else:
+        with watching({move.group for move in plan.moves}) as watcher:
+            invocation.client.wait_for_plan(plan, timeout, watcher)
+        note(done)
+
+
+@contextmanager
+def watching(groups: set[int]) -> Iterator[Callable[["ClusterStatus"], None]]:
+    """Shows how far these groups have moved, and each alarm that may be holding them up."""
+    told: set[str] = set()
+
+    def watcher(status: "ClusterStatus") -> None:
+        moving = [move for move in status.moves if move.group in groups]
+        copied = sum(move.copied_bytes / move.total_bytes for move in moving if move.total_bytes)
+        advance(len(groups) - len(moving) + min(copied, 0.99 * len(moving)))
+        # A hand-over leaves a group without a leader for a moment, which is no news.
+        for alarm in (each for each in status.alarms if not each.startswith("no leader")):
+            if alarm not in told:
+                told.add(alarm)
+                note(f"Alarm: {alarm}")
+
+    with progress("Moving replicas" if groups else "Waiting", len(groups) or None) as advance:
+        try:
+            yield watcher
+        except TimeoutError as error:
+            raise Failure(f"{error}; the cluster carries on by itself") from None

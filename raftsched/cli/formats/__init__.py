@@ -1,0 +1,1 @@
+"""Readers of the files that people write: crontabs, task files and YAML."""

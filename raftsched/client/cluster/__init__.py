@@ -1,0 +1,1 @@
+"""The cluster's status, its members, and recovery from a lost majority."""

@@ -1,0 +1,202 @@
+"""What the cluster tells of itself, its workers and its queues."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from typing import Self
+
+from raftsched import limits
+from raftsched.client.cluster.membership import ClusterPolicy, Move
+from raftsched.client.values.times import instant_of, optional_instant
+from raftsched.v1 import cluster_service_pb2, worker_service_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    id: str
+    address: str
+    peer_address: str
+    zone: str
+    reachable: bool
+    member: bool
+    leaders: int
+    clock_offset: timedelta
+    clock_alarm: bool
+    standing: str | None
+    gateway_only: bool
+    ready: bool
+    replicas: int
+    format_version: int | None
+    certificate_expire_time: datetime | None
+
+    @classmethod
+    def of(cls, node: cluster_service_pb2.NodeStatus) -> Self:
+        return cls(
+            id=node.id,
+            address=node.address,
+            peer_address=node.peer_address,
+            zone=node.zone,
+            reachable=node.reachable,
+            member=node.member,
+            leaders=node.leaders,
+            clock_offset=node.clock_offset.ToTimedelta(),
+            clock_alarm=node.clock_alarm,
+            standing=node.standing or None,
+            gateway_only=node.gateway_only,
+            ready=node.ready,
+            replicas=node.replicas,
+            format_version=node.format_version or None,
+            certificate_expire_time=optional_instant(node, "certificate_expire_time"),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicaStatus:
+    node_id: str
+    role: str
+    applied_index: int
+
+
+@dataclass(frozen=True, slots=True)
+class GroupStatus:
+    """One Raft group: a partition, or the catalog."""
+
+    id: int
+    leader_node_id: str | None
+    term: int
+    replicas: list[ReplicaStatus]
+    first_slot: int
+    last_slot: int
+
+    @classmethod
+    def of(cls, group: cluster_service_pb2.GroupStatus) -> Self:
+        return cls(
+            id=group.id,
+            leader_node_id=group.leader_node_id or None,
+            term=group.term,
+            replicas=[ReplicaStatus(r.node_id, r.role, r.applied_index) for r in group.replicas],
+            first_slot=group.first_slot,
+            last_slot=group.last_slot,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    """The cluster as the node `node_id` sees it. `cluster_id` is None until it is initialised."""
+
+    cluster_id: str | None
+    node_id: str
+    available: bool
+    nodes: list[NodeStatus]
+    catalog: GroupStatus | None
+    partitions: list[GroupStatus]
+    alarms: list[str]
+    moves: list[Move]
+    policy: ClusterPolicy | None
+    map_version: int
+    format_version: int
+
+    @classmethod
+    def of(cls, status: cluster_service_pb2.ClusterStatus) -> Self:
+        return cls(
+            cluster_id=status.cluster_id or None,
+            node_id=status.node_id,
+            available=status.available,
+            nodes=[NodeStatus.of(node) for node in status.nodes],
+            catalog=GroupStatus.of(status.catalog) if status.HasField("catalog") else None,
+            partitions=[GroupStatus.of(group) for group in status.partitions],
+            alarms=list(status.alarms),
+            moves=[Move.of(move) for move in status.moves],
+            policy=ClusterPolicy.of(status.policy) if status.HasField("policy") else None,
+            map_version=status.map_version,
+            format_version=status.format_version,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class GroupVerification:
+    """A group's digests at log entry `index`, by node id: None where a replica gave none."""
+
+    id: int
+    consistent: bool
+    index: int
+    digests: dict[str, str | None]
+
+    @classmethod
+    def of(cls, group: cluster_service_pb2.GroupVerification) -> Self:
+        digests = {node: digest or None for node, digest in sorted(group.digests.items())}
+        return cls(group.id, group.consistent, group.index, digests)
+
+
+@dataclass(frozen=True, slots=True)
+class Verification:
+    """Consistent if every replica of every group answered, and agreed with the others."""
+
+    consistent: bool
+    groups: list[GroupVerification]
+
+    @classmethod
+    def of(cls, response: cluster_service_pb2.VerifyClusterResponse) -> Self:
+        groups = [GroupVerification.of(group) for group in response.groups]
+        return cls(all(group.consistent for group in groups), groups)
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStatus:
+    """How many tasks a queue holds. `queued` is the part of `pending` that is due."""
+
+    name: str
+    pending: int
+    queued: int
+    running: int
+    paused: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    skipped: int
+    is_paused: bool  # the queue itself
+
+    @classmethod
+    def of(cls, counts: cluster_service_pb2.QueueCounts) -> Self:
+        return cls(*(getattr(counts, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """A worker that holds a stream. No `types` means all."""
+
+    name: str
+    session_id: str
+    queues: list[str]
+    types: list[str]
+    lease: timedelta
+    slots: int
+    prefetch: int
+    leased: int
+    node: str
+    connect_time: datetime
+    host: str
+    cpu_cores: float | None
+    memory_bytes: int | None
+
+    @classmethod
+    def of(cls, connected: worker_service_pb2.ConnectedWorker) -> Self:
+        worker, has_told = connected.worker, connected.HasField("resources")
+        return cls(
+            name=worker.name,
+            session_id=worker.session_id,
+            queues=list(worker.queues) or [limits.DEFAULT_QUEUE],
+            types=list(worker.types),
+            lease=worker.lease_duration.ToTimedelta(),
+            slots=connected.capacity.slots,
+            prefetch=connected.capacity.prefetch,
+            leased=connected.leased,
+            node=connected.node,
+            connect_time=instant_of(connected.connect_time),
+            host=worker.host,
+            cpu_cores=connected.resources.cpu_cores if has_told else None,
+            memory_bytes=connected.resources.memory_bytes if has_told else None,
+        )
+
+    def serves(self, queue: str, task_type: str) -> bool:
+        return queue in self.queues and (not self.types or task_type in self.types)

@@ -1,0 +1,1 @@
+"""Explanations, logs, forecasts and alerts."""

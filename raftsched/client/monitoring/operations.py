@@ -1,0 +1,87 @@
+"""What a client can ask about tasks, the future and alerts, as steps."""
+
+from raftsched.client.monitoring.records import Alert, AttemptLog, Explanation, Forecast, Webhook
+from raftsched.client.tasks.options import Id, id_of, name_of, text_of
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.paging import pages
+from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.times import Seconds, set_duration
+from raftsched.ids import new_id
+from raftsched.v1 import alert_service_pb2 as alert_api
+from raftsched.v1 import monitor_service_pb2 as pb
+
+_MONITOR = "/raftsched.v1.MonitorService/"
+_ALERTS = "/raftsched.v1.AlertService/"
+
+
+class MonitorOperations:
+    _nodes: Nodes
+    _tenant: str
+
+    def explain(self, id: Id) -> Steps[Explanation]:
+        """Read a task, with why it waits or how far its handler has got."""
+        request = pb.ExplainTaskRequest(tenant=self._tenant, id=id_of(id))
+        return Explanation.of((yield from self._nodes.read(_MONITOR + "ExplainTask", request)))
+
+    def logs(self, id: Id, *, search: str | None = None) -> Pages[AttemptLog]:
+        """Iterate over the logs of a task and its children or, given its name, a schedule's runs.
+
+        With `search`, only the lines that have that text, in any letter case.
+        """
+        request = pb.ListLogsRequest(
+            tenant=self._tenant, id=id_of(id), search=text_of(search or "", "search")
+        )
+        return pages(
+            self._nodes, _MONITOR + "ListLogs", request, lambda page: map(AttemptLog.of, page.logs)
+        )
+
+    def forecast(
+        self,
+        horizon: Seconds | None = None,
+        *,
+        queue: str | None = None,
+        step: Seconds | None = None,
+    ) -> Steps[Forecast]:
+        """What falls due, by default within an hour, and how many workers it needs."""
+        request = pb.GetForecastRequest(tenant=self._tenant)
+        if queue is not None:
+            request.queue = name_of(queue, "queue")
+        if horizon is not None:
+            set_duration(request.horizon, horizon, "horizon")
+        if step is not None:
+            set_duration(request.step, step, "step")
+        tries = Tries(self._nodes, 2 * self._nodes.timeout_s, hold_s=self._nodes.timeout_s)
+        return Forecast.of((yield from self._nodes.read(_MONITOR + "GetForecast", request, tries)))
+
+    def alerts(self) -> Steps[list[Alert]]:
+        """The alerts that are firing: the nodes', and the tenant's."""
+        request = alert_api.ListAlertsRequest(tenant=self._tenant)
+        response = yield from self._nodes.read(_ALERTS + "ListAlerts", request)
+        return [Alert.of(alert) for alert in response.alerts]
+
+    def put_webhook(self, name: str, url: str, *, secret: str | None = None) -> Steps[None]:
+        """Have all of the cluster's alerts posted to a URL, signed if there is a secret."""
+        request = alert_api.PutWebhookRequest(
+            name=name_of(name, "name"),
+            webhook_url=text_of(url, "url"),
+            secret=text_of(secret or "", "secret"),
+            request_id=new_id(),
+        )
+        yield from self._nodes.write(_ALERTS + "PutWebhook", request)
+
+    def webhooks(self) -> Steps[list[Webhook]]:
+        """The webhooks, and how their calls go."""
+        response = yield from self._nodes.read(
+            _ALERTS + "ListWebhooks", alert_api.ListWebhooksRequest()
+        )
+        return [Webhook.of(hook) for hook in response.webhooks]
+
+    def delete_webhook(self, name: str) -> Steps[None]:
+        """Stop calling a webhook."""
+        request = alert_api.DeleteWebhookRequest(name=name_of(name, "name"), request_id=new_id())
+        yield from self._nodes.write(_ALERTS + "DeleteWebhook", request)
+
+    def test_webhooks(self) -> Steps[None]:
+        """Have every webhook sent an alert of the kind `test`."""
+        request = alert_api.TestWebhooksRequest(request_id=new_id())
+        yield from self._nodes.write(_ALERTS + "TestWebhooks", request)

@@ -1,0 +1,205 @@
+"""What a client can do with schedules, as steps."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any, TypeVar, Unpack
+
+from raftsched import limits
+from raftsched.client.enums import PutEffect
+from raftsched.client.schedules.new_schedule import NewSchedule, ScheduleOptions, definition_of
+from raftsched.client.schedules.records import (
+    PutScheduleResult,
+    Schedule,
+    ScheduleRun,
+    read_definition,
+)
+from raftsched.client.tasks.options import name_of, text_of
+from raftsched.client.tasks.task_type import TaskType, TaskTypes
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.items import item_error
+from raftsched.client.transport.paging import pages
+from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.times import set_instant
+from raftsched.client.workflows.records import PutWorkflowResult
+from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
+from raftsched.ids import new_id
+from raftsched.v1 import schedule_service_pb2 as pb
+from raftsched.v1.app_service_pb2 import ReportReleaseRequest, ReportReleaseResponse
+
+_SCHEDULES = "/raftsched.v1.ScheduleService/"
+
+_Result = TypeVar("_Result", PutScheduleResult, PutWorkflowResult)
+_Checked = pb.ScheduleDefinition | PutScheduleResult
+
+
+class ScheduleOperations:
+    _nodes: Nodes
+    _tenant: str
+    task_types: TaskTypes
+
+    def put_schedule(
+        self,
+        name: str,
+        type: str | TaskType | None = None,
+        payload: object = None,
+        *,
+        expected_version: int | None = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> Steps[Schedule]:
+        """Create a schedule, or replace its whole definition. The same one changes nothing.
+
+        With `workflow` in place of a type, each tick starts a run whose parameters are `payload`.
+        """
+        request = pb.PutScheduleRequest(
+            tenant=self._tenant,
+            definition=definition_of(NewSchedule(name, type, payload, **options), self.task_types),
+            request_id=new_id(),
+            expected_version=expected_version or 0,
+        )
+        response = yield from self._nodes.write(_SCHEDULES + "PutSchedule", request)
+        return Schedule.of(response.schedule)
+
+    def put_schedules(
+        self, schedules: Iterable[NewSchedule], *, dry_run: bool = False
+    ) -> Steps[list[PutScheduleResult]]:
+        """Put each schedule by itself. The results are in order; check them for errors."""
+        results: list[PutScheduleResult] = []
+        for batch in _batches(schedules, self.task_types):
+            valid = [each for each in batch if isinstance(each, pb.ScheduleDefinition)]
+            answers = iter((yield from self._put_batch(valid, dry_run)))
+            results += [
+                each if isinstance(each, PutScheduleResult) else next(answers) for each in batch
+            ]
+        return results
+
+    def get_schedule(self, name: str) -> Steps[Schedule]:
+        """Read a schedule."""
+        request = pb.GetScheduleRequest(tenant=self._tenant, name=name_of(name, "name"))
+        response = yield from self._nodes.read(_SCHEDULES + "GetSchedule", request)
+        return Schedule.of(response.schedule)
+
+    def schedules(self, *, prefix: str | None = None, source: str | None = None) -> Pages[Schedule]:
+        """Iterate over the tenant's schedules in the order of their names."""
+        request = pb.ListSchedulesRequest(
+            tenant=self._tenant,
+            name_prefix=name_of(prefix, "prefix") if prefix else "",
+            source=text_of(source or "", "source"),
+            page_size=limits.MAX_PAGE_SIZE,
+        )
+        method = _SCHEDULES + "ListSchedules"
+        return pages(self._nodes, method, request, lambda page: map(Schedule.of, page.schedules))
+
+    def schedule_runs(
+        self, name: str, *, since: datetime | None = None, newest_first: bool = False
+    ) -> Pages[ScheduleRun]:
+        """Iterate over a schedule's runs and skipped ticks, by default oldest first."""
+        request = pb.ListScheduleRunsRequest(
+            tenant=self._tenant, name=name_of(name, "name"), page_size=limits.MAX_PAGE_SIZE
+        )
+        request.newest_first = newest_first
+        if since is not None:
+            set_instant(request.since, since, "since")
+        method = _SCHEDULES + "ListScheduleRuns"
+        return pages(self._nodes, method, request, lambda page: map(ScheduleRun.of, page.runs))
+
+    def pause_schedule(
+        self, name: str, *, expected_version: int | None = None, reason: str | None = None
+    ) -> Steps[Schedule]:
+        """Skip its ticks until it is resumed. Runs that are queued or running go on."""
+        request = pb.PauseScheduleRequest(
+            expected_version=expected_version or 0, reason=text_of(reason or "", "reason")
+        )
+        return Schedule.of((yield from self._act("PauseSchedule", request, name)).schedule)
+
+    def resume_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[Schedule]:
+        """Go on from the next tick."""
+        request = pb.ResumeScheduleRequest(expected_version=expected_version or 0)
+        return Schedule.of((yield from self._act("ResumeSchedule", request, name)).schedule)
+
+    def delete_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[None]:
+        """Delete a schedule. Runs that are queued or running go on, and its history stays."""
+        request = pb.DeleteScheduleRequest(expected_version=expected_version or 0)
+        yield from self._act("DeleteSchedule", request, name)
+
+    def trigger_schedule(self, name: str) -> Steps[str]:
+        """Make one extra run now, and return its task's id."""
+        response = yield from self._act("TriggerSchedule", pb.TriggerScheduleRequest(), name)
+        return str(response.task_id)
+
+    def backfill_schedule(
+        self, name: str, start: datetime, end: datetime | None = None
+    ) -> Steps[int]:
+        """Have every tick from `start` to `end`, by default now, run. Returns how many they are."""
+        request = pb.BackfillScheduleRequest()
+        set_instant(request.start_time, start, "start")
+        if end is not None:
+            set_instant(request.end_time, end, "end")
+        return int((yield from self._act("BackfillSchedule", request, name)).tick_count)
+
+    def stop_backfill(self, name: str) -> Steps[Schedule]:
+        """End a backfill, and skip those of its runs that are waiting their turn."""
+        response = yield from self._act("StopBackfill", pb.StopBackfillRequest(), name)
+        return Schedule.of(response.schedule)
+
+    def _report_release(self, request: ReportReleaseRequest) -> Steps[ReportReleaseResponse]:
+        """For `worker/declarations.py` alone."""
+        request.tenant = self._tenant
+        return self._nodes.write("/raftsched.v1.AppService/ReportRelease", request)
+
+    def _act(self, method: str, request: Any, name: str) -> Steps[Any]:
+        request.tenant, request.name = self._tenant, name_of(name, "name")
+        request.request_id = new_id()
+        return self._nodes.write(_SCHEDULES + method, request)
+
+    def _put_batch(
+        self, definitions: list[pb.ScheduleDefinition], dry_run: bool
+    ) -> Steps[list[PutScheduleResult]]:
+        """The whole request is repeated, since a partition knows a repeat by its share of it."""
+        if not definitions:
+            return []
+        request = pb.PutSchedulesRequest(
+            tenant=self._tenant, definitions=definitions, request_id=new_id(), dry_run=dry_run
+        )
+        send, tries = self._nodes.read if dry_run else self._nodes.write, Tries(self._nodes)
+        results: list[PutScheduleResult] = []
+        while True:
+            response = yield from send(_SCHEDULES + "PutSchedules", request, tries)
+            latest = list(map(_result, definitions, response.results))
+            results = list(map(better_of, results or latest, latest))
+            is_settled = not any(each.error and each.error.retryable for each in results)
+            if is_settled or not (yield from tries.prepare_next()):
+                return results
+
+
+def _batches(schedules: Iterable[NewSchedule], known: TaskTypes) -> Iterator[list[_Checked]]:
+    batch: list[_Checked] = []
+    size = 0
+    for schedule in schedules:
+        try:
+            batch.append(definition := definition_of(schedule, known))
+            size += definition.ByteSize()
+        except InvalidArgument as error:
+            batch.append(PutScheduleResult(str(getattr(schedule, "name", "")), error=error))
+        if len(batch) == limits.MAX_BATCH_SCHEDULES or size >= limits.MIB:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _result(sent: pb.ScheduleDefinition, result: pb.PutScheduleResult) -> PutScheduleResult:
+    error = item_error(result.error) if result.HasField("error") else None
+    if not result.effect:
+        return PutScheduleResult(sent.name, error=error)
+    effect = list(PutEffect)[result.effect - 1]
+    if not result.HasField("definition"):
+        return PutScheduleResult(sent.name, effect)
+    result.definition.payload = sent.payload
+    definition = read_definition(result.definition)
+    return PutScheduleResult(sent.name, effect, error=error, definition=definition)
+
+
+def better_of(earlier: _Result, later: _Result) -> _Result:
+    """A failure to get through undoes neither an earlier answer nor an earlier doubt."""
+    error: RaftschedError | None = earlier.error
+    is_informative = error is None or not error.retryable or isinstance(error, OutcomeUnknown)
+    return earlier if is_informative and later.error and later.error.retryable else later

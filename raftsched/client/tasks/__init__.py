@@ -1,0 +1,1 @@
+"""Submitting, reading, changing and waiting for tasks."""

@@ -1,0 +1,123 @@
+"""The tasks of one SubmitTasks call."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+from raftsched import ids, limits
+from raftsched.client.enums import State
+from raftsched.client.tasks.new_task import NewTask, write
+from raftsched.client.tasks.records import STATES, Task, left_out
+from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskTypes
+from raftsched.client.transport.items import ItemizedCall
+from raftsched.client.transport.steps import Steps
+from raftsched.v1 import task_pb2
+from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
+
+MAX_TASKS = 1000
+# One more task may come on top of this.
+FULL_BYTES = 2 * limits.MIB - 2 * limits.MAX_PAYLOAD_BYTES
+
+_COUNTERS = [f"{ids.SHARED_ROOT}{index:03}" for index in range(MAX_TASKS)]
+
+
+class Batch(ItemizedCall):
+    """Filled, then sent. The ids that it makes share a root, so they go to one partition."""
+
+    def __init__(self, tenant: str, submitter: str, known: TaskTypes = NO_TASK_TYPES) -> None:
+        self._known = known
+        self._root = ids.new_id()
+        request = SubmitTasksRequest(tenant=tenant, submitter=submitter, request_id=self._root)
+        super().__init__("/raftsched.v1.TaskService/SubmitTasks", request, "tasks")
+        self.count = 0
+        self.full = False
+        self.chosen_ids: set[str] = set()
+        self._bytes = 0
+        self._tasks = request.tasks
+
+    def add(self, task: NewTask) -> int:
+        """Returns the task's index in the batch. A task that fails its checks leaves no trace."""
+        index = self.count
+        message = self._tasks.add()
+        try:
+            self._bytes += write(task, message, self._root + _COUNTERS[index], self._known)
+        except BaseException:
+            del self._tasks[index]
+            raise
+        if task.id is not None:
+            self.chosen_ids.add(message.id)
+        if task.depends_on is not None:
+            self.chosen_ids.update(message.depends_on)
+        self.count = index + 1
+        self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
+        return index
+
+    def task(self, index: int) -> Steps[Task]:
+        """Wait for one task's answer."""
+        yield from self.settled(index)
+        if index in self.errors:
+            # A copy, since many callers may raise the same error, each with its own traceback.
+            error = copy.copy(self.errors[index])
+            error.add_note(f"The task's id is {self.request.tasks[index].id}")
+            raise error
+        return SubmittedTask(self.receipt, index)
+
+    @cached_property
+    def receipt(self) -> "Receipt":
+        return Receipt(self.request, self.results)
+
+
+class Receipt:
+    """What a batch's tasks keep alive. The request is rarely read again, so it is kept packed."""
+
+    def __init__(self, request: SubmitTasksRequest, results: Sequence[SubmitResult]) -> None:
+        self._packed_request = request.SerializeToString()
+        self.results = results
+
+    @cached_property
+    def request(self) -> SubmitTasksRequest:
+        return SubmitTasksRequest.FromString(self._packed_request)
+
+
+class SubmittedTask(Task):
+    """What was sent and what the cluster answered. Only `get` tells the rest, such as attempts."""
+
+    __slots__ = ("_index", "_receipt")
+
+    def __init__(self, receipt: Receipt, index: int) -> None:
+        self._receipt = receipt
+        self._index = index
+
+    @property
+    def id(self) -> str:
+        return self._receipt.results[self._index].id
+
+    @property
+    def state(self) -> State:
+        return STATES[self._receipt.results[self._index].state]
+
+    @property
+    def created(self) -> bool:
+        return self._receipt.results[self._index].created
+
+    @property
+    def raw_result(self) -> bytes:
+        self.raise_unless_succeeded()
+        raise left_out("result", "use get or wait")
+
+    @property
+    def _message(self) -> task_pb2.Task:
+        request, result = self._receipt.request, self._receipt.results[self._index]
+        sent = request.tasks[self._index]
+        return task_pb2.Task(
+            id=result.id,
+            state=result.state,
+            scheduled_time=result.scheduled_time,
+            tenant=request.tenant,
+            type=sent.type,
+            payload=sent.payload,
+            options=sent.options,
+            key=sent.key,
+            depends_on=sent.depends_on,
+            expire_time=sent.expire_time if sent.HasField("expire_time") else None,
+        )

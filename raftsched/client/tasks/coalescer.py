@@ -1,0 +1,50 @@
+"""Sends the single submissions that queue up during one call together in the next."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from raftsched.client.tasks.batch import Batch
+from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.tasks.records import Task
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.steps import Steps, run_in_background
+
+
+class Coalescer:
+    """It has no timer and no thread: on an idle client, the caller sends its own task at once."""
+
+    def __init__(self, nodes: Nodes, new_batch: Callable[[], Batch]) -> None:
+        self._nodes = nodes
+        self._new_batch = new_batch
+        self._lock = threading.Lock()
+        self._queued: deque[tuple[Batch, Tries]] = deque()
+        self._sending = False
+
+    def submit(self, task: NewTask) -> Steps[Task]:
+        with self._lock:
+            has_room = self._queued and not self._queued[-1][0].full
+            batch = self._queued[-1][0] if has_room else self._new_batch()
+            index = batch.add(task)
+            if not has_room:
+                self._queued.append((batch, Tries(self._nodes)))
+            was_idle, self._sending = not self._sending, True
+        if was_idle:
+            try:
+                run_in_background(self._send_queued())
+            except BaseException:  # Ctrl-C must not leave later submissions without a sender.
+                self._sending = False
+                raise
+        return batch.task(index)
+
+    def _send_queued(self) -> Steps[None]:
+        while True:
+            with self._lock:
+                if not self._queued:
+                    self._sending = False
+                    return
+                batch, tries = self._queued.popleft()
+            # A batch's later sends go on beside the next batch, and hold up nobody else.
+            first_answer = batch.progress
+            run_in_background(batch.send(tries))
+            yield first_answer

@@ -1,0 +1,106 @@
+"""Streams any number of tasks to the cluster, in several calls at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from raftsched.client.tasks.batch import MAX_TASKS, Batch, SubmittedTask
+from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.tasks.records import Task
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.items import Refusal
+from raftsched.client.transport.steps import Pages, Steps, run_in_background
+from raftsched.errors import InvalidArgument, Unavailable
+
+CALLS_IN_FLIGHT = 4
+
+
+class _Stretch:
+    """Consecutive items of the input: a batch, and those refused before they got into it."""
+
+    def __init__(self, batch: Batch, start: int) -> None:
+        self.batch = batch
+        self.start = start
+        self.invalid: list[Refusal] = []
+
+    def __len__(self) -> int:
+        return self.batch.count + len(self.invalid)
+
+    @property
+    def lost_cluster(self) -> bool:
+        return any(isinstance(error, Unavailable) for error in list(self.batch.errors.values()))
+
+    def fill(self, tasks: Iterator[NewTask]) -> None:
+        batch = self.batch
+        for task in tasks:
+            try:
+                batch.add(task)
+            except InvalidArgument as error:
+                self.invalid.append(
+                    Refusal(self.start + len(self), getattr(task, "id", None), error)
+                )
+                if len(self.invalid) == MAX_TASKS:
+                    return
+            if batch.full:
+                return
+
+    def outcomes(self) -> Steps[list[Task | Refusal]]:
+        batch = self.batch
+        outcomes: list[Task | Refusal] = []
+        if batch.count:
+            yield from batch.settled()
+            receipt = batch.receipt
+            outcomes = [SubmittedTask(receipt, index) for index in range(batch.count)]
+        for refusal in self.invalid:
+            outcomes.insert(refusal.index - self.start, refusal)
+        if batch.errors:
+            places = [place for place, outcome in enumerate(outcomes) if isinstance(outcome, Task)]
+            for index, error in batch.errors.items():
+                task_id = batch.request.tasks[index].id
+                outcomes[places[index]] = Refusal(self.start + places[index], task_id, error)
+        return outcomes
+
+
+def submit_each(
+    nodes: Nodes, new_batch: Callable[[], Batch], tasks: Iterable[NewTask]
+) -> Pages[Task | Refusal]:
+    """Answer for every item that was taken from `tasks`, in their order.
+
+    It stops taking items once the cluster is lost. If `tasks` raises, the items before are still
+    submitted and answered for.
+    """
+    remaining = iter(tasks)
+    in_flight: deque[_Stretch] = deque()
+    taken = 0
+    lost_cluster = False
+    fault: Exception | None = None
+    while fault is None and not lost_cluster:
+        stretch = _Stretch(new_batch(), taken)
+        try:
+            stretch.fill(remaining)
+        except Exception as error:
+            fault = error
+        if not len(stretch):
+            break
+        taken += len(stretch)
+        # Tasks that name one id take effect in the order given, so their calls must not overlap.
+        chosen_ids = stretch.batch.chosen_ids
+        while any(not chosen_ids.isdisjoint(other.batch.chosen_ids) for other in in_flight):
+            yield in_flight[0].outcomes()
+            lost_cluster |= in_flight.popleft().lost_cluster
+        if stretch.batch.count:
+            run_in_background(stretch.batch.send(Tries(nodes)))
+        in_flight.append(stretch)
+        yield _give_way()
+        if len(in_flight) == CALLS_IN_FLIGHT:
+            yield in_flight[0].outcomes()
+            lost_cluster |= in_flight.popleft().lost_cluster
+    while in_flight:
+        yield in_flight.popleft().outcomes()
+    if fault is not None:
+        raise fault
+
+
+def _give_way() -> Steps[list[Task | Refusal]]:
+    """An empty page, which gives an event loop its turn between two batches."""
+    yield 0.0
+    return []

@@ -1,0 +1,1 @@
+"""The settings and usage of tenants, queues and task types."""

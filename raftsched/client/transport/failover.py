@@ -1,0 +1,117 @@
+"""Repeats a call at one node after another until it is answered or its time is up."""
+
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from raftsched.client.transport.base import Transport
+from raftsched.client.transport.steps import Steps, result_of
+from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
+
+FIRST_PATIENCE_S = 2.0
+FIRST_PAUSE_S = 0.02
+LONGEST_PAUSE_S = 0.5
+# With less time than this a send could only turn a clear failure into an unknown outcome.
+SHORTEST_SEND_S = 0.1
+
+
+class Nodes:
+    """The nodes that a client knows. It stays with one until that one fails it."""
+
+    def __init__(self, transports: Sequence[Transport], timeout_s: float) -> None:
+        self.transports = transports
+        self.timeout_s = timeout_s
+        self.current = 0
+        self.closed = False
+
+    def read(self, method: str, request: Message, tries: "Tries | None" = None) -> Steps[Any]:
+        try:
+            # A read is repeated like a write, but leaves nothing in doubt.
+            return (yield from self.write(method, request, tries))
+        except OutcomeUnknown as error:
+            raise Unavailable(error.message) from None
+
+    def write(self, method: str, request: Message, tries: "Tries | None" = None) -> Steps[Any]:
+        """The request must be safe to repeat."""
+        tries = tries or Tries(self)
+        in_doubt = False
+        while True:
+            try:
+                return (yield from tries.send(method, request))
+            except RaftschedError as error:
+                if not error.retryable:
+                    raise
+                in_doubt |= isinstance(error, OutcomeUnknown)
+                if not (yield from tries.prepare_next()):
+                    raise given_up(error, in_doubt) from None
+
+    def close(self) -> None:
+        self.closed = True
+        for transport in self.transports:
+            transport.close()
+
+
+class Tries:
+    """The sends of one call. `hold_s` is how long a healthy node may keep its answer back."""
+
+    def __init__(self, nodes: Nodes, timeout_s: float | None = None, hold_s: float = 0) -> None:
+        timeout_s = timeout_s or nodes.timeout_s
+        self._nodes = nodes
+        self._deadline = time.monotonic() + timeout_s
+        self._hold_s = hold_s
+        # A silent node gets only its share of the time, so that the others are tried too.
+        self._patience_s = min(FIRST_PATIENCE_S, timeout_s / len(nodes.transports))
+        self._pause_s = FIRST_PAUSE_S
+        self._node = nodes.current
+        self._failures = 0
+
+    @property
+    def remaining_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def send(self, method: str, request: Message) -> Steps[Any]:
+        if self._nodes.closed:
+            raise Unavailable("the client is closed", "CLOSED")
+        if self.remaining_s <= 0:
+            raise Unavailable("the time ran out before the call could be sent")
+        if not self._failures:
+            self._node = self._nodes.current
+        timeout_s = min(self._hold_s + self._patience_s, self.remaining_s)
+        transport = self._nodes.transports[self._node]
+        return (yield from result_of(transport.send(method, request, timeout_s)))
+
+    def leave_node(self) -> None:
+        """Steer the client's other calls away from the node that failed this one."""
+        if self._nodes.current == self._node:
+            self._nodes.current = (self._node + 1) % len(self._nodes.transports)
+
+    def prepare_next(self) -> Steps[bool]:
+        """Move on after a failure, and tell whether there is time for another send."""
+        self.leave_node()
+        self._node = (self._node + 1) % len(self._nodes.transports)
+        self._failures += 1
+        pause_s = 0.0
+        if self._failures % len(self._nodes.transports) == 0:
+            # Every node has failed: the cluster is electing or overloaded, so ease off.
+            pause_s = self._pause_s * random.uniform(0.5, 1)
+            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+            self._patience_s = min(2 * self._patience_s, self._longest_patience_s)
+        if self._nodes.closed or self.remaining_s < pause_s + SHORTEST_SEND_S:
+            return False
+        if pause_s:
+            yield pause_s
+        return True
+
+    @property
+    def _longest_patience_s(self) -> float:
+        return max(self._patience_s, self.remaining_s / (len(self._nodes.transports) + 1))
+
+
+def given_up(last: RaftschedError, in_doubt: bool) -> Unavailable:
+    """The error for a call whose time is up. One send in doubt leaves the whole call in doubt."""
+    if in_doubt:
+        return OutcomeUnknown(last.message)
+    return Unavailable(last.message, last.reason, last.retry_after_us)

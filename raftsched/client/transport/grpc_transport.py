@@ -1,0 +1,112 @@
+"""The transport to a real node.
+
+It uses a synchronous channel with futures, because a grpc.aio channel belongs to one event loop.
+"""
+
+import os
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+from raftsched import errors
+from raftsched.client.transport.base import response_type
+from raftsched.client.transport.channels import Credentials
+
+# How gRPC words a call that never left this process. Any other failure may have reached the node.
+_NEVER_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+_TLS_FAILURES = {
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is of another authority",
+    "Hostname Verification": "its certificate is for other hosts",
+    "is not in peer certificate": "its certificate is for other hosts",
+    "WRONG_VERSION_NUMBER": "it has no TLS",
+}
+_UNANSWERED = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+
+class _Connection:
+    def __init__(self, endpoint: str, credentials: Credentials) -> None:
+        self.authorities = credentials.authorities()
+        self.channel = credentials.channel(endpoint)
+        self.pid = os.getpid()
+        self._stubs: dict[str, grpc.UnaryUnaryMultiCallable[Message, Message]] = {}
+
+    def stub(self, method: str) -> "grpc.UnaryUnaryMultiCallable[Message, Message]":
+        if method not in self._stubs:
+            self._stubs[method] = self.channel.unary_unary(
+                method,
+                lambda request: request.SerializeToString(),
+                response_type(method).FromString,
+            )
+        return self._stubs[method]
+
+
+class GrpcTransport:
+    """Connects on first use, and again in a forked child."""
+
+    def __init__(self, endpoint: str, credentials: Credentials) -> None:
+        self._endpoint = endpoint
+        self._credentials = credentials
+        self._connection: _Connection | None = None
+
+    def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
+        connection = self._connection
+        if connection is None or connection.pid != os.getpid():
+            connection = self._connection = _Connection(self._endpoint, self._credentials)
+        answer: Future[Any] = Future()
+        call = connection.stub(method).future(request, timeout_s, self._credentials.metadata())
+        call.add_done_callback(partial(self._deliver, connection, answer))
+        return answer
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and connection.pid == os.getpid():
+            connection.channel.close()
+
+    def _deliver(self, connection: _Connection, answer: Future[Any], call: Any) -> None:
+        if call.code() is grpc.StatusCode.OK:
+            answer.set_result(call.result())
+            return
+        # TCP takes many minutes to notice a silent peer.
+        is_silent = call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        # A channel trusts the authorities that it was made with for as long as it lives.
+        is_outdated = (
+            call.code() is grpc.StatusCode.UNAVAILABLE
+            and connection.authorities != self._credentials.authorities()
+        )
+        if (is_silent or is_outdated) and self._connection is connection:
+            self._connection = None  # It closes by itself once its other calls have ended.
+        answer.set_exception(error_of(call, self._endpoint))
+
+
+def tls_failure_in(details: str) -> str:
+    """What gRPC's words say is wrong with a node's TLS, if anything."""
+    return next((why for sign, why in _TLS_FAILURES.items() if sign in details), "")
+
+
+def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
+    """The error that a failed call stands for."""
+    code, details = call.code(), call.details() or ""
+    status = rpc_status.from_call(call)
+    info = error_details_pb2.ErrorInfo()
+    if status is not None and any(detail.Unpack(info) for detail in status.details):
+        retry = error_details_pb2.RetryInfo()
+        for detail in status.details:
+            detail.Unpack(retry)
+        wait_us = retry.retry_delay.ToMicroseconds()
+        return errors.error_from(code.value[0], info.reason, details, wait_us)
+    if code not in _UNANSWERED:
+        # gRPC itself refused, as it does an oversized call, and would refuse again.
+        return errors.RaftschedError(f"{endpoint}: {details}", code.name)
+    if details.startswith(_NEVER_SENT):
+        cause = f": {why}" if (why := tls_failure_in(details)) else ""
+        return errors.Unavailable(f"cannot connect to {endpoint}{cause}", "UNREACHABLE")
+    return errors.OutcomeUnknown(f"no answer from {endpoint} ({details})")

@@ -1,0 +1,150 @@
+"""A write that the cluster answers item by item, and whose unlucky items are sent again."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from raftsched.client.transport.failover import Tries, given_up
+from raftsched.client.transport.steps import Steps
+from raftsched.errors import OutcomeUnknown, QuotaExceeded, RaftschedError, Unavailable, error_from
+from raftsched.v1 import task_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """An item of a batch that was not accepted, or not known to be."""
+
+    index: int
+    """Its place in the input, from 0."""
+    id: str | None
+    error: RaftschedError
+
+
+class BatchError(RaftschedError):
+    """Some items of a batch were refused. The others took effect."""
+
+    default_reason = "ITEMS_REFUSED"
+    accepted: Sequence[Any] = ()
+    refused: Sequence[Refusal] = ()
+
+
+class BatchUnavailable(BatchError, Unavailable):
+    """The cluster could not be reached, and no item took effect."""
+
+    default_reason = Unavailable.default_reason
+
+
+class BatchOutcomeUnknown(BatchError, OutcomeUnknown):
+    """The cluster was lost part of the way. Items that are in neither list were not sent."""
+
+    default_reason = OutcomeUnknown.default_reason
+
+
+def item_error(error: task_pb2.Error) -> RaftschedError:
+    return error_from(error.code, error.reason, error.message, error.retry_delay.ToMicroseconds())
+
+
+def raise_for_refusals(outcomes: Sequence[object]) -> None:
+    refused = [outcome for outcome in outcomes if isinstance(outcome, Refusal)]
+    if not refused:
+        return
+    accepted = [outcome for outcome in outcomes if not isinstance(outcome, Refusal)]
+    kind = BatchError
+    if any(isinstance(item.error, Unavailable) for item in refused):
+        in_doubt = any(isinstance(item.error, OutcomeUnknown) for item in refused)
+        kind = BatchOutcomeUnknown if accepted or in_doubt else BatchUnavailable
+    causes = "; ".join(f"item {item.index} ({item.id}): {item.error}" for item in refused[:5])
+    more = "; ..." if len(refused) > 5 else ""
+    error = kind(f"{len(refused)} of {len(outcomes)} items failed: {causes}{more}")
+    error.accepted, error.refused = accepted, refused
+    raise error
+
+
+class ItemizedCall:
+    """One thread runs `send`; any may wait for the items.
+
+    `request` has its items in the repeated field `field`, and the response has one of `results`,
+    with an optional `error`, for each.
+    """
+
+    def __init__(self, method: str, request: Any, field: str) -> None:
+        self.request = request
+        self.results: Any = None
+        self.errors: dict[int, RaftschedError] = {}
+        # Done after each send, and replaced unless that was the last.
+        self.progress: Future[None] = Future()
+        self._method = method
+        self._field = field
+        self._unsettled: dict[int, RaftschedError] | None = None
+        self._in_doubt: set[int] = set()
+
+    def settled(self, index: int | None = None) -> Steps[None]:
+        """Wait for one item's final answer, or for every item's."""
+        while True:
+            progress, unsettled = self.progress, self._unsettled
+            if unsettled is None or (unsettled if index is None else index in unsettled):
+                yield progress
+            else:
+                return
+
+    def send(self, tries: Tries) -> Steps[None]:
+        indexes: Sequence[int] = range(len(getattr(self.request, self._field)))
+        try:
+            while failed := (yield from self._send_once(tries, indexes)):
+                tries.leave_node()
+                self._publish(failed)
+                if not (yield from tries.prepare_next()):
+                    for index, error in failed.items():
+                        self.errors[index] = given_up(error, index in self._in_doubt)
+                    break
+                indexes = list(failed)
+        except Exception as fault:
+            # This may run in the background, where raising would leave the waiters hanging.
+            unknown = OutcomeUnknown(f"the call broke off: {fault!r}")
+            unknown.__cause__ = fault
+            self.errors.update(dict.fromkeys(indexes, unknown))
+        self._publish({})
+
+    def _send_once(self, tries: Tries, indexes: Sequence[int]) -> Steps[dict[int, RaftschedError]]:
+        """Returns the items that are worth another send."""
+        try:
+            request = self.request if self.results is None else self._request_for(indexes)
+            results = (yield from tries.send(self._method, request)).results
+        except RaftschedError as error:
+            failed = dict.fromkeys(indexes, error)
+        else:
+            if self.results is None:
+                self.results = results
+            else:
+                for index, result in zip(indexes, results, strict=True):
+                    self.results[index].CopyFrom(result)
+            failed = {
+                index: item_error(result.error)
+                for index, result in zip(indexes, results, strict=True)
+                if result.HasField("error")
+            }
+        for index in self._in_doubt.intersection(failed):
+            if isinstance(refusal := failed[index], QuotaExceeded):
+                # The send that went unanswered may yet arrive, and find room.
+                self.errors[index] = OutcomeUnknown(refusal.message, "", refusal.retry_after_us)
+                del failed[index]
+        self._in_doubt.update(i for i, error in failed.items() if isinstance(error, OutcomeUnknown))
+        self.errors.update((i, error) for i, error in failed.items() if not error.retryable)
+        return {index: error for index, error in failed.items() if error.retryable}
+
+    def _request_for(self, indexes: Sequence[int]) -> Any:
+        request = type(self.request)()
+        request.CopyFrom(self.request)
+        request.ClearField(self._field)
+        items = getattr(self.request, self._field)
+        getattr(request, self._field).extend(items[index] for index in indexes)
+        return request
+
+    def _publish(self, unsettled: dict[int, RaftschedError]) -> None:
+        # In this order, a waiter that sees old items also holds a future that is about to be done.
+        self._unsettled = unsettled
+        progress = self.progress
+        if unsettled:
+            self.progress = Future()
+        progress.set_result(None)

@@ -1,0 +1,1 @@
+"""Python values to and from their form on the wire."""

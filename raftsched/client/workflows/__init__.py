@@ -1,0 +1,1 @@
+"""Registering and running workflows."""

@@ -1,0 +1,1 @@
+"""Reading a group's state for a backup, restoring it, and going on after history was lost."""

@@ -1,0 +1,115 @@
+"""Which tasks may have started in the history that a restore or a recovery lost.
+
+The lost history went on from the state that was kept. So whatever that state could have started
+by the time of the restore may have started: a task that was due, a schedule's tick, a workflow's
+step, or a dependent of any of those. An at-most-once task among them must not start again.
+"""
+
+from enum import IntEnum
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.schedules.run_names import Cause, cause_of
+from raftsched.core.tasks.records import TaskRecord
+from raftsched.core.tasks.spec import Kind, Spec
+from raftsched.storage import keys
+
+MAY_HAVE_STARTED = (
+    "it runs at most once, and may have started in the time that a restore or a recovery lost;"
+    " replay it if it did not"
+)
+
+
+class LostStretch(Struct, array_like=True):
+    since_us: int
+    until_us: int
+    # The key from which stored tasks have yet to be reviewed. Empty once all have been.
+    unreviewed: bytes = keys.TASKS
+
+
+class Fact(IntEnum):
+    """What has become known of a task or a schedule since the loss."""
+
+    # A dependency first succeeded, or a backfill was asked for, after the lost stretch.
+    BEGAN_LATER = 1
+    RETRIED = 2  # Someone has asked for it to run again.
+
+
+def decode_stretch(stored: bytes | None) -> LostStretch | None:
+    return None if stored is None else msgpack.decode(stored, type=LostStretch)
+
+
+def stretch_in(txn: Transaction) -> LostStretch | None:
+    """Only an entry of format 2 or later stores one, so nothing here changes an older rule."""
+    return decode_stretch(txn.get(keys.LOST_STRETCH))
+
+
+def note(txn: Transaction, key: bytes, fact: Fact | None) -> None:
+    """None forgets what was noted. A fact is dated, so that it says nothing of a later loss."""
+    if stretch := stretch_in(txn):
+        txn.put(keys.since_loss(key), msgpack.encode((stretch.until_us, fact)) if fact else None)
+
+
+def note_success(txn: Transaction, key: bytes, dependent: TaskRecord, ended_us: int) -> None:
+    """One of its dependencies has succeeded, and cannot have done so in any lost history."""
+    stretch = stretch_in(txn)
+    if stretch and ended_us > stretch.until_us and may_have_started(txn, key, dependent):
+        note(txn, key, Fact.BEGAN_LATER)
+
+
+def must_not_start(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
+    """For an at-most-once task. No worker runs a parent, so its children are judged instead."""
+    is_parent = spec.mode is not None and spec.mode.kind is not Kind.COPY
+    if is_parent or (stretch := stretch_in(txn)) is None:
+        return False
+    if _waits_for_others(record):
+        if _is_noted(txn, stretch, key, Fact.RETRIED):
+            return False
+    elif record.due_us > stretch.until_us:
+        return False
+    return may_have_started(txn, key, record)
+
+
+def may_have_started(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
+    stretch = stretch_in(txn)
+    if stretch is None or _earliest_start_us(record, stretch) > stretch.until_us:
+        return False
+    links = record.links
+    if links is not None and links.join and _is_noted(txn, stretch, key, Fact.BEGAN_LATER):
+        return False
+    if links is not None and links.depth:
+        parent = txn.fetch(parent_key := keys.parent(key))
+        return parent is not None and may_have_started(txn, parent_key, parent)
+    if record.created_us < stretch.until_us:
+        return True
+    # What the cluster makes by itself, it may have made before.
+    if record.incarnation:
+        schedule_key, run = keys.schedule_and_run(key)
+        if cause_of(run) is Cause.BACKFILL:
+            return not _is_noted(txn, stretch, schedule_key, Fact.BEGAN_LATER)
+        return cause_of(run) is Cause.TICK
+    return links is not None and links.run is not None and bool(links.run.lineage)
+
+
+def _earliest_start_us(record: TaskRecord, stretch: LostStretch) -> int:
+    """As far as its own times tell. A retry, or a release after the loss, moves its due time."""
+    links = record.links
+    if record.deadline_waived or len(record.attempts) > 1:
+        return min(record.first_due_us, record.due_us)
+    if links is not None and links.join is not None:
+        own_us = 0 if links.depth else record.first_due_us
+        return min(record.due_us, max(own_us, stretch.since_us + links.join.delay_us))
+    if links is not None and links.depth:
+        return record.due_us - max(record.created_us - stretch.since_us, 0)
+    if links is not None and links.run is not None and links.run.lineage:
+        return record.first_due_us  # the time of the run that it follows
+    return record.due_us
+
+
+def _waits_for_others(record: TaskRecord) -> bool:
+    return record.links is not None and bool(record.links.depth or record.links.join)
+
+
+def _is_noted(txn: Transaction, stretch: LostStretch, key: bytes, fact: Fact) -> bool:
+    return txn.get(keys.since_loss(key)) == msgpack.encode((stretch.until_us, fact))

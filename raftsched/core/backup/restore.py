@@ -1,0 +1,147 @@
+"""Replacing an unused group's state by a backup's, through its log and in bounded steps.
+
+From the claim to the finish, the group's leader is a `Restorer`, which proposes nothing else.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.backup import blocks
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks.commands import Refusal, Request
+from raftsched.errors import FailedPrecondition, Unavailable
+from raftsched.storage import keys
+from raftsched.storage.interface import Changes, Store
+
+
+class Phase(IntEnum):
+    CLAIMED = 1  # Writes that were on their way may still land.
+    CLEARING = 2
+    LOADING = 3
+    DONE = 4
+
+
+class Progress(Struct, array_like=True, tag="ok"):
+    backup_id: str
+    phase: Phase
+    next_block: int = 0
+    cleared_through: bytes = b""
+
+
+class Action(IntEnum):
+    CHECK = 1  # Whether a claim would succeed. It never reaches the log.
+    CLAIM = 2
+    CLEAR = 3
+    LOAD = 4
+    FINISH = 5
+
+
+class Restore(Request[Progress | Refusal], tag="restore"):
+    action: Action
+    backup_id: str
+    number: int = 0  # of the block; to finish, of all the blocks
+    block: bytes = b""
+    taken_us: int = 0  # to finish
+
+
+_IN_USE = Refusal.of(
+    FailedPrecondition(
+        "the cluster holds tasks, schedules or workflows; restore a backup into a new one",
+        "NOT_EMPTY",
+    )
+)
+_TAKEN_OVER = Refusal.of(FailedPrecondition("the restore of another backup has taken over"))
+_OUT_OF_TURN = Refusal.of(FailedPrecondition("the restore is at another step; begin it again"))
+
+
+def is_under_way(store: Store) -> bool:
+    return store.get(keys.RESTORING) is not None
+
+
+def read_progress(store: Store) -> Progress | None:
+    stored = store.get(keys.RESTORE_PROGRESS)
+    return None if stored is None else msgpack.decode(stored, type=Progress)
+
+
+def claim(store: Store, backup_id: str) -> Progress | Refusal:
+    """Where a claim would leave the group."""
+    progress = read_progress(store)
+    if progress is not None and progress.backup_id == backup_id:
+        return progress
+    if progress is not None and progress.phase in (Phase.CLEARING, Phase.LOADING):
+        return Progress(backup_id, Phase.CLEARING)
+    return _IN_USE if _is_in_use(store) else Progress(backup_id, Phase.CLAIMED)
+
+
+def apply(
+    store: WriteBack,
+    changes: dict[bytes, bytes | None],
+    command: Restore,
+    revive: Callable[[], Changes],
+) -> Progress | Refusal:
+    """`changes` are the entry's so far, and it adds its own."""
+    if keys.RESTORE_PROGRESS in changes:
+        return Refusal.of(Unavailable("another step of the restore is in the same entry"))
+    # Tasks are loaded as plain values, which only the store beneath gives back as records.
+    store.drain()
+    store.expect_bytes(len(command.block))
+    if command.action is Action.CLAIM:
+        answer = claim(store, command.backup_id)
+        if answer == Progress(command.backup_id, Phase.CLAIMED) and not is_under_way(store):
+            changes[keys.RESTORING] = b""
+    elif (progress := read_progress(store)) is None or progress.backup_id != command.backup_id:
+        answer = _TAKEN_OVER
+    elif command.action is Action.CLEAR:
+        answer = _clear(store, changes, progress)
+    elif command.action is Action.LOAD:
+        answer = _load(changes, progress, command)
+    else:
+        answer = _finish(changes, progress, command, revive)
+    if isinstance(answer, Progress):
+        changes[keys.RESTORE_PROGRESS] = msgpack.encode(answer)
+    return answer
+
+
+def _is_in_use(store: Store) -> bool:
+    prefixes = keys.TASKS, keys.SCHEDULES, keys.WORKFLOWS
+    return any(next(store.scan(prefix, keys.end_of(prefix)), None) for prefix in prefixes)
+
+
+def _clear(
+    store: Store, changes: dict[bytes, bytes | None], progress: Progress
+) -> Progress | Refusal:
+    if progress.phase is Phase.CLAIMED and _is_in_use(store):
+        changes.update({keys.RESTORING: None, keys.RESTORE_PROGRESS: None})
+        return _IN_USE
+    if progress.phase > Phase.CLEARING:
+        return progress
+    if not (found := blocks.take(store.scan(progress.cleared_through + b"\0", b"\xff"))):
+        return Progress(progress.backup_id, Phase.LOADING)
+    changes.update({key: None for key, _ in found})
+    return Progress(progress.backup_id, Phase.CLEARING, cleared_through=found[-1][0])
+
+
+def _load(
+    changes: dict[bytes, bytes | None], progress: Progress, command: Restore
+) -> Progress | Refusal:
+    if command.number < progress.next_block:
+        return progress
+    if (progress.phase, progress.next_block) != (Phase.LOADING, command.number):
+        return _OUT_OF_TURN
+    changes.update(blocks.decode(command.block))
+    return Progress(progress.backup_id, Phase.LOADING, command.number + 1)
+
+
+def _finish(
+    changes: dict[bytes, bytes | None],
+    progress: Progress,
+    command: Restore,
+    revive: Callable[[], Changes],
+) -> Progress | Refusal:
+    if progress.phase < Phase.LOADING or progress.next_block != command.number:
+        return _OUT_OF_TURN
+    if progress.phase is Phase.LOADING:
+        changes.update({**revive(), keys.RESTORING: None})
+    return Progress(progress.backup_id, Phase.DONE, progress.next_block)

@@ -1,0 +1,1 @@
+"""What bounds tasks: cluster-wide permits, limits by key, quotas and fair shares."""

@@ -1,0 +1,41 @@
+"""What follows a change of a queue's key limits, in bounded steps."""
+
+from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.storage import keys
+
+REVIEW_STEP = 250
+
+
+def set_limits(txn: Transaction, command: SetKeyLimits) -> None:
+    queue = txn.keyed.queue(command.tenant, command.queue, to_change=True)
+    queue.limits = command.limits
+    queue.unreviewed = keys.key_state(command.tenant, command.queue, "")
+
+
+def review(txn: Transaction, command: ReviewKeys) -> None:
+    queue = txn.keyed.queue(command.tenant, command.queue, to_change=True)
+    if not queue.unreviewed:
+        return
+    prefix = keys.key_state(command.tenant, command.queue, "")
+    rows = txn.keyed.stored_states(queue.unreviewed, keys.end_of(prefix), REVIEW_STEP + 1)
+    queue.unreviewed = rows.pop() if len(rows) > REVIEW_STEP else b""
+    for row in rows:
+        txn.keyed.state(command.tenant, command.queue, row[len(prefix) :].decode())
+
+
+def sort(txn: Transaction, command: SortByKey) -> None:
+    txn.segments.load(command.segments)
+    for segment in command.segments:
+        members, time_ms = txn.segments.members(segment), keys.time_ms_of(segment)
+        tasks = txn.listed_tasks(members[:])
+        members.clear()
+        for key, record in tasks:
+            lane = lifecycle.lane_for(txn, key, record, decode_spec(record.spec))
+            size = len(record.payload) + len(record.spec)
+            size += record.links.extra_bytes if record.links else 0
+            record.segment = txn.segments.add(lane, time_ms, b"", key, size)
+            txn.changed[key] = record
+    txn.segments.raise_floors(command.segments)

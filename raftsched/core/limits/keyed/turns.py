@@ -1,0 +1,66 @@
+"""Which tasks a grant takes from a line of keys, and how they count against their keys."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks.commands import Round
+from raftsched.core.tasks.records import TaskRecord
+from raftsched.core.tasks.spec import Lane, Spec
+from raftsched.limits import DELIVERY_OVERHEAD_BYTES
+from raftsched.storage import keys
+
+
+def take_turns(txn: Transaction, asked: Round) -> list[bytes]:
+    """One task of each key in the line, then a second of each, and so on."""
+    taken: list[bytes] = []
+    room = asked.max_bytes
+    again: deque[Iterator[tuple[bytes, int]]] = deque()
+    first_turns = _first_turns(txn, asked)
+    while len(taken) < asked.count and room > 0:
+        tasks = next(first_turns, None) or (again.popleft() if again else None)
+        if tasks is None:
+            break
+        if task := next(tasks, None):
+            taken.append(task[0])
+            room -= task[1] + DELIVERY_OVERHEAD_BYTES
+            again.append(tasks)
+    return taken
+
+
+def count_started(txn: Transaction, tasks: list[tuple[bytes, TaskRecord]], spec: Spec) -> None:
+    """`lifecycle.taken_out` counts them out again."""
+    rate = txn.keyed.queue(spec.tenant, spec.queue).limits.rate
+    for key, record in tasks if spec.keyed else ():
+        state = txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key))
+        state.running += 1
+        record.counts_for_key = True
+        if rate is not None:
+            state.bucket = state.bucket or Bucket(0.0, txn.now_us)
+            state.bucket.missing += 1
+
+
+def _first_turns(txn: Transaction, asked: Round) -> Iterator[Iterator[tuple[bytes, int]]]:
+    for segment in asked.turns:
+        turns = txn.segments.members(segment)
+        while turns:
+            lane = Lane.of(index := turns.pop(0))
+            name = lane.tenant, lane.queue, lane.key
+            state = txn.keyed.state(*name)
+            state.turns[index] = b""
+            room = state.room(txn.keyed.limits(*name), max(txn.now_us, asked.through_ms * 1000))
+            yield _tasks_of(txn, index, asked.through_ms, room)
+
+
+def _tasks_of(
+    txn: Transaction, index: bytes, through_ms: int, room: int
+) -> Iterator[tuple[bytes, int]]:
+    """Takes a key's due tasks out of its lane one by one. Each comes with a bound on its size."""
+    for key, segment in txn.segments.stored(index) if room > 0 else ():
+        if keys.time_ms_of(key) > through_ms:
+            return
+        while segment.members:
+            yield segment.members.pop(0), segment.member_bytes
+            if not (room := room - 1):
+                return

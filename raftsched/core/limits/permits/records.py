@@ -1,0 +1,26 @@
+"""What a partition stores for limits: its running tasks by flow, and its tenants' ledgers."""
+
+from collections.abc import Iterator
+
+from msgspec import msgpack
+
+from raftsched.core.limits.permits.messages import Flow, Ledger, PutLedger
+from raftsched.core.machine.transaction import Transaction
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+
+def put_ledger(txn: Transaction, command: PutLedger) -> None:
+    txn.put(keys.ledger(command.tenant), msgpack.encode(command.ledger))
+
+
+def read_ledger(store: Store, tenant: str) -> Ledger:
+    stored = store.get(keys.ledger(tenant))
+    return Ledger() if stored is None else msgpack.decode(stored, type=Ledger)
+
+
+def read_running(store: Store, tenant: str) -> Iterator[tuple[Flow, int]]:
+    prefix = keys.running_of(tenant)
+    for key, stored in store.scan(prefix, keys.end_of(prefix)):
+        _, queue, task_type = keys.parts_of_running(key)
+        yield (queue, task_type), msgpack.decode(stored)[0]

@@ -1,0 +1,77 @@
+"""What each item of a write would add to its tenant's holdings, if it were applied now.
+
+An item that adds nothing, such as a repeat, needs None: no quota can refuse it.
+"""
+
+from functools import cache
+
+from msgspec import Struct
+
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.schedules.commands import Action, ChangeSchedule, PutSchedules
+from raftsched.core.schedules.queries import read_schedule
+from raftsched.core.schedules.writes import change_key
+from raftsched.core.tasks.commands import Submit
+from raftsched.core.tasks.records import FINISHED
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.tasks.submit import replacement_key
+from raftsched.core.workflows.commands import PutWorkflows
+from raftsched.core.workflows.records import decode_workflow
+from raftsched.limits import TASK_OVERHEAD_BYTES
+from raftsched.storage import keys
+
+
+class Need(Struct, array_like=True, omit_defaults=True, gc=False):
+    submissions: int = 0
+    pending: int = 0
+    stored_bytes: int = 0
+    lane: bytes = b""  # the `Spec.counts_key` of one in which this partition has nothing pending
+    schedules: int = 0
+
+
+def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
+    @cache
+    def new_lane(spec: int) -> bytes:
+        lane = decode_spec(command.specs[spec]).counts_key
+        return lane if store.get(lane) is None else b""
+
+    task_keys = [keys.task(command.tenant, task.id) for task in command.tasks]
+    records = store.records(task_keys)
+    needs: list[Need | None] = []
+    for key, task in zip(task_keys, command.tasks, strict=True):
+        size = len(task.payload) + TASK_OVERHEAD_BYTES
+        if (old := records[key]) is None:
+            children = decode_spec(command.specs[task.spec]).shards
+            if task.linking is not None and task.linking.edition is not None:
+                children, size = task.linking.edition.tasks, size + len(task.linking.edition.graph)
+            size += children * TASK_OVERHEAD_BYTES
+            needs.append(Need(1, 1 + children, size, new_lane(task.spec)))
+        elif task.replace and store.get(replacement_key(command, key, task)) is None:
+            growth = max(size - old.stored_bytes, 0)
+            needs.append(Need(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
+        else:
+            needs.append(None)
+    return needs
+
+
+def of_put(store: WriteBack, command: PutSchedules) -> list[Need | None]:
+    found = store.get_many([keys.schedule(command.tenant, each.name) for each in command.schedules])
+    return [Need(schedules=1) if stored is None else None for stored in found]
+
+
+def of_workflows(store: WriteBack, command: PutWorkflows) -> list[Need | None]:
+    needs: list[Need | None] = []
+    for wanted in command.workflows:
+        stored = store.get(keys.workflow(command.tenant, wanted.name))
+        growth = len(wanted.graph) - (0 if stored is None else decode_workflow(stored).size)
+        needs.append(Need(stored_bytes=growth) if growth > 0 else None)
+    return needs
+
+
+def of_change(store: WriteBack, command: ChangeSchedule) -> Need | None:
+    """A trigger or a backfill counts as the submission of one run."""
+    if command.action in (Action.TRIGGER, Action.BACKFILL) and not store.get(change_key(command)):
+        schedule = read_schedule(store, keys.schedule(command.tenant, command.name))
+        if schedule is not None:
+            return Need(1, 1, len(schedule.payload) + TASK_OVERHEAD_BYTES)
+    return None

@@ -1,0 +1,1 @@
+"""How a partition's log entries are applied: transactions, indexes and the write cache."""

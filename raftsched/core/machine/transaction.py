@@ -1,0 +1,96 @@
+"""The reads and writes of one log entry, which reach the store as one batch."""
+
+from collections import defaultdict
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.limits.keyed.edits import KeyEdits
+from raftsched.core.machine.segments import SegmentEdits
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.monitoring.forecast_counters import count_timers
+from raftsched.core.schedules.edits import ScheduleEdits
+from raftsched.core.tasks.counters import Tallies, no_counts
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.workflows.work_budget import Agenda
+from raftsched.storage import keys
+from raftsched.storage.interface import FORMAT_VERSION, Store
+
+
+class Counters(Struct, array_like=True):
+    token: int = 0
+    segment_serial: int = 0
+    stamp_us: int = 0
+
+
+def read_counters(store: Store) -> Counters:
+    stored = store.get(keys.COUNTERS)
+    return Counters() if stored is None else msgpack.decode(stored, type=Counters)
+
+
+class Transaction:
+    def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
+        counters = read_counters(store)
+        self._store = store
+        self._loaded: dict[bytes, TaskRecord | None] = {}
+        self._other: dict[bytes, bytes | None] = {}
+        self.now_us = now_us
+        # An entry of an older format may also be applied by a node of an older release, and all
+        # replicas must end up with the same bytes. So a newer rule applies only from its format on.
+        self.format_version = format_version
+        self.token = counters.token
+        self.segments = SegmentEdits(store, counters.segment_serial)
+        self.keyed = KeyEdits(store, self.segments)
+        self.changed: dict[bytes, TaskRecord | None] = {}
+        self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
+        self.tallies = Tallies(now_us)
+        # Sessions that lost a lease without reporting on it, and must be told.
+        self.revoked_from: list[bytes] = []
+        self.schedules = ScheduleEdits(store)
+        # Runs that finished or were set running again, each with its schedule's incarnation.
+        self.moved_runs: list[tuple[bytes, int, State]] = []
+        self.agenda = Agenda()
+        self.expect_bytes = store.expect_bytes
+
+    def load(self, task_keys: list[bytes]) -> None:
+        """Read records ahead, all at once."""
+        if self.changed:
+            task_keys = [key for key in task_keys if key not in self.changed]
+        self._loaded.update(self._store.records(task_keys))
+
+    def task(self, key: bytes) -> TaskRecord | None:
+        """A record that has been loaded."""
+        return self.changed[key] if key in self.changed else self._loaded[key]
+
+    def fetch(self, key: bytes) -> TaskRecord | None:
+        if key not in self.changed and key not in self._loaded:
+            self.load([key])
+        return self.task(key)
+
+    def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
+        """The records that an index lists."""
+        self.load(task_keys)
+        current = self._loaded | self.changed if self.changed else self._loaded
+        found = [(key, record) for key in task_keys if (record := current[key]) is not None]
+        assert len(found) == len(task_keys), "an index lists a task that is gone"
+        return found
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._other[key] if key in self._other else self._store.get(key)
+
+    def put(self, key: bytes, value: bytes | None) -> None:
+        self._other[key] = value
+
+    def put_large(self, key: bytes, value: bytes) -> None:
+        self.expect_bytes(len(value))
+        self._other[key] = value
+
+    def changes(self) -> dict[bytes, bytes | None]:
+        """All but the records, which are in `changed`."""
+        encode, changes = msgpack.encode, self._other
+        self.keyed.write(self.put, self.now_us)
+        self.segments.write_to(changes)
+        count_timers(changes, self._store, self.segments.timers)
+        self.schedules.write_to(changes)
+        self.tallies.write_to(changes, self._store, self.count_changes)
+        changes[keys.COUNTERS] = encode(Counters(self.token, self.segments.serial, self.now_us))
+        return changes

@@ -1,0 +1,114 @@
+"""The stored counters behind the forecast and the alerts. None costs a key for each task."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from msgspec import Struct, msgpack, structs
+
+from raftsched.core.monitoring.activity import Activity, QueueName
+from raftsched.core.schedules.records import ScheduleRecord, decode_definition
+from raftsched.core.tasks.records import State
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+from raftsched.timing.calendar import Calendar
+
+Changes = dict[bytes, bytes | None]
+Rule = tuple[bytes, int]  # a schedule's definition and anchor
+
+# The mean run time is of about this many of the latest attempts.
+RUN_TIME_MEMORY = 10_000
+
+_queue_of_lane = lru_cache(maxsize=4096)(keys.tenant_and_queue)
+
+
+class Recurrence(Struct, array_like=True, frozen=True):
+    """All that the forecast needs of a schedule. Those that agree in it are counted together."""
+
+    queue: str
+    calendar: Calendar
+    jitter_us: int | None
+    tasks: int  # that a tick makes
+
+
+class RunTimes(Struct, array_like=True):
+    attempts: int = 0
+    run_us: int = 0
+
+
+class Arrivals(Struct, array_like=True, frozen=True):
+    """Of dead letters, since the queue last had none."""
+
+    count: int = 0
+    last_us: int = 0
+
+
+def count_timers(
+    changes: Changes, store: Store, timers: Iterable[tuple[bytes, bytes, int]]
+) -> None:
+    """Given the segments of timers that have changed, each with its lane and its growth."""
+    minutes: dict[tuple[QueueName, int], list[int]] = {}
+    for key, lane, growth in timers:
+        minute, second = divmod(keys.time_ms_of(key) // 1000, 60)
+        if (seconds := minutes.get(name := (_queue_of_lane(lane), minute))) is None:
+            stored = store.get(keys.due(name[0][0], minute, name[0][1]))
+            seconds = minutes[name] = [0] * 60 if stored is None else msgpack.decode(stored)
+        seconds[second] += growth
+    for ((tenant, queue), minute), seconds in minutes.items():
+        changes[keys.due(tenant, minute, queue)] = msgpack.encode(seconds) if any(seconds) else None
+
+
+def rule_of(schedule: ScheduleRecord | None) -> Rule | None:
+    """None unless it has ticks to come."""
+    if schedule is None or schedule.paused_because or schedule.cursor.is_over:
+        return None
+    return schedule.definition, schedule.anchor_us
+
+
+def count_rules(changes: Changes, store: Store, growths: Mapping[Rule | None, int]) -> None:
+    by_key: Counter[bytes] = Counter()
+    for rule, growth in growths.items():
+        if rule is not None:
+            by_key[rule_key(*rule)] += growth
+    for key, growth in by_key.items():
+        count = growth + msgpack.decode(store.get(key) or b"\0")
+        changes[key] = msgpack.encode(count) if count else None
+
+
+@lru_cache(maxsize=1024)
+def rule_key(encoded: bytes, anchor_us: int) -> bytes:
+    definition = decode_definition(encoded)
+    spec, calendar = decode_spec(definition.spec), definition.calendar.anchored_at(anchor_us)
+    if calendar.every_us and not calendar.keeps_local_time:
+        calendar = structs.replace(calendar, anchor_us=calendar.anchor_us % calendar.every_us)
+    recurrence = Recurrence(spec.queue, calendar, definition.jitter_us, spec.shards or 1)
+    return keys.of_tenant(keys.RULES, spec.tenant) + msgpack.encode(recurrence)
+
+
+def count_endings(
+    changes: Changes, store: Store, activities: Mapping[QueueName, Activity], now_us: int
+) -> None:
+    for name, activity in activities.items():
+        if activity.succeeded:
+            stored = store.get(key := keys.of_tenant(keys.RUN_TIMES, *name))
+            times = RunTimes() if stored is None else msgpack.decode(stored, type=RunTimes)
+            halvings = int(times.attempts > RUN_TIME_MEMORY)
+            attempts, run_us = times.attempts >> halvings, times.run_us >> halvings
+            changes[key] = msgpack.encode(
+                RunTimes(attempts + activity.succeeded, run_us + activity.run_us)
+            )
+        if activity.dead_letters:
+            stored = store.get(key := keys.of_tenant(keys.DEAD_LETTERS, *name))
+            earlier = Arrivals() if stored is None else msgpack.decode(stored, type=Arrivals)
+            changes[key] = msgpack.encode(Arrivals(earlier.count + activity.dead_letters, now_us))
+
+
+def forget_if_emptied(changes: Changes, store: Store, counts_key: bytes) -> None:
+    """For a queue that may have lost tasks or dead letters, after its counts have been changed."""
+    name = keys.tenant_and_queue(counts_key)
+    stored = changes[counts_key] if counts_key in changes else store.get(counts_key)
+    if stored is None:
+        changes[keys.of_tenant(keys.RUN_TIMES, *name)] = None
+    if stored is None or not msgpack.decode(stored)[State.FAILED]:
+        changes[keys.of_tenant(keys.DEAD_LETTERS, *name)] = None

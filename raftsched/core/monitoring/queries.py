@@ -1,0 +1,100 @@
+"""Reads for monitoring. Each does a bounded amount of work."""
+
+from itertools import islice
+
+from msgspec import Struct, msgpack
+
+from raftsched.core.limits.keyed.records import read_state
+from raftsched.core.limits.permits.messages import Scope, scopes_of
+from raftsched.core.limits.permits.records import read_running
+from raftsched.core.machine.segments import Segment
+from raftsched.core.monitoring.logs import ReadLogs
+from raftsched.core.monitoring.queue_scans import ReadArrivals, ReadBacklogs
+from raftsched.core.tasks.commands import Inspection, Queues
+from raftsched.core.tasks.records import decode_record
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows.links import Ending
+from raftsched.core.workflows.records import decode_need
+from raftsched.limits import MIB
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+NAMED_TASKS = 10
+ROWS_A_PAGE = 1000
+_MOST_LEASES = 2000
+
+
+class ReadCounters(Inspection[list[tuple[bytes, bytes]]], tag="counters"):
+    """A page of the rows in a range of keys. It is empty at the end."""
+
+    start: bytes
+    end: bytes
+
+    def answer(self, store: Store, now_us: int) -> list[tuple[bytes, bytes]]:
+        page, size = [], 0
+        for key, value in islice(store.scan(self.start, self.end), ROWS_A_PAGE):
+            page.append((key, value))
+            if (size := size + len(key) + len(value)) >= MIB:
+                break
+        return page
+
+
+class ReadBlockers(Inspection[list[str]], tag="blockers"):
+    """The first of a task's dependencies that have not ended."""
+
+    tenant: str
+    id: str
+
+    def answer(self, store: Store, now_us: int) -> list[str]:
+        key, blockers, size = keys.task(self.tenant, self.id), [], 0
+        for _, stored in store.scan(keys.need(key, 0), keys.need(key, 2**31)):
+            if (need := decode_need(stored)).ending is Ending.NONE:
+                blockers.append(need.id)
+            if (size := size + len(stored)) >= MIB or len(blockers) == NAMED_TASKS:
+                break
+        return blockers
+
+
+class Holders(Struct, array_like=True):
+    count: int
+    ids: list[str]
+
+
+class ReadHolders(Inspection[Holders], tag="holders"):
+    """The running tasks under a limit: that of a scope or, given a key, the key's in a queue."""
+
+    tenant: str
+    scope: Scope
+    key: str
+    queues: Queues  # If there are any, tasks of others are counted but not named.
+
+    def answer(self, store: Store, now_us: int) -> Holders:
+        if self.key:
+            count = read_state(store, self.tenant, self.scope[0], self.key).running
+        else:
+            running = read_running(store, self.tenant)
+            count = sum(each for flow, each in running if self.scope in scopes_of(flow))
+        return Holders(count, self._name_some(store) if count else [])
+
+    def _name_some(self, store: Store) -> list[str]:
+        prefix = keys.task(self.tenant, self.key and f"{self.key}~")
+        leased = (
+            member
+            for sessions in (keys.of_tenant(keys.SESSIONS, self.tenant), keys.SHARED_SESSIONS)
+            for _, stored in islice(store.scan(sessions, keys.end_of(sessions)), _MOST_LEASES)
+            for member in msgpack.decode(stored, type=Segment).members
+        )
+        named, size = [], 0
+        for key in (each for each in islice(leased, _MOST_LEASES) if each.startswith(prefix)):
+            record = decode_record(stored := store.get(key) or b"")
+            spec = decode_spec(record.spec)
+            if self.scope in scopes_of((spec.queue, spec.type)) and not record.is_outside(
+                self.queues
+            ):
+                named.append(keys.id_of(key))
+            if (size := size + len(stored)) >= MIB or len(named) == NAMED_TASKS:
+                break
+        return named
+
+
+MonitorQuery = ReadBacklogs | ReadArrivals | ReadCounters | ReadBlockers | ReadHolders | ReadLogs

@@ -1,0 +1,1 @@
+"""Tasks in a partition's state machine: what is stored, and each change of state."""

@@ -1,0 +1,143 @@
+"""One step of changing all the tasks that match a search."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct, msgpack, structs
+
+from raftsched.core.machine import recent_requests
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks import operations, queries
+from raftsched.core.tasks.commands import Change, Operation, Refusal, Request, Seen
+from raftsched.core.workflows import relatives
+from raftsched.errors import FailedPrecondition
+from raftsched.storage import keys
+from raftsched.storage.interface import Store
+
+_FIELDS_IN_FORMAT_1 = 4  # of a Step
+
+
+class Step(Struct, array_like=True):
+    changed: int
+    skipped: int  # those that matched and were not changed, the refused ones included
+    examined_through: str | None  # None when nothing is left
+    ids: list[str] = []  # of those that are yet to be changed
+    refusals: list[tuple[str, Refusal]] = []  # by id
+    parents: list[str] = []  # those of the changed tasks that have steps, shards or copies
+    time_us: int = 0  # when it was carried out; 0 in a dry run and in format 1
+
+
+class ChangeMatching(Request[Step], tag="bulk"):
+    """The step that begins after `search.after`. The leader adds the plan."""
+
+    job: str
+    operation: Operation
+    search: queries.Search
+    dry_run: bool = False  # Such a one never reaches the log.
+    plan: Step | None = None
+    # The parents that earlier steps changed, whose parts may still lie ahead. None in format 1.
+    parents: list[str] | None = None
+    began_us: int = 0  # the time of the first step, for the later ones
+
+    @property
+    def since_format(self) -> int:
+        return 1 if self.parents is None and not self.began_us else 2
+
+
+def plan(store: Store, command: ChangeMatching, now_us: int) -> Step:
+    # A repeat cannot search again: what the first copy changed may match no more, or once more.
+    if done := store.get(_request_key(command)):
+        return msgpack.decode(done, type=Step)
+    page = queries.search(store, command.search, now_us)
+    has_links = any(seen.record.links for seen in page.tasks)
+    tasks = page.tasks
+    if has_links and command.parents is not None:
+        tasks = list(_without_parts(_scratch(store, now_us), command, tasks))
+    ids = [seen.id for seen in tasks if _is_affected(command, seen)]
+    planned = Step(len(ids), len(tasks) - len(ids), page.examined_through, ids)
+    # A linked task can be refused for more than its state, so a dry run makes the real change.
+    if has_links and command.dry_run:
+        return _carry_out(_scratch(store, now_us), command, planned)
+    return planned
+
+
+def change_matching(txn: Transaction, command: ChangeMatching) -> Step:
+    if done := txn.get(request_key := _request_key(command)):
+        return msgpack.decode(done, type=Step)
+    assert command.plan is not None
+    step = structs.replace(_carry_out(txn, command, command.plan), ids=[])
+    if txn.format_version >= 2:
+        step.time_us = txn.now_us
+        recent_requests.remember_answer(txn, request_key, step)
+    else:
+        recent_requests.remember_answer(
+            txn, request_key, structs.astuple(step)[:_FIELDS_IN_FORMAT_1]
+        )
+    return step
+
+
+def _scratch(store: Store, now_us: int) -> Transaction:
+    """One to try changes in and throw away. Its own WriteBack decodes copies of the records."""
+    return Transaction(WriteBack(store), now_us)
+
+
+def _without_parts(txn: Transaction, command: ChangeMatching, tasks: list[Seen]) -> Iterator[Seen]:
+    """Leaves out the steps, shards and copies of the parents that the command changes.
+
+    A parent passes its change on to them in the background. If the command went for them too, it
+    would race with that: its counts would be a matter of chance, and it could retry a part twice.
+    """
+    tenant, parents = command.search.tenant, set(command.parents or ())
+    change = Change(tenant, command.job, command.operation, [])
+    for seen in tasks:
+        key = keys.task(tenant, seen.id)
+        if any(keys.id_of(each) in parents for each, _ in relatives.line(txn, key, seen.record)):
+            continue
+        yield seen
+        if _is_parent(seen) and _is_affected(command, seen):
+            txn.load([key])
+            if operations.change_one(txn, change, key, seen.id) is None:
+                parents.add(seen.id)
+
+
+def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step:
+    """Changes the planned tasks that still match. The answer's ids are those that it changed."""
+    tenant = command.search.tenant
+    change = Change(tenant, command.job, command.operation, planned.ids)
+    task_keys = [keys.task(tenant, task_id) for task_id in planned.ids]
+    txn.load(task_keys)
+    changed, refusals, parents = [], [], []
+    for key, task_id in zip(task_keys, planned.ids, strict=True):
+        if (record := txn.task(key)) is None:
+            continue
+        seen = Seen(task_id, record.state_at(txn.now_us), record)
+        if queries.matches(command.search, seen) and _is_affected(command, seen):
+            if (refusal := operations.change_one(txn, change, key, task_id)) is None:
+                changed.append(task_id)
+                parents += [task_id] if _is_parent(seen) else []
+            elif isinstance(refusal.error(), FailedPrecondition):  # Others are being deleted.
+                refusals.append((task_id, refusal))
+    skipped = planned.skipped + planned.changed - len(changed)
+    return Step(len(changed), skipped, planned.examined_through, changed, refusals, parents)
+
+
+def _is_parent(seen: Seen) -> bool:
+    return seen.record.links is not None and seen.record.links.family is not None
+
+
+def _is_affected(command: ChangeMatching, seen: Seen) -> bool:
+    """A task that has gone again since the first step is not, as that may be this job's doing.
+
+    A step's answer is forgotten after a while, and the job can be resumed at any later time.
+    """
+    effect, record = operations.EFFECTS[seen.state][command.operation], seen.record
+    if command.began_us and effect is operations.AGAIN:
+        return not (record.deadline_waived and record.finished_us > command.began_us)
+    if command.began_us and effect is operations.NOW:
+        return record.attempts[-1].ended_us <= command.began_us
+    return effect not in (operations.NO, operations.SAME)
+
+
+def _request_key(command: ChangeMatching) -> bytes:
+    start = keys.task(command.search.tenant, command.search.after)
+    return keys.request(start, b"bulk " + command.job.encode())

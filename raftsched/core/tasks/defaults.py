@@ -1,0 +1,73 @@
+"""How a queue's defaults fill in the options that a task leaves unset.
+
+A spec remembers which those were. So a submission is still known as a repeat after the defaults
+have changed, and a schedule's runs take the defaults of their own time.
+"""
+
+from collections.abc import Container
+from functools import lru_cache
+
+from msgspec import msgpack, structs
+
+from raftsched.core.catalog.settings import Defaults
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks.commands import Request
+from raftsched.core.tasks.spec import Spec, decode_spec
+from raftsched.storage import keys
+
+# A field's place here is its bit in `Spec.unset`, and so part of the storage format.
+FIELDS = (
+    "max_attempts",
+    "doubling_backoff",
+    "retry_delay_us",
+    "max_retry_delay_us",
+    "retry_jitter",
+    "timeout_us",
+    "retention_us",
+)
+NO_DEFAULTS = Defaults()
+
+_BUILT_IN = Spec("", "")
+_decode_defaults = lru_cache(maxsize=1024)(msgpack.Decoder(Defaults).decode)
+
+
+def unset_bits(given: Container[str]) -> int:
+    return sum(1 << place for place, field in enumerate(FIELDS) if field not in given)
+
+
+def unset_fields(bits: int) -> list[str]:
+    return [field for place, field in enumerate(FIELDS) if bits >> place & 1]
+
+
+@lru_cache(maxsize=4096)
+def with_defaults(encoded: bytes, defaults: Defaults) -> bytes:
+    """With NO_DEFAULTS, this gives the spec as it was sent."""
+    sent = decode_spec(encoded)
+    unset = unset_fields(sent.unset)
+    inherited = {field: value for field in unset if (value := getattr(defaults, field)) is not None}
+    built_in = {field: getattr(_BUILT_IN, field) for field in unset if field not in inherited}
+    spec = structs.replace(sent, **inherited, **built_in)
+    if spec.max_retry_delay_us < spec.retry_delay_us:
+        # The one that was set nearer to the task wins.
+        if "max_retry_delay_us" in built_in or "retry_delay_us" not in unset:
+            spec.max_retry_delay_us = spec.retry_delay_us
+        else:
+            spec.retry_delay_us = spec.max_retry_delay_us
+    return spec.encode()
+
+
+class CopyDefaults(Request[None], tag="defaults"):
+    """Gives a partition the defaults of queues in which it is about to make tasks by itself."""
+
+    defaults: dict[bytes, bytes | None]  # encoded, by the key that each is stored under
+
+
+def copy_defaults(txn: Transaction, command: CopyDefaults) -> None:
+    for key, encoded in command.defaults.items():
+        txn.put(key, encoded)
+
+
+def with_copied_defaults(txn: Transaction, encoded: bytes) -> bytes:
+    spec = decode_spec(encoded)
+    copied = txn.get(keys.queue_defaults(spec.tenant, spec.queue))
+    return encoded if copied is None else with_defaults(encoded, _decode_defaults(copied))

@@ -1,0 +1,227 @@
+"""Where a task is leased, and what follows from each way that a lease can end."""
+
+from raftsched.core.backup import lost_history
+from raftsched.core.limits.keyed import turns
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.monitoring import logs
+from raftsched.core.tasks import lifecycle, stopping
+from raftsched.core.tasks.commands import Complete, Grant, Leased, Order, Reclaim, Report
+from raftsched.core.tasks.lifecycle import Tasks
+from raftsched.core.tasks.records import PENDING, Attempt, Outcome, State, TaskRecord
+from raftsched.core.tasks.spec import Spec, decode_spec
+from raftsched.limits import MAX_RECORDED_ATTEMPTS
+from raftsched.storage import keys
+from raftsched.timing.backoff import retry_delay_us
+
+_SUCCEEDED = Outcome.SUCCEEDED  # Looking up an enum's member costs as much as a call.
+_RECLAIMED = {
+    Outcome.LEASE_LOST: "the worker's heartbeats stopped",
+    Outcome.TIMED_OUT: "the worker did not report within the task's timeout",
+}
+
+
+def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
+    picked = [segment for order in command.orders for segment, _ in order.picks]
+    picked += [turn for order in command.orders for each in order.rounds for turn in each.turns]
+    txn.segments.load(picked)
+    granted = [_fill(txn, order) for order in command.orders]
+    txn.segments.raise_floors(picked)
+    return granted
+
+
+def _fill(txn: Transaction, order: Order) -> list[Leased]:
+    task_keys: list[bytes] = []
+    for segment, count in order.picks:
+        members = txn.segments.members(segment)
+        task_keys += members[:count]
+        del members[:count]
+    leased = _start(txn, order, task_keys, by_turn=False)
+    for asked in order.rounds:
+        leased += _start(txn, order, turns.take_turns(txn, asked), by_turn=True)
+    return leased
+
+
+def _start(txn: Transaction, order: Order, task_keys: list[bytes], by_turn: bool) -> list[Leased]:
+    leased: list[Leased] = []
+    for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
+        lifecycle.taken_out(txn, tasks, spec)
+        started = _begin_attempts(txn, tasks, spec, order.worker)
+        lifecycle.lease(txn, started, spec, order.session, order.lease_us)
+        if by_turn:
+            turns.count_started(txn, started, spec)
+        leased += started
+    return leased
+
+
+def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> Tasks:
+    started, now_us, token = [], txn.now_us, txn.token
+    for task in tasks:
+        key, record = task
+        if record.expires_us and record.misses_deadline(now_us):
+            lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+            continue
+        if spec.at_most_once and lost_history.must_not_start(txn, key, record, spec):
+            lifecycle.finish_in_doubt(txn, key, record, spec)
+            continue
+        token += 1
+        record.attempt += 1
+        # A grant may be committed just ahead; the task reaches the worker only when it is due.
+        started_us = now_us if now_us > record.due_us else record.due_us
+        attempts: tuple[Attempt, ...] = (
+            Attempt(token, record.attempt, record.generation, worker, started_us),
+        )
+        if earlier := record.attempts:
+            logs.drop(txn, key, earlier[: 1 - MAX_RECORDED_ATTEMPTS])
+            attempts = earlier[1 - MAX_RECORDED_ATTEMPTS :] + attempts
+        record.attempts = attempts
+        started.append(task)
+    txn.token = token
+    return started
+
+
+def complete(txn: Transaction, command: Complete) -> list[int]:
+    prefix, now_us = keys.tasks_of(command.tenant), txn.now_us
+    task_keys = [prefix + report.id.encode() for report in command.reports]
+    txn.load(task_keys)
+    succeeded: Tasks = []
+    not_live, queues = [], command.queues
+    for place, report in enumerate(command.reports):
+        key = task_keys[place]
+        record = txn.task(key)
+        if (
+            record is None
+            or not record.holds(report.token)
+            or (queues and record.is_outside(queues))
+        ):
+            not_live.append(place)
+            if record and txn.format_version >= 2 and not record.is_outside(queues):
+                _take_late_report(txn, key, record, report)
+            continue
+        attempt = record.attempts[-1]
+        attempt.ended_us, attempt.reported = now_us, True
+        attempt.outcome, attempt.error = report.outcome, report.error
+        if report.log:
+            logs.keep(txn, key, attempt, report.log)
+        if report.outcome is _SUCCEEDED:
+            record.result = report.result
+            txn.segments.members(record.segment).remove(key)
+            succeeded.append((key, record))
+        else:
+            spec = decode_spec(record.spec)
+            txn.tallies.did_not_succeed(spec, record)
+            lifecycle.take_out(txn, key, record, spec)
+            _after_setback(txn, key, record, spec, report.snooze_us, report.retry_after_us)
+    for spec, tasks in lifecycle.by_spec(succeeded):
+        txn.tallies.succeeded(spec, tasks)
+        lifecycle.taken_out(txn, tasks, spec)
+        lifecycle.finish_all(txn, tasks, spec, State.SUCCEEDED)
+    return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
+
+
+def _take_late_report(txn: Transaction, key: bytes, record: TaskRecord, report: Report) -> None:
+    """Its outcome is refused, but it brings the log, and shows that the handler has stopped."""
+    attempt = record.attempt_with(report.token)
+    if report.log and attempt and not (attempt.reported or attempt.log_bytes):
+        logs.keep(txn, key, attempt, report.log)
+        txn.changed[key] = record
+    if record.stopping and record.stopping.token == report.token:
+        _has_stopped(txn, key, record)
+
+
+def _has_stopped(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    stopping.end(txn, key, record)
+    if record.state in PENDING:
+        lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
+        lifecycle.enqueue(txn, key, record, spec)
+
+
+def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
+    attempt = record.attempt_with(report.token) if record else None
+    if not (record and attempt and attempt.reported and attempt.outcome is report.outcome):
+        return False
+    gave_result = record.state is State.SUCCEEDED and attempt is record.attempts[-1]
+    return not gave_result or record.result == report.result
+
+
+def reclaim(txn: Transaction, command: Reclaim) -> None:
+    txn.segments.load(command.leases)
+    task_keys = [key for segment in command.leases for key in txn.segments.members(segment)]
+    for key, record in txn.listed_tasks(task_keys):
+        if record.stopping:
+            _has_stopped(txn, key, record)
+            continue
+        spec = decode_spec(record.spec)
+        lifecycle.take_out(txn, key, record, spec)
+        _revoke(txn, record, command.outcome, _RECLAIMED[command.outcome])
+        _after_setback(txn, key, record, spec)
+    txn.segments.raise_floors(command.leases)
+
+
+def cancel_attempt(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Call it before a task that may be running is taken out to be cancelled."""
+    if record.state is not State.RUNNING:
+        return
+    _revoke(txn, record, Outcome.CANCELLED)
+    if txn.format_version >= 2:
+        patience_us = decode_spec(record.spec).cancel_grace_us + lifecycle.TIMEOUT_SLACK_US
+        stopping.begin(txn, key, record, (txn.now_us + patience_us) // 1000)
+
+
+def _revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str = "") -> None:
+    """End a running task's attempt without its worker."""
+    attempt = record.attempts[-1]
+    attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
+    txn.tallies.did_not_succeed(decode_spec(record.spec), record)
+    txn.revoked_from.append(record.session)
+
+
+def _after_setback(
+    txn: Transaction,
+    key: bytes,
+    record: TaskRecord,
+    spec: Spec,
+    snooze_us: int = 0,
+    retry_after_us: int = 0,
+) -> None:
+    """Queue the task again, or make it a dead letter."""
+    attempt = record.attempts[-1]
+    error = attempt.error or f"the attempt ended as {attempt.outcome.name}"
+    if attempt.outcome is not Outcome.RELEASED:
+        lifecycle.keep_scheduled_time(txn, record)
+    match attempt.outcome:
+        case Outcome.RELEASED:
+            record.attempt -= 1
+            is_over = False
+        case Outcome.SNOOZED:
+            record.attempt -= 1
+            record.due_us = txn.now_us + snooze_us
+            is_over, error = spec.at_most_once, "an at-most-once task cannot be snoozed"
+        case Outcome.LEASE_LOST:
+            record.lost_leases += 1
+            record.error = error = f"lost lease {record.lost_leases}: {error}"
+            is_over = spec.at_most_once or record.lost_leases >= spec.max_lost_leases
+        case _:
+            record.failures += 1
+            record.error = error
+            is_over = (
+                spec.at_most_once
+                or record.failures >= spec.max_attempts
+                or attempt.outcome is Outcome.FAILED_PERMANENTLY
+            )
+            if not is_over:
+                record.due_us = txn.now_us + (retry_after_us or _backoff_us(key, record, spec))
+    if is_over:
+        lifecycle.finish(txn, key, record, spec, State.FAILED, error)
+    else:
+        lifecycle.enqueue(txn, key, record, spec)
+
+
+def _backoff_us(key: bytes, record: TaskRecord, spec: Spec) -> int:
+    return retry_delay_us(
+        record.failures,
+        first_us=spec.retry_delay_us,
+        cap_us=spec.max_retry_delay_us,
+        doubling=spec.doubling_backoff,
+        jitter=spec.retry_jitter,
+        seed=b"%b %d" % (key, record.attempts[-1].token),
+    )

@@ -1,0 +1,332 @@
+"""How a task moves between states, and where each state keeps it.
+
+    SCHEDULED, RETRYING   a timer until it fires, then its lane; and its start deadline
+    RUNNING               its worker session's leases
+    WAITING               the state index, for its schedule, its dependencies or its children
+    PAUSED                the state index; and its start deadline
+    FAILED                the state index, until it is replayed or purged
+    other finished ones   history, until it is swept; a child is kept by its parent instead
+
+A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `finish` or
+`delete`. A task whose cancelled attempt is still `stopping` is also listed in that worker's
+session, and gets no timer or lane until the attempt has stopped.
+"""
+
+from itertools import groupby
+
+from raftsched import limits
+from raftsched.core.backup import lost_history
+from raftsched.core.limits.keyed.records import NO_KEY
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.monitoring import logs
+from raftsched.core.tasks import stopping
+from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
+from raftsched.core.tasks.spec import Spec, decode_spec
+from raftsched.core.workflows.links import Fate
+from raftsched.storage import keys
+from raftsched.timing.clock import ceil_ms
+
+# Workers enforce timeouts. The leader steps in only if one has not done so this much later.
+TIMEOUT_SLACK_US = 5 * limits.SECOND_US
+# A task that is due to be swept while its handler runs is looked at again this much later.
+_SWEEP_AGAIN_US = 10 * limits.SECOND_US
+_NEVER_MS = limits.LATEST_TIME_US // 1000
+
+# Looking up an enum's member costs as much as a call.
+_SCHEDULED, _RETRYING = State.SCHEDULED, State.RETRYING
+
+Tasks = list[tuple[bytes, TaskRecord]]  # each with its key
+
+MISSED_DEADLINE = "its start deadline passed"
+
+
+def by_spec(tasks: Tasks) -> list[tuple[Spec, Tasks]]:
+    """Runs of tasks that can be moved together, which is three times cheaper than one by one."""
+    runs, start = [], 0
+    for encoded, run in groupby([record.spec for _, record in tasks]):
+        end = start + len(list(run))
+        runs.append((decode_spec(encoded), tasks[start:end]))
+        start = end
+    return runs
+
+
+def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Remove a task from wherever its state keeps it."""
+    if record.segment:
+        members = txn.segments.members(record.segment)
+        if not members and record.state in PENDING:
+            # Its timer has fired, into the lane that it was set for.
+            shared = _shared_lane(record, spec)
+            members = txn.segments.members(keys.moved(record.segment, shared))
+            if not members:
+                own = _key_lane(shared, key, spec)
+                members = txn.segments.members(keys.moved(record.segment, own))
+        members.remove(key)
+    else:
+        txn.put(keys.listed(keys.state_index(spec.tenant, record.state), key), None)
+    taken_out(txn, [(key, record)], spec)
+
+
+def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
+    """The rest of `take_out`, for a caller that has removed these from their segments."""
+    counts = txn.count_changes[spec.counts_key]
+    for key, record in tasks:
+        counts[record.state] -= 1
+        if record.deadline_segment:
+            txn.segments.members(record.deadline_segment).remove(key)
+            record.deadline_segment = b""
+        if record.counts_for_key:
+            txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
+            record.counts_for_key = False
+
+
+def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Have a task run at its due time."""
+    due_us, size = record.due_us, len(record.payload) + len(record.spec)
+    if record.links is not None:
+        size += record.links.extra_bytes
+        if record.links.depth and _is_held_by_parent(txn, key, record, spec):
+            return
+    if spec.at_most_once and lost_history.must_not_start(txn, key, record, spec):
+        finish_in_doubt(txn, key, record, spec)
+        return
+    if record.expires_us:
+        if record.misses_deadline(max(due_us, txn.now_us)):
+            finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
+            return
+        _watch_deadline(txn, key, record)
+    segment = b""
+    if record.stopping is None:
+        index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
+        segment = txn.segments.add(index, time_ms, tag, key, size)
+    state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
+    _settle(txn, key, record, spec, state, segment)
+
+
+def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
+    """The same for new tasks that are due together and have no start deadline."""
+    if txn.keyed.has_limits(spec) or (spec.at_most_once and lost_history.stretch_in(txn)):
+        for key, record in tasks:
+            enqueue(txn, key, record, spec)
+    else:
+        _settle_all(txn, tasks, spec, _SCHEDULED, *_waiting_place(txn, spec.lane, due_us))
+
+
+def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
+    overdue_ms = _NEVER_MS
+    if spec.timeout_us:
+        overdue_us = txn.now_us + spec.timeout_us + spec.cancel_grace_us + TIMEOUT_SLACK_US
+        overdue_ms = overdue_us // 1000
+    _settle_all(txn, tasks, spec, State.RUNNING, session, overdue_ms, lease_us)
+
+
+def wait(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    _set_aside(txn, key, record, spec, State.WAITING)
+
+
+def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    _set_aside(txn, key, record, spec, State.PAUSED)
+
+
+def finish(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
+) -> None:
+    finish_all(txn, [(key, record)], spec, state, error)
+
+
+def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """For an at-most-once task that may have started in history that was lost."""
+    finish(txn, key, record, spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
+    if record.incarnation and record.state is State.FAILED and not record.is_winding_down:
+        # No handler failed, so it does not count towards pausing its schedule.
+        txn.moved_runs[-1] = key, record.incarnation, State.SKIPPED
+
+
+def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: str = "") -> None:
+    finished, now_us = [], txn.now_us
+    for task in tasks:
+        key, record = task
+        if record.successor is None:
+            record.finished_us, record.error = now_us, error
+            if record.links is not None:
+                txn.agenda.moved.append(key)
+            if record.links is None or not record.links.depth or state in PARKED:
+                finished.append(task)
+            else:
+                _settle(txn, key, record, spec, state, b"")
+            if record.incarnation:
+                _tell_schedule(txn, key, record, state)
+        else:
+            supersede(txn, key, record, record.successor)
+    if state in PARKED:
+        txn.tallies.activity[spec.tenant, spec.queue].dead_letters += len(finished)
+        for key, record in finished:
+            _park(txn, key, record, spec, state)
+    else:
+        sweep_ms = ceil_ms(now_us + spec.retention_us)
+        _settle_all(txn, finished, spec, state, keys.HISTORY, sweep_ms, b"")
+
+
+def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Make ready to go again a finished task that has been taken out."""
+    keep_scheduled_time(txn, record)
+    record.failures = record.lost_leases = record.finished_us = 0
+    record.result, record.error, record.deadline_waived = b"", "", True
+    txn.tallies.resized(decode_spec(record.spec).tenant, record)
+    if record.is_winding_down:  # Its schedule has not heard that it ended.
+        record.is_winding_down = False
+    elif record.incarnation:
+        txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
+    if record.links is not None:
+        txn.agenda.moved.append(key)
+
+
+def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:
+    """Call it before a task is given a new due time in order to go again."""
+    if txn.format_version >= 2:
+        record.kept_due_us = record.scheduled_us
+
+
+def sweep(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """Delete a task whose retention is over, unless a handler of it may still be running."""
+    if record.stopping or record.stopping_below or record.is_winding_down:
+        again_ms = ceil_ms(txn.now_us + _SWEEP_AGAIN_US)
+        _settle_all(txn, [(key, record)], spec, record.state, keys.HISTORY, again_ms, b"")
+    else:
+        delete(txn, key, record, spec)
+
+
+def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
+    """A linked task stays until its links have been undone, which may take several entries."""
+    if record.links is None:
+        erase(txn, key, spec)
+    else:
+        record.links.fate = Fate.DOOMED
+        txn.agenda.moved.append(key)
+        _settle(txn, key, record, spec, record.state, b"")
+
+
+def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
+    record = txn.task(key)
+    assert record is not None
+    if record.stopping:
+        stopping.end(txn, key, record)
+    txn.tallies.deleted(spec.tenant, record)
+    index_labels(txn, key, spec, listed=False)
+    logs.drop(txn, key, record.attempts)
+    if record.links is not None:
+        lost_history.note(txn, key, None)
+    txn.changed[key] = None
+
+
+def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> None:
+    """Put the next generation in place of one that has been taken out."""
+    new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
+    new.stopping, new.stopping_below = old.stopping, old.stopping_below
+    spec = decode_spec(new.spec)
+    if old.links is not None:
+        new.links = old.links
+        txn.agenda.moved.append(key)
+    txn.tallies.deleted(spec.tenant, old)
+    index_labels(txn, key, decode_spec(old.spec), listed=False)
+    index_labels(txn, key, spec, listed=True)
+    enqueue(txn, key, new, spec)
+
+
+def index_labels(txn: Transaction, key: bytes, spec: Spec, *, listed: bool) -> None:
+    for label, value in spec.labels:
+        index = keys.label_index(spec.tenant, label, value)
+        txn.put(keys.listed(index, key), b"" if listed else None)
+
+
+def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bytes:
+    shared = _shared_lane(record, spec)
+    is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
+    return _key_lane(shared, key, spec) if is_by_key else shared
+
+
+def _tell_schedule(txn: Transaction, key: bytes, run: TaskRecord, state: State) -> None:
+    """That the run has ended, or later if a handler of it may still be running."""
+    # A cancel has yet to reach a parent's children, some of which may be running.
+    has_cancelled_children = state is State.CANCELLED and run.has_children
+    if run.stopping or run.stopping_below or (has_cancelled_children and txn.format_version >= 2):
+        run.is_winding_down = True
+    else:
+        txn.moved_runs.append((key, run.incarnation, state))
+
+
+def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
+    """A cancel or a pause reaches the children in slices, and this one may have been passed."""
+    parent = txn.fetch(keys.parent(key))
+    assert parent is not None
+    if parent.state is State.CANCELLED:
+        finish(txn, key, record, spec, State.CANCELLED)
+    elif parent.state is State.PAUSED:
+        pause(txn, key, record, spec)
+    return parent.state in (State.CANCELLED, State.PAUSED)
+
+
+def _set_aside(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    if not record.has_children:  # A parent that has children has started.
+        _watch_deadline(txn, key, record)
+    _park(txn, key, record, spec, state)
+
+
+def _key_lane(shared: bytes, key: bytes, spec: Spec) -> bytes:
+    return keys.key_lane(shared, keys.root_of(key) if spec.keyed else NO_KEY)
+
+
+def _shared_lane(record: TaskRecord, spec: Spec) -> bytes:
+    return spec.lane_after(record.lost_leases) if record.lost_leases else spec.lane
+
+
+def _waiting_place(txn: Transaction, lane: bytes, due_us: int) -> tuple[bytes, int, bytes]:
+    """An index, a time in it, and a tag."""
+    if due_us <= txn.now_us:
+        return lane, ceil_ms(due_us), b""
+    return keys.TIMERS, ceil_ms(due_us), lane
+
+
+def _watch_deadline(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    if record.expires_us and not record.deadline_waived:
+        missed_ms = ceil_ms(record.expires_us + 1)
+        size = len(record.payload)
+        record.deadline_segment = txn.segments.add(keys.DEADLINES, missed_ms, b"", key, size)
+
+
+def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    txn.put(keys.listed(keys.state_index(spec.tenant, state), key), b"")
+    _settle(txn, key, record, spec, state, b"")
+
+
+def _settle(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
+) -> None:
+    if not record.stored_bytes:
+        txn.tallies.made(spec, [(key, record)])
+    record.state, record.segment = state, segment
+    record.version += 1
+    txn.count_changes[spec.counts_key][state] += 1
+    txn.changed[key] = record
+
+
+def _settle_all(
+    txn: Transaction,
+    tasks: Tasks,
+    spec: Spec,
+    state: State,
+    index: bytes,
+    time_ms: int,
+    tag: bytes | int,
+) -> None:
+    if not tasks:
+        return
+    if not tasks[0][1].stored_bytes:
+        txn.tallies.made(spec, tasks)
+    size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
+    segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
+    for (_, record), segment in zip(tasks, segments, strict=True):
+        record.state, record.segment = state, segment
+        record.version += 1
+    txn.count_changes[spec.counts_key][state] += len(tasks)
+    txn.changed.update(tasks)

@@ -1,0 +1,146 @@
+"""How a task is run: the part of it that a whole batch usually shares."""
+
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct, msgpack, structs
+
+from raftsched import limits
+from raftsched.storage import keys
+
+
+class Priority(IntEnum):
+    CRITICAL = 1
+    HIGH = 2
+    NORMAL = 3
+    LOW = 4
+
+
+class Handling(IntEnum):
+    """What a worker must have free to be given a lane's tasks."""
+
+    PREFETCH = 1  # room to wait
+    FREE_SLOT = 2  # a slot, since a lost lease would end a task that never started
+    ALONE = 3  # a slot, and no other such task: each is one lost lease from the dead letters
+
+
+class Kind(IntEnum):
+    """The first three are parents, which no worker runs; see `core/workflows`."""
+
+    SHARDED = 1
+    BROADCAST = 2
+    RUN = 3
+    COPY = 4  # of a broadcast, for one worker
+
+
+class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
+    kind: Kind
+    shards: int = 0
+    session: str = ""  # a copy's, as `keys.addressee` gives it
+
+
+class Compared(Struct, array_like=True, omit_defaults=True, frozen=True):
+    """The options that a submission chose itself, which a repeat of it must match."""
+
+    fields: tuple[str, ...] = ()  # of Spec, whose names are so part of the storage format
+    labels: tuple[str, ...] = ()
+
+
+class Lane(NamedTuple):
+    """Ready tasks that are interchangeable to a worker, so that none hides another."""
+
+    tenant: str
+    queue: str
+    type: str
+    key: str  # Empty for the lane that all keys share, which keeps due order across keys.
+    priority: int
+    handling: int
+
+    @staticmethod
+    def of(index: bytes) -> "Lane":
+        return Lane(*keys.parts_of_lane(index))
+
+    @property
+    def is_line(self) -> bool:
+        """Its members are the turns of keys; see `core/limits/keyed`."""
+        return self.key == keys.LINE
+
+    @property
+    def audience(self) -> tuple[str, str]:
+        """Whose work it is: a tenant's queue, or with no tenant the one worker that it is for."""
+        is_addressed = self.key.startswith(keys.LINE) and not self.is_line
+        return ("", self.key) if is_addressed else (self.tenant, self.queue)
+
+    @property
+    def flow(self) -> tuple[str, str]:
+        return self.queue, self.type
+
+
+lane_of = lru_cache(maxsize=4096)(Lane.of)  # for lanes that are offered, and so are few
+
+
+class Spec(Struct, array_like=True, dict=True):
+    tenant: str
+    type: str
+    queue: str = limits.DEFAULT_QUEUE
+    priority: Priority = Priority.NORMAL
+    max_attempts: int = limits.DEFAULT_MAX_ATTEMPTS
+    doubling_backoff: bool = True
+    retry_delay_us: int = limits.DEFAULT_RETRY_DELAY_US
+    max_retry_delay_us: int = limits.DEFAULT_MAX_RETRY_DELAY_US
+    retry_jitter: float = limits.DEFAULT_RETRY_JITTER
+    timeout_us: int = limits.DEFAULT_TIMEOUT_US
+    cancel_grace_us: int = limits.DEFAULT_CANCEL_GRACE_US
+    max_lost_leases: int = limits.DEFAULT_MAX_LOST_LEASES
+    retention_us: int = limits.DEFAULT_RETENTION_US
+    at_most_once: bool = False
+    exclusive: bool = False
+    keyed: bool = False  # The id's root is the task's key.
+    content_type: str = limits.DEFAULT_CONTENT_TYPE
+    labels: tuple[tuple[str, str], ...] = ()
+    unset: int = 0  # A bit for each option that was left to the queue; see `defaults.py`.
+
+    mode: Mode | None = None  # None for a task that any one worker runs
+    compared: Compared | None = None  # None if all of them count. Only in format 2.
+
+    def encode(self) -> bytes:
+        if self.compared is None:  # These are the bytes of format 1, which lacks the last field.
+            return msgpack.encode(structs.astuple(self)[:-1])
+        return msgpack.encode(self)
+
+    @property
+    def shards(self) -> int:
+        return self.mode.shards if self.mode else 0
+
+    @property
+    def is_run(self) -> bool:
+        return self.mode is not None and self.mode.kind is Kind.RUN
+
+    def as_run(self) -> "Spec":
+        """Of the workflow that `type` names. A label lets its runs be listed without a scan."""
+        labels = dict(self.labels) | {limits.WORKFLOW_LABEL: self.type}
+        return structs.replace(self, mode=Mode(Kind.RUN), labels=tuple(sorted(labels.items())))
+
+    def handling(self, lost_leases: int) -> Handling:
+        if lost_leases and lost_leases + 1 >= self.max_lost_leases:
+            return Handling.ALONE
+        return Handling.FREE_SLOT if self.at_most_once else Handling.PREFETCH
+
+    def lane_after(self, lost_leases: int) -> bytes:
+        if self.mode is not None and self.mode.kind is not Kind.COPY:
+            return keys.opening(self.tenant, self.queue, self.type, self.mode.kind)
+        key, handling = self.mode.session if self.mode else "", self.handling(lost_leases)
+        return keys.lane(*Lane(self.tenant, self.queue, self.type, key, self.priority, handling))
+
+    @cached_property
+    def lane(self) -> bytes:
+        return self.lane_after(lost_leases=0)
+
+    @cached_property
+    def counts_key(self) -> bytes:
+        return keys.pending(self.tenant, self.queue, self.type, self.priority)
+
+
+# Records hold a spec as bytes, so that it is parsed once for all the tasks that share it.
+decode_spec = lru_cache(maxsize=4096)(msgpack.Decoder(Spec).decode)

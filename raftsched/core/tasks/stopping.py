@@ -1,0 +1,59 @@
+"""Cancelled attempts whose handlers may still be running.
+
+A cancel ends the task at once, but its handler goes on until it notices. Until the worker reports
+the attempt or loses its lease, the task stays listed in that worker's session, and
+
+- the attempt counts against its limits,
+- a retry or a replacement of the task is given to no worker,
+- no step of its run is released to clean up after a failure, and
+- a schedule counts the run as unfinished, so that its overlap rule holds.
+"""
+
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks.records import Stopping, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows import relatives
+from raftsched.storage import keys
+
+
+def begin(txn: Transaction, key: bytes, record: TaskRecord, overdue_ms: int) -> None:
+    """For a running task that is about to be taken out. The leader gives up at `overdue_ms`."""
+    lease_us, size = txn.segments.tag(record.segment), len(record.payload) + len(record.spec)
+    segment = txn.segments.add(record.session, overdue_ms, lease_us, key, size)
+    token = record.attempts[-1].token
+    record.stopping = Stopping(token, record.spec, segment, record.counts_for_key)
+    record.counts_for_key = False
+    _count(txn, key, record, record.stopping, +1)
+
+
+def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """The handler is gone. The caller queues the task if it was waiting for that."""
+    stopping, record.stopping = record.stopping, None
+    assert stopping is not None
+    txn.segments.members(stopping.segment).remove(key)
+    if stopping.counts_for_key:
+        spec = decode_spec(stopping.spec)
+        txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
+    _count(txn, key, record, stopping, -1)
+    *_, (top_key, top) = relatives.line(txn, key, record)
+    if top.has_children and relatives.family_of(top).held:
+        txn.agenda.moved.append(top_key)
+    finish_winding_down(txn, top_key, top)
+
+
+def finish_winding_down(txn: Transaction, key: bytes, run: TaskRecord) -> None:
+    """Tell its schedule that a finished run has ended, if nothing of it can still be running."""
+    is_busy = run.stopping or run.stopping_below or (run.links and run.links.chores)
+    if run.is_winding_down and not is_busy:
+        run.is_winding_down = False
+        txn.changed[key] = run
+        txn.moved_runs.append((key, run.incarnation, run.state))
+
+
+def _count(txn: Transaction, key: bytes, record: TaskRecord, stopping: Stopping, by: int) -> None:
+    txn.changed[key] = record
+    txn.tallies.stopping[decode_spec(stopping.spec).counts_key] += by
+    *_, (top_key, top) = relatives.line(txn, key, record)
+    if top is not record:
+        top.stopping_below += by
+        txn.changed[top_key] = top

@@ -1,0 +1,180 @@
+"""Storing new tasks, and what happens when an id is already taken."""
+
+import hashlib
+
+from raftsched.core.machine import recent_requests
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle, repeats
+from raftsched.core.tasks.commands import (
+    Linking,
+    Refusal,
+    Stored,
+    Submission,
+    Submit,
+    resolve_due_us,
+)
+from raftsched.core.tasks.defaults import NO_DEFAULTS, with_defaults
+from raftsched.core.tasks.records import FINISHED, State, TaskRecord
+from raftsched.core.tasks.spec import Spec, decode_spec
+from raftsched.core.workflows import admission
+from raftsched.errors import AlreadyExists, Unavailable
+from raftsched.storage import keys
+
+
+def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
+    prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
+    task_keys = [prefix + task.id.encode() for task in command.tasks]
+    txn.load(task_keys)
+    request = int.from_bytes(_digest(command.request_id.encode(), size=4))
+    if _is_plain_batch(txn, command, task_keys):
+        return _submit_plain_batch(txn, command, task_keys, request)
+    specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
+    replaced = _note_replacements(txn, command, task_keys)
+    answers: list[Stored | Refusal] = []
+    for key, task in zip(task_keys, command.tasks, strict=True):
+        encoded, spec = specs[task.spec]
+        due_us = resolve_due_us(task.due_us, now_us)
+        due_us += (jitter_us := task.jitter_us and _jitter_us(task, due_us))
+        new = TaskRecord(
+            encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
+        )
+        new.expires_us, new.trace = task.expires_us, task.trace
+        new.jitter_us = jitter_us + task.own_jitter_us
+        if task.linking is not None:
+            new.links = admission.links_for(task.linking)
+        old = txn.task(key)
+        if old is None:
+            answers.append(_create(txn, key, new, spec, task.linking))
+        elif old.is_outside(command.queues):
+            answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
+        elif old.links is not None and old.links.fate:
+            answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
+        elif task.replace:
+            is_repeat = replacement_key(command, key, task) in replaced
+            refusal = admission.refusal_to_replace(task.id, old)
+            if refusal and not (is_repeat and old.request == request):
+                answers.append(refusal)
+                continue
+            if not is_repeat:
+                old = _replace(txn, key, old, new)
+            answers.append(Stored(True, old.state_at(now_us), old.due_us))
+        elif refusal := _conflict(txn, task.id, old, new):
+            answers.append(refusal)
+        else:
+            # A caller whose first answer was lost still learns that it made the task.
+            created = old.request == request and not task.copy
+            answers.append(Stored(created, old.state_at(now_us), old.due_us))
+    return answers
+
+
+def _create(
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: Linking | None
+) -> Stored | Refusal:
+    if linking is not None and (refusal := admission.refusal_to_admit(txn, key, linking)):
+        return refusal
+    if spec.labels:
+        lifecycle.index_labels(txn, key, spec, listed=True)
+    if linking is None:
+        lifecycle.enqueue(txn, key, record, spec)
+    else:
+        admission.admit(txn, key, record, spec, linking)
+    return Stored(True, record.state_at(txn.now_us), record.due_us)
+
+
+def _jitter_us(task: Submission, due_us: int) -> int:
+    """A queue's jitter takes at most half of the time to a task's start deadline."""
+    if not task.expires_us:
+        return task.jitter_us
+    return task.jitter_us % max((task.expires_us - due_us) // 2, 1)
+
+
+def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
+    """All are new, and differ only in id and payload."""
+    shapes = {
+        (
+            task.spec,
+            task.due_us,
+            task.trace,
+            task.expires_us,
+            task.replace,
+            task.jitter_us,
+            task.own_jitter_us,
+            task.linking is None,
+        )
+        for task in command.tasks
+    }
+    return (
+        len(shapes) == 1
+        and shapes.pop()[3:] == (0, False, 0, 0, True)
+        and len(set(task_keys)) == len(task_keys)
+        and not any(map(txn.task, task_keys))
+    )
+
+
+def _submit_plain_batch(
+    txn: Transaction, command: Submit, task_keys: list[bytes], request: int
+) -> list[Stored | Refusal]:
+    first, now_us = command.tasks[0], txn.now_us
+    encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
+    shared = command.submitter, request, now_us, first.due_us, due_us, due_us
+    records = [TaskRecord(encoded, task.payload, *shared) for task in command.tasks]
+    for record in records if first.trace else ():
+        record.trace = first.trace
+    spec = decode_spec(encoded)
+    for key in task_keys if spec.labels else ():
+        lifecycle.index_labels(txn, key, spec, listed=True)
+    lifecycle.enqueue_new(txn, list(zip(task_keys, records, strict=True)), spec, due_us)
+    return [Stored(True, records[0].state_at(now_us), due_us)] * len(records)
+
+
+def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    has_started = old.state is State.RUNNING or old.failures or old.lost_leases
+    if has_started and old.state not in FINISHED:
+        old.successor = new
+        old.version += 1
+        txn.changed[key] = old
+        return old
+    lifecycle.take_out(txn, key, old, decode_spec(old.spec))
+    lifecycle.supersede(txn, key, old, new)
+    # An operator's pause outlasts a producer's debouncing.
+    if old.state is State.PAUSED and new.state not in FINISHED:
+        spec = decode_spec(new.spec)
+        lifecycle.take_out(txn, key, new, spec)
+        lifecycle.pause(txn, key, new, spec)
+    return new
+
+
+def _conflict(txn: Transaction, task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
+    if old.state is State.CANCELLED:
+        cause = "was cancelled"
+    elif not repeats.is_repeat(old.successor or old, new, txn.format_version):
+        cause = "already exists with other content"
+    else:
+        return None
+    return Refusal.of(AlreadyExists(f"task {task_id!r} {cause}; use replace to overwrite it"))
+
+
+def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]) -> set[bytes]:
+    """Remember this request's replacements. Returns those that an earlier copy of it made."""
+    known = {
+        (request_key := replacement_key(command, key, task)): recent_requests.recall(
+            txn, request_key
+        )
+        for key, task in zip(task_keys, command.tasks, strict=True)
+        if task.replace
+    }
+    for request_key, remembered in known.items():
+        if remembered is None:
+            recent_requests.remember(txn, request_key)
+    return {request_key for request_key, remembered in known.items() if remembered}
+
+
+def replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
+    # One request may replace a task several times, in commands of their own.
+    numbers = b"%d %d %d " % (task.copy, task.due_us, task.expires_us)
+    content = numbers + with_defaults(command.specs[task.spec], NO_DEFAULTS) + task.payload
+    return keys.request(key, command.request_id.encode() + _digest(content, size=8))
+
+
+def _digest(content: bytes, size: int) -> bytes:
+    return hashlib.blake2b(content, digest_size=size).digest()

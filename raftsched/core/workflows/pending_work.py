@@ -1,0 +1,162 @@
+"""Follows up on the linked tasks that a command has moved, and does chores as the budget allows."""
+
+from collections.abc import Callable
+
+from msgspec import msgpack
+
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks import lifecycle, stopping
+from raftsched.core.tasks.records import FINISHED, State, TaskRecord
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows import closing, control, dependencies, joins, parents, relatives
+from raftsched.core.workflows.commands import Advance
+from raftsched.core.workflows.links import Ending, Fate
+from raftsched.core.workflows.records import Chore, Job, decode_chore
+from raftsched.core.workflows.work_budget import ENTRY_BUDGET
+from raftsched.storage import keys
+
+_HELD_STEP = 50
+
+
+def follow(txn: Transaction) -> None:
+    agenda = txn.agenda
+    _spread_news(txn)
+    while agenda.chores and agenda.budget > 0:
+        chore = agenda.chores.popleft()
+        record = txn.changed[chore.key] = relatives.stored(txn, chore.key)
+        agenda.budget -= 1
+        is_done = _JOBS[chore.job](txn, chore, record)
+        _spread_news(txn)
+        if not is_done:
+            agenda.chores.append(chore)
+            continue
+        for key, each in list(relatives.line(txn, chore.key, record)):
+            relatives.links_of(each).chores -= 1
+            txn.changed[key] = each
+            _look_at(txn, key, each)
+            _spread_news(txn)
+
+
+def advance(txn: Transaction, command: Advance) -> None:
+    agenda = txn.agenda
+    agenda.budget = ENTRY_BUDGET  # The commands before it must not starve the backlog.
+    txn.segments.load(command.chores)
+    for segment in command.chores:
+        members = txn.segments.members(segment)
+        while members and agenda.budget > 0:
+            agenda.chores.appendleft(decode_chore(members.pop(0)))
+            follow(txn)
+    txn.segments.raise_floors(command.chores)
+
+
+def put_off(txn: Transaction) -> None:
+    """At the end of an entry: what is left goes behind the chores that were put off before."""
+    while txn.agenda.chores:
+        encoded = msgpack.encode(txn.agenda.chores.popleft())
+        txn.expect_bytes(len(encoded))
+        txn.segments.add(keys.CHORES, txn.now_us // 1000, b"", encoded, len(encoded))
+
+
+def _spread_news(txn: Transaction) -> None:
+    """Parents hear of all that has moved before anything is decided on it."""
+    agenda = txn.agenda
+    while agenda.moved:
+        touched: dict[bytes, None] = {}
+        while agenda.moved:
+            moved, agenda.moved = agenda.moved, []
+            for key in moved:
+                touched |= dict.fromkeys(_note_ending(txn, key))
+        for key in touched:
+            if (record := txn.fetch(key)) is not None:
+                _look_at(txn, key, record)
+
+
+def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
+    """Returns the tasks to look at."""
+    record = relatives.stored(txn, key)
+    links, ending = relatives.links_of(record), relatives.ending_of(record)
+    if ending is links.ending:
+        return [key]
+    earlier, links.ending = links.ending, ending
+    links.version = max(links.version + 1, txn.now_us)
+    txn.changed[key] = record
+    if links.dependents:
+        relatives.assign(txn, Job.NOTIFY, key, record)
+    if ending is Ending.CANCELLED and links.family is not None:
+        relatives.assign(txn, Job.CANCEL, key, record)
+    if not links.depth:
+        return [key]
+    parent_key = keys.parent(key)
+    parent = txn.changed[parent_key] = relatives.stored(txn, parent_key)
+    relatives.family_of(parent).tally.move(earlier, ending)
+    parent.version += 1
+    if parent.state in FINISHED and parent.state is not State.CANCELLED:
+        lifecycle.take_out(txn, parent_key, parent, decode_spec(parent.spec))
+        lifecycle.renew(txn, parent_key, parent)
+        control.reopen(txn, parent_key, parent)
+    return [parent_key]
+
+
+def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Do what must wait until the task and its descendants have no chores, and so no news."""
+    links = relatives.links_of(record)
+    if links.chores:
+        return
+    stopping.finish_winding_down(txn, key, record)
+    if links.fate is Fate.DISMANTLING:
+        _erase(txn, key, record)
+    elif links.fate is Fate.DOOMED:
+        links.fate = Fate.DISMANTLING
+        relatives.assign(txn, Job.DISMANTLE, key, record)
+    elif links.family is not None and (held := links.family.held) and not record.stopping_below:
+        step_keys, links.family.held = held[:_HELD_STEP], held[_HELD_STEP:]
+        for step_key in step_keys:
+            step = txn.changed[step_key] = relatives.stored(txn, step_key)
+            relatives.join_of(step).is_held = False
+            joins.judge(txn, step_key, step, is_calm=True)
+        relatives.assign(txn, Job.WAIT, key, record)
+    elif closing.is_ready(record):
+        relatives.assign(txn, Job.COLLECT, key, record)
+
+
+def _dismantle(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+    key, links = chore.key, relatives.links_of(record)
+    needs = links.join.tally.size if links.join else 0
+    children = links.family.made if links.family else 0
+    for place in txn.agenda.places(chore, links.dependents + needs + children):
+        if place < links.dependents:
+            dependencies.forget_dependent(txn, key, place)
+        elif place < links.dependents + needs:
+            dependencies.forget_need(txn, key, place - links.dependents)
+        else:
+            child_key = relatives.child_key(txn, key, record, place - links.dependents - needs)
+            child = relatives.stored(txn, child_key)
+            theirs = relatives.links_of(child)
+            if theirs.dependents or theirs.join or theirs.family:
+                theirs.fate = Fate.DISMANTLING
+                relatives.assign(txn, Job.DISMANTLE, child_key, child)
+            else:
+                _erase(txn, child_key, child)
+    return chore.cursor == links.dependents + needs + children
+
+
+def _erase(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    spec = decode_spec(record.spec)
+    if spec.mode is not None:
+        txn.put(keys.plan(key), None)
+        txn.agenda.graphs.pop(key, None)
+    lifecycle.take_out(txn, key, record, spec)
+    lifecycle.erase(txn, key, spec)
+
+
+_JOBS: dict[Job, Callable[[Transaction, Chore, TaskRecord], bool]] = {
+    Job.MAKE: parents.make_children,
+    Job.LINK: dependencies.link_step,
+    Job.NOTIFY: dependencies.notify,
+    Job.BLAME: joins.blame,
+    Job.GATHER: joins.gather,
+    Job.COLLECT: closing.collect,
+    **dict.fromkeys([Job.CANCEL, Job.PAUSE, Job.RESUME, Job.RETRY], control.spread),
+    Job.DISMANTLE: _dismantle,
+    Job.WAIT: lambda txn, chore, record: True,
+}

@@ -1,0 +1,81 @@
+"""Finds a linked task's relatives, and gives tasks chores."""
+
+from collections.abc import Iterator
+
+from msgspec import msgpack
+
+from raftsched.core.machine.transaction import Transaction
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.workflows.links import Ending, Family, Fate, Join, Links
+from raftsched.core.workflows.records import Chore, Graph, Job, decode_graph
+from raftsched.storage import keys
+
+_ENDINGS = {State[each.name]: each for each in Ending if each.name in State.__members__}
+# Reading a graph costs far less than copying as many bytes.
+_GRAPH_DISCOUNT = 8
+
+
+def stored(txn: Transaction, key: bytes) -> TaskRecord:
+    record = txn.fetch(key)
+    assert record is not None, "a task is linked to one that is gone"
+    return record
+
+
+def links_of(record: TaskRecord) -> Links:
+    assert record.links is not None
+    return record.links
+
+
+def family_of(record: TaskRecord) -> Family:
+    assert record.links is not None and record.links.family is not None
+    return record.links.family
+
+
+def join_of(record: TaskRecord) -> Join:
+    assert record.links is not None and record.links.join is not None
+    return record.links.join
+
+
+def ending_of(record: TaskRecord) -> Ending:
+    if record.state is State.SKIPPED and record.links is not None and record.links.is_unneeded:
+        return Ending.UNNEEDED
+    return _ENDINGS.get(record.state, Ending.NONE)
+
+
+def line(txn: Transaction, key: bytes, record: TaskRecord) -> Iterator[tuple[bytes, TaskRecord]]:
+    """The task, its parent and its parent's parent, as far as it has them."""
+    yield key, record
+    for _ in range(record.links.depth if record.links else 0):
+        yield (key := keys.parent(key)), stored(txn, key)
+
+
+def is_doomed(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
+    *_, (_, root) = line(txn, key, record)
+    return root.links is not None and root.links.fate is not Fate.KEPT
+
+
+def graph_of(txn: Transaction, run_key: bytes) -> Graph:
+    if (graph := txn.agenda.graphs.get(run_key)) is None:
+        encoded = txn.get(keys.plan(run_key))
+        assert encoded is not None, "a run has no graph"
+        txn.agenda.spend_bytes(len(encoded) // _GRAPH_DISCOUNT)
+        graph = txn.agenda.graphs[run_key] = decode_graph(encoded)
+    return graph
+
+
+def sessions_of(txn: Transaction, broadcast_key: bytes) -> list[str]:
+    encoded = txn.get(keys.plan(broadcast_key))
+    return [] if encoded is None else msgpack.decode(encoded, type=list[str])
+
+
+def child_key(txn: Transaction, key: bytes, parent: TaskRecord, place: int) -> bytes:
+    is_run = links_of(parent).run is not None
+    return keys.child(key, graph_of(txn, key).step(place).name if is_run else f"{place:04}")
+
+
+def assign(txn: Transaction, job: Job, key: bytes, record: TaskRecord) -> None:
+    """Until the chore is done, neither the task nor its parents end or are deleted."""
+    txn.agenda.chores.append(Chore(job, key, record.version))
+    for each_key, each in line(txn, key, record):
+        links_of(each).chores += 1
+        txn.changed[each_key] = each

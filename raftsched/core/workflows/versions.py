@@ -1,0 +1,22 @@
+"""What a run takes from its workflow as it begins."""
+
+from collections.abc import Mapping
+
+from msgspec import msgpack
+
+from raftsched.core.catalog.settings import QueueSettings
+from raftsched.core.tasks.defaults import with_defaults
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows.records import Edition, decode_graph
+
+
+def edition_of(
+    version: int, stored: bytes, queues: Mapping[tuple[str, ...], QueueSettings]
+) -> Edition:
+    """Its steps take the defaults that their queues have now."""
+    graph = decode_graph(stored)
+    for place, encoded in enumerate(graph.specs):
+        spec = decode_spec(encoded)
+        if queue := queues.get((spec.tenant, spec.queue)):
+            graph.specs[place] = with_defaults(encoded, queue.defaults)
+    return Edition(version, msgpack.encode(graph), graph.tasks)

@@ -1,0 +1,173 @@
+"""Gets administrative changes into the audit log, and into the node's own.
+
+No change is made until a record of the call is durable, so no crash can leave it off the log. That
+record goes to the catalog. A catalog without a leader must hold up no change elsewhere, so then it
+goes to this node's disk, and from there to the catalog later.
+"""
+
+import asyncio
+import json
+from collections.abc import Iterable, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from google.protobuf.message import Message
+from msgspec import DecodeError, msgpack, structs
+
+from raftsched import limits
+from raftsched.concurrency import Signal
+from raftsched.core.catalog.audit import AnnounceCall, Audit, AuditEntry, SettleCalls, pending_name
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.catalog.machine import CatalogWrite
+from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
+from raftsched.gateway.auth.rules import RULES
+from raftsched.gateway.call import PATIENCE_S, Call
+from raftsched.gateway.services.tasks.submitting import random_id
+from raftsched.log import log
+from raftsched.node.node import Node
+
+# A call waits this long for the catalog before its change, and again after it, so that a list that
+# follows it shows it.
+CATALOG_WAIT_S = 0.25
+RETRY_S = 0.25
+STEP = 100
+SHOWN_ITEMS = 10
+_LEFT_OUT = "tenant", "request_id", "secret", "webhook_url"
+# The catalog is no place for their pending records: a backup would copy it, and a restore erase it.
+_BACKUPS = "BackupService/"
+_RECOVER = "RecoveryService/RecoverCluster"  # It may be what brings the catalog back.
+
+
+@dataclass
+class Pending:
+    name: str
+    entry: AuditEntry
+    may_be_in_catalog: bool = False
+
+
+class Auditor:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._on_disk = self._load()
+        self._saving = asyncio.Lock()
+        # Outcomes for the catalog. None withdraws a call that changed nothing.
+        self._unsent: dict[str, AuditEntry | None] = dict(self._on_disk)
+        self._recorded = Signal()
+        self._sent = Signal()
+        node.tasks.spawn(self._send())
+
+    async def announce(self, name: str, request: Message, call: Call) -> Pending:
+        """Call it before the change, which must not be made if this raises."""
+        if len(self._unsent) >= limits.MAX_UNSENT_AUDIT_ENTRIES and name != _RECOVER:
+            raise Unavailable("too many changes await the audit log, since the catalog is down")
+        shown = json.dumps(_outline(request))[: limits.MAX_AUDIT_DETAIL_BYTES]
+        tenant, now_us = ",".join(RULES[name].tenants_of(request)), self._node.env.clock.wall_us()
+        entry = AuditEntry(now_us, call.access.name, call.caller, name, tenant, shown, True)
+        pending = Pending(pending_name(entry, random_id(self._node)), entry)
+        if self._has_pending_calls and not name.startswith(_BACKUPS):
+            # Most of the caller's time is for the change itself.
+            wait_s = min(CATALOG_WAIT_S, (call.answer_by - _now()) / 4)
+            try:
+                await self._commit(AnnounceCall(pending.name, entry), pending.name, wait_s)
+            except RaftschedError as error:
+                pending.may_be_in_catalog = isinstance(error, OutcomeUnknown)
+            else:
+                pending.may_be_in_catalog = True
+                return pending
+        self._on_disk[pending.name] = entry
+        if not await self._save():
+            await self.withdraw(pending, call)
+            raise Unavailable("neither the catalog nor this node's disk takes the audit entry")
+        return pending
+
+    async def confirm(self, pending: Pending, call: Call, *, outcome_unknown: bool) -> None:
+        entry, now_us = pending.entry, self._node.env.clock.wall_us()
+        who = {"actor": entry.actor, "host": entry.host}
+        log.info("audit", **who, call=entry.call, tenant=entry.tenant, request=entry.request)
+        entry = structs.replace(entry, time_us=now_us, outcome_unknown=outcome_unknown)
+        await self._settle(pending, entry, call)
+
+    async def withdraw(self, pending: Pending, call: Call) -> None:
+        """For a call that changed nothing."""
+        if pending.may_be_in_catalog:
+            await self._settle(pending, None, call)
+        else:
+            await self._forget([pending.name])
+
+    @property
+    def _has_pending_calls(self) -> bool:
+        """A catalog that a node of release 0.1.0 may hold knows only finished entries."""
+        return self._node.peers.formats.in_use >= 2
+
+    async def _settle(self, pending: Pending, outcome: AuditEntry | None, call: Call) -> None:
+        self._unsent[pending.name] = outcome
+        self._recorded.notify()
+        await self._sent.wait(call.deadline(CATALOG_WAIT_S) - _now())
+
+    async def _send(self) -> None:
+        while True:
+            if not self._unsent:
+                self._sent.notify()
+                await self._recorded.wait()
+            outcomes = dict(islice(self._unsent.items(), STEP))
+            entries = [entry for entry in outcomes.values() if entry]
+            command = SettleCalls(outcomes) if self._has_pending_calls else Audit(entries)
+            while True:
+                with suppress(RaftschedError):
+                    # The same id at every try, so that nothing is entered twice.
+                    await self._commit(command, min(outcomes), PATIENCE_S)
+                    break
+                await asyncio.sleep(RETRY_S)
+            for name in outcomes:
+                del self._unsent[name]
+            await self._forget(outcomes)
+
+    async def _commit(
+        self, command: AnnounceCall | SettleCalls | Audit, request_id: str, wait_s: float
+    ) -> None:
+        await self._node.router.ask(CATALOG, CatalogWrite(request_id, "", command), _now() + wait_s)
+
+    async def _forget(self, names: Iterable[str]) -> None:
+        if stored := self._on_disk.keys() & names:
+            for name in stored:
+                del self._on_disk[name]
+            await self._save()
+
+    def _load(self) -> dict[str, AuditEntry]:
+        """The calls that this node had not settled when it last stopped."""
+        stored = self._node.env.disk.read_audit()
+        try:
+            return msgpack.decode(stored, type=dict[str, AuditEntry]) if stored else {}
+        except (DecodeError, UnicodeDecodeError) as error:
+            log.error("the audit entries in the data directory are damaged", cause=str(error))
+            return {}
+
+    async def _save(self) -> bool:
+        try:
+            async with self._saving:
+                await self._node.env.disk.write_audit(msgpack.encode(self._on_disk))
+        except RaftschedError as error:
+            log.error("cannot store audit entries", cause=error.message)
+            return False
+        return True
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def _outline(value: Any) -> object:
+    """Users' data is in fields of bytes, so those show only their size."""
+    match value:
+        case bytes():
+            return f"({len(value)} bytes)"
+        case str() | int() | float():
+            return value
+        case Message():
+            fields = (pair for pair in value.ListFields() if pair[0].name not in _LEFT_OUT)
+            return {field.name: _outline(each) for field, each in fields}
+    assert isinstance(value, Sized)
+    more = [f"({len(value)} in all)"] if len(value) > SHOWN_ITEMS else []
+    return [*map(_outline, islice(value, SHOWN_ITEMS)), *more]  # type: ignore[call-overload]

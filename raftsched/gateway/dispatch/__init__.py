@@ -1,0 +1,1 @@
+"""Workers' streams: choosing a worker for each ready task, and taking its reports."""

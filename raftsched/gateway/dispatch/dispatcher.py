@@ -1,0 +1,171 @@
+"""What every partition has ready, and the sharing of it among this gateway's workers."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Protocol
+
+from raftsched.concurrency import Signal, Window
+from raftsched.core.limits.fairness import Rotation
+from raftsched.core.tasks.spec import lane_of
+from raftsched.errors import Unavailable
+from raftsched.gateway.dispatch.claims import Appetite, Claim, Offer, Queue, Wants
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch
+from raftsched.node.node import Node
+
+MAX_ROTATIONS = 1024
+# After a failover every worker attaches again. A few at a time keeps the new leader responsive.
+ATTACHING_AT_ONCE = 16
+# Reports beyond this wait here. At the leader they would time out unanswered and be sent again,
+# until it did nothing but apply repeats.
+REPORTS_AT_ONCE = 3000  # for each partition
+RETRY_S = 0.02
+
+
+class Taker(Protocol):
+    session: bytes
+
+    def take_turn(self) -> None: ...
+
+    def detach(self, partition: int) -> None: ...
+
+
+@dataclass
+class _Partition:
+    down_since: float | None  # None while its leader answers
+    version: Version = NO_VERSION
+    offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
+    has_more: bool = False  # than it has told so far
+
+    def forget(self) -> None:
+        self.version, self.offers, self.has_more = NO_VERSION, {}, False
+
+
+class Exchange:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+        self._partitions: dict[int, _Partition] = {}
+        self._takers: dict[bytes, list[Taker]] = {}  # by session
+        self._hungry: defaultdict[Queue, dict[Taker, None]] = defaultdict(dict)  # longest first
+        self._wanted = Signal()
+        self._rotations = lru_cache(MAX_ROTATIONS)(lambda *_: Rotation(self.policy.weight_of))
+        self.policy = Policy(node.settings)
+        self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
+        self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
+
+    def join(self, taker: Taker) -> None:
+        for partition in self._node.topology.map.partitions:
+            if partition not in self._partitions:
+                self._partitions[partition] = _Partition(self._loop.time())
+                self._node.tasks.spawn(self._watch(partition))
+            elif not self._takers and self._partitions[partition].version == NO_VERSION:
+                self._partitions[partition].down_since = self._loop.time()  # Its watch had paused.
+        self._takers.setdefault(taker.session, []).append(taker)
+        self._wanted.notify()
+
+    def leave(self, taker: Taker, queues: list[Queue]) -> None:
+        self.stop_waiting(taker, queues)
+        self._takers[taker.session].remove(taker)
+        if not self._takers[taker.session]:
+            del self._takers[taker.session]
+
+    def wait_for_work(self, taker: Taker, queues: list[Queue]) -> None:
+        for queue in queues:
+            self._hungry[queue][taker] = None
+
+    def stop_waiting(self, taker: Taker, queues: list[Queue]) -> None:
+        for queue in queues:
+            self._hungry[queue].pop(taker, None)
+            if not self._hungry[queue]:
+                del self._hungry[queue]
+
+    def down_since(self, partition: int) -> float | None:
+        return self._partitions[partition].down_since
+
+    @property
+    def is_catching_up(self) -> bool:
+        return any(known.has_more for known in self._partitions.values())
+
+    def rotation(self, queues: tuple[Queue, ...], types: frozenset[str]) -> Rotation:
+        """Workers that serve the same work share one, so turns also hold between unary calls."""
+        return self._rotations(queues, types)
+
+    def claim(self, appetite: Appetite, rotation: Rotation) -> Wants:
+        offers = [
+            (partition, index, offer)
+            for partition in sorted(appetite.partitions)
+            for queue in appetite.queues
+            for index, offer in self._partitions[partition].offers.get(queue, {}).items()
+            if not appetite.types or offer.lane.type in appetite.types
+        ]
+        return Claim(appetite, self.policy, offers).make(rotation) if offers else {}
+
+    def version(self, partition: int) -> Version:
+        return self._partitions[partition].version
+
+    def give_back(self, partition: int, lanes: Iterable[bytes]) -> None:
+        """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
+        known = self._partitions[partition].offers
+        offers = {index: known.get(lane_of(index).audience, {}).get(index) for index in lanes}
+        self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
+
+    def update(self, partition: int, offers: Offers) -> None:
+        known = self._partitions[partition]
+        if offers.since <= known.version < offers.version:
+            if offers.since == NO_VERSION:
+                known.forget()
+            known.version, known.has_more = offers.version, offers.has_more
+            self._put(partition, offers.lanes)
+
+    def _put(self, partition: int, fronts: dict[bytes, list[Run]]) -> None:
+        known = self._partitions[partition].offers
+        changed: dict[Queue, None] = {}
+        for index, runs in fronts.items():
+            lane = lane_of(index)
+            queue = lane.audience
+            if runs:
+                unclaimed = [Run(run.due_ms, run.count) for run in runs]
+                known.setdefault(queue, {})[index] = Offer(lane, runs, unclaimed)
+            elif known.get(queue, {}).pop(index, None) and not known[queue]:
+                del known[queue]
+            changed[queue] = None
+        # An emptied lane counts too: a worker may have been keeping a slot for it.
+        for queue in changed:
+            for taker in list(self._hungry.get(queue, ())):
+                taker.take_turn()
+                if not any(offer.unclaimed[-1].count for offer in known.get(queue, {}).values()):
+                    break
+
+    async def _watch(self, partition: int) -> None:
+        known, node = self._partitions[partition], self._node
+        term = 0
+        await node.settings.loaded()
+        while True:
+            if not self._takers:
+                known.forget()
+                term = 0
+                await self._wanted.wait()
+            try:
+                watched = await node.router.try_leader(partition, Watch(known.version))
+            except Unavailable:
+                if known.down_since is None:
+                    known.down_since = self._loop.time()
+                known.forget()
+                term = 0
+                await node.topology.changed.wait(RETRY_S)
+                continue
+            sessions = watched.detached
+            if watched.offers.version[0] != term:  # Any notice may have been lost.
+                term, known.down_since = watched.offers.version[0], None
+                sessions = list(self._takers)
+                known.forget()
+            for session in sessions:
+                for taker in self._takers.get(session, ()):
+                    taker.detach(partition)
+            self.update(partition, watched.offers)
+            if known.has_more:
+                await asyncio.sleep(0)  # A leader on this node answers without a pause.

@@ -1,0 +1,98 @@
+"""Checks workers' reports and has them committed."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+
+from raftsched import ids, limits
+from raftsched.concurrency import Window
+from raftsched.core.tasks.commands import Complete, Refusal, Report
+from raftsched.core.tasks.records import Outcome
+from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from raftsched.gateway import fields
+from raftsched.gateway.call import PATIENCE_S
+from raftsched.gateway.dispatch.served_tenants import Served
+from raftsched.gateway.routing.scatter import scatter
+from raftsched.node.monitoring.live_attempts import Live
+from raftsched.node.node import Node
+from raftsched.v1 import worker_service_pb2 as pb
+
+_OUTCOMES = {int(outcome): outcome for outcome in Outcome if outcome is not Outcome.RUNNING}
+_SUCCEEDED = Outcome.SUCCEEDED
+_MAX_HOLDUP_BYTES = limits.KIB
+_STALE = Refusal.of(FailedPrecondition("the lease has ended", "STALE_TOKEN"))
+
+
+def parse_reports(given: Sequence[pb.Report]) -> list[Report]:
+    fields.batch(given, "reports")
+    return [_parse(report) for report in given]
+
+
+def _parse(given: pb.Report) -> Report:
+    task_id, outcome, result = given.task_id, _OUTCOMES.get(given.outcome), given.result
+    if outcome is None or len(task_id) > limits.MAX_ID_BYTES:
+        raise InvalidArgument("each report must have an outcome and its task's task_id")
+    report = Report(task_id, given.fencing_token, outcome)
+    if log := given.log:
+        report.log = fields.cut(log, limits.MAX_LOG_BYTES)
+    if outcome is not _SUCCEEDED:
+        report.error = fields.cut(given.error, limits.MAX_ERROR_BYTES)
+        report.snooze_us = fields.duration_us(given.snooze, "snooze")
+        report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
+    elif len(result) <= limits.MAX_RESULT_BYTES:
+        report.result = result
+    else:
+        report.outcome = Outcome.FAILED_PERMANENTLY
+        report.error = f"the result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
+    return report
+
+
+def size_of(report: Report) -> int:
+    return len(report.result) + len(report.error) + len(report.log)
+
+
+def note_updates(node: Node, served: Served, session_id: str, updates: Sequence[pb.Update]) -> None:
+    session = served.session(session_id)
+    fields.batch(updates, "updates")
+    for each in updates:
+        ids.check_id(each.task_id, "task_id")
+        if not 0 <= each.progress <= 1:
+            raise InvalidArgument(f"progress must be from 0 to 1; got {each.progress}")
+        live = Live(
+            node.env.clock.wall_us(),
+            each.progress if each.HasField("progress") else None,
+            fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
+            fields.cut(each.log, limits.MAX_LOG_BYTES),
+            each.stopping,
+            fields.cut(each.holdup, _MAX_HOLDUP_BYTES),
+            fields.cut(each.awaited.id, limits.MAX_ID_BYTES),
+        )
+        tenant = served.tenant_of(each.tenant)
+        node.live.put((tenant, session, each.task_id, each.fencing_token), live)
+
+
+async def commit_reports(
+    node: Node,
+    windows: Mapping[int, Window],
+    tenant: str,
+    queues: tuple[str, ...],
+    reports: list[Report],
+    places: dict[int, list[int]],
+    deadline: float | None = None,
+) -> list[Refusal | None]:
+    """Each partition's go through its window. With no deadline, they wait there for their turn."""
+
+    async def send(partition: int, chunk: list[Report]) -> list[Refusal | None]:
+        answers: list[Refusal | None] = [None] * len(chunk)
+        async with AsyncExitStack() as turn:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await turn.enter_async_context(windows[partition].admit(len(chunk)))
+            except TimeoutError:
+                raise ResourceExhausted(f"partition {partition} has too many reports") from None
+            until = deadline or asyncio.get_running_loop().time() + PATIENCE_S
+            for place in await node.router.ask(partition, Complete(tenant, chunk, queues), until):
+                answers[place] = _STALE
+        return answers
+
+    return await scatter(reports, places, size_of, send)

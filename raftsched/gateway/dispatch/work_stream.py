@@ -1,0 +1,274 @@
+"""One worker's stream: its reports and heartbeats in; tasks, receipts and revocations out."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from raftsched import limits
+from raftsched.concurrency import Signal, Tasks, reject, resolve
+from raftsched.core.tasks.commands import Report
+from raftsched.core.tasks.records import Outcome
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.dispatch.dispatcher import Exchange
+from raftsched.gateway.dispatch.heartbeats import Heartbeats, Leases
+from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports, size_of
+from raftsched.gateway.dispatch.worker_feed import Feed, Holding, WorkerInfo
+from raftsched.gateway.routing.scatter import places_by_partition
+from raftsched.gateway.services.tasks import views
+from raftsched.internal.v1.encoded_pb2 import EncodedTasks
+from raftsched.node.messages import Delivery, TaskName
+from raftsched.node.node import Node
+from raftsched.v1 import task_pb2
+from raftsched.v1 import worker_service_pb2 as pb
+
+Receive = Callable[[], Awaitable[pb.WorkRequest | None]]  # None at the end
+Send = Callable[[bytes], Awaitable[None]]  # an encoded WorkResponse
+
+ROUND_PATIENCE_S = 0.25
+# The stream ends, so that the worker tries another node, when this one has gone so long without
+# a leader for any partition, or for some partition.
+ALL_DOWN_S = 0.5
+ONE_DOWN_S = 3
+WATCH_S = 0.25
+# While a worker holds more tasks, more reports are coming, and a commit costs as much as a
+# hundred of them. Its slots are free meanwhile; only the receipts wait.
+GATHER_REPORTS_S = 0.04
+# The gateway stops reading while this many reports, or bytes of them, await their receipts.
+MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
+MAX_OPEN_BYTES = 32 * limits.MIB
+# It stops leasing while this many bytes of tasks wait for the worker to read them.
+MAX_UNSENT_BYTES = 4 * limits.MIB
+MAX_NOTES_A_MESSAGE = 2000
+
+
+class WorkStream:
+    def __init__(
+        self,
+        node: Node,
+        exchange: Exchange,
+        heartbeats: Heartbeats,
+        worker: WorkerInfo,
+        hello: pb.Hello,
+    ) -> None:
+        tenant_of = worker.tenants.tenant_of
+        held = [((tenant_of(each.tenant), each.task_id), each.fencing_token) for each in hello.held]
+        self._node = node
+        self._exchange = exchange
+        self._heartbeats = heartbeats
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._tasks = Tasks(self.end)
+        self._deliveries: deque[Delivery] = deque()
+        self._receipts: deque[tuple[str, Report, task_pb2.Error | None]] = deque()
+        self._revocations: deque[pb.Revocation] = deque()
+        self._renewal: pb.Renewal | None = None
+        self._open_reports = self._open_bytes = self._unsent_bytes = 0
+        self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
+        self._reported = Signal()
+        # A limited task's report is not gathered, since the next task waits for its permit.
+        self._permit_freed = Signal()
+        self._outgoing = Signal()
+        self._written = Signal()
+        self._opened_at = self._heard_at = self._loop.time()
+        self.resources: pb.Resources | None = None
+        self.connected_us = node.env.clock.wall_us()
+        self.feed = Feed(
+            node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
+        )
+        self.feed.hold(held)
+
+    async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
+        try:
+            for job in (
+                self._read(first, receive),
+                self._write(send),
+                self._fill(),
+                self._gather_reports(),
+                self._watch(),
+            ):
+                self._tasks.spawn(job)
+            await self._ended
+        finally:
+            self._tasks.cancel()
+            self.feed.close()
+
+    def end(self, error: Exception) -> None:
+        reject(self._ended, error)
+
+    async def _fill(self) -> None:
+        while True:
+            while not await self.feed.run_round(ROUND_PATIENCE_S):
+                await self.feed.changed.wait()
+            # Only now has the feed no claim on tasks that another worker could take.
+            while self._unsent_bytes > MAX_UNSENT_BYTES:
+                await self._written.wait()
+
+    async def _read(self, request: pb.WorkRequest | None, receive: Receive) -> None:
+        while request is not None:
+            self._heard_at = self._loop.time()
+            self._on_request(request)
+            while self._open_reports > MAX_OPEN_REPORTS or self._open_bytes > MAX_OPEN_BYTES:
+                await self._written.wait()
+            if (request := await receive()) and request.HasField("hello"):
+                raise InvalidArgument("hello belongs in the first message only")
+        self.feed.slots = self.feed.prefetch = self.feed.reserved = 0
+        while self._open_reports:
+            await self._written.wait()
+        resolve(self._ended, None)
+
+    def _on_request(self, request: pb.WorkRequest) -> None:
+        feed = self.feed
+        if request.HasField("capacity"):
+            most = limits.MAX_WORKER_TASKS
+            feed.slots = fields.number(request.capacity.slots, "slots", 0, most)
+            feed.prefetch = fields.number(
+                request.capacity.prefetch, "prefetch", 0, most - feed.slots
+            )
+            feed.reserved = fields.number(request.capacity.reserved, "reserved", 0, feed.slots)
+            feed.set_draining(feed.slots + feed.prefetch == 0)
+            feed.changed.notify()
+        if request.reports:
+            reports = parse_reports(request.reports)
+            for tenant, places in feed.worker.tenants.places_by_tenant(request.reports).items():
+                self._on_reports(tenant, [reports[place] for place in places])
+        if request.updates:
+            note_updates(self._node, feed.worker.tenants, feed.worker.session_id, request.updates)
+            for update in (each for each in request.updates if each.stopping):
+                name = feed.worker.tenants.tenant_of(update.tenant), update.task_id
+                feed.note_stopping(name, update.fencing_token)
+        if request.HasField("resources"):
+            used = request.resources  # A copy, so that the request's reports are not kept.
+            self.resources = pb.Resources(
+                cpu_cores=used.cpu_cores, memory_bytes=used.memory_bytes, deadlocked=used.deadlocked
+            )
+        if request.heartbeat:
+            self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
+
+    def _on_reports(self, tenant: str, reports: list[Report]) -> None:
+        self._open_reports += len(reports)
+        self._open_bytes += _size_of(reports)
+        places = places_by_partition(self._node, tenant, [report.id for report in reports])
+        for partition, own_places in places.items():
+            holding, own = self.feed.holdings[partition], [reports[place] for place in own_places]
+            tokens = {report.token: (tenant, report.id) for report in own}
+            holding.reported.update(tokens)
+            for token in tokens:
+                holding.unreported.pop(token, None)
+            if holding.limited:
+                self._permit_freed.notify()
+            holding.unmark(tokens)
+            self._uncommitted.setdefault((tenant, partition), []).extend(own)
+        self.feed.changed.notify()
+        self._reported.notify()
+
+    async def _gather_reports(self) -> None:
+        while True:
+            if not self._uncommitted:
+                await self._reported.wait()
+            gathered, self._uncommitted = self._uncommitted, {}
+            for (tenant, partition), reports in gathered.items():
+                self._tasks.spawn(self._commit(tenant, self.feed.holdings[partition], reports))
+            if self.feed.leased:
+                await self._permit_freed.wait(GATHER_REPORTS_S)
+
+    async def _commit(self, tenant: str, holding: Holding, reports: list[Report]) -> None:
+        while True:
+            places = {holding.partition: list(range(len(reports)))}
+            windows, queues = self._exchange.reporting, self.feed.worker.allowed_queues
+            refusals = await commit_reports(self._node, windows, tenant, queues, reports, places)
+            unsettled = []
+            for report, refusal in zip(reports, refusals, strict=True):
+                if refusal and refusal.error().retryable:
+                    unsettled.append(report)
+                else:
+                    holding.reported.pop(report.token, None)
+                    self._receipts.append((tenant, report, views.error(refusal)))
+            self._outgoing.notify()
+            if not (reports := unsettled):
+                return
+            await asyncio.sleep(WATCH_S)
+
+    def _deliver(self, deliveries: list[Delivery]) -> None:
+        self._deliveries.extend(deliveries)
+        self._unsent_bytes += sum([len(each.payload) + len(each.briefing) for each in deliveries])
+        self._outgoing.notify()
+
+    def _revoke(self, name: TaskName, token: int, outcome: Outcome) -> None:
+        self._revocations.append(views.revocation(name, token, outcome))
+        self._outgoing.notify()
+
+    def _renewed(self, heartbeat: int, exclusive: Leases) -> None:
+        if self._ended.done():
+            return  # Beating again would keep a dead worker's leases for ever.
+        # For a worker that is draining, a renewal also says that no task is still on its way,
+        # and that no broadcast counts on it any more.
+        feed = self.feed
+        if feed.slots + feed.prefetch == 0 and not (feed.is_quiet and feed.is_attached):
+            self._heartbeats.beat(feed, partial(self._renewed, heartbeat))
+            return
+        leases = (
+            pb.Lease(tenant=tenant, task_id=task_id, fencing_token=token)
+            for (tenant, task_id), token in exclusive
+        )
+        self._renewal = pb.Renewal(heartbeat=heartbeat, exclusive=leases)
+        self._outgoing.notify()
+
+    async def _write(self, send: Send) -> None:
+        await send(b"")
+        while True:
+            if not (self._deliveries or self._receipts or self._revocations or self._renewal):
+                await self._outgoing.wait()
+                continue
+            if self._renewal is not None and not self._deliveries:
+                # By itself, since it may list every task that the worker holds.
+                renewal, self._renewal = self._renewal, None
+                await send(pb.WorkResponse(renewals=[renewal]).SerializeToString())
+                continue
+            tasks = self._next_tasks()
+            notes = self._next_notes()
+            await send(tasks.SerializeToString() + notes.SerializeToString())
+            self._open_reports -= len(notes.receipts)
+            self._written.notify()
+
+    def _next_tasks(self) -> EncodedTasks:
+        room, tasks = limits.ANSWER_BUDGET_BYTES, []
+        while self._deliveries and room > 0:
+            tasks.append(each := self._deliveries.popleft())
+            room -= each.size
+        self._unsent_bytes -= sum([len(each.payload) + len(each.briefing) for each in tasks])
+        return EncodedTasks(tasks=views.leased_tasks(tasks))
+
+    def _next_notes(self) -> pb.WorkResponse:
+        response = pb.WorkResponse()
+        add_receipt = response.receipts.add
+        count = min(len(self._receipts), MAX_NOTES_A_MESSAGE)
+        receipts = [self._receipts.popleft() for _ in range(count)]
+        for tenant, report, error in receipts:
+            add_receipt(tenant=tenant, task_id=report.id, fencing_token=report.token, error=error)
+        self._open_bytes -= _size_of([report for _, report, _ in receipts])
+        # A revocation must not overtake its task.
+        if not self._deliveries:
+            for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):
+                response.revocations.append(self._revocations.popleft())
+        return response
+
+    async def _watch(self) -> None:
+        lease_s = self.feed.worker.lease_us / limits.SECOND_US
+        while True:
+            await asyncio.sleep(WATCH_S)
+            now = self._loop.time()
+            down_s = [
+                0 if since is None else now - max(since, self._opened_at)
+                for since in map(self._exchange.down_since, self.feed.holdings)
+            ]
+            if min(down_s) > ALL_DOWN_S or max(down_s) > ONE_DOWN_S:
+                raise Unavailable("this node cannot reach a partition's leader", "NO_LEADER")
+            # Otherwise a frozen worker would go on being leased tasks, and so never expire.
+            if now - self._heard_at > lease_s * 3 / 4:
+                raise Unavailable("the worker's heartbeats have stopped", "NO_HEARTBEAT")
+
+
+def _size_of(reports: list[Report]) -> int:
+    return sum(map(size_of, reports))

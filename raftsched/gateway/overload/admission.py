@@ -1,0 +1,87 @@
+"""Bounds the calls that a gateway has under way, so that overload is a quick refusal.
+
+Each kind of call has a budget of its own: a flood of one kind leaves room for the others. A call is
+refused before its items are read, because reading them is most of what it costs a gateway.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from google.protobuf.descriptor import MethodDescriptor
+
+from raftsched import limits
+from raftsched.concurrency import Tasks
+from raftsched.errors import ResourceExhausted
+from raftsched.gateway.overload.grpc_backlog import Arrivals
+
+Serve = Callable[..., Awaitable[Any]]
+Probe = Callable[[str], Awaitable[None]]  # See `OwnPort.probe`.
+
+NEW_WORK = frozenset(
+    {
+        "SubmitTask",
+        "SubmitTasks",
+        "PutSchedule",
+        "PutSchedules",
+        "TriggerSchedule",
+        "BackfillSchedule",
+        "PutWorkflows",
+        "StartWorkflowRun",
+    }
+)
+_CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
+_BULK_ITEMS = 30
+
+
+class Admission:
+    def __init__(self, tasks: Tasks, probe: Probe) -> None:
+        self._tasks = tasks
+        self._probe = probe
+        self._under_way: Counter[str] = Counter()  # by kind
+
+    def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
+        kind, budget, weigh = _terms(method)
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        arrivals = Arrivals(self._tasks, partial(self._probe, path))
+
+        async def serve_or_refuse(request: Any, *rest: Any) -> Any:
+            arrivals.note()
+            # Its own weight does not count, or small calls would keep a large one out for ever.
+            if self._under_way[kind] >= budget():
+                raise ResourceExhausted(
+                    f"the node has too many {kind} under way",
+                    retry_after_us=limits.OVERLOAD_RETRY_US,
+                )
+            weight = weigh(request)
+            self._under_way[kind] += weight
+            try:
+                if weight >= _BULK_ITEMS and method.name in NEW_WORK:
+                    await arrivals.make_way(weight)
+                return await serve(request, *rest)
+            finally:
+                self._under_way[kind] -= weight
+
+        return serve_or_refuse
+
+
+def _terms(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
+    """A method's kind, that kind's budget, and how to weigh a request."""
+    fields = method.input_type.fields_by_name
+    if method.name not in NEW_WORK and (method.client_streaming or "wait" in fields):
+        return f"{method.name} calls", lambda: limits.MAX_WAITING_CALLS, lambda _: 1
+    lists = [
+        name for name in ("tasks", "definitions", "ids", "reports", "leases") if name in fields
+    ]
+    is_paged = "page_size" in fields
+
+    def weigh(request: Any) -> int:
+        items = sum(len(getattr(request, name)) for name in lists)
+        if is_paged:
+            items += min(max(request.page_size, limits.DEFAULT_PAGE_SIZE), limits.MAX_PAGE_SIZE)
+        return _CALL_ITEMS + items + int(request.ByteSize()) // limits.KIB
+
+    if method.name in NEW_WORK:
+        return "submissions", lambda: limits.MAX_SUBMITTING_ITEMS, weigh
+    return f"{method.containing_service.name} calls", lambda: limits.MAX_SERVING_ITEMS, weigh

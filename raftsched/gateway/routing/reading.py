@@ -1,0 +1,102 @@
+"""Reads that span partitions."""
+
+import asyncio
+import heapq
+from collections.abc import Callable
+from typing import TypeVar
+
+from raftsched import ids, limits
+from raftsched.core.tasks.commands import Request, Seen
+from raftsched.core.tasks.queries import Search
+from raftsched.core.tasks.records import State
+from raftsched.errors import InvalidArgument
+from raftsched.gateway import fields
+from raftsched.gateway.routing.scatter import each, places_by_partition
+from raftsched.node.node import Node
+from raftsched.v1 import task_service_pb2 as pb
+
+Found = TypeVar("Found")
+
+READ_STEP = 1000
+
+
+async def read_many(
+    node: Node,
+    request: pb.GetTasksRequest,
+    query: Callable[[str, list[str]], Request[list[Found]]],
+    deadline: float,
+) -> dict[int, Found]:
+    """Answers by their places in the request. Those that would not fit are left out."""
+    tenant, task_ids = fields.tenant(request.tenant), list(request.ids)
+    fields.batch(task_ids, "ids")
+    for task_id in task_ids:
+        ids.check_id(task_id, "each of ids")
+    found: dict[int, Found] = {}
+
+    async def read(partition: int, places: list[int]) -> None:
+        for start in range(0, len(places), READ_STEP):
+            step = places[start : start + READ_STEP]
+            asked = query(tenant, [task_ids[place] for place in step])
+            answers = await node.router.read(partition, asked, deadline, stale=request.stale)
+            found.update(zip(step, answers, strict=False))
+            if len(answers) < len(step):
+                return
+            await asyncio.sleep(0)
+
+    await each([read(*own) for own in places_by_partition(node, tenant, task_ids).items()])
+    return found
+
+
+async def read_page(
+    node: Node, request: pb.ListTasksRequest, deadline: float
+) -> tuple[list[Seen], str | None]:
+    """The matches in order, and the id through which every partition has looked."""
+    search = search_for(request)
+    if search is None:
+        return [], None
+    partitions = partitions_to_search(node, search)
+    pages = await each(
+        [node.router.read(p, search, deadline, stale=request.stale) for p in partitions]
+    )
+    through = min((p.examined_through for p in pages if p.examined_through), default=None)
+    merged = heapq.merge(*(page.tasks for page in pages), key=lambda seen: seen.id)
+    found = [seen for seen in merged if through is None or seen.id <= through]
+    if len(found) > search.limit:
+        return found[: search.limit], found[search.limit - 1].id
+    return found, through
+
+
+def partitions_to_search(node: Node, search: Search) -> list[int]:
+    if ids.CHILD in search.id_prefix:
+        return [node.router.partition_of(search.tenant, search.id_prefix)]
+    return list(node.topology.map.partitions)
+
+
+def search_for(request: pb.ListTasksRequest) -> Search | None:
+    """None if no id can have all the prefixes that the filters imply."""
+    prefixes = [fields.text(request.id_prefix, "id_prefix", limits.MAX_ID_BYTES)]
+    if request.key:
+        prefixes.append(ids.keyed_id(request.key, ""))
+    if request.parent:
+        ids.check_id(request.parent, "parent")
+        prefixes.append(request.parent + ids.CHILD)
+    search = Search(
+        fields.tenant(request.tenant),
+        fields.page_size(request.page_size),
+        fields.page_start(request.page_token),
+        id_prefix=max(prefixes, key=len),
+        queue=request.queue and fields.name(request.queue, "queue"),
+        type=request.type and fields.name(request.type, "type"),
+        labels=fields.labels(request.labels),
+        keyed_only=bool(request.key),
+        parent=request.parent,
+    )
+    if request.state:
+        search.state = State(fields.number(request.state, "state", 0, max(State)))
+    if request.HasField("since"):
+        search.since_us = fields.time_us(request.since, "since")
+    if request.HasField("until"):
+        search.until_us = fields.time_us(request.until, "until")
+    if search.since_us and search.until_us and search.since_us > search.until_us:
+        raise InvalidArgument("since must not be after until")
+    return search if all(map(search.id_prefix.startswith, prefixes)) else None

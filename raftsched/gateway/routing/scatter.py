@@ -1,0 +1,78 @@
+"""Splits a batch among the partitions, and puts the answers back in the batch's order."""
+
+import asyncio
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from raftsched.core.tasks.commands import Refusal
+from raftsched.errors import RaftschedError
+from raftsched.ids import slots_of
+from raftsched.limits import KIB
+from raftsched.node.node import Node
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# One command is applied in one step of every replica's event loop.
+COMMAND_ITEMS = 1000
+COMMAND_BYTES = 512 * KIB
+
+_UNANSWERED = Refusal.of(RaftschedError("the item was sent to no partition"))
+
+
+def places_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
+    owners = node.topology.map.partition_of_slot
+    places: dict[int, list[int]] = defaultdict(list)
+    for place, slot in enumerate(slots_of(tenant, ids)):
+        places[owners[slot]].append(place)
+    return places
+
+
+async def each(work: Sequence[Awaitable[Result]]) -> list[Result]:
+    """All at once. The first failure is raised and ends the rest."""
+    if len(work) == 1:
+        return [await work[0]]
+    tasks = [asyncio.ensure_future(part) for part in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def scatter(
+    items: Sequence[Item],
+    places: dict[int, list[int]],
+    size_of: Callable[[Item], int],
+    send: Callable[[int, list[Item]], Awaitable[Sequence[Result]]],
+) -> list[Result | Refusal]:
+    """A partition gets its items in order. Where it fails, the rest of them are refused."""
+    results: list[Result | Refusal] = [_UNANSWERED] * len(items)
+
+    async def send_all(partition: int, own: list[int]) -> None:
+        done = 0
+        try:
+            for chunk in _chunks([items[place] for place in own], size_of):
+                answers = await send(partition, chunk)
+                for place, answer in zip(own[done : done + len(chunk)], answers, strict=True):
+                    results[place] = answer
+                done += len(chunk)
+        except RaftschedError as error:
+            refusal = Refusal.of(error)
+            for place in own[done:]:
+                results[place] = refusal
+
+    await each([send_all(partition, own) for partition, own in places.items()])
+    return results
+
+
+def _chunks(items: list[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    ends = [0, *accumulate(map(size_of, items))]
+    start = 0
+    while start < len(items):
+        end = min(bisect_left(ends, ends[start] + COMMAND_BYTES), start + COMMAND_ITEMS)
+        yield items[start:end]
+        start = end

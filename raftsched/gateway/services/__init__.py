@@ -1,0 +1,1 @@
+"""The services of the public API, one module or folder for each."""

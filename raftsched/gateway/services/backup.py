@@ -1,0 +1,148 @@
+"""BackupService."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Sequence
+
+from raftsched import limits
+from raftsched.core.backup.restore import Action, Phase, Progress, Restore
+from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.tasks.commands import Refusal
+from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.services.tasks import views
+from raftsched.node.node import Node
+from raftsched.node.recovery.messages import OpenSnapshot, ReadSnapshot
+from raftsched.node.recovery.restorer import without_tokens
+from raftsched.v1 import backup_service_pb2 as pb
+
+_SNAPSHOT_ID = re.compile(r"([0-9]{1,3})-([0-9a-f]{1,10})-([0-9a-f]{1,16})")  # group, node, name
+_MAX_BLOCKS = 2**40
+
+
+class BackupService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def begin_backup(
+        self, request: pb.BeginBackupRequest, call: Call
+    ) -> pb.BeginBackupResponse:
+        cluster_map, ask, deadline = self._node.topology.map, self._node.router.ask, call.deadline()
+        opened = await each([ask(p, OpenSnapshot(), deadline) for p in cluster_map.partitions])
+        # The catalog comes last, so that it has whatever the partitions' state relies on.
+        opened.insert(CATALOG, await ask(CATALOG, OpenSnapshot(), deadline))
+        return pb.BeginBackupResponse(
+            cluster_id=cluster_map.cluster_id,
+            state_format=cluster_map.format_version,
+            snapshots=(
+                pb.Snapshot(
+                    group=placement.group,
+                    id=f"{placement.group}-{snapshot.node:x}-{snapshot.snapshot:x}",
+                    take_time=views.timestamp(snapshot.taken_us),
+                    first_slot=placement.first_slot,
+                    last_slot=max(placement.end_slot - 1, 0),
+                )
+                for placement, snapshot in zip(cluster_map.placements, opened, strict=True)
+            ),
+        )
+
+    async def read_block(self, request: pb.ReadBlockRequest, call: Call) -> pb.ReadBlockResponse:
+        if not (parts := _SNAPSHOT_ID.fullmatch(request.snapshot_id)):
+            raise InvalidArgument("snapshot_id must be one that BeginBackup gave")
+        read = ReadSnapshot(int(parts[3], 16), _block_number(request.number, "number"))
+        try:
+            async with asyncio.timeout_at(call.deadline()):
+                data = await self._node.calls.ask(int(parts[2], 16), int(parts[1]), read)
+        except TimeoutError:
+            raise Unavailable("the snapshot's node did not answer in time") from None
+        block = pb.Block(data=data, checksum=zlib.crc32(data)) if data else None
+        return pb.ReadBlockResponse(block=block)
+
+    async def begin_restore(
+        self, request: pb.BeginRestoreRequest, call: Call
+    ) -> pb.BeginRestoreResponse:
+        backup_id, cluster_map = (
+            fields.name(request.backup_id, "backup_id"),
+            self._node.topology.map,
+        )
+        if (
+            fields.number(request.state_format, "state_format", 1, 2**31)
+            > cluster_map.format_version
+        ):
+            raise FailedPrecondition(
+                f"the backup's state has format {request.state_format}, and this cluster runs"
+                f" format {cluster_map.format_version}; run a newer release",
+                "NEWER_FORMAT",
+            )
+        if request.partitions != len(cluster_map.partitions):
+            raise FailedPrecondition(
+                f"the backup has {request.partitions} partitions, and the cluster has"
+                f" {len(cluster_map.partitions)}; restore into nodes that are in no cluster yet"
+            )
+        # Only partitions can tell that a cluster is in use, so the catalog is touched after them.
+        await self._at_all(cluster_map.partitions, Restore(Action.CHECK, backup_id), call)
+        claim, standings = Restore(Action.CLAIM, backup_id), list[Progress]()
+        for groups in (cluster_map.partitions, [CATALOG]):
+            claimed = await self._at_all(groups, claim, call)
+            while any(progress.phase < Phase.LOADING for progress in claimed):
+                claimed = await self._at_all(groups, claim, call)
+            standings = claimed + standings
+        return pb.BeginRestoreResponse(
+            block_counts=[progress.next_block for progress in standings],
+            finished=all(progress.phase is Phase.DONE for progress in standings),
+        )
+
+    async def load_block(self, request: pb.LoadBlockRequest, call: Call) -> pb.LoadBlockResponse:
+        group = fields.number(request.group, "group", 0, len(self._node.topology.map.partitions))
+        data, number = request.block.data, _block_number(request.number, "number")
+        if len(data) > limits.MAX_BLOCK_BYTES or zlib.crc32(data) != request.block.checksum:
+            raise InvalidArgument("the block is damaged")
+        if group == CATALOG and not request.keep_tokens:
+            data = without_tokens(data)
+        load = Restore(Action.LOAD, fields.name(request.backup_id, "backup_id"), number, data)
+        await self._at(group, load, call)
+        return pb.LoadBlockResponse()
+
+    async def finish_restore(
+        self, request: pb.FinishRestoreRequest, call: Call
+    ) -> pb.FinishRestoreResponse:
+        backup_id, cluster_map = (
+            fields.name(request.backup_id, "backup_id"),
+            self._node.topology.map,
+        )
+        if len(request.groups) != len(cluster_map.placements):
+            raise InvalidArgument(f"groups must have {len(cluster_map.placements)} items")
+        finishes = [
+            Restore(
+                Action.FINISH,
+                backup_id,
+                _block_number(group.block_count, "block_count"),
+                taken_us=fields.time_us(group.take_time, "take_time"),
+            )
+            for group in request.groups
+        ]
+        standings = await self._at_all(range(len(finishes)), Restore(Action.CHECK, backup_id), call)
+        for group, (progress, finish) in enumerate(zip(standings, finishes, strict=True)):
+            if progress.phase < Phase.LOADING or progress.next_block != finish.number:
+                raise FailedPrecondition(f"group {group} has not loaded {finish.number} blocks")
+        # Limits must be in force before any task starts.
+        await self._at(CATALOG, finishes[CATALOG], call)
+        await self._node.catalog.catch_up_everywhere(call.deadline())
+        await each([self._at(p, finishes[p], call) for p in cluster_map.partitions])
+        return pb.FinishRestoreResponse()
+
+    async def _at_all(self, groups: Sequence[int], command: Restore, call: Call) -> list[Progress]:
+        return await each([self._at(group, command, call) for group in groups])
+
+    async def _at(self, group: int, command: Restore, call: Call) -> Progress:
+        answer = await self._node.router.ask(group, command, call.deadline())
+        if isinstance(answer, Refusal):
+            raise answer.error()
+        return answer
+
+
+def _block_number(given: int, field: str) -> int:
+    return fields.number(given, field, 0, _MAX_BLOCKS)

@@ -1,0 +1,114 @@
+"""BulkService. It goes through the partitions in turn, and keeps its place in the page token."""
+
+import base64
+import hashlib
+
+from msgspec import MsgspecError, Struct, msgpack
+
+from raftsched import limits
+from raftsched.core.tasks.bulk import ChangeMatching
+from raftsched.core.tasks.commands import Operation
+from raftsched.core.tasks.queries import Search
+from raftsched.errors import InvalidArgument
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing import reading
+from raftsched.gateway.services.tasks import submitting, views
+from raftsched.node.node import Node
+from raftsched.v1 import bulk_service_pb2 as pb
+from raftsched.v1 import task_pb2
+from raftsched.v1.task_service_pb2 import ListTasksRequest
+
+_OPERATIONS = {
+    pb.BULK_OPERATION_CANCEL: Operation.CANCEL,
+    pb.BULK_OPERATION_RETRY: Operation.RETRY,
+    pb.BULK_OPERATION_REPLAY: Operation.REPLAY,
+}
+
+
+class _Place(Struct, array_like=True):
+    job: str  # a digest of the request id and of what is asked
+    asked: str  # of the latter alone
+    partition: int
+    after: str = ""
+    parents: list[str] = []  # that have been changed, and whose parts may lie past `after`
+    began_us: int = 0
+
+
+class BulkService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def change_tasks(
+        self, request: pb.ChangeTasksRequest, call: Call
+    ) -> pb.ChangeTasksResponse:
+        if (operation := _OPERATIONS.get(request.operation)) is None:
+            raise InvalidArgument("operation must be one of cancel, retry and replay")
+        if (search := _search_for(request, operation)) is None:
+            return pb.ChangeTasksResponse()
+        partitions = reading.partitions_to_search(self._node, search)
+        asked = _digest(operation, search, request.dry_run)
+        job = _digest(asked, submitting.request_id(self._node, request.request_id))
+        place = _Place(job, asked, partitions[0])
+        if request.page_token:
+            place = _parse_place(request.page_token)
+            # A dry run may count what is left of a real change, but a real one cannot go on from
+            # a dry run, which has changed nothing before its place.
+            fitting = asked, _digest(operation, search, False)
+            if place.asked not in fitting or place.partition not in partitions:
+                raise InvalidArgument("page_token is from another operation, filter or dry run")
+        search.after, place.asked = place.after, asked
+        command = ChangeMatching(place.job, operation, search, request.dry_run)
+        if self._node.peers.formats.in_use >= 2:
+            command.parents, command.began_us = place.parents, place.began_us
+        step = await self._node.router.ask(place.partition, command, call.deadline())
+        response = pb.ChangeTasksResponse(
+            changed_count=step.changed,
+            skipped_count=step.skipped,
+            ids=step.ids,
+            refusals={i: error for i, refusal in step.refusals if (error := views.error(refusal))},
+        )
+        place.began_us = place.began_us or step.time_us
+        if step.examined_through is not None:
+            place.after = step.examined_through
+        elif place.partition != partitions[-1]:
+            place.partition, place.after = partitions[partitions.index(place.partition) + 1], ""
+        else:
+            return response
+        # Every id between a parent and its last part begins with the parent's id.
+        place.parents = [
+            each for each in place.parents + step.parents if place.after.startswith(each)
+        ]
+        response.next_page_token = base64.urlsafe_b64encode(msgpack.encode(place)).decode()
+        return response
+
+
+def _search_for(request: pb.ChangeTasksRequest, operation: Operation) -> Search | None:
+    request.filter.DiscardUnknownFields()
+    listing = ListTasksRequest.FromString(request.filter.SerializeToString())
+    if not (listing.ListFields() or request.all):
+        raise InvalidArgument("the filter is empty; set all to have it match every task")
+    if operation is Operation.RETRY and not listing.state:
+        raise InvalidArgument("a retry by filter needs a state, as it also reruns what succeeded")
+    if operation is Operation.REPLAY:
+        if listing.state not in (task_pb2.STATE_UNSPECIFIED, task_pb2.STATE_FAILED):
+            raise InvalidArgument("only tasks in state FAILED can be replayed")
+        listing.state = task_pb2.STATE_FAILED
+    listing.tenant, listing.page_size = request.tenant, limits.BULK_STEP_TASKS
+    return reading.search_for(listing)
+
+
+def _parse_place(token: str) -> _Place:
+    try:
+        place = msgpack.decode(base64.urlsafe_b64decode(token), type=_Place)
+    except (ValueError, MsgspecError):
+        raise InvalidArgument("page_token is not one that a step returned") from None
+    fields.name(place.job, "page_token")
+    fields.text(place.after, "page_token", limits.MAX_ID_BYTES)
+    fields.number(place.began_us, "page_token", 0, limits.LATEST_TIME_US)
+    place.parents = sorted({each for each in place.parents if place.after.startswith(each)})
+    return place
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(msgpack.encode(parts), digest_size=8).hexdigest()

@@ -1,0 +1,1 @@
+"""ClusterService: forming, inspecting and verifying the cluster."""

@@ -1,0 +1,44 @@
+"""What a tenant holds in all partitions, and what a dry run would add to that."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal
+
+from raftsched.core.catalog.settings import TENANTS
+from raftsched.core.tasks.commands import Refusal
+from raftsched.core.tasks.counters import plus
+from raftsched.errors import QuotaExceeded
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.scatter import each
+from raftsched.node.leader.limits.quota_messages import Account, GetAccount
+from raftsched.node.node import Node
+
+
+async def accounts_of(node: Node, tenant: str, call: Call, *, with_lanes: bool) -> list[Account]:
+    query, partitions = GetAccount(tenant, with_lanes), node.topology.map.partitions
+    return await each([node.router.ask(p, query, call.deadline()) for p in partitions])
+
+
+async def weigh(
+    node: Node,
+    tenant: str,
+    holding: Literal["schedules", "stored_bytes"],
+    additions: Sequence[int],
+    call: Call,
+) -> list[Refusal | None]:
+    """For each addition in turn, how the tenant's quota would refuse it. Nothing is booked."""
+    await node.settings_loaded(call.deadline())
+    settings, quota = node.settings.of(TENANTS).get((tenant,)), f"max_{holding}"
+    most = getattr(settings.quotas, quota) if settings else 0
+    if not (most and any(additions)):
+        return [None] * len(additions)
+    accounts = await accounts_of(node, tenant, call, with_lanes=False)
+    held = getattr(reduce(plus, (account.holdings for account in accounts)), holding)
+    message = f"tenant {tenant!r} would pass its quota {quota} of {most}"
+    refusal = Refusal.of(QuotaExceeded(message, QuotaExceeded.REASON_PREFIX + quota.upper()))
+    verdicts: list[Refusal | None] = []
+    for addition in additions:
+        fits = not addition or held + addition <= most
+        held += addition if fits else 0
+        verdicts.append(None if fits else refusal)
+    return verdicts

@@ -1,0 +1,1 @@
+"""MembershipService: removing nodes and moving replicas."""

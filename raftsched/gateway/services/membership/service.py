@@ -1,0 +1,108 @@
+"""MembershipService."""
+
+import re
+from collections.abc import Callable
+
+from msgspec import structs
+
+from raftsched import limits
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
+from raftsched.errors import InvalidArgument, NotFound
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.services.membership.views import moves, policy
+from raftsched.node.cluster import map_changes
+from raftsched.node.cluster.map_changes import Reachable
+from raftsched.node.cluster.map_requests import Change, change_map
+from raftsched.node.node import Node
+from raftsched.v1 import membership_service_pb2 as pb
+
+_NODE_NAME = re.compile("[0-9a-f]{10}")
+
+
+class MembershipService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def rebalance(self, request: pb.RebalanceRequest, call: Call) -> pb.RebalanceResponse:
+        return pb.RebalanceResponse(
+            plan=await self._plan(map_changes.rebalance, request.dry_run, call)
+        )
+
+    async def drain_node(self, request: pb.DrainNodeRequest, call: Call) -> pb.DrainNodeResponse:
+        return pb.DrainNodeResponse(
+            plan=await self._plan_for_node(map_changes.drain, request, call)
+        )
+
+    async def cancel_drain(
+        self, request: pb.CancelDrainRequest, call: Call
+    ) -> pb.CancelDrainResponse:
+        plan = await self._plan_for_node(map_changes.cancel_drain, request, call)
+        return pb.CancelDrainResponse(plan=plan)
+
+    async def remove_node(self, request: pb.RemoveNodeRequest, call: Call) -> pb.RemoveNodeResponse:
+        return pb.RemoveNodeResponse(
+            plan=await self._plan_for_node(map_changes.remove, request, call)
+        )
+
+    async def configure_cluster(
+        self, request: pb.ConfigureClusterRequest, call: Call
+    ) -> pb.ConfigureClusterResponse:
+        asked = _parse_policy(request)
+
+        def change(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
+            changed = structs.replace(cluster_map.policy, **asked)
+            return map_changes.set_policy(cluster_map, reachable, changed)
+
+        return pb.ConfigureClusterResponse(plan=await self._plan(change, request.dry_run, call))
+
+    async def _plan_for_node(
+        self,
+        change: Callable[[ClusterMap, Reachable, NodeId], ClusterMap],
+        request: pb.DrainNodeRequest | pb.CancelDrainRequest | pb.RemoveNodeRequest,
+        call: Call,
+    ) -> pb.MovePlan:
+        if not _NODE_NAME.fullmatch(request.node_id):
+            raise NotFound(f"there is no node {request.node_id[:40]!r}")
+        node = int(request.node_id, 16)
+        return await self._plan(
+            lambda cluster_map, reachable: change(cluster_map, reachable, node),
+            request.dry_run,
+            call,
+            node,
+        )
+
+    async def _plan(
+        self, change: Change, dry_run: bool, call: Call, about: NodeId | None = None
+    ) -> pb.MovePlan:
+        changed = await change_map(self._node, change, call.deadline(), dry_run=dry_run)
+        concerned = [each for each in changed.placements if about in (None, *each.holders)]
+        return pb.MovePlan(
+            moves=moves(self._node.topology, concerned),
+            map_version=changed.version,
+            policy=policy(changed.policy),
+        )
+
+
+def _parse_policy(request: pb.ConfigureClusterRequest) -> dict[str, int]:
+    asked: dict[str, int] = {}
+    if request.HasField("replicas"):
+        if request.replicas not in limits.REPLICA_COUNTS:
+            raise InvalidArgument(f"replicas must be 1, 3 or 5; got {request.replicas}")
+        asked["replicas"] = request.replicas
+    if request.HasField("auto_rebalance"):
+        asked["auto_rebalance"] = request.auto_rebalance
+    if request.HasField("replace_dead_after"):
+        patience = request.replace_dead_after
+        least_us = limits.MIN_REPLACE_DEAD_AFTER_US if patience.seconds or patience.nanos else 0
+        asked["replace_dead_after_us"] = fields.duration_us(
+            patience, "replace_dead_after", least_us
+        )
+    if request.HasField("move_bytes_per_second"):
+        asked["move_bytes_per_s"] = fields.number(
+            request.move_bytes_per_second,
+            "move_bytes_per_second",
+            limits.MIN_MOVE_BYTES_PER_S,
+            limits.MAX_MOVE_BYTES_PER_S,
+        )
+    return asked

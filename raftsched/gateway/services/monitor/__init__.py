@@ -1,0 +1,1 @@
+"""MonitorService: explanations, logs and forecasts."""

@@ -1,0 +1,202 @@
+"""Works out why a task is not running."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from raftsched import ids
+from raftsched.core.catalog.settings import Limits, Rate
+from raftsched.core.monitoring.queries import NAMED_TASKS, Holders, ReadBlockers, ReadHolders
+from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.records import Outcome, State
+from raftsched.core.tasks.spec import Kind, Priority, decode_spec
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.scatter import each
+from raftsched.limits import SECOND_US
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.monitoring.live_attempts import Live
+from raftsched.node.node import Node
+from raftsched.v1 import monitor_service_pb2 as pb
+from raftsched.v1.worker_service_pb2 import ConnectedWorker
+
+ListWorkers = Callable[[str, Call], Awaitable[list[ConnectedWorker]]]
+
+
+class Reason(NamedTuple):
+    kind: pb.WaitReason.ValueType = pb.WAIT_REASON_UNSPECIFIED
+    message: str = ""
+    blockers: Sequence[str] = ()
+
+
+class _Limit(NamedTuple):
+    whose: str
+    scope: tuple[str, str]
+    key: str
+    limits: Limits
+
+
+class Explainer:
+    def __init__(self, node: Node, list_workers: ListWorkers, seen: Seen, call: Call) -> None:
+        self._node = node
+        self._list_workers = list_workers
+        self._policy = Policy(node.settings)
+        self._seen = seen
+        self._record = seen.record
+        self._spec = decode_spec(seen.record.spec)
+        self._call = call
+
+    async def reason(self, live: Live | None) -> Reason:
+        """`live` is the latest news of its handler."""
+        links = self._record.links
+        if self._record.stopping or (live and live.stopping):
+            return self._still_running(live)
+        match self._seen.state:
+            case State.WAITING if links and links.join and links.join.is_held:
+                message = "it waits for its run to settle, and for any cancelled handler to stop"
+                return Reason(pb.WAIT_REASON_DEPENDENCY, message)
+            case State.WAITING if links and links.join:
+                return await self._dependencies(links.join.tally.unfinished)
+            case State.WAITING:
+                return Reason(
+                    pb.WAIT_REASON_EARLIER_RUN, "an earlier run of its schedule has not ended"
+                )
+            case State.SCHEDULED | State.RETRYING:
+                return self._time()
+            case State.QUEUED:
+                return await self._queued()
+            case State.RUNNING if links and links.family:
+                tally = links.family.tally
+                return Reason(
+                    pb.WAIT_REASON_CHILDREN,
+                    f"{tally.unfinished} of its {tally.size} children have not ended",
+                )
+            case State.RUNNING if live and live.awaited_id:
+                # That task may be in a queue that the caller's token does not reach.
+                named = [] if self._call.access.queues else [live.awaited_id]
+                message = f"its handler waits for {f'task {named[0]}' if named else 'a task'}"
+                if live.holdup:
+                    message = f"{message}, and {live.holdup}"
+                kind = pb.WAIT_REASON_DEADLOCK if live.holdup else pb.WAIT_REASON_DEPENDENCY
+                return Reason(kind, message, named)
+            case State.CANCELLED if self._record.stopping_below:
+                message = f"{self._record.stopping_below} of its handlers may still be running"
+                return Reason(pb.WAIT_REASON_STILL_RUNNING, message)
+            case State.PAUSED:
+                return Reason(pb.WAIT_REASON_PAUSED, "it is paused")
+        return Reason()
+
+    def _still_running(self, live: Live | None) -> Reason:
+        attempt = self._record.attempts[-1]
+        message = (
+            f"its handler has been told to stop, and worker {attempt.worker} has yet to say that"
+            " it has. Until then its limits stay held, and no other attempt starts"
+        )
+        return Reason(
+            pb.WAIT_REASON_STILL_RUNNING, live.holdup if live and live.holdup else message
+        )
+
+    async def _dependencies(self, unfinished: int) -> Reason:
+        router, tenant, task_id = self._node.router, self._spec.tenant, self._seen.id
+        partition = router.partition_of(tenant, task_id)
+        blockers = await router.ask(partition, ReadBlockers(tenant, task_id), self._call.deadline())
+        message = (
+            f"{unfinished} of its dependencies {'has' if unfinished == 1 else 'have'} not ended"
+        )
+        return Reason(pb.WAIT_REASON_DEPENDENCY, _naming(message, blockers, unfinished), blockers)
+
+    def _time(self) -> Reason:
+        record, now_us = self._record, self._node.env.clock.wall_us()
+        left = timedelta(seconds=max(round((record.due_us - now_us) / SECOND_US), 0))
+        due = f"{datetime.fromtimestamp(record.due_us // SECOND_US, UTC):%FT%T}Z, in {left}"
+        if record.attempts and record.attempts[-1].outcome is Outcome.SNOOZED:
+            return Reason(pb.WAIT_REASON_NOT_DUE, f"its handler snoozed it until {due}")
+        if self._seen.state is State.RETRYING:
+            return Reason(
+                pb.WAIT_REASON_BACKOFF,
+                f"attempt {record.attempt} failed, and it backs off until {due}",
+            )
+        if record.due_us == record.first_due_us and now_us >= record.due_us - record.jitter_us:
+            return Reason(
+                pb.WAIT_REASON_JITTER, f"its time has come, and jitter puts it off until {due}"
+            )
+        return Reason(pb.WAIT_REASON_NOT_DUE, f"it is not due until {due}")
+
+    async def _queued(self) -> Reason:
+        spec = self._spec
+        if spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.RUN):
+            return Reason(pb.WAIT_REASON_ITS_TURN, "it is about to make its children")
+        if self._policy.queue(spec.tenant, spec.queue).paused:
+            return Reason(pb.WAIT_REASON_QUEUE_PAUSED, f"queue {spec.queue} is paused")
+        limits = self._limits()
+        for limit in (limit for limit in limits if limit.limits.max_running):
+            if (holders := await self._holders(limit)).count >= (most := limit.limits.max_running):
+                message = _naming(
+                    f"{limit.whose} is at its max_running of {most}", holders.ids, holders.count
+                )
+                return Reason(pb.WAIT_REASON_RUNNING_LIMIT, message, holders.ids)
+        workers = [
+            each for each in await self._list_workers(spec.tenant, self._call) if self._is_for(each)
+        ]
+        if not workers:
+            return Reason(
+                pb.WAIT_REASON_NO_WORKER, f"no worker serves type {spec.type} on queue {spec.queue}"
+            )
+        if all(each.leased >= self._slots_of(each) for each in workers):
+            slots = sum(map(self._slots_of, workers))
+            if all(each.resources.deadlocked for each in workers):
+                return Reason(
+                    pb.WAIT_REASON_DEADLOCK,
+                    f"its workers are deadlocked: the handlers in all {slots} of their slots wait"
+                    " for tasks that need one of those slots",
+                )
+            return Reason(
+                pb.WAIT_REASON_WORKERS_BUSY,
+                f"its workers are busy: {len(workers)} connected, with {slots} slots in all",
+            )
+        rates = [(limit.whose, rate) for limit in limits if (rate := limit.limits.rate)]
+        if rates:
+            whose, rate = min(rates, key=lambda pair: pair[1].per_s)
+            return Reason(pb.WAIT_REASON_RATE_LIMIT, f"{whose} has a rate of {_spell(rate)}")
+        return Reason(pb.WAIT_REASON_ITS_TURN, "a worker is free, and it is about to start")
+
+    def _limits(self) -> list[_Limit]:
+        spec, root = self._spec, ids.root_of(self._seen.id)
+        scopes = {
+            f"queue {spec.queue}": (spec.queue, ""),
+            f"type {spec.type}": ("", spec.type),
+            f"tenant {spec.tenant}": ("", ""),
+        }
+        limits = [
+            _Limit(whose, s, "", self._policy.limits_on(spec.tenant, s))
+            for whose, s in scopes.items()
+        ]
+        if spec.keyed and spec.mode is None:
+            by_key = self._policy.queue(spec.tenant, spec.queue).key_limits
+            limits.insert(0, _Limit(f"key {root}", (spec.queue, ""), root, by_key))
+        return limits
+
+    async def _holders(self, limit: _Limit) -> Holders:
+        query = ReadHolders(self._spec.tenant, limit.scope, limit.key, self._call.access.queues)
+        ask, deadline = self._node.router.ask, self._call.deadline()
+        parts = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        named = sorted(task_id for part in parts for task_id in part.ids)
+        return Holders(sum(part.count for part in parts), named[:NAMED_TASKS])
+
+    def _is_for(self, connected: ConnectedWorker) -> bool:
+        worker, spec = connected.worker, self._spec
+        if spec.mode is not None and spec.mode.kind is Kind.COPY:
+            return spec.mode.session.endswith(f" {worker.session_id}")
+        return spec.queue in worker.queues and (not worker.types or spec.type in worker.types)
+
+    def _slots_of(self, connected: ConnectedWorker) -> int:
+        reserved = 0 if self._spec.priority is Priority.CRITICAL else connected.capacity.reserved
+        return connected.capacity.slots - reserved
+
+
+def _naming(message: str, some: Sequence[str], count: int) -> str:
+    more = f" and {count - len(some)} more" if count > len(some) else ""
+    return f"{message}: {', '.join(some)}{more}" if some else message
+
+
+def _spell(rate: Rate) -> str:
+    return f"{rate.count} in {rate.period_us / SECOND_US:g} s"

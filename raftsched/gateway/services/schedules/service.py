@@ -1,0 +1,226 @@
+"""ScheduleService."""
+
+import asyncio
+from collections.abc import Sequence
+
+from raftsched import limits
+from raftsched.core.schedules.commands import (
+    Action,
+    ChangeSchedule,
+    Done,
+    Put,
+    PutSchedules,
+    Wanted,
+)
+from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
+from raftsched.core.tasks.commands import Refusal
+from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.listing import merged_page
+from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
+from raftsched.gateway.services import holdings
+from raftsched.gateway.services.schedules import views as schedule_views
+from raftsched.gateway.services.tasks import submitting, views
+from raftsched.node.node import Node
+from raftsched.v1 import schedule_service_pb2 as pb
+
+_ChangeRequest = (
+    pb.PauseScheduleRequest
+    | pb.ResumeScheduleRequest
+    | pb.DeleteScheduleRequest
+    | pb.TriggerScheduleRequest
+    | pb.BackfillScheduleRequest
+    | pb.StopBackfillRequest
+)
+
+# A rule that is new takes far longer to read and plan than a task, so these come in small steps.
+_PARSE_STEP = 50
+_PLAN_BYTES = 2 * limits.KIB
+
+
+class ScheduleService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def put_schedule(
+        self, request: pb.PutScheduleRequest, call: Call
+    ) -> pb.PutScheduleResponse:
+        tenant = fields.tenant(request.tenant)
+        wanted = self._wanted(tenant, request.definition)
+        wanted.expected_version = request.expected_version
+        [answer] = await self._put(tenant, request.request_id, [wanted], call)
+        if isinstance(answer, Refusal):
+            raise answer.error()
+        schedule = await self._get_after_write(tenant, wanted.name, call)
+        return pb.PutScheduleResponse(schedule=schedule, effect=pb.PutEffect.ValueType(answer))
+
+    async def put_schedules(
+        self, request: pb.PutSchedulesRequest, call: Call
+    ) -> pb.PutSchedulesResponse:
+        fields.batch(request.definitions, "definitions", limits.MAX_BATCH_SCHEDULES)
+        tenant, response = fields.tenant(request.tenant), pb.PutSchedulesResponse()
+        valid: dict[str, tuple[Wanted, pb.PutScheduleResult]] = {}
+        for number, given in enumerate(request.definitions, 1):
+            result = response.results.add()
+            try:
+                if given.name in valid:
+                    raise InvalidArgument(f"name {given.name!r} is given twice")
+                valid[given.name] = self._wanted(tenant, given), result
+            except InvalidArgument as error:
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(Refusal.of(error))))
+            if number % _PARSE_STEP == 0:
+                await asyncio.sleep(0)
+        schedules = [wanted for wanted, _ in valid.values()]
+        answers = await self._put(tenant, request.request_id, schedules, call, request.dry_run)
+        for (wanted, result), answer in zip(valid.values(), answers, strict=True):
+            if isinstance(answer, Refusal):
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(answer)))
+                continue
+            result.effect = pb.PutEffect.ValueType(answer)
+            if request.dry_run:
+                result.definition.CopyFrom(
+                    schedule_views.definition(wanted.name, wanted.definition)
+                )
+        if request.dry_run:
+            new = [one for one in response.results if one.effect == pb.PUT_EFFECT_CREATED]
+            verdicts = await holdings.weigh(self._node, tenant, "schedules", [1] * len(new), call)
+            for result, refusal in zip(new, verdicts, strict=True):
+                result.MergeFrom(pb.PutScheduleResult(error=views.error(refusal)))
+        return response
+
+    async def get_schedule(
+        self, request: pb.GetScheduleRequest, call: Call
+    ) -> pb.GetScheduleResponse:
+        tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
+        return pb.GetScheduleResponse(schedule=await self._get(tenant, name, call))
+
+    async def list_schedules(
+        self, request: pb.ListSchedulesRequest, call: Call
+    ) -> pb.ListSchedulesResponse:
+        query = ListSchedules(
+            fields.tenant(request.tenant),
+            fields.page_size(request.page_size),
+            fields.page_start(request.page_token),
+            fields.text(request.name_prefix, "name_prefix", limits.MAX_NAME_BYTES),
+            fields.text(request.source, "source", limits.MAX_ID_BYTES),
+        )
+        ask, deadline = self._node.router.ask, call.deadline()
+        pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        found = [(page.schedules, page.examined_through) for page in pages]
+        listed, token = merged_page(found, query.limit, schedule_views.schedule)
+        return pb.ListSchedulesResponse(schedules=listed, next_page_token=token)
+
+    async def list_schedule_runs(
+        self, request: pb.ListScheduleRunsRequest, call: Call
+    ) -> pb.ListScheduleRunsResponse:
+        query = ListRuns(
+            fields.tenant(request.tenant),
+            fields.name(request.name, "name"),
+            fields.page_size(request.page_size),
+            fields.page_start(request.page_token),
+            fields.time_us(request.since, "since") if request.HasField("since") else 0,
+            request.newest_first,
+        )
+        router = self._node.router
+        partition = router.partition_of(query.tenant, query.name)
+        page = await router.ask(partition, query, call.deadline())
+        return pb.ListScheduleRunsResponse(
+            runs=[schedule_views.run(*pair) for pair in page.runs],
+            next_page_token=fields.page_token(page.examined_through),
+        )
+
+    async def pause_schedule(
+        self, request: pb.PauseScheduleRequest, call: Call
+    ) -> pb.PauseScheduleResponse:
+        return pb.PauseScheduleResponse(schedule=await self._show(Action.PAUSE, request, call))
+
+    async def resume_schedule(
+        self, request: pb.ResumeScheduleRequest, call: Call
+    ) -> pb.ResumeScheduleResponse:
+        return pb.ResumeScheduleResponse(schedule=await self._show(Action.RESUME, request, call))
+
+    async def delete_schedule(
+        self, request: pb.DeleteScheduleRequest, call: Call
+    ) -> pb.DeleteScheduleResponse:
+        await self._change(Action.DELETE, request, call)
+        return pb.DeleteScheduleResponse()
+
+    async def trigger_schedule(
+        self, request: pb.TriggerScheduleRequest, call: Call
+    ) -> pb.TriggerScheduleResponse:
+        done = await self._change(Action.TRIGGER, request, call)
+        return pb.TriggerScheduleResponse(task_id=done.task_id)
+
+    async def backfill_schedule(
+        self, request: pb.BackfillScheduleRequest, call: Call
+    ) -> pb.BackfillScheduleResponse:
+        if not request.HasField("start_time"):
+            raise InvalidArgument("start_time is required")
+        start_us = fields.time_us(request.start_time, "start_time")
+        end_us = fields.time_us(request.end_time, "end_time") if request.HasField("end_time") else 0
+        done = await self._change(Action.BACKFILL, request, call, start_us, end_us)
+        return pb.BackfillScheduleResponse(tick_count=done.ticks)
+
+    async def stop_backfill(
+        self, request: pb.StopBackfillRequest, call: Call
+    ) -> pb.StopBackfillResponse:
+        schedule = await self._show(Action.STOP_BACKFILL, request, call)
+        return pb.StopBackfillResponse(schedule=schedule)
+
+    def _wanted(self, tenant: str, given: pb.ScheduleDefinition) -> Wanted:
+        return schedule_views.wanted(tenant, given, self._node.peers.formats.in_use)
+
+    async def _put(
+        self, tenant: str, given_id: str, schedules: list[Wanted], call: Call, dry_run: bool = False
+    ) -> list[Put | Refusal]:
+        node, deadline = self._node, call.deadline()
+        request_id = submitting.request_id(node, given_id)
+
+        async def send(partition: int, chunk: list[Wanted]) -> Sequence[Put | Refusal]:
+            command = PutSchedules(tenant, request_id, chunk, dry_run)
+            answers = await node.router.ask(partition, command, deadline)
+            assert answers is not None, "the leader plans until a plan holds"
+            return answers
+
+        def size_of(wanted: Wanted) -> int:
+            return len(wanted.payload) + len(wanted.definition) + _PLAN_BYTES
+
+        places = places_by_partition(node, tenant, [wanted.name for wanted in schedules])
+        return await scatter(schedules, places, size_of, send)
+
+    async def _change(
+        self, action: Action, request: _ChangeRequest, call: Call, *range_us: int
+    ) -> Done:
+        tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
+        router = self._node.router
+        request_id = submitting.request_id(self._node, request.request_id)
+        command = ChangeSchedule(tenant, request_id, action, name, request.expected_version)
+        command.start_us, command.end_us = range_us or (0, 0)
+        if isinstance(request, pb.PauseScheduleRequest):
+            command.reason = fields.text(request.reason, "reason", limits.MAX_ID_BYTES)
+        answer = await router.ask(router.partition_of(tenant, name), command, call.deadline())
+        if isinstance(answer, Refusal):
+            raise answer.error()
+        assert answer is not None, "the leader plans until a plan holds"
+        return answer
+
+    async def _show(self, action: Action, request: _ChangeRequest, call: Call) -> pb.Schedule:
+        await self._change(action, request, call)
+        return await self._get_after_write(fields.tenant(request.tenant), request.name, call)
+
+    async def _get_after_write(self, tenant: str, name: str, call: Call) -> pb.Schedule:
+        try:
+            return await self._get(tenant, name, call)
+        except NotFound:
+            raise NotFound(f"schedule {name!r} was written, and has since been deleted") from None
+        except Unavailable as error:
+            raise OutcomeUnknown(f"the schedule was written, then {error.message}") from error
+
+    async def _get(self, tenant: str, name: str, call: Call) -> pb.Schedule:
+        router = self._node.router
+        partition = router.partition_of(tenant, name)
+        record = await router.ask(partition, GetSchedule(tenant, name), call.deadline())
+        if record is None:
+            raise NotFound(f"there is no schedule {name!r}")
+        return schedule_views.schedule(name, record)

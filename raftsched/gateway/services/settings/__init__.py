@@ -1,0 +1,1 @@
+"""QueueService, TypeService and TenantService."""

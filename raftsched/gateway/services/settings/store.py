@@ -1,0 +1,70 @@
+"""Reads, lists and updates one kind of settings. The services for the three kinds share it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic
+
+from raftsched.core.catalog.records import CatalogCommand, Kind, Name
+from raftsched.core.catalog.settings_commands import Settings
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.services.settings import views as settings_views
+from raftsched.gateway.services.settings.views import Field
+from raftsched.gateway.services.tasks import submitting
+from raftsched.node.node import Node
+
+View = dict[str, Any]  # the fields of the API's message
+MakeCommand = Callable[[Name, Settings, list[str], int], CatalogCommand[tuple[Settings, int]]]
+
+
+def name_in(request: Any) -> Name:
+    """Of a queue or a type."""
+    return fields.tenant(request.tenant), fields.name(request.name, "name")
+
+
+class SettingsBook(Generic[Settings]):
+    def __init__(
+        self,
+        node: Node,
+        kind: Kind[Settings],
+        command: MakeCommand[Settings],
+        table: Mapping[str, Field],
+    ) -> None:
+        self._node = node
+        self._kind: Kind[Settings] = kind
+        self._command: MakeCommand[Settings] = command
+        self._table = table
+
+    async def get(self, name: Name, call: Call) -> View:
+        await self._node.catalog.catch_up(call.deadline())
+        return self._cached(name)
+
+    async def page(
+        self, under: Name, request: Any, call: Call, is_visible: Callable[[str], bool] = bool
+    ) -> tuple[list[View], str]:
+        """The settings on the page that the request asks for, and the next page's token."""
+        size, after = fields.page_size(request.page_size), fields.page_start(request.page_token)
+        await self._node.catalog.catch_up(call.deadline())
+        own = (name[-1] for name in self._node.settings.of(self._kind) if name[:-1] == under)
+        names = sorted(name for name in own if name > after and is_visible(name))
+        token = fields.page_token(names[size - 1] if len(names) > size else None)
+        return [self._cached((*under, name)) for name in names[:size]], token
+
+    async def update(self, name: Name, request: Any, call: Call) -> View:
+        settings, paths = settings_views.parse(
+            self._kind.record_type, self._table, request.settings, request.update_mask.paths
+        )
+        command = self._command(name, settings, paths, request.expected_version)
+        request_id = submitting.request_id(self._node, request.request_id)
+        catalog, deadline = self._node.catalog, call.deadline()
+        if request.dry_run:
+            return self._view(name, *await catalog.preview(command, deadline))
+        answer = await catalog.write(command, deadline, request_id=request_id, actor=call.caller)
+        return self._view(name, *answer)
+
+    def _cached(self, name: Name) -> View:
+        cache = self._node.settings
+        settings = cache.of(self._kind).get(name) or self._kind.record_type()
+        return self._view(name, settings, cache.version_of(self._kind, name))
+
+    def _view(self, name: Name, settings: Settings, version: int) -> View:
+        return {"name": name[-1], "version": version, **settings_views.show(self._table, settings)}

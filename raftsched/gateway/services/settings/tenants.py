@@ -1,0 +1,126 @@
+"""TenantService."""
+
+from datetime import date, timedelta
+from functools import reduce
+
+from raftsched import limits
+from raftsched.core.catalog.settings import TENANTS
+from raftsched.core.catalog.settings_commands import SetTenant
+from raftsched.core.limits.usage import ListUsage
+from raftsched.core.tasks.counters import Usage, plus
+from raftsched.errors import InvalidArgument
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.services.holdings import accounts_of
+from raftsched.gateway.services.settings.store import SettingsBook
+from raftsched.gateway.services.settings.views import TENANT_FIELDS
+from raftsched.node.node import Node
+from raftsched.v1 import tenant_service_pb2 as pb
+
+DEFAULT_DAYS_BACK = 30
+
+_DAY_ZERO = date(1970, 1, 1)
+
+
+class TenantService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._book = SettingsBook(node, TENANTS, SetTenant, TENANT_FIELDS)
+
+    async def get_tenant_settings(
+        self, request: pb.GetTenantSettingsRequest, call: Call
+    ) -> pb.GetTenantSettingsResponse:
+        view = await self._book.get((fields.tenant(request.tenant),), call)
+        return pb.GetTenantSettingsResponse(settings=pb.TenantSettings(**view))
+
+    async def list_tenant_settings(
+        self, request: pb.ListTenantSettingsRequest, call: Call
+    ) -> pb.ListTenantSettingsResponse:
+        views, token = await self._book.page((), request, call)
+        settings = [pb.TenantSettings(**view) for view in views]
+        return pb.ListTenantSettingsResponse(settings=settings, next_page_token=token)
+
+    async def update_tenant_settings(
+        self, request: pb.UpdateTenantSettingsRequest, call: Call
+    ) -> pb.UpdateTenantSettingsResponse:
+        view = await self._book.update((fields.tenant(request.tenant),), request, call)
+        return pb.UpdateTenantSettingsResponse(settings=pb.TenantSettings(**view))
+
+    async def get_holdings(
+        self, request: pb.GetHoldingsRequest, call: Call
+    ) -> pb.GetHoldingsResponse:
+        tenant = fields.tenant(request.tenant)
+        accounts = await accounts_of(self._node, tenant, call, with_lanes=True)
+        held = reduce(plus, (account.holdings for account in accounts))
+        lanes = {lane for account in accounts for lane in account.lanes}
+        return pb.GetHoldingsResponse(
+            pending=held.pending,
+            stored_bytes=held.stored_bytes,
+            schedules=held.schedules,
+            lanes=min(len(lanes), limits.MAX_LANE_QUOTA),
+        )
+
+    async def list_usage(self, request: pb.ListUsageRequest, call: Call) -> pb.ListUsageResponse:
+        rows, token = await self._usage(fields.tenant(request.tenant), request, call)
+        return pb.ListUsageResponse(usage=rows, next_page_token=token)
+
+    async def list_cluster_usage(
+        self, request: pb.ListClusterUsageRequest, call: Call
+    ) -> pb.ListClusterUsageResponse:
+        rows, token = await self._usage("", request, call)
+        return pb.ListClusterUsageResponse(usage=rows, next_page_token=token)
+
+    async def _usage(
+        self, tenant: str, request: pb.ListUsageRequest | pb.ListClusterUsageRequest, call: Call
+    ) -> tuple[list[pb.Usage], str]:
+        today = self._node.env.clock.wall_us() // limits.DAY_US
+        last_day = _day(request.last_day, "last_day") if request.last_day else today
+        first_day = max(last_day - DEFAULT_DAYS_BACK, 0)
+        if request.first_day:
+            first_day = _day(request.first_day, "first_day")
+        if not 0 <= last_day - first_day < limits.MAX_USAGE_DAYS:
+            raise InvalidArgument(
+                f"the days must run forwards, and be at most {limits.MAX_USAGE_DAYS}; got"
+                f" {_text(first_day)} to {_text(last_day)}"
+            )
+        after, size = (first_day, ""), fields.page_size(request.page_size)
+        if request.page_token:
+            day, _, name = fields.page_start(request.page_token).partition(" ")
+            after = max(after, (_day(day, "page_token's day"), name))
+        query, deadline = ListUsage(tenant, after, last_day, size), call.deadline()
+        ask, partitions = self._node.router.ask, self._node.topology.map.partitions
+        totals: dict[tuple[int, str], Usage] = {}
+        for rows in await each([ask(partition, query, deadline) for partition in partitions]):
+            for number, name, usage in rows:
+                totals[number, name] = plus(totals.get((number, name), Usage()), usage)
+        page = [_row(*place, totals[place]) for place in sorted(totals)[:size]]
+        last = f"{page[-1].day} {page[-1].tenant}" if len(page) == size else None
+        return page, fields.page_token(last)
+
+
+def _row(day: int, tenant: str, usage: Usage) -> pb.Usage:
+    return pb.Usage(
+        day=_text(day),
+        tenant=tenant,
+        tasks=usage.tasks,
+        attempts=usage.attempts,
+        run_seconds=usage.run_us / limits.SECOND_US,
+        bytes=usage.bytes,
+    )
+
+
+def _day(text: str, field: str) -> int:
+    try:
+        day = (date.fromisoformat(text) - _DAY_ZERO).days
+    except ValueError:
+        day = -1
+    if day < 0:
+        raise InvalidArgument(
+            f"{field} must be a date from 1970 on, as YYYY-MM-DD; got {text[:40]!r}"
+        )
+    return day
+
+
+def _text(day: int) -> str:
+    return (_DAY_ZERO + timedelta(days=day)).isoformat()

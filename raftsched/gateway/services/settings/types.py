@@ -1,0 +1,34 @@
+"""TypeService."""
+
+from raftsched.core.catalog.settings import TYPES
+from raftsched.core.catalog.settings_commands import SetType
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.services.settings.store import SettingsBook, name_in
+from raftsched.gateway.services.settings.views import TYPE_FIELDS
+from raftsched.node.node import Node
+from raftsched.v1 import type_service_pb2 as pb
+
+
+class TypeService:
+    def __init__(self, node: Node) -> None:
+        self._book = SettingsBook(node, TYPES, SetType, TYPE_FIELDS)
+
+    async def get_type_settings(
+        self, request: pb.GetTypeSettingsRequest, call: Call
+    ) -> pb.GetTypeSettingsResponse:
+        view = await self._book.get(name_in(request), call)
+        return pb.GetTypeSettingsResponse(settings=pb.TypeSettings(**view))
+
+    async def list_type_settings(
+        self, request: pb.ListTypeSettingsRequest, call: Call
+    ) -> pb.ListTypeSettingsResponse:
+        views, token = await self._book.page((fields.tenant(request.tenant),), request, call)
+        settings = [pb.TypeSettings(**view) for view in views]
+        return pb.ListTypeSettingsResponse(settings=settings, next_page_token=token)
+
+    async def update_type_settings(
+        self, request: pb.UpdateTypeSettingsRequest, call: Call
+    ) -> pb.UpdateTypeSettingsResponse:
+        view = await self._book.update(name_in(request), request, call)
+        return pb.UpdateTypeSettingsResponse(settings=pb.TypeSettings(**view))

@@ -1,0 +1,106 @@
+"""Submits tasks that depend on others, once those are known to exist."""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+
+from raftsched import ids, limits
+from raftsched.core.tasks.commands import Linking, Refusal, Stored, Submission
+from raftsched.core.tasks.queries import GetStates
+from raftsched.core.tasks.records import State
+from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.routing.scatter import COMMAND_BYTES, places_by_partition, scatter
+from raftsched.node.node import Node
+
+Answers = list[Stored | Refusal]
+
+_EDGES_A_COMMAND = 250
+
+
+def parse(depends_on: Sequence[str]) -> tuple[str, ...]:
+    fields.batch(depends_on, "depends_on", limits.MAX_DEPENDENCIES)
+    for task_id in depends_on:
+        ids.check_id(task_id, "each of depends_on")
+    return tuple(dict.fromkeys(depends_on))
+
+
+def check_parent_id(task_id: str) -> None:
+    if len(task_id.encode()) > limits.MAX_PARENT_ID_BYTES:
+        raise InvalidArgument(
+            f"id must be at most {limits.MAX_PARENT_ID_BYTES} bytes for a task with children"
+        )
+
+
+def weight_of(linking: Linking) -> int:
+    """In bytes of a command, by the work that applying it takes."""
+    graph = b"" if linking.edition is None else linking.edition.graph
+    return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_A_COMMAND
+
+
+async def submit_in_waves(
+    node: Node,
+    tenant: str,
+    tasks: list[Submission],
+    send: Callable[[list[Submission]], Awaitable[Answers]],
+    deadline: float,
+) -> Answers:
+    """A task may depend on those before it in the call, so it is sent only once they are stored."""
+    answers: dict[int, Stored | Refusal] = {}
+    faults: dict[str, Refusal | None] = {}  # why each dependency will not do, where that is known
+    for places in _waves(tasks):
+        unknown = {each: None for p in places for each in _far(tasks[p]) if each not in faults}
+        faults |= await _look_up(node, tenant, list(unknown), deadline)
+        for place in places:
+            if (linking := tasks[place].linking) is not None:
+                fault = next(filter(None, map(faults.get, linking.depends_on)), None)
+                if fault is not None and fault.error().retryable:
+                    answers[place] = fault
+                # Only the partition can tell that it is a repeat, which needs them no longer.
+                linking.refusal = linking.refusal or fault
+        ready = [place for place in places if place not in answers]
+        answers.update(zip(ready, await send([tasks[place] for place in ready]), strict=True))
+        for place in places:
+            task_id, answer = tasks[place].id, answers[place]
+            if isinstance(answer, Stored):
+                faults[task_id] = None
+            elif answer.error().retryable:
+                unstored = Unavailable(f"its dependency {task_id!r} may not be stored yet")
+                faults[task_id] = Refusal.of(unstored)
+    return [answers[place] for place in range(len(tasks))]
+
+
+def _waves(tasks: list[Submission]) -> list[list[int]]:
+    """A partition takes its tasks in order, so those that share a root can share a wave."""
+    wave_of: dict[str, int] = {}
+    waves: defaultdict[int, list[int]] = defaultdict(list)
+    for place, task in enumerate(tasks):
+        depends_on, far = task.linking.depends_on if task.linking else (), set(_far(task))
+        earlier = [wave_of[each] + (each in far) for each in depends_on if each in wave_of]
+        wave_of[task.id] = wave = max([wave_of.get(task.id, 0), *earlier])
+        waves[wave].append(place)
+    return [waves[wave] for wave in sorted(waves)]
+
+
+def _far(task: Submission) -> list[str]:
+    root = ids.root_of(task.id)
+    return (
+        [each for each in task.linking.depends_on if ids.root_of(each) != root]
+        if task.linking
+        else []
+    )
+
+
+async def _look_up(
+    node: Node, tenant: str, task_ids: list[str], deadline: float
+) -> dict[str, Refusal | None]:
+    async def read(partition: int, chunk: list[str]) -> list[tuple[State, int] | None]:
+        states: list[tuple[State, int] | None] = []
+        while rest := chunk[len(states) :]:
+            states += await node.router.ask(partition, GetStates(tenant, rest), deadline)
+        return states
+
+    found = await scatter(task_ids, places_by_partition(node, tenant, task_ids), len, read)
+    return {
+        task_id: each if isinstance(each, Refusal) else None if each else Linking.missing(task_id)
+        for task_id, each in zip(task_ids, found, strict=True)
+    }

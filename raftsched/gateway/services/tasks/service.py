@@ -1,0 +1,223 @@
+"""TaskService and DeadLetterService."""
+
+import asyncio
+from collections.abc import Mapping
+
+from raftsched import ids, limits
+from raftsched.core.tasks.commands import Change, Operation, Refusal, Seen
+from raftsched.core.tasks.queries import Get, GetStates
+from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing import reading
+from raftsched.gateway.routing.scatter import places_by_partition, scatter
+from raftsched.gateway.services.tasks import submitting, views
+from raftsched.node.messages import Wait
+from raftsched.node.node import Node
+from raftsched.v1 import dead_letter_service_pb2 as dead_pb
+from raftsched.v1 import task_pb2
+from raftsched.v1 import task_service_pb2 as pb
+
+_ChangeRequest = (
+    pb.CancelTaskRequest
+    | pb.PauseTaskRequest
+    | pb.ResumeTaskRequest
+    | pb.RescheduleTaskRequest
+    | pb.RetryTaskRequest
+)
+
+# Time left after a wait, to answer in.
+_LAST_LOOK_S = 0.2
+_VIEW_STEP = 500
+
+
+class TaskService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def submit_task(self, request: pb.SubmitTaskRequest, call: Call) -> pb.SubmitTaskResponse:
+        if not request.HasField("task"):
+            raise InvalidArgument("task is required, with at least its type")
+        [(task_id, stored)] = await submitting.submit(self._node, call, request)
+        if isinstance(stored, Refusal):
+            raise stored.error()
+        try:
+            task = views.task(await self._get(fields.tenant(request.tenant), task_id, call))
+        except NotFound:  # It has run and been swept already.
+            task = task_pb2.Task(id=task_id, state=task_pb2.State.ValueType(stored.state))
+        except Unavailable as error:
+            raise OutcomeUnknown(f"the task was stored, then {error.message}") from error
+        return pb.SubmitTaskResponse(task=task, created=stored.created)
+
+    async def submit_tasks(
+        self, request: pb.SubmitTasksRequest, call: Call
+    ) -> pb.SubmitTasksResponse:
+        response = pb.SubmitTasksResponse()
+        add = response.results.add
+        for task_id, stored in await submitting.submit(self._node, call, request):
+            if isinstance(stored, Refusal):
+                add(id=task_id, error=views.error(stored))
+            else:
+                result = add()
+                result.MergeFromString(views.stored(stored.created, stored.state, stored.due_us))
+                result.id = task_id
+        views.fit(response, (result.error for result in response.results))
+        return response
+
+    async def get_task(self, request: pb.GetTaskRequest, call: Call) -> pb.GetTaskResponse:
+        ids.check_id(request.id)
+        seen = await self._get(fields.tenant(request.tenant), request.id, call, request.stale)
+        return pb.GetTaskResponse(task=views.task(seen))
+
+    async def get_tasks(self, request: pb.GetTasksRequest, call: Call) -> pb.GetTasksResponse:
+        found: Mapping[int, Seen | tuple[int, int] | None]
+        queues = call.access.queues
+        if request.state_only and not queues:
+            found = await reading.read_many(self._node, request, GetStates, call.deadline())
+        else:
+            found = await reading.read_many(self._node, request, Get, call.deadline())
+        response = pb.GetTasksResponse()
+        # The ids that remain are sent back, so they count too.
+        room = max(limits.ANSWER_BUDGET_BYTES - request.ByteSize(), 1)
+        for place, task_id in enumerate(request.ids):
+            if place not in found or room <= 0:
+                response.remaining_ids.append(task_id)
+            elif (answer := found[place]) is None or (
+                isinstance(answer, Seen) and answer.record.is_outside(queues)
+            ):
+                response.missing_ids.append(task_id)
+            elif isinstance(answer, Seen):
+                response.tasks.append(task := views.task(answer))
+                room -= task.ByteSize()
+                if place % _VIEW_STEP == 0:
+                    await asyncio.sleep(0)
+            else:
+                response.tasks.add(id=task_id, state=answer[0], version=answer[1])
+        return response
+
+    async def list_tasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
+        found, through = await reading.read_page(self._node, request, call.deadline())
+        response, room = pb.ListTasksResponse(), limits.ANSWER_BUDGET_BYTES
+        for seen in (each for each in found if not each.record.is_outside(call.access.queues)):
+            response.tasks.append(task := views.task(seen, with_payloads=request.with_payloads))
+            if (room := room - task.ByteSize()) <= 0:
+                through = seen.id
+                break
+        response.next_page_token = fields.page_token(through)
+        return response
+
+    async def wait_task(self, request: pb.WaitTaskRequest, call: Call) -> pb.WaitTaskResponse:
+        tenant, now = fields.tenant(request.tenant), asyncio.get_running_loop().time()
+        ids.check_id(request.id)
+        wait_s = fields.wait_s(request.wait if request.HasField("wait") else None)
+        wait_s = max(min(wait_s, call.answer_by - now - _LAST_LOOK_S), 0)
+        router, wait = self._node.router, Wait(tenant, request.id, int(wait_s * limits.SECOND_US))
+        try:
+            partition = router.partition_of(tenant, request.id)
+            seen = await router.ask(partition, wait, now + wait_s + _LAST_LOOK_S / 2)
+        except Unavailable:  # A new leader starts the wait over, and so outlasts it.
+            seen = None
+        if seen is None or seen.record.is_outside(call.access.queues):
+            seen = await self._get(tenant, request.id, call)
+        return pb.WaitTaskResponse(task=views.task(seen))
+
+    async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
+        return pb.CancelTaskResponse(task=await self._change(Operation.CANCEL, request, call))
+
+    async def pause_task(self, request: pb.PauseTaskRequest, call: Call) -> pb.PauseTaskResponse:
+        return pb.PauseTaskResponse(task=await self._change(Operation.PAUSE, request, call))
+
+    async def resume_task(self, request: pb.ResumeTaskRequest, call: Call) -> pb.ResumeTaskResponse:
+        return pb.ResumeTaskResponse(task=await self._change(Operation.RESUME, request, call))
+
+    async def retry_task(self, request: pb.RetryTaskRequest, call: Call) -> pb.RetryTaskResponse:
+        return pb.RetryTaskResponse(task=await self._change(Operation.RETRY, request, call))
+
+    async def reschedule_task(
+        self, request: pb.RescheduleTaskRequest, call: Call
+    ) -> pb.RescheduleTaskResponse:
+        if request.HasField("scheduled_time"):
+            due_us = fields.time_us(request.scheduled_time, "scheduled_time")
+        elif request.HasField("delay"):
+            due_us = -fields.duration_us(request.delay, "delay")
+        else:
+            raise InvalidArgument("one of scheduled_time and delay is required")
+        task = await self._change(Operation.RESCHEDULE, request, call, due_us)
+        return pb.RescheduleTaskResponse(task=task)
+
+    async def _get(self, tenant: str, task_id: str, call: Call, stale: bool = False) -> Seen:
+        router = self._node.router
+        partition = router.partition_of(tenant, task_id)
+        [seen] = await router.read(partition, Get(tenant, [task_id]), call.deadline(), stale=stale)
+        if seen is None or seen.record.is_outside(call.access.queues):
+            raise NotFound(f"there is no task {task_id!r}")
+        return seen
+
+    async def _change(
+        self, operation: Operation, request: _ChangeRequest, call: Call, due_us: int = 0
+    ) -> task_pb2.Task:
+        tenant, router = fields.tenant(request.tenant), self._node.router
+        ids.check_id(request.id)
+        request_id = submitting.request_id(self._node, request.request_id)
+        change = Change(
+            tenant, request_id, operation, [request.id], request.expected_version, due_us
+        )
+        change.queues = call.access.queues
+        change.force = isinstance(request, pb.RetryTaskRequest) and request.force
+        [answer] = await router.ask(
+            router.partition_of(tenant, request.id), change, call.deadline()
+        )
+        if isinstance(answer, Refusal):
+            raise answer.error()
+        if answer is None:
+            raise NotFound(f"task {request.id!r} was changed, and has since been swept")
+        return views.task(answer)
+
+
+class DeadLetterService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def replay_dead_letters(
+        self, request: dead_pb.ReplayDeadLettersRequest, call: Call
+    ) -> dead_pb.ReplayDeadLettersResponse:
+        results = await self._change(Operation.REPLAY, request, call)
+        response = dead_pb.ReplayDeadLettersResponse(results=results)
+        views.fit(response, (result.error for result in response.results))
+        return response
+
+    async def purge_dead_letters(
+        self, request: dead_pb.PurgeDeadLettersRequest, call: Call
+    ) -> dead_pb.PurgeDeadLettersResponse:
+        results = await self._change(Operation.PURGE, request, call)
+        response = dead_pb.PurgeDeadLettersResponse(results=results)
+        views.fit(response, (result.error for result in response.results))
+        return response
+
+    async def _change(
+        self,
+        operation: Operation,
+        request: dead_pb.ReplayDeadLettersRequest | dead_pb.PurgeDeadLettersRequest,
+        call: Call,
+    ) -> list[dead_pb.DeadLetterResult]:
+        node, tenant, task_ids = self._node, fields.tenant(request.tenant), list(request.ids)
+        fields.batch(task_ids, "ids")
+        for task_id in task_ids:
+            ids.check_id(task_id, "each of ids")
+        request_id, deadline = submitting.request_id(node, request.request_id), call.deadline()
+
+        async def send(partition: int, chunk: list[str]) -> list[Seen | Refusal | None]:
+            change = Change(tenant, request_id, operation, chunk, show=False)
+            change.queues = call.access.queues
+            change.force = isinstance(request, dead_pb.ReplayDeadLettersRequest) and request.force
+            return await node.router.ask(partition, change, deadline)
+
+        # How large the records are is unknown here, so a command takes only a few.
+        places = places_by_partition(node, tenant, task_ids)
+        answers = await scatter(task_ids, places, lambda _: 4 * limits.KIB, send)
+        return [
+            dead_pb.DeadLetterResult(
+                id=task_id, error=views.error(answer) if isinstance(answer, Refusal) else None
+            )
+            for task_id, answer in zip(task_ids, answers, strict=True)
+        ]

@@ -1,0 +1,222 @@
+"""Checks new tasks and sends each to its partition."""
+
+import asyncio
+from collections import Counter
+from functools import cache
+from hashlib import blake2b
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+from msgspec import structs
+
+from raftsched import ids, limits, tracing
+from raftsched.core.tasks.commands import Linking, Refusal, Stored, Submission, Submit
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.errors import InvalidArgument, PermissionDenied
+from raftsched.gateway import fields
+from raftsched.gateway.auth.access import Access
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.scatter import COMMAND_ITEMS, places_by_partition, scatter
+from raftsched.gateway.services.tasks import dependencies
+from raftsched.gateway.services.tasks.specs import (
+    queue_defaults,
+    run_spec,
+    spec_for,
+    with_compared_options,
+    with_queue_defaults,
+)
+from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
+from raftsched.node.node import Node
+from raftsched.v1 import task_service_pb2 as service_pb
+from raftsched.v1.task_pb2 import TraceContext
+
+# What the tasks that share a spec have in common: the type, the encoded options, whether they have
+# a key, and the encoded options that a repeat must match.
+_Shape = tuple[str, bytes, bool, bytes | None]
+
+
+def random_id(node: Node) -> str:
+    """Like `ids.new_id`, by the node's own clock and random source."""
+    return f"{node.env.clock.wall_us() // 1000:011x}{node.env.random.getrandbits(64):016x}"
+
+
+def request_id(node: Node, given: str) -> str:
+    """A call without one still needs one, because the gateway itself retries."""
+    return fields.text(given, "request_id", limits.MAX_NAME_BYTES) or random_id(node)
+
+
+async def submit(
+    node: Node,
+    call: Call,
+    request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
+    run: Linking | None = None,
+) -> list[tuple[str, Stored | Refusal]]:
+    """Each task's whole id, and what became of it. With `run`, the one task is a workflow's run."""
+    tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
+    fields.batch(tasks, "tasks")
+    tenant = fields.tenant(request.tenant)
+    submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
+    this_request = request_id(node, request.request_id)
+    parser, deadline = _Parser(node, call.access, tenant, random_id(node), run), call.deadline()
+    await node.settings_loaded(deadline)
+    refused: list[tuple[int, str, Refusal]] = []
+    valid: list[Submission] = []
+    for place, task in enumerate(tasks):
+        try:
+            valid.append(parser.parse(task, place))
+        except (InvalidArgument, PermissionDenied) as error:
+            shown = task.id.encode()[: limits.MAX_ID_BYTES].decode(errors="ignore")
+            refused.append((place, shown, Refusal.of(error)))
+        if place % COMMAND_ITEMS == 0 and place:
+            await asyncio.sleep(0)
+    specs = list(parser.specs)
+
+    async def send(partition: int, chunk: list[Submission]) -> list[Stored | Refusal]:
+        used = _specs_used(chunk, specs)
+        command = Submit(tenant, submitter, this_request, used, chunk, call.access.queues)
+        return await node.router.ask(partition, command, deadline)
+
+    def size_of(task: Submission) -> int:
+        size = len(task.payload) + len(specs[task.spec]) + len(task.trace)
+        return size if task.linking is None else size + dependencies.weight_of(task.linking)
+
+    async def send_all(wave: list[Submission]) -> list[Stored | Refusal]:
+        places = places_by_partition(node, tenant, [task.id for task in wave])
+        return await scatter(wave, places, size_of, send)
+
+    task_ids = [task.id for task in valid]
+    if len(set(task_ids)) < len(task_ids):
+        _number_copies(valid)
+    if parser.has_links:
+        answers = await dependencies.submit_in_waves(node, tenant, valid, send_all, deadline)
+    else:
+        answers = await send_all(valid)
+    results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
+    for place, task_id, refusal in refused:
+        results.insert(place, (task_id, refusal))
+    return results
+
+
+def _number_copies(tasks: list[Submission]) -> None:
+    """So that a partition does not take them for a repeat of the call."""
+    seen: Counter[tuple[object, ...]] = Counter()
+    for task in tasks:
+        content = task.id, task.spec, task.payload, task.due_us, task.expires_us
+        task.copy = seen[content]
+        seen[content] += 1
+
+
+def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
+    """Renumbers the chunk's specs, so that its command carries no others."""
+    if len(specs) == 1:
+        return specs
+    used: dict[int, int] = {}
+    for task in chunk:
+        task.spec = used.setdefault(task.spec, len(used))
+    return [specs[place] for place in used]
+
+
+def _share(task_id: str, allowed_us: int) -> int:
+    """The id fixes it, so that a repeated submission is the same task."""
+    return allowed_us * int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest()) >> 64
+
+
+def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: int) -> int:
+    if 0 < sent_due_us <= expires_us < sent_due_us + allowed_us:
+        raise InvalidArgument("jitter must not reach past expire_time")
+    return _share(task_id, allowed_us)
+
+
+class _Parser:
+    def __init__(
+        self, node: Node, access: Access, tenant: str, root: str, run: Linking | None
+    ) -> None:
+        self._run = run
+        self.has_links = False
+        self._access = access
+        self._node = node
+        self._tenant = tenant
+        self._root = root
+        # Each shape's place in `specs`, the jitter that its queue allows, and if it has children.
+        self._shapes: dict[_Shape, tuple[int, int, bool]] = {}
+        self._time_us = cache(_parse_time_us)
+        self._delay_us = cache(_parse_delay_us)
+        self._trace = cache(_parse_trace)
+        self.specs: dict[bytes, int] = {}
+
+    def parse(self, task: EncodedNewTask, place: int) -> Submission:
+        key, payload = task.key, task.payload
+        task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{place:04}"
+        if key:
+            task_id = ids.keyed_id(key, task_id)
+        ids.check_new_id(task_id)
+        if len(payload) > limits.MAX_PAYLOAD_BYTES:
+            raise InvalidArgument(
+                f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
+            )
+        compared = task.compared_options if task.HasField("compared_options") else None
+        shape = task.type, task.options, bool(key), compared
+        spec_place, queue_jitter_us, is_parent = self._shapes.get(shape) or self._add(
+            shape, payload
+        )
+        if is_parent:
+            dependencies.check_parent_id(task_id)
+        if (at := task.scheduled_time) or task.HasField("scheduled_time"):
+            sent_due_us = self._time_us(at, "scheduled_time")
+        else:
+            sent_due_us = -self._delay_us(task.delay)
+        expires_us = own_jitter_us = 0
+        if task.HasField("expire_time"):
+            expires_us = self._time_us(task.expire_time, "expire_time")
+            if expires_us < sent_due_us:
+                raise InvalidArgument("expire_time must not be before scheduled_time")
+        if task.jitter:
+            allowed_us = fields.duration_us(Duration.FromString(task.jitter), "jitter")
+            own_jitter_us = _own_jitter_us(task_id, allowed_us, sent_due_us, expires_us)
+            sent_due_us += own_jitter_us if sent_due_us > 0 else -own_jitter_us
+        submission = Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+        submission.own_jitter_us = own_jitter_us
+        if trace := task.trace:
+            submission.trace = self._trace(trace)
+        if queue_jitter_us and not task.HasField("jitter"):
+            submission.jitter_us = _share(task_id, queue_jitter_us)
+        if task.depends_on or self._run is not None:
+            submission.linking, self.has_links = self._linking(task), True
+        return submission
+
+    def _linking(self, task: EncodedNewTask) -> Linking:
+        if task.replace:
+            raise InvalidArgument("replace goes neither with depends_on nor with a workflow's run")
+        if self._access.queues:  # A task is given the results of its dependencies.
+            raise PermissionDenied("depends_on takes a token for all queues")
+        return structs.replace(
+            self._run or Linking(), depends_on=dependencies.parse(task.depends_on)
+        )
+
+    def _add(self, shape: _Shape, payload: bytes) -> tuple[int, int, bool]:
+        task_type, options, keyed, compared = shape
+        spec = spec_for(self._tenant, task_type, options, keyed)
+        if compared is not None and self._node.peers.formats.in_use >= 2:
+            spec = with_compared_options(spec, compared)
+        spec = with_queue_defaults(
+            self._node, spec if self._run is None else run_spec(spec, payload)
+        )
+        self._access.require_queue(decode_spec(spec).queue)
+        place = self.specs.setdefault(spec, len(self.specs))
+        jitter_us = queue_defaults(self._node, spec).jitter_us or 0
+        self._shapes[shape] = place, jitter_us, decode_spec(spec).mode is not None
+        return self._shapes[shape]
+
+
+def _parse_time_us(encoded: bytes, field: str) -> int:
+    return fields.time_us(Timestamp.FromString(encoded), field)
+
+
+def _parse_trace(encoded: bytes) -> bytes:
+    given = TraceContext.FromString(encoded)
+    trace = tracing.parse(given.traceparent, given.tracestate)
+    return b"" if trace is None else trace.SerializeToString()
+
+
+def _parse_delay_us(encoded: bytes) -> int:
+    return fields.duration_us(Duration.FromString(encoded), "delay")

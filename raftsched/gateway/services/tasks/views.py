@@ -1,0 +1,147 @@
+"""What is stored, as the API shows it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from raftsched.core.tasks.commands import Refusal, Seen
+from raftsched.core.tasks.records import Attempt, Outcome, State
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.gateway.services.tasks import link_views
+from raftsched.gateway.services.tasks.specs import duration, options_of
+from raftsched.ids import root_of
+from raftsched.limits import MAX_CALL_BYTES, SECOND_US
+from raftsched.node.messages import Delivery, TaskName
+from raftsched.v1 import task_pb2 as pb
+from raftsched.v1 import worker_service_pb2 as worker_pb
+from raftsched.v1.task_service_pb2 import SubmitResult
+
+
+@lru_cache(256)  # The tasks of a batch mostly share their times.
+def timestamp(time_us: int) -> Timestamp | None:
+    if not time_us:
+        return None
+    return Timestamp(seconds=time_us // SECOND_US, nanos=time_us % SECOND_US * 1000)
+
+
+def error(refusal: Refusal | None) -> pb.Error | None:
+    if refusal is None:
+        return None
+    wait = duration(refusal.retry_after_us) if refusal.retry_after_us else None
+    return pb.Error(
+        code=refusal.code, reason=refusal.reason, message=refusal.message, retry_delay=wait
+    )
+
+
+def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
+    """Drop the last errors' messages until a batch's answer fits. Their reasons remain."""
+    excess = answer.ByteSize() - MAX_CALL_BYTES
+    for each in reversed(list(errors)) if excess > 0 else ():
+        if excess > 0 and each.message:
+            excess -= len(each.message)
+            each.message = ""
+
+
+@lru_cache(256)
+def stored(created: bool, state: State, due_us: int) -> bytes:
+    """An encoded SubmitResult, without its id."""
+    result = SubmitResult(created=created, state=pb.State.ValueType(state))
+    due = result.scheduled_time
+    due.seconds, due.nanos = due_us // SECOND_US, due_us % SECOND_US * 1000
+    return result.SerializeToString()
+
+
+def outcome(ended: Outcome) -> pb.Outcome.ValueType:
+    return pb.Outcome.ValueType(ended)
+
+
+def revocation(name: TaskName, token: int, ended: Outcome) -> worker_pb.Revocation:
+    return worker_pb.Revocation(
+        tenant=name[0], task_id=name[1], fencing_token=token, outcome=outcome(ended)
+    )
+
+
+def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
+    record = seen.record
+    spec = decode_spec(record.spec)
+    view = pb.Task(
+        id=seen.id,
+        tenant=spec.tenant,
+        type=spec.type,
+        state=pb.State.ValueType(seen.state),
+        payload=_payload(seen) if with_payloads else b"",
+        options=options_of(record.spec),
+        key=root_of(seen.id) if spec.keyed else "",
+        scheduled_time=timestamp(record.due_us),
+        expire_time=timestamp(0 if record.deadline_waived else record.expires_us),
+        create_time=timestamp(record.created_us),
+        finish_time=timestamp(record.finished_us),
+        submitter=record.submitter,
+        version=record.version,
+        generation=record.generation,
+        idempotency_key=seen.idempotency_key,
+        attempts=map(attempt, record.attempts),
+        result=record.result if with_payloads else b"",
+        error=record.error,
+        replacement_pending=record.successor is not None,
+    )
+    if record.links is not None or spec.mode is not None:
+        link_views.add_links(view, seen, spec)
+    return view
+
+
+def _payload(seen: Seen) -> bytes:
+    """A shard or a copy runs with its parent's. What it stores only feeds its idempotency key."""
+    links = seen.record.links
+    return seen.parent_payload if links and links.borrows else seen.record.payload
+
+
+def attempt(attempt: Attempt) -> pb.Attempt:
+    return pb.Attempt(
+        number=attempt.number,
+        generation=attempt.generation,
+        worker=attempt.worker,
+        fencing_token=attempt.token,
+        start_time=timestamp(attempt.started_us),
+        end_time=timestamp(attempt.ended_us),
+        outcome=outcome(attempt.outcome),
+        error=attempt.error,
+    )
+
+
+def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
+    """Encoded LeasedTasks. Two encoded messages, one after the other, are their merger."""
+    own, encoded = worker_pb.LeasedTask(), []
+    for each in deliveries:
+        own.id = each.id
+        own.fencing_token = each.token
+        own.payload = each.payload
+        own.idempotency_key = each.idempotency_key
+        shared = _shared_part(
+            each.spec, each.due_us, each.scheduled_us, each.tick_us, each.expires_us, each.attempt
+        )
+        if each.trace:
+            trace = pb.TraceContext.FromString(each.trace)
+            shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
+        if each.briefing:
+            shared += link_views.briefing(each.briefing)
+        encoded.append(own.SerializeToString() + shared)
+    return encoded
+
+
+@lru_cache(256)
+def _shared_part(
+    spec: bytes, due_us: int, scheduled_us: int, tick_us: int, expires_us: int, attempt: int
+) -> bytes:
+    return worker_pb.LeasedTask(
+        tenant=decode_spec(spec).tenant,
+        type=decode_spec(spec).type,
+        attempt=attempt,
+        scheduled_time=timestamp(scheduled_us or due_us),
+        due_time=timestamp(due_us) if scheduled_us else None,
+        tick=timestamp(tick_us),
+        expire_time=timestamp(expires_us),
+        options=options_of(spec),
+    ).SerializeToString()

@@ -1,0 +1,206 @@
+"""WorkflowService."""
+
+import asyncio
+import hashlib
+
+from raftsched import ids, limits
+from raftsched.core.catalog.settings import QUEUES
+from raftsched.core.tasks.commands import Linking, Refusal, Seen
+from raftsched.core.tasks.queries import Get
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.workflows.commands import (
+    DeleteWorkflow,
+    PutWorkflows,
+    Registered,
+    Wanted,
+    unknown,
+)
+from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflows
+from raftsched.core.workflows.records import Workflow
+from raftsched.core.workflows.versions import edition_of
+from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from raftsched.gateway import fields
+from raftsched.gateway.call import Call
+from raftsched.gateway.routing.listing import merged_page
+from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
+from raftsched.gateway.services import holdings
+from raftsched.gateway.services.tasks import submitting, views
+from raftsched.gateway.services.workflows import graphs
+from raftsched.node.node import Node
+from raftsched.v1 import task_pb2
+from raftsched.v1 import workflow_service_pb2 as pb
+from raftsched.v1.schedule_service_pb2 import PutEffect
+from raftsched.v1.task_service_pb2 import SubmitTaskRequest
+
+_PARSE_STEP = 50
+_PUT_BYTES = 2 * limits.KIB  # The work of putting one, so that a command takes only a few hundred.
+
+
+class WorkflowService:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    async def put_workflows(
+        self, request: pb.PutWorkflowsRequest, call: Call
+    ) -> pb.PutWorkflowsResponse:
+        fields.batch(request.definitions, "definitions", limits.MAX_BATCH_WORKFLOWS)
+        node, tenant, response = (
+            self._node,
+            fields.tenant(request.tenant),
+            pb.PutWorkflowsResponse(),
+        )
+        request_id = submitting.request_id(node, request.request_id)
+        valid: dict[str, tuple[Wanted, pb.PutWorkflowResult]] = {}
+        for number, given in enumerate(request.definitions, 1):
+            result = response.results.add()
+            try:
+                if fields.name(given.name, "name") in valid:
+                    raise InvalidArgument(f"name {given.name!r} is given twice")
+                source = fields.text(given.source, "source", limits.MAX_ID_BYTES)
+                graph = await graphs.graph_for(tenant, given)
+                valid[given.name] = (
+                    Wanted(given.name, graph, source, request.expected_version),
+                    result,
+                )
+            except InvalidArgument as error:
+                result.MergeFrom(pb.PutWorkflowResult(error=views.error(Refusal.of(error))))
+            if number % _PARSE_STEP == 0:
+                await asyncio.sleep(0)
+        deadline = call.deadline()
+
+        async def send(partition: int, chunk: list[Wanted]) -> list[Registered | Refusal]:
+            command = PutWorkflows(tenant, request_id, chunk, request.dry_run)
+            return await node.router.ask(partition, command, deadline)
+
+        wanted, places = (
+            [each for each, _ in valid.values()],
+            places_by_partition(node, tenant, valid),
+        )
+        answers = await scatter(wanted, places, lambda each: len(each.graph) + _PUT_BYTES, send)
+        for (_, result), answer in zip(valid.values(), answers, strict=True):
+            if isinstance(answer, Refusal):
+                result.MergeFrom(pb.PutWorkflowResult(error=views.error(answer)))
+            else:
+                result.effect, result.version = PutEffect.ValueType(answer.effect), answer.version
+        if request.dry_run:
+            await self._weigh(tenant, list(valid.values()), call)
+        return response
+
+    async def _weigh(
+        self, tenant: str, puts: list[tuple[Wanted, pb.PutWorkflowResult]], call: Call
+    ) -> None:
+        """Adds to a dry run's results what each would store, and whether the quota allows it."""
+        for wanted, result in puts:
+            if result.effect == PutEffect.PUT_EFFECT_CREATED:
+                result.added_bytes = len(wanted.graph)
+            elif result.effect == PutEffect.PUT_EFFECT_UPDATED:
+                old = await latest(self._node, tenant, wanted.name, call)
+                result.added_bytes = max(len(wanted.graph) - (old[0].size if old else 0), 0)
+        additions = [result.added_bytes for _, result in puts]
+        verdicts = await holdings.weigh(self._node, tenant, "stored_bytes", additions, call)
+        for (_, result), refusal in zip(puts, verdicts, strict=True):
+            result.MergeFrom(pb.PutWorkflowResult(error=views.error(refusal)))
+
+    async def get_workflow(
+        self, request: pb.GetWorkflowRequest, call: Call
+    ) -> pb.GetWorkflowResponse:
+        tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
+        if (found := await latest(self._node, tenant, name, call)) is None:
+            raise unknown(name)
+        view = _view(name, found[0])
+        view.definition.MergeFrom(await graphs.definition(name, found[1], in_full=True))
+        return pb.GetWorkflowResponse(workflow=view)
+
+    async def list_workflows(
+        self, request: pb.ListWorkflowsRequest, call: Call
+    ) -> pb.ListWorkflowsResponse:
+        query = ListWorkflows(
+            fields.tenant(request.tenant),
+            fields.page_size(request.page_size),
+            fields.page_start(request.page_token),
+            fields.text(request.name_prefix, "name_prefix", limits.MAX_NAME_BYTES),
+            fields.text(request.source, "source", limits.MAX_ID_BYTES),
+        )
+        ask, deadline = self._node.router.ask, call.deadline()
+        pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        found = [(page.workflows, page.examined_through) for page in pages]
+        listed, token = merged_page(found, query.limit, _view)
+        return pb.ListWorkflowsResponse(workflows=listed, next_page_token=token)
+
+    async def delete_workflow(
+        self, request: pb.DeleteWorkflowRequest, call: Call
+    ) -> pb.DeleteWorkflowResponse:
+        tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
+        router, request_id = (
+            self._node.router,
+            submitting.request_id(self._node, request.request_id),
+        )
+        command = DeleteWorkflow(tenant, request_id, name, request.expected_version)
+        if refusal := await router.ask(router.partition_of(tenant, name), command, call.deadline()):
+            raise refusal.error()
+        return pb.DeleteWorkflowResponse()
+
+    async def start_workflow_run(
+        self, request: pb.StartWorkflowRunRequest, call: Call
+    ) -> pb.StartWorkflowRunResponse:
+        tenant, name = fields.tenant(request.tenant), fields.name(request.run.type, "workflow")
+        await self._node.settings_loaded(call.deadline())
+        queues = self._node.settings.of(QUEUES)
+        if request.steps:
+            graph = await graphs.graph_for(tenant, pb.WorkflowDefinition(steps=request.steps))
+            digest = hashlib.blake2b(graph, digest_size=16).digest()
+            linking = Linking(edition=edition_of(0, graph, queues), digest=digest)
+        elif found := await latest(self._node, tenant, name, call):
+            linking = Linking(edition=edition_of(found[0].version, found[1], queues))
+        else:
+            linking = Linking(refusal=Refusal.of(unknown(name)))
+        submission = SubmitTaskRequest(
+            tenant=tenant,
+            task=request.run,
+            request_id=request.request_id,
+            submitter=request.submitter,
+        )
+        [(run_id, stored)] = await submitting.submit(self._node, call, submission, run=linking)
+        if isinstance(stored, Refusal):
+            raise stored.error()
+        try:
+            run = views.task(await self._get_run(tenant, run_id, call))
+        except NotFound:  # It has ended and been swept already.
+            run = task_pb2.Task(id=run_id, state=task_pb2.State.ValueType(stored.state))
+        except Unavailable as error:
+            raise OutcomeUnknown(f"the run was stored, then {error.message}") from error
+        return pb.StartWorkflowRunResponse(run=run, created=stored.created)
+
+    async def get_workflow_run(
+        self, request: pb.GetWorkflowRunRequest, call: Call
+    ) -> pb.GetWorkflowRunResponse:
+        tenant, router = fields.tenant(request.tenant), self._node.router
+        ids.check_id(request.id)
+        run = views.task(await self._get_run(tenant, request.id, call))
+        partition = router.partition_of(tenant, request.id)
+        definition = pb.WorkflowDefinition(name=run.type)
+        if graph := await router.ask(partition, GetGraph(tenant, request.id), call.deadline()):
+            definition = await graphs.definition(run.type, graph, in_full=False)
+        return pb.GetWorkflowRunResponse(run=run, definition=definition)
+
+    async def _get_run(self, tenant: str, run_id: str, call: Call) -> Seen:
+        router = self._node.router
+        partition = router.partition_of(tenant, run_id)
+        [seen] = await router.ask(partition, Get(tenant, [run_id]), call.deadline())
+        if seen is None or not decode_spec(seen.record.spec).is_run:
+            raise NotFound(f"there is no run {run_id!r}")
+        return seen
+
+
+async def latest(node: Node, tenant: str, name: str, call: Call) -> tuple[Workflow, bytes] | None:
+    partition = node.router.partition_of(tenant, name)
+    return await node.router.ask(partition, GetWorkflow(tenant, name), call.deadline())
+
+
+def _view(name: str, workflow: Workflow) -> pb.Workflow:
+    return pb.Workflow(
+        definition=pb.WorkflowDefinition(name=name, source=workflow.source),
+        version=workflow.version,
+        step_count=workflow.steps,
+        update_time=views.timestamp(workflow.updated_us),
+    )

@@ -1,0 +1,1 @@
+"""The node's gRPC and HTTP servers."""

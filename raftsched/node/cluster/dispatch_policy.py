@@ -1,0 +1,70 @@
+"""What this node's copy of the settings says about starting tasks. It must be loaded."""
+
+from collections.abc import Iterable, Iterator
+
+from raftsched.core.catalog.records import Name
+from raftsched.core.catalog.settings import (
+    QUEUES,
+    TENANTS,
+    TYPES,
+    Limits,
+    QueueSettings,
+    TenantSettings,
+    TypeSettings,
+)
+from raftsched.core.limits.fairness import Path
+from raftsched.core.limits.permits.messages import Flow, Scope, scopes_of
+from raftsched.limits import DEFAULT_LATENESS_BUDGET_US
+from raftsched.node.cluster.settings_cache import SettingsCache
+
+_PLAIN_TENANT, _PLAIN_QUEUE, _PLAIN_TYPE = TenantSettings(), QueueSettings(), TypeSettings()
+
+
+class Policy:
+    def __init__(self, settings: SettingsCache) -> None:
+        self._settings = settings
+
+    def queue(self, tenant: str, queue: str) -> QueueSettings:
+        return self._settings.of(QUEUES).get((tenant, queue), _PLAIN_QUEUE)
+
+    def lateness_budget_us(self, tenant: str, queue: str) -> int:
+        return self.queue(tenant, queue).lateness_budget_us or DEFAULT_LATENESS_BUDGET_US
+
+    def limits_on(self, tenant: str, scope: Scope) -> Limits:
+        return self._of(tenant, scope).limits
+
+    def limited_scopes(self, tenant: str, flow: Flow) -> list[Scope]:
+        return [scope for scope in scopes_of(flow) if self._of(tenant, scope).limits]
+
+    def is_limited(self, tenant: str, queue: str, task_type: str) -> bool:
+        """Such a task is neither leased ahead nor prefetched, so that its lease is its start."""
+        return bool(
+            self.queue(tenant, queue).key_limits or self.limited_scopes(tenant, (queue, task_type))
+        )
+
+    def weight_of(self, path: Path) -> int:
+        match path:
+            case (tenant, _, _, task_type):
+                return self._of(tenant, ("", task_type)).weight
+            case (tenant, queue):
+                return self.queue(tenant, queue).weight
+        return self._of(path[0], ("", "")).weight
+
+    def _of(self, tenant: str, scope: Scope) -> TenantSettings | QueueSettings | TypeSettings:
+        queue, task_type = scope
+        if queue:
+            return self.queue(tenant, queue)
+        if task_type:
+            return self._settings.of(TYPES).get((tenant, task_type), _PLAIN_TYPE)
+        return self._settings.of(TENANTS).get((tenant,), _PLAIN_TENANT)
+
+
+def changed_scopes(changed: Iterable[tuple[str, Name]]) -> Iterator[tuple[str, Scope]]:
+    """The tenant and scope of each changed record that can hold limits."""
+    for kind, name in changed:
+        if kind == TENANTS.name:
+            yield name[0], ("", "")
+        elif kind == QUEUES.name:
+            yield name[0], (name[1], "")
+        elif kind == TYPES.name:
+            yield name[0], ("", name[1])

@@ -1,0 +1,32 @@
+"""How a gateway changes the cluster's map."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import structs
+
+from raftsched.core.catalog.cluster_map import ClusterMap
+from raftsched.core.catalog.members import ReadMap, ReplaceMap
+from raftsched.errors import Unavailable
+from raftsched.node.cluster.map_changes import Reachable
+from raftsched.node.node import Node
+
+Change = Callable[[ClusterMap, Reachable], ClusterMap]
+
+
+async def change_map(node: Node, change: Change, deadline: float, *, dry_run: bool) -> ClusterMap:
+    """Returns the map with the change made. It is made again if another comes first."""
+    current = await node.catalog.read(ReadMap(), deadline)
+    while True:
+        draft = structs.replace(current, version=current.version + 1)
+        changed = change(draft, node.topology.able_to_hold())
+        if changed == draft:
+            return current
+        if dry_run:
+            return structs.replace(changed, version=current.version)
+        if asyncio.get_running_loop().time() > deadline:
+            raise Unavailable("the cluster's map kept changing")
+        replacement = ReplaceMap(current.version, changed)
+        current = await node.catalog.write(replacement, deadline, request_id="")
+        if current == changed:
+            return current

@@ -1,0 +1,1 @@
+"""How a leader offers ready tasks, leases them, and takes back leases that expire."""

@@ -1,0 +1,78 @@
+"""Shares the front of each lane among the orders of one grant."""
+
+from collections.abc import Iterator
+
+from raftsched.core.machine.segments import Segment, read_segments
+from raftsched.core.tasks.commands import Order, Round
+from raftsched.core.tasks.spec import lane_of
+from raftsched.limits import DELIVERY_OVERHEAD_BYTES, KIB
+from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.messages import Lease
+from raftsched.storage.interface import Store
+
+# What a round may take for each task that is wanted. With larger ones it starts fewer at a time.
+TURN_BYTES = 32 * KIB
+
+
+class GrantPlan:
+    def __init__(self, store: Store, throttle: Throttle, cluster_us: int) -> None:
+        self._store = store
+        self._throttle = throttle
+        self._cluster_us = cluster_us
+        self._rest: dict[bytes, Iterator[tuple[bytes, Segment]]] = {}
+        self._first: dict[bytes, tuple[bytes, Segment] | None] = {}
+        self.tasks = self.size = 0
+
+    def order(self, request: Lease, lease_us: int) -> Order:
+        order = Order(request.session, request.worker, lease_us, [])
+        full_at = self.size + request.max_bytes
+        for place, (lane, wanted) in enumerate(request.wants.items()):
+            wanted, room = min(wanted, self._throttle.most_granted(lane)), full_at - self.size
+            if lane_of(lane).is_line:
+                count = self._pick_turns(order, lane, wanted, room // (len(request.wants) - place))
+            else:
+                count = self._pick_tasks(order, lane, wanted, room)
+            if count:
+                self.tasks += count
+                self._throttle.granting(lane, count)
+        return order
+
+    def _pick_tasks(self, order: Order, lane: bytes, wanted: int, room: int) -> int:
+        picked = 0
+        while picked < wanted and (first := self._first_of(lane)):
+            key, segment = first
+            each = segment.member_bytes + DELIVERY_OVERHEAD_BYTES
+            fitting = max(room // each, 0 if order.picks or order.rounds else 1)
+            if (count := min(wanted - picked, len(segment.members), fitting)) <= 0:
+                break
+            order.picks.append((key, count))
+            del segment.members[:count]
+            picked, room = picked + count, room - count * each
+            self.size += count * each
+        return picked
+
+    def _pick_turns(self, order: Order, line: bytes, wanted: int, room: int) -> int:
+        """Which tasks these are, and how large, is known only when the grant is applied."""
+        turns, left = [], wanted if room > 0 else 0
+        while left > 0 and (first := self._first_of(line)):
+            key, segment = first
+            turns.append(key)
+            count = min(left, len(segment.members))
+            del segment.members[:count]
+            left -= count
+        if not turns:
+            return 0
+        room = min(room, wanted * TURN_BYTES)
+        through_ms = self._throttle.horizon_ms(line, self._cluster_us)
+        order.rounds.append(Round(turns, wanted, room, through_ms))
+        self.size += room
+        return wanted
+
+    def _first_of(self, lane: bytes) -> tuple[bytes, Segment] | None:
+        if lane not in self._rest:
+            horizon_ms = self._throttle.horizon_ms(lane, self._cluster_us)
+            self._rest[lane] = read_segments(self._store, lane, horizon_ms)
+        first = self._first.get(lane)
+        if first is None or not first[1].members:
+            first = self._first[lane] = next(self._rest[lane], None)
+        return first

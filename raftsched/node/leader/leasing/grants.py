@@ -1,0 +1,124 @@
+"""Chooses the tasks for each worker's request, and commits the leases before anyone sees them."""
+
+import asyncio
+from collections import Counter, defaultdict, deque
+
+from raftsched.concurrency import Signal, reject, resolve
+from raftsched.core.monitoring.activity import Activity, Histogram, QueueName
+from raftsched.core.tasks.commands import Grant, Leased, Order
+from raftsched.core.tasks.records import State
+from raftsched.core.tasks.spec import decode_spec
+from raftsched.errors import Unavailable
+from raftsched.limits import ANSWER_BUDGET_BYTES
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.leader.leasing.grant_plan import GrantPlan
+from raftsched.node.leader.leasing.offers import OfferBoard
+from raftsched.node.leader.leasing.sessions import Sessions
+from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import Deliveries, Delivery, Lease, Leases
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+
+GRANT_TASKS = 1000  # An entry stops growing here.
+NO_TIME_RETRY_S = 0.05
+
+_RUNNING = State.RUNNING
+_Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
+
+
+class Dispatch:
+    def __init__(
+        self,
+        group: Group,
+        proposals: Proposals,
+        time: LeaderTime,
+        board: OfferBoard,
+        sessions: Sessions,
+        throttle: Throttle,
+    ) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._time = time
+        self._board = board
+        self._sessions = sessions
+        self._throttle = throttle
+        self._policy = Policy(group.host.settings)
+        self._clock = group.host.env.clock
+        self._waiting: deque[_Waiting] = deque()
+        self._granting: list[_Waiting] = []
+        self._asked = Signal()
+
+    async def lease(self, request: Lease) -> Leases | None:
+        await self._throttle.prepare(request.wants)
+        self._proposals.require_current()
+        answer: asyncio.Future[Leases | None] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, answer))
+        self._asked.notify()
+        return await answer
+
+    def close(self) -> None:
+        for _, answer in (*self._granting, *self._waiting):
+            reject(answer, Unavailable("the leader changed", "NO_LEADER"))
+
+    async def run(self) -> None:
+        """One grant at a time, so that each is planned on the state that the last one left."""
+        while True:
+            if not self._waiting:
+                await self._asked.wait()
+            if (cluster_us := self._time.cluster_us()) is None:
+                await asyncio.sleep(NO_TIME_RETRY_S)
+                continue
+            planned_us = self._clock.monotonic_us()
+            orders = self._plan(cluster_us)
+            if any(order.picks or order.rounds for order in orders):
+                granted = await self._proposals.commit(Grant(orders))
+            else:
+                granted = [[] for _ in orders]
+            self._throttle.granted(granted)
+            # This only times the rest of the lead, so it does not stretch the reading's life.
+            cluster_us += self._clock.monotonic_us() - planned_us
+            self._measure(granted, cluster_us)
+            self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
+            for (request, answer), leased in zip(self._granting, granted, strict=True):
+                resolve(answer, self._answer(request, leased, cluster_us))
+            self._granting = []
+
+    def _plan(self, cluster_us: int) -> list[Order]:
+        plan, orders = GrantPlan(self._group.store, self._throttle, cluster_us), []
+        while self._waiting and plan.tasks < GRANT_TASKS and plan.size < ANSWER_BUDGET_BYTES:
+            request, answer = self._waiting.popleft()
+            session = self._sessions.attached(request.session, request.attachment)
+            if session is None or answer.done():
+                resolve(answer, None)
+                continue
+            self._sessions.hear(request.session)
+            self._granting.append((request, answer))
+            orders.append(plan.order(request, session.lease_us))
+        return orders
+
+    def _measure(self, granted: list[list[Leased]], cluster_us: int) -> None:
+        """A task that was submitted after its time is late from its submission."""
+        started: defaultdict[QueueName, Activity] = defaultdict(Activity)
+        batches = Counter(
+            [(r.spec, r.due_us, r.created_us, r.state) for own in granted for _, r in own]
+        )
+        for (encoded, due_us, created_us, state), count in batches.items():
+            if state is _RUNNING:
+                name = (spec := decode_spec(encoded)).tenant, spec.queue
+                activity, late_us = started[name], max(cluster_us - max(due_us, created_us), 0)
+                activity.started += count
+                activity.late += count * (late_us > self._policy.lateness_budget_us(*name))
+                activity.lateness = activity.lateness or Histogram()
+                activity.lateness.observe(late_us, count)
+        self._group.host.meters.add(started)
+
+    def _answer(self, request: Lease, leased: list[Leased], cluster_us: int) -> Leases | None:
+        if self._sessions.attached(request.session, request.attachment) is None:
+            # Whoever attached meanwhile has not seen these leases.
+            self._sessions.detach(request.session)
+            return None
+        store = self._group.store
+        tasks = [Delivery.of(store, key, each) for key, each in leased if each.state is _RUNNING]
+        deliveries = Deliveries(cluster_us, self._group.voter_nodes, tasks)
+        return Leases(deliveries, self._board.offers(request.known_offers))

@@ -1,0 +1,135 @@
+"""Tells gateways what is ready, and which of their sessions must attach again."""
+
+import asyncio
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+
+from raftsched.concurrency import Signal
+from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.segments import read_heads
+from raftsched.node.leader.leasing import lane_heads
+from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch, Watched
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+from raftsched.storage import keys
+
+LOAD_STEP = 500
+LANES_AN_ANSWER = 200
+LONGEST_WATCH_S = 30
+# Cluster time can leap, so no lane is left alone for longer than this.
+LONGEST_WAIT_MS = 500
+# Past this many, and half of all, emptied lanes are forgotten. Gateways then start afresh.
+MAX_EMPTIED_LANES = 1000
+
+
+class OfferBoard:
+    """Every change of a lane has a number, so a gateway can catch up a page at a time."""
+
+    def __init__(
+        self, group: Group, proposals: Proposals, time: LeaderTime, throttle: Throttle
+    ) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._time = time
+        self._throttle = throttle
+        self._era = self._last_change = 0
+        self._latest: dict[bytes, int] = {}  # each lane's last change, oldest first
+        self._changes: list[tuple[int, bytes]] = []  # in order, with some that are overtaken
+        self._emptied: set[bytes] = set()
+        self._fronts: dict[bytes, list[Run]] = {}
+        self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
+        self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
+        self.news = Signal()
+
+    async def load(self, prefix: bytes = keys.READY) -> None:
+        after = b""
+        while heads := list(islice(read_heads(self._group.store, prefix, after), LOAD_STEP)):
+            self._publish([lane for lane, _ in heads])
+            after = heads[-1][0]
+            await asyncio.sleep(0)
+
+    def observe(self, applied: Applied) -> None:
+        lanes = [lane for lane in applied.heads if lane.startswith(keys.READY)]
+        self._publish(lanes)
+        self._emptied.difference_update(lanes)
+        self._emptied.update(lane for lane in lanes if not applied.heads[lane].count)
+        if len(self._emptied) > max(MAX_EMPTIED_LANES, len(self._latest) // 2):
+            while self._emptied:
+                del self._latest[lane := self._emptied.pop()]
+                self._fronts.pop(lane, None)
+            self._era += 1
+
+    def refresh(self, lanes: Iterable[bytes]) -> None:
+        """Tell of these again: a gateway has counted some tasks as its own, or permits changed."""
+        self._publish([lane for lane in lanes if lane in self._latest])
+
+    def tell_detached(self, gateway: NodeId, session: bytes) -> None:
+        self._detached[gateway][session] = None
+        self.news.notify()
+
+    def offers(self, since: Version) -> Offers:
+        term, era, through = latest = self._version
+        if not (term, era, 0) <= since <= latest:
+            since = NO_VERSION
+        lanes: dict[bytes, list[Run]] = {}
+        for place in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
+            change, lane = self._changes[place]
+            if self._latest.get(lane) == change:
+                if len(lanes) == LANES_AN_ANSWER:
+                    through = change - 1
+                    break
+                lanes[lane] = self._front(lane)
+        return Offers(since, (term, era, through), lanes, has_more=through < self._last_change)
+
+    async def watch(self, gateway: NodeId, watch: Watch) -> Watched:
+        if watch.version == self._version and not self._detached[gateway]:
+            await self.news.wait(LONGEST_WATCH_S)
+            self._proposals.require_current()
+        return Watched(self.offers(watch.version), list(self._detached.pop(gateway, ())))
+
+    @property
+    def _version(self) -> Version:
+        return self._proposals.term, self._era, self._last_change
+
+    def _publish(self, lanes: list[bytes]) -> None:
+        for lane in lanes:
+            if timer := self._not_yet_due.pop(lane, None):
+                timer.cancel()
+            self._fronts.pop(lane, None)
+            self._latest.pop(lane, None)
+            self._latest[lane] = self._last_change = self._last_change + 1
+            self._changes.append((self._last_change, lane))
+        if len(self._changes) > 2 * len(self._latest) + LANES_AN_ANSWER:
+            self._changes = [(change, lane) for lane, change in self._latest.items()]
+        if lanes:
+            self.news.notify()
+
+    def _front(self, lane: bytes) -> list[Run]:
+        if lane not in self._fronts:
+            self._fronts[lane] = [] if lane in self._emptied else self._read_front(lane)
+        return self._fronts[lane]
+
+    def _read_front(self, lane: bytes) -> list[Run]:
+        if not (most := self._throttle.most_offered(lane)):
+            return []
+        if (cluster_us := self._time.cluster_us()) is None:
+            self._look_again(lane, LONGEST_WAIT_MS // 10)
+            return []
+        segments = lane_heads.first_of(self._group.store, lane)
+        horizon_ms = self._throttle.horizon_ms(lane, cluster_us)
+        # Waiting out a part of the lead gathers the tasks that follow into the same grant.
+        lead_ms = horizon_ms - cluster_us // 1000
+        wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
+        if wait_ms > 0:
+            self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))
+            return []
+        return lane_heads.runs_of(self._group.store, lane, segments, horizon_ms, most)
+
+    def _look_again(self, lane: bytes, wait_ms: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._not_yet_due[lane] = loop.call_later(wait_ms / 1000, self.refresh, [lane])

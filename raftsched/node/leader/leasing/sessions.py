@@ -1,0 +1,197 @@
+"""Worker sessions: their heartbeats, which live only in memory, and where a lease expires."""
+
+import asyncio
+import heapq
+from dataclasses import dataclass
+from itertools import islice
+
+from raftsched.concurrency import Signal
+from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.segments import first_segments, read_head, read_heads, read_segments
+from raftsched.core.tasks.commands import Reclaim
+from raftsched.core.tasks.records import Outcome
+from raftsched.errors import FailedPrecondition, Unavailable
+from raftsched.limits import LATEST_TIME_US, SECOND_US
+from raftsched.node.leader.leasing.offers import OfferBoard
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.messages import Attach, Renew, Repertoire
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+from raftsched.storage import keys
+
+TICK_US = SECOND_US // 5
+CHECK_AT_LEAST_EVERY_US = 5 * SECOND_US
+LOAD_STEP = 200
+RECLAIM_STEP = 1000
+_NEVER_MS = LATEST_TIME_US // 1000
+
+
+@dataclass(slots=True)
+class Session:
+    lease_us: int
+    heard_us: int  # in lease time
+    overdue_ms: int = _NEVER_MS  # None of its tasks outruns its timeout before this.
+    # Its worker has said that a handler is still running, so until then no attempt is overdue.
+    patient_until_us: int = 0  # in lease time
+    stream_number: int = 0
+    attachment: int | None = None
+    gateway: NodeId | None = None
+    is_expiring: bool = False
+    repertoire: Repertoire | None = None
+
+
+class Sessions:
+    def __init__(
+        self, group: Group, proposals: Proposals, time: LeaderTime, board: OfferBoard
+    ) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._time = time
+        self._board = board
+        self._clock = group.host.env.clock
+        self._sessions: dict[bytes, Session] = {}
+        self._checks: list[tuple[int, bytes]] = []  # a heap, one for each session
+        self._first_session = Signal()
+        # Lease time runs only while this leader runs and hears from a quorum.
+        self._lease_time_us = 0
+        self._ticked_us = self._clock.monotonic_us()
+
+    def attach(self, gateway: NodeId, request: Attach) -> None:
+        session = self._sessions.get(request.session) or self._add(
+            request.session, request.lease_us
+        )
+        if session.is_expiring:
+            raise Unavailable("the session's leases are being reclaimed")
+        if request.stream_number < session.stream_number:
+            raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
+        session.lease_us, session.stream_number = request.lease_us, request.stream_number
+        session.attachment, session.gateway = request.attachment, gateway
+        session.heard_us, session.repertoire = self._now_us(), request.repertoire
+
+    def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
+        return [
+            keys.addressee(name)
+            for name, each in self._sessions.items()
+            if each.repertoire and each.repertoire.has(tenant, queue, task_type)
+            if not each.is_expiring
+        ]
+
+    def has_left(self, name: bytes) -> bool:
+        return name not in self._sessions
+
+    def is_draining(self, name: bytes) -> bool:
+        """A worker that takes no more tasks attaches as one that serves no queue."""
+        session = self._sessions.get(name)
+        return bool(session and session.repertoire and not session.repertoire.queues)
+
+    def attached(self, name: bytes, attachment: int) -> Session | None:
+        session = self._sessions.get(name)
+        return session if session and session.attachment == attachment else None
+
+    def detach(self, name: bytes) -> None:
+        if session := self._sessions.get(name):
+            session.attachment = None
+            if session.gateway is not None:
+                self._board.tell_detached(session.gateway, name)
+
+    def hear(self, name: bytes) -> None:
+        if session := self._sessions.get(name):
+            session.heard_us = self._now_us()
+
+    async def renew(self, request: Renew) -> list[int]:
+        for name, _ in request.sessions:
+            self.hear(name)
+        for name in request.stopping:
+            if session := self._sessions.get(name):
+                session.patient_until_us = self._now_us() + session.lease_us
+        # Without this a deposed leader could promise time that its successor has given away.
+        await self._proposals.confirm()
+        if any(self._is_expiring(name) for name, attachment in request.sessions if not attachment):
+            raise Unavailable("the session's leases are being reclaimed")
+        return [each for name, each in request.sessions if not self.attached(name, each)]
+
+    def observe(self, applied: Applied) -> None:
+        for name in dict.fromkeys(applied.revoked_from):
+            self.detach(name)
+        for key in applied.new_segments:
+            if key.startswith(keys.SESSIONS):
+                name = keys.index_of(key)
+                if session := self._sessions.get(name):
+                    session.overdue_ms = min(session.overdue_ms, keys.time_ms_of(key))
+                else:
+                    self._track(name)
+
+    async def keep_time(self) -> None:
+        while True:
+            if not self._sessions:
+                await self._first_session.wait()
+            await asyncio.sleep(TICK_US / SECOND_US)
+            if self._group.host.topology.reaches_majority(self._group.voter_nodes, 2 * TICK_US):
+                self._lease_time_us = self._now_us()
+            self._ticked_us = self._clock.monotonic_us()
+
+    async def reclaim(self) -> None:
+        """A new leader gives every session a full period."""
+        store, after = self._group.store, b""
+        while heads := list(islice(read_heads(store, keys.SESSIONS, after), LOAD_STEP)):
+            for after, _ in heads:
+                self._track(after)
+            await asyncio.sleep(0)
+        while True:
+            if not self._sessions:
+                await self._first_session.wait()
+            await asyncio.sleep(TICK_US / SECOND_US)
+            while self._checks and self._checks[0][0] <= self._lease_time_us:
+                due = [heapq.heappop(self._checks)[1]]
+                while self._checks and self._checks[0][0] <= self._lease_time_us:
+                    due.append(heapq.heappop(self._checks)[1])
+                    if len(due) == LOAD_STEP:
+                        break
+                await asyncio.gather(*(self._check(name) for name in due))
+
+    async def _check(self, name: bytes) -> None:
+        session = self._sessions[name]
+        if self._lease_time_us - session.heard_us >= session.lease_us:
+            session.is_expiring = True
+            self.detach(name)
+            await self._reclaim(name, Outcome.LEASE_LOST, through_ms=None)
+            del self._sessions[name]
+            return
+        # After a failover, reports that were made in time get a period to arrive.
+        is_patient = self._lease_time_us < max(session.lease_us, session.patient_until_us)
+        now_us = None if is_patient else self._time.trusted_us()
+        if now_us is not None and session.overdue_ms <= now_us // 1000:
+            await self._reclaim(name, Outcome.TIMED_OUT, through_ms=now_us // 1000)
+            session.overdue_ms = _NEVER_MS
+            self._track(name)
+        self._schedule_check(name, session)
+
+    async def _reclaim(self, name: bytes, outcome: Outcome, through_ms: int | None) -> None:
+        while leases := first_segments(self._group.store, name, through_ms, RECLAIM_STEP):
+            tasks = min(read_head(self._group.store, name).count, RECLAIM_STEP)
+            await self._proposals.commit(Reclaim(leases, outcome), tasks=tasks)
+
+    def _track(self, name: bytes) -> None:
+        """Watch a session that holds leases in the store."""
+        for key, segment in islice(read_segments(self._group.store, name), 1):
+            assert isinstance(segment.tag, int)
+            session = self._sessions.get(name) or self._add(name, segment.tag)
+            session.overdue_ms = keys.time_ms_of(key)
+
+    def _add(self, name: bytes, lease_us: int) -> Session:
+        self._sessions[name] = session = Session(lease_us, self._now_us())
+        self._schedule_check(name, session)
+        self._first_session.notify()
+        return session
+
+    def _schedule_check(self, name: bytes, session: Session) -> None:
+        expiry_us = session.heard_us + session.lease_us
+        check_us = min(expiry_us, self._lease_time_us + CHECK_AT_LEAST_EVERY_US)
+        heapq.heappush(self._checks, (check_us, name))
+
+    def _is_expiring(self, name: bytes) -> bool:
+        return name in self._sessions and self._sessions[name].is_expiring
+
+    def _now_us(self) -> int:
+        return self._lease_time_us + min(self._clock.monotonic_us() - self._ticked_us, 2 * TICK_US)

@@ -1,0 +1,1 @@
+"""How a leader enforces limits on running tasks, rates and tenants' quotas."""

@@ -1,0 +1,156 @@
+"""The side of a tenant's home partition: it lends permits, and logs each loan before telling."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from raftsched.concurrency import Signal, Tasks, reject, resolve
+from raftsched.core.limits.fairness import Rotation
+from raftsched.core.limits.permits.accounting import Books
+from raftsched.core.limits.permits.messages import (
+    Lent,
+    Loan,
+    OpenAccount,
+    Opened,
+    PutLedger,
+    ReportUse,
+    Scope,
+    Want,
+)
+from raftsched.core.limits.permits.records import read_ledger
+from raftsched.errors import Unavailable
+from raftsched.limits import SECOND_US
+from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.leader.time import LeaderTime
+from raftsched.node.network.router import Router
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+from raftsched.timing.cluster_time import AGREEMENT_US
+
+# A partition that has not reported for this long is lent nothing, and asked what it holds.
+SILENCE_US = 3 * SECOND_US // 2
+ASK_EVERY_US = SECOND_US // 4
+# Spent tokens are logged this soon. A new leader would count them as spent only when it hears.
+LOG_WITHIN_US = SECOND_US
+CALL_S = 1
+
+
+class Lender:
+    def __init__(
+        self, tenant: str, group: Group, proposals: Proposals, time: LeaderTime, tasks: Tasks
+    ) -> None:
+        self._tenant = tenant
+        self._host = host = group.host
+        self._proposals = proposals
+        self._time = time
+        self._tasks = tasks
+        self._router = Router(host.topology, host.calls)
+        policy, ledger = Policy(host.settings), read_ledger(group.store, tenant)
+        partitions = host.topology.map.partitions
+        self._books = Books(tenant, ledger, partitions, partial(policy.limits_on, tenant))
+        self._rotation = Rotation(policy.weight_of)
+        if (now_us := time.trusted_us()) is not None and ledger.wall_us is not None:
+            ledger.clock_us += max(now_us - ledger.wall_us - AGREEMENT_US, 0)
+        self._base_us = ledger.clock_us - host.env.clock.monotonic_us()
+        self._wants: dict[int, list[Want]] = {}  # by partition, like the next two
+        self._heard_us = dict.fromkeys(partitions, ledger.clock_us)
+        self._asked_us = dict.fromkeys(partitions, ledger.clock_us - ASK_EVERY_US)
+        self._log_by_us: int | None = None
+        self._callers: list[tuple[int, asyncio.Future[int]]] = []  # each with its partition
+        self._answering: list[tuple[int, asyncio.Future[int]]] = []
+        self._has_news = False
+        self._news = Signal()
+        tasks.spawn(self._run())
+
+    async def open(self, request: OpenAccount) -> Opened:
+        self._wants.pop(request.partition, None)
+        opened = self._books.open(request.partition, self._host.env.random.getrandbits(62) + 1)
+        self._log_by_us = self._tick()
+        await self._next_round(request.partition)
+        return opened
+
+    async def report(self, report: ReportUse) -> list[Loan] | None:
+        if not self._books.accepts(report):
+            return None
+        self._heard_us[report.partition] = now_us = self._tick()
+        account = self._books.ledger.accounts[report.partition]
+        had_permits = bool(account.unspent or account.loans)
+        if (wants := self._books.enter(report)) is not None:
+            self._wants[report.partition] = wants
+            if had_permits and self._log_by_us is None:
+                self._log_by_us = now_us + LOG_WITHIN_US
+        last_logged = await self._next_round(report.partition)
+        return [loan for loan in account.loans if loan.number <= last_logged]
+
+    def limits_changed(self, scope: Scope) -> None:
+        self._books.watch([scope], self._host.settings.version)
+        self._log_by_us = self._tick()
+        self._wake()
+
+    def close(self) -> None:
+        for _, answered in (*self._answering, *self._callers):
+            reject(answered, Unavailable("the leader changed", "NO_LEADER"))
+
+    async def _next_round(self, partition: int) -> int:
+        """Returns the number of the last loan that is logged."""
+        answered: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._callers.append((partition, answered))
+        self._wake()
+        return await answered
+
+    def _wake(self) -> None:
+        self._has_news = True
+        self._news.notify()
+
+    async def _run(self) -> None:
+        """Only this makes loans, so all that are on the books between two rounds are logged."""
+        books, ledger = self._books, self._books.ledger
+        while True:
+            if not self._has_news:
+                await self._news.wait(self._sleep_s())
+            self._has_news, now_us = False, self._tick()
+            self._answering, self._callers = self._callers, []
+            silent = [p for p, heard_us in self._heard_us.items() if now_us - heard_us > SILENCE_US]
+            for partition in silent:
+                self._wants.pop(partition, None)
+            lent_to = books.lend(self._wants, self._rotation, self._host.settings.version)
+            if lent_to or (self._log_by_us is not None and self._log_by_us <= now_us):
+                self._log_by_us, ledger.wall_us = None, self._time.trusted_us()
+                await self._proposals.commit(PutLedger(self._tenant, ledger))
+            answered = {partition for partition, _ in self._answering}
+            for _, caller in self._answering:
+                resolve(caller, ledger.last_loan)
+            for partition in (*lent_to, *self._to_ask(silent, now_us)):
+                if partition not in answered:
+                    account = ledger.accounts[partition]
+                    loans = account.loans[:] if partition in lent_to else []
+                    self._tasks.spawn(
+                        self._tell(partition, Lent(self._tenant, account.epoch, loans))
+                    )
+
+    def _to_ask(self, silent: list[int], now_us: int) -> list[int]:
+        accounts = self._books.ledger.accounts
+        holders = [
+            p for p in silent if accounts[p].running or accounts[p].unspent or accounts[p].loans
+        ]
+        unsure = dict.fromkeys(holders + self._books.uncounted())
+        due = [p for p in unsure if now_us - self._asked_us[p] >= ASK_EVERY_US]
+        self._asked_us.update(dict.fromkeys(due, now_us))
+        return due
+
+    async def _tell(self, partition: int, lent: Lent) -> None:
+        """If it is lost, the answer to the partition's next report has the loans."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(CALL_S):
+                await self._router.try_leader(partition, lent)
+
+    def _sleep_s(self) -> float | None:
+        times = [self._books.next_token_us(self._wants), self._log_by_us]
+        if (wake_us := min((each for each in times if each is not None), default=None)) is None:
+            return None
+        # The loop's timers count whole milliseconds.
+        return max(wake_us - self._tick(), 1000) / SECOND_US
+
+    def _tick(self) -> int:
+        self._books.ledger.clock_us = now_us = self._base_us + self._host.env.clock.monotonic_us()
+        return now_us

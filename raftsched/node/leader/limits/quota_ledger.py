@@ -1,0 +1,154 @@
+"""One tenant's quotas, as the leader of its home partition keeps them in memory.
+
+It has an account for each partition, and books every admission there before the partition stores
+it. So an account is never too low by anything that was submitted. It is too high by what has
+finished since the last survey, which is why a refusal waits for a new one.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from functools import reduce
+
+from raftsched.core.catalog.settings import Quotas, Rate
+from raftsched.core.limits.quota_costs import Need
+from raftsched.core.tasks.commands import Refusal
+from raftsched.core.tasks.counters import Holdings, plus
+from raftsched.errors import QuotaExceeded, Unavailable
+from raftsched.limits import SECOND_US
+from raftsched.node.leader.limits.quota_messages import Account, Admit
+from raftsched.timing.clock import Clock
+
+# Schedules' runs, results and retries add to holdings unasked, so a survey lasts no longer.
+SURVEY_US = SECOND_US
+# When tasks will finish is not known, so this is only a pace for asking again.
+PENDING_RETRY_US = SECOND_US
+
+Survey = Callable[[bool], Awaitable[dict[int, Account | None]]]  # with lanes? By partition.
+
+
+class Ledger:
+    def __init__(self, clock: Clock, survey: Survey) -> None:
+        self._clock = clock
+        self._ask_partitions = survey
+        self._accounts: dict[int, Account] = {}
+        self._surveying = asyncio.Lock()
+        self._surveys = 0  # that have begun
+        self._surveyed: tuple[int, int, Quotas] | None = None  # the last one's number and time
+        self._tokens, self._filled_us = math.inf, clock.monotonic_us()
+
+    async def admit(self, request: Admit) -> list[Refusal | None]:
+        quotas, surveys_before = request.quotas, self._surveys
+        if quotas != Quotas(quotas.submit_rate) and not (
+            self._is_fresh(quotas) and {*self._judge(request)} <= {"", "submit_rate"}
+        ):
+            await self._survey(quotas, surveys_before)
+        verdicts = self._judge(request)
+        self._book(
+            request, [n for n, over in zip(request.needs, verdicts, strict=True) if not over]
+        )
+        refusals = {
+            over: self._refusal(request, over, verdicts.count(over)) for over in {*verdicts} if over
+        }
+        return [refusals.get(over) for over in verdicts]
+
+    def _is_fresh(self, quotas: Quotas) -> bool:
+        if self._surveyed is None:
+            return False
+        _, began_us, surveyed_for = self._surveyed
+        return quotas == surveyed_for and self._clock.monotonic_us() - began_us < SURVEY_US
+
+    async def _survey(self, quotas: Quotas, after: int) -> None:
+        """Requests that wait together share one."""
+        async with self._surveying:
+            if self._surveyed and self._surveyed[0] > after and self._is_fresh(quotas):
+                return
+            self._surveys += 1
+            began_us = self._clock.monotonic_us()
+            for partition, account in (await self._ask_partitions(quotas.max_lanes > 0)).items():
+                known = self._accounts.get(partition)
+                if account is not None and (known is None or account.stamp >= known.stamp):
+                    self._accounts[partition] = account
+                elif known is None:
+                    raise Unavailable(
+                        f"quotas cannot be checked until partition {partition} answers", "NO_LEADER"
+                    )
+            self._surveyed = self._surveys, began_us, quotas
+
+    def _judge(self, request: Admit) -> list[str]:
+        """For each need in turn, the name of a quota that it would pass, or nothing."""
+        quotas, verdicts = request.quotas, []
+        others = (a.holdings for p, a in self._accounts.items() if p != request.partition)
+        held = reduce(plus, others, plus(request.account.holdings, Holdings()))
+        tokens = self._refill(quotas.submit_rate)
+        lanes: set[bytes] = set()
+        if quotas.max_lanes and any(need.lane for need in request.needs):
+            lanes = lanes.union(*(account.lanes for account in self._accounts.values()))
+        for need in request.needs:
+            is_new_lane = bool(need.lane) and need.lane not in lanes
+            if need.pending and 0 < quotas.max_pending < held.pending + need.pending:
+                verdicts.append("max_pending")
+            elif need.stored_bytes and (
+                0 < quotas.max_stored_bytes < held.stored_bytes + need.stored_bytes
+            ):
+                verdicts.append("max_stored_bytes")
+            elif need.schedules and 0 < quotas.max_schedules < held.schedules + need.schedules:
+                verdicts.append("max_schedules")
+            elif is_new_lane and 0 < quotas.max_lanes <= len(lanes):
+                verdicts.append("max_lanes")
+            elif need.submissions > tokens:
+                verdicts.append("submit_rate")
+            else:
+                verdicts.append("")
+                _add(held, need)
+                tokens -= need.submissions
+                if is_new_lane:
+                    lanes.add(need.lane)
+        return verdicts
+
+    def _book(self, request: Admit, needs: list[Need]) -> None:
+        account, known = request.account, self._accounts.get(request.partition)
+        if known is not None and known.stamp > account.stamp:
+            raise Unavailable("a later request has overtaken this one", "NO_LEADER")
+        lanes = known.lanes if known else set()
+        if request.quotas.max_lanes:
+            lanes.update(need.lane for need in needs if need.lane)
+        holdings = plus(account.holdings, total(needs))
+        self._accounts[request.partition] = Account(account.stamp, holdings, lanes)
+        self._tokens -= sum(need.submissions for need in needs)
+
+    def _refill(self, rate: Rate | None) -> float:
+        now_us = self._clock.monotonic_us()
+        if rate is None:
+            self._tokens = math.inf
+        else:
+            gained = (now_us - self._filled_us) * rate.count / rate.period_us
+            self._tokens = min(self._tokens + gained, rate.burst)
+        self._filled_us = now_us
+        return self._tokens
+
+    def _refusal(self, request: Admit, quota: str, count: int) -> Refusal:
+        size, wait_us = getattr(request.quotas, quota), 0
+        if isinstance(rate := size, Rate):
+            size = f"{rate.per_s:g} a second, in bursts of {rate.burst}"
+            # Until all that were refused fit, as far as one burst allows.
+            missing = min(count, rate.burst) - self._tokens
+            wait_us = max(math.ceil(missing * rate.period_us / rate.count), 0) + 1
+        elif quota in ("max_pending", "max_lanes"):
+            wait_us = PENDING_RETRY_US
+        message = f"tenant {request.tenant!r} would pass its quota {quota} of {size}"
+        reason = QuotaExceeded.REASON_PREFIX + quota.upper()
+        return Refusal.of(QuotaExceeded(message, reason, wait_us))
+
+
+def total(needs: list[Need]) -> Holdings:
+    holdings = Holdings()
+    for need in needs:
+        _add(holdings, need)
+    return holdings
+
+
+def _add(holdings: Holdings, need: Need) -> None:
+    holdings.pending += need.pending
+    holdings.stored_bytes += need.stored_bytes
+    holdings.schedules += need.schedules

@@ -1,0 +1,32 @@
+"""What partitions' leaders say to each other about a tenant's quotas."""
+
+from msgspec import Struct
+
+from raftsched.core.catalog.settings import Quotas
+from raftsched.core.limits.quota_costs import Need
+from raftsched.core.tasks.commands import Refusal, Request
+from raftsched.core.tasks.counters import Holdings
+
+
+class Account(Struct, array_like=True):
+    """What a tenant holds in one partition, with what was admitted and is yet to be applied."""
+
+    # The leader's term, and the number of the last Admit whose outcome this includes.
+    stamp: tuple[int, int]
+    holdings: Holdings
+    lanes: set[bytes] = set()
+
+
+class GetAccount(Request[Account], tag="account"):
+    tenant: str
+    with_lanes: bool
+
+
+class Admit(Request[list[Refusal | None]], tag="admit"):
+    """Asks the tenant's home partition which of these fit in its quotas, and books those."""
+
+    tenant: str
+    quotas: Quotas
+    partition: int
+    account: Account  # without lanes, and stamped with this request's own number
+    needs: list[Need]

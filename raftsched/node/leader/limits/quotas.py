@@ -1,0 +1,179 @@
+"""Lets into a partition's log only what fits in its tenant's quotas.
+
+The leader of the tenant's home partition decides for all partitions, so it does not matter through
+which gateways the work comes. A tenant without quotas pays one lookup for each call.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec import structs
+
+from raftsched import limits
+from raftsched.concurrency import Tasks
+from raftsched.core.catalog import settings
+from raftsched.core.limits import usage
+from raftsched.core.limits.quota_costs import Need, of_submit
+from raftsched.core.tasks.commands import Mark, Refusal, Stored, Submit
+from raftsched.core.tasks.counters import Holdings, plus
+from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
+from raftsched.node.leader.limits.quota_ledger import Ledger, total
+from raftsched.node.leader.limits.quota_messages import Account, Admit, GetAccount
+from raftsched.node.network.router import Router
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+LOADING_S = 1
+SURVEY_S = 1
+
+_NO_QUOTAS = settings.Quotas()
+
+
+@dataclass(eq=False)
+class _Grant:
+    holdings: Holdings
+    lanes: set[bytes]
+
+
+@dataclass
+class _Tenant:
+    """Lives as long as any of the tenant's writes is under way."""
+
+    one_ask_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+    asking: int = 0  # the number of the Admit that awaits its answer
+    grants: list[_Grant] = field(default_factory=list)  # that are yet to be applied
+
+
+class Quotas:
+    def __init__(self, group: Group, proposals: Proposals, tasks: Tasks) -> None:
+        self._group = group
+        self._host = group.host
+        self._proposals = proposals
+        self._tasks = tasks
+        self._router = Router(group.host.topology, group.host.calls)
+        self._asks = 0
+        self._tenants: WeakValueDictionary[str, _Tenant] = WeakValueDictionary()
+        self._ledgers: dict[str, Ledger] = {}  # of the tenants whose home this is
+
+    async def submit(self, command: Submit) -> Sequence[Stored | Refusal]:
+        return await self.admit(
+            command.tenant,
+            command.tasks,
+            lambda tasks: of_submit(self._group.store, structs.replace(command, tasks=tasks)),
+            lambda tasks: self._proposals.commit(structs.replace(command, tasks=tasks)),
+        )
+
+    async def admit(
+        self,
+        tenant: str,
+        items: list[Item],
+        needs_of: Callable[[list[Item]], list[Need | None]],
+        commit: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+    ) -> Sequence[Result | Refusal]:
+        """Commit the items that fit. Answers for each of them, in order."""
+        cache = self._host.settings
+        if not cache.is_loaded:
+            await cache.loaded(asyncio.get_running_loop().time() + LOADING_S)
+            self._proposals.require_current()
+        quotas = own.quotas if (own := cache.of(settings.TENANTS).get((tenant,))) else _NO_QUOTAS
+        if quotas == _NO_QUOTAS or not any(needs := needs_of(items)):
+            return await commit(items)
+        state = self._tenants.setdefault(tenant, _Tenant())
+        refusals, grant = await self._ask(tenant, state, quotas, needs)
+        answers: dict[int, Result | Refusal] = {**refusals}
+
+        async def commit_places(places: list[int]) -> None:
+            answers.update(zip(places, await commit([items[p] for p in places]), strict=True))
+
+        try:
+            if admitted := [place for place in range(len(items)) if place not in refusals]:
+                await commit_places(admitted)
+            else:
+                await self._proposals.commit(Mark())
+        except asyncio.CancelledError:
+            self._tasks.spawn(self._release_later(state, grant))
+            raise
+        except RaftschedError:
+            state.grants.remove(grant)
+            raise
+        state.grants.remove(grant)
+        # All that was proposed before has now been applied, which may show some to be repeats.
+        again = zip(refusals, needs_of([items[place] for place in refusals]), strict=True)
+        if repeats := [place for place, need in again if need is None]:
+            try:
+                await commit_places(repeats)
+            except Unavailable as error:
+                raise OutcomeUnknown(error.message) from error
+        return [answers[place] for place in range(len(items))]
+
+    async def serve(self, request: Admit | GetAccount) -> object:
+        if isinstance(request, Admit):
+            return await self._ledger(request.tenant).admit(request)
+        await self._proposals.confirm()
+        state = self._tenants.get(request.tenant) or _Tenant()
+        answered = state.asking - 1 if state.asking else self._asks
+        account = self._account(request.tenant, state, answered)
+        if request.with_lanes:
+            account.lanes.update(usage.read_lanes(self._group.store, request.tenant))
+            account.lanes.update(*(grant.lanes for grant in state.grants))
+        return account
+
+    async def _ask(
+        self, tenant: str, state: _Tenant, quotas: settings.Quotas, needs: list[Need | None]
+    ) -> tuple[dict[int, Refusal], _Grant]:
+        asked = {place: need for place, need in enumerate(needs) if need is not None}
+        async with state.one_ask_at_a_time:
+            self._proposals.require_current()
+            state.asking = self._asks = self._asks + 1
+            account = self._account(tenant, state, state.asking)
+            request = Admit(tenant, quotas, self._group.id, account, list(asked.values()))
+            try:
+                home = self._router.partition_of(tenant, "")
+                verdicts = await self._router.try_leader(home, request)
+            except Unavailable as error:  # Whatever became of that, nothing was stored.
+                raise Unavailable(error.message, "NO_LEADER") from None
+            finally:
+                state.asking = 0
+            refusals = {p: each for p, each in zip(asked, verdicts, strict=True) if each}
+            granted = [need for place, need in asked.items() if place not in refusals]
+            grant = _Grant(total(granted), {need.lane for need in granted if need.lane})
+            state.grants.append(grant)
+        return refusals, grant
+
+    async def _release_later(self, state: _Tenant, grant: _Grant) -> None:
+        """A command stays on its way to the log when its caller gives up."""
+        await self._proposals.commit(Mark())
+        state.grants.remove(grant)
+
+    def _account(self, tenant: str, state: _Tenant, number: int) -> Account:
+        holdings = usage.read_holdings(self._group.store, tenant)
+        for grant in state.grants:
+            holdings = plus(holdings, grant.holdings)
+        return Account((self._proposals.term, number), holdings)
+
+    def _ledger(self, tenant: str) -> Ledger:
+        if tenant not in self._ledgers:
+            if len(self._ledgers) >= 2 * limits.MAX_CLUSTER_SETTINGS:
+                current = self._host.settings.of(settings.TENANTS)
+                self._ledgers = {t: each for t, each in self._ledgers.items() if (t,) in current}
+            self._ledgers[tenant] = Ledger(self._host.env.clock, partial(self._survey, tenant))
+        return self._ledgers[tenant]
+
+    async def _survey(self, tenant: str, with_lanes: bool) -> dict[int, Account | None]:
+        async def account_of(partition: int) -> Account | None:
+            try:
+                async with asyncio.timeout(SURVEY_S):
+                    return await self._router.try_leader(partition, GetAccount(tenant, with_lanes))
+            except (Unavailable, TimeoutError):
+                return None
+
+        partitions = self._host.topology.map.partitions
+        accounts = await asyncio.gather(*map(account_of, partitions))
+        return dict(zip(partitions, accounts, strict=True))

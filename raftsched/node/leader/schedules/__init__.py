@@ -1,0 +1,1 @@
+"""How a leader plans schedules' ticks and fires them."""

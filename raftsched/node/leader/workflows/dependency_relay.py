@@ -1,0 +1,97 @@
+"""Empties the outbox, and now and then asks again about what this partition's tasks wait for.
+
+A message stays in the outbox until its recipient has committed it, so a failover loses none. A
+restore can: each partition comes back at a moment of its own. Asking again mends that.
+"""
+
+import asyncio
+from collections import defaultdict
+from itertools import islice
+
+from raftsched import ids
+from raftsched.concurrency import Signal
+from raftsched.core.machine.segments import MAX_SEGMENT_BYTES, read_segments
+from raftsched.core.workflows.commands import Deliver, Delivered
+from raftsched.core.workflows.records import Message, decode_ask, decode_message
+from raftsched.errors import RaftschedError
+from raftsched.node.leader.workflows.indexes import indexes_in
+from raftsched.node.network.router import Router
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.proposals import Proposals
+from raftsched.storage import keys
+
+STEP = 250  # messages
+PATIENCE_S = 5
+RETRY_S = 0.1
+ASKING_PAUSE_S = 0.1  # between steps
+ASK_AGAIN_S = 60
+
+
+class Courier:
+    def __init__(self, group: Group, proposals: Proposals, router: Router) -> None:
+        self._group = group
+        self._proposals = proposals
+        self._router = router
+        # The indexes that may hold mail, by the partition that it is for.
+        self._unsent: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
+        self._mail = Signal()
+
+    def note(self, index: bytes) -> None:
+        self._unsent[self._owner_of(keys.slot_of_outbox(index))][index] = None
+        self._mail.notify()
+
+    async def run(self) -> None:
+        """Each partition is served apart, so that one without a leader holds up no other."""
+        async for index in indexes_in(self._group.store, keys.OUTBOX):
+            self.note(index)
+        await asyncio.gather(*map(self._serve, self._group.host.topology.map.partitions))
+
+    async def ask_again(self) -> None:
+        while True:
+            start, end, is_heard = keys.ASKS, keys.end_of(keys.ASKS), True
+            while rows := list(islice(self._group.store.scan(start, end), STEP)):
+                asks: defaultdict[int, list[Message]] = defaultdict(list)
+                for ask in (decode_ask(stored) for _, stored in rows):
+                    slot = ids.slot_of(keys.tenant_of(ask.key), keys.id_of(ask.key))
+                    asks[self._owner_of(slot)].append(ask)
+                is_heard &= all(await asyncio.gather(*map(self._send, asks, asks.values())))
+                start = rows[-1][0] + b"\0"
+                await asyncio.sleep(ASKING_PAUSE_S)
+            await asyncio.sleep(ASK_AGAIN_S if is_heard else PATIENCE_S)
+
+    async def _serve(self, partition: int) -> None:
+        unsent = self._unsent[partition]
+        while True:
+            segments, messages = self._next_batch(unsent)
+            if not messages:
+                await self._mail.wait()
+            elif await self._send(partition, messages):
+                await self._proposals.commit(Delivered(segments))
+            else:
+                await asyncio.sleep(RETRY_S)
+
+    def _next_batch(self, unsent: dict[bytes, None]) -> tuple[list[bytes], list[Message]]:
+        segments: list[bytes] = []
+        encoded: list[bytes] = []
+        size = 0
+        for index in list(unsent):
+            del unsent[index]
+            for key, segment in read_segments(self._group.store, index):
+                unsent[index] = None  # It goes to the back, and is dropped when found empty.
+                segments.append(key)
+                encoded += segment.members
+                size += len(segment.members) * segment.member_bytes
+                if len(encoded) >= STEP or size >= MAX_SEGMENT_BYTES:
+                    return segments, list(map(decode_message, encoded))
+        return segments, list(map(decode_message, encoded))
+
+    async def _send(self, partition: int, messages: list[Message]) -> bool:
+        deadline = asyncio.get_running_loop().time() + PATIENCE_S
+        try:
+            await self._router.ask(partition, Deliver(messages), deadline)
+        except RaftschedError:
+            return False
+        return True
+
+    def _owner_of(self, slot: int) -> int:
+        return self._group.host.topology.map.partition_of_slot[slot]

@@ -1,0 +1,88 @@
+"""Asks every node or every partition, and puts the answers together."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import structs
+
+from raftsched.core.monitoring.activity import Activity, QueueName
+from raftsched.core.monitoring.queue_scans import Backlog, ReadArrivals, ReadBacklogs
+from raftsched.core.tasks.commands import Answer, Request
+from raftsched.errors import Unavailable
+from raftsched.node.messages import GetDoings
+from raftsched.node.monitoring.meters import Doings
+from raftsched.node.network.router import Router
+from raftsched.node.replication.host import Host
+
+PATIENCE_S = 1
+
+Survey = ReadBacklogs | ReadArrivals
+Findings = list[tuple[QueueName, Any]]
+
+
+async def survey(router: Router, partition: int, asked: Survey, patience_s: float) -> Findings:
+    """All of its pages, each of which may take this long."""
+    found: Findings = []
+    while True:
+        request: Request[Any] = asked
+        page = await router.ask(partition, request, asyncio.get_running_loop().time() + patience_s)
+        found += page.found
+        if page.next is None:
+            return found
+        asked = structs.replace(asked, place=page.next)
+        await asyncio.sleep(0)
+
+
+def total_backlogs(by_partition: Mapping[int, Findings]) -> dict[QueueName, Backlog]:
+    total: defaultdict[QueueName, Backlog] = defaultdict(Backlog)
+    for found in by_partition.values():
+        for name, backlog in found:
+            total[name].add(backlog)
+    return total
+
+
+class Gatherer:
+    """Whoever does not answer within a second is left out."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._router = Router(host.topology, host.calls)
+
+    async def from_nodes(self, request: Request[Answer]) -> list[Answer]:
+        async def ask(node: int) -> list[Answer]:
+            with suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(PATIENCE_S):
+                    return [await self._host.calls.ask(node, 0, request)]
+            return []
+
+        asked = [ask(node) for node, _ in self._host.topology.live()]
+        return [answer for answers in await asyncio.gather(*asked) for answer in answers]
+
+    async def from_partitions(
+        self, asked: Survey, only: Iterable[int] | None = None
+    ) -> dict[int, Findings]:
+        answers: dict[int, Findings] = {}
+
+        async def ask(partition: int) -> None:
+            with suppress(Unavailable):
+                answers[partition] = await survey(self._router, partition, asked, PATIENCE_S)
+
+        await asyncio.gather(
+            *map(ask, self._host.topology.map.partitions if only is None else only)
+        )
+        return answers
+
+    async def doings(self, tenant: str = "") -> Doings:
+        total = Doings(defaultdict(Activity), defaultdict(Activity))
+        for doings in await self.from_nodes(GetDoings(tenant)):
+            for step, activity in doings.history.items():
+                total.history[step].add(activity)
+            for name, activity in doings.recent.items():
+                total.recent[name].add(activity)
+        return total
+
+    async def backlogs(self, tenant: str = "") -> dict[QueueName, Backlog]:
+        return total_backlogs(await self.from_partitions(ReadBacklogs(tenant)))

@@ -1,0 +1,1 @@
+"""The connections between nodes, and the calls that travel over them."""

@@ -1,0 +1,394 @@
+"""Links to the other nodes: one each way for each pair, shared by all groups."""
+
+import asyncio
+import zlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec import MsgspecError, Raw, msgpack
+
+from raftsched.concurrency import Signal, Tasks
+from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError, Unavailable
+from raftsched.limits import MIB, MINUTE_US, SECOND_US
+from raftsched.log import log
+from raftsched.node.cluster.formats import Formats
+from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
+from raftsched.node.identity import DUPLICATE, REMOVED, Identity, node_name, removal_of
+from raftsched.node.messages import Frame, PeerMessage
+from raftsched.timing.cluster_time import ClockReadings
+
+FRAME_BYTES = 2 * MIB  # A frame stops growing here.
+MAX_QUEUED_BYTES = 64 * MIB
+REDIAL_S = 0.2
+# A link that a partition has cut can stay open for minutes after the network heals.
+SILENCE_US = 3 * SECOND_US
+FORGET_ADDRESS_US = 10 * MINUTE_US
+# A copy that a supervisor starts again and again keeps its alarm up.
+COPY_MEMORY_US = MINUTE_US
+# Of two processes of one node that started within this time, the run ids decide which stops.
+SAME_START_US = SECOND_US // 4
+# Release 0.1.0 tells no uptime. A process gives way to it only if it has just started itself.
+ASSUMED_UPTIME_US = 10 * SECOND_US
+
+_decode_frame = msgpack.Decoder(Frame).decode
+
+
+def sealed(frame: bytes) -> bytes:
+    """TCP's own checksum misses some damage, and one wrong byte could go into every log."""
+    return frame + zlib.crc32(frame).to_bytes(4, "little")
+
+
+_CHECKSUM_OF_SEALED = zlib.crc32(sealed(b""))  # It is the same for any frame.
+
+
+def _is_same_process(one: Greeting, other: Greeting) -> bool:
+    # Release 0.1.0 has no run ids, so the address counts too.
+    return (one.run_id, one.peer_address) == (other.run_id, other.peer_address)
+
+
+@dataclass
+class Rival:
+    """A process that was refused because another with its node's id was being heard."""
+
+    peer_address: str
+    first_refused_us: int
+    last_refused_us: int
+
+
+@dataclass
+class Peer:
+    greeting: Greeting
+    cluster_id: str = ""
+    heard_us: int = 0
+    inlet: "_Inlet | None" = None
+    writer: "asyncio.Task[None] | None" = None
+    connected_us: int = 0
+    queue: deque[bytes] = field(default_factory=deque)
+    queued_bytes: int = 0
+    queued: Signal = field(default_factory=Signal)
+    rival: Rival | None = None
+
+
+class Peers:
+    def __init__(self, env: Environment, identity: Identity, tasks: Tasks) -> None:
+        self._env = env
+        self._identity = identity
+        self._tasks = tasks
+        self._dialled: dict[str, Signal] = {}
+        self._node_at: dict[str, NodeId] = {}
+        self._inlets = 0
+        self._own_copy: tuple[str, int] | None = None  # its address, and when it was last met
+        self._run_id = env.random.randrange(1, 1 << 63)
+        self._started_us = env.clock.monotonic_us()
+        self._fresh_us = int(env.tuning.timeouts.election_s * SECOND_US)
+        self.formats = Formats(env.formats, identity)
+        self.known: dict[NodeId, Peer] = {}
+        self.refusals: dict[str, RaftschedError] = {}  # by address
+        self.clocks = ClockReadings(identity.node, env.clock, self._fresh_us)
+        self.on_message: Callable[[NodeId, PeerMessage], None]
+        # Messages to or from this node may have been lost.
+        self.on_break: Callable[[NodeId], None]
+        # A peer has refused this node as one that was removed.
+        self.on_removal: Callable[[], None]
+        # This node already runs elsewhere, so this process must stop.
+        self.on_duplicate: Callable[[RaftschedError], None]
+
+    def greeting(self) -> Greeting:
+        env, me = self._env, self._identity
+        return Greeting(
+            *(env.formats[-1], me.node, me.cluster_id, env.address, env.peer_address, env.zone),
+            oldest_format_version=env.formats[0],
+            gateway_only=env.gateway_only,
+            run_id=self._run_id,
+            uptime_us=env.clock.monotonic_us() - self._started_us,
+        )
+
+    def greeting_of(self, node: NodeId) -> Greeting:
+        return self.greeting() if node == self._identity.node else self.known[node].greeting
+
+    def dial(self, peer_address: str) -> None:
+        if peer_address not in self._dialled:
+            self._dialled[peer_address] = Signal()
+            self._tasks.spawn(self._keep_dialling(peer_address))
+
+    def accept(self, greeting: Greeting) -> Inlet:
+        self._check(greeting, greeting.cluster_id)
+        if greeting.node_id != self._identity.node:
+            self._meet(greeting)
+            self.dial(greeting.peer_address)
+            self._dialled[greeting.peer_address].notify()
+        elif greeting.run_id != self._run_id:
+            # It is answered all the same: the answer is its proof, should it be the newer one.
+            self._meet_twin(greeting)
+        self._inlets += 1
+        return _Inlet(self, greeting, self._inlets)
+
+    def send(self, node: NodeId, message: PeerMessage) -> None:
+        """Queue a message for the next frame, or drop it if there is no link."""
+        peer = self.known.get(node)
+        if peer is None or peer.writer is None:
+            return
+        encoded = msgpack.encode(message)
+        peer.queue.append(encoded)
+        peer.queued_bytes += len(encoded)
+        peer.queued.notify()
+        if peer.queued_bytes > MAX_QUEUED_BYTES:
+            peer.writer.cancel()
+
+    def is_reachable(self, node: NodeId, heard_within_us: int = 0) -> bool:
+        if node == self._identity.node:
+            return True
+        peer = self.known.get(node)
+        return (
+            peer is not None
+            and peer.writer is not None
+            and peer.inlet is not None
+            and self._env.clock.monotonic_us() - peer.heard_us < (heard_within_us or self._fresh_us)
+        )
+
+    def rival_of(self, node: NodeId) -> str | None:
+        """The address of a process that claims that node's id. The node is told to dial it."""
+        rival = self.known[node].rival
+        if rival is None or self._env.clock.monotonic_us() - rival.last_refused_us > SILENCE_US:
+            return None
+        return rival.peer_address
+
+    def copy_alarms(self) -> list[str]:
+        now_us = self._env.clock.monotonic_us()
+        alarms = [
+            f"links refuse {rival.peer_address}, which was started on a copy of the data directory"
+            f" of node {node_name(node)}"
+            for node, peer in self.known.items()
+            if (rival := peer.rival) is not None
+            # It was no restart, since the earlier process is still heard.
+            and peer.heard_us - rival.first_refused_us > self._fresh_us
+            and now_us - rival.last_refused_us < COPY_MEMORY_US
+        ]
+        if self._own_copy is not None and now_us - self._own_copy[1] < COPY_MEMORY_US:
+            alarms.append(
+                f"links refuse {self._own_copy[0]}, which was started on a copy of its data"
+                " directory"
+            )
+        return alarms
+
+    def reaches_all_it_knows_of(self) -> bool:
+        nodes = (self._node_at.get(address) for address in self._dialled)
+        return all(node is not None and self.is_reachable(node) for node in nodes)
+
+    def in_our_cluster(self, node: NodeId) -> bool:
+        return node == self._identity.node or (
+            node in self.known and self.known[node].cluster_id == self._identity.cluster_id != ""
+        )
+
+    def drop_silent_links(self) -> None:
+        now_us = self._env.clock.monotonic_us()
+        for peer in self.known.values():
+            if peer.writer and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
+                peer.writer.cancel()
+
+    def forget_strangers(self) -> list[NodeId]:
+        """Gateways and removed members come and go for years. Returns those that were forgotten."""
+        long_ago_us = self._env.clock.monotonic_us() - FORGET_ADDRESS_US
+        gone = [
+            node
+            for node, peer in self.known.items()
+            if max(peer.heard_us, peer.connected_us) < long_ago_us
+            and not (peer.writer or self._is_member(node))
+        ]
+        for node in gone:
+            del self.known[node]
+        return gone
+
+    def _is_member(self, node: NodeId) -> bool:
+        return self._identity.cluster_map is not None and node in self._identity.cluster_map.nodes
+
+    def _check(self, peer: Greeting, cluster_id: str) -> None:
+        ours, peer_address = self._identity.cluster_id, peer.peer_address
+        if cluster_id and ours and cluster_id != ours:
+            raise FailedPrecondition(
+                f"the data directory of {peer_address} belongs to cluster {cluster_id}, and that"
+                f" of {self._env.peer_address} to another cluster, {ours}",
+                "OTHER_CLUSTER",
+            )
+        if self._is_removed(peer.node_id):
+            raise removal_of(peer.node_id)
+        self.formats.check(peer)
+
+    def _is_removed(self, node: NodeId) -> bool:
+        return self._identity.cluster_map is not None and node in self._identity.cluster_map.removed
+
+    def _meet(self, greeting: Greeting) -> Peer:
+        met_us = self._env.clock.monotonic_us()
+        peer = self.known.setdefault(greeting.node_id, Peer(greeting, connected_us=met_us))
+        if not _is_same_process(peer.greeting, greeting):
+            self._replace_process(peer, greeting, met_us)
+        peer.greeting, peer.cluster_id = greeting, greeting.cluster_id
+        return peer
+
+    def _replace_process(self, peer: Peer, newcomer: Greeting, now_us: int) -> None:
+        """A node has started again, perhaps elsewhere, or a copy of it has started beside it.
+
+        Two processes must never act as one replica, so the newcomer is refused while the earlier
+        one is heard. After a restart or a move that ends within an election timeout.
+        """
+        if peer.inlet is not None and now_us - peer.heard_us < self._fresh_us:
+            first_us = peer.rival.first_refused_us if peer.rival else now_us
+            peer.rival = Rival(newcomer.peer_address, first_us, now_us)
+            raise FailedPrecondition(
+                f"node {node_name(newcomer.node_id)} is still heard at"
+                f" {peer.greeting.peer_address}, so {newcomer.peer_address} may be a copy of it",
+                DUPLICATE,
+            )
+        peer.rival = None
+        if peer.writer is not None:
+            peer.writer.cancel()
+        if peer.inlet is not None:
+            self._closed(peer.inlet)
+
+    def _meet_twin(self, twin: Greeting) -> None:
+        """Another process has this node's id. Only such direct proof ever stops a node.
+
+        Uptimes are compared, and not times of day, because a clock may be wrong. The twin's was
+        read a moment ago, so delay can only make it seem the newer, and never stops the original.
+        """
+        head_start_us = SAME_START_US if twin.run_id > self._run_id else 0
+        uptime_us = twin.uptime_us if twin.run_id else ASSUMED_UPTIME_US
+        if uptime_us + head_start_us <= self.greeting().uptime_us:
+            log.warning("a copy of this node has been started", peer=twin.peer_address)
+            self._own_copy = twin.peer_address, self._env.clock.monotonic_us()
+            return
+        self.on_duplicate(
+            FailedPrecondition(
+                f"node {node_name(twin.node_id)} is already running at {twin.peer_address}, and"
+                " this data directory is a copy of its own; to add a node, give it an empty one",
+                DUPLICATE,
+            )
+        )
+
+    async def _keep_dialling(self, address: str) -> None:
+        clock = self._env.clock
+        answered_us = clock.monotonic_us()
+        while self._is_lasting(address) or clock.monotonic_us() - answered_us < FORGET_ADDRESS_US:
+            try:
+                outlet = await self._env.network.connect(address, self.greeting())
+            except Unavailable:
+                self.refusals.pop(address, None)
+            except RaftschedError as refusal:
+                if refusal.reason == REMOVED:
+                    self.on_removal()
+                    return
+                if address not in self.refusals:
+                    log.error("refused by a peer", peer=address, cause=refusal.message)
+                self.refusals[address] = refusal
+            else:
+                self.refusals.pop(address, None)
+                self._node_at[address] = outlet.greeting.node_id
+                if outlet.greeting.node_id == self._identity.node:
+                    outlet.close()
+                    if outlet.greeting.run_id == self._run_id:
+                        return
+                    self._meet_twin(outlet.greeting)
+                elif self._is_removed(outlet.greeting.node_id):
+                    outlet.close()  # It dials back, and is told.
+                else:
+                    await self._use(outlet)
+                    answered_us = clock.monotonic_us()
+            await self._dialled[address].wait(REDIAL_S)
+        del self._dialled[address]
+        self._node_at.pop(address, None)
+        self.refusals.pop(address, None)
+
+    def _is_lasting(self, address: str) -> bool:
+        """A member that was started without --join depends on being dialled, however late."""
+        node = self._node_at.get(address, 0)
+        return address in self._env.join or (
+            self._is_member(node)
+            and node in self.known
+            and self.known[node].greeting.peer_address == address
+        )
+
+    async def _use(self, outlet: Outlet) -> None:
+        node = outlet.greeting.node_id
+        try:
+            peer = self._meet(outlet.greeting)
+        except FailedPrecondition:  # It is a rival, which has been noted.
+            outlet.close()
+            return
+        if peer.writer is not None:  # It has two addresses, and the other is in use.
+            outlet.close()
+            await asyncio.wait([peer.writer])
+            return
+        peer.connected_us = self._env.clock.monotonic_us()
+        peer.writer = self._tasks.spawn(self._write(peer, outlet))
+        log.info("linked", node=node_name(node), peer=outlet.greeting.peer_address)
+        try:
+            await asyncio.wait([peer.writer])
+        finally:
+            outlet.close()
+        peer.writer, peer.queued_bytes = None, 0
+        peer.queue.clear()
+        log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
+        self.on_break(node)
+
+    async def _write(self, peer: Peer, outlet: Outlet) -> None:
+        while True:
+            if not peer.queue:
+                await peer.queued.wait()
+            messages, size = [], 0
+            while peer.queue and size < FRAME_BYTES:
+                size += len(peer.queue[0])
+                messages.append(Raw(peer.queue.popleft()))
+            peer.queued_bytes -= size
+            frame = self._identity.cluster_id, self._env.clock.wall_us(), messages
+            try:
+                await outlet.send(sealed(msgpack.encode(frame)))
+            except Unavailable:
+                return
+
+    def _receive(self, inlet: "_Inlet", encoded: bytes) -> None:
+        peer = self.known.get(inlet.node)
+        if (
+            peer is None
+            or not _is_same_process(peer.greeting, inlet.greeting)
+            or (peer.inlet is not None and peer.inlet.number > inlet.number)
+        ):
+            raise Unavailable("a newer link has taken this one's place")
+        if zlib.crc32(encoded) != _CHECKSUM_OF_SEALED:
+            raise InvalidArgument("a frame was damaged on its way")
+        try:
+            frame = _decode_frame(memoryview(encoded)[:-4])
+        except (MsgspecError, UnicodeDecodeError) as error:
+            raise InvalidArgument(f"frame: {error}") from error
+        self._check(peer.greeting, frame.cluster_id)
+        if peer.inlet is not None and peer.inlet is not inlet:
+            self.on_break(inlet.node)
+        peer.inlet, peer.cluster_id = inlet, frame.cluster_id
+        peer.heard_us = self._env.clock.monotonic_us()
+        self.clocks.record(inlet.node, frame.wall_us)
+        for message in frame.messages:
+            self.on_message(inlet.node, message)
+
+    def _closed(self, inlet: "_Inlet") -> None:
+        peer = self.known.get(inlet.node)
+        if peer is not None and peer.inlet is inlet:
+            peer.inlet = None
+            self.on_break(inlet.node)
+
+
+@dataclass(eq=False)
+class _Inlet:
+    peers: Peers
+    greeting: Greeting
+    number: int
+
+    @property
+    def node(self) -> NodeId:
+        return self.greeting.node_id
+
+    def receive(self, frame: bytes) -> None:
+        self.peers._receive(self, frame)
+
+    def close(self) -> None:
+        self.peers._closed(self)

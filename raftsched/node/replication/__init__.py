@@ -1,0 +1,1 @@
+"""This node's Raft replicas: their logs, checkpoints, members and repair."""

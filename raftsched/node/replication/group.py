@@ -1,0 +1,263 @@
+"""This node's replica of one Raft group: it feeds the consensus layer and applies what commits."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from msgspec import msgpack
+
+from raftsched.concurrency import Tasks
+from raftsched.consensus import (
+    Ballot,
+    Entry,
+    EntryKind,
+    LogWrite,
+    Position,
+    Replica,
+    ReplicaId,
+    Watermark,
+    membership_of,
+)
+from raftsched.core.backup.restore import is_under_way
+from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.machine.entry import Applied, Machine
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.log import log
+from raftsched.node.identity import node_of
+from raftsched.node.messages import Raft, ReplicaStatus, Role
+from raftsched.node.replication.host import Host
+from raftsched.node.replication.log_writer import LogWriter
+from raftsched.node.replication.proposals import Proposals
+from raftsched.storage import keys
+from raftsched.storage.interface import StorageError, Store
+from raftsched.storage.raft_log import RaftLog
+
+Witnessed = dict[NodeId, tuple[ReplicaId, Watermark]]
+
+
+class Duties(Protocol):
+    """What a group's leader does, from its first commit until it loses the lead."""
+
+    proposals: Proposals
+
+    def stamp_us(self) -> int: ...
+
+    def observe(self, applied: Applied) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Owner(Protocol):
+    def lead(self, group: "Group") -> Duties: ...
+
+    def role_changed(self, group: "Group") -> None: ...
+
+    def marked(self, group: "Group", mark: int) -> None: ...
+
+    def failed(self, group: "Group", error: Exception) -> None: ...
+
+
+def decode_position(stored: bytes | None) -> Position:
+    if stored is None:
+        raise StorageError("the state does not say what it has applied")
+    return msgpack.decode(stored, type=Position)
+
+
+class Group:
+    def __init__(
+        self,
+        group_id: int,
+        me: ReplicaId,
+        store: Store,
+        machine: Machine,
+        log_writer: LogWriter,
+        host: Host,
+        owner: Owner,
+    ) -> None:
+        self.id = group_id
+        self.host = host
+        self.store = WriteBack(store)
+        self.position = decode_position(store.get(keys.POSITION))
+        self.is_restoring = is_under_way(store)
+        self.duties: Duties | None = None
+        self.damage: str | None = None  # that a check has found in the state's files
+        self.tasks = Tasks(self.fail)
+        self._machine = machine
+        self._owner = owner
+        self._log_writer = log_writer
+        self._log = RaftLog(log_writer.store, group_id)
+        # How far the other nodes' replicas have been seen to come. See witness.py.
+        witnessed = log_writer.store.get(self._log.witnessed_key)
+        self.witnessed: Witnessed = msgpack.decode(witnessed, type=Witnessed) if witnessed else {}
+        self._loop = asyncio.get_running_loop()
+        self._is_awake = self._is_closed = False
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
+        entries = [Entry(*stored) for stored in self._log.read_entries()]
+        # The log is trimmed only up to durable state, so this state has lost what it once held.
+        if entries and entries[0].index > self.position.index:
+            raise StorageError("the state is older than the start of the Raft log")
+        self.replica = Replica(
+            me,
+            self.position,
+            Ballot(*self._log.read_ballot()),
+            entries,
+            clock=self._now_s,
+            random=host.env.random,
+            timeouts=host.env.tuning.timeouts,
+        )
+        self.wake()
+
+    @property
+    def voter_nodes(self) -> list[NodeId]:
+        return sorted({node_of(voter) for voter in self.replica.membership.voters})
+
+    def status(self) -> ReplicaStatus:
+        replica = self.replica
+        role = Role.FOLLOWER if replica.me in replica.membership.voters else Role.LEARNER
+        return ReplicaStatus(
+            replica.me,
+            Role.LEADER if self.duties else role,
+            replica.term,
+            self.position.index,
+            is_damaged=self.damage is not None,
+        )
+
+    def witness(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
+        self.witnessed[node] = seen
+        # It need not wait for a sync: an older watermark only proves less.
+        self._log_writer.write_lazily({self._log.witnessed_key: msgpack.encode(self.witnessed)})
+
+    def note_damage(self, damage: str | None) -> None:
+        if damage and not self.damage:
+            log.critical("a replica's files are damaged", group=self.id, cause=damage)
+        self.damage = damage
+
+    def receive(self, raft: Raft) -> None:
+        # A replica that was rebuilt must not answer for the one before it.
+        if raft.recipient == self.replica.me:
+            self._give(self.replica.receive, raft.sender, raft.message)
+
+    def beat(self) -> None:
+        self._give(self.replica.beat)
+
+    def drain(self) -> None:
+        self._give(self.store.drain)
+
+    def suspect(self, node: NodeId) -> None:
+        leader = self.replica.leader
+        if leader is not None and node_of(leader) == node:
+            self._give(self.replica.suspect, leader)
+
+    def wake(self) -> None:
+        """Have a round soon, after whatever else this turn of the loop brings."""
+        if not self._is_awake:
+            self._is_awake = True
+            self._loop.call_soon(self._run_round)
+
+    def fail(self, error: Exception) -> None:
+        if not self._is_closed:
+            self._owner.failed(self, error)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._resign()
+        self.tasks.cancel()
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self.store.close()
+
+    def _give(self, method: Callable[..., None], *arguments: object) -> None:
+        try:
+            method(*arguments)
+        except Exception as error:
+            self.fail(error)
+        self.wake()
+
+    def _run_round(self) -> None:
+        self._is_awake = False
+        if not self._is_closed:
+            try:
+                self._round()
+            except Exception as error:
+                self.fail(error)
+
+    def _round(self) -> None:
+        self._resign_if_deposed()
+        while self.duties and self.duties.proposals.can_propose:
+            self.duties.proposals.propose(self.duties.stamp_us())
+        effects = self.replica.step()
+        self._resign_if_deposed()
+        for recipient, message in effects.messages:
+            raft = Raft(self.id, self.replica.me, recipient, message)
+            self.host.peers.send(node_of(recipient), raft)
+        if effects.write is not None:
+            self._store_log(effects.write)
+        was_restoring = self.is_restoring
+        for entry in effects.committed:
+            self._apply(entry)
+        if self.duties is not None and self.is_restoring != was_restoring:
+            # Other duties take over. All that a leader keeps in memory is known by its term.
+            self.replica.renew_term()
+            self._resign_if_deposed()
+            self.wake()
+        if self.duties is not None:
+            self.duties.proposals.release_reads()
+        elif self.replica.is_settled:
+            self.host.meters.elections_won += 1
+            self.duties = self._owner.lead(self)
+            self._owner.role_changed(self)
+        if effects.more or (self.duties and self.duties.proposals.can_propose):
+            self.wake()
+        self._set_alarm()
+
+    def _store_log(self, write: LogWrite) -> None:
+        entries = ((entry.index, entry.term, entry.command) for entry in write.entries)
+        ballot = None if write.ballot is None else (write.ballot.term, write.ballot.vote)
+        self._log_writer.write(
+            self._log.changes(write.deleted, entries, ballot),
+            partial(self._give, self.replica.synced, write.number),
+        )
+
+    def _apply(self, entry: Entry) -> None:
+        applied, membership = Applied({}, []), self.position.membership
+        if entry.kind == EntryKind.DATA:
+            applied = self._machine(self.store, entry.data)
+        elif entry.kind == EntryKind.MEMBERSHIP:
+            membership = membership_of(entry)
+        self.position = Position(entry.index, entry.term, membership)
+        applied.changes[keys.POSITION] = msgpack.encode(self.position)
+        self.store.write(applied.changes, applied.tasks)
+        if keys.RESTORING in applied.changes:
+            self.is_restoring = is_under_way(self.store)
+        if applied.mark:
+            self._owner.marked(self, applied.mark)
+        if self.duties is not None:
+            self.duties.observe(applied)
+            self.duties.proposals.applied(entry.index, applied.answers)
+
+    def _resign_if_deposed(self) -> None:
+        if self.duties and not self.duties.proposals.is_current:
+            self._resign()
+            self._owner.role_changed(self)
+
+    def _resign(self) -> None:
+        if self.duties is not None:
+            duties, self.duties = self.duties, None
+            duties.close()
+
+    def _set_alarm(self) -> None:
+        """A round comes with every heartbeat, so only a deadline before the next needs one."""
+        deadline = self.replica.next_deadline
+        if deadline is None or deadline == self._alarm_at:
+            return
+        wait_s = deadline - self._now_s()
+        if wait_s < self.host.env.tuning.timeouts.heartbeat_s:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            # The loop's timers may be up to a millisecond early.
+            self._alarm, self._alarm_at = self._loop.call_later(wait_s + 0.002, self.wake), deadline
+
+    def _now_s(self) -> float:
+        return self.host.env.clock.monotonic_us() / 1e6

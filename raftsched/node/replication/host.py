@@ -1,0 +1,24 @@
+"""What a node lends to each of its replicas."""
+
+from dataclasses import dataclass, field
+
+from raftsched.node.cluster.settings_cache import SettingsCache
+from raftsched.node.cluster.topology import Topology
+from raftsched.node.environment import Environment
+from raftsched.node.monitoring.meters import Meters
+from raftsched.node.network.calls import Calls
+from raftsched.node.network.peers import Peers
+from raftsched.timing.cluster_time import JumpDetector
+
+
+@dataclass(frozen=True)
+class Host:
+    env: Environment
+    peers: Peers
+    calls: Calls
+    topology: Topology
+    jumps: JumpDetector
+    settings: SettingsCache
+    meters: Meters
+    # The zones of stored schedules that this node's tzdata has been found to lack.
+    missing_zones: set[str] = field(default_factory=set)

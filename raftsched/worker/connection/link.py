@@ -1,0 +1,137 @@
+"""Keeps one stream open to some node of the cluster."""
+
+import itertools
+import logging
+import random
+import threading
+import time
+from typing import Protocol
+
+import grpc
+
+from raftsched.client.settings import Settings
+from raftsched.client.transport.channels import Credentials
+from raftsched.client.transport.grpc_transport import tls_failure_in
+from raftsched.errors import error_from
+from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
+from raftsched.worker.connection.stream import Source, Stream
+
+logger = logging.getLogger(__name__)
+
+# No other node would answer differently.
+_FATAL = {
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.UNAUTHENTICATED,
+}
+# The pause after every node has failed in turn.
+_FIRST_PAUSE_S = 0.02
+_LONGEST_PAUSE_S = 0.5
+# A stream that lasted this long has shown that the cluster is up.
+_HEALTHY_S = 1.0
+_GOODBYE_S = 0.25
+_REPEAT_COMPLAINT_S = 60
+
+
+class Receiver(Source, Protocol):
+    def receive(self, stream: Stream, response: WorkResponse) -> None: ...
+
+
+class Link:
+    """One thread opens each stream and reads it, so no task arrives once `held` has been listed."""
+
+    def __init__(self, settings: Settings, worker: Worker, receiver: Receiver) -> None:
+        self.stream: Stream | None = None
+        self.failure: BaseException | None = None
+        self._settings = settings
+        self._credentials = Credentials(settings)
+        self._worker = worker
+        self._receiver = receiver
+        # By endpoint: what was wrong with its TLS, if anything, and when that was logged.
+        self._complaints: dict[str, tuple[str, float]] = {}
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="raftsched-link", daemon=True)
+
+    def open(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            stream = self.stream
+        if stream is not None:
+            stream.stop_sending()
+            self._thread.join(_GOODBYE_S)
+            stream.cancel()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._reconnect_until_closed()
+        except BaseException as error:
+            self.failure = error
+
+    def _reconnect_until_closed(self) -> None:
+        # Each worker has its own order, which spreads workers over the nodes.
+        endpoints = random.sample(self._settings.endpoints, len(self._settings.endpoints))
+        failures = 0
+        pause_s = _FIRST_PAUSE_S
+        for number, endpoint in enumerate(itertools.cycle(endpoints), start=1):
+            opened_s = time.monotonic()
+            if self._use_stream(endpoint, number) and time.monotonic() - opened_s > _HEALTHY_S:
+                failures, pause_s = 0, _FIRST_PAUSE_S
+            failures += 1
+            if failures % len(endpoints) == 0:
+                self._closing.wait(pause_s * random.uniform(0.5, 1))
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            if self._closing.is_set():
+                return
+
+    def _use_stream(self, endpoint: str, number: int) -> bool:
+        """Returns when the stream has ended, and says whether the node ever answered."""
+        outbox = self._receiver.outbox
+        outbox.rewind()
+        # A worker of one tenant leaves its name out, so that all that it may hold fits in a call.
+        is_shared = bool(self._worker.tenants)
+        held = [
+            Lease(task_id=task_id, fencing_token=token, tenant=tenant if is_shared else "")
+            for task_id, token, tenant in outbox.held
+        ]
+        hello = Hello(worker=self._worker, stream_number=number, held=held)
+        with self._lock:
+            if self._closing.is_set():
+                return False
+            stream = self.stream = Stream(self._credentials, endpoint, hello, self._receiver)
+        answered = False
+        cause = "the node ended the stream"
+        try:
+            for response in stream.responses():
+                if not answered:
+                    answered = True
+                    self._complaints.pop(endpoint, None)
+                    logger.info("worker %s connected to %s", self._worker.name, endpoint)
+                self._receiver.receive(stream, response)
+        except grpc.RpcError as error:
+            if error.code() in _FATAL:
+                message = f"{endpoint} refused the worker: {error.details()}"
+                raise error_from(error.code().value[0], error.code().name, message) from None
+            cause = "it does not answer" if stream.fell_silent else str(error.details())
+        finally:
+            self.stream = None
+            stream.close()
+        if not self._closing.is_set():
+            self._complain(endpoint, cause)
+        return answered
+
+    def _complain(self, endpoint: str, cause: str) -> None:
+        """A certificate that is not trusted is news even about a node that was down before."""
+        tls_failure, now_s = tls_failure_in(cause), time.monotonic()
+        if endpoint in self._complaints:
+            logged, logged_s = self._complaints[endpoint]
+            if tls_failure in ("", logged) and now_s - logged_s < _REPEAT_COMPLAINT_S:
+                return
+        self._complaints[endpoint] = tls_failure, now_s
+        level = logging.ERROR if tls_failure else logging.WARNING
+        message = "no stream to %s (%s); still trying every endpoint"
+        logger.log(level, message, endpoint, tls_failure or cause)

@@ -1,0 +1,145 @@
+"""One Work call to one node: what is sent on it, and when it is given up."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from raftsched.client.transport.channels import Credentials
+from raftsched.v1.worker_service_pb2 import Capacity, Hello, WorkRequest, WorkResponse
+from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
+from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.connection.updates import ResourceMeter, Updates
+from raftsched.worker.execution.attempt import Attempt
+
+# A node answers a heartbeat within about a second. One that says nothing for longer is given up.
+PATIENCE_S = 1.25
+# While more tasks wait than reports do, the worker is in no hurry and lets a batch grow this long.
+_LINGER_S = 0.005
+
+
+class Source(Protocol):
+    """What a stream needs to know of its session."""
+
+    outbox: Outbox
+    resources: ResourceMeter
+    reserved: int
+    heartbeat_interval_s: float
+    heartbeat_numbers: Iterator[int]
+
+    def capacity(self) -> tuple[int, int]:
+        """Slots and prefetch."""
+
+    def backlog(self) -> int:
+        """How many tasks wait for a slot."""
+
+    def running(self) -> set[Attempt]:
+        """Those that have one."""
+
+
+class Stream:
+    """gRPC's own thread sends, by pulling from `_requests`. Another thread reads `responses`."""
+
+    def __init__(
+        self, credentials: Credentials, endpoint: str, hello: Hello, source: Source
+    ) -> None:
+        self.fell_silent = False
+        self.confirmed_capacity: tuple[int, int] | None = None  # the node is known to have it
+        self._source = source
+        self._lock = threading.Lock()  # once `_sending` is off, the outbox is left alone
+        self._sending = True
+        self._capacity: tuple[int, int] | None = None
+        self._heartbeat_due_s = 0.0
+        self._unanswered: dict[int, tuple[float, tuple[int, int]]] = {}
+        self._silence_s = 0.0
+        self._updates = Updates()
+        self._channel = credentials.channel(endpoint)
+        self._call = WorkerServiceStub(self._channel).Work(
+            self._requests(hello), metadata=credentials.metadata()
+        )
+
+    def responses(self) -> Iterator[WorkResponse]:
+        """Raises grpc.RpcError when the stream breaks."""
+        for response in self._call:
+            self._silence_s = 0.0
+            yield response
+
+    def note_renewal(self, heartbeat: int) -> float | None:
+        """When the heartbeat was sent, unless a later one has been answered."""
+        with self._lock:
+            answered = self._unanswered.get(heartbeat)
+            self._unanswered = {n: each for n, each in self._unanswered.items() if n > heartbeat}
+        if answered is None:
+            return None
+        sent_s, self.confirmed_capacity = answered
+        return sent_s
+
+    def beat_now(self) -> None:
+        with self._lock:
+            self._heartbeat_due_s = 0.0
+        self._source.outbox.doorbell.set()
+
+    def tick(self, elapsed_s: float) -> None:
+        if self._source.capacity() != self._capacity:
+            self._source.outbox.doorbell.set()
+        if self._unanswered:
+            self._silence_s += elapsed_s
+        if self._silence_s > PATIENCE_S:
+            self.fell_silent = True
+            self.cancel()
+
+    def stop_sending(self) -> None:
+        """Half-close the call."""
+        with self._lock:
+            self._sending = False
+        self._source.outbox.doorbell.set()
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def close(self) -> None:
+        """After this, the stream takes no report and delivers no task."""
+        self.cancel()
+        self.stop_sending()
+        self._channel.close()
+
+    def _requests(self, hello: Hello) -> Iterator[WorkRequest]:
+        source, outbox = self._source, self._source.outbox
+        # The list of held leases can be large, so no report goes with it.
+        request = WorkRequest(hello=hello)
+        with self._lock:
+            self._add_news(request)
+        yield request
+        while self._sending:
+            if not outbox.unsent:
+                outbox.doorbell.wait(self._heartbeat_due_s - time.monotonic())
+            if 0 < outbox.unsent < source.backlog():
+                time.sleep(_LINGER_S)
+            with self._lock:
+                if not self._sending:
+                    return
+                outbox.doorbell.clear()
+                request = outbox.take()
+                has_news = self._add_news(request)
+            if has_news or request.reports:
+                yield request
+
+    def _add_news(self, request: WorkRequest) -> bool:
+        """Add the capacity if it has changed, and a heartbeat if one is due."""
+        capacity = self._source.capacity()
+        changed = capacity != self._capacity
+        if changed:
+            self._capacity = capacity
+            slots, prefetch = capacity
+            reserved = min(self._source.reserved, slots)
+            request.capacity.CopyFrom(Capacity(slots=slots, prefetch=prefetch, reserved=reserved))
+        now_s = time.monotonic()
+        if now_s < self._heartbeat_due_s:
+            return changed
+        request.heartbeat = next(self._source.heartbeat_numbers)
+        if not request.HasField("hello"):
+            request.updates.extend(self._updates.news(self._source.running()))
+        request.MergeFrom(WorkRequest(resources=self._source.resources.latest))
+        self._unanswered[request.heartbeat] = now_s, capacity
+        self._heartbeat_due_s = now_s + self._source.heartbeat_interval_s
+        return True

@@ -1,0 +1,1 @@
+"""Running handlers on threads, on an event loop or in processes of their own."""

@@ -1,0 +1,120 @@
+"""Runs `async def` handlers on an event loop that does nothing else."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import threading
+import time
+
+from raftsched.v1.task_pb2 import OUTCOME_FAILED
+from raftsched.worker.execution.attempt import Attempt, Pool, Referee
+from raftsched.worker.execution.invoke import call_async, report_of
+
+logger = logging.getLogger(__name__)
+
+# Handlers that never suspend are run back to back for this long, and then the loop gets a turn.
+_TURN_S = 0.002
+_CLOSE_S = 1.0
+
+
+class AsyncPool(Pool):
+    """Runners are asyncio tasks that outlive the handlers they await.
+
+    A runner is replaced once a handler has left a mark on it, a context variable or a
+    cancellation, so that each handler sees what it would in an asyncio task of its own.
+    """
+
+    def __init__(self, referee: Referee) -> None:
+        super().__init__(referee)
+        self._loop = asyncio.new_event_loop()
+        self._runners: set[asyncio.Task[None]] = set()
+        self._running: dict[Attempt, asyncio.Task[None]] = {}
+        self._sleepers: list[asyncio.Future[None]] = []
+        self._waking = False
+        self._closed = False
+        self._thread = threading.Thread(target=self._run_loop, name="raftsched-loop", daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        if not self._waking and not self._closed:
+            self._waking = True
+            self._loop.call_soon_threadsafe(self._wake_runner)
+
+    def interrupt(self, attempt: Attempt) -> None:
+        self._loop.call_soon_threadsafe(self._cancel, attempt)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._stop_loop)
+        self._thread.join(_CLOSE_S)  # a handler may be blocking the loop
+
+    def _run_loop(self) -> None:
+        # The runner cancels what is left on the loop, and closes it.
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            asyncio.set_event_loop(self._loop)
+            while not self._closed:
+                # These two escape the loop from any asyncio task that a handler has made.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    self._loop.run_forever()
+
+    def _stop_loop(self) -> None:
+        self._closed = True
+        self._loop.stop()
+
+    def _cancel(self, attempt: Attempt) -> None:
+        if runner := self._running.get(attempt):
+            runner.cancel()
+
+    def _wake_runner(self) -> None:
+        self._waking = True
+        while self._sleepers:
+            sleeper = self._sleepers.pop()
+            if not sleeper.done():
+                sleeper.set_result(None)
+                return
+        runner = self._loop.create_task(self._serve(), context=contextvars.Context())
+        self._runners.add(runner)
+        runner.add_done_callback(self._replace)
+
+    def _replace(self, runner: asyncio.Task[None]) -> None:
+        self._runners.remove(runner)
+        self._waking = False  # it may have been the one that was waking
+        if self.inbox and not self._closed:
+            self._wake_runner()
+
+    async def _serve(self) -> None:
+        runner = asyncio.current_task()
+        assert runner is not None
+        while True:
+            self._waking = False
+            if not await self._empty_inbox(runner):
+                return
+            sleeper = self._loop.create_future()
+            self._sleepers.append(sleeper)
+            await sleeper
+
+    async def _empty_inbox(self, runner: asyncio.Task[None]) -> bool:
+        """Says whether the runner is still fit for use."""
+        inbox, referee = self.inbox, self._referee
+        turn_ends_s = time.monotonic() + _TURN_S
+        while inbox:
+            attempt = inbox.popleft()
+            if inbox and not self._waking:
+                self._wake_runner()
+            ending = None
+            if referee.begin(attempt):
+                self._running[attempt] = runner
+                try:
+                    ending = await call_async(attempt.handler, attempt)
+                except asyncio.CancelledError:
+                    ending = report_of(attempt.leased, OUTCOME_FAILED, "the handler was cancelled")
+                    if not attempt.cancelled:
+                        logger.exception("%s task %s was cancelled", attempt.type, attempt.task_id)
+                del self._running[attempt]
+            referee.finish(attempt, ending)
+            if runner.cancelling() or contextvars.copy_context():
+                return False
+            if inbox and time.monotonic() > turn_ends_s:
+                await asyncio.sleep(0)
+                turn_ends_s = time.monotonic() + _TURN_S
+        return True

@@ -1,0 +1,248 @@
+"""The one place where a leased task becomes a call of its handler, and the call a report."""
+
+import asyncio
+import contextlib
+import contextvars
+import inspect
+import logging
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from raftsched import limits
+from raftsched.client.values import payloads
+from raftsched.client.values.conversion import decode_members
+from raftsched.client.values.signature import Mismatch
+from raftsched.tracing import span_of
+from raftsched.v1.task_pb2 import (
+    OUTCOME_FAILED,
+    OUTCOME_FAILED_PERMANENTLY,
+    OUTCOME_SNOOZED,
+    OUTCOME_SUCCEEDED,
+    Outcome,
+)
+from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.worker.execution.run_params import with_params
+from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
+from raftsched.worker.task_context import Context, current
+
+# How a call ended: a success is only its encoded result, which costs far less than a Report.
+Ending = bytes | Report
+
+logger = logging.getLogger(__name__)
+
+_CUT = b"\n[...]\n"
+
+
+def run_sync(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
+    """Run any handler to its end on this thread. Pass a context to be able to cancel it."""
+    if handler.is_async:
+        return asyncio.run(run_async(handler, task, context))
+    context = context or Context(task)
+    return as_report(context, contextvars.copy_context().run(call, handler, context))
+
+
+async def run_async(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
+    """Run any handler to its end on this loop. A plain `def` blocks the loop."""
+    if not handler.is_async:
+        return run_sync(handler, task, context)
+    context = context or Context(task)
+    return as_report(context, await call_async(handler, context))
+
+
+def call(handler: Handler, context: Context) -> Ending:
+    """Call a `def` handler. The caller provides fresh context variables."""
+    task = context.leased
+    current.set(context)
+    try:
+        with span_of(task):
+            try:
+                return _encode(_bind(handler, context)())
+            except Snooze as snooze:  # Caught here, so that the span does not count it an error.
+                return _snoozed(task, snooze)
+    except BaseException as error:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and isinstance(error, KeyboardInterrupt):
+            raise  # a person's Ctrl-C, not the handler's doing
+        return _failure(context, error)
+
+
+async def call_async(handler: Handler, context: Context) -> Ending:
+    """Await an `async def` handler. Raises only if the asyncio task that runs it is cancelled."""
+    task = context.leased
+    previous = current.set(context)
+    try:
+        with span_of(task):
+            try:
+                bound = _bind(handler, context)
+                return _encode(
+                    await (_call_wrapper(bound) if handler.has_plain_wrapper else bound())
+                )
+            except Snooze as snooze:
+                return _snoozed(task, snooze)
+    except BaseException as error:
+        if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+            raise
+        return _failure(context, error)
+    finally:
+        current.reset(previous)
+
+
+def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> Report:
+    """A report with no result."""
+    return Report(
+        tenant=task.tenant,
+        task_id=task.id,
+        fencing_token=task.fencing_token,
+        outcome=outcome,
+        error=_fit(error),
+    )
+
+
+def as_report(context: Context, ending: Ending) -> Report:
+    """With the attempt's log."""
+    if isinstance(ending, bytes):
+        result, ending = ending, report_of(context.leased, OUTCOME_SUCCEEDED)
+        ending.result = result
+    if context.notes is not None:
+        ending.log = context.notes.output.text()
+    return ending
+
+
+class _Unusable(AttemptFailed):
+    """The payload or the result is at fault, so a traceback would only mislead."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, permanent=True)
+
+
+def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
+    """The handler's function with its arguments, converted by its annotations."""
+    task = context.leased
+    context.handler = handler
+    content_type = task.options.content_type
+    if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
+        return partial(handler.function, task.payload)
+    members = _members_of(task.payload)
+    if task.HasField("run"):
+        members = with_params(handler, members, _members_of(task.run.params))
+    try:
+        return partial(handler.function, **handler.signature.decode(members))
+    except Mismatch as error:
+        # It is retried, because in a rolling deploy the next worker may have newer code.
+        raise AttemptFailed(str(error)) from None
+
+
+def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
+    try:
+        payload.decode()  # The members are not parsed yet, so nothing else checks their text.
+        try:
+            return decode_members(payload or b"{}")
+        except msgspec.ValidationError:
+            kind = type(payloads.decode(payload)).__name__
+    except (ValueError, RecursionError) as error:
+        raise _Unusable(f"the payload is not valid JSON: {error}") from None
+    raise _Unusable(
+        f"the payload must be a JSON object, whose keys name the handler's arguments; got a {kind}"
+    )
+
+
+async def _call_wrapper(bound: Callable[[], Any]) -> Any:
+    """Call an `async def` through a plain decorator.
+
+    Most such decorators return the coroutine, but some block or run it with `asyncio.run`. So the
+    decorator gets a thread, and only what it returns is awaited on the loop.
+    """
+    variables, thread = contextvars.copy_context(), ThreadPoolExecutor(1, "raftsched-handler")
+    running = asyncio.wrap_future(thread.submit(variables.run, bound))
+    thread.shutdown(wait=False)
+    try:
+        value = await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.wait([running])  # A thread cannot be stopped, so the attempt is not over.
+        if running.exception() is None and inspect.iscoroutine(unstarted := running.result()):
+            unstarted.close()
+        raise
+    if not inspect.isawaitable(value):
+        return value
+    for variable, setting in variables.items():  # The decorator may have set some.
+        variable.set(setting)
+    return await value
+
+
+def _encode(value: object) -> bytes:
+    try:
+        result = payloads.encode(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        if inspect.iscoroutine(value):
+            value.close()
+            raise _Unusable("the handler returned a coroutine: declare it `async def`") from None
+        raise _Unusable(f"the handler's result cannot be written as JSON: {error}") from None
+    if len(result) > limits.MAX_RESULT_BYTES:
+        raise _Unusable(
+            f"the handler's result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
+        )
+    return result
+
+
+def _snoozed(task: LeasedTask, snooze: Snooze) -> Report:
+    report = report_of(task, OUTCOME_SNOOZED)
+    report.snooze.FromTimedelta(snooze.delay)
+    return report
+
+
+def _failure(context: Context, error: BaseException) -> Report:
+    task = context.leased
+    if not context.cancelled:  # A handler that was told to stop may do so by raising.
+        _log_failure(task, error)
+    if isinstance(error, AttemptFailed):
+        outcome = OUTCOME_FAILED_PERMANENTLY if error.permanent else OUTCOME_FAILED
+        report = report_of(task, outcome, str(error))
+        if error.retry_after:
+            report.retry_after.FromTimedelta(error.retry_after)
+        return report
+    outcome = OUTCOME_FAILED_PERMANENTLY if isinstance(error, PermanentError) else OUTCOME_FAILED
+    report = report_of(task, outcome, described := _describe(error))
+    if _CUT.decode() in report.error:  # The log has more room.
+        context.open_notes().write(described + "\n")
+    return report
+
+
+def _log_failure(task: LeasedTask, error: BaseException) -> None:
+    """As an ERROR with the exception, which is what error trackers listen for."""
+    # `logging` lets a filter's exception through, and the attempt must still be reported.
+    with contextlib.suppress(Exception):
+        cause = str(error) if isinstance(error, AttemptFailed) else _describe(error)
+        first_line = _fit(cause).partition("\n")[0]
+        logger.error("%s task %s failed: %s", task.type, task.id, first_line, exc_info=error)
+
+
+def _describe(error: BaseException) -> str:
+    """The exception first, for lists that show one line, and then the handler's traceback."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    described = traceback.TracebackException(type(error), error, frames)
+    summary = "".join(described.format_exception_only()).rstrip()
+    if frames is None:
+        return summary
+    return f"{summary}\n\n{''.join(described.format()).rstrip()}"
+
+
+def _fit(error: str) -> str:
+    """Valid UTF-8 within the limit. The middle goes: the cause and the last frames are the ends."""
+    text = error.encode(errors="backslashreplace")
+    if len(text) > limits.MAX_ERROR_BYTES:
+        half = (limits.MAX_ERROR_BYTES - len(_CUT)) // 2
+        text = text[:half] + _CUT + text[-half:]
+    return text.decode(errors="ignore")
+
+
+def _being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

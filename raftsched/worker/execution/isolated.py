@@ -1,0 +1,137 @@
+"""The process in which isolated handlers run, one at a time.
+
+It loads the handlers and says so. Then it answers each LeasedTask on its pipe with the messages of
+`relaying`, the last of which holds the report.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import operator
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from ctypes import c_double
+from multiprocessing.connection import Connection
+from typing import Any
+
+from raftsched.v1.worker_service_pb2 import LeasedTask
+from raftsched.worker.execution.attempt import NEVER
+from raftsched.worker.execution.capture import capturing
+from raftsched.worker.execution.invoke import run_sync
+from raftsched.worker.execution.relaying import Loaded, Relay, WorkerLogging
+from raftsched.worker.handler import Handler
+from raftsched.worker.process.children import bind_to_parent
+from raftsched.worker.process.signals import catching_stop_signals
+from raftsched.worker.task_context import Context
+
+# What the worker sends besides tasks. Neither is a valid LeasedTask.
+CANCEL = b"\0cancel"
+EXIT = b"\0exit"
+
+# Sets a new process up and returns its handlers by name. It must be picklable.
+Loader = Callable[[], Mapping[str, Handler]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """Where another process finds a handler. Pickle would refuse a name that a decorator took."""
+
+    module: str
+    qualified_name: str
+    is_async: bool
+
+    def load(self, name: str) -> Handler:
+        found = operator.attrgetter(self.qualified_name)(importlib.import_module(self.module))
+        if isinstance(handler := getattr(found, "handler", None), Handler):
+            return handler
+        if not self.is_async:
+            return Handler(name, found)
+
+        @functools.wraps(found)
+        async def await_found(*args: Any, **kwargs: Any) -> Any:
+            return await found(*args, **kwargs)
+
+        return Handler(name, await_found)
+
+
+def importer_of(handlers: Iterable[Handler]) -> Loader:
+    """For a worker inside a program, whose main module `multiprocessing` imports beforehand."""
+    addresses = {
+        each.name: Address(each.function.__module__, each.function.__qualname__, each.is_async)
+        for each in handlers
+    }
+    return functools.partial(_import_handlers, addresses)
+
+
+def _import_handlers(addresses: dict[str, Address]) -> dict[str, Handler]:
+    return {name: address.load(name) for name, address in addresses.items()}
+
+
+def serve(
+    pipe: Connection, load_handlers: Loader, safe_until_s: c_double, logs: WorkerLogging
+) -> None:
+    bind_to_parent()
+    relay = Relay(pipe)
+    # A service manager may signal every process, but it is the worker that decides how to drain.
+    with catching_stop_signals():
+        try:
+            handlers = load_handlers()
+        except BaseException as error:
+            summary = "".join(traceback.format_exception_only(error)).rstrip()
+            relay.send(Loaded(f"{summary}\n\n{traceback.format_exc().rstrip()}"))
+            return
+        logs.apply(relay)
+        contexts: queue.SimpleQueue[Context | None] = queue.SimpleQueue()
+        finished = threading.Event()
+        threading.Thread(
+            target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
+        ).start()
+        relay.send(Loaded())
+        with capturing():
+            while (context := contexts.get()) is not None:
+                context.notes = relay
+                report = run_sync(handlers[context.type], context.leased, context)
+                # This process may end by SIGKILL, which would lose what the handler printed.
+                with contextlib.suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                finished.set()
+                relay.end(context, report)
+
+
+def _listen(
+    pipe: Connection,
+    contexts: queue.SimpleQueue[Context | None],
+    finished: threading.Event,
+    safe_until_s: c_double,
+) -> None:
+    """Pass on tasks and cancels. End an exclusive handler in time even if the worker is frozen."""
+    context = None
+    message = b""
+    try:
+        while True:
+            running = context is not None and not finished.is_set()
+            left_s = safe_until_s.value - time.monotonic() if running else NEVER
+            if left_s <= 0:
+                break
+            if not pipe.poll(None if left_s == NEVER else left_s):
+                continue
+            message = pipe.recv_bytes()
+            if message == EXIT:
+                contexts.put(None)
+                break
+            if message != CANCEL:
+                context = Context(LeasedTask.FromString(message))
+                finished.clear()
+                contexts.put(context)
+            elif context is not None:
+                context.cancel()
+    finally:
+        if message != EXIT:
+            os.killpg(0, signal.SIGKILL)

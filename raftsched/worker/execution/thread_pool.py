@@ -1,0 +1,70 @@
+"""Runs `def` handlers on threads."""
+
+import contextvars
+import logging
+import threading
+
+from raftsched.worker.execution.attempt import Attempt, Pool, Referee
+from raftsched.worker.execution.invoke import Ending, call
+
+logger = logging.getLogger(__name__)
+
+
+class ThreadPool(Pool):
+    """Threads are made as needed. They are daemons, since a stuck handler may never return."""
+
+    def __init__(self, referee: Referee) -> None:
+        super().__init__(referee)
+        self._sleepers: list[threading.Lock] = []  # each thread sleeps on a lock of its own
+        self._waking = False
+        self._closed = False
+
+    def wake(self) -> None:
+        if self._waking:
+            return
+        self._waking = True
+        try:
+            self._sleepers.pop().release()
+        except IndexError:
+            self._add_thread()
+
+    def interrupt(self, attempt: Attempt) -> None:
+        """Python cannot stop a thread."""
+
+    def close(self) -> None:
+        self._closed = True
+        while self._sleepers:
+            self._sleepers.pop().release()
+
+    def _add_thread(self) -> None:
+        try:
+            threading.Thread(target=self._serve, name="raftsched-handler", daemon=True).start()
+        except RuntimeError as error:
+            logger.warning("%s; tasks wait for the threads that there are", error)
+            self._waking = False
+
+    def _run(self, attempt: Attempt) -> Ending | None:
+        if not self._referee.begin(attempt):
+            return None
+        return contextvars.Context().run(call, attempt.handler, attempt)
+
+    def _serve(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while not self._closed:
+            self._waking = False
+            self._empty_inbox()
+            self._sleepers.append(alarm)
+            if not self._closed:
+                alarm.acquire()
+
+    def _empty_inbox(self) -> None:
+        inbox = self.inbox
+        while inbox:
+            try:
+                attempt = inbox.popleft()
+            except IndexError:
+                return
+            if inbox and not self._waking:
+                self.wake()
+            self._referee.finish(attempt, self._run(attempt))

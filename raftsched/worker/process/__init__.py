@@ -1,0 +1,1 @@
+"""The worker as a process: its signals, its children, and its replacement."""

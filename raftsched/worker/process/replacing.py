@@ -1,0 +1,105 @@
+"""The worker of `raftctl worker run`, which can stop a stuck thread by ending its process."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+
+from raftsched.errors import OutcomeUnknown
+from raftsched.worker.process.signals import catching_stop_signals, is_repeated
+from raftsched.worker.worker import INTERRUPTED, Application, Worker
+
+if TYPE_CHECKING:
+    from raftsched.worker.execution.isolated import Loader
+
+logger = logging.getLogger(__name__)
+
+
+class OwnProcess:
+    """The process of `raftctl worker run`. Make it before the app is imported."""
+
+    def __init__(self) -> None:
+        self._directory = Path.cwd()
+        self._environment = dict(os.environ)
+        # These were started by what ran here before an exec: a wrapper script, or a worker that
+        # was replaced. They are not this worker's to kill, but no one else can reap them.
+        self._inherited = psutil.Process().children()
+        for child in self._inherited:
+            threading.Thread(target=child.wait, name="raftsched-reaper", daemon=True).start()
+
+    def replace(self) -> NoReturn:
+        """Run the same command afresh. The pid stays, so a service manager notices nothing."""
+        self._leave()
+        os.chdir(self._directory)
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
+
+    def exit(self) -> NoReturn:
+        """An ordinary exit would wait for any thread or process that the handler has started."""
+        self._leave()
+        os._exit(0)
+
+    def _leave(self) -> None:
+        logging.shutdown()
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        # What the handler has started would otherwise run beside its retry. A process with a
+        # session of its own, as the keeper has, is meant to outlive this one.
+        for child in psutil.Process().children():
+            if child not in self._inherited:
+                _kill_within_session(child)
+
+
+class ReplaceableWorker(Worker):
+    """A worker that has its process to itself. Its isolated processes call `load_handlers`."""
+
+    def __init__(self, app: Application, load_handlers: "Loader", **options: Any) -> None:
+        super().__init__(app, **options)
+        self._load_handlers = load_handlers
+
+    def run_alone(self, process: OwnProcess) -> None:
+        """Like `run`, but after a handler has got stuck it goes on in a fresh process."""
+        with catching_stop_signals() as signals:
+            self._serve_until(signals, should_halt=lambda: is_repeated(signals))
+        if is_repeated(signals):
+            raise InterruptedError(INTERRUPTED)
+        if not signals:
+            logger.warning("worker %s is replacing its process", self.name)
+            process.replace()
+        self._exit_if_stuck(process)
+
+    def run_supervised(self, process: OwnProcess) -> None:
+        """The supervisor starts the next process, and kills this one after a second signal."""
+        # A service manager's signal comes here twice, directly and passed on. Both mean drain.
+        with catching_stop_signals() as signals:
+            self._serve_until(signals, should_halt=lambda: False)
+            self._exit_if_stuck(process)
+
+    def _serve_until(self, signals: list[int], should_halt: Callable[[], bool]) -> None:
+        """With no signal, this returns only because a stuck handler has begun a drain."""
+        try:
+            self._serve(lambda: bool(signals), should_halt, self._load_handlers, replaceable=True)
+        except OutcomeUnknown as error:
+            if signals or self._session is None or not self._session.needs_replacing:
+                raise
+            # No one has asked the worker to stop, so an outage during that drain must not end it.
+            logger.error("%s", error.message)
+
+    def _exit_if_stuck(self, process: OwnProcess) -> None:
+        if self._session is not None and self._session.stuck:
+            process.exit()
+
+
+def _kill_within_session(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error, OSError):
+        if os.getsid(process.pid) == os.getsid(0):
+            process.suspend()  # so that it starts no more
+            for child in process.children():
+                _kill_within_session(child)
+            process.kill()

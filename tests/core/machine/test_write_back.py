@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+from raftsched.core.machine.write_back import MAX_HELD_BYTES, WriteBack
+from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.storage import keys
+from raftsched.storage.memory import MemoryDisk
+
+
+@pytest.fixture
+def beneath():
+    return MemoryDisk().open_state(1, create=True)
+
+
+@pytest.fixture
+def store(beneath):
+    return WriteBack(beneath)
+
+
+def record(payload):
+    return TaskRecord(b"spec", payload, "me", 0, 1, 1, 1, 1)
+
+
+def key(number):
+    return keys.task("default", f"{number:04}")
+
+
+def test_a_scan_sees_held_changes_over_stored_ones(store, beneath):
+    beneath.write({b"R1": b"old", b"R2": b"old", b"R4": b"old"})
+    store.write({b"R1": None, b"R2": b"new", b"R3": b"new", b"S1": b"elsewhere"})
+    assert list(store.scan(b"R", b"S")) == [(b"R2", b"new"), (b"R3", b"new"), (b"R4", b"old")]
+    assert beneath.get(b"R2") == b"old"
+
+
+def test_a_sync_covers_what_is_held(store, beneath):
+    store.write({keys.POSITION: b"7"}, {key(1): record(b"x")})
+    asyncio.run(store.sync())
+    beneath.lose_unsynced()
+    assert beneath.get(keys.POSITION) == b"7"
+    assert WriteBack(beneath).records([key(1)]) == {key(1): record(b"x")}
+
+
+def test_large_payloads_are_not_held_and_the_position_goes_with_them(store, beneath):
+    store.write({keys.POSITION: b"7"}, {key(1): record(bytes(MAX_HELD_BYTES + 1))})
+    assert beneath.get(keys.POSITION) == b"7"
+    assert beneath.get(key(1)) is not None
+
+
+@pytest.mark.parametrize(
+    "wanted", [range(100, 200), range(0, 300, 3), range(250, 350), range(199, 99, -1)]
+)
+def test_records_are_found_whether_or_not_they_lie_side_by_side(store, wanted):
+    stored = {key(number): record(b"%d" % number) for number in range(300)}
+    store.write({}, stored)
+    store.drain()
+    assert store.records(map(key, wanted)) == {key(n): stored.get(key(n)) for n in wanted}
+
+
+def test_a_running_task_is_not_read_back_for_its_result_and_is_never_stale(store, beneath):
+    running, finished = record(b"running"), record(b"finished")
+    running.state = State.RUNNING
+    store.write({}, {key(1): running, key(2): running})
+    store.drain()
+    assert store.records([key(1)])[key(1)] is running
+    store.write({}, {key(1): finished, key(2): None})
+    for _ in range(2):
+        assert store.records([key(1), key(2)]) == {key(1): finished, key(2): None}
+        store.drain()

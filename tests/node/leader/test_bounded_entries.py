@@ -1,0 +1,80 @@
+"""Applying an entry is one step of the event loop, so many workers must not share one."""
+
+import asyncio
+
+import pytest
+
+from raftsched.core.machine import partition
+from raftsched.core.tasks.commands import Complete
+from raftsched.gateway.dispatch import dispatcher
+from raftsched.node.replication import proposals
+from tests.gateway.rig import Worker, on_cluster, seconds
+
+WORKERS = 20
+SLOTS = 10
+ENTRY_TASKS = 3 * SLOTS
+
+
+@pytest.fixture(autouse=True)
+def moved(monkeypatch):
+    """How many tasks each applied entry changed."""
+    counts, apply = [], partition.apply
+
+    def counting(store, data):
+        applied = apply(store, data)
+        counts.append(len(applied.tasks))
+        return applied
+
+    monkeypatch.setattr(partition, "apply", counting)
+    monkeypatch.setattr(proposals, "ENTRY_TASKS", ENTRY_TASKS)
+    return counts
+
+
+async def full_workers(rig):
+    await rig.submit_all([f"t{number}" for number in range(WORKERS * SLOTS)])
+    workers = [Worker(rig, f"w{n}", slots=SLOTS, lease_duration=seconds(1)) for n in range(WORKERS)]
+    for worker in workers:
+        await worker.gets(SLOTS)
+    return workers
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_the_leases_of_workers_that_die_together_are_reclaimed_in_steps(rig, moved):
+    for worker in await full_workers(rig):
+        worker.kill()
+    moved.clear()
+    await asyncio.sleep(3)
+    assert sum(moved) == WORKERS * SLOTS
+    assert max(moved) == ENTRY_TASKS
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_reports_that_come_together_are_applied_in_steps(rig, moved):
+    workers = await full_workers(rig)
+    moved.clear()
+    for worker in workers:
+        for task in worker.tasks:
+            worker.report(task)
+    await rig.until(lambda: all(len(worker.receipts) == SLOTS for worker in workers))
+    assert sum(moved) == WORKERS * SLOTS
+    assert max(moved) == ENTRY_TASKS
+
+
+@on_cluster(nodes=1, partitions=1, sync_delay_s=lambda: 0.2)
+async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monkeypatch):
+    monkeypatch.setattr(dispatcher, "REPORTS_AT_ONCE", 2 * SLOTS)
+    monkeypatch.setattr(proposals, "ENTRY_TASKS", SLOTS)
+    monkeypatch.setattr("raftsched.gateway.dispatch.reports.PATIENCE_S", 1)
+    workers, applied = await full_workers(rig), []
+    complete = partition._APPLY[Complete]
+
+    def counting(txn, command):
+        applied.extend(command.reports)
+        return complete(txn, command)
+
+    monkeypatch.setitem(partition._APPLY, Complete, counting)
+    for worker in workers:
+        for task in worker.tasks:
+            worker.report(task)
+    await rig.until(lambda: all(len(worker.receipts) == SLOTS for worker in workers))
+    assert len(applied) == WORKERS * SLOTS

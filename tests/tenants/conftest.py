@@ -1,3 +1,0 @@
-from tests.cli.conftest import raftctl as unconnected_raftctl  # noqa: F401
-from tests.schedules.conftest import app, client, cluster  # noqa: F401
-from tests.schedules.test_commands import raftctl  # noqa: F401
