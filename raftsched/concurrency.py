@@ -19,7 +19,7 @@ def reject(future: "asyncio.Future[Any]", error: Exception) -> None:
         future.exception()  # Its waiter may be cancelled next, which is no cause for a warning.
 
 
-class Signal:
+class Wakeup:
     """Wakes whoever waits now. Check the condition first, with no `await` in between."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Window:
         self._size = size
         self._used = 0
         self._first_in_line = asyncio.Lock()
-        self._freed = Signal()
+        self._freed = Wakeup()
 
     @asynccontextmanager
     async def admit(self, size: int) -> AsyncIterator[None]:

@@ -18,7 +18,7 @@ from raftsched import server
 from raftsched.addresses import Address
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.errors import RaftschedError
-from raftsched.node.environment import Greeting, Outlet, Tuning
+from raftsched.node.environment import Greeting, LinkSender, Tuning
 from raftsched.node.network.tcp import TcpNetwork
 from raftsched.storage import checkpoints
 from raftsched.storage.checkpoints import IncomingFiles
@@ -40,7 +40,7 @@ class _OffsetClock(server.SystemClock):
 def _route_through(proxies: dict[str, str]) -> None:
     connect = TcpNetwork.connect
 
-    async def by_proxy(self: TcpNetwork, peer_address: str, greeting: Greeting) -> Outlet:
+    async def by_proxy(self: TcpNetwork, peer_address: str, greeting: Greeting) -> LinkSender:
         return await connect(self, proxies[peer_address], greeting)
 
     TcpNetwork.connect = by_proxy  # type: ignore[method-assign]

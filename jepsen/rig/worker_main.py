@@ -18,7 +18,7 @@ from jepsen.recorder import Recorder, now_us
 from jepsen.rig.orders import DIRECTORY_VARIABLE, LEASE_S, SERVING, WorkerOrders
 from raftsched.client.enums import Outcome
 from raftsched.v1 import task_pb2, worker_service_pb2
-from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.execution.attempt import LeaseKey
 from raftsched.worker.execution.invoke import Ending
 from raftsched.worker.handler import Handler
@@ -41,10 +41,10 @@ def _recording_starts(handler: Handler, recorder: Recorder, worker: str) -> Hand
 
 
 def _record_receipts(recorder: Recorder) -> None:
-    put, acknowledge = Outbox.put, Outbox.acknowledge
+    put, acknowledge = PendingReports.put, PendingReports.acknowledge
     reports: dict[LeaseKey, tuple[Outcome, bytes, int]] = {}
 
-    def noting_put(self: Outbox, key: LeaseKey, ending: Ending) -> None:
+    def noting_put(self: PendingReports, key: LeaseKey, ending: Ending) -> None:
         if isinstance(ending, bytes):
             reports[key] = Outcome.SUCCEEDED, ending, now_us()
         else:
@@ -52,7 +52,9 @@ def _record_receipts(recorder: Recorder) -> None:
             reports[key] = Outcome(name), ending.result, now_us()
         put(self, key, ending)
 
-    def noting_acknowledge(self: Outbox, receipts: Iterable[worker_service_pb2.Receipt]) -> None:
+    def noting_acknowledge(
+        self: PendingReports, receipts: Iterable[worker_service_pb2.Receipt]
+    ) -> None:
         receipts = list(receipts)
         for receipt in receipts:
             key = receipt.task_id, receipt.fencing_token, receipt.tenant
@@ -62,8 +64,8 @@ def _record_receipts(recorder: Recorder) -> None:
                 recorder.record(Receipt(*key[:2], outcome, accepted, sent_us, text))
         acknowledge(self, receipts)
 
-    Outbox.put = noting_put  # type: ignore[method-assign]
-    Outbox.acknowledge = noting_acknowledge  # type: ignore[method-assign]
+    PendingReports.put = noting_put  # type: ignore[method-assign]
+    PendingReports.acknowledge = noting_acknowledge  # type: ignore[method-assign]
 
 
 def _stop_with_harness(worker: raftsched.Worker) -> None:

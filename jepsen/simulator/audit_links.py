@@ -5,8 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.links import Ending, Fate, Links, Tally
-from raftsched.core.workflows.records import decode_chore, decode_dependent, decode_need
+from raftsched.core.workflows.links import Deletion, Ending, EndingCounts, Links
+from raftsched.core.workflows.records import (
+    decode_dependency,
+    decode_dependent,
+    decode_pending_work,
+)
 from raftsched.core.workflows.relatives import ending_of
 from raftsched.storage import keys
 
@@ -15,7 +19,9 @@ def audit_links(
     items: Mapping[bytes, bytes], records: Mapping[bytes, TaskRecord], chores: list[bytes]
 ) -> Iterator[str]:
     linked = {key: record.links for key, record in records.items() if record.links is not None}
-    owed = Counter(each for chore in chores for each in _line(decode_chore(chore).key, linked))
+    owed = Counter(
+        each for chore in chores for each in _line(decode_pending_work(chore).key, linked)
+    )
     endings: defaultdict[bytes, list[Ending]] = defaultdict(list)
     for key, links in linked.items():
         if links.depth:
@@ -38,7 +44,7 @@ def audit_links(
             yield f"{name} is winding down, and nothing will tell its schedule"
         if links.ending is not ending_of(record):
             yield f"{name} is {record.state.name}, and has told of {links.ending.name}"
-        if links.fate is not Fate.KEPT:
+        if links.fate is not Deletion.KEPT:
             if not links.chores:
                 yield f"{name} is doomed, and nothing will delete it"
             continue
@@ -46,7 +52,7 @@ def audit_links(
             yield f"{name} is wrong about its children, which are {endings[key]}"
         if links.join:
             stored = (items.get(keys.need(key, place)) for place in range(links.join.tally.size))
-            if not _adds_up(links.join.tally, [decode_need(s).ending for s in stored if s]):
+            if not _adds_up(links.join.tally, [decode_dependency(s).ending for s in stored if s]):
                 yield f"{name} is wrong about its dependencies"
         tally = part.tally if (part := links.family or links.join) else None
         top = _line(key, linked)[-1]
@@ -62,7 +68,7 @@ def _line(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
     return [key, *_line(keys.parent(key), linked)] if key in linked and linked[key].depth else [key]
 
 
-def _adds_up(tally: Tally, endings: list[Ending]) -> bool:
+def _adds_up(tally: EndingCounts, endings: list[Ending]) -> bool:
     """Those that are not made yet count as unfinished."""
     return all(tally.counts[each] == endings.count(each) for each in Ending if each)
 

@@ -6,7 +6,7 @@ from itertools import product
 
 from jepsen.simulator.faults import Faults, Lasting, both_ways
 from jepsen.simulator.snapshots import Snapshot
-from jepsen.simulator.worker_pool import Crew
+from jepsen.simulator.worker_pool import WorkerPool
 from jepsen.simulator.workers import StreamWorker
 from jepsen.simulator.world import World
 from raftsched.limits import DAY_US, MILLISECOND_US
@@ -22,7 +22,7 @@ Choice = Callable[[], Lasting | None]  # None if that fault cannot be made now
 
 
 class Nemesis:
-    def __init__(self, world: World, faults: Faults, crew: Crew) -> None:
+    def __init__(self, world: World, faults: Faults, crew: WorkerPool) -> None:
         self._world = world
         self._faults = faults
         self._crew = crew

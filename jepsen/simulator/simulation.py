@@ -22,7 +22,7 @@ from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.restores import Restores
 from jepsen.simulator.shape import ELASTIC_SHARE, Shape
-from jepsen.simulator.worker_pool import Crew
+from jepsen.simulator.worker_pool import WorkerPool
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.tasks.records import StoredTask
@@ -74,7 +74,7 @@ class Simulation:
         self.restores = Restores(world, self.clients)
         self.graphs = Graphs(world, self.clients)
         self.faults = Faults(world)
-        self.crew = Crew(world, self.faults)
+        self.crew = WorkerPool(world, self.faults)
 
     async def run(self, schedule: "Schedule") -> None:
         world = self.world

@@ -9,7 +9,7 @@ from jepsen.simulator.workers import Ledger, StreamWorker, UnaryWorker, Worker
 from jepsen.simulator.world import World
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, world: World, faults: Faults) -> None:
         self._world = world
         self._faults = faults

@@ -10,9 +10,9 @@ from google.protobuf.message import Message
 
 from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
-from raftsched.concurrency import Signal, Tasks
+from raftsched.concurrency import Tasks, Wakeup
 from raftsched.consensus import Membership, ReplicaId
-from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, Standing
+from raftsched.core.catalog.cluster_map import ClusterMap, MemberState, NodeId
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.map_changes import replan
 from raftsched.node.replication.group import Group
@@ -40,7 +40,7 @@ class World:
         # An election or a trim is followed by a sync, and a commit by a frame.
         self.on_sync: Callable[[], None] = lambda: None
         self.on_frame: Callable[[], None] = lambda: None
-        self.syncing = Signal()
+        self.syncing = Wakeup()
         self.network = VirtualNetwork(self._frame_delay_s)
         self.cluster = VirtualCluster(
             shape.nodes,
@@ -85,7 +85,9 @@ class World:
         cluster_map, nodes = self.map, [machine.node for machine in self.machines]
         if not all(node and node.identity.cluster_map == cluster_map for node in nodes):
             return False
-        staying = (each for each in cluster_map.members if each.standing is not Standing.REMOVING)
+        staying = (
+            each for each in cluster_map.members if each.standing is not MemberState.REMOVING
+        )
         if {(each.node, each.peer_address) for each in staying} != {
             (node.identity.node, node.env.peer_address) for node in nodes if node
         }:

@@ -28,7 +28,7 @@ def cpu_s(pid: int) -> float:
     return total_s
 
 
-class Role:
+class BenchProcess:
     """A client or a worker. Either ends by itself when its input closes."""
 
     def __init__(

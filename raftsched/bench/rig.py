@@ -12,7 +12,7 @@ import msgspec
 
 from raftsched import Client
 from raftsched.bench import sdk_roles
-from raftsched.bench.processes import Role, cpu_s
+from raftsched.bench.processes import BenchProcess, cpu_s
 from raftsched.bench.roles import Mode, Reply, Request
 from raftsched.bench.runs import LOG_VARIABLE, POLL_S, Runs
 from raftsched.bench.samples import samples
@@ -46,7 +46,7 @@ class Rig:
 
     def __init__(self, system: System, directory: Path, progress: Progress = no_progress) -> None:
         self.progress = progress
-        self.workers: list[Role] = []
+        self.workers: list[BenchProcess] = []
         self._system = system
         self._directory = directory
         self._log_path = directory / "runs"
@@ -55,7 +55,7 @@ class Rig:
 
     def __enter__(self) -> Self:
         self._log_path.touch()
-        self._client = Role("client", self._system.client, self._variables, self._directory)
+        self._client = BenchProcess("client", self._system.client, self._variables, self._directory)
         self._client.hear()
         return self
 
@@ -68,7 +68,9 @@ class Rig:
         present = len(self.workers)
         for number in range(present + 1, count + 1):
             command = self._system.worker
-            self.workers.append(Role(f"worker{number}", command, self._variables, self._directory))
+            self.workers.append(
+                BenchProcess(f"worker{number}", command, self._variables, self._directory)
+            )
         for worker in self.workers[present:]:
             worker.hear()
         told_s = time.time()

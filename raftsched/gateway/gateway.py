@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from raftsched.gateway.auth.authorizer import Guard
+from raftsched.gateway.auth.authorizer import Authorizer
 from raftsched.gateway.overload.admission import Admission, Probe
 from raftsched.gateway.services.access import AccessService
 from raftsched.gateway.services.alerts import AlertService
@@ -74,7 +74,7 @@ class Gateway:
             bulk_service_pb2: BulkService(node),
             recovery_service_pb2: RecoveryService(node),
         }
-        guard, admission = Guard(node), Admission(node.tasks, probe)
+        guard, admission = Authorizer(node), Admission(node.tasks, probe)
         self.methods = {
             f"/{described.full_name}/{method.name}": _method(guard, admission, service, method)
             for module, service in services.items()
@@ -84,7 +84,7 @@ class Gateway:
 
 
 def _method(
-    guard: Guard, admission: Admission, service: object, method: MethodDescriptor
+    guard: Authorizer, admission: Admission, service: object, method: MethodDescriptor
 ) -> Method:
     serve = getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
     serve = admission.bounded(method, serve)

@@ -26,7 +26,7 @@ class Greeting(NamedTuple):
     uptime_us: int = 0
 
 
-class Outlet(Protocol):
+class LinkSender(Protocol):
     """The sending end of a link. Frames arrive in order, until it breaks."""
 
     greeting: Greeting  # of the node at the other end
@@ -37,7 +37,7 @@ class Outlet(Protocol):
     def close(self) -> None: ...
 
 
-class Inlet(Protocol):
+class LinkReceiver(Protocol):
     """The receiving end of a link."""
 
     def receive(self, frame: bytes) -> None:
@@ -47,7 +47,7 @@ class Inlet(Protocol):
 
 
 class Network(Protocol):
-    async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
+    async def connect(self, peer_address: str, greeting: Greeting) -> LinkSender:
         """Raises a RaftschedError if nobody answers, or the greeting is refused."""
 
 

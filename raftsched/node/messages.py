@@ -17,14 +17,22 @@ from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.core.tasks import queries
 from raftsched.core.tasks.bulk import ChangeMatching
-from raftsched.core.tasks.commands import Change, Complete, Mark, Refusal, Request, Seen, Submit
+from raftsched.core.tasks.commands import (
+    ChangeTasks,
+    Complete,
+    Mark,
+    Refusal,
+    Request,
+    Submit,
+    TaskSnapshot,
+)
 from raftsched.core.tasks.records import Outcome, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, brief
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
-from raftsched.node.leader.limits.quota_messages import Admit, GetAccount
+from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount
 from raftsched.node.monitoring import live_attempts
-from raftsched.node.monitoring.meters import Doings
+from raftsched.node.monitoring.meters import NodeActivity
 from raftsched.node.recovery.messages import RecoveryRequest
 from raftsched.storage import keys
 from raftsched.storage.interface import Chunk
@@ -37,7 +45,7 @@ TaskName = tuple[str, str]  # tenant, id
 session_name, addressee = keys.session, keys.addressee  # A gateway only passes these on.
 
 
-class Run(Struct, array_like=True, gc=False):
+class ReadyRange(Struct, array_like=True, gc=False):
     """Ready tasks that are due together. A lane's last run also stands for all behind it."""
 
     due_ms: int
@@ -53,16 +61,16 @@ class Offers(Struct, array_like=True):
 
     since: Version
     version: Version
-    lanes: dict[bytes, list[Run]]
+    lanes: dict[bytes, list[ReadyRange]]
     has_more: bool
 
 
-class Watched(Struct, array_like=True):
+class OfferUpdate(Struct, array_like=True):
     offers: Offers
     detached: list[bytes]  # sessions at the asking node that must attach again
 
 
-class Watch(Request[Watched], tag="watch"):
+class WatchOffers(Request[OfferUpdate], tag="watch"):
     """Answered when there is news since this version."""
 
     version: Version
@@ -133,7 +141,7 @@ class Attached(Struct, array_like=True):
     more_missing: bool
 
 
-class Repertoire(Struct, array_like=True):
+class Subscription(Struct, array_like=True):
     """The tasks that a worker takes."""
 
     tenants: tuple[str, ...]
@@ -158,7 +166,7 @@ class Attach(Request[Attached], tag="attach"):
     held: dict[int, TaskName]  # by token
     max_tasks: int
     max_bytes: int
-    repertoire: Repertoire | None = None  # None if the session will not be heard of again
+    repertoire: Subscription | None = None  # None if the session will not be heard of again
 
 
 class Leases(Struct, array_like=True):
@@ -187,13 +195,13 @@ class Renew(Request[list[int]], tag="renew"):
 # Other calls to a leader
 
 
-class Wait(Request[Seen | None], tag="wait"):
+class Wait(Request[TaskSnapshot | None], tag="wait"):
     tenant: str
     id: str
     wait_us: int
 
 
-class Prefer(Request[bool], tag="prefer"):
+class PreferLeader(Request[bool], tag="prefer"):
     """Has this node lead, and keep leading for a while. Answers whether it does."""
 
     node: NodeId
@@ -219,7 +227,7 @@ class GetMap(Request[ClusterMap | None], tag="map"):
     pass
 
 
-class Found(Request[ClusterMap], tag="found"):
+class FoundCluster(Request[ClusterMap], tag="found"):
     """Has a node that is in no cluster found this one. Answers with the one that it is in."""
 
     proposed: ClusterMap
@@ -242,19 +250,19 @@ class GetWorkers(Request[list[bytes]], tag="workers"):
     limit: int
 
 
-class GetDoings(Request[Doings], tag="doings"):
+class GetActivity(Request[NodeActivity], tag="doings"):
     tenant: str
 
 
-class GetLive(Request[dict[int, live_attempts.Live]], tag="live"):
+class GetLive(Request[dict[int, live_attempts.LiveAttempt]], tag="live"):
     leases: list[live_attempts.Lease]
 
 
-Write = Submit | Change | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching
+Write = Submit | ChangeTasks | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching
 WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
-QuotaRequest = Admit | GetAccount
-WorkRequest = Watch | Attach | Lease | Renew
+QuotaRequest = Admit | GetQuotaAccount
+WorkRequest = WatchOffers | Attach | Lease | Renew
 LeaderRequest = (
     Write
     | queries.Query
@@ -267,14 +275,14 @@ LeaderRequest = (
     | Wait
 )
 CatalogRequest = CatalogWrite | Preview | registry.Query
-GroupRequest = Mark | Prefer | GetDigest | ReadStale | PutChunk
-NodeRequest = GetMap | Found | GetWorkers | GetDoings | GetLive
+GroupRequest = Mark | PreferLeader | GetDigest | ReadStale | PutChunk
+NodeRequest = GetMap | FoundCluster | GetWorkers | GetActivity | GetLive
 
 
 # Frames
 
 
-class Role(Enum):
+class ReplicaRole(Enum):
     LEADER = "leader"
     FOLLOWER = "follower"
     LEARNER = "learner"
@@ -283,7 +291,7 @@ class Role(Enum):
 
 class ReplicaStatus(Struct, array_like=True, gc=False):
     replica: ReplicaId
-    role: Role
+    role: ReplicaRole
     term: int
     applied_index: int
     fulfilled_version: int = 0  # of the placement, if the group has committed a move to it
@@ -301,7 +309,7 @@ class Delays(NamedTuple):
     links_us: int
 
 
-class Status(Struct, array_like=True, tag="status"):
+class PeerStatus(Struct, array_like=True, tag="status"):
     """Sent to every peer at each heartbeat, and at once when a leadership changes."""
 
     map_version: int
@@ -329,26 +337,26 @@ class Status(Struct, array_like=True, tag="status"):
     echo_us: int | None = None  # `sent_us` of the last status from the recipient
 
 
-class Raft(Struct, array_like=True, tag="raft"):
+class RaftMessage(Struct, array_like=True, tag="raft"):
     group: int
     sender: ReplicaId
     recipient: ReplicaId
     message: consensus.Message
 
 
-class Call(Struct, array_like=True, tag="call"):
+class PeerCall(Struct, array_like=True, tag="call"):
     number: int
     group: int
     request: LeaderRequest | CatalogRequest | GroupRequest | NodeRequest | RecoveryRequest
 
 
-class Reply(Struct, array_like=True, tag="reply"):
+class PeerReply(Struct, array_like=True, tag="reply"):
     number: int
     refusal: Refusal | None
     answer: Raw
 
 
-PeerMessage = Status | Raft | Call | Reply
+PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply
 
 
 class Frame(Struct, array_like=True):

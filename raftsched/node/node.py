@@ -25,7 +25,7 @@ from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
 from raftsched.node.leader.partition_leader import PartitionLeader
-from raftsched.node.messages import Call, PeerMessage, Raft, Reply, Status
+from raftsched.node.messages import PeerCall, PeerMessage, PeerReply, PeerStatus, RaftMessage
 from raftsched.node.monitoring.disk_watch import DiskWatch
 from raftsched.node.monitoring.live_attempts import LiveAttempts
 from raftsched.node.monitoring.meters import Meters
@@ -36,10 +36,10 @@ from raftsched.node.network.peers import Peers
 from raftsched.node.network.router import Router, group_name
 from raftsched.node.recovery.coordinator import Coordinator
 from raftsched.node.recovery.messages import RecoveryRequest
-from raftsched.node.recovery.service import RecoveryService
-from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.recovery.service import RecoveryHandler
+from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
-from raftsched.node.replication.old_copy_check import Witness
+from raftsched.node.replication.old_copy_check import OldCopyCheck
 from raftsched.node.replication.replicas import Replicas
 from raftsched.node.replication.scrubber import Scrubber
 from raftsched.storage.interface import StorageError
@@ -74,9 +74,9 @@ class Node:
         self.list_workers: Callable[[messages.GetWorkers], list[bytes]] = lambda _: []
         self._readiness = Readiness(identity, self.topology, gateway_only=env.gateway_only)
         self.recovery = Coordinator(self.host)
-        self._recovery_service = RecoveryService(self.host, self.replicas)
+        self._recovery_service = RecoveryHandler(self.host, self.replicas)
         self._disk_watch = DiskWatch(env)
-        self._witness = Witness(self.host, identity, self.replicas)
+        self._witness = OldCopyCheck(self.host, identity, self.replicas)
         self._slowness = Slowness(self.host, identity, self.replicas)
         self._scrubber = Scrubber(self.host, self.replicas)
         self._on_crash = on_crash
@@ -110,7 +110,7 @@ class Node:
         deadline = loop.time() + HAND_OVER_S
         while loop.time() < deadline:
             leaders = [group.duties for group in self.replicas.groups.values()]
-            moving = [each.step_aside() for each in leaders if isinstance(each, Stewardship)]
+            moving = [each.step_aside() for each in leaders if isinstance(each, GroupReconciler)]
             if not any(moving):
                 return
             await self.topology.changed.wait(0.02)
@@ -128,11 +128,11 @@ class Node:
         match request:
             case messages.GetMap():
                 return self.identity.cluster_map
-            case messages.Found():
+            case messages.FoundCluster():
                 return await self.formation.adopt(request.proposed)
             case messages.GetWorkers():
                 return self.list_workers(request)
-            case messages.GetDoings(tenant):
+            case messages.GetActivity(tenant):
                 return self.host.meters.doings(tenant)
             case messages.GetLive(leases):
                 return self.live.find(leases)
@@ -146,7 +146,9 @@ class Node:
             return None
         try:
             match request, group.duties:
-                case _ if group.is_restoring and not isinstance(request, Mark | messages.Prefer):
+                case _ if group.is_restoring and not isinstance(
+                    request, Mark | messages.PreferLeader
+                ):
                     raise Unavailable(f"{group_name(group_id)} is being restored", "RESTORING")
                 case messages.ReadStale(query), _:
                     answer = queries.answer(group.store, query, self.env.clock.wall_us())
@@ -155,10 +157,10 @@ class Node:
                     return await self.replicas.digests[group_id].digest(number)
                 case ReadChanges() | ReadRecords() as reading, _:
                     return reading.answer(Reader(group.store, self.env.clock.wall_us()))
-                case Mark() as mark, Stewardship() as leader:
+                case Mark() as mark, GroupReconciler() as leader:
                     await leader.proposals.commit(mark)
                     return None
-                case messages.Prefer(node), Stewardship() as leader:
+                case messages.PreferLeader(node), GroupReconciler() as leader:
                     return leader.prefer(node)
                 case _, CatalogLeader() as leader if isinstance(request, messages.CatalogRequest):
                     return await leader.serve(request)
@@ -185,7 +187,7 @@ class Node:
 
     def _on_message(self, sender: NodeId, message: PeerMessage) -> None:
         match message:
-            case Raft():
+            case RaftMessage():
                 group = self.replicas.groups.get(message.group)
                 if (
                     group
@@ -194,11 +196,11 @@ class Node:
                     and self._witness.admits(sender)
                 ):
                     group.receive(message)
-            case Call():
+            case PeerCall():
                 self.calls.on_call(sender, message)
-            case Reply():
+            case PeerReply():
                 self.calls.on_reply(sender, message)
-            case Status():
+            case PeerStatus():
                 self.topology.update(sender, message)
                 had_heard = self._witness.has_heard(sender)
                 self._witness.hear(sender, message)
@@ -256,7 +258,7 @@ class Node:
         peers, topology = self.peers, self.topology
         reached = [peer for node, peer in peers.known.items() if peers.is_reachable(node)]
         clocks_ahead_us = topology.clocks_ahead_us()
-        status = Status(
+        status = PeerStatus(
             self.formation.map_version,
             self.replicas.statuses(),
             [peer.greeting.peer_address for peer in reached],
@@ -297,7 +299,9 @@ class Node:
         for node in peers.known:
             peers.send(node, self._addressed(status, node, watermarks))
 
-    def _addressed(self, status: Status, node: NodeId, watermarks: messages.Watermarks) -> Status:
+    def _addressed(
+        self, status: PeerStatus, node: NodeId, watermarks: messages.Watermarks
+    ) -> PeerStatus:
         """The status, with the parts that are for that node alone."""
         theirs, rival = self.topology.statuses.get(node), self.peers.rival_of(node)
         return structs.replace(

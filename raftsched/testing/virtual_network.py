@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from raftsched.errors import RaftschedError, Unavailable
-from raftsched.node.environment import Greeting, Inlet, Outlet
+from raftsched.node.environment import Greeting, LinkReceiver, LinkSender
 from raftsched.node.network.peers import Peers
 from raftsched.testing.virtual_loop import VirtualLoop, running_loop
 
@@ -22,7 +22,7 @@ class VirtualNetwork:
         self.frames_held_back = 0
         self.links: dict[_Link, None] = {}
 
-    async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
+    async def connect(self, peer_address: str, greeting: Greeting) -> LinkSender:
         await asyncio.sleep(2 * self.delay_s())
         route = greeting.peer_address, peer_address
         listener, loop = self.listeners.get(peer_address), running_loop()
@@ -69,7 +69,7 @@ class _Link:
     network: VirtualNetwork
     loop: VirtualLoop
     route: tuple[str, str]
-    inlet: Inlet | None
+    inlet: LinkReceiver | None
     greeting: Greeting
 
     def __post_init__(self) -> None:

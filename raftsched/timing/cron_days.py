@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from croniter import croniter
 
 from raftsched.limits import MAX_CRON_SPECIAL_DAYS
-from raftsched.timing.cron_fields import DAY, Field
+from raftsched.timing.cron_fields import DAY, CronField
 
 _FROM_END = re.compile(r"L(?:-([0-9]+))?(W?)")
 _NEAREST = re.compile(r"([0-9]+)W")
@@ -40,7 +40,9 @@ class Days(NamedTuple):
     either: bool
 
     @classmethod
-    def parse(cls, days: list[str], weekdays: list[str], weekday: Field, *, either: bool) -> Self:
+    def parse(
+        cls, days: list[str], weekdays: list[str], weekday: CronField, *, either: bool
+    ) -> Self:
         return cls(*_parse_days(days), _parse_weekdays(weekdays, weekday), either)
 
     def of_month(self, year: int, month: int) -> tuple[int, ...]:
@@ -69,7 +71,7 @@ def _parse_days(terms: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(sorted(exact.union(DAY.values(plain)))), tuple(sorted(nearest))
 
 
-def _parse_weekdays(terms: list[str], field: Field) -> tuple[str, ...]:
+def _parse_weekdays(terms: list[str], field: CronField) -> tuple[str, ...]:
     def from_sunday(value: int) -> int:
         return (value - field.low) % 7
 

@@ -13,7 +13,7 @@ _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
 
 
 @dataclass(frozen=True)
-class Field:
+class CronField:
     """Terms are in upper case."""
 
     name: str
@@ -68,12 +68,12 @@ class Field:
         return [self.low + (value - self.low) % size for value in range(first, last + 1, step)]
 
 
-SECOND = Field("second", 0, 59)
-MINUTE = Field("minute", 0, 59)
-HOUR = Field("hour", 0, 23)
-DAY = Field("day of the month", 1, 31)
-MONTH = Field("month", 1, 12, tuple(_MONTHS.split()))
-YEAR = Field("year", 1970, 2199, wraps=False)
-UNIX_WEEKDAY = Field("weekday", 0, 6, tuple(_WEEKDAYS.split()), has_alias=True)
-SPRING_WEEKDAY = Field("weekday", 0, 6, UNIX_WEEKDAY.names, has_alias=True, step_end=7)
-QUARTZ_WEEKDAY = Field("weekday", 1, 7, UNIX_WEEKDAY.names)
+SECOND = CronField("second", 0, 59)
+MINUTE = CronField("minute", 0, 59)
+HOUR = CronField("hour", 0, 23)
+DAY = CronField("day of the month", 1, 31)
+MONTH = CronField("month", 1, 12, tuple(_MONTHS.split()))
+YEAR = CronField("year", 1970, 2199, wraps=False)
+UNIX_WEEKDAY = CronField("weekday", 0, 6, tuple(_WEEKDAYS.split()), has_alias=True)
+SPRING_WEEKDAY = CronField("weekday", 0, 6, UNIX_WEEKDAY.names, has_alias=True, step_end=7)
+QUARTZ_WEEKDAY = CronField("weekday", 1, 7, UNIX_WEEKDAY.names)

@@ -14,14 +14,14 @@ BOX_WIDTH, BOX_HEIGHT = 184, 54
 _COLUMN, _ROW, _MARGIN = BOX_WIDTH + 56, BOX_HEIGHT + 18, 4
 
 
-class Graph(NamedTuple):
+class GraphLayout(NamedTuple):
     width: int
     height: int
     boxes: list[tuple[Step, int, int]]
     edges: list[tuple[str, bool]]  # an SVG path, and whether it is taken on a failure
 
 
-def lay_out(steps: Sequence[Step]) -> Graph | None:
+def lay_out(steps: Sequence[Step]) -> GraphLayout | None:
     """Steps must follow their dependencies. None if the graph is too large to be read."""
     if not 0 < len(steps) <= MOST_STEPS or sum(len(step.depends_on) for step in steps) > MOST_EDGES:
         return None
@@ -43,7 +43,7 @@ def lay_out(steps: Sequence[Step]) -> Graph | None:
     ]
     right, bottom = map(max, zip(*corners.values(), strict=True))
     boxes = [(step, *corners[step.name]) for step in steps]
-    return Graph(right + BOX_WIDTH + _MARGIN, bottom + _ROW, boxes, edges)
+    return GraphLayout(right + BOX_WIDTH + _MARGIN, bottom + _ROW, boxes, edges)
 
 
 def _curve(parent: tuple[int, int], child: tuple[int, int]) -> str:

@@ -13,9 +13,9 @@ from raftsched.client.settings import Settings
 from raftsched.errors import OutcomeUnknown
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_TIMED_OUT
 from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkRequest, WorkResponse
-from raftsched.worker.connection.heartbeat_process import Keeper, Orders
+from raftsched.worker.connection.heartbeat_process import HeartbeatProcess, HeartbeatSettings
 from raftsched.worker.connection.link import Link
-from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.connection.prefetch import Prefetch
 from raftsched.worker.connection.stream import PATIENCE_S, Stream
 from raftsched.worker.connection.updates import ResourceMeter, update_of
@@ -41,7 +41,7 @@ _LONGEST_HEARTBEAT_INTERVAL_S = 1.0
 _DRAINED = (0, 0)
 
 
-class Session:
+class WorkerSession:
     """The threads: the caller of `run` ticks, the link's receives, gRPC's sends, the pools' run."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Session:
         self._handlers = handlers
         self._lease_s = seconds(worker.lease_duration)
         self._prefetch = Prefetch()
-        self.outbox = Outbox(self._prefetch.note_round_trip)
+        self.outbox = PendingReports(self._prefetch.note_round_trip)
         self.heartbeat_interval_s = min(self._lease_s / 4, _LONGEST_HEARTBEAT_INTERVAL_S)
         self.heartbeat_numbers: Iterator[int] = itertools.count(1)
         self.reserved = reserved
@@ -98,7 +98,7 @@ class Session:
             self._serve_metrics(cleanup)
             cleanup.enter_context(capturing())
             self.resources.measure(self._pids())
-            self._keeper = Keeper(self._keeper_orders())
+            self._keeper = HeartbeatProcess(self._keeper_orders())
             cleanup.callback(self._keeper.close)
             self._open_pools(cleanup)
             cleanup.callback(self._executor.halt)
@@ -291,8 +291,8 @@ class Session:
             "ready": bool(stream and stream.confirmed_capacity and not self._draining),
         }
 
-    def _keeper_orders(self) -> Orders:
-        return Orders(
+    def _keeper_orders(self) -> HeartbeatSettings:
+        return HeartbeatSettings(
             worker_pid=os.getpid(),
             endpoints=list(self._settings.endpoints),
             tenants=list(self._worker.tenants) or [self._worker.tenant],

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from raftsched.client.schedules.new_schedule import NewSchedule
     from raftsched.client.workflows.new_workflow import NewWorkflow
     from raftsched.worker.execution.isolated import Loader
-    from raftsched.worker.session import Session
+    from raftsched.worker.session import WorkerSession
 
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
 
@@ -99,7 +99,7 @@ class Worker:
         self._draining = False
         self._halting = False
         self._started = False
-        self._session: Session | None = None
+        self._session: WorkerSession | None = None
         self._declared = threading.Event()
         self._background: threading.Thread | None = None
         self._background_failure: BaseException | None = None
@@ -130,7 +130,7 @@ class Worker:
     ) -> None:
         from raftsched.v1 import worker_service_pb2
         from raftsched.worker.declarations import declared
-        from raftsched.worker.session import Session
+        from raftsched.worker.session import WorkerSession
 
         if self._started:
             raise RuntimeError("a Worker runs once; make another")
@@ -145,7 +145,7 @@ class Worker:
             types=list(self._handlers),
         )
         description.lease_duration.FromTimedelta(self.lease)
-        session = self._session = Session(
+        session = self._session = WorkerSession(
             self.settings,
             description,
             self._handlers,

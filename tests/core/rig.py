@@ -11,12 +11,12 @@ from raftsched.core.machine.transaction import Transaction
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks import lifecycle, queries
 from raftsched.core.tasks.commands import (
-    Change,
+    ChangeTasks,
     Complete,
     Expire,
     Fire,
     Grant,
-    Order,
+    GrantOrder,
     Reclaim,
     Report,
     Submission,
@@ -62,7 +62,7 @@ def plan_grant(store, now_ms, count, session=SESSION):
             if taken := min(count, len(segment.members)):
                 picks.append((key, taken))
                 count -= taken
-    return Grant([Order(session, "worker", 10 * SECOND_US, picks)])
+    return Grant([GrantOrder(session, "worker", 10 * SECOND_US, picks)])
 
 
 class Partition:
@@ -94,7 +94,7 @@ class Partition:
         self.store.write(txn.changes(), txn.changed)
 
     def change(self, operation, id="t", request_id="", **fields):
-        change = Change(TENANT, request_id or self._new_request(), operation, [id], **fields)
+        change = ChangeTasks(TENANT, request_id or self._new_request(), operation, [id], **fields)
         return self.apply(change)[0][0]
 
     def lease(self, count=1):

@@ -33,7 +33,7 @@ NO_LONGER_IN_FILE = "retired: it is no longer in its file"
 
 
 @dataclass
-class Change:
+class PlannedChange:
     name: str
     effect: str  # one of _SIGNS
     # Each setting's old and new text. Those of a new schedule are the ones that its file gives.
@@ -46,12 +46,12 @@ class Change:
 
 
 # Makes those of the changes that are its own, and tells of each.
-CarryOut = Callable[[Invocation, list[Change], Callable[[Change], None]], None]
+CarryOut = Callable[[Invocation, list[PlannedChange], Callable[[PlannedChange], None]], None]
 
 
 @dataclass
 class Comparison:
-    changes: list[Change]  # one for each schedule that can be put
+    changes: list[PlannedChange]  # one for each schedule that can be put
     refused: dict[str, RaftschedError]
     leftovers: list["Schedule"]  # those that it owns, and that are no longer in the file
 
@@ -71,7 +71,7 @@ def compare(
             comparison.refused[given.name] = result.error
             continue
         assert result.effect is not None and result.definition is not None
-        change, after = Change(given.name, result.effect), flat_settings(result.definition)
+        change, after = PlannedChange(given.name, result.effect), flat_settings(result.definition)
         if result.effect == "created":
             stated = {"type", "payload", *given.options} - {"source"}
             change.diff = {
@@ -93,7 +93,7 @@ def compare(
 def finish(
     invocation: Invocation,
     schedules: list["NewSchedule"],
-    changes: list[Change],
+    changes: list[PlannedChange],
     dry_run: bool,
     yes: bool,
     first: Sequence[CarryOut] = (),
@@ -101,7 +101,7 @@ def finish(
 ) -> None:
     """Make the changes, unless it is a dry run, and print each as a person would read it."""
 
-    def show(change: Change) -> None:
+    def show(change: PlannedChange) -> None:
         if not invocation.json:
             _print_change(change, dry_run)
 
@@ -123,7 +123,9 @@ def finish(
     _carry_out(invocation.client, schedules, [c for c in changes if c.kind == "schedule"], show)
 
 
-def _check_quota(invocation: Invocation, changes: list[Change], holding: str, growth: int) -> None:
+def _check_quota(
+    invocation: Invocation, changes: list[PlannedChange], holding: str, growth: int
+) -> None:
     """The cluster cannot know what else the file changes, such as the quota itself."""
     client, tenant, name = invocation.client, invocation.settings.tenant, f"max_{holding}"
     quota = getattr(client.get_tenant(), name)
@@ -143,8 +145,8 @@ def _check_quota(invocation: Invocation, changes: list[Change], holding: str, gr
 def _carry_out(
     client: "Client",
     schedules: list["NewSchedule"],
-    changes: list[Change],
-    done: Callable[[Change], None],
+    changes: list[PlannedChange],
+    done: Callable[[PlannedChange], None],
 ) -> None:
     """What goes, goes first, so that an old schedule and its successor never both fire."""
     for change in changes:
@@ -169,7 +171,7 @@ def _carry_out(
             raise type(error)(f"schedule {result.name!r}: {error.message}", error.reason)
 
 
-def _print_change(change: Change, dry_run: bool) -> None:
+def _print_change(change: PlannedChange, dry_run: bool) -> None:
     would = "would be " if dry_run and change.effect != "unchanged" else ""
     click.echo(f"{_SIGNS[change.effect]} {change.label}: {would}{change.effect}")
     for name, texts in change.diff.items() if dry_run or change.effect != "created" else ():

@@ -41,7 +41,7 @@ _KEY_OF_WORD = {"zone": "tz", "start_time": "start", "end_time": "end"}
 
 
 @dataclass
-class Entry:
+class ScheduleEntry:
     schedule: NewSchedule
     line: int
     key_lines: dict[str, int]
@@ -52,8 +52,8 @@ class Entry:
         return next((self.key_lines[w] for w in words if w in self.key_lines), self.line)
 
 
-def read_schedules(file: YamlFile, source: str) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def read_schedules(file: YamlFile, source: str) -> dict[str, ScheduleEntry]:
+    entries: dict[str, ScheduleEntry] = {}
     for node in file.sections.get("schedules", ()):
         entry = _entry(file, node, source)
         if (first := entries.setdefault(entry.schedule.name, entry)) is not entry:
@@ -61,7 +61,7 @@ def read_schedules(file: YamlFile, source: str) -> dict[str, Entry]:
     return entries
 
 
-def _entry(file: YamlFile, node: Node, source: str) -> Entry:
+def _entry(file: YamlFile, node: Node, source: str) -> ScheduleEntry:
     fields = file.fields(node, "a schedule", _SCHEDULE_KEYS)
     task = file.fields(fields.get("task"), "task", TASK_KEYS)
     if "name" not in fields:
@@ -83,7 +83,7 @@ def _entry(file: YamlFile, node: Node, source: str) -> Entry:
             elif key != "task":
                 options[key] = task_option(file, key, value)
     lines = {key: line_of(value) for key, value in (fields | task).items()}
-    entry = Entry(NewSchedule(**options), line_of(node), lines)
+    entry = ScheduleEntry(NewSchedule(**options), line_of(node), lines)
     try:
         definition_of(entry.schedule)
     except InvalidArgument as error:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ruamel.yaml.nodes import Node
 
-from raftsched.cli.apply.reconciling import Change
+from raftsched.cli.apply.reconciling import PlannedChange
 from raftsched.cli.common.invocation import Invocation
 from raftsched.cli.common.output import format_cell
 from raftsched.cli.common.setting_commands import cleared, update
@@ -38,7 +38,7 @@ class SettingsList:
         for node in file.sections[key]:
             self._read(node)
 
-    def compare(self, invocation: Invocation) -> tuple[list[Change], list[Change]]:
+    def compare(self, invocation: Invocation) -> tuple[list[PlannedChange], list[PlannedChange]]:
         """What applying would change, and what pruning would besides."""
         kind, changes = self._kind, []
         stored = {each.name: each for each in getattr(invocation.client, f"{kind.name}_settings")()}
@@ -51,12 +51,15 @@ class SettingsList:
             old = stored.pop(name, None)
             diff = _diff(old, new)
             effect = "created" if old is None else "updated" if diff else "unchanged"
-            changes.append(Change(name, effect, diff, kind.name))
+            changes.append(PlannedChange(name, effect, diff, kind.name))
         own = [name for name, old in stored.items() if old.source == self._source]
-        return changes, [Change(name, "deleted", kind=kind.name) for name in own]
+        return changes, [PlannedChange(name, "deleted", kind=kind.name) for name in own]
 
     def carry_out(
-        self, invocation: Invocation, changes: list[Change], done: Callable[[Change], None]
+        self,
+        invocation: Invocation,
+        changes: list[PlannedChange],
+        done: Callable[[PlannedChange], None],
     ) -> None:
         for change in changes:
             if change.kind == self._kind.name:

@@ -10,7 +10,7 @@ from typing import Any
 from ruamel.yaml.nodes import Node, SequenceNode
 
 from raftsched import limits
-from raftsched.cli.apply.reconciling import Change
+from raftsched.cli.apply.reconciling import PlannedChange
 from raftsched.cli.apply.schedules import SECTIONS, TASK_KEYS, task_option
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Invocation
@@ -37,7 +37,7 @@ _DEFAULTS = {
 
 
 @dataclass
-class Entry:
+class WorkflowEntry:
     workflow: NewWorkflow
     line: int
     step_lines: dict[str, int]
@@ -48,8 +48,8 @@ class Entry:
         return self.step_lines.get(named[1], self.line) if named else self.line
 
 
-def read_workflows(file: YamlFile, source: str) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def read_workflows(file: YamlFile, source: str) -> dict[str, WorkflowEntry]:
+    entries: dict[str, WorkflowEntry] = {}
     for node in file.sections.get("workflows", ()):
         entry = _entry(file, node, source)
         if (first := entries.setdefault(entry.workflow.name, entry)) is not entry:
@@ -73,7 +73,7 @@ class WorkflowList:
         self._source = source
         self.added_bytes = 0  # known once it is compared
 
-    def compare(self, invocation: Invocation) -> tuple[list[Change], list[Change]]:
+    def compare(self, invocation: Invocation) -> tuple[list[PlannedChange], list[PlannedChange]]:
         """What putting them would change, and deleting those of the set that the file lacks."""
         client, changes = invocation.client, []
         for result in client.put_workflows(self._workflows(), dry_run=True):
@@ -84,7 +84,7 @@ class WorkflowList:
                 raise error
             else:  # The quota is checked later, for the file as a whole.
                 self.added_bytes += result.added_bytes
-                changes.append(change := Change(result.name, str(result.effect), kind=KIND))
+                changes.append(change := PlannedChange(result.name, str(result.effect), kind=KIND))
                 if result.effect == "created":
                     change.diff = _diff(
                         NewWorkflow(result.name, [], source=self._source), entry.workflow
@@ -94,10 +94,15 @@ class WorkflowList:
         if len(changes) < len(self.entries):
             raise Failure("Nothing was changed.", Exit.BAD_INPUT)
         names = (each.name for each in client.workflows(source=self._source))
-        return changes, [Change(n, "deleted", kind=KIND) for n in names if n not in self.entries]
+        return changes, [
+            PlannedChange(n, "deleted", kind=KIND) for n in names if n not in self.entries
+        ]
 
     def carry_out(
-        self, invocation: Invocation, changes: list[Change], done: Callable[[Change], None]
+        self,
+        invocation: Invocation,
+        changes: list[PlannedChange],
+        done: Callable[[PlannedChange], None],
     ) -> None:
         own = {change.name: change for change in changes if change.kind == KIND}
         for result in invocation.client.put_workflows(self._workflows()):
@@ -134,7 +139,7 @@ def _flat(workflow: NewWorkflow) -> dict[str, str]:
     return {name: format_cell(value) for name, value in flat.items() if value not in ([], {})}
 
 
-def _entry(file: YamlFile, node: Node, source: str) -> Entry:
+def _entry(file: YamlFile, node: Node, source: str) -> WorkflowEntry:
     fields = file.fields(node, "a workflow", _WORKFLOW_KEYS)
     for key in ("name", "steps"):
         if key not in fields:
@@ -150,7 +155,7 @@ def _entry(file: YamlFile, node: Node, source: str) -> Entry:
     with file.at(node):
         definition_of(workflow)
     lines = {step.name: line_of(each) for step, each in zip(steps, listed.value, strict=True)}
-    return Entry(workflow, line_of(node), lines)
+    return WorkflowEntry(workflow, line_of(node), lines)
 
 
 def _step(file: YamlFile, node: Node) -> Step:

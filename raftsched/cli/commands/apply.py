@@ -6,14 +6,14 @@ import click
 
 from raftsched import limits
 from raftsched.cli.apply import reconciling
-from raftsched.cli.apply.reconciling import Change
+from raftsched.cli.apply.reconciling import PlannedChange
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.common.output import note, print_json_array
 from raftsched.ids import check_name
 
 if TYPE_CHECKING:
-    from raftsched.cli.apply.schedules import Entry
+    from raftsched.cli.apply.schedules import ScheduleEntry
 
 # Whatever is applied without --set goes into this set, from however many files.
 _SHARED_SET = "default"
@@ -91,8 +91,8 @@ def apply(
 
 
 def _compare_schedules(
-    invocation: Invocation, file_name: str, entries: dict[str, "Entry"], source: str
-) -> tuple[list[Change], list[Change]]:
+    invocation: Invocation, file_name: str, entries: dict[str, "ScheduleEntry"], source: str
+) -> tuple[list[PlannedChange], list[PlannedChange]]:
     schedules = [entry.schedule for entry in entries.values()]
     owned = invocation.client.schedules(source=source)
     comparison = reconciling.compare(invocation.client, schedules, owned)
@@ -100,4 +100,6 @@ def _compare_schedules(
         note(f"{file_name}, line {entries[refused].line_of(error.message)}: {error.message}")
     if comparison.refused:
         raise Failure("Nothing was changed.", Exit.BAD_INPUT)
-    return comparison.changes, [Change(each.name, "deleted") for each in comparison.leftovers]
+    return comparison.changes, [
+        PlannedChange(each.name, "deleted") for each in comparison.leftovers
+    ]

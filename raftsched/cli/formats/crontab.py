@@ -26,7 +26,7 @@ _WITHOUT_EFFECT = {
 
 
 @dataclass(frozen=True)
-class Job:
+class CronJob:
     line: int
     # Follows from the times, CRON_TZ, account, command and input; not from place or variables.
     name: str
@@ -64,7 +64,7 @@ class Remark(NamedTuple):
 
 @dataclass
 class Crontab:
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[CronJob] = field(default_factory=list)
     refused: list[Remark] = field(default_factory=list)
     warnings: list[Remark] = field(default_factory=list)
 
@@ -124,7 +124,7 @@ class _Reader:
         elif re.search(r"\$[A-Za-z_{(]", value):
             self._warn(number, f"as under cron, the $ in {name} is text and is not expanded")
 
-    def _job(self, number: int, line: str) -> Job:
+    def _job(self, number: int, line: str) -> CronJob:
         _check_text(line)
         # Some crons take a leading dash to mean that the job is not logged.
         rule, user, rest = self._columns(line.removeprefix("-"))
@@ -146,7 +146,7 @@ class _Reader:
         if stdin and re.search(r"""\+["']?$""", command):
             self._warn(number, "as under cron, the command ends at the first %; write \\% for a %")
         name = self._name(command, [rule.lower(), stated_zone or "", user or "", command, stdin])
-        return Job(
+        return CronJob(
             number, name, rule, calendar, not stated_zone, user, command, stdin, self._environment
         )
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from raftsched.cli.formats.crontab import ACCOUNT, Job
+from raftsched.cli.formats.crontab import ACCOUNT, CronJob
 from raftsched.errors import InvalidArgument
 
 # The file may come from another host, so these count whether or not this one has them.
@@ -34,12 +34,12 @@ _ALSO_ACCOUNTS = frozenset({"node"})
 class _Start(NamedTuple):
     """How a job begins, when its line is read as if it named no account."""
 
-    job: Job
+    job: CronJob
     word: str
     following: str
 
     @classmethod
-    def of(cls, job: Job) -> "_Start":
+    def of(cls, job: CronJob) -> "_Start":
         word, following, *_ = *job.command.split(maxsplit=2), ""
         return cls(job, word, following)
 
@@ -68,7 +68,7 @@ class _Start(NamedTuple):
         return word in _USUAL_PROGRAMS or shutil.which(word, path=path) is not None
 
 
-def check_is_user_crontab(jobs: Sequence[Job], path: Path | None) -> None:
+def check_is_user_crontab(jobs: Sequence[CronJob], path: Path | None) -> None:
     """`jobs` are the file's, read as a user's crontab."""
     starts = [_Start.of(job) for job in jobs]
     is_system_file = path is not None and (
@@ -85,7 +85,7 @@ def check_is_user_crontab(jobs: Sequence[Job], path: Path | None) -> None:
             )
 
 
-def check_is_system_crontab(jobs: Sequence[Job]) -> None:
+def check_is_system_crontab(jobs: Sequence[CronJob]) -> None:
     """`jobs` are the file's, read as a user's crontab."""
     starts = [_Start.of(job) for job in jobs]
     names_accounts = any(start.is_account for start in starts)

@@ -5,7 +5,7 @@ from msgspec import msgpack
 from raftsched.core.backup import lost_history
 from raftsched.core.backup.lost_history import LostStretch, decode_stretch
 from raftsched.core.catalog.cluster_map import ClusterMap
-from raftsched.core.machine.transaction import Transaction, read_counters
+from raftsched.core.machine.transaction import Transaction, read_serials
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.commands import Request
 from raftsched.core.tasks.records import PENDING, State
@@ -17,7 +17,7 @@ from raftsched.storage.interface import Changes, Store
 UNSTARTED = PENDING | {State.PAUSED}
 
 
-class Revive(Request[None], tag="revive"):
+class ResumeAfterLoss(Request[None], tag="revive"):
     """Only a recovery writes it to a log. The map is for a catalog that has lost everything."""
 
     cluster_map: ClusterMap
@@ -34,7 +34,7 @@ class ReviewTasks(Request[None], tag="review-tasks"):
         return 2
 
 
-def revive_partition(
+def resume_partition(
     store: Store, now_us: int, as_of_us: int | None = None, *, format_version: int = 1
 ) -> Changes:
     """Lifts the counter of fencing tokens above all that the lost history can have given out.
@@ -43,7 +43,7 @@ def revive_partition(
     a wrong clock once lifted the counter past it; adding the time that has passed covers that too.
     It also records which stretch of time was lost.
     """
-    counters = read_counters(store)
+    counters = read_serials(store)
     since_us = counters.stamp_us if as_of_us is None else as_of_us
     passed_us = max(now_us - since_us, 0)
     counters.token, counters.stamp_us = max(now_us, counters.token + passed_us), now_us

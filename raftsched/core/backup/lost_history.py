@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules.run_names import Cause, cause_of
 from raftsched.core.tasks.records import TaskRecord
-from raftsched.core.tasks.spec import Kind, Spec
+from raftsched.core.tasks.spec import ModeKind, Spec
 from raftsched.storage import keys
 
 MAY_HAVE_STARTED = (
@@ -60,7 +60,7 @@ def note_success(txn: Transaction, key: bytes, dependent: TaskRecord, ended_us: 
 
 def must_not_start(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
     """For an at-most-once task. No worker runs a parent, so its children are judged instead."""
-    is_parent = spec.mode is not None and spec.mode.kind is not Kind.COPY
+    is_parent = spec.mode is not None and spec.mode.kind is not ModeKind.COPY
     if is_parent or (stretch := stretch_in(txn)) is None:
         return False
     if _waits_for_others(record):

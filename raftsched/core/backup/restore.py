@@ -16,21 +16,21 @@ from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
 
 
-class Phase(IntEnum):
+class RestorePhase(IntEnum):
     CLAIMED = 1  # Writes that were on their way may still land.
     CLEARING = 2
     LOADING = 3
     DONE = 4
 
 
-class Progress(Struct, array_like=True, tag="ok"):
+class RestoreProgress(Struct, array_like=True, tag="ok"):
     backup_id: str
-    phase: Phase
+    phase: RestorePhase
     next_block: int = 0
     cleared_through: bytes = b""
 
 
-class Action(IntEnum):
+class RestoreAction(IntEnum):
     CHECK = 1  # Whether a claim would succeed. It never reaches the log.
     CLAIM = 2
     CLEAR = 3
@@ -38,8 +38,8 @@ class Action(IntEnum):
     FINISH = 5
 
 
-class Restore(Request[Progress | Refusal], tag="restore"):
-    action: Action
+class Restore(Request[RestoreProgress | Refusal], tag="restore"):
+    action: RestoreAction
     backup_id: str
     number: int = 0  # of the block; to finish, of all the blocks
     block: bytes = b""
@@ -60,19 +60,19 @@ def is_under_way(store: Store) -> bool:
     return store.get(keys.RESTORING) is not None
 
 
-def read_progress(store: Store) -> Progress | None:
+def read_progress(store: Store) -> RestoreProgress | None:
     stored = store.get(keys.RESTORE_PROGRESS)
-    return None if stored is None else msgpack.decode(stored, type=Progress)
+    return None if stored is None else msgpack.decode(stored, type=RestoreProgress)
 
 
-def claim(store: Store, backup_id: str) -> Progress | Refusal:
+def claim(store: Store, backup_id: str) -> RestoreProgress | Refusal:
     """Where a claim would leave the group."""
     progress = read_progress(store)
     if progress is not None and progress.backup_id == backup_id:
         return progress
-    if progress is not None and progress.phase in (Phase.CLEARING, Phase.LOADING):
-        return Progress(backup_id, Phase.CLEARING)
-    return _IN_USE if _is_in_use(store) else Progress(backup_id, Phase.CLAIMED)
+    if progress is not None and progress.phase in (RestorePhase.CLEARING, RestorePhase.LOADING):
+        return RestoreProgress(backup_id, RestorePhase.CLEARING)
+    return _IN_USE if _is_in_use(store) else RestoreProgress(backup_id, RestorePhase.CLAIMED)
 
 
 def apply(
@@ -80,26 +80,28 @@ def apply(
     changes: dict[bytes, bytes | None],
     command: Restore,
     revive: Callable[[], Changes],
-) -> Progress | Refusal:
+) -> RestoreProgress | Refusal:
     """`changes` are the entry's so far, and it adds its own."""
     if keys.RESTORE_PROGRESS in changes:
         return Refusal.of(Unavailable("another step of the restore is in the same entry"))
     # Tasks are loaded as plain values, which only the store beneath gives back as records.
     store.drain()
     store.expect_bytes(len(command.block))
-    if command.action is Action.CLAIM:
+    if command.action is RestoreAction.CLAIM:
         answer = claim(store, command.backup_id)
-        if answer == Progress(command.backup_id, Phase.CLAIMED) and not is_under_way(store):
+        if answer == RestoreProgress(command.backup_id, RestorePhase.CLAIMED) and not is_under_way(
+            store
+        ):
             changes[keys.RESTORING] = b""
     elif (progress := read_progress(store)) is None or progress.backup_id != command.backup_id:
         answer = _TAKEN_OVER
-    elif command.action is Action.CLEAR:
+    elif command.action is RestoreAction.CLEAR:
         answer = _clear(store, changes, progress)
-    elif command.action is Action.LOAD:
+    elif command.action is RestoreAction.LOAD:
         answer = _load(changes, progress, command)
     else:
         answer = _finish(changes, progress, command, revive)
-    if isinstance(answer, Progress):
+    if isinstance(answer, RestoreProgress):
         changes[keys.RESTORE_PROGRESS] = msgpack.encode(answer)
     return answer
 
@@ -110,38 +112,38 @@ def _is_in_use(store: Store) -> bool:
 
 
 def _clear(
-    store: Store, changes: dict[bytes, bytes | None], progress: Progress
-) -> Progress | Refusal:
-    if progress.phase is Phase.CLAIMED and _is_in_use(store):
+    store: Store, changes: dict[bytes, bytes | None], progress: RestoreProgress
+) -> RestoreProgress | Refusal:
+    if progress.phase is RestorePhase.CLAIMED and _is_in_use(store):
         changes.update({keys.RESTORING: None, keys.RESTORE_PROGRESS: None})
         return _IN_USE
-    if progress.phase > Phase.CLEARING:
+    if progress.phase > RestorePhase.CLEARING:
         return progress
     if not (found := blocks.take(store.scan(progress.cleared_through + b"\0", b"\xff"))):
-        return Progress(progress.backup_id, Phase.LOADING)
+        return RestoreProgress(progress.backup_id, RestorePhase.LOADING)
     changes.update({key: None for key, _ in found})
-    return Progress(progress.backup_id, Phase.CLEARING, cleared_through=found[-1][0])
+    return RestoreProgress(progress.backup_id, RestorePhase.CLEARING, cleared_through=found[-1][0])
 
 
 def _load(
-    changes: dict[bytes, bytes | None], progress: Progress, command: Restore
-) -> Progress | Refusal:
+    changes: dict[bytes, bytes | None], progress: RestoreProgress, command: Restore
+) -> RestoreProgress | Refusal:
     if command.number < progress.next_block:
         return progress
-    if (progress.phase, progress.next_block) != (Phase.LOADING, command.number):
+    if (progress.phase, progress.next_block) != (RestorePhase.LOADING, command.number):
         return _OUT_OF_TURN
     changes.update(blocks.decode(command.block))
-    return Progress(progress.backup_id, Phase.LOADING, command.number + 1)
+    return RestoreProgress(progress.backup_id, RestorePhase.LOADING, command.number + 1)
 
 
 def _finish(
     changes: dict[bytes, bytes | None],
-    progress: Progress,
+    progress: RestoreProgress,
     command: Restore,
     revive: Callable[[], Changes],
-) -> Progress | Refusal:
-    if progress.phase < Phase.LOADING or progress.next_block != command.number:
+) -> RestoreProgress | Refusal:
+    if progress.phase < RestorePhase.LOADING or progress.next_block != command.number:
         return _OUT_OF_TURN
-    if progress.phase is Phase.LOADING:
+    if progress.phase is RestorePhase.LOADING:
         changes.update({**revive(), keys.RESTORING: None})
-    return Progress(progress.backup_id, Phase.DONE, progress.next_block)
+    return RestoreProgress(progress.backup_id, RestorePhase.DONE, progress.next_block)

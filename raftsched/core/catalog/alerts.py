@@ -6,12 +6,19 @@ from itertools import islice
 from msgspec import Struct, structs
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Name, Reader
-from raftsched.core.monitoring.forecast_counters import Arrivals
+from raftsched.core.catalog.records import (
+    CatalogCommand,
+    CatalogQuery,
+    Edit,
+    Name,
+    Reader,
+    RecordKind,
+)
+from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.errors import FailedPrecondition, NotFound
 
 
-class Trouble(StrEnum):
+class AlertKind(StrEnum):
     DEAD_LETTERS = auto()
     LATE = auto()
     FAILURE_RATE = auto()
@@ -26,14 +33,14 @@ class Trouble(StrEnum):
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):
-    kind: Trouble
+    kind: AlertKind
     tenant: str  # empty if it is about a node
     subject: str  # a queue or a node
     summary: str
     start_us: int
     notice_us: int  # when it last gave notice
     is_resolved: bool = False
-    arrivals: dict[int, Arrivals] = {}  # of dead letters as of that notice, by partition
+    arrivals: dict[int, DeadLetterArrivals] = {}  # of dead letters as of that notice, by partition
     only_for: str = ""  # the webhook that this notice brings up to date
 
     @property
@@ -49,10 +56,10 @@ class Webhook(Struct, frozen=True, omit_defaults=True):
     rejected: int = 0  # notices that were dropped since it was last set
 
 
-ALERTS = Kind("alert", Alert, cached=False)
-WEBHOOKS = Kind("webhook", Webhook, cached=False)
-_NOTICES = Kind("notice", Alert, cached=False)
-_LAST_NUMBER = Kind("notice-end", int, cached=False)
+ALERTS = RecordKind("alert", Alert, cached=False)
+WEBHOOKS = RecordKind("webhook", Webhook, cached=False)
+_NOTICES = RecordKind("notice", Alert, cached=False)
+_LAST_NUMBER = RecordKind("notice-end", int, cached=False)
 _END = ("last",)
 
 
@@ -72,7 +79,9 @@ class GiveNotice(CatalogCommand[None], tag="alert.notice"):
 
 class TestWebhooks(CatalogCommand[None], tag="webhook.test"):
     def apply(self, edit: Edit) -> None:
-        _add_notice(edit, Alert(Trouble.TEST, "", "", "nothing is wrong", edit.now_us, edit.now_us))
+        _add_notice(
+            edit, Alert(AlertKind.TEST, "", "", "nothing is wrong", edit.now_us, edit.now_us)
+        )
 
 
 class PutWebhook(CatalogCommand[None], tag="webhook.put"):

@@ -13,7 +13,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, Edit, Kind
+from raftsched.core.catalog.records import CatalogCommand, Edit, RecordKind
 from raftsched.errors import NotFound
 
 # Workers report every five seconds, and one report in each such period is enough to store.
@@ -78,7 +78,7 @@ class App(Struct, omit_defaults=True):
     is_settled: bool = False  # The last rollout is over, and no other release has reported since.
 
 
-APPS = Kind("app", App, cached=False)  # by (tenant, app)
+APPS = RecordKind("app", App, cached=False)  # by (tenant, app)
 
 
 class Reported(Struct, array_like=True):

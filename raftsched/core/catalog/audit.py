@@ -9,7 +9,14 @@ from itertools import islice
 from msgspec import Struct
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Name, Reader
+from raftsched.core.catalog.records import (
+    CatalogCommand,
+    CatalogQuery,
+    Edit,
+    Name,
+    Reader,
+    RecordKind,
+)
 
 
 class AuditEntry(Struct, frozen=True, omit_defaults=True):
@@ -22,10 +29,10 @@ class AuditEntry(Struct, frozen=True, omit_defaults=True):
     outcome_unknown: bool = False
 
 
-_ENTRIES = Kind("audit", AuditEntry, cached=False)
-_LAST_NUMBER = Kind("audit-end", int, cached=False)
+_ENTRIES = RecordKind("audit", AuditEntry, cached=False)
+_LAST_NUMBER = RecordKind("audit-end", int, cached=False)
 _END = ("last",)
-_PENDING = Kind("audit-pending", AuditEntry, cached=False)  # named by time, so oldest first
+_PENDING = RecordKind("audit-pending", AuditEntry, cached=False)  # named by time, so oldest first
 _PENDING_US = 10 * limits.MINUTE_US
 # Each announcement adds one pending call and enters up to this many, so they cannot pile up.
 _ENTERED_A_WRITE = 8

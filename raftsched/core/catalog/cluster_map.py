@@ -14,7 +14,7 @@ CATALOG = 0
 NodeId = int
 
 
-class Standing(Enum):
+class MemberState(Enum):
     """Replicas are placed on active members alone."""
 
     ACTIVE = "active"
@@ -28,7 +28,7 @@ class Member(Struct, frozen=True):
     zone: str
     # Where it was last heard from, to know it again if its disk is wiped. Never dialled.
     peer_address: str
-    standing: Standing = Standing.ACTIVE
+    standing: MemberState = MemberState.ACTIVE
 
 
 class Placement(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Placement(Struct, frozen=True):
         )
 
 
-class Policy(Struct, frozen=True):
+class ClusterPolicy(Struct, frozen=True):
     """What the operator has asked for."""
 
     replicas: int = DEFAULT_REPLICAS
@@ -73,7 +73,7 @@ class ClusterMap(Struct, dict=True):
     founded_us: int
     members: tuple[Member, ...]
     placements: tuple[Placement, ...]  # by group
-    policy: Policy = Policy()
+    policy: ClusterPolicy = ClusterPolicy()
     removed: tuple[NodeId, ...] = ()  # They are refused for good.
     format_version: int = 1  # The one in use, which every node knows.
 
@@ -87,7 +87,7 @@ class ClusterMap(Struct, dict=True):
 
     @cached_property
     def active_nodes(self) -> tuple[NodeId, ...]:
-        return tuple(each.node for each in self.members if each.standing is Standing.ACTIVE)
+        return tuple(each.node for each in self.members if each.standing is MemberState.ACTIVE)
 
     @cached_property
     def partition_of_slot(self) -> list[int]:
@@ -110,7 +110,9 @@ def found_cluster(
     for place in range(partitions):
         slots = SLOTS * place // partitions, SLOTS * (place + 1) // partitions
         placements.append(Placement(place + 1, _choose(ring, place, replicas), *slots))
-    return ClusterMap(cluster_id, 1, now_us, tuple(ring), tuple(placements), Policy(replicas))
+    return ClusterMap(
+        cluster_id, 1, now_us, tuple(ring), tuple(placements), ClusterPolicy(replicas)
+    )
 
 
 def without(cluster_map: ClusterMap, nodes: Collection[NodeId]) -> ClusterMap:

@@ -7,7 +7,7 @@ from itertools import islice
 from msgspec import Raw, Struct, msgpack
 
 from raftsched.core.backup import restore
-from raftsched.core.backup.after_loss import Revive
+from raftsched.core.backup.after_loss import ResumeAfterLoss
 from raftsched.core.backup.restore import Restore
 from raftsched.core.catalog import changes
 from raftsched.core.catalog.cluster_map import ClusterMap
@@ -55,7 +55,7 @@ class _Remembered(Struct, array_like=True):
     written: Written
 
 
-_decode_command = msgpack.Decoder(Mark | CatalogWrite | Command | Restore | Revive).decode
+_decode_command = msgpack.Decoder(Mark | CatalogWrite | Command | Restore | ResumeAfterLoss).decode
 
 
 def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
@@ -73,7 +73,7 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
             applied.answers.append(_write_once(edit, command))
         elif isinstance(command, Mark):
             applied.answers.append(None)
-        elif isinstance(command, Revive):
+        elif isinstance(command, ResumeAfterLoss):
             _revive(edit, command.cluster_map)
             applied.answers.append(None)
         elif isinstance(command, Restore):

@@ -27,7 +27,7 @@ class _Stored(Struct, array_like=True, gc=False):
 _decode_stored = msgpack.Decoder(_Stored).decode
 
 
-class Kind(Generic[Record]):
+class RecordKind(Generic[Record]):
     """A sort of record. Every node holds all those of a cached kind in memory."""
 
     def __init__(self, name: str, record_type: type[Record], *, cached: bool = True) -> None:
@@ -64,19 +64,19 @@ class Reader:
     def version(self) -> Version:
         return self._number(keys.CATALOG_EPOCH), self._number(keys.CATALOG_CHANGES)
 
-    def get(self, kind: Kind[Record], name: Name) -> Record | None:
+    def get(self, kind: RecordKind[Record], name: Name) -> Record | None:
         stored = self.get_key(kind.key(name))
         return None if stored is None else kind.decode(stored)
 
-    def version_of(self, kind: Kind[Record], name: Name) -> int:
+    def version_of(self, kind: RecordKind[Record], name: Name) -> int:
         return version_in(self.get_key(kind.key(name)))
 
-    def count(self, kind: Kind[Record], *first_part: str) -> int:
+    def count(self, kind: RecordKind[Record], *first_part: str) -> int:
         """All of a kind, or those of its longer names that begin with one part."""
         return self._number(keys.catalog_record(keys.RECORD_COUNTS, kind.name, *first_part))
 
     def scan(
-        self, kind: Kind[Record], under: Name = (), after: Name | None = None
+        self, kind: RecordKind[Record], under: Name = (), after: Name | None = None
     ) -> Iterator[tuple[Name, Record]]:
         prefix = kind.key(under)
         start = prefix if after is None else max(prefix, kind.key(after) + b"\0")
@@ -111,7 +111,7 @@ class Edit(Reader):
         self._pending = ChainMap(self.changes, earlier)
         self.next_number = self.version[1] + 1
 
-    def put(self, kind: Kind[Record], name: Name, record: Record) -> None:
+    def put(self, kind: RecordKind[Record], name: Name, record: Record) -> None:
         if (old := self.get(kind, name)) is None:
             self._add_to_counts(kind, name, 1)
         elif old == record:
@@ -119,7 +119,7 @@ class Edit(Reader):
         stored = _Stored(self.next_number, Raw(msgpack.encode(record)))
         self.put_key(kind.key(name), msgpack.encode(stored))
 
-    def delete(self, kind: Kind[Record], name: Name) -> None:
+    def delete(self, kind: RecordKind[Record], name: Name) -> None:
         if self.get_key(key := kind.key(name)) is not None:
             self._add_to_counts(kind, name, -1)
             self.put_key(key, None)
@@ -130,7 +130,7 @@ class Edit(Reader):
     def undo(self) -> None:
         self.changes.clear()
 
-    def _add_to_counts(self, kind: Kind[Record], name: Name, growth: int) -> None:
+    def _add_to_counts(self, kind: RecordKind[Record], name: Name, growth: int) -> None:
         for first_part in ((), name[:1]) if len(name) > 1 else ((),):
             key = keys.catalog_record(keys.RECORD_COUNTS, kind.name, *first_part)
             count = self._number(key) + growth

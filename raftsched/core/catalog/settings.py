@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from raftsched.core.catalog.records import Kind
+from raftsched.core.catalog.records import RecordKind
 from raftsched.limits import SECOND_US
 
 
@@ -77,6 +77,6 @@ class TypeSettings(Struct, frozen=True, omit_defaults=True):
     source: str = ""
 
 
-TENANTS = Kind("tenant", TenantSettings)  # by (tenant,)
-QUEUES = Kind("queue", QueueSettings)  # by (tenant, queue)
-TYPES = Kind("type", TypeSettings)  # by (tenant, type)
+TENANTS = RecordKind("tenant", TenantSettings)  # by (tenant,)
+QUEUES = RecordKind("queue", QueueSettings)  # by (tenant, queue)
+TYPES = RecordKind("type", TypeSettings)  # by (tenant, type)

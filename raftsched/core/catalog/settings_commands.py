@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, Edit, Kind, Name
+from raftsched.core.catalog.records import CatalogCommand, Edit, Name, RecordKind
 from raftsched.core.catalog.settings import (
     QUEUES,
     TENANTS,
@@ -58,7 +58,7 @@ class SetType(CatalogCommand[tuple[TypeSettings, int]], tag="type.set"):
 
 
 def _set(
-    edit: Edit, kind: Kind[Settings], given: Settings, command: SetTenant | SetQueue | SetType
+    edit: Edit, kind: RecordKind[Settings], given: Settings, command: SetTenant | SetQueue | SetType
 ) -> tuple[Settings, int]:
     name, nothing_set = command.name, type(given)()
     if len(name) != (1 if kind is TENANTS else 2) or any("\0" in part for part in name):
@@ -89,7 +89,7 @@ def _with_field(target: Any, source: Any, path: str) -> Any:
     return structs.replace(target, **{field: value})
 
 
-def _check_room(edit: Edit, kind: Kind[Settings], name: Name) -> None:
+def _check_room(edit: Edit, kind: RecordKind[Settings], name: Name) -> None:
     """Every node holds them all."""
     for whose, count, most in (
         ("a tenant", edit.count(kind, name[0]), limits.MAX_TENANT_SETTINGS),

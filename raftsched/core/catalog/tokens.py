@@ -5,7 +5,7 @@ from itertools import islice
 from msgspec import Struct, structs
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Kind, Reader
+from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Edit, Reader, RecordKind
 from raftsched.errors import AlreadyExists, FailedPrecondition, NotFound
 from raftsched.storage import keys
 from raftsched.tokens import Role
@@ -23,8 +23,8 @@ class Token(Struct, frozen=True, omit_defaults=True):
     page_key: bytes = b""  # If it names queues: what its page tokens are sealed with.
 
 
-TOKENS = Kind("token", Token)  # by (digest,)
-_BY_NAME = Kind("token-name", Token, cached=False)
+TOKENS = RecordKind("token", Token)  # by (digest,)
+_BY_NAME = RecordKind("token-name", Token, cached=False)
 # What all the keys of tokens begin with, those of their counts included.
 KEY_PREFIXES = tuple(
     prefix

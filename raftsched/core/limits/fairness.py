@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 MAX_REMEMBERED = 20_000
 
 
-class Place(NamedTuple):
+class WorkClass(NamedTuple):
     tenant: str
     queue: str
     priority: int
@@ -24,8 +24,8 @@ class Place(NamedTuple):
 
 Path = tuple[Any, ...]  # the first fields of a Place
 
-_DEPTH = len(Place._fields)
-_PRIORITY_DEPTH = 1 + Place._fields.index("priority")
+_DEPTH = len(WorkClass._fields)
+_PRIORITY_DEPTH = 1 + WorkClass._fields.index("priority")
 
 
 class Rotation:
@@ -34,7 +34,7 @@ class Rotation:
         self._times: dict[Path, float] = {}
         self._floors: dict[Path, float] = {}  # the earliest time among a path's children
 
-    def deal(self, places: Iterable[Place], give: Callable[[Place], int | None]) -> None:
+    def deal(self, places: Iterable[WorkClass], give: Callable[[WorkClass], int | None]) -> None:
         """Go round until `give` answers None. It says how many a place took; zero drops that."""
         if len(self._times) > MAX_REMEMBERED:
             self._times, self._floors = {}, {}
@@ -43,7 +43,7 @@ class Rotation:
             path: Path = ()
             while len(path) < _DEPTH:
                 path = lines[path][0][1]
-            if (count := give(Place(*path))) is None:
+            if (count := give(WorkClass(*path))) is None:
                 return
             if count:
                 self._charge(lines, path, count)
@@ -52,13 +52,13 @@ class Rotation:
                 heapq.heappop(line := lines[path[:-1]])
                 path = () if line else path[:-1]
 
-    def refund(self, place: Place, count: int) -> None:
+    def refund(self, place: WorkClass, count: int) -> None:
         """It was dealt this many that it did not get."""
         for depth in range(1, _DEPTH + 1):
             if (path := place[:depth]) in self._times:
                 self._times[path] -= count / self._weight_of(path)
 
-    def _line_up(self, places: Iterable[Place]) -> dict[Path, list[tuple[float, Path]]]:
+    def _line_up(self, places: Iterable[WorkClass]) -> dict[Path, list[tuple[float, Path]]]:
         """For each path, a heap of its children."""
         lines: dict[Path, list[tuple[float, Path]]] = {}
         for place in places:

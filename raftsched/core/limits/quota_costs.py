@@ -8,7 +8,7 @@ from functools import cache
 from msgspec import Struct
 
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.schedules.commands import Action, ChangeSchedule, PutSchedules
+from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleAction
 from raftsched.core.schedules.queries import read_schedule
 from raftsched.core.schedules.writes import change_key
 from raftsched.core.tasks.commands import Submit
@@ -21,7 +21,7 @@ from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 
 
-class Need(Struct, array_like=True, omit_defaults=True, gc=False):
+class QuotaCost(Struct, array_like=True, omit_defaults=True, gc=False):
     submissions: int = 0
     pending: int = 0
     stored_bytes: int = 0
@@ -29,7 +29,7 @@ class Need(Struct, array_like=True, omit_defaults=True, gc=False):
     schedules: int = 0
 
 
-def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
+def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
     @cache
     def new_lane(spec: int) -> bytes:
         lane = decode_spec(command.specs[spec]).counts_key
@@ -37,7 +37,7 @@ def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
 
     task_keys = [keys.task(command.tenant, task.id) for task in command.tasks]
     records = store.records(task_keys)
-    needs: list[Need | None] = []
+    needs: list[QuotaCost | None] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         size = len(task.payload) + TASK_OVERHEAD_BYTES
         if (old := records[key]) is None:
@@ -45,33 +45,35 @@ def of_submit(store: WriteBack, command: Submit) -> list[Need | None]:
             if task.linking is not None and task.linking.edition is not None:
                 children, size = task.linking.edition.tasks, size + len(task.linking.edition.graph)
             size += children * TASK_OVERHEAD_BYTES
-            needs.append(Need(1, 1 + children, size, new_lane(task.spec)))
+            needs.append(QuotaCost(1, 1 + children, size, new_lane(task.spec)))
         elif task.replace and store.get(replacement_key(command, key, task)) is None:
             growth = max(size - old.stored_bytes, 0)
-            needs.append(Need(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
+            needs.append(QuotaCost(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
         else:
             needs.append(None)
     return needs
 
 
-def of_put(store: WriteBack, command: PutSchedules) -> list[Need | None]:
+def of_put(store: WriteBack, command: PutSchedules) -> list[QuotaCost | None]:
     found = store.get_many([keys.schedule(command.tenant, each.name) for each in command.schedules])
-    return [Need(schedules=1) if stored is None else None for stored in found]
+    return [QuotaCost(schedules=1) if stored is None else None for stored in found]
 
 
-def of_workflows(store: WriteBack, command: PutWorkflows) -> list[Need | None]:
-    needs: list[Need | None] = []
+def of_workflows(store: WriteBack, command: PutWorkflows) -> list[QuotaCost | None]:
+    needs: list[QuotaCost | None] = []
     for wanted in command.workflows:
         stored = store.get(keys.workflow(command.tenant, wanted.name))
         growth = len(wanted.graph) - (0 if stored is None else decode_workflow(stored).size)
-        needs.append(Need(stored_bytes=growth) if growth > 0 else None)
+        needs.append(QuotaCost(stored_bytes=growth) if growth > 0 else None)
     return needs
 
 
-def of_change(store: WriteBack, command: ChangeSchedule) -> Need | None:
+def of_change(store: WriteBack, command: ChangeSchedule) -> QuotaCost | None:
     """A trigger or a backfill counts as the submission of one run."""
-    if command.action in (Action.TRIGGER, Action.BACKFILL) and not store.get(change_key(command)):
+    if command.action in (ScheduleAction.TRIGGER, ScheduleAction.BACKFILL) and not store.get(
+        change_key(command)
+    ):
         schedule = read_schedule(store, keys.schedule(command.tenant, command.name))
         if schedule is not None:
-            return Need(1, 1, len(schedule.payload) + TASK_OVERHEAD_BYTES)
+            return QuotaCost(1, 1, len(schedule.payload) + TASK_OVERHEAD_BYTES)
     return None

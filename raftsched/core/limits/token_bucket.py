@@ -9,7 +9,7 @@ from raftsched.core.catalog.settings import Rate
 _ROUNDING = 1e-9
 
 
-class Bucket(Struct, array_like=True, gc=False):
+class TokenBucket(Struct, array_like=True, gc=False):
     """It holds what is missing, not a time, so that a new rate applies to it at once."""
 
     missing: float = 0.0

@@ -7,14 +7,19 @@ from typing import Any
 from msgspec import msgpack
 
 from raftsched.core.backup import restore
-from raftsched.core.backup.after_loss import ReviewTasks, Revive, review_tasks, revive_partition
+from raftsched.core.backup.after_loss import (
+    ResumeAfterLoss,
+    ReviewTasks,
+    resume_partition,
+    review_tasks,
+)
 from raftsched.core.backup.restore import Restore
 from raftsched.core.limits.keyed import changes as key_changes
 from raftsched.core.limits.keyed.commands import KeyCommand, ReviewKeys, SetKeyLimits, SortByKey
 from raftsched.core.limits.permits.messages import PutLedger
 from raftsched.core.limits.permits.records import put_ledger
 from raftsched.core.machine.entry import Applied, decode_batch, mark_among
-from raftsched.core.machine.transaction import Counters, Transaction
+from raftsched.core.machine.transaction import Serials, Transaction
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.schedules import runs, ticks, writes
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
@@ -26,7 +31,7 @@ from raftsched.storage import keys
 _APPLY: dict[type, Callable[[Transaction, Any], object]] = {
     bulk.ChangeMatching: bulk.change_matching,
     commands.Submit: submit.submit,
-    commands.Change: operations.change,
+    commands.ChangeTasks: operations.change,
     commands.Grant: leases.grant,
     commands.Complete: leases.complete,
     commands.Reclaim: leases.reclaim,
@@ -59,14 +64,14 @@ _decode_command = msgpack.Decoder(
     | PutLedger
     | bulk.ChangeMatching
     | Restore
-    | Revive
+    | ResumeAfterLoss
     | ReviewTasks
 ).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
     # Tokens start at the time, so that they are above those of any cluster before this one.
-    return {keys.COUNTERS: msgpack.encode(Counters(token=now_us, stamp_us=now_us))}
+    return {keys.COUNTERS: msgpack.encode(Serials(token=now_us, stamp_us=now_us))}
 
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
@@ -78,11 +83,11 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     else:
         applied = Applied({}, [None] * len(batch))
     for place, command in enumerate(batch):
-        if isinstance(command, Revive):
-            applied.changes.update(revive_partition(store, now_us, format_version=format_version))
+        if isinstance(command, ResumeAfterLoss):
+            applied.changes.update(resume_partition(store, now_us, format_version=format_version))
         elif isinstance(command, Restore):
             revive = partial(
-                revive_partition, store, now_us, command.taken_us, format_version=format_version
+                resume_partition, store, now_us, command.taken_us, format_version=format_version
             )
             applied.answers[place] = restore.apply(store, applied.changes, command, revive)
     applied.mark = mark_among(batch)

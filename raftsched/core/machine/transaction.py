@@ -9,27 +9,27 @@ from raftsched.core.machine.segments import SegmentEdits
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.monitoring.forecast_counters import count_timers
 from raftsched.core.schedules.edits import ScheduleEdits
-from raftsched.core.tasks.counters import Tallies, no_counts
+from raftsched.core.tasks.counters import CounterEdits, no_counts
 from raftsched.core.tasks.records import State, TaskRecord
-from raftsched.core.workflows.work_budget import Agenda
+from raftsched.core.workflows.work_budget import WorkBudget
 from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION, Store
 
 
-class Counters(Struct, array_like=True):
+class Serials(Struct, array_like=True):
     token: int = 0
     segment_serial: int = 0
     stamp_us: int = 0
 
 
-def read_counters(store: Store) -> Counters:
+def read_serials(store: Store) -> Serials:
     stored = store.get(keys.COUNTERS)
-    return Counters() if stored is None else msgpack.decode(stored, type=Counters)
+    return Serials() if stored is None else msgpack.decode(stored, type=Serials)
 
 
 class Transaction:
     def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
-        counters = read_counters(store)
+        counters = read_serials(store)
         self._store = store
         self._loaded: dict[bytes, TaskRecord | None] = {}
         self._other: dict[bytes, bytes | None] = {}
@@ -42,13 +42,13 @@ class Transaction:
         self.keyed = KeyEdits(store, self.segments)
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
-        self.tallies = Tallies(now_us)
+        self.tallies = CounterEdits(now_us)
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
         self.schedules = ScheduleEdits(store)
         # Runs that finished or were set running again, each with its schedule's incarnation.
         self.moved_runs: list[tuple[bytes, int, State]] = []
-        self.agenda = Agenda()
+        self.agenda = WorkBudget()
         self.expect_bytes = store.expect_bytes
 
     def load(self, task_keys: list[bytes]) -> None:
@@ -92,5 +92,5 @@ class Transaction:
         count_timers(changes, self._store, self.segments.timers)
         self.schedules.write_to(changes)
         self.tallies.write_to(changes, self._store, self.count_changes)
-        changes[keys.COUNTERS] = encode(Counters(self.token, self.segments.serial, self.now_us))
+        changes[keys.COUNTERS] = encode(Serials(self.token, self.segments.serial, self.now_us))
         return changes

@@ -37,7 +37,7 @@ class RunTimes(Struct, array_like=True):
     run_us: int = 0
 
 
-class Arrivals(Struct, array_like=True, frozen=True):
+class DeadLetterArrivals(Struct, array_like=True, frozen=True):
     """Of dead letters, since the queue last had none."""
 
     count: int = 0
@@ -100,8 +100,14 @@ def count_endings(
             )
         if activity.dead_letters:
             stored = store.get(key := keys.of_tenant(keys.DEAD_LETTERS, *name))
-            earlier = Arrivals() if stored is None else msgpack.decode(stored, type=Arrivals)
-            changes[key] = msgpack.encode(Arrivals(earlier.count + activity.dead_letters, now_us))
+            earlier = (
+                DeadLetterArrivals()
+                if stored is None
+                else msgpack.decode(stored, type=DeadLetterArrivals)
+            )
+            changes[key] = msgpack.encode(
+                DeadLetterArrivals(earlier.count + activity.dead_letters, now_us)
+            )
 
 
 def forget_if_emptied(changes: Changes, store: Store, counts_key: bytes) -> None:

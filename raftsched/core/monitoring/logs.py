@@ -28,7 +28,7 @@ def drop(txn: Transaction, task_key: bytes, attempts: Iterable[Attempt]) -> None
             txn.tallies.holdings[keys.tenant_of(task_key)].stored_bytes -= attempt.log_bytes
 
 
-class Log(Struct, array_like=True):
+class AttemptLog(Struct, array_like=True):
     task_id: str
     attempt: Attempt
     text: str
@@ -36,7 +36,7 @@ class Log(Struct, array_like=True):
 
 
 class LogPage(Struct, array_like=True):
-    logs: list[Log]
+    logs: list[AttemptLog]
     examined_through: str | None  # None when nothing is left
     is_known: bool  # It came upon a task or a schedule.
 
@@ -72,7 +72,7 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
         start, end = max(own + b"~", keys.task(self.tenant, self.after + "\0")), own + b"~~"
         yield from store.scan(min(start, end), end)
 
-    def _logs_of(self, store: Store, key: bytes, record: TaskRecord) -> Iterator[Log]:
+    def _logs_of(self, store: Store, key: bytes, record: TaskRecord) -> Iterator[AttemptLog]:
         for attempt in record.attempts:
             stored = store.get(keys.log(key, attempt.token)) if attempt.log_bytes else None
             text = (stored or b"").decode()
@@ -80,7 +80,7 @@ class ReadLogs(Inspection[LogPage], tag="logs"):
                 text = matching_lines(f"{text}\n{attempt.error}", self.search)
             session = _holder(record, attempt)
             if text or session or (attempt.error and not self.search):
-                yield Log(keys.id_of(key), attempt, text, session)
+                yield AttemptLog(keys.id_of(key), attempt, text, session)
 
 
 def _holder(record: TaskRecord, attempt: Attempt) -> bytes:

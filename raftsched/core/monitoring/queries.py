@@ -9,12 +9,12 @@ from raftsched.core.limits.permits.messages import Scope, scopes_of
 from raftsched.core.limits.permits.records import read_running
 from raftsched.core.machine.segments import Segment
 from raftsched.core.monitoring.logs import ReadLogs
-from raftsched.core.monitoring.queue_scans import ReadArrivals, ReadBacklogs
+from raftsched.core.monitoring.queue_scans import ReadBacklogs, ReadDeadLetters
 from raftsched.core.tasks.commands import Inspection, Queues
 from raftsched.core.tasks.records import decode_record
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.links import Ending
-from raftsched.core.workflows.records import decode_need
+from raftsched.core.workflows.records import decode_dependency
 from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -48,7 +48,7 @@ class ReadBlockers(Inspection[list[str]], tag="blockers"):
     def answer(self, store: Store, now_us: int) -> list[str]:
         key, blockers, size = keys.task(self.tenant, self.id), [], 0
         for _, stored in store.scan(keys.need(key, 0), keys.need(key, 2**31)):
-            if (need := decode_need(stored)).ending is Ending.NONE:
+            if (need := decode_dependency(stored)).ending is Ending.NONE:
                 blockers.append(need.id)
             if (size := size + len(stored)) >= MIB or len(blockers) == NAMED_TASKS:
                 break
@@ -97,4 +97,4 @@ class ReadHolders(Inspection[Holders], tag="holders"):
         return named
 
 
-MonitorQuery = ReadBacklogs | ReadArrivals | ReadCounters | ReadBlockers | ReadHolders | ReadLogs
+MonitorQuery = ReadBacklogs | ReadDeadLetters | ReadCounters | ReadBlockers | ReadHolders | ReadLogs

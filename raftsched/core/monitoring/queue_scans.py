@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.machine.segments import Head, read_segments
 from raftsched.core.monitoring.activity import QueueName
-from raftsched.core.monitoring.forecast_counters import Arrivals
+from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.core.tasks.commands import Inspection
 from raftsched.core.tasks.records import State
 from raftsched.core.tasks.spec import Lane
@@ -22,14 +22,14 @@ PAGE_ROWS = 500
 _SCAN_ROWS = 10  # A scan costs about as much as this many rows.
 
 
-class Place(Struct, array_like=True, frozen=True):
+class QueueCursor(Struct, array_like=True, frozen=True):
     after: bytes = b""
     tenants_rows: int = 0  # How many there were so far, of the tenant that it is in.
 
 
-class Page(Struct, Generic[Finding], array_like=True):
+class QueuePage(Struct, Generic[Finding], array_like=True):
     found: list[tuple[QueueName, Finding]]  # A queue may come up more than once.
-    next: Place | None = None
+    next: QueueCursor | None = None
 
 
 class Backlog(Struct, array_like=True, gc=False):
@@ -41,11 +41,11 @@ class Backlog(Struct, array_like=True, gc=False):
         self.oldest_age_us = max(self.oldest_age_us, other.oldest_age_us)
 
 
-class ReadBacklogs(Inspection[Page[Backlog]], tag="backlogs"):
+class ReadBacklogs(Inspection[QueuePage[Backlog]], tag="backlogs"):
     tenant: str = ""  # empty for all
-    place: Place = Place()
+    place: QueueCursor = QueueCursor()
 
-    def answer(self, store: Store, now_us: int) -> Page[Backlog]:
+    def answer(self, store: Store, now_us: int) -> QueuePage[Backlog]:
         prefix = keys.HEADS + (keys.lanes_of(self.tenant) if self.tenant else keys.READY)
         found, cost = [], 0
         previous = self.place.after and Lane.of(self.place.after.removeprefix(keys.HEADS))[:2]
@@ -59,43 +59,45 @@ class ReadBacklogs(Inspection[Page[Backlog]], tag="backlogs"):
                 queued, previous = queued + read_queue(store, *name).ready, name
             found.append((name, Backlog(queued, max(now_us - keys.time_ms_of(first) * 1000, 0))))
             if (cost := cost + 1) >= PAGE_ROWS:
-                return Page(found, place)
-        return Page(found)
+                return QueuePage(found, place)
+        return QueuePage(found)
 
 
 class DeadLetters(Struct, array_like=True):
-    """A queue's `Arrivals`, and how many dead letters it holds now."""
+    """A queue's `DeadLetterArrivals`, and how many dead letters it holds now."""
 
     count: int = 0
     last_us: int = 0
     held: int = 0
 
 
-class ReadArrivals(Inspection[Page[DeadLetters]], tag="arrivals"):
-    place: Place = Place()
+class ReadDeadLetters(Inspection[QueuePage[DeadLetters]], tag="arrivals"):
+    place: QueueCursor = QueueCursor()
 
-    def answer(self, store: Store, now_us: int) -> Page[DeadLetters]:
+    def answer(self, store: Store, now_us: int) -> QueuePage[DeadLetters]:
         found = []
         for place, stored in _rows(store, keys.DEAD_LETTERS, self.place):
             name, arrivals = (
                 keys.tenant_and_queue(place.after),
-                msgpack.decode(stored, type=Arrivals),
+                msgpack.decode(stored, type=DeadLetterArrivals),
             )
             counts = store.get(keys.counts(*name))
             held = msgpack.decode(counts)[State.FAILED] if counts else 0
             found.append((name, DeadLetters(arrivals.count, arrivals.last_us, held)))
             if len(found) == PAGE_ROWS:
-                return Page(found, place)
-        return Page(found)
+                return QueuePage(found, place)
+        return QueuePage(found)
 
 
-def _rows(store: Store, prefix: bytes, place: Place) -> Iterator[tuple[Place, bytes]]:
+def _rows(store: Store, prefix: bytes, place: QueueCursor) -> Iterator[tuple[QueueCursor, bytes]]:
     """It leaps over the rest of a tenant that has too many, which so hides no other tenant."""
     start, end = max(prefix, place.after + b"\0"), keys.end_of(prefix)
     while start < end:
         for key, stored in store.scan(start, end):
             tenant = key[: key.index(b"\0") + 1]
-            place = Place(key, place.tenants_rows + 1 if place.after.startswith(tenant) else 1)
+            place = QueueCursor(
+                key, place.tenants_rows + 1 if place.after.startswith(tenant) else 1
+            )
             if place.tenants_rows > MAX_WATCHED_QUEUES:
                 start = keys.end_of(tenant)
                 break

@@ -18,7 +18,7 @@ class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
     skip: Skip | None = None  # the ticks that had passed without being handled
 
 
-class Wanted(Struct, array_like=True, omit_defaults=True, gc=False):
+class ScheduleToPut(Struct, array_like=True, omit_defaults=True, gc=False):
     name: str
     definition: bytes
     payload: bytes
@@ -26,7 +26,7 @@ class Wanted(Struct, array_like=True, omit_defaults=True, gc=False):
     expected_version: int = 0
 
 
-class Put(IntEnum):
+class PutEffect(IntEnum):
     """The numbers are those of the public API."""
 
     CREATED = 1
@@ -34,12 +34,12 @@ class Put(IntEnum):
     UNCHANGED = 3
 
 
-class PutSchedules(Request[list[Put | Refusal] | None], tag="put"):
+class PutSchedules(Request[list[PutEffect | Refusal] | None], tag="put"):
     """Applying it answers None, and changes nothing, if a plan is out of date."""
 
     tenant: str
     request_id: str
-    schedules: list[Wanted]
+    schedules: list[ScheduleToPut]
     dry_run: bool = False  # Such a one never reaches the log.
 
     @property
@@ -48,7 +48,7 @@ class PutSchedules(Request[list[Put | Refusal] | None], tag="put"):
         return max((calendar.since_format for calendar in calendars), default=1)
 
 
-class Action(IntEnum):
+class ScheduleAction(IntEnum):
     PAUSE = 1
     RESUME = 2
     DELETE = 3
@@ -57,17 +57,17 @@ class Action(IntEnum):
     STOP_BACKFILL = 6
 
 
-class Done(Struct, array_like=True, tag="done"):
+class ChangeResult(Struct, array_like=True, tag="done"):
     task_id: str = ""  # of a trigger
     ticks: int = 0  # of a backfill
 
 
-class ChangeSchedule(Request[Done | Refusal | None], tag="act"):
+class ChangeSchedule(Request[ChangeResult | Refusal | None], tag="act"):
     """Applying it answers None, and changes nothing, if the plan is out of date."""
 
     tenant: str
     request_id: str
-    action: Action
+    action: ScheduleAction
     name: str
     expected_version: int = 0
     start_us: int = 0  # A backfill's range includes both ends.
@@ -81,7 +81,7 @@ class ChangeSchedule(Request[Done | Refusal | None], tag="act"):
         return 2 if self.reason else 1
 
 
-class Move(Struct, array_like=True, omit_defaults=True, gc=False):
+class DueTicks(Struct, array_like=True, omit_defaults=True, gc=False):
     """One schedule's ticks that have come: first those that do not run, then those that may."""
 
     key: bytes
@@ -97,7 +97,7 @@ class Move(Struct, array_like=True, omit_defaults=True, gc=False):
 class Tick(Request[None], tag="tick"):
     segments: list[bytes]  # the first of the index, as the leader saw it
     cluster_us: int  # No schedule that it moves is looked at again before this.
-    moves: list[Move]
+    moves: list[DueTicks]
 
 
 ScheduleWrite = PutSchedules | ChangeSchedule

@@ -13,7 +13,7 @@ from raftsched.core.schedules.records import (
     decode_schedule,
     decode_skip,
 )
-from raftsched.core.tasks.commands import Request, Seen
+from raftsched.core.tasks.commands import Request, TaskSnapshot
 from raftsched.core.tasks.queries import MAX_EXAMINED, scan_children
 from raftsched.core.tasks.records import decode_record
 from raftsched.limits import ANSWER_BUDGET_BYTES
@@ -40,7 +40,7 @@ class ListSchedules(Request[SchedulePage], tag="schedules"):
 
 
 class RunPage(Struct, array_like=True):
-    runs: list[tuple[Seen | None, Skip | None]]  # one of the two in each
+    runs: list[tuple[TaskSnapshot | None, Skip | None]]  # one of the two in each
     examined_through: str | None
 
 
@@ -103,7 +103,7 @@ def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
         else:
             task = decode_record(stored)
             task_id = keys.id_of(keys.run(key, run))
-            page.runs.append((Seen(task_id, task.state_at(now_us), task), None))
+            page.runs.append((TaskSnapshot(task_id, task.state_at(now_us), task), None))
         size += len(stored)
         if len(page.runs) == query.limit or size >= ANSWER_BUDGET_BYTES:
             page.examined_through = run.decode()

@@ -5,7 +5,7 @@ from collections import defaultdict
 from raftsched import limits
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
-from raftsched.core.schedules.commands import Move, Tick
+from raftsched.core.schedules.commands import DueTicks, Tick
 from raftsched.core.schedules.records import (
     Cursor,
     Definition,
@@ -55,7 +55,7 @@ def _move_together(
     cursors.file_together(txn, going_on, cursor)
 
 
-def _move(txn: Transaction, move: Move, schedule: ScheduleRecord) -> None:
+def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
     key, definition = move.key, decode_definition(schedule.definition)
     schedule.cursor = move.cursor
     for skip in move.skips:
@@ -95,7 +95,7 @@ def _reason_to_skip(schedule: ScheduleRecord, overlap: Overlap, waits: bool) -> 
     return SkipReason.OVERLAP if overlap is Overlap.SKIP else None
 
 
-def _backfill(txn: Transaction, move: Move, schedule: ScheduleRecord, overlap: Overlap) -> None:
+def _backfill(txn: Transaction, move: DueTicks, schedule: ScheduleRecord, overlap: Overlap) -> None:
     backfill = schedule.backfill
     assert backfill is not None
     for tick_us in move.backfilled:

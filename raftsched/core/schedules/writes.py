@@ -11,13 +11,13 @@ from raftsched.core.machine import recent_requests
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import (
-    Action,
+    ChangeResult,
     ChangeSchedule,
-    Done,
     Plan,
-    Put,
+    PutEffect,
     PutSchedules,
-    Wanted,
+    ScheduleAction,
+    ScheduleToPut,
 )
 from raftsched.core.schedules.records import Backfill, Overlap, ScheduleRecord, decode_definition
 from raftsched.core.tasks.commands import Refusal
@@ -25,47 +25,49 @@ from raftsched.core.tasks.records import State
 from raftsched.errors import FailedPrecondition, InvalidArgument, NotFound, VersionConflict
 from raftsched.storage import keys
 
-_decode_puts = msgpack.Decoder(list[Put | Refusal]).decode
-_decode_change = msgpack.Decoder(Done | Refusal).decode
+_decode_puts = msgpack.Decoder(list[PutEffect | Refusal]).decode
+_decode_change = msgpack.Decoder(ChangeResult | Refusal).decode
 
 
-def is_unchanged(wanted: Wanted, old: ScheduleRecord | None) -> bool:
+def is_unchanged(wanted: ScheduleToPut, old: ScheduleRecord | None) -> bool:
     return old is not None and (old.definition, old.payload) == (wanted.definition, wanted.payload)
 
 
-def judge(wanted: Wanted, old: ScheduleRecord | None) -> Put | Refusal:
+def judge(wanted: ScheduleToPut, old: ScheduleRecord | None) -> PutEffect | Refusal:
     """What putting it would do."""
     if wanted.expected_version and (refusal := _check(wanted.name, old, wanted.expected_version)):
         return refusal
     if old is not None:
-        return Put.UNCHANGED if is_unchanged(wanted, old) else Put.UPDATED
+        return PutEffect.UNCHANGED if is_unchanged(wanted, old) else PutEffect.UPDATED
     if wanted.plan is not None and wanted.plan.cursor.is_over:
         return Refusal.of(InvalidArgument(f"schedule {wanted.name!r} never fires from now on"))
-    return Put.CREATED
+    return PutEffect.CREATED
 
 
-def put(txn: Transaction, command: PutSchedules) -> list[Put | Refusal] | None:
+def put(txn: Transaction, command: PutSchedules) -> list[PutEffect | Refusal] | None:
     schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
     # One request id may come with several commands, and a careless caller's with other content.
     content = [(each.name, each.definition, each.payload) for each in command.schedules]
     digest = hashlib.blake2b(msgpack.encode((command.request_id, content)), digest_size=16)
     request_key = keys.request(schedule_keys[0], b"put " + digest.digest())
     if (remembered := txn.get(request_key)) is not None:
-        earlier: list[Put | Refusal] = _decode_puts(remembered)
+        earlier: list[PutEffect | Refusal] = _decode_puts(remembered)
         return earlier
     pairs = list(zip(command.schedules, txn.schedules.load(schedule_keys), strict=True))
     if not all(is_unchanged(wanted, old) or _is_current(wanted.plan, old) for wanted, old in pairs):
         return None
     answers = [judge(wanted, old) for wanted, old in pairs]
     for key, (wanted, old), answer in zip(schedule_keys, pairs, answers, strict=True):
-        if answer is Put.CREATED or answer is Put.UPDATED:
+        if answer is PutEffect.CREATED or answer is PutEffect.UPDATED:
             _define(txn, key, wanted, old)
-    txn.tallies.holdings[command.tenant].schedules += answers.count(Put.CREATED)
+    txn.tallies.holdings[command.tenant].schedules += answers.count(PutEffect.CREATED)
     recent_requests.remember_answer(txn, request_key, answers)
     return answers
 
 
-def _define(txn: Transaction, key: bytes, wanted: Wanted, schedule: ScheduleRecord | None) -> None:
+def _define(
+    txn: Transaction, key: bytes, wanted: ScheduleToPut, schedule: ScheduleRecord | None
+) -> None:
     plan = wanted.plan
     assert plan is not None
     if schedule is None:
@@ -86,18 +88,18 @@ def change_key(command: ChangeSchedule) -> bytes:
     return keys.request(keys.schedule(command.tenant, command.name), request)
 
 
-def change(txn: Transaction, command: ChangeSchedule) -> Done | Refusal | None:
+def change(txn: Transaction, command: ChangeSchedule) -> ChangeResult | Refusal | None:
     key, request_key = keys.schedule(command.tenant, command.name), change_key(command)
     if (remembered := txn.get(request_key)) is not None:
-        earlier: Done | Refusal = _decode_change(remembered)
+        earlier: ChangeResult | Refusal = _decode_change(remembered)
         return earlier
     [schedule] = txn.schedules.load([key])
-    answer: Done | Refusal | None = _check(command.name, schedule, command.expected_version)
+    answer: ChangeResult | Refusal | None = _check(command.name, schedule, command.expected_version)
     if answer is None and schedule is not None:
         if not _is_current(command.plan, schedule):
             return None
-        answer = _ACTIONS[command.action](txn, key, schedule, command) or Done()
-        if command.action is not Action.DELETE:
+        answer = _ACTIONS[command.action](txn, key, schedule, command) or ChangeResult()
+        if command.action is not ScheduleAction.DELETE:
             cursors.file(txn, key, schedule)
     recent_requests.remember_answer(txn, request_key, answer)
     return answer
@@ -125,7 +127,7 @@ def _delete(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeS
 
 def _trigger(
     txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule
-) -> Done | Refusal:
+) -> ChangeResult | Refusal:
     overlap = decode_definition(schedule.definition).overlap
     waits = schedule.is_busy and overlap in (Overlap.SKIP, Overlap.QUEUE)
     if waits and len(schedule.waiting) >= limits.MAX_WAITING_RUNS:
@@ -137,12 +139,12 @@ def _trigger(
         if overlap is Overlap.REPLACE:
             waits = runs.make_way(txn, key, schedule)
         runs.create(txn, key, schedule, run, txn.now_us, txn.now_us, waits=waits)
-    return Done(task_id=keys.id_of(task_key))
+    return ChangeResult(task_id=keys.id_of(task_key))
 
 
 def _backfill(
     txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule
-) -> Done | Refusal:
+) -> ChangeResult | Refusal:
     if decode_definition(schedule.definition).calendar.after_each_us:
         return _refuse(act, "a fixed delay has no past ticks")
     if schedule.backfill is not None:
@@ -151,7 +153,7 @@ def _backfill(
         tag = run_names.tag_of(run_names.Cause.BACKFILL, act.request_id)
         schedule.backfill = Backfill(tag, act.start_us - 1, act.end_us)
         lost_history.note(txn, key, lost_history.Fact.BEGAN_LATER)
-    return Done(ticks=act.ticks)
+    return ChangeResult(ticks=act.ticks)
 
 
 def _stop_backfill(
@@ -187,12 +189,12 @@ def _refuse(act: ChangeSchedule, why: str) -> Refusal:
     return Refusal.of(FailedPrecondition(f"cannot {verb} schedule {act.name!r}: {why}"))
 
 
-_Act = Callable[[Transaction, bytes, ScheduleRecord, ChangeSchedule], Done | Refusal | None]
-_ACTIONS: dict[Action, _Act] = {
-    Action.PAUSE: _pause,
-    Action.RESUME: _resume,
-    Action.DELETE: _delete,
-    Action.TRIGGER: _trigger,
-    Action.BACKFILL: _backfill,
-    Action.STOP_BACKFILL: _stop_backfill,
+_Act = Callable[[Transaction, bytes, ScheduleRecord, ChangeSchedule], ChangeResult | Refusal | None]
+_ACTIONS: dict[ScheduleAction, _Act] = {
+    ScheduleAction.PAUSE: _pause,
+    ScheduleAction.RESUME: _resume,
+    ScheduleAction.DELETE: _delete,
+    ScheduleAction.TRIGGER: _trigger,
+    ScheduleAction.BACKFILL: _backfill,
+    ScheduleAction.STOP_BACKFILL: _stop_backfill,
 }

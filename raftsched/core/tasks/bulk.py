@@ -8,7 +8,7 @@ from raftsched.core.machine import recent_requests
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks import operations, queries
-from raftsched.core.tasks.commands import Change, Operation, Refusal, Request, Seen
+from raftsched.core.tasks.commands import ChangeTasks, Operation, Refusal, Request, TaskSnapshot
 from raftsched.core.workflows import relatives
 from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
@@ -17,7 +17,7 @@ from raftsched.storage.interface import Store
 _FIELDS_IN_FORMAT_1 = 4  # of a Step
 
 
-class Step(Struct, array_like=True):
+class BulkStep(Struct, array_like=True):
     changed: int
     skipped: int  # those that matched and were not changed, the refused ones included
     examined_through: str | None  # None when nothing is left
@@ -27,14 +27,14 @@ class Step(Struct, array_like=True):
     time_us: int = 0  # when it was carried out; 0 in a dry run and in format 1
 
 
-class ChangeMatching(Request[Step], tag="bulk"):
+class ChangeMatching(Request[BulkStep], tag="bulk"):
     """The step that begins after `search.after`. The leader adds the plan."""
 
     job: str
     operation: Operation
     search: queries.Search
     dry_run: bool = False  # Such a one never reaches the log.
-    plan: Step | None = None
+    plan: BulkStep | None = None
     # The parents that earlier steps changed, whose parts may still lie ahead. None in format 1.
     parents: list[str] | None = None
     began_us: int = 0  # the time of the first step, for the later ones
@@ -44,26 +44,26 @@ class ChangeMatching(Request[Step], tag="bulk"):
         return 1 if self.parents is None and not self.began_us else 2
 
 
-def plan(store: Store, command: ChangeMatching, now_us: int) -> Step:
+def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
     # A repeat cannot search again: what the first copy changed may match no more, or once more.
     if done := store.get(_request_key(command)):
-        return msgpack.decode(done, type=Step)
+        return msgpack.decode(done, type=BulkStep)
     page = queries.search(store, command.search, now_us)
     has_links = any(seen.record.links for seen in page.tasks)
     tasks = page.tasks
     if has_links and command.parents is not None:
         tasks = list(_without_parts(_scratch(store, now_us), command, tasks))
     ids = [seen.id for seen in tasks if _is_affected(command, seen)]
-    planned = Step(len(ids), len(tasks) - len(ids), page.examined_through, ids)
+    planned = BulkStep(len(ids), len(tasks) - len(ids), page.examined_through, ids)
     # A linked task can be refused for more than its state, so a dry run makes the real change.
     if has_links and command.dry_run:
         return _carry_out(_scratch(store, now_us), command, planned)
     return planned
 
 
-def change_matching(txn: Transaction, command: ChangeMatching) -> Step:
+def change_matching(txn: Transaction, command: ChangeMatching) -> BulkStep:
     if done := txn.get(request_key := _request_key(command)):
-        return msgpack.decode(done, type=Step)
+        return msgpack.decode(done, type=BulkStep)
     assert command.plan is not None
     step = structs.replace(_carry_out(txn, command, command.plan), ids=[])
     if txn.format_version >= 2:
@@ -81,14 +81,16 @@ def _scratch(store: Store, now_us: int) -> Transaction:
     return Transaction(WriteBack(store), now_us)
 
 
-def _without_parts(txn: Transaction, command: ChangeMatching, tasks: list[Seen]) -> Iterator[Seen]:
+def _without_parts(
+    txn: Transaction, command: ChangeMatching, tasks: list[TaskSnapshot]
+) -> Iterator[TaskSnapshot]:
     """Leaves out the steps, shards and copies of the parents that the command changes.
 
     A parent passes its change on to them in the background. If the command went for them too, it
     would race with that: its counts would be a matter of chance, and it could retry a part twice.
     """
     tenant, parents = command.search.tenant, set(command.parents or ())
-    change = Change(tenant, command.job, command.operation, [])
+    change = ChangeTasks(tenant, command.job, command.operation, [])
     for seen in tasks:
         key = keys.task(tenant, seen.id)
         if any(keys.id_of(each) in parents for each, _ in relatives.line(txn, key, seen.record)):
@@ -100,17 +102,17 @@ def _without_parts(txn: Transaction, command: ChangeMatching, tasks: list[Seen])
                 parents.add(seen.id)
 
 
-def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step:
+def _carry_out(txn: Transaction, command: ChangeMatching, planned: BulkStep) -> BulkStep:
     """Changes the planned tasks that still match. The answer's ids are those that it changed."""
     tenant = command.search.tenant
-    change = Change(tenant, command.job, command.operation, planned.ids)
+    change = ChangeTasks(tenant, command.job, command.operation, planned.ids)
     task_keys = [keys.task(tenant, task_id) for task_id in planned.ids]
     txn.load(task_keys)
     changed, refusals, parents = [], [], []
     for key, task_id in zip(task_keys, planned.ids, strict=True):
         if (record := txn.task(key)) is None:
             continue
-        seen = Seen(task_id, record.state_at(txn.now_us), record)
+        seen = TaskSnapshot(task_id, record.state_at(txn.now_us), record)
         if queries.matches(command.search, seen) and _is_affected(command, seen):
             if (refusal := operations.change_one(txn, change, key, task_id)) is None:
                 changed.append(task_id)
@@ -118,14 +120,14 @@ def _carry_out(txn: Transaction, command: ChangeMatching, planned: Step) -> Step
             elif isinstance(refusal.error(), FailedPrecondition):  # Others are being deleted.
                 refusals.append((task_id, refusal))
     skipped = planned.skipped + planned.changed - len(changed)
-    return Step(len(changed), skipped, planned.examined_through, changed, refusals, parents)
+    return BulkStep(len(changed), skipped, planned.examined_through, changed, refusals, parents)
 
 
-def _is_parent(seen: Seen) -> bool:
+def _is_parent(seen: TaskSnapshot) -> bool:
     return seen.record.links is not None and seen.record.links.family is not None
 
 
-def _is_affected(command: ChangeMatching, seen: Seen) -> bool:
+def _is_affected(command: ChangeMatching, seen: TaskSnapshot) -> bool:
     """A task that has gone again since the first step is not, as that may be this job's doing.
 
     A step's answer is forgotten after a while, and the job can be resumed at any later time.

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.records import Edition
+from raftsched.core.workflows.records import WorkflowVersion
 from raftsched.errors import NotFound, RaftschedError, error_from
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -49,11 +49,11 @@ class Refusal(Struct, array_like=True, tag="no"):
         return error_from(self.code, self.reason, self.message, self.retry_after_us)
 
 
-class Linking(Struct, array_like=True, omit_defaults=True, gc=False):
+class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
     """What a new task has if it depends on others, or is a workflow's run."""
 
     depends_on: tuple[str, ...] = ()
-    edition: Edition | None = None
+    edition: WorkflowVersion | None = None
     digest: bytes = b""  # of an ad hoc graph
     refusal: Refusal | None = None  # for it, unless it turns out to be a repeat
 
@@ -72,7 +72,7 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     replace: bool = False
     copy: int = 0  # How many like it came earlier in the call, which may span several commands.
     jitter_us: int = 0  # From its queue, and so no part of what a repeat must match.
-    linking: Linking | None = None
+    linking: NewLinks | None = None
     own_jitter_us: int = 0  # which `due_us` includes
     trace: bytes = b""
 
@@ -102,7 +102,7 @@ class Operation(IntEnum):
     PURGE = 7
 
 
-class Seen(Struct, array_like=True, tag="task", gc=False):
+class TaskSnapshot(Struct, array_like=True, tag="task", gc=False):
     """A task at one moment."""
 
     id: str
@@ -115,7 +115,7 @@ class Seen(Struct, array_like=True, tag="task", gc=False):
         return self.record.idempotency_key(keys.task(decode_spec(self.record.spec).tenant, self.id))
 
 
-class Change(Request[list[Seen | Refusal | None]], tag="change"):
+class ChangeTasks(Request[list[TaskSnapshot | Refusal | None]], tag="change"):
     """Answers None for a task that is gone, and for all that were done unless `show` is set."""
 
     tenant: str
@@ -156,7 +156,7 @@ class Fire(Request[None], tag="fire"):
     timers: list[bytes]
 
 
-class Round(Struct, array_like=True):
+class KeyRound(Struct, array_like=True):
     """Takes tasks of the keys whose turn it is."""
 
     turns: list[bytes]  # the first segments of a line
@@ -165,19 +165,19 @@ class Round(Struct, array_like=True):
     through_ms: int
 
 
-class Order(Struct, array_like=True, omit_defaults=True):
+class GrantOrder(Struct, array_like=True, omit_defaults=True):
     session: bytes
     worker: str
     lease_us: int
     picks: list[tuple[bytes, int]]  # a ready segment, and how many to take from it
-    rounds: list[Round] = []
+    rounds: list[KeyRound] = []
 
 
 Leased = tuple[bytes, TaskRecord]
 
 
 class Grant(Request[list[list[Leased]]], tag="grant"):
-    orders: list[Order]
+    orders: list[GrantOrder]
 
 
 class Reclaim(Request[None], tag="reclaim"):
@@ -202,7 +202,7 @@ class Mark(Request[None], tag="mark"):
     number: int = 0
 
 
-Command = Mark | Submit | Change | Complete | Fire | Grant | Reclaim | Expire | Sweep
+Command = Mark | Submit | ChangeTasks | Complete | Fire | Grant | Reclaim | Expire | Sweep
 
 
 def resolve_due_us(sent_due_us: int, now_us: int) -> int:

@@ -52,7 +52,7 @@ def no_counts() -> list[int]:
     return [0] * _STATES
 
 
-class Tallies:
+class CounterEdits:
     """One log entry's changes to the counters. They cost a few keys an entry, not any a task."""
 
     def __init__(self, now_us: int) -> None:

@@ -5,7 +5,7 @@ from raftsched.core.limits.keyed import turns
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
 from raftsched.core.tasks import lifecycle, stopping
-from raftsched.core.tasks.commands import Complete, Grant, Leased, Order, Reclaim, Report
+from raftsched.core.tasks.commands import Complete, Grant, GrantOrder, Leased, Reclaim, Report
 from raftsched.core.tasks.lifecycle import Tasks
 from raftsched.core.tasks.records import PENDING, Attempt, Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
@@ -29,7 +29,7 @@ def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
     return granted
 
 
-def _fill(txn: Transaction, order: Order) -> list[Leased]:
+def _fill(txn: Transaction, order: GrantOrder) -> list[Leased]:
     task_keys: list[bytes] = []
     for segment, count in order.picks:
         members = txn.segments.members(segment)
@@ -41,7 +41,9 @@ def _fill(txn: Transaction, order: Order) -> list[Leased]:
     return leased
 
 
-def _start(txn: Transaction, order: Order, task_keys: list[bytes], by_turn: bool) -> list[Leased]:
+def _start(
+    txn: Transaction, order: GrantOrder, task_keys: list[bytes], by_turn: bool
+) -> list[Leased]:
     leased: list[Leased] = []
     for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
         lifecycle.taken_out(txn, tasks, spec)

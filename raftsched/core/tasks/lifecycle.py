@@ -22,7 +22,7 @@ from raftsched.core.monitoring import logs
 from raftsched.core.tasks import stopping
 from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
-from raftsched.core.workflows.links import Fate
+from raftsched.core.workflows.links import Deletion
 from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms
 
@@ -201,7 +201,7 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
     if record.links is None:
         erase(txn, key, spec)
     else:
-        record.links.fate = Fate.DOOMED
+        record.links.fate = Deletion.DOOMED
         txn.agenda.moved.append(key)
         _settle(txn, key, record, spec, record.state, b"")
 

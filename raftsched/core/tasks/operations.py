@@ -7,7 +7,13 @@ from enum import Enum
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import leases, lifecycle
-from raftsched.core.tasks.commands import Change, Operation, Refusal, Seen, resolve_due_us
+from raftsched.core.tasks.commands import (
+    ChangeTasks,
+    Operation,
+    Refusal,
+    TaskSnapshot,
+    resolve_due_us,
+)
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import control
@@ -48,10 +54,10 @@ _ROWS = {
 EFFECTS = {state: dict(zip(Operation, row, strict=True)) for state, row in _ROWS.items()}
 
 
-def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
+def change(txn: Transaction, command: ChangeTasks) -> list[TaskSnapshot | Refusal | None]:
     task_keys = [keys.task(command.tenant, task_id) for task_id in command.ids]
     txn.load(task_keys)
-    answers: list[Seen | Refusal | None] = []
+    answers: list[TaskSnapshot | Refusal | None] = []
     for key, task_id in zip(task_keys, command.ids, strict=True):
         request_key = keys.request(key, b"%d%b" % (command.operation, command.request_id.encode()))
         if remembered := recent_requests.recall(txn, request_key):
@@ -64,13 +70,13 @@ def change(txn: Transaction, command: Change) -> list[Seen | Refusal | None]:
             answers.append(refusal)
         else:
             # A later command in this entry may change the record again.
-            answers.append(seen := Seen(task_id, record.state_at(txn.now_us), copy(record)))
+            answers.append(seen := TaskSnapshot(task_id, record.state_at(txn.now_us), copy(record)))
             if record.links and record.links.borrows and (parent := txn.fetch(keys.parent(key))):
                 seen.parent_payload = parent.payload
     return answers
 
 
-def change_one(txn: Transaction, command: Change, key: bytes, task_id: str) -> Refusal | None:
+def change_one(txn: Transaction, command: ChangeTasks, key: bytes, task_id: str) -> Refusal | None:
     record = txn.task(key)
     if record is None or record.is_outside(command.queues):
         return Refusal.of(NotFound(f"there is no task {task_id!r}"))

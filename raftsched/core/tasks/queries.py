@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.limits.usage import ListUsage, list_usage
 from raftsched.core.machine.segments import read_heads
-from raftsched.core.tasks.commands import Request, Seen
+from raftsched.core.tasks.commands import Request, TaskSnapshot
 from raftsched.core.tasks.records import PARKED, Outcome, State, TaskRecord, decode_record
 from raftsched.core.tasks.spec import decode_spec, lane_of
 from raftsched.ids import CHILD
@@ -21,7 +21,7 @@ _READ_AHEAD = 50
 _SEEK_COST = 10  # Opening a scan takes about as long as examining this many tasks.
 
 
-class Get(Request[list[Seen | None]], tag="get"):
+class Get(Request[list[TaskSnapshot | None]], tag="get"):
     """Answers for the first ids only, if the rest would not fit."""
 
     tenant: str
@@ -43,12 +43,12 @@ class CheckLeases(Request[list[Outcome | None]], tag="check"):
     leases: list[tuple[str, int]]  # task id, token
 
 
-class Page(Struct, array_like=True):
-    tasks: list[Seen]
+class TaskPage(Struct, array_like=True):
+    tasks: list[TaskSnapshot]
     examined_through: str | None  # None when nothing is left
 
 
-class Search(Request[Page], tag="search"):
+class Search(Request[TaskPage], tag="search"):
     tenant: str
     limit: int
     after: str = ""
@@ -110,8 +110,8 @@ def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord |
             yield record
 
 
-def _see(store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int) -> Seen:
-    seen = Seen(task_id, record.state_at(now_us), record)
+def _see(store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int) -> TaskSnapshot:
+    seen = TaskSnapshot(task_id, record.state_at(now_us), record)
     if _borrowed_bytes(record) and (parent := store.get(keys.parent(keys.task(tenant, task_id)))):
         seen.parent_payload = decode_record(parent).payload
     return seen
@@ -129,21 +129,21 @@ def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outco
     return None if is_live else record.why_ended(token)
 
 
-def search(store: Store, query: Search, now_us: int) -> Page:
-    found: list[Seen] = []
+def search(store: Store, query: Search, now_us: int) -> TaskPage:
+    found: list[TaskSnapshot] = []
     size = work = 0
     for task_id, stored, cost in _candidates(store, query):
         if stored is not None:
             record = decode_record(stored)
-            seen = Seen(task_id, record.state_at(now_us), record)
+            seen = TaskSnapshot(task_id, record.state_at(now_us), record)
             if matches(query, seen):
                 found.append(_see(store, query.tenant, task_id, record, now_us))
                 size += _borrowed_bytes(record)
             size += len(stored)
         work += cost
         if len(found) == query.limit or work >= MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
-            return Page(found, task_id)
-    return Page(found, None)
+            return TaskPage(found, task_id)
+    return TaskPage(found, None)
 
 
 def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes | None, int]]:
@@ -222,7 +222,7 @@ def scan_children(
             return
 
 
-def matches(search: Search, seen: Seen) -> bool:
+def matches(search: Search, seen: TaskSnapshot) -> bool:
     spec, due_us = decode_spec(seen.record.spec), seen.record.due_us
     return (
         search.state in (None, seen.state)

@@ -25,7 +25,7 @@ class Handling(IntEnum):
     ALONE = 3  # a slot, and no other such task: each is one lost lease from the dead letters
 
 
-class Kind(IntEnum):
+class ModeKind(IntEnum):
     """The first three are parents, which no worker runs; see `core/workflows`."""
 
     SHARDED = 1
@@ -35,7 +35,7 @@ class Kind(IntEnum):
 
 
 class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
-    kind: Kind
+    kind: ModeKind
     shards: int = 0
     session: str = ""  # a copy's, as `keys.addressee` gives it
 
@@ -115,12 +115,12 @@ class Spec(Struct, array_like=True, dict=True):
 
     @property
     def is_run(self) -> bool:
-        return self.mode is not None and self.mode.kind is Kind.RUN
+        return self.mode is not None and self.mode.kind is ModeKind.RUN
 
     def as_run(self) -> "Spec":
         """Of the workflow that `type` names. A label lets its runs be listed without a scan."""
         labels = dict(self.labels) | {limits.WORKFLOW_LABEL: self.type}
-        return structs.replace(self, mode=Mode(Kind.RUN), labels=tuple(sorted(labels.items())))
+        return structs.replace(self, mode=Mode(ModeKind.RUN), labels=tuple(sorted(labels.items())))
 
     def handling(self, lost_leases: int) -> Handling:
         if lost_leases and lost_leases + 1 >= self.max_lost_leases:
@@ -128,7 +128,7 @@ class Spec(Struct, array_like=True, dict=True):
         return Handling.FREE_SLOT if self.at_most_once else Handling.PREFETCH
 
     def lane_after(self, lost_leases: int) -> bytes:
-        if self.mode is not None and self.mode.kind is not Kind.COPY:
+        if self.mode is not None and self.mode.kind is not ModeKind.COPY:
             return keys.opening(self.tenant, self.queue, self.type, self.mode.kind)
         key, handling = self.mode.session if self.mode else "", self.handling(lost_leases)
         return keys.lane(*Lane(self.tenant, self.queue, self.type, key, self.priority, handling))

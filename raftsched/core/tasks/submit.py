@@ -6,7 +6,7 @@ from raftsched.core.machine import recent_requests
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle, repeats
 from raftsched.core.tasks.commands import (
-    Linking,
+    NewLinks,
     Refusal,
     Stored,
     Submission,
@@ -68,7 +68,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
 
 
 def _create(
-    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: Linking | None
+    txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: NewLinks | None
 ) -> Stored | Refusal:
     if linking is not None and (refusal := admission.refusal_to_admit(txn, key, linking)):
         return refusal

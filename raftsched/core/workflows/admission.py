@@ -2,30 +2,30 @@
 
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
-from raftsched.core.tasks.commands import Linking, Refusal
+from raftsched.core.tasks.commands import NewLinks, Refusal
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import Spec
 from raftsched.core.workflows import dependencies, parents
-from raftsched.core.workflows.links import Join, Links, Run, Tally
+from raftsched.core.workflows.links import EndingCounts, Join, Links, RunInfo
 from raftsched.core.workflows.records import Dependent
 from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
 
 
-def links_for(linking: Linking) -> Links:
+def links_for(linking: NewLinks) -> Links:
     ids = linking.depends_on
     return Links(
-        join=Join(Tally.of(len(ids)), ids) if ids else None,
-        run=Run(digest=linking.digest) if linking.digest else None,
+        join=Join(EndingCounts.of(len(ids)), ids) if ids else None,
+        run=RunInfo(digest=linking.digest) if linking.digest else None,
     )
 
 
-def refusal_to_admit(txn: Transaction, key: bytes, linking: Linking) -> Refusal | None:
+def refusal_to_admit(txn: Transaction, key: bytes, linking: NewLinks) -> Refusal | None:
     """The gateway has looked for the dependencies that have other roots."""
     for dependency in linking.depends_on:
         dependency_key = keys.task(keys.tenant_of(key), dependency)
         if keys.root_of(dependency_key) == keys.root_of(key) and not txn.fetch(dependency_key):
-            return Linking.missing(dependency)
+            return NewLinks.missing(dependency)
     return linking.refusal
 
 
@@ -35,7 +35,7 @@ def content(record: TaskRecord) -> tuple[tuple[str, ...], bytes]:
     return links.join.ids if links.join else (), links.run.digest if links.run else b""
 
 
-def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: Linking) -> None:
+def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: NewLinks) -> None:
     if linking.edition is not None:
         parents.give_graph(txn, key, record, linking.edition)
     if not linking.depends_on:

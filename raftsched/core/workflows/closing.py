@@ -6,16 +6,16 @@ from raftsched import ids
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.records import State, TaskRecord
-from raftsched.core.tasks.spec import Kind, Spec, decode_spec
+from raftsched.core.tasks.spec import ModeKind, Spec, decode_spec
 from raftsched.core.workflows import relatives
-from raftsched.core.workflows.links import Ending, Links, Run, Tally
-from raftsched.core.workflows.records import Chore
+from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo
+from raftsched.core.workflows.records import PendingWork
 from raftsched.core.workflows.results import Gathering
 from raftsched.storage import keys
 
 SUBMITTER = "workflow"
 
-_CHILDREN = {Kind.SHARDED: "shards", Kind.BROADCAST: "copies", Kind.RUN: "steps"}
+_CHILDREN = {ModeKind.SHARDED: "shards", ModeKind.BROADCAST: "copies", ModeKind.RUN: "steps"}
 
 
 def is_ready(record: TaskRecord) -> bool:
@@ -27,7 +27,7 @@ def is_ready(record: TaskRecord) -> bool:
     return record.state is State.WAITING or (record.state is State.PAUSED and not is_unserved)
 
 
-def collect(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
+def collect(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
     key, links, tally = chore.key, relatives.links_of(parent), relatives.family_of(parent).tally
     if parent.version != chore.version or links.chores > 1:
         return True  # Something has moved. It is looked at again when that has settled.
@@ -66,13 +66,15 @@ def collect(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     return True
 
 
-def _summary(tally: Tally, children: str) -> str:
+def _summary(tally: EndingCounts, children: str) -> str:
     counts = [(tally.counts[each], each.name.lower()) for each in Ending if each.is_failure]
     parts = ", ".join(f"{count} {ending}" for count, ending in counts if count)
     return f"of its {tally.size} {children}, {parts}"
 
 
-def _start_follower(txn: Transaction, key: bytes, ended: TaskRecord, run: Run, name: str) -> None:
+def _start_follower(
+    txn: Transaction, key: bytes, ended: TaskRecord, run: RunInfo, name: str
+) -> None:
     """In the same entry, which is why it shares the root. It gets its graph when it opens."""
     cause = f"{ended.idempotency_key(key)} {ended.state.name} {name}"
     digest = hashlib.blake2b(cause.encode(), digest_size=8).hexdigest()
@@ -85,7 +87,7 @@ def _start_follower(txn: Transaction, key: bytes, ended: TaskRecord, run: Run, n
     times = txn.now_us, ended.run_time_us, ended.run_time_us, txn.now_us
     follower = TaskRecord(spec.encode(), ended.payload, SUBMITTER, 0, *times)
     lineage = *run.lineage, decode_spec(ended.spec).type
-    follower.links = Links(run=Run(lineage=lineage))
+    follower.links = Links(run=RunInfo(lineage=lineage))
     txn.agenda.spend_bytes(len(ended.payload))
     lifecycle.index_labels(txn, follower_key, spec, listed=True)
     if name in lineage:

@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
-from raftsched.core.schedules.commands import Put
+from raftsched.core.schedules.commands import PutEffect
 from raftsched.core.tasks.commands import Refusal, Request
-from raftsched.core.workflows.records import Edition, Message
+from raftsched.core.workflows.records import Message, WorkflowVersion
 from raftsched.errors import NotFound
 
 
@@ -12,7 +12,7 @@ def unknown(name: str) -> NotFound:
     return NotFound(f"there is no workflow {name!r}")
 
 
-class Wanted(Struct, array_like=True, gc=False):
+class WorkflowToPut(Struct, array_like=True, gc=False):
     name: str
     graph: bytes
     source: str
@@ -20,14 +20,14 @@ class Wanted(Struct, array_like=True, gc=False):
 
 
 class Registered(Struct, array_like=True, tag="ok", gc=False):
-    effect: Put
+    effect: PutEffect
     version: int
 
 
 class PutWorkflows(Request[list[Registered | Refusal]], tag="workflow.put"):
     tenant: str
     request_id: str
-    workflows: list[Wanted]
+    workflows: list[WorkflowToPut]
     dry_run: bool = False  # Such a one never reaches the log.
 
 
@@ -59,7 +59,7 @@ class Open(Request[None], tag="open"):
     """Has parents that are due make their children."""
 
     parents: list[bytes]
-    edition: Edition | None = None  # for runs that have no graph yet; None if there is none
+    edition: WorkflowVersion | None = None  # for runs that have no graph yet; None if there is none
     sessions: list[str] = field(default_factory=list)  # for broadcasts
 
 

@@ -3,19 +3,19 @@
 from raftsched.core.backup import lost_history
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import leases, lifecycle
-from raftsched.core.tasks.commands import Change, Operation
+from raftsched.core.tasks.commands import ChangeTasks, Operation
 from raftsched.core.tasks.records import FINISHED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import joins, relatives
-from raftsched.core.workflows.links import Rule, Stage
-from raftsched.core.workflows.records import Chore, Job
+from raftsched.core.workflows.links import Stage, StepRule
+from raftsched.core.workflows.records import PendingWork, WorkKind
 from raftsched.errors import FailedPrecondition, NotFound
 from raftsched.storage import keys
 
 _RETRIED = State.FAILED, State.CANCELLED, State.EXPIRED
 
 
-def change(txn: Transaction, command: Change, key: bytes, record: TaskRecord) -> bool:
+def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord) -> bool:
     """False leaves it to the table of all tasks. A refusal is raised before anything changes."""
     links, operation, state = relatives.links_of(record), command.operation, record.state
     parent = relatives.stored(txn, keys.parent(key)) if links.depth else None
@@ -45,7 +45,7 @@ def change(txn: Transaction, command: Change, key: bytes, record: TaskRecord) ->
     return True
 
 
-def spread(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
+def spread(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
     """Do to each child what was done to the parent, unless a later operation has undone that."""
     act, states = _SPREAD[chore.job]
     if parent.state not in states:
@@ -57,7 +57,7 @@ def spread(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     return chore.cursor == made
 
 
-def _check_retry(txn: Transaction, command: Change, key: bytes, record: TaskRecord) -> None:
+def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord) -> None:
     links, line = relatives.links_of(record), list(relatives.line(txn, key, record))
     for parent_key, parent in line[1:]:
         if parent.state is State.CANCELLED:
@@ -68,7 +68,7 @@ def _check_retry(txn: Transaction, command: Change, key: bytes, record: TaskReco
         raise _refusal(command, key, f"{record.error}; it goes again when a dependency does")
     family = relatives.links_of(line[-1][1]).family
     joins_in_line = [relatives.links_of(each).join for _, each in line]
-    compensates = any(join and join.rule is Rule.ANY_FAILED for join in joins_in_line)
+    compensates = any(join and join.rule is StepRule.ANY_FAILED for join in joins_in_line)
     if family and family.compensation and not (command.force or compensates):
         why = f"{family.compensation!r} has run to compensate; to go on all the same, use force"
         raise _refusal(command, key, why, "COMPENSATED")
@@ -90,7 +90,7 @@ def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
             record.due_us = txn.now_us
             lifecycle.enqueue(txn, key, record, spec)
     if links.family is not None:
-        relatives.assign(txn, Job.RETRY, key, record)
+        relatives.assign(txn, WorkKind.RETRY, key, record)
 
 
 def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
@@ -104,7 +104,7 @@ def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
 
 def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
     links = relatives.links_of(child)
-    if child.state in _RETRIED and links.join and links.join.rule is not Rule.ALL_SUCCEEDED:
+    if child.state in _RETRIED and links.join and links.join.rule is not StepRule.ALL_SUCCEEDED:
         # What it was to clean up after is being retried, so it must wait for that again.
         if links.family is None:
             links.extra_bytes -= len(links.inputs or b"")
@@ -129,7 +129,7 @@ def _pause(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
         lifecycle.pause(txn, key, record, spec)
         if has_children:
-            relatives.assign(txn, Job.PAUSE, key, record)
+            relatives.assign(txn, WorkKind.PAUSE, key, record)
 
 
 def _resume(txn: Transaction, key: bytes, record: TaskRecord) -> None:
@@ -141,17 +141,17 @@ def _resume(txn: Transaction, key: bytes, record: TaskRecord) -> None:
             lifecycle.enqueue(txn, key, record, spec)
         else:
             lifecycle.wait(txn, key, record, spec)
-            relatives.assign(txn, Job.RESUME, key, record)
+            relatives.assign(txn, WorkKind.RESUME, key, record)
 
 
-def _refusal(command: Change, key: bytes, why: str, reason: str = "") -> FailedPrecondition:
+def _refusal(command: ChangeTasks, key: bytes, why: str, reason: str = "") -> FailedPrecondition:
     verb = command.operation.name.lower()
     return FailedPrecondition(f"cannot {verb} task {keys.id_of(key)!r}: {why}", reason)
 
 
 _SPREAD = {
-    Job.CANCEL: (_cancel, {State.CANCELLED}),
-    Job.PAUSE: (_pause, {State.PAUSED}),
-    Job.RESUME: (_resume, {State.WAITING}),
-    Job.RETRY: (_retry_child, {State.WAITING, State.PAUSED}),
+    WorkKind.CANCEL: (_cancel, {State.CANCELLED}),
+    WorkKind.PAUSE: (_pause, {State.PAUSED}),
+    WorkKind.RESUME: (_resume, {State.WAITING}),
+    WorkKind.RETRY: (_retry_child, {State.WAITING, State.PAUSED}),
 }

@@ -10,34 +10,34 @@ from raftsched import ids
 from raftsched.core.backup import lost_history
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.records import TaskRecord
-from raftsched.core.tasks.spec import Kind, decode_spec
+from raftsched.core.tasks.spec import ModeKind, decode_spec
 from raftsched.core.workflows import joins, relatives
 from raftsched.core.workflows.commands import Deliver, Delivered
-from raftsched.core.workflows.links import Ending, Fate, Links
+from raftsched.core.workflows.links import Deletion, Ending, Links
 from raftsched.core.workflows.records import (
-    Ask,
-    Chore,
+    Dependency,
+    DependencyUpdate,
     Dependent,
     Message,
-    Need,
-    Notice,
-    RepeatNotice,
+    PendingWork,
+    RepeatedUpdate,
+    WatchDependency,
+    decode_dependency,
     decode_dependent,
-    decode_need,
 )
 from raftsched.storage import keys
 
 
 def link(txn: Transaction, dependent: Dependent, dependency_key: bytes) -> None:
-    _store_need(txn, dependent, Need(keys.id_of(dependency_key)))
-    ask = Ask(dependency_key, dependent)
+    _store_need(txn, dependent, Dependency(keys.id_of(dependency_key)))
+    ask = WatchDependency(dependency_key, dependent)
     if _is_near(dependent.key, dependency_key):
         _register(txn, ask)
     else:
         _post(txn, dependency_key, ask)
 
 
-def link_step(txn: Transaction, chore: Chore, step: TaskRecord) -> bool:
+def link_step(txn: Transaction, chore: PendingWork, step: TaskRecord) -> bool:
     run_key = keys.parent(chore.key)
     names = relatives.graph_of(txn, run_key).step(relatives.links_of(step).place).depends_on
     for place in txn.agenda.places(chore, len(names)):
@@ -45,7 +45,7 @@ def link_step(txn: Transaction, chore: Chore, step: TaskRecord) -> bool:
     return chore.cursor == len(names)
 
 
-def notify(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+def notify(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     count = relatives.links_of(record).dependents
     for number in txn.agenda.places(chore, count):
         dependent = decode_dependent(txn.get(keys.dependent(chore.key, number)) or b"")
@@ -55,7 +55,7 @@ def notify(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
 
 def deliver(txn: Transaction, command: Deliver) -> None:
     for message in command.messages:
-        if isinstance(message, Ask):
+        if isinstance(message, WatchDependency):
             _register(txn, message)
         else:
             _hear(txn, message)
@@ -81,10 +81,14 @@ def forget_need(txn: Transaction, key: bytes, place: int) -> None:
         txn.put(keys.ask(key, place), None)
 
 
-def _register(txn: Transaction, ask: Ask) -> None:
+def _register(txn: Transaction, ask: WatchDependency) -> None:
     key, dependent = ask.key, ask.dependent
     if (record := txn.fetch(key)) is None:
-        _tell(txn, key, Notice(dependent, Need(keys.id_of(key), ask.version + 1, Ending.GONE)))
+        _tell(
+            txn,
+            key,
+            DependencyUpdate(dependent, Dependency(keys.id_of(key), ask.version + 1, Ending.GONE)),
+        )
         return
     if (links := record.links) is None:
         ending = relatives.ending_of(record)
@@ -108,14 +112,16 @@ def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Depend
     links.dependents += 1
 
 
-def _notice(txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent) -> Notice:
-    kind = RepeatNotice if lost_history.may_have_started(txn, key, record) else Notice
+def _notice(
+    txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent
+) -> DependencyUpdate:
+    kind = RepeatedUpdate if lost_history.may_have_started(txn, key, record) else DependencyUpdate
     return kind(dependent, _need_of(txn, key, record))
 
 
-def _need_of(txn: Transaction, key: bytes, record: TaskRecord) -> Need:
+def _need_of(txn: Transaction, key: bytes, record: TaskRecord) -> Dependency:
     links = relatives.links_of(record)
-    need = Need(keys.id_of(key), links.version, links.ending)
+    need = Dependency(keys.id_of(key), links.version, links.ending)
     if links.ending is Ending.SUCCEEDED:
         need.result = None if links.is_result_lost else record.result
         if txn.format_version >= 2:
@@ -128,11 +134,11 @@ def _result_type(record: TaskRecord) -> bytes:
     spec = decode_spec(record.spec)
     if spec.is_run:
         return b""
-    is_list = spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.BROADCAST)
+    is_list = spec.mode is not None and spec.mode.kind in (ModeKind.SHARDED, ModeKind.BROADCAST)
     return json.encode([spec.type] if is_list else spec.type)
 
 
-def _tell(txn: Transaction, dependency_key: bytes, notice: Notice) -> None:
+def _tell(txn: Transaction, dependency_key: bytes, notice: DependencyUpdate) -> None:
     txn.agenda.spend_bytes(len(notice.need.result or b""))
     if _is_near(dependency_key, notice.dependent.key):
         _hear(txn, notice)
@@ -140,35 +146,39 @@ def _tell(txn: Transaction, dependency_key: bytes, notice: Notice) -> None:
         _post(txn, notice.dependent.key, notice)
 
 
-def _hear(txn: Transaction, notice: Notice) -> None:
+def _hear(txn: Transaction, notice: DependencyUpdate) -> None:
     key, place, new = notice.dependent.key, notice.dependent.place, notice.need
     if (stored := txn.get(keys.need(key, place))) is None:
         return
-    old, record = decode_need(stored), relatives.stored(txn, key)
+    old, record = decode_dependency(stored), relatives.stored(txn, key)
     # The id may belong to a later task by now, with other dependencies.
     if (
         old.id == new.id
         and old.version < new.version
-        and relatives.links_of(record).fate is Fate.KEPT
+        and relatives.links_of(record).fate is Deletion.KEPT
     ):
         _store_need(txn, notice.dependent, new)
-        if new.ending is Ending.SUCCEEDED and not isinstance(notice, RepeatNotice):
+        if new.ending is Ending.SUCCEEDED and not isinstance(notice, RepeatedUpdate):
             lost_history.note_success(txn, key, record, new.version)
         joins.update(txn, key, record, place, old.ending, new.ending)
 
 
-def _store_need(txn: Transaction, dependent: Dependent, need: Need) -> None:
+def _store_need(txn: Transaction, dependent: Dependent, need: Dependency) -> None:
     key, place = dependent.key, dependent.place
     txn.put_large(keys.need(key, place), need.encode())
     dependency_key = keys.task(keys.tenant_of(key), need.id)
     if not _is_near(key, dependency_key):
-        ask = None if need.ending else msgpack.encode(Ask(dependency_key, dependent, need.version))
+        ask = (
+            None
+            if need.ending
+            else msgpack.encode(WatchDependency(dependency_key, dependent, need.version))
+        )
         txn.put(keys.ask(key, place), ask)
 
 
 def _post(txn: Transaction, recipient_key: bytes, message: Message) -> None:
     slot = ids.slot_of(keys.tenant_of(recipient_key), keys.id_of(recipient_key))
-    encoded = message.encode() if isinstance(message, Notice) else msgpack.encode(message)
+    encoded = message.encode() if isinstance(message, DependencyUpdate) else msgpack.encode(message)
     txn.expect_bytes(len(encoded))
     txn.segments.add(keys.outbox(slot), txn.now_us // 1000, b"", encoded, len(encoded))
 

@@ -7,8 +7,8 @@ from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import parents, relatives
-from raftsched.core.workflows.links import Ending, Join, Rule, Stage
-from raftsched.core.workflows.records import Chore, Job, Need, decode_need
+from raftsched.core.workflows.links import Ending, Join, Stage, StepRule
+from raftsched.core.workflows.records import Dependency, PendingWork, WorkKind, decode_dependency
 from raftsched.core.workflows.results import Gathering, split_types, with_types
 from raftsched.storage import keys
 
@@ -30,14 +30,14 @@ class Verdict(Enum):
 
 def verdict_on(join: Join) -> Verdict:
     tally = join.tally
-    if join.rule is Rule.ALL_SUCCEEDED and tally.failures:
+    if join.rule is StepRule.ALL_SUCCEEDED and tally.failures:
         return Verdict.SKIP
     if tally.unfinished:
         return Verdict.WAIT
     is_met = {
-        Rule.ALL_SUCCEEDED: tally.succeeded == tally.size,
-        Rule.ALL_DONE: True,
-        Rule.ANY_FAILED: tally.failures > 0,
+        StepRule.ALL_SUCCEEDED: tally.succeeded == tally.size,
+        StepRule.ALL_DONE: True,
+        StepRule.ANY_FAILED: tally.failures > 0,
     }
     return Verdict.RELEASE if is_met[join.rule] else Verdict.UNNEEDED
 
@@ -53,7 +53,7 @@ def update(
     if new.is_failure and not had_failures:
         join.culprit = place
     elif had_failures and join.tally.failures and place == join.culprit:
-        relatives.assign(txn, Job.BLAME, key, record)
+        relatives.assign(txn, WorkKind.BLAME, key, record)
     judge(txn, key, record)
 
 
@@ -76,17 +76,17 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
         links.is_unneeded = verdict is Verdict.UNNEEDED
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.finish(txn, key, record, spec, State.SKIPPED, _cause(txn, key, record))
-    elif verdict is Verdict.RELEASE and (is_calm or join.rule is Rule.ALL_SUCCEEDED):
+    elif verdict is Verdict.RELEASE and (is_calm or join.rule is StepRule.ALL_SUCCEEDED):
         _release(txn, key, record)
     elif verdict is Verdict.RELEASE and not join.is_held:
         # The failure that it heard of may be being retried, with the news still on its way. Or
         # it is a cancel, and the handler whose work this step would clean up is still running.
         join.is_held, run = True, relatives.stored(txn, keys.parent(key))
         relatives.family_of(run).held.append(key)
-        relatives.assign(txn, Job.WAIT, key, record)
+        relatives.assign(txn, WorkKind.WAIT, key, record)
 
 
-def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+def gather(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     key, links, join = chore.key, relatives.links_of(record), relatives.join_of(record)
     if record.version != chore.version:  # It was cancelled, or it expired.
         return True
@@ -114,11 +114,11 @@ def gather(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
     return True
 
 
-def blame(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+def blame(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     join = relatives.join_of(record)
     for place in txn.agenda.places(chore, join.tally.size):
         stored = txn.get(keys.need(chore.key, place))
-        if stored is not None and decode_need(stored).ending.is_failure:
+        if stored is not None and decode_dependency(stored).ending.is_failure:
             join.culprit = place
             if record.state is State.SKIPPED and join.stage is Stage.WAITING:
                 record.error = _cause(txn, chore.key, record)
@@ -129,14 +129,14 @@ def blame(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
 def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     join = relatives.join_of(record)
     join.stage = Stage.GATHERING
-    if join.rule is Rule.ANY_FAILED:
+    if join.rule is StepRule.ANY_FAILED:
         relatives.family_of(relatives.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
-    relatives.assign(txn, Job.GATHER, key, record)
+    relatives.assign(txn, WorkKind.GATHER, key, record)
 
 
 def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
     join = relatives.join_of(record)
-    if join.rule is Rule.ANY_FAILED:
+    if join.rule is StepRule.ANY_FAILED:
         return "none of its dependencies failed"
     if not join.tally.failures:
         return "a dependency was not needed"
@@ -144,5 +144,5 @@ def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
     return f"its dependency {need.id} {_WHAT_HAPPENED.get(need.ending, 'did not succeed')}"
 
 
-def _need(txn: Transaction, key: bytes, place: int) -> Need:
-    return decode_need(txn.get(keys.need(key, place)) or b"")
+def _need(txn: Transaction, key: bytes, place: int) -> Dependency:
+    return decode_dependency(txn.get(keys.need(key, place)) or b"")

@@ -22,7 +22,7 @@ class Ending(IntEnum):
         return self not in (Ending.NONE, Ending.SUCCEEDED, Ending.UNNEEDED)
 
 
-class Rule(IntEnum):
+class StepRule(IntEnum):
     """The numbers are those of the public API."""
 
     ALL_SUCCEEDED = 1
@@ -36,20 +36,20 @@ class Stage(IntEnum):
     RELEASED = 2
 
 
-class Fate(IntEnum):
+class Deletion(IntEnum):
     KEPT = 0
     DOOMED = 1  # swept or purged, once its chores are done
     DISMANTLING = 2
 
 
-class Tally(Struct, array_like=True, gc=False):
+class EndingCounts(Struct, array_like=True, gc=False):
     """How many of some tasks have each ending. Those that are not made yet count as NONE."""
 
     counts: list[int]
 
     @staticmethod
-    def of(size: int) -> "Tally":
-        return Tally([size] + [0] * max(Ending))
+    def of(size: int) -> "EndingCounts":
+        return EndingCounts([size] + [0] * max(Ending))
 
     @property
     def size(self) -> int:
@@ -75,25 +75,25 @@ class Tally(Struct, array_like=True, gc=False):
 class Join(Struct, array_like=True, omit_defaults=True, gc=False):
     """What a dependent waits for. Each dependency is a `Need`, stored apart."""
 
-    tally: Tally
+    tally: EndingCounts
     ids: tuple[str, ...] = ()  # as submitted. A step's are in its run's graph.
-    rule: Rule = Rule.ALL_SUCCEEDED
+    rule: StepRule = StepRule.ALL_SUCCEEDED
     delay_us: int = 0
     stage: Stage = Stage.WAITING
     culprit: int = 0  # the place of a dependency that went wrong, if any did
     is_held: bool = False
 
 
-class Family(Struct, array_like=True, omit_defaults=True, gc=False):
+class Children(Struct, array_like=True, omit_defaults=True, gc=False):
     """A parent's children, from the moment that it opens."""
 
-    tally: Tally
+    tally: EndingCounts
     made: int = 0
     held: list[bytes] = field(default_factory=list)  # keys of steps, until the run has no chores
     compensation: str = ""  # a step that was released because another failed
 
 
-class Run(Struct, array_like=True, omit_defaults=True, gc=False):
+class RunInfo(Struct, array_like=True, omit_defaults=True, gc=False):
     version: int = 0  # of its workflow; 0 if it is ad hoc or has not got its graph yet
     lineage: tuple[str, ...] = ()  # the workflows whose ends led to it, earliest first
     followers: tuple[str, ...] = ()  # ids of the runs that its end has started
@@ -111,8 +111,8 @@ class Links(Struct, array_like=True, omit_defaults=True, gc=False):
     dependents: int = 0
     join: Join | None = None
     inputs: bytes | None = b""  # see `results.with_types`; None if they would be too large
-    family: Family | None = None
-    run: Run | None = None
+    family: Children | None = None
+    run: RunInfo | None = None
     is_unneeded: bool = False
     is_result_lost: bool = False  # Its children's results were too large to gather.
-    fate: Fate = Fate.KEPT
+    fate: Deletion = Deletion.KEPT

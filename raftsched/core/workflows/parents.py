@@ -10,11 +10,11 @@ from raftsched import limits
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.records import PENDING, State, TaskRecord
-from raftsched.core.tasks.spec import Kind, Mode, Spec, decode_spec
+from raftsched.core.tasks.spec import Mode, ModeKind, Spec, decode_spec
 from raftsched.core.workflows import relatives
 from raftsched.core.workflows.commands import Abandon, Open
-from raftsched.core.workflows.links import Ending, Family, Join, Links, Run, Tally
-from raftsched.core.workflows.records import Chore, Edition, Job
+from raftsched.core.workflows.links import Children, Ending, EndingCounts, Join, Links, RunInfo
+from raftsched.core.workflows.records import PendingWork, WorkflowVersion, WorkKind
 from raftsched.storage import keys
 
 
@@ -23,13 +23,13 @@ def start(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     spec = decode_spec(record.spec)
     lifecycle.enqueue(txn, key, record, spec)
     is_due = record.state in PENDING and record.due_us <= txn.now_us
-    if is_due and spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.RUN):
+    if is_due and spec.mode is not None and spec.mode.kind in (ModeKind.SHARDED, ModeKind.RUN):
         _open(txn, key, record, Open([]))
 
 
-def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: Edition) -> None:
+def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: WorkflowVersion) -> None:
     links = record.links = record.links or Links()
-    links.run = links.run or Run()
+    links.run = links.run or RunInfo()
     links.run.version = edition.version
     txn.put_large(keys.plan(key), edition.graph)
     txn.agenda.spend_bytes(len(edition.graph))
@@ -54,7 +54,7 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
         lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
         return
     size = spec.mode.shards
-    if spec.mode.kind is Kind.BROADCAST:
+    if spec.mode.kind is ModeKind.BROADCAST:
         # It opens a second time if all of its workers left without running it.
         sessions = relatives.sessions_of(txn, key) + command.sessions
         if len(sessions) > limits.MAX_CHILDREN:
@@ -63,7 +63,7 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
             return
         txn.put_large(keys.plan(key), msgpack.encode(sessions))
         size = len(command.sessions)
-    elif spec.mode.kind is Kind.RUN:
+    elif spec.mode.kind is ModeKind.RUN:
         if txn.get(keys.plan(key)) is None:
             if command.edition is None:
                 error = f"there is no workflow {spec.type!r}"
@@ -72,13 +72,13 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
             give_graph(txn, key, record, command.edition)
         size = len(relatives.graph_of(txn, key).steps)
     links = record.links = record.links or Links()
-    links.family = links.family or Family(Tally.of(0))
+    links.family = links.family or Children(EndingCounts.of(0))
     links.family.tally.counts[Ending.NONE] += size
     lifecycle.wait(txn, key, record, spec)
-    relatives.assign(txn, Job.MAKE, key, record)
+    relatives.assign(txn, WorkKind.MAKE, key, record)
 
 
-def make_children(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
+def make_children(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
     """All are made even if the parent is cancelled meanwhile, so that a retry finds them."""
     family, spec = relatives.family_of(parent), decode_spec(parent.spec)
     chore.cursor = family.made
@@ -91,7 +91,7 @@ def make_children(txn: Transaction, chore: Chore, parent: TaskRecord) -> bool:
     return family.made == family.tally.size
 
 
-def _make_copies(txn: Transaction, chore: Chore, parent: TaskRecord, spec: Spec) -> None:
+def _make_copies(txn: Transaction, chore: PendingWork, parent: TaskRecord, spec: Spec) -> None:
     key, links = chore.key, relatives.links_of(parent)
     sessions, shard_spec = (
         relatives.sessions_of(txn, key),
@@ -103,7 +103,9 @@ def _make_copies(txn: Transaction, chore: Chore, parent: TaskRecord, spec: Spec)
     for place in txn.agenda.places(chore, relatives.family_of(parent).tally.size):
         encoded = shard_spec
         if sessions:
-            encoded = structs.replace(spec, mode=Mode(Kind.COPY, session=sessions[place])).encode()
+            encoded = structs.replace(
+                spec, mode=Mode(ModeKind.COPY, session=sessions[place])
+            ).encode()
         child = _child_of(txn, parent, encoded, stand_in)
         child.links = Links(links.depth + 1, place, borrows=True, extra_bytes=lent_bytes)
         child_key, child_spec = relatives.child_key(txn, key, parent, place), decode_spec(encoded)
@@ -123,12 +125,12 @@ def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) ->
         record.due_us = max(record.due_us, txn.now_us) + step.delay_us
         start(txn, key, record)
         return
-    record.links.join = Join(Tally.of(len(step.depends_on)), (), step.rule, step.delay_us)
+    record.links.join = Join(EndingCounts.of(len(step.depends_on)), (), step.rule, step.delay_us)
     if run.state is State.CANCELLED:
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
     else:
         lifecycle.wait(txn, key, record, spec)
-    relatives.assign(txn, Job.LINK, key, record)
+    relatives.assign(txn, WorkKind.LINK, key, record)
 
 
 def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes) -> TaskRecord:

@@ -10,8 +10,8 @@ from raftsched.core.tasks.records import FINISHED, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import closing, control, dependencies, joins, parents, relatives
 from raftsched.core.workflows.commands import Advance
-from raftsched.core.workflows.links import Ending, Fate
-from raftsched.core.workflows.records import Chore, Job, decode_chore
+from raftsched.core.workflows.links import Deletion, Ending
+from raftsched.core.workflows.records import PendingWork, WorkKind, decode_pending_work
 from raftsched.core.workflows.work_budget import ENTRY_BUDGET
 from raftsched.storage import keys
 
@@ -44,7 +44,7 @@ def advance(txn: Transaction, command: Advance) -> None:
     for segment in command.chores:
         members = txn.segments.members(segment)
         while members and agenda.budget > 0:
-            agenda.chores.appendleft(decode_chore(members.pop(0)))
+            agenda.chores.appendleft(decode_pending_work(members.pop(0)))
             follow(txn)
     txn.segments.raise_floors(command.chores)
 
@@ -81,9 +81,9 @@ def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
     links.version = max(links.version + 1, txn.now_us)
     txn.changed[key] = record
     if links.dependents:
-        relatives.assign(txn, Job.NOTIFY, key, record)
+        relatives.assign(txn, WorkKind.NOTIFY, key, record)
     if ending is Ending.CANCELLED and links.family is not None:
-        relatives.assign(txn, Job.CANCEL, key, record)
+        relatives.assign(txn, WorkKind.CANCEL, key, record)
     if not links.depth:
         return [key]
     parent_key = keys.parent(key)
@@ -103,23 +103,23 @@ def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     if links.chores:
         return
     stopping.finish_winding_down(txn, key, record)
-    if links.fate is Fate.DISMANTLING:
+    if links.fate is Deletion.DISMANTLING:
         _erase(txn, key, record)
-    elif links.fate is Fate.DOOMED:
-        links.fate = Fate.DISMANTLING
-        relatives.assign(txn, Job.DISMANTLE, key, record)
+    elif links.fate is Deletion.DOOMED:
+        links.fate = Deletion.DISMANTLING
+        relatives.assign(txn, WorkKind.DISMANTLE, key, record)
     elif links.family is not None and (held := links.family.held) and not record.stopping_below:
         step_keys, links.family.held = held[:_HELD_STEP], held[_HELD_STEP:]
         for step_key in step_keys:
             step = txn.changed[step_key] = relatives.stored(txn, step_key)
             relatives.join_of(step).is_held = False
             joins.judge(txn, step_key, step, is_calm=True)
-        relatives.assign(txn, Job.WAIT, key, record)
+        relatives.assign(txn, WorkKind.WAIT, key, record)
     elif closing.is_ready(record):
-        relatives.assign(txn, Job.COLLECT, key, record)
+        relatives.assign(txn, WorkKind.COLLECT, key, record)
 
 
-def _dismantle(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
+def _dismantle(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     key, links = chore.key, relatives.links_of(record)
     needs = links.join.tally.size if links.join else 0
     children = links.family.made if links.family else 0
@@ -133,8 +133,8 @@ def _dismantle(txn: Transaction, chore: Chore, record: TaskRecord) -> bool:
             child = relatives.stored(txn, child_key)
             theirs = relatives.links_of(child)
             if theirs.dependents or theirs.join or theirs.family:
-                theirs.fate = Fate.DISMANTLING
-                relatives.assign(txn, Job.DISMANTLE, child_key, child)
+                theirs.fate = Deletion.DISMANTLING
+                relatives.assign(txn, WorkKind.DISMANTLE, child_key, child)
             else:
                 _erase(txn, child_key, child)
     return chore.cursor == links.dependents + needs + children
@@ -149,14 +149,16 @@ def _erase(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     lifecycle.erase(txn, key, spec)
 
 
-_JOBS: dict[Job, Callable[[Transaction, Chore, TaskRecord], bool]] = {
-    Job.MAKE: parents.make_children,
-    Job.LINK: dependencies.link_step,
-    Job.NOTIFY: dependencies.notify,
-    Job.BLAME: joins.blame,
-    Job.GATHER: joins.gather,
-    Job.COLLECT: closing.collect,
-    **dict.fromkeys([Job.CANCEL, Job.PAUSE, Job.RESUME, Job.RETRY], control.spread),
-    Job.DISMANTLE: _dismantle,
-    Job.WAIT: lambda txn, chore, record: True,
+_JOBS: dict[WorkKind, Callable[[Transaction, PendingWork, TaskRecord], bool]] = {
+    WorkKind.MAKE: parents.make_children,
+    WorkKind.LINK: dependencies.link_step,
+    WorkKind.NOTIFY: dependencies.notify,
+    WorkKind.BLAME: joins.blame,
+    WorkKind.GATHER: joins.gather,
+    WorkKind.COLLECT: closing.collect,
+    **dict.fromkeys(
+        [WorkKind.CANCEL, WorkKind.PAUSE, WorkKind.RESUME, WorkKind.RETRY], control.spread
+    ),
+    WorkKind.DISMANTLE: _dismantle,
+    WorkKind.WAIT: lambda txn, chore, record: True,
 }

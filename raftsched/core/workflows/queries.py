@@ -8,8 +8,8 @@ from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks.commands import Request
 from raftsched.core.tasks.queries import MAX_EXAMINED
 from raftsched.core.tasks.records import TaskRecord, decode_record
-from raftsched.core.tasks.spec import Kind, decode_spec
-from raftsched.core.workflows.records import Ask, Workflow, decode_workflow
+from raftsched.core.tasks.spec import ModeKind, decode_spec
+from raftsched.core.workflows.records import WatchDependency, Workflow, decode_workflow
 from raftsched.core.workflows.results import split_types
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -45,7 +45,7 @@ class GetGraph(Request[bytes | None], tag="workflow.graph"):
 WorkflowQuery = GetWorkflow | ListWorkflows | GetGraph
 
 
-class Briefing(Struct, array_like=True, omit_defaults=True, gc=False):
+class WorkflowContext(Struct, array_like=True, omit_defaults=True, gc=False):
     inputs: bytes | None = b""  # None if they were too large
     shard_index: int = 0
     shard_count: int = 0
@@ -57,7 +57,7 @@ class Briefing(Struct, array_like=True, omit_defaults=True, gc=False):
     tick_us: int = 0  # of the schedule's run that it is a part of
 
 
-decode_briefing = msgpack.Decoder(Briefing).decode
+decode_workflow_context = msgpack.Decoder(WorkflowContext).decode
 
 
 def answer(store: Store, query: WorkflowQuery) -> object:
@@ -77,11 +77,11 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
 
     A step is for the time that its run is for, and a shard for its parent's.
     """
-    briefing = Briefing()
+    briefing = WorkflowContext()
     if record.links is not None and record.links.borrows:
         place, key = record.links.place, keys.parent(key)
         record = store.records([key])[key] or record
-        if (mode := decode_spec(record.spec).mode) and mode.kind is Kind.SHARDED:
+        if (mode := decode_spec(record.spec).mode) and mode.kind is ModeKind.SHARDED:
             briefing.shard_index, briefing.shard_count = place, mode.shards
     top = record
     if (links := record.links) is not None:
@@ -97,7 +97,7 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
     return record.payload, msgpack.encode(briefing), top.scheduled_us
 
 
-def is_answered(store: Store, ask: Ask) -> bool:
+def is_answered(store: Store, ask: WatchDependency) -> bool:
     """Whether the dependent is registered, and has heard all that there is to tell."""
     dependent = ask.dependent
     stored = store.get(ask.key)

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from msgspec import Raw, Struct, msgpack, structs
 
-from raftsched.core.workflows.links import Ending, Rule
+from raftsched.core.workflows.links import Ending, StepRule
 
 
 class Step(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -13,7 +13,7 @@ class Step(Struct, array_like=True, omit_defaults=True, gc=False):
     payload: bytes = b""
     depends_on: tuple[str, ...] = ()
     is_last: bool = False  # No step depends on it.
-    rule: Rule = Rule.ALL_SUCCEEDED
+    rule: StepRule = StepRule.ALL_SUCCEEDED
     delay_us: int = 0
 
 
@@ -41,7 +41,7 @@ class Workflow(Struct, array_like=True):
     source: str
 
 
-class Edition(Struct, array_like=True):
+class WorkflowVersion(Struct, array_like=True):
     """One version of a workflow."""
 
     version: int  # 0 if it is ad hoc
@@ -49,7 +49,7 @@ class Edition(Struct, array_like=True):
     tasks: int
 
 
-class Need(Struct, array_like=True, omit_defaults=True, gc=False):
+class Dependency(Struct, array_like=True, omit_defaults=True, gc=False):
     """A dependency, as its dependent last heard of it."""
 
     id: str
@@ -70,7 +70,7 @@ class Dependent(Struct, array_like=True, gc=False):
     place: int  # among its dependencies
 
 
-class Ask(Struct, array_like=True, tag="ask", gc=False):
+class WatchDependency(Struct, array_like=True, tag="ask", gc=False):
     """To a dependency: keep this dependent told. It has heard of this version."""
 
     key: bytes
@@ -78,22 +78,22 @@ class Ask(Struct, array_like=True, tag="ask", gc=False):
     version: int = 0
 
 
-class Notice(Struct, array_like=True, tag="notice", gc=False):
+class DependencyUpdate(Struct, array_like=True, tag="notice", gc=False):
     dependent: Dependent
-    need: Need
+    need: Dependency
 
     def encode(self) -> bytes:
         return msgpack.encode(structs.replace(self, need=Raw(self.need.encode())))
 
 
-class RepeatNotice(Notice, tag="repeat"):
+class RepeatedUpdate(DependencyUpdate, tag="repeat"):
     """Of a dependency that may have ended once before, in history that its partition lost."""
 
 
-Message = Ask | Notice | RepeatNotice
+Message = WatchDependency | DependencyUpdate | RepeatedUpdate
 
 
-class Job(IntEnum):
+class WorkKind(IntEnum):
     MAKE = 1  # a parent's children
     LINK = 2  # a step to its dependencies
     NOTIFY = 3  # a task's dependents
@@ -108,8 +108,8 @@ class Job(IntEnum):
     WAIT = 12  # Nothing, but its end has the task looked at again.
 
 
-class Chore(Struct, array_like=True, omit_defaults=True, gc=False):
-    job: Job
+class PendingWork(Struct, array_like=True, omit_defaults=True, gc=False):
+    job: WorkKind
     key: bytes
     version: int = 0  # of the task, when the chore began
     cursor: int = 0
@@ -119,8 +119,8 @@ class Chore(Struct, array_like=True, omit_defaults=True, gc=False):
 _decode_step = msgpack.Decoder(Step).decode
 decode_graph = msgpack.Decoder(Graph).decode
 decode_workflow = msgpack.Decoder(Workflow).decode
-decode_need = msgpack.Decoder(Need).decode
+decode_dependency = msgpack.Decoder(Dependency).decode
 decode_dependent = msgpack.Decoder(Dependent).decode
-decode_ask = msgpack.Decoder(Ask).decode
+decode_watch = msgpack.Decoder(WatchDependency).decode
 decode_message = msgpack.Decoder(Message).decode
-decode_chore = msgpack.Decoder(Chore).decode
+decode_pending_work = msgpack.Decoder(PendingWork).decode

@@ -6,13 +6,13 @@ from msgspec import msgpack
 
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.schedules.commands import Put
+from raftsched.core.schedules.commands import PutEffect
 from raftsched.core.tasks.commands import Refusal
 from raftsched.core.workflows.commands import (
     DeleteWorkflow,
     PutWorkflows,
     Registered,
-    Wanted,
+    WorkflowToPut,
     unknown,
 )
 from raftsched.core.workflows.records import Workflow, decode_graph, decode_workflow
@@ -22,16 +22,18 @@ from raftsched.storage import keys
 _decode_puts = msgpack.Decoder(list[Registered | Refusal]).decode
 
 
-def judge(wanted: Wanted, stored: bytes | None) -> Registered | Refusal:
+def judge(wanted: WorkflowToPut, stored: bytes | None) -> Registered | Refusal:
     """What putting it would do."""
     if wanted.expected_version and (no := _check(wanted.name, stored, wanted.expected_version)):
         return no
     if stored is None:
-        return Registered(Put.CREATED, 1)
+        return Registered(PutEffect.CREATED, 1)
     old = decode_workflow(stored)
     if old.digest != _digest(wanted.graph):
-        return Registered(Put.UPDATED, old.version + 1)
-    return Registered(Put.UNCHANGED if old.source == wanted.source else Put.UPDATED, old.version)
+        return Registered(PutEffect.UPDATED, old.version + 1)
+    return Registered(
+        PutEffect.UNCHANGED if old.source == wanted.source else PutEffect.UPDATED, old.version
+    )
 
 
 def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
@@ -46,7 +48,7 @@ def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
     for wanted in workflows:
         key = keys.workflow(tenant, wanted.name)
         answers.append(answer := judge(wanted, txn.get(key)))
-        if isinstance(answer, Registered) and answer.effect is not Put.UNCHANGED:
+        if isinstance(answer, Registered) and answer.effect is not PutEffect.UNCHANGED:
             digest, steps = _digest(wanted.graph), len(decode_graph(wanted.graph).steps)
             size = len(wanted.graph)
             workflow = Workflow(answer.version, digest, steps, size, txn.now_us, wanted.source)

@@ -6,8 +6,8 @@ from msgspec import msgpack
 
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.records import State, TaskRecord
-from raftsched.core.workflows.links import Ending, Family, Fate, Join, Links
-from raftsched.core.workflows.records import Chore, Graph, Job, decode_graph
+from raftsched.core.workflows.links import Children, Deletion, Ending, Join, Links
+from raftsched.core.workflows.records import Graph, PendingWork, WorkKind, decode_graph
 from raftsched.storage import keys
 
 _ENDINGS = {State[each.name]: each for each in Ending if each.name in State.__members__}
@@ -26,7 +26,7 @@ def links_of(record: TaskRecord) -> Links:
     return record.links
 
 
-def family_of(record: TaskRecord) -> Family:
+def family_of(record: TaskRecord) -> Children:
     assert record.links is not None and record.links.family is not None
     return record.links.family
 
@@ -51,7 +51,7 @@ def line(txn: Transaction, key: bytes, record: TaskRecord) -> Iterator[tuple[byt
 
 def is_doomed(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
     *_, (_, root) = line(txn, key, record)
-    return root.links is not None and root.links.fate is not Fate.KEPT
+    return root.links is not None and root.links.fate is not Deletion.KEPT
 
 
 def graph_of(txn: Transaction, run_key: bytes) -> Graph:
@@ -73,9 +73,9 @@ def child_key(txn: Transaction, key: bytes, parent: TaskRecord, place: int) -> b
     return keys.child(key, graph_of(txn, key).step(place).name if is_run else f"{place:04}")
 
 
-def assign(txn: Transaction, job: Job, key: bytes, record: TaskRecord) -> None:
+def assign(txn: Transaction, job: WorkKind, key: bytes, record: TaskRecord) -> None:
     """Until the chore is done, neither the task nor its parents end or are deleted."""
-    txn.agenda.chores.append(Chore(job, key, record.version))
+    txn.agenda.chores.append(PendingWork(job, key, record.version))
     for each_key, each in line(txn, key, record):
         links_of(each).chores += 1
         txn.changed[each_key] = each

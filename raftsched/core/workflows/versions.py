@@ -7,16 +7,16 @@ from msgspec import msgpack
 from raftsched.core.catalog.settings import QueueSettings
 from raftsched.core.tasks.defaults import with_defaults
 from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.records import Edition, decode_graph
+from raftsched.core.workflows.records import WorkflowVersion, decode_graph
 
 
-def edition_of(
+def version_for_run(
     version: int, stored: bytes, queues: Mapping[tuple[str, ...], QueueSettings]
-) -> Edition:
+) -> WorkflowVersion:
     """Its steps take the defaults that their queues have now."""
     graph = decode_graph(stored)
     for place, encoded in enumerate(graph.specs):
         spec = decode_spec(encoded)
         if queue := queues.get((spec.tenant, spec.queue)):
             graph.specs[place] = with_defaults(encoded, queue.defaults)
-    return Edition(version, msgpack.encode(graph), graph.tasks)
+    return WorkflowVersion(version, msgpack.encode(graph), graph.tasks)

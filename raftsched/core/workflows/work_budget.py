@@ -3,19 +3,19 @@
 from collections import deque
 from collections.abc import Iterator
 
-from raftsched.core.workflows.records import Chore, Graph
+from raftsched.core.workflows.records import Graph, PendingWork
 
 # In tasks or edges. What is left over waits for the leader to propose another entry.
 ENTRY_BUDGET = 250
 BYTES_A_UNIT = 4096
 
 
-class Agenda:
+class WorkBudget:
     __slots__ = ("budget", "chores", "graphs", "moved")
 
     def __init__(self) -> None:
         self.moved: list[bytes] = []  # tasks that have ended, been set going again or been doomed
-        self.chores: deque[Chore] = deque()
+        self.chores: deque[PendingWork] = deque()
         self.graphs: dict[bytes, Graph] = {}  # by run
         self.budget = ENTRY_BUDGET
 
@@ -23,7 +23,7 @@ class Agenda:
     def has_work(self) -> bool:
         return bool(self.moved or (self.chores and self.budget > 0))
 
-    def places(self, chore: Chore, end: int) -> Iterator[int]:
+    def places(self, chore: PendingWork, end: int) -> Iterator[int]:
         """From the chore's cursor on, while the budget lasts, and always at least one."""
         while chore.cursor < end:
             yield chore.cursor

@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from msgspec import DecodeError, msgpack, structs
 
 from raftsched import limits
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.audit import AnnounceCall, Audit, AuditEntry, SettleCalls, pending_name
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.machine import CatalogWrite
@@ -54,8 +54,8 @@ class Auditor:
         self._saving = asyncio.Lock()
         # Outcomes for the catalog. None withdraws a call that changed nothing.
         self._unsent: dict[str, AuditEntry | None] = dict(self._on_disk)
-        self._recorded = Signal()
-        self._sent = Signal()
+        self._recorded = Wakeup()
+        self._sent = Wakeup()
         node.tasks.spawn(self._send())
 
     async def announce(self, name: str, request: Message, call: Call) -> Pending:

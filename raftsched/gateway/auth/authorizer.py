@@ -19,7 +19,7 @@ from raftsched.errors import (
 )
 from raftsched.gateway.auth.access import ANONYMOUS, Access
 from raftsched.gateway.auth.auditing import Auditor
-from raftsched.gateway.auth.rules import RULES, Rule
+from raftsched.gateway.auth.rules import RULES, AccessRule
 from raftsched.gateway.auth.sealed_pages import serve_sealed
 from raftsched.gateway.call import Call
 from raftsched.gateway.dispatch.work_stream import Receive, Send
@@ -29,7 +29,7 @@ from raftsched.node.node import Node
 Serve = Callable[..., Any]
 
 
-class Guard:
+class Authorizer:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._auditor = Auditor(node)
@@ -65,7 +65,7 @@ class Guard:
 
         return guarded
 
-    async def _admit(self, name: str, call: Call) -> tuple[Rule, Call]:
+    async def _admit(self, name: str, call: Call) -> tuple[AccessRule, Call]:
         access = await self._identify(call)
         if (rule := RULES.get(name)) is None:
             raise PermissionDenied(f"nobody may call {name}")

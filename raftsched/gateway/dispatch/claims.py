@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import itemgetter
 
-from raftsched.core.limits.fairness import Place, Rotation
+from raftsched.core.limits.fairness import Rotation, WorkClass
 from raftsched.core.tasks.spec import Handling, Lane, Priority
-from raftsched.node.cluster.dispatch_policy import Policy
-from raftsched.node.messages import Run
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
+from raftsched.node.messages import ReadyRange
 
 MAX_PARTITIONS_A_ROUND = 8
 
@@ -17,7 +17,7 @@ Wants = dict[int, dict[bytes, int]]  # counts by partition and lane
 
 
 @dataclass(slots=True)
-class Appetite:
+class WorkerDemand:
     queues: list[Queue]
     types: frozenset[str]  # empty for all
     partitions: set[int]
@@ -30,17 +30,20 @@ class Appetite:
 @dataclass(slots=True)
 class Offer:
     lane: Lane
-    offered: list[Run]  # A leader on this node shares these, so they must not change.
-    unclaimed: list[Run]
+    offered: list[ReadyRange]  # A leader on this node shares these, so they must not change.
+    unclaimed: list[ReadyRange]
 
 
-def place_of(lane: Lane) -> Place:
-    return Place(lane.tenant, lane.queue, lane.priority, lane.type)
+def work_class_of(lane: Lane) -> WorkClass:
+    return WorkClass(lane.tenant, lane.queue, lane.priority, lane.type)
 
 
 class Claim:
     def __init__(
-        self, appetite: Appetite, policy: Policy, offers: Iterable[tuple[int, bytes, Offer]]
+        self,
+        appetite: WorkerDemand,
+        policy: DispatchPolicy,
+        offers: Iterable[tuple[int, bytes, Offer]],
     ) -> None:
         """Each offer comes with its partition and lane."""
         self._policy = policy
@@ -48,11 +51,13 @@ class Claim:
         self._room = self._free_slots = 0
         self._holds_alone = appetite.holds_alone
         self._wants: Wants = {}
-        self._runs: defaultdict[Place, list[tuple[int, int, bytes, Lane, Run]]] = defaultdict(list)
+        self._runs: defaultdict[WorkClass, list[tuple[int, int, bytes, Lane, ReadyRange]]] = (
+            defaultdict(list)
+        )
         for partition, index, offer in offers:
             lane = offer.lane
             if runs := [(r.due_ms, partition, index, lane, r) for r in offer.unclaimed if r.count]:
-                self._runs[place_of(lane)] += runs
+                self._runs[work_class_of(lane)] += runs
         for runs in self._runs.values():
             runs.sort(key=itemgetter(0))
             runs.reverse()
@@ -67,7 +72,7 @@ class Claim:
         rotation.deal(self._runs, self._give)
         return self._wants
 
-    def _give(self, place: Place) -> int | None:
+    def _give(self, place: WorkClass) -> int | None:
         # Large shares are cheap, and the rotation makes up for their coarseness afterwards.
         share = self._room if len(self._runs) == 1 else self._room // (4 * len(self._runs)) + 1
         runs, taken = self._runs[place], 0

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
-from raftsched.concurrency import Signal, Window
+from raftsched.concurrency import Wakeup, Window
 from raftsched.core.limits.fairness import Rotation
 from raftsched.core.tasks.spec import lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.claims import Appetite, Claim, Offer, Queue, Wants
-from raftsched.node.cluster.dispatch_policy import Policy
-from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch
+from raftsched.gateway.dispatch.claims import Claim, Offer, Queue, Wants, WorkerDemand
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
+from raftsched.node.messages import NO_VERSION, Offers, ReadyRange, Version, WatchOffers
 from raftsched.node.node import Node
 
 MAX_ROTATIONS = 1024
@@ -25,7 +25,7 @@ REPORTS_AT_ONCE = 3000  # for each partition
 RETRY_S = 0.02
 
 
-class Taker(Protocol):
+class WaitingWorker(Protocol):
     session: bytes
 
     def take_turn(self) -> None: ...
@@ -44,20 +44,22 @@ class _Partition:
         self.version, self.offers, self.has_more = NO_VERSION, {}, False
 
 
-class Exchange:
+class Dispatcher:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._loop = asyncio.get_running_loop()
         self._partitions: dict[int, _Partition] = {}
-        self._takers: dict[bytes, list[Taker]] = {}  # by session
-        self._hungry: defaultdict[Queue, dict[Taker, None]] = defaultdict(dict)  # longest first
-        self._wanted = Signal()
+        self._takers: dict[bytes, list[WaitingWorker]] = {}  # by session
+        self._hungry: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(
+            dict
+        )  # longest first
+        self._wanted = Wakeup()
         self._rotations = lru_cache(MAX_ROTATIONS)(lambda *_: Rotation(self.policy.weight_of))
-        self.policy = Policy(node.settings)
+        self.policy = DispatchPolicy(node.settings)
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
 
-    def join(self, taker: Taker) -> None:
+    def join(self, taker: WaitingWorker) -> None:
         for partition in self._node.topology.map.partitions:
             if partition not in self._partitions:
                 self._partitions[partition] = _Partition(self._loop.time())
@@ -67,17 +69,17 @@ class Exchange:
         self._takers.setdefault(taker.session, []).append(taker)
         self._wanted.notify()
 
-    def leave(self, taker: Taker, queues: list[Queue]) -> None:
+    def leave(self, taker: WaitingWorker, queues: list[Queue]) -> None:
         self.stop_waiting(taker, queues)
         self._takers[taker.session].remove(taker)
         if not self._takers[taker.session]:
             del self._takers[taker.session]
 
-    def wait_for_work(self, taker: Taker, queues: list[Queue]) -> None:
+    def wait_for_work(self, taker: WaitingWorker, queues: list[Queue]) -> None:
         for queue in queues:
             self._hungry[queue][taker] = None
 
-    def stop_waiting(self, taker: Taker, queues: list[Queue]) -> None:
+    def stop_waiting(self, taker: WaitingWorker, queues: list[Queue]) -> None:
         for queue in queues:
             self._hungry[queue].pop(taker, None)
             if not self._hungry[queue]:
@@ -94,7 +96,7 @@ class Exchange:
         """Workers that serve the same work share one, so turns also hold between unary calls."""
         return self._rotations(queues, types)
 
-    def claim(self, appetite: Appetite, rotation: Rotation) -> Wants:
+    def claim(self, appetite: WorkerDemand, rotation: Rotation) -> Wants:
         offers = [
             (partition, index, offer)
             for partition in sorted(appetite.partitions)
@@ -121,14 +123,14 @@ class Exchange:
             known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
 
-    def _put(self, partition: int, fronts: dict[bytes, list[Run]]) -> None:
+    def _put(self, partition: int, fronts: dict[bytes, list[ReadyRange]]) -> None:
         known = self._partitions[partition].offers
         changed: dict[Queue, None] = {}
         for index, runs in fronts.items():
             lane = lane_of(index)
             queue = lane.audience
             if runs:
-                unclaimed = [Run(run.due_ms, run.count) for run in runs]
+                unclaimed = [ReadyRange(run.due_ms, run.count) for run in runs]
                 known.setdefault(queue, {})[index] = Offer(lane, runs, unclaimed)
             elif known.get(queue, {}).pop(index, None) and not known[queue]:
                 del known[queue]
@@ -150,7 +152,7 @@ class Exchange:
                 term = 0
                 await self._wanted.wait()
             try:
-                watched = await node.router.try_leader(partition, Watch(known.version))
+                watched = await node.router.try_leader(partition, WatchOffers(known.version))
             except Unavailable:
                 if known.down_since is None:
                     known.down_since = self._loop.time()

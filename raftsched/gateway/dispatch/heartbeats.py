@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.worker_feed import Feed
+from raftsched.gateway.dispatch.worker_feed import WorkerFeed
 from raftsched.node.messages import Renew, TaskName
 from raftsched.node.node import Node
 
@@ -20,11 +20,11 @@ Renewed = Callable[[Leases], None]  # with the exclusive leases that are now saf
 class Heartbeats:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._waiting: dict[Feed, Renewed] = {}
-        self._beaten = Signal()
+        self._waiting: dict[WorkerFeed, Renewed] = {}
+        self._beaten = Wakeup()
         node.tasks.spawn(self._run())
 
-    def beat(self, feed: Feed, renewed: Renewed) -> None:
+    def beat(self, feed: WorkerFeed, renewed: Renewed) -> None:
         self._waiting[feed] = renewed
         self._beaten.notify()
 
@@ -33,7 +33,7 @@ class Heartbeats:
             if not self._waiting:
                 await self._beaten.wait()
             beats, self._waiting = self._waiting, {}
-            safe: dict[Feed, Leases] = {feed: [] for feed in beats}
+            safe: dict[WorkerFeed, Leases] = {feed: [] for feed in beats}
             calls = [
                 self._node.tasks.spawn(self._renew(partition, safe))
                 for partition in self._node.topology.map.partitions
@@ -43,7 +43,7 @@ class Heartbeats:
                 renewed(safe[feed])
             await asyncio.sleep(SPACING_S)
 
-    async def _renew(self, partition: int, safe: dict[Feed, Leases]) -> None:
+    async def _renew(self, partition: int, safe: dict[WorkerFeed, Leases]) -> None:
         holdings = {feed: feed.holdings[partition] for feed in safe}
         sent = [(feed.session, holding.attachment) for feed, holding in holdings.items()]
         # Until an attachment is answered, the exclusive leases here may include ended ones.

@@ -11,9 +11,9 @@ from raftsched.core.tasks.records import Outcome
 from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from raftsched.gateway import fields
 from raftsched.gateway.call import PATIENCE_S
-from raftsched.gateway.dispatch.served_tenants import Served
+from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.routing.scatter import scatter
-from raftsched.node.monitoring.live_attempts import Live
+from raftsched.node.monitoring.live_attempts import LiveAttempt
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 
@@ -51,14 +51,16 @@ def size_of(report: Report) -> int:
     return len(report.result) + len(report.error) + len(report.log)
 
 
-def note_updates(node: Node, served: Served, session_id: str, updates: Sequence[pb.Update]) -> None:
+def note_updates(
+    node: Node, served: ServedTenants, session_id: str, updates: Sequence[pb.Update]
+) -> None:
     session = served.session(session_id)
     fields.batch(updates, "updates")
     for each in updates:
         ids.check_id(each.task_id, "task_id")
         if not 0 <= each.progress <= 1:
             raise InvalidArgument(f"progress must be from 0 to 1; got {each.progress}")
-        live = Live(
+        live = LiveAttempt(
             node.env.clock.wall_us(),
             each.progress if each.HasField("progress") else None,
             fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),

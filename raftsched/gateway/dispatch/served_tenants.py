@@ -12,16 +12,16 @@ from raftsched.node.messages import session_name
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedTenants:
     names: tuple[str, ...]
 
     @staticmethod
-    def parse(tenant: str, tenants: Sequence[str]) -> "Served":
+    def parse(tenant: str, tenants: Sequence[str]) -> "ServedTenants":
         fields.batch(tenants, "tenants", limits.MAX_WORKER_TENANTS)
         if tenant and tenants:
             raise InvalidArgument("give tenant or tenants, not both")
         names = {fields.name(each, "each of tenants") for each in tenants}
-        return Served(tuple(sorted(names)) or (fields.tenant(tenant),))
+        return ServedTenants(tuple(sorted(names)) or (fields.tenant(tenant),))
 
     @property
     def is_shared(self) -> bool:

@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from raftsched import limits
-from raftsched.concurrency import Signal, Tasks, reject, resolve
+from raftsched.concurrency import Tasks, Wakeup, reject, resolve
 from raftsched.core.tasks.commands import Report
 from raftsched.core.tasks.records import Outcome
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
-from raftsched.gateway.dispatch.dispatcher import Exchange
+from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.heartbeats import Heartbeats, Leases
 from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports, size_of
-from raftsched.gateway.dispatch.worker_feed import Feed, Holding, WorkerInfo
+from raftsched.gateway.dispatch.worker_feed import Holding, WorkerFeed, WorkerInfo
 from raftsched.gateway.routing.scatter import places_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks
@@ -47,7 +47,7 @@ class WorkStream:
     def __init__(
         self,
         node: Node,
-        exchange: Exchange,
+        exchange: Dispatcher,
         heartbeats: Heartbeats,
         worker: WorkerInfo,
         hello: pb.Hello,
@@ -66,15 +66,15 @@ class WorkStream:
         self._renewal: pb.Renewal | None = None
         self._open_reports = self._open_bytes = self._unsent_bytes = 0
         self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
-        self._reported = Signal()
+        self._reported = Wakeup()
         # A limited task's report is not gathered, since the next task waits for its permit.
-        self._permit_freed = Signal()
-        self._outgoing = Signal()
-        self._written = Signal()
+        self._permit_freed = Wakeup()
+        self._outgoing = Wakeup()
+        self._written = Wakeup()
         self._opened_at = self._heard_at = self._loop.time()
         self.resources: pb.Resources | None = None
         self.connected_us = node.env.clock.wall_us()
-        self.feed = Feed(
+        self.feed = WorkerFeed(
             node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
         self.feed.hold(held)

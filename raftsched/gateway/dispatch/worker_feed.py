@@ -12,20 +12,20 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from raftsched import limits
-from raftsched.concurrency import Signal, Tasks
-from raftsched.core.limits.fairness import Place
+from raftsched.concurrency import Tasks, Wakeup
+from raftsched.core.limits.fairness import WorkClass
 from raftsched.core.tasks.records import Outcome
 from raftsched.core.tasks.spec import Priority, decode_spec, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.claims import Appetite, Wants, place_of
-from raftsched.gateway.dispatch.dispatcher import Exchange
-from raftsched.gateway.dispatch.served_tenants import Served
+from raftsched.gateway.dispatch.claims import Wants, WorkerDemand, work_class_of
+from raftsched.gateway.dispatch.dispatcher import Dispatcher
+from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.node.messages import (
     Attach,
     Deliveries,
     Delivery,
     Lease,
-    Repertoire,
+    Subscription,
     TaskName,
     addressee,
 )
@@ -37,7 +37,7 @@ RETRY_S = 0.05
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    tenants: Served
+    tenants: ServedTenants
     session_id: str
     name: str
     queues: tuple[str, ...]
@@ -48,9 +48,9 @@ class WorkerInfo:
     host: str = ""
 
     @property
-    def repertoire(self) -> Repertoire | None:
+    def repertoire(self) -> Subscription | None:
         types = tuple(sorted(self.types))
-        return Repertoire(self.tenants.names, self.queues, types) if self.is_lasting else None
+        return Subscription(self.tenants.names, self.queues, types) if self.is_lasting else None
 
 
 @dataclass(slots=True)
@@ -79,11 +79,11 @@ class Holding:
                 marked.difference_update(tokens)
 
 
-class Feed:
+class WorkerFeed:
     def __init__(
         self,
         node: Node,
-        exchange: Exchange,
+        exchange: Dispatcher,
         worker: WorkerInfo,
         stream_number: int,
         tasks: Tasks,
@@ -95,7 +95,7 @@ class Feed:
         self.holdings = {p: Holding(p, self._nonce(node)) for p in node.topology.map.partitions}
         self.slots = self.prefetch = self.reserved = 0
         self.is_draining = False
-        self.changed = Signal()
+        self.changed = Wakeup()
         self._node = node
         self._clock = node.env.clock
         self._exchange = exchange
@@ -170,7 +170,7 @@ class Feed:
         if (room > 0 or free_reserve) and not self._claimed:
             holdings = self.holdings.values()
             self._claimed = self._exchange.claim(
-                Appetite(
+                WorkerDemand(
                     self._queues,
                     self.worker.types,
                     {each.partition for each in holdings if each.is_attached and not each.is_busy},
@@ -241,7 +241,7 @@ class Feed:
                     holding.unreported | holding.reported,
                     MAX_LEASE_TASKS,
                     limits.ANSWER_BUDGET_BYTES,
-                    Repertoire((), (), ()) if self.is_draining else worker.repertoire,
+                    Subscription((), (), ()) if self.is_draining else worker.repertoire,
                 )
                 attached = await self._node.router.try_leader(holding.partition, request)
         except Unavailable:
@@ -278,12 +278,12 @@ class Feed:
     def _refund(self, wants: dict[bytes, int], got: list[Delivery]) -> None:
         """A turn that brought no task is not used up."""
         if len(got) < sum(wants.values()):
-            missed: Counter[Place] = Counter()
+            missed: Counter[WorkClass] = Counter()
             for lane, count in wants.items():
-                missed[place_of(lane_of(lane))] += count
+                missed[work_class_of(lane_of(lane))] += count
             for encoded, count in Counter(each.spec for each in got).items():
                 spec = decode_spec(encoded)
-                missed[Place(spec.tenant, spec.queue, spec.priority, spec.type)] -= count
+                missed[WorkClass(spec.tenant, spec.queue, spec.priority, spec.type)] -= count
             for place, count in missed.items():
                 self._rotation.refund(place, count)
 

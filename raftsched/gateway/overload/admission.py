@@ -14,7 +14,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from raftsched import limits
 from raftsched.concurrency import Tasks
 from raftsched.errors import ResourceExhausted
-from raftsched.gateway.overload.grpc_backlog import Arrivals
+from raftsched.gateway.overload.grpc_backlog import GrpcBacklog
 
 Serve = Callable[..., Awaitable[Any]]
 Probe = Callable[[str], Awaitable[None]]  # See `OwnPort.probe`.
@@ -44,7 +44,7 @@ class Admission:
     def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
         kind, budget, weigh = _terms(method)
         path = f"/{method.containing_service.full_name}/{method.name}"
-        arrivals = Arrivals(self._tasks, partial(self._probe, path))
+        arrivals = GrpcBacklog(self._tasks, partial(self._probe, path))
 
         async def serve_or_refuse(request: Any, *rest: Any) -> Any:
             arrivals.note()

@@ -8,7 +8,7 @@ call through it.
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from raftsched.concurrency import Signal, Tasks
+from raftsched.concurrency import Tasks, Wakeup
 
 # A busy loop makes a probe slow too, so a backlog also needs calls that are taken ahead of it.
 PATIENCE_S = 0.05
@@ -16,7 +16,7 @@ PATIENCE_CALLS = 8
 TRICKLE_ITEMS_PER_S = 2000  # New work goes on at this rate however long the flood lasts.
 
 
-class Arrivals:
+class GrpcBacklog:
     """For one method. `probe` returns once the calls that were waiting for it have been taken."""
 
     def __init__(self, tasks: Tasks, probe: Callable[[], Awaitable[None]]) -> None:
@@ -25,7 +25,7 @@ class Arrivals:
         self._taken = 0
         self._probe_sent: tuple[float, int] | None = None  # when, and after how many calls
         self._probed_after = 0
-        self._drained = Signal()
+        self._drained = Wakeup()
         self._first_in_line = asyncio.Lock()
 
     def note(self) -> None:

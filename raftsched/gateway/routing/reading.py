@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import Request, Seen
+from raftsched.core.tasks.commands import Request, TaskSnapshot
 from raftsched.core.tasks.queries import Search
 from raftsched.core.tasks.records import State
 from raftsched.errors import InvalidArgument
@@ -49,7 +49,7 @@ async def read_many(
 
 async def read_page(
     node: Node, request: pb.ListTasksRequest, deadline: float
-) -> tuple[list[Seen], str | None]:
+) -> tuple[list[TaskSnapshot], str | None]:
     """The matches in order, and the id through which every partition has looked."""
     search = search_for(request)
     if search is None:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Sequence
 
 from raftsched import limits
-from raftsched.core.backup.restore import Action, Phase, Progress, Restore
+from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.tasks.commands import Refusal
 from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
@@ -83,16 +83,16 @@ class BackupService:
                 f" {len(cluster_map.partitions)}; restore into nodes that are in no cluster yet"
             )
         # Only partitions can tell that a cluster is in use, so the catalog is touched after them.
-        await self._at_all(cluster_map.partitions, Restore(Action.CHECK, backup_id), call)
-        claim, standings = Restore(Action.CLAIM, backup_id), list[Progress]()
+        await self._at_all(cluster_map.partitions, Restore(RestoreAction.CHECK, backup_id), call)
+        claim, standings = Restore(RestoreAction.CLAIM, backup_id), list[RestoreProgress]()
         for groups in (cluster_map.partitions, [CATALOG]):
             claimed = await self._at_all(groups, claim, call)
-            while any(progress.phase < Phase.LOADING for progress in claimed):
+            while any(progress.phase < RestorePhase.LOADING for progress in claimed):
                 claimed = await self._at_all(groups, claim, call)
             standings = claimed + standings
         return pb.BeginRestoreResponse(
             block_counts=[progress.next_block for progress in standings],
-            finished=all(progress.phase is Phase.DONE for progress in standings),
+            finished=all(progress.phase is RestorePhase.DONE for progress in standings),
         )
 
     async def load_block(self, request: pb.LoadBlockRequest, call: Call) -> pb.LoadBlockResponse:
@@ -102,7 +102,9 @@ class BackupService:
             raise InvalidArgument("the block is damaged")
         if group == CATALOG and not request.keep_tokens:
             data = without_tokens(data)
-        load = Restore(Action.LOAD, fields.name(request.backup_id, "backup_id"), number, data)
+        load = Restore(
+            RestoreAction.LOAD, fields.name(request.backup_id, "backup_id"), number, data
+        )
         await self._at(group, load, call)
         return pb.LoadBlockResponse()
 
@@ -117,16 +119,18 @@ class BackupService:
             raise InvalidArgument(f"groups must have {len(cluster_map.placements)} items")
         finishes = [
             Restore(
-                Action.FINISH,
+                RestoreAction.FINISH,
                 backup_id,
                 _block_number(group.block_count, "block_count"),
                 taken_us=fields.time_us(group.take_time, "take_time"),
             )
             for group in request.groups
         ]
-        standings = await self._at_all(range(len(finishes)), Restore(Action.CHECK, backup_id), call)
+        standings = await self._at_all(
+            range(len(finishes)), Restore(RestoreAction.CHECK, backup_id), call
+        )
         for group, (progress, finish) in enumerate(zip(standings, finishes, strict=True)):
-            if progress.phase < Phase.LOADING or progress.next_block != finish.number:
+            if progress.phase < RestorePhase.LOADING or progress.next_block != finish.number:
                 raise FailedPrecondition(f"group {group} has not loaded {finish.number} blocks")
         # Limits must be in force before any task starts.
         await self._at(CATALOG, finishes[CATALOG], call)
@@ -134,10 +138,12 @@ class BackupService:
         await each([self._at(p, finishes[p], call) for p in cluster_map.partitions])
         return pb.FinishRestoreResponse()
 
-    async def _at_all(self, groups: Sequence[int], command: Restore, call: Call) -> list[Progress]:
+    async def _at_all(
+        self, groups: Sequence[int], command: Restore, call: Call
+    ) -> list[RestoreProgress]:
         return await each([self._at(group, command, call) for group in groups])
 
-    async def _at(self, group: int, command: Restore, call: Call) -> Progress:
+    async def _at(self, group: int, command: Restore, call: Call) -> RestoreProgress:
         answer = await self._node.router.ask(group, command, call.deadline())
         if isinstance(answer, Refusal):
             raise answer.error()

@@ -10,12 +10,14 @@ from raftsched.core.tasks.counters import plus
 from raftsched.errors import QuotaExceeded
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
-from raftsched.node.leader.limits.quota_messages import Account, GetAccount
+from raftsched.node.leader.limits.quota_messages import GetQuotaAccount, QuotaAccount
 from raftsched.node.node import Node
 
 
-async def accounts_of(node: Node, tenant: str, call: Call, *, with_lanes: bool) -> list[Account]:
-    query, partitions = GetAccount(tenant, with_lanes), node.topology.map.partitions
+async def accounts_of(
+    node: Node, tenant: str, call: Call, *, with_lanes: bool
+) -> list[QuotaAccount]:
+    query, partitions = GetQuotaAccount(tenant, with_lanes), node.topology.map.partitions
     return await each([node.router.ask(p, query, call.deadline()) for p in partitions])
 
 

@@ -12,12 +12,12 @@ from raftsched.core.tasks.queries import CheckLeases
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.dispatch.dispatcher import Exchange
+from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.heartbeats import Heartbeats
 from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports
-from raftsched.gateway.dispatch.served_tenants import Served
+from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
-from raftsched.gateway.dispatch.worker_feed import MAX_LEASE_TASKS, Feed, WorkerInfo
+from raftsched.gateway.dispatch.worker_feed import MAX_LEASE_TASKS, WorkerFeed, WorkerInfo
 from raftsched.gateway.routing.scatter import each, places_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
@@ -35,7 +35,7 @@ _PAGE_S = 0.002
 class WorkerService:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._exchange = Exchange(node)
+        self._exchange = Dispatcher(node)
         self._heartbeats = Heartbeats(node)
         self._streams: dict[WorkStream, None] = {}
         node.list_workers = self._own_workers
@@ -66,7 +66,9 @@ class WorkerService:
         leased: list[Delivery] = []
         failures: list[Exception] = []
         tasks = Tasks(failures.append)
-        feed = Feed(self._node, self._exchange, worker, 0, tasks, leased.extend, lambda *_: None)
+        feed = WorkerFeed(
+            self._node, self._exchange, worker, 0, tasks, leased.extend, lambda *_: None
+        )
         feed.slots = min(max_tasks, MAX_LEASE_TASKS)
         try:
             async with asyncio.timeout_at(deadline := call.deadline(wait_s + ONE_DOWN_S)):
@@ -82,7 +84,7 @@ class WorkerService:
 
     async def heartbeat(self, request: pb.HeartbeatRequest, call: Call) -> pb.HeartbeatResponse:
         node, deadline = self._node, call.deadline()
-        served = Served.parse(request.tenant, request.tenants)
+        served = ServedTenants.parse(request.tenant, request.tenants)
         session = served.session(fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
         note_updates(node, served, request.session_id, request.updates)
@@ -122,7 +124,7 @@ class WorkerService:
     async def complete_tasks(
         self, request: pb.CompleteTasksRequest, call: Call
     ) -> pb.CompleteTasksResponse:
-        node, served = self._node, Served.parse(request.tenant, request.tenants)
+        node, served = self._node, ServedTenants.parse(request.tenant, request.tenants)
         reports, deadline = parse_reports(request.reports), call.deadline()
         receipts = [pb.Receipt(task_id=each.id, fencing_token=each.token) for each in reports]
 
@@ -174,7 +176,7 @@ class WorkerService:
             request.page_token = page.next_page_token
 
     async def _poll(
-        self, feed: Feed, until: float, last_round: float, failures: list[Exception]
+        self, feed: WorkerFeed, until: float, last_round: float, failures: list[Exception]
     ) -> None:
         """What is on offer is tried past `until`, but a round may wait for permits in vain."""
         loop = asyncio.get_running_loop()
@@ -245,7 +247,7 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
     for queue in queues or [limits.DEFAULT_QUEUE]:
         call.access.require_queue(queue)
     return WorkerInfo(
-        Served.parse(worker.tenant, worker.tenants),
+        ServedTenants.parse(worker.tenant, worker.tenants),
         fields.name(worker.session_id, "session_id", default_session),
         fields.text(worker.name, "name", limits.MAX_NAME_BYTES) or call.caller,
         tuple(sorted(queues)) or (limits.DEFAULT_QUEUE,),

@@ -7,19 +7,19 @@ from raftsched.core.catalog.machine import CatalogWrite, Preview, preview
 from raftsched.core.catalog.records import Reader
 from raftsched.core.catalog.registry import Query
 from raftsched.core.machine.entry import Applied
-from raftsched.node.cluster.placement_controller import Overseer
+from raftsched.node.cluster.placement_controller import PlacementController
 from raftsched.node.monitoring.alerter import Alerter
 from raftsched.node.monitoring.notifier import Notifier
 from raftsched.node.replication.group import Group
-from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.group_reconciler import GroupReconciler
 
 
-class CatalogLeader(Stewardship):
+class CatalogLeader(GroupReconciler):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._alerter = Alerter(group, self.proposals)
         self._notifier = Notifier(group, self.proposals, self.tasks)
-        self.tasks.spawn(Overseer(group, self.proposals).run())
+        self.tasks.spawn(PlacementController(group, self.proposals).run())
         self.tasks.spawn(self._alerter.run())
         self.tasks.spawn(self._notifier.run())
 

@@ -20,7 +20,7 @@ from raftsched.node.cluster.settings_cache import SettingsCache
 _PLAIN_TENANT, _PLAIN_QUEUE, _PLAIN_TYPE = TenantSettings(), QueueSettings(), TypeSettings()
 
 
-class Policy:
+class DispatchPolicy:
     def __init__(self, settings: SettingsCache) -> None:
         self._settings = settings
 

@@ -12,7 +12,7 @@ from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.log import log
 from raftsched.node.cluster.placement import place
 from raftsched.node.identity import DUPLICATE, REMOVED, Identity, node_name, removal_of
-from raftsched.node.messages import Found, GetMap
+from raftsched.node.messages import FoundCluster, GetMap
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
 
@@ -143,7 +143,9 @@ class Formation:
                 proposed = self._propose(members, partitions or limits.DEFAULT_PARTITIONS, needed)
                 # Of two `init` calls at once, the one that reaches the lowest node first wins.
                 arbiter = min(proposed.nodes)
-                await self.adopt(await self._host.calls.ask(arbiter, CATALOG, Found(proposed)))
+                await self.adopt(
+                    await self._host.calls.ask(arbiter, CATALOG, FoundCluster(proposed))
+                )
                 return proposed
             elif loop.time() > deadline:
                 raise FailedPrecondition(

@@ -9,7 +9,13 @@ from collections.abc import Collection
 
 from msgspec import structs
 
-from raftsched.core.catalog.cluster_map import ClusterMap, Member, NodeId, Policy, Standing
+from raftsched.core.catalog.cluster_map import (
+    ClusterMap,
+    ClusterPolicy,
+    Member,
+    MemberState,
+    NodeId,
+)
 from raftsched.errors import FailedPrecondition, NotFound
 from raftsched.node.cluster.placement import place
 from raftsched.node.identity import node_name
@@ -28,7 +34,7 @@ def rebalance(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
     return place(cluster_map, reachable, even=True)
 
 
-def set_policy(cluster_map: ClusterMap, reachable: Reachable, policy: Policy) -> ClusterMap:
+def set_policy(cluster_map: ClusterMap, reachable: Reachable, policy: ClusterPolicy) -> ClusterMap:
     changed = structs.replace(cluster_map, policy=policy)
     if policy.replicas == cluster_map.policy.replicas:
         return replan(changed, reachable)
@@ -36,24 +42,27 @@ def set_policy(cluster_map: ClusterMap, reachable: Reachable, policy: Policy) ->
 
 
 def drain(
-    cluster_map: ClusterMap, reachable: Reachable, node: NodeId, why: Standing = Standing.DRAINING
+    cluster_map: ClusterMap,
+    reachable: Reachable,
+    node: NodeId,
+    why: MemberState = MemberState.DRAINING,
 ) -> ClusterMap:
-    if _member(cluster_map, node).standing in (why, Standing.REMOVING):
+    if _member(cluster_map, node).standing in (why, MemberState.REMOVING):
         return cluster_map
     changed = with_standing(cluster_map, node, why)
     return _replan_safely(changed, reachable, cluster_map.policy.replicas)
 
 
 def cancel_drain(cluster_map: ClusterMap, reachable: Reachable, node: NodeId) -> ClusterMap:
-    if _member(cluster_map, node).standing is Standing.DEAD:
+    if _member(cluster_map, node).standing is MemberState.DEAD:
         return cluster_map
-    return replan(with_standing(cluster_map, node, Standing.ACTIVE), reachable)
+    return replan(with_standing(cluster_map, node, MemberState.ACTIVE), reachable)
 
 
 def remove(cluster_map: ClusterMap, reachable: Reachable, node: NodeId) -> ClusterMap:
-    if node in cluster_map.removed or _member(cluster_map, node).standing is Standing.REMOVING:
+    if node in cluster_map.removed or _member(cluster_map, node).standing is MemberState.REMOVING:
         return cluster_map
-    changed = with_standing(cluster_map, node, Standing.REMOVING)
+    changed = with_standing(cluster_map, node, MemberState.REMOVING)
     if node not in cluster_map.active_nodes:
         return changed
     replicas = cluster_map.policy.replicas
@@ -73,7 +82,7 @@ def replan(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
     return place(cluster_map, reachable, even=cluster_map.policy.auto_rebalance)
 
 
-def with_standing(cluster_map: ClusterMap, node: NodeId, standing: Standing) -> ClusterMap:
+def with_standing(cluster_map: ClusterMap, node: NodeId, standing: MemberState) -> ClusterMap:
     members = tuple(
         structs.replace(each, standing=standing) if each.node == node else each
         for each in cluster_map.members

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from raftsched.core.catalog.cluster_map import ClusterMap, Member, NodeId, Standing, without
+from raftsched.core.catalog.cluster_map import ClusterMap, Member, MemberState, NodeId, without
 from raftsched.core.catalog.members import ReplaceMap, read_map
 from raftsched.errors import FailedPrecondition
 from raftsched.log import log
@@ -18,7 +18,7 @@ from raftsched.node.replication.proposals import Proposals
 CHECK_S = 0.25
 
 
-class Overseer:
+class PlacementController:
     """It keeps nothing that a successor needs: all that is under way is in the map."""
 
     def __init__(self, group: Group, proposals: Proposals) -> None:
@@ -68,8 +68,8 @@ class Overseer:
     ) -> ClusterMap:
         greeting = self._peers.greeting_of(node)
         members = {member.node: member for member in cluster_map.members}
-        standing = members[node].standing if node in members else Standing.ACTIVE
-        standing = Standing.ACTIVE if standing is Standing.DEAD else standing
+        standing = members[node].standing if node in members else MemberState.ACTIVE
+        standing = MemberState.ACTIVE if standing is MemberState.DEAD else standing
         met = Member(node, greeting.zone, greeting.peer_address, standing)
         if members.get(node) == met:
             return cluster_map
@@ -93,7 +93,7 @@ class Overseer:
         for node, since_us in self._silent_since_us.items():
             if patience_us and now_us - since_us >= patience_us:
                 with suppress(FailedPrecondition):  # There is no node to take its place yet.
-                    cluster_map = map_changes.drain(cluster_map, reachable, node, Standing.DEAD)
+                    cluster_map = map_changes.drain(cluster_map, reachable, node, MemberState.DEAD)
                     log.warning("replacing a dead node", node=node_name(node))
         return cluster_map
 
@@ -102,7 +102,7 @@ class Overseer:
         empty = [
             member.node
             for member in cluster_map.members
-            if member.standing is Standing.REMOVING
+            if member.standing is MemberState.REMOVING
             and not any(member.node in each.holders for each in cluster_map.placements)
             and not (member.node in reachable and self._topology.statuses[member.node].replicas)
         ]
@@ -132,4 +132,4 @@ def _succeeded(cluster_map: ClusterMap, old: NodeId, new: NodeId) -> ClusterMap:
         for each in cluster_map.placements
     )
     cluster_map = structs.replace(cluster_map, placements=placements)
-    return map_changes.with_standing(cluster_map, old, Standing.REMOVING)
+    return map_changes.with_standing(cluster_map, old, MemberState.REMOVING)

@@ -2,7 +2,7 @@
 
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import Identity
-from raftsched.node.messages import Role
+from raftsched.node.messages import ReplicaRole
 
 NEAR_ENTRIES = 32
 
@@ -32,7 +32,7 @@ class Readiness:
         return (
             own is not None
             and leader is not None
-            and own.role in (Role.LEADER, Role.FOLLOWER)
+            and own.role in (ReplicaRole.LEADER, ReplicaRole.FOLLOWER)
             and own.term == replicas[leader].term
             and own.applied_index >= replicas[leader].applied_index - NEAR_ENTRIES
         )

@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.records import (
     NO_VERSION,
-    Kind,
     Name,
     Record,
+    RecordKind,
     Version,
     kind_and_name,
     version_in,
@@ -36,9 +36,9 @@ class _Saved(Struct, array_like=True):
 class SettingsCache:
     def __init__(self) -> None:
         self.version = NO_VERSION
-        self.changed = Signal()
+        self.changed = Wakeup()
         self._stored: dict[bytes, bytes] = {}
-        self._tables: dict[str, tuple[Kind[Any], dict[Name, Any]]] = {}
+        self._tables: dict[str, tuple[RecordKind[Any], dict[Name, Any]]] = {}
         self._listeners: dict[Listener, None] = {}
 
     @property
@@ -57,7 +57,7 @@ class SettingsCache:
             await self.changed.wait(None if deadline is None else deadline - loop.time() + 0.001)
         return self.version >= version
 
-    def of(self, kind: Kind[Record]) -> Mapping[Name, Record]:
+    def of(self, kind: RecordKind[Record]) -> Mapping[Name, Record]:
         """The mapping is kept current, so it may be held on to."""
         if kind.name not in self._tables:
             if not self.is_loaded:
@@ -68,7 +68,7 @@ class SettingsCache:
             self._tables[kind.name] = kind, table
         return self._tables[kind.name][1]
 
-    def version_of(self, kind: Kind[Record], name: Name) -> int:
+    def version_of(self, kind: RecordKind[Record], name: Name) -> int:
         return version_in(self._stored.get(kind.key(name)))
 
     def listen(self, listener: Listener) -> Callable[[], None]:

@@ -8,14 +8,14 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.changes import ReadChanges, ReadRecords
 from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.core.catalog.records import NO_VERSION, Reader, Version
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node.identity import Identity
-from raftsched.node.messages import Role
+from raftsched.node.messages import ReplicaRole
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
 from raftsched.storage.interface import StorageError
@@ -35,7 +35,7 @@ class SettingsFollower:
         self._replicas = replicas
         self._announce = announce
         self._is_saved = True
-        self._unsaved = Signal()
+        self._unsaved = Wakeup()
 
     def restore(self) -> None:
         try:
@@ -83,7 +83,7 @@ class SettingsFollower:
             for node, status in topology.statuses.items()
             if status.settings_version > ours
             and (replica := topology.replicas(CATALOG).get(node)) is not None
-            and replica.role is not Role.STOPPED
+            and replica.role is not ReplicaRole.STOPPED
         ]
         # A follower's replica may be far behind, which is no place to start from.
         group = self._replicas.groups.get(CATALOG)

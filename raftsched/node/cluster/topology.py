@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
 from raftsched.errors import Unavailable
 from raftsched.limits import MAX_CLOCK_SKEW_US
 from raftsched.node.identity import Identity
-from raftsched.node.messages import ReplicaStatus, Role, Status
+from raftsched.node.messages import PeerStatus, ReplicaRole, ReplicaStatus
 from raftsched.node.network.peers import Peers
 
 
@@ -16,8 +16,8 @@ class Topology:
         self._identity = identity
         self._peers = peers
         self.me = identity.node
-        self.statuses: dict[NodeId, Status] = {}  # the latest of each node, this one included
-        self.changed = Signal()
+        self.statuses: dict[NodeId, PeerStatus] = {}  # the latest of each node, this one included
+        self.changed = Wakeup()
 
     @property
     def map(self) -> ClusterMap:
@@ -27,11 +27,11 @@ class Topology:
             )
         return self._identity.cluster_map
 
-    def update(self, node: NodeId, status: Status) -> None:
+    def update(self, node: NodeId, status: PeerStatus) -> None:
         self.statuses[node] = status
         self.changed.notify()
 
-    def live(self) -> Iterator[tuple[NodeId, Status]]:
+    def live(self) -> Iterator[tuple[NodeId, PeerStatus]]:
         """The nodes of this cluster that can be reached."""
         for node, status in self.statuses.items():
             if self._peers.is_reachable(node) and self._peers.in_our_cluster(node):
@@ -53,7 +53,7 @@ class Topology:
         claims = [
             (replica.term, node)
             for node, replica in self.replicas(group).items()
-            if replica.role is Role.LEADER
+            if replica.role is ReplicaRole.LEADER
         ]
         return max(claims)[1] if claims else None
 

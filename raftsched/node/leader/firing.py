@@ -3,7 +3,7 @@
 import asyncio
 from itertools import islice
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import read_head
 from raftsched.core.tasks.commands import Fire
@@ -31,7 +31,7 @@ class Firing:
         self._ahead_ms = LEADS_AHEAD * time.lead_us // 1000
         self._wheel: TimingWheel | None = None
         self._cursor = b""  # Every timer below this key is in the wheel.
-        self._news = Signal()
+        self._news = Wakeup()
 
     def observe(self, applied: Applied) -> None:
         if self._wheel is None or keys.TIMERS not in applied.heads:

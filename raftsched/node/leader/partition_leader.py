@@ -8,44 +8,51 @@ from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.core.machine.entry import Applied
 from raftsched.core.tasks import bulk, queries
-from raftsched.core.tasks.commands import Change, Complete, Inspection, Operation, Seen, Submit
+from raftsched.core.tasks.commands import (
+    ChangeTasks,
+    Complete,
+    Inspection,
+    Operation,
+    Submit,
+    TaskSnapshot,
+)
 from raftsched.node import messages
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
 from raftsched.node.leader.leasing.attachment import square
-from raftsched.node.leader.leasing.grants import Dispatch
+from raftsched.node.leader.leasing.grants import LeaseGranter
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
-from raftsched.node.leader.limits.key_limits import Keying
-from raftsched.node.leader.limits.lane_limiter import Throttle
-from raftsched.node.leader.limits.quota_messages import Admit, GetAccount
-from raftsched.node.leader.limits.quotas import Quotas
-from raftsched.node.leader.schedules.scheduler import Scheduling
+from raftsched.node.leader.limits.key_limits import KeyLimitSync
+from raftsched.node.leader.limits.lane_limiter import LaneLimiter
+from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount
+from raftsched.node.leader.limits.quotas import QuotaEnforcer
+from raftsched.node.leader.schedules.scheduler import Scheduler
 from raftsched.node.leader.sweeping import keep_sweeping
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.leader.waiters import Waiters
 from raftsched.node.leader.workflows.duties import WorkflowDuties
 from raftsched.node.recovery.review import review_tasks
 from raftsched.node.replication.group import Group
-from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.storage import keys
 
 
-class PartitionLeader(Stewardship):
+class PartitionLeader(GroupReconciler):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         proposals = self.proposals
         self._time = time = LeaderTime(group)
         self._firing = Firing(group, proposals, time)
-        self._throttle = throttle = Throttle(group, proposals, time, self.tasks)
+        self._throttle = throttle = LaneLimiter(group, proposals, time, self.tasks)
         self._board = OfferBoard(group, proposals, time, throttle)
         throttle.offer_again, throttle.offer_tenant_again = self._board.refresh, self._offer_again
-        self._keying = Keying(group, proposals, self._offer_again)
+        self._keying = KeyLimitSync(group, proposals, self._offer_again)
         self._sessions = Sessions(group, proposals, time, self._board)
-        self._dispatch = Dispatch(group, proposals, time, self._board, self._sessions, throttle)
+        self._dispatch = LeaseGranter(group, proposals, time, self._board, self._sessions, throttle)
         self._waiters = Waiters(proposals, self._read_one)
-        self._quotas = Quotas(group, proposals, self.tasks)
-        self._scheduling = Scheduling(group, proposals, time, self._quotas)
+        self._quotas = QuotaEnforcer(group, proposals, self.tasks)
+        self._scheduling = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
         for duty in (
             *self._workflows.work(),
@@ -90,7 +97,7 @@ class PartitionLeader(Stewardship):
                 return await self._quotas.submit(request)
             case bulk.ChangeMatching():
                 return await self._change_matching(request)
-            case Change():
+            case ChangeTasks():
                 admit_other_write(self.group, self.proposals)
                 if request.operation is Operation.RESCHEDULE and request.due_us < 0:
                     await self._time.require_agreement()
@@ -100,7 +107,7 @@ class PartitionLeader(Stewardship):
                 return await self.proposals.commit(request, tasks=len(request.reports))
             case messages.Lease():
                 return await self._dispatch.lease(request)
-            case messages.Watch():
+            case messages.WatchOffers():
                 return await self._board.watch(caller, request)
             case messages.Renew():
                 return await self._sessions.renew(request)
@@ -111,7 +118,7 @@ class PartitionLeader(Stewardship):
                 return await square(self.group, self.proposals, self._time, request)
             case messages.Wait():
                 return await self._waiters.wait(request)
-            case Admit() | GetAccount():
+            case Admit() | GetQuotaAccount():
                 return await self._quotas.serve(request)
             case OpenAccount() | ReportUse() | Lent():
                 return await self._throttle.serve(request)
@@ -125,7 +132,7 @@ class PartitionLeader(Stewardship):
                     return request.answer(self.group.store, self.stamp_us())
                 return queries.answer(self.group.store, request, self.stamp_us())
 
-    async def _change_matching(self, command: bulk.ChangeMatching) -> bulk.Step:
+    async def _change_matching(self, command: bulk.ChangeMatching) -> bulk.BulkStep:
         admit_other_write(self.group, self.proposals)
         await self.proposals.confirm()
         plan = bulk.plan(self.group.store, command, self.stamp_us())
@@ -143,6 +150,6 @@ class PartitionLeader(Stewardship):
     def _offer_again(self, tenant: str) -> None:
         self.tasks.spawn(self._board.load(keys.lanes_of(tenant)))
 
-    def _read_one(self, tenant: str, task_id: str) -> Seen | None:
+    def _read_one(self, tenant: str, task_id: str) -> TaskSnapshot | None:
         answer = queries.answer(self.group.store, queries.Get(tenant, [task_id]), self.stamp_us())
-        return cast(list[Seen | None], answer)[0]
+        return cast(list[TaskSnapshot | None], answer)[0]

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from raftsched.core.machine.transaction import read_counters
+from raftsched.core.machine.transaction import read_serials
 from raftsched.errors import Unavailable
 from raftsched.node.replication.group import Group
 from raftsched.timing.clock import ceil_ms
@@ -13,7 +13,7 @@ class LeaderTime:
         self._group = group
         self._host = group.host
         self._clock = group.host.env.clock
-        self._coasting_base_us = read_counters(group.store).stamp_us - self._clock.monotonic_us()
+        self._coasting_base_us = read_serials(group.store).stamp_us - self._clock.monotonic_us()
         self.lead_us = group.host.env.tuning.lead_us
 
     def cluster_us(self) -> int | None:

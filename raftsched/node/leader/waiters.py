@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from raftsched import limits
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.machine.entry import Applied
-from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import ResourceExhausted
 from raftsched.node.messages import Wait
@@ -15,13 +15,15 @@ from raftsched.storage import keys
 
 
 class Waiters:
-    def __init__(self, proposals: Proposals, read: Callable[[str, str], Seen | None]) -> None:
+    def __init__(
+        self, proposals: Proposals, read: Callable[[str, str], TaskSnapshot | None]
+    ) -> None:
         self._proposals = proposals
         self._read = read
-        self._finished: dict[bytes, Signal] = {}
+        self._finished: dict[bytes, Wakeup] = {}
         self._count = 0
 
-    async def wait(self, request: Wait) -> Seen | None:
+    async def wait(self, request: Wait) -> TaskSnapshot | None:
         loop, key = asyncio.get_running_loop(), keys.task(request.tenant, request.id)
         until = loop.time() + request.wait_us / limits.SECOND_US
         while True:
@@ -33,7 +35,7 @@ class Waiters:
                 raise ResourceExhausted(
                     "the partition has too many waits", retry_after_us=limits.OVERLOAD_RETRY_US
                 )
-            finished = self._finished.setdefault(key, Signal())
+            finished = self._finished.setdefault(key, Wakeup())
             self._count += 1
             try:
                 await finished.wait(left_s)

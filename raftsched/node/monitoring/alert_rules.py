@@ -4,22 +4,24 @@ from collections.abc import Iterator, Mapping
 from datetime import timedelta
 
 from raftsched import limits
-from raftsched.core.catalog.alerts import Trouble
+from raftsched.core.catalog.alerts import AlertKind
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import node_name
 from raftsched.node.network.router import group_name
 
-Found = tuple[tuple[str, str, Trouble], str]  # an alert's name, and its summary
+Found = tuple[tuple[str, str, AlertKind], str]  # an alert's name, and its summary
 
 LATE_SHARE = 0.01
 FEWEST_ATTEMPTS = 20  # to judge a failure rate by
 
 
 def of_queues(
-    policy: Policy, recent: Mapping[QueueName, Activity], backlogs: Mapping[QueueName, Backlog]
+    policy: DispatchPolicy,
+    recent: Mapping[QueueName, Activity],
+    backlogs: Mapping[QueueName, Backlog],
 ) -> Iterator[Found]:
     for name in dict.fromkeys([*recent, *backlogs]):
         activity, backlog = recent.get(name, Activity()), backlogs.get(name, Backlog())
@@ -29,16 +31,19 @@ def of_queues(
             pass
         elif backlog.oldest_age_us > budget_us:
             age = timedelta(seconds=backlog.oldest_age_us // limits.SECOND_US)
-            yield (*name, Trouble.LATE), f"{backlog.queued} due, the oldest for {age}; {budget}"
+            yield (*name, AlertKind.LATE), f"{backlog.queued} due, the oldest for {age}; {budget}"
         elif activity.late > LATE_SHARE * activity.started:
             yield (
-                (*name, Trouble.LATE),
+                (*name, AlertKind.LATE),
                 f"{activity.late} of {activity.started} started late; {budget}",
             )
         attempts, share = activity.failed + activity.succeeded, settings.failure_budget
         allowed = attempts * (limits.DEFAULT_FAILURE_BUDGET if share is None else share)
         if attempts >= FEWEST_ATTEMPTS and activity.failed > allowed:
-            yield (*name, Trouble.FAILURE_RATE), f"{activity.failed} of {attempts} attempts failed"
+            yield (
+                (*name, AlertKind.FAILURE_RATE),
+                f"{activity.failed} of {attempts} attempts failed",
+            )
 
 
 def of_nodes(topology: Topology) -> Iterator[Found]:
@@ -46,17 +51,20 @@ def of_nodes(topology: Topology) -> Iterator[Found]:
     for member in topology.map.members:
         name, status = node_name(member.node), statuses.get(member.node)
         if status is None:
-            yield ("", name, Trouble.NODE_LOST), f"it cannot be reached at {member.peer_address}"
+            yield ("", name, AlertKind.NODE_LOST), f"it cannot be reached at {member.peer_address}"
             continue
         if status.clock_skewed:
             most_ms = limits.MAX_CLOCK_SKEW_US // 1000
-            yield ("", name, Trouble.CLOCK_SKEW), f"its clock is over {most_ms} ms from most others"
+            yield (
+                ("", name, AlertKind.CLOCK_SKEW),
+                f"its clock is over {most_ms} ms from most others",
+            )
         if status.disk_nearly_full:
-            yield ("", name, Trouble.LOW_DISK), "its disk is nearly full, so it refuses new work"
+            yield ("", name, AlertKind.LOW_DISK), "its disk is nearly full, so it refuses new work"
         if topology.map.format_version < 2:
             continue  # Release 0.1.0 could not apply an alert of the kinds below.
         if status.slowness:
-            yield ("", name, Trouble.SLOW_NODE), f"its {status.slowness}"
+            yield ("", name, AlertKind.SLOW_NODE), f"its {status.slowness}"
         if damaged := [group for group, each in status.replicas.items() if each.is_damaged]:
             groups = ", ".join(map(group_name, damaged))
-            yield ("", name, Trouble.DAMAGED_REPLICA), f"its files of {groups} are damaged"
+            yield ("", name, AlertKind.DAMAGED_REPLICA), f"its files of {groups} are damaged"

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from msgspec import structs
 
-from raftsched.core.catalog.alerts import ALERTS, Alert, GiveNotice, Trouble
+from raftsched.core.catalog.alerts import ALERTS, Alert, AlertKind, GiveNotice
 from raftsched.core.catalog.records import Name, Reader
-from raftsched.core.monitoring.forecast_counters import Arrivals
-from raftsched.core.monitoring.queue_scans import ReadArrivals, ReadBacklogs
+from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
+from raftsched.core.monitoring.queue_scans import ReadBacklogs, ReadDeadLetters
 from raftsched.limits import MINUTE_US
 from raftsched.log import log
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring import alert_rules
-from raftsched.node.monitoring.cluster_reader import Findings, Gatherer, total_backlogs
+from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, total_backlogs
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 
@@ -31,7 +31,7 @@ class Alerter:
         self._group = group
         self._host = group.host
         self._proposals = proposals
-        self._gatherer = Gatherer(group.host)
+        self._gatherer = ClusterReader(group.host)
         self._looks: Counter[Name] = Counter()  # in a row that disagree with what is stored
         # The numbers change at every look, so they are kept here and not in the log.
         self._summaries: dict[Name, str] = {}
@@ -56,12 +56,12 @@ class Alerter:
         doings, backlogs, arrivals = await asyncio.gather(
             gatherer.doings(),
             gatherer.from_partitions(ReadBacklogs()),
-            gatherer.from_partitions(ReadArrivals()),
+            gatherer.from_partitions(ReadDeadLetters()),
         )
         found: dict[Name, str] = dict(alert_rules.of_nodes(topology))
         found.update(
             alert_rules.of_queues(
-                Policy(self._host.settings), doings.recent, total_backlogs(backlogs)
+                DispatchPolicy(self._host.settings), doings.recent, total_backlogs(backlogs)
             )
         )
         now_us = self._host.env.clock.wall_us()
@@ -71,7 +71,7 @@ class Alerter:
         if len(arrivals) == len(topology.map.partitions):
             self._summaries.update(_summaries_of_dead_letters(arrivals))
         dead = {
-            name[:2]: stored.pop(name) for name in list(stored) if name[2] == Trouble.DEAD_LETTERS
+            name[:2]: stored.pop(name) for name in list(stored) if name[2] == AlertKind.DEAD_LETTERS
         }
         if len(backlogs) < len(topology.map.partitions):  # No news is no good news.
             found = {name: "" for name in stored if name[0]} | found
@@ -88,7 +88,7 @@ class Alerter:
                 alert = self.up_to_date(stored[name])
                 yield structs.replace(alert, is_resolved=True, notice_us=now_us)
             else:
-                yield Alert(Trouble(name[2]), name[0], name[1], found[name], now_us, now_us)
+                yield Alert(AlertKind(name[2]), name[0], name[1], found[name], now_us, now_us)
 
 
 def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[Name, str]]:
@@ -97,23 +97,24 @@ def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[N
         for queue, dead_letters in queues:
             held[queue] += dead_letters.held
     for name, count in (+held).items():
-        yield (*name, Trouble.DEAD_LETTERS), f"{count} dead letter{'s' * (count > 1)}"
+        yield (*name, AlertKind.DEAD_LETTERS), f"{count} dead letter{'s' * (count > 1)}"
 
 
 def _of_dead_letters(
     stored: dict[Name, Alert], answers: dict[int, Findings], now_us: int
 ) -> Iterator[Alert]:
     """Such an alert fires for as long as its queue has any."""
-    latest: defaultdict[Name, dict[int, Arrivals]] = defaultdict(dict)
+    latest: defaultdict[Name, dict[int, DeadLetterArrivals]] = defaultdict(dict)
     for name, alert in stored.items():
         latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
     for partition, queues in sorted(answers.items()):
         for name, dead_letters in queues:
-            latest[name][partition] = Arrivals(dead_letters.count, dead_letters.last_us)
+            latest[name][partition] = DeadLetterArrivals(dead_letters.count, dead_letters.last_us)
     for name, by_partition in latest.items():
-        old = stored.get(name) or Alert(Trouble.DEAD_LETTERS, name[0], name[1], "", now_us, 0)
+        old = stored.get(name) or Alert(AlertKind.DEAD_LETTERS, name[0], name[1], "", now_us, 0)
         count = sum(
-            _since(old.arrivals.get(p, Arrivals()), each) for p, each in by_partition.items()
+            _since(old.arrivals.get(p, DeadLetterArrivals()), each)
+            for p, each in by_partition.items()
         )
         if not by_partition:
             yield structs.replace(old, is_resolved=True, notice_us=now_us)
@@ -122,7 +123,7 @@ def _of_dead_letters(
             yield structs.replace(old, summary=summary, notice_us=now_us, arrivals=by_partition)
 
 
-def _since(earlier: Arrivals, later: Arrivals) -> int:
+def _since(earlier: DeadLetterArrivals, later: DeadLetterArrivals) -> int:
     """A count that has not grown has begun again, unless nothing has arrived."""
     if later == earlier:
         return 0

@@ -9,17 +9,17 @@ from typing import Any
 from msgspec import structs
 
 from raftsched.core.monitoring.activity import Activity, QueueName
-from raftsched.core.monitoring.queue_scans import Backlog, ReadArrivals, ReadBacklogs
+from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
 from raftsched.core.tasks.commands import Answer, Request
 from raftsched.errors import Unavailable
-from raftsched.node.messages import GetDoings
-from raftsched.node.monitoring.meters import Doings
+from raftsched.node.messages import GetActivity
+from raftsched.node.monitoring.meters import NodeActivity
 from raftsched.node.network.router import Router
 from raftsched.node.replication.host import Host
 
 PATIENCE_S = 1
 
-Survey = ReadBacklogs | ReadArrivals
+Survey = ReadBacklogs | ReadDeadLetters
 Findings = list[tuple[QueueName, Any]]
 
 
@@ -44,7 +44,7 @@ def total_backlogs(by_partition: Mapping[int, Findings]) -> dict[QueueName, Back
     return total
 
 
-class Gatherer:
+class ClusterReader:
     """Whoever does not answer within a second is left out."""
 
     def __init__(self, host: Host) -> None:
@@ -75,9 +75,9 @@ class Gatherer:
         )
         return answers
 
-    async def doings(self, tenant: str = "") -> Doings:
-        total = Doings(defaultdict(Activity), defaultdict(Activity))
-        for doings in await self.from_nodes(GetDoings(tenant)):
+    async def doings(self, tenant: str = "") -> NodeActivity:
+        total = NodeActivity(defaultdict(Activity), defaultdict(Activity))
+        for doings in await self.from_nodes(GetActivity(tenant)):
             for step, activity in doings.history.items():
                 total.history[step].add(activity)
             for name, activity in doings.recent.items():

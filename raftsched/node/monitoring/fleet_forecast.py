@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from raftsched import limits
 from raftsched.core.monitoring.queries import ReadCounters
 from raftsched.errors import RaftschedError
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring.forecast import Forecast
 from raftsched.node.node import Node
 from raftsched.storage import keys
@@ -23,7 +23,7 @@ Samples = defaultdict[tuple[str, ...], float]  # by tenant, queue and horizon
 
 
 @dataclass
-class Needs:
+class SlotsNeeded:
     tasks: Samples = field(default_factory=lambda: defaultdict(float))
     slots: Samples = field(default_factory=lambda: defaultdict(float))
 
@@ -31,10 +31,10 @@ class Needs:
 class FleetForecast:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._latest, self._made_at = Needs(), -float("inf")
+        self._latest, self._made_at = SlotsNeeded(), -float("inf")
         self._making: asyncio.Task[None] | None = None
 
-    async def latest(self) -> Needs | None:
+    async def latest(self) -> SlotsNeeded | None:
         if _now() - self._made_at >= FRESH_S:
             if self._making is None or self._making.done():
                 self._making = self._node.tasks.spawn(self._refresh())
@@ -42,7 +42,7 @@ class FleetForecast:
         return self._latest if _now() - self._made_at < STALE_S else None
 
     async def _refresh(self) -> None:
-        needs, began_at = Needs(), _now()
+        needs, began_at = SlotsNeeded(), _now()
         with suppress(RaftschedError):
             for tenant in sorted(await self._tenants())[: limits.MAX_LABELLED_QUEUES]:
                 await self._add(needs, tenant)
@@ -55,11 +55,11 @@ class FleetForecast:
             tenants |= {key.removeprefix(keys.HOLDINGS).decode() for key, _ in rows}
         return tenants
 
-    async def _add(self, needs: Needs, tenant: str) -> None:
+    async def _add(self, needs: SlotsNeeded, tenant: str) -> None:
         host = self._node.host
         forecast = Forecast(host, tenant, HORIZONS_MINUTES[-1] + 1, _now() + TENANT_PATIENCE_S)
         await forecast.make()
-        policy = Policy(host.settings)
+        policy = DispatchPolicy(host.settings)
         for queue, outlook in forecast.queues.items():
             for horizon in HORIZONS_MINUTES:
                 labels = *host.meters.label_of((tenant, queue)), f"{horizon}m"

@@ -13,7 +13,7 @@ from raftsched.core.monitoring.forecast_counters import Recurrence, RunTimes
 from raftsched.core.monitoring.queries import ReadCounters
 from raftsched.core.monitoring.queue_scans import ReadBacklogs
 from raftsched.limits import MINUTE_US, SECOND_US
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring.capacity_planning import slots_by_minute
 from raftsched.node.monitoring.cluster_reader import survey
 from raftsched.node.monitoring.projection import project
@@ -36,7 +36,7 @@ class Minute:
 
 
 @dataclass
-class Outlook:
+class QueueForecast:
     """One queue's. Minutes count from the present one."""
 
     run_times: RunTimes = field(default_factory=RunTimes)
@@ -54,7 +54,7 @@ class Forecast:
     ) -> None:
         self._host = host
         self._router = Router(host.topology, host.calls)
-        self._policy = Policy(host.settings)
+        self._policy = DispatchPolicy(host.settings)
         self._tenant = tenant
         self._only_queue = queue
         self._deadline = deadline
@@ -62,7 +62,7 @@ class Forecast:
         self._minutes = minutes
         self._steps = self._queue_minutes = 0
         self.first_minute = self._now_us // MINUTE_US
-        self.queues: defaultdict[str, Outlook] = defaultdict(Outlook)
+        self.queues: defaultdict[str, QueueForecast] = defaultdict(QueueForecast)
         self.is_partial = False
 
     async def make(self) -> None:
@@ -132,7 +132,7 @@ class Forecast:
                 )
             await self._step()
 
-    async def _staff(self, queue: str, outlook: Outlook) -> None:
+    async def _staff(self, queue: str, outlook: QueueForecast) -> None:
         run_us = ASSUMED_RUN_US if outlook.run_us is None else max(outlook.run_us, SHORTEST_RUN_US)
         budget_s = self._policy.lateness_budget_us(self._tenant, queue) / SECOND_US
         for minute, slots in slots_by_minute(

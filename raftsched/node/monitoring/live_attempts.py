@@ -12,7 +12,7 @@ Lease = tuple[str, bytes, str, int]
 _OVERHEAD_BYTES = limits.KIB
 
 
-class Live(Struct, array_like=True, gc=False):
+class LiveAttempt(Struct, array_like=True, gc=False):
     time_us: int
     progress: float | None
     message: str
@@ -30,11 +30,11 @@ class LiveAttempts:
     """One is asked for only while its lease lasts, so the ended ones can wait to be pushed out."""
 
     def __init__(self) -> None:
-        self._latest: dict[str, dict[Lease, Live]] = {}  # by tenant, the stalest first
+        self._latest: dict[str, dict[Lease, LiveAttempt]] = {}  # by tenant, the stalest first
         self._bytes: Counter[str] = Counter()
         self._all_bytes = 0
 
-    def put(self, lease: Lease, live: Live) -> None:
+    def put(self, lease: Lease, live: LiveAttempt) -> None:
         self._drop(lease)
         self._latest.setdefault(tenant := lease[0], {})[lease] = live
         self._bytes[tenant] += live.size
@@ -43,7 +43,7 @@ class LiveAttempts:
             [(largest, _)] = self._bytes.most_common(1)
             self._drop(next(iter(self._latest[largest])))
 
-    def find(self, leases: list[Lease]) -> dict[int, Live]:
+    def find(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
         """By their places in the list."""
         found = (self._latest.get(lease[0], {}).get(lease) for lease in leases)
         return {place: live for place, live in enumerate(found) if live is not None}

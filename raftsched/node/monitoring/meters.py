@@ -18,7 +18,7 @@ RECENT_MINUTES = 5
 OTHER = "(other)", "(other)"  # No name has brackets.
 
 
-class Doings(Struct, array_like=True):
+class NodeActivity(Struct, array_like=True):
     history: dict[int, Activity]  # of one tenant, by the number of the step since 1970
     recent: dict[QueueName, Activity]
 
@@ -65,7 +65,7 @@ class Meters:
             self.totals.setdefault(name, Activity())
         return name
 
-    def doings(self, tenant: str) -> Doings:
+    def doings(self, tenant: str) -> NodeActivity:
         """With no tenant, the recent activity of all."""
         now_us = self.clock.wall_us()
         recent: defaultdict[QueueName, Activity] = defaultdict(Activity)
@@ -74,4 +74,6 @@ class Meters:
                 if tenant in ("", name[0]):
                     recent[name].add(activity)
         spans = self._by_tenant.within_reach(now_us)
-        return Doings({step: each[tenant] for step, each in spans if tenant in each}, dict(recent))
+        return NodeActivity(
+            {step: each[tenant] for step, each in spans if tenant in each}, dict(recent)
+        )

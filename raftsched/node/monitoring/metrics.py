@@ -21,14 +21,14 @@ from raftsched import limits
 from raftsched.buckets import BOUNDS_S
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.monitoring.activity import Histogram, QueueName
-from raftsched.core.monitoring.queue_scans import Backlog, ReadArrivals, ReadBacklogs
+from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
 from raftsched.core.tasks.records import State
 from raftsched.errors import RaftschedError
 from raftsched.limits import SECOND_US
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.identity import node_name, node_of
-from raftsched.node.monitoring.cluster_reader import Findings, Gatherer, total_backlogs
-from raftsched.node.monitoring.fleet_forecast import FleetForecast, Needs
+from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, total_backlogs
+from raftsched.node.monitoring.fleet_forecast import FleetForecast, SlotsNeeded
 from raftsched.node.monitoring.meters import OTHER
 from raftsched.node.node import Node
 from raftsched.storage import keys
@@ -47,9 +47,9 @@ class Metrics:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._meters = node.host.meters
-        self._gatherer = Gatherer(node.host)
+        self._gatherer = ClusterReader(node.host)
         self._forecast = FleetForecast(node)
-        self._needs: Needs | None = None
+        self._needs: SlotsNeeded | None = None
         self._backlogs: dict[QueueName, Backlog] = {}
         self._dead_letters: dict[int, Findings] = {}
         self._registry = CollectorRegistry()
@@ -61,7 +61,7 @@ class Metrics:
         needs = await self._forecast.latest() if CATALOG in led else None
         backlogs, self._dead_letters = await asyncio.gather(
             self._gatherer.from_partitions(ReadBacklogs(), sorted(led - {CATALOG})),
-            self._gatherer.from_partitions(ReadArrivals(), sorted(led - {CATALOG})),
+            self._gatherer.from_partitions(ReadDeadLetters(), sorted(led - {CATALOG})),
         )
         self._needs, self._backlogs = needs, total_backlogs(backlogs)
         return generate_latest(self._registry)
@@ -112,7 +112,7 @@ class Metrics:
 
     def _is_paused(self, name: QueueName) -> bool:
         settings = self._node.settings
-        return settings.is_loaded and Policy(settings).queue(*name).paused
+        return settings.is_loaded and DispatchPolicy(settings).queue(*name).paused
 
     def _last_dead_letters(self) -> Metric:
         """It comes from the replicated state, so unlike a counter it outlives a restart."""

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec import json
 
-from raftsched.concurrency import Signal, Tasks
+from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.catalog.alerts import (
     WEBHOOKS,
     Alert,
@@ -37,7 +37,7 @@ class Notifier:
         self._proposals = proposals
         self._tasks = tasks
         self._served: set[str] = set()
-        self.news = Signal()
+        self.news = Wakeup()
 
     async def run(self) -> None:
         """Each is served apart, so that one that is down holds up no other."""

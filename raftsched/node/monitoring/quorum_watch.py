@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from raftsched.core.catalog.alerts import WEBHOOKS, Alert, Trouble, Webhook
+from raftsched.core.catalog.alerts import WEBHOOKS, Alert, AlertKind, Webhook
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.records import Reader
 from raftsched.errors import InvalidArgument, Unavailable
@@ -50,7 +50,7 @@ class QuorumWatch:
 
     async def _fire(self) -> None:
         now_us, me = self._host.env.clock.wall_us(), node_name(self._host.topology.me)
-        alert = Alert(Trouble.NO_QUORUM, "", me, SUMMARY, now_us, now_us)
+        alert = Alert(AlertKind.NO_QUORUM, "", me, SUMMARY, now_us, now_us)
         webhooks = self._webhooks()
         await asyncio.gather(
             *(self._tell(n, each, alert) for n, each in webhooks.items() if n not in self._told)

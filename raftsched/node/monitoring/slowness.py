@@ -12,7 +12,7 @@ from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.limits import MILLISECOND_US, MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.identity import Identity
-from raftsched.node.messages import Delays, Status
+from raftsched.node.messages import Delays, PeerStatus
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
 
@@ -72,7 +72,7 @@ class Slowness:
         if self.is_disk_in_doubt or any(each.is_disk_in_doubt for each in others.values()):
             self._replicas.probe_disk()
 
-    def _other_members(self) -> dict[NodeId, Status]:
+    def _other_members(self) -> dict[NodeId, PeerStatus]:
         """Those that hold replicas, can be reached and are of a release that measures delays."""
         cluster_map, me = self._identity.cluster_map, self._identity.node
         if cluster_map is None or not self._identity.replicas:
@@ -83,7 +83,7 @@ class Slowness:
             if node != me and status.replicas and status.delays is not None
         }
 
-    def _links_us(self, now_us: int, others: dict[NodeId, Status]) -> int:
+    def _links_us(self, now_us: int, others: dict[NodeId, PeerStatus]) -> int:
         """The round trip to the nearer half of the others, which is what a commit waits for."""
         # An echo waits up to a heartbeat at each end. One from an earlier run means nothing.
         round_trips_us = [
@@ -93,7 +93,7 @@ class Slowness:
         ]
         return median_low(round_trips_us or [0])
 
-    def _judge(self, now_us: int, own: Delays, others: dict[NodeId, Status]) -> None:
+    def _judge(self, now_us: int, own: Delays, others: dict[NodeId, PeerStatus]) -> None:
         well_for_us = RELAPSE_US if self._slow_at_us is None else now_us - self._slow_at_us
         if cause := self._find_cause(own, others):
             if not self.cause:
@@ -105,7 +105,7 @@ class Slowness:
             self.cause = ""
             log.info("this node is no longer slow")
 
-    def _find_cause(self, own: Delays, others: dict[NodeId, Status]) -> str:
+    def _find_cause(self, own: Delays, others: dict[NodeId, PeerStatus]) -> str:
         theirs = [status.delays for status in others.values() if status.delays is not None]
         for kind, cause in enumerate(_CAUSES if theirs else ()):
             bar_us = max(NOTICEABLE_US, FACTOR * median_low(each[kind] for each in theirs))

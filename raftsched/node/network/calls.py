@@ -13,7 +13,7 @@ from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.tasks.commands import Answer, Refusal, Request
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.node.identity import node_name
-from raftsched.node.messages import Call, Reply
+from raftsched.node.messages import PeerCall, PeerReply
 from raftsched.node.network.peers import Peers
 
 Serve = Callable[[NodeId, int, Any], Awaitable[Any]]  # caller, group, request
@@ -51,16 +51,16 @@ class Calls:
             raise Unavailable(f"node {node_name(node)} cannot be reached")
         self._last_number = number = self._last_number + 1
         answer = self._awaited[node][number] = asyncio.get_running_loop().create_future()
-        self._peers.send(node, Call(number, group, cast(Any, request)))
+        self._peers.send(node, PeerCall(number, group, cast(Any, request)))
         try:
             return decode_answer(request, await answer)
         finally:
             del self._awaited[node][number]
 
-    def on_call(self, caller: NodeId, call: Call) -> None:
+    def on_call(self, caller: NodeId, call: PeerCall) -> None:
         self._tasks.spawn(self._answer(caller, call))
 
-    def on_reply(self, node: NodeId, reply: Reply) -> None:
+    def on_reply(self, node: NodeId, reply: PeerReply) -> None:
         if (answer := self._awaited[node].get(reply.number)) is None:
             return
         if reply.refusal is None:
@@ -72,10 +72,10 @@ class Calls:
         for answer in self._awaited[node].values():
             reject(answer, OutcomeUnknown(f"lost touch with node {node_name(node)}"))
 
-    async def _answer(self, caller: NodeId, call: Call) -> None:
+    async def _answer(self, caller: NodeId, call: PeerCall) -> None:
         try:
             answer = await self._serve(caller, call.group, call.request)
-            reply = Reply(call.number, None, Raw(msgpack.encode(answer)))
+            reply = PeerReply(call.number, None, Raw(msgpack.encode(answer)))
         except RaftschedError as error:
-            reply = Reply(call.number, Refusal.of(error), _NOTHING)
+            reply = PeerReply(call.number, Refusal.of(error), _NOTHING)
         self._peers.send(caller, reply)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 from msgspec import MsgspecError, Raw, msgpack
 
-from raftsched.concurrency import Signal, Tasks
+from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError, Unavailable
 from raftsched.limits import MIB, MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.cluster.formats import Formats
-from raftsched.node.environment import Environment, Greeting, Inlet, Outlet
+from raftsched.node.environment import Environment, Greeting, LinkReceiver, LinkSender
 from raftsched.node.identity import DUPLICATE, REMOVED, Identity, node_name, removal_of
 from raftsched.node.messages import Frame, PeerMessage
 from raftsched.timing.cluster_time import ClockReadings
@@ -49,7 +49,7 @@ def _is_same_process(one: Greeting, other: Greeting) -> bool:
 
 
 @dataclass
-class Rival:
+class DuplicateNode:
     """A process that was refused because another with its node's id was being heard."""
 
     peer_address: str
@@ -67,8 +67,8 @@ class Peer:
     connected_us: int = 0
     queue: deque[bytes] = field(default_factory=deque)
     queued_bytes: int = 0
-    queued: Signal = field(default_factory=Signal)
-    rival: Rival | None = None
+    queued: Wakeup = field(default_factory=Wakeup)
+    rival: DuplicateNode | None = None
 
 
 class Peers:
@@ -76,7 +76,7 @@ class Peers:
         self._env = env
         self._identity = identity
         self._tasks = tasks
-        self._dialled: dict[str, Signal] = {}
+        self._dialled: dict[str, Wakeup] = {}
         self._node_at: dict[str, NodeId] = {}
         self._inlets = 0
         self._own_copy: tuple[str, int] | None = None  # its address, and when it was last met
@@ -110,10 +110,10 @@ class Peers:
 
     def dial(self, peer_address: str) -> None:
         if peer_address not in self._dialled:
-            self._dialled[peer_address] = Signal()
+            self._dialled[peer_address] = Wakeup()
             self._tasks.spawn(self._keep_dialling(peer_address))
 
-    def accept(self, greeting: Greeting) -> Inlet:
+    def accept(self, greeting: Greeting) -> LinkReceiver:
         self._check(greeting, greeting.cluster_id)
         if greeting.node_id != self._identity.node:
             self._meet(greeting)
@@ -235,7 +235,7 @@ class Peers:
         """
         if peer.inlet is not None and now_us - peer.heard_us < self._fresh_us:
             first_us = peer.rival.first_refused_us if peer.rival else now_us
-            peer.rival = Rival(newcomer.peer_address, first_us, now_us)
+            peer.rival = DuplicateNode(newcomer.peer_address, first_us, now_us)
             raise FailedPrecondition(
                 f"node {node_name(newcomer.node_id)} is still heard at"
                 f" {peer.greeting.peer_address}, so {newcomer.peer_address} may be a copy of it",
@@ -309,7 +309,7 @@ class Peers:
             and self.known[node].greeting.peer_address == address
         )
 
-    async def _use(self, outlet: Outlet) -> None:
+    async def _use(self, outlet: LinkSender) -> None:
         node = outlet.greeting.node_id
         try:
             peer = self._meet(outlet.greeting)
@@ -332,7 +332,7 @@ class Peers:
         log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
         self.on_break(node)
 
-    async def _write(self, peer: Peer, outlet: Outlet) -> None:
+    async def _write(self, peer: Peer, outlet: LinkSender) -> None:
         while True:
             if not peer.queue:
                 await peer.queued.wait()

@@ -9,7 +9,7 @@ from raftsched.core.tasks.queries import Query
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.ids import slot_of
 from raftsched.node.cluster.topology import Topology
-from raftsched.node.messages import ReadStale, Role, Write
+from raftsched.node.messages import ReadStale, ReplicaRole, Write
 from raftsched.node.network.calls import Calls, decode_answer
 
 RETRY_S = 0.05
@@ -69,7 +69,7 @@ class Router:
         holders = [
             node
             for node, replica in self._topology.replicas(group).items()
-            if replica.role in (Role.LEADER, Role.FOLLOWER)
+            if replica.role in (ReplicaRole.LEADER, ReplicaRole.FOLLOWER)
         ]
         if not holders:
             raise Unavailable(f"no replica of {group_name(group)} can be reached")

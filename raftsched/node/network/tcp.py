@@ -18,7 +18,7 @@ from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.internal.v1 import peer_pb2 as pb
 from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
 from raftsched.log import log
-from raftsched.node.environment import Greeting, Outlet
+from raftsched.node.environment import Greeting, LinkSender
 from raftsched.node.network.certificate import NodeCertificate
 from raftsched.node.network.listener import Listener
 from raftsched.node.network.peers import Peers
@@ -95,7 +95,7 @@ class TcpNetwork:
     def __init__(self, certificate: NodeCertificate | None = None) -> None:
         self._certificate = certificate
 
-    async def connect(self, peer_address: str, greeting: Greeting) -> Outlet:
+    async def connect(self, peer_address: str, greeting: Greeting) -> LinkSender:
         address = Address.parse(peer_address, "a peer's address")
         try:
             async with asyncio.timeout(GREET_S):

@@ -10,7 +10,7 @@ import asyncio
 from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.node.identity import node_name, node_of
-from raftsched.node.messages import Found
+from raftsched.node.messages import FoundCluster
 from raftsched.node.recovery.losses import LEAP, Losses, Surveys, assess, map_after
 from raftsched.node.recovery.messages import Discard, Reseed, Survey
 from raftsched.node.replication.host import Host
@@ -42,7 +42,7 @@ class Coordinator:
         self._now_us(surveys)
         fenced = map_after(losses, surveys)
         for node in surveys:
-            await self._ask(node, CATALOG, Found(fenced))
+            await self._ask(node, CATALOG, FoundCluster(fenced))
         # One of these may hold more than the seed. Started again, it would never agree with it.
         for group in losses.groups:
             for node in group.stopped_on:

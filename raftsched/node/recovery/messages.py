@@ -8,13 +8,13 @@ from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
 from raftsched.core.tasks.commands import Request
 
 
-class Opened(Struct, array_like=True):
+class SnapshotOpened(Struct, array_like=True):
     node: NodeId
     snapshot: int
     taken_us: int
 
 
-class OpenSnapshot(Request[Opened], tag="snapshot"):
+class OpenSnapshot(Request[SnapshotOpened], tag="snapshot"):
     """Has a leader freeze its state, with every write that was acknowledged before the call."""
 
 

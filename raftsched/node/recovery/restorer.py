@@ -1,17 +1,17 @@
 """The leader of a group that is being restored. It fires, leases and sweeps nothing."""
 
 from raftsched.core.backup import blocks, restore
-from raftsched.core.backup.restore import Action, Phase, Progress, Restore
+from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
 from raftsched.core.catalog import tokens
 from raftsched.core.tasks.commands import Refusal
 from raftsched.errors import Unavailable
 from raftsched.node.leader.admission import admit_new_work
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.group import Group
-from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.group_reconciler import GroupReconciler
 
 
-class Restorer(Stewardship):
+class Restorer(GroupReconciler):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._time = LeaderTime(group)
@@ -21,28 +21,28 @@ class Restorer(Stewardship):
     def stamp_us(self) -> int:
         return self._time.stamp_us()
 
-    async def serve(self, command: Restore) -> Progress | Refusal:
-        if command.action is Action.LOAD:
+    async def serve(self, command: Restore) -> RestoreProgress | Refusal:
+        if command.action is RestoreAction.LOAD:
             blocks.decode(command.block)
             admit_new_work(self.group, self.proposals)
-        elif command.action is Action.FINISH:
+        elif command.action is RestoreAction.FINISH:
             await self._time.require_agreement()  # Fencing tokens go on from that time.
         answer = await self.proposals.commit(command)
-        if isinstance(answer, Progress) and answer.phase is Phase.CLEARING:
+        if isinstance(answer, RestoreProgress) and answer.phase is RestorePhase.CLEARING:
             await self._clear()
         return answer
 
     async def _clear(self) -> None:
-        while (now := restore.read_progress(self.group.store)) and now.phase < Phase.LOADING:
-            await self.proposals.commit(Restore(Action.CLEAR, now.backup_id))
+        while (now := restore.read_progress(self.group.store)) and now.phase < RestorePhase.LOADING:
+            await self.proposals.commit(Restore(RestoreAction.CLEAR, now.backup_id))
 
 
-async def serve_restore(leader: Stewardship, command: Restore) -> Progress | Refusal:
+async def serve_restore(leader: GroupReconciler, command: Restore) -> RestoreProgress | Refusal:
     await leader.proposals.confirm()
     standing = restore.claim(leader.group.store, command.backup_id)
-    if command.action is Action.CHECK or isinstance(standing, Refusal):
+    if command.action is RestoreAction.CHECK or isinstance(standing, Refusal):
         return standing
-    if standing.phase is Phase.DONE:
+    if standing.phase is RestorePhase.DONE:
         return standing
     if isinstance(leader, Restorer):
         answer = await leader.serve(command)

@@ -2,11 +2,11 @@
 
 from msgspec import msgpack
 
-from raftsched.core.backup.after_loss import Revive
+from raftsched.core.backup.after_loss import ResumeAfterLoss
 from raftsched.core.backup.restore import Restore
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.machine.entry import encode_batch
-from raftsched.core.machine.transaction import read_counters
+from raftsched.core.machine.transaction import read_serials
 from raftsched.errors import Unavailable
 from raftsched.log import log
 from raftsched.node.identity import node_name
@@ -16,14 +16,14 @@ from raftsched.node.recovery import messages
 from raftsched.node.recovery.restorer import Restorer, serve_restore
 from raftsched.node.recovery.snapshots import Snapshots, snapshot_lost
 from raftsched.node.replication.group import Group
-from raftsched.node.replication.group_reconciler import Stewardship
+from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
 from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import StorageError
 
 
-class RecoveryService:
+class RecoveryHandler:
     def __init__(self, host: Host, replicas: Replicas) -> None:
         self._host = host
         self._replicas = replicas
@@ -50,14 +50,14 @@ class RecoveryService:
                 case messages.Reseed() as reseed, _:
                     self._reseed(group, reseed)
                     return None
-                case Restore() as restore, Stewardship() as leader:
+                case Restore() as restore, GroupReconciler() as leader:
                     return await serve_restore(leader, restore)
                 case _, Restorer():
                     raise Unavailable(f"{group_name(group_id)} is being restored", "RESTORING")
-                case messages.OpenSnapshot(), Stewardship() as leader:
+                case messages.OpenSnapshot(), GroupReconciler() as leader:
                     await leader.proposals.confirm()
                     me, now_us = self._host.topology.me, LeaderTime(group).stamp_us()
-                    return messages.Opened(me, self._snapshots.open(group), now_us)
+                    return messages.SnapshotOpened(me, self._snapshots.open(group), now_us)
         except StorageError as error:
             group.fail(error)
         raise Unavailable(f"this node does not lead {group_name(group_id)}", "NO_LEADER")
@@ -81,7 +81,7 @@ class RecoveryService:
         now, then = _survivor(group), request.survivor
         if (now.replica, now.log_end) != (then.replica, then.log_end) or now.term >= request.term:
             raise Unavailable(f"{group_name(group.id)} has moved on since it was surveyed")
-        revive = msgpack.encode(Revive(self._host.topology.map))
+        revive = msgpack.encode(ResumeAfterLoss(self._host.topology.map))
         group.replica.go_on_alone(
             request.term, encode_batch(request.now_us, [revive], self._host.peers.formats.in_use)
         )
@@ -92,7 +92,7 @@ class RecoveryService:
 def _survivor(group: Group) -> messages.Survivor:
     replica = group.replica
     # Not the time of the log's last entry: a deposed leader's may be later than one that it lacks.
-    applied_us = 0 if group.id == CATALOG else read_counters(group.store).stamp_us
+    applied_us = 0 if group.id == CATALOG else read_serials(group.store).stamp_us
     return messages.Survivor(
         replica.me,
         replica.membership.voters,

@@ -12,7 +12,7 @@ from raftsched.log import log
 from raftsched.node.identity import node_name, node_of
 from raftsched.node.messages import PutChunk
 from raftsched.node.replication.group import Group, decode_position
-from raftsched.node.replication.transfer_limit import Throttle
+from raftsched.node.replication.transfer_limit import TransferLimit
 from raftsched.storage import keys
 from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError
 
@@ -35,7 +35,7 @@ def _patience_us(put: PutChunk) -> int:
 
 
 class Compaction:
-    def __init__(self, group: Group, throttle: Throttle) -> None:
+    def __init__(self, group: Group, throttle: TransferLimit) -> None:
         self.received_bytes = self.expected_bytes = 0  # of the checkpoint that is arriving
         self._group = group
         self._throttle = throttle

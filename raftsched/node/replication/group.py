@@ -25,7 +25,7 @@ from raftsched.core.machine.entry import Applied, Machine
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.log import log
 from raftsched.node.identity import node_of
-from raftsched.node.messages import Raft, ReplicaStatus, Role
+from raftsched.node.messages import RaftMessage, ReplicaRole, ReplicaStatus
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.log_writer import LogWriter
 from raftsched.node.replication.proposals import Proposals
@@ -115,10 +115,12 @@ class Group:
 
     def status(self) -> ReplicaStatus:
         replica = self.replica
-        role = Role.FOLLOWER if replica.me in replica.membership.voters else Role.LEARNER
+        role = (
+            ReplicaRole.FOLLOWER if replica.me in replica.membership.voters else ReplicaRole.LEARNER
+        )
         return ReplicaStatus(
             replica.me,
-            Role.LEADER if self.duties else role,
+            ReplicaRole.LEADER if self.duties else role,
             replica.term,
             self.position.index,
             is_damaged=self.damage is not None,
@@ -134,7 +136,7 @@ class Group:
             log.critical("a replica's files are damaged", group=self.id, cause=damage)
         self.damage = damage
 
-    def receive(self, raft: Raft) -> None:
+    def receive(self, raft: RaftMessage) -> None:
         # A replica that was rebuilt must not answer for the one before it.
         if raft.recipient == self.replica.me:
             self._give(self.replica.receive, raft.sender, raft.message)
@@ -190,7 +192,7 @@ class Group:
         effects = self.replica.step()
         self._resign_if_deposed()
         for recipient, message in effects.messages:
-            raft = Raft(self.id, self.replica.me, recipient, message)
+            raft = RaftMessage(self.id, self.replica.me, recipient, message)
             self.host.peers.send(node_of(recipient), raft)
         if effects.write is not None:
             self._store_log(effects.write)

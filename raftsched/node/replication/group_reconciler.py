@@ -11,7 +11,7 @@ from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.limits import MINUTE_US, SECOND_US
 from raftsched.log import log
 from raftsched.node.identity import node_name, node_of
-from raftsched.node.messages import Role
+from raftsched.node.messages import ReplicaRole
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.node.replication.voter_changes import next_membership
@@ -23,7 +23,7 @@ PROBATION_US = 2 * SECOND_US
 PREFERENCE_US = 10 * MINUTE_US
 
 
-class Stewardship:
+class GroupReconciler:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.proposals = Proposals(group.replica, group.wake, group.host.peers.formats)
@@ -88,7 +88,7 @@ class Stewardship:
             for _, status in self._topology.live()
             # A node with an older map may be about to delete its replica.
             if self.group.id in status.replicas and status.map_version >= placement.version
-            if status.replicas[self.group.id].role is not Role.STOPPED
+            if status.replicas[self.group.id].role is not ReplicaRole.STOPPED
         ]
         membership = next_membership(
             replica, self._topology.map, self.group.id, running, self._is_caught_up

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from raftsched.concurrency import Signal, Tasks, resolve
+from raftsched.concurrency import Tasks, Wakeup, resolve
 from raftsched.node.monitoring.meters import Meters
 from raftsched.storage.interface import Changes, StorageError, Store
 
@@ -22,7 +22,7 @@ class LogWriter:
         self.store = store
         self._on_failure = on_failure
         self._unsynced: list[Callable[[], None]] = []
-        self._written = Signal()
+        self._written = Wakeup()
         self._has_lazy_writes = False
         self._sync_began_us: int | None = None
         self._longest_sync_us = 0

@@ -20,7 +20,7 @@ from raftsched.consensus import Watermark
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.log import log
 from raftsched.node.identity import Identity, node_name, node_of, serial_of
-from raftsched.node.messages import Status, Watermarks
+from raftsched.node.messages import PeerStatus, Watermarks
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
@@ -37,7 +37,7 @@ FOUND_LATE = (
 _NOTHING_DONE = Watermark()
 
 
-class Witness:
+class OldCopyCheck:
     def __init__(self, host: Host, identity: Identity, replicas: Replicas) -> None:
         self._peers = host.peers
         self._identity = identity
@@ -100,7 +100,7 @@ class Witness:
                 memory[group.id] = max(known)
         return memory
 
-    def hear(self, sender: NodeId, status: Status) -> None:
+    def hear(self, sender: NodeId, status: PeerStatus) -> None:
         if self._identity.cluster_id and not self._peers.in_our_cluster(sender):
             return
         if status.your_watermarks is not None:

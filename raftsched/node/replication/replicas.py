@@ -18,7 +18,7 @@ from raftsched.log import log
 from raftsched.node.cluster.catalog_leader import CatalogLeader
 from raftsched.node.identity import FOUNDING_SERIAL, Identity, replica_id, serial_of
 from raftsched.node.leader.partition_leader import PartitionLeader
-from raftsched.node.messages import ReplicaStatus, Role
+from raftsched.node.messages import ReplicaRole, ReplicaStatus
 from raftsched.node.network.router import Router, group_name
 from raftsched.node.recovery.restorer import Restorer
 from raftsched.node.replication.compaction import Compaction
@@ -26,7 +26,7 @@ from raftsched.node.replication.digests import Digests
 from raftsched.node.replication.group import Duties, Group
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.log_writer import LogWriter
-from raftsched.node.replication.transfer_limit import Throttle
+from raftsched.node.replication.transfer_limit import TransferLimit
 from raftsched.node.replication.voter_changes import fulfils
 from raftsched.storage import keys
 from raftsched.storage.files import is_shortage
@@ -50,7 +50,7 @@ class Replicas:
         self._router = router
         self._announce = announce
         self._log_writer: LogWriter | None = None
-        self._throttle = Throttle(host.topology)
+        self._throttle = TransferLimit(host.topology)
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
@@ -91,7 +91,7 @@ class Replicas:
 
     def statuses(self) -> dict[int, ReplicaStatus]:
         stopped = {
-            group: ReplicaStatus(replica, Role.STOPPED, 0, 0)
+            group: ReplicaStatus(replica, ReplicaRole.STOPPED, 0, 0)
             for group, replica in self._identity.replicas.items()
             if group not in self.groups
         }

@@ -9,7 +9,7 @@ import asyncio
 
 from raftsched.errors import Unavailable
 from raftsched.log import log
-from raftsched.node.messages import Role
+from raftsched.node.messages import ReplicaRole
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
@@ -66,11 +66,13 @@ class Scrubber:
             node: replica
             for node, replica in self._topology.replicas(group.id).items()
             if node != me and replica.replica in membership.voters
-            if replica.role in (Role.LEADER, Role.FOLLOWER)
+            if replica.role in (ReplicaRole.LEADER, ReplicaRole.FOLLOWER)
         }
         return (
             len(others) >= membership.quorum
-            and any(each.role is Role.LEADER and not each.is_damaged for each in others.values())
+            and any(
+                each.role is ReplicaRole.LEADER and not each.is_damaged for each in others.values()
+            )
             # Of several that are damaged, one goes at a time.
             and not any(each.is_damaged and node < me for node, each in others.items())
         )

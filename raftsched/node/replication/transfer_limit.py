@@ -9,7 +9,7 @@ SENT_AT_ONCE = 2
 CREDIT_S = 0.1
 
 
-class Throttle:
+class TransferLimit:
     def __init__(self, topology: Topology) -> None:
         self.turns = asyncio.Semaphore(SENT_AT_ONCE)
         self._topology = topology

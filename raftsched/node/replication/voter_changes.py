@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from raftsched.consensus import Membership, Replica, ReplicaId
-from raftsched.core.catalog.cluster_map import ClusterMap, Placement, Standing
+from raftsched.core.catalog.cluster_map import ClusterMap, MemberState, Placement
 from raftsched.node.identity import node_of
 
 
@@ -31,7 +31,9 @@ def next_membership(
     def is_lost(voter: ReplicaId) -> bool:
         """For good, and not just for the moment: it was rebuilt, or its node was given up."""
         node = node_of(voter)
-        kept = (each.node for each in cluster_map.members if each.standing is not Standing.REMOVING)
+        kept = (
+            each.node for each in cluster_map.members if each.standing is not MemberState.REMOVING
+        )
         return voter not in alive and (newest[node] != voter or node not in kept)
 
     def can_spare(voter: ReplicaId) -> bool:

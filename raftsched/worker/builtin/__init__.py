@@ -10,11 +10,13 @@ def builtin_handlers(
 ) -> list[Handler]:
     handlers = []
     if allow_shell:
-        from raftsched.worker.builtin.shell import Command, ShellHandler
+        from raftsched.worker.builtin.shell import ShellCommand, ShellHandler
 
-        handlers.append(Handler("shell", ShellHandler(pass_env), fields=Command.__struct_fields__))
+        handlers.append(
+            Handler("shell", ShellHandler(pass_env), fields=ShellCommand.__struct_fields__)
+        )
     if http_hosts:
-        from raftsched.worker.builtin.http import Call, HttpHandler
+        from raftsched.worker.builtin.http import HttpCall, HttpHandler
 
-        handlers.append(Handler("http", HttpHandler(http_hosts), fields=Call.__struct_fields__))
+        handlers.append(Handler("http", HttpHandler(http_hosts), fields=HttpCall.__struct_fields__))
     return handlers

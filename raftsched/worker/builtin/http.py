@@ -43,7 +43,7 @@ _RESERVED = re.compile(
 )
 
 
-class Call(msgspec.Struct, forbid_unknown_fields=True):
+class HttpCall(msgspec.Struct, forbid_unknown_fields=True):
     url: str
     method: str | None = None
     headers: dict[str, str | int] = {}
@@ -91,7 +91,7 @@ class HttpHandler:
         self._tls = ssl.create_default_context()
 
     def __call__(self, /, *raw: bytes, **fields: Any) -> dict[str, object]:
-        call = read_payload(Call, raw, fields)
+        call = read_payload(HttpCall, raw, fields)
         url, request = call.url.strip(), _request_of(call)
         origin, target = self._hosts.locate(url)
         for _ in range(1 + limits.MAX_REDIRECTS):
@@ -156,7 +156,7 @@ def _decode(body: bytes, charset: str | None) -> str:
     return body.decode(errors="replace")
 
 
-def _request_of(call: Call) -> _Request:
+def _request_of(call: HttpCall) -> _Request:
     headers = {"User-Agent": "raftsched"}
     body = None if call.body is None else call.body.encode()
     if call.json is not msgspec.UNSET:

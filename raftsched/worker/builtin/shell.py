@@ -38,7 +38,7 @@ _CRON_PATH = "/usr/bin:/bin"
 _SIGNAL_SPREAD_S = 0.25
 
 
-class Command(Struct, forbid_unknown_fields=True):
+class ShellCommand(Struct, forbid_unknown_fields=True):
     command: str
     env: dict[str, str | int] = {}
     stdin: str = ""
@@ -65,7 +65,7 @@ class ShellHandler:
         self._inherited = (*_INHERITED, *pass_env)
 
     async def __call__(self, /, *raw: bytes, **fields: Any) -> dict[str, object]:
-        command, attempt = read_payload(Command, raw, fields), context()
+        command, attempt = read_payload(ShellCommand, raw, fields), context()
         if command.user:
             _check_account(command.user)
         environment = _environment(command, attempt, self._inherited)
@@ -117,7 +117,7 @@ class _Observer(asyncio.SubprocessProtocol):
 
 
 async def _run(
-    command: Command, environment: dict[str, str], attempt: Context, group: int
+    command: ShellCommand, environment: dict[str, str], attempt: Context, group: int
 ) -> tuple[int | None, Transcript, Transcript]:
     try:
         process, observer = await asyncio.get_running_loop().subprocess_exec(
@@ -150,7 +150,9 @@ async def _run(
     return process.get_returncode(), observer.captures[_STDOUT], observer.captures[_STDERR]
 
 
-def _environment(command: Command, attempt: Context, inherited: Iterable[str]) -> dict[str, str]:
+def _environment(
+    command: ShellCommand, attempt: Context, inherited: Iterable[str]
+) -> dict[str, str]:
     return {
         **_account_variables(),
         "SHELL": command.shell,

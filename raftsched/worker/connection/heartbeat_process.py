@@ -39,7 +39,7 @@ _HANDOVER = b"!"  # followed by a WorkRequest in hexadecimal, and a newline
 
 
 @dataclasses.dataclass(frozen=True)
-class Orders:
+class HeartbeatSettings:
     worker_pid: int
     endpoints: list[str]
     tenants: list[str]
@@ -48,10 +48,10 @@ class Orders:
     lease_s: float
 
 
-class Keeper:
+class HeartbeatProcess:
     """The worker's end."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: HeartbeatSettings) -> None:
         self._orders = orders
         self._is_handed_over = False
         self._lock = threading.RLock()  # so that no pulse lands in the middle of a handover
@@ -112,7 +112,7 @@ def _keep() -> None:
     # A service manager signals every process, and a draining worker still needs its keeper.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pulses = open(0, "rb", buffering=0)  # noqa: SIM115 (for the life of the process)
-    orders = Orders(**json.loads(pulses.readline()))
+    orders = HeartbeatSettings(**json.loads(pulses.readline()))
     if orders.lease_s < _SHORT_LEASE_S:
         for module in ("psutil", "raftsched.v1.worker_service_pb2_grpc"):
             importlib.import_module(module)
@@ -133,7 +133,7 @@ def _keep() -> None:
             wait_s = max(0.0, began_s + period_s - time.monotonic())
 
 
-def _see_through(orders: Orders, pulses: BinaryIO, line: bytes) -> None:
+def _see_through(orders: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> None:
     from raftsched.v1 import worker_service_pb2 as pb
 
     while not line.endswith(b"\n"):
@@ -167,14 +167,14 @@ def _is_running(pid: int) -> bool:
     return False
 
 
-def _renew(orders: Orders) -> bool:
+def _renew(orders: HeartbeatSettings) -> bool:
     from raftsched.v1.worker_service_pb2 import HeartbeatRequest
 
     request = HeartbeatRequest(tenants=orders.tenants, session_id=orders.session_id)
     return _call(orders, "Heartbeat", request) is not None
 
 
-def _call(orders: Orders, method: str, request: Message) -> Any:
+def _call(orders: HeartbeatSettings, method: str, request: Message) -> Any:
     """Call the first endpoint. One that fails goes to the back, and the answer is None."""
     import grpc
 

@@ -21,7 +21,7 @@ _BATCH_BYTES = MAX_REQUEST_BYTES - limits.MAX_RESULT_BYTES - 4 * limits.MAX_LOG_
 _REPORT_BYTES = limits.MAX_ID_BYTES + limits.MAX_NAME_BYTES + 32
 
 
-class Outbox:
+class PendingReports:
     """Any thread may `put`. One stream at a time does the rest."""
 
     def __init__(self, on_round_trip: Callable[[float], None]) -> None:

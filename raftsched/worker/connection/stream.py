@@ -8,7 +8,7 @@ from typing import Protocol
 from raftsched.client.transport.channels import Credentials
 from raftsched.v1.worker_service_pb2 import Capacity, Hello, WorkRequest, WorkResponse
 from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
-from raftsched.worker.connection.pending_reports import Outbox
+from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.connection.updates import ResourceMeter, Updates
 from raftsched.worker.execution.attempt import Attempt
 
@@ -21,7 +21,7 @@ _LINGER_S = 0.005
 class Source(Protocol):
     """What a stream needs to know of its session."""
 
-    outbox: Outbox
+    outbox: PendingReports
     resources: ResourceMeter
     reserved: int
     heartbeat_interval_s: float

@@ -8,7 +8,7 @@ import threading
 import time
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED
-from raftsched.worker.execution.attempt import Attempt, Pool, Referee
+from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.invoke import call_async, report_of
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class AsyncPool(Pool):
     cancellation, so that each handler sees what it would in an asyncio task of its own.
     """
 
-    def __init__(self, referee: Referee) -> None:
+    def __init__(self, referee: AttemptTracker) -> None:
         super().__init__(referee)
         self._loop = asyncio.new_event_loop()
         self._runners: set[asyncio.Task[None]] = set()

@@ -71,7 +71,7 @@ class Attempt(Context):
         return seconds(self.leased.options.cancel_grace)
 
 
-class Referee(Protocol):
+class AttemptTracker(Protocol):
     """What a runner asks before it calls a handler, and tells afterwards."""
 
     def begin(self, attempt: Attempt) -> bool:
@@ -89,7 +89,7 @@ class Pool(abc.ABC):
     run back to back by the few that are awake.
     """
 
-    def __init__(self, referee: Referee) -> None:
+    def __init__(self, referee: AttemptTracker) -> None:
         self._referee = referee
         self.inbox: deque[Attempt] = deque()  # attempts that have a slot and need a runner
 

@@ -40,7 +40,7 @@ Loader = Callable[[], Mapping[str, Handler]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Address:
+class HandlerAddress:
     """Where another process finds a handler. Pickle would refuse a name that a decorator took."""
 
     module: str
@@ -64,13 +64,15 @@ class Address:
 def importer_of(handlers: Iterable[Handler]) -> Loader:
     """For a worker inside a program, whose main module `multiprocessing` imports beforehand."""
     addresses = {
-        each.name: Address(each.function.__module__, each.function.__qualname__, each.is_async)
+        each.name: HandlerAddress(
+            each.function.__module__, each.function.__qualname__, each.is_async
+        )
         for each in handlers
     }
     return functools.partial(_import_handlers, addresses)
 
 
-def _import_handlers(addresses: dict[str, Address]) -> dict[str, Handler]:
+def _import_handlers(addresses: dict[str, HandlerAddress]) -> dict[str, Handler]:
     return {name: address.load(name) for name, address in addresses.items()}
 
 

@@ -16,7 +16,7 @@ from raftsched import limits
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_LEASE_LOST
 from raftsched.v1.worker_service_pb2 import Report
 from raftsched.worker.execution import isolated
-from raftsched.worker.execution.attempt import NEVER, Attempt, Referee
+from raftsched.worker.execution.attempt import NEVER, Attempt, AttemptTracker
 from raftsched.worker.execution.invoke import report_of
 from raftsched.worker.execution.relaying import Ended, Loaded, Message, WorkerLogging
 from raftsched.worker.execution.thread_pool import ThreadPool
@@ -38,7 +38,7 @@ class ProcessPool(ThreadPool):
 
     def __init__(
         self,
-        referee: Referee,
+        referee: AttemptTracker,
         handlers: Iterable[Handler],
         load_handlers: isolated.Loader | None = None,
     ) -> None:

@@ -40,7 +40,7 @@ class Output(NamedTuple):
             attempt.open_notes().write(self.data)
 
 
-class Progress(NamedTuple):
+class ProgressUpdate(NamedTuple):
     fraction: float | None
     message: str
 
@@ -79,7 +79,7 @@ class Record(NamedTuple):
             logging.getLogger(record.name).handle(record)
 
 
-Message = Loaded | Ended | Output | Progress | Waiting | Record
+Message = Loaded | Ended | Output | ProgressUpdate | Waiting | Record
 
 
 class Relay(Notes):
@@ -90,7 +90,7 @@ class Relay(Notes):
         self._pipe = pipe
         self._sending = threading.RLock()
         self._unsent = bytearray()
-        self._unsent_states: dict[type, Progress | Waiting] = {}  # the latest of each kind
+        self._unsent_states: dict[type, ProgressUpdate | Waiting] = {}  # the latest of each kind
         self._writes = 0
         self._has_news = threading.Event()
         threading.Thread(target=self._send_batches, name="raftsched-relay", daemon=True).start()
@@ -105,7 +105,7 @@ class Relay(Notes):
                 self._has_news.set()
 
     def set_progress(self, progress: float | None, message: str) -> None:
-        self._send_soon(Progress(progress, message))
+        self._send_soon(ProgressUpdate(progress, message))
 
     def set_awaited(self, awaited: Awaited | None) -> None:
         self._send_soon(Waiting(awaited))
@@ -122,7 +122,7 @@ class Relay(Notes):
             self._flush()
             self._pipe.send(message)
 
-    def _send_soon(self, state: Progress | Waiting) -> None:
+    def _send_soon(self, state: ProgressUpdate | Waiting) -> None:
         with self._sending:
             self._unsent_states[type(state)] = state
             self._has_news.set()

@@ -4,7 +4,7 @@ import contextvars
 import logging
 import threading
 
-from raftsched.worker.execution.attempt import Attempt, Pool, Referee
+from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.invoke import Ending, call
 
 logger = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 class ThreadPool(Pool):
     """Threads are made as needed. They are daemons, since a stuck handler may never return."""
 
-    def __init__(self, referee: Referee) -> None:
+    def __init__(self, referee: AttemptTracker) -> None:
         super().__init__(referee)
         self._sleepers: list[threading.Lock] = []  # each thread sleeps on a lock of its own
         self._waking = False

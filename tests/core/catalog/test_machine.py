@@ -7,7 +7,7 @@ from raftsched import limits
 from raftsched.core.catalog import changes, machine
 from raftsched.core.catalog.cluster_map import Member, found_cluster
 from raftsched.core.catalog.machine import CatalogWrite
-from raftsched.core.catalog.records import Edit, Kind, Reader
+from raftsched.core.catalog.records import Edit, Reader, RecordKind
 from raftsched.core.catalog.settings import QUEUES, Defaults, Limits, QueueSettings
 from raftsched.core.catalog.settings_commands import SetQueue
 from raftsched.core.machine.entry import encode_batch
@@ -87,7 +87,7 @@ def test_one_tenant_cannot_fill_every_nodes_memory(catalog, monkeypatch):
 
 
 def test_a_scan_keeps_to_whole_parts_of_names_and_sees_the_edit(catalog):
-    notes, edit = Kind("note", int, cached=False), Edit(catalog.store, 0, {})
+    notes, edit = RecordKind("note", int, cached=False), Edit(catalog.store, 0, {})
     for number, name in enumerate([("a", "x"), ("a", "y"), ("a", "z"), ("ab", "x")]):
         edit.put(notes, name, number)
     edit.delete(notes, ("a", "y"))

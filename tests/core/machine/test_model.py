@@ -12,7 +12,7 @@ from msgspec import msgpack
 from raftsched.core.machine.segments import first_segments
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks.commands import (
-    Change,
+    ChangeTasks,
     Complete,
     Expire,
     Fire,
@@ -103,7 +103,7 @@ class Replicas(RuleBasedStateMachine):
     @rule(operation=st.sampled_from(Operation), id=ids, delay_us=spans_us, hold=held_back)
     def change(self, operation, id, delay_us, hold):
         due_us = -delay_us if operation is Operation.RESCHEDULE else 0
-        self.propose(Change(TENANT, next(self.requests), operation, [id], due_us=due_us), hold)
+        self.propose(ChangeTasks(TENANT, next(self.requests), operation, [id], due_us=due_us), hold)
 
     @precondition(lambda self: self.leases)
     @rule(age=st.integers(0, 3), outcome=st.sampled_from(list(Outcome)[1:]), hold=held_back)
@@ -185,7 +185,7 @@ class Replicas(RuleBasedStateMachine):
         match command:
             case Submit():
                 reference.submit(command)
-            case Change():
+            case ChangeTasks():
                 reference.change(command.operation, command.ids[0], -command.due_us)
             case Complete(reports=[report]):
                 task = reference.tasks.get(report.id)

@@ -11,15 +11,15 @@ from jepsen.simulator.audit import audit
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.schedules import queries, run_names
 from raftsched.core.schedules.commands import (
-    Action,
     ChangeSchedule,
     Plan,
     PutSchedules,
+    ScheduleAction,
+    ScheduleToPut,
     Tick,
-    Wanted,
 )
 from raftsched.core.schedules.records import Definition, Misfire, Overlap
-from raftsched.core.tasks.commands import Change, Complete, Operation, Report
+from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Report
 from raftsched.core.tasks.records import Outcome
 from raftsched.core.tasks.spec import Spec
 from raftsched.limits import SECOND_US
@@ -74,13 +74,16 @@ class Schedules(RuleBasedStateMachine):
     def put(self, definition, hold):
         request, encoded = next(self.requests), definition.encode()
         plan = plans.plan_put(KEY, self.schedule, encoded, self.now_us)
-        wanted = Wanted("s", encoded, request.encode(), plan)
+        wanted = ScheduleToPut("s", encoded, request.encode(), plan)
         self.propose(PutSchedules(TENANT, request, [wanted]), hold)
 
-    @rule(action=st.sampled_from([a for a in Action if a is not Action.DELETE]), hold=held_back)
+    @rule(
+        action=st.sampled_from([a for a in ScheduleAction if a is not ScheduleAction.DELETE]),
+        hold=held_back,
+    )
     def act(self, action, hold):
         plan = Plan(self.schedule.revision, self.schedule.cursor)
-        if action is Action.RESUME:
+        if action is ScheduleAction.RESUME:
             plan = plans.plan_resume(KEY, self.schedule, self.now_us)
         past_us = START_US - 2 * SECOND_US, START_US
         command = ChangeSchedule(TENANT, next(self.requests), action, "s", 0, *past_us, 3, plan)
@@ -111,7 +114,7 @@ class Schedules(RuleBasedStateMachine):
     @rule(operation=st.sampled_from([Operation.CANCEL, Operation.RETRY]), hold=held_back)
     def change_the_latest_runs(self, operation, hold):
         ids = [seen.id for seen, _ in self.listed() if seen][-2:]
-        self.propose(Change(TENANT, next(self.requests), operation, ids), hold)
+        self.propose(ChangeTasks(TENANT, next(self.requests), operation, ids), hold)
 
     def teardown(self):
         self.commit()

@@ -4,7 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from raftsched.core.machine.entry import encode_batch
-from raftsched.core.tasks.bulk import ChangeMatching, Step
+from raftsched.core.tasks.bulk import BulkStep, ChangeMatching
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.queries import Search
 from raftsched.storage import keys
@@ -14,7 +14,7 @@ from tests.core.rig import START_US, TENANT, apply_entry
 @pytest.mark.parametrize(("format_version", "more"), [(1, []), (2, [[], [], START_US])])
 def test_format_1_gets_the_fields_that_its_release_stores(partition, format_version, more):
     partition.submit("t")
-    plan = Step(1, 0, None, ["t"])
+    plan = BulkStep(1, 0, None, ["t"])
     command = ChangeMatching("job", Operation.CANCEL, Search(TENANT, 10), plan=plan)
     apply_entry(partition.store, encode_batch(START_US, [msgpack.encode(command)], format_version))
     stored = partition.store.get(keys.request(keys.task(TENANT, ""), b"bulk job"))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from raftsched.core.tasks.commands import Change, Complete, Operation, Refusal, Report
+from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Refusal, Report
 from raftsched.core.tasks.operations import EFFECTS, Effect
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import HOUR_US, REQUEST_MEMORY_US, SECOND_US
@@ -102,7 +102,7 @@ def test_a_dead_letter_that_leaves_in_the_entry_that_made_it_raises_no_alert(par
     [token] = partition.lease()
     partition.apply(
         Complete(TENANT, [Report("t", token, Outcome.FAILED_PERMANENTLY)]),
-        Change(TENANT, "request", operation, ["t"]),
+        ChangeTasks(TENANT, "request", operation, ["t"]),
     )
     assert partition.state() in (State.QUEUED, None)
     assert partition.store.get(keys.of_tenant(keys.DEAD_LETTERS, TENANT, "default")) is None

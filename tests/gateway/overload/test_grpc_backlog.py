@@ -7,7 +7,7 @@ from raftsched.gateway.overload.grpc_backlog import (
     PATIENCE_CALLS,
     PATIENCE_S,
     TRICKLE_ITEMS_PER_S,
-    Arrivals,
+    GrpcBacklog,
 )
 from tests.gateway.rig import on_cluster
 
@@ -19,7 +19,7 @@ class Port:
 
     def __init__(self):
         self.is_open, self.probes = asyncio.Event(), 0
-        self.arrivals = Arrivals(Tasks(pytest.fail), self._probe)
+        self.arrivals = GrpcBacklog(Tasks(pytest.fail), self._probe)
 
     async def _probe(self):
         self.probes += 1

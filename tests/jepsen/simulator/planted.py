@@ -11,7 +11,7 @@ from raftsched.core.tasks.commands import Stored, Submit
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.log_writer import LogWriter
-from raftsched.node.replication.old_copy_check import Witness
+from raftsched.node.replication.old_copy_check import OldCopyCheck
 from raftsched.node.replication.proposals import Proposals
 
 
@@ -24,8 +24,8 @@ def no_fsync(monkeypatch):
 
 
 def no_witnesses(monkeypatch):
-    monkeypatch.setattr(Witness, "memory_of", lambda self, node: {})
-    monkeypatch.setattr(Witness, "admits", lambda self, sender: True)
+    monkeypatch.setattr(OldCopyCheck, "memory_of", lambda self, node: {})
+    monkeypatch.setattr(OldCopyCheck, "admits", lambda self, sender: True)
 
 
 def no_term_on_replies(monkeypatch):

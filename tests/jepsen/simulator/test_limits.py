@@ -10,8 +10,8 @@ from jepsen.simulator import simulate
 from jepsen.simulator.shape import Shape
 from jepsen.simulator.simulation import random_trouble
 from raftsched.consensus import Timeouts
-from raftsched.core.limits.permits.accounting import Books
-from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.limits.permits.accounting import PermitAccounting
+from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.node.environment import Tuning
 from raftsched.node.leader.limits import permit_borrower
 
@@ -38,17 +38,19 @@ def running_not_reported(monkeypatch):
 
 
 def bucket_always_full(monkeypatch):
-    monkeypatch.setattr(Bucket, "refill", lambda self, rate, now_us: setattr(self, "missing", 0))
+    monkeypatch.setattr(
+        TokenBucket, "refill", lambda self, rate, now_us: setattr(self, "missing", 0)
+    )
 
 
 def one_permit_never_returned(monkeypatch):
-    free = Books._free
+    free = PermitAccounting._free
 
     def less_one(self, scopes):
         rooms = free(self, scopes).items()
         return {scope: room - (self._limits_on(scope).max_running > 2) for scope, room in rooms}
 
-    monkeypatch.setattr(Books, "_free", less_one)
+    monkeypatch.setattr(PermitAccounting, "_free", less_one)
 
 
 @pytest.mark.parametrize(

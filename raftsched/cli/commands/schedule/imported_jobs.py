@@ -11,7 +11,7 @@ from urllib.parse import quote
 from raftsched import limits
 from raftsched.cli.apply.reconciling import NO_LONGER_IN_FILE
 from raftsched.cli.common.exits import Exit, Failure
-from raftsched.cli.formats.crontab import Job
+from raftsched.cli.formats.crontab import CronJob
 
 if TYPE_CHECKING:
     from raftsched.client.schedules.records import Schedule
@@ -61,16 +61,16 @@ class Origin:
 
 
 @dataclass
-class Claim:
+class Ownership:
     # By the name of its schedule. A job that is stored already keeps the name that it has.
-    jobs: dict[str, Job]
+    jobs: dict[str, CronJob]
     owned: list["Schedule"]
     warnings: list[str] = field(default_factory=list)
 
 
 def claim(
-    origin: Origin, jobs: Sequence[Job], imported: Iterable["Schedule"], *, is_named: bool
-) -> Claim:
+    origin: Origin, jobs: Sequence[CronJob], imported: Iterable["Schedule"], *, is_named: bool
+) -> Ownership:
     """`imported` are the tenant's jobs from all crontabs. `is_named` says that --name was given."""
     by_origin: defaultdict[Origin, list[Schedule]] = defaultdict(list)
     for schedule in imported:
@@ -106,10 +106,10 @@ def claim(
                 )
     names = {_line_of(schedule.name): schedule.name for schedule in reversed(owned)}
     named = {names.get(_line_of(job.name)) or origin.name_start + job.name: job for job in jobs}
-    return Claim(named, owned, warnings)
+    return Ownership(named, owned, warnings)
 
 
-def _has_edited(schedules: Iterable["Schedule"], jobs: Iterable[Job]) -> bool:
+def _has_edited(schedules: Iterable["Schedule"], jobs: Iterable[CronJob]) -> bool:
     """Whether a job has the command of one that fires, as when only its times have changed."""
     commands = {job.command for job in jobs}
     payloads = (each.payload for each in schedules if each.state == "ACTIVE")

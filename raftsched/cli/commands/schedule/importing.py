@@ -11,12 +11,12 @@ import click
 
 from raftsched import limits
 from raftsched.cli.apply import reconciling
-from raftsched.cli.apply.reconciling import Change
+from raftsched.cli.apply.reconciling import PlannedChange
 from raftsched.cli.commands.schedule.imported_jobs import SOURCE_KIND, Origin, claim
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.common.output import note, print_json, warn
-from raftsched.cli.formats.crontab import Crontab, Job, Remark, read_crontab
+from raftsched.cli.formats.crontab import CronJob, Crontab, Remark, read_crontab
 from raftsched.cli.formats.crontab_kind import check_is_system_crontab, check_is_user_crontab
 from raftsched.errors import InvalidArgument
 from raftsched.ids import check_name
@@ -99,7 +99,10 @@ def import_(
                 " job could run beside its successor. Mend those lines. Nothing was changed."
             )
     elif prune:
-        changes, leftovers = changes + [Change(each.name, "deleted") for each in leftovers], []
+        changes, leftovers = (
+            changes + [PlannedChange(each.name, "deleted") for each in leftovers],
+            [],
+        )
     elif firing and path is None and name is None and len(leftovers) == len(claimed.owned):
         raise Failure(
             "This has no job in common with the crontab that was last read from stdin. If it takes"
@@ -108,7 +111,7 @@ def import_(
             Exit.BAD_INPUT,
         )
     else:
-        changes = [Change(each.name, "paused") for each in firing] + changes
+        changes = [PlannedChange(each.name, "paused") for each in firing] + changes
     reconciling.finish(invocation, schedules, changes, dry_run, yes)
     _explain(crontab, queue, is_host_zone=zone is None)
     if leftovers and is_sound:
@@ -174,7 +177,7 @@ def _host_zone() -> str:
         ) from None
 
 
-def _schedule(name: str, job: Job, origin: Origin) -> "NewSchedule":
+def _schedule(name: str, job: CronJob, origin: Origin) -> "NewSchedule":
     from raftsched.client.schedules.new_schedule import NewSchedule
 
     return NewSchedule(

@@ -27,7 +27,7 @@ ROWS_PER_REDRAW = 1000
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What became of a file's rows."""
 
     rows: int = 0
@@ -38,7 +38,7 @@ class Tally:
     exit_code: Exit = Exit.DONE
 
 
-def submit_file(invocation: Invocation, source: BinaryIO, defaults: dict[str, Any]) -> Tally:
+def submit_file(invocation: Invocation, source: BinaryIO, defaults: dict[str, Any]) -> RowCounts:
     client = invocation.client
     # The copy can be read twice even if the source is a pipe, and cannot change in between.
     with tempfile.TemporaryFile() as copy:
@@ -70,8 +70,8 @@ def _bad_file(cause: str) -> Failure:
     return Failure(f"{cause}. Nothing was submitted.", Exit.BAD_INPUT)
 
 
-def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> Tally:
-    tally, faults = Tally(), 0
+def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> RowCounts:
+    tally, faults = RowCounts(), 0
     with progress("Checking rows") as show:
         for row in rows:
             tally.rows += 1
@@ -91,7 +91,7 @@ def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> Tally:
     return tally
 
 
-def _send(client: Client, rows: Iterator[Row], defaults: dict[str, Any], tally: Tally) -> None:
+def _send(client: Client, rows: Iterator[Row], defaults: dict[str, Any], tally: RowCounts) -> None:
     unanswered_lines: deque[int] = deque()
 
     def tasks() -> Iterator[NewTask]:
@@ -118,7 +118,7 @@ def _send(client: Client, rows: Iterator[Row], defaults: dict[str, Any], tally: 
             note(f"lines {first} to {last}: may or may not have been submitted: interrupted")
 
 
-def _record_refusal(line: int, refusal: Refusal, tally: Tally) -> None:
+def _record_refusal(line: int, refusal: Refusal, tally: RowCounts) -> None:
     error = refusal.error
     if isinstance(error, OutcomeUnknown):
         tally.counts["unknown"] += 1
@@ -131,7 +131,7 @@ def _record_refusal(line: int, refusal: Refusal, tally: Tally) -> None:
     tally.exit_code = max(tally.exit_code, code)
 
 
-def _print_tally(tally: Tally, as_json: bool) -> None:
+def _print_tally(tally: RowCounts, as_json: bool) -> None:
     counts = {name: tally.counts[name] for name in ("created", "existing", "refused", "unknown")}
     submitted = counts["created"] + counts["existing"]
     unsent = tally.rows - sum(counts.values())

@@ -3,7 +3,7 @@
 from msgspec import Struct, field, msgpack
 
 from raftsched.core.catalog.settings import Limits
-from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -25,7 +25,7 @@ class KeyState(Struct, array_like=True, omit_defaults=True, gc=False):
     # For each of its lanes that has tasks, the segment that lists its turn, if it has one.
     turns: dict[bytes, bytes] = {}
     running: int = 0
-    bucket: Bucket | None = None
+    bucket: TokenBucket | None = None
     segment: bytes = b""  # In the history, while the bucket is all that is left to remember.
 
     def room(self, limits: Limits, now_us: int) -> int:

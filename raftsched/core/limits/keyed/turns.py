@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Iterator
 
-from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks.commands import Round
+from raftsched.core.tasks.commands import KeyRound
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import Lane, Spec
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
 from raftsched.storage import keys
 
 
-def take_turns(txn: Transaction, asked: Round) -> list[bytes]:
+def take_turns(txn: Transaction, asked: KeyRound) -> list[bytes]:
     """One task of each key in the line, then a second of each, and so on."""
     taken: list[bytes] = []
     room = asked.max_bytes
@@ -37,11 +37,11 @@ def count_started(txn: Transaction, tasks: list[tuple[bytes, TaskRecord]], spec:
         state.running += 1
         record.counts_for_key = True
         if rate is not None:
-            state.bucket = state.bucket or Bucket(0.0, txn.now_us)
+            state.bucket = state.bucket or TokenBucket(0.0, txn.now_us)
             state.bucket.missing += 1
 
 
-def _first_turns(txn: Transaction, asked: Round) -> Iterator[Iterator[tuple[bytes, int]]]:
+def _first_turns(txn: Transaction, asked: KeyRound) -> Iterator[Iterator[tuple[bytes, int]]]:
     for segment in asked.turns:
         turns = txn.segments.members(segment)
         while turns:

@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterable, Mapping
 
 from raftsched.core.catalog.records import Version
 from raftsched.core.catalog.settings import Limits, Rate
-from raftsched.core.limits.fairness import Place, Rotation
+from raftsched.core.limits.fairness import Rotation, WorkClass
 from raftsched.core.limits.keyed.records import UNLIMITED
 from raftsched.core.limits.permits.messages import (
-    Account,
+    AccountOpened,
     Flow,
-    Ledger,
     Loan,
-    Opened,
+    PermitAccount,
+    PermitLedger,
     ReportUse,
     Scope,
     Want,
     scopes_of,
 )
-from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.limits.token_bucket import TokenBucket
 
 
-class Books:
+class PermitAccounting:
     """Set `ledger.clock_us` before each call."""
 
     def __init__(
         self,
         tenant: str,
-        ledger: Ledger,
+        ledger: PermitLedger,
         partitions: Iterable[int],
         limits_on: Callable[[Scope], Limits],
     ) -> None:
@@ -35,13 +35,13 @@ class Books:
         self._tenant = tenant
         self._limits_on = limits_on
         for partition in partitions:
-            ledger.accounts.setdefault(partition, Account())
+            ledger.accounts.setdefault(partition, PermitAccount())
 
-    def open(self, partition: int, epoch: int) -> Opened:
+    def open(self, partition: int, epoch: int) -> AccountOpened:
         """What the partition holds stays on the books until its new leader reports."""
         account = self.ledger.accounts[partition]
         account.epoch, account.number = epoch, 0
-        return Opened(epoch, self.ledger.last_loan)
+        return AccountOpened(epoch, self.ledger.last_loan)
 
     def accepts(self, report: ReportUse) -> bool:
         # A ledger that was restored from a backup may be behind the partition.
@@ -85,17 +85,17 @@ class Books:
         self, wants: Mapping[int, list[Want]], rotation: Rotation, settings_version: Version
     ) -> list[int]:
         """Meet wants in their turn, and lower them by that. Returns the partitions that got any."""
-        lines: defaultdict[Place, list[tuple[int, Want]]] = defaultdict(list)
+        lines: defaultdict[WorkClass, list[tuple[int, Want]]] = defaultdict(list)
         waiting = [(p, want) for p, own in wants.items() for want in own if want.permits > 0]
         for partition, want in sorted(waiting, key=lambda each: -each[1].due_ms):
-            place = Place(self._tenant, want.flow[0], want.priority, want.flow[1])
+            place = WorkClass(self._tenant, want.flow[0], want.priority, want.flow[1])
             lines[place].append((partition, want))
         scopes = dict.fromkeys(scope for _, want in waiting for scope in scopes_of(want.flow))
         self.watch(scopes, settings_version)
         free = self._free(scopes)
         lent: Counter[tuple[int, Flow]] = Counter()
 
-        def give(place: Place) -> int:
+        def give(place: WorkClass) -> int:
             if not (line := lines[place]):
                 return 0
             partition, want = line[-1]
@@ -145,13 +145,13 @@ class Books:
             free[scope] -= outstanding[scope]
         return free
 
-    def _bucket(self, scope: Scope, rate: Rate) -> Bucket:
-        bucket = self.ledger.buckets.setdefault(scope, Bucket())
+    def _bucket(self, scope: Scope, rate: Rate) -> TokenBucket:
+        bucket = self.ledger.buckets.setdefault(scope, TokenBucket())
         bucket.refill(rate, self.ledger.clock_us)
         return bucket
 
 
-def _outstanding(accounts: Iterable[Account]) -> Counter[Scope]:
+def _outstanding(accounts: Iterable[PermitAccount]) -> Counter[Scope]:
     """Permits that were lent, and are not known to have been spent or returned."""
     permits: Counter[Scope] = Counter()
     for account in accounts:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from raftsched.core.catalog.records import NO_VERSION, Version
-from raftsched.core.limits.token_bucket import Bucket
+from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.core.tasks.commands import Request
 
 # Within a tenant, a queue and a task type. Its tasks are under the same limits.
@@ -33,12 +33,12 @@ class Want(Struct, array_like=True):
     permits: int
 
 
-class Opened(Struct, array_like=True):
+class AccountOpened(Struct, array_like=True):
     epoch: int
     last_loan: int
 
 
-class OpenAccount(Request[Opened], tag="permits.open"):
+class OpenAccount(Request[AccountOpened], tag="permits.open"):
     """Begins an epoch, so that reports from the partition's earlier leaders are refused."""
 
     tenant: str
@@ -71,7 +71,7 @@ class Lent(Request[None], tag="permits.lent"):
     loans: list[Loan]
 
 
-class Account(Struct, array_like=True):
+class PermitAccount(Struct, array_like=True):
     """A partition's last report, and the loans that it had not seen by then."""
 
     epoch: int = 0
@@ -82,13 +82,13 @@ class Account(Struct, array_like=True):
     loans: list[Loan] = []
 
 
-class Ledger(Struct, array_like=True):
-    accounts: dict[int, Account] = {}  # by partition
+class PermitLedger(Struct, array_like=True):
+    accounts: dict[int, PermitAccount] = {}  # by partition
     last_loan: int = 0
     # For each `max_running`, a version of the settings that had it. A partition's running tasks
     # are known only from a report under that version or a later one.
     counted_from: dict[Scope, Version] = {}
-    buckets: dict[Scope, Bucket] = {}
+    buckets: dict[Scope, TokenBucket] = {}
     # The buckets go by a clock of their own, which no wall clock can make leap.
     clock_us: int = 0
     wall_us: int | None = None  # at that moment, if it was sure
@@ -96,7 +96,7 @@ class Ledger(Struct, array_like=True):
 
 class PutLedger(Request[None], tag="permits.ledger"):
     tenant: str
-    ledger: Ledger
+    ledger: PermitLedger
 
 
 PermitRequest = OpenAccount | ReportUse | Lent

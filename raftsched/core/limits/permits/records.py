@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import msgpack
 
-from raftsched.core.limits.permits.messages import Flow, Ledger, PutLedger
+from raftsched.core.limits.permits.messages import Flow, PermitLedger, PutLedger
 from raftsched.core.machine.transaction import Transaction
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -14,9 +14,9 @@ def put_ledger(txn: Transaction, command: PutLedger) -> None:
     txn.put(keys.ledger(command.tenant), msgpack.encode(command.ledger))
 
 
-def read_ledger(store: Store, tenant: str) -> Ledger:
+def read_ledger(store: Store, tenant: str) -> PermitLedger:
     stored = store.get(keys.ledger(tenant))
-    return Ledger() if stored is None else msgpack.decode(stored, type=Ledger)
+    return PermitLedger() if stored is None else msgpack.decode(stored, type=PermitLedger)
 
 
 def read_running(store: Store, tenant: str) -> Iterator[tuple[Flow, int]]:

@@ -14,7 +14,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
 from raftsched.gateway.services.cluster.status import cluster_status
 from raftsched.node.identity import node_name
-from raftsched.node.messages import Digest, GetDigest, Prefer
+from raftsched.node.messages import Digest, GetDigest, PreferLeader
 from raftsched.node.node import Node
 from raftsched.v1 import cluster_service_pb2 as pb
 
@@ -54,7 +54,9 @@ class ClusterService:
         named = {node_name(node): node for node in cluster_map.nodes}
         if request.node_id not in named:
             raise NotFound(f"there is no node {request.node_id[:40]!r}")
-        while not await self._node.router.ask(partition, Prefer(named[request.node_id]), deadline):
+        while not await self._node.router.ask(
+            partition, PreferLeader(named[request.node_id]), deadline
+        ):
             await asyncio.sleep(_HAND_OVER_POLL_S)
             if asyncio.get_running_loop().time() > deadline:
                 raise Unavailable(f"node {request.node_id} did not take over in time")

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 
-from raftsched.core.catalog.cluster_map import ClusterMap, Placement, Policy
+from raftsched.core.catalog.cluster_map import ClusterMap, ClusterPolicy, Placement
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import node_name
-from raftsched.node.messages import ReplicaStatus, Role
+from raftsched.node.messages import ReplicaRole, ReplicaStatus
 from raftsched.v1 import cluster_service_pb2 as pb
 
 
-def policy(policy: Policy) -> pb.ClusterPolicy:
+def policy(policy: ClusterPolicy) -> pb.ClusterPolicy:
     return pb.ClusterPolicy(
         replicas=policy.replicas,
         auto_rebalance=policy.auto_rebalance,
@@ -45,4 +45,6 @@ def _stage(replicas: list[ReplicaStatus], *, is_begun: bool) -> str:
         return "copying"
     if not is_begun or any(not replica.applied_index for replica in replicas):
         return "waiting"
-    return "catching up" if any(each.role is Role.LEARNER for each in replicas) else "switching"
+    return (
+        "catching up" if any(each.role is ReplicaRole.LEARNER for each in replicas) else "switching"
+    )

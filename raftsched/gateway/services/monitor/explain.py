@@ -7,14 +7,14 @@ from typing import NamedTuple
 from raftsched import ids
 from raftsched.core.catalog.settings import Limits, Rate
 from raftsched.core.monitoring.queries import NAMED_TASKS, Holders, ReadBlockers, ReadHolders
-from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import Outcome, State
-from raftsched.core.tasks.spec import Kind, Priority, decode_spec
+from raftsched.core.tasks.spec import ModeKind, Priority, decode_spec
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
 from raftsched.limits import SECOND_US
-from raftsched.node.cluster.dispatch_policy import Policy
-from raftsched.node.monitoring.live_attempts import Live
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
+from raftsched.node.monitoring.live_attempts import LiveAttempt
 from raftsched.node.node import Node
 from raftsched.v1 import monitor_service_pb2 as pb
 from raftsched.v1.worker_service_pb2 import ConnectedWorker
@@ -36,16 +36,18 @@ class _Limit(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, node: Node, list_workers: ListWorkers, seen: Seen, call: Call) -> None:
+    def __init__(
+        self, node: Node, list_workers: ListWorkers, seen: TaskSnapshot, call: Call
+    ) -> None:
         self._node = node
         self._list_workers = list_workers
-        self._policy = Policy(node.settings)
+        self._policy = DispatchPolicy(node.settings)
         self._seen = seen
         self._record = seen.record
         self._spec = decode_spec(seen.record.spec)
         self._call = call
 
-    async def reason(self, live: Live | None) -> Reason:
+    async def reason(self, live: LiveAttempt | None) -> Reason:
         """`live` is the latest news of its handler."""
         links = self._record.links
         if self._record.stopping or (live and live.stopping):
@@ -85,7 +87,7 @@ class Explainer:
                 return Reason(pb.WAIT_REASON_PAUSED, "it is paused")
         return Reason()
 
-    def _still_running(self, live: Live | None) -> Reason:
+    def _still_running(self, live: LiveAttempt | None) -> Reason:
         attempt = self._record.attempts[-1]
         message = (
             f"its handler has been told to stop, and worker {attempt.worker} has yet to say that"
@@ -123,7 +125,7 @@ class Explainer:
 
     async def _queued(self) -> Reason:
         spec = self._spec
-        if spec.mode is not None and spec.mode.kind in (Kind.SHARDED, Kind.RUN):
+        if spec.mode is not None and spec.mode.kind in (ModeKind.SHARDED, ModeKind.RUN):
             return Reason(pb.WAIT_REASON_ITS_TURN, "it is about to make its children")
         if self._policy.queue(spec.tenant, spec.queue).paused:
             return Reason(pb.WAIT_REASON_QUEUE_PAUSED, f"queue {spec.queue} is paused")
@@ -184,7 +186,7 @@ class Explainer:
 
     def _is_for(self, connected: ConnectedWorker) -> bool:
         worker, spec = connected.worker, self._spec
-        if spec.mode is not None and spec.mode.kind is Kind.COPY:
+        if spec.mode is not None and spec.mode.kind is ModeKind.COPY:
             return spec.mode.session.endswith(f" {worker.session_id}")
         return spec.queue in worker.queues and (not worker.types or spec.type in worker.types)
 

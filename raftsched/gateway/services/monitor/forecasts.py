@@ -10,7 +10,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.limits import MINUTE_US
-from raftsched.node.monitoring.forecast import Outlook
+from raftsched.node.monitoring.forecast import QueueForecast
 from raftsched.v1 import monitor_service_pb2 as pb
 from raftsched.v1.worker_service_pb2 import ConnectedWorker
 
@@ -37,7 +37,11 @@ def minutes_of(request: pb.GetForecastRequest) -> tuple[int, int]:
 
 
 def view(
-    queue: str, outlook: Outlook, first_minute: int, step: int, workers: Sequence[ConnectedWorker]
+    queue: str,
+    outlook: QueueForecast,
+    first_minute: int,
+    step: int,
+    workers: Sequence[ConnectedWorker],
 ) -> pb.QueueForecast:
     """Steps begin at multiples of their length, so that midnight begins one."""
     slots = [each.capacity.slots for each in workers if queue in each.worker.queues]

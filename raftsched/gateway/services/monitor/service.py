@@ -7,7 +7,7 @@ from raftsched import ids, limits
 from raftsched.core.monitoring.activity import COUNTED, Activity
 from raftsched.core.monitoring.logs import ReadLogs, matching_lines
 from raftsched.core.monitoring.queue_scans import Backlog
-from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.queries import Get
 from raftsched.core.tasks.records import State
 from raftsched.errors import NotFound, ResourceExhausted
@@ -18,11 +18,11 @@ from raftsched.gateway.services.monitor.explain import Explainer, ListWorkers
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.limits import MINUTE_US, SECOND_US
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import GetLive
-from raftsched.node.monitoring.cluster_reader import Gatherer
+from raftsched.node.monitoring.cluster_reader import ClusterReader
 from raftsched.node.monitoring.forecast import Forecast
-from raftsched.node.monitoring.live_attempts import Lease, Live
+from raftsched.node.monitoring.live_attempts import Lease, LiveAttempt
 from raftsched.node.monitoring.meters import HISTORY_STEP_S, HISTORY_STEPS
 from raftsched.node.node import Node
 from raftsched.v1 import monitor_service_pb2 as pb
@@ -35,8 +35,8 @@ class MonitorService:
     def __init__(self, node: Node, list_workers: ListWorkers) -> None:
         self._node = node
         self._list_workers = list_workers
-        self._gatherer = Gatherer(node.host)
-        self._policy = Policy(node.settings)
+        self._gatherer = ClusterReader(node.host)
+        self._policy = DispatchPolicy(node.settings)
         self._forecasting = asyncio.Semaphore(FORECASTS_AT_ONCE)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by tenant
 
@@ -62,7 +62,7 @@ class MonitorService:
             progress_message=live.message if live and is_running else "",
         )
 
-    async def _live_attempt(self, tenant: str, seen: Seen) -> Live | None:
+    async def _live_attempt(self, tenant: str, seen: TaskSnapshot) -> LiveAttempt | None:
         """The latest news of the task's handler, if one may be running."""
         record = seen.record
         if record.stopping:
@@ -161,7 +161,7 @@ class MonitorService:
             raise ResourceExhausted("the forecast was not ready by the call's deadline") from None
         return forecast
 
-    async def _live(self, leases: list[Lease]) -> dict[int, Live]:
+    async def _live(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
         """A worker that has moved has left an older one at its last node."""
         answers = await self._gatherer.from_nodes(GetLive(leases)) if leases else []
         found = (pair for answer in answers for pair in answer.items())

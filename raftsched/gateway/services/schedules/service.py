@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from raftsched import limits
 from raftsched.core.schedules.commands import (
-    Action,
+    ChangeResult,
     ChangeSchedule,
-    Done,
-    Put,
+    PutEffect,
     PutSchedules,
-    Wanted,
+    ScheduleAction,
+    ScheduleToPut,
 )
 from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
 from raftsched.core.tasks.commands import Refusal
@@ -60,7 +60,7 @@ class ScheduleService:
     ) -> pb.PutSchedulesResponse:
         fields.batch(request.definitions, "definitions", limits.MAX_BATCH_SCHEDULES)
         tenant, response = fields.tenant(request.tenant), pb.PutSchedulesResponse()
-        valid: dict[str, tuple[Wanted, pb.PutScheduleResult]] = {}
+        valid: dict[str, tuple[ScheduleToPut, pb.PutScheduleResult]] = {}
         for number, given in enumerate(request.definitions, 1):
             result = response.results.add()
             try:
@@ -133,23 +133,27 @@ class ScheduleService:
     async def pause_schedule(
         self, request: pb.PauseScheduleRequest, call: Call
     ) -> pb.PauseScheduleResponse:
-        return pb.PauseScheduleResponse(schedule=await self._show(Action.PAUSE, request, call))
+        return pb.PauseScheduleResponse(
+            schedule=await self._show(ScheduleAction.PAUSE, request, call)
+        )
 
     async def resume_schedule(
         self, request: pb.ResumeScheduleRequest, call: Call
     ) -> pb.ResumeScheduleResponse:
-        return pb.ResumeScheduleResponse(schedule=await self._show(Action.RESUME, request, call))
+        return pb.ResumeScheduleResponse(
+            schedule=await self._show(ScheduleAction.RESUME, request, call)
+        )
 
     async def delete_schedule(
         self, request: pb.DeleteScheduleRequest, call: Call
     ) -> pb.DeleteScheduleResponse:
-        await self._change(Action.DELETE, request, call)
+        await self._change(ScheduleAction.DELETE, request, call)
         return pb.DeleteScheduleResponse()
 
     async def trigger_schedule(
         self, request: pb.TriggerScheduleRequest, call: Call
     ) -> pb.TriggerScheduleResponse:
-        done = await self._change(Action.TRIGGER, request, call)
+        done = await self._change(ScheduleAction.TRIGGER, request, call)
         return pb.TriggerScheduleResponse(task_id=done.task_id)
 
     async def backfill_schedule(
@@ -159,39 +163,44 @@ class ScheduleService:
             raise InvalidArgument("start_time is required")
         start_us = fields.time_us(request.start_time, "start_time")
         end_us = fields.time_us(request.end_time, "end_time") if request.HasField("end_time") else 0
-        done = await self._change(Action.BACKFILL, request, call, start_us, end_us)
+        done = await self._change(ScheduleAction.BACKFILL, request, call, start_us, end_us)
         return pb.BackfillScheduleResponse(tick_count=done.ticks)
 
     async def stop_backfill(
         self, request: pb.StopBackfillRequest, call: Call
     ) -> pb.StopBackfillResponse:
-        schedule = await self._show(Action.STOP_BACKFILL, request, call)
+        schedule = await self._show(ScheduleAction.STOP_BACKFILL, request, call)
         return pb.StopBackfillResponse(schedule=schedule)
 
-    def _wanted(self, tenant: str, given: pb.ScheduleDefinition) -> Wanted:
+    def _wanted(self, tenant: str, given: pb.ScheduleDefinition) -> ScheduleToPut:
         return schedule_views.wanted(tenant, given, self._node.peers.formats.in_use)
 
     async def _put(
-        self, tenant: str, given_id: str, schedules: list[Wanted], call: Call, dry_run: bool = False
-    ) -> list[Put | Refusal]:
+        self,
+        tenant: str,
+        given_id: str,
+        schedules: list[ScheduleToPut],
+        call: Call,
+        dry_run: bool = False,
+    ) -> list[PutEffect | Refusal]:
         node, deadline = self._node, call.deadline()
         request_id = submitting.request_id(node, given_id)
 
-        async def send(partition: int, chunk: list[Wanted]) -> Sequence[Put | Refusal]:
+        async def send(partition: int, chunk: list[ScheduleToPut]) -> Sequence[PutEffect | Refusal]:
             command = PutSchedules(tenant, request_id, chunk, dry_run)
             answers = await node.router.ask(partition, command, deadline)
             assert answers is not None, "the leader plans until a plan holds"
             return answers
 
-        def size_of(wanted: Wanted) -> int:
+        def size_of(wanted: ScheduleToPut) -> int:
             return len(wanted.payload) + len(wanted.definition) + _PLAN_BYTES
 
         places = places_by_partition(node, tenant, [wanted.name for wanted in schedules])
         return await scatter(schedules, places, size_of, send)
 
     async def _change(
-        self, action: Action, request: _ChangeRequest, call: Call, *range_us: int
-    ) -> Done:
+        self, action: ScheduleAction, request: _ChangeRequest, call: Call, *range_us: int
+    ) -> ChangeResult:
         tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
         router = self._node.router
         request_id = submitting.request_id(self._node, request.request_id)
@@ -205,7 +214,9 @@ class ScheduleService:
         assert answer is not None, "the leader plans until a plan holds"
         return answer
 
-    async def _show(self, action: Action, request: _ChangeRequest, call: Call) -> pb.Schedule:
+    async def _show(
+        self, action: ScheduleAction, request: _ChangeRequest, call: Call
+    ) -> pb.Schedule:
         await self._change(action, request, call)
         return await self._get_after_write(fields.tenant(request.tenant), request.name, call)
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from raftsched import ids, limits
 from raftsched.core.schedules import run_names
-from raftsched.core.schedules.commands import Wanted
+from raftsched.core.schedules.commands import ScheduleToPut
 from raftsched.core.schedules.records import (
     Definition,
     Misfire,
@@ -16,7 +16,7 @@ from raftsched.core.schedules.records import (
     Skip,
     decode_definition,
 )
-from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
@@ -28,7 +28,7 @@ from raftsched.v1 import schedule_service_pb2 as pb
 _MAX_COUNT = 2**53
 
 
-def wanted(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> Wanted:
+def wanted(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> ScheduleToPut:
     name, payload = fields.name(given.name, "name"), given.payload
     if len(payload) > limits.MAX_PAYLOAD_BYTES:
         raise InvalidArgument(
@@ -45,7 +45,7 @@ def wanted(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> Wa
         encoded = structs.replace(plain, spec=run_spec(plain.spec, payload)).encode()
     if given.is_workflow or given.options.shards or given.options.broadcast:
         _check_room_for_children(name)
-    return Wanted(name, encoded, payload)
+    return ScheduleToPut(name, encoded, payload)
 
 
 def _check_room_for_children(name: str) -> None:
@@ -168,7 +168,7 @@ def _warning(calendar: Calendar) -> str:
     return ""
 
 
-def run(seen: Seen | None, skip: Skip | None) -> pb.ScheduleRun:
+def run(seen: TaskSnapshot | None, skip: Skip | None) -> pb.ScheduleRun:
     if seen is not None:
         cause = run_names.cause_of(seen.id.partition(ids.CHILD)[2].encode())
         return pb.ScheduleRun(

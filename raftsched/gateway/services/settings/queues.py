@@ -4,7 +4,7 @@ from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.catalog.settings_commands import SetQueue
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.settings.store import SettingsBook, name_in
+from raftsched.gateway.services.settings.store import SettingsStore, name_in
 from raftsched.gateway.services.settings.views import QUEUE_FIELDS
 from raftsched.node.node import Node
 from raftsched.v1 import queue_service_pb2 as pb
@@ -12,7 +12,7 @@ from raftsched.v1 import queue_service_pb2 as pb
 
 class QueueService:
     def __init__(self, node: Node) -> None:
-        self._book = SettingsBook(node, QUEUES, SetQueue, QUEUE_FIELDS)
+        self._book = SettingsStore(node, QUEUES, SetQueue, QUEUE_FIELDS)
 
     async def get_queue_settings(
         self, request: pb.GetQueueSettingsRequest, call: Call

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
-from raftsched.core.catalog.records import CatalogCommand, Kind, Name
+from raftsched.core.catalog.records import CatalogCommand, Name, RecordKind
 from raftsched.core.catalog.settings_commands import Settings
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.services.settings import views as settings_views
-from raftsched.gateway.services.settings.views import Field
+from raftsched.gateway.services.settings.views import SettingField
 from raftsched.gateway.services.tasks import submitting
 from raftsched.node.node import Node
 
@@ -21,16 +21,16 @@ def name_in(request: Any) -> Name:
     return fields.tenant(request.tenant), fields.name(request.name, "name")
 
 
-class SettingsBook(Generic[Settings]):
+class SettingsStore(Generic[Settings]):
     def __init__(
         self,
         node: Node,
-        kind: Kind[Settings],
+        kind: RecordKind[Settings],
         command: MakeCommand[Settings],
-        table: Mapping[str, Field],
+        table: Mapping[str, SettingField],
     ) -> None:
         self._node = node
-        self._kind: Kind[Settings] = kind
+        self._kind: RecordKind[Settings] = kind
         self._command: MakeCommand[Settings] = command
         self._table = table
 

@@ -13,7 +13,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
 from raftsched.gateway.services.holdings import accounts_of
-from raftsched.gateway.services.settings.store import SettingsBook
+from raftsched.gateway.services.settings.store import SettingsStore
 from raftsched.gateway.services.settings.views import TENANT_FIELDS
 from raftsched.node.node import Node
 from raftsched.v1 import tenant_service_pb2 as pb
@@ -26,7 +26,7 @@ _DAY_ZERO = date(1970, 1, 1)
 class TenantService:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._book = SettingsBook(node, TENANTS, SetTenant, TENANT_FIELDS)
+        self._book = SettingsStore(node, TENANTS, SetTenant, TENANT_FIELDS)
 
     async def get_tenant_settings(
         self, request: pb.GetTenantSettingsRequest, call: Call

@@ -4,7 +4,7 @@ from raftsched.core.catalog.settings import TYPES
 from raftsched.core.catalog.settings_commands import SetType
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.settings.store import SettingsBook, name_in
+from raftsched.gateway.services.settings.store import SettingsStore, name_in
 from raftsched.gateway.services.settings.views import TYPE_FIELDS
 from raftsched.node.node import Node
 from raftsched.v1 import type_service_pb2 as pb
@@ -12,7 +12,7 @@ from raftsched.v1 import type_service_pb2 as pb
 
 class TypeService:
     def __init__(self, node: Node) -> None:
-        self._book = SettingsBook(node, TYPES, SetType, TYPE_FIELDS)
+        self._book = SettingsStore(node, TYPES, SetType, TYPE_FIELDS)
 
     async def get_type_settings(
         self, request: pb.GetTypeSettingsRequest, call: Call

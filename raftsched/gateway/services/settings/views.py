@@ -17,14 +17,14 @@ from raftsched.v1 import queue_service_pb2 as pb
 from raftsched.v1 import task_pb2
 
 
-class Field(NamedTuple):
+class SettingField(NamedTuple):
     path: str  # in the stored settings
     parse: Callable[[Any, str], object]  # Gets the value and the field's name.
     show: Callable[[Any], object] = lambda value: value
 
 
 def parse(
-    kind: type[Settings], table: Mapping[str, Field], given: Message, mask: Sequence[str]
+    kind: type[Settings], table: Mapping[str, SettingField], given: Message, mask: Sequence[str]
 ) -> tuple[Settings, list[str]]:
     """The new values, and the paths of those that are to be taken."""
     present = {field.name: value for field, value in given.ListFields() if field.name in table}
@@ -43,20 +43,20 @@ def parse(
     return msgspec.convert(values, kind, from_attributes=True), [table[n].path for n in names]
 
 
-def show(table: Mapping[str, Field], settings: object) -> dict[str, Any]:
+def show(table: Mapping[str, SettingField], settings: object) -> dict[str, Any]:
     stored = {name: attrgetter(field.path)(settings) for name, field in table.items()}
     return {name: table[name].show(value) for name, value in stored.items() if value is not None}
 
 
-def _count(path: str, most: int, least: int = 0) -> Field:
-    return Field(path, lambda value, name: fields.number(value, name, least, most))
+def _count(path: str, most: int, least: int = 0) -> SettingField:
+    return SettingField(path, lambda value, name: fields.number(value, name, least, most))
 
 
-def _duration(path: str) -> Field:
-    return Field(path, fields.duration_us, duration)
+def _duration(path: str) -> SettingField:
+    return SettingField(path, fields.duration_us, duration)
 
 
-def _rate(path: str) -> Field:
+def _rate(path: str) -> SettingField:
     def parse_rate(rate: pb.Rate, name: str) -> Rate:
         count, period_us = fields.number(rate.count, name, 1, limits.MAX_LIMIT), limits.SECOND_US
         if rate.HasField("period"):
@@ -69,7 +69,7 @@ def _rate(path: str) -> Field:
     def show_rate(rate: Rate) -> pb.Rate:
         return pb.Rate(count=rate.count, period=duration(rate.period_us), burst=rate.burst)
 
-    return Field(path, parse_rate, show_rate)
+    return SettingField(path, parse_rate, show_rate)
 
 
 def _fraction(value: float, name: str) -> float:
@@ -79,7 +79,9 @@ def _fraction(value: float, name: str) -> float:
 
 
 TYPE_FIELDS = {
-    "source": Field("source", lambda value, name: fields.text(value, name, limits.MAX_ID_BYTES)),
+    "source": SettingField(
+        "source", lambda value, name: fields.text(value, name, limits.MAX_ID_BYTES)
+    ),
     "max_running": _count("limits.max_running", limits.MAX_LIMIT),
     "rate": _rate("limits.rate"),
     "weight": _count("weight", limits.MAX_WEIGHT, least=1),
@@ -87,25 +89,25 @@ TYPE_FIELDS = {
 QUEUE_FIELDS = TYPE_FIELDS | {
     "key_max_running": _count("key_limits.max_running", limits.MAX_LIMIT),
     "key_rate": _rate("key_limits.rate"),
-    "paused": Field("paused", lambda value, _: value),
+    "paused": SettingField("paused", lambda value, _: value),
     "max_attempts": _count("defaults.max_attempts", limits.MAX_ATTEMPTS, least=1),
-    "backoff": Field(
+    "backoff": SettingField(
         "defaults.doubling_backoff",
         lambda value, name: fields.number(value, name, 1, 2) != task_pb2.BACKOFF_FIXED,
         lambda doubling: task_pb2.BACKOFF_EXPONENTIAL if doubling else task_pb2.BACKOFF_FIXED,
     ),
     "retry_delay": _duration("defaults.retry_delay_us"),
     "max_retry_delay": _duration("defaults.max_retry_delay_us"),
-    "retry_jitter": Field("defaults.retry_jitter", _fraction),
+    "retry_jitter": SettingField("defaults.retry_jitter", _fraction),
     "timeout": _duration("defaults.timeout_us"),
     "retention": _duration("defaults.retention_us"),
     "jitter": _duration("defaults.jitter_us"),
-    "lateness_budget": Field(
+    "lateness_budget": SettingField(
         "lateness_budget_us",
         lambda value, name: fields.duration_us(value, name, limits.MILLISECOND_US),
         duration,
     ),
-    "failure_budget": Field("failure_budget", _fraction),
+    "failure_budget": SettingField("failure_budget", _fraction),
 }
 TENANT_FIELDS = TYPE_FIELDS | {
     "submit_rate": _rate("quotas.submit_rate"),

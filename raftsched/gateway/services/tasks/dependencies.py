@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import Linking, Refusal, Stored, Submission
+from raftsched.core.tasks.commands import NewLinks, Refusal, Stored, Submission
 from raftsched.core.tasks.queries import GetStates
 from raftsched.core.tasks.records import State
 from raftsched.errors import InvalidArgument, Unavailable
@@ -31,7 +31,7 @@ def check_parent_id(task_id: str) -> None:
         )
 
 
-def weight_of(linking: Linking) -> int:
+def weight_of(linking: NewLinks) -> int:
     """In bytes of a command, by the work that applying it takes."""
     graph = b"" if linking.edition is None else linking.edition.graph
     return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_A_COMMAND
@@ -101,6 +101,6 @@ async def _look_up(
 
     found = await scatter(task_ids, places_by_partition(node, tenant, task_ids), len, read)
     return {
-        task_id: each if isinstance(each, Refusal) else None if each else Linking.missing(task_id)
+        task_id: each if isinstance(each, Refusal) else None if each else NewLinks.missing(task_id)
         for task_id, each in zip(task_ids, found, strict=True)
     }

@@ -2,16 +2,16 @@
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from raftsched.core.tasks.commands import Seen
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.spec import Spec
-from raftsched.core.workflows.links import Ending, Links, Run, Tally
-from raftsched.core.workflows.queries import decode_briefing
+from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo
+from raftsched.core.workflows.queries import decode_workflow_context
 from raftsched.ids import CHILD
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1.worker_service_pb2 import LeasedTask
 
 
-def add_links(view: pb.Task, seen: Seen, spec: Spec) -> None:
+def add_links(view: pb.Task, seen: TaskSnapshot, spec: Spec) -> None:
     links = seen.record.links or Links()
     view.parent = seen.id.rpartition(CHILD)[0] if links.depth else ""
     view.result_too_large = links.is_result_lost
@@ -21,14 +21,14 @@ def add_links(view: pb.Task, seen: Seen, spec: Spec) -> None:
     if links.family is not None:
         view.children.CopyFrom(_progress(links.family.tally))
     if spec.is_run:
-        run = links.run or Run()
+        run = links.run or RunInfo()
         view.run.CopyFrom(pb.RunDetails(version=run.version, followers=run.followers))
         view.run.compensation = links.family.compensation if links.family else ""
 
 
 def briefing(encoded: bytes) -> bytes:
     """The part of a LeasedTask that only linked tasks have."""
-    told = decode_briefing(encoded)
+    told = decode_workflow_context(encoded)
     task = LeasedTask(
         inputs=told.inputs or b"",
         input_types=told.input_types,
@@ -45,7 +45,7 @@ def briefing(encoded: bytes) -> bytes:
     return task.SerializeToString()
 
 
-def _progress(tally: Tally) -> pb.Progress:
+def _progress(tally: EndingCounts) -> pb.Progress:
     counts = tally.counts
     return pb.Progress(
         total=tally.size,

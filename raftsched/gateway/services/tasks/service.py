@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import Change, Operation, Refusal, Seen
+from raftsched.core.tasks.commands import ChangeTasks, Operation, Refusal, TaskSnapshot
 from raftsched.core.tasks.queries import Get, GetStates
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
@@ -70,7 +70,7 @@ class TaskService:
         return pb.GetTaskResponse(task=views.task(seen))
 
     async def get_tasks(self, request: pb.GetTasksRequest, call: Call) -> pb.GetTasksResponse:
-        found: Mapping[int, Seen | tuple[int, int] | None]
+        found: Mapping[int, TaskSnapshot | tuple[int, int] | None]
         queues = call.access.queues
         if request.state_only and not queues:
             found = await reading.read_many(self._node, request, GetStates, call.deadline())
@@ -83,10 +83,10 @@ class TaskService:
             if place not in found or room <= 0:
                 response.remaining_ids.append(task_id)
             elif (answer := found[place]) is None or (
-                isinstance(answer, Seen) and answer.record.is_outside(queues)
+                isinstance(answer, TaskSnapshot) and answer.record.is_outside(queues)
             ):
                 response.missing_ids.append(task_id)
-            elif isinstance(answer, Seen):
+            elif isinstance(answer, TaskSnapshot):
                 response.tasks.append(task := views.task(answer))
                 room -= task.ByteSize()
                 if place % _VIEW_STEP == 0:
@@ -145,7 +145,9 @@ class TaskService:
         task = await self._change(Operation.RESCHEDULE, request, call, due_us)
         return pb.RescheduleTaskResponse(task=task)
 
-    async def _get(self, tenant: str, task_id: str, call: Call, stale: bool = False) -> Seen:
+    async def _get(
+        self, tenant: str, task_id: str, call: Call, stale: bool = False
+    ) -> TaskSnapshot:
         router = self._node.router
         partition = router.partition_of(tenant, task_id)
         [seen] = await router.read(partition, Get(tenant, [task_id]), call.deadline(), stale=stale)
@@ -159,7 +161,7 @@ class TaskService:
         tenant, router = fields.tenant(request.tenant), self._node.router
         ids.check_id(request.id)
         request_id = submitting.request_id(self._node, request.request_id)
-        change = Change(
+        change = ChangeTasks(
             tenant, request_id, operation, [request.id], request.expected_version, due_us
         )
         change.queues = call.access.queues
@@ -206,8 +208,8 @@ class DeadLetterService:
             ids.check_id(task_id, "each of ids")
         request_id, deadline = submitting.request_id(node, request.request_id), call.deadline()
 
-        async def send(partition: int, chunk: list[str]) -> list[Seen | Refusal | None]:
-            change = Change(tenant, request_id, operation, chunk, show=False)
+        async def send(partition: int, chunk: list[str]) -> list[TaskSnapshot | Refusal | None]:
+            change = ChangeTasks(tenant, request_id, operation, chunk, show=False)
             change.queues = call.access.queues
             change.force = isinstance(request, dead_pb.ReplayDeadLettersRequest) and request.force
             return await node.router.ask(partition, change, deadline)

@@ -14,7 +14,7 @@ from raftsched.core.tasks.defaults import (
     unset_fields,
     with_defaults,
 )
-from raftsched.core.tasks.spec import Compared, Kind, Mode, Priority, Spec, decode_spec
+from raftsched.core.tasks.spec import Compared, Mode, ModeKind, Priority, Spec, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.node.node import Node
@@ -130,8 +130,8 @@ def _mode_of(options: pb.TaskOptions) -> Mode | None:
     if shards := fields.number(options.shards, "shards", 0, limits.MAX_CHILDREN):
         if options.broadcast:
             raise InvalidArgument("shards and broadcast exclude each other")
-        return Mode(Kind.SHARDED, shards)
-    return Mode(Kind.BROADCAST) if options.broadcast else None
+        return Mode(ModeKind.SHARDED, shards)
+    return Mode(ModeKind.BROADCAST) if options.broadcast else None
 
 
 @lru_cache(_CACHED)
@@ -163,7 +163,7 @@ def options_of(encoded: bytes) -> pb.TaskOptions:
         exclusive=spec.exclusive,
         labels={k: v for k, v in spec.labels if not (spec.is_run and k == limits.WORKFLOW_LABEL)},
         shards=spec.shards,
-        broadcast=spec.mode == Mode(Kind.BROADCAST),
+        broadcast=spec.mode == Mode(ModeKind.BROADCAST),
         content_type=spec.content_type,
     )
 

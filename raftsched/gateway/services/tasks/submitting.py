@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
 from raftsched import ids, limits, tracing
-from raftsched.core.tasks.commands import Linking, Refusal, Stored, Submission, Submit
+from raftsched.core.tasks.commands import NewLinks, Refusal, Stored, Submission, Submit
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
@@ -49,7 +49,7 @@ async def submit(
     node: Node,
     call: Call,
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
-    run: Linking | None = None,
+    run: NewLinks | None = None,
 ) -> list[tuple[str, Stored | Refusal]]:
     """Each task's whole id, and what became of it. With `run`, the one task is a workflow's run."""
     tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
@@ -129,7 +129,7 @@ def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: 
 
 class _Parser:
     def __init__(
-        self, node: Node, access: Access, tenant: str, root: str, run: Linking | None
+        self, node: Node, access: Access, tenant: str, root: str, run: NewLinks | None
     ) -> None:
         self._run = run
         self.has_links = False
@@ -184,13 +184,13 @@ class _Parser:
             submission.linking, self.has_links = self._linking(task), True
         return submission
 
-    def _linking(self, task: EncodedNewTask) -> Linking:
+    def _linking(self, task: EncodedNewTask) -> NewLinks:
         if task.replace:
             raise InvalidArgument("replace goes neither with depends_on nor with a workflow's run")
         if self._access.queues:  # A task is given the results of its dependencies.
             raise PermissionDenied("depends_on takes a token for all queues")
         return structs.replace(
-            self._run or Linking(), depends_on=dependencies.parse(task.depends_on)
+            self._run or NewLinks(), depends_on=dependencies.parse(task.depends_on)
         )
 
     def _add(self, shape: _Shape, payload: bytes) -> tuple[int, int, bool]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from raftsched.core.tasks.commands import Refusal, Seen
+from raftsched.core.tasks.commands import Refusal, TaskSnapshot
 from raftsched.core.tasks.records import Attempt, Outcome, State
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.gateway.services.tasks import link_views
@@ -63,7 +63,7 @@ def revocation(name: TaskName, token: int, ended: Outcome) -> worker_pb.Revocati
     )
 
 
-def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
+def task(seen: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
     record = seen.record
     spec = decode_spec(record.spec)
     view = pb.Task(
@@ -92,7 +92,7 @@ def task(seen: Seen, *, with_payloads: bool = True) -> pb.Task:
     return view
 
 
-def _payload(seen: Seen) -> bytes:
+def _payload(seen: TaskSnapshot) -> bytes:
     """A shard or a copy runs with its parent's. What it stores only feeds its idempotency key."""
     links = seen.record.links
     return seen.parent_payload if links and links.borrows else seen.record.payload

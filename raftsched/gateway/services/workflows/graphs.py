@@ -10,7 +10,7 @@ from msgspec import Raw, msgpack
 
 from raftsched import limits
 from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.links import Rule
+from raftsched.core.workflows.links import StepRule
 from raftsched.core.workflows.records import Graph, Step, decode_graph
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
@@ -95,8 +95,8 @@ def _parse_step(tenant: str, given: pb.Step) -> tuple[Step, bytes]:
         raise InvalidArgument(
             f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes; got {len(payload)}"
         )
-    rule = Rule(fields.number(given.rule, "rule", 0, max(Rule)) or Rule.ALL_SUCCEEDED)
-    if rule is not Rule.ALL_SUCCEEDED and not given.depends_on:
+    rule = StepRule(fields.number(given.rule, "rule", 0, max(StepRule)) or StepRule.ALL_SUCCEEDED)
+    if rule is not StepRule.ALL_SUCCEEDED and not given.depends_on:
         raise InvalidArgument(f"rule {rule.name.lower()} needs depends_on")
     depends_on, delay_us = (
         tuple(dict.fromkeys(given.depends_on)),

@@ -5,19 +5,19 @@ import hashlib
 
 from raftsched import ids, limits
 from raftsched.core.catalog.settings import QUEUES
-from raftsched.core.tasks.commands import Linking, Refusal, Seen
+from raftsched.core.tasks.commands import NewLinks, Refusal, TaskSnapshot
 from raftsched.core.tasks.queries import Get
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.commands import (
     DeleteWorkflow,
     PutWorkflows,
     Registered,
-    Wanted,
+    WorkflowToPut,
     unknown,
 )
 from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflows
 from raftsched.core.workflows.records import Workflow
-from raftsched.core.workflows.versions import edition_of
+from raftsched.core.workflows.versions import version_for_run
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -50,7 +50,7 @@ class WorkflowService:
             pb.PutWorkflowsResponse(),
         )
         request_id = submitting.request_id(node, request.request_id)
-        valid: dict[str, tuple[Wanted, pb.PutWorkflowResult]] = {}
+        valid: dict[str, tuple[WorkflowToPut, pb.PutWorkflowResult]] = {}
         for number, given in enumerate(request.definitions, 1):
             result = response.results.add()
             try:
@@ -59,7 +59,7 @@ class WorkflowService:
                 source = fields.text(given.source, "source", limits.MAX_ID_BYTES)
                 graph = await graphs.graph_for(tenant, given)
                 valid[given.name] = (
-                    Wanted(given.name, graph, source, request.expected_version),
+                    WorkflowToPut(given.name, graph, source, request.expected_version),
                     result,
                 )
             except InvalidArgument as error:
@@ -68,7 +68,7 @@ class WorkflowService:
                 await asyncio.sleep(0)
         deadline = call.deadline()
 
-        async def send(partition: int, chunk: list[Wanted]) -> list[Registered | Refusal]:
+        async def send(partition: int, chunk: list[WorkflowToPut]) -> list[Registered | Refusal]:
             command = PutWorkflows(tenant, request_id, chunk, request.dry_run)
             return await node.router.ask(partition, command, deadline)
 
@@ -87,7 +87,7 @@ class WorkflowService:
         return response
 
     async def _weigh(
-        self, tenant: str, puts: list[tuple[Wanted, pb.PutWorkflowResult]], call: Call
+        self, tenant: str, puts: list[tuple[WorkflowToPut, pb.PutWorkflowResult]], call: Call
     ) -> None:
         """Adds to a dry run's results what each would store, and whether the quota allows it."""
         for wanted, result in puts:
@@ -149,11 +149,11 @@ class WorkflowService:
         if request.steps:
             graph = await graphs.graph_for(tenant, pb.WorkflowDefinition(steps=request.steps))
             digest = hashlib.blake2b(graph, digest_size=16).digest()
-            linking = Linking(edition=edition_of(0, graph, queues), digest=digest)
+            linking = NewLinks(edition=version_for_run(0, graph, queues), digest=digest)
         elif found := await latest(self._node, tenant, name, call):
-            linking = Linking(edition=edition_of(found[0].version, found[1], queues))
+            linking = NewLinks(edition=version_for_run(found[0].version, found[1], queues))
         else:
-            linking = Linking(refusal=Refusal.of(unknown(name)))
+            linking = NewLinks(refusal=Refusal.of(unknown(name)))
         submission = SubmitTaskRequest(
             tenant=tenant,
             task=request.run,
@@ -183,7 +183,7 @@ class WorkflowService:
             definition = await graphs.definition(run.type, graph, in_full=False)
         return pb.GetWorkflowRunResponse(run=run, definition=definition)
 
-    async def _get_run(self, tenant: str, run_id: str, call: Call) -> Seen:
+    async def _get_run(self, tenant: str, run_id: str, call: Call) -> TaskSnapshot:
         router = self._node.router
         partition = router.partition_of(tenant, run_id)
         [seen] = await router.ask(partition, Get(tenant, [run_id]), call.deadline())

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from raftsched.core.machine.segments import Segment, read_segments
-from raftsched.core.tasks.commands import Order, Round
+from raftsched.core.tasks.commands import GrantOrder, KeyRound
 from raftsched.core.tasks.spec import lane_of
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES, KIB
-from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.messages import Lease
 from raftsched.storage.interface import Store
 
@@ -15,7 +15,7 @@ TURN_BYTES = 32 * KIB
 
 
 class GrantPlan:
-    def __init__(self, store: Store, throttle: Throttle, cluster_us: int) -> None:
+    def __init__(self, store: Store, throttle: LaneLimiter, cluster_us: int) -> None:
         self._store = store
         self._throttle = throttle
         self._cluster_us = cluster_us
@@ -23,8 +23,8 @@ class GrantPlan:
         self._first: dict[bytes, tuple[bytes, Segment] | None] = {}
         self.tasks = self.size = 0
 
-    def order(self, request: Lease, lease_us: int) -> Order:
-        order = Order(request.session, request.worker, lease_us, [])
+    def order(self, request: Lease, lease_us: int) -> GrantOrder:
+        order = GrantOrder(request.session, request.worker, lease_us, [])
         full_at = self.size + request.max_bytes
         for place, (lane, wanted) in enumerate(request.wants.items()):
             wanted, room = min(wanted, self._throttle.most_granted(lane)), full_at - self.size
@@ -37,7 +37,7 @@ class GrantPlan:
                 self._throttle.granting(lane, count)
         return order
 
-    def _pick_tasks(self, order: Order, lane: bytes, wanted: int, room: int) -> int:
+    def _pick_tasks(self, order: GrantOrder, lane: bytes, wanted: int, room: int) -> int:
         picked = 0
         while picked < wanted and (first := self._first_of(lane)):
             key, segment = first
@@ -51,7 +51,7 @@ class GrantPlan:
             self.size += count * each
         return picked
 
-    def _pick_turns(self, order: Order, line: bytes, wanted: int, room: int) -> int:
+    def _pick_turns(self, order: GrantOrder, line: bytes, wanted: int, room: int) -> int:
         """Which tasks these are, and how large, is known only when the grant is applied."""
         turns, left = [], wanted if room > 0 else 0
         while left > 0 and (first := self._first_of(line)):
@@ -64,7 +64,7 @@ class GrantPlan:
             return 0
         room = min(room, wanted * TURN_BYTES)
         through_ms = self._throttle.horizon_ms(line, self._cluster_us)
-        order.rounds.append(Round(turns, wanted, room, through_ms))
+        order.rounds.append(KeyRound(turns, wanted, room, through_ms))
         self.size += room
         return wanted
 

@@ -3,18 +3,18 @@
 import asyncio
 from collections import Counter, defaultdict, deque
 
-from raftsched.concurrency import Signal, reject, resolve
+from raftsched.concurrency import Wakeup, reject, resolve
 from raftsched.core.monitoring.activity import Activity, Histogram, QueueName
-from raftsched.core.tasks.commands import Grant, Leased, Order
+from raftsched.core.tasks.commands import Grant, GrantOrder, Leased
 from raftsched.core.tasks.records import State
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.errors import Unavailable
 from raftsched.limits import ANSWER_BUDGET_BYTES
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.leasing.grant_plan import GrantPlan
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
-from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import Deliveries, Delivery, Lease, Leases
 from raftsched.node.replication.group import Group
@@ -27,7 +27,7 @@ _RUNNING = State.RUNNING
 _Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
 
 
-class Dispatch:
+class LeaseGranter:
     def __init__(
         self,
         group: Group,
@@ -35,7 +35,7 @@ class Dispatch:
         time: LeaderTime,
         board: OfferBoard,
         sessions: Sessions,
-        throttle: Throttle,
+        throttle: LaneLimiter,
     ) -> None:
         self._group = group
         self._proposals = proposals
@@ -43,11 +43,11 @@ class Dispatch:
         self._board = board
         self._sessions = sessions
         self._throttle = throttle
-        self._policy = Policy(group.host.settings)
+        self._policy = DispatchPolicy(group.host.settings)
         self._clock = group.host.env.clock
         self._waiting: deque[_Waiting] = deque()
         self._granting: list[_Waiting] = []
-        self._asked = Signal()
+        self._asked = Wakeup()
 
     async def lease(self, request: Lease) -> Leases | None:
         await self._throttle.prepare(request.wants)
@@ -84,7 +84,7 @@ class Dispatch:
                 resolve(answer, self._answer(request, leased, cluster_us))
             self._granting = []
 
-    def _plan(self, cluster_us: int) -> list[Order]:
+    def _plan(self, cluster_us: int) -> list[GrantOrder]:
         plan, orders = GrantPlan(self._group.store, self._throttle, cluster_us), []
         while self._waiting and plan.tasks < GRANT_TASKS and plan.size < ANSWER_BUDGET_BYTES:
             request, answer = self._waiting.popleft()

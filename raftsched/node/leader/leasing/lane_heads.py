@@ -6,7 +6,7 @@ from raftsched.core.limits.keyed.queries import startable
 from raftsched.core.machine.segments import Segment, read_head, read_segments
 from raftsched.core.tasks.spec import lane_of
 from raftsched.limits import LATEST_TIME_US
-from raftsched.node.messages import Run
+from raftsched.node.messages import ReadyRange
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -24,9 +24,9 @@ def first_of(store: Store, lane: bytes) -> list[tuple[bytes, Segment]]:
 
 def runs_of(
     store: Store, lane: bytes, segments: list[tuple[bytes, Segment]], horizon_ms: int, most: int
-) -> list[Run]:
+) -> list[ReadyRange]:
     """What is due of a lane's first segments, of which at least one is, up to `most` tasks."""
-    runs = [Run(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
+    runs = [ReadyRange(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
     runs[-1].count += read_head(store, lane).count - sum(run.count for run in runs)
     runs = [run for run in runs if run.due_ms <= horizon_ms]
     due = sum(run.count for run in runs)
@@ -36,15 +36,15 @@ def runs_of(
         runs += _later_rounds(sample, due)
     for place, run in enumerate(runs):
         if run.count >= most:
-            return [*runs[:place], Run(run.due_ms, most)]
+            return [*runs[:place], ReadyRange(run.due_ms, most)]
         most -= run.count
     return runs
 
 
-def _later_rounds(sample: list[int], turns: int) -> list[Run]:
+def _later_rounds(sample: list[int], turns: int) -> list[ReadyRange]:
     """They count as due after every key's first turn, in whichever partition that is."""
     runs = []
     for done, rounds in pairwise(_ROUNDS):
         if tasks := sum(min(count, rounds) - done for count in sample if count > done):
-            runs.append(Run(_AFTER_ALL_MS + rounds, tasks * turns // len(sample)))
+            runs.append(ReadyRange(_AFTER_ALL_MS + rounds, tasks * turns // len(sample)))
     return runs

@@ -6,14 +6,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import read_heads
 from raftsched.node.leader.leasing import lane_heads
-from raftsched.node.leader.limits.lane_limiter import Throttle
+from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import NO_VERSION, Offers, Run, Version, Watch, Watched
+from raftsched.node.messages import (
+    NO_VERSION,
+    Offers,
+    OfferUpdate,
+    ReadyRange,
+    Version,
+    WatchOffers,
+)
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
@@ -31,7 +38,7 @@ class OfferBoard:
     """Every change of a lane has a number, so a gateway can catch up a page at a time."""
 
     def __init__(
-        self, group: Group, proposals: Proposals, time: LeaderTime, throttle: Throttle
+        self, group: Group, proposals: Proposals, time: LeaderTime, throttle: LaneLimiter
     ) -> None:
         self._group = group
         self._proposals = proposals
@@ -41,10 +48,10 @@ class OfferBoard:
         self._latest: dict[bytes, int] = {}  # each lane's last change, oldest first
         self._changes: list[tuple[int, bytes]] = []  # in order, with some that are overtaken
         self._emptied: set[bytes] = set()
-        self._fronts: dict[bytes, list[Run]] = {}
+        self._fronts: dict[bytes, list[ReadyRange]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
-        self.news = Signal()
+        self.news = Wakeup()
 
     async def load(self, prefix: bytes = keys.READY) -> None:
         after = b""
@@ -76,7 +83,7 @@ class OfferBoard:
         term, era, through = latest = self._version
         if not (term, era, 0) <= since <= latest:
             since = NO_VERSION
-        lanes: dict[bytes, list[Run]] = {}
+        lanes: dict[bytes, list[ReadyRange]] = {}
         for place in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
             change, lane = self._changes[place]
             if self._latest.get(lane) == change:
@@ -86,11 +93,11 @@ class OfferBoard:
                 lanes[lane] = self._front(lane)
         return Offers(since, (term, era, through), lanes, has_more=through < self._last_change)
 
-    async def watch(self, gateway: NodeId, watch: Watch) -> Watched:
+    async def watch(self, gateway: NodeId, watch: WatchOffers) -> OfferUpdate:
         if watch.version == self._version and not self._detached[gateway]:
             await self.news.wait(LONGEST_WATCH_S)
             self._proposals.require_current()
-        return Watched(self.offers(watch.version), list(self._detached.pop(gateway, ())))
+        return OfferUpdate(self.offers(watch.version), list(self._detached.pop(gateway, ())))
 
     @property
     def _version(self) -> Version:
@@ -109,12 +116,12 @@ class OfferBoard:
         if lanes:
             self.news.notify()
 
-    def _front(self, lane: bytes) -> list[Run]:
+    def _front(self, lane: bytes) -> list[ReadyRange]:
         if lane not in self._fronts:
             self._fronts[lane] = [] if lane in self._emptied else self._read_front(lane)
         return self._fronts[lane]
 
-    def _read_front(self, lane: bytes) -> list[Run]:
+    def _read_front(self, lane: bytes) -> list[ReadyRange]:
         if not (most := self._throttle.most_offered(lane)):
             return []
         if (cluster_us := self._time.cluster_us()) is None:

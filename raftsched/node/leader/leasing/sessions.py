@@ -5,7 +5,7 @@ import heapq
 from dataclasses import dataclass
 from itertools import islice
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments, read_head, read_heads, read_segments
@@ -15,7 +15,7 @@ from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Attach, Renew, Repertoire
+from raftsched.node.messages import Attach, Renew, Subscription
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
@@ -38,7 +38,7 @@ class Session:
     attachment: int | None = None
     gateway: NodeId | None = None
     is_expiring: bool = False
-    repertoire: Repertoire | None = None
+    repertoire: Subscription | None = None
 
 
 class Sessions:
@@ -52,7 +52,7 @@ class Sessions:
         self._clock = group.host.env.clock
         self._sessions: dict[bytes, Session] = {}
         self._checks: list[tuple[int, bytes]] = []  # a heap, one for each session
-        self._first_session = Signal()
+        self._first_session = Wakeup()
         # Lease time runs only while this leader runs and hears from a quorum.
         self._lease_time_us = 0
         self._ticked_us = self._clock.monotonic_us()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from itertools import islice
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.records import Name
 from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
@@ -12,7 +12,7 @@ from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments, read_heads
 from raftsched.core.tasks.spec import lane_of
-from raftsched.node.cluster.dispatch_policy import Policy, changed_scopes
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy, changed_scopes
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
@@ -21,7 +21,7 @@ SORT_STEP = 250
 LOAD_STEP = 500
 
 
-class Keying:
+class KeyLimitSync:
     """Queues that have something to do take turns, a step each."""
 
     def __init__(
@@ -30,11 +30,11 @@ class Keying:
         self._group = group
         self._proposals = proposals
         self._offer_tenant_again = offer_tenant_again
-        self._policy = Policy(group.host.settings)
+        self._policy = DispatchPolicy(group.host.settings)
         self._keyed: set[tuple[str, str]] = set()  # by the log
         self._unsettled: dict[tuple[str, str], None] = {}
         self._unsorted: dict[bytes, None] = {}  # lanes
-        self._news = Signal()
+        self._news = Wakeup()
 
     def observe(self, applied: Applied) -> None:
         """Timers that were set before the limits still fire into the lanes that all keys share."""

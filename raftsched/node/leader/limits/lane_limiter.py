@@ -15,9 +15,9 @@ from raftsched.core.tasks.commands import Leased
 from raftsched.core.tasks.spec import Lane, decode_spec, lane_of
 from raftsched.errors import Unavailable
 from raftsched.ids import slot_of
-from raftsched.node.cluster.dispatch_policy import Policy, changed_scopes
-from raftsched.node.leader.limits.permit_borrower import Borrower
-from raftsched.node.leader.limits.permit_lender import Lender
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy, changed_scopes
+from raftsched.node.leader.limits.permit_borrower import PermitBorrower
+from raftsched.node.leader.limits.permit_lender import PermitLender
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
@@ -28,16 +28,16 @@ PERMIT_WAIT_S = 0.1
 LOAD_STEP = 500
 
 
-class Throttle:
+class LaneLimiter:
     def __init__(self, group: Group, proposals: Proposals, time: LeaderTime, tasks: Tasks) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
         self._tasks = tasks
         self._settings = group.host.settings
-        self._policy = Policy(self._settings)
-        self._borrowers: dict[str, Borrower] = {}  # by tenant
-        self._lenders: dict[str, Lender] = {}
+        self._policy = DispatchPolicy(self._settings)
+        self._borrowers: dict[str, PermitBorrower] = {}  # by tenant
+        self._lenders: dict[str, PermitLender] = {}
         self._granting: Counter[bytes] = Counter()  # by lane, in the grant under way
         self._spending: Counter[tuple[str, str, str]] = Counter()  # its permits, by tenant and flow
         self._stop_listening: Callable[[], object] = lambda: None
@@ -101,7 +101,7 @@ class Throttle:
 
     async def prepare(self, wants: Mapping[bytes, int]) -> None:
         """Try once for the permits that a worker's request takes."""
-        asked: dict[Borrower, None] = {}
+        asked: dict[PermitBorrower, None] = {}
         for index, count in wants.items() if self.is_open else ():
             is_limited = self._needs_permits(lane := lane_of(index)) and not self._is_shut(lane)
             if is_limited and (borrower := self._borrower(lane.tenant)).ask(index, count):
@@ -163,17 +163,17 @@ class Throttle:
                 borrower.settings_changed()
             self.offer_tenant_again(tenant)
 
-    def _borrower(self, tenant: str) -> Borrower:
+    def _borrower(self, tenant: str) -> PermitBorrower:
         if tenant not in self._borrowers:
-            self._borrowers[tenant] = borrower = Borrower(
+            self._borrowers[tenant] = borrower = PermitBorrower(
                 tenant, self._group, self._proposals, self._granting, self.offer_again
             )
             self._tasks.spawn(borrower.run())
         return self._borrowers[tenant]
 
-    def _lender(self, tenant: str) -> Lender:
+    def _lender(self, tenant: str) -> PermitLender:
         if tenant not in self._lenders:
-            self._lenders[tenant] = Lender(
+            self._lenders[tenant] = PermitLender(
                 tenant, self._group, self._proposals, self._time, self._tasks
             )
         return self._lenders[tenant]

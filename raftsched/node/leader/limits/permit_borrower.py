@@ -8,7 +8,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.records import NO_VERSION
 from raftsched.core.limits.permits.messages import (
     Counts,
@@ -23,7 +23,7 @@ from raftsched.core.limits.permits.records import read_running
 from raftsched.core.machine.segments import read_head, read_segments
 from raftsched.core.tasks.spec import lane_of
 from raftsched.errors import Unavailable
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.network.router import Router
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
@@ -38,7 +38,7 @@ RETRY_S = 0.05
 CALL_S = 1
 
 
-class Borrower:
+class PermitBorrower:
     def __init__(
         self,
         tenant: str,
@@ -53,7 +53,7 @@ class Borrower:
         self._proposals = proposals
         self._granting = granting
         self._offer_again = offer_again
-        self._policy = Policy(group.host.settings)
+        self._policy = DispatchPolicy(group.host.settings)
         self._router = Router(group.host.topology, group.host.calls)
         self._epoch = self._last_loan = self._reports = self._settled_reports = 0
         self._settings_version = NO_VERSION  # in which the tenant's last changed
@@ -62,8 +62,8 @@ class Borrower:
         self._returned: Counter[Flow] = Counter()
         self._idle: dict[Flow, asyncio.TimerHandle] = {}
         self._has_news = True
-        self._news = Signal()
-        self._settled = Signal()
+        self._news = Wakeup()
+        self._settled = Wakeup()
 
     def most_offered(self, index: bytes) -> int | None:
         """A lane is offered in full until it is asked for in vain, and then as permits come."""

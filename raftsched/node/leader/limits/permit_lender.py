@@ -4,14 +4,14 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from raftsched.concurrency import Signal, Tasks, reject, resolve
+from raftsched.concurrency import Tasks, Wakeup, reject, resolve
 from raftsched.core.limits.fairness import Rotation
-from raftsched.core.limits.permits.accounting import Books
+from raftsched.core.limits.permits.accounting import PermitAccounting
 from raftsched.core.limits.permits.messages import (
+    AccountOpened,
     Lent,
     Loan,
     OpenAccount,
-    Opened,
     PutLedger,
     ReportUse,
     Scope,
@@ -20,7 +20,7 @@ from raftsched.core.limits.permits.messages import (
 from raftsched.core.limits.permits.records import read_ledger
 from raftsched.errors import Unavailable
 from raftsched.limits import SECOND_US
-from raftsched.node.cluster.dispatch_policy import Policy
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.network.router import Router
 from raftsched.node.replication.group import Group
@@ -35,7 +35,7 @@ LOG_WITHIN_US = SECOND_US
 CALL_S = 1
 
 
-class Lender:
+class PermitLender:
     def __init__(
         self, tenant: str, group: Group, proposals: Proposals, time: LeaderTime, tasks: Tasks
     ) -> None:
@@ -45,9 +45,11 @@ class Lender:
         self._time = time
         self._tasks = tasks
         self._router = Router(host.topology, host.calls)
-        policy, ledger = Policy(host.settings), read_ledger(group.store, tenant)
+        policy, ledger = DispatchPolicy(host.settings), read_ledger(group.store, tenant)
         partitions = host.topology.map.partitions
-        self._books = Books(tenant, ledger, partitions, partial(policy.limits_on, tenant))
+        self._books = PermitAccounting(
+            tenant, ledger, partitions, partial(policy.limits_on, tenant)
+        )
         self._rotation = Rotation(policy.weight_of)
         if (now_us := time.trusted_us()) is not None and ledger.wall_us is not None:
             ledger.clock_us += max(now_us - ledger.wall_us - AGREEMENT_US, 0)
@@ -59,10 +61,10 @@ class Lender:
         self._callers: list[tuple[int, asyncio.Future[int]]] = []  # each with its partition
         self._answering: list[tuple[int, asyncio.Future[int]]] = []
         self._has_news = False
-        self._news = Signal()
+        self._news = Wakeup()
         tasks.spawn(self._run())
 
-    async def open(self, request: OpenAccount) -> Opened:
+    async def open(self, request: OpenAccount) -> AccountOpened:
         self._wants.pop(request.partition, None)
         opened = self._books.open(request.partition, self._host.env.random.getrandbits(62) + 1)
         self._log_by_us = self._tick()

@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable
 from functools import reduce
 
 from raftsched.core.catalog.settings import Quotas, Rate
-from raftsched.core.limits.quota_costs import Need
+from raftsched.core.limits.quota_costs import QuotaCost
 from raftsched.core.tasks.commands import Refusal
 from raftsched.core.tasks.counters import Holdings, plus
 from raftsched.errors import QuotaExceeded, Unavailable
 from raftsched.limits import SECOND_US
-from raftsched.node.leader.limits.quota_messages import Account, Admit
+from raftsched.node.leader.limits.quota_messages import Admit, QuotaAccount
 from raftsched.timing.clock import Clock
 
 # Schedules' runs, results and retries add to holdings unasked, so a survey lasts no longer.
@@ -24,14 +24,14 @@ SURVEY_US = SECOND_US
 # When tasks will finish is not known, so this is only a pace for asking again.
 PENDING_RETRY_US = SECOND_US
 
-Survey = Callable[[bool], Awaitable[dict[int, Account | None]]]  # with lanes? By partition.
+Survey = Callable[[bool], Awaitable[dict[int, QuotaAccount | None]]]  # with lanes? By partition.
 
 
-class Ledger:
+class QuotaLedger:
     def __init__(self, clock: Clock, survey: Survey) -> None:
         self._clock = clock
         self._ask_partitions = survey
-        self._accounts: dict[int, Account] = {}
+        self._accounts: dict[int, QuotaAccount] = {}
         self._surveying = asyncio.Lock()
         self._surveys = 0  # that have begun
         self._surveyed: tuple[int, int, Quotas] | None = None  # the last one's number and time
@@ -106,7 +106,7 @@ class Ledger:
                     lanes.add(need.lane)
         return verdicts
 
-    def _book(self, request: Admit, needs: list[Need]) -> None:
+    def _book(self, request: Admit, needs: list[QuotaCost]) -> None:
         account, known = request.account, self._accounts.get(request.partition)
         if known is not None and known.stamp > account.stamp:
             raise Unavailable("a later request has overtaken this one", "NO_LEADER")
@@ -114,7 +114,7 @@ class Ledger:
         if request.quotas.max_lanes:
             lanes.update(need.lane for need in needs if need.lane)
         holdings = plus(account.holdings, total(needs))
-        self._accounts[request.partition] = Account(account.stamp, holdings, lanes)
+        self._accounts[request.partition] = QuotaAccount(account.stamp, holdings, lanes)
         self._tokens -= sum(need.submissions for need in needs)
 
     def _refill(self, rate: Rate | None) -> float:
@@ -141,14 +141,14 @@ class Ledger:
         return Refusal.of(QuotaExceeded(message, reason, wait_us))
 
 
-def total(needs: list[Need]) -> Holdings:
+def total(needs: list[QuotaCost]) -> Holdings:
     holdings = Holdings()
     for need in needs:
         _add(holdings, need)
     return holdings
 
 
-def _add(holdings: Holdings, need: Need) -> None:
+def _add(holdings: Holdings, need: QuotaCost) -> None:
     holdings.pending += need.pending
     holdings.stored_bytes += need.stored_bytes
     holdings.schedules += need.schedules

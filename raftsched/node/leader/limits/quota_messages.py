@@ -3,12 +3,12 @@
 from msgspec import Struct
 
 from raftsched.core.catalog.settings import Quotas
-from raftsched.core.limits.quota_costs import Need
+from raftsched.core.limits.quota_costs import QuotaCost
 from raftsched.core.tasks.commands import Refusal, Request
 from raftsched.core.tasks.counters import Holdings
 
 
-class Account(Struct, array_like=True):
+class QuotaAccount(Struct, array_like=True):
     """What a tenant holds in one partition, with what was admitted and is yet to be applied."""
 
     # The leader's term, and the number of the last Admit whose outcome this includes.
@@ -17,7 +17,7 @@ class Account(Struct, array_like=True):
     lanes: set[bytes] = set()
 
 
-class GetAccount(Request[Account], tag="account"):
+class GetQuotaAccount(Request[QuotaAccount], tag="account"):
     tenant: str
     with_lanes: bool
 
@@ -28,5 +28,5 @@ class Admit(Request[list[Refusal | None]], tag="admit"):
     tenant: str
     quotas: Quotas
     partition: int
-    account: Account  # without lanes, and stamped with this request's own number
-    needs: list[Need]
+    account: QuotaAccount  # without lanes, and stamped with this request's own number
+    needs: list[QuotaCost]

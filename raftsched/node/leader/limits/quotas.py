@@ -17,12 +17,12 @@ from raftsched import limits
 from raftsched.concurrency import Tasks
 from raftsched.core.catalog import settings
 from raftsched.core.limits import usage
-from raftsched.core.limits.quota_costs import Need, of_submit
+from raftsched.core.limits.quota_costs import QuotaCost, of_submit
 from raftsched.core.tasks.commands import Mark, Refusal, Stored, Submit
 from raftsched.core.tasks.counters import Holdings, plus
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
-from raftsched.node.leader.limits.quota_ledger import Ledger, total
-from raftsched.node.leader.limits.quota_messages import Account, Admit, GetAccount
+from raftsched.node.leader.limits.quota_ledger import QuotaLedger, total
+from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount, QuotaAccount
 from raftsched.node.network.router import Router
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
@@ -51,7 +51,7 @@ class _Tenant:
     grants: list[_Grant] = field(default_factory=list)  # that are yet to be applied
 
 
-class Quotas:
+class QuotaEnforcer:
     def __init__(self, group: Group, proposals: Proposals, tasks: Tasks) -> None:
         self._group = group
         self._host = group.host
@@ -60,7 +60,7 @@ class Quotas:
         self._router = Router(group.host.topology, group.host.calls)
         self._asks = 0
         self._tenants: WeakValueDictionary[str, _Tenant] = WeakValueDictionary()
-        self._ledgers: dict[str, Ledger] = {}  # of the tenants whose home this is
+        self._ledgers: dict[str, QuotaLedger] = {}  # of the tenants whose home this is
 
     async def submit(self, command: Submit) -> Sequence[Stored | Refusal]:
         return await self.admit(
@@ -74,7 +74,7 @@ class Quotas:
         self,
         tenant: str,
         items: list[Item],
-        needs_of: Callable[[list[Item]], list[Need | None]],
+        needs_of: Callable[[list[Item]], list[QuotaCost | None]],
         commit: Callable[[list[Item]], Awaitable[Sequence[Result]]],
     ) -> Sequence[Result | Refusal]:
         """Commit the items that fit. Answers for each of them, in order."""
@@ -113,7 +113,7 @@ class Quotas:
                 raise OutcomeUnknown(error.message) from error
         return [answers[place] for place in range(len(items))]
 
-    async def serve(self, request: Admit | GetAccount) -> object:
+    async def serve(self, request: Admit | GetQuotaAccount) -> object:
         if isinstance(request, Admit):
             return await self._ledger(request.tenant).admit(request)
         await self._proposals.confirm()
@@ -126,7 +126,7 @@ class Quotas:
         return account
 
     async def _ask(
-        self, tenant: str, state: _Tenant, quotas: settings.Quotas, needs: list[Need | None]
+        self, tenant: str, state: _Tenant, quotas: settings.Quotas, needs: list[QuotaCost | None]
     ) -> tuple[dict[int, Refusal], _Grant]:
         asked = {place: need for place, need in enumerate(needs) if need is not None}
         async with state.one_ask_at_a_time:
@@ -152,25 +152,27 @@ class Quotas:
         await self._proposals.commit(Mark())
         state.grants.remove(grant)
 
-    def _account(self, tenant: str, state: _Tenant, number: int) -> Account:
+    def _account(self, tenant: str, state: _Tenant, number: int) -> QuotaAccount:
         holdings = usage.read_holdings(self._group.store, tenant)
         for grant in state.grants:
             holdings = plus(holdings, grant.holdings)
-        return Account((self._proposals.term, number), holdings)
+        return QuotaAccount((self._proposals.term, number), holdings)
 
-    def _ledger(self, tenant: str) -> Ledger:
+    def _ledger(self, tenant: str) -> QuotaLedger:
         if tenant not in self._ledgers:
             if len(self._ledgers) >= 2 * limits.MAX_CLUSTER_SETTINGS:
                 current = self._host.settings.of(settings.TENANTS)
                 self._ledgers = {t: each for t, each in self._ledgers.items() if (t,) in current}
-            self._ledgers[tenant] = Ledger(self._host.env.clock, partial(self._survey, tenant))
+            self._ledgers[tenant] = QuotaLedger(self._host.env.clock, partial(self._survey, tenant))
         return self._ledgers[tenant]
 
-    async def _survey(self, tenant: str, with_lanes: bool) -> dict[int, Account | None]:
-        async def account_of(partition: int) -> Account | None:
+    async def _survey(self, tenant: str, with_lanes: bool) -> dict[int, QuotaAccount | None]:
+        async def account_of(partition: int) -> QuotaAccount | None:
             try:
                 async with asyncio.timeout(SURVEY_S):
-                    return await self._router.try_leader(partition, GetAccount(tenant, with_lanes))
+                    return await self._router.try_leader(
+                        partition, GetQuotaAccount(tenant, with_lanes)
+                    )
             except (Unavailable, TimeoutError):
                 return None
 

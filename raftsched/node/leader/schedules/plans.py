@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.schedules.commands import Move, Plan
+from raftsched.core.schedules.commands import DueTicks, Plan
 from raftsched.core.schedules.records import (
     BACKFILL_STEP,
     Cursor,
@@ -96,7 +96,7 @@ def require_zone(definition: bytes) -> None:
         )
 
 
-def plan_correction(key: bytes, schedule: ScheduleRecord, now_us: int) -> Move | None:
+def plan_correction(key: bytes, schedule: ScheduleRecord, now_us: int) -> DueTicks | None:
     """Moves a next tick that was worked out from other time-zone data. None if it is right."""
     cursor, calendar = schedule.cursor, decode_definition(schedule.definition).calendar
     if not (cursor.tick_us and calendar.reads_zone) or calendar.after_each_us:
@@ -109,12 +109,12 @@ def plan_correction(key: bytes, schedule: ScheduleRecord, now_us: int) -> Move |
     from_us = max(cursor.through_us, cursor.tick_us - LARGEST_ZONE_SHIFT_US - 1)
     if _next_after(*shared, from_us) == cursor.tick_us:
         return None
-    return Move(key, schedule.revision, Ticks.of(key, schedule).moved(cursor, from_us))
+    return DueTicks(key, schedule.revision, Ticks.of(key, schedule).moved(cursor, from_us))
 
 
 def plan_move(
     key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
-) -> Move | None:
+) -> DueTicks | None:
     """At most `most` runs of each kind. None for a misfire, which only agreed time can judge."""
     if correction := plan_correction(key, schedule, cluster_us):
         return correction
@@ -124,7 +124,9 @@ def plan_move(
         if (agreed_us or cluster_us) - cursor.due_us <= definition.grace_us:
             following = _shared_cursor(schedule.definition, schedule.anchor_us, cursor.tick_us)
             if following is not None and following.due_us > cluster_us:
-                return Move(key, schedule.revision, following, [(cursor.tick_us, cursor.due_us)])
+                return DueTicks(
+                    key, schedule.revision, following, [(cursor.tick_us, cursor.due_us)]
+                )
     return _plan_move(key, schedule, cluster_us, agreed_us, most)
 
 
@@ -137,8 +139,8 @@ def _shared_cursor(definition: bytes, anchor_us: int, tick_us: int) -> Cursor | 
 
 def _plan_move(
     key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
-) -> Move | None:
-    ticks, move = Ticks.of(key, schedule), Move(key, schedule.revision, schedule.cursor)
+) -> DueTicks | None:
+    ticks, move = Ticks.of(key, schedule), DueTicks(key, schedule.revision, schedule.cursor)
     definition = ticks.definition
     if schedule.backfill is not None and schedule.is_ready_to_backfill:
         step = min(most, BACKFILL_STEP)
@@ -164,7 +166,7 @@ def _plan_move(
     return move
 
 
-def _skip_misfires(move: Move, ticks: Ticks, cluster_us: int, agreed_us: int) -> None:
+def _skip_misfires(move: DueTicks, ticks: Ticks, cluster_us: int, agreed_us: int) -> None:
     def skip_through(until_us: int, reason: SkipReason) -> None:
         if skip := ticks.stretch(move.cursor, until_us, reason):
             move.skips.append(skip)

@@ -12,28 +12,28 @@ from itertools import islice
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.limits import quota_costs
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments, read_head, read_segments
 from raftsched.core.schedules import queries, writes
 from raftsched.core.schedules.commands import (
-    Action,
+    ChangeResult,
     ChangeSchedule,
-    Done,
-    Move,
+    DueTicks,
     Plan,
-    Put,
+    PutEffect,
     PutSchedules,
+    ScheduleAction,
+    ScheduleToPut,
     Tick,
-    Wanted,
 )
 from raftsched.core.schedules.records import ScheduleRecord, decode_definition, decode_schedule
 from raftsched.core.tasks.commands import Answer, Refusal, Request
 from raftsched.errors import NotFound
 from raftsched.log import log
 from raftsched.node.leader.admission import admit_new_work, admit_other_write, overloaded
-from raftsched.node.leader.limits.quotas import Quotas
+from raftsched.node.leader.limits.quotas import QuotaEnforcer
 from raftsched.node.leader.schedules import plans
 from raftsched.node.leader.schedules.queue_defaults import QueueDefaults
 from raftsched.node.leader.time import LeaderTime
@@ -51,18 +51,18 @@ UNKNOWN_ZONE_RETRY_US = 10 * limits.SECOND_US
 # A new leader checks the stored ticks against its own time-zone data, at this pace.
 REVIEW_STEP = 100
 REVIEW_PAUSE_S = 0.05
-_MAKING_RUNS = Action.TRIGGER, Action.BACKFILL
+_MAKING_RUNS = ScheduleAction.TRIGGER, ScheduleAction.BACKFILL
 
 
-class Scheduling:
+class Scheduler:
     def __init__(
-        self, group: Group, proposals: Proposals, time: LeaderTime, quotas: Quotas
+        self, group: Group, proposals: Proposals, time: LeaderTime, quotas: QuotaEnforcer
     ) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
         self._quotas = quotas
-        self._news = Signal()
+        self._news = Wakeup()
         # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
         self._planning = asyncio.Lock()
         # Writes line up here first, so that a tick waits for one of them at most.
@@ -123,11 +123,11 @@ class Scheduling:
         finally:
             self._writes -= 1
 
-    async def _put(self, command: PutSchedules) -> Sequence[Put | Refusal]:
-        def only(schedules: list[Wanted]) -> PutSchedules:
+    async def _put(self, command: PutSchedules) -> Sequence[PutEffect | Refusal]:
+        def only(schedules: list[ScheduleToPut]) -> PutSchedules:
             return structs.replace(command, schedules=schedules)
 
-        async def commit(schedules: list[Wanted]) -> list[Put | Refusal]:
+        async def commit(schedules: list[ScheduleToPut]) -> list[PutEffect | Refusal]:
             put = only(schedules)
             return await self._commit(put, partial(self._plan_put, put))
 
@@ -138,8 +138,8 @@ class Scheduling:
             commit,
         )
 
-    async def _change(self, command: ChangeSchedule) -> Done | Refusal:
-        async def commit(_: object) -> list[Done | Refusal]:
+    async def _change(self, command: ChangeSchedule) -> ChangeResult | Refusal:
+        async def commit(_: object) -> list[ChangeResult | Refusal]:
             return [await self._commit(command, partial(self._plan_change, command))]
 
         [answer] = await self._quotas.admit(
@@ -205,7 +205,7 @@ class Scheduling:
             most = max(min(room, room_bytes // len(stored)), 1)
             schedule = defaults.schedule(decode_schedule(stored))
             if not self._has_zone(schedule):
-                postponed.moves.append(Move(key, schedule.revision, schedule.cursor))
+                postponed.moves.append(DueTicks(key, schedule.revision, schedule.cursor))
             elif move := plans.plan_move(key, schedule, cluster_us, agreed_us, most):
                 tick.moves.append(move)
                 count = len(move.runs) + len(move.backfilled) or 1
@@ -268,13 +268,13 @@ class Scheduling:
             return
         schedule = defaults.schedule(schedule)
         command.plan = Plan(schedule.revision, schedule.cursor)
-        if command.action in (Action.RESUME, Action.BACKFILL):
+        if command.action in (ScheduleAction.RESUME, ScheduleAction.BACKFILL):
             plans.require_zone(schedule.definition)
-        if command.action is Action.RESUME:
+        if command.action is ScheduleAction.RESUME:
             command.plan = plans.plan_resume(key, schedule, now_us)
-        elif command.action is Action.DELETE:
+        elif command.action is ScheduleAction.DELETE:
             command.plan = plans.plan_delete(key, schedule, now_us)
-        elif command.action is Action.BACKFILL:
+        elif command.action is ScheduleAction.BACKFILL:
             start_us = command.start_us
             end_us = command.end_us = command.end_us or now_us
             command.ticks = plans.count_backfill(key, schedule, start_us, end_us, now_us)

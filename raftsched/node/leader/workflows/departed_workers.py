@@ -3,7 +3,7 @@
 import asyncio
 
 from raftsched import limits
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.machine.segments import first_segments
 from raftsched.core.workflows.commands import Abandon
 from raftsched.core.workflows.work_budget import ENTRY_BUDGET
@@ -16,13 +16,13 @@ from raftsched.storage import keys
 CHECK_S = 0.5
 
 
-class Departures:
+class DepartedWorkers:
     def __init__(self, group: Group, proposals: Proposals, sessions: Sessions) -> None:
         self._group = group
         self._proposals = proposals
         self._sessions = sessions
         self._lanes: dict[bytes, None] = {}
-        self._first_lane = Signal()
+        self._first_lane = Wakeup()
 
     def note(self, lane: bytes) -> None:
         self._lanes[lane] = None

@@ -9,10 +9,10 @@ from collections import defaultdict
 from itertools import islice
 
 from raftsched import ids
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.machine.segments import MAX_SEGMENT_BYTES, read_segments
 from raftsched.core.workflows.commands import Deliver, Delivered
-from raftsched.core.workflows.records import Message, decode_ask, decode_message
+from raftsched.core.workflows.records import Message, decode_message, decode_watch
 from raftsched.errors import RaftschedError
 from raftsched.node.leader.workflows.indexes import indexes_in
 from raftsched.node.network.router import Router
@@ -27,14 +27,14 @@ ASKING_PAUSE_S = 0.1  # between steps
 ASK_AGAIN_S = 60
 
 
-class Courier:
+class DependencyRelay:
     def __init__(self, group: Group, proposals: Proposals, router: Router) -> None:
         self._group = group
         self._proposals = proposals
         self._router = router
         # The indexes that may hold mail, by the partition that it is for.
         self._unsent: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
-        self._mail = Signal()
+        self._mail = Wakeup()
 
     def note(self, index: bytes) -> None:
         self._unsent[self._owner_of(keys.slot_of_outbox(index))][index] = None
@@ -51,7 +51,7 @@ class Courier:
             start, end, is_heard = keys.ASKS, keys.end_of(keys.ASKS), True
             while rows := list(islice(self._group.store.scan(start, end), STEP)):
                 asks: defaultdict[int, list[Message]] = defaultdict(list)
-                for ask in (decode_ask(stored) for _, stored in rows):
+                for ask in (decode_watch(stored) for _, stored in rows):
                     slot = ids.slot_of(keys.tenant_of(ask.key), keys.id_of(ask.key))
                     asks[self._owner_of(slot)].append(ask)
                 is_heard &= all(await asyncio.gather(*map(self._send, asks, asks.values())))

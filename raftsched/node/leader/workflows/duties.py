@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.limits import quota_costs
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments
@@ -17,17 +17,17 @@ from raftsched.core.workflows.commands import (
     Deliver,
     PutWorkflows,
     Registered,
-    Wanted,
+    WorkflowToPut,
 )
-from raftsched.core.workflows.records import Ask, Message
+from raftsched.core.workflows.records import Message, WatchDependency
 from raftsched.core.workflows.work_budget import ENTRY_BUDGET
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.leasing.sessions import Sessions
-from raftsched.node.leader.limits.quotas import Quotas
+from raftsched.node.leader.limits.quotas import QuotaEnforcer
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.leader.workflows.departed_workers import Departures
-from raftsched.node.leader.workflows.dependency_relay import Courier
-from raftsched.node.leader.workflows.parent_opener import Openings
+from raftsched.node.leader.workflows.departed_workers import DepartedWorkers
+from raftsched.node.leader.workflows.dependency_relay import DependencyRelay
+from raftsched.node.leader.workflows.parent_opener import ParentOpener
 from raftsched.node.messages import WorkflowRequest
 from raftsched.node.network.router import Router
 from raftsched.node.replication.group import Group
@@ -42,16 +42,16 @@ class WorkflowDuties:
         proposals: Proposals,
         time: LeaderTime,
         sessions: Sessions,
-        quotas: Quotas,
+        quotas: QuotaEnforcer,
     ) -> None:
         self._quotas = quotas
         router = Router(group.host.topology, group.host.calls)
         self._group = group
         self._proposals = proposals
-        self._courier = Courier(group, proposals, router)
-        self._openings = Openings(group, proposals, time, sessions, router)
-        self._departures = Departures(group, proposals, sessions)
-        self._more_chores = Signal()
+        self._courier = DependencyRelay(group, proposals, router)
+        self._openings = ParentOpener(group, proposals, time, sessions, router)
+        self._departures = DepartedWorkers(group, proposals, sessions)
+        self._more_chores = Wakeup()
 
     def work(self) -> list[Coroutine[Any, Any, None]]:
         return [
@@ -102,12 +102,14 @@ class WorkflowDuties:
         admit_other_write(self._group, self._proposals)
         store = self._group.store
         if new := [
-            m for m in messages if not (isinstance(m, Ask) and queries.is_answered(store, m))
+            m
+            for m in messages
+            if not (isinstance(m, WatchDependency) and queries.is_answered(store, m))
         ]:
             await self._proposals.commit(Deliver(new), tasks=len(new))
 
     async def _put(self, command: PutWorkflows) -> Sequence[Registered | Refusal]:
-        def only(workflows: list[Wanted]) -> PutWorkflows:
+        def only(workflows: list[WorkflowToPut]) -> PutWorkflows:
             return structs.replace(command, workflows=workflows)
 
         admit_new_work(self._group, self._proposals)

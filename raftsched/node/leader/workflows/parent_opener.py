@@ -3,14 +3,14 @@
 import asyncio
 from itertools import islice
 
-from raftsched.concurrency import Signal
+from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.machine.segments import read_segments
-from raftsched.core.tasks.spec import Kind
+from raftsched.core.tasks.spec import ModeKind
 from raftsched.core.workflows.commands import Open
 from raftsched.core.workflows.queries import GetWorkflow
-from raftsched.core.workflows.records import Edition
-from raftsched.core.workflows.versions import edition_of
+from raftsched.core.workflows.records import WorkflowVersion
+from raftsched.core.workflows.versions import version_for_run
 from raftsched.core.workflows.work_budget import ENTRY_BUDGET
 from raftsched.errors import RaftschedError
 from raftsched.node.leader.leasing.sessions import Sessions
@@ -28,7 +28,7 @@ RETRY_S = 0.1
 LONGEST_WAIT_S = 0.5
 
 
-class Openings:
+class ParentOpener:
     def __init__(
         self,
         group: Group,
@@ -49,7 +49,7 @@ class Openings:
         self._busy: set[bytes] = set()
         self._sleeping: dict[bytes, asyncio.TimerHandle] = {}
         self._unserved: dict[bytes, None] = {}  # broadcasts' lanes that wait for a worker
-        self._news = Signal()
+        self._news = Wakeup()
 
     def note(self, lane: bytes) -> None:
         if timer := self._sleeping.pop(lane, None):
@@ -94,14 +94,14 @@ class Openings:
         if not due:
             return min((keys.time_ms_of(segments[0][0]) - horizon_ms) / 1000, LONGEST_WAIT_S)
         command = Open(list(due))
-        if kind == Kind.BROADCAST:
+        if kind == ModeKind.BROADCAST:
             if (left_s := self._roll_call_ends - self._loop.time()) > 0.001:
                 return left_s
             command.sessions = self._sessions.serving(tenant, queue, name)
             if not command.sessions:
                 self._unserved[lane] = None
                 return None
-        elif kind == Kind.RUN:
+        elif kind == ModeKind.RUN:
             runs = [key for segment in due.values() for key in segment.members][:ENTRY_BUDGET]
             if any(store.get(keys.plan(key)) is None for key in runs):
                 try:
@@ -113,13 +113,13 @@ class Openings:
         await self._proposals.commit(command, tasks=ENTRY_BUDGET)
         return 0
 
-    async def _latest(self, tenant: str, name: str) -> Edition | None:
+    async def _latest(self, tenant: str, name: str) -> WorkflowVersion | None:
         home, deadline = self._router.partition_of(tenant, name), self._loop.time() + PATIENCE_S
         found = await self._router.ask(home, GetWorkflow(tenant, name), deadline)
         if found is None:
             return None
         # Without its settings a node still opens runs, as it still fires schedules.
         settings = self._group.host.settings
-        return edition_of(
+        return version_for_run(
             found[0].version, found[1], settings.of(QUEUES) if settings.is_loaded else {}
         )

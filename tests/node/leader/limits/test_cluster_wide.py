@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from raftsched.core.catalog.settings import Rate
-from raftsched.core.limits.permits.messages import Account, Ledger, PutLedger
+from raftsched.core.limits.permits.messages import PermitAccount, PermitLedger, PutLedger
 from raftsched.core.limits.permits.records import read_ledger
 from raftsched.limits import HOUR_US
 from tests.node.leader.limits.rig import (
@@ -243,9 +243,9 @@ async def test_a_ledger_from_another_moment_heals(rig, claimed):
     await asyncio.sleep(2)
     ledger = read_ledger(group_of(rig, home).store, "default")
     version = ledger.accounts[away].settings_version
-    accounts = {p: Account(settings_version=version) for p in ledger.accounts}
+    accounts = {p: PermitAccount(settings_version=version) for p in ledger.accounts}
     accounts[away].running = {("default", ""): claimed}
-    other = Ledger(accounts, counted_from=ledger.counted_from)
+    other = PermitLedger(accounts, counted_from=ledger.counted_from)
     await group_of(rig, home).duties.proposals.commit(PutLedger("default", other))
     rig.leader_of(home).kill()
     await asyncio.sleep(4)

@@ -9,7 +9,7 @@ import pytest
 from raftsched import limits
 from raftsched.cli.commands.schedule.printers import print_schedules
 from raftsched.core.monitoring import forecast_counters
-from raftsched.core.schedules.commands import PutSchedules, Tick, Wanted
+from raftsched.core.schedules.commands import PutSchedules, ScheduleToPut, Tick
 from raftsched.core.schedules.records import Definition
 from raftsched.core.tasks.spec import Spec
 from raftsched.errors import FailedPrecondition
@@ -28,7 +28,7 @@ PARIS = ZoneInfo("Europe/Paris")
 
 def store_as_0_1_0_did(cluster, calendar):
     definition = Definition(calendar, Spec("default", "job").encode(), jitter_us=0).encode()
-    command = PutSchedules("default", "old", [Wanted("s", definition, b"{}")])
+    command = PutSchedules("default", "old", [ScheduleToPut("s", definition, b"{}")])
     cluster._run(cluster._machine.node.router.try_leader(1, command))
 
 
