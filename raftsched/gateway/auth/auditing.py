@@ -18,9 +18,15 @@ from msgspec import DecodeError, msgpack, structs
 
 from raftsched import limits
 from raftsched.concurrency import Wakeup
-from raftsched.core.catalog.audit import AnnounceCall, Audit, AuditEntry, SettleCalls, pending_name
-from raftsched.core.catalog.cluster_map import CATALOG
-from raftsched.core.catalog.machine import CatalogWrite
+from raftsched.core.api import (
+    CATALOG,
+    AnnounceCall,
+    Audit,
+    AuditEntry,
+    CatalogWrite,
+    SettleCalls,
+    pending_name,
+)
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.gateway.auth.rules import RULES
 from raftsched.gateway.call import PATIENCE_S, Call

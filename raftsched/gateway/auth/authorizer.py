@@ -9,7 +9,7 @@ from typing import Any
 from raftsched import tokens
 from raftsched.certificates import proof
 from raftsched.certificates.bundle import instant
-from raftsched.core.catalog.tokens import TOKENS
+from raftsched.core.api import TOKENS
 from raftsched.errors import (
     OutcomeUnknown,
     PermissionDenied,

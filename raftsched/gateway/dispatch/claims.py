@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import itemgetter
 
-from raftsched.core.limits.fairness import Rotation, WorkClass
-from raftsched.core.tasks.spec import Handling, Lane, Priority
+from raftsched.core.api import Handling, Lane, Priority, Rotation, WorkClass
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import ReadyRange
 

@@ -8,8 +8,7 @@ from functools import lru_cache
 from typing import Protocol
 
 from raftsched.concurrency import Wakeup, Window
-from raftsched.core.limits.fairness import Rotation
-from raftsched.core.tasks.spec import lane_of
+from raftsched.core.api import Rotation, lane_of
 from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.claims import Claim, Offer, Queue, Wants, WorkerDemand
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy

@@ -6,8 +6,7 @@ from contextlib import AsyncExitStack
 
 from raftsched import ids, limits
 from raftsched.concurrency import Window
-from raftsched.core.tasks.commands import Complete, Refusal, Report
-from raftsched.core.tasks.records import Outcome
+from raftsched.core.api import Complete, Outcome, Refusal, Report
 from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from raftsched.gateway import fields
 from raftsched.gateway.call import PATIENCE_S

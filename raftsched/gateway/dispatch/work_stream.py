@@ -7,8 +7,7 @@ from functools import partial
 
 from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup, reject, resolve
-from raftsched.core.tasks.commands import Report
-from raftsched.core.tasks.records import Outcome
+from raftsched.core.api import Outcome, Report
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.dispatcher import Dispatcher

@@ -13,9 +13,7 @@ from operator import attrgetter
 
 from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
-from raftsched.core.limits.fairness import WorkClass
-from raftsched.core.tasks.records import Outcome
-from raftsched.core.tasks.spec import Priority, decode_spec, lane_of
+from raftsched.core.api import Outcome, Priority, WorkClass, decode_spec, lane_of
 from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.claims import Wants, WorkerDemand, work_class_of
 from raftsched.gateway.dispatch.dispatcher import Dispatcher

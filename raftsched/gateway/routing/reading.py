@@ -6,9 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import Request, TaskSnapshot
-from raftsched.core.tasks.queries import Search
-from raftsched.core.tasks.records import State
+from raftsched.core.api import Request, Search, State, TaskSnapshot
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import each, places_by_partition

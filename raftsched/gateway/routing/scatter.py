@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-from raftsched.core.tasks.commands import Refusal
+from raftsched.core.api import Refusal
 from raftsched.errors import RaftschedError
 from raftsched.ids import slots_of
 from raftsched.limits import KIB

@@ -4,8 +4,14 @@ import secrets
 from collections.abc import Iterable, Sequence
 
 from raftsched import limits, tokens
-from raftsched.core.catalog.audit import ListAudit, ListPendingCalls
-from raftsched.core.catalog.tokens import CreateToken, ListTokens, RevokeToken, Token
+from raftsched.core.api import (
+    CreateToken,
+    ListAudit,
+    ListPendingCalls,
+    ListTokens,
+    RevokeToken,
+    Token,
+)
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.auth.sealed_pages import KEY_BYTES

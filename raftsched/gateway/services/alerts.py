@@ -4,8 +4,14 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from raftsched import limits
-from raftsched.core.catalog import alerts
-from raftsched.core.catalog.records import CatalogCommand
+from raftsched.core.api import (
+    CatalogCommand,
+    DeleteWebhook,
+    ListAlerts,
+    ListWebhooks,
+    PutWebhook,
+    TestWebhooks,
+)
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -24,7 +30,7 @@ class AlertService:
             *([] if access.tenants or access.queues else [""]),
             fields.tenant(request.tenant),
         ]
-        for alert in await self._node.catalog.read(alerts.ListAlerts(tenants), call.deadline()):
+        for alert in await self._node.catalog.read(ListAlerts(tenants), call.deadline()):
             if access.has_queue(alert.subject):
                 response.alerts.add(
                     kind=alert.kind,
@@ -42,7 +48,7 @@ class AlertService:
             raise InvalidArgument("webhook_url must be an http or https URL with a host")
         secret = fields.text(request.secret, "secret", limits.MAX_ID_BYTES)
         await self._write(
-            alerts.PutWebhook(fields.name(request.name, "name"), url, secret),
+            PutWebhook(fields.name(request.name, "name"), url, secret),
             request.request_id,
             call,
         )
@@ -51,7 +57,7 @@ class AlertService:
     async def list_webhooks(
         self, request: pb.ListWebhooksRequest, call: Call
     ) -> pb.ListWebhooksResponse:
-        found = await self._node.catalog.read(alerts.ListWebhooks(), call.deadline())
+        found = await self._node.catalog.read(ListWebhooks(), call.deadline())
         return pb.ListWebhooksResponse(
             webhooks=(
                 pb.Webhook(
@@ -70,14 +76,14 @@ class AlertService:
         self, request: pb.DeleteWebhookRequest, call: Call
     ) -> pb.DeleteWebhookResponse:
         await self._write(
-            alerts.DeleteWebhook(fields.name(request.name, "name")), request.request_id, call
+            DeleteWebhook(fields.name(request.name, "name")), request.request_id, call
         )
         return pb.DeleteWebhookResponse()
 
     async def test_webhooks(
         self, request: pb.TestWebhooksRequest, call: Call
     ) -> pb.TestWebhooksResponse:
-        await self._write(alerts.TestWebhooks(), request.request_id, call)
+        await self._write(TestWebhooks(), request.request_id, call)
         return pb.TestWebhooksResponse()
 
     async def _write(self, command: CatalogCommand[None], given_id: str, call: Call) -> None:

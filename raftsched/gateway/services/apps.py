@@ -1,7 +1,7 @@
 """AppService."""
 
 from raftsched import limits
-from raftsched.core.catalog.apps import ReportRelease, Traits
+from raftsched.core.api import ReportRelease, Traits
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

@@ -6,9 +6,14 @@ import zlib
 from collections.abc import Sequence
 
 from raftsched import limits
-from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
-from raftsched.core.catalog.cluster_map import CATALOG
-from raftsched.core.tasks.commands import Refusal
+from raftsched.core.api import (
+    CATALOG,
+    Refusal,
+    Restore,
+    RestoreAction,
+    RestorePhase,
+    RestoreProgress,
+)
 from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

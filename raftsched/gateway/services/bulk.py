@@ -6,9 +6,7 @@ import hashlib
 from msgspec import MsgspecError, Struct, msgpack
 
 from raftsched import limits
-from raftsched.core.tasks.bulk import ChangeMatching
-from raftsched.core.tasks.commands import Operation
-from raftsched.core.tasks.queries import Search
+from raftsched.core.api import ChangeMatching, Operation, Search
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

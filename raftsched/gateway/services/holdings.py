@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
 
-from raftsched.core.catalog.settings import TENANTS
-from raftsched.core.tasks.commands import Refusal
-from raftsched.core.tasks.counters import plus
+from raftsched.core.api import TENANTS, Refusal, plus
 from raftsched.errors import QuotaExceeded
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each

@@ -8,7 +8,7 @@ from itertools import islice
 
 from raftsched import ids, limits
 from raftsched.concurrency import Tasks
-from raftsched.core.tasks.queries import CheckLeases
+from raftsched.core.api import CheckLeases
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

@@ -3,11 +3,7 @@
 import asyncio
 
 from raftsched import limits
-from raftsched.core.catalog.cluster_map import NodeId, Placement
-from raftsched.core.catalog.settings import QUEUES
-from raftsched.core.tasks.commands import Mark
-from raftsched.core.tasks.queries import CountQueues
-from raftsched.core.tasks.records import State
+from raftsched.core.api import QUEUES, CountQueues, Mark, NodeId, Placement, State
 from raftsched.errors import InvalidArgument, NotFound, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

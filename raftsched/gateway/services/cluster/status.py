@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from raftsched.core.catalog.cluster_map import CATALOG, NodeId, Placement
+from raftsched.core.api import CATALOG, NodeId, Placement
 from raftsched.gateway.services.membership import views as membership_views
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.limits import MAX_CLOCK_SKEW_US

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
+from raftsched.core.api import ClusterMap, NodeId
 from raftsched.errors import InvalidArgument, NotFound
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

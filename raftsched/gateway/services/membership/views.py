@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from raftsched.core.catalog.cluster_map import ClusterMap, ClusterPolicy, Placement
+from raftsched.core.api import ClusterMap, ClusterPolicy, Placement
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import node_name

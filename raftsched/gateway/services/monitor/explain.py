@@ -5,11 +5,20 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from raftsched import ids
-from raftsched.core.catalog.settings import Limits, Rate
-from raftsched.core.monitoring.queries import NAMED_TASKS, Holders, ReadBlockers, ReadHolders
-from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.records import Outcome, State
-from raftsched.core.tasks.spec import ModeKind, Priority, decode_spec
+from raftsched.core.api import (
+    NAMED_TASKS,
+    Holders,
+    Limits,
+    ModeKind,
+    Outcome,
+    Priority,
+    Rate,
+    ReadBlockers,
+    ReadHolders,
+    State,
+    TaskSnapshot,
+    decode_spec,
+)
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
 from raftsched.limits import SECOND_US

@@ -4,12 +4,16 @@ import asyncio
 from weakref import WeakValueDictionary
 
 from raftsched import ids, limits
-from raftsched.core.monitoring.activity import COUNTED, Activity
-from raftsched.core.monitoring.logs import ReadLogs, matching_lines
-from raftsched.core.monitoring.queue_scans import Backlog
-from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.queries import Get
-from raftsched.core.tasks.records import State
+from raftsched.core.api import (
+    COUNTED,
+    Activity,
+    Backlog,
+    Get,
+    ReadLogs,
+    State,
+    TaskSnapshot,
+    matching_lines,
+)
 from raftsched.errors import NotFound, ResourceExhausted
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

@@ -4,16 +4,18 @@ import asyncio
 from collections.abc import Sequence
 
 from raftsched import limits
-from raftsched.core.schedules.commands import (
+from raftsched.core.api import (
     ChangeResult,
     ChangeSchedule,
+    GetSchedule,
+    ListRuns,
+    ListSchedules,
     PutEffect,
     PutSchedules,
+    Refusal,
     ScheduleAction,
     ScheduleToPut,
 )
-from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
-from raftsched.core.tasks.commands import Refusal
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

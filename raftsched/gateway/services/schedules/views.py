@@ -6,18 +6,18 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
 from raftsched import ids, limits
-from raftsched.core.schedules import run_names
-from raftsched.core.schedules.commands import ScheduleToPut
-from raftsched.core.schedules.records import (
+from raftsched.core.api import (
     Definition,
     Misfire,
     Overlap,
     ScheduleRecord,
+    ScheduleToPut,
     Skip,
+    TaskSnapshot,
+    cause_of,
     decode_definition,
+    decode_spec,
 )
-from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.spec import decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.services.tasks import views
@@ -170,7 +170,7 @@ def _warning(calendar: Calendar) -> str:
 
 def run(seen: TaskSnapshot | None, skip: Skip | None) -> pb.ScheduleRun:
     if seen is not None:
-        cause = run_names.cause_of(seen.id.partition(ids.CHILD)[2].encode())
+        cause = cause_of(seen.id.partition(ids.CHILD)[2].encode())
         return pb.ScheduleRun(
             tick_time=views.timestamp(seen.record.sent_due_us),
             cause=pb.RunCause.ValueType(cause),

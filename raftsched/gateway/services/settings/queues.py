@@ -1,7 +1,6 @@
 """QueueService."""
 
-from raftsched.core.catalog.settings import QUEUES
-from raftsched.core.catalog.settings_commands import SetQueue
+from raftsched.core.api import QUEUES, SetQueue
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.services.settings.store import SettingsStore, name_in

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
-from raftsched.core.catalog.records import CatalogCommand, Name, RecordKind
-from raftsched.core.catalog.settings_commands import Settings
+from raftsched.core.api import CatalogCommand, Name, RecordKind, Settings
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.services.settings import views as settings_views

@@ -4,10 +4,7 @@ from datetime import date, timedelta
 from functools import reduce
 
 from raftsched import limits
-from raftsched.core.catalog.settings import TENANTS
-from raftsched.core.catalog.settings_commands import SetTenant
-from raftsched.core.limits.usage import ListUsage
-from raftsched.core.tasks.counters import Usage, plus
+from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, plus
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

@@ -1,7 +1,6 @@
 """TypeService."""
 
-from raftsched.core.catalog.settings import TYPES
-from raftsched.core.catalog.settings_commands import SetType
+from raftsched.core.api import TYPES, SetType
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.services.settings.store import SettingsStore, name_in

@@ -8,8 +8,7 @@ import msgspec
 from google.protobuf.message import Message
 
 from raftsched import limits
-from raftsched.core.catalog.settings import Rate
-from raftsched.core.catalog.settings_commands import Settings
+from raftsched.core.api import Rate, Settings
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.services.tasks.specs import duration

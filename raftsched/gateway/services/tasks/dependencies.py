@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import NewLinks, Refusal, Stored, Submission
-from raftsched.core.tasks.queries import GetStates
-from raftsched.core.tasks.records import State
+from raftsched.core.api import GetStates, NewLinks, Refusal, State, Stored, Submission
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import COMMAND_BYTES, places_by_partition, scatter

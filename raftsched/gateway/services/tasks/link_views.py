@@ -2,10 +2,15 @@
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.spec import Spec
-from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo
-from raftsched.core.workflows.queries import decode_workflow_context
+from raftsched.core.api import (
+    Ending,
+    EndingCounts,
+    Links,
+    RunInfo,
+    Spec,
+    TaskSnapshot,
+    decode_workflow_context,
+)
 from raftsched.ids import CHILD
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1.worker_service_pb2 import LeasedTask

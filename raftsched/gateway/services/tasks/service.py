@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Mapping
 
 from raftsched import ids, limits
-from raftsched.core.tasks.commands import ChangeTasks, Operation, Refusal, TaskSnapshot
-from raftsched.core.tasks.queries import Get, GetStates
+from raftsched.core.api import ChangeTasks, Get, GetStates, Operation, Refusal, TaskSnapshot
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

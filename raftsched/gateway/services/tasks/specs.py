@@ -6,15 +6,21 @@ from google.protobuf.duration_pb2 import Duration
 from msgspec import Raw, json, structs
 
 from raftsched import limits
-from raftsched.core.catalog.settings import QUEUES, Defaults
-from raftsched.core.tasks.defaults import (
+from raftsched.core.api import (
     FIELDS,
     NO_DEFAULTS,
+    QUEUES,
+    Compared,
+    Defaults,
+    Mode,
+    ModeKind,
+    Priority,
+    Spec,
+    decode_spec,
     unset_bits,
     unset_fields,
     with_defaults,
 )
-from raftsched.core.tasks.spec import Compared, Mode, ModeKind, Priority, Spec, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.node.node import Node

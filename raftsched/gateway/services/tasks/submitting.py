@@ -10,8 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
 from raftsched import ids, limits, tracing
-from raftsched.core.tasks.commands import NewLinks, Refusal, Stored, Submission, Submit
-from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.api import NewLinks, Refusal, Stored, Submission, Submit, decode_spec
 from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access

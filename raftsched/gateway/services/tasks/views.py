@@ -6,9 +6,7 @@ from functools import lru_cache
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from raftsched.core.tasks.commands import Refusal, TaskSnapshot
-from raftsched.core.tasks.records import Attempt, Outcome, State
-from raftsched.core.tasks.spec import decode_spec
+from raftsched.core.api import Attempt, Outcome, Refusal, State, TaskSnapshot, decode_spec
 from raftsched.gateway.services.tasks import link_views
 from raftsched.gateway.services.tasks.specs import duration, options_of
 from raftsched.ids import root_of

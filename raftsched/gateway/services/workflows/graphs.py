@@ -9,9 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec import Raw, msgpack
 
 from raftsched import limits
-from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.links import StepRule
-from raftsched.core.workflows.records import Graph, Step, decode_graph
+from raftsched.core.api import Graph, Step, StepRule, decode_graph, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.services.tasks.specs import duration, options_as_sent, spec_for

@@ -4,20 +4,24 @@ import asyncio
 import hashlib
 
 from raftsched import ids, limits
-from raftsched.core.catalog.settings import QUEUES
-from raftsched.core.tasks.commands import NewLinks, Refusal, TaskSnapshot
-from raftsched.core.tasks.queries import Get
-from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.workflows.commands import (
+from raftsched.core.api import (
+    QUEUES,
     DeleteWorkflow,
+    Get,
+    GetGraph,
+    GetWorkflow,
+    ListWorkflows,
+    NewLinks,
     PutWorkflows,
+    Refusal,
     Registered,
+    TaskSnapshot,
+    Workflow,
     WorkflowToPut,
+    decode_spec,
     unknown,
+    version_for_run,
 )
-from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflows
-from raftsched.core.workflows.records import Workflow
-from raftsched.core.workflows.versions import version_for_run
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call

@@ -1,0 +1,107 @@
+"""All that the gateway may import from `core`.
+
+These are the requests that it sends to a group's leader, the records that come back, and the pure
+functions that build or read them. Nothing here opens a store or applies a command, so the gateway
+can reach the state only through the node.
+"""
+
+from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
+from raftsched.core.catalog.alerts import (
+    DeleteWebhook,
+    ListAlerts,
+    ListWebhooks,
+    PutWebhook,
+    TestWebhooks,
+)
+from raftsched.core.catalog.apps import ReportRelease, Traits
+from raftsched.core.catalog.audit import (
+    AnnounceCall,
+    Audit,
+    AuditEntry,
+    ListAudit,
+    ListPendingCalls,
+    SettleCalls,
+    pending_name,
+)
+from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap, ClusterPolicy, NodeId, Placement
+from raftsched.core.catalog.machine import CatalogWrite
+from raftsched.core.catalog.records import CatalogCommand, Name, RecordKind
+from raftsched.core.catalog.settings import QUEUES, TENANTS, TYPES, Defaults, Limits, Rate
+from raftsched.core.catalog.settings_commands import SetQueue, SetTenant, Settings, SetType
+from raftsched.core.catalog.tokens import TOKENS, CreateToken, ListTokens, RevokeToken, Token
+from raftsched.core.limits.fairness import Rotation, WorkClass
+from raftsched.core.limits.usage import ListUsage
+from raftsched.core.monitoring.activity import COUNTED, Activity
+from raftsched.core.monitoring.logs import ReadLogs, matching_lines
+from raftsched.core.monitoring.queries import NAMED_TASKS, Holders, ReadBlockers, ReadHolders
+from raftsched.core.monitoring.queue_scans import Backlog
+from raftsched.core.schedules.commands import (
+    ChangeResult,
+    ChangeSchedule,
+    PutEffect,
+    PutSchedules,
+    ScheduleAction,
+    ScheduleToPut,
+)
+from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
+from raftsched.core.schedules.records import (
+    Definition,
+    Misfire,
+    Overlap,
+    ScheduleRecord,
+    Skip,
+    decode_definition,
+)
+from raftsched.core.schedules.run_names import cause_of
+from raftsched.core.tasks.bulk import ChangeMatching
+from raftsched.core.tasks.commands import (
+    ChangeTasks,
+    Complete,
+    Mark,
+    NewLinks,
+    Operation,
+    Refusal,
+    Report,
+    Request,
+    Stored,
+    Submission,
+    Submit,
+    TaskSnapshot,
+)
+from raftsched.core.tasks.counters import Usage, plus
+from raftsched.core.tasks.defaults import (
+    FIELDS,
+    NO_DEFAULTS,
+    unset_bits,
+    unset_fields,
+    with_defaults,
+)
+from raftsched.core.tasks.queries import CheckLeases, CountQueues, Get, GetStates, Search
+from raftsched.core.tasks.records import Attempt, Outcome, State
+from raftsched.core.tasks.spec import (
+    Compared,
+    Handling,
+    Lane,
+    Mode,
+    ModeKind,
+    Priority,
+    Spec,
+    decode_spec,
+    lane_of,
+)
+from raftsched.core.workflows.commands import (
+    DeleteWorkflow,
+    PutWorkflows,
+    Registered,
+    WorkflowToPut,
+    unknown,
+)
+from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo, StepRule
+from raftsched.core.workflows.queries import (
+    GetGraph,
+    GetWorkflow,
+    ListWorkflows,
+    decode_workflow_context,
+)
+from raftsched.core.workflows.records import Graph, Step, Workflow, decode_graph
+from raftsched.core.workflows.versions import version_for_run
