@@ -153,7 +153,7 @@ def fill(message, random, tokens):
 @on_cluster(nodes=4)
 async def test_no_request_stops_a_partition(rig, seed):
     random, tokens, served = Random(seed), [0], set()
-    # A restore that is taken stops the cluster by design; tests/recovery gives it bad input.
+    # A restore that is taken stops the cluster by design; tests/node/recovery gives it bad input.
     restore = {"BeginRestore", "LoadBlock", "FinishRestore", "ReadBlock"}
     methods = sorted(METHODS.keys() - {"Work", "VerifyCluster", "TransferLeadership"} - restore)
     node_ids = [node.id for node in (await rig.status()).nodes]
