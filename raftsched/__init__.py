@@ -27,7 +27,7 @@ _EXPORTS = {
         "WaitReason",
     ],
     "client.transport.items": ["BatchError", "Refusal"],
-    "client.cluster.membership": ["ClusterPolicy", "Move", "MovePlan"],
+    "client.cluster.membership": ["MovePlan"],
     "client.monitoring.records": [
         "Alert",
         "AttemptLog",
@@ -44,9 +44,11 @@ _EXPORTS = {
     "client.cluster.recovery": ["LostGroup", "LostNode", "RecoveryPlan"],
     "client.schedules.records": ["PutScheduleResult", "Schedule", "ScheduleRun"],
     "client.cluster.status": [
+        "ClusterPolicy",
         "ClusterStatus",
         "GroupStatus",
         "GroupVerification",
+        "Move",
         "NodeStatus",
         "QueueStatus",
         "ReplicaStatus",
@@ -106,15 +108,15 @@ if TYPE_CHECKING:
     from raftsched.client.backup.files import verify_backup as verify_backup
     from raftsched.client.clients import AsyncClient as AsyncClient
     from raftsched.client.clients import Client as Client
-    from raftsched.client.cluster.membership import ClusterPolicy as ClusterPolicy
-    from raftsched.client.cluster.membership import Move as Move
     from raftsched.client.cluster.membership import MovePlan as MovePlan
     from raftsched.client.cluster.recovery import LostGroup as LostGroup
     from raftsched.client.cluster.recovery import LostNode as LostNode
     from raftsched.client.cluster.recovery import RecoveryPlan as RecoveryPlan
+    from raftsched.client.cluster.status import ClusterPolicy as ClusterPolicy
     from raftsched.client.cluster.status import ClusterStatus as ClusterStatus
     from raftsched.client.cluster.status import GroupStatus as GroupStatus
     from raftsched.client.cluster.status import GroupVerification as GroupVerification
+    from raftsched.client.cluster.status import Move as Move
     from raftsched.client.cluster.status import NodeStatus as NodeStatus
     from raftsched.client.cluster.status import QueueStatus as QueueStatus
     from raftsched.client.cluster.status import ReplicaStatus as ReplicaStatus

@@ -1,12 +1,22 @@
 """Tokens and audit entries, as the cluster tells of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
 
-from raftsched.client.values.times import instant_of, optional_instant
-from raftsched.tokens import Role
+from raftsched import limits
+from raftsched.client.tasks.options import name_of
+from raftsched.client.transport.failover import Nodes
+from raftsched.client.transport.paging import pages
+from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.times import Seconds, instant_of, optional_instant, set_duration
+from raftsched.errors import InvalidArgument
+from raftsched.ids import new_id
+from raftsched.tokens import Role, new_secret
 from raftsched.v1 import access_service_pb2 as pb
+
+_ACCESS = "/raftsched.v1.AccessService/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +69,59 @@ class AuditEntry:
             entry.request,
             entry.outcome_unknown,
         )
+
+
+class AccessOperations:
+    _nodes: Nodes
+
+    def create_token(
+        self,
+        name: str,
+        roles: str | Iterable[str],
+        *,
+        tenants: str | Iterable[str] | None,
+        queues: str | Iterable[str] | None = None,
+        lifetime: Seconds | None = None,
+    ) -> Steps[Token]:
+        """Make a token, whose `secret` is in this answer alone. None means all, or for ever."""
+        request = pb.CreateTokenRequest(name=name_of(name, "name"), secret=new_secret())
+        for role in _names(roles, "roles"):
+            if role.upper() not in Role.__members__:
+                raise InvalidArgument(f"roles must be among {', '.join(Role)}; got {role!r}")
+            request.roles.append(pb.Role.Value(f"ROLE_{role.upper()}"))
+        request.tenants.extend(() if tenants is None else _names(tenants, "tenants"))
+        request.queues.extend(() if queues is None else _names(queues, "queues"))
+        if lifetime is not None:
+            set_duration(request.lifetime, lifetime, "lifetime")
+        response = yield from self._nodes.write(_ACCESS + "CreateToken", request)
+        return Token.of(response.token, response.secret)
+
+    def tokens(self) -> Pages[Token]:
+        """Iterate over the tokens, expired ones too, in the order of their names."""
+        method, request = _ACCESS + "ListTokens", pb.ListTokensRequest()
+        return pages(self._nodes, method, request, lambda page: map(Token.of, page.tokens))
+
+    def revoke_token(self, name: str) -> Steps[None]:
+        """Delete a token, and end the streams that were opened with it."""
+        request = pb.RevokeTokenRequest(name=name_of(name, "name"), request_id=new_id())
+        yield from self._nodes.write(_ACCESS + "RevokeToken", request)
+
+    def whoami(self) -> Steps[Token]:
+        """Who the cluster takes this client for."""
+        response = yield from self._nodes.read(_ACCESS + "GetCaller", pb.GetCallerRequest())
+        return Token.of(response.caller)
+
+    def audit_entries(self, *, last: int | None = None) -> Pages[AuditEntry]:
+        """Iterate over the administrative changes, or only the `last` so many, oldest first."""
+        request = pb.ListAuditEntriesRequest(page_size=limits.MAX_PAGE_SIZE)
+        request.last = min(last or 0, limits.MAX_AUDIT_ENTRIES)
+        method = _ACCESS + "ListAuditEntries"
+        return pages(self._nodes, method, request, lambda page: map(AuditEntry.of, page.entries))
+
+
+def _names(given: str | Iterable[str], field: str) -> list[str]:
+    """An empty list is refused, since on the wire it would mean all."""
+    names = [given] if isinstance(given, str) else list(given)
+    if not names:
+        raise InvalidArgument(f"{field} must not be empty")
+    return [name_of(name, f"each of {field}") for name in names]

@@ -4,8 +4,16 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from raftsched.client.operations import Operations
+from raftsched.client.access import AccessOperations
+from raftsched.client.backup.operations import BackupOperations
+from raftsched.client.cluster.membership import MembershipOperations
+from raftsched.client.cluster.recovery import RecoveryOperations
+from raftsched.client.monitoring.operations import MonitorOperations
+from raftsched.client.schedules.operations import ScheduleOperations
 from raftsched.client.settings import FileName, Settings
+from raftsched.client.tasks.bulk_changes import BulkOperations
+from raftsched.client.tasks.operations import TaskOperations
+from raftsched.client.tenancy.operations import TenancyOperations
 from raftsched.client.transport import steps
 from raftsched.client.transport.base import Transport
 from raftsched.client.transport.channels import Credentials
@@ -13,12 +21,28 @@ from raftsched.client.transport.failover import Nodes
 from raftsched.client.transport.grpc_transport import GrpcTransport
 from raftsched.client.transport.steps import Pages, Steps
 from raftsched.client.values.times import Seconds, seconds_of
+from raftsched.client.workflows.operations import WorkflowOperations
 from raftsched.errors import InvalidArgument
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT_S = 15.0
+
+
+class Operations(
+    TaskOperations,
+    BulkOperations,
+    RecoveryOperations,
+    AccessOperations,
+    MembershipOperations,
+    ScheduleOperations,
+    WorkflowOperations,
+    TenancyOperations,
+    BackupOperations,
+    MonitorOperations,
+):
+    """Every call of the API, written as steps that either client can run."""
 
 
 class BaseClient:

@@ -1,42 +1,24 @@
 """The cluster's policy, and replicas on their way between nodes."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
-from raftsched.v1 import cluster_service_pb2, membership_service_pb2
+from raftsched import limits
+from raftsched.client.cluster.operations import ClusterOperations
+from raftsched.client.cluster.status import ClusterPolicy, ClusterStatus, Move
+from raftsched.client.tasks.options import text_of
+from raftsched.client.transport.steps import Steps
+from raftsched.client.values.times import Seconds, seconds_of, set_duration
+from raftsched.errors import InvalidArgument
+from raftsched.v1 import membership_service_pb2 as pb
 
+_MEMBERSHIP = "/raftsched.v1.MembershipService/"
 
-@dataclass(frozen=True, slots=True)
-class ClusterPolicy:
-    """With no `replace_dead_after`, a silent node keeps its replicas until it is removed."""
+POLL_S = 0.2
 
-    replicas: int
-    auto_rebalance: bool
-    replace_dead_after: timedelta | None
-    move_bytes_per_s: int
-
-    @classmethod
-    def of(cls, policy: cluster_service_pb2.ClusterPolicy) -> Self:
-        patience = policy.replace_dead_after.ToTimedelta() or None
-        return cls(policy.replicas, policy.auto_rebalance, patience, policy.move_bytes_per_second)
-
-
-@dataclass(frozen=True, slots=True)
-class Move:
-    """`group` is a partition, or 0 for the catalog. The bytes are of a checkpoint under way."""
-
-    group: int
-    from_node_ids: list[str]
-    to_node_ids: list[str]
-    stage: str
-    copied_bytes: int
-    total_bytes: int
-
-    @classmethod
-    def of(cls, move: cluster_service_pb2.Move) -> Self:
-        nodes = list(move.from_node_ids), list(move.to_node_ids)
-        return cls(move.group, *nodes, move.stage, move.copied_bytes, move.total_bytes)
+Watcher = Callable[[ClusterStatus], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +31,117 @@ class MovePlan:
     removes: str | None = None
 
     @classmethod
-    def of(cls, plan: membership_service_pb2.MovePlan, removes: str | None = None) -> Self:
+    def of(cls, plan: pb.MovePlan, removes: str | None = None) -> Self:
         return cls(
             list(map(Move.of, plan.moves)), ClusterPolicy.of(plan.policy), plan.map_version, removes
         )
+
+
+class MembershipOperations(ClusterOperations):
+    def rebalance(self, *, dry_run: bool = False) -> Steps[MovePlan]:
+        """Begin to spread replicas over zones and to even them out."""
+        return self._plan("Rebalance", pb.RebalanceRequest(dry_run=dry_run))
+
+    def drain_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
+        """Begin to move every replica off a member."""
+        request = pb.DrainNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
+        return self._plan("DrainNode", request)
+
+    def cancel_drain(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
+        """Let a member hold replicas again."""
+        request = pb.CancelDrainRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
+        return self._plan("CancelDrain", request)
+
+    def remove_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
+        """Begin to drain a member, live or dead. Once it holds nothing it is refused for good."""
+        request = pb.RemoveNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
+        return self._plan("RemoveNode", request, removes=node_id)
+
+    def configure_cluster(
+        self,
+        *,
+        replicas: int | None = None,
+        auto_rebalance: bool | None = None,
+        replace_dead_after: Seconds | None = None,
+        move_bytes_per_s: int | None = None,
+        dry_run: bool = False,
+    ) -> Steps[MovePlan]:
+        """Change the given parts of the policy. A `replace_dead_after` of 0 means never."""
+        if replicas not in (None, *limits.REPLICA_COUNTS):
+            raise InvalidArgument(f"replicas must be 1, 3 or 5; got {replicas!r}")
+        least, most = limits.MIN_MOVE_BYTES_PER_S, limits.MAX_MOVE_BYTES_PER_S
+        if move_bytes_per_s is not None and not least <= move_bytes_per_s <= most:
+            raise InvalidArgument(
+                f"the move rate must be from 1 MiB to 1 TiB a second; got {move_bytes_per_s} bytes"
+            )
+        request = pb.ConfigureClusterRequest(
+            replicas=replicas,
+            auto_rebalance=auto_rebalance,
+            move_bytes_per_second=move_bytes_per_s,
+            dry_run=dry_run,
+        )
+        if replace_dead_after is not None:
+            set_duration(request.replace_dead_after, replace_dead_after, "replace_dead_after")
+        return self._plan("ConfigureCluster", request)
+
+    def wait_for_plan(
+        self, plan: MovePlan, timeout: Seconds | None = None, watcher: Watcher | None = None
+    ) -> Steps[ClusterStatus]:
+        """Return once the plan is carried out, or raise TimeoutError. `watcher` sees each poll."""
+        groups = {move.group for move in plan.moves}
+
+        def obstacle(status: ClusterStatus) -> str:
+            if plan.removes and not any(n.member and n.id == plan.removes for n in status.nodes):
+                return "" if status.cluster_id else "the answering node is in no cluster"
+            if status.map_version < plan.map_version:
+                return "the answering node has yet to hear of the change"
+            if left := sum(move.group in groups for move in status.moves):
+                return f"{left} groups are still moving"
+            return f"node {plan.removes} is still a member" if plan.removes else ""
+
+        return self._wait_out(obstacle, timeout, watcher)
+
+    def wait_until_settled(
+        self, timeout: Seconds | None = None, *, nodes: int = 0, watcher: Watcher | None = None
+    ) -> Steps[ClusterStatus]:
+        """Return once nothing moves and at least `nodes` nodes, all there are, are ready.
+
+        Then any one node may be stopped. Raises TimeoutError.
+        """
+        return self._wait_out(lambda status: _unsettled(status, nodes), timeout, watcher)
+
+    def _plan(self, name: str, request: Any, removes: str | None = None) -> Steps[MovePlan]:
+        call = self._nodes.read if request.dry_run else self._nodes.write
+        return MovePlan.of((yield from call(_MEMBERSHIP + name, request)).plan, removes)
+
+    def _wait_out(
+        self,
+        obstacle: Callable[[ClusterStatus], str],
+        timeout: Seconds | None,
+        watcher: Watcher | None,
+    ) -> Steps[ClusterStatus]:
+        timeout_s = float("inf") if timeout is None else seconds_of(timeout, "timeout")
+        deadline_s = time.monotonic() + timeout_s
+        while True:
+            status = yield from self.cluster_status()
+            if watcher is not None:
+                watcher(status)
+            if not (cause := obstacle(status)):
+                return status
+            if time.monotonic() >= deadline_s:
+                raise TimeoutError(f"after {timeout_s:g} s, {cause}")
+            yield POLL_S
+
+
+def _unsettled(status: ClusterStatus, fewest_nodes: int) -> str:
+    if not status.available:
+        return "not every group has a leader"
+    expected = [node for node in status.nodes if node.reachable or node.standing == "active"]
+    for node in expected:
+        if not (node.ready and (node.member or node.gateway_only)):
+            return f"node {node.id} {'is not ready' if node.reachable else 'cannot be reached'}"
+    if status.moves:
+        return f"{len(status.moves)} groups are still moving"
+    if removing := [node.id for node in status.nodes if node.standing == "removing"]:
+        return f"node {removing[0]} is still being removed"
+    return f"there are only {len(expected)} nodes" if len(expected) < fewest_nodes else ""

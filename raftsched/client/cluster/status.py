@@ -5,7 +5,6 @@ from datetime import datetime, timedelta
 from typing import Self
 
 from raftsched import limits
-from raftsched.client.cluster.membership import ClusterPolicy, Move
 from raftsched.client.values.times import instant_of, optional_instant
 from raftsched.v1 import cluster_service_pb2, worker_service_pb2
 
@@ -77,6 +76,38 @@ class GroupStatus:
             first_slot=group.first_slot,
             last_slot=group.last_slot,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterPolicy:
+    """With no `replace_dead_after`, a silent node keeps its replicas until it is removed."""
+
+    replicas: int
+    auto_rebalance: bool
+    replace_dead_after: timedelta | None
+    move_bytes_per_s: int
+
+    @classmethod
+    def of(cls, policy: cluster_service_pb2.ClusterPolicy) -> Self:
+        patience = policy.replace_dead_after.ToTimedelta() or None
+        return cls(policy.replicas, policy.auto_rebalance, patience, policy.move_bytes_per_second)
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """`group` is a partition, or 0 for the catalog. The bytes are of a checkpoint under way."""
+
+    group: int
+    from_node_ids: list[str]
+    to_node_ids: list[str]
+    stage: str
+    copied_bytes: int
+    total_bytes: int
+
+    @classmethod
+    def of(cls, move: cluster_service_pb2.Move) -> Self:
+        nodes = list(move.from_node_ids), list(move.to_node_ids)
+        return cls(move.group, *nodes, move.stage, move.copied_bytes, move.total_bytes)
 
 
 @dataclass(frozen=True, slots=True)

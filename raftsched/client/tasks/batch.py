@@ -1,8 +1,11 @@
 """The tasks of one SubmitTasks call."""
 
 import copy
+import getpass
+import os
+import socket
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from raftsched import ids, limits
 from raftsched.client.enums import State
@@ -121,3 +124,13 @@ class SubmittedTask(Task):
             depends_on=sent.depends_on,
             expire_time=sent.expire_time if sent.HasField("expire_time") else None,
         )
+
+
+@cache
+def submitter() -> str:
+    """The user and host that are recorded as the submitter of this process's tasks."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a user who has no name.
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"

@@ -7,10 +7,10 @@ from typing import Any, TypedDict, Unpack
 from raftsched import ids, limits
 from raftsched.client.enums import PutEffect
 from raftsched.client.schedules.operations import better_of
+from raftsched.client.tasks.batch import submitter
 from raftsched.client.tasks.new_task import NewTask, checked
 from raftsched.client.tasks.options import Id, id_of, name_of, text_of
 from raftsched.client.tasks.records import ListedTask, StoredTask, Task
-from raftsched.client.tasks.submitter import submitter
 from raftsched.client.tasks.task_type import TaskTypes
 from raftsched.client.transport.failover import Nodes, Tries
 from raftsched.client.transport.items import item_error

@@ -1,4 +1,4 @@
-"""Everything that a client can do, as steps. `Client` and `AsyncClient` only run them."""
+"""Client calls that submit, read and change tasks, dead letters included."""
 
 import builtins
 import os
@@ -9,64 +9,35 @@ from itertools import islice
 from typing import Any, TypeVar, Unpack
 
 from raftsched import limits
-from raftsched.client.access_operations import AccessOperations
-from raftsched.client.backup.operations import BackupOperations
-from raftsched.client.cluster.membership_operations import MembershipOperations
-from raftsched.client.cluster.recovery import RecoveryOperations
-from raftsched.client.cluster.status import ClusterStatus, QueueStatus, Verification, WorkerStatus
 from raftsched.client.enums import State
-from raftsched.client.monitoring.operations import MonitorOperations
-from raftsched.client.schedules.operations import ScheduleOperations
 from raftsched.client.tasks import submit_many, waiting
-from raftsched.client.tasks.batch import Batch
-from raftsched.client.tasks.bulk_changes import BulkOperations
+from raftsched.client.tasks.batch import Batch, submitter
 from raftsched.client.tasks.coalescer import Coalescer
 from raftsched.client.tasks.filters import Filters, list_request
 from raftsched.client.tasks.new_task import NewTask
 from raftsched.client.tasks.options import Id, SubmitOptions, id_of, id_texts
 from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
-from raftsched.client.tasks.submitter import submitter
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
-from raftsched.client.tenancy.operations import TenancyOperations
 from raftsched.client.transport.failover import Nodes, Tries
 from raftsched.client.transport.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps, collect
 from raftsched.client.values.times import Seconds, seconds_of, set_duration, set_instant
-from raftsched.client.workflows.operations import WorkflowOperations
-from raftsched.errors import InvalidArgument, OutcomeUnknown, Unavailable
+from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.ids import new_id
-from raftsched.v1 import cluster_service_pb2 as cluster_api
 from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
 from raftsched.v1 import task_pb2
 from raftsched.v1 import task_service_pb2 as task_api
-from raftsched.v1 import worker_service_pb2 as worker_api
 
 T = TypeVar("T")
 
 _TASKS = "/raftsched.v1.TaskService/"
 _DEAD_LETTERS = "/raftsched.v1.DeadLetterService/"
-_CLUSTER = "/raftsched.v1.ClusterService/"
-_WORKERS = "/raftsched.v1.WorkerService/"
-
 IDS_PER_READ = 5000
 IDS_PER_WRITE = 1000
-# How long a node may take over forming a cluster or moving a leader.
-ELECTION_HOLD_S = 10.0
-VERIFY_TIMEOUT_S = 3600.0
 
 
-class Operations(
-    BulkOperations,
-    RecoveryOperations,
-    AccessOperations,
-    MembershipOperations,
-    ScheduleOperations,
-    WorkflowOperations,
-    TenancyOperations,
-    BackupOperations,
-    MonitorOperations,
-):
+class TaskOperations:
     def __init__(self, nodes: Nodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant
@@ -186,47 +157,6 @@ class Operations(
         """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
         return self._settle("PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids)
 
-    def init_cluster(
-        self, *, partitions: int | None = None, replicas: int | None = None
-    ) -> Steps[ClusterStatus]:
-        """Form the cluster, or confirm it, and return once every group has a leader."""
-        request = cluster_api.InitClusterRequest(partitions=partitions or 0, replicas=replicas or 0)
-        return ClusterStatus.of((yield from self._elect("InitCluster", request)).status)
-
-    def verify_cluster(self, timeout: Seconds = VERIFY_TIMEOUT_S) -> Steps[Verification]:
-        """Compare the whole state of each group's replicas. It reads all the data, in one try."""
-        if not (timeout_s := seconds_of(timeout, "timeout")):
-            raise InvalidArgument("timeout must be more than 0")
-        # A quick call first steers the long one to a node that answers.
-        yield from self.cluster_status()
-        once = Tries(self._nodes, timeout_s, hold_s=timeout_s)
-        request = cluster_api.VerifyClusterRequest()
-        try:
-            return Verification.of((yield from once.send(_CLUSTER + "VerifyCluster", request)))
-        except OutcomeUnknown as error:
-            raise Unavailable(error.message) from None
-
-    def transfer_leadership(self, partition: int, node_id: str) -> Steps[None]:
-        """Return once the node leads the partition."""
-        request = cluster_api.TransferLeadershipRequest(partition=partition, node_id=node_id)
-        yield from self._elect("TransferLeadership", request)
-
-    def workers(self) -> Steps[builtins.list[WorkerStatus]]:
-        """The tenant's workers that hold a stream."""
-        request = worker_api.ListWorkersRequest(tenant=self._tenant)
-        method = _WORKERS + "ListWorkers"
-        return collect(
-            pages(self._nodes, method, request, lambda page: map(WorkerStatus.of, page.workers))
-        )
-
-    def queues(self) -> Steps[builtins.list[QueueStatus]]:
-        """The tenant's queues that hold any task, or for which anything is set."""
-        request = cluster_api.ListQueuesRequest(tenant=self._tenant, page_size=limits.MAX_PAGE_SIZE)
-        method = _CLUSTER + "ListQueues"
-        return collect(
-            pages(self._nodes, method, request, lambda page: map(QueueStatus.of, page.queues))
-        )
-
     def _new_batch(self) -> Batch:
         return Batch(self._tenant, submitter(), self.task_types)
 
@@ -260,11 +190,6 @@ class Operations(
                 break
         raise_for_refusals(outcomes)
         return outcomes
-
-    def _elect(self, name: str, request: Any) -> Steps[Any]:
-        hold_s = min(ELECTION_HOLD_S, self._nodes.timeout_s)
-        tries = Tries(self._nodes, self._nodes.timeout_s + hold_s, hold_s)
-        return self._nodes.write(_CLUSTER + name, request, tries)
 
 
 def _chunks(ids: Iterable[Id], size: int) -> Iterator[list[str]]:
