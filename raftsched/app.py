@@ -21,7 +21,7 @@ from raftsched.client.workflows import new_workflow
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step, StepOptions
 from raftsched.errors import InvalidArgument
 from raftsched.worker import Handler
-from raftsched.worker.modules import module_name
+from raftsched.worker.application import module_name
 
 P = ParamSpec("P")
 R = TypeVar("R")

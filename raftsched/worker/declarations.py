@@ -12,7 +12,6 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from raftsched import limits
@@ -27,11 +26,8 @@ from raftsched.client.workflows.new_workflow import NewWorkflow
 from raftsched.client.workflows.records import PutWorkflowResult
 from raftsched.errors import NotFound, PermissionDenied, RaftschedError, VersionConflict
 from raftsched.v1 import app_service_pb2 as pb
+from raftsched.worker.application import Application, is_left_out
 from raftsched.worker.handler import Handler
-from raftsched.worker.modules import is_left_out
-
-if TYPE_CHECKING:
-    from raftsched.worker.worker import Application
 
 TRY_S = 3
 REPORT_EVERY_S = 5
@@ -53,14 +49,14 @@ _SUPERSEDED = {
 _log = logging.getLogger("raftsched.worker")
 
 
-def put_declared(client: Client, app: "Application", *, dry_run: bool = False) -> None:
+def put_declared(client: Client, app: Application, *, dry_run: bool = False) -> None:
     """Put them whatever the release."""
     _put(client, app.workflows.values(), app.schedules.values(), dry_run=dry_run)
 
 
 @contextmanager
 def declared(
-    settings: Settings, app: "Application", should_stop: Callable[[], bool]
+    settings: Settings, app: Application, should_stop: Callable[[], bool]
 ) -> Iterator[None]:
     """Puts the app's declarations, if they are in force, and reports its release until the end.
 
@@ -112,7 +108,7 @@ def _keep_reporting(release: "Release", ended: threading.Event) -> None:
 class Release:
     """One worker's part in a deploy."""
 
-    def __init__(self, client: Client, app: "Application") -> None:
+    def __init__(self, client: Client, app: Application) -> None:
         self._client = client
         self._app = app
         self._digest = _digest_of_declarations(app)
@@ -263,13 +259,13 @@ def _raise_first(kind: str, results: Iterable[PutScheduleResult | PutWorkflowRes
             raise type(error)(f"{kind} {result.name!r}: {error.message}", error.reason)
 
 
-def _digest_of_declarations(app: "Application") -> str:
+def _digest_of_declarations(app: Application) -> str:
     schedules = map(new_schedule.definition_of, app.schedules.values())
     workflows = map(new_workflow.definition_of, app.workflows.values())
     return _digest(each.SerializeToString(deterministic=True) for each in (*schedules, *workflows))
 
 
-def _traits_of(app: "Application") -> pb.AppTraits:
+def _traits_of(app: Application) -> pb.AppTraits:
     own = [each for each in app.handlers.values() if not _is_built_in(each)]
     handlers = [f"{each.queue} {each.name}".encode() for each in own]
     names = [*handlers, *(name.encode() for name in (*app.schedules, *app.workflows))]

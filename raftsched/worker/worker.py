@@ -9,47 +9,21 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 from raftsched import ids, limits
 from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
+from raftsched.worker.application import Application
 from raftsched.worker.handler import Handler
 from raftsched.worker.process.signals import catching_stop_signals, is_repeated
 
 if TYPE_CHECKING:
-    from raftsched.client.schedules.new_schedule import NewSchedule
-    from raftsched.client.workflows.new_workflow import NewWorkflow
     from raftsched.worker.execution.isolated import Loader
     from raftsched.worker.session import WorkerSession
 
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
-
-
-class Application(Protocol):
-    """What a worker needs of an App."""
-
-    @property
-    def name(self) -> str | None: ...
-
-    @property
-    def module(self) -> str: ...
-
-    @property
-    def handlers(self) -> Mapping[str, Handler]: ...
-
-    @property
-    def schedules(self) -> Mapping[str, NewSchedule]: ...
-
-    @property
-    def workflows(self) -> Mapping[str, NewWorkflow]: ...
-
-    @property
-    def declared_in(self) -> Mapping[tuple[str, str], str]: ...
-
-    @property
-    def settings(self) -> Settings: ...
 
 
 class Worker:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import psutil
 
 from raftsched.errors import OutcomeUnknown
+from raftsched.worker.application import Application
 from raftsched.worker.process.signals import catching_stop_signals, is_repeated
-from raftsched.worker.worker import INTERRUPTED, Application, Worker
+from raftsched.worker.worker import INTERRUPTED, Worker
 
 if TYPE_CHECKING:
     from raftsched.worker.execution.isolated import Loader

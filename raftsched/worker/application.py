@@ -1,11 +1,44 @@
 """The modules that make an app and its declarations."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from raftsched.client.schedules.new_schedule import NewSchedule
+    from raftsched.client.settings import Settings
+    from raftsched.client.workflows.new_workflow import NewWorkflow
+    from raftsched.worker.handler import Handler
+
+
+class Application(Protocol):
+    """What a worker needs of an App."""
+
+    @property
+    def name(self) -> str | None: ...
+
+    @property
+    def module(self) -> str: ...
+
+    @property
+    def handlers(self) -> Mapping[str, Handler]: ...
+
+    @property
+    def schedules(self) -> Mapping[str, NewSchedule]: ...
+
+    @property
+    def workflows(self) -> Mapping[str, NewWorkflow]: ...
+
+    @property
+    def declared_in(self) -> Mapping[tuple[str, str], str]: ...
+
+    @property
+    def settings(self) -> Settings: ...
 
 
 def module_name(module_globals: Mapping[str, Any]) -> str:
