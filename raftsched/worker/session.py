@@ -31,7 +31,7 @@ from raftsched.worker.execution.reserving import ReservingExecutor
 from raftsched.worker.execution.thread_pool import ThreadPool
 from raftsched.worker.handler import Handler
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.session")
 
 TICK_S = 0.025
 # A drained worker waits this long for its last receipts, or for a lease if that is longer.

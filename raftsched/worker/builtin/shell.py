@@ -22,7 +22,7 @@ from raftsched.worker.process.children import describe_exit
 from raftsched.worker.process.signals import was_terminated
 from raftsched.worker.task_context import Context, context
 
-_log = logging.getLogger(__name__)
+_log = logging.getLogger("raftsched.worker.builtin.shell")
 
 _STDIN, _STDOUT, _STDERR = range(3)
 

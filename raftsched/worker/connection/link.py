@@ -16,7 +16,7 @@ from raftsched.errors import error_from
 from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
 from raftsched.worker.connection.stream import Source, Stream
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.link")
 
 # No other node would answer differently.
 _FATAL = {

@@ -12,7 +12,7 @@ from raftsched.v1.worker_service_pb2 import Receipt, WorkRequest
 from raftsched.worker.execution.attempt import LeaseKey
 from raftsched.worker.execution.invoke import Ending
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.outbox")
 
 MAX_REQUEST_BYTES = 2 * limits.MIB
 # A batch stops growing here, so that its last report still fits in the request.

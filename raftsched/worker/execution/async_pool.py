@@ -11,7 +11,7 @@ from raftsched.v1.task_pb2 import OUTCOME_FAILED
 from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.invoke import call_async, report_of
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.async_pool")
 
 # Handlers that never suspend are run back to back for this long, and then the loop gets a turn.
 _TURN_S = 0.002

@@ -21,7 +21,7 @@ _FORMAT = logging.Formatter("%(levelname)s %(name)s: %(message)s")
 _MESSAGE_FORMAT = logging.Formatter()
 
 # It logs a handler's failure, which the attempt's error holds already.
-_FAILURE_LOGGER = "raftsched.worker.execution.invoke"
+_FAILURE_LOGGER = "raftsched.worker.invoke"
 
 _lock = threading.Lock()
 _undo = contextlib.ExitStack()

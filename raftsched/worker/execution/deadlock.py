@@ -6,7 +6,7 @@ from raftsched.v1.worker_service_pb2 import Worker
 from raftsched.worker.execution.attempt import NEVER, Attempt
 from raftsched.worker.execution.notes import Awaited
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.deadlock")
 
 # Another worker with a free slot would have taken one of the tasks by then.
 PATIENCE_S = 2.0

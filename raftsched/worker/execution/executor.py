@@ -30,7 +30,7 @@ from raftsched.worker.connection.prefetch import MAX_WAIT_S, Prefetch
 from raftsched.worker.execution.attempt import Attempt, LeaseKey, Pool
 from raftsched.worker.execution.invoke import Ending, as_report, report_of
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.executor")
 
 # How long a handler has to unwind after its grace period, before it counts as stuck.
 UNWIND_S = 1.0

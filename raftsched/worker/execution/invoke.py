@@ -34,7 +34,7 @@ from raftsched.worker.task_context import Context, current
 # How a call ended: a success is only its encoded result, which costs far less than a Report.
 Ending = bytes | Report
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.invoke")
 
 _CUT = b"\n[...]\n"
 

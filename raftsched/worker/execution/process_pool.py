@@ -24,7 +24,7 @@ from raftsched.worker.handler import Handler
 from raftsched.worker.process.children import describe_exit
 from raftsched.worker.process.signals import STOP_SIGNALS
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.process_pool")
 
 # How often a runner passes on news to its process, and looks whether it lives.
 _RELAY_S = 0.025

@@ -7,7 +7,7 @@ import threading
 from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.invoke import Ending, call
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.thread_pool")
 
 
 class ThreadPool(Pool):

@@ -19,7 +19,7 @@ from raftsched.worker.worker import INTERRUPTED, Worker
 if TYPE_CHECKING:
     from raftsched.worker.execution.isolated import Loader
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.replacing")
 
 
 class OwnProcess:

@@ -14,7 +14,7 @@ from raftsched.worker.process.replacing import OwnProcess, ReplaceableWorker
 from raftsched.worker.process.signals import catching_stop_signals, is_repeated
 from raftsched.worker.worker import INTERRUPTED
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("raftsched.worker.supervisor")
 
 _POLL_S = 0.05
 # A process that keeps dying is started no more often than this.
