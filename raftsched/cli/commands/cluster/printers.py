@@ -9,11 +9,12 @@ from raftsched.cli.common.output import format_duration, print_fields, print_jso
 from raftsched.limits import MIB
 
 if TYPE_CHECKING:
-    from raftsched.client.cluster.membership import ClusterPolicy, Move
     from raftsched.client.cluster.status import (
+        ClusterPolicy,
         ClusterStatus,
         GroupStatus,
         GroupVerification,
+        Move,
         Verification,
     )
 
