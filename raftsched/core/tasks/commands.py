@@ -4,49 +4,22 @@ Tags and the order of fields are part of the storage format.
 """
 
 from enum import IntEnum
-from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from raftsched.core.machine.requests import Answer as Answer
+from raftsched.core.machine.requests import Inspection as Inspection
+from raftsched.core.machine.requests import Mark as Mark
+from raftsched.core.machine.requests import PartitionCommand, PartitionWrite
+from raftsched.core.machine.requests import Refusal as Refusal
+from raftsched.core.machine.requests import Request as Request
 from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.records import WorkflowVersion
-from raftsched.errors import NotFound, RaftschedError, error_from
+from raftsched.errors import NotFound
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
 
-Answer = TypeVar("Answer")
 Queues = tuple[str, ...]  # If there are any, the caller may touch no stored task of another queue.
-
-
-class Request(Struct, Generic[Answer], array_like=True, tag_field="kind"):
-    """Something to ask of a group or a node. The parameter is the type of its answer."""
-
-    @property
-    def since_format(self) -> int:
-        """A request that a later format brings, or that uses a field of one, overrides this."""
-        return 1
-
-
-class Inspection(Request[Answer]):
-    """A read that a partition's leader answers from its store. It never reaches the log."""
-
-    def answer(self, store: Store, now_us: int) -> Answer:
-        raise NotImplementedError
-
-
-class Refusal(Struct, array_like=True, tag="no"):
-    code: int
-    reason: str
-    message: str
-    retry_after_us: int = 0
-
-    @staticmethod
-    def of(error: RaftschedError) -> "Refusal":
-        return Refusal(error.code, error.reason, error.message, error.retry_after_us)
-
-    def error(self) -> RaftschedError:
-        return error_from(self.code, self.reason, self.message, self.retry_after_us)
 
 
 class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -83,7 +56,7 @@ class Stored(Struct, array_like=True, tag="ok", gc=False):
     due_us: int
 
 
-class Submit(Request[list[Stored | Refusal]], tag="submit"):
+class Submit(PartitionWrite[list[Stored | Refusal]], tag="submit"):
     tenant: str
     submitter: str
     request_id: str
@@ -115,7 +88,7 @@ class TaskSnapshot(Struct, array_like=True, tag="task", gc=False):
         return self.record.idempotency_key(keys.task(decode_spec(self.record.spec).tenant, self.id))
 
 
-class ChangeTasks(Request[list[TaskSnapshot | Refusal | None]], tag="change"):
+class ChangeTasks(PartitionWrite[list[TaskSnapshot | Refusal | None]], tag="change"):
     """Answers None for a task that is gone, and for all that were done unless `show` is set."""
 
     tenant: str
@@ -140,7 +113,7 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     log: str = ""
 
 
-class Complete(Request[list[int]], tag="complete"):
+class Complete(PartitionWrite[list[int]], tag="complete"):
     """Answers with the tokens that it refused as stale, by their places in `reports`."""
 
     tenant: str
@@ -152,7 +125,7 @@ class Complete(Request[list[int]], tag="complete"):
 # saw them; applying it takes whatever they hold by then.
 
 
-class Fire(Request[None], tag="fire"):
+class Fire(PartitionCommand[None], tag="fire"):
     timers: list[bytes]
 
 
@@ -176,34 +149,25 @@ class GrantOrder(Struct, array_like=True, omit_defaults=True):
 Leased = tuple[bytes, TaskRecord]
 
 
-class Grant(Request[list[list[Leased]]], tag="grant"):
+class Grant(PartitionCommand[list[list[Leased]]], tag="grant"):
     orders: list[GrantOrder]
 
 
-class Reclaim(Request[None], tag="reclaim"):
+class Reclaim(PartitionCommand[None], tag="reclaim"):
     leases: list[bytes]
     outcome: Outcome
 
 
-class Expire(Request[None], tag="expire"):
+class Expire(PartitionCommand[None], tag="expire"):
     deadlines: list[bytes]
 
 
-class Sweep(Request[None], tag="sweep"):
+class Sweep(PartitionCommand[None], tag="sweep"):
     history: list[bytes]
-
-
-class Mark(Request[None], tag="mark"):
-    """Changes nothing, in any group. That it commits shows that the group has a quorum.
-
-    With a number, it is also the point at which every replica digests its state.
-    """
-
-    number: int = 0
-
-
-Command = Mark | Submit | ChangeTasks | Complete | Fire | Grant | Reclaim | Expire | Sweep
 
 
 def resolve_due_us(sent_due_us: int, now_us: int) -> int:
     return sent_due_us if sent_due_us > 0 else now_us - sent_due_us
+
+
+Command = Mark | Submit | ChangeTasks | Complete | Fire | Grant | Reclaim | Expire | Sweep
