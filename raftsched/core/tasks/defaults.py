@@ -10,8 +10,8 @@ from functools import lru_cache
 from msgspec import msgpack, structs
 
 from raftsched.core.catalog.settings import Defaults
+from raftsched.core.machine.requests import PartitionCommand, applies
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks.commands import Request
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.storage import keys
 
@@ -56,12 +56,13 @@ def with_defaults(encoded: bytes, defaults: Defaults) -> bytes:
     return spec.encode()
 
 
-class CopyDefaults(Request[None], tag="defaults"):
+class CopyDefaults(PartitionCommand[None], tag="defaults"):
     """Gives a partition the defaults of queues in which it is about to make tasks by itself."""
 
     defaults: dict[bytes, bytes | None]  # encoded, by the key that each is stored under
 
 
+@applies(CopyDefaults)
 def copy_defaults(txn: Transaction, command: CopyDefaults) -> None:
     for key, encoded in command.defaults.items():
         txn.put(key, encoded)
