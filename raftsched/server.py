@@ -20,7 +20,7 @@ from raftsched.addresses import Address
 from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.overload.own_port import OwnPort
+from raftsched.gateway.overload.port_probe import OwnPort
 from raftsched.gateway.transport import grpc_server
 from raftsched.gateway.transport.health import Health, add_never_ready
 from raftsched.gateway.transport.http_server import HttpServer

@@ -10,28 +10,28 @@ from raftsched.cli.common.exits import Failure
 from raftsched.cli.common.invocation import Group
 from raftsched.errors import RaftschedError
 
-# Each is the click command of that name in `commands/NAME.py` or `commands/NAME/command.py`.
+# For each command: the module in `commands/` that defines it under that name, and its line of help.
 COMMANDS = {
-    "dev": "Run a durable local cluster in the foreground.",
-    "serve": "Run one node.",
-    "cluster": "Form, inspect, back up and recover the cluster.",
-    "node": "List, drain and remove nodes.",
-    "partition": "Inspect partitions and move their leaders.",
-    "worker": "Run and list workers.",
-    "task": "Submit, inspect and change tasks.",
-    "schedule": "Preview and manage recurring schedules.",
-    "workflow": "Run and manage workflows.",
-    "apply": "Create or update the settings, workflows and schedules in a file.",
-    "dlq": "List, replay and purge dead letters.",
-    "forecast": "Show what falls due, and the workers that it needs.",
-    "alert": "List alerts, and set the webhooks that are told of them.",
-    "queue": "Inspect, limit and pause queues.",
-    "type": "Limit task types.",
-    "tenant": "Set tenants' limits and quotas, and report their usage.",
-    "token": "Create, list and revoke bearer tokens.",
-    "cert": "Make and renew certificates.",
-    "audit": "List administrative changes.",
-    "bench": "Put load on a cluster and measure it.",
+    "dev": ("dev", "Run a durable local cluster in the foreground."),
+    "serve": ("serve", "Run one node."),
+    "cluster": ("cluster.command", "Form, inspect, back up and recover the cluster."),
+    "node": ("node", "List, drain and remove nodes."),
+    "partition": ("partition", "Inspect partitions and move their leaders."),
+    "worker": ("worker", "Run and list workers."),
+    "task": ("task.command", "Submit, inspect and change tasks."),
+    "schedule": ("schedule.command", "Preview and manage recurring schedules."),
+    "workflow": ("workflow.command", "Run and manage workflows."),
+    "apply": ("apply", "Create or update the settings, workflows and schedules in a file."),
+    "dlq": ("dlq", "List, replay and purge dead letters."),
+    "forecast": ("forecast", "Show what falls due, and the workers that it needs."),
+    "alert": ("alert", "List alerts, and set the webhooks that are told of them."),
+    "queue": ("queue", "Inspect, limit and pause queues."),
+    "type": ("type", "Limit task types."),
+    "tenant": ("tenant", "Set tenants' limits and quotas, and report their usage."),
+    "token": ("token", "Create, list and revoke bearer tokens."),
+    "cert": ("cert", "Make and renew certificates."),
+    "audit": ("audit", "List administrative changes."),
+    "bench": ("bench", "Put load on a cluster and measure it."),
 }
 
 
@@ -42,14 +42,13 @@ class Root(Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"raftsched.cli.commands.{cmd_name}")
-        if hasattr(module, "__path__"):
-            module = import_module(f"{module.__name__}.command")
+        module_name, _ = COMMANDS[cmd_name]
+        module = import_module(f"raftsched.cli.commands.{module_name}")
         return cast(click.Command, getattr(module, cmd_name))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

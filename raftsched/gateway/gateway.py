@@ -13,15 +13,16 @@ from raftsched.gateway.services.alerts import AlertService
 from raftsched.gateway.services.apps import AppService
 from raftsched.gateway.services.backup import BackupService
 from raftsched.gateway.services.bulk import BulkService
-from raftsched.gateway.services.cluster.service import ClusterService
-from raftsched.gateway.services.membership.service import MembershipService
+from raftsched.gateway.services.cluster import ClusterService
+from raftsched.gateway.services.dead_letters import DeadLetterService
+from raftsched.gateway.services.membership import MembershipService
 from raftsched.gateway.services.monitor.service import MonitorService
 from raftsched.gateway.services.recovery import RecoveryService
 from raftsched.gateway.services.schedules.service import ScheduleService
 from raftsched.gateway.services.settings.queues import QueueService
 from raftsched.gateway.services.settings.tenants import TenantService
 from raftsched.gateway.services.settings.types import TypeService
-from raftsched.gateway.services.tasks.service import DeadLetterService, TaskService
+from raftsched.gateway.services.tasks.service import TaskService
 from raftsched.gateway.services.workers import WorkerService
 from raftsched.gateway.services.workflows.service import WorkflowService
 from raftsched.node.node import Node

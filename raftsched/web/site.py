@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from raftsched import errors
-from raftsched.web import actions, overview, pages, schedule_pages, task_pages
+from raftsched.web import actions, overview, pages
 from raftsched.web.rendering import render
 from raftsched.web.visit import Serve, Visit
 
@@ -50,12 +50,12 @@ def mount(app: web.Application, serve: Serve) -> None:
     shown: dict[str, Page] = {
         "overview": overview.Overview().show,
         "queues": pages.queues,
-        "tasks": task_pages.tasks,
-        "task": task_pages.task,
-        "logs": task_pages.logs,
-        "dead-letters": task_pages.dead_letters,
-        "schedules": schedule_pages.schedules,
-        "schedule": schedule_pages.schedule,
+        "tasks": pages.tasks,
+        "task": pages.task,
+        "logs": pages.logs,
+        "dead-letters": pages.dead_letters,
+        "schedules": pages.schedules,
+        "schedule": pages.schedule,
         "workflows": pages.workflows,
         "workflow": pages.workflow,
         "workers": pages.workers,

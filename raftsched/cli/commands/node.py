@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
+from raftsched.cli.commands.cluster.moves import follow, node_id_of, plan_options
 from raftsched.cli.commands.cluster.printers import print_nodes
 from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.common.moves import follow, node_id_of, plan_options
 from raftsched.cli.common.output import print_json_array
 
 

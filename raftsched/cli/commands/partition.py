@@ -3,9 +3,9 @@
 import click
 
 from raftsched import limits
+from raftsched.cli.commands.cluster.moves import node_id_of
 from raftsched.cli.commands.cluster.printers import print_groups
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.common.moves import node_id_of
 from raftsched.cli.common.output import print_json, print_json_array, printable
 
 

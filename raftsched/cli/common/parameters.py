@@ -14,6 +14,7 @@ _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[smhdw]) ?")
 _DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
 _SCIENTIFIC = re.compile(r"[0-9](?:[.,][0-9]{1,18})?[eE][-+]?[0-9]{1,2}")
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,2})?) ?(?:([kmgt])(i?)b|b)?")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[/.-][0-9]{1,2}[/.-][0-9]{2,4}\b")
 
 
@@ -52,6 +53,14 @@ def parse_time(text: str) -> datetime:
             f" or add an offset as in {time.isoformat()}+01:00"
         )
     return time
+
+
+def parse_size(text: str) -> int:
+    """Such as 500MB or 10GiB. A bare number counts bytes."""
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise ValueError(f"{reprlib.repr(text)} is not a size; write it like 500MB or 10GiB")
+    power = " kmgt".index(match[2] or " ")
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def parse_whole_number(text: str) -> int:

@@ -1,22 +1,14 @@
 """The settings of tenants, queues and task types, as flags and files spell them."""
 
-import re
-import reprlib
 from collections.abc import Callable, Mapping
-from decimal import Decimal
 from typing import NamedTuple
 
-from raftsched.cli.common.parameters import parse_duration, parse_switch, parse_whole_number
-
-_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,2})?) ?(?:([kmgt])(i?)b|b)?")
-
-
-def parse_size(text: str) -> int:
-    """Such as 500MB or 10GiB. A bare number counts bytes."""
-    if not (match := _SIZE.fullmatch(text.strip().lower())):
-        raise ValueError(f"{reprlib.repr(text)} is not a size; write it like 500MB or 10GiB")
-    power = " kmgt".index(match[2] or " ")
-    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+from raftsched.cli.common.parameters import (
+    parse_duration,
+    parse_size,
+    parse_switch,
+    parse_whole_number,
+)
 
 
 class Setting(NamedTuple):

@@ -30,7 +30,7 @@ from raftsched.core.api import (
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.gateway.auth.rules import RULES
 from raftsched.gateway.call import PATIENCE_S, Call
-from raftsched.gateway.services.tasks.submitting import random_id
+from raftsched.gateway.request_ids import random_id
 from raftsched.log import log
 from raftsched.node.node import Node
 

@@ -19,8 +19,8 @@ from raftsched.errors import (
 )
 from raftsched.gateway.auth.access import ANONYMOUS, Access
 from raftsched.gateway.auth.auditing import Auditor
+from raftsched.gateway.auth.page_tokens import serve_sealed
 from raftsched.gateway.auth.rules import RULES, AccessRule
-from raftsched.gateway.auth.sealed_pages import serve_sealed
 from raftsched.gateway.call import Call
 from raftsched.gateway.dispatch.work_stream import Receive, Send
 from raftsched.limits import SECOND_US

@@ -10,7 +10,7 @@ from typing import Protocol
 from raftsched.concurrency import Wakeup, Window
 from raftsched.core.api import Rotation, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.claims import Claim, Offer, Queue, Wants, WorkerDemand
+from raftsched.gateway.dispatch.task_selection import Claim, Offer, Queue, Wants, WorkerDemand
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import NO_VERSION, Offers, ReadyRange, Version, WatchOffers
 from raftsched.node.node import Node

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from raftsched.concurrency import Wakeup
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.worker_feed import WorkerFeed
+from raftsched.gateway.dispatch.leaser import WorkerFeed
 from raftsched.node.messages import Renew, TaskName
 from raftsched.node.node import Node
 

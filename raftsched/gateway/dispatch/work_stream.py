@@ -12,8 +12,8 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.heartbeats import Heartbeats, Leases
+from raftsched.gateway.dispatch.leaser import Holding, WorkerFeed, WorkerInfo
 from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports, size_of
-from raftsched.gateway.dispatch.worker_feed import Holding, WorkerFeed, WorkerInfo
 from raftsched.gateway.routing.scatter import places_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks

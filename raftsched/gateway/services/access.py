@@ -14,9 +14,10 @@ from raftsched.core.api import (
 )
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
-from raftsched.gateway.auth.sealed_pages import KEY_BYTES
+from raftsched.gateway.auth.page_tokens import KEY_BYTES
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.tasks import submitting, views
+from raftsched.gateway.request_ids import random_id, request_id_for
+from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.tokens import Role
 from raftsched.v1 import access_service_pb2 as pb
@@ -49,7 +50,7 @@ class AccessService:
             call.access.name,
             page_key=secrets.token_bytes(KEY_BYTES) if request.queues else b"",
         )
-        command, request_id = CreateToken(token, lifetime_us), submitting.random_id(self._node)
+        command, request_id = CreateToken(token, lifetime_us), random_id(self._node)
         stored = await self._node.catalog.write(command, call.deadline(), request_id=request_id)
         return pb.CreateTokenResponse(token=_view(stored), secret=secret)
 
@@ -64,7 +65,7 @@ class AccessService:
         self, request: pb.RevokeTokenRequest, call: Call
     ) -> pb.RevokeTokenResponse:
         command = RevokeToken(fields.name(request.name, "name"))
-        request_id = submitting.request_id(self._node, request.request_id)
+        request_id = request_id_for(self._node, request.request_id)
         await self._node.catalog.write(command, call.deadline(), request_id=request_id)
         return pb.RevokeTokenResponse()
 

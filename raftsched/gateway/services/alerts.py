@@ -15,7 +15,8 @@ from raftsched.core.api import (
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.tasks import submitting, views
+from raftsched.gateway.request_ids import request_id_for
+from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import alert_service_pb2 as pb
 
@@ -87,7 +88,7 @@ class AlertService:
         return pb.TestWebhooksResponse()
 
     async def _write(self, command: CatalogCommand[None], given_id: str, call: Call) -> None:
-        request_id = submitting.request_id(self._node, given_id)
+        request_id = request_id_for(self._node, given_id)
         await self._node.catalog.write(command, call.deadline(), request_id=request_id)
 
 

@@ -5,7 +5,7 @@ from raftsched.core.api import ReportRelease, Traits
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.tasks.submitting import random_id
+from raftsched.gateway.request_ids import random_id
 from raftsched.node.node import Node
 from raftsched.v1 import app_service_pb2 as pb
 

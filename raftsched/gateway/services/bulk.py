@@ -10,8 +10,9 @@ from raftsched.core.api import ChangeMatching, Operation, Search
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing import reading
-from raftsched.gateway.services.tasks import submitting, views
+from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import bulk_service_pb2 as pb
 from raftsched.v1 import task_pb2
@@ -46,7 +47,7 @@ class BulkService:
             return pb.ChangeTasksResponse()
         partitions = reading.partitions_to_search(self._node, search)
         asked = _digest(operation, search, request.dry_run)
-        job = _digest(asked, submitting.request_id(self._node, request.request_id))
+        job = _digest(asked, request_id_for(self._node, request.request_id))
         place = _Place(job, asked, partitions[0])
         if request.page_token:
             place = _parse_place(request.page_token)

@@ -14,14 +14,14 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.heartbeats import Heartbeats
+from raftsched.gateway.dispatch.leaser import MAX_LEASE_TASKS, WorkerFeed, WorkerInfo
 from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
-from raftsched.gateway.dispatch.worker_feed import MAX_LEASE_TASKS, WorkerFeed, WorkerInfo
+from raftsched.gateway.request_ids import random_id
 from raftsched.gateway.routing.scatter import each, places_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
-from raftsched.gateway.services.tasks.submitting import random_id
 from raftsched.node.messages import Delivery, GetWorkers, Renew
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb

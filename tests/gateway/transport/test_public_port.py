@@ -18,7 +18,7 @@ from raftsched.addresses import LOOPBACK, Address
 from raftsched.certificates.authority import Authority
 from raftsched.certificates.bundle import Bundle, Holder
 from raftsched.errors import ResourceExhausted
-from raftsched.gateway.overload.own_port import OwnPort
+from raftsched.gateway.overload.port_probe import OwnPort
 from raftsched.gateway.overload.unread_answers import UnreadAnswers
 from raftsched.gateway.transport import grpc_server
 from raftsched.gateway.transport.open_calls import OpenCalls

@@ -6,12 +6,11 @@ from typing import Any
 import click
 
 from raftsched import limits
+from raftsched.cli.commands.cluster.moves import follow, plan_options, timeout_option, watching
 from raftsched.cli.commands.cluster.printers import describe_policy, print_status
 from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
-from raftsched.cli.common.moves import follow, plan_options, timeout_option, watching
-from raftsched.cli.common.parameters import Parsed, parse_duration
-from raftsched.cli.common.setting_kinds import parse_size
+from raftsched.cli.common.parameters import Parsed, parse_duration, parse_size
 
 
 def _parse_patience(text: str) -> timedelta:

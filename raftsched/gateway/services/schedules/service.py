@@ -19,11 +19,12 @@ from raftsched.core.api import (
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
 from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
-from raftsched.gateway.services import holdings
+from raftsched.gateway.services import quotas
 from raftsched.gateway.services.schedules import views as schedule_views
-from raftsched.gateway.services.tasks import submitting, views
+from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import schedule_service_pb2 as pb
 
@@ -86,7 +87,7 @@ class ScheduleService:
                 )
         if request.dry_run:
             new = [one for one in response.results if one.effect == pb.PUT_EFFECT_CREATED]
-            verdicts = await holdings.weigh(self._node, tenant, "schedules", [1] * len(new), call)
+            verdicts = await quotas.weigh(self._node, tenant, "schedules", [1] * len(new), call)
             for result, refusal in zip(new, verdicts, strict=True):
                 result.MergeFrom(pb.PutScheduleResult(error=views.error(refusal)))
         return response
@@ -186,7 +187,7 @@ class ScheduleService:
         dry_run: bool = False,
     ) -> list[PutEffect | Refusal]:
         node, deadline = self._node, call.deadline()
-        request_id = submitting.request_id(node, given_id)
+        request_id = request_id_for(node, given_id)
 
         async def send(partition: int, chunk: list[ScheduleToPut]) -> Sequence[PutEffect | Refusal]:
             command = PutSchedules(tenant, request_id, chunk, dry_run)
@@ -205,7 +206,7 @@ class ScheduleService:
     ) -> ChangeResult:
         tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
         router = self._node.router
-        request_id = submitting.request_id(self._node, request.request_id)
+        request_id = request_id_for(self._node, request.request_id)
         command = ChangeSchedule(tenant, request_id, action, name, request.expected_version)
         command.start_us, command.end_us = range_us or (0, 0)
         if isinstance(request, pb.PauseScheduleRequest):

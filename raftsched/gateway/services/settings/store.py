@@ -6,9 +6,9 @@ from typing import Any, Generic
 from raftsched.core.api import CatalogCommand, Name, RecordKind, Settings
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.services.settings import views as settings_views
 from raftsched.gateway.services.settings.views import SettingField
-from raftsched.gateway.services.tasks import submitting
 from raftsched.node.node import Node
 
 View = dict[str, Any]  # the fields of the API's message
@@ -53,7 +53,7 @@ class SettingsStore(Generic[Settings]):
             self._kind.record_type, self._table, request.settings, request.update_mask.paths
         )
         command = self._command(name, settings, paths, request.expected_version)
-        request_id = submitting.request_id(self._node, request.request_id)
+        request_id = request_id_for(self._node, request.request_id)
         catalog, deadline = self._node.catalog, call.deadline()
         if request.dry_run:
             return self._view(name, *await catalog.preview(command, deadline))

@@ -9,7 +9,7 @@ from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import each
-from raftsched.gateway.services.holdings import accounts_of
+from raftsched.gateway.services.quotas import accounts_of
 from raftsched.gateway.services.settings.store import SettingsStore
 from raftsched.gateway.services.settings.views import TENANT_FIELDS
 from raftsched.node.node import Node

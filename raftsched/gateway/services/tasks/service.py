@@ -8,12 +8,11 @@ from raftsched.core.api import ChangeTasks, Get, GetStates, Operation, Refusal, 
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing import reading
-from raftsched.gateway.routing.scatter import places_by_partition, scatter
 from raftsched.gateway.services.tasks import submitting, views
 from raftsched.node.messages import Wait
 from raftsched.node.node import Node
-from raftsched.v1 import dead_letter_service_pb2 as dead_pb
 from raftsched.v1 import task_pb2
 from raftsched.v1 import task_service_pb2 as pb
 
@@ -159,7 +158,7 @@ class TaskService:
     ) -> task_pb2.Task:
         tenant, router = fields.tenant(request.tenant), self._node.router
         ids.check_id(request.id)
-        request_id = submitting.request_id(self._node, request.request_id)
+        request_id = request_id_for(self._node, request.request_id)
         change = ChangeTasks(
             tenant, request_id, operation, [request.id], request.expected_version, due_us
         )
@@ -173,52 +172,3 @@ class TaskService:
         if answer is None:
             raise NotFound(f"task {request.id!r} was changed, and has since been swept")
         return views.task(answer)
-
-
-class DeadLetterService:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-
-    async def replay_dead_letters(
-        self, request: dead_pb.ReplayDeadLettersRequest, call: Call
-    ) -> dead_pb.ReplayDeadLettersResponse:
-        results = await self._change(Operation.REPLAY, request, call)
-        response = dead_pb.ReplayDeadLettersResponse(results=results)
-        views.fit(response, (result.error for result in response.results))
-        return response
-
-    async def purge_dead_letters(
-        self, request: dead_pb.PurgeDeadLettersRequest, call: Call
-    ) -> dead_pb.PurgeDeadLettersResponse:
-        results = await self._change(Operation.PURGE, request, call)
-        response = dead_pb.PurgeDeadLettersResponse(results=results)
-        views.fit(response, (result.error for result in response.results))
-        return response
-
-    async def _change(
-        self,
-        operation: Operation,
-        request: dead_pb.ReplayDeadLettersRequest | dead_pb.PurgeDeadLettersRequest,
-        call: Call,
-    ) -> list[dead_pb.DeadLetterResult]:
-        node, tenant, task_ids = self._node, fields.tenant(request.tenant), list(request.ids)
-        fields.batch(task_ids, "ids")
-        for task_id in task_ids:
-            ids.check_id(task_id, "each of ids")
-        request_id, deadline = submitting.request_id(node, request.request_id), call.deadline()
-
-        async def send(partition: int, chunk: list[str]) -> list[TaskSnapshot | Refusal | None]:
-            change = ChangeTasks(tenant, request_id, operation, chunk, show=False)
-            change.queues = call.access.queues
-            change.force = isinstance(request, dead_pb.ReplayDeadLettersRequest) and request.force
-            return await node.router.ask(partition, change, deadline)
-
-        # How large the records are is unknown here, so a command takes only a few.
-        places = places_by_partition(node, tenant, task_ids)
-        answers = await scatter(task_ids, places, lambda _: 4 * limits.KIB, send)
-        return [
-            dead_pb.DeadLetterResult(
-                id=task_id, error=views.error(answer) if isinstance(answer, Refusal) else None
-            )
-            for task_id, answer in zip(task_ids, answers, strict=True)
-        ]

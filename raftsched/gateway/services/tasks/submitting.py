@@ -15,6 +15,7 @@ from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import random_id, request_id_for
 from raftsched.gateway.routing.scatter import COMMAND_ITEMS, places_by_partition, scatter
 from raftsched.gateway.services.tasks import dependencies
 from raftsched.gateway.services.tasks.specs import (
@@ -34,16 +35,6 @@ from raftsched.v1.task_pb2 import TraceContext
 _Shape = tuple[str, bytes, bool, bytes | None]
 
 
-def random_id(node: Node) -> str:
-    """Like `ids.new_id`, by the node's own clock and random source."""
-    return f"{node.env.clock.wall_us() // 1000:011x}{node.env.random.getrandbits(64):016x}"
-
-
-def request_id(node: Node, given: str) -> str:
-    """A call without one still needs one, because the gateway itself retries."""
-    return fields.text(given, "request_id", limits.MAX_NAME_BYTES) or random_id(node)
-
-
 async def submit(
     node: Node,
     call: Call,
@@ -55,7 +46,7 @@ async def submit(
     fields.batch(tasks, "tasks")
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
-    this_request = request_id(node, request.request_id)
+    this_request = request_id_for(node, request.request_id)
     parser, deadline = _Parser(node, call.access, tenant, random_id(node), run), call.deadline()
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []

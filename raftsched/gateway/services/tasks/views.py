@@ -6,10 +6,22 @@ from functools import lru_cache
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from raftsched.core.api import Attempt, Outcome, Refusal, State, TaskSnapshot, decode_spec
-from raftsched.gateway.services.tasks import link_views
+from raftsched.core.api import (
+    Attempt,
+    Ending,
+    EndingCounts,
+    Links,
+    Outcome,
+    Refusal,
+    RunInfo,
+    Spec,
+    State,
+    TaskSnapshot,
+    decode_spec,
+    decode_workflow_context,
+)
 from raftsched.gateway.services.tasks.specs import duration, options_of
-from raftsched.ids import root_of
+from raftsched.ids import CHILD, root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
 from raftsched.node.messages import Delivery, TaskName
 from raftsched.v1 import task_pb2 as pb
@@ -86,7 +98,7 @@ def task(seen: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
         replacement_pending=record.successor is not None,
     )
     if record.links is not None or spec.mode is not None:
-        link_views.add_links(view, seen, spec)
+        _add_links(view, seen, spec)
     return view
 
 
@@ -124,7 +136,7 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
         if each.briefing:
-            shared += link_views.briefing(each.briefing)
+            shared += _workflow_part(each.briefing)
         encoded.append(own.SerializeToString() + shared)
     return encoded
 
@@ -143,3 +155,50 @@ def _shared_part(
         expire_time=timestamp(expires_us),
         options=options_of(spec),
     ).SerializeToString()
+
+
+def _add_links(view: pb.Task, seen: TaskSnapshot, spec: Spec) -> None:
+    links = seen.record.links or Links()
+    view.parent = seen.id.rpartition(CHILD)[0] if links.depth else ""
+    view.result_too_large = links.is_result_lost
+    if links.join is not None:
+        view.depends_on.extend(links.join.ids)
+        view.dependencies.CopyFrom(_progress(links.join.tally))
+    if links.family is not None:
+        view.children.CopyFrom(_progress(links.family.tally))
+    if spec.is_run:
+        run = links.run or RunInfo()
+        view.run.CopyFrom(pb.RunDetails(version=run.version, followers=run.followers))
+        view.run.compensation = links.family.compensation if links.family else ""
+
+
+def _workflow_part(encoded: bytes) -> bytes:
+    """The part of a LeasedTask that only linked tasks have."""
+    told = decode_workflow_context(encoded)
+    task = worker_pb.LeasedTask(
+        inputs=told.inputs or b"",
+        input_types=told.input_types,
+        inputs_too_large=told.inputs is None,
+        shard_index=told.shard_index,
+        shard_count=told.shard_count,
+    )
+    if told.run_id:
+        task.run.id, task.run.workflow, task.run.params = told.run_id, told.workflow, told.params
+        due: Timestamp = task.run.scheduled_time
+        due.FromMicroseconds(told.run_time_us)
+    if told.tick_us:
+        task.tick.FromMicroseconds(told.tick_us)
+    return task.SerializeToString()
+
+
+def _progress(tally: EndingCounts) -> pb.Progress:
+    counts = tally.counts
+    return pb.Progress(
+        total=tally.size,
+        unfinished=tally.unfinished,
+        succeeded=tally.succeeded,
+        failed=counts[Ending.FAILED] + counts[Ending.GONE],
+        cancelled=counts[Ending.CANCELLED],
+        expired=counts[Ending.EXPIRED],
+        skipped=counts[Ending.SKIPPED] + counts[Ending.UNNEEDED],
+    )

@@ -25,9 +25,10 @@ from raftsched.core.api import (
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
+from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
 from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
-from raftsched.gateway.services import holdings
+from raftsched.gateway.services import quotas
 from raftsched.gateway.services.tasks import submitting, views
 from raftsched.gateway.services.workflows import graphs
 from raftsched.node.node import Node
@@ -53,7 +54,7 @@ class WorkflowService:
             fields.tenant(request.tenant),
             pb.PutWorkflowsResponse(),
         )
-        request_id = submitting.request_id(node, request.request_id)
+        request_id = request_id_for(node, request.request_id)
         valid: dict[str, tuple[WorkflowToPut, pb.PutWorkflowResult]] = {}
         for number, given in enumerate(request.definitions, 1):
             result = response.results.add()
@@ -101,7 +102,7 @@ class WorkflowService:
                 old = await latest(self._node, tenant, wanted.name, call)
                 result.added_bytes = max(len(wanted.graph) - (old[0].size if old else 0), 0)
         additions = [result.added_bytes for _, result in puts]
-        verdicts = await holdings.weigh(self._node, tenant, "stored_bytes", additions, call)
+        verdicts = await quotas.weigh(self._node, tenant, "stored_bytes", additions, call)
         for (_, result), refusal in zip(puts, verdicts, strict=True):
             result.MergeFrom(pb.PutWorkflowResult(error=views.error(refusal)))
 
@@ -137,7 +138,7 @@ class WorkflowService:
         tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
         router, request_id = (
             self._node.router,
-            submitting.request_id(self._node, request.request_id),
+            request_id_for(self._node, request.request_id),
         )
         command = DeleteWorkflow(tenant, request_id, name, request.expected_version)
         if refusal := await router.ask(router.partition_of(tenant, name), command, call.deadline()):

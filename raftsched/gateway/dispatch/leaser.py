@@ -15,9 +15,9 @@ from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.api import Outcome, Priority, WorkClass, decode_spec, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.claims import Wants, WorkerDemand, work_class_of
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
+from raftsched.gateway.dispatch.task_selection import Wants, WorkerDemand, work_class_of
 from raftsched.node.messages import (
     Attach,
     Deliveries,

@@ -1,20 +1,24 @@
 """MembershipService."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.api import ClusterMap, NodeId
+from raftsched.core.api import ClusterMap, ClusterPolicy, NodeId, Placement
 from raftsched.errors import InvalidArgument, NotFound
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.services.membership.views import moves, policy
+from raftsched.gateway.services.tasks.specs import duration
 from raftsched.node.cluster import map_changes
 from raftsched.node.cluster.map_changes import Reachable
 from raftsched.node.cluster.map_requests import Change, change_map
+from raftsched.node.cluster.topology import Topology
+from raftsched.node.identity import node_name
+from raftsched.node.messages import ReplicaRole, ReplicaStatus
 from raftsched.node.node import Node
+from raftsched.v1 import cluster_service_pb2 as cluster_pb
 from raftsched.v1 import membership_service_pb2 as pb
 
 _NODE_NAME = re.compile("[0-9a-f]{10}")
@@ -78,9 +82,9 @@ class MembershipService:
         changed = await change_map(self._node, change, call.deadline(), dry_run=dry_run)
         concerned = [each for each in changed.placements if about in (None, *each.holders)]
         return pb.MovePlan(
-            moves=moves(self._node.topology, concerned),
+            moves=move_views(self._node.topology, concerned),
             map_version=changed.version,
-            policy=policy(changed.policy),
+            policy=policy_view(changed.policy),
         )
 
 
@@ -106,3 +110,43 @@ def _parse_policy(request: pb.ConfigureClusterRequest) -> dict[str, int]:
             limits.MAX_MOVE_BYTES_PER_S,
         )
     return asked
+
+
+def policy_view(policy: ClusterPolicy) -> cluster_pb.ClusterPolicy:
+    return cluster_pb.ClusterPolicy(
+        replicas=policy.replicas,
+        auto_rebalance=policy.auto_rebalance,
+        replace_dead_after=duration(policy.replace_dead_after_us),
+        move_bytes_per_second=policy.move_bytes_per_s,
+    )
+
+
+def move_views(topology: Topology, placements: Iterable[Placement]) -> Iterator[cluster_pb.Move]:
+    for placement in (each for each in placements if each.former):
+        replicas = topology.replicas(placement.group)
+        newcomers = [node for node in placement.nodes if node not in placement.former]
+        arriving = [replicas[node] for node in placement.nodes if node in replicas]
+        yield cluster_pb.Move(
+            group=placement.group,
+            from_node_ids=[node_name(n) for n in placement.former if n not in placement.nodes],
+            to_node_ids=map(node_name, newcomers),
+            stage=_stage(arriving, is_begun=all(node in replicas for node in newcomers)),
+            copied_bytes=sum(replica.received_bytes for replica in arriving),
+            total_bytes=sum(replica.expected_bytes for replica in arriving),
+        )
+
+
+def replica_alarms(cluster_map: ClusterMap) -> Iterator[str]:
+    wanted = cluster_map.policy.replicas
+    if short := [len(each.nodes) for each in cluster_map.placements if len(each.nodes) < wanted]:
+        yield f"{len(short)} groups have only {min(short)} of {wanted} replicas; add a node"
+
+
+def _stage(replicas: list[ReplicaStatus], *, is_begun: bool) -> str:
+    if any(replica.expected_bytes for replica in replicas):
+        return "copying"
+    if not is_begun or any(not replica.applied_index for replica in replicas):
+        return "waiting"
+    return (
+        "catching up" if any(each.role is ReplicaRole.LEARNER for each in replicas) else "switching"
+    )

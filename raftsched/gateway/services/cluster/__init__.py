@@ -1,1 +1,0 @@
-"""ClusterService: forming, inspecting and verifying the cluster."""

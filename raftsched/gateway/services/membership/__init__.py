@@ -1,1 +1,0 @@
-"""MembershipService: removing nodes and moving replicas."""
