@@ -20,7 +20,7 @@ from raftsched.addresses import Address
 from raftsched.concurrency import reject, resolve
 from raftsched.errors import FailedPrecondition
 from raftsched.gateway.gateway import Gateway
-from raftsched.gateway.overload.port_probe import OwnPort
+from raftsched.gateway.overload.port_probe import PortProbe
 from raftsched.gateway.transport import grpc_server
 from raftsched.gateway.transport.health import Health, add_never_ready
 from raftsched.gateway.transport.http_server import HttpServer
@@ -139,10 +139,10 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
                 await _idle(public, probed, stopped)
             return
         node.on_removal = lambda: loop.call_later(LINGER_S, resolve, stopped, None)
-        own_port = OwnPort(config.listen, certificate)
-        cleanup.push_async_callback(own_port.close)
+        port_probe = PortProbe(config.listen, certificate)
+        cleanup.push_async_callback(port_probe.close)
         cleanup.callback(node.close)
-        gateway, health, calls = Gateway(node, own_port.probe), Health(node), OpenCalls()
+        gateway, health, calls = Gateway(node, port_probe.probe), Health(node), OpenCalls()
         await grpc_server.add_services(public, gateway, health, calls)
         node.start()
         listener = PeerListener(node.peers, config.peer_listen, certificate)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from raftsched.gateway.auth.access import NOBODY, Access
 
 # How long a call keeps looking for a leader, unless its own deadline is sooner.
-PATIENCE_S = 10
+LEADER_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +23,8 @@ class Call:
             return Call(caller, float("inf"), credential)
         return Call(caller, _now() + timeout_s - min(timeout_s / 5, 0.25), credential)
 
-    def deadline(self, patience_s: float = PATIENCE_S) -> float:
-        return min(self.answer_by, _now() + patience_s)
+    def deadline(self, timeout_s: float = LEADER_TIMEOUT_S) -> float:
+        return min(self.answer_by, _now() + timeout_s)
 
 
 def credential_in(authorization: str) -> str:

@@ -31,7 +31,7 @@ def text(value: str, field: str, max_bytes: int) -> str:
     return value
 
 
-def cut(value: str, max_bytes: int) -> str:
+def truncate(value: str, max_bytes: int) -> str:
     return value.encode()[:max_bytes].decode(errors="ignore")
 
 
@@ -52,7 +52,8 @@ def duration_us(
     total_us = _microseconds(value.seconds, value.nanos)
     if not low_us <= total_us <= high_us or abs(value.nanos) >= _NANOS:
         raise InvalidArgument(
-            f"{field} must be from {_spell(low_us)} to {_spell(high_us)}; got {_spell(total_us)}"
+            f"{field} must be from {_format_duration(low_us)} to {_format_duration(high_us)};"
+            f" got {_format_duration(total_us)}"
         )
     return total_us
 
@@ -100,7 +101,7 @@ def _microseconds(seconds: int, nanos: int) -> int:
     return seconds * limits.SECOND_US - (-nanos // 1000)
 
 
-def _spell(duration_us: int) -> str:
+def _format_duration(duration_us: int) -> str:
     if duration_us >= limits.DAY_US:
         return f"{duration_us / limits.DAY_US:g} days"
     return f"{duration_us / limits.SECOND_US:g} s"

@@ -75,9 +75,9 @@ class Gateway:
             bulk_service_pb2: BulkService(node),
             recovery_service_pb2: RecoveryService(node),
         }
-        guard, admission = Authorizer(node), Admission(node.tasks, probe)
+        authorizer, admission = Authorizer(node), Admission(node.tasks, probe)
         self.methods = {
-            f"/{described.full_name}/{method.name}": _method(guard, admission, service, method)
+            f"/{described.full_name}/{method.name}": _method(authorizer, admission, service, method)
             for module, service in services.items()
             for described in module.DESCRIPTOR.services_by_name.values()
             for method in described.methods
@@ -85,9 +85,9 @@ class Gateway:
 
 
 def _method(
-    guard: Authorizer, admission: Admission, service: object, method: MethodDescriptor
+    authorizer: Authorizer, admission: Admission, service: object, method: MethodDescriptor
 ) -> Method:
     serve = getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
     serve = admission.bounded(method, serve)
-    wrap = guard.stream if method.client_streaming else guard.unary
+    wrap = authorizer.stream if method.client_streaming else authorizer.unary
     return Method(method, wrap(f"{method.containing_service.name}/{method.name}", serve))

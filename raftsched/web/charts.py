@@ -20,7 +20,7 @@ class Chart:
     series: Mapping[str, Sequence[float | None]]
     start_s: float
     step_s: float
-    spell: Callable[[float], str]
+    format_value: Callable[[float], str]
     width: int = 560
     is_stacked: bool = False
     least_top: float = 4
@@ -46,7 +46,9 @@ class Chart:
         return not any(self.totals)
 
     def grid(self) -> list[tuple[float, str]]:
-        return [(self._y(n * self._grid_step), self.spell(n * self._grid_step)) for n in range(5)]
+        return [
+            (self._y(n * self._grid_step), self.format_value(n * self._grid_step)) for n in range(5)
+        ]
 
     def times(self) -> list[tuple[float, str]]:
         every_s = next(
@@ -62,11 +64,11 @@ class Chart:
     def line(self, name: str) -> str:
         """An SVG path, broken where there is no value."""
         path, pen = [], "M"
-        for place, value in enumerate(self.series[name]):
+        for position, value in enumerate(self.series[name]):
             if value is not None:
                 # A stretch begins with a dash, so that a single value can be seen.
                 dash = "m-2 0h4m-2 0" if pen == "M" else ""
-                path.append(f"{pen}{self._x(place + 0.5)} {self._y(value)}{dash}")
+                path.append(f"{pen}{self._x(position + 0.5)} {self._y(value)}{dash}")
             pen = "M" if value is None else "L"
         return "".join(path)
 
@@ -78,29 +80,29 @@ class Chart:
         """Each with the number of its series, x, y, width, height and title."""
         bars, below = [], [0.0] * len(self.totals)
         for number, (name, values) in enumerate(self.series.items()):
-            for place, value in enumerate(values):
+            for position, value in enumerate(values):
                 if value:
-                    top, base = self._y(below[place] + value), self._y(below[place])
+                    top, base = self._y(below[position] + value), self._y(below[position])
                     height = max(round(base - top, 1), 1.5)
-                    title = f"{_clock(self._time_s(place))}  {name}: {value:,}"
+                    title = f"{_clock(self._time_s(position))}  {name}: {value:,}"
                     bars.append(
                         (
                             number,
-                            self._x(place + 0.1),
+                            self._x(position + 0.1),
                             base - height,
                             round(self._step_width * 0.8, 1),
                             height,
                             title,
                         )
                     )
-                    below[place] += value
+                    below[position] += value
         return bars
 
-    def _time_s(self, place: int) -> float:
-        return self.start_s + place * self.step_s
+    def _time_s(self, position: int) -> float:
+        return self.start_s + position * self.step_s
 
-    def _x(self, place: float) -> float:
-        return round(LEFT + place * self._step_width, 1)
+    def _x(self, position: float) -> float:
+        return round(LEFT + position * self._step_width, 1)
 
     def _y(self, value: float) -> float:
         return round(HEIGHT - BOTTOM - (HEIGHT - TOP - BOTTOM) * value / (4 * self._grid_step), 1)

@@ -8,7 +8,7 @@ from raftsched import limits
 from raftsched.v1.cluster_service_pb2 import QueueCounts
 from raftsched.v1.monitor_service_pb2 import GetActivityResponse, GetForecastResponse
 from raftsched.web.charts import Chart
-from raftsched.web.rendering import seconds_of, spell_count, spell_seconds
+from raftsched.web.rendering import format_count, format_seconds, seconds_of
 from raftsched.web.visit import MOST_PAGES, Visit, has_failed, or_error
 
 HORIZONS_S = {"1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
@@ -100,9 +100,9 @@ def _of_activity(activity: GetActivityResponse, paused: frozenset[str]) -> dict[
     )
     return {
         "most_overdue": max(overdue, key=lambda queue: seconds_of(queue.oldest_age), default=None),
-        "throughput": Chart(rates, start_s, step_s, spell_count),
+        "throughput": Chart(rates, start_s, step_s, format_count),
         "lateness": Chart(
-            lateness, start_s, step_s, spell_seconds, least_top=0.004, shows_zeros=True
+            lateness, start_s, step_s, format_seconds, least_top=0.004, shows_zeros=True
         ),
         "rate": sum(rates["succeeded"][-_RATE_STEPS:]) / _RATE_STEPS,
         "p99": max(
@@ -115,8 +115,8 @@ def _of_forecast(forecast: GetForecastResponse, horizon_s: int) -> Chart:
     start_s, step_s = forecast.start_time.seconds, forecast.step.seconds
     one_off, recurring = ([0] * (horizon_s // step_s + 1) for _ in range(2))
     for step in (step for queue in forecast.queues for step in queue.steps):
-        place = (step.start_time.seconds - start_s) // step_s
-        one_off[place] += step.tasks - step.recurring
-        recurring[place] += step.recurring
+        position = (step.start_time.seconds - start_s) // step_s
+        one_off[position] += step.tasks - step.recurring
+        recurring[position] += step.recurring
     series = {"recurring": recurring, "one-off": one_off}
-    return Chart(series, start_s, step_s, spell_count, width=1160, is_stacked=True)
+    return Chart(series, start_s, step_s, format_count, width=1160, is_stacked=True)

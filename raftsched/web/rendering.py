@@ -34,14 +34,14 @@ async def render(template: str, visit: Visit, status: int = 200, **values: Any) 
     )
 
 
-def spell_seconds(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     for unit, unit_s in _UNITS_S.items():
         if seconds >= unit_s * 1.5 or seconds == unit_s:
             return f"{round(seconds / unit_s, 1):,g} {unit}"
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{round(seconds * 1000, 1):.3g} ms"
 
 
-def spell_count(count: float) -> str:
+def format_count(count: float) -> str:
     for suffix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size * 0.9995:
             return f"{count / size:.3g}{suffix}"
@@ -53,7 +53,7 @@ def seconds_of(value: Duration | Timestamp) -> float:
 
 
 def _duration(value: Duration) -> str:
-    return spell_seconds(seconds_of(value)) if value.ByteSize() else _NOTHING
+    return format_seconds(seconds_of(value)) if value.ByteSize() else _NOTHING
 
 
 def _time(value: Timestamp | None) -> str:
@@ -67,7 +67,7 @@ def _from_now(value: Timestamp) -> str:
     ahead_s = round(seconds_of(value) - datetime.now(UTC).timestamp())
     if not ahead_s:
         return "now"
-    return f"in {spell_seconds(ahead_s)}" if ahead_s > 0 else f"{spell_seconds(-ahead_s)} ago"
+    return f"in {format_seconds(ahead_s)}" if ahead_s > 0 else f"{format_seconds(-ahead_s)} ago"
 
 
 def name_in(message: Message, field: str) -> str:
@@ -99,7 +99,7 @@ _templates.filters |= {
     "name_in": name_in,
     "number": "{:,}".format,
     "seconds": seconds_of,
-    "short": spell_count,
-    "spelled": spell_seconds,
+    "short": format_count,
+    "format_seconds": format_seconds,
     "time": _time,
 }

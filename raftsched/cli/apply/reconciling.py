@@ -90,7 +90,7 @@ def compare(
     return comparison
 
 
-def finish(
+def apply_changes(
     invocation: Invocation,
     schedules: list["NewSchedule"],
     changes: list[PlannedChange],

@@ -85,7 +85,7 @@ def apply(
     # These come first, so that new schedules find their limits and workflows from the start.
     first = [each.carry_out for each in settings]
     added_bytes = sum(each.added_bytes for each in settings if isinstance(each, WorkflowList))
-    reconciling.finish(invocation, schedules, changes, dry_run, yes, first, added_bytes)
+    reconciling.apply_changes(invocation, schedules, changes, dry_run, yes, first, added_bytes)
     if invocation.json:
         print_json_array(changes)
 

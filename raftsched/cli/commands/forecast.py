@@ -33,8 +33,8 @@ def forecast(invocation: Invocation, /, horizon: timedelta | None, **options: An
         return
     if not made.queues:
         note("Nothing falls due.")
-    for place, queue in enumerate(made.queues):
-        click.echo("\n" * bool(place) + _verdict(queue))
+    for position, queue in enumerate(made.queues):
+        click.echo("\n" * bool(position) + _verdict(queue))
         most = max(1, *(step.tasks for step in queue.steps))
         rows = (
             [

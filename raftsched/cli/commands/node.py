@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from raftsched.cli.commands.cluster.moves import follow, node_id_of, plan_options
+from raftsched.cli.commands.cluster.moves import follow_plan, node_id_of, plan_options
 from raftsched.cli.commands.cluster.printers import print_nodes
 from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
@@ -40,7 +40,7 @@ def drain(invocation: Invocation, /, name: str, cancel: bool, **waiting: Any) ->
     client, node_id = invocation.client, node_id_of(invocation, name)
     change = client.cancel_drain if cancel else client.drain_node
     plan = change(node_id, dry_run=waiting["dry_run"])
-    follow(
+    follow_plan(
         invocation, plan, f"Node {node_id} {'is active' if cancel else 'is drained'}.", **waiting
     )
 
@@ -62,4 +62,4 @@ def remove(invocation: Invocation, /, name: str, yes: bool, **waiting: Any) -> N
         if not yes:
             require_consent(f"Remove node {node_id} for good, and move {len(plan.moves)} replicas?")
         plan = client.remove_node(node_id)
-    follow(invocation, plan, f"Node {node_id} is removed.", **waiting)
+    follow_plan(invocation, plan, f"Node {node_id} is removed.", **waiting)

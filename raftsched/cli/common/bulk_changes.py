@@ -38,37 +38,37 @@ def change_matching(
     if ask and not dry_run:
         counted = _run(change, options | {"dry_run": True}, "Counting", None)
     if counted is None:
-        tally = _run(change, options, "Counting" if dry_run else _PAST[verb].capitalize(), None)
+        counts = _run(change, options, "Counting" if dry_run else _PAST[verb].capitalize(), None)
     elif counted.changed:
         those = f"{_count(counted.changed, noun)} of tenant {invocation.settings.tenant}"
         require_consent(f"{verb.capitalize()} {those}?", "Nothing was changed.")
-        tally = _run(change, options, _PAST[verb].capitalize(), counted.changed)
+        counts = _run(change, options, _PAST[verb].capitalize(), counted.changed)
     else:
-        tally = counted
-    for reason in tally.reasons:
+        counts = counted
+    for reason in counts.reasons:
         note(reason)
     if invocation.json:
-        refused = {"refused": tally.refused} if tally.refused else {}
-        sample = {"dry_run": True, "sample": tally.sample} if dry_run else {}
-        print_json({_PAST[verb]: tally.changed, "skipped": tally.skipped} | refused | sample)
+        refused = {"refused": counts.refused} if counts.refused else {}
+        sample = {"dry_run": True, "sample": counts.sample} if dry_run else {}
+        print_json({_PAST[verb]: counts.changed, "skipped": counts.skipped} | refused | sample)
     else:
-        _print_tally(tally, verb, noun, dry_run)
-    if tally.refused:
+        _print_counts(counts, verb, noun, dry_run)
+    if counts.refused:
         raise click.exceptions.Exit(Exit.REFUSED)
 
 
-def _print_tally(tally: "BulkTally", verb: str, noun: str, dry_run: bool) -> None:
+def _print_counts(counts: "BulkTally", verb: str, noun: str, dry_run: bool) -> None:
     outcome = f"Would {verb}" if dry_run else _PAST[verb].capitalize()
-    sentences = [f"{outcome} {_count(tally.changed, noun)}."]
-    if tally.refused:
-        sentences.append(f"{'Would refuse' if dry_run else 'Refused'} {tally.refused}.")
-    if left_alone := tally.skipped - tally.refused:
+    sentences = [f"{outcome} {_count(counts.changed, noun)}."]
+    if counts.refused:
+        sentences.append(f"{'Would refuse' if dry_run else 'Refused'} {counts.refused}.")
+    if left_alone := counts.skipped - counts.refused:
         sentences.append(f"{left_alone} more matched, in states that cannot be {_PAST[verb]}.")
     click.echo(" ".join(sentences))
-    for task_id in tally.sample:
+    for task_id in counts.sample:
         click.echo(f"  {printable(task_id)}")
-    if dry_run and tally.changed > len(tally.sample):
-        click.echo(f"  and {tally.changed - len(tally.sample)} more")
+    if dry_run and counts.changed > len(counts.sample):
+        click.echo(f"  and {counts.changed - len(counts.sample)} more")
 
 
 def _run(
@@ -76,10 +76,10 @@ def _run(
 ) -> "BulkTally":
     latest: BulkTally | None = None
 
-    def on_progress(tally: "BulkTally") -> None:
+    def on_progress(counts: "BulkTally") -> None:
         nonlocal latest
-        latest = tally
-        show(tally.changed)
+        latest = counts
+        show(counts.changed)
 
     try:
         with progress(title, total) as show:

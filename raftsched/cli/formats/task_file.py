@@ -43,15 +43,17 @@ def read_rows(lines: Iterable[str], keys: Collection[str]) -> Iterator[Row]:
     else:
         return
     head = [first, *islice(remaining, HEAD_LINES)]
-    _, place, delimiter = min(
-        (-sum(key in keys for key in _header(line, delimiter)), place, delimiter)
-        for place, line in enumerate(head)
+    _, position, delimiter = min(
+        (-sum(key in keys for key in _header(line, delimiter)), position, delimiter)
+        for position, line in enumerate(head)
         for delimiter in DELIMITERS
     )
     if first.lstrip().startswith("{"):
         yield from _json_rows(chain(head, remaining), skipped + 1)
-    elif any(key in keys for key in _header(head[place], delimiter)):
-        yield from _csv_rows(chain(head[place:], remaining), skipped + place + 1, delimiter, keys)
+    elif any(key in keys for key in _header(head[position], delimiter)):
+        yield from _csv_rows(
+            chain(head[position:], remaining), skipped + position + 1, delimiter, keys
+        )
     elif first.lstrip().startswith("["):
         yield Row(skipped + 1, [], "this is a JSON array; write one object a line (jq -c '.[]')")
     else:

@@ -29,7 +29,7 @@ from raftsched.core.api import (
 )
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.gateway.auth.rules import RULES
-from raftsched.gateway.call import PATIENCE_S, Call
+from raftsched.gateway.call import LEADER_TIMEOUT_S, Call
 from raftsched.gateway.request_ids import random_id
 from raftsched.log import log
 from raftsched.node.node import Node
@@ -38,7 +38,7 @@ from raftsched.node.node import Node
 # follows it shows it.
 CATALOG_WAIT_S = 0.25
 RETRY_S = 0.25
-STEP = 100
+BATCH_SIZE = 100
 SHOWN_ITEMS = 10
 _LEFT_OUT = "tenant", "request_id", "secret", "webhook_url"
 # The catalog is no place for their pending records: a backup would copy it, and a restore erase it.
@@ -47,7 +47,7 @@ _RECOVER = "RecoveryService/RecoverCluster"  # It may be what brings the catalog
 
 
 @dataclass
-class Pending:
+class PendingCall:
     name: str
     entry: AuditEntry
     may_be_in_catalog: bool = False
@@ -64,14 +64,14 @@ class Auditor:
         self._sent = Wakeup()
         node.tasks.spawn(self._send())
 
-    async def announce(self, name: str, request: Message, call: Call) -> Pending:
+    async def announce(self, name: str, request: Message, call: Call) -> PendingCall:
         """Call it before the change, which must not be made if this raises."""
         if len(self._unsent) >= limits.MAX_UNSENT_AUDIT_ENTRIES and name != _RECOVER:
             raise Unavailable("too many changes await the audit log, since the catalog is down")
         shown = json.dumps(_outline(request))[: limits.MAX_AUDIT_DETAIL_BYTES]
         tenant, now_us = ",".join(RULES[name].tenants_of(request)), self._node.env.clock.wall_us()
         entry = AuditEntry(now_us, call.access.name, call.caller, name, tenant, shown, True)
-        pending = Pending(pending_name(entry, random_id(self._node)), entry)
+        pending = PendingCall(pending_name(entry, random_id(self._node)), entry)
         if self._has_pending_calls and not name.startswith(_BACKUPS):
             # Most of the caller's time is for the change itself.
             wait_s = min(CATALOG_WAIT_S, (call.answer_by - _now()) / 4)
@@ -88,14 +88,14 @@ class Auditor:
             raise Unavailable("neither the catalog nor this node's disk takes the audit entry")
         return pending
 
-    async def confirm(self, pending: Pending, call: Call, *, outcome_unknown: bool) -> None:
+    async def confirm(self, pending: PendingCall, call: Call, *, outcome_unknown: bool) -> None:
         entry, now_us = pending.entry, self._node.env.clock.wall_us()
         who = {"actor": entry.actor, "host": entry.host}
         log.info("audit", **who, call=entry.call, tenant=entry.tenant, request=entry.request)
         entry = structs.replace(entry, time_us=now_us, outcome_unknown=outcome_unknown)
         await self._settle(pending, entry, call)
 
-    async def withdraw(self, pending: Pending, call: Call) -> None:
+    async def withdraw(self, pending: PendingCall, call: Call) -> None:
         """For a call that changed nothing."""
         if pending.may_be_in_catalog:
             await self._settle(pending, None, call)
@@ -107,7 +107,7 @@ class Auditor:
         """A catalog that a node of release 0.1.0 may hold knows only finished entries."""
         return self._node.peers.formats.in_use >= 2
 
-    async def _settle(self, pending: Pending, outcome: AuditEntry | None, call: Call) -> None:
+    async def _settle(self, pending: PendingCall, outcome: AuditEntry | None, call: Call) -> None:
         self._unsent[pending.name] = outcome
         self._recorded.notify()
         await self._sent.wait(call.deadline(CATALOG_WAIT_S) - _now())
@@ -117,13 +117,13 @@ class Auditor:
             if not self._unsent:
                 self._sent.notify()
                 await self._recorded.wait()
-            outcomes = dict(islice(self._unsent.items(), STEP))
+            outcomes = dict(islice(self._unsent.items(), BATCH_SIZE))
             entries = [entry for entry in outcomes.values() if entry]
             command = SettleCalls(outcomes) if self._has_pending_calls else Audit(entries)
             while True:
                 with suppress(RaftschedError):
                     # The same id at every try, so that nothing is entered twice.
-                    await self._commit(command, min(outcomes), PATIENCE_S)
+                    await self._commit(command, min(outcomes), LEADER_TIMEOUT_S)
                     break
                 await asyncio.sleep(RETRY_S)
             for name in outcomes:

@@ -19,7 +19,7 @@ from raftsched.errors import (
 )
 from raftsched.gateway.auth.access import ANONYMOUS, Access
 from raftsched.gateway.auth.auditing import Auditor
-from raftsched.gateway.auth.page_tokens import serve_sealed
+from raftsched.gateway.auth.page_tokens import serve_with_encrypted_page_tokens
 from raftsched.gateway.auth.rules import RULES, AccessRule
 from raftsched.gateway.call import Call
 from raftsched.gateway.dispatch.work_stream import Receive, Send
@@ -41,7 +41,7 @@ class Authorizer:
             rule, call = await self._admit(name, call)
             rule.check_request(call.access, request)
             if call.access.queues and hasattr(request, "page_token"):
-                return await serve_sealed(serve, request, call)
+                return await serve_with_encrypted_page_tokens(serve, request, call)
             if rule.waits:
                 async with self._while_valid(call.access):
                     return await serve(request, call)

@@ -16,7 +16,7 @@ from raftsched.gateway.call import Call
 KEY_BYTES = 32
 
 
-async def serve_sealed(
+async def serve_with_encrypted_page_tokens(
     serve: Callable[[Any, Call], Awaitable[Any]], request: Any, call: Call
 ) -> Any:
     cipher = AESSIV(call.access.page_key)

@@ -10,7 +10,13 @@ from typing import Protocol
 from raftsched.concurrency import Wakeup, Window
 from raftsched.core.api import Rotation, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.task_selection import Claim, Offer, Queue, Wants, WorkerDemand
+from raftsched.gateway.dispatch.task_selection import (
+    LaneCounts,
+    Offer,
+    Queue,
+    TaskSelector,
+    WorkerDemand,
+)
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import NO_VERSION, Offers, ReadyRange, Version, WatchOffers
 from raftsched.node.node import Node
@@ -27,13 +33,13 @@ RETRY_S = 0.02
 class WaitingWorker(Protocol):
     session: bytes
 
-    def take_turn(self) -> None: ...
+    def claim_tasks(self) -> None: ...
 
     def detach(self, partition: int) -> None: ...
 
 
 @dataclass
-class _Partition:
+class _PartitionOffers:
     down_since: float | None  # None while its leader answers
     version: Version = NO_VERSION
     offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
@@ -47,9 +53,9 @@ class Dispatcher:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._loop = asyncio.get_running_loop()
-        self._partitions: dict[int, _Partition] = {}
-        self._takers: dict[bytes, list[WaitingWorker]] = {}  # by session
-        self._hungry: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(
+        self._partitions: dict[int, _PartitionOffers] = {}
+        self._workers: dict[bytes, list[WaitingWorker]] = {}  # by session
+        self._waiting: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(
             dict
         )  # longest first
         self._wanted = Wakeup()
@@ -58,31 +64,31 @@ class Dispatcher:
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
 
-    def join(self, taker: WaitingWorker) -> None:
+    def join(self, worker: WaitingWorker) -> None:
         for partition in self._node.topology.map.partitions:
             if partition not in self._partitions:
-                self._partitions[partition] = _Partition(self._loop.time())
+                self._partitions[partition] = _PartitionOffers(self._loop.time())
                 self._node.tasks.spawn(self._watch(partition))
-            elif not self._takers and self._partitions[partition].version == NO_VERSION:
+            elif not self._workers and self._partitions[partition].version == NO_VERSION:
                 self._partitions[partition].down_since = self._loop.time()  # Its watch had paused.
-        self._takers.setdefault(taker.session, []).append(taker)
+        self._workers.setdefault(worker.session, []).append(worker)
         self._wanted.notify()
 
-    def leave(self, taker: WaitingWorker, queues: list[Queue]) -> None:
-        self.stop_waiting(taker, queues)
-        self._takers[taker.session].remove(taker)
-        if not self._takers[taker.session]:
-            del self._takers[taker.session]
+    def leave(self, worker: WaitingWorker, queues: list[Queue]) -> None:
+        self.stop_waiting(worker, queues)
+        self._workers[worker.session].remove(worker)
+        if not self._workers[worker.session]:
+            del self._workers[worker.session]
 
-    def wait_for_work(self, taker: WaitingWorker, queues: list[Queue]) -> None:
+    def wait_for_work(self, worker: WaitingWorker, queues: list[Queue]) -> None:
         for queue in queues:
-            self._hungry[queue][taker] = None
+            self._waiting[queue][worker] = None
 
-    def stop_waiting(self, taker: WaitingWorker, queues: list[Queue]) -> None:
+    def stop_waiting(self, worker: WaitingWorker, queues: list[Queue]) -> None:
         for queue in queues:
-            self._hungry[queue].pop(taker, None)
-            if not self._hungry[queue]:
-                del self._hungry[queue]
+            self._waiting[queue].pop(worker, None)
+            if not self._waiting[queue]:
+                del self._waiting[queue]
 
     def down_since(self, partition: int) -> float | None:
         return self._partitions[partition].down_since
@@ -95,20 +101,20 @@ class Dispatcher:
         """Workers that serve the same work share one, so turns also hold between unary calls."""
         return self._rotations(queues, types)
 
-    def claim(self, appetite: WorkerDemand, rotation: Rotation) -> Wants:
+    def claim(self, demand: WorkerDemand, rotation: Rotation) -> LaneCounts:
         offers = [
             (partition, index, offer)
-            for partition in sorted(appetite.partitions)
-            for queue in appetite.queues
+            for partition in sorted(demand.partitions)
+            for queue in demand.queues
             for index, offer in self._partitions[partition].offers.get(queue, {}).items()
-            if not appetite.types or offer.lane.type in appetite.types
+            if not demand.types or offer.lane.type in demand.types
         ]
-        return Claim(appetite, self.policy, offers).make(rotation) if offers else {}
+        return TaskSelector(demand, self.policy, offers).select(rotation) if offers else {}
 
     def version(self, partition: int) -> Version:
         return self._partitions[partition].version
 
-    def give_back(self, partition: int, lanes: Iterable[bytes]) -> None:
+    def release_claim(self, partition: int, lanes: Iterable[bytes]) -> None:
         """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
         known = self._partitions[partition].offers
         offers = {index: known.get(lane_of(index).audience, {}).get(index) for index in lanes}
@@ -122,31 +128,36 @@ class Dispatcher:
             known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
 
-    def _put(self, partition: int, fronts: dict[bytes, list[ReadyRange]]) -> None:
+    def _put(self, partition: int, lane_heads: dict[bytes, list[ReadyRange]]) -> None:
         known = self._partitions[partition].offers
         changed: dict[Queue, None] = {}
-        for index, runs in fronts.items():
+        for index, ranges in lane_heads.items():
             lane = lane_of(index)
             queue = lane.audience
-            if runs:
-                unclaimed = [ReadyRange(run.due_ms, run.count) for run in runs]
-                known.setdefault(queue, {})[index] = Offer(lane, runs, unclaimed)
+            if ranges:
+                unclaimed = [ReadyRange(ready.due_ms, ready.count) for ready in ranges]
+                known.setdefault(queue, {})[index] = Offer(lane, ranges, unclaimed)
             elif known.get(queue, {}).pop(index, None) and not known[queue]:
                 del known[queue]
             changed[queue] = None
         # An emptied lane counts too: a worker may have been keeping a slot for it.
         for queue in changed:
-            for taker in list(self._hungry.get(queue, ())):
-                taker.take_turn()
-                if not any(offer.unclaimed[-1].count for offer in known.get(queue, {}).values()):
-                    break
+            self._offer_to_waiting_workers(queue, known)
+
+    def _offer_to_waiting_workers(
+        self, queue: Queue, offers: dict[Queue, dict[bytes, Offer]]
+    ) -> None:
+        for worker in list(self._waiting.get(queue, ())):
+            worker.claim_tasks()
+            if not any(offer.unclaimed[-1].count for offer in offers.get(queue, {}).values()):
+                break
 
     async def _watch(self, partition: int) -> None:
         known, node = self._partitions[partition], self._node
         term = 0
         await node.settings.loaded()
         while True:
-            if not self._takers:
+            if not self._workers:
                 known.forget()
                 term = 0
                 await self._wanted.wait()
@@ -162,11 +173,11 @@ class Dispatcher:
             sessions = watched.detached
             if watched.offers.version[0] != term:  # Any notice may have been lost.
                 term, known.down_since = watched.offers.version[0], None
-                sessions = list(self._takers)
+                sessions = list(self._workers)
                 known.forget()
             for session in sessions:
-                for taker in self._takers.get(session, ()):
-                    taker.detach(partition)
+                for worker in self._workers.get(session, ()):
+                    worker.detach(partition)
             self.update(partition, watched.offers)
             if known.has_more:
                 await asyncio.sleep(0)  # A leader on this node answers without a pause.

@@ -9,7 +9,7 @@ from raftsched.concurrency import Window
 from raftsched.core.api import Complete, Outcome, Refusal, Report
 from raftsched.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from raftsched.gateway import fields
-from raftsched.gateway.call import PATIENCE_S
+from raftsched.gateway.call import LEADER_TIMEOUT_S
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.routing.scatter import scatter
 from raftsched.node.monitoring.live_attempts import LiveAttempt
@@ -33,9 +33,9 @@ def _parse(given: pb.Report) -> Report:
         raise InvalidArgument("each report must have an outcome and its task's task_id")
     report = Report(task_id, given.fencing_token, outcome)
     if log := given.log:
-        report.log = fields.cut(log, limits.MAX_LOG_BYTES)
+        report.log = fields.truncate(log, limits.MAX_LOG_BYTES)
     if outcome is not _SUCCEEDED:
-        report.error = fields.cut(given.error, limits.MAX_ERROR_BYTES)
+        report.error = fields.truncate(given.error, limits.MAX_ERROR_BYTES)
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
         report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
     elif len(result) <= limits.MAX_RESULT_BYTES:
@@ -50,7 +50,7 @@ def size_of(report: Report) -> int:
     return len(report.result) + len(report.error) + len(report.log)
 
 
-def note_updates(
+def record_updates(
     node: Node, served: ServedTenants, session_id: str, updates: Sequence[pb.Update]
 ) -> None:
     session = served.session(session_id)
@@ -62,11 +62,11 @@ def note_updates(
         live = LiveAttempt(
             node.env.clock.wall_us(),
             each.progress if each.HasField("progress") else None,
-            fields.cut(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
-            fields.cut(each.log, limits.MAX_LOG_BYTES),
+            fields.truncate(each.progress_message, limits.MAX_PROGRESS_MESSAGE_BYTES),
+            fields.truncate(each.log, limits.MAX_LOG_BYTES),
             each.stopping,
-            fields.cut(each.holdup, _MAX_HOLDUP_BYTES),
-            fields.cut(each.awaited.id, limits.MAX_ID_BYTES),
+            fields.truncate(each.holdup, _MAX_HOLDUP_BYTES),
+            fields.truncate(each.awaited.id, limits.MAX_ID_BYTES),
         )
         tenant = served.tenant_of(each.tenant)
         node.live.put((tenant, session, each.task_id, each.fencing_token), live)
@@ -78,7 +78,7 @@ async def commit_reports(
     tenant: str,
     queues: tuple[str, ...],
     reports: list[Report],
-    places: dict[int, list[int]],
+    positions: dict[int, list[int]],
     deadline: float | None = None,
 ) -> list[Refusal | None]:
     """Each partition's go through its window. With no deadline, they wait there for their turn."""
@@ -91,9 +91,11 @@ async def commit_reports(
                     await turn.enter_async_context(windows[partition].admit(len(chunk)))
             except TimeoutError:
                 raise ResourceExhausted(f"partition {partition} has too many reports") from None
-            until = deadline or asyncio.get_running_loop().time() + PATIENCE_S
-            for place in await node.router.ask(partition, Complete(tenant, chunk, queues), until):
-                answers[place] = _STALE
+            until = deadline or asyncio.get_running_loop().time() + LEADER_TIMEOUT_S
+            for position in await node.router.ask(
+                partition, Complete(tenant, chunk, queues), until
+            ):
+                answers[position] = _STALE
         return answers
 
-    return await scatter(reports, places, size_of, send)
+    return await scatter(reports, positions, size_of, send)

@@ -34,7 +34,7 @@ class ServedTenants:
         digest = hashlib.blake2b("\0".join(self.names).encode(), digest_size=16).hexdigest()
         return session_name(f"+{digest}", session_id)
 
-    def places_by_tenant(self, items: Sequence[Any]) -> dict[str, Sequence[int]]:
+    def positions_by_tenant(self, items: Sequence[Any]) -> dict[str, Sequence[int]]:
         """Given leases or reports."""
         given = [item.tenant for item in items]
         tenants = {each: self.tenant_of(each) for each in dict.fromkeys(given)}

@@ -9,10 +9,10 @@ from raftsched.core.api import Handling, Lane, Priority, Rotation, WorkClass
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import ReadyRange
 
-MAX_PARTITIONS_A_ROUND = 8
+MAX_PARTITIONS_PER_ROUND = 8
 
 Queue = tuple[str, str]  # as in `Lane.audience`
-Wants = dict[int, dict[bytes, int]]  # counts by partition and lane
+LaneCounts = dict[int, dict[bytes, int]]  # counts by partition and lane
 
 
 @dataclass(slots=True)
@@ -37,54 +37,58 @@ def work_class_of(lane: Lane) -> WorkClass:
     return WorkClass(lane.tenant, lane.queue, lane.priority, lane.type)
 
 
-class Claim:
+class TaskSelector:
     def __init__(
         self,
-        appetite: WorkerDemand,
+        demand: WorkerDemand,
         policy: DispatchPolicy,
         offers: Iterable[tuple[int, bytes, Offer]],
     ) -> None:
         """Each offer comes with its partition and lane."""
         self._policy = policy
-        self._appetite = appetite
+        self._demand = demand
         self._room = self._free_slots = 0
-        self._holds_alone = appetite.holds_alone
-        self._wants: Wants = {}
-        self._runs: defaultdict[WorkClass, list[tuple[int, int, bytes, Lane, ReadyRange]]] = (
+        self._holds_alone = demand.holds_alone
+        self._wants: LaneCounts = {}
+        self._ranges: defaultdict[WorkClass, list[tuple[int, int, bytes, Lane, ReadyRange]]] = (
             defaultdict(list)
         )
         for partition, index, offer in offers:
             lane = offer.lane
-            if runs := [(r.due_ms, partition, index, lane, r) for r in offer.unclaimed if r.count]:
-                self._runs[work_class_of(lane)] += runs
-        for runs in self._runs.values():
-            runs.sort(key=itemgetter(0))
-            runs.reverse()
+            if ranges := [
+                (r.due_ms, partition, index, lane, r) for r in offer.unclaimed if r.count
+            ]:
+                self._ranges[work_class_of(lane)] += ranges
+        for ranges in self._ranges.values():
+            ranges.sort(key=itemgetter(0))
+            ranges.reverse()
 
-    def make(self, rotation: Rotation) -> Wants:
+    def select(self, rotation: Rotation) -> LaneCounts:
         """Count the tasks that fit as taken, until their leaders say otherwise."""
-        appetite = self._appetite
-        if appetite.free_reserve > 0:
-            self._room = self._free_slots = appetite.free_reserve
-            rotation.deal([p for p in self._runs if p.priority == Priority.CRITICAL], self._give)
-        self._room, self._free_slots = appetite.room, appetite.free_slots
-        rotation.deal(self._runs, self._give)
+        demand = self._demand
+        if demand.free_reserve > 0:
+            self._room = self._free_slots = demand.free_reserve
+            rotation.deal(
+                [p for p in self._ranges if p.priority == Priority.CRITICAL], self._take_share
+            )
+        self._room, self._free_slots = demand.room, demand.free_slots
+        rotation.deal(self._ranges, self._take_share)
         return self._wants
 
-    def _give(self, place: WorkClass) -> int | None:
+    def _take_share(self, work_class: WorkClass) -> int | None:
         # Large shares are cheap, and the rotation makes up for their coarseness afterwards.
-        share = self._room if len(self._runs) == 1 else self._room // (4 * len(self._runs)) + 1
-        runs, taken = self._runs[place], 0
-        is_limited = self._policy.is_limited(place.tenant, place.queue, place.type)
-        while runs:
-            _, partition, index, lane, run = runs[-1]
+        share = self._room if len(self._ranges) == 1 else self._room // (4 * len(self._ranges)) + 1
+        ranges, taken = self._ranges[work_class], 0
+        is_limited = self._policy.is_limited(work_class.tenant, work_class.queue, work_class.type)
+        while ranges:
+            _, partition, index, lane, ready = ranges[-1]
             if lane.handling == Handling.ALONE and self._holds_alone:
-                runs.pop()
+                ranges.pop()
                 continue
             needs_slot = is_limited or lane.handling != Handling.PREFETCH
-            count = min(run.count, share - taken, self._free_slots if needs_slot else self._room)
+            count = min(ready.count, share - taken, self._free_slots if needs_slot else self._room)
             is_too_wide = (
-                len(self._wants) == MAX_PARTITIONS_A_ROUND and partition not in self._wants
+                len(self._wants) == MAX_PARTITIONS_PER_ROUND and partition not in self._wants
             )
             if count <= 0 or is_too_wide:
                 # If it waits for a slot, prefetching what comes after it would starve it.
@@ -93,10 +97,10 @@ class Claim:
                 count, self._holds_alone = 1, True
             lanes = self._wants.setdefault(partition, {})
             lanes[index] = lanes.get(index, 0) + count
-            run.count, taken = run.count - count, taken + count
+            ready.count, taken = ready.count - count, taken + count
             self._free_slots -= count
             # A task that was prefetched beside it could be given its slot.
             self._room = self._free_slots if needs_slot else self._room - count
-            if not run.count:
-                runs.pop()
+            if not ready.count:
+                ranges.pop()
         return taken

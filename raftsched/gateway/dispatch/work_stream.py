@@ -11,10 +11,15 @@ from raftsched.core.api import Outcome, Report
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
-from raftsched.gateway.dispatch.heartbeats import Heartbeats, Leases
-from raftsched.gateway.dispatch.leaser import Holding, WorkerFeed, WorkerInfo
-from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports, size_of
-from raftsched.gateway.routing.scatter import places_by_partition
+from raftsched.gateway.dispatch.heartbeats import HeartbeatBatcher, Leases
+from raftsched.gateway.dispatch.leaser import HeldLeases, WorkerInfo, WorkerLeaser
+from raftsched.gateway.dispatch.reports import (
+    commit_reports,
+    parse_reports,
+    record_updates,
+    size_of,
+)
+from raftsched.gateway.routing.scatter import positions_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks
 from raftsched.node.messages import Delivery, TaskName
@@ -25,7 +30,7 @@ from raftsched.v1 import worker_service_pb2 as pb
 Receive = Callable[[], Awaitable[pb.WorkRequest | None]]  # None at the end
 Send = Callable[[bytes], Awaitable[None]]  # an encoded WorkResponse
 
-ROUND_PATIENCE_S = 0.25
+ROUND_TIMEOUT_S = 0.25
 # The stream ends, so that the worker tries another node, when this one has gone so long without
 # a leader for any partition, or for some partition.
 ALL_DOWN_S = 0.5
@@ -39,22 +44,22 @@ MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_OPEN_BYTES = 32 * limits.MIB
 # It stops leasing while this many bytes of tasks wait for the worker to read them.
 MAX_UNSENT_BYTES = 4 * limits.MIB
-MAX_NOTES_A_MESSAGE = 2000
+MAX_RECEIPTS_PER_MESSAGE = 2000
 
 
 class WorkStream:
     def __init__(
         self,
         node: Node,
-        exchange: Dispatcher,
-        heartbeats: Heartbeats,
+        dispatcher: Dispatcher,
+        heartbeats: HeartbeatBatcher,
         worker: WorkerInfo,
         hello: pb.Hello,
     ) -> None:
         tenant_of = worker.tenants.tenant_of
         held = [((tenant_of(each.tenant), each.task_id), each.fencing_token) for each in hello.held]
         self._node = node
-        self._exchange = exchange
+        self._dispatcher = dispatcher
         self._heartbeats = heartbeats
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = self._loop.create_future()
@@ -73,10 +78,10 @@ class WorkStream:
         self._opened_at = self._heard_at = self._loop.time()
         self.resources: pb.Resources | None = None
         self.connected_us = node.env.clock.wall_us()
-        self.feed = WorkerFeed(
-            node, exchange, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
+        self.leaser = WorkerLeaser(
+            node, dispatcher, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
-        self.feed.hold(held)
+        self.leaser.hold(held)
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
         try:
@@ -91,15 +96,15 @@ class WorkStream:
             await self._ended
         finally:
             self._tasks.cancel()
-            self.feed.close()
+            self.leaser.close()
 
     def end(self, error: Exception) -> None:
         reject(self._ended, error)
 
     async def _fill(self) -> None:
         while True:
-            while not await self.feed.run_round(ROUND_PATIENCE_S):
-                await self.feed.changed.wait()
+            while not await self.leaser.run_round(ROUND_TIMEOUT_S):
+                await self.leaser.changed.wait()
             # Only now has the feed no claim on tasks that another worker could take.
             while self._unsent_bytes > MAX_UNSENT_BYTES:
                 await self._written.wait()
@@ -112,54 +117,61 @@ class WorkStream:
                 await self._written.wait()
             if (request := await receive()) and request.HasField("hello"):
                 raise InvalidArgument("hello belongs in the first message only")
-        self.feed.slots = self.feed.prefetch = self.feed.reserved = 0
+        self.leaser.slots = self.leaser.prefetch = self.leaser.reserved = 0
         while self._open_reports:
             await self._written.wait()
         resolve(self._ended, None)
 
     def _on_request(self, request: pb.WorkRequest) -> None:
-        feed = self.feed
+        leaser = self.leaser
         if request.HasField("capacity"):
             most = limits.MAX_WORKER_TASKS
-            feed.slots = fields.number(request.capacity.slots, "slots", 0, most)
-            feed.prefetch = fields.number(
-                request.capacity.prefetch, "prefetch", 0, most - feed.slots
+            leaser.slots = fields.number(request.capacity.slots, "slots", 0, most)
+            leaser.prefetch = fields.number(
+                request.capacity.prefetch, "prefetch", 0, most - leaser.slots
             )
-            feed.reserved = fields.number(request.capacity.reserved, "reserved", 0, feed.slots)
-            feed.set_draining(feed.slots + feed.prefetch == 0)
-            feed.changed.notify()
+            leaser.reserved = fields.number(request.capacity.reserved, "reserved", 0, leaser.slots)
+            leaser.set_draining(leaser.slots + leaser.prefetch == 0)
+            leaser.changed.notify()
         if request.reports:
             reports = parse_reports(request.reports)
-            for tenant, places in feed.worker.tenants.places_by_tenant(request.reports).items():
-                self._on_reports(tenant, [reports[place] for place in places])
+            for tenant, positions in leaser.worker.tenants.positions_by_tenant(
+                request.reports
+            ).items():
+                self._on_reports(tenant, [reports[position] for position in positions])
         if request.updates:
-            note_updates(self._node, feed.worker.tenants, feed.worker.session_id, request.updates)
+            record_updates(
+                self._node, leaser.worker.tenants, leaser.worker.session_id, request.updates
+            )
             for update in (each for each in request.updates if each.stopping):
-                name = feed.worker.tenants.tenant_of(update.tenant), update.task_id
-                feed.note_stopping(name, update.fencing_token)
+                name = leaser.worker.tenants.tenant_of(update.tenant), update.task_id
+                leaser.note_stopping(name, update.fencing_token)
         if request.HasField("resources"):
             used = request.resources  # A copy, so that the request's reports are not kept.
             self.resources = pb.Resources(
                 cpu_cores=used.cpu_cores, memory_bytes=used.memory_bytes, deadlocked=used.deadlocked
             )
         if request.heartbeat:
-            self._heartbeats.beat(feed, partial(self._renewed, request.heartbeat))
+            self._heartbeats.beat(leaser, partial(self._renewed, request.heartbeat))
 
     def _on_reports(self, tenant: str, reports: list[Report]) -> None:
         self._open_reports += len(reports)
         self._open_bytes += _size_of(reports)
-        places = places_by_partition(self._node, tenant, [report.id for report in reports])
-        for partition, own_places in places.items():
-            holding, own = self.feed.holdings[partition], [reports[place] for place in own_places]
+        positions = positions_by_partition(self._node, tenant, [report.id for report in reports])
+        for partition, own_positions in positions.items():
+            held, own = (
+                self.leaser.by_partition[partition],
+                [reports[position] for position in own_positions],
+            )
             tokens = {report.token: (tenant, report.id) for report in own}
-            holding.reported.update(tokens)
+            held.reported.update(tokens)
             for token in tokens:
-                holding.unreported.pop(token, None)
-            if holding.limited:
+                held.unreported.pop(token, None)
+            if held.limited:
                 self._permit_freed.notify()
-            holding.unmark(tokens)
+            held.unmark(tokens)
             self._uncommitted.setdefault((tenant, partition), []).extend(own)
-        self.feed.changed.notify()
+        self.leaser.changed.notify()
         self._reported.notify()
 
     async def _gather_reports(self) -> None:
@@ -168,21 +180,23 @@ class WorkStream:
                 await self._reported.wait()
             gathered, self._uncommitted = self._uncommitted, {}
             for (tenant, partition), reports in gathered.items():
-                self._tasks.spawn(self._commit(tenant, self.feed.holdings[partition], reports))
-            if self.feed.leased:
+                self._tasks.spawn(
+                    self._commit(tenant, self.leaser.by_partition[partition], reports)
+                )
+            if self.leaser.leased:
                 await self._permit_freed.wait(GATHER_REPORTS_S)
 
-    async def _commit(self, tenant: str, holding: Holding, reports: list[Report]) -> None:
+    async def _commit(self, tenant: str, held: HeldLeases, reports: list[Report]) -> None:
         while True:
-            places = {holding.partition: list(range(len(reports)))}
-            windows, queues = self._exchange.reporting, self.feed.worker.allowed_queues
-            refusals = await commit_reports(self._node, windows, tenant, queues, reports, places)
+            positions = {held.partition: list(range(len(reports)))}
+            windows, queues = self._dispatcher.reporting, self.leaser.worker.allowed_queues
+            refusals = await commit_reports(self._node, windows, tenant, queues, reports, positions)
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
                 if refusal and refusal.error().retryable:
                     unsettled.append(report)
                 else:
-                    holding.reported.pop(report.token, None)
+                    held.reported.pop(report.token, None)
                     self._receipts.append((tenant, report, views.error(refusal)))
             self._outgoing.notify()
             if not (reports := unsettled):
@@ -203,9 +217,9 @@ class WorkStream:
             return  # Beating again would keep a dead worker's leases for ever.
         # For a worker that is draining, a renewal also says that no task is still on its way,
         # and that no broadcast counts on it any more.
-        feed = self.feed
-        if feed.slots + feed.prefetch == 0 and not (feed.is_quiet and feed.is_attached):
-            self._heartbeats.beat(feed, partial(self._renewed, heartbeat))
+        leaser = self.leaser
+        if leaser.slots + leaser.prefetch == 0 and not (leaser.is_quiet and leaser.is_attached):
+            self._heartbeats.beat(leaser, partial(self._renewed, heartbeat))
             return
         leases = (
             pb.Lease(tenant=tenant, task_id=task_id, fencing_token=token)
@@ -226,9 +240,9 @@ class WorkStream:
                 await send(pb.WorkResponse(renewals=[renewal]).SerializeToString())
                 continue
             tasks = self._next_tasks()
-            notes = self._next_notes()
-            await send(tasks.SerializeToString() + notes.SerializeToString())
-            self._open_reports -= len(notes.receipts)
+            answers = self._next_receipts_and_revocations()
+            await send(tasks.SerializeToString() + answers.SerializeToString())
+            self._open_reports -= len(answers.receipts)
             self._written.notify()
 
     def _next_tasks(self) -> EncodedTasks:
@@ -239,28 +253,28 @@ class WorkStream:
         self._unsent_bytes -= sum([len(each.payload) + len(each.briefing) for each in tasks])
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
-    def _next_notes(self) -> pb.WorkResponse:
+    def _next_receipts_and_revocations(self) -> pb.WorkResponse:
         response = pb.WorkResponse()
         add_receipt = response.receipts.add
-        count = min(len(self._receipts), MAX_NOTES_A_MESSAGE)
+        count = min(len(self._receipts), MAX_RECEIPTS_PER_MESSAGE)
         receipts = [self._receipts.popleft() for _ in range(count)]
         for tenant, report, error in receipts:
             add_receipt(tenant=tenant, task_id=report.id, fencing_token=report.token, error=error)
         self._open_bytes -= _size_of([report for _, report, _ in receipts])
         # A revocation must not overtake its task.
         if not self._deliveries:
-            for _ in range(min(len(self._revocations), MAX_NOTES_A_MESSAGE)):
+            for _ in range(min(len(self._revocations), MAX_RECEIPTS_PER_MESSAGE)):
                 response.revocations.append(self._revocations.popleft())
         return response
 
     async def _watch(self) -> None:
-        lease_s = self.feed.worker.lease_us / limits.SECOND_US
+        lease_s = self.leaser.worker.lease_us / limits.SECOND_US
         while True:
             await asyncio.sleep(WATCH_S)
             now = self._loop.time()
             down_s = [
                 0 if since is None else now - max(since, self._opened_at)
-                for since in map(self._exchange.down_since, self.feed.holdings)
+                for since in map(self._dispatcher.down_since, self.leaser.by_partition)
             ]
             if min(down_s) > ALL_DOWN_S or max(down_s) > ONE_DOWN_S:
                 raise Unavailable("this node cannot reach a partition's leader", "NO_LEADER")

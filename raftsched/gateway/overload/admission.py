@@ -42,7 +42,7 @@ class Admission:
         self._under_way: Counter[str] = Counter()  # by kind
 
     def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
-        kind, budget, weigh = _terms(method)
+        kind, budget, weigh = _budget_of(method)
         path = f"/{method.containing_service.full_name}/{method.name}"
         arrivals = GrpcBacklog(self._tasks, partial(self._probe, path))
 
@@ -66,7 +66,7 @@ class Admission:
         return serve_or_refuse
 
 
-def _terms(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
+def _budget_of(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
     """A method's kind, that kind's budget, and how to weigh a request."""
     fields = method.input_type.fields_by_name
     if method.name not in NEW_WORK and (method.client_streaming or "wait" in fields):

@@ -13,7 +13,7 @@ TIMEOUT_S = 30
 _NO_MESSAGE = b"\xff"  # It parses as no request, so the call is refused as soon as it is taken.
 
 
-class OwnPort:
+class PortProbe:
     def __init__(self, listen: Address, certificate: NodeCertificate | None) -> None:
         self._listen = listen
         self._certificate = certificate

@@ -9,7 +9,7 @@ from raftsched import ids, limits
 from raftsched.core.api import Request, Search, State, TaskSnapshot
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
-from raftsched.gateway.routing.scatter import each, places_by_partition
+from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as pb
 
@@ -31,17 +31,19 @@ async def read_many(
         ids.check_id(task_id, "each of ids")
     found: dict[int, Found] = {}
 
-    async def read(partition: int, places: list[int]) -> None:
-        for start in range(0, len(places), READ_STEP):
-            step = places[start : start + READ_STEP]
-            asked = query(tenant, [task_ids[place] for place in step])
+    async def read(partition: int, positions: list[int]) -> None:
+        for start in range(0, len(positions), READ_STEP):
+            step = positions[start : start + READ_STEP]
+            asked = query(tenant, [task_ids[position] for position in step])
             answers = await node.router.read(partition, asked, deadline, stale=request.stale)
             found.update(zip(step, answers, strict=False))
             if len(answers) < len(step):
                 return
             await asyncio.sleep(0)
 
-    await each([read(*own) for own in places_by_partition(node, tenant, task_ids).items()])
+    await gather_or_cancel(
+        [read(*own) for own in positions_by_partition(node, tenant, task_ids).items()]
+    )
     return found
 
 
@@ -53,12 +55,12 @@ async def read_page(
     if search is None:
         return [], None
     partitions = partitions_to_search(node, search)
-    pages = await each(
+    pages = await gather_or_cancel(
         [node.router.read(p, search, deadline, stale=request.stale) for p in partitions]
     )
     through = min((p.examined_through for p in pages if p.examined_through), default=None)
-    merged = heapq.merge(*(page.tasks for page in pages), key=lambda seen: seen.id)
-    found = [seen for seen in merged if through is None or seen.id <= through]
+    merged = heapq.merge(*(page.tasks for page in pages), key=lambda snapshot: snapshot.id)
+    found = [snapshot for snapshot in merged if through is None or snapshot.id <= through]
     if len(found) > search.limit:
         return found[: search.limit], found[search.limit - 1].id
     return found, through

@@ -23,15 +23,15 @@ COMMAND_BYTES = 512 * KIB
 _UNANSWERED = Refusal.of(RaftschedError("the item was sent to no partition"))
 
 
-def places_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
+def positions_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
     owners = node.topology.map.partition_of_slot
-    places: dict[int, list[int]] = defaultdict(list)
-    for place, slot in enumerate(slots_of(tenant, ids)):
-        places[owners[slot]].append(place)
-    return places
+    positions: dict[int, list[int]] = defaultdict(list)
+    for position, slot in enumerate(slots_of(tenant, ids)):
+        positions[owners[slot]].append(position)
+    return positions
 
 
-async def each(work: Sequence[Awaitable[Result]]) -> list[Result]:
+async def gather_or_cancel(work: Sequence[Awaitable[Result]]) -> list[Result]:
     """All at once. The first failure is raised and ends the rest."""
     if len(work) == 1:
         return [await work[0]]
@@ -45,7 +45,7 @@ async def each(work: Sequence[Awaitable[Result]]) -> list[Result]:
 
 async def scatter(
     items: Sequence[Item],
-    places: dict[int, list[int]],
+    positions: dict[int, list[int]],
     size_of: Callable[[Item], int],
     send: Callable[[int, list[Item]], Awaitable[Sequence[Result]]],
 ) -> list[Result | Refusal]:
@@ -55,17 +55,17 @@ async def scatter(
     async def send_all(partition: int, own: list[int]) -> None:
         done = 0
         try:
-            for chunk in _chunks([items[place] for place in own], size_of):
+            for chunk in _chunks([items[position] for position in own], size_of):
                 answers = await send(partition, chunk)
-                for place, answer in zip(own[done : done + len(chunk)], answers, strict=True):
-                    results[place] = answer
+                for position, answer in zip(own[done : done + len(chunk)], answers, strict=True):
+                    results[position] = answer
                 done += len(chunk)
         except RaftschedError as error:
             refusal = Refusal.of(error)
-            for place in own[done:]:
-                results[place] = refusal
+            for position in own[done:]:
+                results[position] = refusal
 
-    await each([send_all(partition, own) for partition, own in places.items()])
+    await gather_or_cancel([send_all(partition, own) for partition, own in positions.items()])
     return results
 
 

@@ -24,7 +24,7 @@ from raftsched.v1 import access_service_pb2 as pb
 
 _ROLES = {pb.Role.Value(f"ROLE_{role.name}"): role for role in Role}
 # A token with all the names that it may have takes 26 KiB.
-_TOKENS_A_PAGE = 100
+_TOKENS_PER_PAGE = 100
 
 
 class AccessService:
@@ -55,7 +55,7 @@ class AccessService:
         return pb.CreateTokenResponse(token=_view(stored), secret=secret)
 
     async def list_tokens(self, request: pb.ListTokensRequest, call: Call) -> pb.ListTokensResponse:
-        size = min(fields.page_size(request.page_size), _TOKENS_A_PAGE)
+        size = min(fields.page_size(request.page_size), _TOKENS_PER_PAGE)
         query = ListTokens(fields.page_start(request.page_token), size)
         found = await self._node.catalog.read(query, call.deadline())
         token = fields.page_token(found[-1].name if len(found) == size else None)

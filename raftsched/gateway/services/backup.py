@@ -17,7 +17,7 @@ from raftsched.core.api import (
 from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.routing.scatter import gather_or_cancel
 from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.node.recovery.messages import OpenSnapshot, ReadSnapshot
@@ -36,7 +36,9 @@ class BackupService:
         self, request: pb.BeginBackupRequest, call: Call
     ) -> pb.BeginBackupResponse:
         cluster_map, ask, deadline = self._node.topology.map, self._node.router.ask, call.deadline()
-        opened = await each([ask(p, OpenSnapshot(), deadline) for p in cluster_map.partitions])
+        opened = await gather_or_cancel(
+            [ask(p, OpenSnapshot(), deadline) for p in cluster_map.partitions]
+        )
         # The catalog comes last, so that it has whatever the partitions' state relies on.
         opened.insert(CATALOG, await ask(CATALOG, OpenSnapshot(), deadline))
         return pb.BeginBackupResponse(
@@ -89,15 +91,15 @@ class BackupService:
             )
         # Only partitions can tell that a cluster is in use, so the catalog is touched after them.
         await self._at_all(cluster_map.partitions, Restore(RestoreAction.CHECK, backup_id), call)
-        claim, standings = Restore(RestoreAction.CLAIM, backup_id), list[RestoreProgress]()
+        claim, progresses = Restore(RestoreAction.CLAIM, backup_id), list[RestoreProgress]()
         for groups in (cluster_map.partitions, [CATALOG]):
             claimed = await self._at_all(groups, claim, call)
             while any(progress.phase < RestorePhase.LOADING for progress in claimed):
                 claimed = await self._at_all(groups, claim, call)
-            standings = claimed + standings
+            progresses = claimed + progresses
         return pb.BeginRestoreResponse(
-            block_counts=[progress.next_block for progress in standings],
-            finished=all(progress.phase is RestorePhase.DONE for progress in standings),
+            block_counts=[progress.next_block for progress in progresses],
+            finished=all(progress.phase is RestorePhase.DONE for progress in progresses),
         )
 
     async def load_block(self, request: pb.LoadBlockRequest, call: Call) -> pb.LoadBlockResponse:
@@ -131,22 +133,22 @@ class BackupService:
             )
             for group in request.groups
         ]
-        standings = await self._at_all(
+        progresses = await self._at_all(
             range(len(finishes)), Restore(RestoreAction.CHECK, backup_id), call
         )
-        for group, (progress, finish) in enumerate(zip(standings, finishes, strict=True)):
+        for group, (progress, finish) in enumerate(zip(progresses, finishes, strict=True)):
             if progress.phase < RestorePhase.LOADING or progress.next_block != finish.number:
                 raise FailedPrecondition(f"group {group} has not loaded {finish.number} blocks")
         # Limits must be in force before any task starts.
         await self._at(CATALOG, finishes[CATALOG], call)
         await self._node.catalog.catch_up_everywhere(call.deadline())
-        await each([self._at(p, finishes[p], call) for p in cluster_map.partitions])
+        await gather_or_cancel([self._at(p, finishes[p], call) for p in cluster_map.partitions])
         return pb.FinishRestoreResponse()
 
     async def _at_all(
         self, groups: Sequence[int], command: Restore, call: Call
     ) -> list[RestoreProgress]:
-        return await each([self._at(group, command, call) for group in groups])
+        return await gather_or_cancel([self._at(group, command, call) for group in groups])
 
     async def _at(self, group: int, command: Restore, call: Call) -> RestoreProgress:
         answer = await self._node.router.ask(group, command, call.deadline())

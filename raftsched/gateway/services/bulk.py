@@ -25,7 +25,7 @@ _OPERATIONS = {
 }
 
 
-class _Place(Struct, array_like=True):
+class _Cursor(Struct, array_like=True):
     job: str  # a digest of the request id and of what is asked
     asked: str  # of the latter alone
     partition: int
@@ -48,37 +48,37 @@ class BulkService:
         partitions = reading.partitions_to_search(self._node, search)
         asked = _digest(operation, search, request.dry_run)
         job = _digest(asked, request_id_for(self._node, request.request_id))
-        place = _Place(job, asked, partitions[0])
+        cursor = _Cursor(job, asked, partitions[0])
         if request.page_token:
-            place = _parse_place(request.page_token)
+            cursor = _parse_cursor(request.page_token)
             # A dry run may count what is left of a real change, but a real one cannot go on from
             # a dry run, which has changed nothing before its place.
             fitting = asked, _digest(operation, search, False)
-            if place.asked not in fitting or place.partition not in partitions:
+            if cursor.asked not in fitting or cursor.partition not in partitions:
                 raise InvalidArgument("page_token is from another operation, filter or dry run")
-        search.after, place.asked = place.after, asked
-        command = ChangeMatching(place.job, operation, search, request.dry_run)
+        search.after, cursor.asked = cursor.after, asked
+        command = ChangeMatching(cursor.job, operation, search, request.dry_run)
         if self._node.peers.formats.in_use >= 2:
-            command.parents, command.began_us = place.parents, place.began_us
-        step = await self._node.router.ask(place.partition, command, call.deadline())
+            command.parents, command.began_us = cursor.parents, cursor.began_us
+        step = await self._node.router.ask(cursor.partition, command, call.deadline())
         response = pb.ChangeTasksResponse(
             changed_count=step.changed,
             skipped_count=step.skipped,
             ids=step.ids,
             refusals={i: error for i, refusal in step.refusals if (error := views.error(refusal))},
         )
-        place.began_us = place.began_us or step.time_us
+        cursor.began_us = cursor.began_us or step.time_us
         if step.examined_through is not None:
-            place.after = step.examined_through
-        elif place.partition != partitions[-1]:
-            place.partition, place.after = partitions[partitions.index(place.partition) + 1], ""
+            cursor.after = step.examined_through
+        elif cursor.partition != partitions[-1]:
+            cursor.partition, cursor.after = partitions[partitions.index(cursor.partition) + 1], ""
         else:
             return response
         # Every id between a parent and its last part begins with the parent's id.
-        place.parents = [
-            each for each in place.parents + step.parents if place.after.startswith(each)
+        cursor.parents = [
+            each for each in cursor.parents + step.parents if cursor.after.startswith(each)
         ]
-        response.next_page_token = base64.urlsafe_b64encode(msgpack.encode(place)).decode()
+        response.next_page_token = base64.urlsafe_b64encode(msgpack.encode(cursor)).decode()
         return response
 
 
@@ -97,16 +97,16 @@ def _search_for(request: pb.ChangeTasksRequest, operation: Operation) -> Search 
     return reading.search_for(listing)
 
 
-def _parse_place(token: str) -> _Place:
+def _parse_cursor(token: str) -> _Cursor:
     try:
-        place = msgpack.decode(base64.urlsafe_b64decode(token), type=_Place)
+        cursor = msgpack.decode(base64.urlsafe_b64decode(token), type=_Cursor)
     except (ValueError, MsgspecError):
         raise InvalidArgument("page_token is not one that a step returned") from None
-    fields.name(place.job, "page_token")
-    fields.text(place.after, "page_token", limits.MAX_ID_BYTES)
-    fields.number(place.began_us, "page_token", 0, limits.LATEST_TIME_US)
-    place.parents = sorted({each for each in place.parents if place.after.startswith(each)})
-    return place
+    fields.name(cursor.job, "page_token")
+    fields.text(cursor.after, "page_token", limits.MAX_ID_BYTES)
+    fields.number(cursor.began_us, "page_token", 0, limits.LATEST_TIME_US)
+    cursor.parents = sorted({each for each in cursor.parents if cursor.after.startswith(each)})
+    return cursor
 
 
 def _digest(*parts: object) -> str:

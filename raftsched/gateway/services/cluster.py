@@ -9,7 +9,7 @@ from raftsched.core.api import CATALOG, QUEUES, CountQueues, Mark, NodeId, Place
 from raftsched.errors import InvalidArgument, NotFound, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.routing.scatter import gather_or_cancel
 from raftsched.gateway.services import membership
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.limits import MAX_CLOCK_SKEW_US
@@ -19,7 +19,7 @@ from raftsched.node.network.router import group_name
 from raftsched.node.node import Node
 from raftsched.v1 import cluster_service_pb2 as pb
 
-INIT_PATIENCE_S = 30
+INIT_TIMEOUT_S = 30
 _HAND_OVER_POLL_S = 0.05
 
 
@@ -37,7 +37,7 @@ class ClusterService:
         # Shielded, since a caller that hangs up must not stop a node halfway through founding.
         created = await asyncio.shield(
             self._node.formation.initialize(
-                request.partitions, request.replicas, call.deadline(INIT_PATIENCE_S)
+                request.partitions, request.replicas, call.deadline(INIT_TIMEOUT_S)
             )
         )
         return pb.InitClusterResponse(status=cluster_status(self._node), created=created)
@@ -75,7 +75,9 @@ class ClusterService:
             fields.tenant(request.tenant), fields.page_start(request.page_token), size
         )
         router, partitions = self._node.router, self._node.topology.map.partitions
-        answers = await each([router.ask(partition, query, deadline) for partition in partitions])
+        answers = await gather_or_cancel(
+            [router.ask(partition, query, deadline) for partition in partitions]
+        )
         response = pb.ListQueuesResponse()
         await self._node.settings.loaded(deadline)
         settings = {
@@ -115,7 +117,7 @@ class ClusterService:
             except Unavailable:
                 return Digest(0, "")
 
-        digests = await each([digest_at(holder) for holder in placement.nodes])
+        digests = await gather_or_cancel([digest_at(holder) for holder in placement.nodes])
         return pb.GroupVerification(
             id=placement.group,
             consistent=all(digest.hex and digest == digests[0] for digest in digests),
@@ -128,11 +130,13 @@ def cluster_status(node: Node) -> pb.ClusterStatus:
     cluster_map = node.identity.cluster_map
     placements = cluster_map.placements if cluster_map else ()
     members = cluster_map.nodes if cluster_map else ()
-    groups = [_group(node, placement) for placement in placements]
+    groups = [_group_status(node, placement) for placement in placements]
     leaders = Counter(group.leader_node_id for group in groups if group.id != CATALOG)
     held = Counter(node_name(n) for each in placements[CATALOG + 1 :] for n in each.holders)
     found = (each for each in node.peers.known if node.peers.is_reachable(each))
-    nodes = [_node(node, each) for each in dict.fromkeys([*members, node.identity.node, *found])]
+    nodes = [
+        _node_status(node, each) for each in dict.fromkeys([*members, node.identity.node, *found])
+    ]
     for status in nodes:
         status.leaders, status.replicas = leaders[status.id], held[status.id]
     return pb.ClusterStatus(
@@ -150,7 +154,7 @@ def cluster_status(node: Node) -> pb.ClusterStatus:
     )
 
 
-def _group(node: Node, placement: Placement) -> pb.GroupStatus:
+def _group_status(node: Node, placement: Placement) -> pb.GroupStatus:
     replicas = node.topology.replicas(placement.group)
     leader = node.topology.leader_of(placement.group)
     group = pb.GroupStatus(
@@ -170,7 +174,7 @@ def _group(node: Node, placement: Placement) -> pb.GroupStatus:
     return group
 
 
-def _node(node: Node, other: NodeId) -> pb.NodeStatus:
+def _node_status(node: Node, other: NodeId) -> pb.NodeStatus:
     peers, me = node.peers, node.identity.node
     members = node.identity.cluster_map.members if node.identity.cluster_map else ()
     view = pb.NodeStatus(id=node_name(other), reachable=peers.is_reachable(other))

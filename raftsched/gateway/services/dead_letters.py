@@ -5,7 +5,7 @@ from raftsched.core.api import ChangeTasks, Operation, Refusal, TaskSnapshot
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
-from raftsched.gateway.routing.scatter import places_by_partition, scatter
+from raftsched.gateway.routing.scatter import positions_by_partition, scatter
 from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import dead_letter_service_pb2 as dead_pb
@@ -20,7 +20,7 @@ class DeadLetterService:
     ) -> dead_pb.ReplayDeadLettersResponse:
         results = await self._change(Operation.REPLAY, request, call)
         response = dead_pb.ReplayDeadLettersResponse(results=results)
-        views.fit(response, (result.error for result in response.results))
+        views.trim_errors(response, (result.error for result in response.results))
         return response
 
     async def purge_dead_letters(
@@ -28,7 +28,7 @@ class DeadLetterService:
     ) -> dead_pb.PurgeDeadLettersResponse:
         results = await self._change(Operation.PURGE, request, call)
         response = dead_pb.PurgeDeadLettersResponse(results=results)
-        views.fit(response, (result.error for result in response.results))
+        views.trim_errors(response, (result.error for result in response.results))
         return response
 
     async def _change(
@@ -50,8 +50,8 @@ class DeadLetterService:
             return await node.router.ask(partition, change, deadline)
 
         # How large the records are is unknown here, so a command takes only a few.
-        places = places_by_partition(node, tenant, task_ids)
-        answers = await scatter(task_ids, places, lambda _: 4 * limits.KIB, send)
+        positions = positions_by_partition(node, tenant, task_ids)
+        answers = await scatter(task_ids, positions, lambda _: 4 * limits.KIB, send)
         return [
             dead_pb.DeadLetterResult(
                 id=task_id, error=views.error(answer) if isinstance(answer, Refusal) else None

@@ -97,10 +97,10 @@ def _parse_policy(request: pb.ConfigureClusterRequest) -> dict[str, int]:
     if request.HasField("auto_rebalance"):
         asked["auto_rebalance"] = request.auto_rebalance
     if request.HasField("replace_dead_after"):
-        patience = request.replace_dead_after
-        least_us = limits.MIN_REPLACE_DEAD_AFTER_US if patience.seconds or patience.nanos else 0
+        dead_after = request.replace_dead_after
+        least_us = limits.MIN_REPLACE_DEAD_AFTER_US if dead_after.seconds or dead_after.nanos else 0
         asked["replace_dead_after_us"] = fields.duration_us(
-            patience, "replace_dead_after", least_us
+            dead_after, "replace_dead_after", least_us
         )
     if request.HasField("move_bytes_per_second"):
         asked["move_bytes_per_s"] = fields.number(

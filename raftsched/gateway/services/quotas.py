@@ -7,7 +7,7 @@ from typing import Literal
 from raftsched.core.api import TENANTS, Refusal, plus
 from raftsched.errors import QuotaExceeded
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.routing.scatter import gather_or_cancel
 from raftsched.node.leader.limits.quota_messages import GetQuotaAccount, QuotaAccount
 from raftsched.node.node import Node
 
@@ -16,10 +16,10 @@ async def accounts_of(
     node: Node, tenant: str, call: Call, *, with_lanes: bool
 ) -> list[QuotaAccount]:
     query, partitions = GetQuotaAccount(tenant, with_lanes), node.topology.map.partitions
-    return await each([node.router.ask(p, query, call.deadline()) for p in partitions])
+    return await gather_or_cancel([node.router.ask(p, query, call.deadline()) for p in partitions])
 
 
-async def weigh(
+async def check_quota(
     node: Node,
     tenant: str,
     holding: Literal["schedules", "stored_bytes"],

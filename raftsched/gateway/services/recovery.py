@@ -10,7 +10,7 @@ from raftsched.node.node import Node
 from raftsched.node.recovery.losses import LostGroup
 from raftsched.v1 import recovery_service_pb2 as pb
 
-RECOVER_PATIENCE_S = 60
+RECOVER_TIMEOUT_S = 60
 
 
 class RecoveryService:
@@ -23,7 +23,7 @@ class RecoveryService:
         fields.batch(request.lost_node_ids, "lost_node_ids")
         fields.batch(request.lost_groups, "lost_groups")
         try:
-            async with asyncio.timeout_at(call.deadline(RECOVER_PATIENCE_S)):
+            async with asyncio.timeout_at(call.deadline(RECOVER_TIMEOUT_S)):
                 if request.dry_run:
                     losses = await self._coordinator.assess()
                 else:

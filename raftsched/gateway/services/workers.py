@@ -13,13 +13,13 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
-from raftsched.gateway.dispatch.heartbeats import Heartbeats
-from raftsched.gateway.dispatch.leaser import MAX_LEASE_TASKS, WorkerFeed, WorkerInfo
-from raftsched.gateway.dispatch.reports import commit_reports, note_updates, parse_reports
+from raftsched.gateway.dispatch.heartbeats import HeartbeatBatcher
+from raftsched.gateway.dispatch.leaser import MAX_LEASE_TASKS, WorkerInfo, WorkerLeaser
+from raftsched.gateway.dispatch.reports import commit_reports, parse_reports, record_updates
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.work_stream import ONE_DOWN_S, Receive, Send, WorkStream
 from raftsched.gateway.request_ids import random_id
-from raftsched.gateway.routing.scatter import each, places_by_partition
+from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.node.messages import Delivery, GetWorkers, Renew
@@ -35,8 +35,8 @@ _PAGE_S = 0.002
 class WorkerService:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._exchange = Dispatcher(node)
-        self._heartbeats = Heartbeats(node)
+        self._dispatcher = Dispatcher(node)
+        self._heartbeats = HeartbeatBatcher(node)
         self._streams: dict[WorkStream, None] = {}
         node.list_workers = self._own_workers
 
@@ -51,7 +51,7 @@ class WorkerService:
             raise InvalidArgument("the first message must have hello")
         fields.batch(first.hello.held, "held", 4 * limits.MAX_WORKER_TASKS)
         worker = _parse_worker(first.hello.worker, call, default_session="")
-        stream = WorkStream(self._node, self._exchange, self._heartbeats, worker, first.hello)
+        stream = WorkStream(self._node, self._dispatcher, self._heartbeats, worker, first.hello)
         self._streams[stream] = None
         try:
             await stream.serve(first, receive, send)
@@ -66,19 +66,19 @@ class WorkerService:
         leased: list[Delivery] = []
         failures: list[Exception] = []
         tasks = Tasks(failures.append)
-        feed = WorkerFeed(
-            self._node, self._exchange, worker, 0, tasks, leased.extend, lambda *_: None
+        leaser = WorkerLeaser(
+            self._node, self._dispatcher, worker, 0, tasks, leased.extend, lambda *_: None
         )
-        feed.slots = min(max_tasks, MAX_LEASE_TASKS)
+        leaser.slots = min(max_tasks, MAX_LEASE_TASKS)
         try:
             async with asyncio.timeout_at(deadline := call.deadline(wait_s + ONE_DOWN_S)):
-                await self._poll(feed, until, deadline - _LAST_LEASE_S / 2, failures)
+                await self._poll(leaser, until, deadline - _LAST_LEASE_S / 2, failures)
         except TimeoutError:
             if not leased:
                 raise Unavailable("no partition's leader answered in time", "NO_LEADER") from None
         finally:
             tasks.cancel()
-            feed.close()
+            leaser.close()
         found = map(pb.LeasedTask.FromString, views.leased_tasks(leased))
         return pb.LeaseTasksResponse(session_id=worker.session_id, tasks=found)
 
@@ -87,7 +87,7 @@ class WorkerService:
         served = ServedTenants.parse(request.tenant, request.tenants)
         session = served.session(fields.name(request.session_id, "session_id"))
         fields.batch(request.leases, "leases")
-        note_updates(node, served, request.session_id, request.updates)
+        record_updates(node, served, request.session_id, request.updates)
         held: dict[int, dict[str, list[tuple[str, int]]]] = {}  # by partition and tenant
         for lease in request.leases:
             ids.check_id(lease.task_id, "task_id")
@@ -118,7 +118,7 @@ class WorkerService:
                 for start in range(0, len(leases), _CHECK_STEP):
                     await check(partition, tenant, leases[start : start + _CHECK_STEP])
 
-        await each([renew(partition) for partition in node.topology.map.partitions])
+        await gather_or_cancel([renew(partition) for partition in node.topology.map.partitions])
         return response
 
     async def complete_tasks(
@@ -128,15 +128,20 @@ class WorkerService:
         reports, deadline = parse_reports(request.reports), call.deadline()
         receipts = [pb.Receipt(task_id=each.id, fencing_token=each.token) for each in reports]
 
-        async def commit(tenant: str, own_places: Sequence[int]) -> None:
-            own, windows = [reports[place] for place in own_places], self._exchange.reporting
-            places = places_by_partition(node, tenant, [report.id for report in own])
+        async def commit(tenant: str, own_positions: Sequence[int]) -> None:
+            own, windows = (
+                [reports[position] for position in own_positions],
+                self._dispatcher.reporting,
+            )
+            positions = positions_by_partition(node, tenant, [report.id for report in own])
             queues = call.access.queues
-            refusals = await commit_reports(node, windows, tenant, queues, own, places, deadline)
-            for place, refusal in zip(own_places, refusals, strict=True):
-                receipts[place].MergeFrom(pb.Receipt(tenant=tenant, error=views.error(refusal)))
+            refusals = await commit_reports(node, windows, tenant, queues, own, positions, deadline)
+            for position, refusal in zip(own_positions, refusals, strict=True):
+                receipts[position].MergeFrom(pb.Receipt(tenant=tenant, error=views.error(refusal)))
 
-        await each([commit(*own) for own in served.places_by_tenant(request.reports).items()])
+        await gather_or_cancel(
+            [commit(*own) for own in served.positions_by_tenant(request.reports).items()]
+        )
         return pb.CompleteTasksResponse(receipts=receipts)
 
     async def list_workers(
@@ -153,7 +158,7 @@ class WorkerService:
                 return [pb.ConnectedWorker.FromString(worker) for worker in found]
             return []
 
-        lists = await each([ask(node) for node, _ in self._node.topology.live()])
+        lists = await gather_or_cancel([ask(node) for node, _ in self._node.topology.live()])
         response = pb.ListWorkersResponse()
         room = limits.ANSWER_BUDGET_BYTES
         for worker in islice(heapq.merge(*lists, key=lambda w: w.worker.session_id), size):
@@ -176,38 +181,40 @@ class WorkerService:
             request.page_token = page.next_page_token
 
     async def _poll(
-        self, feed: WorkerFeed, until: float, last_round: float, failures: list[Exception]
+        self, leaser: WorkerLeaser, until: float, last_round: float, failures: list[Exception]
     ) -> None:
         """What is on offer is tried past `until`, but a round may wait for permits in vain."""
         loop = asyncio.get_running_loop()
 
         def downs() -> list[float]:
-            return [t for t in map(self._exchange.down_since, feed.holdings) if t is not None]
+            return [
+                t for t in map(self._dispatcher.down_since, leaser.by_partition) if t is not None
+            ]
 
         # A gateway that had no workers must hear from every leader first. Otherwise it would miss
         # the most urgent task, or some of the leases that a repeated call is owed.
         while downs() and (left_s := max(downs()) + _LAST_LEASE_S - loop.time()) > 0.001:
-            await feed.changed.wait(left_s)
-        while self._exchange.is_catching_up:  # noqa: ASYNC110
+            await leaser.changed.wait(left_s)
+        while self._dispatcher.is_catching_up:  # noqa: ASYNC110
             await asyncio.sleep(_PAGE_S)
-        while not feed.leased:
-            was_busy = await feed.run_round(patience_s=None)
+        while not leaser.leased:
+            was_busy = await leaser.run_round(timeout_s=None)
             for failure in failures:
                 raise failure
-            if feed.leased or (was_busy and loop.time() < last_round):
+            if leaser.leased or (was_busy and loop.time() < last_round):
                 continue
             left_s = until - loop.time()
-            if left_s < 0.001 and len(downs()) < len(feed.holdings):
+            if left_s < 0.001 and len(downs()) < len(leaser.by_partition):
                 return
-            await feed.changed.wait(max(left_s, 0.01))
-        while not feed.is_quiet:
-            await feed.changed.wait()
+            await leaser.changed.wait(max(left_s, 0.01))
+        while not leaser.is_quiet:
+            await leaser.changed.wait()
 
     def _own_workers(self, request: GetWorkers) -> list[bytes]:
         streams = {
-            stream.feed.worker.session_id: stream
+            stream.leaser.worker.session_id: stream
             for stream in self._streams
-            if request.tenant in stream.feed.worker.tenants.names
+            if request.tenant in stream.leaser.worker.tenants.names
         }
         page = sorted(session for session in streams if session > request.after)[: request.limit]
         return [
@@ -216,7 +223,7 @@ class WorkerService:
 
     def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
         """A tenant is not told whom else its worker serves."""
-        feed, worker = stream.feed, stream.feed.worker
+        leaser, worker = stream.leaser, stream.leaser.worker
         return pb.ConnectedWorker(
             worker=pb.Worker(
                 tenant=tenant,
@@ -227,8 +234,10 @@ class WorkerService:
                 types=sorted(worker.types),
                 lease_duration=duration(worker.lease_us),
             ),
-            capacity=pb.Capacity(slots=feed.slots, prefetch=feed.prefetch, reserved=feed.reserved),
-            leased=feed.leased_of(tenant) if worker.tenants.is_shared else feed.leased,
+            capacity=pb.Capacity(
+                slots=leaser.slots, prefetch=leaser.prefetch, reserved=leaser.reserved
+            ),
+            leased=leaser.leased_of(tenant) if worker.tenants.is_shared else leaser.leased,
             node=self._node.env.address,
             resources=stream.resources,
             connect_time=views.timestamp(stream.connected_us),
@@ -254,6 +263,6 @@ def _parse_worker(worker: pb.Worker, call: Call, default_session: str) -> Worker
         frozenset(fields.name(task_type, "each of types") for task_type in worker.types),
         lease_us,
         call.access.queues,
-        is_lasting=bool(worker.session_id),
+        has_stable_session=bool(worker.session_id),
         host=fields.text(worker.host, "host", limits.MAX_ID_BYTES) or call.caller,
     )

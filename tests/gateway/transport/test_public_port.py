@@ -18,7 +18,7 @@ from raftsched.addresses import LOOPBACK, Address
 from raftsched.certificates.authority import Authority
 from raftsched.certificates.bundle import Bundle, Holder
 from raftsched.errors import ResourceExhausted
-from raftsched.gateway.overload.port_probe import OwnPort
+from raftsched.gateway.overload.port_probe import PortProbe
 from raftsched.gateway.overload.unread_answers import UnreadAnswers
 from raftsched.gateway.transport import grpc_server
 from raftsched.gateway.transport.open_calls import OpenCalls
@@ -64,7 +64,7 @@ def test_a_probe_reaches_the_port_before_and_after_its_certificate_is_replaced(h
     async def probe_twice():
         certificate = SimpleNamespace(bundle=bundle_of_a_new_authority()) if has_tls else None
         async with serving(grpc.unary_unary_rpc_method_handler(take), certificate) as address:
-            port = OwnPort(address, certificate)
+            port = PortProbe(address, certificate)
             await port.probe(PATH)
             if has_tls:
                 certificate.bundle = bundle_of_a_new_authority()

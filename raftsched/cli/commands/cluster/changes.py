@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from raftsched import limits
-from raftsched.cli.commands.cluster.moves import follow, plan_options, timeout_option, watching
+from raftsched.cli.commands.cluster.moves import follow_plan, plan_options, timeout_option, watching
 from raftsched.cli.commands.cluster.printers import describe_policy, print_status
 from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.common.parameters import Parsed, parse_duration, parse_size
 
 
-def _parse_patience(text: str) -> timedelta:
+def _parse_duration_or_never(text: str) -> timedelta:
     return timedelta() if text.strip().lower() == "never" else parse_duration(text)
 
 
@@ -30,7 +30,7 @@ def rebalance(invocation: Invocation, /, **waiting: Any) -> None:
     The cluster does this by itself, unless it is configured with --no-auto-rebalance.
     """
     plan = invocation.client.rebalance(dry_run=waiting["dry_run"])
-    follow(invocation, plan, "The replicas are even.", **waiting)
+    follow_plan(invocation, plan, "The replicas are even.", **waiting)
 
 
 @click.command(cls=Command)
@@ -42,7 +42,7 @@ def rebalance(invocation: Invocation, /, **waiting: Any) -> None:
 )
 @click.option(
     "--replace-dead-after",
-    type=Parsed("duration", _parse_patience),
+    type=Parsed("duration", _parse_duration_or_never),
     help="Build a silent node's replicas elsewhere after this long, or never.",
 )
 @click.option(
@@ -78,7 +78,7 @@ def configure(
     )
     # A change of pace is made while replicas move, and need not wait for them.
     waiting["no_wait"] |= bool(plan.moves) and replicas is None and not auto_rebalance
-    follow(invocation, plan, f"ClusterPolicy: {describe_policy(plan.policy)}.", **waiting)
+    follow_plan(invocation, plan, f"ClusterPolicy: {describe_policy(plan.policy)}.", **waiting)
 
 
 @click.command(cls=Command)

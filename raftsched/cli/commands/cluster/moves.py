@@ -25,7 +25,7 @@ timeout_option = click.option(
 
 
 def plan_options(command: _F) -> _F:
-    """The command passes `dry_run` to the cluster, and all three to `follow`."""
+    """The command passes `dry_run` to the cluster, and all three to `follow_plan`."""
     dry_run = click.option("--dry-run", is_flag=True, help="Show the moves, and change nothing.")
     no_wait = click.option("--no-wait", is_flag=True, help="Return while the replicas still move.")
     return dry_run(no_wait(timeout_option(command)))
@@ -40,7 +40,7 @@ def node_id_of(invocation: Invocation, node: str) -> str:
     return found[0] if found else node
 
 
-def follow(
+def follow_plan(
     invocation: Invocation,
     plan: "MovePlan",
     done: str,

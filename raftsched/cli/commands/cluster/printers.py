@@ -68,8 +68,8 @@ def print_moves(moves: "list[Move]", *, with_progress: bool) -> None:
 
 
 def describe_policy(policy: "ClusterPolicy") -> str:
-    patience = policy.replace_dead_after
-    replaced = f"after {format_duration(patience)}" if patience else "by hand"
+    dead_after = policy.replace_dead_after
+    replaced = f"after {format_duration(dead_after)}" if dead_after else "by hand"
     return (
         f"{policy.replicas} replica{'s' * (policy.replicas > 1)},"
         f" evened out {'automatically' if policy.auto_rebalance else 'by hand'},"

@@ -68,7 +68,7 @@ class Ownership:
     warnings: list[str] = field(default_factory=list)
 
 
-def claim(
+def resolve_ownership(
     origin: Origin, jobs: Sequence[CronJob], imported: Iterable["Schedule"], *, is_named: bool
 ) -> Ownership:
     """`imported` are the tenant's jobs from all crontabs. `is_named` says that --name was given."""

@@ -12,7 +12,7 @@ import click
 from raftsched import limits
 from raftsched.cli.apply import reconciling
 from raftsched.cli.apply.reconciling import PlannedChange
-from raftsched.cli.commands.schedule.imported_jobs import SOURCE_KIND, Origin, claim
+from raftsched.cli.commands.schedule.imported_jobs import SOURCE_KIND, Origin, resolve_ownership
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.common.output import note, print_json, warn
@@ -80,7 +80,7 @@ def import_(
     origin = _origin(path, name, host, queue)
     crontab = _read(file.read(limits.MAX_CRONTAB_BYTES + 1), path, system, zone)
     imported = invocation.client.schedules(source=SOURCE_KIND)
-    claimed = claim(origin, crontab.jobs, imported, is_named=name is not None)
+    claimed = resolve_ownership(origin, crontab.jobs, imported, is_named=name is not None)
     jobs = claimed.jobs
     schedules = [_schedule(job_name, job, origin) for job_name, job in jobs.items()]
     comparison = reconciling.compare(invocation.client, schedules, claimed.owned)
@@ -112,7 +112,7 @@ def import_(
         )
     else:
         changes = [PlannedChange(each.name, "paused") for each in firing] + changes
-    reconciling.finish(invocation, schedules, changes, dry_run, yes)
+    reconciling.apply_changes(invocation, schedules, changes, dry_run, yes)
     _explain(crontab, queue, is_host_zone=zone is None)
     if leftovers and is_sound:
         note("The jobs that are no longer in the crontab are paused; --prune deletes them.")

@@ -79,10 +79,10 @@ def submit(
             raise click.UsageError("--id and --wait are for one task, not for a file.")
         from raftsched.cli.commands.task.file_submission import submit_file
 
-        tally = submit_file(invocation, file, options | ({"type": type} if type else {}))
-        if not tally.exit_code:
-            _warn_unless_served(invocation.client, tally.kinds)
-        raise click.exceptions.Exit(tally.exit_code)
+        summary = submit_file(invocation, file, options | ({"type": type} if type else {}))
+        if not summary.exit_code:
+            _warn_unless_served(invocation.client, summary.kinds)
+        raise click.exceptions.Exit(summary.exit_code)
     if type is None:
         raise click.UsageError("Give a TYPE, or a file with -f.")
     submitted = invocation.client.submit(type, **options)

@@ -44,10 +44,10 @@ def submit_file(invocation: Invocation, source: BinaryIO, defaults: dict[str, An
     with tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(source, copy)
         with io.TextIOWrapper(copy, "utf-8-sig", "surrogateescape", newline="") as text:
-            tally = _check(_rows(text), defaults)
-            _send(client, _rows(text), defaults, tally)
-    _print_tally(tally, invocation.json)
-    return tally
+            summary = _check(_rows(text), defaults)
+            _send(client, _rows(text), defaults, summary)
+    _print_counts(summary, invocation.json)
+    return summary
 
 
 def _rows(text: IO[str]) -> Iterator[Row]:
@@ -71,10 +71,10 @@ def _bad_file(cause: str) -> Failure:
 
 
 def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> RowCounts:
-    tally, faults = RowCounts(), 0
+    summary, faults = RowCounts(), 0
     with progress("Checking rows") as show:
         for row in rows:
-            tally.rows += 1
+            summary.rows += 1
             try:
                 message = checked(new_task(row, defaults))
             except ValueError as error:
@@ -82,63 +82,67 @@ def _check(rows: Iterator[Row], defaults: dict[str, Any]) -> RowCounts:
                 if (faults := faults + 1) == MAX_FAULTS_SHOWN:
                     raise _bad_file(f"gave up checking after {faults} bad lines") from None
                 continue
-            if len(tally.kinds) < MAX_KINDS_CHECKED:
-                tally.kinds.add((message.options.queue or limits.DEFAULT_QUEUE, message.type))
-            if tally.rows % ROWS_PER_REDRAW == 0:
-                show(tally.rows)
+            if len(summary.kinds) < MAX_KINDS_CHECKED:
+                summary.kinds.add((message.options.queue or limits.DEFAULT_QUEUE, message.type))
+            if summary.rows % ROWS_PER_REDRAW == 0:
+                show(summary.rows)
     if faults:
         raise _bad_file(f"{faults} bad line{'s' if faults > 1 else ''}")
-    return tally
+    return summary
 
 
-def _send(client: Client, rows: Iterator[Row], defaults: dict[str, Any], tally: RowCounts) -> None:
+def _send(
+    client: Client, rows: Iterator[Row], defaults: dict[str, Any], summary: RowCounts
+) -> None:
     unanswered_lines: deque[int] = deque()
 
     def tasks() -> Iterator[NewTask]:
         for row in rows:
             unanswered_lines.append(row.line)
-            tally.last_sent_line = row.line
+            summary.last_sent_line = row.line
             yield new_task(row, defaults)
 
     try:
-        with progress("Submitting rows", tally.rows) as show:
+        with progress("Submitting rows", summary.rows) as show:
             for done, outcome in enumerate(client.submit_each(tasks())):
                 if isinstance(outcome, Refusal):
-                    _record_refusal(unanswered_lines[0], outcome, tally)
+                    _record_refusal(unanswered_lines[0], outcome, summary)
                 else:
-                    tally.counts["created" if outcome.created else "existing"] += 1
+                    summary.counts["created" if outcome.created else "existing"] += 1
                 unanswered_lines.popleft()
                 if done % ROWS_PER_REDRAW == 0:
                     show(done)
     except KeyboardInterrupt:
-        tally.counts["unknown"] += len(unanswered_lines)
-        tally.exit_code = Exit.OUTCOME_UNKNOWN
+        summary.counts["unknown"] += len(unanswered_lines)
+        summary.exit_code = Exit.OUTCOME_UNKNOWN
         if unanswered_lines:
             first, last = unanswered_lines[0], unanswered_lines[-1]
             note(f"lines {first} to {last}: may or may not have been submitted: interrupted")
 
 
-def _record_refusal(line: int, refusal: Refusal, tally: RowCounts) -> None:
+def _record_refusal(line: int, refusal: Refusal, summary: RowCounts) -> None:
     error = refusal.error
     if isinstance(error, OutcomeUnknown):
-        tally.counts["unknown"] += 1
+        summary.counts["unknown"] += 1
         note(f"line {line}: may or may not have been submitted as {refusal.id}: {error}")
     else:
-        tally.counts["refused"] += 1
+        summary.counts["refused"] += 1
         note(f"line {line}: not submitted: {error}")
     # Exit code 2 is kept for a file of which nothing was submitted.
     code = Exit.of(error) if isinstance(error, Unavailable) else Exit.REFUSED
-    tally.exit_code = max(tally.exit_code, code)
+    summary.exit_code = max(summary.exit_code, code)
 
 
-def _print_tally(tally: RowCounts, as_json: bool) -> None:
-    counts = {name: tally.counts[name] for name in ("created", "existing", "refused", "unknown")}
+def _print_counts(summary: RowCounts, as_json: bool) -> None:
+    counts = {name: summary.counts[name] for name in ("created", "existing", "refused", "unknown")}
     submitted = counts["created"] + counts["existing"]
-    unsent = tally.rows - sum(counts.values())
+    unsent = summary.rows - sum(counts.values())
     if unsent:
-        note(f"lines after {tally.last_sent_line}: not submitted: stopped before them")
+        note(f"lines after {summary.last_sent_line}: not submitted: stopped before them")
     if as_json:
-        print_json({"rows": tally.rows, "submitted": submitted, **counts, "unsent": unsent})
+        print_json({"rows": summary.rows, "submitted": submitted, **counts, "unsent": unsent})
         return
     details = [f"{count} {name}" for name, count in {**counts, "unsent": unsent}.items() if count]
-    click.echo(f"Submitted {submitted} of {tally.rows} rows: {', '.join(details) or 'none found'}.")
+    click.echo(
+        f"Submitted {submitted} of {summary.rows} rows: {', '.join(details) or 'none found'}."
+    )

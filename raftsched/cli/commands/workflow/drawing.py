@@ -25,11 +25,13 @@ _JOINTS = {
 
 def draw(depends_on: Mapping[str, Sequence[str]]) -> list[str] | None:
     """Steps must follow their dependencies. None if the graph is too wide to be read."""
-    last_dependent = {each: name for name, needs in depends_on.items() for each in needs}
+    last_dependent = {
+        each: name for name, dependencies in depends_on.items() for each in dependencies
+    }
     lines: list[str | None] = []  # the step that each comes from
     rows = []
-    for name, needs in depends_on.items():
-        wanted = set(needs)
+    for name, dependencies in depends_on.items():
+        wanted = set(dependencies)
         joined = [column for column, source in enumerate(lines) if source in wanted]
         ending = [column for column in joined if last_dependent[lines[column] or ""] == name]
         own = next(iter(ending or (c for c, source in enumerate(lines) if not source)), len(lines))
@@ -40,7 +42,7 @@ def draw(depends_on: Mapping[str, Sequence[str]]) -> list[str] | None:
         row = ""
         for column, source in enumerate(lines):
             if column == own:
-                row += "●" if needs else "○"
+                row += "●" if dependencies else "○"
             elif column in joined:
                 row += _JOINTS[column not in ending, column > left, column < right]
             else:

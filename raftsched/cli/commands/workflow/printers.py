@@ -107,8 +107,8 @@ def _print_graph(
     drawn = draw({step.name: step.depends_on for step in steps})
     width = max(map(len, drawn)) + 1 if drawn else 0
     rows = (
-        [f"{drawn[place] if drawn else '':<{width}}{step.name}", _after(step), *cells[place]]
-        for place, step in enumerate(steps)
+        [f"{drawn[position] if drawn else '':<{width}}{step.name}", _after(step), *cells[position]]
+        for position, step in enumerate(steps)
     )
     click.echo()
     print_table([" " * width + "step", "after", *headings], rows)

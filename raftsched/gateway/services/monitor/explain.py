@@ -20,7 +20,7 @@ from raftsched.core.api import (
     decode_spec,
 )
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.routing.scatter import gather_or_cancel
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring.live_attempts import LiveAttempt
@@ -46,14 +46,14 @@ class _Limit(NamedTuple):
 
 class Explainer:
     def __init__(
-        self, node: Node, list_workers: ListWorkers, seen: TaskSnapshot, call: Call
+        self, node: Node, list_workers: ListWorkers, snapshot: TaskSnapshot, call: Call
     ) -> None:
         self._node = node
         self._list_workers = list_workers
         self._policy = DispatchPolicy(node.settings)
-        self._seen = seen
-        self._record = seen.record
-        self._spec = decode_spec(seen.record.spec)
+        self._snapshot = snapshot
+        self._record = snapshot.record
+        self._spec = decode_spec(snapshot.record.spec)
         self._call = call
 
     async def reason(self, live: LiveAttempt | None) -> Reason:
@@ -61,7 +61,7 @@ class Explainer:
         links = self._record.links
         if self._record.stopping or (live and live.stopping):
             return self._still_running(live)
-        match self._seen.state:
+        match self._snapshot.state:
             case State.WAITING if links and links.join and links.join.is_held:
                 message = "it waits for its run to settle, and for any cancelled handler to stop"
                 return Reason(pb.WAIT_REASON_DEPENDENCY, message)
@@ -76,10 +76,10 @@ class Explainer:
             case State.QUEUED:
                 return await self._queued()
             case State.RUNNING if links and links.family:
-                tally = links.family.tally
+                endings = links.family.tally
                 return Reason(
                     pb.WAIT_REASON_CHILDREN,
-                    f"{tally.unfinished} of its {tally.size} children have not ended",
+                    f"{endings.unfinished} of its {endings.size} children have not ended",
                 )
             case State.RUNNING if live and live.awaited_id:
                 # That task may be in a queue that the caller's token does not reach.
@@ -107,13 +107,13 @@ class Explainer:
         )
 
     async def _dependencies(self, unfinished: int) -> Reason:
-        router, tenant, task_id = self._node.router, self._spec.tenant, self._seen.id
+        router, tenant, task_id = self._node.router, self._spec.tenant, self._snapshot.id
         partition = router.partition_of(tenant, task_id)
         blockers = await router.ask(partition, ReadBlockers(tenant, task_id), self._call.deadline())
         message = (
             f"{unfinished} of its dependencies {'has' if unfinished == 1 else 'have'} not ended"
         )
-        return Reason(pb.WAIT_REASON_DEPENDENCY, _naming(message, blockers, unfinished), blockers)
+        return Reason(pb.WAIT_REASON_DEPENDENCY, _with_ids(message, blockers, unfinished), blockers)
 
     def _time(self) -> Reason:
         record, now_us = self._record, self._node.env.clock.wall_us()
@@ -121,7 +121,7 @@ class Explainer:
         due = f"{datetime.fromtimestamp(record.due_us // SECOND_US, UTC):%FT%T}Z, in {left}"
         if record.attempts and record.attempts[-1].outcome is Outcome.SNOOZED:
             return Reason(pb.WAIT_REASON_NOT_DUE, f"its handler snoozed it until {due}")
-        if self._seen.state is State.RETRYING:
+        if self._snapshot.state is State.RETRYING:
             return Reason(
                 pb.WAIT_REASON_BACKOFF,
                 f"attempt {record.attempt} failed, and it backs off until {due}",
@@ -141,7 +141,7 @@ class Explainer:
         limits = self._limits()
         for limit in (limit for limit in limits if limit.limits.max_running):
             if (holders := await self._holders(limit)).count >= (most := limit.limits.max_running):
-                message = _naming(
+                message = _with_ids(
                     f"{limit.whose} is at its max_running of {most}", holders.ids, holders.count
                 )
                 return Reason(pb.WAIT_REASON_RUNNING_LIMIT, message, holders.ids)
@@ -167,11 +167,11 @@ class Explainer:
         rates = [(limit.whose, rate) for limit in limits if (rate := limit.limits.rate)]
         if rates:
             whose, rate = min(rates, key=lambda pair: pair[1].per_s)
-            return Reason(pb.WAIT_REASON_RATE_LIMIT, f"{whose} has a rate of {_spell(rate)}")
+            return Reason(pb.WAIT_REASON_RATE_LIMIT, f"{whose} has a rate of {_format_rate(rate)}")
         return Reason(pb.WAIT_REASON_ITS_TURN, "a worker is free, and it is about to start")
 
     def _limits(self) -> list[_Limit]:
-        spec, root = self._spec, ids.root_of(self._seen.id)
+        spec, root = self._spec, ids.root_of(self._snapshot.id)
         scopes = {
             f"queue {spec.queue}": (spec.queue, ""),
             f"type {spec.type}": ("", spec.type),
@@ -189,7 +189,9 @@ class Explainer:
     async def _holders(self, limit: _Limit) -> Holders:
         query = ReadHolders(self._spec.tenant, limit.scope, limit.key, self._call.access.queues)
         ask, deadline = self._node.router.ask, self._call.deadline()
-        parts = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        parts = await gather_or_cancel(
+            [ask(p, query, deadline) for p in self._node.topology.map.partitions]
+        )
         named = sorted(task_id for part in parts for task_id in part.ids)
         return Holders(sum(part.count for part in parts), named[:NAMED_TASKS])
 
@@ -204,10 +206,10 @@ class Explainer:
         return connected.capacity.slots - reserved
 
 
-def _naming(message: str, some: Sequence[str], count: int) -> str:
+def _with_ids(message: str, some: Sequence[str], count: int) -> str:
     more = f" and {count - len(some)} more" if count > len(some) else ""
     return f"{message}: {', '.join(some)}{more}" if some else message
 
 
-def _spell(rate: Rate) -> str:
+def _format_rate(rate: Rate) -> str:
     return f"{rate.count} in {rate.period_us / SECOND_US:g} s"

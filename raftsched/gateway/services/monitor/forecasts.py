@@ -38,7 +38,7 @@ def minutes_of(request: pb.GetForecastRequest) -> tuple[int, int]:
 
 def view(
     queue: str,
-    outlook: QueueForecast,
+    predicted: QueueForecast,
     first_minute: int,
     step: int,
     workers: Sequence[ConnectedWorker],
@@ -48,12 +48,12 @@ def view(
     per_worker = max(sum(slots) // len(slots), 1) if slots else limits.DEFAULT_CONCURRENCY
     forecast = pb.QueueForecast(
         name=queue,
-        run_time=None if outlook.run_us is None else duration(outlook.run_us),
+        run_time=None if predicted.run_us is None else duration(predicted.run_us),
         connected_workers=len(slots),
         slots_per_worker=per_worker,
     )
-    for number, places in groupby(sorted(outlook.minutes), lambda m: (first_minute + m) // step):
-        minutes = [outlook.minutes[place] for place in places]
+    for number, offsets in groupby(sorted(predicted.minutes), lambda m: (first_minute + m) // step):
+        minutes = [predicted.minutes[offset] for offset in offsets]
         most_slots = max(each.slots for each in minutes)
         forecast.steps.add(
             start_time=views.timestamp(number * step * MINUTE_US),

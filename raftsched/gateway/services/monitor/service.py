@@ -31,7 +31,7 @@ from raftsched.node.monitoring.meters import HISTORY_STEP_S, HISTORY_STEPS
 from raftsched.node.node import Node
 from raftsched.v1 import monitor_service_pb2 as pb
 
-FORECAST_PATIENCE_S = 60
+FORECAST_TIMEOUT_S = 60
 FORECASTS_AT_ONCE = 2  # which bounds their memory
 
 
@@ -39,7 +39,7 @@ class MonitorService:
     def __init__(self, node: Node, list_workers: ListWorkers) -> None:
         self._node = node
         self._list_workers = list_workers
-        self._gatherer = ClusterReader(node.host)
+        self._cluster_reader = ClusterReader(node.host)
         self._policy = DispatchPolicy(node.settings)
         self._forecasting = asyncio.Semaphore(FORECASTS_AT_ONCE)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by tenant
@@ -50,15 +50,15 @@ class MonitorService:
         tenant, router = fields.tenant(request.tenant), self._node.router
         ids.check_id(request.id)
         partition = router.partition_of(tenant, request.id)
-        [seen] = await router.ask(partition, Get(tenant, [request.id]), call.deadline())
-        if seen is None or seen.record.is_outside(call.access.queues):
+        [snapshot] = await router.ask(partition, Get(tenant, [request.id]), call.deadline())
+        if snapshot is None or snapshot.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {request.id!r}")
         await self._node.settings_loaded(call.deadline())
-        live = await self._live_attempt(tenant, seen)
-        reason = await Explainer(self._node, self._list_workers, seen, call).reason(live)
-        is_running = seen.record.state is State.RUNNING
+        live = await self._live_attempt(tenant, snapshot)
+        reason = await Explainer(self._node, self._list_workers, snapshot, call).reason(live)
+        is_running = snapshot.record.state is State.RUNNING
         return pb.ExplainTaskResponse(
-            task=views.task(seen),
+            task=views.task(snapshot),
             reason=reason.kind,
             message=reason.message,
             blockers=reason.blockers,
@@ -66,16 +66,16 @@ class MonitorService:
             progress_message=live.message if live and is_running else "",
         )
 
-    async def _live_attempt(self, tenant: str, seen: TaskSnapshot) -> LiveAttempt | None:
+    async def _live_attempt(self, tenant: str, snapshot: TaskSnapshot) -> LiveAttempt | None:
         """The latest news of the task's handler, if one may be running."""
-        record = seen.record
+        record = snapshot.record
         if record.stopping:
             session, token = record.stopping.session, record.stopping.token
         elif record.state is State.RUNNING:
             session, token = record.session, record.attempts[-1].token
         else:
             return None
-        return (await self._live([(tenant, session, seen.id, token)])).get(0)
+        return (await self._live([(tenant, session, snapshot.id, token)])).get(0)
 
     async def list_logs(self, request: pb.ListLogsRequest, call: Call) -> pb.ListLogsResponse:
         tenant, router = fields.tenant(request.tenant), self._node.router
@@ -89,8 +89,8 @@ class MonitorService:
             raise NotFound(f"there is no task or schedule {request.id!r}")
         running = [log for log in page.logs if log.session]
         leases = [(tenant, log.session, log.task_id, log.attempt.token) for log in running]
-        for place, live in (await self._live(leases)).items():
-            running[place].text = matching_lines(live.log, search) if search else live.log
+        for position, live in (await self._live(leases)).items():
+            running[position].text = matching_lines(live.log, search) if search else live.log
         logs = (
             pb.AttemptLog(task_id=log.task_id, attempt=views.attempt(log.attempt), text=log.text)
             for log in page.logs
@@ -105,19 +105,19 @@ class MonitorService:
     ) -> pb.GetActivityResponse:
         tenant, step_us = fields.tenant(request.tenant), HISTORY_STEP_S * SECOND_US
         await self._node.settings_loaded(call.deadline())
-        doings, backlogs = await asyncio.gather(
-            self._gatherer.doings(tenant), self._gatherer.backlogs(tenant)
+        activity, backlogs = await asyncio.gather(
+            self._cluster_reader.doings(tenant), self._cluster_reader.backlogs(tenant)
         )
         response, now = (
             pb.GetActivityResponse(step=duration(step_us)),
             self._node.env.clock.wall_us() // step_us,
         )
         for step in range(now - HISTORY_STEPS, now):
-            response.history.append(_view(doings.history.get(step, Activity()), step * step_us))
-        for name in sorted({*doings.recent, *backlogs}):
+            response.history.append(_view(activity.history.get(step, Activity()), step * step_us))
+        for name in sorted({*activity.recent, *backlogs}):
             response.queues.add(
                 name=name[1],
-                recent=_view(doings.recent.get(name, Activity())),
+                recent=_view(activity.recent.get(name, Activity())),
                 oldest_age=duration(backlogs.get(name, Backlog()).oldest_age_us),
                 lateness_budget=duration(self._policy.lateness_budget_us(*name)),
             )
@@ -129,7 +129,7 @@ class MonitorService:
         tenant, (horizon, step) = fields.tenant(request.tenant), forecasts.minutes_of(request)
         queue = request.queue and fields.name(request.queue, "queue")
         await self._node.settings_loaded(call.deadline())
-        forecast = await self._forecast(tenant, horizon, queue, call.deadline(FORECAST_PATIENCE_S))
+        forecast = await self._forecast(tenant, horizon, queue, call.deadline(FORECAST_TIMEOUT_S))
         workers, first = await self._list_workers(tenant, call), forecast.first_minute
         totals = {
             name: sum(m.tasks for m in each.minutes.values())
@@ -167,7 +167,7 @@ class MonitorService:
 
     async def _live(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
         """A worker that has moved has left an older one at its last node."""
-        answers = await self._gatherer.from_nodes(GetLive(leases)) if leases else []
+        answers = await self._cluster_reader.from_nodes(GetLive(leases)) if leases else []
         found = (pair for answer in answers for pair in answer.items())
         return dict(sorted(found, key=lambda pair: pair[1].time_us))
 

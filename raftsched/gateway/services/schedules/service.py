@@ -21,7 +21,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
-from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
+from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition, scatter
 from raftsched.gateway.services import quotas
 from raftsched.gateway.services.schedules import views as schedule_views
 from raftsched.gateway.services.tasks import views
@@ -50,7 +50,7 @@ class ScheduleService:
         self, request: pb.PutScheduleRequest, call: Call
     ) -> pb.PutScheduleResponse:
         tenant = fields.tenant(request.tenant)
-        wanted = self._wanted(tenant, request.definition)
+        wanted = self._parse(tenant, request.definition)
         wanted.expected_version = request.expected_version
         [answer] = await self._put(tenant, request.request_id, [wanted], call)
         if isinstance(answer, Refusal):
@@ -69,7 +69,7 @@ class ScheduleService:
             try:
                 if given.name in valid:
                     raise InvalidArgument(f"name {given.name!r} is given twice")
-                valid[given.name] = self._wanted(tenant, given), result
+                valid[given.name] = self._parse(tenant, given), result
             except InvalidArgument as error:
                 result.MergeFrom(pb.PutScheduleResult(error=views.error(Refusal.of(error))))
             if number % _PARSE_STEP == 0:
@@ -87,7 +87,9 @@ class ScheduleService:
                 )
         if request.dry_run:
             new = [one for one in response.results if one.effect == pb.PUT_EFFECT_CREATED]
-            verdicts = await quotas.weigh(self._node, tenant, "schedules", [1] * len(new), call)
+            verdicts = await quotas.check_quota(
+                self._node, tenant, "schedules", [1] * len(new), call
+            )
             for result, refusal in zip(new, verdicts, strict=True):
                 result.MergeFrom(pb.PutScheduleResult(error=views.error(refusal)))
         return response
@@ -109,7 +111,9 @@ class ScheduleService:
             fields.text(request.source, "source", limits.MAX_ID_BYTES),
         )
         ask, deadline = self._node.router.ask, call.deadline()
-        pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        pages = await gather_or_cancel(
+            [ask(p, query, deadline) for p in self._node.topology.map.partitions]
+        )
         found = [(page.schedules, page.examined_through) for page in pages]
         listed, token = merged_page(found, query.limit, schedule_views.schedule)
         return pb.ListSchedulesResponse(schedules=listed, next_page_token=token)
@@ -137,14 +141,14 @@ class ScheduleService:
         self, request: pb.PauseScheduleRequest, call: Call
     ) -> pb.PauseScheduleResponse:
         return pb.PauseScheduleResponse(
-            schedule=await self._show(ScheduleAction.PAUSE, request, call)
+            schedule=await self._change_and_get(ScheduleAction.PAUSE, request, call)
         )
 
     async def resume_schedule(
         self, request: pb.ResumeScheduleRequest, call: Call
     ) -> pb.ResumeScheduleResponse:
         return pb.ResumeScheduleResponse(
-            schedule=await self._show(ScheduleAction.RESUME, request, call)
+            schedule=await self._change_and_get(ScheduleAction.RESUME, request, call)
         )
 
     async def delete_schedule(
@@ -172,11 +176,11 @@ class ScheduleService:
     async def stop_backfill(
         self, request: pb.StopBackfillRequest, call: Call
     ) -> pb.StopBackfillResponse:
-        schedule = await self._show(ScheduleAction.STOP_BACKFILL, request, call)
+        schedule = await self._change_and_get(ScheduleAction.STOP_BACKFILL, request, call)
         return pb.StopBackfillResponse(schedule=schedule)
 
-    def _wanted(self, tenant: str, given: pb.ScheduleDefinition) -> ScheduleToPut:
-        return schedule_views.wanted(tenant, given, self._node.peers.formats.in_use)
+    def _parse(self, tenant: str, given: pb.ScheduleDefinition) -> ScheduleToPut:
+        return schedule_views.parse_schedule(tenant, given, self._node.peers.formats.in_use)
 
     async def _put(
         self,
@@ -198,8 +202,8 @@ class ScheduleService:
         def size_of(wanted: ScheduleToPut) -> int:
             return len(wanted.payload) + len(wanted.definition) + _PLAN_BYTES
 
-        places = places_by_partition(node, tenant, [wanted.name for wanted in schedules])
-        return await scatter(schedules, places, size_of, send)
+        positions = positions_by_partition(node, tenant, [wanted.name for wanted in schedules])
+        return await scatter(schedules, positions, size_of, send)
 
     async def _change(
         self, action: ScheduleAction, request: _ChangeRequest, call: Call, *range_us: int
@@ -217,7 +221,7 @@ class ScheduleService:
         assert answer is not None, "the leader plans until a plan holds"
         return answer
 
-    async def _show(
+    async def _change_and_get(
         self, action: ScheduleAction, request: _ChangeRequest, call: Call
     ) -> pb.Schedule:
         await self._change(action, request, call)

@@ -28,7 +28,7 @@ from raftsched.v1 import schedule_service_pb2 as pb
 _MAX_COUNT = 2**53
 
 
-def wanted(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> ScheduleToPut:
+def parse_schedule(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> ScheduleToPut:
     name, payload = fields.name(given.name, "name"), given.payload
     if len(payload) > limits.MAX_PAYLOAD_BYTES:
         raise InvalidArgument(
@@ -168,13 +168,13 @@ def _warning(calendar: Calendar) -> str:
     return ""
 
 
-def run(seen: TaskSnapshot | None, skip: Skip | None) -> pb.ScheduleRun:
-    if seen is not None:
-        cause = cause_of(seen.id.partition(ids.CHILD)[2].encode())
+def run(snapshot: TaskSnapshot | None, skip: Skip | None) -> pb.ScheduleRun:
+    if snapshot is not None:
+        cause = cause_of(snapshot.id.partition(ids.CHILD)[2].encode())
         return pb.ScheduleRun(
-            tick_time=views.timestamp(seen.record.sent_due_us),
+            tick_time=views.timestamp(snapshot.record.sent_due_us),
             cause=pb.RunCause.ValueType(cause),
-            task=views.task(seen, with_payloads=False),
+            task=views.task(snapshot, with_payloads=False),
         )
     assert skip is not None
     skipped = pb.SkippedTicks(

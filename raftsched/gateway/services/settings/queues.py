@@ -11,20 +11,20 @@ from raftsched.v1 import queue_service_pb2 as pb
 
 class QueueService:
     def __init__(self, node: Node) -> None:
-        self._book = SettingsStore(node, QUEUES, SetQueue, QUEUE_FIELDS)
+        self._store = SettingsStore(node, QUEUES, SetQueue, QUEUE_FIELDS)
 
     async def get_queue_settings(
         self, request: pb.GetQueueSettingsRequest, call: Call
     ) -> pb.GetQueueSettingsResponse:
         call.access.require_queue(request.name)
-        view = await self._book.get(name_in(request), call)
+        view = await self._store.get(name_in(request), call)
         return pb.GetQueueSettingsResponse(settings=pb.QueueSettings(**view))
 
     async def list_queue_settings(
         self, request: pb.ListQueueSettingsRequest, call: Call
     ) -> pb.ListQueueSettingsResponse:
         tenant = fields.tenant(request.tenant)
-        views, token = await self._book.page((tenant,), request, call, call.access.has_queue)
+        views, token = await self._store.page((tenant,), request, call, call.access.has_queue)
         settings = [pb.QueueSettings(**view) for view in views]
         return pb.ListQueueSettingsResponse(settings=settings, next_page_token=token)
 
@@ -32,5 +32,5 @@ class QueueService:
         self, request: pb.UpdateQueueSettingsRequest, call: Call
     ) -> pb.UpdateQueueSettingsResponse:
         call.access.require_queue(request.name)
-        view = await self._book.update(name_in(request), request, call)
+        view = await self._store.update(name_in(request), request, call)
         return pb.UpdateQueueSettingsResponse(settings=pb.QueueSettings(**view))

@@ -8,7 +8,7 @@ from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, plus
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import each
+from raftsched.gateway.routing.scatter import gather_or_cancel
 from raftsched.gateway.services.quotas import accounts_of
 from raftsched.gateway.services.settings.store import SettingsStore
 from raftsched.gateway.services.settings.views import TENANT_FIELDS
@@ -23,25 +23,25 @@ _DAY_ZERO = date(1970, 1, 1)
 class TenantService:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._book = SettingsStore(node, TENANTS, SetTenant, TENANT_FIELDS)
+        self._store = SettingsStore(node, TENANTS, SetTenant, TENANT_FIELDS)
 
     async def get_tenant_settings(
         self, request: pb.GetTenantSettingsRequest, call: Call
     ) -> pb.GetTenantSettingsResponse:
-        view = await self._book.get((fields.tenant(request.tenant),), call)
+        view = await self._store.get((fields.tenant(request.tenant),), call)
         return pb.GetTenantSettingsResponse(settings=pb.TenantSettings(**view))
 
     async def list_tenant_settings(
         self, request: pb.ListTenantSettingsRequest, call: Call
     ) -> pb.ListTenantSettingsResponse:
-        views, token = await self._book.page((), request, call)
+        views, token = await self._store.page((), request, call)
         settings = [pb.TenantSettings(**view) for view in views]
         return pb.ListTenantSettingsResponse(settings=settings, next_page_token=token)
 
     async def update_tenant_settings(
         self, request: pb.UpdateTenantSettingsRequest, call: Call
     ) -> pb.UpdateTenantSettingsResponse:
-        view = await self._book.update((fields.tenant(request.tenant),), request, call)
+        view = await self._store.update((fields.tenant(request.tenant),), request, call)
         return pb.UpdateTenantSettingsResponse(settings=pb.TenantSettings(**view))
 
     async def get_holdings(
@@ -88,10 +88,12 @@ class TenantService:
         query, deadline = ListUsage(tenant, after, last_day, size), call.deadline()
         ask, partitions = self._node.router.ask, self._node.topology.map.partitions
         totals: dict[tuple[int, str], Usage] = {}
-        for rows in await each([ask(partition, query, deadline) for partition in partitions]):
+        for rows in await gather_or_cancel(
+            [ask(partition, query, deadline) for partition in partitions]
+        ):
             for number, name, usage in rows:
                 totals[number, name] = plus(totals.get((number, name), Usage()), usage)
-        page = [_row(*place, totals[place]) for place in sorted(totals)[:size]]
+        page = [_row(*key, totals[key]) for key in sorted(totals)[:size]]
         last = f"{page[-1].day} {page[-1].tenant}" if len(page) == size else None
         return page, fields.page_token(last)
 

@@ -11,23 +11,23 @@ from raftsched.v1 import type_service_pb2 as pb
 
 class TypeService:
     def __init__(self, node: Node) -> None:
-        self._book = SettingsStore(node, TYPES, SetType, TYPE_FIELDS)
+        self._store = SettingsStore(node, TYPES, SetType, TYPE_FIELDS)
 
     async def get_type_settings(
         self, request: pb.GetTypeSettingsRequest, call: Call
     ) -> pb.GetTypeSettingsResponse:
-        view = await self._book.get(name_in(request), call)
+        view = await self._store.get(name_in(request), call)
         return pb.GetTypeSettingsResponse(settings=pb.TypeSettings(**view))
 
     async def list_type_settings(
         self, request: pb.ListTypeSettingsRequest, call: Call
     ) -> pb.ListTypeSettingsResponse:
-        views, token = await self._book.page((fields.tenant(request.tenant),), request, call)
+        views, token = await self._store.page((fields.tenant(request.tenant),), request, call)
         settings = [pb.TypeSettings(**view) for view in views]
         return pb.ListTypeSettingsResponse(settings=settings, next_page_token=token)
 
     async def update_type_settings(
         self, request: pb.UpdateTypeSettingsRequest, call: Call
     ) -> pb.UpdateTypeSettingsResponse:
-        view = await self._book.update(name_in(request), request, call)
+        view = await self._store.update(name_in(request), request, call)
         return pb.UpdateTypeSettingsResponse(settings=pb.TypeSettings(**view))

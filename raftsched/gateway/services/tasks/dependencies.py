@@ -7,12 +7,12 @@ from raftsched import ids, limits
 from raftsched.core.api import GetStates, NewLinks, Refusal, State, Stored, Submission
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
-from raftsched.gateway.routing.scatter import COMMAND_BYTES, places_by_partition, scatter
+from raftsched.gateway.routing.scatter import COMMAND_BYTES, positions_by_partition, scatter
 from raftsched.node.node import Node
 
 Answers = list[Stored | Refusal]
 
-_EDGES_A_COMMAND = 250
+_EDGES_PER_COMMAND = 250
 
 
 def parse(depends_on: Sequence[str]) -> tuple[str, ...]:
@@ -32,7 +32,7 @@ def check_parent_id(task_id: str) -> None:
 def weight_of(linking: NewLinks) -> int:
     """In bytes of a command, by the work that applying it takes."""
     graph = b"" if linking.edition is None else linking.edition.graph
-    return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_A_COMMAND
+    return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_PER_COMMAND
 
 
 async def submit_in_waves(
@@ -45,41 +45,49 @@ async def submit_in_waves(
     """A task may depend on those before it in the call, so it is sent only once they are stored."""
     answers: dict[int, Stored | Refusal] = {}
     faults: dict[str, Refusal | None] = {}  # why each dependency will not do, where that is known
-    for places in _waves(tasks):
-        unknown = {each: None for p in places for each in _far(tasks[p]) if each not in faults}
+    for positions in _waves(tasks):
+        unknown = {
+            each: None
+            for p in positions
+            for each in _remote_dependencies(tasks[p])
+            if each not in faults
+        }
         faults |= await _look_up(node, tenant, list(unknown), deadline)
-        for place in places:
-            if (linking := tasks[place].linking) is not None:
+        for position in positions:
+            if (linking := tasks[position].linking) is not None:
                 fault = next(filter(None, map(faults.get, linking.depends_on)), None)
                 if fault is not None and fault.error().retryable:
-                    answers[place] = fault
+                    answers[position] = fault
                 # Only the partition can tell that it is a repeat, which needs them no longer.
                 linking.refusal = linking.refusal or fault
-        ready = [place for place in places if place not in answers]
-        answers.update(zip(ready, await send([tasks[place] for place in ready]), strict=True))
-        for place in places:
-            task_id, answer = tasks[place].id, answers[place]
+        ready = [position for position in positions if position not in answers]
+        answers.update(zip(ready, await send([tasks[position] for position in ready]), strict=True))
+        for position in positions:
+            task_id, answer = tasks[position].id, answers[position]
             if isinstance(answer, Stored):
                 faults[task_id] = None
             elif answer.error().retryable:
                 unstored = Unavailable(f"its dependency {task_id!r} may not be stored yet")
                 faults[task_id] = Refusal.of(unstored)
-    return [answers[place] for place in range(len(tasks))]
+    return [answers[position] for position in range(len(tasks))]
 
 
 def _waves(tasks: list[Submission]) -> list[list[int]]:
     """A partition takes its tasks in order, so those that share a root can share a wave."""
     wave_of: dict[str, int] = {}
     waves: defaultdict[int, list[int]] = defaultdict(list)
-    for place, task in enumerate(tasks):
-        depends_on, far = task.linking.depends_on if task.linking else (), set(_far(task))
+    for position, task in enumerate(tasks):
+        depends_on, far = (
+            task.linking.depends_on if task.linking else (),
+            set(_remote_dependencies(task)),
+        )
         earlier = [wave_of[each] + (each in far) for each in depends_on if each in wave_of]
         wave_of[task.id] = wave = max([wave_of.get(task.id, 0), *earlier])
-        waves[wave].append(place)
+        waves[wave].append(position)
     return [waves[wave] for wave in sorted(waves)]
 
 
-def _far(task: Submission) -> list[str]:
+def _remote_dependencies(task: Submission) -> list[str]:
     root = ids.root_of(task.id)
     return (
         [each for each in task.linking.depends_on if ids.root_of(each) != root]
@@ -97,7 +105,7 @@ async def _look_up(
             states += await node.router.ask(partition, GetStates(tenant, rest), deadline)
         return states
 
-    found = await scatter(task_ids, places_by_partition(node, tenant, task_ids), len, read)
+    found = await scatter(task_ids, positions_by_partition(node, tenant, task_ids), len, read)
     return {
         task_id: each if isinstance(each, Refusal) else None if each else NewLinks.missing(task_id)
         for task_id, each in zip(task_ids, found, strict=True)

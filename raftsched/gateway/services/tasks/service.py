@@ -25,7 +25,7 @@ _ChangeRequest = (
 )
 
 # Time left after a wait, to answer in.
-_LAST_LOOK_S = 0.2
+_FINAL_READ_S = 0.2
 _VIEW_STEP = 500
 
 
@@ -57,15 +57,17 @@ class TaskService:
                 add(id=task_id, error=views.error(stored))
             else:
                 result = add()
-                result.MergeFromString(views.stored(stored.created, stored.state, stored.due_us))
+                result.MergeFromString(
+                    views.submit_result(stored.created, stored.state, stored.due_us)
+                )
                 result.id = task_id
-        views.fit(response, (result.error for result in response.results))
+        views.trim_errors(response, (result.error for result in response.results))
         return response
 
     async def get_task(self, request: pb.GetTaskRequest, call: Call) -> pb.GetTaskResponse:
         ids.check_id(request.id)
-        seen = await self._get(fields.tenant(request.tenant), request.id, call, request.stale)
-        return pb.GetTaskResponse(task=views.task(seen))
+        snapshot = await self._get(fields.tenant(request.tenant), request.id, call, request.stale)
+        return pb.GetTaskResponse(task=views.task(snapshot))
 
     async def get_tasks(self, request: pb.GetTasksRequest, call: Call) -> pb.GetTasksResponse:
         found: Mapping[int, TaskSnapshot | tuple[int, int] | None]
@@ -77,17 +79,17 @@ class TaskService:
         response = pb.GetTasksResponse()
         # The ids that remain are sent back, so they count too.
         room = max(limits.ANSWER_BUDGET_BYTES - request.ByteSize(), 1)
-        for place, task_id in enumerate(request.ids):
-            if place not in found or room <= 0:
+        for position, task_id in enumerate(request.ids):
+            if position not in found or room <= 0:
                 response.remaining_ids.append(task_id)
-            elif (answer := found[place]) is None or (
+            elif (answer := found[position]) is None or (
                 isinstance(answer, TaskSnapshot) and answer.record.is_outside(queues)
             ):
                 response.missing_ids.append(task_id)
             elif isinstance(answer, TaskSnapshot):
                 response.tasks.append(task := views.task(answer))
                 room -= task.ByteSize()
-                if place % _VIEW_STEP == 0:
+                if position % _VIEW_STEP == 0:
                     await asyncio.sleep(0)
             else:
                 response.tasks.add(id=task_id, state=answer[0], version=answer[1])
@@ -96,10 +98,10 @@ class TaskService:
     async def list_tasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
         found, through = await reading.read_page(self._node, request, call.deadline())
         response, room = pb.ListTasksResponse(), limits.ANSWER_BUDGET_BYTES
-        for seen in (each for each in found if not each.record.is_outside(call.access.queues)):
-            response.tasks.append(task := views.task(seen, with_payloads=request.with_payloads))
+        for snapshot in (each for each in found if not each.record.is_outside(call.access.queues)):
+            response.tasks.append(task := views.task(snapshot, with_payloads=request.with_payloads))
             if (room := room - task.ByteSize()) <= 0:
-                through = seen.id
+                through = snapshot.id
                 break
         response.next_page_token = fields.page_token(through)
         return response
@@ -108,16 +110,16 @@ class TaskService:
         tenant, now = fields.tenant(request.tenant), asyncio.get_running_loop().time()
         ids.check_id(request.id)
         wait_s = fields.wait_s(request.wait if request.HasField("wait") else None)
-        wait_s = max(min(wait_s, call.answer_by - now - _LAST_LOOK_S), 0)
+        wait_s = max(min(wait_s, call.answer_by - now - _FINAL_READ_S), 0)
         router, wait = self._node.router, Wait(tenant, request.id, int(wait_s * limits.SECOND_US))
         try:
             partition = router.partition_of(tenant, request.id)
-            seen = await router.ask(partition, wait, now + wait_s + _LAST_LOOK_S / 2)
+            snapshot = await router.ask(partition, wait, now + wait_s + _FINAL_READ_S / 2)
         except Unavailable:  # A new leader starts the wait over, and so outlasts it.
-            seen = None
-        if seen is None or seen.record.is_outside(call.access.queues):
-            seen = await self._get(tenant, request.id, call)
-        return pb.WaitTaskResponse(task=views.task(seen))
+            snapshot = None
+        if snapshot is None or snapshot.record.is_outside(call.access.queues):
+            snapshot = await self._get(tenant, request.id, call)
+        return pb.WaitTaskResponse(task=views.task(snapshot))
 
     async def cancel_task(self, request: pb.CancelTaskRequest, call: Call) -> pb.CancelTaskResponse:
         return pb.CancelTaskResponse(task=await self._change(Operation.CANCEL, request, call))
@@ -148,10 +150,12 @@ class TaskService:
     ) -> TaskSnapshot:
         router = self._node.router
         partition = router.partition_of(tenant, task_id)
-        [seen] = await router.read(partition, Get(tenant, [task_id]), call.deadline(), stale=stale)
-        if seen is None or seen.record.is_outside(call.access.queues):
+        [snapshot] = await router.read(
+            partition, Get(tenant, [task_id]), call.deadline(), stale=stale
+        )
+        if snapshot is None or snapshot.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {task_id!r}")
-        return seen
+        return snapshot
 
     async def _change(
         self, operation: Operation, request: _ChangeRequest, call: Call, due_us: int = 0

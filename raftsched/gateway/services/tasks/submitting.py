@@ -16,7 +16,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import random_id, request_id_for
-from raftsched.gateway.routing.scatter import COMMAND_ITEMS, places_by_partition, scatter
+from raftsched.gateway.routing.scatter import COMMAND_ITEMS, positions_by_partition, scatter
 from raftsched.gateway.services.tasks import dependencies
 from raftsched.gateway.services.tasks.specs import (
     queue_defaults,
@@ -51,13 +51,13 @@ async def submit(
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
-    for place, task in enumerate(tasks):
+    for position, task in enumerate(tasks):
         try:
-            valid.append(parser.parse(task, place))
+            valid.append(parser.parse(task, position))
         except (InvalidArgument, PermissionDenied) as error:
             shown = task.id.encode()[: limits.MAX_ID_BYTES].decode(errors="ignore")
-            refused.append((place, shown, Refusal.of(error)))
-        if place % COMMAND_ITEMS == 0 and place:
+            refused.append((position, shown, Refusal.of(error)))
+        if position % COMMAND_ITEMS == 0 and position:
             await asyncio.sleep(0)
     specs = list(parser.specs)
 
@@ -71,8 +71,8 @@ async def submit(
         return size if task.linking is None else size + dependencies.weight_of(task.linking)
 
     async def send_all(wave: list[Submission]) -> list[Stored | Refusal]:
-        places = places_by_partition(node, tenant, [task.id for task in wave])
-        return await scatter(wave, places, size_of, send)
+        positions = positions_by_partition(node, tenant, [task.id for task in wave])
+        return await scatter(wave, positions, size_of, send)
 
     task_ids = [task.id for task in valid]
     if len(set(task_ids)) < len(task_ids):
@@ -82,8 +82,8 @@ async def submit(
     else:
         answers = await send_all(valid)
     results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
-    for place, task_id, refusal in refused:
-        results.insert(place, (task_id, refusal))
+    for position, task_id, refusal in refused:
+        results.insert(position, (task_id, refusal))
     return results
 
 
@@ -103,10 +103,10 @@ def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
     used: dict[int, int] = {}
     for task in chunk:
         task.spec = used.setdefault(task.spec, len(used))
-    return [specs[place] for place in used]
+    return [specs[position] for position in used]
 
 
-def _share(task_id: str, allowed_us: int) -> int:
+def _jitter_for(task_id: str, allowed_us: int) -> int:
     """The id fixes it, so that a repeated submission is the same task."""
     return allowed_us * int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest()) >> 64
 
@@ -114,7 +114,7 @@ def _share(task_id: str, allowed_us: int) -> int:
 def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: int) -> int:
     if 0 < sent_due_us <= expires_us < sent_due_us + allowed_us:
         raise InvalidArgument("jitter must not reach past expire_time")
-    return _share(task_id, allowed_us)
+    return _jitter_for(task_id, allowed_us)
 
 
 class _Parser:
@@ -134,9 +134,9 @@ class _Parser:
         self._trace = cache(_parse_trace)
         self.specs: dict[bytes, int] = {}
 
-    def parse(self, task: EncodedNewTask, place: int) -> Submission:
+    def parse(self, task: EncodedNewTask, position: int) -> Submission:
         key, payload = task.key, task.payload
-        task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{place:04}"
+        task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{position:04}"
         if key:
             task_id = ids.keyed_id(key, task_id)
         ids.check_new_id(task_id)
@@ -146,7 +146,7 @@ class _Parser:
             )
         compared = task.compared_options if task.HasField("compared_options") else None
         shape = task.type, task.options, bool(key), compared
-        spec_place, queue_jitter_us, is_parent = self._shapes.get(shape) or self._add(
+        spec_index, queue_jitter_us, is_parent = self._shapes.get(shape) or self._add(
             shape, payload
         )
         if is_parent:
@@ -164,12 +164,12 @@ class _Parser:
             allowed_us = fields.duration_us(Duration.FromString(task.jitter), "jitter")
             own_jitter_us = _own_jitter_us(task_id, allowed_us, sent_due_us, expires_us)
             sent_due_us += own_jitter_us if sent_due_us > 0 else -own_jitter_us
-        submission = Submission(task_id, spec_place, payload, sent_due_us, expires_us, task.replace)
+        submission = Submission(task_id, spec_index, payload, sent_due_us, expires_us, task.replace)
         submission.own_jitter_us = own_jitter_us
         if trace := task.trace:
             submission.trace = self._trace(trace)
         if queue_jitter_us and not task.HasField("jitter"):
-            submission.jitter_us = _share(task_id, queue_jitter_us)
+            submission.jitter_us = _jitter_for(task_id, queue_jitter_us)
         if task.depends_on or self._run is not None:
             submission.linking, self.has_links = self._linking(task), True
         return submission
@@ -192,9 +192,9 @@ class _Parser:
             self._node, spec if self._run is None else run_spec(spec, payload)
         )
         self._access.require_queue(decode_spec(spec).queue)
-        place = self.specs.setdefault(spec, len(self.specs))
+        position = self.specs.setdefault(spec, len(self.specs))
         jitter_us = queue_defaults(self._node, spec).jitter_us or 0
-        self._shapes[shape] = place, jitter_us, decode_spec(spec).mode is not None
+        self._shapes[shape] = position, jitter_us, decode_spec(spec).mode is not None
         return self._shapes[shape]
 
 

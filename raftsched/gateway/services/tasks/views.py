@@ -45,7 +45,7 @@ def error(refusal: Refusal | None) -> pb.Error | None:
     )
 
 
-def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
+def trim_errors(answer: Message, errors: Iterable[pb.Error]) -> None:
     """Drop the last errors' messages until a batch's answer fits. Their reasons remain."""
     excess = answer.ByteSize() - MAX_CALL_BYTES
     for each in reversed(list(errors)) if excess > 0 else ():
@@ -55,7 +55,7 @@ def fit(answer: Message, errors: Iterable[pb.Error]) -> None:
 
 
 @lru_cache(256)
-def stored(created: bool, state: State, due_us: int) -> bytes:
+def submit_result(created: bool, state: State, due_us: int) -> bytes:
     """An encoded SubmitResult, without its id."""
     result = SubmitResult(created=created, state=pb.State.ValueType(state))
     due = result.scheduled_time
@@ -73,17 +73,17 @@ def revocation(name: TaskName, token: int, ended: Outcome) -> worker_pb.Revocati
     )
 
 
-def task(seen: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
-    record = seen.record
+def task(snapshot: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
+    record = snapshot.record
     spec = decode_spec(record.spec)
     view = pb.Task(
-        id=seen.id,
+        id=snapshot.id,
         tenant=spec.tenant,
         type=spec.type,
-        state=pb.State.ValueType(seen.state),
-        payload=_payload(seen) if with_payloads else b"",
+        state=pb.State.ValueType(snapshot.state),
+        payload=_payload(snapshot) if with_payloads else b"",
         options=options_of(record.spec),
-        key=root_of(seen.id) if spec.keyed else "",
+        key=root_of(snapshot.id) if spec.keyed else "",
         scheduled_time=timestamp(record.due_us),
         expire_time=timestamp(0 if record.deadline_waived else record.expires_us),
         create_time=timestamp(record.created_us),
@@ -91,21 +91,21 @@ def task(seen: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
         submitter=record.submitter,
         version=record.version,
         generation=record.generation,
-        idempotency_key=seen.idempotency_key,
+        idempotency_key=snapshot.idempotency_key,
         attempts=map(attempt, record.attempts),
         result=record.result if with_payloads else b"",
         error=record.error,
         replacement_pending=record.successor is not None,
     )
     if record.links is not None or spec.mode is not None:
-        _add_links(view, seen, spec)
+        _add_links(view, snapshot, spec)
     return view
 
 
-def _payload(seen: TaskSnapshot) -> bytes:
+def _payload(snapshot: TaskSnapshot) -> bytes:
     """A shard or a copy runs with its parent's. What it stores only feeds its idempotency key."""
-    links = seen.record.links
-    return seen.parent_payload if links and links.borrows else seen.record.payload
+    links = snapshot.record.links
+    return snapshot.parent_payload if links and links.borrows else snapshot.record.payload
 
 
 def attempt(attempt: Attempt) -> pb.Attempt:
@@ -157,9 +157,9 @@ def _shared_part(
     ).SerializeToString()
 
 
-def _add_links(view: pb.Task, seen: TaskSnapshot, spec: Spec) -> None:
-    links = seen.record.links or Links()
-    view.parent = seen.id.rpartition(CHILD)[0] if links.depth else ""
+def _add_links(view: pb.Task, snapshot: TaskSnapshot, spec: Spec) -> None:
+    links = snapshot.record.links or Links()
+    view.parent = snapshot.id.rpartition(CHILD)[0] if links.depth else ""
     view.result_too_large = links.is_result_lost
     if links.join is not None:
         view.depends_on.extend(links.join.ids)
@@ -174,29 +174,33 @@ def _add_links(view: pb.Task, seen: TaskSnapshot, spec: Spec) -> None:
 
 def _workflow_part(encoded: bytes) -> bytes:
     """The part of a LeasedTask that only linked tasks have."""
-    told = decode_workflow_context(encoded)
+    context = decode_workflow_context(encoded)
     task = worker_pb.LeasedTask(
-        inputs=told.inputs or b"",
-        input_types=told.input_types,
-        inputs_too_large=told.inputs is None,
-        shard_index=told.shard_index,
-        shard_count=told.shard_count,
+        inputs=context.inputs or b"",
+        input_types=context.input_types,
+        inputs_too_large=context.inputs is None,
+        shard_index=context.shard_index,
+        shard_count=context.shard_count,
     )
-    if told.run_id:
-        task.run.id, task.run.workflow, task.run.params = told.run_id, told.workflow, told.params
+    if context.run_id:
+        task.run.id, task.run.workflow, task.run.params = (
+            context.run_id,
+            context.workflow,
+            context.params,
+        )
         due: Timestamp = task.run.scheduled_time
-        due.FromMicroseconds(told.run_time_us)
-    if told.tick_us:
-        task.tick.FromMicroseconds(told.tick_us)
+        due.FromMicroseconds(context.run_time_us)
+    if context.tick_us:
+        task.tick.FromMicroseconds(context.tick_us)
     return task.SerializeToString()
 
 
-def _progress(tally: EndingCounts) -> pb.Progress:
-    counts = tally.counts
+def _progress(endings: EndingCounts) -> pb.Progress:
+    counts = endings.counts
     return pb.Progress(
-        total=tally.size,
-        unfinished=tally.unfinished,
-        succeeded=tally.succeeded,
+        total=endings.size,
+        unfinished=endings.unfinished,
+        succeeded=endings.succeeded,
         failed=counts[Ending.FAILED] + counts[Ending.GONE],
         cancelled=counts[Ending.CANCELLED],
         expired=counts[Ending.EXPIRED],

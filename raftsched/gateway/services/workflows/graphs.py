@@ -17,7 +17,7 @@ from raftsched.v1 import workflow_service_pb2 as pb
 
 # Names that begin with a digit are left to shards and to a schedule's runs.
 _STEP_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_.:/-]{{0,{limits.MAX_STEP_NAME_BYTES - 1}}}")
-_STEPS_A_TURN = 250
+_STEPS_PER_YIELD = 250
 _SHOWN_OF_CYCLE = 20
 
 
@@ -39,7 +39,7 @@ async def graph_for(tenant: str, given: pb.WorkflowDefinition) -> bytes:
             steps[each.name] = _parse_step(tenant, each)
         except InvalidArgument as error:
             raise InvalidArgument(f"step {reprlib.repr(each.name)}: {error.message}") from None
-        if number % _STEPS_A_TURN == 0:
+        if number % _STEPS_PER_YIELD == 0:
             await asyncio.sleep(0)
     specs: dict[bytes, int] = {}
     encoded_steps = []
@@ -67,8 +67,8 @@ async def definition(name: str, encoded: bytes, *, in_full: bool) -> pb.Workflow
     view = pb.WorkflowDefinition(
         name=name, on_success=graph.on_success, on_failure=graph.on_failure
     )
-    for place in range(len(graph.steps)):
-        step = graph.step(place)
+    for position in range(len(graph.steps)):
+        step = graph.step(position)
         view.steps.add(
             name=step.name,
             type=decode_spec(graph.specs[step.spec]).type,
@@ -78,7 +78,7 @@ async def definition(name: str, encoded: bytes, *, in_full: bool) -> pb.Workflow
             rule=int(step.rule),
             delay=duration(step.delay_us) if step.delay_us else None,
         )
-        if place and place % _STEPS_A_TURN == 0:
+        if position and position % _STEPS_PER_YIELD == 0:
             await asyncio.sleep(0)
     return view
 
@@ -116,7 +116,7 @@ async def _in_order(steps: dict[str, Step]) -> list[str]:
                 )
             steps[name].is_last = False
         sorter.add(step.name, *step.depends_on)
-        if number % _STEPS_A_TURN == 0:
+        if number % _STEPS_PER_YIELD == 0:
             await asyncio.sleep(0)
     try:
         return list(sorter.static_order())

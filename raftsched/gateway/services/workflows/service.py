@@ -27,7 +27,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
-from raftsched.gateway.routing.scatter import each, places_by_partition, scatter
+from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition, scatter
 from raftsched.gateway.services import quotas
 from raftsched.gateway.services.tasks import submitting, views
 from raftsched.gateway.services.workflows import graphs
@@ -77,21 +77,21 @@ class WorkflowService:
             command = PutWorkflows(tenant, request_id, chunk, request.dry_run)
             return await node.router.ask(partition, command, deadline)
 
-        wanted, places = (
+        wanted, positions = (
             [each for each, _ in valid.values()],
-            places_by_partition(node, tenant, valid),
+            positions_by_partition(node, tenant, valid),
         )
-        answers = await scatter(wanted, places, lambda each: len(each.graph) + _PUT_BYTES, send)
+        answers = await scatter(wanted, positions, lambda each: len(each.graph) + _PUT_BYTES, send)
         for (_, result), answer in zip(valid.values(), answers, strict=True):
             if isinstance(answer, Refusal):
                 result.MergeFrom(pb.PutWorkflowResult(error=views.error(answer)))
             else:
                 result.effect, result.version = PutEffect.ValueType(answer.effect), answer.version
         if request.dry_run:
-            await self._weigh(tenant, list(valid.values()), call)
+            await self._check_quota(tenant, list(valid.values()), call)
         return response
 
-    async def _weigh(
+    async def _check_quota(
         self, tenant: str, puts: list[tuple[WorkflowToPut, pb.PutWorkflowResult]], call: Call
     ) -> None:
         """Adds to a dry run's results what each would store, and whether the quota allows it."""
@@ -102,7 +102,7 @@ class WorkflowService:
                 old = await latest(self._node, tenant, wanted.name, call)
                 result.added_bytes = max(len(wanted.graph) - (old[0].size if old else 0), 0)
         additions = [result.added_bytes for _, result in puts]
-        verdicts = await quotas.weigh(self._node, tenant, "stored_bytes", additions, call)
+        verdicts = await quotas.check_quota(self._node, tenant, "stored_bytes", additions, call)
         for (_, result), refusal in zip(puts, verdicts, strict=True):
             result.MergeFrom(pb.PutWorkflowResult(error=views.error(refusal)))
 
@@ -127,7 +127,9 @@ class WorkflowService:
             fields.text(request.source, "source", limits.MAX_ID_BYTES),
         )
         ask, deadline = self._node.router.ask, call.deadline()
-        pages = await each([ask(p, query, deadline) for p in self._node.topology.map.partitions])
+        pages = await gather_or_cancel(
+            [ask(p, query, deadline) for p in self._node.topology.map.partitions]
+        )
         found = [(page.workflows, page.examined_through) for page in pages]
         listed, token = merged_page(found, query.limit, _view)
         return pb.ListWorkflowsResponse(workflows=listed, next_page_token=token)
@@ -191,10 +193,10 @@ class WorkflowService:
     async def _get_run(self, tenant: str, run_id: str, call: Call) -> TaskSnapshot:
         router = self._node.router
         partition = router.partition_of(tenant, run_id)
-        [seen] = await router.ask(partition, Get(tenant, [run_id]), call.deadline())
-        if seen is None or not decode_spec(seen.record.spec).is_run:
+        [snapshot] = await router.ask(partition, Get(tenant, [run_id]), call.deadline())
+        if snapshot is None or not decode_spec(snapshot.record.spec).is_run:
             raise NotFound(f"there is no run {run_id!r}")
-        return seen
+        return snapshot
 
 
 async def latest(node: Node, tenant: str, name: str, call: Call) -> tuple[Workflow, bytes] | None:
