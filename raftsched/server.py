@@ -1,4 +1,8 @@
-"""Runs a node as a process: real clocks, sockets and disk."""
+"""Runs a node as a process, for `raftctl serve`.
+
+This is where a `Node` gets its real clock, network and disk, where the gateway and the dashboard
+get their ports, and where the order of starting and stopping is set.
+"""
 
 import asyncio
 import gc
@@ -36,11 +40,12 @@ from raftsched.storage import open_files
 from raftsched.storage.data_directory import DataDirectory
 from raftsched.timing.clock import Clock
 
-# A node that was removed answers for this long, so that whoever asked it for that sees it done.
+# A removed node keeps serving for this long, so that the caller who removed it sees the result.
 LINGER_S = 2
-# After the hand-over, calls have this long to end. What is left then are long polls.
+# Once a stopping node has handed over its leaderships, calls have this long to finish. Only long
+# polls should remain after that.
 LAST_CALLS_S = 0.2
-# For clients that neither read their answers nor close.
+# After this long, a stopping node closes the connections of clients that do not read their answers.
 GRACE_S = HAND_OVER_S + 1
 
 
@@ -49,7 +54,7 @@ class ServerConfig:
     data_dir: Path
     listen: Address
     peer_listen: Address
-    # Where others reach the two.
+    # The addresses by which clients and other nodes reach those two ports.
     address: Address
     peer_address: Address
     zone: str
@@ -84,9 +89,9 @@ def run(config: ServerConfig, clock: Clock | None = None) -> None:
     grpc_server.ignore_lost_answers()
     open_files.raise_limit()
     os.umask(0o077)  # RocksDB makes most of the files, and has no option for their mode.
-    # The sync thread needs the interpreter for a moment on each side of an fsync.
+    # The thread that syncs the log needs the GIL briefly before and after each fsync.
     sys.setswitchinterval(0.0005)
-    # A batch makes thousands of short-lived objects and no cycles.
+    # Collect garbage rarely: a batch makes thousands of short-lived objects and no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     uvloop.run(_serve(config, clock or SystemClock()))
@@ -178,8 +183,8 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
 async def _idle(
     public: grpc.aio.Server, probed: grpc.aio.Server | None, stopped: asyncio.Future[None]
 ) -> None:
-    """Until it is stopped, a removed node answers only the probes of `--health-listen`."""
-    # This frees the port, so that clients go to another node at once. It takes a start to do so.
+    """Keeps a removed node alive until it is stopped, answering only on `--health-listen`."""
+    # Free the port, so that clients go to another node at once. gRPC frees it only after a start.
     await public.start()
     await public.stop(None)
     if probed is not None:

@@ -1,4 +1,4 @@
-"""A cluster's certificate authority."""
+"""A cluster's own certificate authority, which issues the certificates of nodes and operators."""
 
 import ipaddress
 import re
@@ -18,7 +18,7 @@ from raftsched.certificates import files
 from raftsched.certificates.bundle import Bundle, Holder, spell
 from raftsched.errors import FailedPrecondition, InvalidArgument
 
-# So that a machine whose clock is behind accepts a certificate that was just made.
+# Certificates start this far in the past, so that a machine whose clock is behind accepts them.
 BACKDATED = timedelta(hours=1)
 
 _MAX_NAME_BYTES = 64  # of a common name, in X.509
@@ -30,12 +30,14 @@ _HOST_NAME = re.compile(rf"(\*\.)?({_LABEL}\.)*(?![0-9]+$){_LABEL}")
 class Authority:
     certificate: x509.Certificate
     key: files.Key
-    trusted: list[x509.Certificate]  # its own, and while one replaces another, the other's
+    # Its own certificate and, during a rotation, the other authority's.
+    trusted: list[x509.Certificate]
 
     @classmethod
     def create(cls, now: datetime, lifetime: timedelta) -> Self:
         key = _new_key()
-        # Two authorities with one name would be confused while one replaces the other.
+        # The name is unique, since two authorities with one name would be confused during a
+        # rotation.
         name = _subject(f"raftsched CA {x509.random_serial_number():x}"[:25])
         certificate = (
             _begin(name, key, now, now + lifetime, signs_certificates=True)
@@ -62,7 +64,7 @@ class Authority:
     def issue(
         self, holder: Holder, name: str, hosts: Sequence[str], now: datetime, lifetime: timedelta
     ) -> Bundle:
-        """With a new key. It ends no later than the authority does."""
+        """Makes a new key and its certificate, which expires no later than the authority does."""
         last = self.certificate.not_valid_after_utc
         if last <= now:
             raise FailedPrecondition(f"the authority expired at {spell(last)}")

@@ -1,4 +1,4 @@
-"""A certificate with its key and the authorities that its holder trusts."""
+"""A node's or an operator's certificate, with its key and the authorities that it trusts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from raftsched.errors import InvalidArgument
 
 
 class Holder(Enum):
-    """Whom a certificate is for. It says so by having this URI among its alternative names."""
+    """Whom a certificate is for. The value is a URI among its subject alternative names."""
 
     NODE = "urn:raftsched:node"
     OPERATOR = "urn:raftsched:operator"
@@ -50,7 +50,7 @@ def verify(
     authorities: list[x509.Certificate],
     now: datetime,
 ) -> x509.Certificate:
-    """Returns whichever expires first of the certificate and those that vouch for it."""
+    """Checks a chain, and returns whichever certificate on its path expires first."""
     own = chain[0]
     if holder_of(own) is not holder:
         raise InvalidArgument(f"the certificate was not made by `raftctl cert {holder}`")

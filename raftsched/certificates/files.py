@@ -1,4 +1,4 @@
-"""PEM files. A directory has the layout of a Kubernetes TLS secret."""
+"""Reads and writes PEM files. Their names are those of a Kubernetes TLS secret."""
 
 import os
 import tempfile
@@ -55,7 +55,7 @@ def encode_key(key: Key) -> bytes:
 
 
 def write(path: Path, content: bytes, *, is_secret: bool = False) -> None:
-    """A reader sees the old file or the new one, and nobody else ever sees a secret."""
+    """Replaces a file atomically. A secret is never readable by other users, even briefly."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

@@ -1,6 +1,7 @@
-"""How an operator authenticates by certificate: with a short-lived JWT that carries it.
+"""Authenticates an operator by a short-lived JWT that carries their certificate.
 
-TLS cannot do this, since grpcio asks every client for a certificate or none.
+The JWT is signed with the certificate's key. Mutual TLS cannot be used instead, since grpcio asks
+either every client for a certificate or none.
 """
 
 import base64
@@ -37,7 +38,7 @@ def sign(operator: Bundle, now: datetime) -> str:
 
 
 def check(proof: str, authorities: list[x509.Certificate], now: datetime) -> str:
-    """The operator's name."""
+    """Verifies a proof, and returns the operator's name."""
     try:
         encoded = jwt.get_unverified_header(proof)["x5c"]
         chain = [x509.load_der_x509_certificate(base64.b64decode(each)) for each in encoded]
@@ -45,7 +46,7 @@ def check(proof: str, authorities: list[x509.Certificate], now: datetime) -> str
         key = chain[0].public_key()
         if not isinstance(key, ec.EllipticCurvePublicKey | rsa.RSAPublicKey):
             raise InvalidArgument("the certificate must have an ECDSA or RSA key")
-        # The library would judge the time by the system's clock, and the node has its own.
+        # The expiry is checked below, by the node's clock. PyJWT would use the system's.
         claims = jwt.decode(
             proof, key, [_algorithm(key)], {"verify_exp": False}, audience=_AUDIENCE
         )

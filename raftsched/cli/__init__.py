@@ -1,4 +1,12 @@
-"""The `raftctl` command. Each module with a noun's name holds that noun's commands."""
+"""The `raftctl` command, which is built on click and the Python SDK.
+
+Start at `root.py`, which lists the commands.
+
+- `commands/`: a module or folder for each command.
+- `common/`: the options, output and exit codes that commands share.
+- `apply/`: makes the cluster match a file.
+- `formats/`: parsers of crontabs, task files and YAML.
+"""
 
 from raftsched.cli.root import main
 

@@ -1,4 +1,7 @@
-"""The top of the command tree. A command's module is imported only when the command is used."""
+"""The top of raftctl's command tree.
+
+A command's module is imported only when the command is used, so that raftctl starts quickly.
+"""
 
 import os
 from importlib import import_module

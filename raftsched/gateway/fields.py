@@ -1,4 +1,4 @@
-"""Checks on single fields of a request. Each error names the field and the rule."""
+"""Validates and converts single fields of a request. Each error names the field and the rule."""
 
 import base64
 import re
@@ -59,7 +59,7 @@ def duration_us(
 
 
 def time_us(value: Timestamp, field: str) -> int:
-    """Always positive, since zero stands for no time at all."""
+    """Microseconds since the epoch. The result is at least 1, since stored zero means unset."""
     nanos = value.nanos
     total_us = _microseconds(value.seconds, nanos)
     if not 0 <= total_us < limits.LATEST_TIME_US or not 0 <= nanos < _NANOS:
@@ -86,10 +86,12 @@ def page_size(value: int) -> int:
 
 
 def page_token(last: str | None) -> str:
+    """Encodes the last name that a page examined. None means that there is no next page."""
     return "" if last is None else base64.urlsafe_b64encode(last.encode()).decode()
 
 
 def page_start(token: str) -> str:
+    """Decodes a page token into the name after which the page starts."""
     try:
         return text(base64.b64decode(token, b"-_", True).decode(), "", limits.MAX_ID_BYTES)
     except ValueError:
@@ -97,7 +99,7 @@ def page_start(token: str) -> str:
 
 
 def _microseconds(seconds: int, nanos: int) -> int:
-    """Rounded up, so that nothing is early."""
+    """Rounds up, so that no task runs early."""
     return seconds * limits.SECOND_US - (-nanos // 1000)
 
 

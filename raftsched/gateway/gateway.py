@@ -1,4 +1,8 @@
-"""The table of public calls, which both gRPC and in-process callers go through."""
+"""Builds the table of public calls, which gRPC, the dashboard and in-process callers all use.
+
+Each rpc in the proto files is served by the method of its service that has the same name in snake
+case. The table wraps that method in authorization and then in admission control.
+"""
 
 import re
 from collections.abc import Callable
@@ -54,6 +58,11 @@ class Method(NamedTuple):
 
 
 class Gateway:
+    """All the services of one node.
+
+    `methods` maps each gRPC path to the function that serves it.
+    """
+
     def __init__(self, node: Node, probe: Probe) -> None:
         self.workers = WorkerService(node)
         services = {

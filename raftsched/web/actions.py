@@ -1,4 +1,4 @@
-"""What the dashboard's buttons do."""
+"""Handles the dashboard's forms: the buttons that change things, and signing in and out."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _VERSION = re.compile(r"[0-9]{1,18}")
 
 
 class Action(NamedTuple):
-    kind: str  # of its target
+    kind: str  # what it acts on: "task", "queue" or "schedule"
     method: str
     confirmation: str
 
@@ -26,7 +26,8 @@ ACTIONS = {
     "retry": Action("task", "TaskService/RetryTask", "Task {} will run again."),
     "pause": Action("task", "TaskService/PauseTask", "Task {} is paused."),
     "resume": Action("task", "TaskService/ResumeTask", "Task {} is resumed."),
-    # To retry a dead letter is to replay it, and this is the call that takes a version.
+    # RetryTask replays a dead letter too, and unlike ReplayDeadLetters it takes an expected
+    # version.
     "replay": Action("task", "TaskService/RetryTask", "Dead letter {} will run again."),
     "pause-queue": Action("queue", "QueueService/UpdateQueueSettings", "Queue {} is paused."),
     "resume-queue": Action("queue", "QueueService/UpdateQueueSettings", "Queue {} is resumed."),
@@ -51,7 +52,7 @@ class Shown(NamedTuple):
 
 
 async def perform(visit: Visit) -> web.Response:
-    """Acts only if the target is still as the page showed it."""
+    """Carries out a button's action, but only if its target is still as the page showed it."""
     form = await _form(visit)
     await visit.identify()
     visit.back = _own_page(form)
@@ -80,7 +81,8 @@ async def _change_task(visit: Visit, method: str, shown: Shown) -> None:
     task = (await visit.call("TaskService/GetTask", id=shown.name)).task
     if task.create_time.ToJsonString() != shown.created:
         raise VersionConflict("it is another task with the same id")
-    # A parent's version grows whenever a child ends, so a busy one could never be stopped by it.
+    # A parent's version grows whenever a child ends, so a busy parent would always fail the version
+    # check. Its state is compared instead.
     is_under_way = task.children.total and not task.HasField("finish_time")
     is_as_shown = is_under_way and name_in(task, "state") == shown.state
     await visit.call(method, id=shown.name, expected_version=0 if is_as_shown else shown.version)
@@ -143,6 +145,7 @@ async def _form(visit: Visit) -> dict[str, str]:
 
 
 def _own_page(form: Mapping[str, str]) -> str:
+    """The page to return to. Only a dashboard page is accepted, to prevent an open redirect."""
     back = form.get("back", "")
     return back if _OWN_PAGE.fullmatch(back) and not back.startswith(("/sign-", "/do")) else "/"
 

@@ -1,4 +1,4 @@
-"""Lays charts out. `charts.html` draws them."""
+"""Computes the coordinates of the dashboard's charts, which `charts.html` draws as SVG."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _LABEL_WIDTH = 80
 
 @dataclass
 class Chart:
-    """Each series has a value, or None, for each of the same steps of time."""
+    """A chart over time. Every series has a value, or None, for each step."""
 
     series: Mapping[str, Sequence[float | None]]
     start_s: float
@@ -66,18 +66,18 @@ class Chart:
         path, pen = [], "M"
         for position, value in enumerate(self.series[name]):
             if value is not None:
-                # A stretch begins with a dash, so that a single value can be seen.
+                # Each segment begins with a short dash, so that a lone value is visible.
                 dash = "m-2 0h4m-2 0" if pen == "M" else ""
                 path.append(f"{pen}{self._x(position + 0.5)} {self._y(value)}{dash}")
             pen = "M" if value is None else "L"
         return "".join(path)
 
     def area(self, name: str) -> str:
-        """Below a line that is not broken."""
+        """An SVG path for the area below a series that has no gaps."""
         return f"{self.line(name)}V{self._y(0)}H{self._x(0.5)}z"
 
     def bars(self) -> list[tuple[int, float, float, float, float, str]]:
-        """Each with the number of its series, x, y, width, height and title."""
+        """For each bar: its series' number, x, y, width, height and title."""
         bars, below = [], [0.0] * len(self.totals)
         for number, (name, values) in enumerate(self.series.items()):
             for position, value in enumerate(values):

@@ -22,7 +22,10 @@ class GraphLayout(NamedTuple):
 
 
 def lay_out(steps: Sequence[Step]) -> GraphLayout | None:
-    """Steps must follow their dependencies. None if the graph is too large to be read."""
+    """Places the steps in columns by depth. Returns None if the graph is too large to read.
+
+    Each step must come after its dependencies.
+    """
     if not 0 < len(steps) <= MOST_STEPS or sum(len(step.depends_on) for step in steps) > MOST_EDGES:
         return None
     depths: dict[str, int] = {}
@@ -32,7 +35,7 @@ def lay_out(steps: Sequence[Step]) -> GraphLayout | None:
         columns[depths[step.name]].append(step)
     corners: dict[str, tuple[int, int]] = {}
     for depth, column in sorted(columns.items()):
-        # Beside their parents, so that few lines cross.
+        # Put steps level with their dependencies, so that few edges cross.
         column.sort(key=lambda step: fmean([corners[each][1] for each in step.depends_on] or [0]))
         for row, step in enumerate(column):
             corners[step.name] = _MARGIN + depth * _COLUMN, _MARGIN + row * _ROW
@@ -47,7 +50,7 @@ def lay_out(steps: Sequence[Step]) -> GraphLayout | None:
 
 
 def _curve(parent: tuple[int, int], child: tuple[int, int]) -> str:
-    """One that passes columns runs between two rows, so that no box hides it."""
+    """An edge's SVG path. One that skips columns runs between two rows, so that no box hides it."""
     x, y, gap = parent[0] + BOX_WIDTH, parent[1] + BOX_HEIGHT // 2, _COLUMN - BOX_WIDTH
     path, end_y = f"M{x} {y}", child[1] + BOX_HEIGHT // 2
     if child[0] - x > gap:

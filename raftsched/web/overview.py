@@ -1,4 +1,4 @@
-"""The first page: what is wrong, what is happening and what is coming."""
+"""The dashboard's first page: alerts, recent throughput and lateness, and the forecast."""
 
 import asyncio
 from collections import Counter
@@ -12,7 +12,7 @@ from raftsched.web.rendering import format_count, format_seconds, seconds_of
 from raftsched.web.visit import MOST_PAGES, Visit, has_failed, or_error
 
 HORIZONS_S = {"1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
-# A forecast costs more than the rest of the page, and changes more slowly.
+# A forecast is cached, since it costs more than the rest of the page and changes more slowly.
 FORECAST_LIFE_S = 15
 _MOST_FORECASTS = 32
 _RATE_STEPS = 6
@@ -51,7 +51,7 @@ class Overview:
         return page
 
     async def _forecast(self, visit: Visit, horizon: str, paused: frozenset[str]) -> Any:
-        """One that was made before a queue was paused or resumed is not used again."""
+        """The forecast, from the cache unless it is old or a queue has been paused or resumed."""
         key, now_s = (visit.token, visit.tenant, horizon, paused), asyncio.get_running_loop().time()
         until_s, forecast = self._forecasts.get(key, (0, None))
         if now_s >= until_s:
@@ -64,7 +64,7 @@ class Overview:
 
 
 async def _all_queues(visit: Visit) -> tuple[list[QueueCounts], bool]:
-    """And whether there are more than one visit may read."""
+    """Returns the tenant's queues, and whether there are more than one request may read."""
     queues: list[QueueCounts] = []
     token = ""
     for _ in range(MOST_PAGES):
@@ -91,7 +91,7 @@ def _of_activity(activity: GetActivityResponse, paused: frozenset[str]) -> dict[
         ]
         for name in ("p50", "p99")
     }
-    # The chart has only tasks that have started, and the latest of all may be one that has not.
+    # The chart covers only tasks that have started, so look for overdue ones that have not.
     overdue = (
         queue
         for queue in activity.queues

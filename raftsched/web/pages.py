@@ -1,4 +1,7 @@
-"""The pages of queues, workflows, workers and the cluster."""
+"""Fetches the data for each page but the overview.
+
+Each public function returns the variables for the template of the same name.
+"""
 
 import asyncio
 from itertools import islice
@@ -37,7 +40,7 @@ async def workflows(visit: Visit) -> dict[str, Any]:
 
 
 async def workflow(visit: Visit) -> dict[str, Any]:
-    """A list leaves the steps out, so it tells cheaply whether they are few enough to draw."""
+    """Starts with a list call, which tells cheaply whether the graph is small enough to draw."""
     name, drawn = visit.given("name"), None
     listed = await visit.call("WorkflowService/ListWorkflows", name_prefix=name, page_size=1)
     if not listed.workflows or (found := listed.workflows[0]).definition.name != name:
@@ -124,7 +127,8 @@ def _next_ticks(schedule: Schedule) -> list[Timestamp]:
     if not schedule.HasField("next_tick_time"):
         return []
     rule, first_us = schedule.definition, schedule.next_tick_time.ToMicroseconds()
-    # A schedule with a warning may have a rule that cannot be made anew here.
+    # A fixed delay has no known later ticks. A schedule with a warning may have a rule that
+    # `Calendar.of` cannot rebuild.
     if rule.HasField("after_each") or schedule.warning:
         return [schedule.next_tick_time]
     calendar = Calendar.of(

@@ -1,4 +1,4 @@
-"""Fills templates, and words numbers, times and durations for them. All text is escaped."""
+"""Renders the Jinja templates, with filters for numbers, times and durations. Text is escaped."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ _UNITS_S = {"d": 86_400, "h": 3600, "min": 60}
 _NOTHING = "\N{EN DASH}"
 
 
-# A page takes milliseconds to fill, and its first use many more. The event loop goes on meanwhile.
+# Rendering takes milliseconds, and far longer the first time, so it is kept off the event loop.
 _thread = ThreadPoolExecutor(1, "raftsched-pages")
 
 
@@ -71,7 +71,7 @@ def _from_now(value: Timestamp) -> str:
 
 
 def name_in(message: Message, field: str) -> str:
-    """An enum's member in lower case, without its prefix."""
+    """The name of an enum field's value, in lower case and without its prefix."""
     kind = message.DESCRIPTOR.fields_by_name[field].enum_type
     assert kind is not None
     prefix = kind.values[0].name.removesuffix("UNSPECIFIED")

@@ -1,4 +1,4 @@
-"""The dashboard's addresses, and what every answer has in common."""
+"""The dashboard's routes, security headers and error pages."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -98,7 +98,10 @@ async def _refusal(visit: Visit, error: errors.RaftschedError) -> web.Response:
 
 
 def _require_own_origin(request: web.Request) -> None:
-    """A node on loopback takes calls without a token, so a cookie's SameSite is not enough."""
+    """Stops cross-site request forgery.
+
+    The cookie's SameSite is not enough, since a node without TLS takes calls that have no token.
+    """
     with suppress(KeyError):
         if request.headers["Origin"].partition("://")[2] == request.host:
             return

@@ -1,4 +1,4 @@
-"""One request from a browser: who makes it, for which tenant, and the calls made for it."""
+"""One request from a browser: its caller, its tenant, and the API calls that are made for it."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,16 +13,16 @@ from raftsched.v1.access_service_pb2 import ROLE_ADMIN, ROLE_PRODUCER, Token
 Serve = Callable[[str, dict[str, Any], str, str], Awaitable[Any]]
 
 PAGE_SIZE = 50
-# A list's page examines a bounded number of tasks, and a visit asks for this many at most.
+# A filtered page from the API may be short or empty, so one request reads up to this many.
 MOST_PAGES = 10
-# The parts of an address that narrow a list.
+# The query parameters that filter a list.
 FILTERS = "id_prefix", "state", "queue", "type", "label", "key", "parent", "prefix", "search"
 
 
 class Visit:
     def __init__(self, request: web.Request, serve: Serve) -> None:
         self.request = request
-        # Cookies do not tell ports apart, and each may be another cluster's.
+        # Browsers share cookies between ports, and each port may be another cluster's.
         self.cookie_name = f"raftsched-token-{request.url.port}"
         self.token = request.cookies.get(self.cookie_name, "")
         self.caller = Token()
@@ -42,6 +42,7 @@ class Visit:
         return self.is_admin or ROLE_PRODUCER in self.caller.roles
 
     def given(self, name: str) -> str:
+        """The value of a query parameter, or ""."""
         return self.request.query.get(name, "").strip()
 
     def link(self, path: str, /, **query: object) -> str:
@@ -49,6 +50,7 @@ class Visit:
         return f"{path}?{urlencode({k: v for k, v in chosen.items() if v})}".removesuffix("?")
 
     def here(self, **changes: object) -> str:
+        """A link to the present page, with some query parameters changed."""
         query = {**self.request.query, "done": "", "done_to": "", **changes}
         return self.link(self.request.path, **query)
 
@@ -66,7 +68,7 @@ class Visit:
         return await self.call_cluster(method, tenant=self.tenant, **fields)
 
     async def listed(self, method: str, items: str, /, **fields: Any) -> tuple[list[Any], str]:
-        """A page's worth from where the URL says, and the token that goes on from there."""
+        """Reads a page of items from the URL's page token on. Also returns the next token."""
         found: list[Any] = []
         token = self.given("page")
         for _ in range(MOST_PAGES):
@@ -80,7 +82,7 @@ class Visit:
 
 
 async def or_error(part: Awaitable[Any]) -> Any:
-    """For a panel that the rest of its page can do without."""
+    """Returns an error instead of raising it, for a panel that its page can do without."""
     try:
         return await part
     except (FailedPrecondition, PermissionDenied, Unavailable) as error:

@@ -1,1 +1,5 @@
-"""What `raftctl apply` reads from a file, and how it makes the cluster match."""
+"""The work behind `raftctl apply`: compares a file with the cluster, and makes the changes.
+
+`settings.py`, `workflows.py` and `schedules.py` each read their part of the file. `reconciling.py`
+plans, prints and makes the changes. The command itself is `commands/apply.py`.
+"""

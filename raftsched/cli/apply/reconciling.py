@@ -1,4 +1,8 @@
-"""Makes the cluster's schedules match a file's. `apply` and `schedule import` share it."""
+"""Plans and makes the changes by which the cluster comes to match a file.
+
+`raftctl apply` and `raftctl schedule import` share it. `compare` plans the changes to schedules
+with a dry run, and `apply_changes` makes or prints the whole plan.
+"""
 
 import sys
 from collections import Counter
@@ -36,7 +40,7 @@ NO_LONGER_IN_FILE = "retired: it is no longer in its file"
 class PlannedChange:
     name: str
     effect: str  # one of _SIGNS
-    # Each setting's old and new text. Those of a new schedule are the ones that its file gives.
+    # Each setting's old and new text. For a new schedule, only the settings that its file gives.
     diff: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
     kind: str = "schedule"
 
@@ -45,7 +49,7 @@ class PlannedChange:
         return self.name if self.kind == "schedule" else f"{self.kind} {self.name}"
 
 
-# Makes those of the changes that are its own, and tells of each.
+# Makes the changes of one kind, such as queues, and passes each to the callback once it is made.
 CarryOut = Callable[[Invocation, list[PlannedChange], Callable[[PlannedChange], None]], None]
 
 
@@ -53,7 +57,7 @@ CarryOut = Callable[[Invocation, list[PlannedChange], Callable[[PlannedChange], 
 class Comparison:
     changes: list[PlannedChange]  # one for each schedule that can be put
     refused: dict[str, RaftschedError]
-    leftovers: list["Schedule"]  # those that it owns, and that are no longer in the file
+    leftovers: list["Schedule"]  # stored schedules that came from the file, and are no longer in it
 
 
 def compare(
@@ -126,7 +130,10 @@ def apply_changes(
 def _check_quota(
     invocation: Invocation, changes: list[PlannedChange], holding: str, growth: int
 ) -> None:
-    """The cluster cannot know what else the file changes, such as the quota itself."""
+    """Checks a quota against the whole file.
+
+    The cluster's dry run cannot, since the file may also delete things or change the quota itself.
+    """
     client, tenant, name = invocation.client, invocation.settings.tenant, f"max_{holding}"
     quota = getattr(client.get_tenant(), name)
     for change in changes:
@@ -148,7 +155,7 @@ def _carry_out(
     changes: list[PlannedChange],
     done: Callable[[PlannedChange], None],
 ) -> None:
-    """What goes, goes first, so that an old schedule and its successor never both fire."""
+    """Deletes and pauses first, so that an old schedule and its replacement never both fire."""
     for change in changes:
         with suppress(NotFound):
             if change.effect == "deleted":

@@ -1,4 +1,4 @@
-"""The tenants, queues and task types in a file for `raftctl apply`."""
+"""Reads and applies the tenants, queues and task types in a file for `raftctl apply`."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -28,7 +28,11 @@ class _Entry:
 
 
 class SettingsList:
-    """An entry gives all of its settings, but leaves a queue paused or not unless it says."""
+    """One of those lists in a file.
+
+    A setting that an entry leaves out is cleared. The exception is a queue's `paused`, which stays
+    as it is.
+    """
 
     def __init__(self, file: YamlFile, key: str, source: str) -> None:
         self._file = file
@@ -39,7 +43,7 @@ class SettingsList:
             self._read(node)
 
     def compare(self, invocation: Invocation) -> tuple[list[PlannedChange], list[PlannedChange]]:
-        """What applying would change, and what pruning would besides."""
+        """Returns the changes that applying would make, and those that --prune would add."""
         kind, changes = self._kind, []
         stored = {each.name: each for each in getattr(invocation.client, f"{kind.name}_settings")()}
         for name, entry in self._entries.items():

@@ -1,4 +1,4 @@
-"""`raftctl alert`."""
+"""`raftctl alert`: lists alerts, and manages the webhooks that receive them."""
 
 import click
 

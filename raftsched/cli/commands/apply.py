@@ -1,4 +1,4 @@
-"""`raftctl apply`."""
+"""`raftctl apply`: makes the cluster match a YAML file. Most of the work is in `cli/apply`."""
 
 from typing import TYPE_CHECKING, BinaryIO
 

@@ -1,4 +1,4 @@
-"""`raftctl audit`."""
+"""`raftctl audit`: prints the log of administrative changes."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`raftctl bench`."""
+"""`raftctl bench`: runs one of the workloads in `raftsched.bench` against a cluster."""
 
 import tempfile
 from datetime import timedelta
@@ -59,7 +59,7 @@ def bench(
     """
     if work > MAX_WORK:
         raise click.BadParameter(f"it must be at most {MAX_WORK.seconds}s", param_hint="--work")
-    invocation.client.queues()  # An unreachable cluster is reported as by any other command.
+    invocation.client.queues()  # Fail here, with the usual message, if no node answers.
     measure, usual_tasks = WORKLOADS[workload]
     options = Options(f"bench-{ids.new_id()}", RETENTION_S, work.total_seconds(), threads)
     note(f"Using the queue {options.queue}")

@@ -1,4 +1,4 @@
-"""`raftctl cert`. None of it needs a cluster."""
+"""`raftctl cert`: makes, renews and shows certificates. It works on files, without a cluster."""
 
 import getpass
 from collections.abc import Callable
@@ -120,7 +120,10 @@ def show(invocation: Invocation, path: Path) -> None:
 
 
 def _refuse_to_overwrite(directory: Path, *others: str) -> None:
-    """A node's directory is copied to its machine, so the authority's key must not be in it."""
+    """Refuses a directory that already holds a key.
+
+    That includes the authority's key, since a node's directory is copied to the node's machine.
+    """
     for name in (files.KEY, files.AUTHORITY_KEY, *others):
         if (directory / name).exists():
             advice = ", or use `cert renew`" if name == files.KEY else ""
@@ -138,7 +141,7 @@ def _issue(
 ) -> None:
     authority = Authority.read(ca)
     bundle = authority.issue(holder, name, hosts, datetime.now(UTC), lifetime)
-    # While one authority replaces another, only this file knows whom its holder must still trust.
+    # Keep the authorities that the directory already trusts, which are needed during a rotation.
     if (path := directory / files.AUTHORITIES).exists():
         trusted = dict.fromkeys([*files.read_certificates(path), authority.certificate])
         bundle = replace(bundle, authorities=list(trusted))

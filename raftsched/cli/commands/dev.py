@@ -1,4 +1,4 @@
-"""`raftctl dev`."""
+"""`raftctl dev`: runs a local cluster for development, with a process for each node."""
 
 import signal
 import time

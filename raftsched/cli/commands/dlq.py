@@ -1,4 +1,4 @@
-"""`raftctl dlq`."""
+"""`raftctl dlq`: lists, replays and purges dead letters, which are the tasks in state FAILED."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -83,7 +83,7 @@ def purge(
     else:
         chosen = deletion.ids_to_send(client.dead_letters(**filters))
     if not yes:
-        # Only those that were counted are deleted, not any that fail while the question stands.
+        # Delete only those that were counted, not any that fail while the user is being asked.
         chosen = list(chosen)
         if deletion.count:
             tenant = invocation.settings.tenant
@@ -92,7 +92,10 @@ def purge(
 
 
 class _Deletion:
-    """Counts what a purge will delete. A step or a shard goes only with its topmost parent."""
+    """Counts what a purge will delete.
+
+    A step or a shard is deleted only with its topmost parent.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -100,9 +103,9 @@ class _Deletion:
         self.parts: dict[str, int] = {}
 
     def ids_to_send(self, tasks: Iterable["Task"]) -> Iterator[str]:
-        """`tasks` are in the order of their ids, so a parent comes before its parts.
+        """Yields the ids to purge. `tasks` must be in id order, so that parents come first.
 
-        Those that cannot be deleted are sent too, so that the cluster says why.
+        Tasks that cannot be deleted are sent too, so that the cluster says why.
         """
         for task in tasks:
             if task.state is State.FAILED and task.parent is None:
@@ -128,7 +131,10 @@ def _apply(
     verb: str,
     parts: Mapping[str, int],
 ) -> None:
-    """`parts` has, for some ids, how many more dead letters the operation takes along."""
+    """Runs the operation on the ids in batches, prints the counts, and exits.
+
+    `parts` gives, for a parent's id, how many dead letters below it are affected too.
+    """
     from raftsched.client.transport.items import BatchError
 
     counts = {verb: 0, "refused": 0, "unknown": 0}

@@ -1,4 +1,4 @@
-"""`raftctl forecast`."""
+"""`raftctl forecast`: prints the tasks that fall due in each queue, and the workers they need."""
 
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any

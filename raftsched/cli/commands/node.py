@@ -1,4 +1,4 @@
-"""`raftctl node`."""
+"""`raftctl node`: lists, drains and removes nodes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`raftctl partition`."""
+"""`raftctl partition`: lists partitions, and moves their leaders."""
 
 import click
 

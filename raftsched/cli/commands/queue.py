@@ -1,4 +1,4 @@
-"""`raftctl queue`."""
+"""`raftctl queue`: counts each queue's tasks, changes its settings, and pauses it."""
 
 from dataclasses import astuple, fields
 

@@ -1,4 +1,4 @@
-"""`raftctl serve`."""
+"""`raftctl serve`: reads a node's settings from flags, variables or a file, and runs it."""
 
 import ipaddress
 import os
@@ -36,7 +36,7 @@ _SETTINGS = (
 
 
 def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-    """The file gives the defaults, so flags and variables win over it."""
+    """Loads --config as click's defaults, so that flags and variables override it."""
     if path is None:
         return
     content = read_yaml(path) or {}
@@ -50,7 +50,7 @@ def _load_config(context: click.Context, _: click.Parameter, path: Path | None) 
         if value is not None:
             values = value if isinstance(value, list) else [value]
             text = ",".join(map(str, values))
-            # A path is the bytes that the file has, even if the locale cannot spell them.
+            # Keep a path's bytes as the file has them, even if the locale cannot encode them.
             is_path = setting in ("data_dir", "tls_dir")
             context.default_map[setting] = os.fsdecode(text.encode()) if is_path else text
 
@@ -167,7 +167,7 @@ def serve(
     from raftsched.server import ServerConfig, run
 
     zone = zone or socket.gethostname()
-    data_dir = data_dir.expanduser()  # No shell does this for a file's setting.
+    data_dir = data_dir.expanduser()  # No shell has expanded a path from the config file.
     run(
         ServerConfig(
             data_dir,
@@ -192,6 +192,7 @@ def serve(
 
 
 def _beside(public: Address, ports_on: int, given: str | None, flag: str) -> Address:
+    """The given address, or else the public one with `ports_on` added to its port."""
     if not given and public.port + ports_on > MAX_PORT:
         raise InvalidArgument(f"--listen: no port follows {MAX_PORT}, so give {flag} too")
     return Address.parse(given or str(public._replace(port=public.port + ports_on)), flag)

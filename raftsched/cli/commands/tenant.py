@@ -1,4 +1,4 @@
-"""`raftctl tenant`."""
+"""`raftctl tenant`: sets tenants' limits and quotas, and reports their usage."""
 
 import csv
 import re
@@ -84,7 +84,7 @@ def usage(
         listed = invocation.client.cluster_usage(first_day=first_day, last_day=last_day)
     else:
         listed = invocation.client.usage(name, first_day=first_day, last_day=last_day)
-    # All or nothing, so that a failure cannot leave a bill that looks whole.
+    # Read every page before printing, so that a failure cannot leave a report that looks complete.
     rows = list(listed)
     if output == "csv":
         _print_csv(rows)

@@ -1,4 +1,4 @@
-"""`raftctl token`."""
+"""`raftctl token`: creates, lists and revokes bearer tokens."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -98,7 +98,11 @@ def whoami(invocation: Invocation) -> None:
 
 
 def first_admin_token(invocation: Invocation) -> str | None:
-    """Gives an operator's certificate a new admin token, if the cluster has no whole one."""
+    """Creates an admin token and returns its secret, for `cluster init` and `restore`.
+
+    It does so only for an operator's certificate, and only if no valid, unrestricted admin token
+    exists.
+    """
     if not invocation.settings.operator_cert:
         return None
     now, tokens = datetime.now(UTC), list(invocation.client.tokens())

@@ -1,4 +1,4 @@
-"""`raftctl type`."""
+"""`raftctl type`: shows and changes the limits of task types."""
 
 import click
 

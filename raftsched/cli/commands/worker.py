@@ -1,4 +1,4 @@
-"""`raftctl worker`."""
+"""`raftctl worker`: imports an app and runs its workers, or lists those that are connected."""
 
 import importlib
 import logging
@@ -131,7 +131,7 @@ def run(
     if any(not name or "=" in name for name in pass_env):
         raise click.UsageError("--pass-env takes the name of a variable, without a value.")
     process = OwnProcess()
-    # So the app, in whichever process it is imported, submits to the cluster that it serves.
+    # Export the settings, so that the app submits to the cluster that it serves, in every process.
     for name, value in invocation.chosen_settings.items():
         os.environ[f"RAFTSCHED_{name.upper()}"] = value
     flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
@@ -147,7 +147,8 @@ def run(
     makers = [
         partial(make_worker, metrics_listen=each) for each in _ports(metrics_listen, processes or 1)
     ]
-    only_worker = makers[-1]()  # with --processes too, to report a fault once and at once
+    # Made even with --processes, so that a bad setting is reported once.
+    only_worker = makers[-1]()
     for name in pass_env:
         if name not in os.environ:
             logger.warning("--pass-env %s: the worker has no such variable", name)
@@ -204,7 +205,7 @@ def _set_up(
     http_hosts: tuple[str, ...],
     log_format: str,
 ) -> "App":
-    """Every process that runs handlers begins with this, an isolated one too."""
+    """Imports the app and sets up logging. Every process that runs handlers calls this first."""
     from raftsched.app import App
     from raftsched.worker.builtin import builtin_handlers
 
@@ -261,7 +262,10 @@ def _import_app(target: str) -> "App":
 
 
 class _PrintableFormatter(logging.Formatter):
-    """An error can quote a payload. Later lines are indented, so none passes for a record."""
+    """Escapes control characters and indents later lines.
+
+    An error can quote a payload, which must not be able to forge a log record.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n    ".join(map(printable, super().format(record).split("\n")))

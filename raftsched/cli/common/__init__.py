@@ -1,1 +1,4 @@
-"""What several commands share: options, output and exit codes."""
+"""What several commands share: options, output and exit codes.
+
+Start at `invocation.py`, which gives each command its settings and its client.
+"""

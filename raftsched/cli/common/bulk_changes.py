@@ -16,7 +16,10 @@ _PAST = {"cancel": "cancelled", "retry": "retried", "replay": "replayed"}
 
 
 def is_by_filter(has_ids: bool, options: dict[str, Any]) -> bool:
-    """`options` are the filters, and those of `task_options.bulk_options`."""
+    """Whether the command was given filters or --all instead of ids. A mixture is refused.
+
+    `options` has the filters and the flags of `task_options.bulk_options`.
+    """
     given = {name for name, value in options.items() if value not in (None, False)}
     if [has_ids, bool(given - {"all", "dry_run", "resume"}), "all" in given].count(True) != 1:
         raise click.UsageError("Give ids, or filters, or --all.")

@@ -1,4 +1,4 @@
-"""raftctl's own config file."""
+"""Reads the YAML config files of raftctl and of `raftctl serve`."""
 
 import os
 from pathlib import Path
@@ -7,8 +7,8 @@ import click
 
 from raftsched.errors import InvalidArgument
 
-# A missing token is refused by the cluster, and an empty `join` is an empty list. With any other
-# setting, a template's unset variable would choose the default tenant, directory or port.
+# Only these may be blank: the cluster refuses a missing token, and a blank `join` is an empty list.
+# Any other blank, as from a template's unset variable, would silently choose the default.
 _MAY_BE_BLANK = {"token", "join"}
 
 

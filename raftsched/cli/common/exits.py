@@ -1,4 +1,4 @@
-"""The exit codes, which are the same for every command."""
+"""How a command ends: the exit codes, error messages, and asking before a destructive change."""
 
 import sys
 from enum import IntEnum

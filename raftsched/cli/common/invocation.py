@@ -33,7 +33,7 @@ _FLAGS = "raftsched.flags"
 
 
 class Invocation:
-    """One run of a command."""
+    """One run of a command: its shared flags, the settings that they resolve to, and a client."""
 
     def __init__(self, context: click.Context) -> None:
         self._context = context
@@ -60,7 +60,7 @@ class Invocation:
 
     @cached_property
     def client(self) -> "Client":
-        """It is closed when the command ends."""
+        """A client of the cluster, which is closed when the command ends."""
         from raftsched.client.clients import Client
 
         timeout = self.flags.get("call_timeout", DEFAULT_CALL_TIMEOUT)
@@ -77,7 +77,7 @@ def pass_invocation(command: Callable[Concatenate[Invocation, P], T]) -> Callabl
 
 
 class Command(click.Command):
-    """Takes the shared options, except any whose name it uses for an option of its own."""
+    """A command that also takes the shared options, unless it has its own of the same name."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -73,7 +73,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def print_lines(text: str) -> None:
-    """Indented, so that no stored line passes for one of ours."""
+    """Prints stored text indented, so that it cannot be mistaken for raftctl's own output."""
     for line in text.removesuffix("\n").split("\n") if text else ():
         click.echo(f"  {printable(line.removesuffix(chr(13)).expandtabs())}".rstrip())
 
@@ -96,7 +96,7 @@ def in_seconds(fields: Mapping[str, object], durations: Container[str] = ()) -> 
 
 
 def as_json_data(value: Any) -> Any:
-    """Every dataclass within it follows the rule of `in_seconds`."""
+    """Converts dataclasses to dicts, at any depth, with durations as in `in_seconds`."""
     if is_dataclass(value):
         members = {field.name: as_json_data(getattr(value, field.name)) for field in fields(value)}
         return in_seconds(members, [f.name for f in fields(value) if f.type == timedelta | None])
@@ -104,14 +104,17 @@ def as_json_data(value: Any) -> Any:
 
 
 def print_json(value: object) -> None:
-    """Takes dataclasses and datetimes too."""
+    """Prints indented JSON. The value may hold dataclasses and datetimes."""
     import msgspec
 
     click.echo(msgspec.json.format(msgspec.json.encode(as_json_data(value))).decode())
 
 
 def print_json_array(items: Iterable[object]) -> None:
-    """One line an item, streamed. If `items` raises, the array stays open: it is not whole."""
+    """Streams an array with one item a line.
+
+    If `items` raises, the array is left unclosed, so that no parser takes it for complete.
+    """
     import msgspec
 
     opening = "[\n"
@@ -152,5 +155,5 @@ def progress(description: str, total: float | None = None) -> Iterator[Callable[
 
 
 def _styled(text: str, *, bold: bool | None = None, fg: str | None = None) -> str:
-    """click.echo drops the style again unless it writes to a terminal."""
+    """Styles text unless NO_COLOR is set. click.echo strips the style outside a terminal."""
     return text if os.environ.get("NO_COLOR") else click.style(text, bold=bold, fg=fg)

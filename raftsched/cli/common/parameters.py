@@ -1,4 +1,4 @@
-"""Durations, times, labels and JSON as people type them, in flags and in task files."""
+"""Parses durations, times, sizes, labels and JSON as people type them, in flags and in files."""
 
 import re
 import reprlib
@@ -99,7 +99,7 @@ def labels_of(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def parse_json(text: str) -> object:
-    """Only white space is dropped, so numbers keep every digit."""
+    """Validates JSON and keeps it encoded, so that numbers keep every digit."""
     import msgspec
 
     try:

@@ -18,7 +18,7 @@ from raftsched.cli.common.output import (
 from raftsched.cli.common.parameters import Parsed
 from raftsched.cli.common.setting_kinds import QUEUE, SettingKind
 
-_CLEARED = object()  # To click, None is a flag that was not given.
+_CLEARED = object()  # Stands for the value `none`, since click uses None for a missing flag.
 _DURATIONS = {name for name, setting in QUEUE.settings.items() if setting.metavar == "duration"}
 
 
@@ -56,6 +56,7 @@ def add_set_and_reset(group: click.Group, kind: SettingKind) -> None:
 
 
 def update(invocation: Invocation, kind: SettingKind) -> Callable[..., Any]:
+    """The client's method that changes this kind of settings, such as `set_queue`."""
     method: Callable[..., Any] = getattr(invocation.client, f"set_{kind.name}")
     return method
 
@@ -65,7 +66,7 @@ def cleared(kind: SettingKind) -> dict[str, Any]:
 
 
 def print_settings(invocation: Invocation, settings: Any, **more: Any) -> None:
-    """`more` are dataclasses that tell more of the same thing."""
+    """Prints settings. Each of `more` is a further dataclass to print under its keyword."""
     if invocation.json:
         print_json(_json(settings) | more)
         return

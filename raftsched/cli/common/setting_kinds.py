@@ -1,4 +1,4 @@
-"""The settings of tenants, queues and task types, as flags and files spell them."""
+"""The tables of settings for tenants, queues and task types, which flags and files both use."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -34,7 +34,7 @@ def _burst(flag: str) -> Setting:
 
 
 class SettingKind(NamedTuple):
-    """The client has `set_NAME`, `get_NAME` and `NAME_settings` for each."""
+    """Tenants, queues or types. The client has `set_NAME`, `get_NAME` and `NAME_settings`."""
 
     name: str
     settings: Mapping[str, Setting]  # by the SDK's name, which is also a file's key
@@ -78,5 +78,5 @@ TENANT = SettingKind(
         "max_lanes": _count("A quota on combinations of queue, type and priority in use."),
     },
 )
-# Not one of the queue's settings here: it has commands of its own, and outlasts a reset.
+# `paused` is not in QUEUE, since it has its own commands and `reset` leaves it alone.
 PAUSED = Setting("true|false", parse_switch, "")

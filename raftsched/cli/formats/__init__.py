@@ -1,1 +1,4 @@
-"""Readers of the files that people write: crontabs, task files and YAML."""
+"""Parsers of the files that people write: crontabs, task files in CSV or JSON Lines, and YAML.
+
+None of them talks to the cluster.
+"""

@@ -28,11 +28,12 @@ _WITHOUT_EFFECT = {
 @dataclass(frozen=True)
 class CronJob:
     line: int
-    # Follows from the times, CRON_TZ, account, command and input; not from place or variables.
+    # Derived from the times, CRON_TZ, account, command and input. Moving the line or changing other
+    # variables keeps the name.
     name: str
     rule: str
     calendar: Calendar
-    # Whether the calendar's zone is the reader's default, for want of a CRON_TZ.
+    # True if no CRON_TZ applies, so that the calendar has the reader's default zone.
     zone_is_assumed: bool
     user: str | None
     command: str
@@ -45,7 +46,7 @@ class CronJob:
 
     @property
     def payload(self) -> dict[str, object]:
-        """What makes the `shell` handler run it as cron would, in the home directory."""
+        """The payload with which the `shell` handler runs the job as cron would."""
         payload: dict[str, object] = {
             "command": self.command,
             "env": {**self.environment, "SHELL": self.shell},
@@ -70,7 +71,10 @@ class Crontab:
 
 
 def read_crontab(content: bytes, *, system: bool = False, zone: str = "UTC") -> Crontab:
-    """A system crontab names an account before each command. `zone` holds until a CRON_TZ."""
+    """Parses a crontab. A bad line is listed in `refused`, and the others are still read.
+
+    With `system`, each line names an account before its command. `zone` applies until a CRON_TZ.
+    """
     if len(content) > limits.MAX_CRONTAB_BYTES:
         raise InvalidArgument(f"a crontab must be at most {limits.MAX_CRONTAB_BYTES} bytes")
     if b"\0" in content:
@@ -90,7 +94,8 @@ class _Reader:
         self._system = system
         self._default_zone = default_zone
         self._environment: dict[str, str] = {}
-        # Variables whose line was refused. The jobs below would run without them.
+        # Variables whose line was refused. Later jobs are refused too, or they would run without
+        # them.
         self._unreadable: dict[str, int] = {}
         self._seen: Counter[str] = Counter()
 
@@ -151,7 +156,7 @@ class _Reader:
         )
 
     def _columns(self, line: str) -> tuple[str, str | None, str]:
-        """The rule, the account and the rest."""
+        """Splits a line into its rule, its account and the rest."""
         width = 2 if line.lower().startswith("@every") else 1 if line.startswith("@") else 5
         words = line.split(maxsplit=width + self._system)
         if len(words) <= width + self._system:

@@ -69,12 +69,12 @@ class _Start(NamedTuple):
 
 
 def check_is_user_crontab(jobs: Sequence[CronJob], path: Path | None) -> None:
-    """`jobs` are the file's, read as a user's crontab."""
+    """Refuses a file that may be a system crontab. `jobs` were read as a user's crontab."""
     starts = [_Start.of(job) for job in jobs]
     is_system_file = path is not None and (
         path == Path("/etc/crontab") or path.parent.name == "cron.d"
     )
-    # One line that cannot name an account outweighs a word that is merely unknown here.
+    # A word that this host does not know suggests an account only if every line could name one.
     all_can = all(start.can_be_account for start in starts)
     for start in starts:
         looks_like_one = all_can and start.is_program_next and not start.is_program
@@ -86,14 +86,14 @@ def check_is_user_crontab(jobs: Sequence[CronJob], path: Path | None) -> None:
 
 
 def check_is_system_crontab(jobs: Sequence[CronJob]) -> None:
-    """`jobs` are the file's, read as a user's crontab."""
+    """Refuses a file that seems to be a user's crontab. `jobs` were read as one."""
     starts = [_Start.of(job) for job in jobs]
     names_accounts = any(start.is_account for start in starts)
     for start in starts:
         if start.is_account or start.word in _ALSO_ACCOUNTS:
             continue
         if not start.can_be_account:
-            # Beside lines that do name accounts, it is one bad line, which is refused by itself.
+            # If other lines name accounts, this is just one bad line, which the parser refuses.
             is_command = not names_accounts
         else:
             is_command = start.word in _USUAL_PROGRAMS or (

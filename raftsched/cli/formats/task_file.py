@@ -33,7 +33,10 @@ def normal_key(text: str) -> str:
 
 
 def read_rows(lines: Iterable[str], keys: Collection[str]) -> Iterator[Row]:
-    """Yield every row that is not empty. A fault that hides the rest of the file is the last."""
+    """Yields every row that is not empty, after detecting the format and a CSV's header.
+
+    If an error makes the rest of the file unreadable, a last row carries it as its `fault`.
+    """
     remaining = iter(lines)
     skipped = 0
     for first in remaining:

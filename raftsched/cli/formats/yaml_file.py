@@ -1,4 +1,7 @@
-"""Reads a YAML 1.2 file that is made of lists. Every error gives its line."""
+"""Reads a YAML 1.2 file for `raftctl apply`, whose top-level keys hold lists.
+
+It keeps the parser's nodes, so that every error can give its line.
+"""
 
 import difflib
 import reprlib
@@ -20,12 +23,12 @@ from raftsched.cli.formats.yaml_values import (
 )
 from raftsched.errors import InvalidArgument
 
-# These hold lists or mappings, so nothing after one of them is a natural way to say "none".
+# These keys hold lists or mappings, so a blank value is a natural way to say "none".
 _MAY_BE_BLANK = {"exclude", "labels", "payload", "params", "depends_on", "on_success", "on_failure"}
 
 
 class YamlFile:
-    """`sections` has the items of each list that the file has, from all of its documents."""
+    """A parsed file. `sections` has the items of each top-level list, from all its documents."""
 
     def __init__(self, content: bytes, name: str, keys: Collection[str]) -> None:
         if len(content) > limits.MAX_APPLY_BYTES:
@@ -40,7 +43,7 @@ class YamlFile:
                 self._read(document, keys)
 
     def fields(self, node: Node | None, what: str, keys: Collection[str]) -> dict[str, Node]:
-        """A key whose value is `null` counts as absent. One with no value at all is an error."""
+        """A mapping's values by key. `null` counts as absent, and a blank value is an error."""
         fields = self._mapping(node, what, keys)
         for key, (key_node, value) in fields.items():
             if is_blank(value) and key not in _MAY_BE_BLANK:
@@ -48,7 +51,7 @@ class YamlFile:
         return {key: value for key, (_, value) in fields.items() if not is_null(value)}
 
     def value(self, node: Node) -> Any:
-        """Lists and mappings of text."""
+        """Converts a node to lists, dicts and strings."""
         return self._yaml.constructor.construct_document(node)
 
     def payload(self, node: Node) -> object:
@@ -61,6 +64,7 @@ class YamlFile:
 
     @contextmanager
     def at(self, node: Node, key: str = "") -> Iterator[None]:
+        """Adds the node's file and line to a ValueError or TypeError that the block raises."""
         try:
             yield
         except (ValueError, TypeError) as error:
@@ -100,7 +104,7 @@ class YamlFile:
         return pairs
 
     def _size(self, node: Node) -> int:
-        """With each alias written out."""
+        """The node's size with every alias expanded."""
         if isinstance(node, ScalarNode):
             return len(node.value) + 1
         if id(node) not in self._sizes:

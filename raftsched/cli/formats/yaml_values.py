@@ -23,7 +23,7 @@ _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?
 
 
 class _TextConstructor(SafeConstructor):
-    """Makes text of every single value but null."""
+    """Constructs every scalar but null as a string."""
 
 
 for _kind in ("int", "float", "bool", "timestamp", "value", "merge"):
@@ -54,7 +54,7 @@ def yaml_errors(name: str, content: bytes) -> Iterator[None]:
 
 
 def text_of(node: Node) -> str:
-    """As it was typed, so that a name like 007 or 1.10 stays itself."""
+    """A scalar as it was typed, so that a name like 007 or 1.10 is not changed."""
     if not isinstance(node, ScalarNode):
         raise ValueError("it must be a single value")
     return str(node.value)
@@ -65,7 +65,7 @@ def is_null(node: Node) -> bool:
 
 
 def is_blank(node: Node) -> bool:
-    """Whether nothing was written, as when a template's variable was not set. `null` is not."""
+    """Whether nothing was written, as when a template's variable is unset. `null` is not blank."""
     return isinstance(node, ScalarNode) and not node.value.strip()
 
 

@@ -1,1 +1,4 @@
-"""Who is calling, what they may do, and the audit log of what they did."""
+"""Authentication, authorization and the audit log.
+
+Start at `authorizer.py`, which wraps every call. `rules.py` is the table of who may call what.
+"""

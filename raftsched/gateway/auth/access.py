@@ -1,4 +1,4 @@
-"""Who is calling, and how far their token reaches."""
+"""An authenticated caller: their roles, and the tenants and queues that their token covers."""
 
 import reprlib
 from dataclasses import dataclass, field
@@ -14,7 +14,8 @@ class Access:
     tenants: tuple[str, ...] = ()  # Empty means all.
     queues: tuple[str, ...] = ()  # Empty means all.
     expires_us: int = 0
-    digest: str = field(default="", repr=False)  # of its token, if it has one
+    digest: str = field(default="", repr=False)  # the hash of the caller's token, if there is one
+    # Encrypts the page tokens of a caller that is limited to some queues.
     page_key: bytes = field(default=b"", repr=False)
 
     def has_queue(self, queue: str) -> bool:

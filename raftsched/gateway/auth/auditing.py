@@ -1,8 +1,8 @@
-"""Gets administrative changes into the audit log, and into the node's own.
+"""Records administrative changes in the cluster's audit log, and in the node's own log.
 
-No change is made until a record of the call is durable, so no crash can leave it off the log. That
-record goes to the catalog. A catalog without a leader must hold up no change elsewhere, so then it
-goes to this node's disk, and from there to the catalog later.
+No change is made until a record of the call is durable, so no crash can leave it out of the audit
+log. That record normally goes to the catalog. A catalog without a leader must not block changes
+elsewhere, so in that case the record goes to this node's disk, and to the catalog later.
 """
 
 import asyncio
@@ -34,38 +34,44 @@ from raftsched.gateway.request_ids import random_id
 from raftsched.log import log
 from raftsched.node.node import Node
 
-# A call waits this long for the catalog before its change, and again after it, so that a list that
-# follows it shows it.
+# A call waits this long for the catalog before its change. It waits again after the change, so that
+# a caller who then lists the audit log sees the entry.
 CATALOG_WAIT_S = 0.25
 RETRY_S = 0.25
 BATCH_SIZE = 100
 SHOWN_ITEMS = 10
 _LEFT_OUT = "tenant", "request_id", "secret", "webhook_url"
-# The catalog is no place for their pending records: a backup would copy it, and a restore erase it.
+# The pending records of these calls stay on the node's disk. In the catalog, a backup would copy
+# them and a restore would erase them.
 _BACKUPS = "BackupService/"
-_RECOVER = "RecoveryService/RecoverCluster"  # It may be what brings the catalog back.
+# This call is never refused for a backlog of entries, since it may be what restores the catalog.
+_RECOVER = "RecoveryService/RecoverCluster"
 
 
 @dataclass
 class PendingCall:
+    """A call that has been recorded as begun, and whose outcome is not yet known."""
+
     name: str
     entry: AuditEntry
     may_be_in_catalog: bool = False
 
 
 class Auditor:
+    """Records a call in two steps: `announce` before it, then `confirm` or `withdraw` after it."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._on_disk = self._load()
         self._saving = asyncio.Lock()
-        # Outcomes for the catalog. None withdraws a call that changed nothing.
+        # Outcomes that have yet to reach the catalog. None withdraws a call that changed nothing.
         self._unsent: dict[str, AuditEntry | None] = dict(self._on_disk)
         self._recorded = Wakeup()
         self._sent = Wakeup()
         node.tasks.spawn(self._send())
 
     async def announce(self, name: str, request: Message, call: Call) -> PendingCall:
-        """Call it before the change, which must not be made if this raises."""
+        """Durably records that a call begins. If this raises, the change must not be made."""
         if len(self._unsent) >= limits.MAX_UNSENT_AUDIT_ENTRIES and name != _RECOVER:
             raise Unavailable("too many changes await the audit log, since the catalog is down")
         shown = json.dumps(_outline(request))[: limits.MAX_AUDIT_DETAIL_BYTES]
@@ -73,7 +79,7 @@ class Auditor:
         entry = AuditEntry(now_us, call.access.name, call.caller, name, tenant, shown, True)
         pending = PendingCall(pending_name(entry, random_id(self._node)), entry)
         if self._has_pending_calls and not name.startswith(_BACKUPS):
-            # Most of the caller's time is for the change itself.
+            # Leave most of the caller's time for the change itself.
             wait_s = min(CATALOG_WAIT_S, (call.answer_by - _now()) / 4)
             try:
                 await self._commit(AnnounceCall(pending.name, entry), pending.name, wait_s)
@@ -96,7 +102,7 @@ class Auditor:
         await self._settle(pending, entry, call)
 
     async def withdraw(self, pending: PendingCall, call: Call) -> None:
-        """For a call that changed nothing."""
+        """Removes the record of a call that changed nothing."""
         if pending.may_be_in_catalog:
             await self._settle(pending, None, call)
         else:
@@ -104,7 +110,7 @@ class Auditor:
 
     @property
     def _has_pending_calls(self) -> bool:
-        """A catalog that a node of release 0.1.0 may hold knows only finished entries."""
+        """Whether the catalog can store pending calls. Format 1 has only finished entries."""
         return self._node.peers.formats.in_use >= 2
 
     async def _settle(self, pending: PendingCall, outcome: AuditEntry | None, call: Call) -> None:
@@ -122,7 +128,7 @@ class Auditor:
             command = SettleCalls(outcomes) if self._has_pending_calls else Audit(entries)
             while True:
                 with suppress(RaftschedError):
-                    # The same id at every try, so that nothing is entered twice.
+                    # Every try has the same request id, so that nothing is entered twice.
                     await self._commit(command, min(outcomes), LEADER_TIMEOUT_S)
                     break
                 await asyncio.sleep(RETRY_S)
@@ -165,7 +171,7 @@ def _now() -> float:
 
 
 def _outline(value: Any) -> object:
-    """Users' data is in fields of bytes, so those show only their size."""
+    """Summarises a request for the log. Fields of bytes hold users' data, and show only a size."""
     match value:
         case bytes():
             return f"({len(value)} bytes)"

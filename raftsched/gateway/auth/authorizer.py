@@ -1,4 +1,4 @@
-"""Finds out who is making each call, and refuses what `rules.py` does not allow."""
+"""Authenticates the caller of each call, and refuses what `rules.py` does not allow."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -30,10 +30,16 @@ Serve = Callable[..., Any]
 
 
 class Authorizer:
+    """Wraps a service's methods with authentication, the access rule and auditing.
+
+    It also ends open streams and long polls when their token expires or is revoked.
+    """
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._auditor = Auditor(node)
-        self._open: dict[asyncio.Timeout, str] = {}  # each with its token's digest
+        # Open streams and long polls, with their tokens' digests.
+        self._open: dict[asyncio.Timeout, str] = {}
         node.settings.listen(self._end_revoked)
 
     def unary(self, name: str, serve: Serve) -> Serve:
@@ -94,7 +100,11 @@ class Authorizer:
         )
 
     async def _audited(self, name: str, serve: Serve, request: Any, call: Call) -> Any:
-        """Returns a failure, which is the call's and not the node's."""
+        """Serves a call between its two audit records.
+
+        An error is returned and not raised, because an error in a spawned task would crash the
+        node.
+        """
         try:
             pending = await self._auditor.announce(name, request, call)
         except Unavailable as error:
@@ -103,7 +113,7 @@ class Authorizer:
             answer = await serve(request, call)
         except Exception as error:
             answer, is_changed = error, False
-            # A bug may have struck after the change.
+            # An unexpected exception may have come after the change was made.
             is_in_doubt = isinstance(error, OutcomeUnknown) or not isinstance(error, RaftschedError)
         else:
             reasons = {item.error.reason for item in getattr(answer, "results", ())}
@@ -117,6 +127,7 @@ class Authorizer:
 
     @asynccontextmanager
     async def _while_valid(self, access: Access) -> AsyncIterator[None]:
+        """Interrupts the block with Unauthenticated if the token expires or is revoked."""
         left_s = (access.expires_us - self._node.env.clock.wall_us()) / SECOND_US
         timeout = asyncio.timeout(left_s if access.expires_us else None)
         try:

@@ -1,6 +1,7 @@
-"""Page tokens for a caller that may see only some queues.
+"""Encrypts page tokens for a caller that may see only some queues.
 
-A page token holds the last name that was examined, which may be one from another queue.
+A plain page token holds the last name that was examined. That name may belong to another queue, and
+must not leak.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""Who may make each call. A call that has no row here is refused."""
+"""The table of who may make each call. A call that has no row in `RULES` is refused."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ EVERYONE = tuple(Role)
 
 
 class Scope(Enum):
-    """What a token must cover."""
+    """What a caller's token must cover for a call."""
 
     CLUSTER = auto()  # every tenant and queue
     TENANT = auto()  # the request's tenants, with all their queues
-    QUEUES = auto()  # the request's tenants; the service keeps to `call.access.queues`
+    QUEUES = auto()  # the request's tenants; the service must check `call.access.queues`
     CALLER = auto()  # nothing, since the answer is only about the caller
 
 
@@ -35,9 +35,11 @@ class AccessRule:
     roles: tuple[Role, ...]
     scope: Scope
     audited: bool = False
-    changed: Callable[[Any], bool] = lambda response: True  # If not, it is not audited.
-    waits: bool = False  # It is a long poll, and ends if its token does.
-    # Given the request, or a stream's first.
+    # Tells from the response whether anything changed. If nothing did, the call is not audited.
+    changed: Callable[[Any], bool] = lambda response: True
+    # The call is a long poll, which must end if its token expires or is revoked.
+    waits: bool = False
+    # Finds the tenants that a request names. For a stream, it gets the first message.
     tenants: Callable[[Any], Iterable[str]] = lambda request: [request.tenant]
 
     def tenants_of(self, request: Any) -> list[str]:
@@ -66,7 +68,7 @@ def _worker_tenants(worker: Any) -> list[str]:
 
 
 def _any_put(response: Any) -> bool:
-    """Workers put their schedules and workflows at every start."""
+    """Whether a put changed anything. Workers repeat theirs at every start, mostly to no effect."""
     return any(each.effect in (PUT_EFFECT_CREATED, PUT_EFFECT_UPDATED) for each in response.results)
 
 
@@ -136,7 +138,7 @@ RULES = {
     "AccessService/GetCaller": AccessRule(EVERYONE, CALLER),
     "AccessService/ListAuditEntries": AccessRule(ADMIN, CLUSTER),
     "ClusterService/InitCluster": AccessRule(ADMIN, CLUSTER, audited=True),
-    # How far the logs have come tells how busy the other tenants are.
+    # This needs the whole cluster's scope, since log positions show how busy other tenants are.
     "ClusterService/GetClusterStatus": AccessRule(READERS, CLUSTER),
     "ClusterService/TransferLeadership": AccessRule(ADMIN, CLUSTER, audited=True),
     "ClusterService/VerifyCluster": AccessRule(ADMIN, CLUSTER),

@@ -1,4 +1,13 @@
-"""What every partition has ready, and the sharing of it among this gateway's workers."""
+"""Chooses which of this gateway's workers gets the tasks that become ready.
+
+Each partition's leader publishes offers: how many tasks are ready in each lane, which is a group of
+tasks with one tenant, queue, type and priority. The dispatcher keeps a copy of them. When a queue's
+offers change, its waiting workers claim tasks, starting with the one that has waited longest. A
+worker that gains room claims for itself, and waits only if it finds nothing.
+
+A claim only lowers this gateway's copy of the counts. Other gateways see the same offers, and the
+leader decides between them when it grants the leases.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -24,13 +33,15 @@ from raftsched.node.node import Node
 MAX_ROTATIONS = 1024
 # After a failover every worker attaches again. A few at a time keeps the new leader responsive.
 ATTACHING_AT_ONCE = 16
-# Reports beyond this wait here. At the leader they would time out unanswered and be sent again,
-# until it did nothing but apply repeats.
+# Reports beyond this number wait in the gateway. At the leader they would time out and be sent
+# again, until the leader did nothing but apply repeats.
 REPORTS_AT_ONCE = 3000  # for each partition
 RETRY_S = 0.02
 
 
 class WaitingWorker(Protocol):
+    """What the dispatcher needs of a `WorkerLeaser`."""
+
     session: bytes
 
     def claim_tasks(self) -> None: ...
@@ -40,24 +51,27 @@ class WaitingWorker(Protocol):
 
 @dataclass
 class _PartitionOffers:
+    """This gateway's copy of one partition's offers, by queue and lane."""
+
     down_since: float | None  # None while its leader answers
     version: Version = NO_VERSION
     offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
-    has_more: bool = False  # than it has told so far
+    has_more: bool = False  # The leader has more offers than it has sent so far.
 
     def forget(self) -> None:
         self.version, self.offers, self.has_more = NO_VERSION, {}, False
 
 
 class Dispatcher:
+    """Shares the partitions' ready tasks among the workers that are connected to this node."""
+
     def __init__(self, node: Node) -> None:
         self._node = node
         self._loop = asyncio.get_running_loop()
         self._partitions: dict[int, _PartitionOffers] = {}
         self._workers: dict[bytes, list[WaitingWorker]] = {}  # by session
-        self._waiting: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(
-            dict
-        )  # longest first
+        # For each queue, its workers in the order in which they began to wait.
+        self._waiting: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(dict)
         self._wanted = Wakeup()
         self._rotations = lru_cache(MAX_ROTATIONS)(lambda *_: Rotation(self.policy.weight_of))
         self.policy = DispatchPolicy(node.settings)
@@ -70,7 +84,8 @@ class Dispatcher:
                 self._partitions[partition] = _PartitionOffers(self._loop.time())
                 self._node.tasks.spawn(self._watch(partition))
             elif not self._workers and self._partitions[partition].version == NO_VERSION:
-                self._partitions[partition].down_since = self._loop.time()  # Its watch had paused.
+                # The partition was not watched while there were no workers.
+                self._partitions[partition].down_since = self._loop.time()
         self._workers.setdefault(worker.session, []).append(worker)
         self._wanted.notify()
 
@@ -98,10 +113,14 @@ class Dispatcher:
         return any(known.has_more for known in self._partitions.values())
 
     def rotation(self, queues: tuple[Queue, ...], types: frozenset[str]) -> Rotation:
-        """Workers that serve the same work share one, so turns also hold between unary calls."""
+        """The fair-share state for workers that serve these queues and types.
+
+        Such workers share it, so that weights also hold across separate LeaseTasks calls.
+        """
         return self._rotations(queues, types)
 
     def claim(self, demand: WorkerDemand, rotation: Rotation) -> LaneCounts:
+        """Selects ready tasks for one worker, and marks them as taken in this gateway's offers."""
         offers = [
             (partition, index, offer)
             for partition in sorted(demand.partitions)
@@ -115,12 +134,16 @@ class Dispatcher:
         return self._partitions[partition].version
 
     def release_claim(self, partition: int, lanes: Iterable[bytes]) -> None:
-        """A claim came to nothing. The leader has no news to send, so nothing else undoes it."""
+        """Makes the lanes' tasks available again, after a claim that led to no lease.
+
+        Nothing changed at the leader, so it will send no update that would undo the claim.
+        """
         known = self._partitions[partition].offers
         offers = {index: known.get(lane_of(index).audience, {}).get(index) for index in lanes}
         self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
 
     def update(self, partition: int, offers: Offers) -> None:
+        """Applies a leader's changes to its offers, unless they are stale or leave a gap."""
         known = self._partitions[partition]
         if offers.since <= known.version < offers.version:
             if offers.since == NO_VERSION:
@@ -129,6 +152,7 @@ class Dispatcher:
             self._put(partition, offers.lanes)
 
     def _put(self, partition: int, lane_heads: dict[bytes, list[ReadyRange]]) -> None:
+        """Replaces the offers of these lanes, and wakes the workers that wait for their queues."""
         known = self._partitions[partition].offers
         changed: dict[Queue, None] = {}
         for index, ranges in lane_heads.items():
@@ -147,12 +171,14 @@ class Dispatcher:
     def _offer_to_waiting_workers(
         self, queue: Queue, offers: dict[Queue, dict[bytes, Offer]]
     ) -> None:
+        """Chooses the workers: each claims in turn, longest waiting first, while tasks remain."""
         for worker in list(self._waiting.get(queue, ())):
             worker.claim_tasks()
             if not any(offer.unclaimed[-1].count for offer in offers.get(queue, {}).values()):
                 break
 
     async def _watch(self, partition: int) -> None:
+        """Long-polls a partition's leader for changes to its offers, while there are workers."""
         known, node = self._partitions[partition], self._node
         term = 0
         await node.settings.loaded()
@@ -171,7 +197,9 @@ class Dispatcher:
                 await node.topology.changed.wait(RETRY_S)
                 continue
             sessions = watched.detached
-            if watched.offers.version[0] != term:  # Any notice may have been lost.
+            # There is a new leader, or contact was lost. A notice to attach again may have been
+            # missed, so every session attaches again.
+            if watched.offers.version[0] != term:
                 term, known.down_since = watched.offers.version[0], None
                 sessions = list(self._workers)
                 known.forget()
@@ -180,4 +208,5 @@ class Dispatcher:
                     worker.detach(partition)
             self.update(partition, watched.offers)
             if known.has_more:
-                await asyncio.sleep(0)  # A leader on this node answers without a pause.
+                # Yield, since a leader on this node answers without doing so.
+                await asyncio.sleep(0)

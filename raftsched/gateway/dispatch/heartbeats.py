@@ -1,4 +1,7 @@
-"""Passes workers' heartbeats on: one call to each partition for all that came together."""
+"""Passes workers' heartbeats on to the partitions' leaders, which renew their leases.
+
+Heartbeats that arrive together share one call to each partition.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -9,12 +12,13 @@ from raftsched.gateway.dispatch.leaser import WorkerLeaser
 from raftsched.node.messages import Renew, TaskName
 from raftsched.node.node import Node
 
-# A partition that is slower than this does not hold up the answer, nor the others' next beats.
+# Wait this long for the leaders, so that a slow one delays neither the answers nor later
+# heartbeats.
 RENEW_TIMEOUT_S = 0.25
 SPACING_S = 0.02
 
-Leases = list[tuple[TaskName, int]]  # each with its token
-Renewed = Callable[[Leases], None]  # with the exclusive leases that are now safe
+Leases = list[tuple[TaskName, int]]  # each with its fencing token
+Renewed = Callable[[Leases], None]  # gets the exclusive leases that were renewed
 
 
 class HeartbeatBatcher:
@@ -25,6 +29,7 @@ class HeartbeatBatcher:
         node.tasks.spawn(self._run())
 
     def beat(self, leaser: WorkerLeaser, renewed: Renewed) -> None:
+        """Queues a heartbeat. `renewed` is called once the leaders have answered or timed out."""
         self._waiting[leaser] = renewed
         self._beaten.notify()
 
@@ -46,7 +51,7 @@ class HeartbeatBatcher:
     async def _renew(self, partition: int, safe: dict[WorkerLeaser, Leases]) -> None:
         all_held = {leaser: leaser.by_partition[partition] for leaser in safe}
         sent = [(leaser.session, held.attachment) for leaser, held in all_held.items()]
-        # Until an attachment is answered, the exclusive leases here may include ended ones.
+        # While an attachment is unanswered, `held.exclusive` may include leases that have ended.
         unsure = {each.attachment for each in all_held.values() if each.is_attaching}
         stopping = tuple(leaser.session for leaser, held in all_held.items() if held.stopping)
         try:

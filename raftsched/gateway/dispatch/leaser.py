@@ -1,7 +1,11 @@
-"""Feeds one worker session: leases tasks for its free room, and knows what it holds.
+"""Leases tasks for one worker session, and tracks the leases that the worker holds.
 
-Each partition gets one call at a time. So an attachment lists every lease that was delivered
-before it, and the leader can safely send the rest again.
+Before it leases from a partition, the session attaches to the leader: it lists the leases that it
+holds, and the leader answers with those that have ended or never arrived. It attaches again
+whenever the two may disagree, such as after a change of leader.
+
+Only one call to each partition is under way at a time. An attachment therefore lists every lease
+that was delivered before it, and the leader can safely send the others again.
 """
 
 import asyncio
@@ -35,14 +39,17 @@ RETRY_S = 0.05
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What a worker said of itself when it connected, after validation."""
+
     tenants: ServedTenants
     session_id: str
     name: str
     queues: tuple[str, ...]
     types: frozenset[str]
     lease_us: int
-    allowed_queues: tuple[str, ...] = ()  # by its token; empty for all
-    has_stable_session: bool = True  # It chose its session's id, so a broadcast can count on it.
+    allowed_queues: tuple[str, ...] = ()  # the queues that its token covers; empty for all
+    # The worker chose its own session id, so the session lasts and can be sent broadcasts.
+    has_stable_session: bool = True
     host: str = ""
 
     @property
@@ -57,17 +64,20 @@ class WorkerInfo:
 
 @dataclass(slots=True)
 class HeldLeases:
-    """A session's leases in one partition, by token."""
+    """A session's leases in one partition, by fencing token."""
 
     partition: int
+    # A random number that identifies the latest attachment.
     attachment: int
     is_attached: bool = False
+    # A call to the partition is under way.
     is_busy: bool = False
     is_attaching: bool = False
-    wants: dict[bytes, int] = field(default_factory=dict)  # of the call under way
+    wants: dict[bytes, int] = field(default_factory=dict)  # counts by lane, in the call under way
     unreported: dict[int, TaskName] = field(default_factory=dict)
-    reported: dict[int, TaskName] = field(default_factory=dict)  # until the receipt
-    withheld: set[int] = field(default_factory=set)  # leased ahead, and not yet due
+    reported: dict[int, TaskName] = field(default_factory=dict)  # until the report is committed
+    # Leased early, and kept here until they are due.
+    withheld: set[int] = field(default_factory=set)
     exclusive: set[int] = field(default_factory=set)
     alone: set[int] = field(default_factory=set)
     critical: set[int] = field(default_factory=set)
@@ -82,6 +92,12 @@ class HeldLeases:
 
 
 class WorkerLeaser:
+    """Keeps one worker supplied with tasks, for a stream or for one LeaseTasks call.
+
+    Its owner sets `slots`, `prefetch` and `reserved`, and calls `run_round` whenever `changed` is
+    notified. Tasks go to `deliver` once they are due, and leases that have ended go to `revoke`.
+    """
+
     def __init__(
         self,
         node: Node,
@@ -109,6 +125,7 @@ class WorkerLeaser:
         self._revoke = revoke
         self._queues = [(name, queue) for name in worker.tenants.names for queue in worker.queues]
         self._rotation = dispatcher.rotation(tuple(self._queues), worker.types)
+        # Copies of a broadcast are offered in a queue that only this session serves.
         self._queues.append(("", addressee(self.session)))
         self._claimed: LaneCounts = {}
         self._is_gathering = False
@@ -130,7 +147,7 @@ class WorkerLeaser:
 
     @property
     def is_quiet(self) -> bool:
-        """Nothing is on its way to the worker."""
+        """Whether no lease call is under way, and no leased task is being kept until it is due."""
         return not any(each.wants or each.withheld for each in self.by_partition.values())
 
     def leased_of(self, tenant: str) -> int:
@@ -147,7 +164,7 @@ class WorkerLeaser:
             held.stopping.add(token)
 
     def set_draining(self, is_draining: bool) -> None:
-        """The leaders hear of it by the next attachment, so that no broadcast counts on it."""
+        """Attaches again on a change, so that leaders know whether to send it broadcasts."""
         if is_draining != self.is_draining:
             self.is_draining = is_draining
             for partition in self.by_partition:
@@ -155,7 +172,7 @@ class WorkerLeaser:
 
     @property
     def is_attached(self) -> bool:
-        """Every leader that can be reached knows how the worker stands."""
+        """Whether every leader that can be reached has the session's current attachment."""
         return all(
             (each.is_attached and not each.is_attaching)
             or self._dispatcher.down_since(each.partition) is not None
@@ -167,6 +184,7 @@ class WorkerLeaser:
         self.changed.notify()
 
     def claim_tasks(self) -> None:
+        """Claims ready tasks for the worker's free room, or joins the waiting workers."""
         taken = sum(sum(each.wants.values()) for each in self.by_partition.values()) + self.leased
         free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
         free_slots = self.slots - taken - free_reserve
@@ -192,9 +210,9 @@ class WorkerLeaser:
         self._dispatcher.stop_waiting(self, self._queues)
 
     async def run_round(self, timeout_s: float | None) -> bool:
-        """Attach or lease, at several partitions at once. False if there was nothing to do.
+        """Attaches or leases, at several partitions at once. False if there was nothing to do.
 
-        What comes back within the patience is delivered together, most urgent first.
+        Tasks that arrive within the timeout are delivered together, most urgent first.
         """
         calls = [
             self._start_attaching(held)
@@ -235,7 +253,7 @@ class WorkerLeaser:
         worker, is_done = self.worker, False
         try:
             async with self._dispatcher.attaching:
-                # Set before the call, so that a notice that comes during it is not lost.
+                # Set before the call, so that a `detach` during the call is not lost.
                 held.attachment, held.is_attached = self._nonce(self._node), True
                 request = Attach(
                     self.session,
@@ -280,7 +298,7 @@ class WorkerLeaser:
         self._call_ended(held)
 
     def _refund(self, wants: dict[bytes, int], got: list[Delivery]) -> None:
-        """A turn that brought no task is not used up."""
+        """Gives the rotation back the turns of tasks that were claimed but not leased."""
         if len(got) < sum(wants.values()):
             missed: Counter[WorkClass] = Counter()
             for lane, count in wants.items():
@@ -299,6 +317,7 @@ class WorkerLeaser:
         self.changed.notify()
 
     def _end(self, held: HeldLeases, token: int, outcome: Outcome) -> None:
+        """Handles a lease that the leader says has ended."""
         if token in held.withheld:  # The worker never saw it.
             held.unmark([token])
             del held.unreported[token]
@@ -307,7 +326,8 @@ class WorkerLeaser:
             self._revoke(held.unreported[token], token, outcome)
 
     def _take(self, held: HeldLeases, deliveries: Deliveries) -> None:
-        # The leader's reading is short by however long its answer took to get here.
+        """Records new leases. Tasks that are not yet due are withheld until they are."""
+        # The leader's reading of cluster time is behind by however long its answer took to arrive.
         own_reading_us = self._node.peers.clocks.cluster_time_us(deliveries.voters) or 0
         cluster_us = max(deliveries.cluster_time_us, own_reading_us)
         now_us = self._clock.monotonic_us()
@@ -355,6 +375,7 @@ class WorkerLeaser:
             self.changed.notify()
 
     def _flush(self) -> None:
+        """Delivers the tasks that are due, by priority and then by due time."""
         if self._due:
             due, self._due = self._due, []
             due.sort(key=attrgetter("due_us"))

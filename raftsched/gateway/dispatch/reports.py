@@ -1,4 +1,4 @@
-"""Checks workers' reports and has them committed."""
+"""Validates workers' reports of finished attempts, and commits them at the partitions' leaders."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -53,6 +53,7 @@ def size_of(report: Report) -> int:
 def record_updates(
     node: Node, served: ServedTenants, session_id: str, updates: Sequence[pb.Update]
 ) -> None:
+    """Keeps running attempts' progress and logs in this node's memory, for monitoring."""
     session = served.session(session_id)
     fields.batch(updates, "updates")
     for each in updates:
@@ -81,7 +82,11 @@ async def commit_reports(
     positions: dict[int, list[int]],
     deadline: float | None = None,
 ) -> list[Refusal | None]:
-    """Each partition's go through its window. With no deadline, they wait there for their turn."""
+    """Returns a refusal or None for each report.
+
+    Each partition's `Window` bounds the reports that are in flight to it. Without a deadline,
+    reports wait for room there as long as it takes.
+    """
 
     async def send(partition: int, chunk: list[Report]) -> list[Refusal | None]:
         answers: list[Refusal | None] = [None] * len(chunk)

@@ -1,4 +1,4 @@
-"""The tenants that a worker serves, and the name under which leaders know its session."""
+"""The tenants that a worker serves, and the name by which leaders know its session."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,14 +28,18 @@ class ServedTenants:
         return len(self.names) > 1
 
     def session(self, session_id: str) -> bytes:
-        """Only a caller that names all of a session's tenants, as its token must, can reach it."""
+        """The session's name at the leaders.
+
+        It depends on all of the worker's tenants, so only a caller whose token covers them all can
+        reach the session.
+        """
         if not self.is_shared:
             return session_name(self.names[0], session_id)
         digest = hashlib.blake2b("\0".join(self.names).encode(), digest_size=16).hexdigest()
         return session_name(f"+{digest}", session_id)
 
     def positions_by_tenant(self, items: Sequence[Any]) -> dict[str, Sequence[int]]:
-        """Given leases or reports."""
+        """Groups the positions of leases or reports by their tenant."""
         given = [item.tenant for item in items]
         tenants = {each: self.tenant_of(each) for each in dict.fromkeys(given)}
         if not self.is_shared:
@@ -43,7 +47,7 @@ class ServedTenants:
         return {name: [p for p, each in enumerate(given) if each == name] for name in tenants}
 
     def tenant_of(self, given: str) -> str:
-        """Given the `tenant` of a lease or a report."""
+        """Checks the `tenant` of a lease or a report. A worker of one tenant may leave it empty."""
         if not (given or self.is_shared):
             return self.names[0]
         if given not in self.names:

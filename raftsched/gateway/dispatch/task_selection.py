@@ -1,4 +1,8 @@
-"""Chooses, from what the partitions offer, the tasks to ask for on behalf of one worker."""
+"""Chooses which of the ready tasks to lease for one worker.
+
+The offered lanes are grouped into work classes, by tenant, queue, priority and type. A `Rotation`
+decides whose turn it is, by priority and weight. Within a class, the earliest due tasks go first.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,23 +15,30 @@ from raftsched.node.messages import ReadyRange
 
 MAX_PARTITIONS_PER_ROUND = 8
 
-Queue = tuple[str, str]  # as in `Lane.audience`
-LaneCounts = dict[int, dict[bytes, int]]  # counts by partition and lane
+Queue = tuple[str, str]  # a tenant and a queue, as in `Lane.audience`
+LaneCounts = dict[int, dict[bytes, int]]  # how many tasks to lease, by partition and lane
 
 
 @dataclass(slots=True)
 class WorkerDemand:
+    """What a worker serves, and how many more tasks it can take now."""
+
     queues: list[Queue]
     types: frozenset[str]  # empty for all
+    # Those that it can lease from now.
     partitions: set[int]
+    # Its free slots, plus the tasks that it can prefetch.
     room: int
     free_slots: int
     free_reserve: int  # further slots, for critical tasks only
+    # It already holds a task with `Handling.ALONE`, and may not take another.
     holds_alone: bool
 
 
 @dataclass(slots=True)
 class Offer:
+    """The ready tasks of one lane: as the leader offered them, and less this gateway's claims."""
+
     lane: Lane
     offered: list[ReadyRange]  # A leader on this node shares these, so they must not change.
     unclaimed: list[ReadyRange]
@@ -38,6 +49,8 @@ def work_class_of(lane: Lane) -> WorkClass:
 
 
 class TaskSelector:
+    """Makes one selection for one worker."""
+
     def __init__(
         self,
         demand: WorkerDemand,
@@ -64,7 +77,7 @@ class TaskSelector:
             ranges.reverse()
 
     def select(self, rotation: Rotation) -> LaneCounts:
-        """Count the tasks that fit as taken, until their leaders say otherwise."""
+        """Chooses tasks that fit the worker, and subtracts them from the unclaimed counts."""
         demand = self._demand
         if demand.free_reserve > 0:
             self._room = self._free_slots = demand.free_reserve
@@ -76,7 +89,11 @@ class TaskSelector:
         return self._wants
 
     def _take_share(self, work_class: WorkClass) -> int | None:
-        # Large shares are cheap, and the rotation makes up for their coarseness afterwards.
+        """Takes one turn's tasks from a class, and returns how many.
+
+        It returns 0 if the class has nothing left, and None if it has tasks that do not fit now.
+        """
+        # Large shares cost less to compute, and the rotation evens out the error in later turns.
         share = self._room if len(self._ranges) == 1 else self._room // (4 * len(self._ranges)) + 1
         ranges, taken = self._ranges[work_class], 0
         is_limited = self._policy.is_limited(work_class.tenant, work_class.queue, work_class.type)
@@ -91,7 +108,7 @@ class TaskSelector:
                 len(self._wants) == MAX_PARTITIONS_PER_ROUND and partition not in self._wants
             )
             if count <= 0 or is_too_wide:
-                # If it waits for a slot, prefetching what comes after it would starve it.
+                # Stop here. If this task needs a slot, prefetching later tasks would starve it.
                 return taken or None
             if lane.handling == Handling.ALONE:
                 count, self._holds_alone = 1, True
@@ -99,7 +116,7 @@ class TaskSelector:
             lanes[index] = lanes.get(index, 0) + count
             ready.count, taken = ready.count - count, taken + count
             self._free_slots -= count
-            # A task that was prefetched beside it could be given its slot.
+            # Prefetch nothing beside a task that needs a slot, or that slot could be taken from it.
             self._room = self._free_slots if needs_slot else self._room - count
             if not ready.count:
                 ranges.pop()

@@ -1,4 +1,8 @@
-"""One worker's stream: its reports and heartbeats in; tasks, receipts and revocations out."""
+"""Serves one worker's Work stream.
+
+The worker sends its capacity, reports and heartbeats. The gateway sends tasks, a receipt for each
+committed report, revocations of leases that have ended, and answers to heartbeats.
+"""
 
 import asyncio
 from collections import deque
@@ -31,23 +35,26 @@ Receive = Callable[[], Awaitable[pb.WorkRequest | None]]  # None at the end
 Send = Callable[[bytes], Awaitable[None]]  # an encoded WorkResponse
 
 ROUND_TIMEOUT_S = 0.25
-# The stream ends, so that the worker tries another node, when this one has gone so long without
-# a leader for any partition, or for some partition.
+# The stream ends, so that the worker tries another node, if this node reaches no leader at all for
+# ALL_DOWN_S, or misses one partition's leader for ONE_DOWN_S.
 ALL_DOWN_S = 0.5
 ONE_DOWN_S = 3
 WATCH_S = 0.25
-# While a worker holds more tasks, more reports are coming, and a commit costs as much as a
-# hundred of them. Its slots are free meanwhile; only the receipts wait.
+# Reports are gathered for this long while the worker holds more tasks, because a commit costs as
+# much as a hundred reports. The worker's slots are free meanwhile; only the receipts wait.
 GATHER_REPORTS_S = 0.04
 # The gateway stops reading while this many reports, or bytes of them, await their receipts.
 MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_OPEN_BYTES = 32 * limits.MIB
 # It stops leasing while this many bytes of tasks wait for the worker to read them.
 MAX_UNSENT_BYTES = 4 * limits.MIB
+# This bounds the revocations in a message too.
 MAX_RECEIPTS_PER_MESSAGE = 2000
 
 
 class WorkStream:
+    """Runs the stream's five loops: read, write, lease, commit reports, and check liveness."""
+
     def __init__(
         self,
         node: Node,
@@ -71,7 +78,8 @@ class WorkStream:
         self._open_reports = self._open_bytes = self._unsent_bytes = 0
         self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
         self._reported = Wakeup()
-        # A limited task's report is not gathered, since the next task waits for its permit.
+        # The report of a task under a limit is committed at once, since the next task needs its
+        # permit.
         self._permit_freed = Wakeup()
         self._outgoing = Wakeup()
         self._written = Wakeup()
@@ -102,10 +110,12 @@ class WorkStream:
         reject(self._ended, error)
 
     async def _fill(self) -> None:
+        """Leases tasks whenever the worker has room, and keeps up with reading them."""
         while True:
             while not await self.leaser.run_round(ROUND_TIMEOUT_S):
                 await self.leaser.changed.wait()
-            # Only now has the feed no claim on tasks that another worker could take.
+            # Pause only here, where the leaser has no claim on tasks that another worker could
+            # take.
             while self._unsent_bytes > MAX_UNSENT_BYTES:
                 await self._written.wait()
 
@@ -187,6 +197,7 @@ class WorkStream:
                 await self._permit_freed.wait(GATHER_REPORTS_S)
 
     async def _commit(self, tenant: str, held: HeldLeases, reports: list[Report]) -> None:
+        """Commits reports, retrying until each is accepted or refused for good."""
         while True:
             positions = {held.partition: list(range(len(reports)))}
             windows, queues = self._dispatcher.reporting, self.leaser.worker.allowed_queues
@@ -214,9 +225,9 @@ class WorkStream:
 
     def _renewed(self, heartbeat: int, exclusive: Leases) -> None:
         if self._ended.done():
-            return  # Beating again would keep a dead worker's leases for ever.
-        # For a worker that is draining, a renewal also says that no task is still on its way,
-        # and that no broadcast counts on it any more.
+            return  # Another heartbeat would keep a dead worker's leases for ever.
+        # To a draining worker, a renewal also promises that no task is still on its way and that no
+        # broadcast counts on it. Until both are true, repeat the heartbeat instead of answering it.
         leaser = self.leaser
         if leaser.slots + leaser.prefetch == 0 and not (leaser.is_quiet and leaser.is_attached):
             self._heartbeats.beat(leaser, partial(self._renewed, heartbeat))
@@ -235,7 +246,7 @@ class WorkStream:
                 await self._outgoing.wait()
                 continue
             if self._renewal is not None and not self._deliveries:
-                # By itself, since it may list every task that the worker holds.
+                # It gets a message of its own, since it may list every task that the worker holds.
                 renewal, self._renewal = self._renewal, None
                 await send(pb.WorkResponse(renewals=[renewal]).SerializeToString())
                 continue
@@ -268,6 +279,7 @@ class WorkStream:
         return response
 
     async def _watch(self) -> None:
+        """Ends the stream if this node cannot reach the leaders, or the worker has gone silent."""
         lease_s = self.leaser.worker.lease_us / limits.SECOND_US
         while True:
             await asyncio.sleep(WATCH_S)

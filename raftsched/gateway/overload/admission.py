@@ -1,6 +1,6 @@
-"""Bounds the calls that a gateway has under way, so that overload is a quick refusal.
+"""Admission control: bounds the calls under way, so that overload gives a quick refusal.
 
-Each kind of call has a budget of its own: a flood of one kind leaves room for the others. A call is
+Each kind of call has its own budget, so a flood of one kind leaves room for the others. A call is
 refused before its items are read, because reading them is most of what it costs a gateway.
 """
 
@@ -19,6 +19,7 @@ from raftsched.gateway.overload.grpc_backlog import GrpcBacklog
 Serve = Callable[..., Awaitable[Any]]
 Probe = Callable[[str], Awaitable[None]]  # See `OwnPort.probe`.
 
+# Calls that create work. They share one budget, and large ones slow down when gRPC has a backlog.
 NEW_WORK = frozenset(
     {
         "SubmitTask",
@@ -32,6 +33,7 @@ NEW_WORK = frozenset(
     }
 )
 _CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
+# The weight from which a call counts as large.
 _BULK_ITEMS = 30
 
 
@@ -48,7 +50,7 @@ class Admission:
 
         async def serve_or_refuse(request: Any, *rest: Any) -> Any:
             arrivals.note()
-            # Its own weight does not count, or small calls would keep a large one out for ever.
+            # The new call's weight is left out, or small calls could keep a large one out for ever.
             if self._under_way[kind] >= budget():
                 raise ResourceExhausted(
                     f"the node has too many {kind} under way",
@@ -67,7 +69,7 @@ class Admission:
 
 
 def _budget_of(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
-    """A method's kind, that kind's budget, and how to weigh a request."""
+    """Returns a method's kind, that kind's budget, and a function that weighs a request."""
     fields = method.input_type.fields_by_name
     if method.name not in NEW_WORK and (method.client_streaming or "wait" in fields):
         return f"{method.name} calls", lambda: limits.MAX_WAITING_CALLS, lambda _: 1

@@ -1,8 +1,8 @@
-"""Lets the calls that wait inside gRPC reach the gateway, where they can be refused.
+"""Detects calls that are queued inside gRPC, and slows bulk work until they have drained.
 
-grpcio hands over one call for every few turns of the event loop. Bulk work makes the turns long, so
-a flood would wait there, uncounted. That queue cannot be seen, but it can be measured, by sending a
-call through it.
+grpcio hands over one call for every few turns of the event loop. Bulk work makes those turns long,
+so a flood would wait inside gRPC, where admission control can neither count nor refuse it. That
+queue cannot be inspected, so the node measures it by sending a probe call through it.
 """
 
 import asyncio
@@ -10,14 +10,15 @@ from collections.abc import Awaitable, Callable
 
 from raftsched.concurrency import Tasks, Wakeup
 
-# A busy loop makes a probe slow too, so a backlog also needs calls that are taken ahead of it.
+# There is a backlog if a probe takes this long and this many calls are served ahead of it. Time
+# alone is not enough, since a busy event loop also makes a probe slow.
 PATIENCE_S = 0.05
 PATIENCE_CALLS = 8
 TRICKLE_ITEMS_PER_S = 2000  # New work goes on at this rate however long the flood lasts.
 
 
 class GrpcBacklog:
-    """For one method. `probe` returns once the calls that were waiting for it have been taken."""
+    """The backlog of one method. `probe` returns once the calls queued before it are taken."""
 
     def __init__(self, tasks: Tasks, probe: Callable[[], Awaitable[None]]) -> None:
         self._tasks = tasks
@@ -29,10 +30,11 @@ class GrpcBacklog:
         self._first_in_line = asyncio.Lock()
 
     def note(self) -> None:
+        """Counts a call that gRPC has handed over."""
         self._taken += 1
 
     async def make_way(self, items: int) -> None:
-        """Holds work back while there is a backlog."""
+        """Delays a call of this many items while there is a backlog, and starts probes."""
         if self._has_backlog():
             async with self._first_in_line:
                 if self._has_backlog():

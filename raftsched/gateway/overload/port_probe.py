@@ -1,4 +1,7 @@
-"""A node's calls to its own public port, which queue behind its clients' calls."""
+"""Sends probe calls to the node's own public port, for `grpc_backlog.py`.
+
+A probe queues behind the clients' calls, so the time that it takes shows how long that queue is.
+"""
 
 from contextlib import suppress
 
@@ -10,7 +13,7 @@ from raftsched.certificates.bundle import Bundle, hosts_of
 from raftsched.node.network.certificate import NodeCertificate
 
 TIMEOUT_S = 30
-_NO_MESSAGE = b"\xff"  # It parses as no request, so the call is refused as soon as it is taken.
+_NO_MESSAGE = b"\xff"  # Not a valid request, so the call is refused as soon as gRPC hands it over.
 
 
 class PortProbe:
@@ -21,7 +24,7 @@ class PortProbe:
         self._trusted: Bundle | None = None
 
     async def probe(self, path: str) -> None:
-        """Returns once the calls that were waiting for this method have been taken."""
+        """Returns once gRPC has handed over the calls that were queued for this method."""
         if self._certificate is not None and self._certificate.bundle is not self._trusted:
             self._trusted = self._certificate.bundle
             await self.close()
@@ -42,7 +45,7 @@ class PortProbe:
         ]
         if self._trusted is None:
             return grpc.aio.insecure_channel(str(self._listen), options)
-        # The address that it listens on need not be in its certificate.
+        # The listening address may not be in the certificate, so expect a name that is.
         for host in hosts_of(self._trusted.chain[0])[:1]:
             options.append(("grpc.ssl_target_name_override", host))
         trust = grpc.ssl_channel_credentials(files.encode_certificates(self._trusted.authorities))

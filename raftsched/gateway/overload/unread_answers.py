@@ -1,4 +1,4 @@
-"""Bounds the answers that wait for a client that is slow to read them."""
+"""Bounds the memory held by answers that a slow client has not read, for each connection."""
 
 import asyncio
 from collections import Counter
@@ -21,7 +21,10 @@ class UnreadAnswers:
             )
 
     def count(self, connection: str, answer: bytes) -> None:
-        """Call it from the handler. gRPC ends the handler's task once it has sent the answer."""
+        """Counts an answer until it is sent.
+
+        Call this from the handler's own task, which gRPC ends once it has sent the answer.
+        """
         size, task = len(answer) + _CALL_BYTES, asyncio.current_task()
         assert task is not None
         self._bytes[connection] += size

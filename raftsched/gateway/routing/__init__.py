@@ -1,1 +1,5 @@
-"""Calls that span partitions: sending each part to its leader, and merging the answers."""
+"""Helpers for calls that span partitions: they send each part to its leader and merge the answers.
+
+`scatter.py` splits batches, `reading.py` reads and searches tasks, and `listing.py` merges pages.
+Finding a partition's leader is the job of the node's router.
+"""

@@ -1,4 +1,4 @@
-"""One page of a list by name, from the pages of all partitions."""
+"""Merges the partitions' pages into one page of a list that is sorted by name."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +19,12 @@ def merged_page(
     limit: int,
     view_of: Callable[[str, Record], View],
 ) -> tuple[list[View], str]:
-    """The views and the next page's token. Each page comes with the last name that it examined."""
-    # Past the least of those, some partition has yet to be heard.
+    """Returns the page's messages, and the next page's token.
+
+    Each of `pages` has a partition's records and the last name that it examined, or None if it
+    reached its end.
+    """
+    # Stop at the lowest of those names, since beyond it some partition has not looked yet.
     through = min((examined for _, examined in pages if examined), default=None)
     views: list[View] = []
     room = ANSWER_BUDGET_BYTES

@@ -1,4 +1,4 @@
-"""Reads that span partitions."""
+"""Reads and searches tasks across partitions, for GetTasks, ListTasks and bulk changes."""
 
 import asyncio
 import heapq
@@ -24,7 +24,7 @@ async def read_many(
     query: Callable[[str, list[str]], Request[list[Found]]],
     deadline: float,
 ) -> dict[int, Found]:
-    """Answers by their places in the request. Those that would not fit are left out."""
+    """Returns the answers by position in `request.ids`, without those that did not fit."""
     tenant, task_ids = fields.tenant(request.tenant), list(request.ids)
     fields.batch(task_ids, "ids")
     for task_id in task_ids:
@@ -50,7 +50,7 @@ async def read_many(
 async def read_page(
     node: Node, request: pb.ListTasksRequest, deadline: float
 ) -> tuple[list[TaskSnapshot], str | None]:
-    """The matches in order, and the id through which every partition has looked."""
+    """Returns the matching tasks in id order, and the id up to which every partition has looked."""
     search = search_for(request)
     if search is None:
         return [], None
@@ -73,7 +73,7 @@ def partitions_to_search(node: Node, search: Search) -> list[int]:
 
 
 def search_for(request: pb.ListTasksRequest) -> Search | None:
-    """None if no id can have all the prefixes that the filters imply."""
+    """Validates the filters. Returns None if they imply id prefixes that exclude each other."""
     prefixes = [fields.text(request.id_prefix, "id_prefix", limits.MAX_ID_BYTES)]
     if request.key:
         prefixes.append(ids.keyed_id(request.key, ""))

@@ -16,7 +16,7 @@ from raftsched.node.node import Node
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# One command is applied in one step of every replica's event loop.
+# These bound one command, since every replica applies it without yielding to its event loop.
 COMMAND_ITEMS = 1000
 COMMAND_BYTES = 512 * KIB
 
@@ -24,6 +24,7 @@ _UNANSWERED = Refusal.of(RaftschedError("the item was sent to no partition"))
 
 
 def positions_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[int, list[int]]:
+    """For each partition, the positions in `ids` of the ids that it owns."""
     owners = node.topology.map.partition_of_slot
     positions: dict[int, list[int]] = defaultdict(list)
     for position, slot in enumerate(slots_of(tenant, ids)):
@@ -32,7 +33,7 @@ def positions_by_partition(node: Node, tenant: str, ids: Iterable[str]) -> dict[
 
 
 async def gather_or_cancel(work: Sequence[Awaitable[Result]]) -> list[Result]:
-    """All at once. The first failure is raised and ends the rest."""
+    """Like `asyncio.gather`, but the first failure also cancels the rest."""
     if len(work) == 1:
         return [await work[0]]
     tasks = [asyncio.ensure_future(part) for part in work]
@@ -49,7 +50,10 @@ async def scatter(
     size_of: Callable[[Item], int],
     send: Callable[[int, list[Item]], Awaitable[Sequence[Result]]],
 ) -> list[Result | Refusal]:
-    """A partition gets its items in order. Where it fails, the rest of them are refused."""
+    """Sends each partition its items, in order and in chunks, and returns a result for each item.
+
+    If a chunk fails, its items and that partition's later ones get the error as a refusal.
+    """
     results: list[Result | Refusal] = [_UNANSWERED] * len(items)
 
     async def send_all(partition: int, own: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""AccessService."""
+"""AccessService: creates, lists and revokes tokens, and reads the audit log."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ from raftsched.tokens import Role
 from raftsched.v1 import access_service_pb2 as pb
 
 _ROLES = {pb.Role.Value(f"ROLE_{role.name}"): role for role in Role}
-# A token with all the names that it may have takes 26 KiB.
+# Pages are small, since a token with the most tenants and queues allowed takes 26 KiB.
 _TOKENS_PER_PAGE = 100
 
 
@@ -88,7 +88,7 @@ class AccessService:
             raise InvalidArgument("page_token must be a next_page_token from this call")
         last = 0 if after else fields.number(request.last, "last", 0, 2**31)
         read, query, pending = self._node.catalog.read, ListPendingCalls(size), []
-        # These come first, so that a call that is settled meanwhile is not missed by both reads.
+        # Read the pending calls first, so that one that ends meanwhile is not missed by both reads.
         if self._node.peers.formats.in_use >= query.since_format:
             pending = await read(query, call.deadline())
         pending = pending[-last:]

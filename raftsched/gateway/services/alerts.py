@@ -1,4 +1,4 @@
-"""AlertService."""
+"""AlertService: lists the alerts that are firing, and manages the webhooks that receive them."""
 
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -93,7 +93,7 @@ class AlertService:
 
 
 def _origin_of(url: str) -> str:
-    """Empty if the URL will not do."""
+    """The URL's scheme, host and port, or "" if it is not a valid http or https URL."""
     with suppress(ValueError):
         parts = urlsplit(url)
         is_one_word = url.isprintable() and " " not in url

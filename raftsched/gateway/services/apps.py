@@ -1,4 +1,7 @@
-"""AppService."""
+"""AppService: tells a worker whether its release's schedules and workflows are in force.
+
+During a deploy several releases of an app run at once, and the catalog decides between them.
+"""
 
 from raftsched import limits
 from raftsched.core.api import ReportRelease, Traits
@@ -29,7 +32,7 @@ class AppService:
         )
         node, deadline = self._node, call.deadline()
         node.peers.formats.require(command)
-        # Between deploys a report changes nothing, and then it costs only a read.
+        # Between deploys a report changes nothing, so a preview saves the write.
         answer = await node.catalog.preview(command, deadline)
         if answer.has_changed:
             answer = await node.catalog.write(command, deadline, request_id=random_id(node))

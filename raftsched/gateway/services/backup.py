@@ -1,4 +1,7 @@
-"""BackupService."""
+"""BackupService: streams each group's snapshot out in blocks, and loads blocks into a new cluster.
+
+The client drives both, and keeps the files.
+"""
 
 import asyncio
 import re
@@ -89,7 +92,8 @@ class BackupService:
                 f"the backup has {request.partitions} partitions, and the cluster has"
                 f" {len(cluster_map.partitions)}; restore into nodes that are in no cluster yet"
             )
-        # Only partitions can tell that a cluster is in use, so the catalog is touched after them.
+        # Only the partitions know whether the cluster is in use, so check them before the catalog
+        # changes.
         await self._at_all(cluster_map.partitions, Restore(RestoreAction.CHECK, backup_id), call)
         claim, progresses = Restore(RestoreAction.CLAIM, backup_id), list[RestoreProgress]()
         for groups in (cluster_map.partitions, [CATALOG]):
@@ -139,7 +143,7 @@ class BackupService:
         for group, (progress, finish) in enumerate(zip(progresses, finishes, strict=True)):
             if progress.phase < RestorePhase.LOADING or progress.next_block != finish.number:
                 raise FailedPrecondition(f"group {group} has not loaded {finish.number} blocks")
-        # Limits must be in force before any task starts.
+        # The catalog finishes first, since its limits must be in force before any task starts.
         await self._at(CATALOG, finishes[CATALOG], call)
         await self._node.catalog.catch_up_everywhere(call.deadline())
         await gather_or_cancel([self._at(p, finishes[p], call) for p in cluster_map.partitions])

@@ -1,4 +1,8 @@
-"""BulkService. It goes through the partitions in turn, and keeps its place in the page token."""
+"""BulkService: cancels, retries or replays all the tasks that match a filter.
+
+Each call does one bounded step in one partition. The page token holds the cursor, so any node can
+serve the next step.
+"""
 
 import base64
 import hashlib
@@ -26,11 +30,13 @@ _OPERATIONS = {
 
 
 class _Cursor(Struct, array_like=True):
-    job: str  # a digest of the request id and of what is asked
-    asked: str  # of the latter alone
+    """How far a bulk change has got. It is encoded in the page token."""
+
+    job: str  # a digest of `asked` and the request id
+    asked: str  # a digest of the operation, the filter and dry_run
     partition: int
     after: str = ""
-    parents: list[str] = []  # that have been changed, and whose parts may lie past `after`
+    parents: list[str] = []  # changed parents whose children may come after `after`
     began_us: int = 0
 
 
@@ -51,8 +57,8 @@ class BulkService:
         cursor = _Cursor(job, asked, partitions[0])
         if request.page_token:
             cursor = _parse_cursor(request.page_token)
-            # A dry run may count what is left of a real change, but a real one cannot go on from
-            # a dry run, which has changed nothing before its place.
+            # A dry run may continue from a real change's token, to count what is left. The reverse
+            # is refused, since it would skip the tasks that the dry run only counted.
             fitting = asked, _digest(operation, search, False)
             if cursor.asked not in fitting or cursor.partition not in partitions:
                 raise InvalidArgument("page_token is from another operation, filter or dry run")
@@ -74,7 +80,8 @@ class BulkService:
             cursor.partition, cursor.after = partitions[partitions.index(cursor.partition) + 1], ""
         else:
             return response
-        # Every id between a parent and its last part begins with the parent's id.
+        # Keep only parents that may have children ahead. Every id between a parent and its last
+        # child begins with the parent's id.
         cursor.parents = [
             each for each in cursor.parents + step.parents if cursor.after.startswith(each)
         ]

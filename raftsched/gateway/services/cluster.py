@@ -1,4 +1,4 @@
-"""ClusterService."""
+"""ClusterService: forms, inspects and verifies the cluster, moves leaders and counts queues."""
 
 import asyncio
 from collections import Counter
@@ -108,6 +108,7 @@ class ClusterService:
         return response
 
     async def _verify(self, placement: Placement, call: Call) -> pb.GroupVerification:
+        """Commits a mark in the group's log, and compares the replicas' digests at that entry."""
         node, mark = self._node, self._node.env.random.getrandbits(62) + 1
         await node.router.ask(placement.group, Mark(mark), call.deadline())
 
@@ -127,6 +128,7 @@ class ClusterService:
 
 
 def cluster_status(node: Node) -> pb.ClusterStatus:
+    """The cluster as this node sees it. It is built from heartbeats, so it needs no quorum."""
     cluster_map = node.identity.cluster_map
     placements = cluster_map.placements if cluster_map else ()
     members = cluster_map.nodes if cluster_map else ()
@@ -192,7 +194,8 @@ def _node_status(node: Node, other: NodeId) -> pb.NodeStatus:
         if status.certificate_expires_us:
             view.certificate_expire_time.FromMicroseconds(status.certificate_expires_us)
         view.clock_alarm = status.clock_skewed or status.clock_jumped
-        # Each side's bound is short by the delay, so the truth lies between them.
+        # Each node's estimate is off by the network delay, in opposite directions, so take the
+        # middle.
         at_least_us = peers.clocks.ahead_us(other) or 0
         at_most_us = -status.clocks_ahead_us.get(me, -at_least_us)
         view.clock_offset.CopyFrom(duration(0 if other == me else (at_least_us + at_most_us) // 2))

@@ -1,4 +1,4 @@
-"""DeadLetterService."""
+"""DeadLetterService: replays or purges failed tasks, given their ids."""
 
 from raftsched import ids, limits
 from raftsched.core.api import ChangeTasks, Operation, Refusal, TaskSnapshot
@@ -49,7 +49,7 @@ class DeadLetterService:
             change.force = isinstance(request, dead_pb.ReplayDeadLettersRequest) and request.force
             return await node.router.ask(partition, change, deadline)
 
-        # How large the records are is unknown here, so a command takes only a few.
+        # The records' sizes are unknown here, so assume large ones to keep each command small.
         positions = positions_by_partition(node, tenant, task_ids)
         answers = await scatter(task_ids, positions, lambda _: 4 * limits.KIB, send)
         return [

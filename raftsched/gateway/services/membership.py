@@ -1,4 +1,8 @@
-"""MembershipService."""
+"""MembershipService: drains and removes nodes, rebalances replicas and sets the cluster's policy.
+
+Each call only changes the partition map, which records where each replica should be. The groups'
+leaders then move the replicas in the background.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -79,6 +83,7 @@ class MembershipService:
     async def _plan(
         self, change: Change, dry_run: bool, call: Call, about: NodeId | None = None
     ) -> pb.MovePlan:
+        """Changes the map, and returns the moves under way: all, or those that involve `about`."""
         changed = await change_map(self._node, change, call.deadline(), dry_run=dry_run)
         concerned = [each for each in changed.placements if about in (None, *each.holders)]
         return pb.MovePlan(

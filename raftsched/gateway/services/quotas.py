@@ -1,4 +1,4 @@
-"""What a tenant holds in all partitions, and what a dry run would add to that."""
+"""Adds up what a tenant holds in all partitions, and checks a dry run against its quotas."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -26,7 +26,7 @@ async def check_quota(
     additions: Sequence[int],
     call: Call,
 ) -> list[Refusal | None]:
-    """For each addition in turn, how the tenant's quota would refuse it. Nothing is booked."""
+    """For each addition in turn, the quota's refusal or None. Nothing is reserved."""
     await node.settings_loaded(call.deadline())
     settings, quota = node.settings.of(TENANTS).get((tenant,)), f"max_{holding}"
     most = getattr(settings.quotas, quota) if settings else 0

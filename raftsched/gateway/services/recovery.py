@@ -1,4 +1,7 @@
-"""RecoveryService."""
+"""RecoveryService: brings back groups that have lost a majority of their replicas for good.
+
+This module only converts the request and the answer. The work is in `node/recovery`.
+"""
 
 import asyncio
 

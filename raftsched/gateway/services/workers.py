@@ -1,4 +1,8 @@
-"""WorkerService."""
+"""WorkerService: the calls by which workers get tasks and report on them.
+
+Work is the stream that the SDK uses. LeaseTasks, Heartbeat and CompleteTasks do the same job with
+plain calls. Both ways are built on `gateway/dispatch`, which chooses the worker for each task.
+"""
 
 import asyncio
 import heapq
@@ -26,7 +30,7 @@ from raftsched.node.messages import Delivery, GetWorkers, Renew
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 
-# Time left after a long poll, for a lease that is under way to come back in.
+# A long poll ends this long before its deadline, so that a lease under way can still come back.
 _LAST_LEASE_S = 0.3
 _CHECK_STEP = 250
 _PAGE_S = 0.002
@@ -170,7 +174,7 @@ class WorkerService:
         return response
 
     async def serving(self, tenant: str, call: Call) -> list[pb.ConnectedWorker]:
-        """All of a tenant's connected workers."""
+        """Lists all of a tenant's connected workers, at every node."""
         request = pb.ListWorkersRequest(tenant=tenant, page_size=limits.MAX_PAGE_SIZE)
         workers: list[pb.ConnectedWorker] = []
         while True:
@@ -183,7 +187,11 @@ class WorkerService:
     async def _poll(
         self, leaser: WorkerLeaser, until: float, last_round: float, failures: list[Exception]
     ) -> None:
-        """What is on offer is tried past `until`, but a round may wait for permits in vain."""
+        """Waits until some tasks are leased, or until the time `until`.
+
+        Tasks that are on offer are still tried after that, but only up to `last_round`, since a
+        round may wait for permits that never come.
+        """
         loop = asyncio.get_running_loop()
 
         def downs() -> list[float]:
@@ -222,7 +230,7 @@ class WorkerService:
         ]
 
     def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
-        """A tenant is not told whom else its worker serves."""
+        """Describes a worker to one tenant, without revealing the other tenants that it serves."""
         leaser, worker = stream.leaser, stream.leaser.worker
         return pb.ConnectedWorker(
             worker=pb.Worker(

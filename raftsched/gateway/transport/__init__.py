@@ -1,1 +1,4 @@
-"""The node's gRPC and HTTP servers."""
+"""The node's gRPC and HTTP servers, which pass calls to the gateway's table of methods.
+
+Start at `grpc_server.py`. `raftsched/server.py` binds the ports and starts both.
+"""

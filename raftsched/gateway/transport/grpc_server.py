@@ -37,9 +37,9 @@ OPTIONS = [
 
 
 def ignore_lost_answers() -> None:
-    """grpcio logs an error when an answer fails just before it learns that the caller has gone.
+    """Silences the error that grpcio logs when it sends an answer to a caller that has just gone.
 
-    `ExecuteBatchError` is how it says that a send found the call ended. Its other errors stay.
+    That error is an `ExecuteBatchError`. grpcio's other errors are still logged.
     """
     logging.getLogger("grpc._cython.cygrpc").addFilter(
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], ExecuteBatchError))
@@ -47,7 +47,7 @@ def ignore_lost_answers() -> None:
 
 
 def credentials_of(certificate: NodeCertificate) -> grpc.ServerCredentials:
-    """Each new connection gets the certificate that the node has by then."""
+    """TLS credentials that give each new connection the node's latest certificate."""
     served = certificate.bundle
 
     def configuration() -> grpc.ServerCertificateConfiguration:
@@ -133,7 +133,10 @@ def _begin(context: Any) -> Call:
 
 
 def _fail(context: Any, error: Exception) -> None:
-    """Not `context.abort`, whose exception keeps the request alive until a garbage collection."""
+    """Sets the call's status from an error.
+
+    It avoids `context.abort`, whose exception keeps the request alive until a garbage collection.
+    """
     if not isinstance(error, RaftschedError):
         log.error("a call failed", exc_info=error)
         error = RaftschedError("the node failed to serve this call; see its log")

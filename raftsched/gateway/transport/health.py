@@ -1,4 +1,4 @@
-"""The gRPC health service."""
+"""The standard gRPC health service, for liveness and readiness probes."""
 
 import asyncio
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ CHECK_S = 0.25
 
 
 class Health:
-    """The empty name and each service's say that the process serves, in a cluster or not."""
+    """Reports readiness under the name "readiness", and liveness under every other name.
+
+    The empty name and the services' names are SERVING even before the node is in a cluster.
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -46,7 +49,7 @@ class Health:
 
 
 async def add_never_ready(server: grpc.aio.Server) -> None:
-    """For a process that is alive, but will serve nothing."""
+    """Adds health checks that say alive but not ready, for a node that has been removed."""
     servicer = health.aio.HealthServicer()
     await servicer.set(READINESS, HealthCheckResponse.NOT_SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)

@@ -1,4 +1,4 @@
-"""A node's HTTP port: probes, metrics, and whatever pages its starter mounts."""
+"""A node's HTTP port: health probes, Prometheus metrics and the dashboard."""
 
 import ipaddress
 import ssl
@@ -19,13 +19,13 @@ from raftsched.node.monitoring.metrics import Metrics
 from raftsched.node.network.listener import Listener
 from raftsched.node.node import Node
 
-# A call of the public API: given a method such as "TaskService/GetTask", the request's fields, a
-# token and the caller's host.
+# Makes a call of the public API. It takes a method such as "TaskService/GetTask", the request's
+# fields, a token and the caller's host.
 Serve = Callable[[str, dict[str, Any], str, str], Awaitable[Any]]
 Mount = Callable[[web.Application, Serve], None]
 
 CALL_S = 5
-LAST_REQUESTS_S = 0.2  # for those that are under way when the node stops
+LAST_REQUESTS_S = 0.2  # how long requests may take to finish when the node stops
 _PROBES = "/healthz", "/readyz"
 
 
@@ -61,7 +61,10 @@ class HttpServer:
 
     @web.middleware
     async def _check_host(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Another site could point a name of its own here. With TLS, the certificate stops that."""
+        """Refuses unknown host names, to stop DNS rebinding.
+
+        With TLS, the certificate does that.
+        """
         if not (request.secure or request.path in _PROBES or self._is_ours(request)):
             raise web.HTTPMisdirectedRequest(text="This node has no such name. See --http-host.\n")
         return await handler(request)
@@ -78,7 +81,7 @@ class HttpServer:
         return await method.serve(request, Call.begin(caller, CALL_S, token))
 
     async def _liveness(self, _: web.Request) -> web.Response:
-        """The event loop turns. A restart would mend nothing else."""
+        """Shows only that the event loop runs, since a restart would fix nothing else."""
         return web.Response(text="ok\n")
 
     async def _readiness(self, _: web.Request) -> web.Response:
@@ -87,7 +90,7 @@ class HttpServer:
         return web.Response(text="not ready\n", status=503)
 
     async def _scrape(self, request: web.Request) -> web.Response:
-        """For whoever may see the cluster's status."""
+        """Serves the metrics to any caller that may read the cluster's status."""
         token = credential_in(request.headers.get("Authorization", ""))
         try:
             await self._serve("ClusterService/GetClusterStatus", {}, token, request.remote or "")

@@ -1,4 +1,7 @@
-"""The unary calls under way, so that a node that stops can end them with a reason."""
+"""Tracks the unary calls under way, so that a stopping node can end them with a clear error.
+
+Otherwise gRPC would end them by closing their connections, which its clients log as an error.
+"""
 
 import asyncio
 from collections.abc import Awaitable
@@ -10,7 +13,7 @@ T = TypeVar("T")
 
 
 class OpenCalls:
-    """gRPC would end them by tearing down their connections, which its clients log as an error."""
+    """Runs each call under a timeout that is set only when the node stops."""
 
     def __init__(self) -> None:
         self._timeouts: set[asyncio.Timeout] = set()

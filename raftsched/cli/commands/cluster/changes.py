@@ -76,7 +76,7 @@ def configure(
         move_bytes_per_s=move_rate,
         dry_run=waiting["dry_run"],
     )
-    # A change of pace is made while replicas move, and need not wait for them.
+    # A new move rate is often set while replicas move, so do not wait for those moves.
     waiting["no_wait"] |= bool(plan.moves) and replicas is None and not auto_rebalance
     follow_plan(invocation, plan, f"ClusterPolicy: {describe_policy(plan.policy)}.", **waiting)
 

@@ -1,4 +1,4 @@
-"""`raftctl cluster`."""
+"""The `raftctl cluster` group, with `init`, `status` and `verify`."""
 
 import click
 

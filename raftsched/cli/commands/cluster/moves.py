@@ -1,4 +1,4 @@
-"""What the commands that move replicas share: their options, their plan, and waiting for it."""
+"""What the commands that move replicas share: their options, and waiting for the moves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ timeout_option = click.option(
 
 
 def plan_options(command: _F) -> _F:
-    """The command passes `dry_run` to the cluster, and all three to `follow_plan`."""
+    """Adds --dry-run, --no-wait and --timeout, which the command passes to `follow_plan`."""
     dry_run = click.option("--dry-run", is_flag=True, help="Show the moves, and change nothing.")
     no_wait = click.option("--no-wait", is_flag=True, help="Return while the replicas still move.")
     return dry_run(no_wait(timeout_option(command)))
@@ -49,6 +49,7 @@ def follow_plan(
     no_wait: bool,
     timeout: timedelta | None,
 ) -> None:
+    """Prints the planned moves and, unless told otherwise, waits for them and prints `done`."""
     if invocation.json:
         print_json(plan)
     elif plan.moves:
@@ -72,7 +73,7 @@ def watching(groups: set[int]) -> Iterator[Callable[["ClusterStatus"], None]]:
         moving = [move for move in status.moves if move.group in groups]
         copied = sum(move.copied_bytes / move.total_bytes for move in moving if move.total_bytes)
         advance(len(groups) - len(moving) + min(copied, 0.99 * len(moving)))
-        # A hand-over leaves a group without a leader for a moment, which is no news.
+        # A group briefly has no leader during a hand-over, so that alarm is not shown.
         for alarm in (each for each in status.alarms if not each.startswith("no leader")):
             if alarm not in told:
                 told.add(alarm)

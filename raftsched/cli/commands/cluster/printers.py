@@ -1,4 +1,4 @@
-"""The cluster's status as tables."""
+"""Prints the cluster's status, its moves and the results of `verify`, as tables or JSON."""
 
 from datetime import timedelta
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""`raftctl cluster recover`."""
+"""`raftctl cluster recover`: shows what a lost majority costs, asks, and then recovers."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -51,7 +51,11 @@ def recover(invocation: Invocation, dry_run: bool, yes: bool) -> None:
 
 
 def _refuse_if_a_lost_node_answers(invocation: Invocation, plan: "RecoveryPlan") -> None:
-    """The survivors cannot tell a dead node from one across a split, but this machine may."""
+    """Tries every endpoint, in case a node that seems lost is only cut off.
+
+    The survivors cannot tell a dead node from one across a network split, but this machine may
+    reach it.
+    """
     from raftsched.client.clients import Client
 
     for endpoint in invocation.settings.endpoints:

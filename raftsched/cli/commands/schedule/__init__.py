@@ -1,1 +1,1 @@
-"""`raftctl schedule`."""
+"""`raftctl schedule`. Start at `command.py`; `importing.py` has the import of crontabs."""

@@ -1,4 +1,4 @@
-"""`raftctl schedule`."""
+"""The `raftctl schedule` group, and all of its subcommands but `import`."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -45,7 +45,7 @@ def _one_of(flag: str, kind: Any, help: str) -> Callable[[Any], Any]:
 
 
 def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The flags that qualify a rule. They are named as the arguments of `Calendar.of`."""
+    """Adds the flags that qualify a rule. They are named as the arguments of `Calendar.of`."""
 
     options = [
         click.option("--tz", "zone", metavar="ZONE", help="An IANA time zone. Default: UTC."),
@@ -172,7 +172,7 @@ def runs(invocation: Invocation, /, name: str, since: datetime | None, last: int
 def _last_runs(
     read: Callable[..., Iterable["ScheduleRun"]], since: datetime, count: int
 ) -> "deque[ScheduleRun]":
-    """Looks ever further back, since a history can be long and is read forwards."""
+    """The last `count` runs. It reads a growing window, to avoid reading a long history whole."""
     now, span = datetime.now(UTC), timedelta(minutes=1)
     while True:
         start = max(since, now - span)

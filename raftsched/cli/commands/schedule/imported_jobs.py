@@ -1,4 +1,8 @@
-"""Which stored schedules an import of a crontab owns, and what it calls new ones."""
+"""Decides which stored schedules belong to the crontab being imported, and names the new ones.
+
+A second import must update its own jobs and leave other crontabs' alone. So each schedule records
+its `Origin` in its source, and its name ends with a hash of its line.
+"""
 
 import re
 from collections import defaultdict
@@ -24,7 +28,7 @@ _LINE_HASH = re.compile(r"(?<=-)[0-9a-f]{10}(?:-[0-9]{1,5})?$")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where jobs came from. Release 0.1.0 recorded no host and no file, so both may be empty."""
+    """The crontab that jobs came from. Host and file are empty if release 0.1.0 imported them."""
 
     prefix: str
     queue: str
@@ -33,7 +37,7 @@ class Origin:
 
     @classmethod
     def new(cls, prefix: str, queue: str, host: str, file: str) -> "Origin":
-        """The file's path is made to fit in a source, which is short and has no odd characters."""
+        """Quotes and shortens the file's path, so that it fits in a schedule's source."""
         path = quote(file, errors="surrogateescape")
         room = limits.MAX_ID_BYTES - len(f"{SOURCE_KIND}{prefix} {host} ")
         if len(path) > room:
@@ -52,7 +56,11 @@ class Origin:
 
     @property
     def name_start(self) -> str:
-        """Hosts may import at the same moment, so a name cannot depend on which ones are taken."""
+        """The prefix of new schedules' names.
+
+        It depends only on the origin and not on which names are taken, since hosts may import at
+        the same moment.
+        """
         return f"{self.prefix}-{_digest(f'{self.source} {self.queue}')}-"
 
     def __str__(self) -> str:
@@ -71,7 +79,10 @@ class Ownership:
 def resolve_ownership(
     origin: Origin, jobs: Sequence[CronJob], imported: Iterable["Schedule"], *, is_named: bool
 ) -> Ownership:
-    """`imported` are the tenant's jobs from all crontabs. `is_named` says that --name was given."""
+    """Matches the crontab's jobs with stored schedules, and refuses if that is ambiguous.
+
+    `imported` has the tenant's jobs from all crontabs. `is_named` says that --name was given.
+    """
     by_origin: defaultdict[Origin, list[Schedule]] = defaultdict(list)
     for schedule in imported:
         by_origin[Origin.of(schedule)].append(schedule)
@@ -85,9 +96,9 @@ def resolve_ownership(
         listed = {_line_of(s.name) for s in schedules if s.pause_reason != NO_LONGER_IN_FILE}
         is_alike = (other.prefix, other.queue) == (origin.prefix, origin.queue)
         may_be_here = other.host in ("", origin.host)
-        if other.host:  # A file that has moved is known by having the very same jobs.
+        if other.host:  # A moved file is recognised by having exactly the same jobs.
             is_this_file = listed == lines and bool(new_lines)
-        else:  # With no file on record, one job in common must do, now or at an earlier import.
+        else:  # No file was recorded, so one job in common is enough, now or at an earlier import.
             is_this_file = bool(theirs & lines) or has_taken_over
         if is_alike and may_be_here and (is_named or is_this_file):
             owned += schedules
@@ -110,7 +121,7 @@ def resolve_ownership(
 
 
 def _has_edited(schedules: Iterable["Schedule"], jobs: Iterable[CronJob]) -> bool:
-    """Whether a job has the command of one that fires, as when only its times have changed."""
+    """Whether a job has the same command as an active schedule, as when its times were edited."""
     commands = {job.command for job in jobs}
     payloads = (each.payload for each in schedules if each.state == "ACTIVE")
     return any(isinstance(each, dict) and each.get("command") in commands for each in payloads)

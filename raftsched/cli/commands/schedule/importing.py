@@ -1,4 +1,4 @@
-"""`raftctl schedule import`."""
+"""`raftctl schedule import`: turns each line of a crontab into a schedule of `shell` tasks."""
 
 import os
 import re
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from raftsched.client.schedules.new_schedule import NewSchedule
     from raftsched.client.schedules.records import Schedule
 
-# For a prefix and for a host. Both go into each schedule's source, beside the file's path.
+# The longest --name or --host. Both go into each schedule's source, beside the file's path.
 _MAX_NAME = 64
 
 
@@ -87,7 +87,8 @@ def import_(
     crontab.refused += [
         Remark(jobs[each].line, e.message) for each, e in comparison.refused.items()
     ]
-    # A refused line may be the edited form of a job, and an empty file a failed `crontab -l`.
+    # Retire jobs only if the file was read whole. A refused line may be an edited job, and an empty
+    # file may come from a failed `crontab -l`.
     is_sound = bool(jobs) and not crontab.refused
     changes, leftovers = comparison.changes, comparison.leftovers
     firing = [each for each in leftovers if each.state == "ACTIVE"]
@@ -166,7 +167,7 @@ def _read(content: bytes, path: Path | None, system: bool | None, zone: str | No
 
 
 def _host_zone() -> str:
-    """Cron reads a crontab in the zone of its host."""
+    """This host's time zone, which is the one that cron would use."""
     import tzlocal
 
     try:

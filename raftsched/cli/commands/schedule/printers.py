@@ -1,4 +1,4 @@
-"""Schedules and their runs as tables and as JSON."""
+"""Prints schedules and their runs, as tables or JSON."""
 
 import base64
 from collections.abc import Iterable, Iterator

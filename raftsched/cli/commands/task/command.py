@@ -1,4 +1,4 @@
-"""`raftctl task`."""
+"""The `raftctl task` group and its subcommands, which submit, inspect and change tasks."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta

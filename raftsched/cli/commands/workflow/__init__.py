@@ -1,1 +1,1 @@
-"""`raftctl workflow`."""
+"""`raftctl workflow`. Start at `command.py`."""

@@ -1,4 +1,4 @@
-"""`raftctl workflow`."""
+"""The `raftctl workflow` group and its subcommands, which start, inspect and change runs."""
 
 from itertools import islice
 from typing import Any, BinaryIO

@@ -24,11 +24,14 @@ _JOINTS = {
 
 
 def draw(depends_on: Mapping[str, Sequence[str]]) -> list[str] | None:
-    """Steps must follow their dependencies. None if the graph is too wide to be read."""
+    """Returns a row for each step, or None if the graph is too wide to read.
+
+    Each step must come after its dependencies.
+    """
     last_dependent = {
         each: name for name, dependencies in depends_on.items() for each in dependencies
     }
-    lines: list[str | None] = []  # the step that each comes from
+    lines: list[str | None] = []  # for each column, the step that its line comes from
     rows = []
     for name, dependencies in depends_on.items():
         wanted = set(dependencies)

@@ -1,4 +1,4 @@
-"""Workflows and their runs as tables and as JSON."""
+"""Prints workflows and their runs, as tables or JSON."""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
@@ -139,7 +139,7 @@ def _state_cells(task: "Task | None") -> list[object]:
 
 
 def _times_of(task: "Task") -> tuple[datetime | None, timedelta | None]:
-    """From its first attempt, or for a parent from when it was due, to its end."""
+    """When a step started, and how long it took. A parent counts from when it was due."""
     attempts, finished = task.attempts, task.finish_time
     started = attempts[0].start_time if attempts else task.scheduled_time if task.children else None
     return started, max(finished - started, timedelta()) if started and finished else None

@@ -1,1 +1,4 @@
-"""MonitorService: explanations, logs and forecasts."""
+"""MonitorService: why a task waits, what it logged, recent activity and forecasts.
+
+Start at `service.py`.
+"""

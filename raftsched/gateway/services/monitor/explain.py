@@ -1,4 +1,4 @@
-"""Works out why a task is not running."""
+"""Works out why a task is not running, for ExplainTask and `raftctl task describe`."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -57,7 +57,7 @@ class Explainer:
         self._call = call
 
     async def reason(self, live: LiveAttempt | None) -> Reason:
-        """`live` is the latest news of its handler."""
+        """The first cause that applies. `live` is the latest update from the task's handler."""
         links = self._record.links
         if self._record.stopping or (live and live.stopping):
             return self._still_running(live)
@@ -133,6 +133,7 @@ class Explainer:
         return Reason(pb.WAIT_REASON_NOT_DUE, f"it is not due until {due}")
 
     async def _queued(self) -> Reason:
+        """Why a task that is due has not started: a pause, a limit, or a lack of workers."""
         spec = self._spec
         if spec.mode is not None and spec.mode.kind in (ModeKind.SHARDED, ModeKind.RUN):
             return Reason(pb.WAIT_REASON_ITS_TURN, "it is about to make its children")

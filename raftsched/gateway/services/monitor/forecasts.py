@@ -1,4 +1,4 @@
-"""Between the API's forecast and the node's, which is by the minute."""
+"""Converts the node's forecast, which is by the minute, to the steps that the caller asked for."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -19,7 +19,7 @@ _USUAL_STEPS = 60
 
 
 def minutes_of(request: pb.GetForecastRequest) -> tuple[int, int]:
-    """The horizon and the step."""
+    """Validates the request's horizon and step, and returns both in minutes."""
     horizon = 60
     if request.HasField("horizon"):
         most_us = limits.MAX_FORECAST_HORIZON_US
@@ -43,7 +43,7 @@ def view(
     step: int,
     workers: Sequence[ConnectedWorker],
 ) -> pb.QueueForecast:
-    """Steps begin at multiples of their length, so that midnight begins one."""
+    """One queue's forecast. Steps begin at multiples of their length, counted from the epoch."""
     slots = [each.capacity.slots for each in workers if queue in each.worker.queues]
     per_worker = max(sum(slots) // len(slots), 1) if slots else limits.DEFAULT_CONCURRENCY
     forecast = pb.QueueForecast(

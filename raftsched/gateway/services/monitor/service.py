@@ -1,4 +1,4 @@
-"""MonitorService."""
+"""MonitorService's calls. They gather from all partitions and nodes, and change nothing."""
 
 import asyncio
 from weakref import WeakValueDictionary
@@ -32,7 +32,7 @@ from raftsched.node.node import Node
 from raftsched.v1 import monitor_service_pb2 as pb
 
 FORECAST_TIMEOUT_S = 60
-FORECASTS_AT_ONCE = 2  # which bounds their memory
+FORECASTS_AT_ONCE = 2  # This bounds the memory that forecasts take.
 
 
 class MonitorService:
@@ -67,7 +67,7 @@ class MonitorService:
         )
 
     async def _live_attempt(self, tenant: str, snapshot: TaskSnapshot) -> LiveAttempt | None:
-        """The latest news of the task's handler, if one may be running."""
+        """The latest progress update from the task's handler, if one may be running."""
         record = snapshot.record
         if record.stopping:
             session, token = record.stopping.session, record.stopping.token
@@ -154,11 +154,11 @@ class MonitorService:
         return response
 
     async def _forecast(self, tenant: str, minutes: int, queue: str, deadline: float) -> Forecast:
-        """A tenant's go one at a time, so that they leave room for another's."""
+        """Makes a tenant's forecasts one at a time, so that other tenants' still get a turn."""
         turn = self._turns.setdefault(tenant, asyncio.Lock())
         try:
             async with asyncio.timeout_at(deadline), turn, self._forecasting:
-                # The present minute is partly over.
+                # One more minute, since the present one is partly over.
                 forecast = Forecast(self._node.host, tenant, minutes + 1, deadline, queue)
                 await forecast.make()
         except TimeoutError:
@@ -166,7 +166,11 @@ class MonitorService:
         return forecast
 
     async def _live(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
-        """A worker that has moved has left an older one at its last node."""
+        """Asks every node for these leases' latest updates, and returns them by position.
+
+        A worker that has reconnected leaves an older update at its previous node, so the newest
+        wins.
+        """
         answers = await self._cluster_reader.from_nodes(GetLive(leases)) if leases else []
         found = (pair for answer in answers for pair in answer.items())
         return dict(sorted(found, key=lambda pair: pair[1].time_us))

@@ -1,1 +1,1 @@
-"""ScheduleService."""
+"""ScheduleService. `service.py` has the calls; `views.py` parses and shows schedules."""

@@ -1,4 +1,4 @@
-"""ScheduleService."""
+"""ScheduleService's calls. A schedule lives in the partition that its name hashes to."""
 
 import asyncio
 from collections.abc import Sequence
@@ -37,7 +37,8 @@ _ChangeRequest = (
     | pb.StopBackfillRequest
 )
 
-# A rule that is new takes far longer to read and plan than a task, so these come in small steps.
+# Parsing and planning a new rule takes far longer than a task does. So the gateway yields after
+# this many schedules, and each counts as this many extra bytes of a command.
 _PARSE_STEP = 50
 _PLAN_BYTES = 2 * limits.KIB
 

@@ -1,4 +1,4 @@
-"""Between the API's schedules and those that are stored."""
+"""Converts schedules between their proto messages and their stored form, and validates them."""
 
 from functools import lru_cache
 
@@ -58,6 +58,7 @@ def _check_room_for_children(name: str) -> None:
 
 @lru_cache(1024)
 def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
+    """Encodes a definition that has no name or payload. It is cached, since many are alike."""
     given = pb.ScheduleDefinition.FromString(serialized)
     present = {field.name: value for field, value in given.ListFields()}
 
@@ -82,7 +83,8 @@ def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
         missing=given.missing,
         repeated=given.repeated,
     )
-    if format_version < 2:  # Some nodes cannot keep a local time yet, and the rate works without.
+    # Format 1 cannot keep a rate at its local time, so use a plain fixed rate.
+    if format_version < 2:
         calendar = calendar.with_local_time(keeps=False)
     catch_up_us = duration_us("catch_up_window")
     return Definition(

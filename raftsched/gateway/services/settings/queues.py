@@ -1,4 +1,4 @@
-"""QueueService."""
+"""QueueService: reads and changes a queue's limits and defaults, and pauses it."""
 
 from raftsched.core.api import QUEUES, SetQueue
 from raftsched.gateway import fields

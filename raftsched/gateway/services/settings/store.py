@@ -1,4 +1,4 @@
-"""Reads, lists and updates one kind of settings. The services for the three kinds share it."""
+"""Reads, lists and updates one kind of settings: those of queues, of types or of tenants."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
@@ -16,11 +16,13 @@ MakeCommand = Callable[[Name, Settings, list[str], int], CatalogCommand[tuple[Se
 
 
 def name_in(request: Any) -> Name:
-    """Of a queue or a type."""
+    """The catalog's name for the queue or type that a request names."""
     return fields.tenant(request.tenant), fields.name(request.name, "name")
 
 
 class SettingsStore(Generic[Settings]):
+    """Writes go to the catalog. Reads come from the node's cache, once it has caught up."""
+
     def __init__(
         self,
         node: Node,

@@ -1,4 +1,4 @@
-"""TenantService."""
+"""TenantService: a tenant's limits and quotas, what it holds now, and its usage by day."""
 
 from datetime import date, timedelta
 from functools import reduce

@@ -1,4 +1,4 @@
-"""TypeService."""
+"""TypeService: reads and changes the limits of a task type, over all of a tenant's queues."""
 
 from raftsched.core.api import TYPES, SetType
 from raftsched.gateway import fields

@@ -1,4 +1,4 @@
-"""Between the API's settings, which are flat, and those that are stored."""
+"""Converts settings between their flat proto messages and the nested structs that are stored."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -17,7 +17,9 @@ from raftsched.v1 import task_pb2
 
 
 class SettingField(NamedTuple):
-    path: str  # in the stored settings
+    """How one field of a proto message is validated, stored and shown."""
+
+    path: str  # a dotted path in the stored settings
     parse: Callable[[Any, str], object]  # Gets the value and the field's name.
     show: Callable[[Any], object] = lambda value: value
 
@@ -25,7 +27,7 @@ class SettingField(NamedTuple):
 def parse(
     kind: type[Settings], table: Mapping[str, SettingField], given: Message, mask: Sequence[str]
 ) -> tuple[Settings, list[str]]:
-    """The new values, and the paths of those that are to be taken."""
+    """Returns the new values, and the paths of the settings that the update sets or clears."""
     present = {field.name: value for field, value in given.ListFields() if field.name in table}
     fields.batch(mask, "update_mask", len(table))
     names = list(table if list(mask) == ["*"] else mask or present)

@@ -1,4 +1,8 @@
-"""Submits tasks that depend on others, once those are known to exist."""
+"""Submits tasks that have `depends_on`, after checking that their dependencies exist.
+
+A partition can check only its own tasks, so the gateway looks up dependencies that may be in other
+partitions first.
+"""
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,7 +34,7 @@ def check_parent_id(task_id: str) -> None:
 
 
 def weight_of(linking: NewLinks) -> int:
-    """In bytes of a command, by the work that applying it takes."""
+    """The work of applying a task's links, expressed as extra bytes of its command."""
     graph = b"" if linking.edition is None else linking.edition.graph
     return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_PER_COMMAND
 
@@ -42,9 +46,10 @@ async def submit_in_waves(
     send: Callable[[list[Submission]], Awaitable[Answers]],
     deadline: float,
 ) -> Answers:
-    """A task may depend on those before it in the call, so it is sent only once they are stored."""
+    """Submits in rounds, so that a task is sent only after its dependencies in the same call."""
     answers: dict[int, Stored | Refusal] = {}
-    faults: dict[str, Refusal | None] = {}  # why each dependency will not do, where that is known
+    # By dependency: why it cannot be used, or None if it can.
+    faults: dict[str, Refusal | None] = {}
     for positions in _waves(tasks):
         unknown = {
             each: None
@@ -58,7 +63,8 @@ async def submit_in_waves(
                 fault = next(filter(None, map(faults.get, linking.depends_on)), None)
                 if fault is not None and fault.error().retryable:
                     answers[position] = fault
-                # Only the partition can tell that it is a repeat, which needs them no longer.
+                # Send the refusal along instead of refusing here. If the task is a repeat, it no
+                # longer needs its dependencies, and only its partition can tell.
                 linking.refusal = linking.refusal or fault
         ready = [position for position in positions if position not in answers]
         answers.update(zip(ready, await send([tasks[position] for position in ready]), strict=True))
@@ -73,7 +79,10 @@ async def submit_in_waves(
 
 
 def _waves(tasks: list[Submission]) -> list[list[int]]:
-    """A partition takes its tasks in order, so those that share a root can share a wave."""
+    """Groups the tasks' positions into rounds.
+
+    Tasks whose ids share a root go to one partition, in order, so they can share a round.
+    """
     wave_of: dict[str, int] = {}
     waves: defaultdict[int, list[int]] = defaultdict(list)
     for position, task in enumerate(tasks):
@@ -88,6 +97,7 @@ def _waves(tasks: list[Submission]) -> list[list[int]]:
 
 
 def _remote_dependencies(task: Submission) -> list[str]:
+    """The dependencies whose ids have another root, and so may be in another partition."""
     root = ids.root_of(task.id)
     return (
         [each for each in task.linking.depends_on if ids.root_of(each) != root]

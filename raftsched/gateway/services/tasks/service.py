@@ -1,4 +1,4 @@
-"""TaskService and DeadLetterService."""
+"""TaskService's calls. Each goes to the leader of the partition that owns the task's id."""
 
 import asyncio
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _ChangeRequest = (
     | pb.RetryTaskRequest
 )
 
-# Time left after a wait, to answer in.
+# A wait ends this long before the call's deadline, to leave time to read the task and answer.
 _FINAL_READ_S = 0.2
 _VIEW_STEP = 500
 
@@ -41,7 +41,7 @@ class TaskService:
             raise stored.error()
         try:
             task = views.task(await self._get(fields.tenant(request.tenant), task_id, call))
-        except NotFound:  # It has run and been swept already.
+        except NotFound:  # It has already run, and its retention has passed.
             task = task_pb2.Task(id=task_id, state=task_pb2.State.ValueType(stored.state))
         except Unavailable as error:
             raise OutcomeUnknown(f"the task was stored, then {error.message}") from error
@@ -115,7 +115,7 @@ class TaskService:
         try:
             partition = router.partition_of(tenant, request.id)
             snapshot = await router.ask(partition, wait, now + wait_s + _FINAL_READ_S / 2)
-        except Unavailable:  # A new leader starts the wait over, and so outlasts it.
+        except Unavailable:  # A new leader restarts the wait, which then overruns the deadline.
             snapshot = None
         if snapshot is None or snapshot.record.is_outside(call.access.queues):
             snapshot = await self._get(tenant, request.id, call)
@@ -139,6 +139,7 @@ class TaskService:
         if request.HasField("scheduled_time"):
             due_us = fields.time_us(request.scheduled_time, "scheduled_time")
         elif request.HasField("delay"):
+            # A negative time is a delay, counted from when the leader takes the command.
             due_us = -fields.duration_us(request.delay, "delay")
         else:
             raise InvalidArgument("one of scheduled_time and delay is required")

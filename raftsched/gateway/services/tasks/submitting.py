@@ -1,4 +1,8 @@
-"""Checks new tasks and sends each to its partition."""
+"""Validates new tasks, and sends each to the leader of its partition.
+
+A task's type and options are encoded as a spec. Tasks in a batch mostly share theirs, so each
+distinct spec is parsed once, and a command carries it once.
+"""
 
 import asyncio
 from collections import Counter
@@ -41,7 +45,8 @@ async def submit(
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
     run: NewLinks | None = None,
 ) -> list[tuple[str, Stored | Refusal]]:
-    """Each task's whole id, and what became of it. With `run`, the one task is a workflow's run."""
+    """Returns each task's full id and its result. With `run`, the one task is a workflow's run."""
+    # Parse again with nested messages left as bytes, which can serve as cache keys.
     tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
     fields.batch(tasks, "tasks")
     tenant = fields.tenant(request.tenant)
@@ -88,7 +93,7 @@ async def submit(
 
 
 def _number_copies(tasks: list[Submission]) -> None:
-    """So that a partition does not take them for a repeat of the call."""
+    """Numbers identical tasks, so that a partition does not take them for a repeated call."""
     seen: Counter[tuple[object, ...]] = Counter()
     for task in tasks:
         content = task.id, task.spec, task.payload, task.due_us, task.expires_us
@@ -107,7 +112,7 @@ def _specs_used(chunk: list[Submission], specs: list[bytes]) -> list[bytes]:
 
 
 def _jitter_for(task_id: str, allowed_us: int) -> int:
-    """The id fixes it, so that a repeated submission is the same task."""
+    """A jitter that depends only on the id, so that a repeated submission is the same task."""
     return allowed_us * int.from_bytes(blake2b(task_id.encode(), digest_size=8).digest()) >> 64
 
 
@@ -118,6 +123,8 @@ def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: 
 
 
 class _Parser:
+    """Turns one call's tasks into `Submission`s, and caches what they have in common."""
+
     def __init__(
         self, node: Node, access: Access, tenant: str, root: str, run: NewLinks | None
     ) -> None:
@@ -127,7 +134,7 @@ class _Parser:
         self._node = node
         self._tenant = tenant
         self._root = root
-        # Each shape's place in `specs`, the jitter that its queue allows, and if it has children.
+        # For each shape: its index in `specs`, its queue's jitter, and whether it has children.
         self._shapes: dict[_Shape, tuple[int, int, bool]] = {}
         self._time_us = cache(_parse_time_us)
         self._delay_us = cache(_parse_delay_us)
@@ -154,6 +161,7 @@ class _Parser:
         if (at := task.scheduled_time) or task.HasField("scheduled_time"):
             sent_due_us = self._time_us(at, "scheduled_time")
         else:
+            # A negative time is a delay, counted from when the leader takes the command.
             sent_due_us = -self._delay_us(task.delay)
         expires_us = own_jitter_us = 0
         if task.HasField("expire_time"):
@@ -177,7 +185,8 @@ class _Parser:
     def _linking(self, task: EncodedNewTask) -> NewLinks:
         if task.replace:
             raise InvalidArgument("replace goes neither with depends_on nor with a workflow's run")
-        if self._access.queues:  # A task is given the results of its dependencies.
+        # A task gets its dependencies' results, which may be from any queue.
+        if self._access.queues:
             raise PermissionDenied("depends_on takes a token for all queues")
         return structs.replace(
             self._run or NewLinks(), depends_on=dependencies.parse(task.depends_on)

@@ -1,4 +1,4 @@
-"""What is stored, as the API shows it."""
+"""Converts stored tasks, attempts, leases and refusals to their proto messages."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -46,7 +46,7 @@ def error(refusal: Refusal | None) -> pb.Error | None:
 
 
 def trim_errors(answer: Message, errors: Iterable[pb.Error]) -> None:
-    """Drop the last errors' messages until a batch's answer fits. Their reasons remain."""
+    """Drops the last errors' messages until a batch's answer fits. Their reasons remain."""
     excess = answer.ByteSize() - MAX_CALL_BYTES
     for each in reversed(list(errors)) if excess > 0 else ():
         if excess > 0 and each.message:
@@ -103,7 +103,10 @@ def task(snapshot: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
 
 
 def _payload(snapshot: TaskSnapshot) -> bytes:
-    """A shard or a copy runs with its parent's. What it stores only feeds its idempotency key."""
+    """The payload to show. A shard or a broadcast's copy runs with its parent's.
+
+    The payload that such a child stores is used only to derive its idempotency key.
+    """
     links = snapshot.record.links
     return snapshot.parent_payload if links and links.borrows else snapshot.record.payload
 
@@ -122,7 +125,11 @@ def attempt(attempt: Attempt) -> pb.Attempt:
 
 
 def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
-    """Encoded LeasedTasks. Two encoded messages, one after the other, are their merger."""
+    """Encodes a LeasedTask for each delivery.
+
+    Protobuf merges concatenated messages, so the fields that tasks share are encoded once and
+    appended to each task's own.
+    """
     own, encoded = worker_pb.LeasedTask(), []
     for each in deliveries:
         own.id = each.id
@@ -158,6 +165,7 @@ def _shared_part(
 
 
 def _add_links(view: pb.Task, snapshot: TaskSnapshot, spec: Spec) -> None:
+    """Adds a task's parent, dependencies, children and workflow run to its message."""
     links = snapshot.record.links or Links()
     view.parent = snapshot.id.rpartition(CHILD)[0] if links.depth else ""
     view.result_too_large = links.is_result_lost
@@ -173,7 +181,7 @@ def _add_links(view: pb.Task, snapshot: TaskSnapshot, spec: Spec) -> None:
 
 
 def _workflow_part(encoded: bytes) -> bytes:
-    """The part of a LeasedTask that only linked tasks have."""
+    """Encodes the fields of a LeasedTask that only steps, shards and dependents have."""
     context = decode_workflow_context(encoded)
     task = worker_pb.LeasedTask(
         inputs=context.inputs or b"",

@@ -1,1 +1,1 @@
-"""WorkflowService."""
+"""WorkflowService. `service.py` has the calls; `graphs.py` validates and encodes the steps."""

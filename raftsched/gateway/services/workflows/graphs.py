@@ -1,4 +1,4 @@
-"""Between the API's workflows and the graphs that are stored."""
+"""Converts workflows between their proto messages and stored graphs, and validates them."""
 
 import asyncio
 import re
@@ -15,7 +15,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.services.tasks.specs import duration, options_as_sent, spec_for
 from raftsched.v1 import workflow_service_pb2 as pb
 
-# Names that begin with a digit are left to shards and to a schedule's runs.
+# Names that begin with a digit are reserved for shards and for a schedule's runs.
 _STEP_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_.:/-]{{0,{limits.MAX_STEP_NAME_BYTES - 1}}}")
 _STEPS_PER_YIELD = 250
 _SHOWN_OF_CYCLE = 20
@@ -53,7 +53,7 @@ async def graph_for(tenant: str, given: pb.WorkflowDefinition) -> bytes:
             f"steps and their shards may be at most {limits.MAX_WORKFLOW_TASKS}; got {tasks}"
         )
     encoded = msgpack.encode(Graph(list(specs), encoded_steps, tasks, on_success, on_failure))
-    # What is read back spells out each step's options, and must fit in an answer.
+    # GetWorkflow repeats the options in every step, and that larger form must fit in an answer.
     size = len(encoded) + sum(len(spec) for _, spec in steps.values()) - sum(map(len, specs))
     if size > limits.MAX_WORKFLOW_BYTES:
         raise InvalidArgument(
@@ -106,7 +106,10 @@ def _parse_step(tenant: str, given: pb.Step) -> tuple[Step, bytes]:
 
 
 async def _in_order(steps: dict[str, Step]) -> list[str]:
-    """Each after its dependencies, and otherwise as given. It also marks which steps are last."""
+    """Sorts the steps' names topologically, and refuses a cycle.
+
+    It also clears `is_last` on each step that another depends on.
+    """
     sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(steps, ()))
     for number, step in enumerate(steps.values(), 1):
         for name in step.depends_on:

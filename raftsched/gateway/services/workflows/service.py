@@ -1,4 +1,7 @@
-"""WorkflowService."""
+"""WorkflowService's calls: they register workflows, and start and read their runs.
+
+A run is a task that carries a copy of its workflow's graph, so it is submitted like any other task.
+"""
 
 import asyncio
 import hashlib
@@ -38,7 +41,8 @@ from raftsched.v1.schedule_service_pb2 import PutEffect
 from raftsched.v1.task_service_pb2 import SubmitTaskRequest
 
 _PARSE_STEP = 50
-_PUT_BYTES = 2 * limits.KIB  # The work of putting one, so that a command takes only a few hundred.
+# Each workflow counts as this many extra bytes, so that a command takes only a few hundred.
+_PUT_BYTES = 2 * limits.KIB
 
 
 class WorkflowService:
@@ -172,7 +176,7 @@ class WorkflowService:
             raise stored.error()
         try:
             run = views.task(await self._get_run(tenant, run_id, call))
-        except NotFound:  # It has ended and been swept already.
+        except NotFound:  # It has already ended, and its retention has passed.
             run = task_pb2.Task(id=run_id, state=task_pb2.State.ValueType(stored.state))
         except Unavailable as error:
             raise OutcomeUnknown(f"the run was stored, then {error.message}") from error
