@@ -24,7 +24,13 @@ from raftsched.client.transport import steps
 from raftsched.client.workflows import new_workflow
 from raftsched.client.workflows.new_workflow import NewWorkflow
 from raftsched.client.workflows.records import PutWorkflowResult
-from raftsched.errors import NotFound, PermissionDenied, RaftschedError, VersionConflict
+from raftsched.errors import (
+    NotFound,
+    PermissionDenied,
+    QuotaExceeded,
+    RaftschedError,
+    VersionConflict,
+)
 from raftsched.v1 import app_service_pb2 as pb
 from raftsched.worker.application import Application, is_left_out
 from raftsched.worker.handler import Handler
@@ -124,7 +130,13 @@ class Release:
     def start(self) -> None:
         """Raises if a declaration is refused."""
         # A release that cannot be put must not supersede one that works.
-        put_declared(self._client, self._app, dry_run=True)
+        try:
+            put_declared(self._client, self._app, dry_run=True)
+        except QuotaExceeded:
+            # A release that the cluster has seen supersedes nothing by starting, and may have
+            # nothing to put. If it has, the real put meets the quota.
+            if not any(map(self._is_release_of, self._possible_app_names())):
+                raise
         try:
             self.report()
         except RaftschedError as error:
@@ -169,6 +181,29 @@ class Release:
             return self._send()
         self._name = response.app
         return response.state
+
+    def _possible_app_names(self) -> list[str]:
+        """The app's own name, or else the name of each app that has stored a declaration."""
+        if self._app.name:
+            return [self._app.name]
+        prefix = f"{_DECLARED}:"
+        sources = [
+            *(each.definition.options["source"] for each in self._client.schedules(source=prefix)),
+            *(each.definition.source for each in self._client.workflows()),
+        ]
+        owners = {each.partition(" ")[0] for each in sources if each and each.startswith(prefix)}
+        return sorted(owner.removeprefix(prefix) for owner in owners)
+
+    def _is_release_of(self, app_name: str) -> bool:
+        """Ask with a report that has no `start`, which cannot register a new release."""
+        request = pb.ReportReleaseRequest(app=app_name, release=self._digest)
+        try:
+            steps.run(self._client.operations._report_release(request))
+        except RaftschedError as error:
+            if error.retryable:
+                raise
+            return False
+        return True
 
     def _source(self, kind: str, name: str) -> str:
         module = quote(self._app.declared_in.get((kind, name), ""))
