@@ -13,7 +13,12 @@ import psutil
 
 from raftsched.errors import OutcomeUnknown
 from raftsched.worker.application import Application
-from raftsched.worker.process.signals import catching_stop_signals, is_repeated
+from raftsched.worker.process.signals import (
+    block_stop_signals,
+    catching_stop_signals,
+    is_repeated,
+    unblock_stop_signals,
+)
 from raftsched.worker.worker import INTERRUPTED, Worker
 
 if TYPE_CHECKING:
@@ -26,6 +31,7 @@ class OwnProcess:
     """The process of `raftctl worker run`. Make it before the app is imported."""
 
     def __init__(self) -> None:
+        unblock_stop_signals()
         self._directory = Path.cwd()
         self._environment = dict(os.environ)
         # These were started by what ran here before an exec: a wrapper script, or a worker that
@@ -34,10 +40,13 @@ class OwnProcess:
         for child in self._inherited:
             threading.Thread(target=child.wait, name="raftsched-reaper", daemon=True).start()
 
-    def replace(self) -> NoReturn:
+    def replace(self, signals: list[int]) -> NoReturn:
         """Run the same command afresh. The pid stays, so a service manager notices nothing."""
         self._leave()
         os.chdir(self._directory)
+        block_stop_signals()
+        if signals:  # The worker was told to stop while it was cleaning up.
+            os._exit(0)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
 
     def exit(self) -> NoReturn:
@@ -68,11 +77,11 @@ class ReplaceableWorker(Worker):
         """Like `run`, but after a handler has got stuck it goes on in a fresh process."""
         with catching_stop_signals() as signals:
             self._serve_until(signals, should_halt=lambda: is_repeated(signals))
+            if not signals:
+                logger.warning("worker %s is replacing its process", self.name)
+                process.replace(signals)
         if is_repeated(signals):
             raise InterruptedError(INTERRUPTED)
-        if not signals:
-            logger.warning("worker %s is replacing its process", self.name)
-            process.replace()
         self._exit_if_stuck(process)
 
     def run_supervised(self, process: OwnProcess) -> None:

@@ -27,7 +27,7 @@ def catching_stop_signals() -> Iterator[list[int]]:
     received = _received = []
     for signum in STOP_SIGNALS:
         # `nohup` ignores SIGHUP, and a program may use it to reopen its logs. Both are left alone.
-        if signum != signal.SIGHUP or signal.getsignal(signum) == signal.SIG_DFL:
+        if signum != signal.SIGHUP or signal.getsignal(signum) in (signal.SIG_DFL, _exit_now):
             _previous_handlers[signum] = signal.signal(signum, lambda n, _: received.append(n))
     try:
         yield received
@@ -43,6 +43,29 @@ def was_terminated() -> bool:
 def is_repeated(received: list[int]) -> bool:
     """Whether someone has asked twice. A closing terminal sends SIGHUP twice by itself."""
     return sum(signum != signal.SIGHUP for signum in received) > 1
+
+
+def block_stop_signals() -> None:
+    """Call just before an exec, so that a stop signal stays pending for the new program.
+
+    The mask is this thread's alone. A signal that another thread takes before the exec has its
+    usual effect, since a handler of ours would record it where nobody looks again.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    _restore_handlers()
+
+
+def unblock_stop_signals() -> None:
+    """After such an exec, exit with 0 on a stop signal until `catching_stop_signals` takes over."""
+    if signal.pthread_sigmask(signal.SIG_BLOCK, ()) >= set(STOP_SIGNALS):
+        for signum in STOP_SIGNALS:
+            if signal.getsignal(signum) != signal.SIG_IGN:
+                signal.signal(signum, _exit_now)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _exit_now(_signum: int, _frame: object) -> None:
+    os._exit(0)  # The worker holds no task, so there is nothing to drain.
 
 
 def _restore_handlers() -> None:

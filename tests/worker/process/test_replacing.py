@@ -33,9 +33,9 @@ def outcomes(task):
 
 
 @contextlib.contextmanager
-def stuck_worker(app, tmp_path, *flags):
+def stuck_worker(app, tmp_path, *flags, more_code=""):
     """A worker whose drain has begun, and waits for a task that ends once there is a `gate`."""
-    (tmp_path / "stuck.py").write_text(STUCK)
+    (tmp_path / "stuck.py").write_text(STUCK + more_code)
     files = {"started": str(tmp_path / "started"), "gate": str(tmp_path / "gate")}
     with worker_process(app.settings, *flags, app=["stuck"], cwd=tmp_path) as process:
         app.client.submit("gated", files, id="other")
@@ -67,3 +67,28 @@ def test_a_worker_that_is_told_to_stop_ends_in_spite_of_the_thread(app, tmp_path
         (tmp_path / "gate").touch()
         assert process.wait(30) == 0
     until(lambda: outcomes(app.client.get("stuck")) == [Outcome.TIMED_OUT])
+
+
+# Each has the worker send itself SIGTERM at one stage of its replacement.
+TERMINATE = {
+    "cleaning up": """
+import logging
+handler = logging.NullHandler()
+handler.close = lambda: os.kill(os.getpid(), 15)
+""",
+    "starting Python": """
+import signal, sys
+sys.addaudithook(lambda event, _: event == "os.exec" and signal.raise_signal(15))
+""",
+    "importing the app": """
+if os.path.exists("gate"):
+    os.kill(os.getpid(), 15)
+""",
+}
+
+
+@pytest.mark.parametrize("stage", TERMINATE)
+def test_sigterm_during_the_replacement_is_a_clean_exit(app, tmp_path, stage):
+    with stuck_worker(app, tmp_path, more_code=TERMINATE[stage]) as process:
+        (tmp_path / "gate").touch()
+        assert process.wait(30) == 0
