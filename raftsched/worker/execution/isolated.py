@@ -16,7 +16,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap, UserDict
+from collections.abc import Callable, Collection, Mapping
 from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
@@ -61,19 +62,54 @@ class HandlerAddress:
         return Handler(name, await_found)
 
 
-def importer_of(handlers: Iterable[Handler]) -> Loader:
+def importer_of(handlers: Collection[Handler]) -> Loader:
     """For a worker inside a program, whose main module `multiprocessing` imports beforehand."""
-    addresses = {
-        each.name: HandlerAddress(
-            each.function.__module__, each.function.__qualname__, each.is_async
-        )
+    addresses = {each.name: _address_of(each) for each in handlers}
+    app_addresses = {
+        name: _address_of(other)
         for each in handlers
+        for name, other in each.app_handlers.items()
+        if hasattr(other.function, "__qualname__")
     }
-    return functools.partial(_import_handlers, addresses)
+    return functools.partial(_import_handlers, addresses, app_addresses)
 
 
-def _import_handlers(addresses: dict[str, HandlerAddress]) -> dict[str, Handler]:
-    return {name: address.load(name) for name, address in addresses.items()}
+def _address_of(handler: Handler) -> HandlerAddress:
+    function = handler.function
+    return HandlerAddress(function.__module__, function.__qualname__, handler.is_async)
+
+
+def _import_handlers(
+    addresses: dict[str, HandlerAddress], app_addresses: dict[str, HandlerAddress]
+) -> dict[str, Handler]:
+    app_handlers = _AppHandlers(app_addresses)
+    handlers = {}
+    for name, address in addresses.items():
+        handler = address.load(name)
+        registered: Any = handler.app_handlers
+        handlers[name] = dataclasses.replace(
+            handler, app_handlers=ChainMap(registered, app_handlers)
+        )
+    return handlers
+
+
+class _AppHandlers(UserDict[str, Handler]):
+    """All the handlers of the app, whose return annotations give `context().inputs` its types.
+
+    Importing a handler's module need not register them, so they are imported on first use.
+    """
+
+    def __init__(self, addresses: dict[str, HandlerAddress]) -> None:
+        self._addresses = addresses
+
+    @functools.cached_property
+    def data(self) -> dict[str, Handler]:  # type: ignore[override]
+        handlers = {}
+        for name, address in self._addresses.items():
+            # One that cannot be imported, such as a lambda, leaves its results as plain JSON.
+            with contextlib.suppress(Exception):
+                handlers[name] = address.load(name)
+        return handlers
 
 
 def serve(

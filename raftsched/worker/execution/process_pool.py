@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 import psutil
@@ -39,7 +39,7 @@ class ProcessPool(ThreadPool):
     def __init__(
         self,
         referee: AttemptTracker,
-        handlers: Iterable[Handler],
+        handlers: Collection[Handler],
         load_handlers: isolated.Loader | None = None,
     ) -> None:
         """Each process calls `load_handlers`, or else imports the modules of the handlers."""
