@@ -12,6 +12,7 @@ from functools import reduce
 
 from raftsched.core.catalog.settings import Quotas, Rate
 from raftsched.core.limits.quota_costs import QuotaCost
+from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.core.tasks.commands import Refusal
 from raftsched.core.tasks.counters import Holdings, plus
 from raftsched.errors import QuotaExceeded, Unavailable
@@ -35,7 +36,8 @@ class QuotaLedger:
         self._surveying = asyncio.Lock()
         self._surveys = 0  # that have begun
         self._surveyed: tuple[int, int, Quotas] | None = None  # the last one's number and time
-        self._tokens, self._filled_us = math.inf, clock.monotonic_us()
+        self._bucket = TokenBucket()  # for the submit rate
+        self._rate: Rate | None = None  # at the bucket's last refill
 
     async def admit(self, request: Admit) -> list[Refusal | None]:
         quotas, surveys_before = request.quotas, self._surveys
@@ -115,25 +117,26 @@ class QuotaLedger:
             lanes.update(need.lane for need in needs if need.lane)
         holdings = plus(account.holdings, total(needs))
         self._accounts[request.partition] = QuotaAccount(account.stamp, holdings, lanes)
-        self._tokens -= sum(need.submissions for need in needs)
+        self._bucket.missing += sum(need.submissions for need in needs)
 
     def _refill(self, rate: Rate | None) -> float:
-        now_us = self._clock.monotonic_us()
+        """Returns how many submissions the rate allows now."""
+        previous, self._rate = self._rate, rate
         if rate is None:
-            self._tokens = math.inf
-        else:
-            gained = (now_us - self._filled_us) * rate.count / rate.period_us
-            self._tokens = min(self._tokens + gained, rate.burst)
-        self._filled_us = now_us
-        return self._tokens
+            return math.inf
+        if previous is None:
+            self._bucket = TokenBucket()
+        else:  # A larger burst gives the tenant room for more tokens, but not the tokens.
+            self._bucket.missing += rate.burst - previous.burst
+        self._bucket.refill(rate, self._clock.monotonic_us())
+        return self._bucket.tokens(rate)
 
     def _refusal(self, request: Admit, quota: str, count: int) -> Refusal:
         size, wait_us = getattr(request.quotas, quota), 0
         if isinstance(rate := size, Rate):
             size = f"{rate.per_s:g} a second, in bursts of {rate.burst}"
-            # Until all that were refused fit, as far as one burst allows.
-            missing = min(count, rate.burst) - self._tokens
-            wait_us = max(math.ceil(missing * rate.period_us / rate.count), 0) + 1
+            # The wait lasts until all the refused submissions fit, as far as one burst allows.
+            wait_us = self._bucket.time_of(rate, min(count, rate.burst)) - self._bucket.at_us + 1
         elif quota in ("max_pending", "max_lanes"):
             wait_us = PENDING_RETRY_US
         message = f"tenant {request.tenant!r} would pass its quota {quota} of {size}"
