@@ -73,8 +73,8 @@ class Election:
         self.forget_leader()
         if self._is_voter:
             # Followers take turns, in an order that moves with the term to spread leaderships.
-            heirs = [voter for voter in self._log.membership.voters if voter != replica]
-            turn = (heirs.index(self._me) + self._log.ballot.term) % len(heirs)
+            candidates = [voter for voter in self._log.membership.voters if voter != replica]
+            turn = (candidates.index(self._me) + self._log.ballot.term) % len(candidates)
             turns = turn + 0.25 + 0.25 * self._random.random()
             self._hurry(turns * _TURN_HEARTBEATS * self._timeouts.heartbeat_s)
 

@@ -55,8 +55,8 @@ class Leadership:
         self._is_successor_told = False
         self._durable_at_beat = log.durable_index
         self._beats_held_up = 0
-        self._patience_s = _QUORUM_ELECTION_TIMEOUTS * timeouts.election_s
-        self.deadline = Deadline(clock() + self._patience_s)
+        self._quorum_timeout_s = _QUORUM_ELECTION_TIMEOUTS * timeouts.election_s
+        self.deadline = Deadline(clock() + self._quorum_timeout_s)
         self.adopt_membership()
 
     @property
@@ -144,7 +144,7 @@ class Leadership:
             return False
         contacts = [now, *(max(voter.answered_at, voter.known_since) for voter in self._voters)]
         contacts.sort(reverse=True)
-        self.deadline.set(contacts[self._log.membership.quorum - 1] + self._patience_s)
+        self.deadline.set(contacts[self._log.membership.quorum - 1] + self._quorum_timeout_s)
         return now >= self.deadline.at
 
     def step(self, now: float) -> None:

@@ -130,10 +130,10 @@ class _Transport(Transport):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__(None, None, None)
-        self.said: list[tuple[_Node, dict[str, Any]]] = []
+        self.sent: list[tuple[_Node, dict[str, Any]]] = []
 
     def send(self, node: _Node, message: dict[str, Any]) -> bool:
-        self.said.append((node, message))
+        self.sent.append((node, message))
         return True
 
 
@@ -176,10 +176,10 @@ class Engine:
         self.set_voters(self._log.membership.voters)
         self.sync_obj._SyncObj__raftElectionDeadline = 0
         self._tick()
-        said, self._transport.said = self._transport.said, []
+        sent, self._transport.sent = self._transport.sent, []
         return [
             (node.id, VoteRequest(ask["term"], ask["last_log_index"], ask["last_log_term"]))
-            for node, ask in sorted(said, key=lambda pair: pair[0])
+            for node, ask in sorted(sent, key=lambda pair: pair[0])
         ]
 
     def cast_vote(self, candidate: ReplicaId, request: VoteRequest) -> bool:
@@ -231,6 +231,6 @@ class Engine:
     def _tell(self, sender: ReplicaId, message: dict[str, Any]) -> bool:
         """Hand the library a message, and return whether it answered."""
         self.sync_obj._SyncObj__onMessageReceived(_Node(sender), message)
-        answered = bool(self._transport.said)
-        self._transport.said.clear()
+        answered = bool(self._transport.sent)
+        self._transport.sent.clear()
         return answered

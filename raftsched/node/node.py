@@ -76,14 +76,14 @@ class Node:
         self.recovery = Coordinator(self.host)
         self._recovery_service = RecoveryHandler(self.host, self.replicas)
         self._disk_watch = DiskWatch(env)
-        self._witness = OldCopyCheck(self.host, identity, self.replicas)
+        self._old_copy_check = OldCopyCheck(self.host, identity, self.replicas)
         self._slowness = Slowness(self.host, identity, self.replicas)
         self._scrubber = Scrubber(self.host, self.replicas)
         self._on_crash = on_crash
         self._is_leaving = False
         self.on_removal: Callable[[], object] = lambda: None
         peers.on_message, peers.on_break = self._on_message, self._on_break
-        peers.on_removal, peers.on_duplicate = self._retire, self._give_way
+        peers.on_removal, peers.on_duplicate = self._retire, self._stop_as_duplicate
 
     def start(self) -> None:
         if self.identity.is_removed:
@@ -133,7 +133,7 @@ class Node:
             case messages.GetWorkers():
                 return self.list_workers(request)
             case messages.GetActivity(tenant):
-                return self.host.meters.doings(tenant)
+                return self.host.meters.activity_of(tenant)
             case messages.GetLive(leases):
                 return self.live.find(leases)
         if not self.peers.in_our_cluster(caller):
@@ -180,7 +180,7 @@ class Node:
         self._announce()
         self.on_removal()
 
-    def _give_way(self, cause: RaftschedError) -> None:
+    def _stop_as_duplicate(self, cause: RaftschedError) -> None:
         """This process is a copy of a node that runs. It stops, and may be started again later."""
         self.close()
         self._on_crash(cause)
@@ -193,7 +193,7 @@ class Node:
                     group
                     and node_of(message.sender) == sender
                     and self.peers.in_our_cluster(sender)
-                    and self._witness.admits(sender)
+                    and self._old_copy_check.admits(sender)
                 ):
                     group.receive(message)
             case PeerCall():
@@ -202,9 +202,9 @@ class Node:
                 self.calls.on_reply(sender, message)
             case PeerStatus():
                 self.topology.update(sender, message)
-                had_heard = self._witness.has_heard(sender)
-                self._witness.hear(sender, message)
-                if not had_heard and self._witness.has_heard(sender):
+                had_heard = self._old_copy_check.has_heard(sender)
+                self._old_copy_check.hear(sender, message)
+                if not had_heard and self._old_copy_check.has_heard(sender):
                     self._announce()  # The peer waits for this before it takes our Raft messages.
                 # A new node that was pointed at two clusters must not introduce them.
                 if self.peers.in_our_cluster(sender) or not self.identity.cluster_id:
@@ -225,7 +225,7 @@ class Node:
             lag_us = max(round((loop.time() - slept_at - heartbeat_s) * 1e6), 0)
             self.host.meters.loop_lag.observe(lag_us)
             self._slowness.beat(lag_us)
-            self._witness.beat()
+            self._old_copy_check.beat()
             self.replicas.beat()
             # After a stall of our own, peers only seem silent: their frames are yet to be read.
             was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
@@ -236,9 +236,9 @@ class Node:
 
     def _give_up_on_silent_peers(self) -> None:
         self.peers.drop_silent_links()
-        for node in self.peers.forget_strangers():
+        for node in self.peers.forget_departed():
             self.topology.statuses.pop(node, None)
-            self._witness.forget(node)
+            self._old_copy_check.forget(node)
         for node in self.peers.known:
             if not self.peers.is_reachable(node):
                 self.calls.give_up_on(node)
@@ -278,7 +278,7 @@ class Node:
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
-        status.alarms += filter(None, [self._witness.alarm, *peers.copy_alarms()])
+        status.alarms += filter(None, [self._old_copy_check.alarm, *peers.copy_alarms()])
         status.alarms += [
             f"replica of {group_name(group.id)} is damaged: {group.damage}"
             for group in self.replicas.groups.values()
@@ -295,7 +295,7 @@ class Node:
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
             log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
         topology.update(topology.me, status)
-        watermarks = self._witness.own_watermarks()
+        watermarks = self._old_copy_check.own_watermarks()
         for node in peers.known:
             peers.send(node, self._addressed(status, node, watermarks))
 
@@ -303,11 +303,13 @@ class Node:
         self, status: PeerStatus, node: NodeId, watermarks: messages.Watermarks
     ) -> PeerStatus:
         """The status, with the parts that are for that node alone."""
-        theirs, rival = self.topology.statuses.get(node), self.peers.rival_of(node)
+        theirs, duplicate = self.topology.statuses.get(node), self.peers.duplicate_address_of(node)
         return structs.replace(
             status,
-            peer_addresses=[*status.peer_addresses, rival] if rival else status.peer_addresses,
-            watermarks=self._witness.watermarks_for(node, watermarks),
-            your_watermarks=self._witness.memory_of(node),
+            peer_addresses=[*status.peer_addresses, duplicate]
+            if duplicate
+            else status.peer_addresses,
+            watermarks=self._old_copy_check.watermarks_for(node, watermarks),
+            your_watermarks=self._old_copy_check.memory_of(node),
             echo_us=theirs.sent_us if theirs else None,
         )

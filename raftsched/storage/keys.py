@@ -118,8 +118,8 @@ CATALOG_EPOCH = b"o"
 CATALOG_CHANGES = b"v"
 
 BUCKET_MS = 5 * 60 * 1000
-_PLACE = struct.Struct(">IIQ")
-_PLACE_SIZE = _PLACE.size
+_SEGMENT_SUFFIX = struct.Struct(">IIQ")
+_SEGMENT_SUFFIX_SIZE = _SEGMENT_SUFFIX.size
 
 
 def end_of(prefix: bytes) -> bytes:
@@ -159,20 +159,20 @@ def plan(task_key: bytes) -> bytes:
     return b"i%b\0p" % task_key[1:]
 
 
-def need(task_key: bytes, place: int) -> bytes:
-    return b"i%b\0n%b" % (task_key[1:], place.to_bytes(4))
+def need(task_key: bytes, position: int) -> bytes:
+    return b"i%b\0n%b" % (task_key[1:], position.to_bytes(4))
 
 
 def dependent(task_key: bytes, number: int) -> bytes:
     return b"i%b\0d%b" % (task_key[1:], number.to_bytes(4))
 
 
-def registration(task_key: bytes, dependent_key: bytes, place: int) -> bytes:
-    return b"i%b\0r%b%b" % (task_key[1:], place.to_bytes(4), dependent_key)
+def registration(task_key: bytes, dependent_key: bytes, position: int) -> bytes:
+    return b"i%b\0r%b%b" % (task_key[1:], position.to_bytes(4), dependent_key)
 
 
-def ask(task_key: bytes, place: int) -> bytes:
-    return b"a%b\0%b" % (task_key[1:], place.to_bytes(4))
+def ask(task_key: bytes, position: int) -> bytes:
+    return b"a%b\0%b" % (task_key[1:], position.to_bytes(4))
 
 
 def since_loss(key: bytes) -> bytes:
@@ -365,21 +365,21 @@ def addressee_of(index: bytes) -> bytes:
 
 
 def segment(index: bytes, time_ms: int, serial: int = 0) -> bytes:
-    return index + _PLACE.pack(time_ms // BUCKET_MS, time_ms % BUCKET_MS, serial)
+    return index + _SEGMENT_SUFFIX.pack(time_ms // BUCKET_MS, time_ms % BUCKET_MS, serial)
 
 
 def index_of(segment_key: bytes) -> bytes:
-    return segment_key[:-_PLACE_SIZE]
+    return segment_key[:-_SEGMENT_SUFFIX_SIZE]
 
 
 def time_ms_of(segment_key: bytes) -> int:
-    bucket, offset_ms, _ = _PLACE.unpack(segment_key[-_PLACE_SIZE:])
+    bucket, offset_ms, _ = _SEGMENT_SUFFIX.unpack(segment_key[-_SEGMENT_SUFFIX_SIZE:])
     return int(bucket * BUCKET_MS + offset_ms)
 
 
 def moved(segment_key: bytes, index: bytes) -> bytes:
     """The same place in another index."""
-    return index + segment_key[-_PLACE_SIZE:]
+    return index + segment_key[-_SEGMENT_SUFFIX_SIZE:]
 
 
 def catalog_record(space: bytes, kind: str, *name: str) -> bytes:

@@ -46,13 +46,13 @@ class MemoryStore:
         return [self.items.get(key) for key in keys]
 
     def scan(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        for place in range(*(bisect.bisect_left(self._order, key) for key in (start, end))):
-            yield self._order[place], self.items[self._order[place]]
+        for position in range(*(bisect.bisect_left(self._order, key) for key in (start, end))):
+            yield self._order[position], self.items[self._order[position]]
 
     def scan_back(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        places = range(*(bisect.bisect_left(self._order, key) for key in (start, end)))
-        for place in reversed(places):
-            yield self._order[place], self.items[self._order[place]]
+        positions = range(*(bisect.bisect_left(self._order, key) for key in (start, end)))
+        for position in reversed(positions):
+            yield self._order[position], self.items[self._order[position]]
 
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         return iter(sorted(self.items.items()))

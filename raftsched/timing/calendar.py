@@ -224,8 +224,8 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         if not self.excluded:
             return None
         spans = _spans(self.zone, self.excluded)
-        place = bisect_right(spans, instant_us, key=lambda span: span.start)
-        return spans[place - 1] if place and instant_us in spans[place - 1] else None
+        position = bisect_right(spans, instant_us, key=lambda span: span.start)
+        return spans[position - 1] if position and instant_us in spans[position - 1] else None
 
 
 @lru_cache(maxsize=256)

@@ -38,9 +38,9 @@ class WallTimes(NamedTuple):
         today, second = divmod(wall_s, DAY_S)
         rank = self._rank(second)
         for eve, days in self._months_from(today):
-            place = bisect_left(days, today - eve + (rank == self._per_day))
-            if place < len(days):
-                day = eve + days[place]
+            position = bisect_left(days, today - eve + (rank == self._per_day))
+            if position < len(days):
+                day = eve + days[position]
                 return day * DAY_S + self._second(rank if day == today else 0)
         return None
 
@@ -48,9 +48,9 @@ class WallTimes(NamedTuple):
         today, second = divmod(wall_s, DAY_S)
         rank = self._rank(second)
         for eve, days in self._months_back_from(today):
-            place = bisect_right(days, today - eve - (rank == 0))
-            if place:
-                day = eve + days[place - 1]
+            position = bisect_right(days, today - eve - (rank == 0))
+            if position:
+                day = eve + days[position - 1]
                 return day * DAY_S + self._second((rank if day == today else self._per_day) - 1)
         return None
 

@@ -24,7 +24,9 @@ class Chaos:
         faults = [self.crash, self.partition, self.garble, self.hasten]
         # Each seed has a climate of its own, so that some runs are calm and some are stormy.
         weights = ordinary | {fault: self.random.choice((0.1, 0.5, 2)) for fault in faults}
-        weights |= {chore: self.random.choice((0.5, 4)) for chore in (self.reconfigure, self.trim)}
+        weights |= {
+            action: self.random.choice((0.5, 4)) for action in (self.reconfigure, self.trim)
+        }
         weights |= {self.recover: 2, self.move_checkpoint: 3}
         for action in self.random.choices(list(weights), list(weights.values()), k=actions):
             if group.running:

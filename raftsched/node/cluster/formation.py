@@ -127,7 +127,7 @@ class Formation:
 
     async def _found(self, partitions: int, replicas: int, deadline: float) -> ClusterMap | None:
         me, peers, loop = self._identity.node, self._host.peers, asyncio.get_running_loop()
-        patience = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1)
+        wait_until = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1)
         while self._identity.cluster_map is None:
             for refusal in peers.refusals.values():
                 raise refusal
@@ -139,7 +139,7 @@ class Formation:
             if any(peers.known[node].cluster_id for node in found if node != me):
                 if loop.time() > deadline:
                     raise Unavailable("this node has yet to join the cluster that its peers are in")
-            elif len(members) >= needed and (is_complete or loop.time() > patience):
+            elif len(members) >= needed and (is_complete or loop.time() > wait_until):
                 proposed = self._propose(members, partitions or limits.DEFAULT_PARTITIONS, needed)
                 # Of two `init` calls at once, the one that reaches the lowest node first wins.
                 arbiter = min(proposed.nodes)
@@ -157,7 +157,7 @@ class Formation:
 
     async def _await_leaders(self, cluster_map: ClusterMap, deadline: float, is_new: bool) -> None:
         topology, peers, loop = self._host.topology, self._host.peers, asyncio.get_running_loop()
-        patience = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1) if is_new else 0
+        wait_until = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1) if is_new else 0
         while True:
             for refusal in peers.refusals.values() if is_new else ():
                 raise refusal
@@ -169,7 +169,7 @@ class Formation:
                 not absent
                 and None not in leaders
                 and is_loaded
-                and (is_even or loop.time() > patience)
+                and (is_even or loop.time() > wait_until)
             ):
                 return
             if loop.time() > deadline:

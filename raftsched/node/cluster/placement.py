@@ -43,11 +43,11 @@ class _Layout:
     def resize(self, group: int, reachable: Collection[NodeId]) -> None:
         nodes = [node for node in self.groups[group] if node in self._active]
 
-        def burden(node: NodeId) -> tuple[bool, int, int]:
-            return node not in reachable, self._neighbours(node, nodes), self._loads[node]
+        def removal_rank(node: NodeId) -> tuple[bool, int, int]:
+            return node not in reachable, self._count_in_zone(node, nodes), self._loads[node]
 
         while len(nodes) > self._map.policy.replicas:
-            nodes.remove(max(reversed(nodes), key=burden))
+            nodes.remove(max(reversed(nodes), key=removal_rank))
         spare = [node for node in self._active if node in reachable and node not in nodes]
         while spare and len(nodes) < self._map.policy.replicas:
             nodes.append(self._best(spare, group, nodes))
@@ -61,10 +61,10 @@ class _Layout:
         for group, nodes in self.groups.items():
             for node in sorted(nodes, key=self._loads.__getitem__, reverse=True):
                 others = [other for other in nodes if other != node]
-                if crowd := self._neighbours(node, others):
-                    heir = self._best([n for n in self._active if n not in others], group, others)
-                    if self._neighbours(heir, others) < crowd:
-                        self._assign(group, [*others, heir])
+                if in_same_zone := self._count_in_zone(node, others):
+                    target = self._best([n for n in self._active if n not in others], group, others)
+                    if self._count_in_zone(target, others) < in_same_zone:
+                        self._assign(group, [*others, target])
                         has_moved = True
         return has_moved
 
@@ -93,12 +93,14 @@ class _Layout:
         # A replica that is still on its way costs least to send elsewhere.
         own = [group for group, nodes in self._partitions.items() if node in nodes]
         own.sort(key=lambda group: node in (self._map.placements[group].former or (node,)))
-        for heir in sorted(lighter, key=self._loads.__getitem__):
+        for target in sorted(lighter, key=self._loads.__getitem__):
             for group in own:
                 others = [other for other in self.groups[group] if other != node]
-                is_as_spread = self._neighbours(heir, others) <= self._neighbours(node, others)
-                if heir not in others and is_as_spread:
-                    self._assign(group, [*others, heir])
+                is_as_spread = self._count_in_zone(target, others) <= self._count_in_zone(
+                    node, others
+                )
+                if target not in others and is_as_spread:
+                    self._assign(group, [*others, target])
                     return True
         return False
 
@@ -108,13 +110,13 @@ class _Layout:
         seen = {busy}
         for node, hand_overs in chains:
             if len(led[node]) <= len(led[busy]) - 2:
-                for group, heir in hand_overs.items():
-                    self.groups[group].sort(key=heir.__ne__)
+                for group, target in hand_overs.items():
+                    self.groups[group].sort(key=target.__ne__)
                 return True
             for group in led[node]:
-                heirs = [heir for heir in self.groups[group] if heir not in seen]
-                chains += [(heir, {**hand_overs, group: heir}) for heir in heirs]
-                seen.update(heirs)
+                targets = [target for target in self.groups[group] if target not in seen]
+                chains += [(target, {**hand_overs, group: target}) for target in targets]
+                seen.update(targets)
         return False
 
     def _best(self, candidates: Sequence[NodeId], group: int, others: Sequence[NodeId]) -> NodeId:
@@ -122,13 +124,13 @@ class _Layout:
         return min(
             candidates,
             key=lambda node: (
-                self._neighbours(node, others),
+                self._count_in_zone(node, others),
                 node not in holders,
                 self._loads[node],
             ),
         )
 
-    def _neighbours(self, node: NodeId, nodes: Sequence[NodeId]) -> int:
+    def _count_in_zone(self, node: NodeId, nodes: Sequence[NodeId]) -> int:
         """How many of these nodes are in its zone."""
         return sum(self._zones[other] == self._zones[node] for other in nodes)
 

@@ -46,9 +46,9 @@ class PlacementController:
         reachable = self._topology.able_to_hold().difference(draft.removed)
         revised = self._finish_moves(draft)
         for node in sorted(reachable):
-            revised = self._meet(revised, node, reachable)
-        revised = self._give_up_on_the_dead(revised, reachable)
-        revised = self._raise_format(self._let_go(revised, reachable), reachable)
+            revised = self._admit_or_update(revised, node, reachable)
+        revised = self._replace_dead_members(revised, reachable)
+        revised = self._raise_format(self._remove_empty_members(revised, reachable), reachable)
         if revised != draft or self._planned_for != (draft.version, reachable):
             self._planned_for = draft.version, reachable
             return map_changes.replan(revised, reachable)
@@ -63,7 +63,7 @@ class PlacementController:
                 placements[each.group] = structs.replace(each, former=())
         return structs.replace(cluster_map, placements=tuple(placements))
 
-    def _meet(
+    def _admit_or_update(
         self, cluster_map: ClusterMap, node: NodeId, reachable: Collection[NodeId]
     ) -> ClusterMap:
         greeting = self._peers.greeting_of(node)
@@ -78,26 +78,28 @@ class PlacementController:
             log.info("admitting", node=node_name(node), peer=met.peer_address)
             for old in members.values():
                 if old.peer_address == met.peer_address and old.node not in reachable:
-                    cluster_map = _succeeded(cluster_map, old.node, node)
+                    cluster_map = _replace_member(cluster_map, old.node, node)
         return cluster_map
 
-    def _give_up_on_the_dead(
+    def _replace_dead_members(
         self, cluster_map: ClusterMap, reachable: Collection[NodeId]
     ) -> ClusterMap:
-        now_us, patience_us = self._clock.monotonic_us(), cluster_map.policy.replace_dead_after_us
+        now_us, timeout_us = self._clock.monotonic_us(), cluster_map.policy.replace_dead_after_us
         self._silent_since_us = {
             node: self._silent_since_us.get(node, now_us)
             for node in cluster_map.active_nodes
             if node not in reachable
         }
         for node, since_us in self._silent_since_us.items():
-            if patience_us and now_us - since_us >= patience_us:
+            if timeout_us and now_us - since_us >= timeout_us:
                 with suppress(FailedPrecondition):  # There is no node to take its place yet.
                     cluster_map = map_changes.drain(cluster_map, reachable, node, MemberState.DEAD)
                     log.warning("replacing a dead node", node=node_name(node))
         return cluster_map
 
-    def _let_go(self, cluster_map: ClusterMap, reachable: Collection[NodeId]) -> ClusterMap:
+    def _remove_empty_members(
+        self, cluster_map: ClusterMap, reachable: Collection[NodeId]
+    ) -> ClusterMap:
         """A node that is alive deletes its replicas first: once removed, it gets no more maps."""
         empty = [
             member.node
@@ -123,7 +125,7 @@ class PlacementController:
         return structs.replace(cluster_map, format_version=known)
 
 
-def _succeeded(cluster_map: ClusterMap, old: NodeId, new: NodeId) -> ClusterMap:
+def _replace_member(cluster_map: ClusterMap, old: NodeId, new: NodeId) -> ClusterMap:
     """A new node at the address of one that is gone is that one with its disk wiped."""
     placements = tuple(
         each.moved_to([new if node == old else node for node in each.nodes], cluster_map.version)

@@ -31,7 +31,7 @@ class Firing:
         self._ahead_ms = LEADS_AHEAD * time.lead_us // 1000
         self._wheel: TimingWheel | None = None
         self._cursor = b""  # Every timer below this key is in the wheel.
-        self._news = Wakeup()
+        self._wakeup = Wakeup()
 
     def observe(self, applied: Applied) -> None:
         if self._wheel is None or keys.TIMERS not in applied.heads:
@@ -39,7 +39,7 @@ class Firing:
         for key in applied.new_segments:
             if key < self._cursor and key.startswith(keys.TIMERS):
                 self._wheel.add(keys.time_ms_of(key), key)
-                self._news.notify()
+                self._wakeup.notify()
         if len(self._wheel) > 2 * self._budget:
             self._wheel = None  # Read the nearest again.
 
@@ -61,7 +61,7 @@ class Firing:
             if wait_ms <= 0:
                 await self._proposals.commit(Fire(self._wheel.pop_due(horizon_ms, FIRE_STEP)))
             else:
-                await self._news.wait(0 if more_to_load else wait_ms / 1000)
+                await self._wakeup.wait(0 if more_to_load else wait_ms / 1000)
 
     def _load(self, wheel: TimingWheel, horizon_ms: int) -> bool:
         end_ms = (horizon_ms // keys.BUCKET_MS + NEAR_BUCKETS) * keys.BUCKET_MS

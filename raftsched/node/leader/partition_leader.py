@@ -19,7 +19,7 @@ from raftsched.core.tasks.commands import (
 from raftsched.node import messages
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
-from raftsched.node.leader.leasing.attachment import square
+from raftsched.node.leader.leasing.attachment import reconcile_leases
 from raftsched.node.leader.leasing.grants import LeaseGranter
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
@@ -44,24 +44,24 @@ class PartitionLeader(GroupReconciler):
         proposals = self.proposals
         self._time = time = LeaderTime(group)
         self._firing = Firing(group, proposals, time)
-        self._throttle = throttle = LaneLimiter(group, proposals, time, self.tasks)
-        self._board = OfferBoard(group, proposals, time, throttle)
-        throttle.offer_again, throttle.offer_tenant_again = self._board.refresh, self._offer_again
-        self._keying = KeyLimitSync(group, proposals, self._offer_again)
+        self._limiter = limiter = LaneLimiter(group, proposals, time, self.tasks)
+        self._board = OfferBoard(group, proposals, time, limiter)
+        limiter.offer_again, limiter.offer_tenant_again = self._board.refresh, self._offer_again
+        self._key_limits = KeyLimitSync(group, proposals, self._offer_again)
         self._sessions = Sessions(group, proposals, time, self._board)
-        self._dispatch = LeaseGranter(group, proposals, time, self._board, self._sessions, throttle)
+        self._granter = LeaseGranter(group, proposals, time, self._board, self._sessions, limiter)
         self._waiters = Waiters(proposals, self._read_one)
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
-        self._scheduling = Scheduler(group, proposals, time, self._quotas)
+        self._scheduler = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
         for duty in (
             *self._workflows.work(),
-            self._scheduling.run(),
+            self._scheduler.run(),
             self._firing.run(),
             self._begin_offering(),
             self._sessions.keep_time(),
             self._sessions.reclaim(),
-            self._dispatch.run(),
+            self._granter.run(),
             keep_sweeping(group, proposals, time),
             review_tasks(group, proposals),
         ):
@@ -74,17 +74,17 @@ class PartitionLeader(GroupReconciler):
         self.group.host.meters.add(applied.activity)
         self._firing.observe(applied)
         self._board.observe(applied)
-        self._throttle.observe(applied)
-        self._keying.observe(applied)
+        self._limiter.observe(applied)
+        self._key_limits.observe(applied)
         self._sessions.observe(applied)
         self._waiters.observe(applied)
-        self._scheduling.observe(applied)
+        self._scheduler.observe(applied)
         self._workflows.observe(applied)
 
     def close(self) -> None:
         super().close()
-        self._dispatch.close()
-        self._throttle.close()
+        self._granter.close()
+        self._limiter.close()
         self._waiters.close()
         self._board.news.notify()
 
@@ -106,7 +106,7 @@ class PartitionLeader(GroupReconciler):
                 admit_other_write(self.group, self.proposals)
                 return await self.proposals.commit(request, tasks=len(request.reports))
             case messages.Lease():
-                return await self._dispatch.lease(request)
+                return await self._granter.lease(request)
             case messages.WatchOffers():
                 return await self._board.watch(caller, request)
             case messages.Renew():
@@ -115,16 +115,16 @@ class PartitionLeader(GroupReconciler):
                 await self.proposals.confirm()
                 self._sessions.attach(caller, request)
                 self._workflows.worker_attached()
-                return await square(self.group, self.proposals, self._time, request)
+                return await reconcile_leases(self.group, self.proposals, self._time, request)
             case messages.Wait():
                 return await self._waiters.wait(request)
             case Admit() | GetQuotaAccount():
                 return await self._quotas.serve(request)
             case OpenAccount() | ReportUse() | Lent():
-                return await self._throttle.serve(request)
+                return await self._limiter.serve(request)
             case _:
                 if isinstance(request, messages.ScheduleRequest):
-                    return await self._scheduling.serve(request)
+                    return await self._scheduler.serve(request)
                 if isinstance(request, messages.WorkflowRequest):
                     return await self._workflows.serve(request)
                 await self.proposals.confirm()
@@ -142,9 +142,9 @@ class PartitionLeader(GroupReconciler):
         return await self.proposals.commit(planned, tasks=2 * len(plan.ids), yields=True)
 
     async def _begin_offering(self) -> None:
-        await self._throttle.open()
-        self.tasks.spawn(self._keying.run())
-        self.tasks.spawn(self._throttle.report_running())
+        await self._limiter.open()
+        self.tasks.spawn(self._key_limits.run())
+        self.tasks.spawn(self._limiter.report_running())
         await self._board.load()
 
     def _offer_again(self, tenant: str) -> None:

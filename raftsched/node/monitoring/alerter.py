@@ -18,9 +18,9 @@ from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, to
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 
-LOOK_S = 5
+CHECK_S = 5
 # An alert begins, or ends, when this many looks in a row say so. A restart raises none.
-STEADY_LOOKS = 3
+STEADY_CHECKS = 3
 # Dead letters that follow a queue's first are told of together, this long after the last notice.
 GROUPING_US = 5 * MINUTE_US
 NOTICES_A_STEP = 100
@@ -31,8 +31,8 @@ class Alerter:
         self._group = group
         self._host = group.host
         self._proposals = proposals
-        self._gatherer = ClusterReader(group.host)
-        self._looks: Counter[Name] = Counter()  # in a row that disagree with what is stored
+        self._reader = ClusterReader(group.host)
+        self._streaks: Counter[Name] = Counter()  # in a row that disagree with what is stored
         # The numbers change at every look, so they are kept here and not in the log.
         self._summaries: dict[Name, str] = {}
 
@@ -43,25 +43,25 @@ class Alerter:
     async def run(self) -> None:
         await self._host.settings.loaded()
         while True:
-            await asyncio.sleep(LOOK_S)
-            notices = await self._look()
+            await asyncio.sleep(CHECK_S)
+            notices = await self._check()
             for start in range(0, len(notices), NOTICES_A_STEP):
                 await self._proposals.commit(GiveNotice(notices[start : start + NOTICES_A_STEP]))
             for each in notices:
                 event = "alert resolved" if each.is_resolved else "alert"
                 log.warning(event, kind=str(each.kind), about=each.name[:2], summary=each.summary)
 
-    async def _look(self) -> list[Alert]:
-        gatherer, topology = self._gatherer, self._host.topology
-        doings, backlogs, arrivals = await asyncio.gather(
-            gatherer.doings(),
-            gatherer.from_partitions(ReadBacklogs()),
-            gatherer.from_partitions(ReadDeadLetters()),
+    async def _check(self) -> list[Alert]:
+        reader, topology = self._reader, self._host.topology
+        node_activity, backlogs, arrivals = await asyncio.gather(
+            reader.doings(),
+            reader.from_partitions(ReadBacklogs()),
+            reader.from_partitions(ReadDeadLetters()),
         )
         found: dict[Name, str] = dict(alert_rules.of_nodes(topology))
         found.update(
             alert_rules.of_queues(
-                DispatchPolicy(self._host.settings), doings.recent, total_backlogs(backlogs)
+                DispatchPolicy(self._host.settings), node_activity.recent, total_backlogs(backlogs)
             )
         )
         now_us = self._host.env.clock.wall_us()
@@ -81,9 +81,9 @@ class Alerter:
         self, stored: dict[Name, Alert], found: dict[Name, str], now_us: int
     ) -> Iterator[Alert]:
         changing = sorted(stored.keys() ^ found.keys())
-        self._looks = Counter({name: self._looks[name] + 1 for name in changing})
-        for name in (each for each in changing if self._looks[each] >= STEADY_LOOKS):
-            del self._looks[name]
+        self._streaks = Counter({name: self._streaks[name] + 1 for name in changing})
+        for name in (each for each in changing if self._streaks[each] >= STEADY_CHECKS):
+            del self._streaks[name]
             if name in stored:
                 alert = self.up_to_date(stored[name])
                 yield structs.replace(alert, is_resolved=True, notice_us=now_us)

@@ -17,18 +17,18 @@ from raftsched.node.monitoring.meters import NodeActivity
 from raftsched.node.network.router import Router
 from raftsched.node.replication.host import Host
 
-PATIENCE_S = 1
+TIMEOUT_S = 1
 
 Survey = ReadBacklogs | ReadDeadLetters
 Findings = list[tuple[QueueName, Any]]
 
 
-async def survey(router: Router, partition: int, asked: Survey, patience_s: float) -> Findings:
+async def survey(router: Router, partition: int, asked: Survey, timeout_s: float) -> Findings:
     """All of its pages, each of which may take this long."""
     found: Findings = []
     while True:
         request: Request[Any] = asked
-        page = await router.ask(partition, request, asyncio.get_running_loop().time() + patience_s)
+        page = await router.ask(partition, request, asyncio.get_running_loop().time() + timeout_s)
         found += page.found
         if page.next is None:
             return found
@@ -54,7 +54,7 @@ class ClusterReader:
     async def from_nodes(self, request: Request[Answer]) -> list[Answer]:
         async def ask(node: int) -> list[Answer]:
             with suppress(Unavailable, TimeoutError):
-                async with asyncio.timeout(PATIENCE_S):
+                async with asyncio.timeout(TIMEOUT_S):
                     return [await self._host.calls.ask(node, 0, request)]
             return []
 
@@ -68,7 +68,7 @@ class ClusterReader:
 
         async def ask(partition: int) -> None:
             with suppress(Unavailable):
-                answers[partition] = await survey(self._router, partition, asked, PATIENCE_S)
+                answers[partition] = await survey(self._router, partition, asked, TIMEOUT_S)
 
         await asyncio.gather(
             *map(ask, self._host.topology.map.partitions if only is None else only)
@@ -77,10 +77,10 @@ class ClusterReader:
 
     async def doings(self, tenant: str = "") -> NodeActivity:
         total = NodeActivity(defaultdict(Activity), defaultdict(Activity))
-        for doings in await self.from_nodes(GetActivity(tenant)):
-            for step, activity in doings.history.items():
+        for node_activity in await self.from_nodes(GetActivity(tenant)):
+            for step, activity in node_activity.history.items():
                 total.history[step].add(activity)
-            for name, activity in doings.recent.items():
+            for name, activity in node_activity.recent.items():
                 total.recent[name].add(activity)
         return total
 

@@ -17,7 +17,7 @@ HORIZONS_MINUTES = 5, 15, 60
 FRESH_S = 30
 STALE_S = 300  # The last one stands this long while a partition is down.
 SCRAPE_WAIT_S = 3
-TENANT_PATIENCE_S = 10
+TENANT_TIMEOUT_S = 10
 
 Samples = defaultdict[tuple[str, ...], float]  # by tenant, queue and horizon
 
@@ -42,32 +42,34 @@ class FleetForecast:
         return self._latest if _now() - self._made_at < STALE_S else None
 
     async def _refresh(self) -> None:
-        needs, began_at = SlotsNeeded(), _now()
+        needed, began_at = SlotsNeeded(), _now()
         with suppress(RaftschedError):
             for tenant in sorted(await self._tenants())[: limits.MAX_LABELLED_QUEUES]:
-                await self._add(needs, tenant)
-            self._latest, self._made_at = needs, began_at
+                await self._add(needed, tenant)
+            self._latest, self._made_at = needed, began_at
 
     async def _tenants(self) -> set[str]:
         asked, tenants = ReadCounters(keys.HOLDINGS, keys.end_of(keys.HOLDINGS)), set()
         for partition in self._node.topology.map.partitions:
-            rows = await self._node.router.ask(partition, asked, _now() + TENANT_PATIENCE_S)
+            rows = await self._node.router.ask(partition, asked, _now() + TENANT_TIMEOUT_S)
             tenants |= {key.removeprefix(keys.HOLDINGS).decode() for key, _ in rows}
         return tenants
 
-    async def _add(self, needs: SlotsNeeded, tenant: str) -> None:
+    async def _add(self, needed: SlotsNeeded, tenant: str) -> None:
         host = self._node.host
-        forecast = Forecast(host, tenant, HORIZONS_MINUTES[-1] + 1, _now() + TENANT_PATIENCE_S)
+        forecast = Forecast(host, tenant, HORIZONS_MINUTES[-1] + 1, _now() + TENANT_TIMEOUT_S)
         await forecast.make()
         policy = DispatchPolicy(host.settings)
-        for queue, outlook in forecast.queues.items():
+        for queue, queue_forecast in forecast.queues.items():
             for horizon in HORIZONS_MINUTES:
                 labels = *host.meters.label_of((tenant, queue)), f"{horizon}m"
-                within = [each for minute, each in outlook.minutes.items() if minute <= horizon]
-                needs.tasks[labels] += round(sum(each.tasks for each in within))
+                within = [
+                    each for minute, each in queue_forecast.minutes.items() if minute <= horizon
+                ]
+                needed.tasks[labels] += round(sum(each.tasks for each in within))
                 slots = max((each.slots for each in within), default=0)
                 # An autoscaler must not start workers for a queue that would give them nothing.
-                needs.slots[labels] += 0 if policy.queue(tenant, queue).paused else slots
+                needed.slots[labels] += 0 if policy.queue(tenant, queue).paused else slots
 
 
 def _now() -> float:

@@ -70,12 +70,12 @@ class Forecast:
         await self._add_timers()
         await self._add_schedules()
         async for key, stored in self._rows(keys.of_tenant(keys.RUN_TIMES, self._tenant)):
-            if outlook := self.queues.get(keys.tenant_and_queue(key)[1]):
+            if queue_forecast := self.queues.get(keys.tenant_and_queue(key)[1]):
                 times = msgpack.decode(stored, type=RunTimes)
-                outlook.run_times.attempts += times.attempts
-                outlook.run_times.run_us += times.run_us
-        for queue, outlook in self.queues.items():
-            await self._staff(queue, outlook)
+                queue_forecast.run_times.attempts += times.attempts
+                queue_forecast.run_times.run_us += times.run_us
+        for queue, queue_forecast in self.queues.items():
+            await self._plan_capacity(queue, queue_forecast)
 
     async def _add_backlogs(self) -> None:
         for partition in self._host.topology.map.partitions:
@@ -132,14 +132,18 @@ class Forecast:
                 )
             await self._step()
 
-    async def _staff(self, queue: str, outlook: QueueForecast) -> None:
-        run_us = ASSUMED_RUN_US if outlook.run_us is None else max(outlook.run_us, SHORTEST_RUN_US)
+    async def _plan_capacity(self, queue: str, queue_forecast: QueueForecast) -> None:
+        run_us = (
+            ASSUMED_RUN_US
+            if queue_forecast.run_us is None
+            else max(queue_forecast.run_us, SHORTEST_RUN_US)
+        )
         budget_s = self._policy.lateness_budget_us(self._tenant, queue) / SECOND_US
         for minute, slots in slots_by_minute(
-            outlook.seconds, self._minutes, run_us / SECOND_US, budget_s
+            queue_forecast.seconds, self._minutes, run_us / SECOND_US, budget_s
         ):
-            outlook.minutes[minute].tasks = sum(outlook.seconds[minute])
-            outlook.minutes[minute].slots = slots
+            queue_forecast.minutes[minute].tasks = sum(queue_forecast.seconds[minute])
+            queue_forecast.minutes[minute].slots = slots
             await self._step()
 
     def _seconds(self, queue: str, minute: int) -> list[float] | None:

@@ -46,7 +46,7 @@ class LiveAttempts:
     def find(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
         """By their places in the list."""
         found = (self._latest.get(lease[0], {}).get(lease) for lease in leases)
-        return {place: live for place, live in enumerate(found) if live is not None}
+        return {position: live for position, live in enumerate(found) if live is not None}
 
     def _drop(self, lease: Lease) -> None:
         own = self._latest.get(tenant := lease[0], {})

@@ -65,7 +65,7 @@ class Meters:
             self.totals.setdefault(name, Activity())
         return name
 
-    def doings(self, tenant: str) -> NodeActivity:
+    def activity_of(self, tenant: str) -> NodeActivity:
         """With no tenant, the recent activity of all."""
         now_us = self.clock.wall_us()
         recent: defaultdict[QueueName, Activity] = defaultdict(Activity)

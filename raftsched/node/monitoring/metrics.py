@@ -47,9 +47,9 @@ class Metrics:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._meters = node.host.meters
-        self._gatherer = ClusterReader(node.host)
+        self._reader = ClusterReader(node.host)
         self._forecast = FleetForecast(node)
-        self._needs: SlotsNeeded | None = None
+        self._slots_needed: SlotsNeeded | None = None
         self._backlogs: dict[QueueName, Backlog] = {}
         self._dead_letters: dict[int, Findings] = {}
         self._registry = CollectorRegistry()
@@ -58,16 +58,21 @@ class Metrics:
 
     async def exposition(self) -> bytes:
         led = {each.id for each in self._node.replicas.groups.values() if each.duties}
-        needs = await self._forecast.latest() if CATALOG in led else None
+        needed = await self._forecast.latest() if CATALOG in led else None
         backlogs, self._dead_letters = await asyncio.gather(
-            self._gatherer.from_partitions(ReadBacklogs(), sorted(led - {CATALOG})),
-            self._gatherer.from_partitions(ReadDeadLetters(), sorted(led - {CATALOG})),
+            self._reader.from_partitions(ReadBacklogs(), sorted(led - {CATALOG})),
+            self._reader.from_partitions(ReadDeadLetters(), sorted(led - {CATALOG})),
         )
-        self._needs, self._backlogs = needs, total_backlogs(backlogs)
+        self._slots_needed, self._backlogs = needed, total_backlogs(backlogs)
         return generate_latest(self._registry)
 
     def collect(self) -> list[Metric]:
-        of_queues = [*self._activity(), *self._depths(), self._last_dead_letters(), *self._coming()]
+        of_queues = [
+            *self._activity(),
+            *self._depths(),
+            self._last_dead_letters(),
+            *self._forecasts(),
+        ]
         return [*of_queues, *self._raft(), *self._health()]
 
     def _activity(self) -> Iterator[Metric]:
@@ -184,13 +189,13 @@ class Metrics:
             "disk_nearly_full", "1 if it refuses new work for that.", {(): status.disk_nearly_full}
         )
 
-    def _coming(self) -> Iterator[Metric]:
-        if needs := self._needs:
+    def _forecasts(self) -> Iterator[Metric]:
+        if needed := self._slots_needed:
             labels = *_QUEUE, "horizon"
             help = "Tasks that fall due within the horizon."
-            yield _gauge("forecast_tasks", help, needs.tasks, *labels)
+            yield _gauge("forecast_tasks", help, needed.tasks, *labels)
             yield _gauge(
-                "forecast_slots", "Slots that keep them within budget.", needs.slots, *labels
+                "forecast_slots", "Slots that keep them within budget.", needed.slots, *labels
             )
 
 

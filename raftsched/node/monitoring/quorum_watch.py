@@ -16,14 +16,14 @@ from raftsched.core.catalog.records import Reader
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import SECOND_US
 from raftsched.node.identity import node_name
-from raftsched.node.monitoring.alerter import LOOK_S
+from raftsched.node.monitoring.alerter import CHECK_S
 from raftsched.node.monitoring.notifier import call
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.storage.interface import StorageError
 
 # Far longer than an election, or than a restart of all nodes at once.
-LEADERLESS_LOOKS = 6
+LEADERLESS_CHECKS = 6
 SUMMARY = "it reaches no majority of the catalog, so tasks may have stopped and no alert can follow"
 
 
@@ -34,18 +34,18 @@ class QuorumWatch:
         self._told: dict[str, Alert] = {}  # by webhook
 
     async def run(self) -> None:
-        topology, looks = self._host.topology, 0
+        topology, checks = self._host.topology, 0
         while True:
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(CHECK_S)
             if CATALOG not in self._groups or topology.leader_of(CATALOG) is not None:
-                looks = 0
+                checks = 0
                 if self._told:
                     await self._resolve()
                 continue
-            looks += 1
+            checks += 1
             # Of the replicas that reach each other, one speaks for all.
             speaker = min(topology.replicas(CATALOG), default=None)
-            if looks >= LEADERLESS_LOOKS and speaker == topology.me:
+            if checks >= LEADERLESS_CHECKS and speaker == topology.me:
                 await self._fire()
 
     async def _fire(self) -> None:

@@ -14,7 +14,7 @@ from raftsched.limits import CERTIFICATE_WARNING_US, HOUR_US, SECOND_US
 from raftsched.log import log
 from raftsched.timing.clock import Clock
 
-LOOK_S = 1
+CHECK_S = 1
 _REPEAT_WARNING_US = HOUR_US
 
 
@@ -51,7 +51,7 @@ class NodeCertificate:
             if alarm and (alarm != warned or now_us - warned_us > _REPEAT_WARNING_US):
                 log.warning("certificate alarm", alarm=alarm)
                 warned, warned_us = alarm, now_us
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(CHECK_S)
             before = self.bundle
             self._reload()
             if self.bundle is not before:

@@ -44,11 +44,11 @@ class Listener:
 
     async def start(self, address: Address) -> None:
         loop = asyncio.get_running_loop()
-        places = set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM))
-        has_ipv4 = any(family == socket.AF_INET for family, *_ in places)
-        for family, *_, place in places:
+        bind_addresses = set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM))
+        has_ipv4 = any(family == socket.AF_INET for family, *_ in bind_addresses)
+        for family, *_, bind_address in bind_addresses:
             try:
-                port = socket.create_server(place, family=family, backlog=_BACKLOG)
+                port = socket.create_server(bind_address, family=family, backlog=_BACKLOG)
             except OSError as error:
                 # localhost stands for ::1 too, even where IPv6 is turned off.
                 if has_ipv4 and family == socket.AF_INET6 and error.errno in _NO_IPV6:

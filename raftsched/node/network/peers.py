@@ -62,13 +62,13 @@ class Peer:
     greeting: Greeting
     cluster_id: str = ""
     heard_us: int = 0
-    inlet: "_Inlet | None" = None
+    receiver: "_Receiver | None" = None
     writer: "asyncio.Task[None] | None" = None
     connected_us: int = 0
     queue: deque[bytes] = field(default_factory=deque)
     queued_bytes: int = 0
     queued: Wakeup = field(default_factory=Wakeup)
-    rival: DuplicateNode | None = None
+    duplicate: DuplicateNode | None = None
 
 
 class Peers:
@@ -78,7 +78,7 @@ class Peers:
         self._tasks = tasks
         self._dialled: dict[str, Wakeup] = {}
         self._node_at: dict[str, NodeId] = {}
-        self._inlets = 0
+        self._receivers = 0
         self._own_copy: tuple[str, int] | None = None  # its address, and when it was last met
         self._run_id = env.random.randrange(1, 1 << 63)
         self._started_us = env.clock.monotonic_us()
@@ -121,9 +121,9 @@ class Peers:
             self._dialled[greeting.peer_address].notify()
         elif greeting.run_id != self._run_id:
             # It is answered all the same: the answer is its proof, should it be the newer one.
-            self._meet_twin(greeting)
-        self._inlets += 1
-        return _Inlet(self, greeting, self._inlets)
+            self._meet_own_copy(greeting)
+        self._receivers += 1
+        return _Receiver(self, greeting, self._receivers)
 
     def send(self, node: NodeId, message: PeerMessage) -> None:
         """Queue a message for the next frame, or drop it if there is no link."""
@@ -144,27 +144,30 @@ class Peers:
         return (
             peer is not None
             and peer.writer is not None
-            and peer.inlet is not None
+            and peer.receiver is not None
             and self._env.clock.monotonic_us() - peer.heard_us < (heard_within_us or self._fresh_us)
         )
 
-    def rival_of(self, node: NodeId) -> str | None:
+    def duplicate_address_of(self, node: NodeId) -> str | None:
         """The address of a process that claims that node's id. The node is told to dial it."""
-        rival = self.known[node].rival
-        if rival is None or self._env.clock.monotonic_us() - rival.last_refused_us > SILENCE_US:
+        duplicate = self.known[node].duplicate
+        if (
+            duplicate is None
+            or self._env.clock.monotonic_us() - duplicate.last_refused_us > SILENCE_US
+        ):
             return None
-        return rival.peer_address
+        return duplicate.peer_address
 
     def copy_alarms(self) -> list[str]:
         now_us = self._env.clock.monotonic_us()
         alarms = [
-            f"links refuse {rival.peer_address}, which was started on a copy of the data directory"
-            f" of node {node_name(node)}"
+            f"links refuse {duplicate.peer_address}, which was started on a copy of the data"
+            f" directory of node {node_name(node)}"
             for node, peer in self.known.items()
-            if (rival := peer.rival) is not None
+            if (duplicate := peer.duplicate) is not None
             # It was no restart, since the earlier process is still heard.
-            and peer.heard_us - rival.first_refused_us > self._fresh_us
-            and now_us - rival.last_refused_us < COPY_MEMORY_US
+            and peer.heard_us - duplicate.first_refused_us > self._fresh_us
+            and now_us - duplicate.last_refused_us < COPY_MEMORY_US
         ]
         if self._own_copy is not None and now_us - self._own_copy[1] < COPY_MEMORY_US:
             alarms.append(
@@ -188,7 +191,7 @@ class Peers:
             if peer.writer and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
                 peer.writer.cancel()
 
-    def forget_strangers(self) -> list[NodeId]:
+    def forget_departed(self) -> list[NodeId]:
         """Gateways and removed members come and go for years. Returns those that were forgotten."""
         long_ago_us = self._env.clock.monotonic_us() - FORGET_ADDRESS_US
         gone = [
@@ -233,35 +236,35 @@ class Peers:
         Two processes must never act as one replica, so the newcomer is refused while the earlier
         one is heard. After a restart or a move that ends within an election timeout.
         """
-        if peer.inlet is not None and now_us - peer.heard_us < self._fresh_us:
-            first_us = peer.rival.first_refused_us if peer.rival else now_us
-            peer.rival = DuplicateNode(newcomer.peer_address, first_us, now_us)
+        if peer.receiver is not None and now_us - peer.heard_us < self._fresh_us:
+            first_us = peer.duplicate.first_refused_us if peer.duplicate else now_us
+            peer.duplicate = DuplicateNode(newcomer.peer_address, first_us, now_us)
             raise FailedPrecondition(
                 f"node {node_name(newcomer.node_id)} is still heard at"
                 f" {peer.greeting.peer_address}, so {newcomer.peer_address} may be a copy of it",
                 DUPLICATE,
             )
-        peer.rival = None
+        peer.duplicate = None
         if peer.writer is not None:
             peer.writer.cancel()
-        if peer.inlet is not None:
-            self._closed(peer.inlet)
+        if peer.receiver is not None:
+            self._closed(peer.receiver)
 
-    def _meet_twin(self, twin: Greeting) -> None:
+    def _meet_own_copy(self, copy: Greeting) -> None:
         """Another process has this node's id. Only such direct proof ever stops a node.
 
         Uptimes are compared, and not times of day, because a clock may be wrong. The twin's was
         read a moment ago, so delay can only make it seem the newer, and never stops the original.
         """
-        head_start_us = SAME_START_US if twin.run_id > self._run_id else 0
-        uptime_us = twin.uptime_us if twin.run_id else ASSUMED_UPTIME_US
+        head_start_us = SAME_START_US if copy.run_id > self._run_id else 0
+        uptime_us = copy.uptime_us if copy.run_id else ASSUMED_UPTIME_US
         if uptime_us + head_start_us <= self.greeting().uptime_us:
-            log.warning("a copy of this node has been started", peer=twin.peer_address)
-            self._own_copy = twin.peer_address, self._env.clock.monotonic_us()
+            log.warning("a copy of this node has been started", peer=copy.peer_address)
+            self._own_copy = copy.peer_address, self._env.clock.monotonic_us()
             return
         self.on_duplicate(
             FailedPrecondition(
-                f"node {node_name(twin.node_id)} is already running at {twin.peer_address}, and"
+                f"node {node_name(copy.node_id)} is already running at {copy.peer_address}, and"
                 " this data directory is a copy of its own; to add a node, give it an empty one",
                 DUPLICATE,
             )
@@ -272,7 +275,7 @@ class Peers:
         answered_us = clock.monotonic_us()
         while self._is_lasting(address) or clock.monotonic_us() - answered_us < FORGET_ADDRESS_US:
             try:
-                outlet = await self._env.network.connect(address, self.greeting())
+                sender = await self._env.network.connect(address, self.greeting())
             except Unavailable:
                 self.refusals.pop(address, None)
             except RaftschedError as refusal:
@@ -284,16 +287,16 @@ class Peers:
                 self.refusals[address] = refusal
             else:
                 self.refusals.pop(address, None)
-                self._node_at[address] = outlet.greeting.node_id
-                if outlet.greeting.node_id == self._identity.node:
-                    outlet.close()
-                    if outlet.greeting.run_id == self._run_id:
+                self._node_at[address] = sender.greeting.node_id
+                if sender.greeting.node_id == self._identity.node:
+                    sender.close()
+                    if sender.greeting.run_id == self._run_id:
                         return
-                    self._meet_twin(outlet.greeting)
-                elif self._is_removed(outlet.greeting.node_id):
-                    outlet.close()  # It dials back, and is told.
+                    self._meet_own_copy(sender.greeting)
+                elif self._is_removed(sender.greeting.node_id):
+                    sender.close()  # It dials back, and is told.
                 else:
-                    await self._use(outlet)
+                    await self._use(sender)
                     answered_us = clock.monotonic_us()
             await self._dialled[address].wait(REDIAL_S)
         del self._dialled[address]
@@ -309,30 +312,30 @@ class Peers:
             and self.known[node].greeting.peer_address == address
         )
 
-    async def _use(self, outlet: LinkSender) -> None:
-        node = outlet.greeting.node_id
+    async def _use(self, sender: LinkSender) -> None:
+        node = sender.greeting.node_id
         try:
-            peer = self._meet(outlet.greeting)
+            peer = self._meet(sender.greeting)
         except FailedPrecondition:  # It is a rival, which has been noted.
-            outlet.close()
+            sender.close()
             return
         if peer.writer is not None:  # It has two addresses, and the other is in use.
-            outlet.close()
+            sender.close()
             await asyncio.wait([peer.writer])
             return
         peer.connected_us = self._env.clock.monotonic_us()
-        peer.writer = self._tasks.spawn(self._write(peer, outlet))
-        log.info("linked", node=node_name(node), peer=outlet.greeting.peer_address)
+        peer.writer = self._tasks.spawn(self._write(peer, sender))
+        log.info("linked", node=node_name(node), peer=sender.greeting.peer_address)
         try:
             await asyncio.wait([peer.writer])
         finally:
-            outlet.close()
+            sender.close()
         peer.writer, peer.queued_bytes = None, 0
         peer.queue.clear()
-        log.warning("link lost", node=node_name(node), peer=outlet.greeting.peer_address)
+        log.warning("link lost", node=node_name(node), peer=sender.greeting.peer_address)
         self.on_break(node)
 
-    async def _write(self, peer: Peer, outlet: LinkSender) -> None:
+    async def _write(self, peer: Peer, sender: LinkSender) -> None:
         while True:
             if not peer.queue:
                 await peer.queued.wait()
@@ -343,16 +346,16 @@ class Peers:
             peer.queued_bytes -= size
             frame = self._identity.cluster_id, self._env.clock.wall_us(), messages
             try:
-                await outlet.send(sealed(msgpack.encode(frame)))
+                await sender.send(sealed(msgpack.encode(frame)))
             except Unavailable:
                 return
 
-    def _receive(self, inlet: "_Inlet", encoded: bytes) -> None:
-        peer = self.known.get(inlet.node)
+    def _receive(self, receiver: "_Receiver", encoded: bytes) -> None:
+        peer = self.known.get(receiver.node)
         if (
             peer is None
-            or not _is_same_process(peer.greeting, inlet.greeting)
-            or (peer.inlet is not None and peer.inlet.number > inlet.number)
+            or not _is_same_process(peer.greeting, receiver.greeting)
+            or (peer.receiver is not None and peer.receiver.number > receiver.number)
         ):
             raise Unavailable("a newer link has taken this one's place")
         if zlib.crc32(encoded) != _CHECKSUM_OF_SEALED:
@@ -362,23 +365,23 @@ class Peers:
         except (MsgspecError, UnicodeDecodeError) as error:
             raise InvalidArgument(f"frame: {error}") from error
         self._check(peer.greeting, frame.cluster_id)
-        if peer.inlet is not None and peer.inlet is not inlet:
-            self.on_break(inlet.node)
-        peer.inlet, peer.cluster_id = inlet, frame.cluster_id
+        if peer.receiver is not None and peer.receiver is not receiver:
+            self.on_break(receiver.node)
+        peer.receiver, peer.cluster_id = receiver, frame.cluster_id
         peer.heard_us = self._env.clock.monotonic_us()
-        self.clocks.record(inlet.node, frame.wall_us)
+        self.clocks.record(receiver.node, frame.wall_us)
         for message in frame.messages:
-            self.on_message(inlet.node, message)
+            self.on_message(receiver.node, message)
 
-    def _closed(self, inlet: "_Inlet") -> None:
-        peer = self.known.get(inlet.node)
-        if peer is not None and peer.inlet is inlet:
-            peer.inlet = None
-            self.on_break(inlet.node)
+    def _closed(self, receiver: "_Receiver") -> None:
+        peer = self.known.get(receiver.node)
+        if peer is not None and peer.receiver is receiver:
+            peer.receiver = None
+            self.on_break(receiver.node)
 
 
 @dataclass(eq=False)
-class _Inlet:
+class _Receiver:
     peers: Peers
     greeting: Greeting
     number: int

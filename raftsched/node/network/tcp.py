@@ -76,7 +76,7 @@ class _Connection:
 
 
 @dataclass
-class _Outlet:
+class _Sender:
     connection: _Connection
     greeting: Greeting
 
@@ -104,7 +104,7 @@ class TcpNetwork:
                 try:
                     connection.require_node()
                     connection.write_greeting(pb.Greeting(**greeting._asdict()))
-                    return _Outlet(connection, await connection.read_greeting())
+                    return _Sender(connection, await connection.read_greeting())
                 except BaseException:
                     connection.writer.close()
                     raise
@@ -170,7 +170,7 @@ class PeerListener:
             async with asyncio.timeout(GREET_S):
                 greeting = await connection.read_greeting()
             connection.require_node()
-            inlet = self._peers.accept(greeting)
+            receiver = self._peers.accept(greeting)
         except RaftschedError as refusal:
             connection.write_greeting(
                 pb.Greeting(refusal=refusal.message, refusal_reason=refusal.reason)
@@ -182,6 +182,6 @@ class PeerListener:
                 frame = await connection.read(MAX_FRAME_BYTES)
                 if connection.writer.is_closing():
                     return
-                inlet.receive(frame)
+                receiver.receive(frame)
         finally:
-            inlet.close()
+            receiver.close()

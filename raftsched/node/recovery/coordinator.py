@@ -16,7 +16,7 @@ from raftsched.node.recovery.messages import Discard, Reseed, Survey
 from raftsched.node.replication.host import Host
 
 # A node that has just started has yet to hear from its peers, and must not take them for lost.
-SECOND_LOOK_S = 2
+SECOND_SURVEY_S = 2
 POLL_S = 0.1
 
 
@@ -66,7 +66,7 @@ class Coordinator:
         topology = self._host.topology
         surveys = await self._survey([node for node, _ in topology.live()])
         if assess(surveys).groups:
-            await asyncio.sleep(SECOND_LOOK_S)
+            await asyncio.sleep(SECOND_SURVEY_S)
             surveys = await self._survey([node for node, _ in topology.live()])
         return surveys
 

@@ -39,11 +39,11 @@ class Restorer(GroupReconciler):
 
 async def serve_restore(leader: GroupReconciler, command: Restore) -> RestoreProgress | Refusal:
     await leader.proposals.confirm()
-    standing = restore.claim(leader.group.store, command.backup_id)
-    if command.action is RestoreAction.CHECK or isinstance(standing, Refusal):
-        return standing
-    if standing.phase is RestorePhase.DONE:
-        return standing
+    progress = restore.claim(leader.group.store, command.backup_id)
+    if command.action is RestoreAction.CHECK or isinstance(progress, Refusal):
+        return progress
+    if progress.phase is RestorePhase.DONE:
+        return progress
     if isinstance(leader, Restorer):
         answer = await leader.serve(command)
     else:

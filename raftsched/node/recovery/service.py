@@ -81,9 +81,9 @@ class RecoveryHandler:
         now, then = _survivor(group), request.survivor
         if (now.replica, now.log_end) != (then.replica, then.log_end) or now.term >= request.term:
             raise Unavailable(f"{group_name(group.id)} has moved on since it was surveyed")
-        revive = msgpack.encode(ResumeAfterLoss(self._host.topology.map))
+        resume = msgpack.encode(ResumeAfterLoss(self._host.topology.map))
         group.replica.go_on_alone(
-            request.term, encode_batch(request.now_us, [revive], self._host.peers.formats.in_use)
+            request.term, encode_batch(request.now_us, [resume], self._host.peers.formats.in_use)
         )
         group.wake()
         log.warning("recovering as the only voter", group=group.id, index=now.log_end[1])

@@ -28,17 +28,17 @@ STALLED_TRANSFER_US = 30 * SECOND_US
 SLOWEST_CHECK_BYTES_PER_S = MIB
 
 
-def _patience_us(put: PutChunk) -> int:
+def _timeout_us(put: PutChunk) -> int:
     """How long the recipient may take. After the last chunk it reads the whole checkpoint."""
     check_s = put.total_bytes // SLOWEST_CHECK_BYTES_PER_S if put.chunk is None else 0
     return STALLED_TRANSFER_US + check_s * SECOND_US
 
 
 class Compaction:
-    def __init__(self, group: Group, throttle: TransferLimit) -> None:
+    def __init__(self, group: Group, transfer_limit: TransferLimit) -> None:
         self.received_bytes = self.expected_bytes = 0  # of the checkpoint that is arriving
         self._group = group
-        self._throttle = throttle
+        self._transfer_limit = transfer_limit
         self._env = group.host.env
         self._owed: set[ReplicaId] = set()  # a checkpoint, which may be waiting for its turn
         self._sending: set[ReplicaId] = set()
@@ -78,12 +78,12 @@ class Compaction:
         if incoming is None or (put.transfer, put.number) != self._expected:
             raise FailedPrecondition("this chunk belongs to no transfer that is under way")
         self._expected = put.transfer, put.number + 1
-        self._stalled_at_us = self._env.clock.monotonic_us() + _patience_us(put)
+        self._stalled_at_us = self._env.clock.monotonic_us() + _timeout_us(put)
         if put.chunk is not None:
             self.received_bytes += len(put.chunk.data)
             await incoming.add(put.chunk)
             if not put.is_urgent:
-                await self._throttle.spend(len(put.chunk.data))
+                await self._transfer_limit.spend(len(put.chunk.data))
             return
         try:
             position = decode_position(await incoming.verify(keys.POSITION))
@@ -142,7 +142,7 @@ class Compaction:
 
     async def _send(self, peer: ReplicaId) -> None:
         group, election_s = self._group, self._env.tuning.timeouts.election_s
-        async with self._throttle.turns:
+        async with self._transfer_limit.turns:
             if peer in group.replica.needs_checkpoint() and not group.damage:
                 self._sending.add(peer)
                 await group.store.sync()
@@ -197,7 +197,7 @@ class Compaction:
             is_urgent = self._fullness > TRANSFER_ALLOWANCE / 2
             put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes, is_urgent)
             try:
-                async with asyncio.timeout(_patience_us(put) / SECOND_US):
+                async with asyncio.timeout(_timeout_us(put) / SECOND_US):
                     await group.host.calls.ask(node_of(peer), group.id, put)
             except (RaftschedError, TimeoutError) as error:
                 log.warning("checkpoint not taken", group=group.id, cause=str(error) or "no answer")
@@ -205,5 +205,5 @@ class Compaction:
             if chunk is None:
                 return
             if not is_urgent:
-                await self._throttle.spend(len(chunk.data))
+                await self._transfer_limit.spend(len(chunk.data))
             number += 1

@@ -88,12 +88,14 @@ class Group:
         self._log_writer = log_writer
         self._log = RaftLog(log_writer.store, group_id)
         # How far the other nodes' replicas have been seen to come. See witness.py.
-        witnessed = log_writer.store.get(self._log.witnessed_key)
-        self.witnessed: Witnessed = msgpack.decode(witnessed, type=Witnessed) if witnessed else {}
+        peer_watermarks = log_writer.store.get(self._log.witnessed_key)
+        self.peer_watermarks: Witnessed = (
+            msgpack.decode(peer_watermarks, type=Witnessed) if peer_watermarks else {}
+        )
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_closed = False
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = 0.0
         entries = [Entry(*stored) for stored in self._log.read_entries()]
         # The log is trimmed only up to durable state, so this state has lost what it once held.
         if entries and entries[0].index > self.position.index:
@@ -126,10 +128,12 @@ class Group:
             is_damaged=self.damage is not None,
         )
 
-    def witness(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
-        self.witnessed[node] = seen
+    def record_watermark(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
+        self.peer_watermarks[node] = seen
         # It need not wait for a sync: an older watermark only proves less.
-        self._log_writer.write_lazily({self._log.witnessed_key: msgpack.encode(self.witnessed)})
+        self._log_writer.write_lazily(
+            {self._log.witnessed_key: msgpack.encode(self.peer_watermarks)}
+        )
 
     def note_damage(self, damage: str | None) -> None:
         if damage and not self.damage:
@@ -139,18 +143,18 @@ class Group:
     def receive(self, raft: RaftMessage) -> None:
         # A replica that was rebuilt must not answer for the one before it.
         if raft.recipient == self.replica.me:
-            self._give(self.replica.receive, raft.sender, raft.message)
+            self._call_and_wake(self.replica.receive, raft.sender, raft.message)
 
     def beat(self) -> None:
-        self._give(self.replica.beat)
+        self._call_and_wake(self.replica.beat)
 
     def drain(self) -> None:
-        self._give(self.store.drain)
+        self._call_and_wake(self.store.drain)
 
     def suspect(self, node: NodeId) -> None:
         leader = self.replica.leader
         if leader is not None and node_of(leader) == node:
-            self._give(self.replica.suspect, leader)
+            self._call_and_wake(self.replica.suspect, leader)
 
     def wake(self) -> None:
         """Have a round soon, after whatever else this turn of the loop brings."""
@@ -166,11 +170,11 @@ class Group:
         self._is_closed = True
         self._resign()
         self.tasks.cancel()
-        if self._alarm is not None:
-            self._alarm.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         self.store.close()
 
-    def _give(self, method: Callable[..., None], *arguments: object) -> None:
+    def _call_and_wake(self, method: Callable[..., None], *arguments: object) -> None:
         try:
             method(*arguments)
         except Exception as error:
@@ -212,14 +216,14 @@ class Group:
             self._owner.role_changed(self)
         if effects.more or (self.duties and self.duties.proposals.can_propose):
             self.wake()
-        self._set_alarm()
+        self._set_timer()
 
     def _store_log(self, write: LogWrite) -> None:
         entries = ((entry.index, entry.term, entry.command) for entry in write.entries)
         ballot = None if write.ballot is None else (write.ballot.term, write.ballot.vote)
         self._log_writer.write(
             self._log.changes(write.deleted, entries, ballot),
-            partial(self._give, self.replica.synced, write.number),
+            partial(self._call_and_wake, self.replica.synced, write.number),
         )
 
     def _apply(self, entry: Entry) -> None:
@@ -249,17 +253,17 @@ class Group:
             duties, self.duties = self.duties, None
             duties.close()
 
-    def _set_alarm(self) -> None:
+    def _set_timer(self) -> None:
         """A round comes with every heartbeat, so only a deadline before the next needs one."""
         deadline = self.replica.next_deadline
-        if deadline is None or deadline == self._alarm_at:
+        if deadline is None or deadline == self._timer_at:
             return
         wait_s = deadline - self._now_s()
         if wait_s < self.host.env.tuning.timeouts.heartbeat_s:
-            if self._alarm is not None:
-                self._alarm.cancel()
+            if self._timer is not None:
+                self._timer.cancel()
             # The loop's timers may be up to a millisecond early.
-            self._alarm, self._alarm_at = self._loop.call_later(wait_s + 0.002, self.wake), deadline
+            self._timer, self._timer_at = self._loop.call_later(wait_s + 0.002, self.wake), deadline
 
     def _now_s(self) -> float:
         return self.host.env.clock.monotonic_us() / 1e6

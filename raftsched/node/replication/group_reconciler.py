@@ -78,10 +78,10 @@ class GroupReconciler:
         while True:
             await asyncio.sleep(CHECK_S)
             self._applied_lately = self._applied_lately[1], self.group.position.index
-            self._mend_membership()
+            self._reconcile_membership()
             self._balance()
 
-    def _mend_membership(self) -> None:
+    def _reconcile_membership(self) -> None:
         replica, placement = self.group.replica, self._placement
         running = [
             status.replicas[self.group.id].replica

@@ -94,8 +94,8 @@ class OldCopyCheck:
             membership = group.replica.membership
             members = membership.voters + membership.learners
             known = [(each, _NOTHING_DONE) for each in members if node_of(each) == node]
-            if node in group.witnessed:
-                known.append(group.witnessed[node])
+            if node in group.peer_watermarks:
+                known.append(group.peer_watermarks[node])
             if known:
                 memory[group.id] = max(known)
         return memory
@@ -122,9 +122,9 @@ class OldCopyCheck:
         is_sound = True
         for group_id, now in watermarks.items():
             if (group := self._replicas.groups.get(group_id)) is not None:
-                before = group.witnessed.get(node)
+                before = group.peer_watermarks.get(node)
                 if before is None or now > before:
-                    group.witness(node, now)
+                    group.record_watermark(node, now)
                 elif now < before:
                     is_sound = False
         return is_sound

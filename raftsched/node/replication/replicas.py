@@ -50,7 +50,7 @@ class Replicas:
         self._router = router
         self._announce = announce
         self._log_writer: LogWriter | None = None
-        self._throttle = TransferLimit(host.topology)
+        self._transfer_limit = TransferLimit(host.topology)
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
@@ -147,10 +147,10 @@ class Replicas:
         damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
         if self._log_writer is None and identity.replicas:
             # The log that they share must go, so it is all or none.
-            if not all([await self._lives_without_us(group) for group in identity.replicas]):
+            if not all([await self._commits_without_us(group) for group in identity.replicas]):
                 return
             self._discard(list(identity.replicas))
-        elif spare := [group for group in damaged if await self._lives_without_us(group)]:
+        elif spare := [group for group in damaged if await self._commits_without_us(group)]:
             # A recovery may have deleted one meanwhile, or made it the very leader that answered.
             self._discard([group for group in spare if group in self.failures])
         for placement in self._host.topology.map.placements:
@@ -228,7 +228,7 @@ class Replicas:
         is_bug = not isinstance(error, RaftschedError)
         log.critical("replica stopped", group=group, cause=str(error), exc_info=is_bug and error)
 
-    async def _lives_without_us(self, group: int) -> bool:
+    async def _commits_without_us(self, group: int) -> bool:
         """Damaged data may still be the best copy. It goes only when a quorum does without it."""
         try:
             async with asyncio.timeout(PROBE_S):
@@ -323,7 +323,10 @@ class Replicas:
         except StorageError as error:
             self._note_failure(group_id, error)
             return
-        self.groups[group_id], self.compactions[group_id] = group, Compaction(group, self._throttle)
+        self.groups[group_id], self.compactions[group_id] = (
+            group,
+            Compaction(group, self._transfer_limit),
+        )
         self.digests[group_id] = Digests(group)
         if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
             group.replica.campaign_soon()

@@ -115,14 +115,14 @@ async def test_a_dead_node_with_the_only_copy_of_a_partition_is_not_removed(rig)
 async def test_no_voter_is_removed_while_the_rest_would_lack_a_quorum(rig):
     plan = (await rig.call("ConfigureCluster", replicas=1)).plan
     leaving = next(move.from_node_ids for move in plan.moves if move.group == 1)
-    keeper = next(machine for machine in rig.machines if id_of(machine) not in leaving)
-    await kill(keeper)
+    survivor = next(machine for machine in rig.machines if id_of(machine) not in leaving)
+    await kill(survivor)
     await asyncio.sleep(10)
     await rig.submit("t")
     assert len(voters(rig, 1)) == 3
-    keeper.start()
+    survivor.start()
     await settled(rig)
-    assert voters(rig, 1) == [keeper.name] and await rig.state("t") == "QUEUED"
+    assert voters(rig, 1) == [survivor.name] and await rig.state("t") == "QUEUED"
 
 
 @on_cluster(nodes=5, partitions=2)

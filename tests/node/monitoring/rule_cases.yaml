@@ -21,7 +21,7 @@ tests:
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
 
-  - name: each trouble raises its alert
+  - name: each fault raises its alert
     interval: 1m
     input_series:
       - {series: 'raftsched_dead_letters_total{queue="q"}', values: 0+1x30}

@@ -126,7 +126,7 @@ async def test_failures_that_will_be_retried_raise_the_failure_rate(rig):
 
 @pytest.mark.parametrize("kind", ["node_lost", "clock_skew", "low_disk"])
 @on_cluster()
-async def test_trouble_in_a_node_fires_and_resolves(rig, kind):
+async def test_a_fault_in_a_node_fires_and_resolves(rig, kind):
     pager, machine = await Pager.on(rig), rig.other_than(rig.leader_of(CATALOG), rig.machines[0])
     free_bytes = machine.disk.free_bytes
     match kind:

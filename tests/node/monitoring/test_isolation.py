@@ -79,7 +79,7 @@ async def test_page_tokens_name_no_task_of_another_queue_and_work_at_any_node(ri
 
 
 @on_cluster(1, 1)
-async def test_a_tenant_with_too_many_lanes_hides_no_other_tenants_trouble(rig):
+async def test_a_tenant_with_too_many_lanes_hides_no_other_tenants_alert(rig):
     pager = await Pager.on(rig)
     tasks = [{"id": name, "type": name} for name in names(limits.MAX_WATCHED_QUEUES + 100)]
     await rig.call("SubmitTasks", tenant="aaa", tasks=tasks)

@@ -39,16 +39,16 @@ async def all_is_well(rig, count):
 @pytest.mark.parametrize("seed", range(3))
 @on_cluster()
 async def test_damaged_frames_between_members_only_cost_their_links(rig, seed, monkeypatch):
-    random, receive, spoiled = Random(seed), peers._Inlet.receive, []
+    random, receive, spoiled = Random(seed), peers._Receiver.receive, []
 
-    def receive_with_noise(inlet, frame):
+    def receive_with_noise(receiver, frame):
         if random.random() < 0.03:
             spoiled.append(frame := damaged(frame, random))
-        receive(inlet, frame)
+        receive(receiver, frame)
 
     Worker(rig, finishes=True)
     with monkeypatch.context() as patched:
-        patched.setattr(peers._Inlet, "receive", receive_with_noise)
+        patched.setattr(peers._Receiver, "receive", receive_with_noise)
         for number in range(150):
             with suppress(RaftschedError):
                 await rig.submit(f"t{number}", timeout_s=0.3, payload=bytes(200))
@@ -61,15 +61,15 @@ async def test_damaged_frames_between_members_only_cost_their_links(rig, seed, m
 @pytest.mark.parametrize("seed", range(3))
 @on_cluster()
 async def test_no_frame_from_outside_the_cluster_stops_a_partition(rig, seed, monkeypatch):
-    random, receive, heard = Random(seed), peers._Inlet.receive, []
+    random, receive, heard = Random(seed), peers._Receiver.receive, []
 
-    def overhear(inlet, frame):
+    def overhear(receiver, frame):
         heard.append(msgpack.decode(frame[:-4]))
-        receive(inlet, frame)
+        receive(receiver, frame)
 
     Worker(rig, finishes=True)
     with monkeypatch.context() as patched:
-        patched.setattr(peers._Inlet, "receive", overhear)
+        patched.setattr(peers._Receiver, "receive", overhear)
         await rig.submit_all([f"t{number}" for number in range(20)])
         await rig.call("UpdateQueueSettings", rig.machines[1], name="q", settings={"weight": 2})
         assert await rig.replicas_agree()

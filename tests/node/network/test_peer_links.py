@@ -57,8 +57,8 @@ class Port:
 
 
 def on_port(test):
-    async def main(port, troubles):
-        asyncio.get_running_loop().set_exception_handler(lambda _, it: troubles.append(it))
+    async def main(port, errors):
+        asyncio.get_running_loop().set_exception_handler(lambda _, it: errors.append(it))
         try:
             await test(port)
         finally:
@@ -66,8 +66,8 @@ def on_port(test):
 
     @functools.wraps(test, assigned=["__name__", "__doc__"])
     def run(tmp_path, caplog):
-        uvloop.run(main(Port(tmp_path), troubles := []))
-        assert troubles == []
+        uvloop.run(main(Port(tmp_path), errors := []))
+        assert errors == []
         assert [each for each in caplog.records if each.levelname == "ERROR"] == []
 
     del run.__wrapped__

@@ -97,7 +97,7 @@ async def test_an_old_copy_that_no_running_peer_could_tell_raises_an_alarm_when_
 
 
 @on_cluster(partitions=1)
-async def test_an_old_copy_stays_stopped_after_a_restart_without_its_witness(rig):
+async def test_an_old_copy_stays_stopped_after_a_restart_without_the_peer_that_knew(rig):
     zero, one, two = rig.machines
     two.kill()
     await asyncio.sleep(3)

@@ -19,7 +19,9 @@ READ_STEP = 250
 _FROM_LOST_HISTORY = "its worker no longer held it after a restore or a recovery"
 
 
-async def square(group: Group, proposals: Proposals, time: LeaderTime, request: Attach) -> Attached:
+async def reconcile_leases(
+    group: Group, proposals: Proposals, time: LeaderTime, request: Attach
+) -> Attached:
     """It reads in steps. A lease that is revoked between two detaches the session again."""
 
     async def read(task_keys: list[bytes]) -> AsyncIterator[tuple[bytes, TaskRecord | None]]:

@@ -15,9 +15,9 @@ TURN_BYTES = 32 * KIB
 
 
 class GrantPlan:
-    def __init__(self, store: Store, throttle: LaneLimiter, cluster_us: int) -> None:
+    def __init__(self, store: Store, limiter: LaneLimiter, cluster_us: int) -> None:
         self._store = store
-        self._throttle = throttle
+        self._limiter = limiter
         self._cluster_us = cluster_us
         self._rest: dict[bytes, Iterator[tuple[bytes, Segment]]] = {}
         self._first: dict[bytes, tuple[bytes, Segment] | None] = {}
@@ -26,15 +26,17 @@ class GrantPlan:
     def order(self, request: Lease, lease_us: int) -> GrantOrder:
         order = GrantOrder(request.session, request.worker, lease_us, [])
         full_at = self.size + request.max_bytes
-        for place, (lane, wanted) in enumerate(request.wants.items()):
-            wanted, room = min(wanted, self._throttle.most_granted(lane)), full_at - self.size
+        for position, (lane, wanted) in enumerate(request.wants.items()):
+            wanted, room = min(wanted, self._limiter.most_granted(lane)), full_at - self.size
             if lane_of(lane).is_line:
-                count = self._pick_turns(order, lane, wanted, room // (len(request.wants) - place))
+                count = self._pick_turns(
+                    order, lane, wanted, room // (len(request.wants) - position)
+                )
             else:
                 count = self._pick_tasks(order, lane, wanted, room)
             if count:
                 self.tasks += count
-                self._throttle.granting(lane, count)
+                self._limiter.granting(lane, count)
         return order
 
     def _pick_tasks(self, order: GrantOrder, lane: bytes, wanted: int, room: int) -> int:
@@ -63,14 +65,14 @@ class GrantPlan:
         if not turns:
             return 0
         room = min(room, wanted * TURN_BYTES)
-        through_ms = self._throttle.horizon_ms(line, self._cluster_us)
+        through_ms = self._limiter.horizon_ms(line, self._cluster_us)
         order.rounds.append(KeyRound(turns, wanted, room, through_ms))
         self.size += room
         return wanted
 
     def _first_of(self, lane: bytes) -> tuple[bytes, Segment] | None:
         if lane not in self._rest:
-            horizon_ms = self._throttle.horizon_ms(lane, self._cluster_us)
+            horizon_ms = self._limiter.horizon_ms(lane, self._cluster_us)
             self._rest[lane] = read_segments(self._store, lane, horizon_ms)
         first = self._first.get(lane)
         if first is None or not first[1].members:

@@ -35,14 +35,14 @@ class LeaseGranter:
         time: LeaderTime,
         board: OfferBoard,
         sessions: Sessions,
-        throttle: LaneLimiter,
+        limiter: LaneLimiter,
     ) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
         self._board = board
         self._sessions = sessions
-        self._throttle = throttle
+        self._limiter = limiter
         self._policy = DispatchPolicy(group.host.settings)
         self._clock = group.host.env.clock
         self._waiting: deque[_Waiting] = deque()
@@ -50,7 +50,7 @@ class LeaseGranter:
         self._asked = Wakeup()
 
     async def lease(self, request: Lease) -> Leases | None:
-        await self._throttle.prepare(request.wants)
+        await self._limiter.prepare(request.wants)
         self._proposals.require_current()
         answer: asyncio.Future[Leases | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((request, answer))
@@ -75,7 +75,7 @@ class LeaseGranter:
                 granted = await self._proposals.commit(Grant(orders))
             else:
                 granted = [[] for _ in orders]
-            self._throttle.granted(granted)
+            self._limiter.granted(granted)
             # This only times the rest of the lead, so it does not stretch the reading's life.
             cluster_us += self._clock.monotonic_us() - planned_us
             self._measure(granted, cluster_us)
@@ -85,7 +85,7 @@ class LeaseGranter:
             self._granting = []
 
     def _plan(self, cluster_us: int) -> list[GrantOrder]:
-        plan, orders = GrantPlan(self._group.store, self._throttle, cluster_us), []
+        plan, orders = GrantPlan(self._group.store, self._limiter, cluster_us), []
         while self._waiting and plan.tasks < GRANT_TASKS and plan.size < ANSWER_BUDGET_BYTES:
             request, answer = self._waiting.popleft()
             session = self._sessions.attached(request.session, request.attachment)

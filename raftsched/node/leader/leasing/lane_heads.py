@@ -11,7 +11,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
 # Gateways merge this much of each lane's front, which is what orders tasks across partitions.
-FRONT_SEGMENTS = 16
+HEAD_SEGMENTS = 16
 SAMPLED_KEYS = 8
 # When workers have room for more than one task of each key, a grant goes round up to this often.
 _ROUNDS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256
@@ -19,32 +19,32 @@ _AFTER_ALL_MS = LATEST_TIME_US // 1000
 
 
 def first_of(store: Store, lane: bytes) -> list[tuple[bytes, Segment]]:
-    return list(islice(read_segments(store, lane), FRONT_SEGMENTS))
+    return list(islice(read_segments(store, lane), HEAD_SEGMENTS))
 
 
-def runs_of(
+def ready_ranges(
     store: Store, lane: bytes, segments: list[tuple[bytes, Segment]], horizon_ms: int, most: int
 ) -> list[ReadyRange]:
     """What is due of a lane's first segments, of which at least one is, up to `most` tasks."""
-    runs = [ReadyRange(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
-    runs[-1].count += read_head(store, lane).count - sum(run.count for run in runs)
-    runs = [run for run in runs if run.due_ms <= horizon_ms]
-    due = sum(run.count for run in runs)
+    ranges = [ReadyRange(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
+    ranges[-1].count += read_head(store, lane).count - sum(ready.count for ready in ranges)
+    ranges = [ready for ready in ranges if ready.due_ms <= horizon_ms]
+    due = sum(ready.count for ready in ranges)
     if lane_of(lane).is_line and due < most:
-        turns = (turn for _, segment in segments[: len(runs)] for turn in segment.members)
+        turns = (turn for _, segment in segments[: len(ranges)] for turn in segment.members)
         sample = startable(store, list(islice(turns, SAMPLED_KEYS)), horizon_ms * 1000)
-        runs += _later_rounds(sample, due)
-    for place, run in enumerate(runs):
-        if run.count >= most:
-            return [*runs[:place], ReadyRange(run.due_ms, most)]
-        most -= run.count
-    return runs
+        ranges += _later_rounds(sample, due)
+    for position, ready in enumerate(ranges):
+        if ready.count >= most:
+            return [*ranges[:position], ReadyRange(ready.due_ms, most)]
+        most -= ready.count
+    return ranges
 
 
 def _later_rounds(sample: list[int], turns: int) -> list[ReadyRange]:
     """They count as due after every key's first turn, in whichever partition that is."""
-    runs = []
+    ranges = []
     for done, rounds in pairwise(_ROUNDS):
         if tasks := sum(min(count, rounds) - done for count in sample if count > done):
-            runs.append(ReadyRange(_AFTER_ALL_MS + rounds, tasks * turns // len(sample)))
-    return runs
+            ranges.append(ReadyRange(_AFTER_ALL_MS + rounds, tasks * turns // len(sample)))
+    return ranges

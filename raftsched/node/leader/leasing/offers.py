@@ -38,17 +38,17 @@ class OfferBoard:
     """Every change of a lane has a number, so a gateway can catch up a page at a time."""
 
     def __init__(
-        self, group: Group, proposals: Proposals, time: LeaderTime, throttle: LaneLimiter
+        self, group: Group, proposals: Proposals, time: LeaderTime, limiter: LaneLimiter
     ) -> None:
         self._group = group
         self._proposals = proposals
         self._time = time
-        self._throttle = throttle
+        self._limiter = limiter
         self._era = self._last_change = 0
         self._latest: dict[bytes, int] = {}  # each lane's last change, oldest first
         self._changes: list[tuple[int, bytes]] = []  # in order, with some that are overtaken
         self._emptied: set[bytes] = set()
-        self._fronts: dict[bytes, list[ReadyRange]] = {}
+        self._heads: dict[bytes, list[ReadyRange]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
         self.news = Wakeup()
@@ -68,7 +68,7 @@ class OfferBoard:
         if len(self._emptied) > max(MAX_EMPTIED_LANES, len(self._latest) // 2):
             while self._emptied:
                 del self._latest[lane := self._emptied.pop()]
-                self._fronts.pop(lane, None)
+                self._heads.pop(lane, None)
             self._era += 1
 
     def refresh(self, lanes: Iterable[bytes]) -> None:
@@ -84,13 +84,13 @@ class OfferBoard:
         if not (term, era, 0) <= since <= latest:
             since = NO_VERSION
         lanes: dict[bytes, list[ReadyRange]] = {}
-        for place in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
-            change, lane = self._changes[place]
+        for position in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
+            change, lane = self._changes[position]
             if self._latest.get(lane) == change:
                 if len(lanes) == LANES_AN_ANSWER:
                     through = change - 1
                     break
-                lanes[lane] = self._front(lane)
+                lanes[lane] = self._head(lane)
         return Offers(since, (term, era, through), lanes, has_more=through < self._last_change)
 
     async def watch(self, gateway: NodeId, watch: WatchOffers) -> OfferUpdate:
@@ -107,7 +107,7 @@ class OfferBoard:
         for lane in lanes:
             if timer := self._not_yet_due.pop(lane, None):
                 timer.cancel()
-            self._fronts.pop(lane, None)
+            self._heads.pop(lane, None)
             self._latest.pop(lane, None)
             self._latest[lane] = self._last_change = self._last_change + 1
             self._changes.append((self._last_change, lane))
@@ -116,26 +116,26 @@ class OfferBoard:
         if lanes:
             self.news.notify()
 
-    def _front(self, lane: bytes) -> list[ReadyRange]:
-        if lane not in self._fronts:
-            self._fronts[lane] = [] if lane in self._emptied else self._read_front(lane)
-        return self._fronts[lane]
+    def _head(self, lane: bytes) -> list[ReadyRange]:
+        if lane not in self._heads:
+            self._heads[lane] = [] if lane in self._emptied else self._read_head(lane)
+        return self._heads[lane]
 
-    def _read_front(self, lane: bytes) -> list[ReadyRange]:
-        if not (most := self._throttle.most_offered(lane)):
+    def _read_head(self, lane: bytes) -> list[ReadyRange]:
+        if not (most := self._limiter.most_offered(lane)):
             return []
         if (cluster_us := self._time.cluster_us()) is None:
             self._look_again(lane, LONGEST_WAIT_MS // 10)
             return []
         segments = lane_heads.first_of(self._group.store, lane)
-        horizon_ms = self._throttle.horizon_ms(lane, cluster_us)
+        horizon_ms = self._limiter.horizon_ms(lane, cluster_us)
         # Waiting out a part of the lead gathers the tasks that follow into the same grant.
         lead_ms = horizon_ms - cluster_us // 1000
         wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
         if wait_ms > 0:
             self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))
             return []
-        return lane_heads.runs_of(self._group.store, lane, segments, horizon_ms, most)
+        return lane_heads.ready_ranges(self._group.store, lane, segments, horizon_ms, most)
 
     def _look_again(self, lane: bytes, wait_ms: int) -> None:
         loop = asyncio.get_running_loop()

@@ -34,7 +34,7 @@ class KeyLimitSync:
         self._keyed: set[tuple[str, str]] = set()  # by the log
         self._unsettled: dict[tuple[str, str], None] = {}
         self._unsorted: dict[bytes, None] = {}  # lanes
-        self._news = Wakeup()
+        self._wakeup = Wakeup()
 
     def observe(self, applied: Applied) -> None:
         """Timers that were set before the limits still fire into the lanes that all keys share."""
@@ -52,7 +52,7 @@ class KeyLimitSync:
             await self._load()
             while True:
                 if not (self._unsettled or self._unsorted):
-                    await self._news.wait()
+                    await self._wakeup.wait()
                 if self._unsettled:
                     del self._unsettled[queue_name := next(iter(self._unsettled))]
                     await self._settle(*queue_name)
@@ -94,10 +94,10 @@ class KeyLimitSync:
     def _note_lane(self, index: bytes) -> None:
         if not (lane := lane_of(index)).key and lane[:2] in self._keyed:
             self._unsorted[index] = None
-            self._news.notify()
+            self._wakeup.notify()
 
     def _settings_changed(self, changed: list[tuple[str, Name]]) -> None:
         for tenant, (queue, _) in changed_scopes(changed):
             if queue:
                 self._unsettled[tenant, queue] = None
-                self._news.notify()
+                self._wakeup.notify()

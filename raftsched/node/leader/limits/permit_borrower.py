@@ -61,8 +61,8 @@ class PermitBorrower:
         self._spare: Counter[Flow] = Counter()
         self._returned: Counter[Flow] = Counter()
         self._idle: dict[Flow, asyncio.TimerHandle] = {}
-        self._has_news = True
-        self._news = Wakeup()
+        self._has_changes = True
+        self._wakeup = Wakeup()
         self._settled = Wakeup()
 
     def most_offered(self, index: bytes) -> int | None:
@@ -112,8 +112,8 @@ class PermitBorrower:
         self.drop_all()
 
     def report_soon(self) -> None:
-        self._has_news = True
-        self._news.notify()
+        self._has_changes = True
+        self._wakeup.notify()
 
     def drop_all(self) -> None:
         for flow in [*self._wanted, *self._spare]:
@@ -122,17 +122,17 @@ class PermitBorrower:
 
     async def run(self) -> None:
         while True:
-            self._has_news, self._reports = False, self._reports + 1
+            self._has_changes, self._reports = False, self._reports + 1
             try:
                 async with asyncio.timeout(CALL_S):
                     wait_s = await self._report()
             except (Unavailable, TimeoutError):
                 self._proposals.require_current()
-                self._has_news, wait_s = False, RETRY_S
+                self._has_changes, wait_s = False, RETRY_S
             self._settled_reports = self._reports
             self._settled.notify()
-            if not self._has_news:
-                await self._news.wait(wait_s)
+            if not self._has_changes:
+                await self._wakeup.wait(wait_s)
 
     async def _report(self) -> float | None:
         """Returns how long until the next, if nothing happens."""

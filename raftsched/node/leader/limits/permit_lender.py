@@ -47,7 +47,7 @@ class PermitLender:
         self._router = Router(host.topology, host.calls)
         policy, ledger = DispatchPolicy(host.settings), read_ledger(group.store, tenant)
         partitions = host.topology.map.partitions
-        self._books = PermitAccounting(
+        self._accounting = PermitAccounting(
             tenant, ledger, partitions, partial(policy.limits_on, tenant)
         )
         self._rotation = Rotation(policy.weight_of)
@@ -60,24 +60,24 @@ class PermitLender:
         self._log_by_us: int | None = None
         self._callers: list[tuple[int, asyncio.Future[int]]] = []  # each with its partition
         self._answering: list[tuple[int, asyncio.Future[int]]] = []
-        self._has_news = False
-        self._news = Wakeup()
+        self._has_changes = False
+        self._wakeup = Wakeup()
         tasks.spawn(self._run())
 
     async def open(self, request: OpenAccount) -> AccountOpened:
         self._wants.pop(request.partition, None)
-        opened = self._books.open(request.partition, self._host.env.random.getrandbits(62) + 1)
+        opened = self._accounting.open(request.partition, self._host.env.random.getrandbits(62) + 1)
         self._log_by_us = self._tick()
         await self._next_round(request.partition)
         return opened
 
     async def report(self, report: ReportUse) -> list[Loan] | None:
-        if not self._books.accepts(report):
+        if not self._accounting.accepts(report):
             return None
         self._heard_us[report.partition] = now_us = self._tick()
-        account = self._books.ledger.accounts[report.partition]
+        account = self._accounting.ledger.accounts[report.partition]
         had_permits = bool(account.unspent or account.loans)
-        if (wants := self._books.enter(report)) is not None:
+        if (wants := self._accounting.enter(report)) is not None:
             self._wants[report.partition] = wants
             if had_permits and self._log_by_us is None:
                 self._log_by_us = now_us + LOG_WITHIN_US
@@ -85,7 +85,7 @@ class PermitLender:
         return [loan for loan in account.loans if loan.number <= last_logged]
 
     def limits_changed(self, scope: Scope) -> None:
-        self._books.watch([scope], self._host.settings.version)
+        self._accounting.watch([scope], self._host.settings.version)
         self._log_by_us = self._tick()
         self._wake()
 
@@ -101,21 +101,21 @@ class PermitLender:
         return await answered
 
     def _wake(self) -> None:
-        self._has_news = True
-        self._news.notify()
+        self._has_changes = True
+        self._wakeup.notify()
 
     async def _run(self) -> None:
         """Only this makes loans, so all that are on the books between two rounds are logged."""
-        books, ledger = self._books, self._books.ledger
+        accounting, ledger = self._accounting, self._accounting.ledger
         while True:
-            if not self._has_news:
-                await self._news.wait(self._sleep_s())
-            self._has_news, now_us = False, self._tick()
+            if not self._has_changes:
+                await self._wakeup.wait(self._sleep_s())
+            self._has_changes, now_us = False, self._tick()
             self._answering, self._callers = self._callers, []
             silent = [p for p, heard_us in self._heard_us.items() if now_us - heard_us > SILENCE_US]
             for partition in silent:
                 self._wants.pop(partition, None)
-            lent_to = books.lend(self._wants, self._rotation, self._host.settings.version)
+            lent_to = accounting.lend(self._wants, self._rotation, self._host.settings.version)
             if lent_to or (self._log_by_us is not None and self._log_by_us <= now_us):
                 self._log_by_us, ledger.wall_us = None, self._time.trusted_us()
                 await self._proposals.commit(PutLedger(self._tenant, ledger))
@@ -131,11 +131,11 @@ class PermitLender:
                     )
 
     def _to_ask(self, silent: list[int], now_us: int) -> list[int]:
-        accounts = self._books.ledger.accounts
+        accounts = self._accounting.ledger.accounts
         holders = [
             p for p in silent if accounts[p].running or accounts[p].unspent or accounts[p].loans
         ]
-        unsure = dict.fromkeys(holders + self._books.uncounted())
+        unsure = dict.fromkeys(holders + self._accounting.uncounted())
         due = [p for p in unsure if now_us - self._asked_us[p] >= ASK_EVERY_US]
         self._asked_us.update(dict.fromkeys(due, now_us))
         return due
@@ -147,12 +147,14 @@ class PermitLender:
                 await self._router.try_leader(partition, lent)
 
     def _sleep_s(self) -> float | None:
-        times = [self._books.next_token_us(self._wants), self._log_by_us]
+        times = [self._accounting.next_token_us(self._wants), self._log_by_us]
         if (wake_us := min((each for each in times if each is not None), default=None)) is None:
             return None
         # The loop's timers count whole milliseconds.
         return max(wake_us - self._tick(), 1000) / SECOND_US
 
     def _tick(self) -> int:
-        self._books.ledger.clock_us = now_us = self._base_us + self._host.env.clock.monotonic_us()
+        self._accounting.ledger.clock_us = now_us = (
+            self._base_us + self._host.env.clock.monotonic_us()
+        )
         return now_us

@@ -46,8 +46,8 @@ class QuotaLedger:
         ):
             await self._survey(quotas, surveys_before)
         verdicts = self._judge(request)
-        self._book(
-            request, [n for n, over in zip(request.needs, verdicts, strict=True) if not over]
+        self._record(
+            request, [n for n, over in zip(request.costs, verdicts, strict=True) if not over]
         )
         refusals = {
             over: self._refusal(request, over, verdicts.count(over)) for over in {*verdicts} if over
@@ -84,40 +84,40 @@ class QuotaLedger:
         held = reduce(plus, others, plus(request.account.holdings, Holdings()))
         tokens = self._refill(quotas.submit_rate)
         lanes: set[bytes] = set()
-        if quotas.max_lanes and any(need.lane for need in request.needs):
+        if quotas.max_lanes and any(cost.lane for cost in request.costs):
             lanes = lanes.union(*(account.lanes for account in self._accounts.values()))
-        for need in request.needs:
-            is_new_lane = bool(need.lane) and need.lane not in lanes
-            if need.pending and 0 < quotas.max_pending < held.pending + need.pending:
+        for cost in request.costs:
+            is_new_lane = bool(cost.lane) and cost.lane not in lanes
+            if cost.pending and 0 < quotas.max_pending < held.pending + cost.pending:
                 verdicts.append("max_pending")
-            elif need.stored_bytes and (
-                0 < quotas.max_stored_bytes < held.stored_bytes + need.stored_bytes
+            elif cost.stored_bytes and (
+                0 < quotas.max_stored_bytes < held.stored_bytes + cost.stored_bytes
             ):
                 verdicts.append("max_stored_bytes")
-            elif need.schedules and 0 < quotas.max_schedules < held.schedules + need.schedules:
+            elif cost.schedules and 0 < quotas.max_schedules < held.schedules + cost.schedules:
                 verdicts.append("max_schedules")
             elif is_new_lane and 0 < quotas.max_lanes <= len(lanes):
                 verdicts.append("max_lanes")
-            elif need.submissions > tokens:
+            elif cost.submissions > tokens:
                 verdicts.append("submit_rate")
             else:
                 verdicts.append("")
-                _add(held, need)
-                tokens -= need.submissions
+                _add(held, cost)
+                tokens -= cost.submissions
                 if is_new_lane:
-                    lanes.add(need.lane)
+                    lanes.add(cost.lane)
         return verdicts
 
-    def _book(self, request: Admit, needs: list[QuotaCost]) -> None:
+    def _record(self, request: Admit, costs: list[QuotaCost]) -> None:
         account, known = request.account, self._accounts.get(request.partition)
         if known is not None and known.stamp > account.stamp:
             raise Unavailable("a later request has overtaken this one", "NO_LEADER")
         lanes = known.lanes if known else set()
         if request.quotas.max_lanes:
-            lanes.update(need.lane for need in needs if need.lane)
-        holdings = plus(account.holdings, total(needs))
+            lanes.update(cost.lane for cost in costs if cost.lane)
+        holdings = plus(account.holdings, total(costs))
         self._accounts[request.partition] = QuotaAccount(account.stamp, holdings, lanes)
-        self._bucket.missing += sum(need.submissions for need in needs)
+        self._bucket.missing += sum(cost.submissions for cost in costs)
 
     def _refill(self, rate: Rate | None) -> float:
         """Returns how many submissions the rate allows now."""
@@ -144,14 +144,14 @@ class QuotaLedger:
         return Refusal.of(QuotaExceeded(message, reason, wait_us))
 
 
-def total(needs: list[QuotaCost]) -> Holdings:
+def total(costs: list[QuotaCost]) -> Holdings:
     holdings = Holdings()
-    for need in needs:
-        _add(holdings, need)
+    for cost in costs:
+        _add(holdings, cost)
     return holdings
 
 
-def _add(holdings: Holdings, need: QuotaCost) -> None:
-    holdings.pending += need.pending
-    holdings.stored_bytes += need.stored_bytes
-    holdings.schedules += need.schedules
+def _add(holdings: Holdings, cost: QuotaCost) -> None:
+    holdings.pending += cost.pending
+    holdings.stored_bytes += cost.stored_bytes
+    holdings.schedules += cost.schedules

@@ -29,4 +29,4 @@ class Admit(Request[list[Refusal | None]], tag="admit"):
     quotas: Quotas
     partition: int
     account: QuotaAccount  # without lanes, and stamped with this request's own number
-    needs: list[QuotaCost]
+    costs: list[QuotaCost]

@@ -74,7 +74,7 @@ class QuotaEnforcer:
         self,
         tenant: str,
         items: list[Item],
-        needs_of: Callable[[list[Item]], list[QuotaCost | None]],
+        costs_of: Callable[[list[Item]], list[QuotaCost | None]],
         commit: Callable[[list[Item]], Awaitable[Sequence[Result]]],
     ) -> Sequence[Result | Refusal]:
         """Commit the items that fit. Answers for each of them, in order."""
@@ -83,18 +83,18 @@ class QuotaEnforcer:
             await cache.loaded(asyncio.get_running_loop().time() + LOADING_S)
             self._proposals.require_current()
         quotas = own.quotas if (own := cache.of(settings.TENANTS).get((tenant,))) else _NO_QUOTAS
-        if quotas == _NO_QUOTAS or not any(needs := needs_of(items)):
+        if quotas == _NO_QUOTAS or not any(costs := costs_of(items)):
             return await commit(items)
         state = self._tenants.setdefault(tenant, _Tenant())
-        refusals, grant = await self._ask(tenant, state, quotas, needs)
+        refusals, grant = await self._ask(tenant, state, quotas, costs)
         answers: dict[int, Result | Refusal] = {**refusals}
 
-        async def commit_places(places: list[int]) -> None:
-            answers.update(zip(places, await commit([items[p] for p in places]), strict=True))
+        async def commit_positions(positions: list[int]) -> None:
+            answers.update(zip(positions, await commit([items[p] for p in positions]), strict=True))
 
         try:
-            if admitted := [place for place in range(len(items)) if place not in refusals]:
-                await commit_places(admitted)
+            if admitted := [position for position in range(len(items)) if position not in refusals]:
+                await commit_positions(admitted)
             else:
                 await self._proposals.commit(Mark())
         except asyncio.CancelledError:
@@ -105,13 +105,13 @@ class QuotaEnforcer:
             raise
         state.grants.remove(grant)
         # All that was proposed before has now been applied, which may show some to be repeats.
-        again = zip(refusals, needs_of([items[place] for place in refusals]), strict=True)
-        if repeats := [place for place, need in again if need is None]:
+        again = zip(refusals, costs_of([items[position] for position in refusals]), strict=True)
+        if repeats := [position for position, cost in again if cost is None]:
             try:
-                await commit_places(repeats)
+                await commit_positions(repeats)
             except Unavailable as error:
                 raise OutcomeUnknown(error.message) from error
-        return [answers[place] for place in range(len(items))]
+        return [answers[position] for position in range(len(items))]
 
     async def serve(self, request: Admit | GetQuotaAccount) -> object:
         if isinstance(request, Admit):
@@ -126,9 +126,9 @@ class QuotaEnforcer:
         return account
 
     async def _ask(
-        self, tenant: str, state: _Tenant, quotas: settings.Quotas, needs: list[QuotaCost | None]
+        self, tenant: str, state: _Tenant, quotas: settings.Quotas, costs: list[QuotaCost | None]
     ) -> tuple[dict[int, Refusal], _Grant]:
-        asked = {place: need for place, need in enumerate(needs) if need is not None}
+        asked = {position: cost for position, cost in enumerate(costs) if cost is not None}
         async with state.one_ask_at_a_time:
             self._proposals.require_current()
             state.asking = self._asks = self._asks + 1
@@ -142,8 +142,8 @@ class QuotaEnforcer:
             finally:
                 state.asking = 0
             refusals = {p: each for p, each in zip(asked, verdicts, strict=True) if each}
-            granted = [need for place, need in asked.items() if place not in refusals]
-            grant = _Grant(total(granted), {need.lane for need in granted if need.lane})
+            granted = [cost for position, cost in asked.items() if position not in refusals]
+            grant = _Grant(total(granted), {cost.lane for cost in granted if cost.lane})
             state.grants.append(grant)
         return refusals, grant
 

@@ -62,7 +62,7 @@ class Scheduler:
         self._proposals = proposals
         self._time = time
         self._quotas = quotas
-        self._news = Wakeup()
+        self._wakeup = Wakeup()
         # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
         self._planning = asyncio.Lock()
         # Writes line up here first, so that a tick waits for one of them at most.
@@ -71,7 +71,7 @@ class Scheduler:
 
     def observe(self, applied: Applied) -> None:
         if keys.TICKS in applied.heads:
-            self._news.notify()
+            self._wakeup.notify()
 
     async def run(self) -> None:
         review_from: bytes | None = keys.SCHEDULES
@@ -92,7 +92,7 @@ class Scheduler:
             wait_s = self._wait_s()
             if review_from is not None and (wait_s is None or wait_s > REVIEW_PAUSE_S):
                 wait_s = REVIEW_PAUSE_S
-            await self._news.wait(wait_s)
+            await self._wakeup.wait(wait_s)
 
     async def serve(self, request: ScheduleRequest) -> object:
         store = self._group.store

@@ -21,7 +21,7 @@ from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 STEP = 250  # messages
-PATIENCE_S = 5
+TIMEOUT_S = 5
 RETRY_S = 0.1
 ASKING_PAUSE_S = 0.1  # between steps
 ASK_AGAIN_S = 60
@@ -34,11 +34,11 @@ class DependencyRelay:
         self._router = router
         # The indexes that may hold mail, by the partition that it is for.
         self._unsent: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
-        self._mail = Wakeup()
+        self._has_messages = Wakeup()
 
     def note(self, index: bytes) -> None:
         self._unsent[self._owner_of(keys.slot_of_outbox(index))][index] = None
-        self._mail.notify()
+        self._has_messages.notify()
 
     async def run(self) -> None:
         """Each partition is served apart, so that one without a leader holds up no other."""
@@ -57,14 +57,14 @@ class DependencyRelay:
                 is_heard &= all(await asyncio.gather(*map(self._send, asks, asks.values())))
                 start = rows[-1][0] + b"\0"
                 await asyncio.sleep(ASKING_PAUSE_S)
-            await asyncio.sleep(ASK_AGAIN_S if is_heard else PATIENCE_S)
+            await asyncio.sleep(ASK_AGAIN_S if is_heard else TIMEOUT_S)
 
     async def _serve(self, partition: int) -> None:
         unsent = self._unsent[partition]
         while True:
             segments, messages = self._next_batch(unsent)
             if not messages:
-                await self._mail.wait()
+                await self._has_messages.wait()
             elif await self._send(partition, messages):
                 await self._proposals.commit(Delivered(segments))
             else:
@@ -86,7 +86,7 @@ class DependencyRelay:
         return segments, list(map(decode_message, encoded))
 
     async def _send(self, partition: int, messages: list[Message]) -> bool:
-        deadline = asyncio.get_running_loop().time() + PATIENCE_S
+        deadline = asyncio.get_running_loop().time() + TIMEOUT_S
         try:
             await self._router.ask(partition, Deliver(messages), deadline)
         except RaftschedError:

@@ -48,16 +48,16 @@ class WorkflowDuties:
         router = Router(group.host.topology, group.host.calls)
         self._group = group
         self._proposals = proposals
-        self._courier = DependencyRelay(group, proposals, router)
+        self._relay = DependencyRelay(group, proposals, router)
         self._openings = ParentOpener(group, proposals, time, sessions, router)
         self._departures = DepartedWorkers(group, proposals, sessions)
-        self._more_chores = Wakeup()
+        self._more_work = Wakeup()
 
     def work(self) -> list[Coroutine[Any, Any, None]]:
         return [
-            self._do_chores(),
-            self._courier.run(),
-            self._courier.ask_again(),
+            self._run_pending_work(),
+            self._relay.run(),
+            self._relay.ask_again(),
             self._openings.run(),
             self._departures.run(),
         ]
@@ -67,9 +67,9 @@ class WorkflowDuties:
             if not head.count:
                 continue
             if index == keys.CHORES:
-                self._more_chores.notify()
+                self._more_work.notify()
             elif index.startswith(keys.OUTBOX):
-                self._courier.note(index)
+                self._relay.note(index)
             elif index.startswith(keys.OPENINGS):
                 self._openings.note(index)
             elif keys.is_addressed(index):
@@ -120,10 +120,10 @@ class WorkflowDuties:
             lambda workflows: self._proposals.commit(only(workflows), yields=True),
         )
 
-    async def _do_chores(self) -> None:
+    async def _run_pending_work(self) -> None:
         """One slice in flight at a time, so that other commands never queue behind many."""
         while True:
-            if chores := first_segments(self._group.store, keys.CHORES, None, ENTRY_BUDGET):
-                await self._proposals.commit(Advance(chores), tasks=ENTRY_TASKS // 2)
+            if pending := first_segments(self._group.store, keys.CHORES, None, ENTRY_BUDGET):
+                await self._proposals.commit(Advance(pending), tasks=ENTRY_TASKS // 2)
             else:
-                await self._more_chores.wait()
+                await self._more_work.wait()

@@ -22,7 +22,7 @@ from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 LANES_AT_ONCE = 16
-PATIENCE_S = 1
+TIMEOUT_S = 1
 RETRY_S = 0.1
 # Cluster time can leap, so no lane is left alone for longer than this.
 LONGEST_WAIT_S = 0.5
@@ -44,19 +44,19 @@ class ParentOpener:
         self._router = router
         self._loop = asyncio.get_running_loop()
         # Workers find a new leader one by one, and a broadcast must not take the first for all.
-        self._roll_call_ends = self._loop.time() + group.host.env.tuning.roll_call_s
+        self._workers_found_at = self._loop.time() + group.host.env.tuning.roll_call_s
         self._ready: dict[bytes, None] = {}  # lanes to look at, in turn
         self._busy: set[bytes] = set()
         self._sleeping: dict[bytes, asyncio.TimerHandle] = {}
         self._unserved: dict[bytes, None] = {}  # broadcasts' lanes that wait for a worker
-        self._news = Wakeup()
+        self._wakeup = Wakeup()
 
     def note(self, lane: bytes) -> None:
         if timer := self._sleeping.pop(lane, None):
             timer.cancel()
         if lane not in self._busy:
             self._ready[lane] = None
-            self._news.notify()
+            self._wakeup.notify()
 
     def worker_attached(self) -> None:
         while self._unserved:
@@ -70,7 +70,7 @@ class ParentOpener:
     async def _take_turns(self) -> None:
         while True:
             if not self._ready:
-                await self._news.wait()
+                await self._wakeup.wait()
                 continue
             del self._ready[lane := next(iter(self._ready))]
             self._busy.add(lane)
@@ -95,7 +95,7 @@ class ParentOpener:
             return min((keys.time_ms_of(segments[0][0]) - horizon_ms) / 1000, LONGEST_WAIT_S)
         command = Open(list(due))
         if kind == ModeKind.BROADCAST:
-            if (left_s := self._roll_call_ends - self._loop.time()) > 0.001:
+            if (left_s := self._workers_found_at - self._loop.time()) > 0.001:
                 return left_s
             command.sessions = self._sessions.serving(tenant, queue, name)
             if not command.sessions:
@@ -114,7 +114,7 @@ class ParentOpener:
         return 0
 
     async def _latest(self, tenant: str, name: str) -> WorkflowVersion | None:
-        home, deadline = self._router.partition_of(tenant, name), self._loop.time() + PATIENCE_S
+        home, deadline = self._router.partition_of(tenant, name), self._loop.time() + TIMEOUT_S
         found = await self._router.ask(home, GetWorkflow(tenant, name), deadline)
         if found is None:
             return None

@@ -35,7 +35,7 @@ def test_it_also_waits_for_its_own_time(shop):
     assert shop.ran == ["a", "b"]
 
 
-def test_a_failure_skips_all_that_follows_and_a_replay_revives_it(shop):
+def test_a_failure_skips_all_that_follows_and_a_replay_restarts_it(shop):
     shop.failing = {"a"}
     for task, needs in ("a", []), ("b", ["a"]), ("c", ["b"]):
         shop.client.submit("job", id=task, depends_on=needs)
