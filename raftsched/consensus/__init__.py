@@ -1,4 +1,9 @@
-"""One Raft replica, on pysyncobj, with all I/O left to its host. See docs/consensus.md."""
+"""One Raft replica, built on pysyncobj, that leaves all I/O to the node that hosts it.
+
+Start at replica.py, which is the interface. election.py, leader.py and follower.py hold the rules
+of each role, log.py and outbox.py keep a replica from promising what is not on its disk, and
+library.py is the only module that touches pysyncobj. See docs/consensus.md.
+"""
 
 from raftsched.consensus.messages import Message
 from raftsched.consensus.model import (

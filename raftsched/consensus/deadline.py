@@ -1,4 +1,7 @@
-"""A timer that does not blame others for the silence of its own process."""
+"""A timeout that can be extended once after this process has stalled.
+
+After a stall the peers only seem silent, because their messages have not been read yet.
+"""
 
 
 class Deadline:
@@ -11,6 +14,6 @@ class Deadline:
         self._may_extend = may_extend
 
     def extend_once(self, until: float) -> None:
-        """Only once, so that the deadline still comes in a process that stalls all the time."""
+        """Extends only once, so that a process that keeps stalling still reaches the deadline."""
         if self._may_extend and self.at < until:
             self.set(until, may_extend=False)

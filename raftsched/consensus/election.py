@@ -1,4 +1,9 @@
-"""When to campaign, and pre-votes. The library casts and counts the real votes."""
+"""Decides when a replica campaigns, and runs the pre-vote that comes before an election.
+
+A replica raises its term only after a quorum has said that it would vote for it. Without that rule,
+a replica that was cut off would come back with a high term and depose a healthy leader. pysyncobj
+casts and counts the real votes.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,7 +16,8 @@ from raftsched.consensus.messages import PreVote, PreVoteRequest, Vote, VoteRequ
 from raftsched.consensus.model import ReplicaId, Timeouts
 from raftsched.consensus.outbox import Outbox
 
-# The gap between the turns of followers that have seen their leader die.
+# Followers that have seen their leader die campaign one after another, this many heartbeats apart,
+# so that they do not split the vote.
 _TURN_HEARTBEATS = 0.4
 
 
@@ -38,9 +44,11 @@ class Election:
 
         self.leader: ReplicaId | None = None
         self._heard_at = -math.inf
-        # The least wait before the next try: short while the leader is known to be gone.
+        # The shortest wait before the next campaign. It is short while the leader is known to be
+        # gone.
         self._wait_s = timeouts.election_s
-        # Who has said yes to the pre-vote under way, this replica included; empty if none is.
+        # The voters that have granted the current pre-vote, including this replica. The set is
+        # empty when no pre-vote is under way.
         self._pre_votes: set[ReplicaId] = set()
         self._yielded_term = -1
         self._votes: set[ReplicaId] = set()
@@ -68,6 +76,7 @@ class Election:
         self._pre_votes.clear()
 
     def suspect(self, replica: ReplicaId) -> None:
+        """Campaigns early if `replica`, whose link has broken, was the leader."""
         if replica != self.leader:
             return
         self.forget_leader()
@@ -100,11 +109,15 @@ class Election:
     def on_pre_vote_request(self, sender: ReplicaId, request: PreVoteRequest) -> None:
         log = self._log
         theirs, mine = (request.last_term, request.last_index), (log.last_term, log.last_index)
+        # A pre-vote is refused if the candidate's log is behind this one, because the real vote
+        # would be refused too. It is also refused while a leader is being heard, so that one
+        # replica with a bad link cannot depose a leader that the others can reach.
         if theirs < mine or self._has_live_leader():
             return
         self._outbox.send_when_durable(sender, PreVote(request.term))
-        # Two that ask at once would split the vote, so the lesser gives way. It does so once a
-        # term, because the other may be unable to win.
+        # When two replicas ask at once, the one with the older log, or else the lower id, abandons
+        # its pre-vote, because they would otherwise split the vote. It yields only once in a term,
+        # since the other replica may be unable to win.
         outranked = (theirs, sender) > (mine, self._me)
         if self._pre_votes and outranked and self._yielded_term < log.ballot.term:
             self._yielded_term = log.ballot.term
@@ -119,11 +132,14 @@ class Election:
 
     def on_vote_request(self, sender: ReplicaId, request: VoteRequest) -> None:
         if self._engine.cast_vote(sender, request):
+            # A vote is sent only once it is on disk. A replica that forgot its vote in a crash
+            # could vote again in the same term, and two leaders could be elected.
             self._outbox.send_when_durable(sender, Vote(request.term))
             self._await_outcome()
 
     def on_vote(self, sender: ReplicaId) -> None:
-        # The library counts messages, not voters.
+        # Each voter's vote is passed to the library only once. The library counts messages, so a
+        # duplicate or a learner's vote could elect a leader without a quorum.
         if sender in self._log.membership.voters and sender not in self._votes:
             self._votes.add(sender)
             self._engine.count_vote(sender)
@@ -151,7 +167,8 @@ class Election:
         self._await_outcome()
 
     def _await_outcome(self) -> None:
-        # Votes wait for disks. Backing off lets an election end even when those are slow.
+        # The wait doubles with each try, up to the election timeout. Every vote waits for a disk,
+        # so with slow disks a short wait would restart the election forever.
         self._wait_s = min(2 * self._wait_s, self._timeouts.election_s)
         self._pre_votes.clear()
         self._wait()

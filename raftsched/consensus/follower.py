@@ -1,4 +1,4 @@
-"""What a follower does with an append from the leader of its term."""
+"""How a follower checks an append from its leader, and brings its own log into line."""
 
 from raftsched.consensus.library import Engine
 from raftsched.consensus.log import Log
@@ -15,7 +15,9 @@ def accept(
     last_index = previous_index + len(entries)
 
     if last_index < log.first_index:
-        # All of it is trimmed here, so nothing can be compared. Point the leader further on.
+        # An append is never accepted without a comparison of terms, because the leader counts an
+        # acceptance toward a commit. All of this one has been trimmed here and cannot be compared,
+        # so the leader is told to resume further on.
         return _reject(append, log.first_index + 1)
     if previous_index < log.first_index:
         trimmed = log.first_index - previous_index
@@ -24,15 +26,17 @@ def accept(
     if previous_index > log.last_index:
         return _reject(append, log.last_index + 1)
 
-    # A leader that contradicts a committed entry has been deposed, in a term that this replica
-    # has not heard of because the entry came in a checkpoint. It gets no answer.
+    # A committed entry is never replaced, because it may already have been applied. A leader that
+    # contradicts one has been deposed, so it gets no answer. This replica can be unaware of the
+    # newer term if the entry reached it in a checkpoint.
     if log.term_at(previous_index) != previous_term:
         if previous_index <= log.commit_index:
             return None
         return _reject(append, max(log.start_of_term(previous_index), log.commit_index + 1))
 
-    # The library drops whatever follows the previous entry, conflict or not. So it is shown
-    # only the entries that the log lacks.
+    # The library is given only the entries that the log lacks. It drops everything after the
+    # previous entry even when nothing conflicts, so a delayed or repeated append would erase
+    # entries that this replica has already acknowledged.
     held = 0
     while held < len(entries) and log.term_at(entries[held].index) == entries[held].term:
         held += 1
@@ -40,7 +44,8 @@ def accept(
     if missing and missing[0].index <= log.commit_index:
         return None
 
-    # Entries past this append may be left over from another leader.
+    # The commit index rises no further than the end of this append. Later entries may be left over
+    # from another leader, and must not be applied until this one has confirmed them.
     commit_index = min(append.commit_index, last_index)
     if missing or commit_index > log.commit_index:
         engine.append_as_follower(leader, missing, commit_index)

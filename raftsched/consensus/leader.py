@@ -1,4 +1,4 @@
-"""One term of leadership: replication, reads, handing over, and noticing a lost quorum."""
+"""What a Raft leader does: replicate, confirm reads, hand over, and notice a lost quorum."""
 
 from collections import deque
 from collections.abc import Callable
@@ -12,9 +12,11 @@ from raftsched.consensus.model import Entry, ReplicaId, Timeouts
 from raftsched.consensus.outbox import Outbox
 from raftsched.consensus.progress import Progress
 
-# Answers wait for the followers' disks, so a leader allows them the longest election timeout.
+# A leader steps down after this many election timeouts without a quorum. That is the longest that a
+# follower waits, and is needed because answers wait for the followers' disks.
 _QUORUM_ELECTION_TIMEOUTS = 2
-# Counted in beats, so that a stall of the whole process is not blamed on its disk.
+# A leader steps down when its own disk has held up commits for this many heartbeats. Beats are
+# counted, and not seconds, so that a stall of the whole process is not blamed on the disk.
 _HUNG_DISK_BEATS = 30
 
 
@@ -27,6 +29,8 @@ class _ReadRound(NamedTuple):
 
 
 class Leadership:
+    """The state of one term as leader. It is discarded when the replica stops leading."""
+
     def __init__(
         self,
         me: ReplicaId,
@@ -67,10 +71,11 @@ class Leadership:
 
     @property
     def is_disk_hung(self) -> bool:
-        """A quorum of the others has long held an entry that waits for this leader's disk alone."""
+        """Whether an entry that a quorum of the others holds has long waited for this disk."""
         return self._beats_held_up >= _HUNG_DISK_BEATS
 
     def adopt_membership(self) -> None:
+        """Starts to replicate to, and count, the members that the log's newest membership names."""
         membership, now = self._log.membership, self._clock()
         self.peers = {
             peer: self.peers.get(peer) or Progress(self._log, now)
@@ -115,9 +120,16 @@ class Leadership:
         self._durable_at_beat = durable_index
 
     def begin_read(self, ticket: int) -> None:
+        """Starts to confirm a read.
+
+        A read is served only after a quorum has answered an append that was sent after the read
+        began. Otherwise a leader that had been deposed without knowing it could return stale data.
+        """
         if self._reads and self._reads[-1].serial == self._serial:
             self._reads.pop()
-        # Until its first entry commits, a leader does not know how much of its log is committed.
+        # A read also waits for the first entry of this term to be applied. Until that entry
+        # commits, the leader does not know how much of its log is committed, and could miss a write
+        # that an earlier leader acknowledged.
         log_index = max(self._log.commit_index, self.first_index)
         self._reads.append(_ReadRound(ticket, self._serial, log_index))
         for progress in self._voters:
@@ -150,8 +162,9 @@ class Leadership:
     def step(self, now: float) -> None:
         if self._may_commit():
             self._engine.advance_commit()
-        # A sole voter leads before its term is on disk. Were it to send entries and then crash,
-        # it could lead the same term again with other entries.
+        # A leader sends nothing until its term is on disk. A sole voter wins before that, and if it
+        # sent entries and then crashed, it could lead the same term again and put different entries
+        # at the same indexes.
         if self._log.is_ballot_durable:
             for peer, progress in self.peers.items():
                 self._replicate(peer, progress)
@@ -162,7 +175,11 @@ class Leadership:
         return other_voters + 1 >= self._log.membership.quorum
 
     def _may_commit(self) -> bool:
-        """Whether the library's commit rule has anything to find; a tick is not free."""
+        """Whether a new entry can be committed, which saves a costly tick of the library if not.
+
+        Only an entry of this term is committed by counting replicas, because a later leader may
+        still replace an older entry that a majority holds.
+        """
         index = max(self._log.commit_index + 1, self.first_index)
         return index <= self._log.durable_index and self._is_quorum(
             sum(voter.match_index >= index for voter in self._voters)
@@ -172,8 +189,9 @@ class Leadership:
         log, serial = self._log, self._serial
         if progress.sent_index < log.last_index:
             last_index = log.last_index
-            # A voter that heard of its demotion too early could neither campaign nor, with its
-            # longer log, vote for the others. So learners get only committed memberships.
+            # A learner is sent a membership entry only once it is committed. A voter that heard of
+            # its demotion earlier could no longer campaign, and with its longer log it would refuse
+            # to vote for the others, so the group might be unable to elect anyone.
             if log.membership_index > log.commit_index and progress not in self._voters:
                 last_index = log.membership_index - 1
             while batch := progress.take_batch(last_index):
@@ -197,11 +215,13 @@ class Leadership:
     def _hand_over(self, successor: ReplicaId, now: float) -> None:
         log, progress = self._log, self.peers[successor]
         if self._is_transfer_urgent:
-            # Links keep order, so the successor has the entries by the time it is told. If they
-            # were lost, it may lose the election, which is as safe as any other.
+            # An urgent transfer waits only until the entries are sent. Links keep their order, so
+            # the successor has the entries by the time it is told to campaign. If they were lost it
+            # may lose the election, but the usual rule for votes still keeps every committed entry.
             is_ready = progress.sent_index == log.last_index
         else:
-            # Waiting for the commit lets the host answer every proposal before it stops leading.
+            # An ordinary transfer waits until the whole log is committed, so that the host can
+            # answer every proposal before it stops leading.
             is_ready = progress.match_index == log.commit_index == log.last_index
         if now >= self._transfer_ends_at:
             self.successor = None

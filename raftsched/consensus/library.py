@@ -1,4 +1,4 @@
-"""Everything that raftsched knows of pysyncobj's insides.
+"""The adapter to pysyncobj, and the only module that uses the library's private names.
 
 The library casts and counts votes, appends to the log and applies the commit rule. Its clock
 stands still, so none of its timers ever fires: it acts only when a method of `Engine` says so.
@@ -51,7 +51,7 @@ REPLACED_GLOBALS = {
 
 
 def _load_private_module() -> Any:
-    """Run the installed module a second time, so that other users of it keep its globals."""
+    """Loads a private copy of the module, so that its other users keep the real globals."""
     spec = sys.modules["pysyncobj.syncobj"].__spec__
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -73,7 +73,8 @@ class _Node(int):
         return int(self)
 
 
-# The library campaigns only while it is connected to someone. This one is never a member.
+# The library campaigns only while it is connected to some node, so it is told of a connection to
+# this one. It is never a member, so it cannot count toward a quorum.
 _NOBODY = _Node(-1)
 
 
@@ -95,8 +96,10 @@ class _Journal:
         if offset.stop is None:
             last = log.last_index
         else:
-            # The commit rule counts the leader as holding its whole log, but passes over an
-            # entry that it cannot read. It reads bounded slices, so these end where the disk does.
+            # A bounded slice ends at the last durable entry. The library's commit rule counts the
+            # leader as holding its whole log, so it could commit an entry that is on too few disks
+            # to survive a crash. The rule reads bounded slices, and skips an entry that it cannot
+            # read.
             last = min(log.first_index + offset.stop - 1, log.durable_index)
         return [(entry.command, entry.index, entry.term) for entry in log.between(after, last)]
 
@@ -126,7 +129,7 @@ class _Journal:
 
 
 class _Transport(Transport):  # type: ignore[misc]
-    """Keeps what the library says, for `Engine` to read."""
+    """Collects the messages that the library sends, for `Engine` to read."""
 
     def __init__(self) -> None:
         super().__init__(None, None, None)
@@ -147,7 +150,8 @@ class Engine:
         settings = SyncObjConf(
             autoTick=False,
             journalFile=_Journal(log),
-            # Leaves sending to a timer, which never fires, and opens no notifier pipe.
+            # With batching the library leaves sending to a timer, which never fires, and opens no
+            # notifier pipe.
             appendEntriesUseBatch=True,
             logCompactionMinEntries=sys.maxsize,
         )
@@ -172,7 +176,10 @@ class Engine:
         self.sync_obj._SyncObj__setState(_library._RAFT_STATE.FOLLOWER)
 
     def campaign(self) -> list[tuple[ReplicaId, VoteRequest]]:
-        """Stand in the next term. A sole voter wins at once."""
+        """Becomes a candidate in the next term, and returns the vote requests to send.
+
+        A sole voter wins at once.
+        """
         self.set_voters(self._log.membership.voters)
         self.sync_obj._SyncObj__raftElectionDeadline = 0
         self._tick()
@@ -224,7 +231,8 @@ class Engine:
         self.sync_obj._SyncObj__raftCommitIndex = position.index
 
     def _tick(self) -> None:
-        # The host applies the entries. This spares the library a walk over them.
+        # The library is told that every committed entry is applied. The host applies them, so the
+        # library need not walk over them.
         self.sync_obj._SyncObj__raftLastApplied = self._log.commit_index
         self.sync_obj.doTick(0)
 

@@ -1,4 +1,4 @@
-"""The log and the ballot in memory, and how much of them has reached the disk."""
+"""A replica's Raft log, term and vote in memory, and how much of them is on disk."""
 
 from bisect import bisect_right
 from collections import deque
@@ -18,18 +18,23 @@ from raftsched.consensus.model import (
 
 
 class Log:
-    """Never empty: the first entry is already applied, and serves only to anchor the next."""
+    """The entries, and the writes that the host must make to store them.
+
+    The log is never empty. Its first entry is already applied, and is kept so that an append can be
+    checked against its index and term.
+    """
 
     def __init__(self, applied: Position, ballot: Ballot, stored: Sequence[Entry]) -> None:
         self.ballot = ballot if ballot.term >= applied.term else Ballot(applied.term)
         self.first_index = self.last_index = self.commit_index = self.durable_index = 0
         self._entries: list[Entry] = []
-        # For each entry, the bytes up to and including it; only differences mean anything.
+        # The running total of bytes at each entry. Only the differences are meaningful.
         self._offsets: list[int] = []
         self._memberships: list[tuple[int, Membership]] = []
 
-        # What a killed process wrote can be readable and yet not synced. So a replica starts
-        # with a write, and trusts what it read only once that write is durable.
+        # A replica starts with a write, and trusts what it read from disk only once that write is
+        # durable. What a killed process wrote can be readable without having been synced, so a
+        # power loss could still take away a vote or an entry that the replica had vouched for.
         self._write: LogWrite | None = LogWrite(1, ballot=self.ballot)
         self._unwritten_index = 0
         # Each write on its way to the disk, with the index up to which it makes the log durable.
@@ -48,7 +53,7 @@ class Log:
 
     @property
     def membership(self) -> Membership:
-        """The newest membership rules, committed or not."""
+        """The newest membership in the log, which takes effect even before it is committed."""
         return self._memberships[-1][1]
 
     @property
@@ -114,7 +119,9 @@ class Log:
             self._memberships.pop()
         kept = self.last_index = index - 1
         self._unwritten_index = min(self._unwritten_index, index)
-        # A sync under way vouches for the dropped entries, not for those that replace them.
+        # The durable index falls back to the last entry kept, and so do the syncs under way. Those
+        # syncs cover the dropped entries and not their replacements, which would otherwise count as
+        # durable before they were on disk.
         self.durable_index = min(self.durable_index, kept)
         self._syncing = deque((number, min(last, kept)) for number, last in self._syncing)
 
@@ -147,6 +154,7 @@ class Log:
         return write
 
     def synced(self, number: int) -> None:
+        """Records that every write up to `number` is on disk."""
         if number > self.newest_write - (self._write is not None):
             raise BrokenInvariant(f"write {number} was reported durable before it was made")
         self.synced_write = max(self.synced_write, number)
@@ -167,7 +175,9 @@ class Log:
             self._start(applied, stored)
             self._unwritten_index = self.last_index + 1
         else:
-            # A new replica, or one that died between installing a checkpoint and resetting its log.
+            # The stored log is discarded unless it contains the state's last entry, because its
+            # entries may otherwise conflict with the state. That happens to a new replica, and to
+            # one that died between installing a checkpoint and resetting its log.
             self.reset(applied)
 
     def _start(self, applied: Position, entries: Sequence[Entry]) -> None:

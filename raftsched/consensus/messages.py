@@ -1,4 +1,4 @@
-"""What replicas say to each other. Every message carries a term."""
+"""The Raft messages that replicas exchange. Every message carries a term."""
 
 from msgspec import DecodeError, Struct
 
@@ -50,14 +50,14 @@ class Rejected(_Stamped, frozen=True, tag="r"):
 
 
 class PreVoteRequest(_Stamped, frozen=True, tag="p"):
-    """Would you vote for me in the term after this one? Asking changes nobody's term."""
+    """Asks whether the receiver would vote for the sender in the next term. It changes no term."""
 
     last_index: int
     last_term: int
 
 
 class PreVote(_Stamped, frozen=True, tag="q"):
-    """Yes. The term is that of the request."""
+    """Grants a pre-vote. The term is that of the request."""
 
 
 class VoteRequest(_Stamped, frozen=True, tag="v"):
@@ -91,7 +91,8 @@ Message = (
 
 
 def _is_readable(entry: Entry) -> bool:
-    # The library would unpickle an entry of one of its own kinds.
+    # Only this package's kinds of entry are accepted. The library would unpickle an entry of one of
+    # its own kinds, which would let a peer run code here.
     if not entry.command or entry.kind not in _ENTRY_KINDS:
         return False
     if entry.kind != EntryKind.MEMBERSHIP:

@@ -1,4 +1,4 @@
-"""What a replica exchanges with the node that hosts it."""
+"""The values that a replica exchanges with its host: entries, memberships and log writes."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -18,7 +18,8 @@ class Membership(Struct, frozen=True, array_like=True):
 
     voters: tuple[ReplicaId, ...] = ()
     learners: tuple[ReplicaId, ...] = ()
-    # Of the host's orders that it follows, so that no later leader follows older ones.
+    # The version of the placement that this membership follows. A leader never acts on an older
+    # placement, because the replicas that one names may have been deleted.
     version: int = 0
 
     @property
@@ -78,11 +79,11 @@ class Ballot(Struct, frozen=True, array_like=True):
 
 
 class Watermark(NamedTuple):
-    """How far a replica has come. Compared as a tuple, it never falls.
+    """A replica's progress, used to detect a replica that has forgotten votes or entries.
 
-    The term only rises. Within a term, a vote is never taken back, and the entries of that term
-    all come from its one leader, so none is replaced. The length of the log would not do, because
-    a new leader may cut off entries of earlier terms.
+    Compared as a tuple, it never falls. The term only rises. Within a term, a vote is never taken
+    back, and the entries of that term all come from its one leader, so none is replaced. The length
+    of the log would not do, because a new leader may cut off entries of earlier terms.
     """
 
     term: int = 0
@@ -93,7 +94,7 @@ class Watermark(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Timeouts:
     heartbeat_s: float = 0.1
-    # A follower waits between one and two of these before it campaigns.
+    # A follower waits between one and two election timeouts before it campaigns.
     election_s: float = 1.0
 
 

@@ -1,4 +1,8 @@
-"""Outgoing messages, held back until what they vouch for is on disk."""
+"""Outgoing Raft messages, each held back until what it promises is on disk.
+
+A vote or an acknowledgement must survive a crash, because others count it toward a quorum. A
+leader's appends promise nothing about its own disk, so they go out at once.
+"""
 
 from collections import deque
 
@@ -30,7 +34,9 @@ class Outbox:
         held, log = self._held, self._log
         while held and held[0][0] <= log.synced_write:
             _, to, message = held.popleft()
-            # A newer leader may have replaced the entries of which an older message speaks.
+            # A held message is dropped if the term has risen since. A newer leader may have
+            # replaced the entries that it acknowledges, and the old leader would count them toward
+            # a commit.
             if message.term >= log.ballot.term:
                 self._ready.append((to, message))
         ready, self._ready = self._ready, []

@@ -1,4 +1,4 @@
-"""What a leader knows of one peer's log, and what it may send there next."""
+"""A leader's flow control for one peer: what the peer holds, and what may be sent next."""
 
 import math
 
@@ -14,17 +14,18 @@ WINDOW_ENTRIES = 1024
 
 class Progress:
     def __init__(self, log: Log, now: float) -> None:
-        """Made just after the leader appended an entry, in the hope that the peer has the rest."""
+        """Assumes that the peer has all but the newest entry. A rejection corrects that."""
         self._log = log
         self.match_index = 0
         self.sent_index = log.last_index - 1
         # The entries after this one, up to `sent_index`, are in flight.
         self._window_start = self.sent_index
-        # After a rejection one append at a time goes out, until one is accepted.
+        # After a rejection, only one append is in flight until one is accepted, because the point
+        # where the two logs agree is not known yet.
         self._is_probing = False
         # Appends up to this serial went out before the last rejection was acted on.
         self._abandoned_serial = 0
-        # The peer rejected the oldest entry that the leader has.
+        # This is set when the peer has rejected the oldest entry that the leader still has.
         self.needs_checkpoint = False
 
         self.known_since = now
@@ -57,7 +58,8 @@ class Progress:
             self.needs_checkpoint = False
 
     def on_rejected(self, answer: Rejected, newest_serial: int) -> None:
-        # One gap makes a peer reject every append behind it. Only the first says anything new.
+        # Only the first rejection of a series is acted on. One gap makes a peer reject every later
+        # append, and going back for each would send the same entries many times.
         if answer.serial <= self._abandoned_serial:
             return
         log = self._log

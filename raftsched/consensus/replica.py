@@ -40,10 +40,10 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.limits import MAX_ENTRY_BYTES, MIB
 
 MAX_STEP_BYTES = MIB
-MAX_STEP_ENTRIES = 8  # A small entry may still move a thousand tasks.
+MAX_STEP_ENTRIES = 8  # The count is limited too, because a small entry may move a thousand tasks.
 
-# A gap this long between steps means that the host was stalled. Peers then get as long again
-# to be heard.
+# A gap of this many heartbeats between steps means that the host was stalled. Peers then get as
+# long again to be heard, since their messages may be waiting unread.
 _STALL_HEARTBEATS = 3
 
 _DATA = bytes([EntryKind.DATA])
@@ -52,21 +52,24 @@ _MEMBERSHIP = bytes([EntryKind.MEMBERSHIP])
 
 @dataclass(slots=True)
 class Effects:
-    # Safe to send at once.
+    """What the host must do after a step."""
+
+    # These may be sent at once.
     messages: list[tuple[ReplicaId, Message]]
-    # To store after all earlier writes, and to report with `Replica.synced` when durable.
+    # The host stores this after all earlier writes, and calls `Replica.synced` once it is durable.
     write: LogWrite | None
-    # To apply now, in order. Each entry is handed out once.
+    # The host applies these now, in order. Each entry is handed out once.
     committed: list[Entry]
     # More entries are ready to apply: step again soon.
     more: bool
 
 
 class Replica:
-    """The host calls `step` after any input, after each `beat`, and at `next_deadline`.
+    """A Raft replica without I/O.
 
-    `applied` is what the state store holds; `ballot` and `entries` are what the log store holds.
-    After a `BrokenInvariant` the replica must not be used again.
+    The host calls `step` after any input, after each `beat`, and at `next_deadline`. `applied` is
+    what the state store holds; `ballot` and `entries` are what the log store holds. After a
+    `BrokenInvariant` the replica must not be used again.
     """
 
     def __init__(
@@ -104,6 +107,8 @@ class Replica:
             if isinstance(message, Append | PreVoteRequest | VoteRequest):
                 self._outbox.send_when_durable(sender, NewerTerm(self.term))
             return
+        # Any newer term is adopted, except that of a pre-vote request. Asking for a pre-vote must
+        # not disturb a group that has a working leader.
         if message.term > self.term and not isinstance(message, PreVoteRequest):
             self._follow(message.term)
         if self._leadership is None:
@@ -135,6 +140,8 @@ class Replica:
         if leadership is not None:
             leadership.step(now)
 
+        # An entry is applied only once it is both committed and on this replica's disk, so that a
+        # crash cannot leave the state ahead of the log.
         ready_index = min(log.commit_index, log.durable_index)
         committed = []
         if ready_index > self._applied_index:
@@ -164,7 +171,13 @@ class Replica:
         return self._log.last_index
 
     def change_membership(self, membership: Membership) -> bool:
-        """Start a change of at most one voter, or return False if that is not safe now."""
+        """Starts a change of at most one voter, or returns False if that is not safe now.
+
+        With one voter changed, every old majority overlaps every new one, so the two cannot elect
+        separate leaders. That holds only if changes do not overlap, so the previous change must be
+        committed. So must an entry of this term, which rules out a change that an earlier leader
+        began and that this one has never seen.
+        """
         log, voters = self._log, set(membership.voters)
         if (
             self._leadership is None
@@ -260,7 +273,11 @@ class Replica:
         ]
 
     def wants_checkpoint(self, position: Position) -> bool:
-        """False if the log covers `position`: installing would wipe acknowledged entries."""
+        """Whether a checkpoint at `position` may be installed.
+
+        It is refused if the log already covers that position. Installing it resets the log, which
+        would erase later entries that this replica has acknowledged.
+        """
         return (
             self._leadership is None
             and position.index > self._log.commit_index
@@ -289,7 +306,7 @@ class Replica:
 
     @property
     def is_settled(self) -> bool:
-        """Whether this replica leads and has handed out the first entry of its term."""
+        """Whether this replica leads, and has handed out its term's first entry to be applied."""
         return self._leadership is not None and self._applied_index >= self._leadership.first_index
 
     @property
@@ -342,7 +359,9 @@ class Replica:
     def _is_admissible(self, sender: ReplicaId, message: Message) -> bool:
         if sender == self.me:
             return False
-        # A replica that lags has not heard of the newest members, yet they may lead or campaign.
+        # Appends and requests for votes are accepted even from outside the known membership. A
+        # replica that lags has not heard of the newest members, and if it ignored them it could
+        # never catch up with their leader or help to elect one.
         if isinstance(message, Append):
             return message.is_well_formed()
         if isinstance(message, PreVoteRequest | VoteRequest):

@@ -1,4 +1,4 @@
-"""All that a node takes from outside, so that the same code runs on virtual time."""
+"""A node's clock, disk, network and options. Tests pass in simulated ones to use virtual time."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ from raftsched.timing.clock import Clock
 
 
 class Greeting(NamedTuple):
+    """What a node says about itself when a link opens."""
+
     format_version: int
     node_id: NodeId
     cluster_id: str
@@ -65,7 +67,8 @@ class Tuning:
     log_bytes: int = 48 * MIB
     log_entries: int = 10_000  # for each group
     wheel_timers: int = 20_000  # for each partition
-    roll_call_s: float = 3  # How long a new leader gives workers to find it, before a broadcast.
+    # A new leader gives workers this long to find it before it starts a broadcast.
+    roll_call_s: float = 3
     scrub_rest_s: float = 20  # The least time between two readings of a replica's files.
 
 
@@ -83,5 +86,5 @@ class Environment:
     tuning: Tuning = field(default_factory=Tuning)
     gateway_only: bool = False
     formats: range = KNOWN_FORMATS
-    min_free_bytes: int | None = None  # None leaves it to the disk's size.
+    min_free_bytes: int | None = None  # None derives it from the disk's size.
     certificate: NodeCertificate | None = None  # With one, every call needs a token.

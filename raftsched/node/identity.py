@@ -1,4 +1,7 @@
-"""Who a node is. It lives in the data directory, so an emptied directory is a new node."""
+"""A node's id, its replicas' ids and its copy of the cluster map, as kept in identity.json.
+
+The file is in the data directory, so a node whose directory is emptied becomes a new node.
+"""
 
 import zlib
 from random import Random
@@ -18,6 +21,7 @@ DUPLICATE = "DUPLICATE_NODE"
 
 
 def replica_id(node: NodeId, serial: int) -> ReplicaId:
+    """A rebuilt replica gets a new serial, so Raft never mistakes it for the one before."""
     return node << _SERIAL_BITS | serial
 
 
@@ -43,7 +47,7 @@ def removal_of(node: NodeId) -> FailedPrecondition:
 
 class Identity(Struct):
     node: NodeId
-    # A copy, so that the node starts and routes while the catalog has no leader.
+    # The map is copied here so that the node can start and route while the catalog has no leader.
     cluster_map: ClusterMap | None = None
     replicas: dict[int, ReplicaId] = {}  # by group
     last_serial: int = FOUNDING_SERIAL
@@ -57,7 +61,8 @@ class Identity(Struct):
 
     def save(self, disk: Disk) -> None:
         content = json.encode(self)
-        # Not this release's newest: until the cluster uses that, the node may be rolled back.
+        # The file names the format that the cluster uses, and not this release's newest, so that
+        # the node can be rolled back until the cluster has upgraded.
         in_use = self.cluster_map.format_version if self.cluster_map else KNOWN_FORMATS[0]
         disk.write_identity(json.encode(_File(in_use, zlib.crc32(content), Raw(content))))
 

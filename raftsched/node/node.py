@@ -1,4 +1,4 @@
-"""A node: its parts wired together, its heartbeat, and who answers each request."""
+"""The `Node` class, which wires a node's parts together, sends heartbeats and routes requests."""
 
 import asyncio
 from collections.abc import Callable
@@ -51,7 +51,7 @@ HAND_OVER_S = 2
 
 
 class Node:
-    """Made and used on a running event loop. `on_crash` hears of what must end the process."""
+    """Needs a running event loop. `on_crash` gets the errors that must end the process."""
 
     def __init__(self, env: Environment, on_crash: Callable[[Exception], None]) -> None:
         self.env = env
@@ -125,6 +125,7 @@ class Node:
         self.replicas.close()
 
     async def serve(self, caller: NodeId, group_id: int, request: object) -> object:
+        """Passes a request from a peer or this node's gateway to the part that answers it."""
         match request:
             case messages.GetMap():
                 return self.identity.cluster_map
@@ -174,14 +175,14 @@ class Node:
         """The cluster has removed this node. It does nothing more, and deletes nothing."""
         log.warning("removed from the cluster; stopping")
         self.identity.is_removed = True
-        with suppress(StorageError):  # It would be refused again.
+        with suppress(StorageError):  # If this is not saved, peers refuse the node again.
             self.identity.save(self.env.disk)
         self.close()
         self._announce()
         self.on_removal()
 
     def _stop_as_duplicate(self, cause: RaftschedError) -> None:
-        """This process is a copy of a node that runs. It stops, and may be started again later."""
+        """Stops this process, because the same node is already running elsewhere."""
         self.close()
         self._on_crash(cause)
 
@@ -231,7 +232,7 @@ class Node:
             was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
             if not was_stalled:
                 self._give_up_on_silent_peers()
-            # After the groups' rounds, so that it shares a frame with their heartbeats.
+            # The status is sent after the groups' rounds, to share a frame with their heartbeats.
             loop.call_soon(self._announce)
 
     def _give_up_on_silent_peers(self) -> None:
@@ -255,6 +256,7 @@ class Node:
                 await asyncio.sleep(AFTER_DISK_FAILURE_S)
 
     def _announce(self) -> None:
+        """Sends this node's status, with its replicas and alarms, to every peer."""
         peers, topology = self.peers, self.topology
         reached = [peer for node, peer in peers.known.items() if peers.is_reachable(node)]
         clocks_ahead_us = topology.clocks_ahead_us()

@@ -1,4 +1,4 @@
-"""A RocksDB checkpoint's files, cut into checksummed chunks and put together again."""
+"""Sends and receives a RocksDB checkpoint as a series of checksummed chunks."""
 
 import asyncio
 import re
@@ -32,11 +32,14 @@ async def find_damage(path: Path, *, paced: bool = False) -> str | None:
 
 
 class OutgoingFiles:
+    """A checkpoint on disk that is being read out, chunk by chunk, for another replica."""
+
     def __init__(self, path: Path, delete: Delete) -> None:
         self._path = path
         self._delete = delete
         with storage_errors():
-            self._files = sorted(path.iterdir())  # Checking the content adds one, not to be sent.
+            # The files are listed now, because the damage check adds one that must not be sent.
+            self._files = sorted(path.iterdir())
             self.total_bytes = sum(file.stat().st_size for file in self._files)
         self._chunks = self._read()
 
@@ -59,6 +62,8 @@ class OutgoingFiles:
 
 
 class IncomingFiles:
+    """A checkpoint that is being assembled in `path`, to replace the state store at `target`."""
+
     def __init__(
         self, path: Path, target: Path, open_store: Callable[[Path], Store], delete: Delete
     ) -> None:
@@ -76,7 +81,8 @@ class IncomingFiles:
             await asyncio.to_thread(self._append, chunk)
 
     async def verify(self, key: bytes) -> bytes | None:
-        # A chunk's checksum covers only the journey: it was taken of whatever the file held.
+        # A chunk's checksum detects only damage in transit. The sender's file may already have been
+        # damaged, so the whole store is read too.
         if damage := await find_damage(self._path):
             raise StorageError(f"the checkpoint is damaged: {damage}")
         store = self._open_store(self._path)
@@ -101,5 +107,5 @@ class IncomingFiles:
         path = self._path / chunk.file
         with path.open("ab") as file:
             file.write(chunk.data)
-        # Syncing as it comes keeps the log's own fsyncs from queueing behind a gigabyte.
+        # Each chunk is synced, so that the Raft log's fsyncs never queue behind a gigabyte.
         fsync(path)

@@ -29,6 +29,8 @@ _OWN_NAMES = "identity.json", "settings", "audit", "lock", "log", "state", "tran
 
 
 class DataDirectory:
+    """The real `Disk`. It locks the directory until it is closed."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._identity = path / "identity.json"
@@ -66,7 +68,7 @@ class DataDirectory:
         with storage_errors():
             if self._identity.exists():
                 return self._identity.read_bytes()
-            # A new node clears these, so they must hold nothing, of a node's or of anyone's.
+            # A new node clears these folders, so it refuses to start if they hold any files.
             if any(any(self._path.glob(f"{name}/*")) for name in ("log", "state", "transfers")):
                 raise FailedPrecondition(
                     f"{self._path} holds data but no identity.json; restore that file, or give the"
@@ -94,7 +96,8 @@ class DataDirectory:
     def open_log(self, *, create: bool) -> Store:
         path = self._path / "log"
         with storage_errors():
-            # Not before now: the node has yet to check that this format is one that it knows.
+            # Leftovers are cleared only now, after the node has checked that it knows the
+            # directory's format.
             self._clear_leftovers()
             if create:
                 shutil.rmtree(path, ignore_errors=True)
@@ -120,7 +123,8 @@ class DataDirectory:
         for store in self._states.values():
             # Setting the options is also what has RocksDB look for files to compact.
             if eagerly or store.compacts_eagerly:
-                with suppress(StorageError):  # It has been closed, or its replica will say.
+                with suppress(StorageError):
+                    # The store is closed, or its replica reports the error.
                     store.compact(eagerly=eagerly)
 
     async def find_damage(self, group: int) -> str | None:
@@ -146,7 +150,7 @@ class DataDirectory:
         return store
 
     def _delete(self, path: Path) -> None:
-        """Unlinking gigabytes takes seconds, so the directory is set aside for a thread."""
+        """Moves the directory aside and deletes it on a thread, since that can take seconds."""
         try:
             doomed = path.rename(self._new_transfer_path())
         except OSError:  # It is gone already, or the disk is too full even for this.

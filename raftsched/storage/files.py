@@ -1,4 +1,4 @@
-"""Durable changes to files and directories, who may read them, and what a failure means."""
+"""File helpers: durable renames, private permissions, and telling shortages from damage."""
 
 import errno
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from raftsched.storage.interface import StorageError
 
-# RocksDB and the threading module give only a text.
+# Shortages are recognized by their messages, since RocksDB and `threading` give no error code.
 _SHORTAGES = (
     *(os.strerror(each) for each in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)),
     *(os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT)),
     "MemoryError",  # as the process that checks a store reports it
     "can't start new thread",
-    "lock hold by current process",  # A store that failed for one of those has yet to be freed.
+    "lock hold by current process",  # A store that failed in a shortage is not freed yet.
 )
 
 

@@ -1,4 +1,4 @@
-"""What the rest of a node asks of its disk. RocksDB provides it, and so does a simulated disk."""
+"""The interfaces through which a node uses its disk, whether it is real or simulated."""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -104,10 +104,10 @@ class Disk(Protocol):
     def open_state(self, group: int, *, create: bool) -> Store: ...
 
     def space(self) -> tuple[int, int]:
-        """How many bytes are free, and how many there are."""
+        """The free bytes and the total bytes of the disk."""
 
     def reclaim_space(self, *, eagerly: bool) -> None:
-        """Say whether what is deleted should free its room soon, at the cost of more writing."""
+        """Sets whether deleted data should free its space soon, at the cost of more writing."""
 
     async def find_damage(self, group: int) -> str | None:
         """Read all the files of an open state store, slowly, and say what is damaged.

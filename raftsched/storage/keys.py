@@ -1,4 +1,4 @@
-r"""Where everything lies in a replica's state store.
+r"""The key layout of a replica's state store, and the functions that build and parse keys.
 
     m                                  the last applied log entry and the membership
     n                                  the partition's counters
@@ -17,7 +17,7 @@ r"""Where everything lies in a replica's state store.
     o tenant                           the permits that are lent out, in the tenant's home partition
     p tenant \0 queue                  a copy of a queue's key limits
     b tenant \0 queue \0 key           what a key has running, its bucket and its turns
-    z tenant                           a tenant's holdings
+    z tenant                           what a tenant holds, as its quotas count it
     y day tenant                       what it used on a day
     d tenant \0 queue                  a copy of a queue's defaults, for the runs of schedules
     q tenant \0 id \0 request          a remembered request's outcome
@@ -26,7 +26,7 @@ r"""Where everything lies in a replica's state store.
     f tenant \0 name                   a workflow's record
     v tenant \0 name                   its graph
     i tenant \0 id \0 p                a run's graph, or a broadcast's workers
-    i tenant \0 id \0 n place          what a task has heard of one of its dependencies
+    i tenant \0 id \0 n place          what a task knows of one of its dependencies
     i tenant \0 id \0 d number         one of its dependents
     i tenant \0 id \0 r place task     present if that dependent has another root
     a tenant \0 id \0 place            present while a dependency with another root has not ended
@@ -50,8 +50,8 @@ where INDEX is one of
     R tenant \0 queue \0 type \0 ~ addressee \0 priority handling
                                        the copies of broadcasts that are for one worker
     O tenant \0 queue \0 type \0 kind   parents that are due to make their children
-    J                                  chores that did not fit in their entry
-    M slot                             the outbox: news for that slot's tasks
+    J                                  pending work on graphs that did not fit in its log entry
+    M slot                             the outbox: dependency messages for that slot's tasks
     S tenant \0 session \0             a worker session's leases, by when they time out
     C                                  schedules, by when their next tick is due
     D                                  start deadlines
@@ -63,12 +63,12 @@ The catalog's store has `m`, `!` and `!!`, and
 
     g                                  the cluster map
     e kind \0 (part \0)*               a record that every node caches, by the parts of its name
-    u kind \0 (part \0)*               one that no node does
+    u kind \0 (part \0)*               a record that no node caches
     a kind \0 (part \0)?               how many there are of a kind, or under a first part
     o, v                               its version: the epoch, and the number of changes
     j number                           the journal: which cached records that change touched
     q digest                           a remembered write's outcome
-    E time digest                      when that is forgotten
+    E time digest                      when that outcome is forgotten
 """
 
 import struct
@@ -109,7 +109,7 @@ RUN_TIMES = b"H"
 RUNNING = b"r"
 KEYED_QUEUES = b"p"
 KEY_STATES = b"b"
-LINE = "~"  # In place of a key, which never holds this character.
+LINE = "~"  # This stands in place of a key, which never holds the character.
 
 CACHED_RECORDS = b"e"
 OTHER_RECORDS = b"u"
@@ -226,7 +226,7 @@ def of_tenant(space: bytes, tenant: str, rest: str = "") -> bytes:
 
 
 def tenant_and_queue(key: bytes) -> tuple[str, str]:
-    """Of any key or index that begins with those."""
+    """The tenant and queue of any key or index that begins with them."""
     tenant, queue, *_ = key[1:].split(b"\0", 2)
     return tenant.decode(), queue.decode()
 
@@ -352,7 +352,7 @@ def session(tenant: str, session_id: str) -> bytes:
 
 
 def addressee(session_name: bytes) -> str:
-    """What stands for a session in the lanes that are for it alone, in place of a key."""
+    """The name that takes the place of a key in lanes whose tasks are for this session alone."""
     return LINE + session_name[1:-1].decode().replace("\0", " ")
 
 
@@ -378,7 +378,7 @@ def time_ms_of(segment_key: bytes) -> int:
 
 
 def moved(segment_key: bytes, index: bytes) -> bytes:
-    """The same place in another index."""
+    """The key of the segment with the same time and serial in another index."""
     return index + segment_key[-_SEGMENT_SUFFIX_SIZE:]
 
 

@@ -1,4 +1,4 @@
-"""A disk in memory, for virtual time. When its power fails it forgets what was not synced."""
+"""An in-memory disk for tests and simulations. A simulated power loss drops unsynced writes."""
 
 import asyncio
 import bisect
@@ -34,7 +34,8 @@ class MemoryStore:
         self._sync_delay_s = sync_delay_s
         self.durable = items
         self.fails_next_sync = self.has_failed = False
-        self.damage: str | None = None  # in a block that nothing reads but a check of them all
+        # Simulated damage, which only a check of the whole store finds.
+        self.damage: str | None = None
         self._unsynced: list[Changes] = []
         self._writes = 0
         self.lose_unsynced()
@@ -79,7 +80,7 @@ class MemoryStore:
         pass
 
     def lose_unsynced(self, surviving_share: float = 0) -> int:
-        """Returns how many writes were lost. They reach the disk in order: the oldest survive."""
+        """Drops unsynced writes, except for the oldest share, and returns how many were lost."""
         self._persist(int(len(self._unsynced) * surviving_share))
         lost, self._unsynced, self.has_failed = len(self._unsynced), [], False
         self.items = dict(self.durable)
@@ -87,7 +88,8 @@ class MemoryStore:
         return lost
 
     def _persist(self, count: int) -> None:
-        # Like the kernel, which drops the pages that it could not write and then reports success.
+        # After a failed sync nothing more is persisted. The kernel likewise drops the pages that it
+        # could not write, and then reports success.
         for _ in range(0 if self.has_failed else count):
             _change(self.durable, self._unsynced.pop(0))
 
@@ -107,7 +109,7 @@ class MemoryDisk:
         return self._usual_sync_s() + self.extra_sync_s
 
     def lose_process(self) -> None:
-        """The log's writes are with the kernel by now, but those of a state were in memory."""
+        """Simulates a kill: the log's writes are with the kernel, but a state's are lost."""
         for group, store in self.stores.items():
             if group != LOG:
                 store.lose_unsynced()

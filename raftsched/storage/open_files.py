@@ -1,14 +1,14 @@
-"""How a node shares out the files that it may have open, so that storage never runs short.
+"""Divides a node's file descriptors between storage and its ports.
 
-Each connection takes one. Half of them are kept from connections altogether, and each port has a
-share of its own, so that a crowd at one port shuts nobody out of another.
+Each connection takes a descriptor. Half of them are never given to connections, so storage cannot
+run short. Each port has its own share, so a flood at one port shuts nobody out of another.
 """
 
 import resource
 from contextlib import suppress
 from typing import NamedTuple
 
-# More would be of no use, and some systems call the hard limit infinite.
+# The limit is capped here, because some systems report an infinite hard limit.
 _ENOUGH = 2**20
 _MAX_SMALL_PORT = 1024
 
@@ -32,7 +32,7 @@ def shares() -> Shares:
 
 
 def raise_limit() -> None:
-    """The usual soft limit of 1,024 is for programs that call select(), which a node does not."""
+    """Raises the soft limit to the hard one. The usual 1,024 only protects users of select()."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # macOS may allow less than it says. The shares follow what it gave.
         resource.setrlimit(resource.RLIMIT_NOFILE, (_bounded(hard), hard))

@@ -1,8 +1,8 @@
-"""One group's entries and ballot, within the store that all of a node's logs share.
+"""Stores one group's Raft entries, term and vote in the store that all of a node's logs share.
 
 group b          the ballot
 group e index    an entry: its term, then its command
-group w          how far the group's other replicas have been seen to come
+group w          the last watermarks heard from the group's other replicas
 """
 
 import struct
@@ -53,4 +53,5 @@ class RaftLog:
         return changes
 
     def erasure(self) -> Changes:
+        """The changes that delete everything that is stored for this group."""
         return {key: None for key, _ in self._store.scan(self._prefix, keys.end_of(self._prefix))}

@@ -1,4 +1,4 @@
-"""Stores on RocksDB. This is the only module that imports rocksdict."""
+"""The RocksDB stores: one for each replica's state, and one for all of a node's Raft logs."""
 
 import asyncio
 import os
@@ -19,7 +19,8 @@ from raftsched.storage.interface import Changes, StorageError
 BLOCK_CACHE_BYTES = 48 * MIB
 STATE_MEMTABLE_BYTES = 8 * MIB
 LOG_MEMTABLE_BYTES = 16 * MIB
-# RocksDB would keep every table file open. Each store gets this part of what they all may have.
+# RocksDB would keep every table file open, so the node's share of descriptors is divided among this
+# many stores.
 _STORES_A_NODE = 16
 
 # RocksDB's defaults, and the values with which it pushes every file down soon after it is written.
@@ -37,7 +38,7 @@ def _spelled(path: Path) -> str:
 
 
 class RocksStore:
-    """rocksdict reports every failure as a bare Exception; here each becomes a StorageError."""
+    """A `Store` on RocksDB. It turns rocksdict's bare exceptions into StorageError."""
 
     def __init__(self, path: Path, options: rocksdict.Options, *, create: bool, wal: bool) -> None:
         self._path = path
@@ -195,7 +196,7 @@ class LogStore(RocksStore):
     only proves less.
     """
 
-    _NOTE = struct.Struct(">QQ")  # The number twice, so that damage to the note is not believed.
+    _NOTE = struct.Struct(">QQ")  # The number is stored twice, to detect damage to the note.
 
     def __init__(self, path: Path, *, create: bool) -> None:
         options = rocksdict.Options(raw_mode=True)

@@ -26,7 +26,7 @@ _MAX_REPORT_CHARACTERS = 500  # It must fit the pipe, which is read only at the 
 
 
 async def read_through(path: Path, *, paced: bool) -> str | None:
-    """RocksDB's complaint, or None if all was read. Raises OSError if the check did not run."""
+    """Returns RocksDB's error, or None if all was read. Raises OSError if the check did not run."""
     command = [sys.executable, "-P", __file__, str(path), "paced" if paced else "at-once"]
     # asyncio's own subprocesses would fork, which gRPC's threads do not allow for.
     with subprocess.Popen(  # noqa: ASYNC220
@@ -44,10 +44,10 @@ async def read_through(path: Path, *, paced: bool) -> str | None:
 
 
 def _open(path: str) -> Any:
-    """The node may be compacting the store, and deleting files that the reader was about to open.
+    """Opens the store read-only, and tries again if its files changed meanwhile.
 
-    So a failure is believed only if no file came or went meanwhile. Once the store is open, all
-    its files are, and deleting them does the reader no harm.
+    The node may be compacting the store, and deleting files that the reader was about to open. Once
+    the store is open all its files are too, and deleting them does the reader no harm.
     """
     table = rocksdict.BlockBasedOptions()
     table.set_cache_index_and_filter_blocks(True)  # Otherwise memory would grow with the data.

@@ -1,4 +1,4 @@
-"""When a schedule ticks: a rule in a zone, between a start and an end, less excluded dates."""
+"""Works out when a schedule ticks, from its rule, time zone, start, end and excluded dates."""
 
 import reprlib
 from bisect import bisect_right
@@ -29,10 +29,11 @@ Choice = TypeVar("Choice", bound=StrEnum)
 
 
 class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """Make one with `of`. Decoding a stored one checks nothing and reads no zone.
+    """The timing of one schedule.
 
-    Instants are Unix microseconds. A tick may fall on `start_us` and on `end_us`. A fixed delay
-    has no grid, so it has a next tick but no past ones to find or count.
+    Make one with `of`, which checks it. Decoding a stored one checks nothing and reads no zone.
+    Instants are Unix microseconds, and a tick may fall on `start_us` and on `end_us`. A fixed delay
+    (`after_each_us`) depends on when runs end, so it has a next tick but no past ones to count.
     """
 
     cron: str = ""
@@ -99,7 +100,7 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         return self.every_us > 0 and self.dialect is not None
 
     def with_local_time(self, *, keeps: bool) -> Self:
-        """Changes only a rate of whole days in a zone."""
+        """A copy with `keeps_local_time` set. Only a rate of whole days in a zone is affected."""
         if not self.is_whole_days_in_zone:
             return self
         return structs.replace(self, dialect=Dialect.UNIX if keeps else None)
@@ -174,7 +175,7 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             yield (after_us := tick_us)
 
     def count(self, after_us: int, until_us: int) -> int:
-        """How many ticks have after < tick <= until. The cost follows the months, not the ticks."""
+        """How many ticks have after < tick <= until. The cost grows with months, not ticks."""
         earliest_us, stop_us = self._bounds_us()
         from_us, to_us = max(after_us + 1, earliest_us), min(until_us + 1, stop_us)
         if self.after_each_us or from_us >= to_us:
@@ -230,7 +231,7 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
 
 @lru_cache(maxsize=256)
 def _spans(zone: str, dates: tuple[date, ...]) -> list[range]:
-    """The instants of the dates. Dates in a row make one span."""
+    """The ranges of instants that the dates cover. Consecutive dates make one range."""
     spans: list[range] = []
     for day in dates:
         start_us = start_of_day_s(zone, day) * limits.SECOND_US

@@ -1,4 +1,4 @@
-"""The clock that everything else is handed."""
+"""The clock interface. Code is handed a clock, so that tests can run it on virtual time."""
 
 from typing import Protocol
 

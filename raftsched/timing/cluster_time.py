@@ -1,4 +1,4 @@
-"""What one node knows of the others' clocks, and the time that a majority vouches for.
+"""Derives the cluster's time from a majority of clocks, so that one wrong clock does no harm.
 
 A peer's reading plus the monotonic time since it arrived is a lower bound on that peer's clock:
 delay on the way only makes it lower.
@@ -38,6 +38,8 @@ class _PeerClock:
 
 
 class ClockReadings:
+    """The recent clock readings that peers have sent to this node."""
+
     def __init__(self, me: int, clock: Clock, fresh_us: int) -> None:
         self._me = me
         self._clock = clock
@@ -70,7 +72,8 @@ class ClockReadings:
         readings, majority = self._latest_first(voters), len(voters) // 2 + 1
         for latest_us, earliest_us in zip(readings, readings[majority - 1 :], strict=False):
             if latest_us - earliest_us <= AGREEMENT_US:
-                # The bounds lag a little. Counting a delay from them would shorten it.
+                # The bounds lag a little, so a delay counted from them would be too short. This
+                # node's own clock is used instead if it is close enough.
                 own_us = self._clock.wall_us()
                 return own_us if 0 <= own_us - earliest_us <= MAX_CLOCK_SKEW_US else earliest_us
         return None
@@ -81,7 +84,7 @@ class ClockReadings:
 
 
 class JumpDetector:
-    """Notices the wall clock being stepped, which replicas on one host cannot show each other."""
+    """Detects a step of the wall clock. Nodes on one host share a clock, so they cannot compare."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -89,7 +92,7 @@ class JumpDetector:
         self._jumped_at_us: int | None = None
 
     def has_jumped(self) -> bool:
-        """True from a step until it is undone or has stood for an hour. Ask often."""
+        """True from a step until it is undone or an hour has passed. It must be called often."""
         base_us, now_us = self._read_base_us(), self._clock.monotonic_us()
         if abs(base_us - self._trusted_base_us) > MAX_CLOCK_SKEW_US:
             if self._jumped_at_us is None:

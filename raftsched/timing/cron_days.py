@@ -1,8 +1,8 @@
-"""The days of a month that the two day fields choose. The sole importer of croniter.
+"""Works out which days of a month match a cron expression's day and weekday fields.
 
-croniter gets only naive times, and one term at a time in its own spelling. The answer depends on
-nothing but a month's length and first weekday, so it is asked at most once for each of 80 terms in
-each of those 28 shapes.
+This is the only module that imports croniter, which gets only naive times and one term at a time.
+The answer depends only on a month's length and first weekday, so croniter is asked at most once for
+each of 80 terms in each of those 28 shapes.
 """
 
 import re
@@ -30,7 +30,7 @@ _SAMPLE_MONTHS: dict[Shape, tuple[int, int]] = {
 
 
 class Days(NamedTuple):
-    """Days of the month count from 1, or back from 0, which is the last."""
+    """The two parsed day fields. Days of the month count from 1, or back from 0, the last day."""
 
     exact: tuple[int, ...]
     nearest: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""One field of a cron expression, spelled out as the values that it lists."""
+"""Parses one field of a cron expression into the values that it matches."""
 
 import re
 import reprlib
@@ -14,7 +14,7 @@ _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
 
 @dataclass(frozen=True)
 class CronField:
-    """Terms are in upper case."""
+    """The range and names of one field. Its methods expect terms in upper case."""
 
     name: str
     low: int

@@ -1,4 +1,4 @@
-"""Reads a cron expression: its zone prefix, macros, dialect and fields."""
+"""Parses a cron expression: its zone prefix, macros, dialect and fields."""
 
 import re
 import reprlib

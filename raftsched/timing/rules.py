@@ -1,6 +1,7 @@
-"""The rules that put ticks on a grid: cron in a zone, a fixed rate, and whole days in a zone.
+"""The three rules for a schedule's ticks: cron in a zone, a fixed rate, and whole days in a zone.
 
-All speak Unix microseconds, and a range includes its start and not its end.
+This is where daylight saving changes are handled. Times are Unix microseconds, and a range includes
+its start but not its end.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -12,8 +13,8 @@ from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.timing.cron_syntax import Cron, Dialect, parse_cron
 from raftsched.timing.zones import MAX_OFFSET_S, Stretch, load_zone, stretch_at
 
-# A rule can name only times that its zone skips every year. A search gives up after this many
-# stretches, which is over forty years of those.
+# A rule may name nothing but times that its zone skips every year. So a search gives up after this
+# many stretches (see zones.py), which covers over forty years.
 _MAX_STRETCHES = 150
 _LATEST_S = LATEST_TIME_US // SECOND_US
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -21,7 +22,7 @@ _MICROSECOND = timedelta(microseconds=1)
 
 
 class Missing(StrEnum):
-    """What becomes of a time that the clock jumps over."""
+    """What to do about a tick at a local time that a clock change skips."""
 
     AUTO = "auto"  # Debian's rule: RUN for a fixed job, and SKIP for any other
     RUN = "run"  # at the first instant after the jump
@@ -29,7 +30,7 @@ class Missing(StrEnum):
 
 
 class Repeated(StrEnum):
-    """Which pass counts of a time that the clock shows twice."""
+    """Which occurrence counts when a clock change repeats a tick's local time."""
 
     AUTO = "auto"  # Debian's rule: FIRST for a fixed job, and BOTH for any other
     FIRST = "first"

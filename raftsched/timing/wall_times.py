@@ -20,7 +20,7 @@ _CYCLE = range(2001, 2029)
 
 
 class WallTimes(NamedTuple):
-    """Each sequence is sorted."""
+    """The values that each cron field matches, in sorted order."""
 
     seconds: Sequence[int]
     minutes: Sequence[int]
@@ -68,7 +68,7 @@ class WallTimes(NamedTuple):
         return len(self.hours) * len(self.minutes) * len(self.seconds)
 
     def _before(self, wall_s: int, eve: int, days: tuple[int, ...]) -> int:
-        """How many of one month's times come before this one."""
+        """How many of one month's times come before `wall_s`. `eve` is the day before the month."""
         today, second = divmod(wall_s, DAY_S)
         earlier = bisect_left(days, today - eve) * self._per_day
         return earlier + (self._rank(second) if today - eve in days else 0)

@@ -32,7 +32,7 @@ class _Ring:
 
 
 class TimingWheel:
-    """Holds timers up to `span_s` ahead of its hand, and gives them back in order."""
+    """Holds timers up to `span_s` ahead of its hand (its time), and returns them in order."""
 
     def __init__(self, now_ms: int, span_s: int) -> None:
         self._hand_ms = now_ms

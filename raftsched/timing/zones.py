@@ -1,4 +1,7 @@
-"""IANA time zones, from the tzdata package alone, so that the host's files change nothing."""
+"""Loads IANA time zones and finds their clock changes.
+
+Zones come only from the tzdata package, so the host's own files cannot change a schedule.
+"""
 
 import reprlib
 from datetime import date, datetime, time

@@ -1,4 +1,4 @@
-"""How a gateway writes to the catalog and reads from it."""
+"""The gateway's client for the catalog, the Raft group that holds cluster-wide settings."""
 
 import asyncio
 from typing import cast
@@ -18,7 +18,7 @@ SPREAD_S = 1
 
 
 class CatalogCalls:
-    """Deadlines are in loop time."""
+    """Reads and writes the catalog through its leader. Deadlines are in the event loop's time."""
 
     def __init__(self, host: Host, router: Router) -> None:
         self._host = host
@@ -27,7 +27,7 @@ class CatalogCalls:
     async def write(
         self, command: CatalogCommand[Answer], deadline: float, *, request_id: str, actor: str = ""
     ) -> Answer:
-        """Returns once every node within reach goes by the write, or has had a second to."""
+        """Commits the command, then waits up to a second for every reachable node to see it."""
         write = CatalogWrite(request_id, actor, cast(Command, command))
         written = await self._router.ask(CATALOG, write, deadline)
         if written.refusal is not None:
@@ -50,7 +50,7 @@ class CatalogCalls:
             raise Unavailable("this node's copy of the settings is behind the catalog")
 
     async def catch_up_everywhere(self, deadline: float) -> None:
-        """The same, and for a second it waits for the other nodes within reach."""
+        """Like `catch_up`, and also waits up to a second for the other reachable nodes."""
         await self.catch_up(deadline)
         await self._spread(self._host.settings.version, deadline)
 

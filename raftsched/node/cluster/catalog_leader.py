@@ -1,4 +1,4 @@
-"""The catalog's leader."""
+"""What the catalog's leader does: serve settings, place replicas, and raise and send alerts."""
 
 from msgspec import Raw, msgpack
 
@@ -24,7 +24,7 @@ class CatalogLeader(GroupReconciler):
         self.tasks.spawn(self._notifier.run())
 
     def observe(self, applied: Applied) -> None:
-        # Has this node's copy of the settings follow now, and not at the next heartbeat.
+        # This makes the node's copy of the settings update now, and not at the next heartbeat.
         self._topology.changed.notify()
         self._notifier.news.notify()
 

@@ -1,4 +1,4 @@
-"""What this node's copy of the settings says about starting tasks. It must be loaded."""
+"""Looks up the limits, weights and queue settings that decide when tasks may start."""
 
 from collections.abc import Iterable, Iterator
 
@@ -21,6 +21,8 @@ _PLAIN_TENANT, _PLAIN_QUEUE, _PLAIN_TYPE = TenantSettings(), QueueSettings(), Ty
 
 
 class DispatchPolicy:
+    """A view of the settings cache, with defaults filled in. The cache must be loaded."""
+
     def __init__(self, settings: SettingsCache) -> None:
         self._settings = settings
 
@@ -37,7 +39,7 @@ class DispatchPolicy:
         return [scope for scope in scopes_of(flow) if self._of(tenant, scope).limits]
 
     def is_limited(self, tenant: str, queue: str, task_type: str) -> bool:
-        """Such a task is neither leased ahead nor prefetched, so that its lease is its start."""
+        """Whether a limit applies. Such a task is leased only when it can start at once."""
         return bool(
             self.queue(tenant, queue).key_limits or self.limited_scopes(tenant, (queue, task_type))
         )

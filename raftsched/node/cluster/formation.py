@@ -1,4 +1,4 @@
-"""How nodes come to be one cluster, and keep their copies of its map current."""
+"""Creates a cluster (`raftctl cluster init`), joins one, and keeps the node's map current."""
 
 import asyncio
 from contextlib import suppress
@@ -29,7 +29,7 @@ class Formation:
         self._adopting = asyncio.Lock()
 
     async def initialize(self, partitions: int, replicas: int, deadline: float) -> bool:
-        """Zero means the default. Returns whether this call made the cluster."""
+        """Returns whether this call created the cluster. A count of zero means the default."""
         proposed = None
         if self._identity.cluster_map is None:
             proposed = await self._found(partitions, replicas, deadline)
@@ -60,7 +60,8 @@ class Formation:
             try:
                 (await env.network.connect(address, greeting)).close()
             except FailedPrecondition as refusal:
-                # This node may have run until a moment ago. If it still does, it will say so.
+                # A refusal as a duplicate is ignored, since this node may just have restarted. If
+                # the earlier process still runs, it will stop this one.
                 return False if refusal.reason == DUPLICATE else refusal
             except Unavailable:
                 return False

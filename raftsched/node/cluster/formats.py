@@ -1,4 +1,4 @@
-"""Which formats a node knows, and which one its cluster uses.
+"""Gates new storage and message formats during a rolling upgrade.
 
 A release knows a range of formats and announces it in its greetings. The map names the one in use,
 and the catalog's leader raises that once every node knows a newer one. Until then nothing of the
@@ -24,7 +24,7 @@ class Formats:
         return cluster_map.format_version if cluster_map else self._known[0]
 
     def require(self, request: Request[Any]) -> None:
-        """Call it before a request is sent to a peer or put in a log."""
+        """Refuses a request that needs a newer format. Call it before sending or logging one."""
         if request.since_format > self.in_use:
             raise FailedPrecondition(
                 f"this needs format {request.since_format}, and the cluster uses format"
@@ -33,6 +33,7 @@ class Formats:
             )
 
     def check(self, peer: Greeting) -> None:
+        """Refuses a peer whose release shares no format with this cluster."""
         oldest, newest = peer.oldest_format_version, peer.format_version
         ours = range(self.in_use, self.in_use + 1) if self._identity.cluster_map else self._known
         if newest < ours[0] or oldest > ours[-1]:

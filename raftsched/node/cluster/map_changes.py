@@ -1,8 +1,9 @@
-"""What an operator can ask of the cluster's map, and the reasons to refuse it.
+"""The changes that an operator can make to the cluster map: drain, remove, rebalance, set policy.
 
 Each function gives the map with the change made and the replicas placed anew. Making a change twice
 is the same as making it once. These refusals go by one node's view, and spare the operator a move
-that cannot finish. What keeps a group's quorum whatever happens is `voters.next_membership`.
+that cannot finish. What keeps a group's quorum whatever happens is in
+node/replication/voter_changes.py.
 """
 
 from collections.abc import Collection
@@ -91,6 +92,7 @@ def with_standing(cluster_map: ClusterMap, node: NodeId, standing: MemberState) 
 
 
 def _replan_safely(cluster_map: ClusterMap, reachable: Reachable, fewest: int) -> ClusterMap:
+    """Places replicas anew, unless a group would have no quorum or fewer than `fewest` replicas."""
     planned, active = replan(cluster_map, reachable), cluster_map.active_nodes
     for before, after in zip(cluster_map.placements, planned.placements, strict=True):
         nodes = [node for node in after.nodes if node in active]

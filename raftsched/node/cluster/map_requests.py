@@ -1,4 +1,4 @@
-"""How a gateway changes the cluster's map."""
+"""Commits a change of the cluster map for a gateway, with compare-and-swap on its version."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ Change = Callable[[ClusterMap, Reachable], ClusterMap]
 
 
 async def change_map(node: Node, change: Change, deadline: float, *, dry_run: bool) -> ClusterMap:
-    """Returns the map with the change made. It is made again if another comes first."""
+    """Returns the changed map. If another change commits first, this one is computed again."""
     current = await node.catalog.read(ReadMap(), deadline)
     while True:
         draft = structs.replace(current, version=current.version + 1)

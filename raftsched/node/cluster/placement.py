@@ -1,4 +1,7 @@
-"""Chooses the nodes for each group: spread over zones, then even, and with few moves."""
+"""Chooses the nodes for each group's replicas.
+
+The aims, in order, are to spread a group over zones, to even out the load, and to move little.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -29,6 +32,8 @@ def place(cluster_map: ClusterMap, reachable: Collection[NodeId], *, even: bool)
 
 
 class _Layout:
+    """A placement being worked out. The first node of each group is its preferred leader."""
+
     def __init__(self, cluster_map: ClusterMap) -> None:
         self._map = cluster_map
         self._active = cluster_map.active_nodes
@@ -56,7 +61,7 @@ class _Layout:
             self._assign(group, nodes)
 
     def spread_over_zones(self) -> bool:
-        """Returns whether it moved any replica, like `level`."""
+        """Moves replicas out of zones that a group has twice. Returns whether it moved any."""
         has_moved = False
         for group, nodes in self.groups.items():
             for node in sorted(nodes, key=self._loads.__getitem__, reverse=True):
@@ -69,7 +74,10 @@ class _Layout:
         return has_moved
 
     def level(self) -> bool:
-        """The fullest nodes give first, so that none gives a replica and is then given another."""
+        """Moves replicas from full nodes to emptier ones. Returns whether it moved any.
+
+        The fullest nodes give first, so that none gives a replica away and is then given another.
+        """
         has_moved = False
         for load in range(max(self._loads.values(), default=0), 1, -1):
             for node in self._active:
@@ -78,6 +86,7 @@ class _Layout:
         return has_moved
 
     def share_leads(self) -> None:
+        """Evens out how many partitions each node is the preferred leader of."""
         while True:
             led: defaultdict[NodeId, list[int]] = defaultdict(list)
             for group, nodes in self._partitions.items():
@@ -131,7 +140,7 @@ class _Layout:
         )
 
     def _count_in_zone(self, node: NodeId, nodes: Sequence[NodeId]) -> int:
-        """How many of these nodes are in its zone."""
+        """How many of `nodes` are in the same zone as `node`."""
         return sum(self._zones[other] == self._zones[node] for other in nodes)
 
     def _assign(self, group: int, nodes: list[NodeId]) -> None:

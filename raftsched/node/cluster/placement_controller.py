@@ -1,4 +1,8 @@
-"""What the catalog's leader does to the map unasked: admit, replace, even out and upgrade."""
+"""Background placement: adds new nodes, replaces dead ones and rebalances replicas.
+
+It runs on the catalog's leader, and also raises the cluster's format after an upgrade. It only
+edits the cluster map. Each group's leader then moves its replicas to where the map says.
+"""
 
 import asyncio
 from collections.abc import Collection
@@ -19,7 +23,7 @@ CHECK_S = 0.25
 
 
 class PlacementController:
-    """It keeps nothing that a successor needs: all that is under way is in the map."""
+    """Every move under way is recorded in the map, so a new leader can carry on from there."""
 
     def __init__(self, group: Group, proposals: Proposals) -> None:
         self._group = group
@@ -35,7 +39,7 @@ class PlacementController:
             await asyncio.sleep(CHECK_S)
             stored, ours = read_map(self._group.store), self._topology.map
             assert stored is not None, "a leader has a whole state"
-            if ours.version > stored.version:  # It was handed to the nodes by a recovery.
+            if ours.version > stored.version:  # A recovery gave the nodes a newer map.
                 await self._proposals.commit(ReplaceMap(stored.version, ours))
                 continue
             draft = structs.replace(stored, version=stored.version + 1)
@@ -100,7 +104,10 @@ class PlacementController:
     def _remove_empty_members(
         self, cluster_map: ClusterMap, reachable: Collection[NodeId]
     ) -> ClusterMap:
-        """A node that is alive deletes its replicas first: once removed, it gets no more maps."""
+        """Drops the members being removed that no longer hold replicas.
+
+        A live node must delete its replicas first, because it gets no more maps once it is removed.
+        """
         empty = [
             member.node
             for member in cluster_map.members
@@ -113,7 +120,10 @@ class PlacementController:
         return without(cluster_map, empty) if empty else cluster_map
 
     def _raise_format(self, cluster_map: ClusterMap, reachable: Collection[NodeId]) -> ClusterMap:
-        """A member that is down may come back with any release, so each must be heard from."""
+        """Raises the format once every member knows a newer one.
+
+        Every member must be reachable, because one that is down may come back with any release.
+        """
         known = min(
             self._peers.greeting_of(node).format_version for node, _ in self._topology.live()
         )
@@ -126,7 +136,7 @@ class PlacementController:
 
 
 def _replace_member(cluster_map: ClusterMap, old: NodeId, new: NodeId) -> ClusterMap:
-    """A new node at the address of one that is gone is that one with its disk wiped."""
+    """Gives a lost node's replicas to the new node at its address, as after a wiped disk."""
     placements = tuple(
         each.moved_to([new if node == old else node for node in each.nodes], cluster_map.version)
         if new not in each.nodes

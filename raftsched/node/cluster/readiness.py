@@ -1,4 +1,4 @@
-"""Whether a node should be sent calls, and whether the next node may be restarted."""
+"""The readiness check, which tells load balancers and rolling restarts that a node is fit."""
 
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import Identity
@@ -11,11 +11,15 @@ class Readiness:
     def __init__(self, identity: Identity, topology: Topology, *, gateway_only: bool) -> None:
         self._identity = identity
         self._topology = topology
-        # Once is enough. A busy node that dropped out would only make the others busier.
+        # A node needs to catch up only once. If a busy node became unready again, its calls would
+        # only make the others busier.
         self._has_caught_up = gateway_only
 
     def is_ready(self) -> bool:
-        """Any leader will do, or one partition's trouble would take every node out of service."""
+        """Whether the node has caught up, and some partition has a leader.
+
+        Requiring every leader would let one failed partition take all nodes out of service.
+        """
         if (cluster_map := self._identity.cluster_map) is None:
             return False
         me = self._identity.node

@@ -1,4 +1,4 @@
-"""This node's copy of the catalog's cached records. Reading it costs a dictionary lookup.
+"""This node's in-memory copy of the catalog's settings, which is read without any call.
 
 Copies differ for a moment after each change, so no state machine may read one.
 """
@@ -43,7 +43,7 @@ class SettingsCache:
 
     @property
     def is_loaded(self) -> bool:
-        """Until it is, the absence of a limit or a token means nothing."""
+        """Until the cache is loaded, a missing limit or token does not mean that there is none."""
         return self.version != NO_VERSION
 
     async def loaded(self, deadline: float | None = None) -> None:
@@ -58,7 +58,10 @@ class SettingsCache:
         return self.version >= version
 
     def of(self, kind: RecordKind[Record]) -> Mapping[Name, Record]:
-        """The mapping is kept current, so it may be held on to."""
+        """The records of one kind, by name.
+
+        The mapping is updated in place, so callers may keep it.
+        """
         if kind.name not in self._tables:
             if not self.is_loaded:
                 raise _not_loaded()
@@ -72,7 +75,7 @@ class SettingsCache:
         return version_in(self._stored.get(kind.key(name)))
 
     def listen(self, listener: Listener) -> Callable[[], None]:
-        """It is called after the first load and each change. Returns a way to stop that."""
+        """Calls `listener` after the first load and each change. Returns a way to stop that."""
         self._listeners[listener] = None
         return lambda: self._listeners.pop(listener, None)
 

@@ -1,4 +1,4 @@
-"""Keeps the node's copy of the settings current, and on its disk.
+"""Keeps the node's settings cache up to date with the catalog, and saves it to disk.
 
 Each node announces its copy's version. One that has a replica of the catalog reads from that, and
 any node reads from a replica whose node has announced a later version.
@@ -60,7 +60,7 @@ class SettingsFollower:
                 await asyncio.sleep(RETRY_S)
 
     async def keep_saved(self) -> None:
-        """Apart from following, so that a slow or full disk holds back no change."""
+        """Saves the cache in a task of its own, so that a slow or full disk delays no change."""
         while True:
             if self._is_saved:
                 await self._unsaved.wait()
@@ -74,7 +74,7 @@ class SettingsFollower:
                 await asyncio.sleep(AFTER_DISK_FAILURE_S)
 
     def _sources(self) -> list[tuple[NodeId, Version]]:
-        """Nodes whose replicas are ahead, best first, each with the least that is worth taking."""
+        """The nodes with newer settings, newest first, each with the version to expect from it."""
         topology, ours = self._host.topology, self._cache.version
         if self._identity.cluster_map is None:
             return []
@@ -85,7 +85,7 @@ class SettingsFollower:
             and (replica := topology.replicas(CATALOG).get(node)) is not None
             and replica.role is not ReplicaRole.STOPPED
         ]
-        # A follower's replica may be far behind, which is no place to start from.
+        # The first load does not come from a local follower, which may be far behind.
         group = self._replicas.groups.get(CATALOG)
         if group is not None and not group.is_restoring and (ours != NO_VERSION or group.duties):
             try:
@@ -96,7 +96,7 @@ class SettingsFollower:
         return sorted(sources, key=lambda source: source[1], reverse=True)
 
     async def _fetch(self, node: NodeId, at_least: Version) -> None:
-        """The pages are of different versions, so the cache moves only after the last."""
+        """Reads the changes from a node. Pages differ in version, so all are applied together."""
         ask, through = self._host.calls.ask, self._cache.version
         records: dict[bytes, bytes | None] = {}
         delta = await ask(node, CATALOG, ReadChanges(through))

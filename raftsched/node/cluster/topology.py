@@ -1,4 +1,4 @@
-"""The cluster as this node sees it: who answers, who leads, and whose clock is off."""
+"""This node's view of the cluster: which nodes are up, who leads, and whose clock is off."""
 
 from collections.abc import Iterator, Sequence
 
@@ -38,7 +38,7 @@ class Topology:
                 yield node, status
 
     def able_to_hold(self) -> frozenset[NodeId]:
-        """The nodes that can be reached, but for gateways."""
+        """The reachable nodes that can hold replicas, which excludes gateway-only nodes."""
         return frozenset(
             node for node, _ in self.live() if not self._peers.greeting_of(node).gateway_only
         )

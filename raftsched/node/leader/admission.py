@@ -1,4 +1,7 @@
-"""When a partition's leader turns a write away. A refusal changes nothing, and may be retried."""
+"""Refuses writes when a partition is overloaded or a disk is nearly full.
+
+A refusal changes nothing, so the caller may retry.
+"""
 
 from raftsched import limits
 from raftsched.errors import ResourceExhausted
@@ -14,8 +17,8 @@ def overloaded(group: Group) -> ResourceExhausted:
 
 
 def admit_new_work(group: Group, proposals: Proposals) -> None:
-    """For a write that adds to what the partition must store and do."""
-    # Any replica counts: they all hold the same data, and one that fills up is a copy lost.
+    """Checks a write that adds to what the partition must store and do."""
+    # Any replica's disk counts, since all store the same data and a full one is a lost copy.
     for node, status in group.host.topology.live():
         if status.disk_nearly_full and group.id in status.replicas:
             raise ResourceExhausted(
@@ -28,6 +31,9 @@ def admit_new_work(group: Group, proposals: Proposals) -> None:
 
 
 def admit_other_write(group: Group, proposals: Proposals) -> None:
-    """Gateways bound what they await, but a write stays queued here after they give up on it."""
+    """Checks any other write, against a higher limit.
+
+    Gateways limit their own calls, but a write stays queued here after its gateway has given up.
+    """
     if proposals.queued_bytes > limits.MAX_QUEUED_BYTES:
         raise overloaded(group)

@@ -1,4 +1,8 @@
-"""Reads the near time buckets into a timing wheel, and fires timers as they fall due."""
+"""Fires timers: moves scheduled tasks into their ready lanes as they fall due.
+
+Timers are stored in buckets of time. Only the nearest are loaded into a timing wheel, so memory
+does not grow with the number of scheduled tasks.
+"""
 
 import asyncio
 from itertools import islice
@@ -41,7 +45,7 @@ class Firing:
                 self._wheel.add(keys.time_ms_of(key), key)
                 self._wakeup.notify()
         if len(self._wheel) > 2 * self._budget:
-            self._wheel = None  # Read the nearest again.
+            self._wheel = None  # The wheel is too large, so `run` reloads the nearest timers.
 
     async def run(self) -> None:
         while True:
@@ -54,7 +58,7 @@ class Firing:
                 self._cursor = b""
             self._wheel.advance(horizon_ms)
             more_to_load = self._load(self._wheel, horizon_ms)
-            # Waiting out half of the head start gathers the timers that follow into the same entry.
+            # Firing waits out half its head start, so that later timers share the same entry.
             next_ms, wait_ms = self._wheel.next_due_ms(), LONGEST_WAIT_MS
             if next_ms is not None:
                 wait_ms = min(wait_ms, next_ms + self._ahead_ms // 2 - horizon_ms)
@@ -64,6 +68,7 @@ class Firing:
                 await self._wakeup.wait(0 if more_to_load else wait_ms / 1000)
 
     def _load(self, wheel: TimingWheel, horizon_ms: int) -> bool:
+        """Adds the next stored timers to the wheel. Returns whether there may be more to load."""
         end_ms = (horizon_ms // keys.BUCKET_MS + NEAR_BUCKETS) * keys.BUCKET_MS
         end = keys.segment(keys.TIMERS, end_ms)
         if self._cursor >= end or len(wheel) >= self._budget:

@@ -1,4 +1,4 @@
-"""A partition's leader: it starts the duties, and passes each request to the one that it is for."""
+"""A partition's leader, which starts its background duties and routes requests to them."""
 
 from typing import cast
 
@@ -39,6 +39,8 @@ from raftsched.storage import keys
 
 
 class PartitionLeader(GroupReconciler):
+    """Exists for one term of leadership, so nothing in its memory survives a failover."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         proposals = self.proposals
@@ -71,6 +73,7 @@ class PartitionLeader(GroupReconciler):
         return self._time.stamp_us()
 
     def observe(self, applied: Applied) -> None:
+        """Shows each duty what a log entry has just changed."""
         self.group.host.meters.add(applied.activity)
         self._firing.observe(applied)
         self._board.observe(applied)

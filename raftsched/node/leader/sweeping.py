@@ -1,4 +1,4 @@
-"""Expires tasks whose start deadline has passed, and sweeps history that has had its time."""
+"""Expires tasks that have missed their start deadline, and deletes history past its retention."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Callers that wait for a task to finish."""
+"""Holds calls that wait for a task to finish, and wakes them when it does."""
 
 import asyncio
 from collections.abc import Callable

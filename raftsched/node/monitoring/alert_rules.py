@@ -1,4 +1,4 @@
-"""What counts as trouble, in a queue or in a node."""
+"""The conditions under which a queue or a node raises an alert."""
 
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -15,7 +15,7 @@ from raftsched.node.network.router import group_name
 Found = tuple[tuple[str, str, AlertKind], str]  # an alert's name, and its summary
 
 LATE_SHARE = 0.01
-FEWEST_ATTEMPTS = 20  # to judge a failure rate by
+FEWEST_ATTEMPTS = 20  # With fewer, the failure rate is not judged.
 
 
 def of_queues(

@@ -1,4 +1,4 @@
-"""A duty of the catalog's leader: it looks for trouble, and logs a notice of each change."""
+"""Checks the alert rules on the catalog's leader, and commits a notice when an alert changes."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -19,9 +19,9 @@ from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 
 CHECK_S = 5
-# An alert begins, or ends, when this many looks in a row say so. A restart raises none.
+# An alert fires, or resolves, after this many consecutive checks, so a restart raises none.
 STEADY_CHECKS = 3
-# Dead letters that follow a queue's first are told of together, this long after the last notice.
+# After a queue's first dead letter, further ones are reported together, at most this often.
 GROUPING_US = 5 * MINUTE_US
 NOTICES_A_STEP = 100
 
@@ -32,12 +32,13 @@ class Alerter:
         self._host = group.host
         self._proposals = proposals
         self._reader = ClusterReader(group.host)
-        self._streaks: Counter[Name] = Counter()  # in a row that disagree with what is stored
-        # The numbers change at every look, so they are kept here and not in the log.
+        # For each alert, how many consecutive checks have disagreed with its stored state.
+        self._streaks: Counter[Name] = Counter()
+        # Summaries change at every check, so they are kept in memory and not in the log.
         self._summaries: dict[Name, str] = {}
 
     def up_to_date(self, alert: Alert) -> Alert:
-        """A stored alert, with the summary of the latest look that found its trouble."""
+        """A stored alert, with the summary from the latest check that found its condition."""
         return structs.replace(alert, summary=self._summaries.get(alert.name, alert.summary))
 
     async def run(self) -> None:
@@ -73,7 +74,8 @@ class Alerter:
         dead = {
             name[:2]: stored.pop(name) for name in list(stored) if name[2] == AlertKind.DEAD_LETTERS
         }
-        if len(backlogs) < len(topology.map.partitions):  # No news is no good news.
+        if len(backlogs) < len(topology.map.partitions):
+            # A silent partition must not resolve a queue's alert.
             found = {name: "" for name in stored if name[0]} | found
         return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
 
@@ -103,7 +105,7 @@ def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[N
 def _of_dead_letters(
     stored: dict[Name, Alert], answers: dict[int, Findings], now_us: int
 ) -> Iterator[Alert]:
-    """Such an alert fires for as long as its queue has any."""
+    """The notices about dead letters. Such an alert fires as long as its queue has any."""
     latest: defaultdict[Name, dict[int, DeadLetterArrivals]] = defaultdict(dict)
     for name, alert in stored.items():
         latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
@@ -124,7 +126,7 @@ def _of_dead_letters(
 
 
 def _since(earlier: DeadLetterArrivals, later: DeadLetterArrivals) -> int:
-    """A count that has not grown has begun again, unless nothing has arrived."""
+    """How many arrived between two readings. A changed count that did not grow has been reset."""
     if later == earlier:
         return 0
     return later.count - earlier.count if later.count > earlier.count else later.count

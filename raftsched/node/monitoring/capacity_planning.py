@@ -1,4 +1,4 @@
-"""How many slots keep a queue within its lateness budget."""
+"""Computes how many worker slots a queue needs to stay within its lateness budget."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -12,10 +12,11 @@ _ROUNDING = 1e-6
 def slots_by_minute(
     minutes: Mapping[int, Sequence[float]], count: int, run_s: float, budget_s: float
 ) -> Iterator[tuple[int, int]]:
-    """Given the tasks due in each second of the minutes that have any, of `count` from 0 on.
+    """Yields each minute that has tasks, with the slots that it needs.
 
-    The tasks of any window must have started by its last second plus the budget, and a slot starts
-    one at once and another after each run. The window that asks for the most decides.
+    `minutes` holds the tasks due in each second, for those of the first `count` minutes that have
+    any. The tasks of any window must have started by its last second plus the budget, and a slot
+    starts one at once and another after each run. The window that needs the most slots decides.
     """
 
     def slots(tasks: float, window_s: int) -> float:

@@ -1,4 +1,4 @@
-"""Asks every node or every partition, and puts the answers together."""
+"""Gathers activity, backlogs and dead letters from every node or partition."""
 
 import asyncio
 from collections import defaultdict
@@ -24,7 +24,7 @@ Findings = list[tuple[QueueName, Any]]
 
 
 async def survey(router: Router, partition: int, asked: Survey, timeout_s: float) -> Findings:
-    """All of its pages, each of which may take this long."""
+    """Reads every page of one partition's answer. The timeout applies to each page."""
     found: Findings = []
     while True:
         request: Request[Any] = asked
@@ -45,7 +45,7 @@ def total_backlogs(by_partition: Mapping[int, Findings]) -> dict[QueueName, Back
 
 
 class ClusterReader:
-    """Whoever does not answer within a second is left out."""
+    """Leaves out any node or partition that does not answer within a second."""
 
     def __init__(self, host: Host) -> None:
         self._host = host

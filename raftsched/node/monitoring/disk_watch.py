@@ -9,7 +9,7 @@ from raftsched.node.environment import Environment
 from raftsched.storage.interface import StorageError
 
 CHECK_S = 0.5
-# The alarm ends with this much more room than it began with, so that it does not flap.
+# The alarm clears only at this multiple of the threshold, so that it does not flap.
 CLEARING_MARGIN = 1.1
 
 
@@ -21,7 +21,7 @@ class DiskWatch:
 
     async def run(self) -> None:
         while True:
-            # Whatever else fails on that disk stops a replica, and is reported that way.
+            # Any other failure of the disk stops a replica, and is reported that way.
             with suppress(StorageError):
                 self._check()
             await asyncio.sleep(CHECK_S)

@@ -1,4 +1,4 @@
-"""Every tenant's forecast, for the metrics. It is made apart from scrapes, which cannot wait."""
+"""Caches the forecast of all tenants for the metrics, since a scrape cannot wait for a new one."""
 
 import asyncio
 from collections import defaultdict
@@ -15,7 +15,7 @@ from raftsched.storage import keys
 
 HORIZONS_MINUTES = 5, 15, 60
 FRESH_S = 30
-STALE_S = 300  # The last one stands this long while a partition is down.
+STALE_S = 300  # The last forecast is served this long while a partition is down.
 SCRAPE_WAIT_S = 3
 TENANT_TIMEOUT_S = 10
 

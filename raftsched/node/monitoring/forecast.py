@@ -1,4 +1,7 @@
-"""What falls due in each queue, from the partitions' counters. It works in short turns."""
+"""Forecasts a tenant's load: the tasks due in each queue and minute, and the slots they need.
+
+It reads the partitions' counters and not their tasks, and yields to the event loop often.
+"""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -37,7 +40,7 @@ class Minute:
 
 @dataclass
 class QueueForecast:
-    """One queue's. Minutes count from the present one."""
+    """The forecast for one queue. Minutes count from the present one."""
 
     run_times: RunTimes = field(default_factory=RunTimes)
     seconds: dict[int, list[float]] = field(default_factory=dict)  # by minute
@@ -147,7 +150,10 @@ class Forecast:
             await self._step()
 
     def _seconds(self, queue: str, minute: int) -> list[float] | None:
-        """To add to. None if the queue is not asked for, or if there is no more room."""
+        """A minute's counts by second, to add to.
+
+        None if the queue is unwanted or memory is used up.
+        """
         if self._only_queue not in ("", queue):
             return None
         minute -= self.first_minute

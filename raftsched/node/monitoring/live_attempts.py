@@ -1,4 +1,4 @@
-"""The progress and logs of the running attempts whose workers are at this node."""
+"""Holds in memory the progress and logs of running attempts whose workers use this node."""
 
 from collections import Counter
 
@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from raftsched import limits
 
-# Tenant, session, task id and token. With the session, only a lease's holder can speak for it.
+# Tenant, session, task id and token. The session is included so that only the lease's holder can
+# report on an attempt.
 Lease = tuple[str, bytes, str, int]
 
 _OVERHEAD_BYTES = limits.KIB
@@ -27,7 +28,7 @@ class LiveAttempt(Struct, array_like=True, gc=False):
 
 
 class LiveAttempts:
-    """One is asked for only while its lease lasts, so the ended ones can wait to be pushed out."""
+    """A bounded cache. Ended attempts are never asked for, so they are left to be evicted."""
 
     def __init__(self) -> None:
         self._latest: dict[str, dict[Lease, LiveAttempt]] = {}  # by tenant, the stalest first
@@ -44,7 +45,7 @@ class LiveAttempts:
             self._drop(next(iter(self._latest[largest])))
 
     def find(self, leases: list[Lease]) -> dict[int, LiveAttempt]:
-        """By their places in the list."""
+        """The attempts that are known, by their positions in `leases`."""
         found = (self._latest.get(lease[0], {}).get(lease) for lease in leases)
         return {position: live for position, live in enumerate(found) if live is not None}
 

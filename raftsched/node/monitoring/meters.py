@@ -1,4 +1,7 @@
-"""What this node has done since it started, in bounded memory. Leaders count for partitions."""
+"""Counts this node's activity since it started, in bounded memory.
+
+A partition's activity is counted by its leader alone.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -15,7 +18,7 @@ Key = TypeVar("Key")
 HISTORY_STEP_S = 5
 HISTORY_STEPS = 120
 RECENT_MINUTES = 5
-OTHER = "(other)", "(other)"  # No name has brackets.
+OTHER = "(other)", "(other)"  # No real name has parentheses.
 
 
 class NodeActivity(Struct, array_like=True):
@@ -59,14 +62,14 @@ class Meters:
             self._by_queue.add(now_us, name, activity)
 
     def label_of(self, name: QueueName) -> QueueName:
-        """The first queues that it meets keep their names in metrics, and the rest share one."""
+        """A queue's labels in metrics. Past a limit, further queues share the label `OTHER`."""
         if name not in self.totals:
             name = name if len(self.totals) < limits.MAX_LABELLED_QUEUES else OTHER
             self.totals.setdefault(name, Activity())
         return name
 
     def activity_of(self, tenant: str) -> NodeActivity:
-        """With no tenant, the recent activity of all."""
+        """A tenant's recent activity, or that of all tenants if `tenant` is empty."""
         now_us = self.clock.wall_us()
         recent: defaultdict[QueueName, Activity] = defaultdict(Activity)
         for _, span in self._by_queue.within_reach(now_us):

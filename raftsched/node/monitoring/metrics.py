@@ -1,4 +1,4 @@
-"""A node's Prometheus metrics. Those of queues are for the partitions that it leads."""
+"""Exports a node's Prometheus metrics. Queue metrics cover only the partitions that it leads."""
 
 import asyncio
 from bisect import bisect_left
@@ -100,7 +100,8 @@ class Metrics:
                 counts[*name, "scheduled"] += by_state[State.SCHEDULED] + by_state[State.RETRYING]
         for name, backlog in self._backlogs.items():
             if (label := label_of(name)) == OTHER and self._is_paused(name):
-                # No rule can tell it from the other queues here, so it must not look stuck.
+                # An alert rule cannot tell that this queue is paused, since it shares its label. So
+                # its age is left out, or it would look stuck.
                 backlog = Backlog(backlog.queued)
             backlogs[label].add(backlog)
         for name, backlog in backlogs.items():
@@ -120,7 +121,7 @@ class Metrics:
         return settings.is_loaded and DispatchPolicy(settings).queue(*name).paused
 
     def _last_dead_letters(self) -> Metric:
-        """It comes from the replicated state, so unlike a counter it outlives a restart."""
+        """Reads the times from the replicated state, so unlike a counter they survive a restart."""
         times: defaultdict[QueueName, float] = defaultdict(float)
         for found in self._dead_letters.values():
             for name, dead_letters in found:

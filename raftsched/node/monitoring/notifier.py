@@ -1,4 +1,4 @@
-"""A duty of the catalog's leader: it calls each webhook until that has taken its notices."""
+"""Delivers alert notices to webhooks from the catalog's leader, in order and with retries."""
 
 import asyncio
 import hmac
@@ -40,7 +40,7 @@ class Notifier:
         self.news = Wakeup()
 
     async def run(self) -> None:
-        """Each is served apart, so that one that is down holds up no other."""
+        """Serves each webhook separately, so that one that is down holds up no other."""
         while True:
             for (name,), _ in self._reader().scan(WEBHOOKS):
                 if name not in self._served:
@@ -50,7 +50,7 @@ class Notifier:
 
     async def _serve(self, name: str) -> None:
         retry_s, singly_through, rejected_through = FIRST_RETRY_S, 0, 0
-        tried: set[int] = set()  # out of turn, since the last progress
+        tried: set[int] = set()  # notices sent out of order since the last progress
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
             most = 1 if webhook.delivered < singly_through else NOTICES_A_CALL
             if not (notices := notices_after(self._reader(), webhook.delivered, most)):
@@ -71,7 +71,8 @@ class Notifier:
                     await asyncio.sleep(retry_s)
                     retry_s = min(2 * retry_s, LONGEST_RETRY_S)
                     continue
-                # It is up, but may have come up only just now.
+                # The webhook is up, but may have only just recovered, so the notice gets one more
+                # try before it is dropped.
                 if await self._takes(webhook, own):
                     await self._proposals.commit(NoteCall(name, last, ""))
                 else:
@@ -91,10 +92,10 @@ class Notifier:
     async def _takes_a_later_one(
         self, name: str, webhook: Webhook, after: int, tried: set[int]
     ) -> bool:
-        """A webhook that is down answers like one that fails on one notice. This tells them apart.
+        """Sends a later notice, to tell a webhook that is down from one that fails on one notice.
 
-        The newest goes first, as the most urgent. It is sent again in its turn, so that the last
-        word on each alert is the right one.
+        The newest is tried first, as the most urgent. It is sent again in its turn, so that the
+        webhook ends up with each alert's latest state.
         """
         later = dict(_only_for(name, notices_after(self._reader(), after, MAX_KEPT_NOTICES)))
         if not later:

@@ -1,4 +1,4 @@
-"""When the schedules that share a rule will have their tasks fall due."""
+"""Projects when a recurring schedule's tasks will fall due, for the forecast."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from raftsched.timing.zones import is_known_zone
 def project(
     recurrence: Recurrence, jitter_us: int | None, now_us: int, end_us: int
 ) -> Iterator[tuple[int, int, float]]:
-    """Spans, one a minute at most: the first second, the seconds, and one schedule's ticks."""
+    """Yields (first second, length in seconds, ticks) for one schedule, at most once a minute."""
     calendar, first_s = recurrence.calendar, now_us // SECOND_US
     if calendar.reads_zone and not is_known_zone(calendar.zone):
         return

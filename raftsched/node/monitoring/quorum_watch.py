@@ -22,7 +22,7 @@ from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.storage.interface import StorageError
 
-# Far longer than an election, or than a restart of all nodes at once.
+# This many checks take far longer than an election, or than a restart of all nodes at once.
 LEADERLESS_CHECKS = 6
 SUMMARY = "it reaches no majority of the catalog, so tasks may have stopped and no alert can follow"
 
@@ -43,7 +43,7 @@ class QuorumWatch:
                     await self._resolve()
                 continue
             checks += 1
-            # Of the replicas that reach each other, one speaks for all.
+            # Of the replicas that reach each other, only the lowest node sends the alert.
             speaker = min(topology.replicas(CATALOG), default=None)
             if checks >= LEADERLESS_CHECKS and speaker == topology.me:
                 await self._fire()
@@ -66,13 +66,13 @@ class QuorumWatch:
         await asyncio.gather(*(self._tell(n, webhooks[n], alert) for n, alert in ended.items()))
 
     async def _tell(self, name: str, webhook: Webhook, alert: Alert) -> None:
-        # The log numbers its notices from 1 up, so this one cannot be taken for a repeat of those.
+        # Ordinary notices have positive numbers, so a negative one is never taken for a repeat.
         number = -(alert.notice_us // SECOND_US)
         try:
             with suppress(InvalidArgument):  # It would be rejected again.
                 await call(self._host, webhook, [(number, alert)])
         except Unavailable:
-            return  # The next look tries again.
+            return  # The next check tries again.
         if alert.is_resolved:
             del self._told[name]
         else:

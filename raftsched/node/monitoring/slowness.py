@@ -64,16 +64,16 @@ class Slowness:
         latest, self._worst, self._second_began_us = self._worst, _NO_DELAYS, now_us
         self._seconds.append(latest)
         usual = Delays(*map(median_low, zip(*self._seconds, strict=True)))
-        # Nodes' seconds do not end together. Each shows the others its worse figure and judges
-        # itself by its better one, so none stands out when all slow down or recover at once.
+        # Nodes do not measure over the same seconds. So each publishes its worse figure and judges
+        # itself by its better one, and none stands out when all slow down or recover at once.
         self.delays = Delays(*map(max, usual, latest))
         self._judge(now_us, Delays(*map(min, usual, latest)), others)
-        # An idle disk shows no delay: it would pass for a fast one, or for one that has recovered.
+        # An idle disk shows no delay and would pass for a fast one, so it is probed with a sync.
         if self.is_disk_in_doubt or any(each.is_disk_in_doubt for each in others.values()):
             self._replicas.probe_disk()
 
     def _other_members(self) -> dict[NodeId, PeerStatus]:
-        """Those that hold replicas, can be reached and are of a release that measures delays."""
+        """The other reachable nodes that hold replicas and whose release measures delays."""
         cluster_map, me = self._identity.cluster_map, self._identity.node
         if cluster_map is None or not self._identity.replicas:
             return {}
@@ -85,7 +85,8 @@ class Slowness:
 
     def _links_us(self, now_us: int, others: dict[NodeId, PeerStatus]) -> int:
         """The round trip to the nearer half of the others, which is what a commit waits for."""
-        # An echo waits up to a heartbeat at each end. One from an earlier run means nothing.
+        # An echoed timestamp waits up to a heartbeat at each end, which is subtracted. One from
+        # before this process started is ignored.
         round_trips_us = [
             max(now_us - status.echo_us - 2 * self._heartbeat_us, 0)
             for status in others.values()

@@ -1,4 +1,4 @@
-"""Calls a webhook over the real network."""
+"""The HTTP client for webhooks. Simulations replace it through `Environment.post`."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ import aiohttp
 from raftsched.errors import InvalidArgument, Unavailable
 
 TIMEOUT_S = 10
-# These find fault with the body, so sending it again is useless. Any other status, such as 401 or
-# 404, is about the endpoint: it would refuse every notice alike, and takes them once it is mended.
+# These statuses reject the body, so sending it again is useless. Any other, such as 401 or 404, is
+# about the endpoint, which will accept the same notices once it is fixed.
 _REJECTIONS = 400, 409, 413, 422
 
 

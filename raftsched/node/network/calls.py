@@ -38,12 +38,15 @@ class Calls:
         self._peers = peers
         self._serve = serve
         self._tasks = tasks
-        # Random, so that an answer meant for this node's previous run matches no call.
+        # The first number is random, so an answer meant for an earlier process matches no call.
         self._last_number = first_number
         self._awaited: defaultdict[NodeId, dict[int, asyncio.Future[Raw]]] = defaultdict(dict)
 
     async def ask(self, node: NodeId, group: int, request: Request[Answer]) -> Answer:
-        """One try. Raises OutcomeUnknown if the request left and the node fell silent."""
+        """Makes one attempt.
+
+        Raises OutcomeUnknown if the request was sent and the node fell silent.
+        """
         self._peers.formats.require(request)
         if node == self._me:
             return cast(Answer, await self._serve(node, group, request))

@@ -1,4 +1,4 @@
-"""The node's certificate: it follows its directory, and warns before it expires."""
+"""The node's TLS certificate, which is reloaded when its files change and warns before expiry."""
 
 import asyncio
 import ssl
@@ -19,7 +19,7 @@ _REPEAT_WARNING_US = HOUR_US
 
 
 class NodeCertificate:
-    """Files that cannot be used are an error at the start, and later an alarm."""
+    """Unusable files are an error at startup. Later they raise an alarm, and the old ones serve."""
 
     def __init__(self, directory: Path, clock: Clock) -> None:
         self._directory = directory
@@ -44,7 +44,7 @@ class NodeCertificate:
         return f"{what} {'expired' if end < now else 'expires'} at {spell(end)}; renew it"
 
     async def follow(self, on_change: Callable[[Bundle], Awaitable[None]]) -> None:
-        """`on_change` is given the bundle that has been replaced."""
+        """Reloads the files as they change, and calls `on_change` with the replaced bundle."""
         warned, warned_us = "", 0
         while True:
             alarm, now_us = self.alarm, self._clock.monotonic_us()
@@ -60,7 +60,8 @@ class NodeCertificate:
 
     def _reload(self) -> None:
         try:
-            # Reading a key can take tens of milliseconds, and a new one has a new certificate.
+            # Only the certificates are compared. Reading a key can take tens of milliseconds, and a
+            # new key always comes with a new certificate.
             names = files.CERTIFICATE, files.AUTHORITIES
             found = [files.read_certificates(self._directory / name) for name in names]
             if found != [self.bundle.chain, self.bundle.authorities]:
@@ -83,7 +84,7 @@ class NodeCertificate:
         self.serving = serving  # for the HTTP port
 
     def _context(self, bundle: Bundle, side: int) -> ssl.SSLContext:
-        """For links between nodes."""
+        """A TLS context for links between nodes."""
         context = ssl.SSLContext(side)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         # Every node is trusted alike, and may move, so the link checks only that it is a node.

@@ -22,9 +22,9 @@ _NO_IPV6 = errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL
 
 
 class Listener:
-    """When it is full it turns the newcomer away, or with `drops_oldest` makes room for it.
+    """When full, it refuses a new connection, or with `drops_oldest` closes the oldest one.
 
-    `tls` is asked for each connection, so that a renewed certificate is used at once.
+    `tls` is called for each connection, so that a renewed certificate is used at once.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Listener:
             )
 
     def close(self) -> None:
-        """Connections that are established stay open."""
+        """Stops accepting. Connections that are established stay open."""
         self._tasks.cancel()
 
     async def _accept(self, port: socket.socket) -> None:

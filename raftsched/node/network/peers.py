@@ -1,4 +1,8 @@
-"""Links to the other nodes: one each way for each pair, shared by all groups."""
+"""Keeps the links to the other nodes: one in each direction, shared by all Raft groups.
+
+Messages are batched into checksummed frames. This module also refuses nodes of other clusters,
+removed nodes, and a second process that was started on a copy of a node's data directory.
+"""
 
 import asyncio
 import zlib
@@ -22,21 +26,23 @@ from raftsched.timing.cluster_time import ClockReadings
 FRAME_BYTES = 2 * MIB  # A frame stops growing here.
 MAX_QUEUED_BYTES = 64 * MIB
 REDIAL_S = 0.2
-# A link that a partition has cut can stay open for minutes after the network heals.
+# A link is dropped after this much silence. One that a network partition has cut can otherwise stay
+# open, and useless, for minutes after the network heals.
 SILENCE_US = 3 * SECOND_US
 FORGET_ADDRESS_US = 10 * MINUTE_US
-# A copy that a supervisor starts again and again keeps its alarm up.
+# A duplicate's alarm lasts this long, so it stays up while a supervisor keeps restarting it.
 COPY_MEMORY_US = MINUTE_US
 # Of two processes of one node that started within this time, the run ids decide which stops.
 SAME_START_US = SECOND_US // 4
-# Release 0.1.0 tells no uptime. A process gives way to it only if it has just started itself.
+# Release 0.1.0 reports no uptime, so this is assumed. A process then stops in its favour only if it
+# has just started itself.
 ASSUMED_UPTIME_US = 10 * SECOND_US
 
 _decode_frame = msgpack.Decoder(Frame).decode
 
 
 def sealed(frame: bytes) -> bytes:
-    """TCP's own checksum misses some damage, and one wrong byte could go into every log."""
+    """Appends a checksum. TCP's own misses some damage, and a wrong byte could reach every log."""
     return frame + zlib.crc32(frame).to_bytes(4, "little")
 
 
@@ -59,6 +65,8 @@ class DuplicateNode:
 
 @dataclass
 class Peer:
+    """Another node, with its two links and the messages queued for it."""
+
     greeting: Greeting
     cluster_id: str = ""
     heard_us: int = 0
@@ -120,7 +128,7 @@ class Peers:
             self.dial(greeting.peer_address)
             self._dialled[greeting.peer_address].notify()
         elif greeting.run_id != self._run_id:
-            # It is answered all the same: the answer is its proof, should it be the newer one.
+            # The copy still gets an answer, which tells it to stop if it is the newer process.
             self._meet_own_copy(greeting)
         self._receivers += 1
         return _Receiver(self, greeting, self._receivers)
@@ -192,7 +200,7 @@ class Peers:
                 peer.writer.cancel()
 
     def forget_departed(self) -> list[NodeId]:
-        """Gateways and removed members come and go for years. Returns those that were forgotten."""
+        """Forgets long-silent gateways and former members, and returns their ids."""
         long_ago_us = self._env.clock.monotonic_us() - FORGET_ADDRESS_US
         gone = [
             node
@@ -231,10 +239,10 @@ class Peers:
         return peer
 
     def _replace_process(self, peer: Peer, newcomer: Greeting, now_us: int) -> None:
-        """A node has started again, perhaps elsewhere, or a copy of it has started beside it.
+        """Handles a new process with a known node's id, which is either a restart or a copy.
 
         Two processes must never act as one replica, so the newcomer is refused while the earlier
-        one is heard. After a restart or a move that ends within an election timeout.
+        one is heard. After a restart or a move, the refusals end within an election timeout.
         """
         if peer.receiver is not None and now_us - peer.heard_us < self._fresh_us:
             first_us = peer.duplicate.first_refused_us if peer.duplicate else now_us
@@ -251,10 +259,11 @@ class Peers:
             self._closed(peer.receiver)
 
     def _meet_own_copy(self, copy: Greeting) -> None:
-        """Another process has this node's id. Only such direct proof ever stops a node.
+        """Handles another process with this node's id: the newer of the two stops.
 
-        Uptimes are compared, and not times of day, because a clock may be wrong. The twin's was
-        read a moment ago, so delay can only make it seem the newer, and never stops the original.
+        Only such direct contact ever stops a node. Uptimes are compared, and not times of day,
+        because a clock may be wrong. The other's uptime was read a moment ago, so delay can only
+        make it seem newer, and never stops the original.
         """
         head_start_us = SAME_START_US if copy.run_id > self._run_id else 0
         uptime_us = copy.uptime_us if copy.run_id else ASSUMED_UPTIME_US
@@ -294,7 +303,7 @@ class Peers:
                         return
                     self._meet_own_copy(sender.greeting)
                 elif self._is_removed(sender.greeting.node_id):
-                    sender.close()  # It dials back, and is told.
+                    sender.close()  # It dials back, and is then told that it was removed.
                 else:
                     await self._use(sender)
                     answered_us = clock.monotonic_us()
@@ -304,7 +313,7 @@ class Peers:
         self.refusals.pop(address, None)
 
     def _is_lasting(self, address: str) -> bool:
-        """A member that was started without --join depends on being dialled, however late."""
+        """Whether to dial the address forever. A member started without --join relies on that."""
         node = self._node_at.get(address, 0)
         return address in self._env.join or (
             self._is_member(node)
@@ -316,7 +325,7 @@ class Peers:
         node = sender.greeting.node_id
         try:
             peer = self._meet(sender.greeting)
-        except FailedPrecondition:  # It is a rival, which has been noted.
+        except FailedPrecondition:  # It is a duplicate, which `_meet` has recorded.
             sender.close()
             return
         if peer.writer is not None:  # It has two addresses, and the other is in use.

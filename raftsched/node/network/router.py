@@ -1,4 +1,4 @@
-"""Gets a request to its group's leader, whoever that is by now."""
+"""Routes a request to its group's current leader, and retries when the leader changes."""
 
 import asyncio
 from typing import cast
@@ -64,6 +64,7 @@ class Router:
     async def read(
         self, group: int, query: Request[Answer], deadline: float, *, stale: bool
     ) -> Answer:
+        """Asks the leader, or with `stale` any voting replica, preferably this node's own."""
         if not stale:
             return await self.ask(group, query, deadline)
         holders = [

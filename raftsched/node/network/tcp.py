@@ -50,7 +50,7 @@ class _Connection:
         return await self.reader.readexactly(size)
 
     def require_node(self) -> None:
-        """The same authority signs operators' certificates."""
+        """Refuses a certificate that is not a node's, since the same authority signs operators'."""
         if (tls := self.writer.get_extra_info("ssl_object")) is not None:
             presented = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True))
             if holder_of(presented) is not Holder.NODE:
@@ -119,6 +119,8 @@ class TcpNetwork:
 
 
 class PeerListener:
+    """Accepts links from other nodes, and passes their frames to `Peers`."""
+
     def __init__(
         self, peers: Peers, address: Address, certificate: NodeCertificate | None = None
     ) -> None:
@@ -140,7 +142,7 @@ class PeerListener:
         await self._listener.start(self._address)
 
     async def renew(self, replaced: Bundle) -> None:
-        """Links outlive a certificate, unless an authority is trusted no more."""
+        """Keeps links open when the certificate changes, unless an authority was dropped."""
         assert self._certificate is not None
         if not set(replaced.authorities) <= set(self._certificate.bundle.authorities):
             self._close_links()

@@ -1,1 +1,5 @@
-"""A node's part in a backup, a restore, and the recovery of a group that has lost its majority."""
+"""A node's part in backups, restores, and recovering a group that has lost its majority.
+
+service.py answers the requests. snapshots.py serves a backup, restorer.py loads one, and
+coordinator.py runs `raftctl cluster recover`.
+"""

@@ -2,7 +2,7 @@
 
 First the lost nodes are fenced at every survivor, so that nothing more can commit in those groups.
 Then the most complete replica of each becomes its only voter, and the catalog's leader grows it
-again like any group that is short of replicas. Each step is durable, and a second run picks up.
+again like any group that is short of replicas. Each step is durable, so a second run resumes it.
 """
 
 import asyncio
@@ -29,7 +29,10 @@ class Coordinator:
         return assess(await self._survey_twice())
 
     async def recover(self, node_names: set[str], groups: set[int]) -> Losses:
-        """Gives up no node or group but these. The caller bounds how long it takes."""
+        """Recovers, unless more is lost than these nodes and groups.
+
+        The caller must bound how long it takes.
+        """
         surveys = await self._survey_twice()
         losses = assess(surveys)
         lost_ids = {group.id for group in losses.groups}
@@ -43,7 +46,8 @@ class Coordinator:
         fenced = map_after(losses, surveys)
         for node in surveys:
             await self._ask(node, CATALOG, FoundCluster(fenced))
-        # One of these may hold more than the seed. Started again, it would never agree with it.
+        # Stopped replicas are deleted. One may hold more than the replica that the group restarts
+        # from, and if it ran again it would never agree with that one.
         for group in losses.groups:
             for node in group.stopped_on:
                 await self._ask(node, group.id, Discard())
@@ -54,7 +58,10 @@ class Coordinator:
         return losses
 
     async def _reseed(self, surveys: Surveys, lost_ids: set[int]) -> bool:
-        """Returns whether any was still lost. One with no replica waits for an empty one."""
+        """Restarts each lost group from its best replica, and returns whether any was still lost.
+
+        A group with no replica at all waits until an empty one has been created.
+        """
         still_lost = [group for group in assess(surveys).groups if group.id in lost_ids]
         for group in still_lost:
             if group.best is not None:

@@ -1,4 +1,4 @@
-"""Works out from the surviving nodes' word which groups have lost their majority."""
+"""Works out, from the surviving nodes' reports, which groups have lost their majority."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def assess(surveys: Surveys) -> Losses:
 
 
 def map_after(losses: Losses, surveys: Surveys) -> ClusterMap:
-    """Without the lost nodes, and with a home for each group that they leave with none."""
+    """The map without the lost nodes. A group that is left with no node is given one."""
     fenced = without(losses.cluster_map, losses.nodes)
     version = losses.cluster_map.version + LEAP
     load = Counter(node for placement in fenced.placements for node in placement.nodes)

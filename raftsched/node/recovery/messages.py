@@ -1,4 +1,4 @@
-"""What nodes ask of each other for a backup or a recovery."""
+"""The requests that nodes send each other for a backup or a recovery."""
 
 from msgspec import Struct
 
@@ -40,11 +40,11 @@ class Surveyed(Struct, array_like=True):
     reaches: list[NodeId]
     survivors: dict[int, Survivor]  # by group
     stopped: list[int]  # groups
-    outdated: dict[int, Survivor] = {}  # those of the stopped that are sound, but old copies
+    outdated: dict[int, Survivor] = {}  # stopped replicas that are sound but old copies
 
 
 class Survey(Request[Surveyed], tag="survey"):
-    pass
+    """Asks a node what its replicas hold, and which nodes it reaches."""
 
 
 class Discard(Request[None], tag="discard"):

@@ -1,4 +1,4 @@
-"""The leader of a group that is being restored. It fires, leases and sweeps nothing."""
+"""Loads a backup into a group through its Raft log."""
 
 from raftsched.core.backup import blocks, restore
 from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
@@ -12,10 +12,13 @@ from raftsched.node.replication.group_reconciler import GroupReconciler
 
 
 class Restorer(GroupReconciler):
+    """Leads a group during a restore, in place of the usual leader. It runs no tasks or timers."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._time = LeaderTime(group)
-        # By itself, so that a claim that came too late is given up even if its caller has gone.
+        # Clearing runs in the background, so that a restore that claimed the group too late is
+        # given up even if its caller has gone.
         self.tasks.spawn(self._clear())
 
     def stamp_us(self) -> int:
@@ -54,6 +57,6 @@ async def serve_restore(leader: GroupReconciler, command: Restore) -> RestorePro
 
 
 def without_tokens(block: bytes) -> bytes:
-    """A backup cannot know which of its tokens have been revoked since."""
+    """Removes access tokens from a block, since some may have been revoked after the backup."""
     items = blocks.decode(block)
     return blocks.encode([item for item in items if not item[0].startswith(tokens.KEY_PREFIXES)])

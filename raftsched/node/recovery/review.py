@@ -1,7 +1,7 @@
-"""After a restore or a recovery, looks once through a partition's tasks for those in doubt.
+"""After a restore or a recovery, finds the at-most-once tasks that may already have run.
 
-No such task can start meanwhile, since a grant checks too. This is so that they show as dead
-letters without waiting for a worker.
+A grant makes the same check, so no such task can start meanwhile. This scan makes them show as dead
+letters without waiting for a worker to ask for them.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
 STEP = 500
-# How far it has got is committed this often, so that a new leader need not begin again.
+# The scan commits its position this often, so that a new leader need not begin again.
 READS_A_COMMIT = 50
 FORMAT_WAIT_S = 0.5
 

@@ -1,4 +1,4 @@
-"""Answers the requests of messages.py."""
+"""Answers the backup, restore and recovery requests that recovery/messages.py defines."""
 
 from msgspec import msgpack
 
@@ -91,7 +91,8 @@ class RecoveryHandler:
 
 def _survivor(group: Group) -> messages.Survivor:
     replica = group.replica
-    # Not the time of the log's last entry: a deposed leader's may be later than one that it lacks.
+    # The time is that of the applied state, and not of the log's last entry. A deposed leader's
+    # last entry may be later than a committed one that it lacks.
     applied_us = 0 if group.id == CATALOG else read_serials(group.store).stamp_us
     return messages.Survivor(
         replica.me,

@@ -1,4 +1,4 @@
-"""Frozen views of groups' states, which a backup reads block by block while they go on changing."""
+"""Frozen views of groups' states, which a backup reads in blocks while writes go on."""
 
 import asyncio
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def snapshot_lost(group_id: int) -> FailedPrecondition:
 
 
 class Snapshots:
-    """A snapshot keeps files from being deleted, so they are few, and end when nobody reads."""
+    """The open snapshots. Each pins files on disk, so they are few and expire when unread."""
 
     def __init__(self) -> None:
         self._open: dict[int, _Snapshot] = {}  # least recently read first

@@ -1,4 +1,4 @@
-"""Keeps a group's log short, and sends a checkpoint to a replica that the log cannot serve."""
+"""Trims a group's Raft log, and sends a checkpoint to a replica that is too far behind it."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -40,7 +40,7 @@ class Compaction:
         self._group = group
         self._transfer_limit = transfer_limit
         self._env = group.host.env
-        self._owed: set[ReplicaId] = set()  # a checkpoint, which may be waiting for its turn
+        self._owed: set[ReplicaId] = set()  # peers that need a checkpoint, sent or still queued
         self._sending: set[ReplicaId] = set()
         self._is_flushing = False
         self._fullness = 0.0  # of the log, as a multiple of its usual size
@@ -51,6 +51,7 @@ class Compaction:
         self._stalled_at_us = 0
 
     def tick(self, groups: int) -> None:
+        """Starts any transfer, flush or trim that is due. `groups` share the node's log budget."""
         group, now_us = self._group, self._env.clock.monotonic_us()
         for peer in group.replica.needs_checkpoint():
             if peer not in self._owed:
@@ -173,7 +174,7 @@ class Compaction:
         )
 
     async def _is_sound(self, checkpoint: Checkpoint) -> bool:
-        """A checkpoint shares its files with the state, so its damage is this replica's own."""
+        """Checks a checkpoint. It shares files with the state, so damage is this replica's too."""
         try:
             damage = await checkpoint.find_damage()
         except Unavailable as error:
@@ -193,7 +194,8 @@ class Compaction:
             # The check runs beside the transfer, and the recipient installs nothing before the end.
             if group.damage or (chunk is None and not await is_sound):
                 return
-            # A transfer that the log outgrows is in vain, and so would the next one be.
+            # A transfer ignores the rate limit once the log is filling up. If the log had to be
+            # trimmed past the checkpoint, this transfer would be wasted, and so would the next.
             is_urgent = self._fullness > TRANSFER_ALLOWANCE / 2
             put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes, is_urgent)
             try:

@@ -22,7 +22,7 @@ class Digests:
         self._hashing: asyncio.Task[Digest | None] | None = None
 
     def begin(self, mark: int) -> None:
-        """The mark has just been applied. Only the latest is worked on."""
+        """Starts hashing at a mark that has just been applied, and abandons any earlier one."""
         if self._hashing is not None:
             self._hashing.cancel()
         group = self._group

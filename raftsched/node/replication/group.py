@@ -1,4 +1,4 @@
-"""This node's replica of one Raft group: it feeds the consensus layer and applies what commits."""
+"""Runs this node's replica of one Raft group: stores its log, and applies what commits."""
 
 import asyncio
 from collections.abc import Callable
@@ -49,6 +49,8 @@ class Duties(Protocol):
 
 
 class Owner(Protocol):
+    """The callbacks through which a group reports to `Replicas`."""
+
     def lead(self, group: "Group") -> Duties: ...
 
     def role_changed(self, group: "Group") -> None: ...
@@ -65,6 +67,8 @@ def decode_position(stored: bytes | None) -> Position:
 
 
 class Group:
+    """Drives a consensus `Replica` in rounds: propose, step, send, store and apply."""
+
     def __init__(
         self,
         group_id: int,
@@ -87,7 +91,7 @@ class Group:
         self._owner = owner
         self._log_writer = log_writer
         self._log = RaftLog(log_writer.store, group_id)
-        # How far the other nodes' replicas have been seen to come. See witness.py.
+        # The last watermarks heard from the other nodes' replicas. See old_copy_check.py.
         peer_watermarks = log_writer.store.get(self._log.witnessed_key)
         self.peer_watermarks: Witnessed = (
             msgpack.decode(peer_watermarks, type=Witnessed) if peer_watermarks else {}
@@ -130,7 +134,8 @@ class Group:
 
     def record_watermark(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
         self.peer_watermarks[node] = seen
-        # It need not wait for a sync: an older watermark only proves less.
+        # This need not wait for a sync. Losing it leaves an older watermark, which can miss an old
+        # copy but never accuses a sound one.
         self._log_writer.write_lazily(
             {self._log.witnessed_key: msgpack.encode(self.peer_watermarks)}
         )
@@ -157,7 +162,7 @@ class Group:
             self._call_and_wake(self.replica.suspect, leader)
 
     def wake(self) -> None:
-        """Have a round soon, after whatever else this turn of the loop brings."""
+        """Schedules a round. All input from this turn of the event loop shares it."""
         if not self._is_awake:
             self._is_awake = True
             self._loop.call_soon(self._run_round)
@@ -204,7 +209,8 @@ class Group:
         for entry in effects.committed:
             self._apply(entry)
         if self.duties is not None and self.is_restoring != was_restoring:
-            # Other duties take over. All that a leader keeps in memory is known by its term.
+            # A restore has begun or ended, so other duties take over. They need a new term, because
+            # the term identifies all that a leader keeps in memory.
             self.replica.renew_term()
             self._resign_if_deposed()
             self.wake()
@@ -254,7 +260,7 @@ class Group:
             duties.close()
 
     def _set_timer(self) -> None:
-        """A round comes with every heartbeat, so only a deadline before the next needs one."""
+        """Sets a timer for a deadline before the next heartbeat, which brings a round anyway."""
         deadline = self.replica.next_deadline
         if deadline is None or deadline == self._timer_at:
             return

@@ -1,4 +1,4 @@
-"""What the leader of any group does: keep its members as placed, and lead from the right node."""
+"""Makes a group's members and leader match the cluster map."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,12 +18,14 @@ from raftsched.node.replication.voter_changes import next_membership
 
 CHECK_S = 0.5
 CAUGHT_UP_ENTRIES = 32
-# A node takes leaderships back only when it has been well for this long.
+# A node takes leaderships back only when it has been healthy for this long.
 PROBATION_US = 2 * SECOND_US
 PREFERENCE_US = 10 * MINUTE_US
 
 
 class GroupReconciler:
+    """The base class of every kind of leader. It lasts for one term."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         self.proposals = Proposals(group.replica, group.wake, group.host.peers.formats)
@@ -45,6 +47,7 @@ class GroupReconciler:
         self.proposals.abandon()
 
     def prefer(self, node: NodeId) -> bool:
+        """Starts a hand-over to `node`. Returns True if that node already leads."""
         if node == self._topology.me:
             self._stay_until_us = self._clock.monotonic_us() + PREFERENCE_US
             return True
@@ -103,6 +106,7 @@ class GroupReconciler:
             self.group.wake()
 
     def _balance(self) -> None:
+        """Hands over if this node is unfit to lead, or if the preferred node is fit again."""
         me, now_us = self._topology.me, self._clock.monotonic_us()
         replica, placed = self.group.replica, self._placement.nodes
         own = self._topology.statuses[me]
@@ -115,7 +119,8 @@ class GroupReconciler:
         elif me not in placed:
             self._hand_to_first_of(placed)
         elif placed[0] not in (successors := self._successors()) or (
-            # It may be slow and not know yet. Or all disks are, and an election would take long.
+            # The preferred node may be slow without knowing it yet. Or all disks are slow, and an
+            # election would take long.
             self._topology.statuses[placed[0]].is_disk_in_doubt
         ):
             self._stay_until_us = max(self._stay_until_us, now_us + PROBATION_US)
@@ -123,7 +128,7 @@ class GroupReconciler:
             self._hand_over(successors[placed[0]])
 
     def _hand_to_first_of(self, nodes: Sequence[NodeId], *, even_if_slow: bool = True) -> bool:
-        """A slow node comes last, but is better than a leader that must go."""
+        """Hands over to the first of `nodes` that is fit to lead. Slow nodes are tried last."""
         for allows_slow in (False, True) if even_if_slow else (False,):
             successors = self._successors(allows_slow=allows_slow)
             for node in nodes:

@@ -1,4 +1,4 @@
-"""What a node lends to each of its replicas."""
+"""The node-wide services that every replica and leader on a node shares."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""Stores every group's log writes, with one fsync for all that came during the last."""
+"""Writes the Raft logs of all groups. Writes that arrive during one fsync share the next."""
 
 import asyncio
 from collections.abc import Callable
@@ -40,7 +40,11 @@ class LogWriter:
         self._written.notify()
 
     async def write_durably(self, changes: Changes) -> None:
-        """Nobody else may sync the store: a failure is reported once, and must be heard here."""
+        """Writes and waits for the sync.
+
+        Nothing else may sync the store, because a failure is reported only once and must be seen
+        here.
+        """
         durable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.write(changes, partial(resolve, durable, None))
         await asyncio.wait([durable, self._syncing], return_when=asyncio.FIRST_COMPLETED)
@@ -48,7 +52,7 @@ class LogWriter:
             raise StorageError("the Raft log has failed")
 
     def write_lazily(self, changes: Changes) -> None:
-        """For what may be lost with the power. It shares the next sync, if one comes soon."""
+        """Writes what a power failure may lose. It shares the next sync, if one comes soon."""
         try:
             self.store.write(changes)
         except StorageError as error:
@@ -59,13 +63,13 @@ class LogWriter:
             self._written.notify()
 
     def probe(self) -> None:
-        """Have a sync, so as to time it. A sync with nothing to write would not reach the disk."""
+        """Forces a sync in order to time it. It writes a key, or the sync would skip the disk."""
         if self._sync_began_us is None:
             with suppress(StorageError):  # It has been reported.
                 self.write({_UNUSED_KEY: None}, on_durable=lambda: None)
 
     def take_longest_sync_us(self) -> int:
-        """The longest since the last call. One that is under way counts, since it may never end."""
+        """The longest sync since the last call. One under way counts, since it may never end."""
         longest_us, self._longest_sync_us = self._longest_sync_us, 0
         if self._sync_began_us is None:
             return longest_us

@@ -1,8 +1,8 @@
 """Finds out whether this node was started from an old copy of its data directory.
 
 Raft relies on a replica never forgetting a vote or an entry that it has acknowledged. A restored
-disk snapshot forgets both, and nothing on that disk can show it. So nodes are each other's
-witnesses: each tells the others the watermarks of its replicas, they store them, and when it
+disk snapshot forgets both, and nothing on that disk can show it. So the nodes check each
+other: each tells the others the watermarks of its replicas, they store them, and when it
 starts again they tell it what they have stored. A watermark is told only once it is durable and
 never falls, so no restart or power loss can leave a replica below one. Only an old copy is.
 
@@ -52,7 +52,7 @@ class OldCopyCheck:
         # Counted in beats, so that a stall of this process does not use the wait up.
         timeouts = host.env.tuning.timeouts
         self._beats_to_wait = math.ceil(timeouts.election_s / timeouts.heartbeat_s)
-        self.alarm = ""  # It goes on from "the node's", and lasts until the node is restarted.
+        self.alarm = ""  # The text follows "the node's", and lasts until a restart.
         replicas.on_start = self._note_start
 
     def beat(self) -> None:
@@ -78,7 +78,11 @@ class OldCopyCheck:
         return node in self._memories
 
     def watermarks_for(self, node: NodeId, own: Watermarks) -> Watermarks | None:
-        """None until that node's memory has been heard, since they would overwrite its evidence."""
+        """The watermarks to send to a peer.
+
+        None are sent until the peer has said what it remembers, since they would overwrite that
+        evidence.
+        """
         if node not in self._memories:
             return None
         # A node that is no member may be forgotten, and its next memory taken for its first.
@@ -86,7 +90,7 @@ class OldCopyCheck:
         return own if cluster_map and node in cluster_map.nodes else {}
 
     def memory_of(self, node: NodeId) -> Watermarks | None:
-        """What to tell that node about itself, or None if it has been told."""
+        """The watermarks remembered of that node, to send to it, or None if it has been told."""
         if self._is_cleared(node):
             return None
         memory: Watermarks = {}
@@ -167,6 +171,6 @@ class OldCopyCheck:
         identity.last_serial += SERIAL_LEAP
         identity.outdated_serial = self._opened_serial = identity.last_serial
         self._opened = {}
-        with suppress(StorageError):  # The witness would say it again after a restart.
+        with suppress(StorageError):  # If this is not saved, the peer reports it again.
             self._replicas.stop_outdated()
         return True

@@ -1,4 +1,4 @@
-"""Commands and reads on their way through one leadership of a group."""
+"""Batches a leader's commands into log entries, and confirms its linearizable reads."""
 
 import asyncio
 from collections import deque
@@ -31,10 +31,11 @@ class _Queued(NamedTuple):
 
 
 class Proposals:
-    """Commands go in the order in which they came, except that one that yields may be overtaken.
+    """The commands and reads that are waiting during one term of leadership.
 
-    New work yields, so that a flood of it holds up no lease, result or timer. So does a Mark, which
-    is then applied after all that came before it.
+    Commands are proposed in order of arrival, except that one that yields may be overtaken. New
+    work yields, so that a flood of it holds up no lease, result or timer. So does a Mark, which is
+    then applied after all that came before it.
     """
 
     def __init__(self, replica: Replica, wake: Callable[[], None], formats: Formats) -> None:
@@ -116,6 +117,7 @@ class Proposals:
             resolve(self._reads.popleft()[1], None)
 
     def abandon(self) -> None:
+        """Fails all that waits. A command in the log may still commit under a new leader."""
         self._is_over = True
         for answers in self._in_flight.values():
             for answer in answers:

@@ -1,4 +1,4 @@
-"""The replicas on this node: opening them, stopping one that fails, and building it anew."""
+"""Opens this node's replicas, stops any that fails, and rebuilds it from the group's others."""
 
 import asyncio
 import gc
@@ -111,7 +111,7 @@ class Replicas:
             self._log_writer.probe()
 
     def stop_outdated(self) -> None:
-        """They count as damaged, so each is rebuilt once its group has committed without it."""
+        """Stops an old copy's replicas. Each is rebuilt once its group commits without it."""
         for group in list(self.groups.values()):
             group.fail(StorageError(OLD_COPY))
         # They must stay stopped after a restart, when the peer that knows better may be down.
@@ -146,7 +146,8 @@ class Replicas:
             return
         damaged = [g for g, error in self.failures.items() if isinstance(error, StorageError)]
         if self._log_writer is None and identity.replicas:
-            # The log that they share must go, so it is all or none.
+            # The shared Raft log has failed and must be replaced, so all replicas are discarded or
+            # none.
             if not all([await self._commits_without_us(group) for group in identity.replicas]):
                 return
             self._discard(list(identity.replicas))
@@ -174,7 +175,7 @@ class Replicas:
         return results
 
     def renew_outdated(self, group: int) -> None:
-        """Run it with its data under a new id, which has no vote and has promised nothing."""
+        """Runs an old copy's replica under a new id, which has made no vote or promise."""
         if self._is_outdated(group):
             log.warning("keeping an old copy's replica for a recovery", group=group)
             self._start_anew(group)
@@ -206,7 +207,7 @@ class Replicas:
         self._announce()
 
     def _reopen(self, groups: list[int]) -> None:
-        """A lack of a resource is no damage: go on as after a restart."""
+        """Reopens replicas that stopped for lack of a resource, since their data is undamaged."""
         for group in groups:
             del self.failures[group]
         gc.collect()  # A failure's traceback may hold a store, and with it the store's lock.
@@ -229,7 +230,10 @@ class Replicas:
         log.critical("replica stopped", group=group, cause=str(error), exc_info=is_bug and error)
 
     async def _commits_without_us(self, group: int) -> bool:
-        """Damaged data may still be the best copy. It goes only when a quorum does without it."""
+        """Whether the group can commit without this replica.
+
+        Damaged data may still be the best copy, so it is deleted only once that has been shown.
+        """
         try:
             async with asyncio.timeout(PROBE_S):
                 await self._router.try_leader(group, Mark())
@@ -303,7 +307,7 @@ class Replicas:
         try:
             return Group(group_id, me, store, machine, self._log_writer, self._host, self)
         except StorageError:
-            with suppress(StorageError):  # The first error is the one that tells.
+            with suppress(StorageError):  # The first error is the one to report.
                 store.close()
             raise
 

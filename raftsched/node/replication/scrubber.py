@@ -44,7 +44,7 @@ class Scrubber:
             await asyncio.sleep(CHECK_S)
             damaged = {each: each.damage for each in self._replicas.groups.values() if each.damage}
             for group, damage in damaged.items():
-                # Not in the first round: two that are damaged must have heard of each other.
+                # A replica waits one round, so that two damaged ones hear of each other first.
                 if group in announced and self._can_be_spared(group):
                     group.fail(StorageError(damage))
             announced = list(damaged)

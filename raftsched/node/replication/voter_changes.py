@@ -1,4 +1,4 @@
-"""How a group's leader gets from its members to its placement, one voter at a time."""
+"""Computes the next membership change that moves a group toward its placement in the map."""
 
 from collections.abc import Callable, Iterable
 
@@ -29,7 +29,7 @@ def next_membership(
     surplus = sorted(voters - wanted - {leader.me}, key=lambda each: (each in alive, each))
 
     def is_lost(voter: ReplicaId) -> bool:
-        """For good, and not just for the moment: it was rebuilt, or its node was given up."""
+        """Whether the voter is gone for good: it was rebuilt, or its node is being removed."""
         node = node_of(voter)
         kept = (
             each.node for each in cluster_map.members if each.standing is not MemberState.REMOVING
@@ -37,7 +37,7 @@ def next_membership(
         return voter not in alive and (newest[node] != voter or node not in kept)
 
     def can_spare(voter: ReplicaId) -> bool:
-        # A lost voter goes first: beside its successor it would only raise the quorum.
+        # A lost voter is removed before its successor is added, since it only raises the quorum.
         is_extra = len(voters) > len(placement.nodes) or (bool(ready) and is_lost(voter))
         return is_extra and 2 * len(alive - {voter}) > len(voters) - 1
 
@@ -49,7 +49,7 @@ def next_membership(
 
 
 def fulfils(membership: Membership, placement: Placement) -> bool:
-    """Once such a membership is committed, no leader will turn to the former nodes again."""
+    """Whether the move is complete. Once this is committed, no leader uses the former nodes."""
     return (
         membership.version == placement.version
         and not membership.learners

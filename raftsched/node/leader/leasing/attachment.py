@@ -1,4 +1,8 @@
-"""Squares what a worker holds with what its session has leased."""
+"""Reconciles the tasks that a worker holds with its stored leases, when its session attaches.
+
+After a reconnect or a failover, the worker may lack tasks that were leased to it, or may still run
+tasks whose leases have ended. The answer tells it of both.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -22,7 +26,7 @@ _FROM_LOST_HISTORY = "its worker no longer held it after a restore or a recovery
 async def reconcile_leases(
     group: Group, proposals: Proposals, time: LeaderTime, request: Attach
 ) -> Attached:
-    """It reads in steps. A lease that is revoked between two detaches the session again."""
+    """Reads the leases in steps. One that is revoked between steps detaches the session again."""
 
     async def read(task_keys: list[bytes]) -> AsyncIterator[tuple[bytes, TaskRecord | None]]:
         for start in range(0, len(task_keys), READ_STEP):

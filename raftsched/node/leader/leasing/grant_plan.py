@@ -1,4 +1,4 @@
-"""Shares the front of each lane among the orders of one grant."""
+"""Picks the tasks for one Grant command, sharing each lane among the workers that asked."""
 
 from collections.abc import Iterator
 
@@ -10,11 +10,14 @@ from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.messages import Lease
 from raftsched.storage.interface import Store
 
-# What a round may take for each task that is wanted. With larger ones it starts fewer at a time.
+# The bytes that a round over keys may use for each task wanted. With larger tasks it starts fewer
+# at a time.
 TURN_BYTES = 32 * KIB
 
 
 class GrantPlan:
+    """Remembers what earlier orders have picked, so that no task goes to two workers."""
+
     def __init__(self, store: Store, limiter: LaneLimiter, cluster_us: int) -> None:
         self._store = store
         self._limiter = limiter
@@ -54,7 +57,11 @@ class GrantPlan:
         return picked
 
     def _pick_turns(self, order: GrantOrder, line: bytes, wanted: int, room: int) -> int:
-        """Which tasks these are, and how large, is known only when the grant is applied."""
+        """Picks keys' turns in a queue with key limits.
+
+        Which tasks those turns start, and how large they are, is known only when the grant is
+        applied.
+        """
         turns, left = [], wanted if room > 0 else 0
         while left > 0 and (first := self._first_of(line)):
             key, segment = first

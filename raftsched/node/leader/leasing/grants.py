@@ -1,4 +1,4 @@
-"""Chooses the tasks for each worker's request, and commits the leases before anyone sees them."""
+"""Answers workers' requests for tasks. Leases are committed before any worker sees them."""
 
 import asyncio
 from collections import Counter, defaultdict, deque
@@ -28,6 +28,8 @@ _Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
 
 
 class LeaseGranter:
+    """Batches the waiting requests into one Grant command at a time."""
+
     def __init__(
         self,
         group: Group,
@@ -50,6 +52,7 @@ class LeaseGranter:
         self._asked = Wakeup()
 
     async def lease(self, request: Lease) -> Leases | None:
+        """Returns the leases, or None if the worker's session must attach again."""
         await self._limiter.prepare(request.wants)
         self._proposals.require_current()
         answer: asyncio.Future[Leases | None] = asyncio.get_running_loop().create_future()
@@ -62,7 +65,7 @@ class LeaseGranter:
             reject(answer, Unavailable("the leader changed", "NO_LEADER"))
 
     async def run(self) -> None:
-        """One grant at a time, so that each is planned on the state that the last one left."""
+        """Commits one grant at a time, so that each is planned on the state that the last left."""
         while True:
             if not self._waiting:
                 await self._asked.wait()
@@ -76,7 +79,8 @@ class LeaseGranter:
             else:
                 granted = [[] for _ in orders]
             self._limiter.granted(granted)
-            # This only times the rest of the lead, so it does not stretch the reading's life.
+            # The cluster time is advanced by the commit's duration. That is safe without a new
+            # reading, because it is only used to time the rest of the tasks' lead.
             cluster_us += self._clock.monotonic_us() - planned_us
             self._measure(granted, cluster_us)
             self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
@@ -98,7 +102,7 @@ class LeaseGranter:
         return orders
 
     def _measure(self, granted: list[list[Leased]], cluster_us: int) -> None:
-        """A task that was submitted after its time is late from its submission."""
+        """Records lateness. A task submitted after its due time is late from its submission."""
         started: defaultdict[QueueName, Activity] = defaultdict(Activity)
         batches = Counter(
             [(r.spec, r.due_us, r.created_us, r.state) for own in granted for _, r in own]

@@ -1,4 +1,4 @@
-"""Reads the front of a lane, which is what gateways choose among."""
+"""Summarizes the first ready tasks of a lane as counts by due time, for gateways to choose from."""
 
 from itertools import islice, pairwise
 
@@ -10,10 +10,11 @@ from raftsched.node.messages import ReadyRange
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
-# Gateways merge this much of each lane's front, which is what orders tasks across partitions.
+# Gateways merge this many segments of each lane, which orders tasks across partitions.
 HEAD_SEGMENTS = 16
 SAMPLED_KEYS = 8
-# When workers have room for more than one task of each key, a grant goes round up to this often.
+# When workers have room for several tasks of each key, a grant makes several rounds over the keys.
+# Offers estimate the tasks at these numbers of rounds.
 _ROUNDS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256
 _AFTER_ALL_MS = LATEST_TIME_US // 1000
 
@@ -25,7 +26,7 @@ def first_of(store: Store, lane: bytes) -> list[tuple[bytes, Segment]]:
 def ready_ranges(
     store: Store, lane: bytes, segments: list[tuple[bytes, Segment]], horizon_ms: int, most: int
 ) -> list[ReadyRange]:
-    """What is due of a lane's first segments, of which at least one is, up to `most` tasks."""
+    """The due tasks in a lane's first segments, up to `most`. The first segment must be due."""
     ranges = [ReadyRange(keys.time_ms_of(key), len(segment.members)) for key, segment in segments]
     ranges[-1].count += read_head(store, lane).count - sum(ready.count for ready in ranges)
     ranges = [ready for ready in ranges if ready.due_ms <= horizon_ms]
@@ -42,7 +43,11 @@ def ready_ranges(
 
 
 def _later_rounds(sample: list[int], turns: int) -> list[ReadyRange]:
-    """They count as due after every key's first turn, in whichever partition that is."""
+    """Estimates, from a sample of keys, the tasks that can start after each key's first.
+
+    They get a due time after all real ones, so every key in every partition has its first turn
+    before any has a second.
+    """
     ranges = []
     for done, rounds in pairwise(_ROUNDS):
         if tasks := sum(min(count, rounds) - done for count in sample if count > done):

@@ -1,4 +1,4 @@
-"""Tells gateways what is ready, and which of their sessions must attach again."""
+"""Tells gateways which lanes have ready tasks, and which worker sessions must attach again."""
 
 import asyncio
 from bisect import bisect_left
@@ -30,12 +30,13 @@ LANES_AN_ANSWER = 200
 LONGEST_WATCH_S = 30
 # Cluster time can leap, so no lane is left alone for longer than this.
 LONGEST_WAIT_MS = 500
-# Past this many, and half of all, emptied lanes are forgotten. Gateways then start afresh.
+# Empty lanes are forgotten once they exceed both this number and half of all lanes. Gateways then
+# read all offers again.
 MAX_EMPTIED_LANES = 1000
 
 
 class OfferBoard:
-    """Every change of a lane has a number, so a gateway can catch up a page at a time."""
+    """The offers of one partition. Changes are numbered, so a gateway can catch up in pages."""
 
     def __init__(
         self, group: Group, proposals: Proposals, time: LeaderTime, limiter: LaneLimiter
@@ -46,7 +47,7 @@ class OfferBoard:
         self._limiter = limiter
         self._era = self._last_change = 0
         self._latest: dict[bytes, int] = {}  # each lane's last change, oldest first
-        self._changes: list[tuple[int, bytes]] = []  # in order, with some that are overtaken
+        self._changes: list[tuple[int, bytes]] = []  # in order, including superseded ones
         self._emptied: set[bytes] = set()
         self._heads: dict[bytes, list[ReadyRange]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
@@ -72,7 +73,7 @@ class OfferBoard:
             self._era += 1
 
     def refresh(self, lanes: Iterable[bytes]) -> None:
-        """Tell of these again: a gateway has counted some tasks as its own, or permits changed."""
+        """Publishes lanes again, after a gateway has counted on their tasks or permits changed."""
         self._publish([lane for lane in lanes if lane in self._latest])
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
@@ -129,7 +130,7 @@ class OfferBoard:
             return []
         segments = lane_heads.first_of(self._group.store, lane)
         horizon_ms = self._limiter.horizon_ms(lane, cluster_us)
-        # Waiting out a part of the lead gathers the tasks that follow into the same grant.
+        # The offer waits out part of the lead, so that later tasks share the same grant.
         lead_ms = horizon_ms - cluster_us // 1000
         wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
         if wait_ms > 0:

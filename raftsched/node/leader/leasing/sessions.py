@@ -1,4 +1,13 @@
-"""Worker sessions: their heartbeats, which live only in memory, and where a lease expires."""
+"""Tracks workers' heartbeats, expires their leases, and times out their attempts.
+
+A lease belongs to a worker's session. When a session has been silent for its lease period,
+`Sessions._check` commits a Reclaim command, and `reclaim` in core/tasks/leases.py applies it,
+retrying or failing each task.
+
+Heartbeats are kept only in the leader's memory. Silence is measured in "lease time", a clock that
+runs only while this leader runs and hears from a quorum, so that an outage of the cluster does not
+expire the leases of healthy workers.
+"""
 
 import asyncio
 import heapq
@@ -29,10 +38,12 @@ _NEVER_MS = LATEST_TIME_US // 1000
 
 @dataclass(slots=True)
 class Session:
+    """What the leader knows of one worker's session."""
+
     lease_us: int
     heard_us: int  # in lease time
     overdue_ms: int = _NEVER_MS  # None of its tasks outruns its timeout before this.
-    # Its worker has said that a handler is still running, so until then no attempt is overdue.
+    # The worker has said that it is still stopping a handler, so no attempt times out until then.
     patient_until_us: int = 0  # in lease time
     stream_number: int = 0
     attachment: int | None = None
@@ -70,6 +81,7 @@ class Sessions:
         session.heard_us, session.repertoire = self._now_us(), request.repertoire
 
     def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
+        """The addressees (see `keys.addressee`) of the sessions that serve this kind of task."""
         return [
             keys.addressee(name)
             for name, each in self._sessions.items()
@@ -81,7 +93,7 @@ class Sessions:
         return name not in self._sessions
 
     def is_draining(self, name: bytes) -> bool:
-        """A worker that takes no more tasks attaches as one that serves no queue."""
+        """Whether the worker takes no more tasks, which it shows by subscribing to no queue."""
         session = self._sessions.get(name)
         return bool(session and session.repertoire and not session.repertoire.queues)
 
@@ -100,12 +112,14 @@ class Sessions:
             session.heard_us = self._now_us()
 
     async def renew(self, request: Renew) -> list[int]:
+        """Records heartbeats, and returns the attachments that are no longer current."""
         for name, _ in request.sessions:
             self.hear(name)
         for name in request.stopping:
             if session := self._sessions.get(name):
                 session.patient_until_us = self._now_us() + session.lease_us
-        # Without this a deposed leader could promise time that its successor has given away.
+        # Leadership is confirmed first. Otherwise a deposed leader could renew a lease that its
+        # successor has already given to another worker.
         await self._proposals.confirm()
         if any(self._is_expiring(name) for name, attachment in request.sessions if not attachment):
             raise Unavailable("the session's leases are being reclaimed")
@@ -123,6 +137,7 @@ class Sessions:
                     self._track(name)
 
     async def keep_time(self) -> None:
+        """Advances lease time, as long as a majority of the voters is being heard."""
         while True:
             if not self._sessions:
                 await self._first_session.wait()
@@ -132,7 +147,7 @@ class Sessions:
             self._ticked_us = self._clock.monotonic_us()
 
     async def reclaim(self) -> None:
-        """A new leader gives every session a full period."""
+        """Checks each session when it is due. A new leader first gives each a full lease period."""
         store, after = self._group.store, b""
         while heads := list(islice(read_heads(store, keys.SESSIONS, after), LOAD_STEP)):
             for after, _ in heads:
@@ -151,6 +166,7 @@ class Sessions:
                 await asyncio.gather(*(self._check(name) for name in due))
 
     async def _check(self, name: bytes) -> None:
+        """Expires the session's leases if it is silent, or else times out its overdue attempts."""
         session = self._sessions[name]
         if self._lease_time_us - session.heard_us >= session.lease_us:
             session.is_expiring = True

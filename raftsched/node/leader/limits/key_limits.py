@@ -1,4 +1,8 @@
-"""Copies queues' key limits into the log, and brings what is stored in line with them."""
+"""Copies each queue's per-key limits from the settings into the partition's log.
+
+The state machine enforces these limits, and it may not read the settings cache. When they change,
+this module also has the queue's ready tasks sorted into a lane for each key.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -22,7 +26,7 @@ LOAD_STEP = 500
 
 
 class KeyLimitSync:
-    """Queues that have something to do take turns, a step each."""
+    """Works through the changed queues in turn, one step each, so a large one delays no other."""
 
     def __init__(
         self, group: Group, proposals: Proposals, offer_tenant_again: Callable[[str], None]
@@ -31,13 +35,13 @@ class KeyLimitSync:
         self._proposals = proposals
         self._offer_tenant_again = offer_tenant_again
         self._policy = DispatchPolicy(group.host.settings)
-        self._keyed: set[tuple[str, str]] = set()  # by the log
+        self._keyed: set[tuple[str, str]] = set()  # queues that have key limits in the log
         self._unsettled: dict[tuple[str, str], None] = {}
         self._unsorted: dict[bytes, None] = {}  # lanes
         self._wakeup = Wakeup()
 
     def observe(self, applied: Applied) -> None:
-        """Timers that were set before the limits still fire into the lanes that all keys share."""
+        """Notes shared lanes to sort, since timers set before the limits still fire into them."""
         for index, head in applied.heads.items() if self._keyed else ():
             if head.count and index.startswith(keys.READY):
                 self._note_lane(index)
@@ -86,7 +90,7 @@ class KeyLimitSync:
             self._unsettled[tenant, queue] = None
 
     async def _sort(self, index: bytes) -> None:
-        """If any tasks are left, `observe` notes the lane again."""
+        """Sorts one batch of a lane by key. If tasks are left, `observe` notes the lane again."""
         segments = first_segments(self._group.store, index, None, SORT_STEP)
         if segments and lane_of(index)[:2] in self._keyed:
             await self._proposals.commit(SortByKey(segments), tasks=2 * SORT_STEP)

@@ -1,4 +1,4 @@
-"""What the settings let each lane start: nothing, all that is due, or as much as it has permits."""
+"""Decides how many tasks each lane may start, given pauses, concurrency limits and rates."""
 
 import asyncio
 from collections import Counter
@@ -29,6 +29,8 @@ LOAD_STEP = 500
 
 
 class LaneLimiter:
+    """Caps offers and grants, and owns this leader's permit borrowers and lenders."""
+
     def __init__(self, group: Group, proposals: Proposals, time: LeaderTime, tasks: Tasks) -> None:
         self._group = group
         self._proposals = proposals
@@ -46,7 +48,7 @@ class LaneLimiter:
         self.offer_tenant_again: Callable[[str], None] = lambda _: None
 
     async def open(self) -> None:
-        """A node that was away must not start tasks by settings that its voters know to be old."""
+        """Waits until this node's settings are as new as any live peer's. No task starts before."""
         host = self._group.host
         while not self._settings.is_loaded or any(
             status.settings_version > self._settings.version for _, status in host.topology.live()
@@ -86,7 +88,11 @@ class LaneLimiter:
         return await self._lender(request.tenant).report(request)
 
     def horizon_ms(self, index: bytes, cluster_us: int) -> int:
-        """A limited task that was leased ahead would start later than its permit was counted."""
+        """The latest due time that may be leased now.
+
+        Limited tasks are not leased ahead, because they would start later than their permit was
+        counted.
+        """
         lane = lane_of(index)
         if lane.is_line or self._needs_permits(lane):
             return cluster_us // 1000
@@ -100,7 +106,7 @@ class LaneLimiter:
         return UNLIMITED if most is None else most
 
     async def prepare(self, wants: Mapping[bytes, int]) -> None:
-        """Try once for the permits that a worker's request takes."""
+        """Asks once for the permits that a worker's request needs, and waits briefly for them."""
         asked: dict[PermitBorrower, None] = {}
         for index, count in wants.items() if self.is_open else ():
             is_limited = self._needs_permits(lane := lane_of(index)) and not self._is_shut(lane)
@@ -117,13 +123,14 @@ class LaneLimiter:
         return self._borrower(lane.tenant).spare(index) if self._needs_permits(lane) else UNLIMITED
 
     def granting(self, index: bytes, count: int) -> None:
-        """The grant that is being planned starts at most this many more of the lane's tasks."""
+        """Reserves permits for `count` more of the lane's tasks in the grant being planned."""
         self._granting[index] += count
         if self._needs_permits(lane := lane_of(index)):
             self._borrower(lane.tenant).take(index, count)
             self._spending[lane.tenant, lane.queue, lane.type] += count
 
     def granted(self, leased: Iterable[list[Leased]]) -> None:
+        """Ends the grant, and gives back the permits that it reserved but did not spend."""
         for index in self._granting if self._borrowers else ():
             if self._needs_permits(lane := lane_of(index)):
                 self._borrower(lane.tenant).report_soon()

@@ -1,4 +1,4 @@
-"""A partition's side of one tenant's limits: it asks for permits, holds them briefly, and reports.
+"""Borrows permits to start a tenant's limited tasks, and reports their use to the lender.
 
 Permits live only in the leader's memory. A report counts those that a grant under way may still
 spend, and a deposed leader can commit no grant. So no report understates what runs.
@@ -56,8 +56,9 @@ class PermitBorrower:
         self._policy = DispatchPolicy(group.host.settings)
         self._router = Router(group.host.topology, group.host.calls)
         self._epoch = self._last_loan = self._reports = self._settled_reports = 0
-        self._settings_version = NO_VERSION  # in which the tenant's last changed
-        self._wanted: dict[Flow, dict[bytes, int]] = {}  # by lane, what workers asked for in vain
+        self._settings_version = NO_VERSION  # at the last change of the tenant's settings
+        # by lane, what workers asked for and lacked permits for
+        self._wanted: dict[Flow, dict[bytes, int]] = {}
         self._spare: Counter[Flow] = Counter()
         self._returned: Counter[Flow] = Counter()
         self._idle: dict[Flow, asyncio.TimerHandle] = {}
@@ -66,12 +67,16 @@ class PermitBorrower:
         self._settled = Wakeup()
 
     def most_offered(self, index: bytes) -> int | None:
-        """A lane is offered in full until it is asked for in vain, and then as permits come."""
+        """How many tasks to offer, or None for all.
+
+        A lane is offered in full until a request finds too few permits, and then only as permits
+        come.
+        """
         flow = lane_of(index).flow
         return self._spare[flow] if index in self._wanted.get(flow, ()) else None
 
     def ask(self, index: bytes, count: int) -> bool:
-        """A worker wants these. Returns whether a report would have to bring the permits."""
+        """Notes that a worker wants `count` tasks. Returns whether more permits are needed."""
         if self._spare[flow := lane_of(index).flow] >= count:
             return False
         lanes = self._wanted.setdefault(flow, {})
@@ -135,11 +140,11 @@ class PermitBorrower:
                 await self._wakeup.wait(wait_s)
 
     async def _report(self) -> float | None:
-        """Returns how long until the next, if nothing happens."""
+        """Sends one report. Returns the time until the next is due, or None if none is needed."""
         home, partition = self._router.partition_of(self._tenant, ""), self._group.id
         if not self._epoch:
             opened = await self._router.try_leader(home, OpenAccount(self._tenant, partition))
-            # Otherwise a deposed leader could take the account from its successor.
+            # Leadership is confirmed, or a deposed leader could take its successor's account.
             await self._proposals.confirm()
             self._epoch, self._last_loan = opened.epoch, opened.last_loan
         wants = [want for flow in list(self._wanted) if (want := self._most_urgent_want(flow))]
@@ -210,7 +215,7 @@ class PermitBorrower:
             self._idle[flow] = asyncio.get_running_loop().call_later(IDLE_S, self._drop, flow)
 
     def _drop(self, flow: Flow) -> None:
-        """Its lanes are offered in full again, so workers that still want them will ask."""
+        """Returns a flow's permits. Its lanes are offered in full again, so workers ask anew."""
         if timer := self._idle.pop(flow, None):
             timer.cancel()
         if spare := self._spare.pop(flow, 0):

@@ -1,4 +1,8 @@
-"""The side of a tenant's home partition: it lends permits, and logs each loan before telling."""
+"""Lends a tenant's permits to the partitions, from the leader of the tenant's home partition.
+
+Each loan is committed before the borrower hears of it, so a new leader never lends the same permits
+twice. The arithmetic is in core/limits/permits/accounting.py.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -30,7 +34,8 @@ from raftsched.timing.cluster_time import AGREEMENT_US
 # A partition that has not reported for this long is lent nothing, and asked what it holds.
 SILENCE_US = 3 * SECOND_US // 2
 ASK_EVERY_US = SECOND_US // 4
-# Spent tokens are logged this soon. A new leader would count them as spent only when it hears.
+# Spent rate tokens are committed within this time. A new leader counts uncommitted ones as spent
+# only when the borrower next reports.
 LOG_WITHIN_US = SECOND_US
 CALL_S = 1
 
@@ -94,7 +99,7 @@ class PermitLender:
             reject(answered, Unavailable("the leader changed", "NO_LEADER"))
 
     async def _next_round(self, partition: int) -> int:
-        """Returns the number of the last loan that is logged."""
+        """Waits for a round of lending, and returns the number of the last committed loan."""
         answered: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._callers.append((partition, answered))
         self._wake()
@@ -105,7 +110,7 @@ class PermitLender:
         self._wakeup.notify()
 
     async def _run(self) -> None:
-        """Only this makes loans, so all that are on the books between two rounds are logged."""
+        """Makes loans in rounds. Nothing else lends, so between rounds every loan is committed."""
         accounting, ledger = self._accounting, self._accounting.ledger
         while True:
             if not self._has_changes:
@@ -141,7 +146,7 @@ class PermitLender:
         return due
 
     async def _tell(self, partition: int, lent: Lent) -> None:
-        """If it is lost, the answer to the partition's next report has the loans."""
+        """Sends loans to a partition. If this is lost, the answer to its next report has them."""
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(CALL_S):
                 await self._router.try_leader(partition, lent)

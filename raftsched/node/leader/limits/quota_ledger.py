@@ -1,8 +1,8 @@
-"""One tenant's quotas, as the leader of its home partition keeps them in memory.
+"""Decides which writes fit in one tenant's quotas, on the leader of its home partition.
 
-It has an account for each partition, and books every admission there before the partition stores
-it. So an account is never too low by anything that was submitted. It is too high by what has
-finished since the last survey, which is why a refusal waits for a new one.
+The ledger is in memory, with an account for each partition. It records every admission before the
+partition stores it, so an account never misses a submission. An account does still count tasks that
+have finished since the last survey of the partitions, so a refusal waits for a new survey.
 """
 
 import asyncio
@@ -20,12 +20,14 @@ from raftsched.limits import SECOND_US
 from raftsched.node.leader.limits.quota_messages import Admit, QuotaAccount
 from raftsched.timing.clock import Clock
 
-# Schedules' runs, results and retries add to holdings unasked, so a survey lasts no longer.
+# A survey is trusted only this long, because schedules' runs, results and retries add to a tenant's
+# holdings without being admitted here.
 SURVEY_US = SECOND_US
-# When tasks will finish is not known, so this is only a pace for asking again.
+# Nobody knows when pending tasks will finish, so this only paces the caller's retries.
 PENDING_RETRY_US = SECOND_US
 
-Survey = Callable[[bool], Awaitable[dict[int, QuotaAccount | None]]]  # with lanes? By partition.
+# Reads every partition's account. The argument says whether to include its lanes.
+Survey = Callable[[bool], Awaitable[dict[int, QuotaAccount | None]]]
 
 
 class QuotaLedger:
@@ -61,7 +63,7 @@ class QuotaLedger:
         return quotas == surveyed_for and self._clock.monotonic_us() - began_us < SURVEY_US
 
     async def _survey(self, quotas: Quotas, after: int) -> None:
-        """Requests that wait together share one."""
+        """Reads every partition's account again. Requests that wait together share one survey."""
         async with self._surveying:
             if self._surveyed and self._surveyed[0] > after and self._is_fresh(quotas):
                 return
@@ -78,7 +80,7 @@ class QuotaLedger:
             self._surveyed = self._surveys, began_us, quotas
 
     def _judge(self, request: Admit) -> list[str]:
-        """For each need in turn, the name of a quota that it would pass, or nothing."""
+        """For each cost in turn, the name of a quota that it would exceed, or "" if it fits."""
         quotas, verdicts = request.quotas, []
         others = (a.holdings for p, a in self._accounts.items() if p != request.partition)
         held = reduce(plus, others, plus(request.account.holdings, Holdings()))

@@ -1,4 +1,4 @@
-"""What partitions' leaders say to each other about a tenant's quotas."""
+"""The requests that partitions' leaders send each other to enforce a tenant's quotas."""
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ class GetQuotaAccount(Request[QuotaAccount], tag="account"):
 
 
 class Admit(Request[list[Refusal | None]], tag="admit"):
-    """Asks the tenant's home partition which of these fit in its quotas, and books those."""
+    """Asks the tenant's home partition to record those of these costs that fit its quotas."""
 
     tenant: str
     quotas: Quotas

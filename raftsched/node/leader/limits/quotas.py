@@ -1,4 +1,4 @@
-"""Lets into a partition's log only what fits in its tenant's quotas.
+"""Checks writes against their tenant's quotas before they enter a partition's log.
 
 The leader of the tenant's home partition decides for all partitions, so it does not matter through
 which gateways the work comes. A tenant without quotas pays one lookup for each call.
@@ -38,13 +38,15 @@ _NO_QUOTAS = settings.Quotas()
 
 @dataclass(eq=False)
 class _Grant:
+    """What has been admitted for a write that is not applied yet."""
+
     holdings: Holdings
     lanes: set[bytes]
 
 
 @dataclass
 class _Tenant:
-    """Lives as long as any of the tenant's writes is under way."""
+    """A tenant's admissions in progress. It exists only while one of its writes is under way."""
 
     one_ask_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
     asking: int = 0  # the number of the Admit that awaits its answer
@@ -104,7 +106,8 @@ class QuotaEnforcer:
             state.grants.remove(grant)
             raise
         state.grants.remove(grant)
-        # All that was proposed before has now been applied, which may show some to be repeats.
+        # Every earlier proposal has now been applied, which may show that a refused item repeats a
+        # stored one. A repeat costs nothing, so it is committed after all.
         again = zip(refusals, costs_of([items[position] for position in refusals]), strict=True)
         if repeats := [position for position, cost in again if cost is None]:
             try:
@@ -137,7 +140,7 @@ class QuotaEnforcer:
             try:
                 home = self._router.partition_of(tenant, "")
                 verdicts = await self._router.try_leader(home, request)
-            except Unavailable as error:  # Whatever became of that, nothing was stored.
+            except Unavailable as error:  # Even if it was admitted, nothing was stored.
                 raise Unavailable(error.message, "NO_LEADER") from None
             finally:
                 state.asking = 0
@@ -148,7 +151,7 @@ class QuotaEnforcer:
         return refusals, grant
 
     async def _release_later(self, state: _Tenant, grant: _Grant) -> None:
-        """A command stays on its way to the log when its caller gives up."""
+        """Releases a grant once its command is applied, as it is even if the caller gave up."""
         await self._proposals.commit(Mark())
         state.grants.remove(grant)
 

@@ -1,1 +1,1 @@
-"""How a leader plans schedules' ticks and fires them."""
+"""How a leader fires schedules' ticks. scheduler.py runs the loop, and plans.py finds the ticks."""

@@ -1,4 +1,8 @@
-"""Works out a schedule's ticks, and which of them misfired, for the state machine to apply."""
+"""Computes a schedule's due ticks and misfires, as plans for the state machine to apply.
+
+Only the leader reads calendars. Its results go into the log, so replicas agree even if their
+time-zone data differs.
+"""
 
 from functools import lru_cache
 from itertools import islice
@@ -53,7 +57,7 @@ class Ticks:
         return structs.replace(found, through_us=cursor.through_us)
 
     def past(self, tick_us: int) -> Cursor:
-        """Where handling this tick leaves the schedule."""
+        """The schedule's cursor after this tick has been handled."""
         return Cursor(tick_us) if self.calendar.after_each_us else self.after(tick_us)
 
     def latest_due(self, cursor: Cursor, by_us: int) -> int:
@@ -66,7 +70,7 @@ class Ticks:
         return max(tick_us or 0, cursor.tick_us)
 
     def stretch(self, cursor: Cursor, until_us: int, reason: SkipReason) -> Skip | None:
-        """The ticks from the cursor up to an instant."""
+        """A record that skips the ticks from the cursor up to `until_us`, if there are any."""
         first_us = cursor.tick_us
         if not 0 < first_us <= until_us:
             return None
@@ -82,7 +86,7 @@ def _calendar(definition: bytes, anchor_us: int) -> Calendar:
     return decode_definition(definition).calendar.anchored_at(anchor_us)
 
 
-@lru_cache(maxsize=1024)  # The schedules of a herd share their ticks.
+@lru_cache(maxsize=1024)  # Many schedules often share a rule, and so their ticks.
 def _next_after(definition: bytes, anchor_us: int, instant_us: int) -> int | None:
     return _calendar(definition, anchor_us).next_after(instant_us)
 
@@ -115,7 +119,11 @@ def plan_correction(key: bytes, schedule: ScheduleRecord, now_us: int) -> DueTic
 def plan_move(
     key: bytes, schedule: ScheduleRecord, cluster_us: int, agreed_us: int | None, most: int
 ) -> DueTicks | None:
-    """At most `most` runs of each kind. None for a misfire, which only agreed time can judge."""
+    """Plans a schedule's due ticks, with at most `most` regular and `most` backfilled runs.
+
+    Returns None if a tick looks late while the clocks disagree, since only the agreed time can show
+    that it has misfired.
+    """
     if correction := plan_correction(key, schedule, cluster_us):
         return correction
     cursor = schedule.cursor
@@ -132,7 +140,7 @@ def plan_move(
 
 @lru_cache(maxsize=1024)
 def _shared_cursor(definition: bytes, anchor_us: int, tick_us: int) -> Cursor | None:
-    """Without jitter, a tick leaves every schedule of a herd in the same place."""
+    """The cursor after a tick, for all schedules with this definition. None if they have jitter."""
     ticks = Ticks(b"", definition, anchor_us)
     return ticks.past(tick_us) if ticks.definition.jitter_us == 0 else None
 
@@ -185,6 +193,7 @@ def _skip_misfires(move: DueTicks, ticks: Ticks, cluster_us: int, agreed_us: int
 
 
 def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: int) -> Plan:
+    """Plans the cursor of a schedule that is being created or updated."""
     every_us = decode_definition(definition).calendar.every_us
     anchor_us = now_us if every_us else 0
     if old is not None and decode_definition(old.definition).calendar.every_us == every_us:
@@ -212,7 +221,11 @@ def plan_put(key: bytes, old: ScheduleRecord | None, definition: bytes, now_us: 
 
 
 def _keeps_tick(old: Ticks, new: Ticks, cursor: Cursor, now_us: int) -> bool:
-    """A tick that has passed, and is waiting out its jitter, outlives a rule that has it too."""
+    """Whether the next tick survives an update.
+
+    It does if the calendar is unchanged, or if the tick is only waiting out its jitter and the new
+    rule has it too.
+    """
     if old.calendar.lacks_zone:
         return False
     return old.calendar == new.calendar or (
@@ -223,6 +236,7 @@ def _keeps_tick(old: Ticks, new: Ticks, cursor: Cursor, now_us: int) -> bool:
 
 
 def _only_stops_drifting(old: Ticks, new: Ticks) -> bool:
+    """Whether the update only makes a rate of whole days follow local time."""
     return old.calendar.with_local_time(keeps=True) == new.calendar
 
 

@@ -1,4 +1,4 @@
-"""Gives the runs of schedules their queues' defaults."""
+"""Applies a queue's default task options to the runs that schedules create in it."""
 
 from msgspec import msgpack, structs
 
@@ -12,9 +12,11 @@ from raftsched.storage import keys
 
 
 class QueueDefaults:
-    """For one plan. Jitter goes into the plan, and the rest into the log ahead of it.
+    """The defaults for one round of planning.
 
-    While the node has no settings, runs are still made, with the defaults that were copied last.
+    The default jitter goes into the plan. The other defaults are copied into the log ahead of it,
+    since the state machine may not read the settings. While the node has no settings, runs are
+    still made, with the defaults that were copied last.
     """
 
     def __init__(self, group: Group) -> None:
@@ -23,20 +25,20 @@ class QueueDefaults:
         self._wanted: dict[bytes, bytes | None] = {}
 
     def definition(self, encoded: bytes) -> bytes:
-        """To plan by, not to store."""
+        """The definition with its queue's default jitter. It is for planning, and is not stored."""
         if encoded not in self._definitions:
             self._definitions[encoded] = self._look_up(encoded)
         return self._definitions[encoded]
 
     def schedule(self, stored: ScheduleRecord) -> ScheduleRecord:
-        """Likewise."""
+        """The schedule with its queue's default jitter. It is for planning, and is not stored."""
         planned = self.definition(stored.definition)
         return (
             stored if planned == stored.definition else structs.replace(stored, definition=planned)
         )
 
     async def copy(self, proposals: Proposals) -> None:
-        """Have the partition hold the defaults of the queues that the plan has met."""
+        """Commits the defaults of the queues that were looked up, where the stored ones differ."""
         copied = self._group.store.get_many(list(self._wanted))
         pairs = zip(self._wanted.items(), copied, strict=True)
         if outdated := {key: wanted for (key, wanted), old in pairs if wanted != old}:

@@ -1,6 +1,6 @@
 """Fires schedules' ticks as they come, and plans the writes that users make to schedules.
 
-A tick gets no lead. Its run is made only once it is due, so an update, a pause or a delete has
+Unlike a timer, a tick is never fired ahead of its time. So an update, a pause or a delete has
 nothing to take back, and overlap is judged at the tick and not before it.
 """
 
@@ -63,7 +63,8 @@ class Scheduler:
         self._time = time
         self._quotas = quotas
         self._wakeup = Wakeup()
-        # One plan at a time, so that a schedule that ticks fast cannot keep outdating a write's.
+        # Only one plan is made at a time. Otherwise a schedule that ticks often could keep making
+        # the plan for a user's write out of date.
         self._planning = asyncio.Lock()
         # Writes line up here first, so that a tick waits for one of them at most.
         self._writing = asyncio.Lock()
@@ -176,7 +177,7 @@ class Scheduler:
         return rest
 
     def _has_zone(self, schedule: ScheduleRecord) -> bool:
-        """Raises the node's alarm if it has not."""
+        """Whether this node knows the schedule's time zone. If not, it raises the node's alarm."""
         calendar = decode_definition(schedule.definition).calendar
         if not calendar.lacks_zone:
             return True
@@ -190,7 +191,7 @@ class Scheduler:
             return []
         store, agreed_us = self._group.store, self._time.agreed_us()
         tick, size = Tick([], cluster_us, []), 0
-        # This one lists schedules again under a later time, so that they hold up no others.
+        # Schedules with an unknown zone are put off to a later time, so they hold up no others.
         postponed = Tick([], cluster_us + UNKNOWN_ZONE_RETRY_US, [])
         due: list[bytes] = []
         for key, segment in read_segments(store, keys.TICKS, cluster_us // 1000):
@@ -212,8 +213,8 @@ class Scheduler:
                 room, room_bytes = room - count, room_bytes - count * len(stored)
                 if room <= 0 or room_bytes <= 0:
                     break
-        # Only the first may raise the index's floor. A second rise would pass over any schedule
-        # that has been listed again since this look.
+        # Only the first command may raise the index's floor. A second rise would skip any schedule
+        # that has been listed again since the index was read.
         if not tick.moves:
             postponed.segments = tick.segments
         return [each for each in (tick, postponed) if each.moves]
@@ -234,6 +235,7 @@ class Scheduler:
     async def _commit(
         self, command: Request[Answer | None], plan: Callable[[int, QueueDefaults], object]
     ) -> Answer:
+        """Plans and commits a write, and does so again if the schedule changed in between."""
         while True:
             await self._time.require_agreement()
             async with self._writing, self._planning:
@@ -288,7 +290,8 @@ class Scheduler:
             if not (page.runs or query.after or query.since_us):
                 raise NotFound(f"there is no schedule {query.name!r}")
         elif schedule.paused_because and has_latest and self._has_zone(schedule):
-            # A paused schedule costs no writes, so its stretch is stored only when it ends.
+            # A paused schedule costs no writes, so its skipped ticks are stored only when the pause
+            # ends. Until then they are computed here.
             skip = plans.plan_resume(
                 key, QueueDefaults(self._group).schedule(schedule), now_us
             ).skip

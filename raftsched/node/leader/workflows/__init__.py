@@ -1,1 +1,1 @@
-"""A leader's duties to dependencies, parents and workflows."""
+"""A leader's background work for dependencies, parent tasks and workflows. Start at duties.py."""

@@ -1,4 +1,4 @@
-"""Skips the copies of broadcasts that wait for a worker which has left."""
+"""Skips a broadcast's copy of a task when the worker that it was meant for has left."""
 
 import asyncio
 
@@ -33,7 +33,8 @@ class DepartedWorkers:
         async for lane in indexes_in(store, keys.READY):
             if keys.is_addressed(lane):
                 self.note(lane)
-        # A new leader knows only the sessions that hold leases. The others get a period too.
+        # A new leader knows only the sessions that hold leases. The others get one lease period to
+        # attach before they count as gone.
         loop = asyncio.get_running_loop()
         all_heard_at = loop.time() + limits.DEFAULT_LEASE_US / limits.SECOND_US
         while True:

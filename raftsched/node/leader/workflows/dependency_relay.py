@@ -1,7 +1,8 @@
-"""Empties the outbox, and now and then asks again about what this partition's tasks wait for.
+"""Delivers dependency messages from this partition's outbox to the partitions that they are for.
 
 A message stays in the outbox until its recipient has committed it, so a failover loses none. A
-restore can: each partition comes back at a moment of its own. Asking again mends that.
+restore can lose some, because each partition is restored to a different moment. So the relay also
+asks again, now and then, about every dependency that this partition's tasks still wait for.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ class DependencyRelay:
         self._group = group
         self._proposals = proposals
         self._router = router
-        # The indexes that may hold mail, by the partition that it is for.
+        # The outbox indexes that may hold messages, by the partition that they are for.
         self._unsent: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
         self._has_messages = Wakeup()
 
@@ -41,7 +42,7 @@ class DependencyRelay:
         self._has_messages.notify()
 
     async def run(self) -> None:
-        """Each partition is served apart, so that one without a leader holds up no other."""
+        """Serves each partition separately, so that one without a leader holds up no other."""
         async for index in indexes_in(self._group.store, keys.OUTBOX):
             self.note(index)
         await asyncio.gather(*map(self._serve, self._group.host.topology.map.partitions))

@@ -1,4 +1,4 @@
-"""Starts those duties, works off the chores, and serves requests about workflows."""
+"""Starts a leader's workflow duties, runs deferred work on graphs, and serves workflow requests."""
 
 from collections.abc import Coroutine, Sequence
 from typing import Any
@@ -98,7 +98,7 @@ class WorkflowDuties:
         return queries.answer(store, request)
 
     async def _deliver(self, messages: list[Message]) -> None:
-        """Most of what is asked again has been answered, and needs no entry."""
+        """Commits dependency messages, except for repeated questions that are already answered."""
         admit_other_write(self._group, self._proposals)
         store = self._group.store
         if new := [
@@ -121,7 +121,7 @@ class WorkflowDuties:
         )
 
     async def _run_pending_work(self) -> None:
-        """One slice in flight at a time, so that other commands never queue behind many."""
+        """Commits deferred work one batch at a time, so that it holds up no other command."""
         while True:
             if pending := first_segments(self._group.store, keys.CHORES, None, ENTRY_BUDGET):
                 await self._proposals.commit(Advance(pending), tasks=ENTRY_TASKS // 2)

@@ -1,4 +1,4 @@
-"""Finds the indexes that hold anything when a leadership begins."""
+"""Lists the non-empty indexes under a prefix, so that a new leader can find unfinished work."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -1,4 +1,8 @@
-"""Opens parents as they fall due, with what only a leader can find out: graphs and workers."""
+"""Opens parent tasks as they fall due, which means having them create their children.
+
+The leader supplies what the state machine cannot look up: a workflow's graph, which may be in
+another partition, and the workers that a broadcast goes to.
+"""
 
 import asyncio
 from itertools import islice
@@ -43,7 +47,8 @@ class ParentOpener:
         self._sessions = sessions
         self._router = router
         self._loop = asyncio.get_running_loop()
-        # Workers find a new leader one by one, and a broadcast must not take the first for all.
+        # Workers find a new leader one by one, so broadcasts wait until all have had time to
+        # attach.
         self._workers_found_at = self._loop.time() + group.host.env.tuning.roll_call_s
         self._ready: dict[bytes, None] = {}  # lanes to look at, in turn
         self._busy: set[bytes] = set()
@@ -82,7 +87,10 @@ class ParentOpener:
                 self._sleeping[lane] = self._loop.call_later(wait_s, self.note, lane)
 
     async def _open_first(self, lane: bytes) -> float | None:
-        """Returns when to look at the lane again, or None if only news can call for that."""
+        """Opens a lane's due parents.
+
+        Returns when to check again, or None to wait for a change.
+        """
         store, cluster_us = self._group.store, self._time.cluster_us()
         if not (segments := list(islice(read_segments(store, lane), ENTRY_BUDGET))):
             return None
@@ -108,7 +116,7 @@ class ParentOpener:
                     command.edition = await self._latest(tenant, name)
                 except RaftschedError:
                     return RETRY_S
-            else:  # Those further on have not been looked at.
+            else:  # Later segments may hold runs that have no graph yet.
                 command.parents = command.parents[:1]
         await self._proposals.commit(command, tasks=ENTRY_BUDGET)
         return 0
