@@ -76,11 +76,11 @@ class Token(google.protobuf.message.Message):
 
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The tenants that it reaches. Empty means all, and the cluster itself."""
+        """The tenants that it covers. Empty means all tenants, and calls about the cluster itself."""
 
     @property
     def queues(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The queues that it reaches in those. Empty means all."""
+        """The queues that it covers in those tenants. Empty means all."""
 
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -164,7 +164,7 @@ class CreateTokenResponse(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
     secret: builtins.str
-    """What its holder sends."""
+    """The secret, which callers send as the bearer token."""
     @property
     def token(self) -> global___Token:
         """The token."""
@@ -308,11 +308,11 @@ class AuditEntry(google.protobuf.message.Message):
     REQUEST_FIELD_NUMBER: builtins.int
     OUTCOME_UNKNOWN_FIELD_NUMBER: builtins.int
     number: builtins.int
-    """Counts the entries from 1. It is 0 for a call that has not been seen to end. Those come last,
-    and may take the last page past its size.
+    """The entry's number, from 1. It is 0 for a call whose end has not been recorded. Such entries
+    come last, and may make the last page longer than page_size.
     """
     actor: builtins.str
-    """As in GetCallerResponse."""
+    """Who made the call, named as in GetCallerResponse."""
     host: builtins.str
     """The address that the call came from."""
     call: builtins.str

@@ -90,7 +90,7 @@ class AccessServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetCaller(self, request, context):
-        """Tells the caller who the cluster takes them for.
+        """Returns the caller's identity, roles and scope.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -45,7 +45,7 @@ class AccessServiceStub:
         raftsched.v1.access_service_pb2.GetCallerRequest,
         raftsched.v1.access_service_pb2.GetCallerResponse,
     ]
-    """Tells the caller who the cluster takes them for."""
+    """Returns the caller's identity, roles and scope."""
 
     ListAuditEntries: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.access_service_pb2.ListAuditEntriesRequest,
@@ -80,7 +80,7 @@ class AccessServiceAsyncStub:
         raftsched.v1.access_service_pb2.GetCallerRequest,
         raftsched.v1.access_service_pb2.GetCallerResponse,
     ]
-    """Tells the caller who the cluster takes them for."""
+    """Returns the caller's identity, roles and scope."""
 
     ListAuditEntries: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.access_service_pb2.ListAuditEntriesRequest,
@@ -123,7 +123,7 @@ class AccessServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.access_service_pb2.GetCallerRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.access_service_pb2.GetCallerResponse, collections.abc.Awaitable[raftsched.v1.access_service_pb2.GetCallerResponse]]:
-        """Tells the caller who the cluster takes them for."""
+        """Returns the caller's identity, roles and scope."""
 
     @abc.abstractmethod
     def ListAuditEntries(

@@ -15,7 +15,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Alert(google.protobuf.message.Message):
-    """Something that needs a person."""
+    """A problem that needs an operator's attention."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -30,11 +30,11 @@ class Alert(google.protobuf.message.Message):
     damaged_replica.
     """
     tenant: builtins.str
-    """For the first three kinds."""
+    """The tenant, for dead_letters, late and failure_rate."""
     queue: builtins.str
-    """Likewise."""
+    """The queue, for dead_letters, late and failure_rate."""
     node_id: builtins.str
-    """For the others."""
+    """The node, for the other kinds."""
     summary: builtins.str
     """What is wrong, as of the cluster's latest check. It checks every 5 s."""
     @property
@@ -83,7 +83,7 @@ class ListAlertsResponse(google.protobuf.message.Message):
     ALERTS_FIELD_NUMBER: builtins.int
     @property
     def alerts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Alert]:
-        """Those of the nodes, for a token that covers all tenants, and then the tenant's."""
+        """The nodes' alerts, if the token covers all tenants and queues, and then the tenant's."""
 
     def __init__(
         self,
@@ -113,11 +113,11 @@ class Webhook(google.protobuf.message.Message):
     signed: builtins.bool
     """Whether its calls are signed."""
     undelivered: builtins.int
-    """Notices that it has yet to take."""
+    """How many notifications are waiting to be delivered."""
     error: builtins.str
     """Why the latest call failed. Empty if it did not."""
     rejected: builtins.int
-    """Notices that were dropped because it rejected their content, since it was last set."""
+    """How many notifications were dropped because it rejected their content, since it was last set."""
     def __init__(
         self,
         *,

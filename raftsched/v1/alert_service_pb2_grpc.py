@@ -74,8 +74,8 @@ class AlertServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutWebhook(self, request, context):
-        """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
-        of the alerts that are firing.
+        """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
+        alerts that are firing at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,7 +96,7 @@ class AlertServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def TestWebhooks(self, request, context):
-        """Has every webhook sent an alert of the kind "test".
+        """Sends an alert of the kind "test" to every webhook.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

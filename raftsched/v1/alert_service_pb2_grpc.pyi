@@ -31,8 +31,8 @@ class AlertServiceStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
-    of the alerts that are firing.
+    """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
+    alerts that are firing at once.
     """
 
     ListWebhooks: grpc.UnaryUnaryMultiCallable[
@@ -51,7 +51,7 @@ class AlertServiceStub:
         raftsched.v1.alert_service_pb2.TestWebhooksRequest,
         raftsched.v1.alert_service_pb2.TestWebhooksResponse,
     ]
-    """Has every webhook sent an alert of the kind "test"."""
+    """Sends an alert of the kind "test" to every webhook."""
 
 class AlertServiceAsyncStub:
     """Alerts, and the webhooks that are told of them."""
@@ -66,8 +66,8 @@ class AlertServiceAsyncStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
-    of the alerts that are firing.
+    """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
+    alerts that are firing at once.
     """
 
     ListWebhooks: grpc.aio.UnaryUnaryMultiCallable[
@@ -86,7 +86,7 @@ class AlertServiceAsyncStub:
         raftsched.v1.alert_service_pb2.TestWebhooksRequest,
         raftsched.v1.alert_service_pb2.TestWebhooksResponse,
     ]
-    """Has every webhook sent an alert of the kind "test"."""
+    """Sends an alert of the kind "test" to every webhook."""
 
 class AlertServiceServicer(metaclass=abc.ABCMeta):
     """Alerts, and the webhooks that are told of them."""
@@ -105,8 +105,8 @@ class AlertServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.alert_service_pb2.PutWebhookRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.alert_service_pb2.PutWebhookResponse, collections.abc.Awaitable[raftsched.v1.alert_service_pb2.PutWebhookResponse]]:
-        """Creates or replaces a webhook. One that is new, or that has rejected notices, is told at once
-        of the alerts that are firing.
+        """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
+        alerts that are firing at once.
         """
 
     @abc.abstractmethod
@@ -131,6 +131,6 @@ class AlertServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.alert_service_pb2.TestWebhooksRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.alert_service_pb2.TestWebhooksResponse, collections.abc.Awaitable[raftsched.v1.alert_service_pb2.TestWebhooksResponse]]:
-        """Has every webhook sent an alert of the kind "test"."""
+        """Sends an alert of the kind "test" to every webhook."""
 
 def add_AlertServiceServicer_to_server(servicer: AlertServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -38,10 +38,12 @@ class _ReleaseStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     RELEASE_STATE_SUPERSEDED: _ReleaseState.ValueType  # 4
     """Another release is in force. Put nothing."""
     RELEASE_STATE_LEFT_BEHIND: _ReleaseState.ValueType  # 5
-    """The same, but only its workers remain. Starting one more of them is a rollback."""
+    """Another release is in force, but only this one's workers remain. Starting another worker of
+    this release rolls back to it.
+    """
 
 class ReleaseState(_ReleaseState, metaclass=_ReleaseStateEnumTypeWrapper):
-    """Where a release stands, and so what its workers are to do."""
+    """A release's state, which tells its workers what to do."""
 
 RELEASE_STATE_UNSPECIFIED: ReleaseState.ValueType  # 0
 """Not a state."""
@@ -56,12 +58,14 @@ with `has_finished`.
 RELEASE_STATE_SUPERSEDED: ReleaseState.ValueType  # 4
 """Another release is in force. Put nothing."""
 RELEASE_STATE_LEFT_BEHIND: ReleaseState.ValueType  # 5
-"""The same, but only its workers remain. Starting one more of them is a rollback."""
+"""Another release is in force, but only this one's workers remain. Starting another worker of
+this release rolls back to it.
+"""
 global___ReleaseState = ReleaseState
 
 @typing.final
 class AppTraits(google.protobuf.message.Message):
-    """What tells an app that has no name from the other apps of its tenant."""
+    """Identifies an app that has no name among the other apps of its tenant."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -69,7 +73,7 @@ class AppTraits(google.protobuf.message.Message):
     HANDLERS_DIGEST_FIELD_NUMBER: builtins.int
     NAME_HASHES_FIELD_NUMBER: builtins.int
     module: builtins.str
-    """The module that made it: up to 100 letters, digits or _ . : / -"""
+    """The module that defines the app: up to 100 letters, digits or _ . : / -"""
     handlers_digest: builtins.str
     """A digest of the queues and types of all its handlers. Up to 64 bytes."""
     @property
@@ -101,7 +105,7 @@ class ReportReleaseRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant. Default: "default"."""
     app: builtins.str
-    """The app's name. A worker that is starting may leave it out, and is then told it."""
+    """The app's name. A worker that is starting may leave it out, and gets it in the response."""
     release: builtins.str
     """A digest of all the schedules and workflows that the worker declares. Up to 64 bytes."""
     has_finished: builtins.bool

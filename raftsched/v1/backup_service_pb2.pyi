@@ -39,7 +39,7 @@ class Snapshot(google.protobuf.message.Message):
     group: builtins.int
     """The partition, or 0 for the catalog."""
     id: builtins.str
-    """Names it to ReadBlock."""
+    """The snapshot_id to pass to ReadBlock."""
     first_slot: builtins.int
     """The first of the partition's slots."""
     last_slot: builtins.int
@@ -123,7 +123,7 @@ class ReadBlockRequest(google.protobuf.message.Message):
     snapshot_id: builtins.str
     """The snapshot's id."""
     number: builtins.int
-    """From 0. It must be the next, or the last one again."""
+    """The block's number, from 0. It must be the next block, or the previous one again."""
     def __init__(
         self,
         *,
@@ -143,7 +143,7 @@ class ReadBlockResponse(google.protobuf.message.Message):
     BLOCK_FIELD_NUMBER: builtins.int
     @property
     def block(self) -> global___Block:
-        """Unset after the last."""
+        """The block. Unset once all blocks have been read."""
 
     def __init__(
         self,

@@ -82,8 +82,8 @@ class BackupServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def BeginRestore(self, request, context):
-        """Stops a cluster that holds no task or schedule, and empties it. For the same backup again, it
-        says where to go on.
+        """Pauses a cluster that holds no task or schedule, and empties it for a restore. If it is called
+        again for the same backup, it says from which blocks to resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,8 +39,8 @@ class BackupServiceStub:
         raftsched.v1.backup_service_pb2.BeginRestoreRequest,
         raftsched.v1.backup_service_pb2.BeginRestoreResponse,
     ]
-    """Stops a cluster that holds no task or schedule, and empties it. For the same backup again, it
-    says where to go on.
+    """Pauses a cluster that holds no task or schedule, and empties it for a restore. If it is called
+    again for the same backup, it says from which blocks to resume.
     """
 
     LoadBlock: grpc.UnaryUnaryMultiCallable[
@@ -76,8 +76,8 @@ class BackupServiceAsyncStub:
         raftsched.v1.backup_service_pb2.BeginRestoreRequest,
         raftsched.v1.backup_service_pb2.BeginRestoreResponse,
     ]
-    """Stops a cluster that holds no task or schedule, and empties it. For the same backup again, it
-    says where to go on.
+    """Pauses a cluster that holds no task or schedule, and empties it for a restore. If it is called
+    again for the same backup, it says from which blocks to resume.
     """
 
     LoadBlock: grpc.aio.UnaryUnaryMultiCallable[
@@ -119,8 +119,8 @@ class BackupServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.backup_service_pb2.BeginRestoreRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.backup_service_pb2.BeginRestoreResponse, collections.abc.Awaitable[raftsched.v1.backup_service_pb2.BeginRestoreResponse]]:
-        """Stops a cluster that holds no task or schedule, and empties it. For the same backup again, it
-        says where to go on.
+        """Pauses a cluster that holds no task or schedule, and empties it for a restore. If it is called
+        again for the same backup, it says from which blocks to resume.
         """
 
     @abc.abstractmethod

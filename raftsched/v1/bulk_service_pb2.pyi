@@ -51,7 +51,7 @@ global___BulkOperation = BulkOperation
 
 @typing.final
 class TaskFilter(google.protobuf.message.Message):
-    """A task must match every field that is set. The numbers are those of ListTasksRequest."""
+    """A task must match every field that is set. The field numbers are those of ListTasksRequest."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -146,7 +146,9 @@ class ChangeTasksRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Makes the first step safe to repeat for ten minutes. A page_token does so for the others."""
     page_token: builtins.str
-    """The previous step's next_page_token. It does not expire. A dry run also takes a real change's."""
+    """The previous step's next_page_token. It does not expire. A dry run also accepts the token of a
+    real change.
+    """
     @property
     def filter(self) -> global___TaskFilter:
         """Which tasks. An empty filter is refused, unless `all` is set."""
@@ -197,9 +199,11 @@ class ChangeTasksResponse(google.protobuf.message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
     changed_count: builtins.int
-    """How many tasks it changed, or in a dry run would have. A parent counts as one, with its parts."""
+    """How many tasks it changed, or in a dry run would have. A parent and its children count as one."""
     skipped_count: builtins.int
-    """How many more matched: those in a state that the operation leaves alone, and the refused."""
+    """How many tasks matched but were not changed, because of their state or because they were
+    refused.
+    """
     next_page_token: builtins.str
     """Empty after the last step."""
     @property

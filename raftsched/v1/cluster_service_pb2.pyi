@@ -25,7 +25,7 @@ class InitClusterRequest(google.protobuf.message.Message):
     partitions: builtins.int
     """How many partitions. Default: 6."""
     replicas: builtins.int
-    """Copies of each: 1, 3 or 5. Default: 3, or 1 on a node that was told of no other."""
+    """Copies of each partition: 1, 3 or 5. Default: 3, or 1 on a node that was given no peers."""
     def __init__(
         self,
         *,
@@ -135,7 +135,7 @@ class ClusterStatus(google.protobuf.message.Message):
 
     @property
     def alarms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What needs an operator's attention, for people."""
+        """Problems that need an operator's attention, as text for people."""
 
     @property
     def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Move]:
@@ -262,7 +262,7 @@ class NodeStatus(google.protobuf.message.Message):
     FORMAT_VERSION_FIELD_NUMBER: builtins.int
     CERTIFICATE_EXPIRE_TIME_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Made when its data directory was."""
+    """The node's id, which was generated with its data directory."""
     address: builtins.str
     """Where it serves clients. Empty if it has not been heard from."""
     peer_address: builtins.str
@@ -270,7 +270,7 @@ class NodeStatus(google.protobuf.message.Message):
     zone: builtins.str
     """Its failure domain."""
     reachable: builtins.bool
-    """The answering node hears from it."""
+    """Whether the answering node is in contact with it."""
     member: builtins.bool
     """It is one of the nodes that replicas are placed on."""
     leaders: builtins.int
@@ -278,7 +278,7 @@ class NodeStatus(google.protobuf.message.Message):
     clock_alarm: builtins.bool
     """Its clock is more than 100 ms from most others, or has jumped."""
     standing: builtins.str
-    """Of a member: "active", "draining", "dead" or "removing". Only an active one is given replicas."""
+    """For a member: "active", "draining", "dead" or "removing". Only active members get replicas."""
     gateway_only: builtins.bool
     """It passes calls on, and never holds data."""
     ready: builtins.bool
@@ -293,7 +293,7 @@ class NodeStatus(google.protobuf.message.Message):
 
     @property
     def certificate_expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When its certificate, or the authority of that, expires. Unset without TLS."""
+        """When its certificate or that certificate's authority expires. Unset without TLS."""
 
     def __init__(
         self,
@@ -554,17 +554,17 @@ class QueueCounts(google.protobuf.message.Message):
     paused: builtins.int
     """Paused."""
     succeeded: builtins.int
-    """Succeeded and not yet swept."""
+    """Succeeded, and still within their retention."""
     failed: builtins.int
     """In the dead-letter queue."""
     cancelled: builtins.int
-    """Cancelled and not yet swept."""
+    """Cancelled, and still within their retention."""
     expired: builtins.int
-    """Expired and not yet swept."""
+    """Expired, and still within their retention."""
     is_paused: builtins.bool
     """The queue itself is paused."""
     skipped: builtins.int
-    """Skipped and not yet swept."""
+    """Skipped, and still within their retention."""
     settings_version: builtins.int
     """The version of the settings that `is_paused` comes from. Zero while nothing is set."""
     def __init__(

@@ -53,7 +53,7 @@ class ReplayDeadLettersRequest(google.protobuf.message.Message):
     request_id: builtins.str
     """Makes the call safe to repeat for ten minutes."""
     force: builtins.bool
-    """Go on although a step of its run has compensated for the failure."""
+    """Replay a step even if another step of its run has already compensated for the failure."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The tasks' ids."""

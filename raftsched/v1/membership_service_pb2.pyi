@@ -16,7 +16,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class MovePlan(google.protobuf.message.Message):
-    """What a change calls for."""
+    """The replica moves that a change requires."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -27,7 +27,7 @@ class MovePlan(google.protobuf.message.Message):
     """A ClusterStatus with this map_version or a later one knows of the change."""
     @property
     def moves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[raftsched.v1.cluster_service_pb2.Move]:
-        """The moves that it waits for, whether it began them or they were under way."""
+        """The moves that must finish, including those that were already under way."""
 
     @property
     def policy(self) -> raftsched.v1.cluster_service_pb2.ClusterPolicy:

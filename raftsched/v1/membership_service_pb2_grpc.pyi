@@ -36,7 +36,7 @@ class MembershipServiceStub:
         raftsched.v1.membership_service_pb2.DrainNodeRequest,
         raftsched.v1.membership_service_pb2.DrainNodeResponse,
     ]
-    """Moves every replica off a member. It goes on passing calls."""
+    """Moves every replica off a member. The member keeps serving calls as a gateway."""
 
     CancelDrain: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.membership_service_pb2.CancelDrainRequest,
@@ -48,7 +48,7 @@ class MembershipServiceStub:
         raftsched.v1.membership_service_pb2.RemoveNodeRequest,
         raftsched.v1.membership_service_pb2.RemoveNodeResponse,
     ]
-    """Drains a member, live or dead, and then refuses it for good."""
+    """Drains a member, live or dead, and then bars it from the cluster permanently."""
 
     ConfigureCluster: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.membership_service_pb2.ConfigureClusterRequest,
@@ -74,7 +74,7 @@ class MembershipServiceAsyncStub:
         raftsched.v1.membership_service_pb2.DrainNodeRequest,
         raftsched.v1.membership_service_pb2.DrainNodeResponse,
     ]
-    """Moves every replica off a member. It goes on passing calls."""
+    """Moves every replica off a member. The member keeps serving calls as a gateway."""
 
     CancelDrain: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.membership_service_pb2.CancelDrainRequest,
@@ -86,7 +86,7 @@ class MembershipServiceAsyncStub:
         raftsched.v1.membership_service_pb2.RemoveNodeRequest,
         raftsched.v1.membership_service_pb2.RemoveNodeResponse,
     ]
-    """Drains a member, live or dead, and then refuses it for good."""
+    """Drains a member, live or dead, and then bars it from the cluster permanently."""
 
     ConfigureCluster: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.membership_service_pb2.ConfigureClusterRequest,
@@ -116,7 +116,7 @@ class MembershipServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.membership_service_pb2.DrainNodeRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.membership_service_pb2.DrainNodeResponse, collections.abc.Awaitable[raftsched.v1.membership_service_pb2.DrainNodeResponse]]:
-        """Moves every replica off a member. It goes on passing calls."""
+        """Moves every replica off a member. The member keeps serving calls as a gateway."""
 
     @abc.abstractmethod
     def CancelDrain(
@@ -132,7 +132,7 @@ class MembershipServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.membership_service_pb2.RemoveNodeRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.membership_service_pb2.RemoveNodeResponse, collections.abc.Awaitable[raftsched.v1.membership_service_pb2.RemoveNodeResponse]]:
-        """Drains a member, live or dead, and then refuses it for good."""
+        """Drains a member, live or dead, and then bars it from the cluster permanently."""
 
     @abc.abstractmethod
     def ConfigureCluster(

@@ -37,7 +37,7 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     WAIT_REASON_BACKOFF: _WaitReason.ValueType  # 3
     """An attempt failed, and the next is not due."""
     WAIT_REASON_DEPENDENCY: _WaitReason.ValueType  # 4
-    """The blockers have not ended."""
+    """The tasks in `blockers` have not ended."""
     WAIT_REASON_EARLIER_RUN: _WaitReason.ValueType  # 5
     """An earlier run of its schedule has not ended."""
     WAIT_REASON_CHILDREN: _WaitReason.ValueType  # 6
@@ -47,7 +47,9 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     WAIT_REASON_QUEUE_PAUSED: _WaitReason.ValueType  # 8
     """Its queue is paused."""
     WAIT_REASON_RUNNING_LIMIT: _WaitReason.ValueType  # 9
-    """A limit on running tasks is used up, by the blockers among others."""
+    """A limit on running tasks has been reached. `blockers` lists some of the tasks that count
+    against it.
+    """
     WAIT_REASON_RATE_LIMIT: _WaitReason.ValueType  # 10
     """A worker is free, and a rate limit holds it back."""
     WAIT_REASON_NO_WORKER: _WaitReason.ValueType  # 11
@@ -73,7 +75,7 @@ WAIT_REASON_JITTER: WaitReason.ValueType  # 2
 WAIT_REASON_BACKOFF: WaitReason.ValueType  # 3
 """An attempt failed, and the next is not due."""
 WAIT_REASON_DEPENDENCY: WaitReason.ValueType  # 4
-"""The blockers have not ended."""
+"""The tasks in `blockers` have not ended."""
 WAIT_REASON_EARLIER_RUN: WaitReason.ValueType  # 5
 """An earlier run of its schedule has not ended."""
 WAIT_REASON_CHILDREN: WaitReason.ValueType  # 6
@@ -83,7 +85,9 @@ WAIT_REASON_PAUSED: WaitReason.ValueType  # 7
 WAIT_REASON_QUEUE_PAUSED: WaitReason.ValueType  # 8
 """Its queue is paused."""
 WAIT_REASON_RUNNING_LIMIT: WaitReason.ValueType  # 9
-"""A limit on running tasks is used up, by the blockers among others."""
+"""A limit on running tasks has been reached. `blockers` lists some of the tasks that count
+against it.
+"""
 WAIT_REASON_RATE_LIMIT: WaitReason.ValueType  # 10
 """A worker is free, and a rate limit holds it back."""
 WAIT_REASON_NO_WORKER: WaitReason.ValueType  # 11
@@ -122,7 +126,7 @@ global___ExplainTaskRequest = ExplainTaskRequest
 
 @typing.final
 class ExplainTaskResponse(google.protobuf.message.Message):
-    """How a task stands."""
+    """A task, and why it is waiting or how far it has got."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -135,11 +139,11 @@ class ExplainTaskResponse(google.protobuf.message.Message):
     reason: global___WaitReason.ValueType
     """Why it is not running."""
     message: builtins.str
-    """The same for a person, with the details."""
+    """The reason as text for people, with details."""
     progress: builtins.float
-    """From 0 to 1, if its handler is running and has said."""
+    """From 0 to 1, if its handler is running and has reported progress."""
     progress_message: builtins.str
-    """What the handler said with that."""
+    """The message that the handler reported with its progress."""
     @property
     def task(self) -> raftsched.v1.task_pb2.Task:
         """The task."""
@@ -286,11 +290,13 @@ class Activity(google.protobuf.message.Message):
 
     @property
     def lateness_p50(self) -> google.protobuf.duration_pb2.Duration:
-        """From due to leased, rounded up by at most a tenth or 1 ms. Unset if nothing started."""
+        """The median time from due to leased, rounded up by at most a tenth or 1 ms. Unset if nothing
+        started.
+        """
 
     @property
     def lateness_p99(self) -> google.protobuf.duration_pb2.Duration:
-        """Likewise."""
+        """The 99th percentile of the same time."""
 
     def __init__(
         self,
@@ -314,7 +320,7 @@ global___Activity = Activity
 
 @typing.final
 class QueueActivity(google.protobuf.message.Message):
-    """How a queue has fared."""
+    """A queue's recent activity."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -334,7 +340,7 @@ class QueueActivity(google.protobuf.message.Message):
 
     @property
     def lateness_budget(self) -> google.protobuf.duration_pb2.Duration:
-        """Its budget, or the default."""
+        """The queue's lateness budget, or the default."""
 
     def __init__(
         self,
@@ -369,7 +375,7 @@ global___GetActivityRequest = GetActivityRequest
 
 @typing.final
 class GetActivityResponse(google.protobuf.message.Message):
-    """It lives in the nodes' memory, so it lacks the share of a node that has restarted."""
+    """Recent activity. It is kept in the nodes' memory, so a node that restarts loses its share."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -453,7 +459,7 @@ class ForecastStep(google.protobuf.message.Message):
     slots: builtins.int
     """The handlers that must be able to run at once, to keep within the lateness budget."""
     workers: builtins.int
-    """The same in workers of `slots_per_worker`."""
+    """How many workers that takes, with `slots_per_worker` slots each."""
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the step begins."""
@@ -491,7 +497,7 @@ class QueueForecast(google.protobuf.message.Message):
     connected_workers: builtins.int
     """The connected workers that serve it."""
     slots_per_worker: builtins.int
-    """Their mean, or the SDK's default if there are none."""
+    """The mean slots of those workers, or the SDK's default if there are none."""
     is_paused: builtins.bool
     """The queue is paused, so none of these tasks will start until it is resumed."""
     max_running: builtins.int
@@ -504,7 +510,7 @@ class QueueForecast(google.protobuf.message.Message):
 
     @property
     def lateness_budget(self) -> google.protobuf.duration_pb2.Duration:
-        """Its budget, or the default."""
+        """The queue's lateness budget, or the default."""
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ForecastStep]:
@@ -529,7 +535,7 @@ global___QueueForecast = QueueForecast
 
 @typing.final
 class GetForecastResponse(google.protobuf.message.Message):
-    """Tasks that have yet to be submitted are not in it."""
+    """The forecast. It does not cover tasks that have yet to be submitted."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -538,7 +544,7 @@ class GetForecastResponse(google.protobuf.message.Message):
     QUEUES_FIELD_NUMBER: builtins.int
     PARTIAL_FIELD_NUMBER: builtins.int
     partial: builtins.bool
-    """Queues or schedules' rules were too many, and some are left out."""
+    """True if there were too many queues or schedule rules, so that some are left out."""
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the first step begins."""

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class MonitorServiceStub(object):
-    """What is happening, why, and what is coming.
+    """Explains tasks, and reports logs, recent activity and upcoming load.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class MonitorServiceStub(object):
 
 
 class MonitorServiceServicer(object):
-    """What is happening, why, and what is coming.
+    """Explains tasks, and reports logs, recent activity and upcoming load.
     """
 
     def ExplainTask(self, request, context):
@@ -121,7 +121,7 @@ def add_MonitorServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MonitorService(object):
-    """What is happening, why, and what is coming.
+    """Explains tasks, and reports logs, recent activity and upcoming load.
     """
 
     @staticmethod

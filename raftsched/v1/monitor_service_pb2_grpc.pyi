@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class MonitorServiceStub:
-    """What is happening, why, and what is coming."""
+    """Explains tasks, and reports logs, recent activity and upcoming load."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     ExplainTask: grpc.UnaryUnaryMultiCallable[
@@ -46,7 +46,7 @@ class MonitorServiceStub:
     """What falls due, and how many workers it needs."""
 
 class MonitorServiceAsyncStub:
-    """What is happening, why, and what is coming."""
+    """Explains tasks, and reports logs, recent activity and upcoming load."""
 
     ExplainTask: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.monitor_service_pb2.ExplainTaskRequest,
@@ -73,7 +73,7 @@ class MonitorServiceAsyncStub:
     """What falls due, and how many workers it needs."""
 
 class MonitorServiceServicer(metaclass=abc.ABCMeta):
-    """What is happening, why, and what is coming."""
+    """Explains tasks, and reports logs, recent activity and upcoming load."""
 
     @abc.abstractmethod
     def ExplainTask(

@@ -17,7 +17,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Rate(google.protobuf.message.Message):
-    """At most `burst` at once, and `count` more in each `period`."""
+    """A token bucket: at most `burst` at once, and `count` more in each `period`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -27,7 +27,7 @@ class Rate(google.protobuf.message.Message):
     count: builtins.int
     """How many in a period."""
     burst: builtins.int
-    """How many may be saved up. Default: one second's worth, and at least 1."""
+    """The size of the bucket. Default: one second's worth, and at least 1."""
     @property
     def period(self) -> google.protobuf.duration_pb2.Duration:
         """The period. Default: 1 s."""
@@ -74,7 +74,7 @@ class QueueSettings(google.protobuf.message.Message):
     version: builtins.int
     """Grows whenever the settings change. Zero while nothing is set. Output only."""
     source: builtins.str
-    """What wrote them, such as "apply:default"."""
+    """The file or program that manages these settings, such as "apply:default"."""
     max_running: builtins.int
     """The most tasks that are leased at once."""
     weight: builtins.int
@@ -84,11 +84,13 @@ class QueueSettings(google.protobuf.message.Message):
     paused: builtins.bool
     """No task starts. Submissions are still taken, and running tasks go on."""
     max_attempts: builtins.int
-    """For tasks that are made from now on and leave it unset in TaskOptions."""
+    """The default for TaskOptions.max_attempts. Like the defaults below, it applies to tasks that are
+    created from now on.
+    """
     backoff: raftsched.v1.task_pb2.Backoff.ValueType
-    """Likewise."""
+    """The default for TaskOptions.backoff."""
     retry_jitter: builtins.float
-    """Likewise."""
+    """The default for TaskOptions.retry_jitter."""
     failure_budget: builtins.float
     """The share of its attempts that may fail without an alert, from 0 to 1. Default: 0.1."""
     @property
@@ -101,19 +103,19 @@ class QueueSettings(google.protobuf.message.Message):
 
     @property
     def retry_delay(self) -> google.protobuf.duration_pb2.Duration:
-        """Likewise."""
+        """The default for TaskOptions.retry_delay."""
 
     @property
     def max_retry_delay(self) -> google.protobuf.duration_pb2.Duration:
-        """Likewise."""
+        """The default for TaskOptions.max_retry_delay."""
 
     @property
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
-        """Likewise."""
+        """The default for TaskOptions.timeout."""
 
     @property
     def retention(self) -> google.protobuf.duration_pb2.Duration:
-        """Likewise."""
+        """The default for TaskOptions.retention."""
 
     @property
     def jitter(self) -> google.protobuf.duration_pb2.Duration:
@@ -121,7 +123,7 @@ class QueueSettings(google.protobuf.message.Message):
 
     @property
     def lateness_budget(self) -> google.protobuf.duration_pb2.Duration:
-        """How late 99 in 100 of its tasks may start, for alerts and the forecast. Default: 1 s."""
+        """The 99th percentile of lateness that is acceptable, for alerts and the forecast. Default: 1 s."""
 
     def __init__(
         self,

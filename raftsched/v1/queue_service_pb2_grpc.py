@@ -57,7 +57,7 @@ class QueueServiceServicer(object):
     """
 
     def GetQueueSettings(self, request, context):
-        """Reads one queue's settings. Any name has some, if only the defaults.
+        """Reads one queue's settings. A queue for which nothing is set has the defaults.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class QueueServiceStub:
         raftsched.v1.queue_service_pb2.GetQueueSettingsRequest,
         raftsched.v1.queue_service_pb2.GetQueueSettingsResponse,
     ]
-    """Reads one queue's settings. Any name has some, if only the defaults."""
+    """Reads one queue's settings. A queue for which nothing is set has the defaults."""
 
     ListQueueSettings: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.queue_service_pb2.ListQueueSettingsRequest,
@@ -46,7 +46,7 @@ class QueueServiceAsyncStub:
         raftsched.v1.queue_service_pb2.GetQueueSettingsRequest,
         raftsched.v1.queue_service_pb2.GetQueueSettingsResponse,
     ]
-    """Reads one queue's settings. Any name has some, if only the defaults."""
+    """Reads one queue's settings. A queue for which nothing is set has the defaults."""
 
     ListQueueSettings: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.queue_service_pb2.ListQueueSettingsRequest,
@@ -69,7 +69,7 @@ class QueueServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.queue_service_pb2.GetQueueSettingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.queue_service_pb2.GetQueueSettingsResponse, collections.abc.Awaitable[raftsched.v1.queue_service_pb2.GetQueueSettingsResponse]]:
-        """Reads one queue's settings. Any name has some, if only the defaults."""
+        """Reads one queue's settings. A queue for which nothing is set has the defaults."""
 
     @abc.abstractmethod
     def ListQueueSettings(

@@ -30,7 +30,9 @@ class RecoverClusterRequest(google.protobuf.message.Message):
 
     @property
     def lost_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Likewise the groups that may lose writes: partitions, and 0 for the catalog."""
+        """The groups that may lose writes: partitions, and 0 for the catalog. If another is lost too, the
+        call is refused with PLAN_CHANGED.
+        """
 
     def __init__(
         self,
@@ -84,7 +86,9 @@ class LostGroup(google.protobuf.message.Message):
     running_voters: builtins.int
     """How many of those run."""
     source_node_id: builtins.str
-    """The node whose replica it goes on from. Empty if no copy is left, so that it begins empty."""
+    """The node whose replica the group continues from. Empty if no copy is left, in which case the
+    group restarts empty.
+    """
     @property
     def complete_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """That replica has all that the partition acknowledged up to this time, and may lack what came

@@ -212,7 +212,7 @@ global___PutEffect = PutEffect
 
 @typing.final
 class ScheduleDefinition(google.protobuf.message.Message):
-    """All that a user says of a schedule. An unset field takes the default."""
+    """A schedule as its user defines it. An unset field takes the default."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -246,11 +246,11 @@ class ScheduleDefinition(google.protobuf.message.Message):
     time_zone: builtins.str
     """An IANA zone, for cron, rates of whole days and excluded dates. Default: "UTC"."""
     dialect: builtins.str
-    """"unix", "spring", "quartz" or "eventbridge". Default: told from the expression."""
+    """"unix", "spring", "quartz" or "eventbridge". Default: inferred from the expression."""
     missing: builtins.str
-    """For a time that the clock jumps over: "auto", "run" or "skip". Default: "auto"."""
+    """For a local time that a clock change skips: "auto", "run" or "skip". Default: "auto"."""
     repeated: builtins.str
-    """For a time that the clock shows twice: "auto", "first", "second" or "both". Default: "auto"."""
+    """For a local time that occurs twice: "auto", "first", "second" or "both". Default: "auto"."""
     max_runs: builtins.int
     """It finishes when this many ticks have had a run. Default: no limit."""
     misfire: global___Misfire.ValueType
@@ -264,7 +264,7 @@ class ScheduleDefinition(google.protobuf.message.Message):
     payload: builtins.bytes
     """The payload of its runs."""
     source: builtins.str
-    """Names the file or program that manages it, so that what has left there can be pruned."""
+    """The file or program that manages it, so that schedules removed from there can be pruned."""
     is_workflow: builtins.bool
     """Its type names a workflow, and its payload holds the parameters. Each run takes the latest
     version as it starts. Of the options, only labels and retention apply.
@@ -305,7 +305,7 @@ class ScheduleDefinition(google.protobuf.message.Message):
 
     @property
     def options(self) -> raftsched.v1.task_pb2.TaskOptions:
-        """How its runs are run, their labels included."""
+        """The options of its runs, including their labels."""
 
     def __init__(
         self,
@@ -376,7 +376,7 @@ class Schedule(google.protobuf.message.Message):
     waiting_count: builtins.int
     """Its runs that are waiting their turn."""
     failure_count: builtins.int
-    """Its latest runs in a row that became dead letters."""
+    """How many of its latest runs in a row became dead letters."""
     last_run_id: builtins.str
     """The task id of its latest run."""
     warning: builtins.str
@@ -692,7 +692,7 @@ class ListSchedulesRequest(google.protobuf.message.Message):
     name_prefix: builtins.str
     """Only those whose names begin with this."""
     source: builtins.str
-    """Only those with this source. "kind:" takes every source of the form "kind:name"."""
+    """Only those with this source. A value like "kind:" matches every source that begins with it."""
     page_size: builtins.int
     """At most this many. Default: 100; at most 1,000."""
     page_token: builtins.str

@@ -104,7 +104,7 @@ class ScheduleServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutSchedules(self, request, context):
-        """The same for up to 1,000 schedules, each by itself.
+        """Does what PutSchedule does for up to 1,000 schedules. Each succeeds or fails independently.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,7 +139,7 @@ class ScheduleServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ResumeSchedule(self, request, context):
-        """Goes on from the next tick. Those of the pause stay skipped.
+        """Resumes a schedule from its next tick. Ticks during the pause stay skipped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,7 +31,7 @@ class ScheduleServiceStub:
         raftsched.v1.schedule_service_pb2.PutSchedulesRequest,
         raftsched.v1.schedule_service_pb2.PutSchedulesResponse,
     ]
-    """The same for up to 1,000 schedules, each by itself."""
+    """Does what PutSchedule does for up to 1,000 schedules. Each succeeds or fails independently."""
 
     GetSchedule: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.schedule_service_pb2.GetScheduleRequest,
@@ -61,7 +61,7 @@ class ScheduleServiceStub:
         raftsched.v1.schedule_service_pb2.ResumeScheduleRequest,
         raftsched.v1.schedule_service_pb2.ResumeScheduleResponse,
     ]
-    """Goes on from the next tick. Those of the pause stay skipped."""
+    """Resumes a schedule from its next tick. Ticks during the pause stay skipped."""
 
     DeleteSchedule: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.schedule_service_pb2.DeleteScheduleRequest,
@@ -100,7 +100,7 @@ class ScheduleServiceAsyncStub:
         raftsched.v1.schedule_service_pb2.PutSchedulesRequest,
         raftsched.v1.schedule_service_pb2.PutSchedulesResponse,
     ]
-    """The same for up to 1,000 schedules, each by itself."""
+    """Does what PutSchedule does for up to 1,000 schedules. Each succeeds or fails independently."""
 
     GetSchedule: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.schedule_service_pb2.GetScheduleRequest,
@@ -130,7 +130,7 @@ class ScheduleServiceAsyncStub:
         raftsched.v1.schedule_service_pb2.ResumeScheduleRequest,
         raftsched.v1.schedule_service_pb2.ResumeScheduleResponse,
     ]
-    """Goes on from the next tick. Those of the pause stay skipped."""
+    """Resumes a schedule from its next tick. Ticks during the pause stay skipped."""
 
     DeleteSchedule: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.schedule_service_pb2.DeleteScheduleRequest,
@@ -173,7 +173,7 @@ class ScheduleServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.schedule_service_pb2.PutSchedulesRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.schedule_service_pb2.PutSchedulesResponse, collections.abc.Awaitable[raftsched.v1.schedule_service_pb2.PutSchedulesResponse]]:
-        """The same for up to 1,000 schedules, each by itself."""
+        """Does what PutSchedule does for up to 1,000 schedules. Each succeeds or fails independently."""
 
     @abc.abstractmethod
     def GetSchedule(
@@ -213,7 +213,7 @@ class ScheduleServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.schedule_service_pb2.ResumeScheduleRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.schedule_service_pb2.ResumeScheduleResponse, collections.abc.Awaitable[raftsched.v1.schedule_service_pb2.ResumeScheduleResponse]]:
-        """Goes on from the next tick. Those of the pause stay skipped."""
+        """Resumes a schedule from its next tick. Ticks during the pause stay skipped."""
 
     @abc.abstractmethod
     def DeleteSchedule(

@@ -150,9 +150,9 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     OUTCOME_FAILED: _Outcome.ValueType  # 2
     """The handler failed; the task is retried if it has attempts left."""
     OUTCOME_FAILED_PERMANENTLY: _Outcome.ValueType  # 3
-    """The handler failed in a way that no retry can mend."""
+    """The handler failed in a way that a retry cannot fix."""
     OUTCOME_TIMED_OUT: _Outcome.ValueType  # 4
-    """The handler outran the task's timeout. This counts as a failure."""
+    """The handler ran longer than the task's timeout. This counts as a failure."""
     OUTCOME_SNOOZED: _Outcome.ValueType  # 5
     """The handler asked to come back later. No attempt is spent."""
     OUTCOME_RELEASED: _Outcome.ValueType  # 6
@@ -172,9 +172,9 @@ OUTCOME_SUCCEEDED: Outcome.ValueType  # 1
 OUTCOME_FAILED: Outcome.ValueType  # 2
 """The handler failed; the task is retried if it has attempts left."""
 OUTCOME_FAILED_PERMANENTLY: Outcome.ValueType  # 3
-"""The handler failed in a way that no retry can mend."""
+"""The handler failed in a way that a retry cannot fix."""
 OUTCOME_TIMED_OUT: Outcome.ValueType  # 4
-"""The handler outran the task's timeout. This counts as a failure."""
+"""The handler ran longer than the task's timeout. This counts as a failure."""
 OUTCOME_SNOOZED: Outcome.ValueType  # 5
 """The handler asked to come back later. No attempt is spent."""
 OUTCOME_RELEASED: Outcome.ValueType  # 6
@@ -353,7 +353,7 @@ class NewTask(google.protobuf.message.Message):
 
     @property
     def jitter(self) -> google.protobuf.duration_pb2.Duration:
-        """Makes it due later by up to this much, by a share that its id fixes. Default: none."""
+        """Delays the task by up to this much. The amount is derived from its id. Default: none."""
 
     @property
     def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -369,7 +369,7 @@ class NewTask(google.protobuf.message.Message):
 
     @property
     def compared_options(self) -> global___ComparedOptions:
-        """If set, the submission is a repeat even though its other options differ from the stored task's."""
+        """If set, only these options are compared to decide whether the submission repeats a stored task."""
 
     def __init__(
         self,
@@ -432,9 +432,9 @@ class TraceContext(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     TRACESTATE_FIELD_NUMBER: builtins.int
     traceparent: builtins.str
-    """As the HTTP header of that name."""
+    """The value of the traceparent HTTP header."""
     tracestate: builtins.str
-    """Likewise, up to 512 bytes."""
+    """The value of the tracestate HTTP header, up to 512 bytes."""
     def __init__(
         self,
         *,
@@ -540,7 +540,7 @@ global___Progress = Progress
 
 @typing.final
 class RunDetails(google.protobuf.message.Message):
-    """What a task has if it is a run of the workflow that its type names."""
+    """The details of a task that is a workflow's run. The task's type names the workflow."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -548,12 +548,14 @@ class RunDetails(google.protobuf.message.Message):
     FOLLOWERS_FIELD_NUMBER: builtins.int
     COMPENSATION_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The version that it began with. Zero if it is ad hoc, or a schedule's that has not started."""
+    """The workflow version that it began with. Zero for an ad hoc run, and for a schedule's run that
+    has not started.
+    """
     compensation: builtins.str
     """The id of a step that was released because another failed, if any was."""
     @property
     def followers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The ids of the runs that its end has started."""
+        """The ids of the runs that it started through on_success or on_failure."""
 
     def __init__(
         self,
@@ -657,7 +659,7 @@ class Task(google.protobuf.message.Message):
 
     @property
     def dependencies(self) -> global___Progress:
-        """Its dependencies, as it last heard of them. Unset if it has none."""
+        """The progress of its dependencies, which may lag behind them. Unset if it has none."""
 
     @property
     def children(self) -> global___Progress:

@@ -680,7 +680,7 @@ class RetryTaskRequest(google.protobuf.message.Message):
     expected_version: builtins.int
     """If not zero, the call is ABORTED unless the task has this version."""
     force: builtins.bool
-    """Go on although a step of its run has compensated for the failure."""
+    """Retry a step even if another step of its run has already compensated for the failure."""
     def __init__(
         self,
         *,

@@ -40,7 +40,7 @@ class TenantSettings(google.protobuf.message.Message):
     version: builtins.int
     """Grows whenever the settings change. Zero while nothing is set. Output only."""
     source: builtins.str
-    """What wrote them, such as "apply:default"."""
+    """The file or program that manages these settings, such as "apply:default"."""
     max_running: builtins.int
     """The most tasks that are leased at once, in the whole cluster."""
     weight: builtins.int
@@ -299,7 +299,7 @@ class Usage(google.protobuf.message.Message):
     tasks: builtins.int
     """Tasks that were made, whether submitted or by a schedule or workflow."""
     attempts: builtins.int
-    """Attempts that ended, but for those that a worker handed back unstarted."""
+    """Attempts that ended, except those that a worker handed back without starting."""
     run_seconds: builtins.float
     """The time from the start to the end of each of those attempts, added up."""
     bytes: builtins.int

@@ -72,7 +72,7 @@ class TenantServiceServicer(object):
     """
 
     def GetTenantSettings(self, request, context):
-        """Reads one tenant's settings. Any name has some, if only the defaults.
+        """Reads one tenant's settings. A tenant for which nothing is set has the defaults.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,7 +93,7 @@ class TenantServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetHoldings(self, request, context):
-        """Counts what a tenant has now of each thing that a quota can bound.
+        """Returns a tenant's current use of each resource that a quota can limit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class TenantServiceStub:
         raftsched.v1.tenant_service_pb2.GetTenantSettingsRequest,
         raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse,
     ]
-    """Reads one tenant's settings. Any name has some, if only the defaults."""
+    """Reads one tenant's settings. A tenant for which nothing is set has the defaults."""
 
     ListTenantSettings: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.ListTenantSettingsRequest,
@@ -43,7 +43,7 @@ class TenantServiceStub:
         raftsched.v1.tenant_service_pb2.GetHoldingsRequest,
         raftsched.v1.tenant_service_pb2.GetHoldingsResponse,
     ]
-    """Counts what a tenant has now of each thing that a quota can bound."""
+    """Returns a tenant's current use of each resource that a quota can limit."""
 
     ListUsage: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.ListUsageRequest,
@@ -64,7 +64,7 @@ class TenantServiceAsyncStub:
         raftsched.v1.tenant_service_pb2.GetTenantSettingsRequest,
         raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse,
     ]
-    """Reads one tenant's settings. Any name has some, if only the defaults."""
+    """Reads one tenant's settings. A tenant for which nothing is set has the defaults."""
 
     ListTenantSettings: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.ListTenantSettingsRequest,
@@ -82,7 +82,7 @@ class TenantServiceAsyncStub:
         raftsched.v1.tenant_service_pb2.GetHoldingsRequest,
         raftsched.v1.tenant_service_pb2.GetHoldingsResponse,
     ]
-    """Counts what a tenant has now of each thing that a quota can bound."""
+    """Returns a tenant's current use of each resource that a quota can limit."""
 
     ListUsage: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.ListUsageRequest,
@@ -105,7 +105,7 @@ class TenantServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.tenant_service_pb2.GetTenantSettingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse, collections.abc.Awaitable[raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse]]:
-        """Reads one tenant's settings. Any name has some, if only the defaults."""
+        """Reads one tenant's settings. A tenant for which nothing is set has the defaults."""
 
     @abc.abstractmethod
     def ListTenantSettings(
@@ -129,7 +129,7 @@ class TenantServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.tenant_service_pb2.GetHoldingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.tenant_service_pb2.GetHoldingsResponse, collections.abc.Awaitable[raftsched.v1.tenant_service_pb2.GetHoldingsResponse]]:
-        """Counts what a tenant has now of each thing that a quota can bound."""
+        """Returns a tenant's current use of each resource that a quota can limit."""
 
     @abc.abstractmethod
     def ListUsage(

@@ -31,7 +31,7 @@ class TypeSettings(google.protobuf.message.Message):
     version: builtins.int
     """Grows whenever the settings change. Zero while nothing is set. Output only."""
     source: builtins.str
-    """What wrote them, such as "apply:default"."""
+    """The file or program that manages these settings, such as "apply:default"."""
     max_running: builtins.int
     """The most tasks that are leased at once."""
     weight: builtins.int

@@ -57,7 +57,7 @@ class TypeServiceServicer(object):
     """
 
     def GetTypeSettings(self, request, context):
-        """Reads one type's settings. Any name has some, if only the defaults.
+        """Reads one type's settings. A type for which nothing is set has the defaults.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class TypeServiceStub:
         raftsched.v1.type_service_pb2.GetTypeSettingsRequest,
         raftsched.v1.type_service_pb2.GetTypeSettingsResponse,
     ]
-    """Reads one type's settings. Any name has some, if only the defaults."""
+    """Reads one type's settings. A type for which nothing is set has the defaults."""
 
     ListTypeSettings: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.type_service_pb2.ListTypeSettingsRequest,
@@ -46,7 +46,7 @@ class TypeServiceAsyncStub:
         raftsched.v1.type_service_pb2.GetTypeSettingsRequest,
         raftsched.v1.type_service_pb2.GetTypeSettingsResponse,
     ]
-    """Reads one type's settings. Any name has some, if only the defaults."""
+    """Reads one type's settings. A type for which nothing is set has the defaults."""
 
     ListTypeSettings: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.type_service_pb2.ListTypeSettingsRequest,
@@ -69,7 +69,7 @@ class TypeServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.type_service_pb2.GetTypeSettingsRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.type_service_pb2.GetTypeSettingsResponse, collections.abc.Awaitable[raftsched.v1.type_service_pb2.GetTypeSettingsResponse]]:
-        """Reads one type's settings. Any name has some, if only the defaults."""
+        """Reads one type's settings. A type for which nothing is set has the defaults."""
 
     @abc.abstractmethod
     def ListTypeSettings(

@@ -36,7 +36,7 @@ class Worker(google.protobuf.message.Message):
     name: builtins.str
     """For people, such as host:pid. Recorded with each attempt."""
     host: builtins.str
-    """The machine that it runs on, for lists."""
+    """The machine that it runs on, which ListWorkers shows."""
     @property
     def queues(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The queues that it serves. Default: "default"."""
@@ -51,7 +51,9 @@ class Worker(google.protobuf.message.Message):
 
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """In place of `tenant`: it serves its queues in each of these, which take turns by weight."""
+        """For a worker of several tenants, in place of `tenant`. It serves its queues in each of them,
+        and they take turns by weight.
+        """
 
     def __init__(
         self,
@@ -144,7 +146,7 @@ class LeasedTask(google.protobuf.message.Message):
     shard_index: builtins.int
     """Which shard it is, from 0."""
     shard_count: builtins.int
-    """Of how many. Zero unless it is a shard."""
+    """How many shards there are. Zero unless it is a shard."""
     input_types: builtins.bytes
     """A JSON object with the type of the task behind each of `inputs`. The type is in a list if the
     input has a result for each shard or copy. A workflow's run has no entry.
@@ -155,7 +157,9 @@ class LeasedTask(google.protobuf.message.Message):
 
     @property
     def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """If set and past when the worker gets to the task, it releases the task instead."""
+        """The start deadline. If it has passed when the worker is about to start the task, the worker
+        must report OUTCOME_RELEASED instead.
+        """
 
     @property
     def options(self) -> raftsched.v1.task_pb2.TaskOptions:
@@ -167,7 +171,7 @@ class LeasedTask(google.protobuf.message.Message):
 
     @property
     def trace(self) -> raftsched.v1.task_pb2.TraceContext:
-        """The submitter's, if it gave one."""
+        """The submitter's trace context, if it gave one."""
 
     @property
     def due_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -295,7 +299,7 @@ global___Report = Report
 
 @typing.final
 class Update(google.protobuf.message.Message):
-    """How a running attempt stands. It takes the place of the last, and is kept only in memory."""
+    """The progress of a running attempt. It replaces the previous update, and is kept only in memory."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -390,7 +394,7 @@ class Resources(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     DEADLOCKED_FIELD_NUMBER: builtins.int
     cpu_cores: builtins.float
-    """CPU seconds a second, lately."""
+    """Recent CPU use, in cores."""
     memory_bytes: builtins.int
     """Its resident memory."""
     deadlocked: builtins.bool
@@ -443,8 +447,8 @@ global___Receipt = Receipt
 
 @typing.final
 class Revocation(google.protobuf.message.Message):
-    """A lease that has ended without the worker. Stop its handler; its result will be refused. Report
-    once it has stopped: a cancelled attempt counts against its limits until then.
+    """A lease that the cluster has ended. Stop its handler; its result will be refused. Report once it
+    has stopped: a cancelled attempt counts against its limits until then.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -490,7 +494,9 @@ class Hello(google.protobuf.message.Message):
 
     @property
     def held(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]:
-        """Every lease that the worker got and has no receipt for. The rest are sent again."""
+        """Every lease that the worker has received and has no receipt for. The session's other leases are
+        sent again.
+        """
 
     def __init__(
         self,
@@ -518,7 +524,9 @@ class Capacity(google.protobuf.message.Message):
     the answer to its next heartbeat.
     """
     prefetch: builtins.int
-    """Tasks beyond those that may wait in the worker. At-most-once and limited tasks never do."""
+    """How many more tasks may wait in the worker for a slot. At-most-once tasks and tasks under a
+    limit are never prefetched.
+    """
     reserved: builtins.int
     """How many of the slots are for critical tasks only."""
     def __init__(
@@ -560,11 +568,11 @@ class WorkRequest(google.protobuf.message.Message):
 
     @property
     def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]:
-        """Running attempts that have news."""
+        """The progress of running attempts."""
 
     @property
     def resources(self) -> global___Resources:
-        """For lists."""
+        """The worker's resource use, which ListWorkers shows."""
 
     def __init__(
         self,
@@ -593,7 +601,9 @@ class Renewal(google.protobuf.message.Message):
     """The heartbeat's number."""
     @property
     def exclusive(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]:
-        """The exclusive tasks whose leases cannot expire until a lease duration after it was sent."""
+        """The exclusive leases that were renewed. None can expire until a lease duration after the
+        heartbeat was sent.
+        """
 
     def __init__(
         self,
@@ -725,7 +735,7 @@ class HeartbeatRequest(google.protobuf.message.Message):
 
     @property
     def updates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Update]:
-        """Running attempts that have news."""
+        """The progress of running attempts."""
 
     def __init__(
         self,

@@ -106,7 +106,7 @@ global___Step = Step
 
 @typing.final
 class WorkflowDefinition(google.protobuf.message.Message):
-    """All that a user says of a workflow."""
+    """A workflow as its user defines it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -118,7 +118,7 @@ class WorkflowDefinition(google.protobuf.message.Message):
     name: builtins.str
     """Unique within the tenant: up to 128 letters, digits or _ . : / -"""
     source: builtins.str
-    """Names the file or program that manages it, so that what has left there can be pruned."""
+    """The file or program that manages it, so that workflows removed from there can be pruned."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Step]:
         """From 1 to 10,000, in any order. They are read back with each after its dependencies."""
@@ -155,7 +155,7 @@ class Workflow(google.protobuf.message.Message):
     STEP_COUNT_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """Counts from 1, and grows with each change of its steps or of what it starts."""
+    """Counts from 1, and grows with each change of its steps, on_success or on_failure."""
     step_count: builtins.int
     """How many steps it has."""
     @property
@@ -431,7 +431,7 @@ class StartWorkflowRunRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant. Default: "default"."""
     request_id: builtins.str
-    """Tells a repeat of this call from another with the same id, for `created`."""
+    """Identifies this call, so that `created` stays true when the same call is repeated."""
     submitter: builtins.str
     """Who is starting it, such as user@host. Default: the caller's address."""
     @property

@@ -78,7 +78,7 @@ class WorkflowServiceServicer(object):
     """
 
     def PutWorkflows(self, request, context):
-        """Creates or updates up to 1,000 workflows, each by itself. An unchanged one changes nothing.
+        """Creates or updates up to 1,000 workflows, each independently. An unchanged one changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -29,7 +29,7 @@ class WorkflowServiceStub:
         raftsched.v1.workflow_service_pb2.PutWorkflowsRequest,
         raftsched.v1.workflow_service_pb2.PutWorkflowsResponse,
     ]
-    """Creates or updates up to 1,000 workflows, each by itself. An unchanged one changes nothing."""
+    """Creates or updates up to 1,000 workflows, each independently. An unchanged one changes nothing."""
 
     GetWorkflow: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.workflow_service_pb2.GetWorkflowRequest,
@@ -74,7 +74,7 @@ class WorkflowServiceAsyncStub:
         raftsched.v1.workflow_service_pb2.PutWorkflowsRequest,
         raftsched.v1.workflow_service_pb2.PutWorkflowsResponse,
     ]
-    """Creates or updates up to 1,000 workflows, each by itself. An unchanged one changes nothing."""
+    """Creates or updates up to 1,000 workflows, each independently. An unchanged one changes nothing."""
 
     GetWorkflow: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.workflow_service_pb2.GetWorkflowRequest,
@@ -121,7 +121,7 @@ class WorkflowServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.workflow_service_pb2.PutWorkflowsRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.workflow_service_pb2.PutWorkflowsResponse, collections.abc.Awaitable[raftsched.v1.workflow_service_pb2.PutWorkflowsResponse]]:
-        """Creates or updates up to 1,000 workflows, each by itself. An unchanged one changes nothing."""
+        """Creates or updates up to 1,000 workflows, each independently. An unchanged one changes nothing."""
 
     @abc.abstractmethod
     def GetWorkflow(
