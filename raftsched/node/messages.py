@@ -7,25 +7,16 @@ from msgspec import Raw, Struct
 
 from raftsched import consensus
 from raftsched.consensus import ReplicaId, Watermark
-from raftsched.core.catalog import registry
 from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.limits.permits.messages import PermitRequest
+from raftsched.core.machine.registry import AnyCatalogQuery, AnyInspection, AnyPartitionWrite
+from raftsched.core.machine.requests import Mark, Refusal, Request
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.monitoring.queries import MonitorQuery
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.core.tasks import queries
-from raftsched.core.tasks.bulk import ChangeMatching
-from raftsched.core.tasks.commands import (
-    ChangeTasks,
-    Complete,
-    Mark,
-    Refusal,
-    Request,
-    Submit,
-    TaskSnapshot,
-)
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import Outcome, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, brief
@@ -258,23 +249,23 @@ class GetLive(Request[dict[int, live_attempts.LiveAttempt]], tag="live"):
     leases: list[live_attempts.Lease]
 
 
-Write = Submit | ChangeTasks | Complete | ScheduleWrite | WorkflowWrite | ChangeMatching
+Write = AnyPartitionWrite
 WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetQuotaAccount
 WorkRequest = WatchOffers | Attach | Lease | Renew
 LeaderRequest = (
-    Write
+    AnyPartitionWrite
     | queries.Query
     | ScheduleQuery
     | WorkflowQuery
-    | MonitorQuery
+    | AnyInspection
     | QuotaRequest
     | PermitRequest
     | WorkRequest
     | Wait
 )
-CatalogRequest = CatalogWrite | Preview | registry.Query
+CatalogRequest = CatalogWrite | Preview | AnyCatalogQuery
 GroupRequest = Mark | PreferLeader | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | FoundCluster | GetWorkers | GetActivity | GetLive
 

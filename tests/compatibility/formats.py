@@ -29,6 +29,7 @@ from raftsched.core.machine import entry as machine
 from raftsched.core.machine import (
     partition,
     recent_requests,
+    requests,
     segments,
     transaction,
 )
@@ -48,7 +49,7 @@ ROOTS = {
     "partition-command": partition._decode_command.__self__.type,
     "catalog-command": catalog._decode_command.__self__.type,
     "frame": messages.Frame,
-    "refusal": commands.Refusal,
+    "refusal": requests.Refusal,
     "seen": commands.TaskSnapshot,
     "identity-file": identity._File,
     "identity": identity.Identity,
@@ -136,7 +137,7 @@ class Description:
 
     def _struct(self, path, info):
         tag = getattr(info, "tag", None)
-        is_request = issubclass(get_origin(info.cls) or info.cls, commands.Request)
+        is_request = issubclass(get_origin(info.cls) or info.cls, requests.Request)
         # A request's tag is unique in the product; any other only within its union.
         known_as = f"<{tag}>" if is_request else f"{path}<{tag}>" if tag else path
         name = self._labels.get(info.cls, known_as)

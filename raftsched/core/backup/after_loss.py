@@ -5,9 +5,9 @@ from msgspec import msgpack
 from raftsched.core.backup import lost_history
 from raftsched.core.backup.lost_history import LostStretch, decode_stretch
 from raftsched.core.catalog.cluster_map import ClusterMap
+from raftsched.core.machine.requests import PartitionCommand, Request, applies
 from raftsched.core.machine.transaction import Transaction, read_serials
 from raftsched.core.tasks import lifecycle
-from raftsched.core.tasks.commands import Request
 from raftsched.core.tasks.records import PENDING, State
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
@@ -23,7 +23,7 @@ class ResumeAfterLoss(Request[None], tag="revive"):
     cluster_map: ClusterMap
 
 
-class ReviewTasks(Request[None], tag="review-tasks"):
+class ReviewTasks(PartitionCommand[None], tag="review-tasks"):
     """Makes dead letters of those of these at-most-once tasks that may have started already."""
 
     task_keys: list[bytes]
@@ -59,6 +59,7 @@ def resume_partition(
     return changes
 
 
+@applies(ReviewTasks)
 def review_tasks(txn: Transaction, command: ReviewTasks) -> None:
     txn.load(command.task_keys)
     for key in command.task_keys:

@@ -9,8 +9,8 @@ from enum import IntEnum
 from msgspec import Struct, msgpack
 
 from raftsched.core.backup import blocks
+from raftsched.core.machine.requests import Refusal, Request
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.tasks.commands import Refusal, Request
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store

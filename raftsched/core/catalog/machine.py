@@ -12,10 +12,10 @@ from raftsched.core.backup.restore import Restore
 from raftsched.core.catalog import changes
 from raftsched.core.catalog.cluster_map import ClusterMap
 from raftsched.core.catalog.records import Edit, Version
-from raftsched.core.catalog.registry import Command
 from raftsched.core.machine.entry import Applied, decode_batch, mark_among
+from raftsched.core.machine.registry import AnyCatalogCommand, AnyGroupCommand
+from raftsched.core.machine.requests import Mark, Refusal, Request
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.tasks.commands import Mark, Refusal, Request
 from raftsched.errors import RaftschedError
 from raftsched.limits import REQUEST_MEMORY_US
 from raftsched.storage import keys
@@ -37,7 +37,7 @@ class CatalogWrite(Request[Written], tag="write"):
 
     request_id: str
     actor: str
-    command: Command
+    command: AnyCatalogCommand
 
     @property
     def since_format(self) -> int:
@@ -47,7 +47,7 @@ class CatalogWrite(Request[Written], tag="write"):
 class Preview(Request[Raw], tag="preview"):
     """Has the leader try a command, and keep nothing. It never reaches the log."""
 
-    command: Command
+    command: AnyCatalogCommand
 
 
 class _Remembered(Struct, array_like=True):
@@ -55,7 +55,7 @@ class _Remembered(Struct, array_like=True):
     written: Written
 
 
-_decode_command = msgpack.Decoder(Mark | CatalogWrite | Command | Restore | ResumeAfterLoss).decode
+_decode_command = msgpack.Decoder(CatalogWrite | AnyCatalogCommand | AnyGroupCommand).decode
 
 
 def founding_state(cluster_map: ClusterMap) -> dict[bytes, bytes | None]:
@@ -86,7 +86,7 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     return applied
 
 
-def preview(store: Store, now_us: int, command: Command) -> object:
+def preview(store: Store, now_us: int, command: AnyCatalogCommand) -> object:
     """What applying the command would answer."""
     return command.apply(Edit(store, now_us, {}))
 
@@ -100,7 +100,7 @@ def _revive(edit: Edit, cluster_map: ClusterMap) -> None:
     edit.put_key(keys.CLUSTER_MAP, msgpack.encode(cluster_map))
 
 
-def _attempt(edit: Edit, command: Command) -> object:
+def _attempt(edit: Edit, command: AnyCatalogCommand) -> object:
     try:
         return command.apply(edit)
     except StorageError:

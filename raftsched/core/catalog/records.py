@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Raw, Struct, msgpack
 
-from raftsched.core.tasks.commands import Answer, Request
+from raftsched.core.machine.requests import Answer, Request
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 

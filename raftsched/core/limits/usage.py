@@ -4,7 +4,7 @@ from itertools import islice
 
 from msgspec import msgpack
 
-from raftsched.core.tasks.commands import Request
+from raftsched.core.machine.requests import Request
 from raftsched.core.tasks.counters import Holdings, Usage
 from raftsched.limits import MAX_LANE_QUOTA
 from raftsched.storage import keys

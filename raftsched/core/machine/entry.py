@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from msgspec import Raw, Struct, msgpack
 
+from raftsched.core.machine.requests import Mark
 from raftsched.core.machine.segments import Head
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.monitoring.activity import Activity, QueueName
-from raftsched.core.tasks.commands import Mark
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.errors import FailedPrecondition
 from raftsched.storage.interface import FORMAT_VERSION

@@ -1,6 +1,5 @@
 """A partition's state machine."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,64 +8,19 @@ from msgspec import msgpack
 from raftsched.core.backup import restore
 from raftsched.core.backup.after_loss import (
     ResumeAfterLoss,
-    ReviewTasks,
     resume_partition,
-    review_tasks,
 )
 from raftsched.core.backup.restore import Restore
-from raftsched.core.limits.keyed import changes as key_changes
-from raftsched.core.limits.keyed.commands import KeyCommand, ReviewKeys, SetKeyLimits, SortByKey
-from raftsched.core.limits.permits.messages import PutLedger
-from raftsched.core.limits.permits.records import put_ledger
 from raftsched.core.machine.entry import Applied, decode_batch, mark_among
+from raftsched.core.machine.registry import AnyGroupCommand, AnyPartitionCommand
+from raftsched.core.machine.requests import APPLIERS, PartitionCommand
 from raftsched.core.machine.transaction import Serials, Transaction
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.schedules import runs, ticks, writes
-from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, ScheduleCommand, Tick
-from raftsched.core.tasks import bulk, commands, defaults, leases, operations, submit, timers
-from raftsched.core.workflows import commands as workflows
-from raftsched.core.workflows import dependencies, parents, pending_work, registration
+from raftsched.core.schedules import runs
+from raftsched.core.workflows import pending_work
 from raftsched.storage import keys
 
-_APPLY: dict[type, Callable[[Transaction, Any], object]] = {
-    bulk.ChangeMatching: bulk.change_matching,
-    commands.Submit: submit.submit,
-    commands.ChangeTasks: operations.change,
-    commands.Grant: leases.grant,
-    commands.Complete: leases.complete,
-    commands.Reclaim: leases.reclaim,
-    commands.Fire: timers.fire,
-    commands.Expire: timers.expire,
-    commands.Sweep: timers.sweep,
-    defaults.CopyDefaults: defaults.copy_defaults,
-    PutSchedules: writes.put,
-    ChangeSchedule: writes.change,
-    Tick: ticks.tick,
-    SetKeyLimits: key_changes.set_limits,
-    ReviewKeys: key_changes.review,
-    SortByKey: key_changes.sort,
-    PutLedger: put_ledger,
-    ReviewTasks: review_tasks,
-    workflows.PutWorkflows: registration.put,
-    workflows.DeleteWorkflow: registration.delete,
-    workflows.Deliver: dependencies.deliver,
-    workflows.Delivered: dependencies.delivered,
-    workflows.Advance: pending_work.advance,
-    workflows.Open: parents.open_due,
-    workflows.Abandon: parents.abandon,
-}
-_decode_command = msgpack.Decoder(
-    commands.Command
-    | defaults.CopyDefaults
-    | ScheduleCommand
-    | KeyCommand
-    | workflows.WorkflowCommand
-    | PutLedger
-    | bulk.ChangeMatching
-    | Restore
-    | ResumeAfterLoss
-    | ReviewTasks
-).decode
+_decode_command = msgpack.Decoder(AnyPartitionCommand | AnyGroupCommand).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
@@ -78,7 +32,7 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     format_version, now_us, encoded = decode_batch(data)
     batch = [_decode_command(command) for command in encoded]
     # A transaction writes the counters, which during a restore are the backup's.
-    if any(type(command) in _APPLY for command in batch):
+    if any(isinstance(command, PartitionCommand) for command in batch):
         applied = _transact(Transaction(store, now_us, format_version), batch)
     else:
         applied = Applied({}, [None] * len(batch))
@@ -97,11 +51,9 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
 def _transact(txn: Transaction, batch: list[Any]) -> Applied:
     answers = []
     for command in batch:
-        carry_out = _APPLY.get(type(command))
-        answers.append(carry_out and carry_out(txn, command))
-        while txn.moved_runs or txn.agenda.has_work:
-            runs.follow(txn)
-            pending_work.follow(txn)
+        is_ours = isinstance(command, PartitionCommand)  # `apply` handles the others.
+        answers.append(APPLIERS[type(command)](txn, command) if is_ours else None)
+        _follow_up(txn)
     pending_work.put_off(txn)
     return Applied(
         txn.changes(),
@@ -114,3 +66,10 @@ def _transact(txn: Transaction, batch: list[Any]) -> Applied:
         txn.tallies.running,
         txn.tallies.activity,
     )
+
+
+def _follow_up(txn: Transaction) -> None:
+    """Act on the notes that `tasks/followers.py` left. That can end more tasks, hence the loop."""
+    while txn.moved_runs or txn.agenda.has_work:
+        runs.follow(txn)
+        pending_work.follow(txn)

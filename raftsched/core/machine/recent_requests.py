@@ -2,8 +2,8 @@
 
 from msgspec import Struct, msgpack
 
+from raftsched.core.machine.requests import Refusal
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks.commands import Refusal
 from raftsched.limits import REQUEST_MEMORY_US
 from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms

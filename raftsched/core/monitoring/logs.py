@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from raftsched.core.machine.requests import Inspection
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks.commands import Inspection, Queues
+from raftsched.core.tasks.commands import Queues
 from raftsched.core.tasks.records import Attempt, TaskRecord, decode_record
 from raftsched.limits import MAX_LOG_BYTES, MIB
 from raftsched.storage import keys

@@ -7,10 +7,9 @@ from msgspec import Struct, msgpack
 from raftsched.core.limits.keyed.records import read_state
 from raftsched.core.limits.permits.messages import Scope, scopes_of
 from raftsched.core.limits.permits.records import read_running
+from raftsched.core.machine.requests import Inspection
 from raftsched.core.machine.segments import Segment
-from raftsched.core.monitoring.logs import ReadLogs
-from raftsched.core.monitoring.queue_scans import ReadBacklogs, ReadDeadLetters
-from raftsched.core.tasks.commands import Inspection, Queues
+from raftsched.core.tasks.commands import Queues
 from raftsched.core.tasks.records import decode_record
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.links import Ending
@@ -95,6 +94,3 @@ class ReadHolders(Inspection[Holders], tag="holders"):
             if (size := size + len(stored)) >= MIB or len(named) == NAMED_TASKS:
                 break
         return named
-
-
-MonitorQuery = ReadBacklogs | ReadDeadLetters | ReadCounters | ReadBlockers | ReadHolders | ReadLogs

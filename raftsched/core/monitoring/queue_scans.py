@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 from msgspec import Struct, msgpack
 
 from raftsched.core.limits.keyed.records import read_queue
+from raftsched.core.machine.requests import Inspection
 from raftsched.core.machine.segments import Head, read_segments
 from raftsched.core.monitoring.activity import QueueName
 from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
-from raftsched.core.tasks.commands import Inspection
 from raftsched.core.tasks.records import State
 from raftsched.core.tasks.spec import Lane
 from raftsched.limits import MAX_WATCHED_QUEUES

@@ -4,8 +4,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
+from raftsched.core.machine.requests import PartitionCommand, PartitionWrite, Refusal
 from raftsched.core.schedules.records import Cursor, Skip, decode_definition
-from raftsched.core.tasks.commands import Refusal, Request
 
 
 class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -34,7 +34,7 @@ class PutEffect(IntEnum):
     UNCHANGED = 3
 
 
-class PutSchedules(Request[list[PutEffect | Refusal] | None], tag="put"):
+class PutSchedules(PartitionWrite[list[PutEffect | Refusal] | None], tag="put"):
     """Applying it answers None, and changes nothing, if a plan is out of date."""
 
     tenant: str
@@ -62,7 +62,7 @@ class ChangeResult(Struct, array_like=True, tag="done"):
     ticks: int = 0  # of a backfill
 
 
-class ChangeSchedule(Request[ChangeResult | Refusal | None], tag="act"):
+class ChangeSchedule(PartitionWrite[ChangeResult | Refusal | None], tag="act"):
     """Applying it answers None, and changes nothing, if the plan is out of date."""
 
     tenant: str
@@ -94,11 +94,10 @@ class DueTicks(Struct, array_like=True, omit_defaults=True, gc=False):
     ends_backfill: bool = False
 
 
-class Tick(Request[None], tag="tick"):
+class Tick(PartitionCommand[None], tag="tick"):
     segments: list[bytes]  # the first of the index, as the leader saw it
     cluster_us: int  # No schedule that it moves is looked at again before this.
     moves: list[DueTicks]
 
 
 ScheduleWrite = PutSchedules | ChangeSchedule
-ScheduleCommand = ScheduleWrite | Tick

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from raftsched.core.machine.requests import Request
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
     ScheduleRecord,
@@ -13,7 +14,7 @@ from raftsched.core.schedules.records import (
     decode_schedule,
     decode_skip,
 )
-from raftsched.core.tasks.commands import Request, TaskSnapshot
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.queries import MAX_EXAMINED, scan_children
 from raftsched.core.tasks.records import decode_record
 from raftsched.limits import ANSWER_BUDGET_BYTES

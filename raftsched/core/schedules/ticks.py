@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from raftsched import limits
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import DueTicks, Tick
@@ -19,6 +20,7 @@ from raftsched.core.schedules.records import (
 from raftsched.storage import keys
 
 
+@applies(Tick)
 def tick(txn: Transaction, command: Tick) -> None:
     txn.segments.load(command.segments)
     schedules = txn.schedules.load([move.key for move in command.moves])

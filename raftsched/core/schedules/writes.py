@@ -8,6 +8,7 @@ from msgspec import msgpack
 from raftsched import limits
 from raftsched.core.backup import lost_history
 from raftsched.core.machine import recent_requests
+from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import (
@@ -20,7 +21,6 @@ from raftsched.core.schedules.commands import (
     ScheduleToPut,
 )
 from raftsched.core.schedules.records import Backfill, Overlap, ScheduleRecord, decode_definition
-from raftsched.core.tasks.commands import Refusal
 from raftsched.core.tasks.records import State
 from raftsched.errors import FailedPrecondition, InvalidArgument, NotFound, VersionConflict
 from raftsched.storage import keys
@@ -44,6 +44,7 @@ def judge(wanted: ScheduleToPut, old: ScheduleRecord | None) -> PutEffect | Refu
     return PutEffect.CREATED
 
 
+@applies(PutSchedules)
 def put(txn: Transaction, command: PutSchedules) -> list[PutEffect | Refusal] | None:
     schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
     # One request id may come with several commands, and a careless caller's with other content.
@@ -88,6 +89,7 @@ def change_key(command: ChangeSchedule) -> bytes:
     return keys.request(keys.schedule(command.tenant, command.name), request)
 
 
+@applies(ChangeSchedule)
 def change(txn: Transaction, command: ChangeSchedule) -> ChangeResult | Refusal | None:
     key, request_key = keys.schedule(command.tenant, command.name), change_key(command)
     if (remembered := txn.get(request_key)) is not None:

@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from msgspec import Struct, msgpack, structs
 
 from raftsched.core.machine import recent_requests
+from raftsched.core.machine.requests import (
+    PartitionWrite,
+    Refusal,
+    applies,
+)
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks import operations, queries
-from raftsched.core.tasks.commands import ChangeTasks, Operation, Refusal, Request, TaskSnapshot
+from raftsched.core.tasks.commands import ChangeTasks, Operation, TaskSnapshot
 from raftsched.core.workflows import relatives
 from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
@@ -27,7 +32,7 @@ class BulkStep(Struct, array_like=True):
     time_us: int = 0  # when it was carried out; 0 in a dry run and in format 1
 
 
-class ChangeMatching(Request[BulkStep], tag="bulk"):
+class ChangeMatching(PartitionWrite[BulkStep], tag="bulk"):
     """The step that begins after `search.after`. The leader adds the plan."""
 
     job: str
@@ -61,6 +66,7 @@ def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
     return planned
 
 
+@applies(ChangeMatching)
 def change_matching(txn: Transaction, command: ChangeMatching) -> BulkStep:
     if done := txn.get(request_key := _request_key(command)):
         return msgpack.decode(done, type=BulkStep)

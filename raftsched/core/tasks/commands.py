@@ -168,6 +168,3 @@ class Sweep(PartitionCommand[None], tag="sweep"):
 
 def resolve_due_us(sent_due_us: int, now_us: int) -> int:
     return sent_due_us if sent_due_us > 0 else now_us - sent_due_us
-
-
-Command = Mark | Submit | ChangeTasks | Complete | Fire | Grant | Reclaim | Expire | Sweep

@@ -2,11 +2,12 @@
 
 from raftsched.core.backup import lost_history
 from raftsched.core.limits.keyed import turns
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
 from raftsched.core.tasks import lifecycle, stopping
 from raftsched.core.tasks.commands import Complete, Grant, GrantOrder, Leased, Reclaim, Report
-from raftsched.core.tasks.lifecycle import Tasks
+from raftsched.core.tasks.followers import Tasks
 from raftsched.core.tasks.records import PENDING, Attempt, Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.limits import MAX_RECORDED_ATTEMPTS
@@ -20,6 +21,7 @@ _RECLAIMED = {
 }
 
 
+@applies(Grant)
 def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
     picked = [segment for order in command.orders for segment, _ in order.picks]
     picked += [turn for order in command.orders for each in order.rounds for turn in each.turns]
@@ -81,6 +83,7 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
     return started
 
 
+@applies(Complete)
 def complete(txn: Transaction, command: Complete) -> list[int]:
     prefix, now_us = keys.tasks_of(command.tenant), txn.now_us
     task_keys = [prefix + report.id.encode() for report in command.reports]
@@ -145,6 +148,7 @@ def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
     return not gave_result or record.result == report.result
 
 
+@applies(Reclaim)
 def reclaim(txn: Transaction, command: Reclaim) -> None:
     txn.segments.load(command.leases)
     task_keys = [key for segment in command.leases for key in txn.segments.members(segment)]

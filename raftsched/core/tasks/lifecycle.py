@@ -19,7 +19,8 @@ from raftsched.core.backup import lost_history
 from raftsched.core.limits.keyed.records import NO_KEY
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
-from raftsched.core.tasks import stopping
+from raftsched.core.tasks import followers, stopping
+from raftsched.core.tasks.followers import Tasks
 from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.core.workflows.links import Deletion
@@ -35,7 +36,6 @@ _NEVER_MS = limits.LATEST_TIME_US // 1000
 # Looking up an enum's member costs as much as a call.
 _SCHEDULED, _RETRYING = State.SCHEDULED, State.RETRYING
 
-Tasks = list[tuple[bytes, TaskRecord]]  # each with its key
 
 MISSED_DEADLINE = "its start deadline passed"
 
@@ -75,9 +75,7 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
         if record.deadline_segment:
             txn.segments.members(record.deadline_segment).remove(key)
             record.deadline_segment = b""
-        if record.counts_for_key:
-            txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
-            record.counts_for_key = False
+    followers.left_state(txn, tasks, spec)
 
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -143,21 +141,23 @@ def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec
 
 
 def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: str = "") -> None:
+    ended: Tasks = []
     finished, now_us = [], txn.now_us
     for task in tasks:
         key, record = task
         if record.successor is None:
             record.finished_us, record.error = now_us, error
-            if record.links is not None:
-                txn.agenda.moved.append(key)
+            ended.append(task)
             if record.links is None or not record.links.depth or state in PARKED:
                 finished.append(task)
-            else:
+            else:  # A child is kept as long as its parent, so history does not list it.
                 _settle(txn, key, record, spec, state, b"")
-            if record.incarnation:
-                _tell_schedule(txn, key, record, state)
         else:
+            # Followers must hear of tasks in order, and `supersede` may tell them of this one.
+            followers.ended(txn, ended, state)
+            ended = []
             supersede(txn, key, record, record.successor)
+    followers.ended(txn, ended, state)
     if state in PARKED:
         txn.tallies.activity[spec.tenant, spec.queue].dead_letters += len(finished)
         for key, record in finished:
@@ -173,12 +173,7 @@ def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
     txn.tallies.resized(decode_spec(record.spec).tenant, record)
-    if record.is_winding_down:  # Its schedule has not heard that it ended.
-        record.is_winding_down = False
-    elif record.incarnation:
-        txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
-    if record.links is not None:
-        txn.agenda.moved.append(key)
+    followers.restarted(txn, key, record)
 
 
 def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:
@@ -243,16 +238,6 @@ def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> by
     shared = _shared_lane(record, spec)
     is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
     return _key_lane(shared, key, spec) if is_by_key else shared
-
-
-def _tell_schedule(txn: Transaction, key: bytes, run: TaskRecord, state: State) -> None:
-    """That the run has ended, or later if a handler of it may still be running."""
-    # A cancel has yet to reach a parent's children, some of which may be running.
-    has_cancelled_children = state is State.CANCELLED and run.has_children
-    if run.stopping or run.stopping_below or (has_cancelled_children and txn.format_version >= 2):
-        run.is_winding_down = True
-    else:
-        txn.moved_runs.append((key, run.incarnation, state))
 
 
 def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:

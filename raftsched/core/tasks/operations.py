@@ -5,15 +5,10 @@ from copy import copy
 from enum import Enum
 
 from raftsched.core.machine import recent_requests
+from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import leases, lifecycle
-from raftsched.core.tasks.commands import (
-    ChangeTasks,
-    Operation,
-    Refusal,
-    TaskSnapshot,
-    resolve_due_us,
-)
+from raftsched.core.tasks.commands import ChangeTasks, Operation, TaskSnapshot, resolve_due_us
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import control
@@ -54,6 +49,7 @@ _ROWS = {
 EFFECTS = {state: dict(zip(Operation, row, strict=True)) for state, row in _ROWS.items()}
 
 
+@applies(ChangeTasks)
 def change(txn: Transaction, command: ChangeTasks) -> list[TaskSnapshot | Refusal | None]:
     task_keys = [keys.task(command.tenant, task_id) for task_id in command.ids]
     txn.load(task_keys)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import assert_never
 
 from msgspec import Struct, msgpack
 
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.limits.usage import ListUsage, list_usage
+from raftsched.core.machine.requests import Request
 from raftsched.core.machine.segments import read_heads
-from raftsched.core.tasks.commands import Request, TaskSnapshot
+from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import PARKED, Outcome, State, TaskRecord, decode_record
 from raftsched.core.tasks.spec import decode_spec, lane_of
 from raftsched.ids import CHILD
@@ -96,6 +98,8 @@ def answer(store: Store, query: Query, now_us: int) -> object:
             return _count_queues(store, query)
         case ListUsage():
             return list_usage(store, query)
+        case _:
+            assert_never(query)
 
 
 def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord | None]:

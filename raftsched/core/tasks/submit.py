@@ -3,16 +3,10 @@
 import hashlib
 
 from raftsched.core.machine import recent_requests
+from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle, repeats
-from raftsched.core.tasks.commands import (
-    NewLinks,
-    Refusal,
-    Stored,
-    Submission,
-    Submit,
-    resolve_due_us,
-)
+from raftsched.core.tasks.commands import NewLinks, Stored, Submission, Submit, resolve_due_us
 from raftsched.core.tasks.defaults import NO_DEFAULTS, with_defaults
 from raftsched.core.tasks.records import FINISHED, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
@@ -21,6 +15,7 @@ from raftsched.errors import AlreadyExists, Unavailable
 from raftsched.storage import keys
 
 
+@applies(Submit)
 def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
     prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
     task_keys = [prefix + task.id.encode() for task in command.tasks]
@@ -89,26 +84,16 @@ def _jitter_us(task: Submission, due_us: int) -> int:
 
 
 def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
-    """All are new, and differ only in id and payload."""
-    shapes = {
-        (
-            task.spec,
-            task.due_us,
-            task.trace,
-            task.expires_us,
-            task.replace,
-            task.jitter_us,
-            task.own_jitter_us,
-            task.linking is None,
-        )
-        for task in command.tasks
-    }
-    return (
-        len(shapes) == 1
-        and shapes.pop()[3:] == (0, False, 0, 0, True)
-        and len(set(task_keys)) == len(task_keys)
-        and not any(map(txn.task, task_keys))
-    )
+    """Whether all the tasks are new, differ only in id and payload, and use no special option."""
+    if not command.tasks:
+        return False
+    first = command.tasks[0]
+    for task in command.tasks:
+        if task.spec != first.spec or task.due_us != first.due_us or task.trace != first.trace:
+            return False
+        if task.expires_us or task.replace or task.jitter_us or task.own_jitter_us or task.linking:
+            return False
+    return len(set(task_keys)) == len(task_keys) and not any(map(txn.task, task_keys))
 
 
 def _submit_plain_batch(
@@ -116,8 +101,11 @@ def _submit_plain_batch(
 ) -> list[Stored | Refusal]:
     first, now_us = command.tasks[0], txn.now_us
     encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
-    shared = command.submitter, request, now_us, first.due_us, due_us, due_us
-    records = [TaskRecord(encoded, task.payload, *shared) for task in command.tasks]
+    submitter, sent_due_us = command.submitter, first.due_us
+    records = [
+        TaskRecord(encoded, task.payload, submitter, request, now_us, sent_due_us, due_us, due_us)
+        for task in command.tasks
+    ]
     for record in records if first.trace else ():
         record.trace = first.trace
     spec = decode_spec(encoded)

@@ -1,5 +1,6 @@
 """What the passing of time does: timers fire, deadlines pass and history is swept."""
 
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.commands import Expire, Fire, Sweep
@@ -8,6 +9,7 @@ from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 
 
+@applies(Fire)
 def fire(txn: Transaction, command: Fire) -> None:
     txn.segments.load(command.timers)
     for timer in command.timers:
@@ -15,6 +17,7 @@ def fire(txn: Transaction, command: Fire) -> None:
     txn.segments.raise_floors(command.timers)
 
 
+@applies(Expire)
 def expire(txn: Transaction, command: Expire) -> None:
     for key, record in txn.listed_tasks(_members(txn, command.deadlines)):
         spec = decode_spec(record.spec)
@@ -23,6 +26,7 @@ def expire(txn: Transaction, command: Expire) -> None:
     txn.segments.raise_floors(command.deadlines)
 
 
+@applies(Sweep)
 def sweep(txn: Transaction, command: Sweep) -> None:
     task_keys = []
     for key in _members(txn, command.history):

@@ -1,8 +1,9 @@
 """Storing a new task that has dependencies, or that is a workflow's run."""
 
+from raftsched.core.machine.requests import Refusal
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
-from raftsched.core.tasks.commands import NewLinks, Refusal
+from raftsched.core.tasks.commands import NewLinks
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import Spec
 from raftsched.core.workflows import dependencies, parents

@@ -2,8 +2,8 @@
 
 from msgspec import Struct, field
 
+from raftsched.core.machine.requests import PartitionCommand, PartitionWrite, Refusal
 from raftsched.core.schedules.commands import PutEffect
-from raftsched.core.tasks.commands import Refusal, Request
 from raftsched.core.workflows.records import Message, WorkflowVersion
 from raftsched.errors import NotFound
 
@@ -24,21 +24,21 @@ class Registered(Struct, array_like=True, tag="ok", gc=False):
     version: int
 
 
-class PutWorkflows(Request[list[Registered | Refusal]], tag="workflow.put"):
+class PutWorkflows(PartitionWrite[list[Registered | Refusal]], tag="workflow.put"):
     tenant: str
     request_id: str
     workflows: list[WorkflowToPut]
     dry_run: bool = False  # Such a one never reaches the log.
 
 
-class DeleteWorkflow(Request[Refusal | None], tag="workflow.delete"):
+class DeleteWorkflow(PartitionWrite[Refusal | None], tag="workflow.delete"):
     tenant: str
     request_id: str
     name: str
     expected_version: int = 0
 
 
-class Deliver(Request[None], tag="deliver"):
+class Deliver(PartitionWrite[None], tag="deliver"):
     """From another partition's outbox, or this one's."""
 
     messages: list[Message]
@@ -47,15 +47,15 @@ class Deliver(Request[None], tag="deliver"):
 # The leader's duties propose the rest. Each names the first segments of an index.
 
 
-class Delivered(Request[None], tag="delivered"):
+class Delivered(PartitionCommand[None], tag="delivered"):
     outbox: list[bytes]
 
 
-class Advance(Request[None], tag="advance"):
+class Advance(PartitionCommand[None], tag="advance"):
     chores: list[bytes]
 
 
-class Open(Request[None], tag="open"):
+class Open(PartitionCommand[None], tag="open"):
     """Has parents that are due make their children."""
 
     parents: list[bytes]
@@ -63,11 +63,10 @@ class Open(Request[None], tag="open"):
     sessions: list[str] = field(default_factory=list)  # for broadcasts
 
 
-class Abandon(Request[None], tag="abandon"):
+class Abandon(PartitionCommand[None], tag="abandon"):
     """Skips the copies of broadcasts whose worker has left."""
 
     copies: list[bytes]
 
 
 WorkflowWrite = PutWorkflows | DeleteWorkflow | Deliver
-WorkflowCommand = WorkflowWrite | Delivered | Advance | Open | Abandon

@@ -8,6 +8,7 @@ from msgspec import json, msgpack
 
 from raftsched import ids
 from raftsched.core.backup import lost_history
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import ModeKind, decode_spec
@@ -53,6 +54,7 @@ def notify(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     return chore.cursor == count
 
 
+@applies(Deliver)
 def deliver(txn: Transaction, command: Deliver) -> None:
     for message in command.messages:
         if isinstance(message, WatchDependency):
@@ -61,6 +63,7 @@ def deliver(txn: Transaction, command: Deliver) -> None:
             _hear(txn, message)
 
 
+@applies(Delivered)
 def delivered(txn: Transaction, command: Delivered) -> None:
     txn.segments.load(command.outbox)
     for segment in command.outbox:

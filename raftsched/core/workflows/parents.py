@@ -7,6 +7,7 @@ stored as WAITING or PAUSED, and shown as RUNNING or PAUSED.
 from msgspec import msgpack, structs
 
 from raftsched import limits
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.records import PENDING, State, TaskRecord
@@ -35,6 +36,7 @@ def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: Workfl
     txn.agenda.spend_bytes(len(edition.graph))
 
 
+@applies(Open)
 def open_due(txn: Transaction, command: Open) -> None:
     """As many as the budget allows. The leader proposes the rest again."""
     txn.segments.load(command.parents)
@@ -142,6 +144,7 @@ def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes)
     return child
 
 
+@applies(Abandon)
 def abandon(txn: Transaction, command: Abandon) -> None:
     """The lane's floor is left to grants, since only one planner may raise it."""
     txn.segments.load(command.copies)

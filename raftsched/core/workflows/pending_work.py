@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle, stopping
 from raftsched.core.tasks.records import FINISHED, State, TaskRecord
@@ -37,6 +38,7 @@ def follow(txn: Transaction) -> None:
             _spread_news(txn)
 
 
+@applies(Advance)
 def advance(txn: Transaction, command: Advance) -> None:
     agenda = txn.agenda
     agenda.budget = ENTRY_BUDGET  # The commands before it must not starve the backlog.

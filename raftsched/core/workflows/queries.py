@@ -4,8 +4,8 @@ from itertools import islice
 
 from msgspec import Struct, msgpack
 
+from raftsched.core.machine.requests import Request
 from raftsched.core.machine.write_back import WriteBack
-from raftsched.core.tasks.commands import Request
 from raftsched.core.tasks.queries import MAX_EXAMINED
 from raftsched.core.tasks.records import TaskRecord, decode_record
 from raftsched.core.tasks.spec import ModeKind, decode_spec

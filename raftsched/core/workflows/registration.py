@@ -5,9 +5,9 @@ import hashlib
 from msgspec import msgpack
 
 from raftsched.core.machine import recent_requests
+from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules.commands import PutEffect
-from raftsched.core.tasks.commands import Refusal
 from raftsched.core.workflows.commands import (
     DeleteWorkflow,
     PutWorkflows,
@@ -36,6 +36,7 @@ def judge(wanted: WorkflowToPut, stored: bytes | None) -> Registered | Refusal:
     )
 
 
+@applies(PutWorkflows)
 def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
     tenant, workflows = command.tenant, command.workflows
     # One request id may come with several commands.
@@ -59,6 +60,7 @@ def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
     return answers
 
 
+@applies(DeleteWorkflow)
 def delete(txn: Transaction, command: DeleteWorkflow) -> Refusal | None:
     tenant, name = command.tenant, command.name
     request = b"workflow delete " + command.request_id.encode()

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Refusal, Report
+from raftsched.core.machine.requests import Refusal
+from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Report
 from raftsched.core.tasks.operations import EFFECTS, Effect
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import HOUR_US, REQUEST_MEMORY_US, SECOND_US

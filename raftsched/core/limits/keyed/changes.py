@@ -1,6 +1,7 @@
 """What follows a change of a queue's key limits, in bounded steps."""
 
 from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.spec import decode_spec
@@ -9,12 +10,14 @@ from raftsched.storage import keys
 REVIEW_STEP = 250
 
 
+@applies(SetKeyLimits)
 def set_limits(txn: Transaction, command: SetKeyLimits) -> None:
     queue = txn.keyed.queue(command.tenant, command.queue, to_change=True)
     queue.limits = command.limits
     queue.unreviewed = keys.key_state(command.tenant, command.queue, "")
 
 
+@applies(ReviewKeys)
 def review(txn: Transaction, command: ReviewKeys) -> None:
     queue = txn.keyed.queue(command.tenant, command.queue, to_change=True)
     if not queue.unreviewed:
@@ -26,6 +29,7 @@ def review(txn: Transaction, command: ReviewKeys) -> None:
         txn.keyed.state(command.tenant, command.queue, row[len(prefix) :].decode())
 
 
+@applies(SortByKey)
 def sort(txn: Transaction, command: SortByKey) -> None:
     txn.segments.load(command.segments)
     for segment in command.segments:

@@ -1,26 +1,23 @@
 """What a leader proposes to bring its partition in line with a queue's key limits."""
 
 from raftsched.core.catalog.settings import Limits
-from raftsched.core.tasks.commands import Request
+from raftsched.core.machine.requests import PartitionCommand
 
 
-class SetKeyLimits(Request[None], tag="keys.set"):
+class SetKeyLimits(PartitionCommand[None], tag="keys.set"):
     tenant: str
     queue: str
     limits: Limits
 
 
-class ReviewKeys(Request[None], tag="keys.review"):
+class ReviewKeys(PartitionCommand[None], tag="keys.review"):
     """Files the next keys' turns again, under the limits that hold now."""
 
     tenant: str
     queue: str
 
 
-class SortByKey(Request[None], tag="keys.sort"):
+class SortByKey(PartitionCommand[None], tag="keys.sort"):
     """Moves tasks that were stored before their queue had key limits to their keys' lanes."""
 
     segments: list[bytes]
-
-
-KeyCommand = SetKeyLimits | ReviewKeys | SortByKey

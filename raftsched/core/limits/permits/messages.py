@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from raftsched.core.catalog.records import NO_VERSION, Version
 from raftsched.core.limits.token_bucket import TokenBucket
-from raftsched.core.tasks.commands import Request
+from raftsched.core.machine.requests import PartitionCommand, Request
 
 # Within a tenant, a queue and a task type. Its tasks are under the same limits.
 Flow = tuple[str, str]
@@ -94,7 +94,7 @@ class PermitLedger(Struct, array_like=True):
     wall_us: int | None = None  # at that moment, if it was sure
 
 
-class PutLedger(Request[None], tag="permits.ledger"):
+class PutLedger(PartitionCommand[None], tag="permits.ledger"):
     tenant: str
     ledger: PermitLedger
 

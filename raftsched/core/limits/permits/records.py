@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from msgspec import msgpack
 
 from raftsched.core.limits.permits.messages import Flow, PermitLedger, PutLedger
+from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
 
+@applies(PutLedger)
 def put_ledger(txn: Transaction, command: PutLedger) -> None:
     txn.put(keys.ledger(command.tenant), msgpack.encode(command.ledger))
 
