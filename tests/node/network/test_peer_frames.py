@@ -29,6 +29,12 @@ def reshaped(value, random):
 
 
 async def all_is_well(rig, count):
+    async def all_are_linked():
+        ids = [machine.node.identity.node for machine in rig.running]
+        return all(machine.node.peers.is_reachable(n) for machine in rig.running for n in ids)
+
+    # A majority makes the cluster available, but comparing the replicas takes every link.
+    await rig.until(all_are_linked)
     await rig.until(rig.is_available)
     await rig.submit_all(ids := [f"after{number}" for number in range(count)])
     for task_id in ids:
