@@ -1,13 +1,11 @@
 """The gateway's client for the catalog, the Raft group that holds cluster-wide settings."""
 
 import asyncio
-from typing import cast
 
 from raftsched.core.catalog.changes import GetVersion
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Version
-from raftsched.core.catalog.registry import Command
 from raftsched.core.tasks.commands import Answer
 from raftsched.errors import Unavailable
 from raftsched.node.network.calls import decode_answer
@@ -28,7 +26,7 @@ class CatalogCalls:
         self, command: CatalogCommand[Answer], deadline: float, *, request_id: str, actor: str = ""
     ) -> Answer:
         """Commits the command, then waits up to a second for every reachable node to see it."""
-        write = CatalogWrite(request_id, actor, cast(Command, command))
+        write = CatalogWrite(request_id, actor, command)
         written = await self._router.ask(CATALOG, write, deadline)
         if written.refusal is not None:
             raise written.refusal.error()
@@ -37,7 +35,7 @@ class CatalogCalls:
 
     async def preview(self, command: CatalogCommand[Answer], deadline: float) -> Answer:
         """What `write` would answer or raise."""
-        answer = await self._router.ask(CATALOG, Preview(cast(Command, command)), deadline)
+        answer = await self._router.ask(CATALOG, Preview(command), deadline)
         return decode_answer(command, answer)
 
     async def read(self, query: CatalogQuery[Answer], deadline: float) -> Answer:

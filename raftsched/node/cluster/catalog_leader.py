@@ -5,8 +5,8 @@ from msgspec import Raw, msgpack
 from raftsched.core.catalog.alerts import ListAlerts
 from raftsched.core.catalog.machine import CatalogWrite, Preview, preview
 from raftsched.core.catalog.records import Reader
-from raftsched.core.catalog.registry import Query
 from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.registry import AnyCatalogQuery
 from raftsched.node.cluster.placement_controller import PlacementController
 from raftsched.node.monitoring.alerter import Alerter
 from raftsched.node.monitoring.notifier import Notifier
@@ -28,7 +28,7 @@ class CatalogLeader(GroupReconciler):
         self._topology.changed.notify()
         self._notifier.news.notify()
 
-    async def serve(self, request: CatalogWrite | Preview | Query) -> object:
+    async def serve(self, request: CatalogWrite | Preview | AnyCatalogQuery) -> object:
         if isinstance(request, CatalogWrite):
             return await self.proposals.commit(request)
         await self.proposals.confirm()

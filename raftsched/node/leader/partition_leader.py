@@ -7,6 +7,7 @@ from msgspec import structs
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.requests import PartitionWrite
 from raftsched.core.tasks import bulk, queries
 from raftsched.core.tasks.commands import (
     ChangeTasks,
@@ -130,6 +131,9 @@ class PartitionLeader(GroupReconciler):
                     return await self._scheduler.serve(request)
                 if isinstance(request, messages.WorkflowRequest):
                     return await self._workflows.serve(request)
+                if isinstance(request, PartitionWrite):
+                    admit_other_write(self.group, self.proposals)
+                    return await self.proposals.commit(request)
                 await self.proposals.confirm()
                 if isinstance(request, Inspection):
                     return request.answer(self.group.store, self.stamp_us())

@@ -4,12 +4,13 @@ import asyncio
 from typing import cast
 
 from raftsched.core.catalog.machine import CatalogWrite
+from raftsched.core.machine.requests import PartitionWrite
 from raftsched.core.tasks.commands import Answer, Request
 from raftsched.core.tasks.queries import Query
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.ids import slot_of
 from raftsched.node.cluster.topology import Topology
-from raftsched.node.messages import ReadStale, ReplicaRole, Write
+from raftsched.node.messages import ReadStale, ReplicaRole
 from raftsched.node.network.calls import Calls, decode_answer
 
 RETRY_S = 0.05
@@ -35,7 +36,7 @@ class Router:
 
     async def ask(self, group: int, request: Request[Answer], deadline: float) -> Answer:
         """Keep trying until the deadline, in loop time. Every request is safe to repeat."""
-        is_write, in_doubt = isinstance(request, Write | CatalogWrite), False
+        is_write, in_doubt = isinstance(request, PartitionWrite | CatalogWrite), False
         failure: RaftschedError = Unavailable(f"{group_name(group)} did not answer in time")
         try:
             async with asyncio.timeout_at(deadline):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from raftsched.core.machine import partition
+from raftsched.core.machine.requests import APPLIERS
 from raftsched.core.tasks.commands import Complete
 from raftsched.gateway.dispatch import dispatcher
 from raftsched.node.replication import proposals
@@ -66,13 +67,13 @@ async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monke
     monkeypatch.setattr(proposals, "ENTRY_TASKS", SLOTS)
     monkeypatch.setattr("raftsched.gateway.dispatch.reports.PATIENCE_S", 1)
     workers, applied = await full_workers(rig), []
-    complete = partition._APPLY[Complete]
+    complete = APPLIERS[Complete]
 
     def counting(txn, command):
         applied.extend(command.reports)
         return complete(txn, command)
 
-    monkeypatch.setitem(partition._APPLY, Complete, counting)
+    monkeypatch.setitem(APPLIERS, Complete, counting)
     for worker in workers:
         for task in worker.tasks:
             worker.report(task)
