@@ -65,7 +65,7 @@ async def test_reports_that_come_together_are_applied_in_steps(rig, moved):
 async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monkeypatch):
     monkeypatch.setattr(dispatcher, "REPORTS_AT_ONCE", 2 * SLOTS)
     monkeypatch.setattr(proposals, "ENTRY_TASKS", SLOTS)
-    monkeypatch.setattr("raftsched.gateway.dispatch.reports.PATIENCE_S", 1)
+    monkeypatch.setattr("raftsched.gateway.dispatch.reports.LEADER_TIMEOUT_S", 1)
     workers, applied = await full_workers(rig), []
     complete = APPLIERS[Complete]
 
