@@ -1,4 +1,4 @@
-"""The schedules in a file for `raftctl apply`."""
+"""Reads the schedules in a file for `raftctl apply`, and keeps their lines for error messages."""
 
 import re
 from collections.abc import Callable
@@ -24,8 +24,8 @@ from raftsched.client.schedules.new_schedule import (
     NewSchedule,
     definition_of,
 )
-from raftsched.client.tasks.options import RunOptions
 from raftsched.errors import InvalidArgument
+from raftsched.task_options import OPTIONS
 
 _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys([*(set(TEXTS) - {"source"}), "name", "workflow", "misfire", "overlap"], str),
@@ -35,8 +35,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 SECTIONS = "tenants", "queues", "types", "workflows", "schedules"
 _SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task", "params"])
-TASK_KEYS = sorted({"type", "payload", *RunOptions.__optional_keys__} - {"content_type"})
-# The words with which the cluster's refusals name a key that is spelled otherwise here.
+TASK_KEYS = sorted(["type", "payload", *(name for name in OPTIONS if OPTIONS[name].in_cli)])
+# The cluster's error messages use these words for keys that a file spells differently.
 _KEY_OF_WORD = {"zone": "tz", "start_time": "start", "end_time": "end"}
 
 
@@ -47,7 +47,7 @@ class ScheduleEntry:
     key_lines: dict[str, int]
 
     def line_of(self, message: str) -> int:
-        """The line of the key that an error begins by naming, or else the schedule's."""
+        """The line of the key that an error's first words name, or else the schedule's line."""
         words = (_KEY_OF_WORD.get(word, word) for word in re.findall(r"\w+", message)[:3])
         return next((self.key_lines[w] for w in words if w in self.key_lines), self.line)
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from ruamel.yaml.nodes import Node, SequenceNode
 
-from raftsched import limits
 from raftsched.cli.apply.reconciling import PlannedChange
 from raftsched.cli.apply.schedules import SECTIONS, TASK_KEYS, task_option
 from raftsched.cli.common.exits import Exit, Failure
@@ -19,20 +18,24 @@ from raftsched.cli.formats.yaml_file import YamlFile, line_of
 from raftsched.cli.formats.yaml_values import text_of
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step, definition_of, step_message
 from raftsched.errors import InvalidArgument, NotFound, QuotaExceeded
+from raftsched.task_options import OPTIONS, Kind
 
 KIND = "workflow"
 
 _WORKFLOW_KEYS = "name", "steps", "on_success", "on_failure"
 _STEP_KEYS = sorted({*TASK_KEYS, "name", "depends_on", "rule", "delay"})
+# A diff leaves out a step's settings that have these values. An option with a queue default is
+# not among them, since a step that sets it to the built-in default still overrides its queue.
 _DEFAULTS = {
     "payload": "{}",
     "rule": "all_succeeded",
-    "queue": limits.DEFAULT_QUEUE,
-    "priority": "normal",
-    "max_lost_leases": limits.DEFAULT_MAX_LOST_LEASES,
-    "cancel_grace": timedelta(microseconds=limits.DEFAULT_CANCEL_GRACE_US),
-    "content_type": limits.DEFAULT_CONTENT_TYPE,
-    **dict.fromkeys(["at_most_once", "exclusive", "broadcast"], False),
+    **{
+        name: timedelta(microseconds=option.default)
+        if option.kind is Kind.DURATION
+        else option.default
+        for name, option in OPTIONS.items()
+        if not option.queue_default
+    },
 }
 
 
@@ -43,7 +46,7 @@ class WorkflowEntry:
     step_lines: dict[str, int]
 
     def line_of(self, message: str) -> int:
-        """The line of the step that an error begins by naming, or else the workflow's."""
+        """The line of the step that an error's first words name, or else the workflow's line."""
         named = re.match(r"step '([^']*)'", message)
         return self.step_lines.get(named[1], self.line) if named else self.line
 
@@ -67,14 +70,16 @@ def steps_in(content: bytes, file_name: str, name: str) -> list[Step]:
 
 
 class WorkflowList:
+    """A file's workflows, which are first compared with the cluster's and then put there."""
+
     def __init__(self, file: YamlFile, source: str) -> None:
         self.entries = read_workflows(file, source)
         self._file_name = file.name
         self._source = source
-        self.added_bytes = 0  # known once it is compared
+        self.added_bytes = 0  # Set by `compare`.
 
     def compare(self, invocation: Invocation) -> tuple[list[PlannedChange], list[PlannedChange]]:
-        """What putting them would change, and deleting those of the set that the file lacks."""
+        """Return the changes to the file's workflows, and deletions of those it has dropped."""
         client, changes = invocation.client, []
         for result in client.put_workflows(self._workflows(), dry_run=True):
             entry = self.entries[result.name]

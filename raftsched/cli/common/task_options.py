@@ -1,14 +1,21 @@
-"""The flags that describe a new task, and those that pick stored ones."""
+"""The flags that several commands share: those that describe a new task, and task filters."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import click
 
+from raftsched.cli.common.output import format_duration
 from raftsched.cli.common.parameters import DURATION, JSON, TIME, label_option
-from raftsched.client.enums import Backoff, Priority, State
+from raftsched.client.enums import State
+from raftsched.task_options import OPTIONS, Kind, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_TYPES = {Kind.COUNT: int, Kind.FRACTION: float, Kind.DURATION: DURATION}
+# --help lists these first, and then the other options in the order of their table.
+_LISTED_FIRST = "queue", "priority", "labels", "timeout", "cancel_grace"
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -28,30 +35,38 @@ def _switch(flag: str, help: str) -> Callable[[Any], Any]:
     return click.option(flag, is_flag=True, default=None, help=help)
 
 
+def _flag_for(option: Option) -> Callable[[Any], Any]:
+    flag = "--" + option.name.replace("_", "-")
+    if option.kind is Kind.LABELS:
+        return label_option(option.help)
+    if option.kind is Kind.FLAG:
+        return _switch(flag, option.help)
+    help, default = option.help, option.default
+    if default is not None:
+        if option.kind is Kind.DURATION:
+            default = format_duration(timedelta(microseconds=default))
+        help = f"{help} Default: {default}.".lstrip()
+    return click.option(
+        flag,
+        type=_choice(option.choices) if option.choices else _TYPES.get(option.kind),
+        metavar="N" if "N" in help.split() else None,  # The help may call the value N.
+        help=help,
+    )
+
+
 due_options = _together(
     click.option("--at", type=TIME, help="When it is due, such as 2030-01-31T09:00:00Z."),
     click.option("--in", "delay", type=DURATION, help="How long until it is due, such as 90s."),
 )
 
-# The command gets these, and the next, under the names of the SDK's options.
+# A command receives these flags, and `submit_options`, under the names of the SDK's options.
 run_options = _together(
     click.option("--payload", type=JSON, help="The handler's arguments, as a JSON object."),
-    click.option("--queue", help="Default: default."),
-    click.option("--priority", type=_choice(Priority), help="Default: normal."),
-    label_option("A tag to list tasks by. Repeatable."),
-    click.option("--timeout", type=DURATION, help="For one attempt; 0 for none. Default: 1h."),
-    click.option("--cancel-grace", type=DURATION, help="Time to stop when told. Default: 10s."),
-    click.option("--max-attempts", type=int, help="Default: 4."),
-    click.option("--backoff", type=_choice(Backoff), help="Default: exponential."),
-    click.option("--retry-delay", type=DURATION, help="The first wait to retry. Default: 1s."),
-    click.option("--max-retry-delay", type=DURATION, help="The longest one. Default: 1h."),
-    click.option("--retry-jitter", type=float, help="From 0 to 1. Default: 0.1."),
-    click.option("--max-lost-leases", type=int, help="Default: 3."),
-    click.option("--retention", type=DURATION, help="Kept this long after its end. Default: 30d."),
-    _switch("--at-most-once", "Never start it twice."),
-    _switch("--exclusive", "Stop its handler before its lease can expire."),
-    click.option("--shards", type=int, metavar="N", help="Run it as N children, each by itself."),
-    _switch("--broadcast", "Run it once on every worker that serves its queue and type."),
+    *(
+        _flag_for(OPTIONS[name])
+        for name in dict.fromkeys([*_LISTED_FIRST, *OPTIONS])
+        if OPTIONS[name].in_cli
+    ),
 )
 
 depends_on_option = click.option(
@@ -77,7 +92,7 @@ submit_options = _together(
     run_options,
 )
 
-# The command gets these under the names of the SDK's filters.
+# A command receives these flags under the names of the SDK's filters.
 filter_options = _together(
     click.option("--queue", help="Only in this queue."),
     click.option("--type", help="Only of this type."),

@@ -18,10 +18,11 @@ from raftsched.cli.common.parameters import (
 )
 from raftsched.cli.formats.task_file import Row
 from raftsched.client.tasks.new_task import NewTask
+from raftsched.task_options import OPTIONS, Kind
 
-# A comma or semicolon parts two labels only where another NAME= follows.
+# A comma or semicolon separates two labels only where another NAME= follows.
 _BETWEEN_LABELS = re.compile(r"\s*[,;]\s*(?=[\w.:/-]+=)")
-# What a spreadsheet makes of a long number. It has lost the last digits, so that ids coincide.
+# A spreadsheet shows a long number like 1.2E+15. The last digits are lost, so ids would collide.
 _ROUNDED = re.compile(r"[1-9](?:[.,][0-9]+)?E\+[0-9]{2}")
 # A spreadsheet writes this for one and a half in some countries, and for 1500 in others.
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
@@ -29,7 +30,7 @@ _decode = msgspec.json.Decoder(float_hook=str).decode
 
 
 def _text(value: Any) -> Any:
-    """A whole number or a truth value as JSON spells it, where text is wanted."""
+    """Where text is wanted, take a whole number or a boolean as JSON spells it."""
     return msgspec.json.encode(value).decode() if isinstance(value, int) else value
 
 
@@ -62,17 +63,28 @@ def labels_in(value: object) -> list[tuple[str, Any]]:
             return [parse_label(label) for label in _BETWEEN_LABELS.split(str(value))]
 
 
+_PARSER_OF_KIND: dict[Kind, Callable[[str], object]] = {
+    Kind.NAME: str,
+    Kind.TEXT: str,
+    Kind.CHOICE: str,
+    Kind.COUNT: parse_whole_number,
+    Kind.FRACTION: _fraction,
+    Kind.DURATION: parse_duration,
+    Kind.FLAG: parse_switch,
+}
 _PARSERS: dict[str, Callable[[str], object]] = {
     "payload": parse_json,
-    **dict.fromkeys(["type", "queue", "priority", "backoff"], str),
+    "type": str,
     **dict.fromkeys(["id", "key"], _id),
     **dict.fromkeys(["at", "expires"], parse_time),
-    **dict.fromkeys(["delay", "timeout", "cancel_grace", "retention"], parse_duration),
-    **dict.fromkeys(["retry_delay", "max_retry_delay", "jitter"], parse_duration),
-    **dict.fromkeys(["max_attempts", "max_lost_leases", "shards"], parse_whole_number),
-    "retry_jitter": _fraction,
-    **dict.fromkeys(["replace", "at_most_once", "exclusive", "broadcast"], parse_switch),
+    **dict.fromkeys(["delay", "jitter"], parse_duration),
+    "replace": parse_switch,
     "depends_on": _ids,
+    **{
+        name: _PARSER_OF_KIND[option.kind]
+        for name, option in OPTIONS.items()
+        if option.in_cli and option.kind is not Kind.LABELS
+    },
 }
 # Where a flag and the SDK's option differ in name, a file may use either.
 _OPTION_OF = {"in": "delay", "label": "labels"}
@@ -87,7 +99,7 @@ def option_value(option: str, value: object) -> object:
 
 
 def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
-    """Raises ValueError, which names the key."""
+    """Make a task of a row, with `defaults` from the flags. A ValueError names the bad key."""
     if row.fault:
         raise ValueError(row.fault)
     options: dict[str, Any] = {}

@@ -29,7 +29,7 @@ BYTES_CONTENT_TYPE = "application/octet-stream"
 _BYTES = (bytes, bytearray, memoryview)
 _LABEL_BYTES = limits.MAX_NAME_BYTES + limits.MAX_LABEL_VALUE_BYTES + 16
 _OTHER_FIELDS_BYTES = 2 * limits.MAX_ID_BYTES + 128
-# The options that a NewTask holds as attributes, because they set it apart from its type's others.
+# The options that belong to one submission, such as `id`. A NewTask holds these as attributes.
 _OWN_OPTIONS = SubmitOptions.__optional_keys__ - RunOptions.__optional_keys__
 
 
@@ -87,7 +87,8 @@ class NewTask:
         self.traceparent = traceparent
         self.tracestate = tracestate
         self.options = options
-        # The task function that checks the payload, and those of the options that it did not set.
+        # If the type is a task function: that function, which checks the payload, and the options
+        # that came from the call rather than from its decorator.
         self.declared: TaskType | None = None
         self.call_options: RunOptions | None = None
         if isinstance(type, TaskType):
@@ -188,7 +189,10 @@ def _inherit_options(task: NewTask, declared: TaskType) -> None:
 
 
 def _write_compared_options(call_options: RunOptions, message: task_pb2.NewTask) -> int:
-    """A deploy may change the decorator's options between a submission and its repeat."""
+    """Tell the cluster to compare only the call's own options if the submission is repeated.
+
+    A deploy may change the decorator's options between a submission and its repeat.
+    """
     compared = message.compared_options
     compared.SetInParent()
     if not call_options:
@@ -230,7 +234,7 @@ def _write_payload(payload: object, message: task_pb2.NewTask) -> int:
 
 
 def _write_options(task_type: str, options: RunOptions, message: task_pb2.NewTask) -> int:
-    """Tasks mostly share their type and options, which so are checked and encoded once."""
+    """Most tasks share their type and options, so those are checked and encoded only once."""
     labels = options.get("labels")
     if labels is not None:
         options = {**options, "labels": None}

@@ -1,19 +1,36 @@
-"""The options of a submission: their names, their rules and their form on the wire."""
+"""The SDK's side of task options: their static types, their checks and their form on the wire.
+
+The options themselves are listed in `raftsched/task_options.py`. The checks of single values
+here, such as `name_of`, also serve the SDK's other calls.
+"""
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from datetime import datetime
-from typing import Any, TypedDict
+from enum import StrEnum
+from typing import Any, TypedDict, cast
 from uuid import UUID
 
 from raftsched import ids, limits
 from raftsched.client.enums import Backoff, Priority, member_of, wire_name
 from raftsched.client.values.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
+from raftsched.task_options import OPTIONS, Kind, Option
 from raftsched.v1 import task_pb2
 
 # An id or a key. A number or a UUID stands for its text.
 Id = str | int | UUID
+
+# The enumeration of each option whose kind is CHOICE, and its members by their number in the proto.
+CHOICES: dict[str, type[StrEnum]] = {"priority": Priority, "backoff": Backoff}
+_MEMBERS = {
+    name: {
+        getattr(task_pb2, wire_name(member)): member
+        for member in members
+        if member is not Backoff.NONE  # It is sent as max_attempts=1.
+    }
+    for name, members in CHOICES.items()
+}
 
 
 class RunOptions(TypedDict, total=False):
@@ -39,7 +56,7 @@ class RunOptions(TypedDict, total=False):
 
 
 class SubmitOptions(RunOptions, total=False):
-    """Those, and what sets one task apart from others of its type."""
+    """The run options, and those that belong to one submission, such as its id and due time."""
 
     id: Id | None
     key: Id | None
@@ -111,20 +128,21 @@ def set_labels(target: MutableMapping[str, str], labels: Mapping[str, str]) -> N
 
 
 def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
+    """Check run options and convert them to their message."""
     message = task_pb2.TaskOptions()
     for name, value in options.items():
-        if name not in RunOptions.__optional_keys__:
+        if (option := OPTIONS.get(name)) is None:
             known = ", ".join(SubmitOptions.__annotations__)
             raise InvalidArgument(f"there is no option {name!r}; the options are {known}")
         if value is None or name == "backoff":
             continue
-        if name in _SCALARS:
-            setattr(message, name, _SCALARS[name](value, name))
+        if check := _CHECKS.get(option.kind):
+            setattr(message, name, check(value, option))
         elif name == "labels":
             set_labels(message.labels, value)
         else:
             set_duration(getattr(message, name), value, name)
-    # Last, because no backoff overrides max_attempts.
+    # Backoff comes last, because Backoff.NONE overrides max_attempts.
     if options.get("backoff") is not None:
         backoff = member_of(Backoff, options["backoff"], "backoff")
         if backoff is Backoff.NONE:
@@ -134,7 +152,16 @@ def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
     return message
 
 
-def _short_text(value: object, field: str, max_bytes: int = limits.MAX_NAME_BYTES) -> str:
+def options_in(message: task_pb2.TaskOptions) -> RunOptions:
+    """Convert a message back to the keyword arguments that `submit` takes."""
+    options = {
+        name: _READERS[option.kind](getattr(message, name), option, message)
+        for name, option in OPTIONS.items()
+    }
+    return cast(RunOptions, options)
+
+
+def _short_text(value: object, field: str, max_bytes: int) -> str:
     text = text_of(value, field)
     try:
         if len(text.encode()) <= max_bytes:
@@ -144,7 +171,7 @@ def _short_text(value: object, field: str, max_bytes: int = limits.MAX_NAME_BYTE
     raise _wrong(field, f"at most {max_bytes} bytes of UTF-8", value)
 
 
-def _count(value: object, field: str, most: int = limits.MAX_ATTEMPTS) -> int:
+def _count(value: object, field: str, most: int) -> int:
     if type(value) is not int or not 1 <= value <= most:
         raise _wrong(field, f"a whole number from 1 to {most}", value)
     return value
@@ -160,15 +187,32 @@ def _wrong(field: str, rule: str, value: object) -> InvalidArgument:
     return InvalidArgument(f"{field} must be {rule}; got {reprlib.repr(value)}")
 
 
-_SCALARS: dict[str, Callable[[Any, str], object]] = {
-    "queue": name_of,
-    "priority": lambda value, field: wire_name(member_of(Priority, value, field)),
-    "max_attempts": _count,
-    "retry_jitter": fraction_of,
-    "max_lost_leases": _count,
-    "at_most_once": flag_of,
-    "exclusive": flag_of,
-    "shards": lambda value, field: _count(value, field, limits.MAX_CHILDREN),
-    "broadcast": flag_of,
-    "content_type": _short_text,
+def _read_choice(number: int, option: Option, _: object) -> StrEnum | None:
+    member = _MEMBERS[option.name].get(number)
+    return member if member or option.queue_default else CHOICES[option.name](option.default)
+
+
+# For each kind that the proto holds as a scalar: checks a value, and returns the field's value.
+_CHECKS: dict[Kind, Callable[[Any, Option], object]] = {
+    Kind.NAME: lambda value, option: name_of(value, option.name),
+    Kind.TEXT: lambda value, option: _short_text(value, option.name, option.limit),
+    Kind.CHOICE: lambda value, option: wire_name(
+        member_of(CHOICES[option.name], value, option.name)
+    ),
+    Kind.COUNT: lambda value, option: _count(value, option.name, option.limit),
+    Kind.FRACTION: lambda value, option: fraction_of(value, option.name),
+    Kind.FLAG: lambda value, option: flag_of(value, option.name),
+}
+# For each kind: takes a field's value, its option and its message, and returns the SDK's value.
+_READERS: dict[Kind, Callable[[Any, Option, Any], object]] = {
+    Kind.NAME: lambda value, option, _: value or option.default,
+    Kind.TEXT: lambda value, option, _: value or option.default,
+    Kind.CHOICE: _read_choice,
+    Kind.COUNT: lambda value, _, __: value or None,
+    Kind.FRACTION: lambda value, option, message: value if message.HasField(option.name) else None,
+    Kind.DURATION: lambda value, option, message: (
+        value.ToTimedelta() if message.HasField(option.name) else None
+    ),
+    Kind.FLAG: lambda value, _, __: value,
+    Kind.LABELS: lambda value, _, __: dict(sorted(value.items())),
 }

@@ -1,12 +1,12 @@
-"""A task as it was when the cluster answered."""
+"""`Task`, the snapshot of a task that the SDK returns, and the errors for one with no result."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, Self
 
 from raftsched import limits
-from raftsched.client.enums import Backoff, Outcome, Priority, State, wire_name
-from raftsched.client.tasks.options import RunOptions
+from raftsched.client.enums import Outcome, Priority, State, wire_name
+from raftsched.client.tasks.options import RunOptions, options_in
 from raftsched.client.values import payloads
 from raftsched.client.values.times import instant_of, optional_instant
 from raftsched.errors import FailedPrecondition, RaftschedError
@@ -15,10 +15,6 @@ from raftsched.v1 import task_pb2
 STATES = {task_pb2.State.Value(wire_name(state)): state for state in State}
 _OUTCOMES = {task_pb2.Outcome.Value(wire_name(outcome)): outcome for outcome in Outcome}
 _PRIORITIES = {task_pb2.Priority.Value(wire_name(priority)): priority for priority in Priority}
-_BACKOFFS = {
-    task_pb2.BACKOFF_FIXED: Backoff.FIXED,
-    task_pb2.BACKOFF_EXPONENTIAL: Backoff.EXPONENTIAL,
-}
 
 
 class TaskError(RaftschedError):
@@ -94,7 +90,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """How a task's children, or its dependencies, stand."""
+    """How many of a task's children, or of its dependencies, are in each state."""
 
     total: int
     unfinished: int
@@ -107,7 +103,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class RunDetails:
-    """What only a workflow's run has."""
+    """The fields of a task that is a workflow's run."""
 
     version: int | None
     """None if it is ad hoc, or has not yet begun."""
@@ -170,26 +166,7 @@ class Task:
     @property
     def options(self) -> RunOptions:
         """How it is run, as keyword arguments that `submit` takes."""
-        options = self._message.options
-        return RunOptions(
-            queue=self.queue,
-            priority=self.priority,
-            max_attempts=options.max_attempts or None,
-            backoff=_BACKOFFS.get(options.backoff),
-            retry_delay=_duration(options, "retry_delay"),
-            max_retry_delay=_duration(options, "max_retry_delay"),
-            retry_jitter=options.retry_jitter if options.HasField("retry_jitter") else None,
-            timeout=_duration(options, "timeout"),
-            cancel_grace=_duration(options, "cancel_grace"),
-            max_lost_leases=options.max_lost_leases or None,
-            retention=_duration(options, "retention"),
-            at_most_once=options.at_most_once,
-            exclusive=options.exclusive,
-            shards=options.shards or None,
-            broadcast=options.broadcast,
-            labels=self.labels,
-            content_type=self.content_type,
-        )
+        return options_in(self._message.options)
 
     @property
     def scheduled_time(self) -> datetime:
@@ -335,10 +312,6 @@ def _progress(message: Any, field: str) -> Progress | None:
     if not message.HasField(field):
         return None
     return Progress(*(getattr(getattr(message, field), name) for name in Progress.__slots__))
-
-
-def _duration(message: Any, field: str) -> timedelta | None:
-    return getattr(message, field).ToTimedelta() if message.HasField(field) else None
 
 
 def _decoded(data: bytes) -> Any:

@@ -1,7 +1,7 @@
 """How a queue's defaults fill in the options that a task leaves unset.
 
-A spec remembers which those were. So a submission is still known as a repeat after the defaults
-have changed, and a schedule's runs take the defaults of their own time.
+A spec records which options were unset. That way a submission is still recognised as a repeat
+after the defaults have changed, and each run of a schedule takes the defaults of its own time.
 """
 
 from collections.abc import Container
@@ -14,17 +14,11 @@ from raftsched.core.machine.requests import PartitionCommand, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.storage import keys
+from raftsched.task_options import OPTIONS
 
-# A field's place here is its bit in `Spec.unset`, and so part of the storage format.
-FIELDS = (
-    "max_attempts",
-    "doubling_backoff",
-    "retry_delay_us",
-    "max_retry_delay_us",
-    "retry_jitter",
-    "timeout_us",
-    "retention_us",
-)
+# The fields of a spec that a queue can fill in. A field's index here is its bit in `Spec.unset`,
+# and so is part of the storage format.
+FIELDS = tuple(option.spec_field for option in OPTIONS.values() if option.queue_default)
 NO_DEFAULTS = Defaults()
 
 _BUILT_IN = Spec("", "")
@@ -32,23 +26,23 @@ _decode_defaults = lru_cache(maxsize=1024)(msgpack.Decoder(Defaults).decode)
 
 
 def unset_bits(given: Container[str]) -> int:
-    return sum(1 << place for place, field in enumerate(FIELDS) if field not in given)
+    return sum(1 << bit for bit, field in enumerate(FIELDS) if field not in given)
 
 
 def unset_fields(bits: int) -> list[str]:
-    return [field for place, field in enumerate(FIELDS) if bits >> place & 1]
+    return [field for bit, field in enumerate(FIELDS) if bits >> bit & 1]
 
 
 @lru_cache(maxsize=4096)
 def with_defaults(encoded: bytes, defaults: Defaults) -> bytes:
-    """With NO_DEFAULTS, this gives the spec as it was sent."""
+    """Fill in a spec's unset options. With NO_DEFAULTS, this gives the spec as it was sent."""
     sent = decode_spec(encoded)
     unset = unset_fields(sent.unset)
     inherited = {field: value for field in unset if (value := getattr(defaults, field)) is not None}
     built_in = {field: getattr(_BUILT_IN, field) for field in unset if field not in inherited}
     spec = structs.replace(sent, **inherited, **built_in)
     if spec.max_retry_delay_us < spec.retry_delay_us:
-        # The one that was set nearer to the task wins.
+        # The task's own value wins over its queue's, and the queue's over the built-in one.
         if "max_retry_delay_us" in built_in or "retry_delay_us" not in unset:
             spec.max_retry_delay_us = spec.retry_delay_us
         else:

@@ -1,4 +1,8 @@
-"""How a task is run: the part of it that a whole batch usually shares."""
+"""`Spec`, the stored form of a task's tenant, type and options, and the lane that it implies.
+
+The tasks of a batch usually share one spec, so it is encoded apart from the rest of a task's
+record and decoded through a cache. The options are listed in `raftsched/task_options.py`.
+"""
 
 from enum import IntEnum
 from functools import cached_property, lru_cache
@@ -20,35 +24,40 @@ class Priority(IntEnum):
 class Handling(IntEnum):
     """What a worker must have free to be given a lane's tasks."""
 
-    PREFETCH = 1  # room to wait
-    FREE_SLOT = 2  # a slot, since a lost lease would end a task that never started
-    ALONE = 3  # a slot, and no other such task: each is one lost lease from the dead letters
+    PREFETCH = 1  # Room in its buffer is enough.
+    FREE_SLOT = 2  # A slot, since a lost lease would end a task that never started.
+    ALONE = 3  # A slot, and no other such task, since one more lost lease makes it a dead letter.
 
 
 class ModeKind(IntEnum):
-    """The first three are parents, which no worker runs; see `core/workflows`."""
+    """The kinds of special task. The first three are parents, which no worker runs."""
 
     SHARDED = 1
     BROADCAST = 2
     RUN = 3
-    COPY = 4  # of a broadcast, for one worker
+    COPY = 4  # One worker's copy of a broadcast.
 
 
 class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
+    """Marks a task as a parent or as a copy of a broadcast; see `core/workflows`."""
+
     kind: ModeKind
     shards: int = 0
-    session: str = ""  # a copy's, as `keys.addressee` gives it
+    session: str = ""  # The worker that a copy is for, as `keys.addressee` spells it.
 
 
 class Compared(Struct, array_like=True, omit_defaults=True, frozen=True):
     """The options that a submission chose itself, which a repeat of it must match."""
 
-    fields: tuple[str, ...] = ()  # of Spec, whose names are so part of the storage format
+    fields: tuple[str, ...] = ()  # Names of fields of Spec, which therefore cannot be renamed.
     labels: tuple[str, ...] = ()
 
 
 class Lane(NamedTuple):
-    """Ready tasks that are interchangeable to a worker, so that none hides another."""
+    """A list of ready tasks. A worker that can take one of them can take any of them.
+
+    So a task that must wait never blocks one behind it that could run.
+    """
 
     tenant: str
     queue: str
@@ -63,12 +72,12 @@ class Lane(NamedTuple):
 
     @property
     def is_line(self) -> bool:
-        """Its members are the turns of keys; see `core/limits/keyed`."""
+        """Whether it lists keys that wait their turn, not tasks; see `core/limits/keyed`."""
         return self.key == keys.LINE
 
     @property
     def audience(self) -> tuple[str, str]:
-        """Whose work it is: a tenant's queue, or with no tenant the one worker that it is for."""
+        """Who may take its tasks: (tenant, queue), or ("", worker) if they are for one worker."""
         is_addressed = self.key.startswith(keys.LINE) and not self.is_line
         return ("", self.key) if is_addressed else (self.tenant, self.queue)
 
@@ -77,10 +86,12 @@ class Lane(NamedTuple):
         return self.queue, self.type
 
 
-lane_of = lru_cache(maxsize=4096)(Lane.of)  # for lanes that are offered, and so are few
+lane_of = lru_cache(maxsize=4096)(Lane.of)  # Use it only for lanes on offer, which are few.
 
 
 class Spec(Struct, array_like=True, dict=True):
+    """How a task is run. Fields are stored by position, so a new one goes at the end."""
+
     tenant: str
     type: str
     queue: str = limits.DEFAULT_QUEUE
@@ -102,11 +113,15 @@ class Spec(Struct, array_like=True, dict=True):
     unset: int = 0  # A bit for each option that was left to the queue; see `defaults.py`.
 
     mode: Mode | None = None  # None for a task that any one worker runs
-    compared: Compared | None = None  # None if all of them count. Only in format 2.
+
+    # Format 1 lacks the fields from here on.
+    compared: Compared | None = None  # None if a repeat must match every option.
 
     def encode(self) -> bytes:
-        if self.compared is None:  # These are the bytes of format 1, which lacks the last field.
-            return msgpack.encode(structs.astuple(self)[:-1])
+        """A spec that uses nothing newer than format 1 is encoded exactly as in format 1."""
+        values = structs.astuple(self)
+        if values[_FORMAT_1_FIELDS:] == _NEWER_DEFAULTS:
+            return msgpack.encode(values[:_FORMAT_1_FIELDS])
         return msgpack.encode(self)
 
     @property
@@ -118,7 +133,7 @@ class Spec(Struct, array_like=True, dict=True):
         return self.mode is not None and self.mode.kind is ModeKind.RUN
 
     def as_run(self) -> "Spec":
-        """Of the workflow that `type` names. A label lets its runs be listed without a scan."""
+        """The spec of a run of the workflow `type`. Its label lets runs be listed by index."""
         labels = dict(self.labels) | {limits.WORKFLOW_LABEL: self.type}
         return structs.replace(self, mode=Mode(ModeKind.RUN), labels=tuple(sorted(labels.items())))
 
@@ -141,6 +156,9 @@ class Spec(Struct, array_like=True, dict=True):
     def counts_key(self) -> bytes:
         return keys.pending(self.tenant, self.queue, self.type, self.priority)
 
+
+_FORMAT_1_FIELDS = Spec.__struct_fields__.index("compared")
+_NEWER_DEFAULTS = structs.astuple(Spec("", ""))[_FORMAT_1_FIELDS:]
 
 # Records hold a spec as bytes, so that it is parsed once for all the tasks that share it.
 decode_spec = lru_cache(maxsize=4096)(msgpack.Decoder(Spec).decode)

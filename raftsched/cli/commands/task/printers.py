@@ -1,4 +1,4 @@
-"""Tasks as tables and as JSON."""
+"""Prints tasks for `raftctl`, as tables or as JSON."""
 
 import base64
 from collections.abc import Iterable
@@ -169,5 +169,5 @@ def cut(text: str, length: int) -> str:
 
 
 def headline(error: str) -> str:
-    """Without the traceback, which follows an empty line."""
+    """An error's message without its traceback, which follows an empty line."""
     return error.partition("\n\n")[0]

@@ -1,20 +1,23 @@
-"""Between the API's task options and the spec that is stored. Both ways are cached by content."""
+"""Converts the API's `TaskOptions` to the stored `Spec`, checking them, and back again.
+
+The options are listed in `raftsched/task_options.py`. Most tasks share their options, so both
+directions are cached by content.
+"""
 
 from functools import lru_cache
+from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 from msgspec import Raw, json, structs
 
 from raftsched import limits
 from raftsched.core.api import (
-    FIELDS,
     NO_DEFAULTS,
     QUEUES,
     Compared,
     Defaults,
     Mode,
     ModeKind,
-    Priority,
     Spec,
     decode_spec,
     unset_bits,
@@ -24,28 +27,22 @@ from raftsched.core.api import (
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.node.node import Node
+from raftsched.task_options import OPTIONS, Kind, Option
 from raftsched.v1 import task_pb2 as pb
 
-_DURATIONS = "retry_delay", "max_retry_delay", "timeout", "cancel_grace", "retention"
-_COUNTS = "max_attempts", "max_lost_leases"
-# The options that a queue can set, by their fields in a spec.
-_INHERITED = {field: field.removesuffix("_us").removeprefix("doubling_") for field in FIELDS}
-# The field of a spec that holds each option. Labels are compared one by one.
-_FIELD_OF = {
-    **{
-        option: option for option in ("queue", "priority", "retry_jitter", "content_type", *_COUNTS)
-    },
-    **{option: option for option in ("at_most_once", "exclusive")},
-    **{option: f"{option}_us" for option in _DURATIONS},
-    "backoff": "doubling_backoff",
-    "shards": "mode",
-    "broadcast": "mode",
+# The field of a spec that holds each option. Labels are left out, as a repeat compares them singly.
+_FIELD_OF = {name: option.spec_field for name, option in OPTIONS.items() if name != "labels"}
+_DURATIONS = [name for name, option in OPTIONS.items() if option.kind is Kind.DURATION]
+_HIGHEST_CHOICE = {
+    field.name: max(field.enum_type.values_by_number)
+    for field in pb.TaskOptions.DESCRIPTOR.fields
+    if field.enum_type
 }
 _CACHED = 4096
 
 
 def spec_for(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes:
-    """The spec for an encoded TaskOptions, as sent: its queue's defaults are yet to come."""
+    """Check an encoded TaskOptions and return its spec, without the queue's defaults."""
     # Only unknown fields can make them this long, and the cache must not keep those.
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     return parse(tenant, task_type, serialized, keyed)
@@ -72,7 +69,7 @@ def _add_compared(encoded: bytes, serialized: bytes) -> bytes:
 
 
 def run_spec(encoded: bytes, params: bytes) -> bytes:
-    """Makes a spec that of a run, of the workflow that its type names."""
+    """Turn a spec into the spec of a run of the workflow that its type names."""
     if (spec := decode_spec(encoded)).mode is not None:
         raise InvalidArgument("shards and broadcast are for a workflow's steps, not for its run")
     try:
@@ -97,39 +94,47 @@ def with_queue_defaults(node: Node, encoded: bytes) -> bytes:
 @lru_cache(_CACHED)
 def _parse(tenant: str, task_type: str, serialized: bytes, keyed: bool) -> bytes:
     options = pb.TaskOptions.FromString(serialized)
-    spec = Spec(
-        tenant,
-        fields.name(task_type, "type"),
-        fields.name(options.queue, "queue", limits.DEFAULT_QUEUE),
-        Priority(fields.number(options.priority, "priority", 0, Priority.LOW) or Priority.NORMAL),
-        doubling_backoff=fields.number(options.backoff, "backoff", 0, 2) != pb.BACKOFF_FIXED,
-        at_most_once=options.at_most_once,
-        exclusive=options.exclusive,
-        keyed=keyed,
-        content_type=fields.text(options.content_type, "content_type", limits.MAX_NAME_BYTES)
-        or limits.DEFAULT_CONTENT_TYPE,
-        labels=fields.labels(options.labels),
-        mode=_mode_of(options),
-    )
-    given = {field.name: value for field, value in options.ListFields()}
-    for field in _DURATIONS:
-        if field in given:
-            setattr(spec, f"{field}_us", fields.duration_us(given[field], field))
-    for field in _COUNTS:
-        if field in given:
-            setattr(spec, field, fields.number(given[field], field, 1, limits.MAX_ATTEMPTS))
-    spec.retry_jitter = given.get("retry_jitter", spec.retry_jitter)
-    if not 0 <= spec.retry_jitter <= 1:
-        raise InvalidArgument(f"retry_jitter must be from 0 to 1; got {spec.retry_jitter}")
+    spec = Spec(tenant, fields.name(task_type, "type"), keyed=keyed, mode=_mode_of(options))
+    given = set()
+    for field, value in options.ListFields():
+        option = OPTIONS[field.name]
+        if (spec_field := option.spec_field) != "mode":
+            setattr(spec, spec_field, _stored_value(option, value))
+            given.add(spec_field)
     if spec.max_retry_delay_us < spec.retry_delay_us:
-        if "max_retry_delay" not in given:
+        if "max_retry_delay_us" not in given:
             spec.max_retry_delay_us = spec.retry_delay_us
-        elif "retry_delay" not in given:
+        elif "retry_delay_us" not in given:
             spec.retry_delay_us = spec.max_retry_delay_us
         else:
             raise InvalidArgument("max_retry_delay must not be less than retry_delay")
-    spec.unset = unset_bits([field for field, option in _INHERITED.items() if option in given])
+    spec.unset = unset_bits(given)
     return spec.encode()
+
+
+def _stored_value(option: Option, value: Any) -> object:
+    """Check the value that a request gives an option, and convert it to what a spec holds."""
+    name = option.name
+    match option.kind:
+        case Kind.DURATION:
+            return fields.duration_us(value, name)
+        case Kind.COUNT:
+            return fields.number(value, name, 1, option.limit)
+        case Kind.NAME:
+            return fields.name(value, name)
+        case Kind.TEXT:
+            return fields.text(value, name, option.limit)
+        case Kind.LABELS:
+            return fields.labels(value)
+        case Kind.FLAG:
+            return value
+        case Kind.FRACTION:
+            if not 0 <= value <= 1:
+                raise InvalidArgument(f"{name} must be from 0 to 1; got {value}")
+            return value
+        case Kind.CHOICE:
+            number = fields.number(value, name, 0, _HIGHEST_CHOICE[name])
+            return number != pb.BACKOFF_FIXED if name == "backoff" else number
 
 
 def _mode_of(options: pb.TaskOptions) -> Mode | None:
@@ -142,36 +147,30 @@ def _mode_of(options: pb.TaskOptions) -> Mode | None:
 
 @lru_cache(_CACHED)
 def options_as_sent(encoded: bytes) -> pb.TaskOptions:
-    """Without those that are left to the queue. Shared, like the next."""
+    """Like `options_of`, but without the options that the task left to its queue."""
     options = pb.TaskOptions.FromString(options_of(encoded).SerializeToString())
-    for field in unset_fields(decode_spec(encoded).unset):
-        options.ClearField(_INHERITED[field])  # type: ignore[arg-type]
+    unset = unset_fields(decode_spec(encoded).unset)
+    for name, field in _FIELD_OF.items():
+        if field in unset:
+            options.ClearField(name)  # type: ignore[arg-type]
     return options
 
 
 @lru_cache(_CACHED)
 def options_of(encoded: bytes) -> pb.TaskOptions:
-    """Shared between callers, which must not change it."""
+    """The options in a spec. The message is cached, so callers must not change it."""
     spec = decode_spec(encoded)
-    return pb.TaskOptions(
-        queue=spec.queue,
-        priority=pb.Priority.ValueType(spec.priority),
-        max_attempts=spec.max_attempts,
-        backoff=pb.BACKOFF_EXPONENTIAL if spec.doubling_backoff else pb.BACKOFF_FIXED,
-        retry_delay=duration(spec.retry_delay_us),
-        max_retry_delay=duration(spec.max_retry_delay_us),
-        retry_jitter=spec.retry_jitter,
-        timeout=duration(spec.timeout_us),
-        cancel_grace=duration(spec.cancel_grace_us),
-        max_lost_leases=spec.max_lost_leases,
-        retention=duration(spec.retention_us),
-        at_most_once=spec.at_most_once,
-        exclusive=spec.exclusive,
-        labels={k: v for k, v in spec.labels if not (spec.is_run and k == limits.WORKFLOW_LABEL)},
-        shards=spec.shards,
-        broadcast=spec.mode == Mode(ModeKind.BROADCAST),
-        content_type=spec.content_type,
-    )
+    values = {name: getattr(spec, field) for name, field in _FIELD_OF.items()}
+    for name in _DURATIONS:
+        values[name] = duration(values[name])
+    # A spec holds these four in another form than the API does.
+    values["backoff"] = pb.BACKOFF_EXPONENTIAL if spec.doubling_backoff else pb.BACKOFF_FIXED
+    values["shards"] = spec.shards
+    values["broadcast"] = spec.mode == Mode(ModeKind.BROADCAST)
+    values["labels"] = dict(spec.labels)
+    if spec.is_run:
+        values["labels"].pop(limits.WORKFLOW_LABEL, None)
+    return pb.TaskOptions(**values)
 
 
 def duration(duration_us: int) -> Duration:
