@@ -1,6 +1,9 @@
 """A replicated task scheduler that is its own database.
 
-Its names are imported on first use, so that `import raftsched` and `raftctl --help` stay quick.
+Start with `App` to define and submit tasks, `Worker` to run them, and `Client` or `AsyncClient` to
+read and manage them. `raftsched.testing` runs all of this inside a test.
+
+The names are imported on first use, so that `import raftsched` and `raftctl --help` stay quick.
 """
 
 from importlib import import_module

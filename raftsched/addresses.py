@@ -1,4 +1,4 @@
-"""Network addresses as people type them."""
+"""Parses and checks HOST:PORT addresses."""
 
 import ipaddress
 import socket
@@ -21,14 +21,14 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """No name but localhost counts, since what a name stands for can change."""
+        """True for a loopback IP or `localhost`. Any other name might resolve elsewhere later."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
 
     def check_free(self, flag: str) -> None:
-        """Raise with the cause unless a server could listen here."""
+        """Raise FailedPrecondition, naming `flag` and the cause, if no server could listen here."""
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
             socket.create_server(self, family=family).close()
@@ -38,7 +38,7 @@ class Address(NamedTuple):
 
     @staticmethod
     def parse(text: str, field: str) -> "Address":
-        """HOST:PORT, or :PORT for loopback."""
+        """Parse HOST:PORT, or :PORT for loopback. `field` names the value in an error."""
         try:
             parts = urlsplit(f"//{text.strip()}")
             if parts.port and not (parts.path or parts.query or parts.fragment or parts.username):

@@ -1,4 +1,4 @@
-"""An application's handlers, and the typed way to submit tasks for them."""
+"""`App`, which registers a program's handlers, and the task functions that submit their tasks."""
 
 import sys
 from collections import ChainMap
@@ -28,7 +28,17 @@ R = TypeVar("R")
 
 
 class App:
-    """Holds handlers for a worker to run, and a client to submit their tasks through."""
+    """A program's task handlers, with the schedules and workflows that it declares.
+
+        app = raftsched.App()
+
+        @app.task(max_attempts=5)
+        def send_mail(to: str) -> None: ...
+
+        send_mail.submit("someone@example.com")
+
+    Run the handlers with `raftctl worker run MODULE:app`, or with `Worker(app)`.
+    """
 
     def __init__(
         self,
@@ -39,9 +49,13 @@ class App:
         tls_ca: FileName | None = None,
         name: str | None = None,
     ) -> None:
-        """`name` tells the app's schedules and workflows from those of the tenant's other apps.
+        """Make an app. Nothing connects until the first call.
 
-        Without one, the cluster knows the app by the module that makes it and by its handlers.
+        `endpoints`, `tenant`, `token` and `tls_ca` are as for `Client`, and default to their
+        RAFTSCHED_* environment variables.
+
+        `name` tells this app's schedules and workflows from those of the tenant's other apps.
+        Without one, the cluster recognises the app by its handlers and by the module that makes it.
         """
         self.name = None if name is None else name_of(name, "name")
         self.module = module_name(sys._getframe(1).f_globals)
@@ -55,11 +69,12 @@ class App:
 
     @cached_property
     def settings(self) -> Settings:
-        """Resolved on first use, so that variables set after the import still count."""
+        """The connection settings. The environment is read on first use, not at import."""
         return Settings.resolve(*self._given_settings)
 
     @property
     def client(self) -> Client:
+        """The client through which this app submits. Use it to read and manage tasks too."""
         return self._borrowed_client or self._own_client
 
     @cached_property
@@ -70,7 +85,7 @@ class App:
 
     @contextmanager
     def using(self, client: Client) -> Iterator[None]:
-        """Send the submissions of every thread and event loop through another client."""
+        """Within the block, submit through `client` instead, on every thread and event loop."""
         previous, self._borrowed_client = self._borrowed_client, client
         known: Any = client.operations.task_types
         client.operations.task_types = ChainMap(self.task_types, known)
@@ -96,9 +111,11 @@ class App:
         isolate: bool = False,
         **options: Unpack[RunOptions],
     ) -> Any:
-        """Make a function the handler of the task type `name`, by default its own name.
+        """Register a function as the handler of a task type, and return it as a `TaskFunction`.
 
-        With `isolate` it runs in a process that can be killed. The options are its tasks' defaults.
+        `name` is the task type, by default the function's name. With `isolate=True` the handler
+        runs in a separate process that can be killed. The other options, such as `queue`,
+        `max_attempts` and `timeout`, are the defaults for its tasks.
         """
 
         def register(function: Callable[P, R]) -> TaskFunction[P, R]:
@@ -121,9 +138,10 @@ class App:
         payload: Mapping[str, Any] | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Callable[["TaskFunction[P, R]"], "TaskFunction[P, R]"]:
-        """Declare a schedule above `@app.task`. A worker puts it when it starts.
+        """Run a task on a schedule. This decorator goes above `@app.task`.
 
-        Its name is by default the task's, and `payload` holds the handler's arguments.
+        Give one of `cron`, `every` and `after_each`. `name` is by default the task's, and `payload`
+        holds the handler's arguments. A worker creates or updates the schedule when it starts.
         """
         module = module_name(sys._getframe(1).f_globals)
 
@@ -147,7 +165,11 @@ class App:
         on_failure: Iterable[str] = (),
         schedule: ScheduleOptions | None = None,
     ) -> None:
-        """Declare a workflow, and a schedule of that name. A worker puts them when it starts."""
+        """Declare a workflow, which a worker creates or updates when it starts.
+
+        `on_success` and `on_failure` name the workflows to start when a run ends that way. With
+        `schedule`, a schedule of the same name starts its runs.
+        """
         workflow = NewWorkflow(
             name, steps, on_success=on_success, on_failure=on_failure, source="app"
         )
@@ -168,7 +190,7 @@ class App:
 
 
 class Submitter(TaskType, Generic[P]):
-    """Submits tasks of one type with one set of options. It takes the handler's arguments."""
+    """Submits tasks of one type with one set of options. `TaskFunction.options` returns one."""
 
     def __init__(
         self,
@@ -182,20 +204,27 @@ class Submitter(TaskType, Generic[P]):
         self._app = app
 
     def options(self, **options: Unpack[SubmitOptions]) -> "Submitter[P]":
-        """These options over the ones so far. Labels add up, and None changes nothing."""
+        """Return a submitter with these options on top of the present ones.
+
+        Labels are merged, and an option that is None is left as it was.
+        """
         call_options = merged(self.call_options, options)
         return Submitter(self._app, self.name, self.signature, self.defaults, call_options)
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
-        """Raises InvalidArgument for a value that the handler would not get back equal."""
+        """Store a task that will call the handler with these arguments, and return it.
+
+        Raises InvalidArgument if an argument would not reach the handler as an equal value.
+        """
         return self._app.client.submit(self, self._arguments(args, kwargs))
 
     async def submit_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Task:
+        """Like `submit`, without blocking the event loop."""
         operations = self._app.client.operations
         return await run_async(operations.submit(self, self._arguments(args, kwargs)))
 
     def new_task(self, /, *args: P.args, **kwargs: P.kwargs) -> NewTask:
-        """An item for `submit_many`."""
+        """Build a task with these arguments for `Client.submit_many`, without submitting it."""
         return NewTask(self, self._arguments(args, kwargs))
 
     def step(
@@ -204,7 +233,11 @@ class Submitter(TaskType, Generic[P]):
         payload: Mapping[str, Any] | None = None,
         **options: Unpack[StepOptions],
     ) -> Step:
-        """A step for a workflow. The run's parameters fill in what `payload` lacks."""
+        """Build a workflow step that runs this handler.
+
+        `name` is by default the task type. The run's parameters supply any arguments that `payload`
+        lacks.
+        """
         step_options = merged(merged(self.defaults, self.call_options), options)
         without_options = TaskType(self.name, self.signature, {}, {})
         return Step(name or self.name, without_options, payload, **step_options)
@@ -214,7 +247,11 @@ class Submitter(TaskType, Generic[P]):
 
 
 class TaskFunction(Submitter[P], Generic[P, R]):
-    """A handler. Calling it runs the plain function, here and now."""
+    """A function that `@app.task` has registered.
+
+    Use `submit(...)` to have a worker run it, or `options(...).submit(...)` to say when and how.
+    Calling it directly runs the plain function at once, without the cluster.
+    """
 
     def __init__(
         self,

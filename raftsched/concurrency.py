@@ -1,4 +1,4 @@
-"""Small tools for code on an event loop. They keep a fixed order, so that runs replay."""
+"""Small helpers for asyncio code. They keep a fixed order, so that a simulation can be replayed."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -20,7 +20,11 @@ def reject(future: "asyncio.Future[Any]", error: Exception) -> None:
 
 
 class Wakeup:
-    """Wakes whoever waits now. Check the condition first, with no `await` in between."""
+    """Wakes the coroutines that are waiting at the moment of `notify`.
+
+    A notification is not remembered, so check your condition and then call `wait` with no other
+    `await` in between.
+    """
 
     def __init__(self) -> None:
         self._waiters: dict[asyncio.Future[None], None] = {}
@@ -47,7 +51,7 @@ class Wakeup:
 
 
 class Window:
-    """Lets work in, first come first served, while no more than a total size is under way."""
+    """Limits the total size of the work in progress, and admits waiters in order of arrival."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -69,7 +73,7 @@ class Window:
 
 
 class Tasks:
-    """Background work that ends together, and whose failures are never silent."""
+    """A group of background asyncio tasks that are cancelled together and report every failure."""
 
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
         self._on_failure = on_failure

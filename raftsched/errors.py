@@ -21,26 +21,26 @@ class RaftschedError(Exception):
 
     @property
     def retry_after(self) -> timedelta | None:
-        """How long to wait before trying again, if the cluster knows that waiting helps."""
+        """How long to wait before trying again, or None if the cluster gave no advice."""
         return timedelta(microseconds=self.retry_after_us) if self.retry_after_us else None
 
 
 class InvalidArgument(RaftschedError, ValueError):
-    """The request breaks a rule. Nothing was changed."""
+    """The request is malformed or exceeds a limit. Nothing was changed."""
 
     code = 3
     default_reason = "INVALID_ARGUMENT"
 
 
 class NotFound(RaftschedError):
-    """There is no such thing, or it has been swept."""
+    """The task or other object does not exist, or was deleted when its retention ended."""
 
     code = 5
     default_reason = "NOT_FOUND"
 
 
 class AlreadyExists(RaftschedError):
-    """The id belongs to a task with other content, or to a cancelled one."""
+    """The id is already taken by a task with different content, or by a cancelled task."""
 
     code = 6
     default_reason = "ALREADY_EXISTS"
@@ -70,19 +70,19 @@ class QuotaExceeded(ResourceExhausted):
 
     @property
     def quota(self) -> str:
-        """Its name, such as max_pending."""
+        """The name of the quota, such as `max_pending`."""
         return self.reason.removeprefix(self.REASON_PREFIX).lower()
 
 
 class FailedPrecondition(RaftschedError):
-    """The operation makes no sense in the current state."""
+    """The current state does not allow the operation, such as pausing a finished task."""
 
     code = 9
     default_reason = "WRONG_STATE"
 
 
 class VersionConflict(RaftschedError):
-    """The task does not have the version that the write expected."""
+    """The object has changed: its version is not the `expected_version` of the call."""
 
     code = 10  # ABORTED
     default_reason = "VERSION_CONFLICT"

@@ -1,4 +1,8 @@
-"""The grammar of ids and names, and the slot that an id belongs to."""
+"""Makes and validates task ids and names, and maps an id to its slot.
+
+The root of an id is the part before its first `~`. Tasks with the same root share a slot, and so a
+partition. Clients write `root~~rest` to share a root; the server names children `parent~child`.
+"""
 
 import os
 import re
@@ -30,7 +34,7 @@ def root_of(task_id: str) -> str:
 
 
 def keyed_id(key: str, task_id: str) -> str:
-    """The whole id of a task with a key. An id that already begins with the key is kept."""
+    """Return `KEY~~ID`, the full id of a task with a key, unless the id has that prefix already."""
     if len(key) > limits.MAX_ID_BYTES or not _KEY.fullmatch(key):
         raise _malformed("key", key, "text without spaces, control characters or '~'")
     root = key + SHARED_ROOT
@@ -42,7 +46,7 @@ def slot_of(tenant: str, task_id: str) -> int:
 
 
 def slots_of(tenant: str, task_ids: Iterable[str]) -> list[int]:
-    """Part of the storage format: stored tasks are found by this hash of tenant and root."""
+    """Hash each id's tenant and root to a slot. Stored data depends on this: never change it."""
     crc32, slots = zlib.crc32, limits.SLOTS
     start = crc32(f"{tenant}\0".encode())
     return [crc32(task_id.partition(CHILD)[0].encode(), start) % slots for task_id in task_ids]

@@ -20,7 +20,7 @@ STOP_S = 15
 
 
 def free_port(nodes: int = 1) -> int:
-    """A first port with room for this many nodes, below the range of outgoing connections."""
+    """Find the first of enough free ports for `nodes` nodes, below the ephemeral port range."""
     while True:
         first = random.SystemRandom().randrange(10_000, 32_000, PORT_SPACING)
         with suppress(OSError), ExitStack() as bound:
@@ -30,6 +30,8 @@ def free_port(nodes: int = 1) -> int:
 
 
 class LocalNode:
+    """One `raftctl serve` process, whose output goes to a log file beside its data directory."""
+
     def __init__(self, directory: Path, port: int, join: Sequence[str]) -> None:
         self.data_dir = directory
         self.log_path = directory.with_suffix(".log")
@@ -49,14 +51,14 @@ class LocalNode:
         with self.log_path.open("ab") as log:
             self.log_path.chmod(0o600)
             self._log_start = log.tell()
-            # In a session of its own, so that a terminal's Ctrl-C reaches only its owner.
+            # It gets a session of its own, so that Ctrl-C in a terminal reaches only the parent.
             self.process = subprocess.Popen(
                 self.command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
             )
 
     def wait_until_serving(self) -> None:
         deadline = time.monotonic() + START_S
-        # Its log says so. An answer on its port might come from whatever else holds that port.
+        # Watch the log, because an answer on the port might come from some other process.
         while self.is_running and time.monotonic() < deadline:
             if b" serving " in self._output():
                 return
@@ -68,7 +70,7 @@ class LocalNode:
         return last_line.removeprefix("Error: ")
 
     def kill(self) -> None:
-        """SIGKILL."""
+        """End the node at once, with SIGKILL."""
         if self.process is not None:
             self.process.kill()
             self.process.communicate()
@@ -88,7 +90,7 @@ class LocalNode:
 
 
 class LocalCluster:
-    """As a context manager, it is running and initialised inside, and stopped after."""
+    """A cluster of local nodes. A `with` block starts and initialises it, and then stops it."""
 
     def __init__(
         self,
@@ -124,13 +126,13 @@ class LocalCluster:
         self.stop()
 
     def check_ports(self, flag: str) -> None:
-        """Before the first start: raise if a node would find one of its ports taken."""
+        """Raise if any port that a node needs is taken. Call this before the first start."""
         for port in self._ports:
             for ports_on in range(3):
                 Address(LOOPBACK, port + ports_on).check_free(flag)
 
     def start(self) -> None:
-        # A cluster that exists may have been given another number since.
+        # Leave the replica count of an existing cluster alone, since it may have been changed.
         replicas = None if any(self.directory.glob("node*/log")) else self._replicas
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)

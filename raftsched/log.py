@@ -1,4 +1,4 @@
-"""Structured logs. They go through `logging`, so they are silent inside users' tests."""
+"""The server's structured logger. It goes through `logging`, so it is silent in users' tests."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -21,7 +21,10 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
 
 
 def json_formatter(more_fields: Callable[[], Mapping[str, object]] = dict) -> logging.Formatter:
-    """One object a line, for every logger. From now on `log` leaves its fields to a formatter."""
+    """Return a formatter that writes the records of any logger as one JSON object a line.
+
+    After this call, `log` passes its fields to the formatter instead of rendering them as text.
+    """
 
     def add_fields(_: object, __: str, event: EventDict) -> EventDict:
         return {**more_fields(), **event}

@@ -1,11 +1,11 @@
-"""What a bearer token looks like, and the roles that it can have."""
+"""The format of a bearer token's secret, and the roles that a token can have."""
 
 import hashlib
 import re
 import secrets
 from enum import StrEnum
 
-# The prefix lets people and secret scanners recognise one.
+# The prefix lets people and secret scanners recognise a token.
 _PREFIX = "rst_"
 _SECRET = re.compile(rf"{_PREFIX}[A-Za-z0-9_-]{{43}}")
 
@@ -28,5 +28,8 @@ def is_secret(text: str) -> bool:
 
 
 def digest_of(secret: str) -> str:
-    """All that the cluster stores. With 256 random bits, a slow hash would add nothing."""
+    """The hash that the cluster stores in place of the secret.
+
+    A secret has 256 random bits, so a slow password hash would add nothing.
+    """
     return hashlib.sha256(secret.encode()).hexdigest()

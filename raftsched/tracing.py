@@ -1,4 +1,7 @@
-"""W3C trace contexts, and OpenTelemetry for programs that have imported it."""
+"""Carries W3C trace contexts from submitter to handler.
+
+OpenTelemetry is used only if the program has already imported it.
+"""
 
 import re
 import sys
@@ -8,7 +11,7 @@ from raftsched import limits
 from raftsched.v1.task_pb2 import TraceContext
 from raftsched.v1.worker_service_pb2 import LeasedTask
 
-# A later version may add fields after the flags, which are then left out.
+# A later version of the standard may add fields after the flags. They are dropped.
 _TRACEPARENT = re.compile(
     r"((?!ff)[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?"
 )
@@ -16,7 +19,7 @@ _TRACESTATE = re.compile(rf"[\t -~]{{0,{limits.MAX_TRACESTATE_BYTES}}}")
 
 
 def parse(traceparent: object, tracestate: object) -> TraceContext | None:
-    """What is malformed is ignored, as the standard says: it often comes from a stranger."""
+    """Return the trace context in these headers. As the standard asks, bad input is ignored."""
     parent = (
         _TRACEPARENT.fullmatch(traceparent.strip(" \t")) if isinstance(traceparent, str) else None
     )
@@ -28,7 +31,7 @@ def parse(traceparent: object, tracestate: object) -> TraceContext | None:
 
 
 def current() -> TraceContext | None:
-    """That of OpenTelemetry's current span."""
+    """The trace context of OpenTelemetry's current span, if there is one."""
     if "opentelemetry.trace" not in sys.modules:
         return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -41,7 +44,7 @@ def current() -> TraceContext | None:
 
 
 def span_of(task: LeasedTask) -> AbstractContextManager[object]:
-    """For one attempt, as a child of the span that submitted the task."""
+    """Open a span for one attempt, as a child of the span that submitted the task."""
     if "opentelemetry.trace" not in sys.modules:
         return nullcontext()
     from opentelemetry import trace

@@ -1,4 +1,4 @@
-"""Tokens and audit entries, as the cluster tells of them."""
+"""Client calls for access tokens and the audit log, and the records that they return."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,7 +21,10 @@ _ACCESS = "/raftsched.v1.AccessService/"
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """Empty `tenants` or `queues` mean all. Only a token that was just made has its `secret`."""
+    """An access token. Empty `tenants` or `queues` mean all of them.
+
+    `secret` is set only in the token that `create_token` returns.
+    """
 
     name: str
     roles: list[Role]
@@ -48,6 +51,8 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class AuditEntry:
+    """One administrative change in the audit log: who made which call, and when."""
+
     number: int
     time: datetime
     actor: str
@@ -83,7 +88,10 @@ class AccessOperations:
         queues: str | Iterable[str] | None = None,
         lifetime: Seconds | None = None,
     ) -> Steps[Token]:
-        """Make a token, whose `secret` is in this answer alone. None means all, or for ever."""
+        """Create an access token. Keep its `secret`, which cannot be read again.
+
+        None for `tenants` or `queues` allows all of them. With no `lifetime` it never expires.
+        """
         request = pb.CreateTokenRequest(name=name_of(name, "name"), secret=new_secret())
         for role in _names(roles, "roles"):
             if role.upper() not in Role.__members__:
@@ -107,12 +115,12 @@ class AccessOperations:
         yield from self._nodes.write(_ACCESS + "RevokeToken", request)
 
     def whoami(self) -> Steps[Token]:
-        """Who the cluster takes this client for."""
+        """Return the identity and roles with which the cluster sees this client."""
         response = yield from self._nodes.read(_ACCESS + "GetCaller", pb.GetCallerRequest())
         return Token.of(response.caller)
 
     def audit_entries(self, *, last: int | None = None) -> Pages[AuditEntry]:
-        """Iterate over the administrative changes, or only the `last` so many, oldest first."""
+        """Iterate over the audit log, oldest first. `last` keeps only that many recent entries."""
         request = pb.ListAuditEntriesRequest(page_size=limits.MAX_PAGE_SIZE)
         request.last = min(last or 0, limits.MAX_AUDIT_ENTRIES)
         method = _ACCESS + "ListAuditEntries"
@@ -120,7 +128,7 @@ class AccessOperations:
 
 
 def _names(given: str | Iterable[str], field: str) -> list[str]:
-    """An empty list is refused, since on the wire it would mean all."""
+    """Check one name or several. An empty list is refused, since on the wire it means all."""
     names = [given] if isinstance(given, str) else list(given)
     if not names:
         raise InvalidArgument(f"{field} must not be empty")

@@ -1,4 +1,9 @@
-"""The two clients. Their methods, with their signatures and docs, are those of `Operations`."""
+"""`Client` and `AsyncClient`.
+
+Each call is written once, as a generator in one of the bases of `Operations` (see
+`transport/steps.py`). The two clients wrap those generators and take over their signatures and
+docstrings.
+"""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from functools import wraps
@@ -46,6 +51,8 @@ class Operations(
 
 
 class BaseClient:
+    """The settings and connections that both clients have."""
+
     def __init__(
         self,
         endpoints: str | Iterable[str] | None = None,
@@ -57,12 +64,15 @@ class BaseClient:
         timeout: Seconds = DEFAULT_TIMEOUT_S,
         transport: Transport | None = None,
     ) -> None:
-        """Nothing connects until the first call.
+        """Make a client. Nothing connects until the first call.
 
-        `tls_ca` is the cluster's ca.crt, and turns TLS on. `operator_cert` is a directory from
-        `raftctl cert operator`, in place of that and of a token. These, `endpoints` and `tenant`
-        default to their RAFTSCHED_* variables. `timeout` is how long a call keeps trying. A
-        `transport` takes the place of the endpoints.
+        `endpoints` are the nodes' HOST:PORT addresses, as a list or separated by commas. `tls_ca`
+        is the path of the cluster's ca.crt, and turns TLS on. `operator_cert` is a directory from
+        `raftctl cert operator`, and replaces both `tls_ca` and `token`. All of these and `tenant`
+        default to their RAFTSCHED_* environment variables.
+
+        `timeout` is how long a call keeps retrying, at one node after another. A `transport`
+        replaces the endpoints, as in tests.
         """
         self.settings = settings = Settings.resolve(endpoints, tenant, token, tls_ca, operator_cert)
         if not (timeout_s := seconds_of(timeout, "timeout")):
@@ -116,7 +126,11 @@ def _async_iterator(
 
 
 class Client(BaseClient):
-    """A blocking client, which any number of threads may share."""
+    """A blocking client for submitting and managing tasks, schedules, workflows and the cluster.
+
+    Any number of threads may share one. A call fails over between nodes by itself, and raises a
+    `RaftschedError` if it is refused or runs out of time. End with `close`, or use a `with` block.
+    """
 
     submit = _blocking(Operations.submit)
     submit_many = _blocking(Operations.submit_many)
@@ -202,6 +216,7 @@ class Client(BaseClient):
     test_webhooks = _blocking(Operations.test_webhooks)
 
     def close(self) -> None:
+        """Close the connections. Calls in progress, and later ones, raise Unavailable."""
         self._nodes.close()
 
     def __enter__(self) -> Self:
@@ -212,7 +227,10 @@ class Client(BaseClient):
 
 
 class AsyncClient(BaseClient):
-    """The twin of `Client` for asyncio, which any number of event loops may share."""
+    """`Client` for asyncio: await its methods, and use `async for` with those that iterate.
+
+    Any number of event loops may share one. End with `close`, or use an `async with` block.
+    """
 
     submit = _awaitable(Operations.submit)
     submit_many = _awaitable(Operations.submit_many)
@@ -298,6 +316,7 @@ class AsyncClient(BaseClient):
     test_webhooks = _awaitable(Operations.test_webhooks)
 
     async def close(self) -> None:
+        """Close the connections. Calls in progress, and later ones, raise Unavailable."""
         self._nodes.close()
 
     async def __aenter__(self) -> Self:

@@ -64,11 +64,11 @@ class Backoff(StrEnum):
     EXPONENTIAL = auto()
 
 
-# The members of the rest are in the order of their numbers in the API.
+# In the enums below, the members must stay in the order of their numbers in the proto files.
 
 
 class ScheduleState(StrEnum):
-    """Whether a schedule ticks."""
+    """Whether a schedule is making runs."""
 
     ACTIVE = "ACTIVE"
     PAUSED = "PAUSED"
@@ -84,7 +84,7 @@ class Misfire(StrEnum):
 
 
 class Overlap(StrEnum):
-    """What a tick does while an earlier run is unfinished."""
+    """What a schedule does at a tick while an earlier run is unfinished."""
 
     SKIP = auto()
     QUEUE = auto()
@@ -105,7 +105,7 @@ class SkipReason(StrEnum):
 
 
 class RunCause(StrEnum):
-    """What made a run."""
+    """What started a schedule's run."""
 
     TICK = auto()
     TRIGGER = auto()
@@ -149,7 +149,7 @@ class WaitReason(StrEnum):
 
 
 def member_at(kind: type[E], number: int) -> E | None:
-    """None for a number that is unset, or that only a later release knows."""
+    """The member with this proto number, or None if it is unset or from a later release."""
     return dict(enumerate(kind, 1)).get(number)
 
 

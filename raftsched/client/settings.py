@@ -1,4 +1,4 @@
-"""Where the cluster is and who is calling."""
+"""Connection settings, from arguments or the environment. Clients and workers share them."""
 
 import os
 import re
@@ -20,6 +20,8 @@ _TOKEN = re.compile(r"[!-~]+")
 
 @dataclass(frozen=True)
 class Settings:
+    """Where the cluster is, and the tenant and credentials with which to call it."""
+
     endpoints: tuple[str, ...] = (DEFAULT_ENDPOINT,)
     tenant: str = limits.DEFAULT_TENANT
     token: str | None = field(default=None, repr=False)
@@ -49,12 +51,12 @@ class Settings:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """As `resolve` and the clients take them."""
+        """The settings as keyword arguments for `resolve` or a client."""
         return asdict(self)
 
     @property
     def variables(self) -> dict[str, str]:
-        """For another process."""
+        """The settings as RAFTSCHED_* environment variables, for another process."""
         given = self.arguments | {"endpoints": ",".join(self.endpoints)}
         return {f"RAFTSCHED_{name.upper()}": value or "" for name, value in given.items()}
 

@@ -1,4 +1,4 @@
-"""One real node on virtual time, with an app's handlers as its worker."""
+"""The test cluster: one real node on virtual time, with an app's handlers as its worker."""
 
 import math
 import time
@@ -40,7 +40,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _BOOT_US = SECOND_US
 _PARTITION = 1
 _LASTING_SESSION = "test"
-# Handlers that wait run each other on one stack. This many fit within Python's recursion limit.
+# A waiting handler runs the others on its own stack. This many fit in Python's recursion limit.
 _HANDLERS_A_THREAD = 16
 
 
@@ -48,9 +48,15 @@ _HANDLERS_A_THREAD = 16
 def cluster(
     app: App | None = None, *, start: datetime | None = None, concurrency: int = DEFAULT_CONCURRENCY
 ) -> Iterator["AppCluster"]:
-    """Inside, the app submits to a scheduler whose clock stands at `start` until it is advanced.
+    """Run a scheduler in this process, to which `app` submits within the block.
 
-    `concurrency` is the worker's, and matters only to handlers that wait for other tasks.
+        with raftsched.testing.cluster(app) as cluster:
+            task = remind.options(delay=3600).submit()
+            cluster.advance(3600)
+            assert cluster.client.get(task.id).state == "SUCCEEDED"
+
+    The clock stands at `start`, by default now, until it is advanced. `concurrency` is the
+    worker's, and matters only to handlers that wait for other tasks.
     """
     app = app or App()
     with closing(AppCluster(app, start, concurrency)) as running, app.using(running.client):
@@ -70,8 +76,9 @@ class _Running:
 
 
 class AppCluster:
-    """Handlers run one at a time, only within `advance` and `client.wait`, and take no time.
+    """The test cluster that `cluster` yields. `client` and `async_client` are connected to it.
 
+    Handlers run one at a time, only within `advance` and `client.wait`, and take no virtual time.
     While one waits for a task, the others run inside its `wait`. If that would deadlock a real
     worker, the test's own `advance` or `wait` raises RuntimeError.
     """
@@ -90,7 +97,7 @@ class AppCluster:
         self._tenant = app.settings.tenant
         self._loop = VirtualLoop()
         self._refills_ms: set[int] = set()
-        # The test may be running an event loop of its own.
+        # The virtual loop gets a thread, since the test may be running an event loop of its own.
         self._loop_thread = ThreadPoolExecutor(1)
         start_us = (start - _EPOCH) // _MICROSECOND if start else math.ceil(time.time()) * SECOND_US
         self._cluster = self._run(self._boot(start_us))
@@ -100,10 +107,14 @@ class AppCluster:
 
     @property
     def now(self) -> datetime:
+        """The cluster's virtual time, in UTC."""
         return _EPOCH + self._cluster.now_us() * _MICROSECOND
 
     def advance(self, duration: Seconds = 0) -> None:
-        """Let time pass, running each task and tick at its own time, retries included."""
+        """Move the clock forward, running each task, retry and tick at the time that it is due.
+
+        With no `duration`, run only what is due now.
+        """
         for _ in self._steps(duration):
             pass
 
@@ -113,7 +124,7 @@ class AppCluster:
         self._loop_thread.shutdown()
 
     def call(self, method: str, request: Message) -> Any:
-        """A unary call of the gRPC API. A wait lets time pass until its task has finished."""
+        """Make a unary call of the gRPC API. WaitTask lets time pass until its task ends."""
         if isinstance(request, WaitTaskRequest):
             return self._wait(method, request)
         return self._run(self._machine.call(method, request))
@@ -187,12 +198,12 @@ class AppCluster:
         queues = [queue.name for queue in self.client.queues() if queue.pending]
         if not (queues and self._app.handlers):
             return None
-        # A session that asks again is sent the same task again, so each handler gets a new one.
-        # Only a broadcast's copy needs the session that lasts.
+        # A session that asks twice is sent the same task again, so each handler gets a new session.
+        # Only a broadcast's copy needs the one that lasts.
         every_type = list(self._app.handlers)
         asks = [("", every_type)]
         if self._running:
-            # A real worker would have started the waiting handler's peers along with it.
+            # Prefer the waiting handler's own type: a real worker would have started those with it.
             asks.insert(0, ("", [self._running[-1].context.type]))
         if all(each.session_id != _LASTING_SESSION for each in self._running):
             asks.append((_LASTING_SESSION, every_type))
@@ -219,7 +230,11 @@ class AppCluster:
             context.cancel()
 
     def _has_free_slot(self) -> bool:
-        """A handler whose wait is over would have gone on, and left its slot, on a real worker."""
+        """Whether another handler may start. Raises RuntimeError on a deadlock.
+
+        A handler whose wait is over does not count, since on a real worker it would have gone on
+        and freed its slot.
+        """
         if not self._running:
             return True
         *earlier, last = self._running
@@ -246,14 +261,14 @@ class AppCluster:
         return True
 
     def _raise_any_deadlock(self) -> None:
-        """In each handler that waits, and then in the test."""
+        """Raise a detected deadlock in each waiting handler, and finally in the test itself."""
         if message := self._deadlock:
             if not self._running:
                 self._deadlock = ""
             raise RuntimeError(message)
 
     def _note_refills(self) -> None:
-        """No timer marks when a rate lets the next task start."""
+        """Record when each rate limit next allows a task, since no stored timer marks that time."""
         queues = list(self.client.queue_settings())
         limited = *queues, *self.client.type_settings(), self.client.get_tenant(self._tenant)
         rates = [each.rate for each in limited] + [queue.key_rate for queue in queues]
@@ -270,7 +285,7 @@ class AppCluster:
         return self._loop_thread.submit(self._loop.run_until_complete, then_settle()).result()
 
     async def _boot(self, start_us: int) -> VirtualCluster:
-        # With no network there are no round trips to hide.
+        # Tasks need not be leased ahead of their time, since there is no network delay to hide.
         booted = VirtualCluster(
             1, tuning=Tuning(lead_us=0, roll_call_s=0), epoch_us=start_us - _BOOT_US
         )

@@ -1,4 +1,4 @@
-"""Whole nodes, gateways included, on a virtual loop, network and disk."""
+"""A cluster of real nodes and gateways in one process, on a virtual loop, network and disk."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -28,7 +28,10 @@ DEFAULT_EPOCH_US = 1_800_000_000 * SECOND_US
 
 
 class VirtualCluster:
-    """Make it on a running VirtualLoop. `crashes` collects the bugs that ended a node."""
+    """A set of simulated machines. Make it on a running `VirtualLoop`.
+
+    `crashes` collects the exceptions that ended a node, each of which is a bug.
+    """
 
     def __init__(
         self,
@@ -53,13 +56,13 @@ class VirtualCluster:
             self.add_machine()
 
     def add_machine(self) -> "Machine":
-        """It is not started."""
+        """Add a machine, without starting it."""
         machine = Machine(self, f"node{next(self._numbers)}", MemoryDisk(self._sync_delay_s))
         self.machines.append(machine)
         return machine
 
     def now_us(self) -> int:
-        """The true time."""
+        """The true virtual time, without any machine's clock offset."""
         return self.epoch_us + self.loop.now_us
 
     async def start(self, partitions: int = 0, replicas: int = 0) -> None:
@@ -73,7 +76,7 @@ class VirtualCluster:
             machine.kill()
 
     async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> None:
-        """What the nodes' calls of webhooks come to. A test may put its own in place."""
+        """Stands in for the nodes' webhook requests. A test may replace it."""
         raise Unavailable("a virtual cluster reaches no webhook")
 
     def leader_of(self, group: int) -> "Machine | None":
@@ -114,14 +117,14 @@ class Machine:
         self._cluster.loop.within(self.name, self._start)
 
     def freeze(self) -> None:
-        """Like SIGSTOP."""
+        """Suspend the node until `thaw`, like SIGSTOP."""
         self._cluster.loop.freeze(self.name)
 
     def thaw(self) -> None:
         self._cluster.loop.thaw(self.name)
 
     async def stutter(self, stall_s: float) -> None:
-        """Like a process that is starved of CPU: it runs only for moments, until cancelled."""
+        """Until cancelled, let the node run only for moments, as if it were starved of CPU."""
         try:
             while True:
                 self.freeze()
@@ -157,7 +160,7 @@ class Machine:
         self.node.start()
 
     async def hand_over(self) -> None:
-        """What SIGTERM has a node do before it ends."""
+        """End the worker streams and hand over leadership, as a node does on SIGTERM."""
         if self.node is not None and self._gateway is not None:
             self._gateway.workers.end_streams()
             await self.node.hand_over()
@@ -175,7 +178,7 @@ class Machine:
     async def call(
         self, method: str, request: Message, timeout_s: float | None = None, token: str = ""
     ) -> Any:
-        """A unary call, such as "/raftsched.v1.TaskService/GetTask"."""
+        """Make a unary call to this node, such as "/raftsched.v1.TaskService/GetTask"."""
         try:
             async with asyncio.timeout(timeout_s):
                 return await self._serve(method, request, Call.begin("test", timeout_s, token))
@@ -185,7 +188,7 @@ class Machine:
     async def work(
         self, receive: Receive, send: Callable[[WorkResponse], Awaitable[None]], token: str = ""
     ) -> None:
-        """A worker's stream, until it ends."""
+        """Serve a worker's stream until it ends."""
         await self._serve(
             "/raftsched.v1.WorkerService/Work",
             receive,

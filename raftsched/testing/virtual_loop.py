@@ -33,7 +33,10 @@ class _Handle:
 
 
 class VirtualLoop(asyncio.BaseEventLoop):
-    """It does no I/O and wakes for no other thread, so the same start gives the same run."""
+    """A deterministic event loop: it does no I/O and no other thread wakes it.
+
+    Each callback belongs to a named simulated process, which can be frozen.
+    """
 
     def __init__(self, max_turns_at_once: float = math.inf) -> None:
         self._is_running = False
@@ -96,11 +99,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return self._is_running
 
     def leap(self, duration_us: int) -> None:
-        """Skip ahead. A periodic timer fires once for the whole stretch."""
+        """Move the clock forward. A periodic timer fires only once for the whole interval."""
         self.now_us += duration_us
 
     def within(self, process: str, work: Callable[[*Arguments], T], *args: *Arguments) -> T:
-        """Do something now. The tasks and callbacks that come of it belong to this process."""
+        """Call `work` now. The tasks and callbacks that it creates belong to `process`."""
         before = _process.set(process)
         try:
             return work(*args)
@@ -150,7 +153,10 @@ class VirtualLoop(asyncio.BaseEventLoop):
                     self.call_exception_handler({"message": "in a callback", "exception": error})
 
     def _wait(self) -> bool:
-        """With nothing to run, wake whoever waits for that, or else skip to the next timer."""
+        """With nothing to run, wake a `settle` call, or else move the clock to the next timer.
+
+        Return whether time passed.
+        """
         timers = self._timers
         while timers and timers[0][2].callback is None:
             heapq.heappop(timers)

@@ -1,4 +1,4 @@
-"""Links between nodes in one process. Like TCP, a link delays frames or breaks, but keeps order."""
+"""A simulated network. As with TCP, a link may delay frames or break, but keeps their order."""
 
 import asyncio
 from collections import Counter, deque
@@ -12,7 +12,10 @@ from raftsched.testing.virtual_loop import VirtualLoop, running_loop
 
 
 class VirtualNetwork:
-    """Nodes are named by their peer addresses, and a route is a (from, to) pair of them."""
+    """Links between the nodes in one process, with delays and faults that a test controls.
+
+    Nodes are named by their peer addresses, and a route is a (from, to) pair of them.
+    """
 
     def __init__(self, delay_s: Callable[[], float] = lambda: 0.001) -> None:
         self.delay_s = delay_s
@@ -34,7 +37,7 @@ class VirtualNetwork:
         return link
 
     def block(self, source: str, target: str) -> None:
-        """Silently hold back what is sent this way, until each block has been lifted."""
+        """Silently hold back frames from `source` to `target`, until every block is lifted."""
         self.blocked[source, target] += 1
 
     def unblock(self, source: str, target: str) -> None:
@@ -53,7 +56,7 @@ class VirtualNetwork:
             link.break_off()
 
     def hang_up(self, address: str) -> None:
-        """A node's process has ended. What it had already sent still arrives."""
+        """Close the links of a node whose process has ended. What it already sent still arrives."""
         self.listeners.pop(address, None)
         for link in list(self.links):
             if link.route[0] == address:
@@ -98,7 +101,7 @@ class _Link:
         self._at_target(self._deliver)
 
     def _at_target(self, work: Callable[[], None]) -> None:
-        """As the receiving node: now, or when it thaws."""
+        """Run `work` as the receiving node: now, or when that node thaws."""
         loop, target = self.loop, self.route[1]
         if loop.is_frozen(target):
             loop.within(target, loop.call_soon, work)

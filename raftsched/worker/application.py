@@ -1,4 +1,7 @@
-"""The modules that make an app and its declarations."""
+"""An app as the worker sees it, and the modules in which its declarations were made.
+
+`App` imports the worker package, so the worker describes it by a protocol instead of importing it.
+"""
 
 from __future__ import annotations
 
@@ -42,14 +45,14 @@ class Application(Protocol):
 
 
 def module_name(module_globals: Mapping[str, Any]) -> str:
-    """The name to import a module by, also if it runs as a script."""
+    """The name by which a module can be imported, even if it is running as a script."""
     if spec := module_globals.get("__spec__"):
         return str(spec.name)
     return Path(module_globals.get("__file__") or "__main__").stem
 
 
 def is_left_out(name: str) -> bool:
-    """Whether the module is there, but this process has not imported it. Nothing is imported."""
+    """Whether the module exists but this process has not imported it. Nothing is imported."""
     if name in sys.modules or name == module_name(vars(sys.modules["__main__"])):
         return False
     package, *parts = name.split(".")

@@ -1,7 +1,8 @@
 """Keeps the cluster's schedules and workflows in step with those that an app declares.
 
-Every worker reports its release, which is a digest of its declarations, and the cluster answers
-whether that release is in force: see `core/catalog/apps.py`. Only then does the worker put them.
+A release is one version of an app's declarations, identified by their digest. Every worker reports
+its release, and the cluster answers whether that release is in force (see `core/catalog/apps.py`).
+Only then does the worker put them, so an old worker cannot undo a deploy.
 """
 
 import copy
@@ -38,7 +39,7 @@ from raftsched.worker.handler import Handler
 TRY_S = 3
 REPORT_EVERY_S = 5
 
-# The source that an App gives its declarations. As they are put it becomes `app:NAME MODULE`.
+# The source that an App gives its declarations. It is stored as `app:NAME MODULE`.
 _DECLARED = "app"
 _RETIRED = "retired: "
 _SUPERSEDED = {
@@ -56,7 +57,7 @@ _log = logging.getLogger("raftsched.worker")
 
 
 def put_declared(client: Client, app: Application, *, dry_run: bool = False) -> None:
-    """Put them whatever the release."""
+    """Put the app's workflows and schedules, without asking which release is in force."""
     _put(client, app.workflows.values(), app.schedules.values(), dry_run=dry_run)
 
 
@@ -64,10 +65,10 @@ def put_declared(client: Client, app: Application, *, dry_run: bool = False) -> 
 def declared(
     settings: Settings, app: Application, should_stop: Callable[[], bool]
 ) -> Iterator[None]:
-    """Puts the app's declarations, if they are in force, and reports its release until the end.
+    """Put the app's declarations if its release is in force, and report it throughout the block.
 
-    An app that declares nothing reports too, since it may have just lost its last declaration, but
-    its worker does not wait for that.
+    An app that declares nothing reports too, since its last declaration may have just been removed,
+    but its worker does not wait for that.
     """
     with Client(**settings.arguments, timeout=TRY_S) as client:
         release, ended = Release(client, app), threading.Event()
@@ -96,11 +97,12 @@ def _keep_reporting(release: "Release", ended: threading.Event) -> None:
         try:
             release.report()
         except RaftschedError as error:
-            # Such a token may not change schedules at all. One that was refused only some change
-            # must go on reporting, or its release would seem to have gone.
+            # A token that is refused its first report may not change schedules at all, so stop. One
+            # that was refused only some change must keep reporting, or its release would seem to
+            # have gone.
             if isinstance(error, PermissionDenied) and not release.is_known:
                 return
-            # The worker's stream already tells of a cluster that cannot be reached.
+            # An unreachable cluster is not logged here, since the link logs it already.
             if release.is_known and not (
                 error.retryable or ended.is_set() or logged == error.message
             ):
@@ -112,7 +114,7 @@ def _keep_reporting(release: "Release", ended: threading.Event) -> None:
 
 
 class Release:
-    """One worker's part in a deploy."""
+    """Reports one worker's release, and puts or retires declarations as the cluster answers."""
 
     def __init__(self, client: Client, app: Application) -> None:
         self._client = client
@@ -128,7 +130,7 @@ class Release:
         return bool(self._name)
 
     def start(self) -> None:
-        """Raises if a declaration is refused."""
+        """Check the declarations and make the first report. Raises if one is refused."""
         # A release that cannot be put must not supersede one that works.
         try:
             put_declared(self._client, self._app, dry_run=True)
@@ -210,7 +212,7 @@ class Release:
         return f"{_DECLARED}:{self._name} {module}"[: limits.MAX_ID_BYTES].rstrip()
 
     def _is_ours(self, source: str | None) -> bool:
-        """Whatever a person or another app has taken over has another source."""
+        """Whether this app owns the declaration. One that was taken over has another source."""
         return (source or "").partition(" ")[0] in (f"{_DECLARED}:{self._name}", _DECLARED)
 
     def _schedules(self) -> Iterator[NewSchedule]:
@@ -231,7 +233,7 @@ class Release:
                 self._revive(self._client.get_schedule(name))
 
     def _revive(self, schedule: Schedule) -> None:
-        """A pause that a person asked for stays."""
+        """Resume a schedule that a deploy retired, but not one that a person paused."""
         if (schedule.pause_reason or "").startswith(_RETIRED):
             self._client.resume_schedule(schedule.name, expected_version=schedule.version)
 
@@ -270,8 +272,11 @@ class Release:
 
 
 def _was_removed(source: str | None) -> bool:
-    """Whether a declaration that this worker lacks has gone from the code. It has not if its module
-    is there for another entry module to import, and nothing is known if its source names no app."""
+    """Whether a stored declaration that this worker lacks was removed from the code.
+
+    It was not if its module still exists, since another entry module may import it. If its source
+    names no app, nothing is known, and the answer is also no.
+    """
     owner, _, module = (source or "").partition(" ")
     return owner != _DECLARED and not (module and is_left_out(unquote(module)))
 
@@ -283,7 +288,7 @@ def _put(
     *,
     dry_run: bool = False,
 ) -> None:
-    """Workflows come first, since a schedule may start one."""
+    """Put the declarations, workflows first, since a schedule may start one."""
     _raise_first("workflow", client.put_workflows(workflows, dry_run=dry_run))
     _raise_first("schedule", client.put_schedules(schedules, dry_run=dry_run))
 
@@ -312,11 +317,11 @@ def _traits_of(app: Application) -> pb.AppTraits:
 
 
 def _is_built_in(handler: Handler) -> bool:
-    """Any worker may serve these, so they say nothing of which app it runs."""
+    """Any worker may serve the built-in handlers, so they do not help to identify its app."""
     return type(handler.function).__module__.startswith("raftsched.worker.builtin.")
 
 
 def _digest(parts: Iterable[bytes]) -> str:
-    """The order of the parts does not matter."""
+    """Hash the parts, regardless of their order."""
     digests = sorted(hashlib.blake2b(part).digest() for part in parts)
     return hashlib.blake2b(b"".join(digests), digest_size=16).hexdigest()

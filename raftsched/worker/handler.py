@@ -1,4 +1,4 @@
-"""A handler, and the exceptions by which it chooses how an attempt ends."""
+"""`Handler`, and the exceptions that a handler raises to choose how its attempt ends."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ class Handler:
     isolate: bool = False
     # The handlers of its app, whose return annotations give the types of its inputs.
     app_handlers: Mapping[str, "Handler"] = field(default_factory=dict, compare=False, repr=False)
-    # For a function that checks its `**kwargs` itself, the names that it allows.
+    # The argument names that the function allows, if it takes `**kwargs` and checks them itself.
     fields: tuple[str, ...] | None = None
 
     def takes(self, name: str) -> bool:
@@ -51,7 +51,7 @@ class PermanentError(Exception):
 
 
 class AttemptFailed(Exception):
-    """A failure that its message explains, so that no traceback is kept."""
+    """A failure whose message says enough, so the task's error gets no traceback."""
 
     def __init__(
         self, message: str, *, permanent: bool = False, retry_after: timedelta | None = None
@@ -62,9 +62,9 @@ class AttemptFailed(Exception):
 
 
 class Snooze(Exception):
-    """Raise this from a handler to run the task again after `delay`, without spending an attempt.
+    """Raise this from a handler to run the task again after `delay`, without using up an attempt.
 
-    A number counts seconds.
+    `delay` is a timedelta or a number of seconds.
     """
 
     def __init__(self, delay: timedelta | float) -> None:

@@ -1,4 +1,4 @@
-"""A worker's HTTP port: Prometheus metrics and probes."""
+"""Serves a worker's Prometheus metrics and health probes over HTTP."""
 
 import contextlib
 import socket
@@ -32,7 +32,7 @@ _GAUGES = {
 
 
 class WorkerMetrics:
-    """Its labels are the worker's own types and queues, so they are bounded."""
+    """The worker's metrics. Labels are its own types and queues, so the series are bounded."""
 
     def __init__(self, readings: Callable[[], Mapping[str, float]]) -> None:
         self._readings = readings
@@ -88,7 +88,7 @@ class WorkerMetrics:
                 self.wfile.write(body)
 
             def log_message(self, format: str, *args: object) -> None:
-                """Scrapes and probes are not news."""
+                """Do not log scrapes and probes."""
 
         class Server(ThreadingHTTPServer):
             address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""One run of a worker: joins the link to the executor, and keeps time for both."""
+"""The worker's main loop, which connects the stream from the cluster to the executor."""
 
 import contextlib
 import itertools
@@ -42,7 +42,11 @@ _DRAINED = (0, 0)
 
 
 class WorkerSession:
-    """The threads: the caller of `run` ticks, the link's receives, gRPC's sends, the pools' run."""
+    """One run of a worker, from connecting until it has drained.
+
+    The thread that calls `run` drives the timers. The link's thread receives tasks, a gRPC thread
+    sends reports and heartbeats, and the pools' threads run the handlers.
+    """
 
     def __init__(
         self,
@@ -90,8 +94,8 @@ class WorkerSession:
     ) -> None:
         """Serve until drained or halted. A drain does not wait for handlers that are `stuck`.
 
-        Only the end of its process stops such a handler. If the caller can start another process,
-        it says `replaceable`, and a stuck handler then begins a drain.
+        Only the end of the process stops such a handler. A caller that can start another process
+        passes `replaceable`, and a stuck handler then begins a drain.
         """
         self._replaceable = replaceable
         with contextlib.ExitStack() as cleanup:
@@ -152,7 +156,7 @@ class WorkerSession:
                 self._guard.renew(keys, sent_s, time.monotonic())
 
     def _accept(self, tasks: Iterable[LeasedTask], now_s: float) -> bool:
-        """Line up the tasks that are new. Says whether any of them is exclusive."""
+        """Queue the tasks that are not held already. Return whether any of them is exclusive."""
         held, executor = self.outbox.held, self._executor
         any_exclusive = False
         for task in tasks:
@@ -188,7 +192,7 @@ class WorkerSession:
         self._deadlocks.check(self.running(), now_s)
         self.resources.measure(self._pids(), deadlocked=self._deadlocks.is_deadlocked)
         if stream := self._link.stream:
-            # Time for which this process could not run is not the node's silence.
+            # If this process was stalled, that time must not count as silence from the node.
             stream.tick(min(elapsed_s, 2 * TICK_S))
 
     def _note_stuck(self) -> None:
@@ -216,7 +220,7 @@ class WorkerSession:
         )
 
     def _hand_over_stuck(self) -> None:
-        """The keeper outlives this session, and reports these when their handlers are gone."""
+        """Pass stuck attempts to the heartbeat process, to report once their handlers are gone."""
         if reports := self._executor.give_up_stuck():
             updates = [update_of(attempt, attempt.open_notes()) for attempt in reports]
             self._keeper.hand_over(

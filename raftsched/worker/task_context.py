@@ -1,4 +1,4 @@
-"""What a running handler can learn about its task."""
+"""`context()`, through which a running handler reads its task and learns of a cancel."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _listeners_lock = threading.Lock()
 
 @dataclass(frozen=True, slots=True)
 class RunContext:
-    """A workflow's run, as its steps see it."""
+    """The workflow run that a step belongs to, as `context().run` gives it."""
 
     id: str
     workflow: str
@@ -40,7 +40,10 @@ class RunContext:
 
 
 class Context:
-    """One attempt at a task, as its handler sees it. Fields are decoded when they are read."""
+    """The attempt that a handler is running. Get it with `raftsched.context()`.
+
+    It describes the task, takes progress reports, and says when the handler should stop.
+    """
 
     __slots__ = ("_cancelled", "_listeners", "handler", "leased", "notes")
 
@@ -76,39 +79,45 @@ class Context:
 
     @property
     def attempt(self) -> int:
-        """Counts from 1."""
+        """The number of this attempt, from 1."""
         return self.leased.attempt
 
     @property
     def scheduled_time(self) -> datetime:
-        """The time that the task is for, in UTC. It is the same on every attempt."""
+        """The time for which the task was scheduled, in UTC. It is the same on every attempt."""
         return self.leased.scheduled_time.ToDatetime(UTC)
 
     @property
     def due_time(self) -> datetime:
-        """When this attempt was due, which is later after a retry, a snooze or a replay."""
+        """When this attempt was due. A retry, snooze or replay puts it after `scheduled_time`."""
         leased = self.leased
         due = leased.due_time if leased.HasField("due_time") else leased.scheduled_time
         return due.ToDatetime(UTC)
 
     @property
     def tick(self) -> datetime | None:
-        """The schedule's tick, without jitter, for its run and that run's steps and shards."""
+        """The schedule's tick that this task is for, without jitter, or None if there is none.
+
+        The steps and shards of a schedule's run have that run's tick.
+        """
         return self.leased.tick.ToDatetime(UTC) if self.leased.HasField("tick") else None
 
     @property
     def idempotency_key(self) -> str:
-        """The same for every attempt. Give it to the systems that the handler changes."""
+        """A key that is the same on every attempt. Pass it to other systems to drop duplicates."""
         return self.leased.idempotency_key
 
     @property
     def fencing_token(self) -> int:
-        """Higher for each later attempt. A store that keeps the highest can refuse a stale one."""
+        """A number that grows with each attempt.
+
+        A store that remembers the highest one it has seen can refuse writes from a stale attempt.
+        """
         return self.leased.fencing_token
 
     @property
     def shard_index(self) -> int:
-        """Which of `shard_count` shards this is. A plain task is its own only shard."""
+        """Which of `shard_count` shards this is, from 0. An unsharded task is shard 0 of 1."""
         return self.leased.shard_index
 
     @property
@@ -117,9 +126,10 @@ class Context:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """The results of its dependencies that succeeded, by step name or task id.
+        """The results of the task's dependencies that succeeded, by step name or task id.
 
-        Each has the type that its handler returns, if that handler is in the same app.
+        Each has the type that its handler returns if that handler is in the same app, and is plain
+        JSON otherwise.
         """
         if self.leased.inputs_too_large:
             raise PermanentError(
@@ -129,7 +139,7 @@ class Context:
 
     @property
     def run(self) -> RunContext | None:
-        """The workflow's run that it is a step of, if it is one."""
+        """The workflow run of which this task is a step, or None."""
         if not self.leased.HasField("run"):
             return None
         run = self.leased.run
@@ -146,7 +156,7 @@ class Context:
         return self.leased.trace.tracestate or None
 
     def report_progress(self, fraction: float, message: str = "") -> None:
-        """Say how far the handler has got, from 0 to 1. It does no I/O, so call it at will."""
+        """Report progress, from 0 to 1. This does no I/O, so call it as often as you like."""
         if not 0 <= fraction <= 1:
             raise InvalidArgument(f"fraction must be from 0 to 1; got {fraction}")
         self.open_notes().set_progress(float(fraction), str(message))
@@ -165,7 +175,7 @@ class Context:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should stop: a cancel, a timeout or a lost lease ended its turn."""
+        """Whether the handler should stop, because of a cancel, a timeout or a lost lease."""
         return self._cancelled
 
     def cancel(self) -> None:
@@ -178,13 +188,16 @@ class Context:
                     listener()
 
     def wait_cancelled(self, timeout: timedelta | float | None = None) -> bool:
-        """Sleep until `cancelled` or for `timeout` (a number counts seconds). Says which it was."""
+        """Sleep until the handler is told to stop or `timeout` passes, and return `cancelled`.
+
+        `timeout` is a timedelta or a number of seconds.
+        """
         told = threading.Event()
         with self.on_cancel(told.set):
             return self._cancelled or told.wait(_seconds(timeout))
 
     async def wait_cancelled_async(self, timeout: timedelta | float | None = None) -> bool:
-        """`wait_cancelled` for an `async def` handler."""
+        """Like `wait_cancelled`, for an `async def` handler."""
         import asyncio  # slow to import, and already loaded if this runs
 
         told = asyncio.Event()
@@ -198,7 +211,7 @@ class Context:
 
     @contextlib.contextmanager
     def on_cancel(self, listener: Callable[[], object]) -> Iterator[None]:
-        """Have a cancel that comes during the block call the listener, which must not block."""
+        """Call `listener` if the attempt is cancelled during the block. It must not block."""
         with _listeners_lock:
             self._listeners += (listener,)
         try:
@@ -212,7 +225,7 @@ current = cast("ContextVar[Context]", caller.current)
 
 
 def context() -> Context:
-    """The context of the task that this handler is running."""
+    """Return the running handler's `Context`. Raises RuntimeError outside a handler."""
     try:
         return current.get()
     except LookupError:

@@ -1,4 +1,4 @@
-"""The worker as its users see it: its settings, and how it is started and stopped."""
+"""The public `Worker` class: its settings, and how it is started and stopped."""
 
 from __future__ import annotations
 
@@ -29,10 +29,13 @@ DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
 class Worker:
     """Runs an app's handlers: on this thread with `run`, or in the background in a `with` block.
 
-    `concurrency` bounds the handlers of all kinds together. `lease` is how long its tasks stay
-    its own after its last heartbeat; a number counts seconds. `reserved` of the slots are for
-    critical tasks only. With `tenants` it serves those in place of the app's. It serves metrics
-    and probes at `metrics_listen`, a HOST:PORT. A worker runs once.
+    `queues` are the queues to serve, by default those of the app's handlers. `concurrency` is how
+    many handlers may run at once, and `reserved` of those slots are kept for critical tasks.
+    `lease`, a timedelta or a number of seconds, is how long the worker keeps its tasks after its
+    last heartbeat.
+
+    `endpoints` and `tenants` replace the app's. `metrics_listen` is a HOST:PORT at which to serve
+    metrics and health probes. A worker can be run only once.
     """
 
     def __init__(
@@ -133,17 +136,20 @@ class Worker:
             session.run(should_drain, should_halt, replaceable)
 
     def stop(self, *, drain: bool = True) -> None:
-        """Ask `run` to return, without waiting for that. Safe from any thread or signal handler.
+        """Ask `run` to return, without waiting for it. Safe from any thread or signal handler.
 
-        A draining worker hands back the tasks that it has not started and finishes the rest.
-        Otherwise it drops them all, and they run again when their leases have expired.
+        With `drain`, the worker releases the tasks that it has not started and finishes the rest.
+        Without, it drops them all, and they run again when their leases have expired.
         """
         self._draining = True
         if not drain:
             self._halting = True
 
     def __enter__(self) -> Self:
-        """Returns once the cluster has the app's workflows and schedules, or raises its refusal."""
+        """Start in the background, once the cluster has the app's workflows and schedules.
+
+        Raises if the cluster refuses one of them.
+        """
         if self._background is not None:
             raise RuntimeError("a Worker runs once; make another")
         self._background = threading.Thread(

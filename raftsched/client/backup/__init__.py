@@ -1,1 +1,1 @@
-"""Taking, checking and restoring backups."""
+"""Backups. `operations.py` takes and restores them; `files.py` reads and writes the files."""

@@ -34,6 +34,8 @@ _CHECKSUM_LINE = re.compile(rb"^([0-9a-f]{64}) [ *](\S+)\r?$", re.MULTILINE)
 
 @dataclass(frozen=True, slots=True)
 class BackedUpGroup:
+    """What a backup holds of one Raft group, and when that group's snapshot was taken."""
+
     id: int
     """The partition, or 0 for the catalog."""
     take_time: datetime
@@ -44,7 +46,7 @@ class BackedUpGroup:
 
 @dataclass(frozen=True, slots=True)
 class Backup:
-    """A backup's manifest."""
+    """A backup's manifest: which cluster it is of, and what it holds of each Raft group."""
 
     format: int
     id: str
@@ -58,7 +60,7 @@ class Backup:
 
     @property
     def take_time(self) -> datetime:
-        """It holds every write that was acknowledged before this."""
+        """The backup holds every write that was acknowledged before this time."""
         return min(group.take_time for group in self.groups)
 
 
@@ -81,7 +83,7 @@ def file_errors(directory: Path) -> Iterator[None]:
 
 
 class BackupWriter:
-    """Payloads are in these files, so only their owner may read them."""
+    """Writes a backup directory. The files hold payloads, so only their owner may read them."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -95,7 +97,7 @@ class BackupWriter:
             directory.chmod(0o700)
 
     def add(self, group: int, block: Block | None) -> None:
-        """With None, it only sees that the group has a file."""
+        """Append a block to the group's file. With None, only make sure that the file exists."""
         if group not in self._groups:
             file = self._open.enter_context(self._create(group_file(group)))
             self._groups[group] = self._open.enter_context(gzip.GzipFile("", "wb", 1, file, 0))

@@ -1,4 +1,4 @@
-"""Backing a cluster up to a directory, and restoring one from it."""
+"""Client calls that back a cluster up to a directory, and restore a cluster from one."""
 
 import os
 import zlib
@@ -34,7 +34,11 @@ class BackupOperations:
     def back_up(
         self, directory: str | os.PathLike[str], *, on_progress: OnProgress = lambda _: None
     ) -> Steps[Backup]:
-        """Copy the running cluster to a new or empty directory. A failure leaves that empty."""
+        """Back up the running cluster to a new or empty directory, and return the manifest.
+
+        A failure leaves the directory empty. `on_progress` is called with the number of blocks
+        copied so far.
+        """
         path = Path(directory)
         with file_errors(path), ThreadPoolExecutor(1) as disk:
             writer, tries_left = BackupWriter(path), BACKUP_TRIES
@@ -57,18 +61,21 @@ class BackupOperations:
         keep_tokens: bool = False,
         on_progress: OnProgress = lambda _: None,
     ) -> Steps[bool]:
-        """Verify a backup, form a cluster of the nodes unless they are one, and load it there.
+        """Verify a backup and load it into the cluster, which is first formed if need be.
 
-        The cluster must hold no task or schedule. Called again, it resumes; it returns False if
-        this backup had been restored there already. Its access tokens are left out unless
-        `keep_tokens` is set, since some may have been revoked since.
+        The cluster must hold no task or schedule. Call this again to resume an interrupted restore.
+        It returns False if this backup had already been restored there.
+
+        The backup's access tokens are left out unless `keep_tokens` is set, because some may have
+        been revoked since it was taken.
         """
         path = Path(directory)
         with file_errors(path), ThreadPoolExecutor(1) as disk:
             backup = yield from _on(disk, files.verify_backup, path)
             if replicas is not None or (yield from self.cluster_status()).cluster_id is None:
                 yield from self.init_cluster(partitions=backup.partitions, replicas=replicas)
-            # A restore that is resumed with the other choice begins again, and so never mixes them.
+            # `keep_tokens` is part of the name, so a restore that is resumed with the other choice
+            # starts again instead of mixing the two.
             name = f"{backup.id}-tokens" if keep_tokens else backup.id
             begin = api.BeginRestoreRequest(
                 backup_id=name, state_format=backup.state_format, partitions=backup.partitions
@@ -96,7 +103,7 @@ class BackupOperations:
     def _copy(self, writer: BackupWriter, disk: Executor, on_progress: OnProgress) -> Steps[Backup]:
         begun = yield from self._nodes.read(_BACKUPS + "BeginBackup", api.BeginBackupRequest())
         counts: Counter[int] = Counter()
-        # In turns, since a snapshot that is left unread ends.
+        # Read the snapshots in turn, because a node drops one that is left unread for too long.
         unfinished = list(begun.snapshots)
         while unfinished:
             snapshot = unfinished.pop(0)
@@ -126,5 +133,5 @@ class BackupOperations:
 
 
 def _on(disk: Executor, work: Callable[..., T], *arguments: object) -> Steps[T]:
-    """Files are read and written on a thread, since steps may be running on an event loop."""
+    """Do file I/O on the `disk` thread, since the caller may be running on an event loop."""
     return result_of(disk.submit(work, *arguments))

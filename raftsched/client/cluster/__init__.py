@@ -1,1 +1,5 @@
-"""The cluster's status, its members, and recovery from a lost majority."""
+"""Client calls about the cluster itself.
+
+`operations.py` forms and inspects it, and returns the records in `status.py`. `membership.py`
+drains and removes nodes, and `recovery.py` recovers from the loss of a majority.
+"""

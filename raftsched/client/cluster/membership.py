@@ -1,4 +1,4 @@
-"""The cluster's policy, and replicas on their way between nodes."""
+"""Client calls that drain and remove nodes, rebalance replicas, and wait for those moves."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,10 @@ Watcher = Callable[[ClusterStatus], object]
 
 @dataclass(frozen=True, slots=True)
 class MovePlan:
-    """What a change calls for. `removes` is the node that goes once the moves are done."""
+    """The replica moves that a membership change needs. Pass it to `wait_for_plan`.
+
+    `removes` is the node that leaves the cluster once the moves are done.
+    """
 
     moves: list[Move]
     policy: ClusterPolicy
@@ -39,21 +42,21 @@ class MovePlan:
 
 class MembershipOperations(ClusterOperations):
     def rebalance(self, *, dry_run: bool = False) -> Steps[MovePlan]:
-        """Begin to spread replicas over zones and to even them out."""
+        """Start moving replicas so that they are spread evenly over zones and nodes."""
         return self._plan("Rebalance", pb.RebalanceRequest(dry_run=dry_run))
 
     def drain_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
-        """Begin to move every replica off a member."""
+        """Start moving every replica off a node."""
         request = pb.DrainNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("DrainNode", request)
 
     def cancel_drain(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
-        """Let a member hold replicas again."""
+        """Undo `drain_node`, so that the node may hold replicas again."""
         request = pb.CancelDrainRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("CancelDrain", request)
 
     def remove_node(self, node_id: str, *, dry_run: bool = False) -> Steps[MovePlan]:
-        """Begin to drain a member, live or dead. Once it holds nothing it is refused for good."""
+        """Start removing a node, live or dead. Once it is drained, it can never rejoin."""
         request = pb.RemoveNodeRequest(node_id=text_of(node_id, "node_id"), dry_run=dry_run)
         return self._plan("RemoveNode", request, removes=node_id)
 
@@ -66,7 +69,7 @@ class MembershipOperations(ClusterOperations):
         move_bytes_per_s: int | None = None,
         dry_run: bool = False,
     ) -> Steps[MovePlan]:
-        """Change the given parts of the policy. A `replace_dead_after` of 0 means never."""
+        """Change the given fields of the `ClusterPolicy`. `replace_dead_after=0` means never."""
         if replicas not in (None, *limits.REPLICA_COUNTS):
             raise InvalidArgument(f"replicas must be 1, 3 or 5; got {replicas!r}")
         least, most = limits.MIN_MOVE_BYTES_PER_S, limits.MAX_MOVE_BYTES_PER_S
@@ -87,7 +90,10 @@ class MembershipOperations(ClusterOperations):
     def wait_for_plan(
         self, plan: MovePlan, timeout: Seconds | None = None, watcher: Watcher | None = None
     ) -> Steps[ClusterStatus]:
-        """Return once the plan is carried out, or raise TimeoutError. `watcher` sees each poll."""
+        """Wait until the plan's moves are done, or raise TimeoutError.
+
+        `watcher` is called with each status that is polled meanwhile.
+        """
         groups = {move.group for move in plan.moves}
 
         def obstacle(status: ClusterStatus) -> str:
@@ -104,9 +110,10 @@ class MembershipOperations(ClusterOperations):
     def wait_until_settled(
         self, timeout: Seconds | None = None, *, nodes: int = 0, watcher: Watcher | None = None
     ) -> Steps[ClusterStatus]:
-        """Return once nothing moves and at least `nodes` nodes, all there are, are ready.
+        """Wait until it is safe to stop any one node, or raise TimeoutError.
 
-        Then any one node may be stopped. Raises TimeoutError.
+        That is when no replica is moving, every node is ready, and there are at least `nodes`
+        nodes. `watcher` is called with each status that is polled meanwhile.
         """
         return self._wait_out(lambda status: _unsettled(status, nodes), timeout, watcher)
 

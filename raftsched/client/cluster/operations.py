@@ -15,7 +15,7 @@ from raftsched.v1 import worker_service_pb2 as worker_api
 _CLUSTER = "/raftsched.v1.ClusterService/"
 _WORKERS = "/raftsched.v1.WorkerService/"
 
-# How long a node may take over forming a cluster or moving a leader.
+# How long a node may take to form a cluster or to move a leader.
 ELECTION_HOLD_S = 10.0
 VERIFY_TIMEOUT_S = 3600.0
 
@@ -25,7 +25,7 @@ class ClusterOperations:
     _tenant: str
 
     def cluster_status(self) -> Steps[ClusterStatus]:
-        """What the first node to answer knows of the cluster. It needs no quorum."""
+        """Return the cluster's status as the first node to answer sees it. This needs no quorum."""
         request = cluster_api.GetClusterStatusRequest()
         return ClusterStatus.of(
             (yield from self._nodes.read(_CLUSTER + "GetClusterStatus", request)).status
@@ -34,15 +34,18 @@ class ClusterOperations:
     def init_cluster(
         self, *, partitions: int | None = None, replicas: int | None = None
     ) -> Steps[ClusterStatus]:
-        """Form the cluster, or confirm it, and return once every group has a leader."""
+        """Form the cluster unless it exists, and return once every Raft group has a leader."""
         request = cluster_api.InitClusterRequest(partitions=partitions or 0, replicas=replicas or 0)
         return ClusterStatus.of((yield from self._elect("InitCluster", request)).status)
 
     def verify_cluster(self, timeout: Seconds = VERIFY_TIMEOUT_S) -> Steps[Verification]:
-        """Compare the whole state of each group's replicas. It reads all the data, in one try."""
+        """Check that the replicas of each Raft group hold the same state.
+
+        This reads all the data, so it is tried only once.
+        """
         if not (timeout_s := seconds_of(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        # A quick call first steers the long one to a node that answers.
+        # A quick call first makes the client choose a node that answers.
         yield from self.cluster_status()
         once = Tries(self._nodes, timeout_s, hold_s=timeout_s)
         request = cluster_api.VerifyClusterRequest()
@@ -52,12 +55,12 @@ class ClusterOperations:
             raise Unavailable(error.message) from None
 
     def transfer_leadership(self, partition: int, node_id: str) -> Steps[None]:
-        """Return once the node leads the partition."""
+        """Make the node the partition's leader, and return once it is."""
         request = cluster_api.TransferLeadershipRequest(partition=partition, node_id=node_id)
         yield from self._elect("TransferLeadership", request)
 
     def workers(self) -> Steps[list[WorkerStatus]]:
-        """The tenant's workers that hold a stream."""
+        """Return the tenant's connected workers."""
         request = worker_api.ListWorkersRequest(tenant=self._tenant)
         method = _WORKERS + "ListWorkers"
         return collect(
@@ -65,7 +68,7 @@ class ClusterOperations:
         )
 
     def queues(self) -> Steps[list[QueueStatus]]:
-        """The tenant's queues that hold any task, or for which anything is set."""
+        """Return the task counts of each of the tenant's queues that has tasks or settings."""
         request = cluster_api.ListQueuesRequest(tenant=self._tenant, page_size=limits.MAX_PAGE_SIZE)
         method = _CLUSTER + "ListQueues"
         return collect(

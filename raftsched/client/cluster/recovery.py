@@ -1,4 +1,4 @@
-"""Recovering from the loss of a majority."""
+"""Client calls that bring a cluster back after it has lost a majority of some group's replicas."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,7 +9,7 @@ from raftsched.client.transport.steps import Steps
 from raftsched.client.values.times import instant_of
 from raftsched.v1 import recovery_service_pb2 as api
 
-# How long a node may take over it.
+# How long a node may take to answer a recovery call.
 RECOVER_HOLD_S = 10.0
 
 _RECOVER = "/raftsched.v1.RecoveryService/RecoverCluster"
@@ -17,6 +17,8 @@ _RECOVER = "/raftsched.v1.RecoveryService/RecoverCluster"
 
 @dataclass(frozen=True, slots=True)
 class LostNode:
+    """A node that a recovery would shut out of the cluster for good."""
+
     id: str
     peer_address: str | None
 
@@ -29,11 +31,11 @@ class LostGroup:
     voters: int
     running_voters: int
     source_node_id: str | None
-    """Whose replica it goes on from. None if no copy is left, so that it begins empty."""
+    """The node whose replica it continues from. None if no copy is left, so it starts empty."""
     complete_time: datetime | None
-    """What a partition acknowledged after this may be lost."""
+    """Writes that the partition acknowledged after this time may be lost."""
     stopped_node_ids: list[str]
-    """Whose stopped replicas are deleted."""
+    """The nodes whose stopped replicas of this group are deleted."""
 
     @classmethod
     def of(cls, group: api.LostGroup) -> Self:
@@ -66,14 +68,15 @@ class RecoveryOperations:
     _nodes: Nodes
 
     def plan_recovery(self) -> Steps[RecoveryPlan]:
-        """What `recover_cluster` would give up. It changes nothing, and needs no quorum."""
+        """Return what `recover_cluster` would give up. This changes nothing and needs no quorum."""
         request = api.RecoverClusterRequest(dry_run=True)
         return RecoveryPlan.of((yield from self._nodes.read(_RECOVER, request, self._patiently())))
 
     def recover_cluster(self, plan: RecoveryPlan) -> Steps[None]:
-        """Fence the plan's nodes for good, and have its groups go on without their majority.
+        """Shut the plan's lost nodes out for good, and restart its groups from what is left.
 
-        It is refused if more is lost by now than the plan says.
+        Acknowledged writes may be lost. The call is refused if more is lost by now than the plan
+        says.
         """
         request = api.RecoverClusterRequest(
             lost_node_ids=[node.id for node in plan.lost_nodes],

@@ -1,4 +1,4 @@
-"""What the cluster tells of itself, its workers and its queues."""
+"""The records that describe a cluster, its nodes, its queues and its workers."""
 
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
@@ -11,6 +11,8 @@ from raftsched.v1 import cluster_service_pb2, worker_service_pb2
 
 @dataclass(frozen=True, slots=True)
 class NodeStatus:
+    """One node of the cluster. `leaders` and `replicas` count those that it holds."""
+
     id: str
     address: str
     peer_address: str
@@ -50,6 +52,8 @@ class NodeStatus:
 
 @dataclass(frozen=True, slots=True)
 class ReplicaStatus:
+    """One node's replica of a Raft group, and how far it has applied the log."""
+
     node_id: str
     role: str
     applied_index: int
@@ -80,7 +84,10 @@ class GroupStatus:
 
 @dataclass(frozen=True, slots=True)
 class ClusterPolicy:
-    """With no `replace_dead_after`, a silent node keeps its replicas until it is removed."""
+    """How the cluster places its replicas.
+
+    If `replace_dead_after` is None, an unreachable node keeps its replicas until it is removed.
+    """
 
     replicas: int
     auto_rebalance: bool
@@ -95,7 +102,11 @@ class ClusterPolicy:
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """`group` is a partition, or 0 for the catalog. The bytes are of a checkpoint under way."""
+    """A Raft group whose replicas are moving between nodes.
+
+    `group` is a partition, or 0 for the catalog. The byte counts are those of the checkpoint that
+    is being copied.
+    """
 
     group: int
     from_node_ids: list[str]
@@ -145,7 +156,7 @@ class ClusterStatus:
 
 @dataclass(frozen=True, slots=True)
 class GroupVerification:
-    """A group's digests at log entry `index`, by node id: None where a replica gave none."""
+    """The digest of each replica's state at log entry `index`, by node id; None if it gave none."""
 
     id: int
     consistent: bool
@@ -160,7 +171,7 @@ class GroupVerification:
 
 @dataclass(frozen=True, slots=True)
 class Verification:
-    """Consistent if every replica of every group answered, and agreed with the others."""
+    """The result of `verify_cluster`: `consistent` if all replicas answered and agreed."""
 
     consistent: bool
     groups: list[GroupVerification]
@@ -194,7 +205,7 @@ class QueueStatus:
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """A worker that holds a stream. No `types` means all."""
+    """A worker that is connected to the cluster. Empty `types` means that it serves every type."""
 
     name: str
     session_id: str

@@ -1,1 +1,1 @@
-"""Explanations, logs, forecasts and alerts."""
+"""Client calls that explain waiting tasks, read logs, forecast load and manage alerts."""

@@ -1,4 +1,4 @@
-"""What a client can ask about tasks, the future and alerts, as steps."""
+"""Client calls for explanations, attempt logs, forecasts, alerts and webhooks."""
 
 from raftsched.client.monitoring.records import Alert, AttemptLog, Explanation, Forecast, Webhook
 from raftsched.client.tasks.options import Id, id_of, name_of, text_of
@@ -19,14 +19,15 @@ class MonitorOperations:
     _tenant: str
 
     def explain(self, id: Id) -> Steps[Explanation]:
-        """Read a task, with why it waits or how far its handler has got."""
+        """Return a task with the reason that it is waiting, or with its handler's progress."""
         request = pb.ExplainTaskRequest(tenant=self._tenant, id=id_of(id))
         return Explanation.of((yield from self._nodes.read(_MONITOR + "ExplainTask", request)))
 
     def logs(self, id: Id, *, search: str | None = None) -> Pages[AttemptLog]:
-        """Iterate over the logs of a task and its children or, given its name, a schedule's runs.
+        """Iterate over the attempt logs of a task and its children.
 
-        With `search`, only the lines that have that text, in any letter case.
+        Given a schedule's name, iterate over the logs of its runs. With `search`, keep only the
+        lines that contain that text, in any letter case.
         """
         request = pb.ListLogsRequest(
             tenant=self._tenant, id=id_of(id), search=text_of(search or "", "search")
@@ -42,7 +43,11 @@ class MonitorOperations:
         queue: str | None = None,
         step: Seconds | None = None,
     ) -> Steps[Forecast]:
-        """What falls due, by default within an hour, and how many workers it needs."""
+        """Forecast the tasks that fall due in each queue, and the workers that they will need.
+
+        `horizon` is how far to look ahead, by default an hour, and `step` is the length of each
+        interval.
+        """
         request = pb.GetForecastRequest(tenant=self._tenant)
         if queue is not None:
             request.queue = name_of(queue, "queue")
@@ -54,13 +59,16 @@ class MonitorOperations:
         return Forecast.of((yield from self._nodes.read(_MONITOR + "GetForecast", request, tries)))
 
     def alerts(self) -> Steps[list[Alert]]:
-        """The alerts that are firing: the nodes', and the tenant's."""
+        """Return the alerts that are firing for the nodes and for this client's tenant."""
         request = alert_api.ListAlertsRequest(tenant=self._tenant)
         response = yield from self._nodes.read(_ALERTS + "ListAlerts", request)
         return [Alert.of(alert) for alert in response.alerts]
 
     def put_webhook(self, name: str, url: str, *, secret: str | None = None) -> Steps[None]:
-        """Have all of the cluster's alerts posted to a URL, signed if there is a secret."""
+        """Create or replace a webhook, so that all of the cluster's alerts are posted to `url`.
+
+        With a `secret`, each request is signed.
+        """
         request = alert_api.PutWebhookRequest(
             name=name_of(name, "name"),
             webhook_url=text_of(url, "url"),
@@ -70,18 +78,18 @@ class MonitorOperations:
         yield from self._nodes.write(_ALERTS + "PutWebhook", request)
 
     def webhooks(self) -> Steps[list[Webhook]]:
-        """The webhooks, and how their calls go."""
+        """Return the webhooks, each with the state of its deliveries."""
         response = yield from self._nodes.read(
             _ALERTS + "ListWebhooks", alert_api.ListWebhooksRequest()
         )
         return [Webhook.of(hook) for hook in response.webhooks]
 
     def delete_webhook(self, name: str) -> Steps[None]:
-        """Stop calling a webhook."""
+        """Delete a webhook."""
         request = alert_api.DeleteWebhookRequest(name=name_of(name, "name"), request_id=new_id())
         yield from self._nodes.write(_ALERTS + "DeleteWebhook", request)
 
     def test_webhooks(self) -> Steps[None]:
-        """Have every webhook sent an alert of the kind `test`."""
+        """Send an alert of the kind `test` to every webhook."""
         request = alert_api.TestWebhooksRequest(request_id=new_id())
         yield from self._nodes.write(_ALERTS + "TestWebhooks", request)

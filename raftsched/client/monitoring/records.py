@@ -1,4 +1,4 @@
-"""What the cluster tells of why tasks wait, what they logged, what is coming and what is wrong."""
+"""The records that the monitoring calls return."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -13,7 +13,7 @@ from raftsched.v1 import monitor_service_pb2 as pb
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    """A task that is running or has finished has no reason, and no message."""
+    """Why a task is waiting. `reason` and `message` are None if it is running or finished."""
 
     task: Task
     reason: WaitReason | None
@@ -36,6 +36,8 @@ class Explanation:
 
 @dataclass(frozen=True, slots=True)
 class AttemptLog:
+    """What a handler printed and logged during one attempt."""
+
     task_id: str
     attempt: Attempt
     text: str
@@ -47,7 +49,11 @@ class AttemptLog:
 
 @dataclass(frozen=True, slots=True)
 class ForecastStep:
-    """`recurring` of the `tasks` come from schedules. `slots` keep them within their budget."""
+    """One interval of a queue's forecast.
+
+    `tasks` fall due in it, of which `recurring` come from schedules. It takes `slots`, or
+    `workers`, to start them within the queue's lateness budget.
+    """
 
     start_time: datetime
     tasks: int
@@ -64,7 +70,10 @@ class ForecastStep:
 
 @dataclass(frozen=True, slots=True)
 class QueueForecast:
-    """Steps in which nothing falls due are left out. With no `run_time`, 1 s is assumed."""
+    """One queue's forecast. Intervals in which nothing falls due are left out of `steps`.
+
+    If `run_time` is None, the forecast assumes that a task takes 1 s.
+    """
 
     name: str
     run_time: timedelta | None
@@ -91,7 +100,10 @@ class QueueForecast:
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
-    """The busiest queue is first. It is `partial` if queues or rules were too many."""
+    """The load that is coming, busiest queue first.
+
+    `partial` is true if there were too many queues or schedule rules to include them all.
+    """
 
     start_time: datetime
     step: timedelta
@@ -108,7 +120,7 @@ class Forecast:
 
 @dataclass(frozen=True, slots=True)
 class Alert:
-    """It is about a tenant's queue, or about a node."""
+    """A firing alert, about either a tenant's queue or a node."""
 
     kind: str
     tenant: str | None
@@ -125,7 +137,10 @@ class Alert:
 
 @dataclass(frozen=True, slots=True)
 class Webhook:
-    """Of its URL only the `origin` is told. `error` is why its latest call failed."""
+    """A receiver of alerts. Only the `origin` of its URL is shown.
+
+    `error` says why the latest delivery failed.
+    """
 
     name: str
     origin: str

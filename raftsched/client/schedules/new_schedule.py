@@ -1,4 +1,4 @@
-"""A schedule to create or update, and how it is checked and put on the wire."""
+"""`NewSchedule` and its options, and their validation and conversion to a protobuf message."""
 
 import reprlib
 from collections.abc import Iterable
@@ -15,7 +15,10 @@ from raftsched.v1.schedule_service_pb2 import ScheduleDefinition
 
 
 class ScheduleOptions(RunOptions, total=False):
-    """When a schedule ticks, beside how its runs are run. It needs cron, every or after_each."""
+    """The options of a schedule: when it ticks, plus the `RunOptions` of its runs.
+
+    Exactly one of `cron`, `every` and `after_each` is required.
+    """
 
     workflow: str | None
     cron: str | None
@@ -43,12 +46,12 @@ TEXTS = "cron", "tz", "dialect", "missing", "repeated", "source"
 DURATIONS = "every", "after_each", "jitter", "misfire_grace", "catch_up_window"
 INSTANTS = "start", "end"
 COUNTS = "max_runs", "pause_after_failures"
-# Where the API's field has another name than the option.
+# The options whose protobuf field has a different name.
 FIELDS = {"tz": "time_zone", "start": "start_time", "end": "end_time"}
 
 
 class NewSchedule:
-    """One item for `put_schedules`, made with the arguments of `put_schedule`."""
+    """A schedule to pass to `put_schedules`. It takes the arguments of `put_schedule`."""
 
     __slots__ = ("name", "options", "payload", "type")
 
@@ -69,7 +72,7 @@ class NewSchedule:
 
 
 def definition_of(schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES) -> ScheduleDefinition:
-    """The cluster checks the rest: the cron expression, the zone and the dates."""
+    """Validate a schedule and build its message. The cluster checks cron, zone and dates."""
     if not isinstance(schedule, NewSchedule):
         raise InvalidArgument(f"a schedule must be a NewSchedule; got {type(schedule).__name__}")
     given: dict[str, Any] = {k: v for k, v in schedule.options.items() if v is not None}

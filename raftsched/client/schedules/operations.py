@@ -1,4 +1,4 @@
-"""What a client can do with schedules, as steps."""
+"""Client calls that create, read and change schedules."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -46,9 +46,11 @@ class ScheduleOperations:
         expected_version: int | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> Steps[Schedule]:
-        """Create a schedule, or replace its whole definition. The same one changes nothing.
+        """Create a schedule, or replace its whole definition, and return it.
 
-        With `workflow` in place of a type, each tick starts a run whose parameters are `payload`.
+        Give one of `cron`, `every` and `after_each`. Putting the same definition again changes
+        nothing. With `workflow` in place of a type, each tick starts a run of that workflow whose
+        parameters are `payload`.
         """
         request = pb.PutScheduleRequest(
             tenant=self._tenant,
@@ -62,7 +64,10 @@ class ScheduleOperations:
     def put_schedules(
         self, schedules: Iterable[NewSchedule], *, dry_run: bool = False
     ) -> Steps[list[PutScheduleResult]]:
-        """Put each schedule by itself. The results are in order; check them for errors."""
+        """Create or replace many schedules, and return a result for each, in order.
+
+        Each succeeds or fails by itself, so check every result's `error`.
+        """
         results: list[PutScheduleResult] = []
         for batch in _batches(schedules, self.task_types):
             valid = [each for each in batch if isinstance(each, pb.ScheduleDefinition)]
@@ -73,7 +78,7 @@ class ScheduleOperations:
         return results
 
     def get_schedule(self, name: str) -> Steps[Schedule]:
-        """Read a schedule."""
+        """Return a schedule, or raise NotFound."""
         request = pb.GetScheduleRequest(tenant=self._tenant, name=name_of(name, "name"))
         response = yield from self._nodes.read(_SCHEDULES + "GetSchedule", request)
         return Schedule.of(response.schedule)
@@ -105,14 +110,14 @@ class ScheduleOperations:
     def pause_schedule(
         self, name: str, *, expected_version: int | None = None, reason: str | None = None
     ) -> Steps[Schedule]:
-        """Skip its ticks until it is resumed. Runs that are queued or running go on."""
+        """Skip the schedule's ticks until it is resumed. Queued and running runs continue."""
         request = pb.PauseScheduleRequest(
             expected_version=expected_version or 0, reason=text_of(reason or "", "reason")
         )
         return Schedule.of((yield from self._act("PauseSchedule", request, name)).schedule)
 
     def resume_schedule(self, name: str, *, expected_version: int | None = None) -> Steps[Schedule]:
-        """Go on from the next tick."""
+        """Resume a paused schedule from its next tick."""
         request = pb.ResumeScheduleRequest(expected_version=expected_version or 0)
         return Schedule.of((yield from self._act("ResumeSchedule", request, name)).schedule)
 
@@ -122,14 +127,14 @@ class ScheduleOperations:
         yield from self._act("DeleteSchedule", request, name)
 
     def trigger_schedule(self, name: str) -> Steps[str]:
-        """Make one extra run now, and return its task's id."""
+        """Start one extra run of the schedule now, and return its task's id."""
         response = yield from self._act("TriggerSchedule", pb.TriggerScheduleRequest(), name)
         return str(response.task_id)
 
     def backfill_schedule(
         self, name: str, start: datetime, end: datetime | None = None
     ) -> Steps[int]:
-        """Have every tick from `start` to `end`, by default now, run. Returns how many they are."""
+        """Run every tick from `start` to `end`, by default now, and return how many there are."""
         request = pb.BackfillScheduleRequest()
         set_instant(request.start_time, start, "start")
         if end is not None:
@@ -142,7 +147,7 @@ class ScheduleOperations:
         return Schedule.of(response.schedule)
 
     def _report_release(self, request: ReportReleaseRequest) -> Steps[ReportReleaseResponse]:
-        """For `worker/declarations.py` alone."""
+        """Report a worker's release. This is for `worker/declarations.py`, not for users."""
         request.tenant = self._tenant
         return self._nodes.write("/raftsched.v1.AppService/ReportRelease", request)
 
@@ -154,7 +159,11 @@ class ScheduleOperations:
     def _put_batch(
         self, definitions: list[pb.ScheduleDefinition], dry_run: bool
     ) -> Steps[list[PutScheduleResult]]:
-        """The whole request is repeated, since a partition knows a repeat by its share of it."""
+        """Put one batch, and retry while any item has a retryable error.
+
+        The whole request is sent again, because a partition recognises a repeat only if it gets the
+        same items.
+        """
         if not definitions:
             return []
         request = pb.PutSchedulesRequest(
@@ -199,7 +208,10 @@ def _result(sent: pb.ScheduleDefinition, result: pb.PutScheduleResult) -> PutSch
 
 
 def better_of(earlier: _Result, later: _Result) -> _Result:
-    """A failure to get through undoes neither an earlier answer nor an earlier doubt."""
+    """Pick which of two results for one item to keep after a retry.
+
+    A retryable failure replaces neither an earlier definite answer nor an unknown outcome.
+    """
     error: RaftschedError | None = earlier.error
     is_informative = error is None or not error.retryable or isinstance(error, OutcomeUnknown)
     return earlier if is_informative and later.error and later.error.retryable else later

@@ -1,4 +1,4 @@
-"""What the cluster tells of a schedule and its runs."""
+"""The records that describe a stored schedule and its runs."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +23,8 @@ from raftsched.v1 import task_pb2
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
+    """A stored schedule: its definition, its state, its next tick and counts of its runs."""
+
     name: str
     definition: NewSchedule  # with the defaults filled in, and the payload as bytes
     state: ScheduleState
@@ -69,7 +71,7 @@ class Schedule:
 
 @dataclass(frozen=True, slots=True)
 class ScheduleRun:
-    """One tick with its task, or `count` ticks in a row with the reason that they have none."""
+    """An entry of a schedule's history: a tick and its task, or `count` skipped ticks in a row."""
 
     tick_time: datetime
     last_tick_time: datetime
@@ -89,7 +91,7 @@ class ScheduleRun:
 
 @dataclass(frozen=True, slots=True)
 class PutScheduleResult:
-    """What became of one item of `put_schedules`: an effect, or an error."""
+    """The result for one item of `put_schedules`: an effect, or an error."""
 
     name: str
     effect: PutEffect | None = None

@@ -1,1 +1,6 @@
-"""Submitting, reading, changing and waiting for tasks."""
+"""Tasks in the client. Start at `operations.py`, which has the calls.
+
+A submission is a `NewTask` (`new_task.py`, `options.py`). `coalescer.py` or `submit_many.py` puts
+it in a `Batch` (`batch.py`), which is sent as one call. `records.py` has the `Task` that comes
+back.
+"""

@@ -1,4 +1,4 @@
-"""The tasks of one SubmitTasks call."""
+"""Builds and sends one SubmitTasks call, and turns its answers into `Task` objects."""
 
 import copy
 import getpass
@@ -18,14 +18,17 @@ from raftsched.v1 import task_pb2
 from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
 
 MAX_TASKS = 1000
-# One more task may come on top of this.
+# A batch counts as full at this size, which leaves room for the task that crosses it.
 FULL_BYTES = 2 * limits.MIB - 2 * limits.MAX_PAYLOAD_BYTES
 
 _COUNTERS = [f"{ids.SHARED_ROOT}{index:03}" for index in range(MAX_TASKS)]
 
 
 class Batch(ItemizedCall):
-    """Filled, then sent. The ids that it makes share a root, so they go to one partition."""
+    """The tasks of one SubmitTasks call: `add` them, then `send`.
+
+    The ids that it generates share a root, so those tasks all go to one partition.
+    """
 
     def __init__(self, tenant: str, submitter: str, known: TaskTypes = NO_TASK_TYPES) -> None:
         self._known = known
@@ -39,7 +42,7 @@ class Batch(ItemizedCall):
         self._tasks = request.tasks
 
     def add(self, task: NewTask) -> int:
-        """Returns the task's index in the batch. A task that fails its checks leaves no trace."""
+        """Add a task and return its index. An invalid task raises and is not added."""
         index = self.count
         message = self._tasks.add()
         try:
@@ -71,7 +74,10 @@ class Batch(ItemizedCall):
 
 
 class Receipt:
-    """What a batch's tasks keep alive. The request is rarely read again, so it is kept packed."""
+    """A batch's request and results, which its `SubmittedTask` objects keep alive.
+
+    The request is rarely read again, so it is kept serialized to save memory.
+    """
 
     def __init__(self, request: SubmitTasksRequest, results: Sequence[SubmitResult]) -> None:
         self._packed_request = request.SerializeToString()
@@ -83,7 +89,7 @@ class Receipt:
 
 
 class SubmittedTask(Task):
-    """What was sent and what the cluster answered. Only `get` tells the rest, such as attempts."""
+    """A task as `submit` returns it. Only `get` has the rest, such as attempts and the result."""
 
     __slots__ = ("_index", "_receipt")
 

@@ -1,4 +1,4 @@
-"""Cancelling, retrying and replaying all the tasks that match filters."""
+"""Client calls that cancel, retry or replay all the tasks that match filters."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,23 +18,26 @@ _CHANGE = "/raftsched.v1.BulkService/ChangeTasks"
 
 @dataclass(frozen=True, slots=True)
 class BulkTally:
-    """What a change by filter has done so far, or in a dry run would have."""
+    """The counts of a bulk change so far. In a dry run, they say what it would have done."""
 
     changed: int = 0
     skipped: int = 0
-    """Those that matched and were left as they are: for their state, or as `refused`."""
+    """Tasks that matched but were not changed, because of their state or as `refused`."""
     sample: tuple[str, ...] = ()
-    """In a dry run, some of the ids."""
+    """In a dry run, the ids of some tasks that would change."""
     resume: str | None = None
-    """Pass it with the same filters to go on from here. None at the end."""
+    """Pass this as `resume`, with the same filters, to continue from here. None at the end."""
     refused: int = 0
-    """Those of `skipped` that the cluster would not change, such as a run that has compensated."""
+    """The skipped tasks that the cluster would not change, such as a run that has compensated."""
     reasons: tuple[str, ...] = ()
-    """Why some of those were refused. Each names its task."""
+    """The reasons for some of the refusals. Each names its task."""
 
 
 class BulkOptions(Filters, total=False):
-    """With no filter, `all` must be true. `on_progress` is called after each step."""
+    """The filters and options of a bulk change. With no filter, `all` must be true.
+
+    `on_progress` is called with the counts so far after each page of tasks.
+    """
 
     all: bool
     dry_run: bool
@@ -55,11 +58,11 @@ class BulkOperations:
     def retry_matching(
         self, *, state: State | str, **options: Unpack[BulkOptions]
     ) -> Steps[BulkTally]:
-        """Retry every task that matches. The state is required, since a success runs again too."""
+        """Retry every task that matches. `state` is required, since successes can rerun too."""
         return self._change_matching(api.BULK_OPERATION_RETRY, state, options)
 
     def replay_matching(self, **options: Unpack[BulkOptions]) -> Steps[BulkTally]:
-        """Run every dead letter that matches again."""
+        """Replay every dead letter that matches."""
         return self._change_matching(api.BULK_OPERATION_REPLAY, None, options)
 
     def _change_matching(

@@ -1,4 +1,7 @@
-"""The running handler, if any, from which the client is being called."""
+"""Lets the client find the handler that is calling it, without importing the worker.
+
+`wait` uses this to return when the handler is cancelled, and to tell the worker what it waits for.
+"""
 
 from __future__ import annotations
 

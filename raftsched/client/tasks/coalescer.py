@@ -1,4 +1,4 @@
-"""Sends the single submissions that queue up during one call together in the next."""
+"""Batches concurrent `submit` calls: those made while one call is in flight share the next."""
 
 import threading
 from collections import deque
@@ -12,7 +12,10 @@ from raftsched.client.transport.steps import Steps, run_in_background
 
 
 class Coalescer:
-    """It has no timer and no thread: on an idle client, the caller sends its own task at once."""
+    """Queues submissions into batches.
+
+    It has no timer and no thread. On an idle client, the caller sends its own task at once.
+    """
 
     def __init__(self, nodes: Nodes, new_batch: Callable[[], Batch]) -> None:
         self._nodes = nodes
@@ -44,7 +47,8 @@ class Coalescer:
                     self._sending = False
                     return
                 batch, tries = self._queued.popleft()
-            # A batch's later sends go on beside the next batch, and hold up nobody else.
+            # Wait only for the first answer. A batch's retries run alongside the next batch, so
+            # that they delay no other caller.
             first_answer = batch.progress
             run_in_background(batch.send(tries))
             yield first_answer

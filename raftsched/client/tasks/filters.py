@@ -1,4 +1,4 @@
-"""The filters of a list of tasks."""
+"""The filters that select tasks for a listing or a bulk change."""
 
 from collections.abc import Mapping
 from datetime import datetime

@@ -42,40 +42,53 @@ class TaskOperations:
         self._nodes = nodes
         self._tenant = tenant
         self._coalescers: dict[int, Coalescer] = {}
-        # An app's client knows its handlers, so that a type's name brings its decorator's options.
+        # An app's client knows its handlers, so submitting by type name still applies the options
+        # of that handler's decorator.
         self.task_types: TaskTypes = NO_TASK_TYPES
 
     def submit(
         self, type: str | TaskType, payload: object = None, **options: Unpack[SubmitOptions]
     ) -> Steps[Task]:
-        """Store one task durably. Concurrent submissions share calls."""
-        # A forked child must not inherit a held lock, or a call that will never be answered.
+        """Submit one task, and return it once the cluster has stored it durably.
+
+        `type` is a task type's name or a task function, and `payload` holds the handler's arguments
+        by name. Repeating a submission with the same `id` and content makes no second task.
+        Concurrent submissions are sent together.
+        """
+        # Each process has its own coalescer, so that a forked child inherits neither a held lock
+        # nor a call that will never be answered.
         pid = os.getpid()
         if pid not in self._coalescers:
             self._coalescers.setdefault(pid, Coalescer(self._nodes, self._new_batch))
         return self._coalescers[pid].submit(NewTask(type, payload, **options))
 
     def submit_many(self, tasks: Iterable[NewTask]) -> Steps[builtins.list[Task]]:
-        """Store all the tasks, and return them in order. A BatchError lists any refused ones."""
+        """Submit the tasks in batches, and return them in the same order.
+
+        Raises BatchError, which lists the accepted and the refused, if any is refused.
+        """
         outcomes: list[Any] = yield from collect(self.submit_each(tasks))
         raise_for_refusals(outcomes)
         return outcomes
 
     def submit_each(self, tasks: Iterable[NewTask]) -> Pages[Task | Refusal]:
-        """Like `submit_many` in flat memory: as it is iterated, it yields each item's outcome."""
+        """Like `submit_many`, in constant memory: yield a `Task` or a `Refusal` for each item.
+
+        Tasks are submitted only as the result is iterated.
+        """
         return submit_many.submit_each(self._nodes, self._new_batch, tasks)
 
     def get(self, id: Id, *, stale: bool = False) -> Steps[Task]:
-        """Read a task. A stale read needs no quorum, but may be behind."""
+        """Return a task, or raise NotFound. A `stale` read needs no quorum, but may be behind."""
         request = task_api.GetTaskRequest(tenant=self._tenant, id=id_of(id), stale=stale)
         return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request)).task)
 
     def get_many(self, ids: Iterable[Id], *, stale: bool = False) -> Steps[dict[str, Task]]:
-        """Read tasks by id. An id that names no task is left out."""
+        """Return the tasks with these ids, keyed by id. Unknown ids are left out."""
         return self._get_many(ids, StoredTask, stale=stale)
 
     def states(self, ids: Iterable[Id], *, stale: bool = False) -> Steps[dict[str, State]]:
-        """Like `get_many` for the states alone, and several times faster."""
+        """Like `get_many`, but return only the states, which is several times faster."""
         return self._get_many(ids, lambda task: STATES[task.state], stale=stale, state_only=True)
 
     def list(
@@ -95,17 +108,20 @@ class TaskOperations:
         return pages(self._nodes, _TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
 
     def wait(self, id: Id, timeout: Seconds | None = None) -> Steps[Task]:
-        """Return the task once it has finished, in whatever way, or raise TimeoutError."""
+        """Wait until the task has finished, in any state, and return it.
+
+        Raises TimeoutError if `timeout` passes first.
+        """
         request = task_api.WaitTaskRequest(tenant=self._tenant, id=id_of(id))
         timeout_s = None if timeout is None else seconds_of(timeout, "timeout")
         return waiting.wait(self._nodes, request, timeout_s)
 
     def cancel(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
-        """End a task. A running handler is told, and its result is refused."""
+        """Cancel a task. A running handler is told to stop, and its result is discarded."""
         return self._change("CancelTask", task_api.CancelTaskRequest(), id, expected_version)
 
     def pause(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
-        """Hold back a task that is not running."""
+        """Keep a task from starting until `resume` is called. It must not be running."""
         return self._change("PauseTask", task_api.PauseTaskRequest(), id, expected_version)
 
     def resume(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
@@ -115,9 +131,10 @@ class TaskOperations:
     def retry(
         self, id: Id, *, expected_version: int | None = None, force: bool = False
     ) -> Steps[Task]:
-        """Run a finished task again with fresh attempts, or cut a retry's wait short.
+        """Run a finished task again with fresh attempts, or end a retrying task's backoff now.
 
-        A parent goes on from its children that failed. After a compensation, that needs `force`.
+        A parent continues from its failed children. If a compensation has already run, that needs
+        `force`.
         """
         request = task_api.RetryTaskRequest(force=force)
         return self._change("RetryTask", request, id, expected_version)
@@ -130,7 +147,7 @@ class TaskOperations:
         delay: Seconds | None = None,
         expected_version: int | None = None,
     ) -> Steps[Task]:
-        """Change when a task that is not running is due."""
+        """Change when a task is due, to `at` or to `delay` from now. It must not be running."""
         request = task_api.RescheduleTaskRequest()
         if at is not None and delay is None:
             set_instant(request.scheduled_time, at, "at")

@@ -1,4 +1,4 @@
-"""Streams any number of tasks to the cluster, in several calls at a time."""
+"""Submits a stream of tasks of any length, with several batches in flight at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ CALLS_IN_FLIGHT = 4
 
 
 class _Stretch:
-    """Consecutive items of the input: a batch, and those refused before they got into it."""
+    """Consecutive items of the input: one batch, and the invalid items that were left out of it."""
 
     def __init__(self, batch: Batch, start: int) -> None:
         self.batch = batch
@@ -63,10 +63,10 @@ class _Stretch:
 def submit_each(
     nodes: Nodes, new_batch: Callable[[], Batch], tasks: Iterable[NewTask]
 ) -> Pages[Task | Refusal]:
-    """Answer for every item that was taken from `tasks`, in their order.
+    """Submit `tasks`, and yield an outcome for every item taken from it, in order.
 
-    It stops taking items once the cluster is lost. If `tasks` raises, the items before are still
-    submitted and answered for.
+    It stops taking items once the cluster is unreachable. If `tasks` raises, the earlier items are
+    still submitted and their outcomes yielded.
     """
     remaining = iter(tasks)
     in_flight: deque[_Stretch] = deque()
@@ -82,7 +82,7 @@ def submit_each(
         if not len(stretch):
             break
         taken += len(stretch)
-        # Tasks that name one id take effect in the order given, so their calls must not overlap.
+        # Tasks that name the same id must take effect in order, so their calls cannot overlap.
         chosen_ids = stretch.batch.chosen_ids
         while any(not chosen_ids.isdisjoint(other.batch.chosen_ids) for other in in_flight):
             yield in_flight[0].outcomes()

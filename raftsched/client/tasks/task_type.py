@@ -13,10 +13,10 @@ from raftsched.errors import InvalidArgument
 
 
 class TaskType:
-    """A task function, as it may be given wherever a type's name may.
+    """A task type's name, signature and options. It is accepted wherever a type's name is.
 
-    The decorator's options are kept apart from those of the call, because only the call's are
-    part of the content that a repeated submission must match.
+    The decorator's options (`defaults`) are kept apart from `call_options`, because a repeated
+    submission has to match only the latter.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class TaskType:
         self.call_options = call_options
 
     def encode(self, payload: object, content_type: str | None) -> object:
-        """The payload as JSON if it holds arguments, which are checked. Else the payload itself."""
+        """Check a mapping against the handler's signature and encode it. Pass anything else on."""
         if not isinstance(payload, Mapping):
             return payload
         if not content_type or payloads.is_json(content_type):
@@ -44,7 +44,7 @@ class TaskType:
 
 
 class Arguments(dict[str, Any]):
-    """A payload made from a call of a task function, whose values must arrive equal."""
+    """The arguments of a task function's `submit`, which must reach the handler as equal values."""
 
 
 TaskTypes = Mapping[str, TaskType]
@@ -53,7 +53,7 @@ NO_TASK_TYPES: TaskTypes = MappingProxyType({})
 
 
 def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Any:
-    """The upper options over the lower. Labels add up, and None changes nothing."""
+    """Apply the `upper` options over the `lower`. Labels are merged, and None is ignored."""
     options = dict(lower)
     for name, value in upper.items():
         if name == "labels" and isinstance(value, Mapping):

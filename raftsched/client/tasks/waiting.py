@@ -1,4 +1,4 @@
-"""Waits for a task to finish, in a row of long polls."""
+"""Waits for a task to finish, by repeated long polls."""
 
 import contextlib
 import math
@@ -15,14 +15,14 @@ from raftsched.client.values.times import set_duration
 from raftsched.errors import Unavailable
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
 
-# A frozen node looks like a long poll, so polls start short and never grow very long.
+# A frozen node cannot be told from one that is holding a poll, so polls are kept short.
 FIRST_POLL_S = 1.0
 LONGEST_POLL_S = 8.0
 EARLY_ANSWER_PAUSE_S = 0.001
 
 
 def wait(nodes: Nodes, request: WaitTaskRequest, timeout_s: float | None) -> Steps[Task]:
-    """In a handler, this raises CancelledError as soon as the handler is told to stop."""
+    """Poll until the task finishes. In a handler that is told to stop, raise CancelledError."""
     if (handler := caller.current.get(None)) is None:
         return (yield from _poll(nodes, request, timeout_s, lambda task: None))
     polls = _poll(nodes, request, timeout_s, handler.note_awaited)
@@ -74,7 +74,7 @@ def _poll(
                 "/raftsched.v1.TaskService/WaitTask", request, Tries(nodes, call_s, hold_s)
             )
         except Unavailable:
-            # An outage is sat out, but a cluster that never answered is likely the wrong address.
+            # Wait out an outage, unless the cluster never answered: the address is likely wrong.
             if task is None or nodes.closed:
                 raise
         else:
@@ -83,7 +83,7 @@ def _poll(
                 return task
             note_unfinished(task)
         elapsed_s = time.monotonic() - started
-        # On virtual time a poll takes no real time, yet its wait is over.
+        # In a test on virtual time a poll takes no real time, but its wait still counts.
         remaining_s -= max(elapsed_s, hold_s)
         if remaining_s <= 0:
             raise TimeoutError(f"task {task.id} is still {task.state} after {timeout_s:g} s")

@@ -1,4 +1,4 @@
-"""What a client can do with tenants, queues and task types, as steps."""
+"""Client calls for the settings of tenants, queues and task types, and for tenants' usage."""
 
 from datetime import date, datetime
 from typing import Any, Unpack
@@ -40,7 +40,7 @@ class TenancyOperations:
         dry_run: bool = False,
         **options: Unpack[QueueOptions],
     ) -> Steps[QueueSettings]:
-        """Change the named ones of a queue's settings; None clears one. Returns them all."""
+        """Change the given settings of a queue, and return all its settings. None clears one."""
         request = queue_api.UpdateQueueSettingsRequest(
             tenant=self._tenant, name=name_of(name, "name")
         )
@@ -51,13 +51,13 @@ class TenancyOperations:
         )
 
     def get_queue(self, name: str) -> Steps[QueueSettings]:
-        """Read a queue's settings. Any name has some, if only the defaults."""
+        """Return a queue's settings. A queue that was never configured has the defaults."""
         request = queue_api.GetQueueSettingsRequest(tenant=self._tenant, name=name_of(name, "name"))
         response = yield from self._nodes.read(_QUEUES + "GetQueueSettings", request)
         return QueueSettings.of(response.settings)
 
     def queue_settings(self) -> Pages[QueueSettings]:
-        """Iterate over the tenant's queues for which anything is set."""
+        """Iterate over the settings of the tenant's queues that have any set."""
         request = queue_api.ListQueueSettingsRequest(tenant=self._tenant, page_size=_PAGE)
         method = _QUEUES + "ListQueueSettings"
         return pages(
@@ -65,11 +65,11 @@ class TenancyOperations:
         )
 
     def pause_queue(self, name: str) -> Steps[QueueSettings]:
-        """Start none of its tasks. Submissions are still taken, and running tasks go on."""
+        """Stop starting the queue's tasks. It still accepts new ones, and running ones continue."""
         return self.set_queue(name, paused=True)
 
     def resume_queue(self, name: str) -> Steps[QueueSettings]:
-        """Let its tasks start again."""
+        """Let a paused queue's tasks start again."""
         return self.set_queue(name, paused=False)
 
     def set_type(
@@ -80,7 +80,7 @@ class TenancyOperations:
         dry_run: bool = False,
         **options: Unpack[TypeOptions],
     ) -> Steps[TypeSettings]:
-        """Change the named ones of a task type's settings; None clears one. Returns them all."""
+        """Change the given settings of a task type, and return all of them. None clears one."""
         request = type_api.UpdateTypeSettingsRequest(
             tenant=self._tenant, name=name_of(name, "name")
         )
@@ -91,13 +91,13 @@ class TenancyOperations:
         )
 
     def get_type(self, name: str) -> Steps[TypeSettings]:
-        """Read a task type's settings. Any name has some, if only the defaults."""
+        """Return a task type's settings. A type that was never configured has the defaults."""
         request = type_api.GetTypeSettingsRequest(tenant=self._tenant, name=name_of(name, "name"))
         response = yield from self._nodes.read(_TYPES + "GetTypeSettings", request)
         return TypeSettings.of(response.settings)
 
     def type_settings(self) -> Pages[TypeSettings]:
-        """Iterate over the tenant's types for which anything is set."""
+        """Iterate over the settings of the tenant's task types that have any set."""
         request = type_api.ListTypeSettingsRequest(tenant=self._tenant, page_size=_PAGE)
         method = _TYPES + "ListTypeSettings"
         return pages(self._nodes, method, request, lambda page: map(TypeSettings.of, page.settings))
@@ -110,7 +110,7 @@ class TenancyOperations:
         dry_run: bool = False,
         **options: Unpack[TenantOptions],
     ) -> Steps[TenantSettings]:
-        """Change the named ones of any tenant's settings; None clears one. Returns them all."""
+        """Change the given settings of a tenant, and return all its settings. None clears one."""
         request = tenant_api.UpdateTenantSettingsRequest(tenant=name_of(name, "name"))
         write_options(request, TenantOptions, options)
         method = _TENANTS + "UpdateTenantSettings"
@@ -119,13 +119,13 @@ class TenancyOperations:
         )
 
     def get_tenant(self, name: str | None = None) -> Steps[TenantSettings]:
-        """Read a tenant's settings, by default those of the client's own."""
+        """Return the settings of a tenant, by default this client's."""
         request = tenant_api.GetTenantSettingsRequest(tenant=self._tenant_or_own(name))
         response = yield from self._nodes.read(_TENANTS + "GetTenantSettings", request)
         return TenantSettings.of(response.settings)
 
     def tenant_settings(self) -> Pages[TenantSettings]:
-        """Iterate over all the tenants for which anything is set."""
+        """Iterate over the settings of all the tenants that have any set."""
         request = tenant_api.ListTenantSettingsRequest(page_size=_PAGE)
         method = _TENANTS + "ListTenantSettings"
         return pages(
@@ -133,7 +133,7 @@ class TenancyOperations:
         )
 
     def holdings(self, tenant: str | None = None) -> Steps[Holdings]:
-        """Count what a tenant, by default the client's own, has against its quotas."""
+        """Return how much of each quota a tenant is using, by default this client's tenant."""
         request = tenant_api.GetHoldingsRequest(tenant=self._tenant_or_own(tenant))
         return Holdings.of((yield from self._nodes.read(_TENANTS + "GetHoldings", request)))
 
@@ -144,7 +144,7 @@ class TenancyOperations:
         first_day: date | None = None,
         last_day: date | None = None,
     ) -> Pages[Usage]:
-        """Iterate over a tenant's days in UTC, by default today and the 30 before it."""
+        """Iterate over a tenant's usage for each UTC day, by default today and the 30 before."""
         request = tenant_api.ListUsageRequest(tenant=self._tenant_or_own(tenant))
         return self._usage("ListUsage", request, first_day, last_day)
 

@@ -1,4 +1,4 @@
-"""The settings that a client can change: their names, their rules and their form on the wire."""
+"""The settings of tenants, queues and task types: their names, validation and wire form."""
 
 import reprlib
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ from raftsched.errors import InvalidArgument
 
 
 class TypeOptions(TypedDict, total=False):
-    """One that is left out stays as it is, and None clears it. A burst goes with its rate."""
+    """The settings of a task type. One that is left out stays as it is, and None clears it.
+
+    A burst can be set only together with its rate.
+    """
 
     max_running: int | None
     rate: str | None
@@ -29,6 +32,8 @@ class TypeOptions(TypedDict, total=False):
 
 
 class QueueOptions(TypeOptions, total=False):
+    """The settings of a queue: limits for it and for each key, and defaults for its tasks."""
+
     key_max_running: int | None
     key_rate: str | None
     key_burst: int | None
@@ -46,6 +51,8 @@ class QueueOptions(TypeOptions, total=False):
 
 
 class TenantOptions(TypeOptions, total=False):
+    """The settings of a tenant: limits on running its tasks, and its quotas."""
+
     submit_rate: str | None
     submit_burst: int | None
     max_pending: int | None
@@ -62,7 +69,7 @@ _MOST = {
 
 
 def write_options(request: Any, kind: type, options: Mapping[str, Any]) -> None:
-    """Fill in an update's settings and mask. `kind` is one of the three above."""
+    """Fill in an update request's settings and field mask. `kind` is one of the classes above."""
     for name in options:
         if name not in kind.__annotations__:
             known = ", ".join(kind.__annotations__)
@@ -84,7 +91,7 @@ def write_options(request: Any, kind: type, options: Mapping[str, Any]) -> None:
         if value is not None and name not in RunOptions.__annotations__:
             _write(request.settings, name, value)
     named = {name for name in options if not name.endswith("burst")}
-    # No backoff is written as one attempt.
+    # The mask includes derived fields too: `backoff="none"` is written as `max_attempts=1`.
     request.update_mask.paths[:] = sorted(
         named | {field.name for field, _ in defaults.ListFields()}
     )
@@ -110,7 +117,7 @@ def _write(settings: Any, name: str, value: Any) -> None:
 
 
 def _count(value: object, name: str) -> int:
-    """Zero is refused, since it could be meant as either no limit or no work."""
+    """Check a count. Zero is refused, since it could mean either no limit or no work."""
     most = _MOST.get(name, limits.MAX_LIMIT)
     if type(value) is not int or not 1 <= value <= most:
         raise InvalidArgument(

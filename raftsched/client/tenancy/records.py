@@ -1,4 +1,4 @@
-"""What the cluster tells of tenants, queues and task types. None is no limit, quota or default."""
+"""The records of settings and usage. A setting that is None is not set."""
 
 from dataclasses import dataclass, fields
 from datetime import date, timedelta
@@ -39,11 +39,13 @@ class _Settings:
 
 @dataclass(frozen=True, slots=True)
 class TypeSettings(_Settings):
-    """For a task type, over all of its tenant's queues."""
+    """A task type's limits, which apply across all of its tenant's queues."""
 
 
 @dataclass(frozen=True, slots=True)
 class QueueSettings(_Settings):
+    """A queue's limits, and the defaults for its tasks. None means not set."""
+
     key_max_running: int | None
     key_rate: str | None
     key_burst: int | None
@@ -62,6 +64,8 @@ class QueueSettings(_Settings):
 
 @dataclass(frozen=True, slots=True)
 class TenantSettings(_Settings):
+    """A tenant's limits and quotas. None means no limit."""
+
     submit_rate: str | None
     submit_burst: int | None
     max_pending: int | None
@@ -72,7 +76,7 @@ class TenantSettings(_Settings):
 
 @dataclass(frozen=True, slots=True)
 class Holdings:
-    """What a tenant has now of each thing that a quota can bound."""
+    """How much a tenant has now of each thing that a quota can limit."""
 
     pending: int
     stored_bytes: int

@@ -1,4 +1,4 @@
-"""The one seam between a client and a node."""
+"""The `Transport` interface between a client and one node, which tests can implement."""
 
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -18,7 +18,7 @@ class Transport(Protocol):
         """
 
     def close(self) -> None:
-        """Let go of connections. Calls under way fail."""
+        """Close the connections. Calls in progress fail."""
 
 
 def response_type(method: str) -> type[Message]:

@@ -1,4 +1,4 @@
-"""How clients and workers set up a gRPC channel, and say who they are."""
+"""Sets up the gRPC channels of clients and workers: options, TLS, proxy and credentials."""
 
 import os
 from contextlib import suppress
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from raftsched.certificates.bundle import Bundle
 
 CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
-    # gRPC would send everything to a proxy that the environment names for other programs.
+    # Otherwise gRPC would use a proxy that the environment names for other programs.
     ("grpc.enable_http_proxy", 0),
     ("grpc.address_http_proxy_enabled_addresses", ""),
     # gRPC's own backoff grows to minutes, long after a node has come back.
@@ -33,9 +33,10 @@ CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
 
 
 class Credentials:
-    """It follows its files, so that a running program outlives a change of authority.
+    """Makes channels and call metadata from the settings.
 
-    Only TLS needs `cryptography`, which is slow to import.
+    It rereads the certificate files, so that a running program survives a change of certificate
+    authority. `cryptography` is slow to import, so it is imported only for TLS.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -47,7 +48,7 @@ class Credentials:
         self._operator = self._read_operator()
 
     def authorities(self) -> bytes | None:
-        """As the file has them now. While it is half written or gone, the last good ones."""
+        """The trusted CA certificates, or the last good ones if their file cannot be read now."""
         with suppress(InvalidArgument):
             self._authorities = self._read_authorities()
         return self._authorities
@@ -62,7 +63,7 @@ class Credentials:
         return grpc.secure_channel(endpoint, trust, [*options.items()])
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """For one call."""
+        """The authorization header for one call."""
         token = self._settings.token
         if self._operator is not None:
             from raftsched.certificates import proof
@@ -90,6 +91,7 @@ class Credentials:
 
 
 def require_no_exposure(endpoint: str, settings: Settings) -> None:
+    """Raise if the token would leave this machine without TLS."""
     if not settings.token or settings.tls_ca or settings.operator_cert:
         return
     for hop in filter(None, [endpoint, urlsplit(_proxy()).netloc.rpartition("@")[2]]):
@@ -101,7 +103,7 @@ def require_no_exposure(endpoint: str, settings: Settings) -> None:
 
 
 def _proxy() -> str:
-    """gRPC would ignore a malformed one, and connect directly."""
+    """Return RAFTSCHED_PROXY, checked here because gRPC would silently bypass a malformed one."""
     url = os.environ.get("RAFTSCHED_PROXY", "").strip()
     with suppress(ValueError):
         parts = urlsplit(url)

@@ -1,4 +1,4 @@
-"""Repeats a call at one node after another until it is answered or its time is up."""
+"""Retries a call at one node after another until it is answered or its time is up."""
 
 import random
 import time
@@ -19,7 +19,7 @@ SHORTEST_SEND_S = 0.1
 
 
 class Nodes:
-    """The nodes that a client knows. It stays with one until that one fails it."""
+    """The nodes that a client knows. Calls keep going to the same one until it fails."""
 
     def __init__(self, transports: Sequence[Transport], timeout_s: float) -> None:
         self.transports = transports
@@ -28,14 +28,15 @@ class Nodes:
         self.closed = False
 
     def read(self, method: str, request: Message, tries: "Tries | None" = None) -> Steps[Any]:
+        """Make a call that changes nothing, with retries."""
         try:
-            # A read is repeated like a write, but leaves nothing in doubt.
+            # A read is retried like a write, but it has no outcome that could be unknown.
             return (yield from self.write(method, request, tries))
         except OutcomeUnknown as error:
             raise Unavailable(error.message) from None
 
     def write(self, method: str, request: Message, tries: "Tries | None" = None) -> Steps[Any]:
-        """The request must be safe to repeat."""
+        """Make a call with retries. The request must be safe to repeat."""
         tries = tries or Tries(self)
         in_doubt = False
         while True:
@@ -55,7 +56,10 @@ class Nodes:
 
 
 class Tries:
-    """The sends of one call. `hold_s` is how long a healthy node may keep its answer back."""
+    """The retry state of one call: its deadline, its backoff and the next node to try.
+
+    `hold_s` is how long a healthy node may take to answer, as in a long poll.
+    """
 
     def __init__(self, nodes: Nodes, timeout_s: float | None = None, hold_s: float = 0) -> None:
         timeout_s = timeout_s or nodes.timeout_s
@@ -89,13 +93,13 @@ class Tries:
             self._nodes.current = (self._node + 1) % len(self._nodes.transports)
 
     def prepare_next(self) -> Steps[bool]:
-        """Move on after a failure, and tell whether there is time for another send."""
+        """After a failure, pick the next node and back off. Return False if time has run out."""
         self.leave_node()
         self._node = (self._node + 1) % len(self._nodes.transports)
         self._failures += 1
         pause_s = 0.0
         if self._failures % len(self._nodes.transports) == 0:
-            # Every node has failed: the cluster is electing or overloaded, so ease off.
+            # Every node has failed, so the cluster is electing or overloaded. Back off.
             pause_s = self._pause_s * random.uniform(0.5, 1)
             self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
             self._patience_s = min(2 * self._patience_s, self._longest_patience_s)
@@ -111,7 +115,7 @@ class Tries:
 
 
 def given_up(last: RaftschedError, in_doubt: bool) -> Unavailable:
-    """The error for a call whose time is up. One send in doubt leaves the whole call in doubt."""
+    """The error for a call that ran out of time: OutcomeUnknown if any send may have succeeded."""
     if in_doubt:
         return OutcomeUnknown(last.message)
     return Unavailable(last.message, last.reason, last.retry_after_us)

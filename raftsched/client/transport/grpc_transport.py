@@ -17,7 +17,7 @@ from raftsched import errors
 from raftsched.client.transport.base import response_type
 from raftsched.client.transport.channels import Credentials
 
-# How gRPC words a call that never left this process. Any other failure may have reached the node.
+# gRPC's messages for a call that was never sent. After any other failure, the node may have got it.
 _NEVER_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
 _TLS_FAILURES = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired, or is of another authority",
@@ -50,7 +50,7 @@ class _Connection:
 
 
 class GrpcTransport:
-    """Connects on first use, and again in a forked child."""
+    """A `Transport` over gRPC. It connects on first use, and again in a forked child."""
 
     def __init__(self, endpoint: str, credentials: Credentials) -> None:
         self._endpoint = endpoint
@@ -75,9 +75,9 @@ class GrpcTransport:
         if call.code() is grpc.StatusCode.OK:
             answer.set_result(call.result())
             return
-        # TCP takes many minutes to notice a silent peer.
+        # Drop the connection after a timeout, since TCP takes many minutes to notice a dead peer.
         is_silent = call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-        # A channel trusts the authorities that it was made with for as long as it lives.
+        # Drop it also if the CA certificates have changed, since a channel never reloads them.
         is_outdated = (
             call.code() is grpc.StatusCode.UNAVAILABLE
             and connection.authorities != self._credentials.authorities()
@@ -88,12 +88,12 @@ class GrpcTransport:
 
 
 def tls_failure_in(details: str) -> str:
-    """What gRPC's words say is wrong with a node's TLS, if anything."""
+    """Translate a TLS failure in gRPC's error text into plain words; empty if there is none."""
     return next((why for sign, why in _TLS_FAILURES.items() if sign in details), "")
 
 
 def error_of(call: grpc.Call, endpoint: str) -> errors.RaftschedError:
-    """The error that a failed call stands for."""
+    """Convert a failed gRPC call into a RaftschedError."""
     code, details = call.code(), call.details() or ""
     status = rpc_status.from_call(call)
     info = error_details_pb2.ErrorInfo()

@@ -1,4 +1,4 @@
-"""A write that the cluster answers item by item, and whose unlucky items are sent again."""
+"""Batch writes that the cluster answers item by item. Only the items that failed are retried."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -13,16 +13,16 @@ from raftsched.v1 import task_pb2
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
-    """An item of a batch that was not accepted, or not known to be."""
+    """An item of a batch that was refused, or whose outcome is unknown. `error` says which."""
 
     index: int
-    """Its place in the input, from 0."""
+    """Its position in the input, from 0."""
     id: str | None
     error: RaftschedError
 
 
 class BatchError(RaftschedError):
-    """Some items of a batch were refused. The others took effect."""
+    """Some items of a batch were refused. `refused` lists them; those in `accepted` took effect."""
 
     default_reason = "ITEMS_REFUSED"
     accepted: Sequence[Any] = ()
@@ -36,7 +36,7 @@ class BatchUnavailable(BatchError, Unavailable):
 
 
 class BatchOutcomeUnknown(BatchError, OutcomeUnknown):
-    """The cluster was lost part of the way. Items that are in neither list were not sent."""
+    """The cluster became unreachable during the batch. Items in neither list were not sent."""
 
     default_reason = OutcomeUnknown.default_reason
 
@@ -62,17 +62,17 @@ def raise_for_refusals(outcomes: Sequence[object]) -> None:
 
 
 class ItemizedCall:
-    """One thread runs `send`; any may wait for the items.
+    """A batch call with retries for each item. One thread runs `send`; any may wait for items.
 
-    `request` has its items in the repeated field `field`, and the response has one of `results`,
-    with an optional `error`, for each.
+    The items are in the repeated field `field` of `request`. The response has one entry in
+    `results` for each, with an optional `error`.
     """
 
     def __init__(self, method: str, request: Any, field: str) -> None:
         self.request = request
         self.results: Any = None
         self.errors: dict[int, RaftschedError] = {}
-        # Done after each send, and replaced unless that was the last.
+        # This future completes after each send, and is replaced if another send will follow.
         self.progress: Future[None] = Future()
         self._method = method
         self._field = field
@@ -107,7 +107,7 @@ class ItemizedCall:
         self._publish({})
 
     def _send_once(self, tries: Tries, indexes: Sequence[int]) -> Steps[dict[int, RaftschedError]]:
-        """Returns the items that are worth another send."""
+        """Send these items, and return the errors of those that should be retried."""
         try:
             request = self.request if self.results is None else self._request_for(indexes)
             results = (yield from tries.send(self._method, request)).results
@@ -126,7 +126,7 @@ class ItemizedCall:
             }
         for index in self._in_doubt.intersection(failed):
             if isinstance(refusal := failed[index], QuotaExceeded):
-                # The send that went unanswered may yet arrive, and find room.
+                # An earlier send that got no answer may still arrive and fit within the quota.
                 self.errors[index] = OutcomeUnknown(refusal.message, "", refusal.retry_after_us)
                 del failed[index]
         self._in_doubt.update(i for i, error in failed.items() if isinstance(error, OutcomeUnknown))
@@ -142,7 +142,8 @@ class ItemizedCall:
         return request
 
     def _publish(self, unsettled: dict[int, RaftschedError]) -> None:
-        # In this order, a waiter that sees old items also holds a future that is about to be done.
+        # The order matters: a waiter that reads the old `_unsettled` must hold the old future,
+        # which is about to complete.
         self._unsettled = unsettled
         progress = self.progress
         if unsettled:

@@ -1,4 +1,4 @@
-"""Follows a list call's page tokens."""
+"""Iterates over the pages of a list call, by following its page tokens."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar

@@ -1,7 +1,8 @@
-"""Client logic written once, and run by threads, by event loops or in the background.
+"""Lets each client call be written once, for both the blocking and the asyncio client.
 
-An operation is a generator of steps. It yields a future to go on when that is done, or a number of
-seconds to sleep, and never blocks by itself.
+A call is a generator, of type `Steps`, that never blocks. It yields a future to wait for, or a
+number of seconds to sleep, and returns its result. `run`, `run_async` and `run_in_background` drive
+it. These steps have nothing to do with those of a workflow.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Future[Any] | float, None, T]
-# Each page's steps must be run before the next page is taken.
+# A listing: one `Steps` for each page. Run each to its end before taking the next.
 Pages: TypeAlias = Iterator[Steps[Iterable[T]]]
 
 _waiters: dict[tuple[asyncio.AbstractEventLoop, Future[Any]], list[asyncio.Future[None]]] = {}
@@ -79,9 +80,9 @@ async def iterate_async(pages: Pages[T]) -> AsyncIterator[T]:
 
 
 def _done(future: Future[Any]) -> asyncio.Future[None]:
-    """Unlike asyncio.wrap_future, this wakes a loop once however many coroutines wait.
+    """Wrap a future for this loop, so that cancelling one waiter leaves it to the others.
 
-    Cancelling one of them leaves the future to the others.
+    Unlike `asyncio.wrap_future`, this wakes the loop once however many coroutines wait.
     """
     loop = asyncio.get_running_loop()
     key = (loop, future)

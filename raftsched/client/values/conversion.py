@@ -1,7 +1,7 @@
 """Converts between JSON and the type that an annotation names.
 
-msgspec does the converting. This module adds the types that it lacks, and refuses the
-conversions that would change a value in silence.
+msgspec does the converting. This module adds the types that msgspec lacks, and refuses conversions
+that would silently change a value.
 """
 
 import contextlib
@@ -30,22 +30,25 @@ _ANY_SEQUENCE = (abc.Sequence, abc.Collection, abc.Iterable)
 _PADDED_INTEGER = re.compile(rb'"0+([0-9]+)"')
 _NUMBER = re.compile(r"-?[0-9.]+([eE][-+]?[0-9]+)?")
 
-# These two keep every digit of a number, which a float may not.
+# This decoder and encoder keep every digit of a number, which a float may not.
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 _encode_exactly = msgspec.json.Encoder(decimal_format="number").encode
 decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class WouldChange(ValueError):
-    """The value can be sent, but something else would arrive."""
+    """The value can be encoded, but would be decoded as a different one."""
 
 
 class Converter:
-    """Raises TypeError or NameError for an annotation that it cannot work with."""
+    """Encodes and decodes the values of one annotation.
+
+    The constructor raises TypeError or NameError for an annotation that it cannot use.
+    """
 
     def __init__(self, annotation: Any) -> None:
         parts = list(_parts_of(annotation))
-        # A value of one of these types comes back equal, so it need not be tried.
+        # Values of these types always decode equal, so callers can skip the round-trip check.
         self.safe_types = {kind for kind in (str, int, bool) if annotation in (kind, Any)}
         self._takes_any_sequence = any(part in _ANY_SEQUENCE for part in parts)
         self._may_have_fields = any(part not in _WITHOUT_FIELDS for part in parts)
@@ -60,7 +63,7 @@ class Converter:
         self._lax = msgspec.json.Decoder(target, dec_hook=_decode_other, strict=False).decode
 
     def decode(self, data: bytes, *, strict: bool = False) -> Any:
-        """Raises ValueError if the JSON does not fit. Unless `strict`, "7" fits an int."""
+        """Decode JSON, or raise ValueError if it does not fit. Unless `strict`, "7" fits an int."""
         try:
             value = self._strict(data)
         except msgspec.ValidationError:
@@ -73,16 +76,17 @@ class Converter:
         sent = _decode_exactly(data)
         _reconcile(sent, value)
         if _quote_shortened_decimals(sent, value):
-            # Text keeps its zeros. But a field may treat text otherwise, and then the number wins.
+            # Decode again with those numbers as text, which keeps trailing zeros. If a field treats
+            # text differently, keep the first value.
             with contextlib.suppress(ValueError):
                 if (exact := self._lax(_encode_exactly(sent))) == value:
                     return exact
         return value
 
     def encode(self, value: object) -> bytes:
-        """JSON that `decode` turns into an equal value. Raises TypeError or ValueError.
+        """Return JSON that `decode` turns into an equal value, or raise TypeError or ValueError.
 
-        A value may also be in its JSON form already, as another task's result is.
+        The value may also be in its JSON form already, as another task's result is.
         """
         data = payloads.encode(value)
         if b"[" in data and _sort_sets(value, plain := payloads.decode(data)):
@@ -115,9 +119,9 @@ class Converter:
             return False  # Comparing one may raise.
         if sent == arrived:
             return True
-        # What follows finds the values that are the same although `==` denies it.
+        # The rest handles values that are the same although `==` says otherwise.
         if isinstance(sent, datetime) and isinstance(arrived, datetime):
-            # A time that its zone repeats or skips equals no time in any other zone.
+            # In Python, a time in a daylight saving gap or overlap equals no time in another zone.
             return sent.isoformat() == arrived.isoformat()
         if isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
             is_alike = type(sent) is type(arrived) or self._takes_any_sequence
@@ -140,7 +144,7 @@ def is_plain(value: object) -> bool:
 
 
 def _parts_of(annotation: Any) -> Iterator[Any]:
-    """For `list[int]`, these are `list` and `int`."""
+    """Yield every type in an annotation. For `list[int]`, these are `list` and `int`."""
     yield typing.get_origin(annotation) or annotation
     for argument in typing.get_args(annotation):
         yield from _parts_of(argument)
@@ -216,7 +220,7 @@ def _decode_union(members: list[Converter], data: bytes) -> Any:
 
 
 def _decode_enum(kind: type[Enum], data: bytes) -> Enum:
-    """For an enum whose values are not all text or all integers."""
+    """Decode an enum whose values are not all text or all integers, which msgspec refuses."""
     sent = payloads.decode(data)
     for member in kind:
         if payloads.decode(payloads.encode(member)) == sent:
@@ -225,7 +229,7 @@ def _decode_enum(kind: type[Enum], data: bytes) -> Enum:
 
 
 def _decode_dataclass(kind: Any, data: bytes) -> Any:
-    """For a dataclass with a field that needs a stand-in."""
+    """Decode a dataclass that has a field whose type msgspec refuses."""
     try:
         converters, members = _field_converters(kind), decode_members(data)
         known = converters.keys() & members.keys()
@@ -248,7 +252,7 @@ def _list_converter(item: Any) -> Converter:
 
 
 def _fields_of(value: Any) -> dict[str, Any] | None:
-    """None unless it is a dataclass, a struct or a model."""
+    """The fields of a dataclass, msgspec struct or Pydantic model; None for any other value."""
     if dataclasses.is_dataclass(value):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
@@ -259,7 +263,7 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def _places(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
-    """Each part of a value, with the index or key under which its JSON has it."""
+    """Yield each part of `value`, with the index or key of that part in its JSON form `plain`."""
     if isinstance(plain, list) and isinstance(value, list | tuple):
         yield from zip(value, range(len(plain)), strict=False)
     elif isinstance(plain, dict) and isinstance(value, dict):
@@ -275,7 +279,7 @@ def _places(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _key_of(value: Any, name: str, plain: dict[str, Any]) -> str:
-    """A model's field may go by an alias in JSON."""
+    """The JSON key of a field, which for a Pydantic model may be an alias."""
     field = type(value).model_fields.get(name) if payloads.is_model(type(value)) else None
     alias = field and field.validation_alias
     return alias if isinstance(alias, str) and alias in plain else name
@@ -321,7 +325,10 @@ def _reconcile(sent: Any, value: Any) -> None:
 
 
 def _check_digits(sent: Any, value: Any) -> None:
-    """A number reaches a model or a stand-in as a float, which holds about 16 digits."""
+    """Raise ValueError if a Decimal was rounded.
+
+    A number reaches a model or a stand-in as a float, which holds about 16 digits.
+    """
     if isinstance(sent, Decimal) and isinstance(value, Decimal):
         if value.is_finite() and sent != value == Decimal(str(float(sent))):
             raise ValueError(f"{sent} would be rounded to {value}; send it as text")
@@ -331,7 +338,10 @@ def _check_digits(sent: Any, value: Any) -> None:
 
 
 def _quote_shortened_decimals(sent: Any, value: Any) -> bool:
-    """Where that float has made 9.9 of 9.90, put text in `sent`, and say whether there was any."""
+    """Where a Decimal lost trailing zeros (9.90 to 9.9), turn the number in `sent` into text.
+
+    Return whether there was any.
+    """
     found = False
     for part, place in _places(value, sent):
         if not (isinstance(part, Decimal) and isinstance(number := sent[place], Decimal)):

@@ -1,4 +1,4 @@
-"""Payloads and results as JSON."""
+"""Encodes and decodes payloads and results as plain JSON, without annotations."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from raftsched import limits
 
 
 def encode(value: object) -> bytes:
-    """Raises TypeError or ValueError for a value that JSON cannot hold."""
+    """Encode as JSON. Raises TypeError or ValueError for a value that JSON cannot hold."""
     data = _encoder.encode(value)
     # msgspec writes NaN and infinity as null, so only a null can hide one.
     if b"null" in data and value is not None and type(value) is not msgspec.Raw:
@@ -20,18 +20,18 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    """No bytes at all are None. Raises ValueError for bytes that are not JSON."""
+    """Decode JSON, or raise ValueError. Empty bytes decode as None."""
     return _decoder.decode(data) if data else None
 
 
 def is_json(content_type: str) -> bool:
-    """An empty content type is the default one."""
+    """Whether the content type is JSON. An empty one is, since JSON is the default."""
     media_type = content_type.partition(";")[0].strip().lower()
     return media_type in ("", limits.DEFAULT_CONTENT_TYPE) or media_type.endswith("+json")
 
 
 def is_model(kind: object) -> bool:
-    """Whether it is a class of Pydantic models. A program that has any has imported Pydantic."""
+    """Whether `kind` is a Pydantic model class. Pydantic is not imported just to find out."""
     pydantic = sys.modules.get("pydantic.main")
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
@@ -55,7 +55,7 @@ def _refuse_non_finite(value: object) -> None:
 
 
 def _fields_of_model(value: Any) -> Any:
-    """Pydantic's JSON mode would turn a NaN into None before it could be found."""
+    """Dump a model in Python mode, since JSON mode would turn NaN into None and hide it."""
     return value.model_dump() if is_model(type(value)) else None
 
 

@@ -1,4 +1,4 @@
-"""Rates as people write them: 100/s, 30/m, 1/10s."""
+"""Parses and formats rates such as 100/s, 30/m and 1/10s."""
 
 import re
 import reprlib
@@ -20,7 +20,7 @@ _RATE = re.compile(rf"({_NUMBER}) ?(?:/|per) ?({_NUMBER})? ?([a-z]+)")
 
 
 def parse_rate(text: object, field: str) -> tuple[int, int]:
-    """A whole count, and its period in microseconds."""
+    """Return the rate as a whole count and a period in microseconds."""
     match = _RATE.fullmatch(text.strip()) if isinstance(text, str) else None
     unit = match and _SPELLED_OUT.get(match[3].removesuffix("s"), match[3])
     if match is None or unit not in _UNITS_US:

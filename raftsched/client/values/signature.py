@@ -1,4 +1,4 @@
-"""A handler's parameters and result, and how their values travel as JSON."""
+"""Converts a handler's arguments and result to and from JSON, by its annotations."""
 
 import functools
 import inspect
@@ -23,7 +23,11 @@ class Mismatch(Exception):
 
 
 class Signature:
-    """Annotations are resolved at first use, since they may name what is defined further down."""
+    """A handler's parameters, each with a converter for its annotation.
+
+    Annotations are resolved on first use, since they may name classes that are defined further down
+    the module.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
@@ -45,7 +49,7 @@ class Signature:
         return dict(zip(self.parameters, args, strict=False), **kwargs)
 
     def encode(self, arguments: Mapping[str, Any], *, allow_json: bool = False) -> bytes:
-        """A payload from which the handler gets equal arguments. Raises InvalidArgument.
+        """Return a payload that gives the handler equal arguments, or raise InvalidArgument.
 
         With `allow_json`, an argument may also be given in its JSON form, such as "9.90".
         """
@@ -78,7 +82,7 @@ class Signature:
         return arguments
 
     def decode_result(self, data: msgspec.Raw) -> Any:
-        """What the handler returned, as its annotation has it. Raises Mismatch."""
+        """Convert a result to the handler's return annotation. Raises Mismatch."""
         try:
             return self._result_converter.decode(bytes(data))
         except (Mismatch, ValueError, RecursionError) as error:
@@ -91,7 +95,7 @@ class Signature:
             raise TypeError(f"{self._name}: {error}") from None
 
     def _checked(self, name: str, value: object, allow_json: bool) -> object:
-        """What to put in the payload for an argument."""
+        """Check one argument, and return what to put in the payload for it."""
         if not (allow_json and is_plain(value)):
             converter = self._converter(name)
             is_safe = type(value) in converter.safe_types
@@ -124,7 +128,7 @@ class Signature:
         if annotation is inspect.Parameter.empty:
             return _UNTYPED
         try:
-            # One at a time, so that a name that is missing spoils only its own argument.
+            # Resolve each annotation alone, so that an undefined name affects only its argument.
             holder = SimpleNamespace(__annotations__={"value": annotation})
             hints = typing.get_type_hints(holder, _globals_of(self._function), include_extras=True)
             resolved = hints["value"]
@@ -148,7 +152,7 @@ class Signature:
 
 
 def _globals_of(function: Any) -> dict[str, Any]:
-    """The namespace in which its annotations were written."""
+    """The namespace in which the function's annotations were written."""
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return _globals_of(function.func)

@@ -1,4 +1,4 @@
-"""Python's instants and durations to and from the API's."""
+"""Checks datetimes and durations, and converts them to and from protobuf's."""
 
 import reprlib
 from datetime import UTC, datetime, timedelta
@@ -35,7 +35,7 @@ def set_duration(target: Duration, value: Seconds, field: str) -> None:
 
 
 def set_instant(target: Timestamp, value: datetime, field: str) -> None:
-    """Several times faster than Timestamp.FromDatetime, which also takes a naive time as UTC."""
+    """Check and set a time. Timestamp.FromDatetime is slower, and takes a naive time as UTC."""
     if not isinstance(value, datetime):
         raise InvalidArgument(f"{field} must be a datetime; got {reprlib.repr(value)}")
     try:

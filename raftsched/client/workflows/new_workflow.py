@@ -1,4 +1,4 @@
-"""A workflow to register or run, and how it is checked and put on the wire."""
+"""`NewWorkflow` and `Step`, and their validation and conversion to protobuf messages."""
 
 import reprlib
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from raftsched.v1 import workflow_service_pb2 as pb
 
 
 class StepOptions(RunOptions, total=False):
-    """What a step waits for, beside how its task is run."""
+    """The options of a workflow step: what it waits for, plus the `RunOptions` of its task."""
 
     depends_on: "Iterable[str | Step] | None"
     rule: StepRule | str | None
@@ -22,7 +22,12 @@ class StepOptions(RunOptions, total=False):
 
 
 class Step:
-    """One task of a workflow. Its `type`, a name or a task function, is by default its name."""
+    """One task of a workflow.
+
+    `type` is a task type's name or a task function, by default the step's `name`. The step runs
+    `delay` after the steps in `depends_on` have ended in the way that `rule` requires. By default
+    they must all have succeeded.
+    """
 
     __slots__ = ("declared", "delay", "depends_on", "name", "options", "payload", "rule", "type")
 
@@ -56,7 +61,7 @@ class Step:
 
 
 class NewWorkflow:
-    """One item for `put_workflows`, made with the arguments of `put_workflow`."""
+    """A workflow to pass to `put_workflows`. It takes the arguments of `put_workflow`."""
 
     __slots__ = ("name", "on_failure", "on_success", "source", "steps", "task_types")
 
@@ -74,7 +79,8 @@ class NewWorkflow:
         self.on_success = texts_of(on_success, "on_success")
         self.on_failure = texts_of(on_failure, "on_failure")
         self.source = source
-        # Those of the app that declares it, whichever client then puts it.
+        # An app that declares the workflow sets its own task types here, so that their options
+        # apply whichever client puts it.
         self.task_types = NO_TASK_TYPES
 
     def __repr__(self) -> str:
@@ -82,7 +88,7 @@ class NewWorkflow:
 
 
 def definition_of(workflow: NewWorkflow, known: TaskTypes = NO_TASK_TYPES) -> pb.WorkflowDefinition:
-    """The cluster checks the rest: the names of steps, and the graph."""
+    """Validate a workflow and build its message. The cluster checks step names and the graph."""
     if not isinstance(workflow, NewWorkflow):
         raise InvalidArgument(f"a workflow must be a NewWorkflow; got {type(workflow).__name__}")
     return pb.WorkflowDefinition(

@@ -1,4 +1,4 @@
-"""What a client can do with workflows, as steps. A run is a task, and is changed like one."""
+"""Client calls that store, read and run workflows. A run is a task, and is changed like one."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
@@ -36,7 +36,7 @@ _Checked = pb.WorkflowDefinition | PutWorkflowResult
 
 
 class WorkflowRunOptions(TypedDict, total=False):
-    """They mean what they do for any task."""
+    """The options of a workflow run. Each means what it does for any task."""
 
     id: Id | None
     key: Id | None
@@ -63,7 +63,11 @@ class WorkflowOperations:
         source: str | None = None,
         expected_version: int | None = None,
     ) -> Steps[int]:
-        """Create a workflow or change it, and return its version. The same one changes nothing."""
+        """Create or update a workflow, and return its version.
+
+        Putting the same definition again changes nothing. `on_success` and `on_failure` name the
+        workflows to start when a run ends that way.
+        """
         workflow = NewWorkflow(
             name, steps, on_success=on_success, on_failure=on_failure, source=source
         )
@@ -79,7 +83,10 @@ class WorkflowOperations:
     def put_workflows(
         self, workflows: Iterable[NewWorkflow], *, dry_run: bool = False
     ) -> Steps[list[PutWorkflowResult]]:
-        """Put each workflow by itself. The results are in order; check them for errors."""
+        """Create or update many workflows, and return a result for each, in order.
+
+        Each succeeds or fails by itself, so check every result's `error`.
+        """
         results: list[PutWorkflowResult] = []
         for batch in _batches(workflows, self.task_types):
             valid = [each for each in batch if isinstance(each, pb.WorkflowDefinition)]
@@ -89,7 +96,7 @@ class WorkflowOperations:
         return results
 
     def get_workflow(self, name: str) -> Steps[Workflow]:
-        """Read a workflow's latest version."""
+        """Return a workflow's latest version, or raise NotFound."""
         request = pb.GetWorkflowRequest(tenant=self._tenant, name=name_of(name, "name"))
         return Workflow.of(
             (yield from self._nodes.read(_WORKFLOWS + "GetWorkflow", request)).workflow
@@ -127,7 +134,11 @@ class WorkflowOperations:
         steps: Iterable[Step] | None = None,
         **options: Unpack[WorkflowRunOptions],
     ) -> Steps[Task]:
-        """Start a run of the workflow's latest version, or ad hoc of `steps`. Returns its task."""
+        """Start a run of the workflow's latest version, and return the run's task.
+
+        `params` supply the arguments that the steps' payloads lack. With `steps`, those are run
+        instead, and no stored workflow is needed.
+        """
         if not isinstance(params, Mapping | None):
             raise InvalidArgument(f"params must be a mapping; got {type(params).__name__}")
         given: Any = options
@@ -165,7 +176,11 @@ class WorkflowOperations:
         return pages(self._nodes, _LIST_TASKS, request, lambda page: map(ListedTask, page.tasks))
 
     def _put_workflows(self, request: pb.PutWorkflowsRequest) -> Steps[list[PutWorkflowResult]]:
-        """The whole request is repeated, since a partition knows a repeat by its share of it."""
+        """Put one batch, and retry while any item has a retryable error.
+
+        The whole request is sent again, because a partition recognises a repeat only if it gets the
+        same items.
+        """
         request.tenant, request.request_id = self._tenant, ids.new_id()
         send, tries = self._nodes.read if request.dry_run else self._nodes.write, Tries(self._nodes)
         results: list[PutWorkflowResult] = []
@@ -185,7 +200,7 @@ def _sendable(workflow: NewWorkflow, known: TaskTypes) -> pb.WorkflowDefinition:
 
 
 def _check_size(size: int) -> None:
-    """The cluster holds the exact limit. This keeps a call from being too large to reach it."""
+    """Refuse steps that are too large to send at all. The cluster enforces the exact limit."""
     if size > limits.MAX_CALL_BYTES - limits.MIB:
         raise InvalidArgument(
             f"steps may hold at most {limits.MAX_WORKFLOW_BYTES} bytes in all; got {size}"

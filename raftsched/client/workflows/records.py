@@ -1,4 +1,4 @@
-"""What the cluster tells of a workflow and its runs."""
+"""The records that describe a stored workflow and its runs."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +15,8 @@ from raftsched.v1 import workflow_service_pb2 as pb
 
 @dataclass(frozen=True, slots=True)
 class Workflow:
+    """The latest version of a stored workflow."""
+
     name: str
     version: int
     step_count: int
@@ -34,7 +36,7 @@ class Workflow:
 
 @dataclass(frozen=True, slots=True)
 class WorkflowRun:
-    """A run with its steps. Each is read at a moment of its own, the run first."""
+    """A workflow run and its steps. They are not one snapshot: the run is read first."""
 
     task: Task
     definition: NewWorkflow  # as the run began with it, without payloads and options
@@ -43,7 +45,7 @@ class WorkflowRun:
 
 @dataclass(frozen=True, slots=True)
 class PutWorkflowResult:
-    """What became of one item of `put_workflows`: an effect and a version, or an error."""
+    """The result for one item of `put_workflows`: an effect and a version, or an error."""
 
     name: str
     effect: PutEffect | None = None
@@ -53,6 +55,8 @@ class PutWorkflowResult:
 
 
 class StartedRun(StoredTask):
+    """A run's task as `run_workflow` returns it, which knows whether that call created it."""
+
     __slots__ = ("_created",)
 
     def __init__(self, response: pb.StartWorkflowRunResponse) -> None:

@@ -1,4 +1,4 @@
-"""The handlers that need no Python of the user's. A worker serves each only if told to."""
+"""The built-in `shell` and `http` handlers. A worker serves each only if it is told to."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
-"""Where an `http` task may go.
+"""The allow-list of hosts for `http` tasks.
 
-A connection is made to the very host and port that were checked, never from the URL's text, so no
-second reading of a URL can disagree with the first.
+The connection is made to the host and port that were checked, never from the URL's text, so a
+second URL parser cannot be tricked into reading another host.
 """
 
 import re
@@ -41,7 +41,10 @@ class AllowedHosts:
                 ) from None
 
     def locate(self, url: str) -> tuple[Origin, str]:
-        """Where the URL leads, and its path with the query. Errors leave out both, for secrets."""
+        """Check a URL, and return its origin and its path with the query.
+
+        Errors leave out the path and query, which may hold secrets.
+        """
         try:
             parts = urlsplit(url)
             host, port = _host_and_port(parts.netloc)

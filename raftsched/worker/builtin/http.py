@@ -1,6 +1,6 @@
-"""The `http` handler: makes one request, to a host that the worker allows.
+"""The `http` handler, which makes one request to a host that the worker allows.
 
-It uses http.client, which follows no redirect and reads no proxy setting of its own accord.
+It uses http.client, which neither follows redirects nor reads proxy settings by itself.
 """
 
 import contextlib
@@ -31,7 +31,8 @@ from raftsched.worker.task_context import Context, context
 
 _CONNECT_TIMEOUT_S = 10
 _REDIRECTS = {301, 302, 303, 307, 308}
-# The request timed out, one with its idempotency key is under way, it came too early, or too often.
+# Client errors that are retried: Request Timeout, Conflict (a request with the same idempotency key
+# is in progress), Too Early and Too Many Requests.
 _TRY_AGAIN = {408, 409, 425, 429}
 _SWITCHING_PROTOCOLS = 101
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -44,6 +45,8 @@ _RESERVED = re.compile(
 
 
 class HttpCall(msgspec.Struct, forbid_unknown_fields=True):
+    """The payload of an `http` task."""
+
     url: str
     method: str | None = None
     headers: dict[str, str | int] = {}
@@ -139,7 +142,7 @@ class HttpHandler:
 
 
 def _read_body(response: HTTPResponse) -> bytes:
-    """The start of the body. The rest is read and dropped, to see that the answer is whole."""
+    """Return the start of the body. The rest is read and dropped, to check that it is complete."""
     start = response.read(limits.MAX_CAPTURED_BYTES + 1)
     while (response.chunked or response.length) and response.read(limits.MIB):
         pass
@@ -201,7 +204,7 @@ def _result_of(origin: Origin, answer: _Answer) -> dict[str, object]:
 
 
 def _retry_after(header: str) -> timedelta | None:
-    """The header holds seconds or a date."""
+    """Parse a Retry-After header, which holds seconds or a date."""
     if re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", header):
         wait_s = float(header)
     else:

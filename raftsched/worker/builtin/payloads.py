@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def read_payload(kind: type[T], raw: tuple[bytes, ...], fields: dict[str, Any]) -> T:
-    """Takes a handler's arguments. Only a payload that is not JSON comes as a positional one."""
+    """Convert a handler's arguments to `kind`. `raw` is set only if the payload is not JSON."""
     if raw:
         raise refusal("the payload's content type must be JSON")
     try:
@@ -20,4 +20,5 @@ def read_payload(kind: type[T], raw: tuple[bytes, ...], fields: dict[str, Any]) 
 
 
 def refusal(message: str) -> AttemptFailed:
+    """An error that fails the task with no retry."""
     return AttemptFailed(message, permanent=True)

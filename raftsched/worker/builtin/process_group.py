@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 
-# Its input ends only when the worker does, however that dies.
+# The watchdog reads its stdin, which closes when the worker dies, and then kills the group.
 _WATCHDOG = "trap '' HUP INT QUIT TERM TSTP TTIN TTOU; read line; kill -s KILL 0"
 
 
@@ -30,6 +30,6 @@ def watched_group() -> Iterator[int]:
 
 
 def signal_group(group: int, signum: int) -> None:
-    # Some systems refuse to signal a group in which all have exited.
+    # Some systems refuse to signal a group whose processes have all exited.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signum)

@@ -26,7 +26,7 @@ _log = logging.getLogger("raftsched.worker.builtin.shell")
 
 _STDIN, _STDOUT, _STDERR = range(3)
 
-# What a command gets of the worker's environment, whose other variables may be secrets.
+# A command inherits only these variables of the worker's, since the others may be secrets.
 _LOCALE_CATEGORIES = (
     *("ALL", "ADDRESS", "COLLATE", "CTYPE", "IDENTIFICATION", "MEASUREMENT", "MESSAGES"),
     *("MONETARY", "NAME", "NUMERIC", "PAPER", "TELEPHONE", "TIME"),
@@ -34,11 +34,14 @@ _LOCALE_CATEGORIES = (
 _INHERITED = ("HOME", "PATH", "TZ", "LANG", "LANGUAGE", *(f"LC_{c}" for c in _LOCALE_CATEGORIES))
 _CRON_PATH = "/usr/bin:/bin"
 
-# Processes are signalled one by one, so the worker's signal may come this long after a command's.
+# A service manager signals processes one by one, so the worker may get its SIGTERM this long after
+# a command does.
 _SIGNAL_SPREAD_S = 0.25
 
 
 class ShellCommand(Struct, forbid_unknown_fields=True):
+    """The payload of a `shell` task."""
+
     command: str
     env: dict[str, str | int] = {}
     stdin: str = ""

@@ -1,11 +1,11 @@
-"""A small process that renews the session while the worker's own heartbeats are stalled.
+"""A small child process that renews the worker's session while the worker's threads are stalled.
 
-C code that holds the GIL stops every thread of the worker, though the worker is well. The worker
-writes a byte to the keeper whenever a node answers it. When the bytes stop, the keeper calls
+C code that holds the GIL stops every thread of a healthy worker. So the worker writes a byte, a
+pulse, to this process whenever a node answers it. When the pulses stop, this process calls
 Heartbeat for as long as the worker's process exists and is not stopped by a signal.
 
-A worker that stops while a handler is stuck hands that attempt over. The keeper holds its lease
-until the pipe closes, which shows that the handler is gone, and then sends its report.
+A worker that stops while a handler is stuck hands that attempt over to this process. It renews the
+lease until the pipe closes, which shows that the handler is gone, and then sends the report.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
     from raftsched.v1.worker_service_pb2 import WorkRequest
 
-# With a lease shorter than this, a stall leaves no time to import gRPC.
+# With a lease shorter than this, gRPC is imported up front: a stall would leave no time for it.
 _SHORT_LEASE_S = 4.0
 _LONGEST_CALL_S = 2.0
 _POLL_S = 0.1
@@ -49,7 +49,7 @@ class HeartbeatSettings:
 
 
 class HeartbeatProcess:
-    """The worker's end."""
+    """The worker's handle on the heartbeat process. It restarts that process if it dies."""
 
     def __init__(self, orders: HeartbeatSettings) -> None:
         self._orders = orders
@@ -71,7 +71,10 @@ class HeartbeatProcess:
                 self._spawn()
 
     def hand_over(self, stuck: WorkRequest, is_running: Callable[[], bool]) -> None:
-        """Have the updates sent while those handlers run in this process, and then the reports."""
+        """Hand over the attempts of stuck handlers.
+
+        The heartbeat process sends their updates while they run here, and then their reports.
+        """
         with self._lock:
             self.pulse()  # This replaces a keeper that has died.
             self._is_handed_over = True
@@ -102,14 +105,14 @@ class HeartbeatProcess:
             start_new_session=True,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         )
-        # The orders hold the token, which a command line would show to everyone.
+        # The configuration holds the token, which a command line would show to everyone.
         os.write(self._pulses, json.dumps(dataclasses.asdict(self._orders)).encode() + b"\n")
         os.close(far_end)
         os.set_blocking(self._pulses, False)
 
 
 def _keep() -> None:
-    # A service manager signals every process, and a draining worker still needs its keeper.
+    # A service manager signals every process, but a draining worker still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pulses = open(0, "rb", buffering=0)  # noqa: SIM115 (for the life of the process)
     orders = HeartbeatSettings(**json.loads(pulses.readline()))
@@ -134,6 +137,7 @@ def _keep() -> None:
 
 
 def _see_through(orders: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> None:
+    """Renew the leases of stuck attempts until their handlers are gone, and then report them."""
     from raftsched.v1 import worker_service_pb2 as pb
 
     while not line.endswith(b"\n"):
@@ -175,7 +179,7 @@ def _renew(orders: HeartbeatSettings) -> bool:
 
 
 def _call(orders: HeartbeatSettings, method: str, request: Message) -> Any:
-    """Call the first endpoint. One that fails goes to the back, and the answer is None."""
+    """Call the first endpoint. If that fails, move it to the back of the list and return None."""
     import grpc
 
     from raftsched.client.settings import Settings

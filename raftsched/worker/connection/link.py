@@ -18,13 +18,13 @@ from raftsched.worker.connection.stream import Source, Stream
 
 logger = logging.getLogger("raftsched.worker.link")
 
-# No other node would answer differently.
+# These errors end the worker, since no other node would answer differently.
 _FATAL = {
     grpc.StatusCode.INVALID_ARGUMENT,
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.UNAUTHENTICATED,
 }
-# The pause after every node has failed in turn.
+# The backoff after every node has failed in turn.
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 0.5
 # A stream that lasted this long has shown that the cluster is up.
@@ -34,11 +34,17 @@ _REPEAT_COMPLAINT_S = 60
 
 
 class Receiver(Source, Protocol):
+    """The session as the link sees it: it feeds a stream and takes the responses."""
+
     def receive(self, stream: Stream, response: WorkResponse) -> None: ...
 
 
 class Link:
-    """One thread opens each stream and reads it, so no task arrives once `held` has been listed."""
+    """Connects to one node after another, on a thread of its own.
+
+    That one thread both opens and reads each stream. So no task from an old stream can arrive after
+    the held leases have been listed in the next stream's Hello.
+    """
 
     def __init__(self, settings: Settings, worker: Worker, receiver: Receiver) -> None:
         self.stream: Stream | None = None
@@ -89,10 +95,11 @@ class Link:
                 return
 
     def _use_stream(self, endpoint: str, number: int) -> bool:
-        """Returns when the stream has ended, and says whether the node ever answered."""
+        """Open a stream and read it until it ends. Return whether the node ever answered."""
         outbox = self._receiver.outbox
         outbox.rewind()
-        # A worker of one tenant leaves its name out, so that all that it may hold fits in a call.
+        # A worker with one tenant omits its name, so that the most leases it may hold fit in a
+        # call.
         is_shared = bool(self._worker.tenants)
         held = [
             Lease(task_id=task_id, fencing_token=token, tenant=tenant if is_shared else "")
@@ -125,7 +132,7 @@ class Link:
         return answered
 
     def _complain(self, endpoint: str, cause: str) -> None:
-        """A certificate that is not trusted is news even about a node that was down before."""
+        """Log a failed connection, at most once a minute for each node unless TLS fails anew."""
         tls_failure, now_s = tls_failure_in(cause), time.monotonic()
         if endpoint in self._complaints:
             logged, logged_s = self._complaints[endpoint]

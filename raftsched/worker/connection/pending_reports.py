@@ -1,4 +1,4 @@
-"""The leases that the worker holds, and their reports until the receipts come."""
+"""Tracks the leases that the worker holds, and keeps each report until a receipt confirms it."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ _REPORT_BYTES = limits.MAX_ID_BYTES + limits.MAX_NAME_BYTES + 32
 
 
 class PendingReports:
-    """Any thread may `put`. One stream at a time does the rest."""
+    """The session's outbox. Any thread may `put`; only the current stream calls the rest."""
 
     def __init__(self, on_round_trip: Callable[[float], None]) -> None:
         self.held: set[LeaseKey] = set()
@@ -46,7 +46,7 @@ class PendingReports:
             self.doorbell.set()
 
     def take(self) -> WorkRequest:
-        """A request with the next reports, if there are any."""
+        """Return a request with the next batch of reports, which may be empty."""
         request = WorkRequest()
         size = 0
         unsent, sent, add = self._unsent, self._sent, request.reports.add
@@ -80,7 +80,7 @@ class PendingReports:
             self._timed = None
 
     def rewind(self) -> None:
-        """Queue again what an ended stream sent in vain."""
+        """Queue again the reports that a closed stream sent without getting a receipt."""
         self._unsent.extendleft(reversed(self._sent.items()))
         self._sent.clear()
         self._timed = None

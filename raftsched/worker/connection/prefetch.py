@@ -1,19 +1,22 @@
-"""Decides how many tasks may wait in the worker, from how fast it has been getting through them."""
+"""Decides how many tasks may wait in the worker for a slot, from its recent throughput."""
 
-# The work that waits should take this long, or one round trip to the cluster if that is longer.
+# Prefetch enough work for this long, or for one round trip to the cluster if that is longer.
 COVER_S = 0.05
-# A task that has waited this long goes back.
+# A task that has waited this long for a slot is released to the cluster.
 MAX_WAIT_S = 1.0
 MAX_PREFETCH = 4000
 
-# The weight that the past keeps at each new measurement.
+# The weight of the past in the moving averages.
 _MEMORY = 0.5
 # A change of capacity can cost a message, so small ones are not made.
 _TOLERANCE = 0.2
 
 
 class Prefetch:
-    """Runners add to `finished` and `slot_time_s` with no lock: a lost count does no harm."""
+    """Computes `tasks`, the number to prefetch.
+
+    Runners add to `finished` and `slot_time_s` without a lock, since a lost count does no harm.
+    """
 
     def __init__(self) -> None:
         self.tasks = 0
@@ -27,13 +30,13 @@ class Prefetch:
         self._round_trip_s = 0.0
 
     def note_round_trip(self, elapsed_s: float) -> None:
-        """Take in the time from a report to its receipt."""
+        """Record the time from a report to its receipt."""
         # An outage says nothing of the usual round trip, and must not cause releases.
         elapsed_s = min(elapsed_s, MAX_WAIT_S / 2)
         self._round_trip_s = _MEMORY * self._round_trip_s + (1 - _MEMORY) * elapsed_s
 
     def reset(self) -> None:
-        """Forget the pace so far, which no longer holds."""
+        """Forget the measured throughput, and prefetch nothing until it is measured again."""
         self.tasks = 0
         self._recent_finished = self._recent_slot_time_s = self._recent_cpu_s = 0.0
 
@@ -51,8 +54,8 @@ class Prefetch:
         self._recent_cpu_s = _MEMORY * self._recent_cpu_s + cpu_s - self._measured_cpu_s
         self._measured_s, self._measured_cpu_s = now_s, cpu_s
 
-        # Handlers that wait are held back by the slots, and those that compute by the one core
-        # that the GIL allows.
+        # Throughput is limited by the slots if handlers wait for I/O, and by the one core that the
+        # GIL allows if they compute.
         busy_s = max(self._recent_slot_time_s / max(slots, 1), self._recent_cpu_s, 1e-6)
         tasks_per_s = self._recent_finished / busy_s
         wanted = min(int(tasks_per_s * max(COVER_S, self._round_trip_s)), MAX_PREFETCH)

@@ -1,4 +1,4 @@
-"""One Work call to one node: what is sent on it, and when it is given up."""
+"""One Work stream to one node: what the worker sends on it, and when it gives up on the node."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.connection.updates import ResourceMeter, Updates
 from raftsched.worker.execution.attempt import Attempt
 
-# A node answers a heartbeat within about a second. One that says nothing for longer is given up.
+# A node answers a heartbeat within about a second. After a longer silence, the stream is closed.
 PATIENCE_S = 1.25
 # While more tasks wait than reports do, the worker is in no hurry and lets a batch grow this long.
 _LINGER_S = 0.005
@@ -28,17 +28,20 @@ class Source(Protocol):
     heartbeat_numbers: Iterator[int]
 
     def capacity(self) -> tuple[int, int]:
-        """Slots and prefetch."""
+        """The number of slots, and the number of tasks to prefetch."""
 
     def backlog(self) -> int:
         """How many tasks wait for a slot."""
 
     def running(self) -> set[Attempt]:
-        """Those that have one."""
+        """The attempts that have a slot."""
 
 
 class Stream:
-    """gRPC's own thread sends, by pulling from `_requests`. Another thread reads `responses`."""
+    """A bidirectional Work call.
+
+    gRPC's own thread sends, by pulling from `_requests`. The link's thread reads `responses`.
+    """
 
     def __init__(
         self, credentials: Credentials, endpoint: str, hello: Hello, source: Source
@@ -59,13 +62,13 @@ class Stream:
         )
 
     def responses(self) -> Iterator[WorkResponse]:
-        """Raises grpc.RpcError when the stream breaks."""
+        """Yield the node's responses. Raises grpc.RpcError when the stream breaks."""
         for response in self._call:
             self._silence_s = 0.0
             yield response
 
     def note_renewal(self, heartbeat: int) -> float | None:
-        """When the heartbeat was sent, unless a later one has been answered."""
+        """Record a heartbeat's answer. Return when it was sent, or None if the answer is stale."""
         with self._lock:
             answered = self._unanswered.get(heartbeat)
             self._unanswered = {n: each for n, each in self._unanswered.items() if n > heartbeat}

@@ -1,4 +1,4 @@
-"""The news that goes with a heartbeat: of running attempts, and of the worker's processes."""
+"""What a heartbeat carries: the progress and logs of running attempts, and CPU and memory use."""
 
 import contextlib
 import time
@@ -16,7 +16,7 @@ MEASURE_EVERY_S = 2.0
 
 
 class Updates:
-    """Remembers what one listener has been told."""
+    """Remembers what one stream has sent of each attempt's notes, so that only changes are sent."""
 
     def __init__(self) -> None:
         self._told: dict[Context, int] = {}  # revisions, the least recently told first
@@ -49,13 +49,15 @@ def update_of(context: Context, notes: Notes) -> Update:
 
 
 class ResourceMeter:
+    """Measures the CPU and memory that the worker's processes use."""
+
     def __init__(self) -> None:
         self.latest: Resources | None = None
         self._cpu_s: dict[int, float] = {}
         self._measured_s = 0.0
 
     def measure(self, pids: Iterable[int], *, deadlocked: bool = False) -> None:
-        """Does nothing if it has lately."""
+        """Update `latest`, unless it was measured within the last `MEASURE_EVERY_S`."""
         if self.latest is not None and time.monotonic() < self._measured_s + MEASURE_EVERY_S:
             return
         cpu_s, memory_bytes, now_s = {}, 0, time.monotonic()

@@ -19,10 +19,10 @@ _CLOSE_S = 1.0
 
 
 class AsyncPool(Pool):
-    """Runners are asyncio tasks that outlive the handlers they await.
+    """A pool whose runners are asyncio tasks, each reused for many handlers.
 
-    A runner is replaced once a handler has left a mark on it, a context variable or a
-    cancellation, so that each handler sees what it would in an asyncio task of its own.
+    A runner is replaced once a handler has set a context variable in it or it has been cancelled,
+    so that each handler sees what it would in an asyncio task of its own.
     """
 
     def __init__(self, referee: AttemptTracker) -> None:
@@ -49,7 +49,7 @@ class AsyncPool(Pool):
         self._thread.join(_CLOSE_S)  # a handler may be blocking the loop
 
     def _run_loop(self) -> None:
-        # The runner cancels what is left on the loop, and closes it.
+        # On exit, asyncio.Runner cancels what is left on the loop, and closes it.
         with asyncio.Runner(loop_factory=lambda: self._loop):
             asyncio.set_event_loop(self._loop)
             while not self._closed:
@@ -94,7 +94,7 @@ class AsyncPool(Pool):
             await sleeper
 
     async def _empty_inbox(self, runner: asyncio.Task[None]) -> bool:
-        """Says whether the runner is still fit for use."""
+        """Run attempts until the inbox is empty. Return whether the runner can be reused."""
         inbox, referee = self.inbox, self._referee
         turn_ends_s = time.monotonic() + _TURN_S
         while inbox:

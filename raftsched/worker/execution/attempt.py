@@ -1,4 +1,4 @@
-"""A delivered task as the worker tracks it, and what every pool of runners has in common."""
+"""`Attempt`, a leased task as the worker tracks it, and `Pool`, the base of what runs one."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Attempt(Context):
 
 
 class AttemptTracker(Protocol):
-    """What a runner asks before it calls a handler, and tells afterwards."""
+    """The executor as a pool sees it. A runner calls it before and after each handler."""
 
     def begin(self, attempt: Attempt) -> bool:
         """Whether the handler may start now. Its timeout counts from here."""
@@ -82,11 +82,11 @@ class AttemptTracker(Protocol):
 
 
 class Pool(abc.ABC):
-    """Long-lived runners for one kind of handler.
+    """Long-lived runners (threads or asyncio tasks) for one kind of handler.
 
     Runners wake each other in a chain: one that takes an attempt and sees more wakes the next,
-    unless one is already waking. So handlers that block soon all have a runner, and tiny ones are
-    run back to back by the few that are awake.
+    unless one is already waking. So handlers that block soon each have a runner, while very short
+    ones are run back to back by the few runners that are awake.
     """
 
     def __init__(self, referee: AttemptTracker) -> None:
@@ -95,7 +95,7 @@ class Pool(abc.ABC):
 
     @abc.abstractmethod
     def wake(self) -> None:
-        """See to it that some runner looks at the inbox. Safe from any thread."""
+        """Make sure that some runner looks at the inbox. Safe from any thread."""
 
     @abc.abstractmethod
     def interrupt(self, attempt: Attempt) -> None:

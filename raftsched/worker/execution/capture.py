@@ -1,7 +1,7 @@
-"""Copies what a handler logs or prints into its attempt's notes. It still goes where it would.
+"""Copies what a handler logs or prints into its attempt's log, and still lets it through.
 
 Anyone who can read a task can read its log. So a log record is copied only if the program's own
-logging lets it out, and only as it is after that logging has redacted it.
+logging emits it, and only after that logging has redacted it.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from raftsched.worker.task_context import current
 _FORMAT = logging.Formatter("%(levelname)s %(name)s: %(message)s")
 _MESSAGE_FORMAT = logging.Formatter()
 
-# It logs a handler's failure, which the attempt's error holds already.
+# This logger's records are not copied, since the attempt's error already holds the failure.
 _FAILURE_LOGGER = "raftsched.worker.invoke"
 
 _lock = threading.Lock()
@@ -29,7 +29,7 @@ _users = 0
 
 
 class _Emission(NamedTuple):
-    """A log handler that lets a record out, and the record as its filters have left it."""
+    """A log handler that emits a record, and the record as that handler's filters have left it."""
 
     handler: logging.Handler
     record: logging.LogRecord
@@ -47,7 +47,7 @@ _dispatch = _Dispatch()
 
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
-    """It holds for the whole process, so the workers in one share it."""
+    """Capture output within the block. The hooks are process-wide, so users of them are counted."""
     global _users
     with _lock:
         if (_users := _users + 1) == 1:
@@ -63,12 +63,12 @@ def capturing() -> Iterator[None]:
 
 
 def skip_current_record() -> None:
-    """Lets the last log handler that a record reaches keep it out of the attempt's notes."""
+    """Keep the current record out of the attempt's log. Call it from the last log handler."""
     _dispatch.taken = []
 
 
 def _stop_in_forked_child() -> None:
-    """No one would read the child's copy, and a lock that it needs may have been left held."""
+    """Stop capturing after a fork: nobody reads the child's copy, and a lock may be held."""
     global _lock, _users
     _lock, _users = threading.Lock(), 0
     _undo.close()
@@ -78,9 +78,9 @@ os.register_at_fork(after_in_child=_stop_in_forked_child)
 
 
 def _copy_records() -> None:
-    """Watch `logging` at work, so that no filter runs twice and no configuration is changed.
+    """Patch `logging` to observe it, so that no filter runs twice and no configuration changes.
 
-    A handler of our own could not see what the others drop, and would turn `basicConfig` off.
+    A log handler of our own could not see what the others drop, and would turn `basicConfig` off.
     """
     call_handlers = logging.Logger.callHandlers  # which comes after the logger's level and filters
     apply_filters = logging.Handler.filter  # which comes after the handler's level
@@ -116,7 +116,7 @@ def _emission(handler: logging.Handler, record: logging.LogRecord, verdict: obje
 
 
 def _text_let_out(logger: logging.Logger) -> str | None:
-    """The record in our own format, unless a handler's formatter has hidden some of it."""
+    """The text to copy: the record in our format, or in a formatter's if that hid any of it."""
     emissions = _dispatch.taken
     # A file may be meant for few readers. If there is a console, only what it shows is copied.
     if any(map(_is_console, _handlers_of(logger))):
@@ -154,12 +154,12 @@ def _follow(emission: _Emission) -> Iterator[_Emission]:
 
 
 def _targets_of(handler: logging.Handler) -> list[logging.Handler] | None:
-    """The handlers of this process that it passes records on to, or None if it writes them."""
+    """The handlers to which a queue or buffer handler forwards records; None for other handlers."""
     if isinstance(handler, MemoryHandler):
         return [] if handler.target is None else [handler.target]
     if not isinstance(handler, QueueHandler):
         return None
-    # Nothing leads from a queue to its listener, but the listener's thread runs a method of it.
+    # A queue has no reference to its listener, so find the listener through its thread's target.
     methods = (getattr(thread, "_target", None) for thread in threading.enumerate())
     return [
         target
@@ -199,7 +199,7 @@ def _copy_stream(name: str) -> None:
 
 
 def _replace(owner: object, name: str, replacement: "_Tee | Callable[..., Any]") -> None:
-    """Until capturing ends. If the program has replaced it again by then, its choice stays."""
+    """Replace an attribute until capturing ends. If the program also does, its value stays."""
     original = getattr(owner, name)
 
     def restore() -> None:
@@ -211,6 +211,8 @@ def _replace(owner: object, name: str, replacement: "_Tee | Callable[..., Any]")
 
 
 class _Tee:
+    """Wraps stdout or stderr, and copies what a handler writes into its attempt's log."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 

@@ -8,12 +8,12 @@ from raftsched.worker.execution.notes import Awaited
 
 logger = logging.getLogger("raftsched.worker.deadlock")
 
-# Another worker with a free slot would have taken one of the tasks by then.
+# Wait this long first: another worker with a free slot would have taken one of the tasks by then.
 PATIENCE_S = 2.0
 
 
 class DeadlockWatch:
-    """It only reports. Another worker may yet come and run the tasks, so no handler is failed."""
+    """Reports a deadlock, but fails no handler, since another worker may yet run the tasks."""
 
     def __init__(self, worker: Worker, slots: int) -> None:
         self._worker = worker

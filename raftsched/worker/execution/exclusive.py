@@ -7,10 +7,11 @@ from raftsched.v1.task_pb2 import OUTCOME_LEASE_LOST, OUTCOME_RELEASED
 from raftsched.worker.execution.attempt import NEVER, Attempt, LeaseKey
 from raftsched.worker.execution.executor import Executor
 
-# An interrupted handler must be gone before the lease can end: allow for ticks and clock drift.
+# An interrupted handler must be gone before its lease can expire. This margin allows for the
+# worker's tick interval and for clock drift.
 _MARGIN_SHARE = 0.1
 _MIN_MARGIN_S = 0.15
-# A handler is told ahead of that by its grace period, but early in a lease it is left alone.
+# A handler is told to stop one grace period before that, but at most this share of a lease before.
 _MAX_WARNING_SHARE = 0.25
 
 
@@ -31,7 +32,7 @@ class ExclusiveGuard:
             self._held_back[attempt.key] = attempt
 
     def renew(self, keys: Iterable[LeaseKey], sent_s: float, now_s: float) -> None:
-        """Take in the answer to the heartbeat that was sent at `sent_s`."""
+        """Extend these attempts' safe time, given an answer to the heartbeat sent at `sent_s`."""
         with self._lock:
             for key in keys:
                 attempt = self._held_back.get(key) or self._let_through.get(_task_of(key))

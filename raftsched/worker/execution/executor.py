@@ -1,11 +1,11 @@
-"""Takes each attempt from its delivery to its one report: slots, priority, timeouts and stops.
+"""Tracks each attempt from delivery to its one report: slots, priorities, timeouts and stops.
 
 An attempt that has started is reported only once its handler has ended, because the report frees
 its limits and lets its retry start.
 
-The path that every task takes holds no lock, since threads that queue for a lock and for the GIL
-in turn cost more than a small task does. It rests on single operations on deques, lists and sets
-being atomic: whoever pops a thing owns it.
+The path that every task takes holds no lock, since threads that queue for a lock and then for the
+GIL cost more than a small task does. It relies on single operations on deques, lists and sets being
+atomic: the thread that pops an item owns it.
 """
 
 import logging
@@ -34,7 +34,7 @@ logger = logging.getLogger("raftsched.worker.executor")
 
 # How long a handler has to unwind after its grace period, before it counts as stuck.
 UNWIND_S = 1.0
-# A handler this quick is never late, which saves decoding its timeout.
+# A handler this quick never counts as timed out, which saves decoding its timeout.
 SHORTEST_TIMEOUT_S = 0.001
 
 _RAISED = OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY
@@ -76,19 +76,19 @@ class Executor:
         return set(self._unreported)
 
     def is_live(self, attempt: Attempt) -> bool:
-        """Whether its handler runs, or may yet."""
+        """Whether the attempt's handler is running, or may still start."""
         return attempt.key in self._unreported or attempt in self._in_slots
 
     def accept(self, attempt: Attempt) -> None:
-        """Owe a report for the attempt."""
+        """Register a delivered attempt, which must now be reported exactly once."""
         self._unreported[attempt.key] = attempt
 
     def enqueue(self, attempt: Attempt, priority: int) -> None:
-        """Line an accepted attempt up for a slot. Follow with `fill`."""
+        """Queue an accepted attempt for a slot. Call `fill` afterwards."""
         self._waiting[(priority or PRIORITY_NORMAL) - 1].append(attempt)
 
     def enqueue_retry(self, attempt: Attempt, priority: int) -> None:
-        """The same, but not beside an earlier attempt that lost its lease and still runs here."""
+        """Like `enqueue`, but wait for any earlier attempt of the task that still runs here."""
         task_id, _, tenant = attempt.key
         for earlier in self._in_slots.copy():
             if earlier.key[0] == task_id and earlier.key[2] == tenant:
@@ -106,7 +106,8 @@ class Executor:
             self._pass_slot_on(now_s, None)
 
     def begin(self, attempt: Attempt) -> bool:
-        # This marks and then looks, and `stop` does the reverse, so one of them sees the other.
+        # This sets `started_s` and then reads `stop_outcome`, and `stop` does the reverse. So
+        # without a lock, at least one of the two sees the other's write.
         attempt.started_s = now_s = time.monotonic()
         if attempt.stop_outcome or self._draining or now_s >= attempt.safe_until_s:
             return False
@@ -135,7 +136,7 @@ class Executor:
             self.stop(attempt, OUTCOME_CANCELLED)
 
     def stop(self, attempt: Attempt, outcome: Outcome.ValueType) -> None:
-        """Tell the handler to stop and begin its grace period, or see that it never starts."""
+        """Tell the handler to stop and begin its grace period, or keep it from starting."""
         with self._stop_lock:
             if not attempt.stop_outcome:
                 attempt.force_at_s = time.monotonic() + attempt.grace_s
@@ -147,7 +148,7 @@ class Executor:
             self._report(attempt, _unstarted_report(attempt))
 
     def drain(self) -> None:
-        """Start nothing more. The next tick hands back what waits."""
+        """Start nothing more. The next tick releases the waiting attempts to the cluster."""
         self._draining = True
 
     def halt(self) -> None:
@@ -157,7 +158,10 @@ class Executor:
             self.stop(attempt, OUTCOME_CANCELLED)
 
     def tick(self, now_s: float) -> None:
-        """Do what time asks for. One scan of the slots stands in for a timer on each task."""
+        """Enforce timeouts and grace periods, and release attempts that have waited too long.
+
+        One scan of the slots is used instead of a timer for each task.
+        """
         stuck = []
         for attempt in self._in_slots.copy():
             must_stop = attempt.stop_outcome or now_s - attempt.started_s > attempt.timeout_s
@@ -170,7 +174,7 @@ class Executor:
         self._release_overdue(now_s)
 
     def give_up_stuck(self) -> dict[Attempt, Report]:
-        """Leave it to the caller to send these reports, once their handlers have ended."""
+        """Return the reports of stuck attempts, for the caller to send once their handlers end."""
         return {
             attempt: as_report(attempt, _stopped_report(attempt, attempt.stop_outcome))
             for attempt in self.stuck
@@ -214,7 +218,7 @@ class Executor:
                 self.fill(now_s)
 
     def _release_overdue(self, now_s: float) -> None:
-        """Hand back what another worker could start sooner."""
+        """Release the attempts that have waited so long that another worker could start sooner."""
         cutoff_s = now_s - MAX_WAIT_S
         for line in self._waiting:
             try:

@@ -1,4 +1,4 @@
-"""The results of a task's dependencies, in the types that their handlers return."""
+"""Decodes the results of a task's dependencies into the types that their handlers return."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 def inputs_of(task: LeasedTask, handlers: Mapping[str, Handler]) -> dict[str, Any]:
-    """A result whose handler is not among these stays plain JSON."""
+    """Decode a task's inputs. A result whose handler is not in `handlers` stays plain JSON."""
     types = json.loads(task.input_types or b"{}")
     inputs = {}
     for name, data in decode_members(task.inputs or b"{}").items():

@@ -1,4 +1,7 @@
-"""The one place where a leased task becomes a call of its handler, and the call a report."""
+"""Calls a task's handler with its decoded arguments, and turns the outcome into a report.
+
+Every pool, and the test cluster, calls handlers through this module.
+"""
 
 import asyncio
 import contextlib
@@ -94,7 +97,7 @@ async def call_async(handler: Handler, context: Context) -> Ending:
 
 
 def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> Report:
-    """A report with no result."""
+    """Build a report that has no result."""
     return Report(
         tenant=task.tenant,
         task_id=task.id,
@@ -105,7 +108,7 @@ def report_of(task: LeasedTask, outcome: Outcome.ValueType, error: str = "") -> 
 
 
 def as_report(context: Context, ending: Ending) -> Report:
-    """With the attempt's log."""
+    """Turn an ending into a full report, with the attempt's log."""
     if isinstance(ending, bytes):
         result, ending = ending, report_of(context.leased, OUTCOME_SUCCEEDED)
         ending.result = result
@@ -134,7 +137,7 @@ def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     try:
         return partial(handler.function, **handler.signature.decode(members))
     except Mismatch as error:
-        # It is retried, because in a rolling deploy the next worker may have newer code.
+        # This failure is retried, because in a rolling deploy the next worker may have newer code.
         raise AttemptFailed(str(error)) from None
 
 
@@ -214,7 +217,7 @@ def _failure(context: Context, error: BaseException) -> Report:
 
 
 def _log_failure(task: LeasedTask, error: BaseException) -> None:
-    """As an ERROR with the exception, which is what error trackers listen for."""
+    """Log at ERROR level with the exception, which is what error trackers listen for."""
     # `logging` lets a filter's exception through, and the attempt must still be reported.
     with contextlib.suppress(Exception):
         cause = str(error) if isinstance(error, AttemptFailed) else _describe(error)
@@ -223,7 +226,7 @@ def _log_failure(task: LeasedTask, error: BaseException) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """The exception first, for lists that show one line, and then the handler's traceback."""
+    """Format the exception's summary first, for lists that show one line, then its traceback."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -235,7 +238,10 @@ def _describe(error: BaseException) -> str:
 
 
 def _fit(error: str) -> str:
-    """Valid UTF-8 within the limit. The middle goes: the cause and the last frames are the ends."""
+    """Cut an error to the size limit, as valid UTF-8.
+
+    The middle is dropped, since the cause is at the start and the last frames are at the end.
+    """
     text = error.encode(errors="backslashreplace")
     if len(text) > limits.MAX_ERROR_BYTES:
         half = (limits.MAX_ERROR_BYTES - len(_CUT)) // 2

@@ -1,7 +1,7 @@
-"""The process in which isolated handlers run, one at a time.
+"""The child process in which isolated handlers run, one at a time.
 
-It loads the handlers and says so. Then it answers each LeasedTask on its pipe with the messages of
-`relaying`, the last of which holds the report.
+`process_pool.py` starts it at `serve`. It loads the handlers and sends `Loaded`. Then it answers
+each LeasedTask on its pipe with the messages in `relaying.py`, the last of which holds the report.
 """
 
 import contextlib
@@ -42,7 +42,10 @@ Loader = Callable[[], Mapping[str, Handler]]
 
 @dataclasses.dataclass(frozen=True)
 class HandlerAddress:
-    """Where another process finds a handler. Pickle would refuse a name that a decorator took."""
+    """The module and name by which another process imports a handler.
+
+    The function itself cannot be pickled, because a decorator has rebound its name.
+    """
 
     module: str
     qualified_name: str
@@ -63,7 +66,10 @@ class HandlerAddress:
 
 
 def importer_of(handlers: Collection[Handler]) -> Loader:
-    """For a worker inside a program, whose main module `multiprocessing` imports beforehand."""
+    """Return a loader that imports these handlers, for a worker embedded in a program.
+
+    `multiprocessing` imports the program's main module before the loader runs.
+    """
     addresses = {each.name: _address_of(each) for each in handlers}
     app_addresses = {
         name: _address_of(other)
@@ -115,6 +121,7 @@ class _AppHandlers(UserDict[str, Handler]):
 def serve(
     pipe: Connection, load_handlers: Loader, safe_until_s: c_double, logs: WorkerLogging
 ) -> None:
+    """The child process's main function: load the handlers, then run tasks until told to exit."""
     bind_to_parent()
     relay = Relay(pipe)
     # A service manager may signal every process, but it is the worker that decides how to drain.
@@ -149,7 +156,10 @@ def _listen(
     finished: threading.Event,
     safe_until_s: c_double,
 ) -> None:
-    """Pass on tasks and cancels. End an exclusive handler in time even if the worker is frozen."""
+    """Receive tasks and cancels from the worker.
+
+    If an exclusive handler outlasts its safe time, kill this process, even if the worker is frozen.
+    """
     context = None
     message = b""
     try:

@@ -1,4 +1,7 @@
-"""What a running handler has written, and how far it says that it has got."""
+"""A running attempt's notes: its output, its progress and what it is waiting for.
+
+Heartbeats carry them to the cluster, where `explain` and `logs` show them.
+"""
 
 import threading
 from typing import NamedTuple
@@ -9,7 +12,7 @@ _MARKER_BYTES = 64
 
 
 class Transcript:
-    """The start and the end of a stream. Any thread may add to it."""
+    """A bounded buffer that keeps the start and end of some output. Any thread may add to it."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -42,7 +45,7 @@ class Awaited(NamedTuple):
 
 
 class Notes:
-    """`revision` grows with each change."""
+    """One attempt's notes. `revision` grows with each change, so heartbeats send only changes."""
 
     def __init__(self) -> None:
         self.output = Transcript(limits.MAX_LOG_BYTES - _MARKER_BYTES)

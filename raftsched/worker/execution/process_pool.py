@@ -26,7 +26,7 @@ from raftsched.worker.process.signals import STOP_SIGNALS
 
 logger = logging.getLogger("raftsched.worker.process_pool")
 
-# How often a runner passes on news to its process, and looks whether it lives.
+# How often a runner forwards a cancel or a lease renewal to its process, and checks that it lives.
 _RELAY_S = 0.025
 # How long an idle process has to run its exit hooks, which flush logs and error reports.
 _EXIT_S = 3.0
@@ -34,7 +34,7 @@ _CLOSING_S = 0.5
 
 
 class ProcessPool(ThreadPool):
-    """Each runner is a thread that borrows a process, and waits for it."""
+    """A pool whose runners are threads that each borrow a child process and wait for it."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class ProcessPool(ThreadPool):
         except OSError as error:
             return _failure(attempt, f"cannot start a process: {error}")
         try:
-            # Starting a process is slow, and is not the handler's time.
+            # Starting a process is slow, so the handler's timeout begins only once it is ready.
             if not process.wait_until_ready(attempt) or not self._referee.begin(attempt):
                 return None
             return process.run(attempt)
@@ -148,7 +148,7 @@ class _Footprint(NamedTuple):
 
 
 class _Process:
-    """The worker's end of one process. Its methods raise EOFError or OSError once that has died."""
+    """The worker's handle on one child. Its methods raise EOFError or OSError if that dies."""
 
     def __init__(self, load_handlers: isolated.Loader) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
@@ -169,7 +169,7 @@ class _Process:
         return not self._killed and self._process.is_alive()
 
     def wait_until_ready(self, attempt: Attempt) -> bool:
-        """False if the attempt was stopped first."""
+        """Wait until the process has loaded its handlers. False if the attempt is stopped first."""
         while not self._ready and not attempt.cancelled:
             if isinstance(message := self._receive(None), Loaded):
                 if message.error is not None:
@@ -189,9 +189,9 @@ class _Process:
         return Report.FromString(message.report)
 
     def leak_after(self, attempt: Attempt) -> str | None:
-        """What the process has piled up, if that is too much.
+        """Describe the memory or files that the process has leaked, if they exceed the limit.
 
-        The first task of each type does not count, since it may load what the later ones reuse.
+        The first task of each type does not count, since it may load what later ones reuse.
         """
         try:
             process = psutil.Process(self.pid)
@@ -222,7 +222,10 @@ class _Process:
             os.killpg(self.pid, signal.SIGKILL)
 
     def wait_for_exit(self) -> int:
-        """Its pipe closes just before it exits, and a kill then would hide its exit code."""
+        """Return the exit code of a process whose pipe has closed.
+
+        The pipe closes just before the exit, so wait briefly: a kill would hide the real code.
+        """
         self._process.join(0 if self._killed else _CLOSING_S)
         self.kill()
         self._process.join()
@@ -230,7 +233,7 @@ class _Process:
         return self._process.exitcode
 
     def retire(self) -> threading.Thread:
-        """Let an idle process exit in good order. The thread ends when the process has."""
+        """Ask an idle process to exit cleanly. The returned thread ends when the process has."""
         thread = threading.Thread(target=self._see_out, name="raftsched-retire", daemon=False)
         thread.start()
         return thread

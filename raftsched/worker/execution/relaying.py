@@ -1,4 +1,4 @@
-"""What an isolated process tells its worker: a handler's output, progress and log records."""
+"""The messages in which an isolated process sends its worker output, progress and log records."""
 
 import contextlib
 import contextvars
@@ -16,18 +16,18 @@ from raftsched.worker.execution.notes import Awaited, Notes
 from raftsched.worker.task_context import Context, current
 
 _BATCH_S = 0.1
-# This many writes in each such period are sent at once, so that a crash loses none of them.
+# The first writes in each batch period are sent at once, so that a crash loses none of them.
 _PROMPT_WRITES = 100
 
 
 class Loaded(NamedTuple):
-    """The first word of a process. After one with an error, the process ends."""
+    """A process's first message. If it has an error, the process then exits."""
 
     error: str | None = None
 
 
 class Ended(NamedTuple):
-    """The last word on an attempt: its serialized Report."""
+    """The last message about an attempt, with its serialized Report."""
 
     report: bytes
 
@@ -83,7 +83,7 @@ Message = Loaded | Ended | Output | ProgressUpdate | Waiting | Record
 
 
 class Relay(Notes):
-    """The process's end of the pipe. It stands in for the notes of the attempt that is running."""
+    """The child's end of the pipe. It acts as the running attempt's notes, and forwards changes."""
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__()
@@ -161,10 +161,11 @@ class WorkerLogging(NamedTuple):
         return cls(levels, logging.root.manager.disable, bool(logging.root.handlers))
 
     def apply(self, relay: Relay) -> None:
-        """Call this after the imports.
+        """Copy the worker's logging setup to this process. Call this after the imports.
 
         A script often sets logging up under `if __name__ == "__main__":`, which this process does
-        not run. Its records then go to the worker, to meet the same filters and formats as any.
+        not run. Its records are then forwarded to the worker, and pass through the filters and
+        formatters there.
         """
         for name, level in self.levels.items():
             logging.getLogger(name).setLevel(level)
@@ -197,7 +198,7 @@ class _Forwarder(logging.Handler):
 
 
 def _pickled(record: logging.LogRecord) -> bytes:
-    """Its fields as they are, where they can be pickled, since a filter may look at any of them."""
+    """Pickle a record's fields, unchanged where possible, since a filter may read any of them."""
     fields = vars(record).copy()
     if not _survives_pickling((record.msg, record.args)):
         fields.update(msg=record.getMessage(), args=None)

@@ -10,7 +10,7 @@ from raftsched.worker.execution.invoke import Ending
 
 
 class ReservingExecutor(Executor):
-    """Two counts have to agree here, so it takes the lock that `Executor` does without."""
+    """Unlike `Executor` it takes a lock, since free slots and non-critical tasks are two counts."""
 
     def __init__(
         self,

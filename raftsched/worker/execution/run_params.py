@@ -1,4 +1,4 @@
-"""Which of a workflow run's parameters become arguments of a step's handler."""
+"""Decides which of a workflow run's parameters become arguments of a step's handler."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -16,7 +16,7 @@ _VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
 def with_params(
     handler: Handler, payload: Mapping[str, msgspec.Raw], params: Mapping[str, msgspec.Raw]
 ) -> dict[str, msgspec.Raw]:
-    """The members of the step's payload, and the parameters that fill in what it lacks."""
+    """Return the step's payload, plus the run's parameters for the arguments that it lacks."""
     members = {name: each for name, each in params.items() if handler.takes(name)} | dict(payload)
     _refuse_misspelling(handler, members, params)
     return members

@@ -11,7 +11,7 @@ logger = logging.getLogger("raftsched.worker.thread_pool")
 
 
 class ThreadPool(Pool):
-    """Threads are made as needed. They are daemons, since a stuck handler may never return."""
+    """Starts threads as needed. They are daemons, since a stuck handler may never return."""
 
     def __init__(self, referee: AttemptTracker) -> None:
         super().__init__(referee)
@@ -29,7 +29,7 @@ class ThreadPool(Pool):
             self._add_thread()
 
     def interrupt(self, attempt: Attempt) -> None:
-        """Python cannot stop a thread."""
+        """Do nothing, since Python cannot stop a thread."""
 
     def close(self) -> None:
         self._closed = True

@@ -1,1 +1,5 @@
-"""The worker as a process: its signals, its children, and its replacement."""
+"""The worker as an operating system process.
+
+`signals.py` catches the stop signals, `supervisor.py` runs several worker processes, and
+`replacing.py` restarts a process whose handler is stuck.
+"""

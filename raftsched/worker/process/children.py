@@ -1,4 +1,4 @@
-"""What the processes that a worker spawns have in common."""
+"""Helpers for the processes that a worker spawns: dying with the parent, and describing exits."""
 
 import fcntl
 import multiprocessing
@@ -17,7 +17,7 @@ def bind_to_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     if sys.platform == "linux":
-        # The kernel signals when the parent's end of this pipe closes, whoever has the GIL.
+        # The kernel sends SIGKILL when the parent's end of this pipe closes, whoever holds the GIL.
         lifeline = parent.sentinel
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)

@@ -28,7 +28,10 @@ logger = logging.getLogger("raftsched.worker.replacing")
 
 
 class OwnProcess:
-    """The process of `raftctl worker run`. Make it before the app is imported."""
+    """Restarts or ends the process of `raftctl worker run`.
+
+    Make it before the app is imported, so that it records the original directory and environment.
+    """
 
     def __init__(self) -> None:
         unblock_stop_signals()
@@ -41,7 +44,10 @@ class OwnProcess:
             threading.Thread(target=child.wait, name="raftsched-reaper", daemon=True).start()
 
     def replace(self, signals: list[int]) -> NoReturn:
-        """Run the same command afresh. The pid stays, so a service manager notices nothing."""
+        """Exec the same command, or exit if a stop signal has been added to `signals`.
+
+        The pid stays the same, so a service manager notices nothing.
+        """
         self._leave()
         os.chdir(self._directory)
         block_stop_signals()
@@ -50,7 +56,7 @@ class OwnProcess:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
 
     def exit(self) -> NoReturn:
-        """An ordinary exit would wait for any thread or process that the handler has started."""
+        """Exit at once. A normal exit would wait for a handler's threads and processes."""
         self._leave()
         os._exit(0)
 
@@ -59,8 +65,8 @@ class OwnProcess:
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        # What the handler has started would otherwise run beside its retry. A process with a
-        # session of its own, as the keeper has, is meant to outlive this one.
+        # Kill what the handler started, which would otherwise run beside its retry. A process in a
+        # session of its own, such as the heartbeat process, is meant to outlive this one.
         for child in psutil.Process().children():
             if child not in self._inherited:
                 _kill_within_session(child)
@@ -85,14 +91,14 @@ class ReplaceableWorker(Worker):
         self._exit_if_stuck(process)
 
     def run_supervised(self, process: OwnProcess) -> None:
-        """The supervisor starts the next process, and kills this one after a second signal."""
+        """Run under `supervise`, which starts the next process and handles a second signal."""
         # A service manager's signal comes here twice, directly and passed on. Both mean drain.
         with catching_stop_signals() as signals:
             self._serve_until(signals, should_halt=lambda: False)
             self._exit_if_stuck(process)
 
     def _serve_until(self, signals: list[int], should_halt: Callable[[], bool]) -> None:
-        """With no signal, this returns only because a stuck handler has begun a drain."""
+        """Serve until a signal comes, or until a stuck handler has caused a drain."""
         try:
             self._serve(lambda: bool(signals), should_halt, self._load_handlers, replaceable=True)
         except OutcomeUnknown as error:

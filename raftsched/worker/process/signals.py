@@ -1,4 +1,4 @@
-"""The signals that stop a worker, and how they are kept from the processes that it forks."""
+"""Catches the signals that stop a worker, and restores their usual effect in forked children."""
 
 import contextlib
 import os
@@ -41,7 +41,7 @@ def was_terminated() -> bool:
 
 
 def is_repeated(received: list[int]) -> bool:
-    """Whether someone has asked twice. A closing terminal sends SIGHUP twice by itself."""
+    """Whether a second stop signal came. SIGHUP is not counted: a closing terminal sends two."""
     return sum(signum != signal.SIGHUP for signum in received) > 1
 
 
@@ -87,7 +87,7 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    """A handler's forked child must die of SIGTERM: `multiprocessing.Pool` waits until it has."""
+    """Let a handler's forked child die of SIGTERM, which `multiprocessing.Pool` relies on."""
     _restore_handlers()
     if current.get(None) is not None:
         # A program that embeds a worker may catch SIGTERM too, as a web server does. Through the

@@ -22,7 +22,7 @@ _RESTART_INTERVAL_S = 1.0
 
 
 def supervise(make_workers: Sequence[Callable[[], ReplaceableWorker]]) -> None:
-    """Like `Worker.run`, with a process for each of these, which must be picklable."""
+    """Like `Worker.run`, with one process for each factory. The factories must be picklable."""
     members: list[_Member] = []
     with catching_stop_signals() as signals:
         try:
@@ -58,7 +58,7 @@ class _Member:
         self.started_s = time.monotonic()
 
     def read_failure(self) -> RaftschedError | None:
-        """The error that ended its worker, which a restart would only meet again."""
+        """The error that ended the worker, if any. A restart would only meet it again."""
         if not self._failures.closed and self._failures.poll():
             with self._failures:
                 try:
