@@ -26,7 +26,7 @@ class Settings:
     tenant: str = limits.DEFAULT_TENANT
     token: str | None = field(default=None, repr=False)
     tls_ca: str | None = None  # a file of authorities; with one, connections use TLS
-    operator_cert: str | None = None  # a directory, which takes the place of both of those
+    operator_cert: str | None = None  # a directory, which replaces `token` and `tls_ca`
 
     @classmethod
     def resolve(

@@ -31,8 +31,8 @@ class VirtualNetwork:
         listener, loop = self.listeners.get(peer_address), running_loop()
         if listener is None or route in self.blocked or loop.is_frozen(peer_address):
             raise Unavailable("no answer")
-        inlet = loop.within(peer_address, listener.accept, greeting)
-        link = _Link(self, loop, route, inlet, listener.greeting())
+        receiver = loop.within(peer_address, listener.accept, greeting)
+        link = _Link(self, loop, route, receiver, listener.greeting())
         self.links[link] = None
         return link
 
@@ -62,7 +62,7 @@ class VirtualNetwork:
             if link.route[0] == address:
                 link.close()
             elif link.route[1] == address:
-                link.inlet = None
+                link.receiver = None
                 if link.route not in self.blocked:
                     link.break_off()
 
@@ -72,7 +72,7 @@ class _Link:
     network: VirtualNetwork
     loop: VirtualLoop
     route: tuple[str, str]
-    inlet: LinkReceiver | None
+    receiver: LinkReceiver | None
     greeting: Greeting
 
     def __post_init__(self) -> None:
@@ -93,9 +93,9 @@ class _Link:
         self._is_open = False
         self._frames.clear()
         self.network.links.pop(self, None)
-        if self.inlet is not None:
-            inlet, self.inlet = self.inlet, None
-            self._at_target(inlet.close)
+        if self.receiver is not None:
+            receiver, self.receiver = self.receiver, None
+            self._at_target(receiver.close)
 
     def deliver(self) -> None:
         self._at_target(self._deliver)
@@ -112,11 +112,11 @@ class _Link:
         now = self.loop.time() + 1e-6
         while self._frames and self._frames[0][0] <= now and self.route not in self.network.blocked:
             frame = self._frames.popleft()[1]
-            if frame is None or self.inlet is None:
+            if frame is None or self.receiver is None:
                 self.break_off()
                 return
             try:
-                self.inlet.receive(frame)
+                self.receiver.receive(frame)
             except RaftschedError:
                 self.break_off()
 

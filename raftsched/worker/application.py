@@ -51,7 +51,7 @@ def module_name(module_globals: Mapping[str, Any]) -> str:
     return Path(module_globals.get("__file__") or "__main__").stem
 
 
-def is_left_out(name: str) -> bool:
+def exists_unimported(name: str) -> bool:
     """Whether the module exists but this process has not imported it. Nothing is imported."""
     if name in sys.modules or name == module_name(vars(sys.modules["__main__"])):
         return False

@@ -33,7 +33,7 @@ from raftsched.errors import (
     VersionConflict,
 )
 from raftsched.v1 import app_service_pb2 as pb
-from raftsched.worker.application import Application, is_left_out
+from raftsched.worker.application import Application, exists_unimported
 from raftsched.worker.handler import Handler
 
 TRY_S = 3
@@ -154,14 +154,14 @@ class Release:
         before, self._state = self._state, self._send()
         if self._state in _SUPERSEDED:
             self._has_put = False
-            is_news = self._state == pb.RELEASE_STATE_LEFT_BEHIND or not before
-            if is_news and self._state != before:
+            should_log = self._state == pb.RELEASE_STATE_LEFT_BEHIND or not before
+            if should_log and self._state != before:
                 _log.warning(_SUPERSEDED[self._state], self._name)
             return
         if not self._has_put:
             _put(self._client, self._workflows(), self._schedules())
             if self._state != pb.RELEASE_STATE_CURRENT:
-                self._revive_retired()
+                self._resume_retired()
             self._has_put = True
         if self._state == pb.RELEASE_STATE_FINISHING:
             self._finish_rollout()
@@ -227,12 +227,12 @@ class Release:
             workflow.source = self._source("workflow", workflow.name)
             yield workflow
 
-    def _revive_retired(self) -> None:
+    def _resume_retired(self) -> None:
         for name in self._app.schedules:
             with suppress(NotFound, VersionConflict):
-                self._revive(self._client.get_schedule(name))
+                self._resume_if_retired(self._client.get_schedule(name))
 
-    def _revive(self, schedule: Schedule) -> None:
+    def _resume_if_retired(self, schedule: Schedule) -> None:
         """Resume a schedule that a deploy retired, but not one that a person paused."""
         if (schedule.pause_reason or "").startswith(_RETIRED):
             self._client.resume_schedule(schedule.name, expected_version=schedule.version)
@@ -256,7 +256,7 @@ class Release:
         for name, schedule in schedules.items():
             with suppress(NotFound, VersionConflict):
                 if name in app.schedules:
-                    self._revive(schedule)
+                    self._resume_if_retired(schedule)
                 elif schedule.state == "ACTIVE" and _was_removed(
                     schedule.definition.options["source"]
                 ):
@@ -278,7 +278,7 @@ def _was_removed(source: str | None) -> bool:
     names no app, nothing is known, and the answer is also no.
     """
     owner, _, module = (source or "").partition(" ")
-    return owner != _DECLARED and not (module and is_left_out(unquote(module)))
+    return owner != _DECLARED and not (module and exists_unimported(unquote(module)))
 
 
 def _put(

@@ -17,7 +17,7 @@ from raftsched.worker.connection.heartbeat_process import HeartbeatProcess, Hear
 from raftsched.worker.connection.link import Link
 from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.connection.prefetch import Prefetch
-from raftsched.worker.connection.stream import PATIENCE_S, Stream
+from raftsched.worker.connection.stream import SILENCE_TIMEOUT_S, Stream
 from raftsched.worker.connection.updates import ResourceMeter, update_of
 from raftsched.worker.execution.async_pool import AsyncPool
 from raftsched.worker.execution.attempt import NEVER, Attempt, Pool, seconds
@@ -102,8 +102,8 @@ class WorkerSession:
             self._serve_metrics(cleanup)
             cleanup.enter_context(capturing())
             self.resources.measure(self._pids())
-            self._keeper = HeartbeatProcess(self._keeper_orders())
-            cleanup.callback(self._keeper.close)
+            self._heartbeat_process = HeartbeatProcess(self._heartbeat_settings())
+            cleanup.callback(self._heartbeat_process.close)
             self._open_pools(cleanup)
             cleanup.callback(self._executor.halt)
             self._link.open()
@@ -139,7 +139,7 @@ class WorkerSession:
     def receive(self, stream: Stream, response: WorkResponse) -> None:
         now_s = time.monotonic()
         if response.renewals or stream.confirmed_capacity is None:
-            self._keeper.pulse()
+            self._heartbeat_process.pulse()
         if response.tasks and self._accept(response.tasks, now_s):
             stream.beat_now()
         for revocation in response.revocations:
@@ -223,7 +223,7 @@ class WorkerSession:
         """Pass stuck attempts to the heartbeat process, to report once their handlers are gone."""
         if reports := self._executor.give_up_stuck():
             updates = [update_of(attempt, attempt.open_notes()) for attempt in reports]
-            self._keeper.hand_over(
+            self._heartbeat_process.hand_over(
                 WorkRequest(reports=reports.values(), updates=updates),
                 is_running=lambda: any(map(self._executor.is_live, reports)),
             )
@@ -246,7 +246,7 @@ class WorkerSession:
         if (stream is None or stream.confirmed_capacity == _DRAINED) and not unacknowledged:
             return True
         self._idle_since_s = min(self._idle_since_s, now_s)
-        wait_s = max(self._lease_s, MIN_RECEIPT_WAIT_S) if unacknowledged else PATIENCE_S
+        wait_s = max(self._lease_s, MIN_RECEIPT_WAIT_S) if unacknowledged else SILENCE_TIMEOUT_S
         if now_s < self._idle_since_s + wait_s:
             return False
         if unacknowledged:
@@ -295,7 +295,7 @@ class WorkerSession:
             "ready": bool(stream and stream.confirmed_capacity and not self._draining),
         }
 
-    def _keeper_orders(self) -> HeartbeatSettings:
+    def _heartbeat_settings(self) -> HeartbeatSettings:
         return HeartbeatSettings(
             worker_pid=os.getpid(),
             endpoints=list(self._settings.endpoints),

@@ -50,7 +50,7 @@ class Context:
     def __init__(self, leased: LeasedTask) -> None:
         self.leased = leased
         self.handler: Handler | None = None  # set when it is called
-        self.notes: Notes | None = None  # until the handler has anything to say
+        self.notes: Notes | None = None  # made on first use, by `open_notes`
         self._cancelled = False
         self._listeners: tuple[Callable[[], object], ...] = ()
 

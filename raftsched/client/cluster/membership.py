@@ -105,7 +105,7 @@ class MembershipOperations(ClusterOperations):
                 return f"{left} groups are still moving"
             return f"node {plan.removes} is still a member" if plan.removes else ""
 
-        return self._wait_out(obstacle, timeout, watcher)
+        return self._wait_until_clear(obstacle, timeout, watcher)
 
     def wait_until_settled(
         self, timeout: Seconds | None = None, *, nodes: int = 0, watcher: Watcher | None = None
@@ -115,13 +115,13 @@ class MembershipOperations(ClusterOperations):
         That is when no replica is moving, every node is ready, and there are at least `nodes`
         nodes. `watcher` is called with each status that is polled meanwhile.
         """
-        return self._wait_out(lambda status: _unsettled(status, nodes), timeout, watcher)
+        return self._wait_until_clear(lambda status: _unsettled(status, nodes), timeout, watcher)
 
     def _plan(self, name: str, request: Any, removes: str | None = None) -> Steps[MovePlan]:
         call = self._nodes.read if request.dry_run else self._nodes.write
         return MovePlan.of((yield from call(_MEMBERSHIP + name, request)).plan, removes)
 
-    def _wait_out(
+    def _wait_until_clear(
         self,
         obstacle: Callable[[ClusterStatus], str],
         timeout: Seconds | None,

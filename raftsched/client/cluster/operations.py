@@ -36,7 +36,9 @@ class ClusterOperations:
     ) -> Steps[ClusterStatus]:
         """Form the cluster unless it exists, and return once every Raft group has a leader."""
         request = cluster_api.InitClusterRequest(partitions=partitions or 0, replicas=replicas or 0)
-        return ClusterStatus.of((yield from self._elect("InitCluster", request)).status)
+        return ClusterStatus.of(
+            (yield from self._write_with_election("InitCluster", request)).status
+        )
 
     def verify_cluster(self, timeout: Seconds = VERIFY_TIMEOUT_S) -> Steps[Verification]:
         """Check that the replicas of each Raft group hold the same state.
@@ -57,7 +59,7 @@ class ClusterOperations:
     def transfer_leadership(self, partition: int, node_id: str) -> Steps[None]:
         """Make the node the partition's leader, and return once it is."""
         request = cluster_api.TransferLeadershipRequest(partition=partition, node_id=node_id)
-        yield from self._elect("TransferLeadership", request)
+        yield from self._write_with_election("TransferLeadership", request)
 
     def workers(self) -> Steps[list[WorkerStatus]]:
         """Return the tenant's connected workers."""
@@ -75,7 +77,7 @@ class ClusterOperations:
             pages(self._nodes, method, request, lambda page: map(QueueStatus.of, page.queues))
         )
 
-    def _elect(self, name: str, request: Any) -> Steps[Any]:
+    def _write_with_election(self, name: str, request: Any) -> Steps[Any]:
         hold_s = min(ELECTION_HOLD_S, self._nodes.timeout_s)
         tries = Tries(self._nodes, self._nodes.timeout_s + hold_s, hold_s)
         return self._nodes.write(_CLUSTER + name, request, tries)

@@ -70,7 +70,7 @@ class RecoveryOperations:
     def plan_recovery(self) -> Steps[RecoveryPlan]:
         """Return what `recover_cluster` would give up. This changes nothing and needs no quorum."""
         request = api.RecoverClusterRequest(dry_run=True)
-        return RecoveryPlan.of((yield from self._nodes.read(_RECOVER, request, self._patiently())))
+        return RecoveryPlan.of((yield from self._nodes.read(_RECOVER, request, self._slow_tries())))
 
     def recover_cluster(self, plan: RecoveryPlan) -> Steps[None]:
         """Shut the plan's lost nodes out for good, and restart its groups from what is left.
@@ -82,7 +82,7 @@ class RecoveryOperations:
             lost_node_ids=[node.id for node in plan.lost_nodes],
             lost_groups=[group.id for group in plan.lost_groups],
         )
-        yield from self._nodes.write(_RECOVER, request, self._patiently())
+        yield from self._nodes.write(_RECOVER, request, self._slow_tries())
 
-    def _patiently(self) -> Tries:
+    def _slow_tries(self) -> Tries:
         return Tries(self._nodes, self._nodes.timeout_s + RECOVER_HOLD_S, RECOVER_HOLD_S)

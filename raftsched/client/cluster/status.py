@@ -96,8 +96,8 @@ class ClusterPolicy:
 
     @classmethod
     def of(cls, policy: cluster_service_pb2.ClusterPolicy) -> Self:
-        patience = policy.replace_dead_after.ToTimedelta() or None
-        return cls(policy.replicas, policy.auto_rebalance, patience, policy.move_bytes_per_second)
+        dead_after = policy.replace_dead_after.ToTimedelta() or None
+        return cls(policy.replicas, policy.auto_rebalance, dead_after, policy.move_bytes_per_second)
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,11 +168,13 @@ class TaskOperations:
     ) -> Steps[builtins.list[str]]:
         """Run dead letters again, and return their ids. A BatchError lists any refused ones."""
         kind = partial(dead_letter_api.ReplayDeadLettersRequest, force=force)
-        return self._settle("ReplayDeadLetters", kind, ids)
+        return self._change_dead_letters("ReplayDeadLetters", kind, ids)
 
     def purge_dead_letters(self, ids: Iterable[Id]) -> Steps[builtins.list[str]]:
         """Delete dead letters, and return their ids. A BatchError lists any refused ones."""
-        return self._settle("PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids)
+        return self._change_dead_letters(
+            "PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids
+        )
 
     def _new_batch(self) -> Batch:
         return Batch(self._tenant, submitter(), self.task_types)
@@ -194,7 +196,9 @@ class TaskOperations:
         request.request_id, request.expected_version = new_id(), version or 0
         return StoredTask((yield from self._nodes.write(_TASKS + name, request)).task)
 
-    def _settle(self, name: str, kind: Any, ids: Iterable[Id]) -> Steps[builtins.list[str]]:
+    def _change_dead_letters(
+        self, name: str, kind: Any, ids: Iterable[Id]
+    ) -> Steps[builtins.list[str]]:
         outcomes: list[Any] = []
         for chunk in _chunks(ids, IDS_PER_WRITE):
             request = kind(tenant=self._tenant, ids=chunk, request_id=new_id())

@@ -14,7 +14,7 @@ from raftsched.errors import InvalidArgument, Unavailable
 CALLS_IN_FLIGHT = 4
 
 
-class _Stretch:
+class _Chunk:
     """Consecutive items of the input: one batch, and the invalid items that were left out of it."""
 
     def __init__(self, batch: Batch, start: int) -> None:
@@ -69,28 +69,28 @@ def submit_each(
     still submitted and their outcomes yielded.
     """
     remaining = iter(tasks)
-    in_flight: deque[_Stretch] = deque()
+    in_flight: deque[_Chunk] = deque()
     taken = 0
     lost_cluster = False
     fault: Exception | None = None
     while fault is None and not lost_cluster:
-        stretch = _Stretch(new_batch(), taken)
+        chunk = _Chunk(new_batch(), taken)
         try:
-            stretch.fill(remaining)
+            chunk.fill(remaining)
         except Exception as error:
             fault = error
-        if not len(stretch):
+        if not len(chunk):
             break
-        taken += len(stretch)
+        taken += len(chunk)
         # Tasks that name the same id must take effect in order, so their calls cannot overlap.
-        chosen_ids = stretch.batch.chosen_ids
+        chosen_ids = chunk.batch.chosen_ids
         while any(not chosen_ids.isdisjoint(other.batch.chosen_ids) for other in in_flight):
             yield in_flight[0].outcomes()
             lost_cluster |= in_flight.popleft().lost_cluster
-        if stretch.batch.count:
-            run_in_background(stretch.batch.send(Tries(nodes)))
-        in_flight.append(stretch)
-        yield _give_way()
+        if chunk.batch.count:
+            run_in_background(chunk.batch.send(Tries(nodes)))
+        in_flight.append(chunk)
+        yield _yield_to_loop()
         if len(in_flight) == CALLS_IN_FLIGHT:
             yield in_flight[0].outcomes()
             lost_cluster |= in_flight.popleft().lost_cluster
@@ -100,7 +100,7 @@ def submit_each(
         raise fault
 
 
-def _give_way() -> Steps[list[Task | Refusal]]:
+def _yield_to_loop() -> Steps[list[Task | Refusal]]:
     """An empty page, which gives an event loop its turn between two batches."""
     yield 0.0
     return []

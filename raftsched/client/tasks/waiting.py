@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from raftsched.client.tasks import caller
 from raftsched.client.tasks.records import StoredTask, Task
-from raftsched.client.transport.failover import FIRST_PATIENCE_S, Nodes, Tries
+from raftsched.client.transport.failover import FIRST_SEND_TIMEOUT_S, Nodes, Tries
 from raftsched.client.transport.steps import Steps
 from raftsched.client.values.times import set_duration
 from raftsched.errors import Unavailable
@@ -68,7 +68,7 @@ def _poll(
         started = time.monotonic()
         hold_s = min(poll_s, remaining_s)
         set_duration(request.wait, hold_s, "timeout")
-        call_s = min(hold_s + nodes.timeout_s, remaining_s + FIRST_PATIENCE_S)
+        call_s = min(hold_s + nodes.timeout_s, remaining_s + FIRST_SEND_TIMEOUT_S)
         try:
             response = yield from nodes.read(
                 "/raftsched.v1.TaskService/WaitTask", request, Tries(nodes, call_s, hold_s)

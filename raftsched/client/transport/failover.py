@@ -11,7 +11,7 @@ from raftsched.client.transport.base import Transport
 from raftsched.client.transport.steps import Steps, result_of
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 
-FIRST_PATIENCE_S = 2.0
+FIRST_SEND_TIMEOUT_S = 2.0
 FIRST_PAUSE_S = 0.02
 LONGEST_PAUSE_S = 0.5
 # With less time than this a send could only turn a clear failure into an unknown outcome.
@@ -67,7 +67,7 @@ class Tries:
         self._deadline = time.monotonic() + timeout_s
         self._hold_s = hold_s
         # A silent node gets only its share of the time, so that the others are tried too.
-        self._patience_s = min(FIRST_PATIENCE_S, timeout_s / len(nodes.transports))
+        self._send_timeout_s = min(FIRST_SEND_TIMEOUT_S, timeout_s / len(nodes.transports))
         self._pause_s = FIRST_PAUSE_S
         self._node = nodes.current
         self._failures = 0
@@ -83,7 +83,7 @@ class Tries:
             raise Unavailable("the time ran out before the call could be sent")
         if not self._failures:
             self._node = self._nodes.current
-        timeout_s = min(self._hold_s + self._patience_s, self.remaining_s)
+        timeout_s = min(self._hold_s + self._send_timeout_s, self.remaining_s)
         transport = self._nodes.transports[self._node]
         return (yield from result_of(transport.send(method, request, timeout_s)))
 
@@ -102,7 +102,7 @@ class Tries:
             # Every node has failed, so the cluster is electing or overloaded. Back off.
             pause_s = self._pause_s * random.uniform(0.5, 1)
             self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
-            self._patience_s = min(2 * self._patience_s, self._longest_patience_s)
+            self._send_timeout_s = min(2 * self._send_timeout_s, self._longest_send_timeout_s)
         if self._nodes.closed or self.remaining_s < pause_s + SHORTEST_SEND_S:
             return False
         if pause_s:
@@ -110,8 +110,8 @@ class Tries:
         return True
 
     @property
-    def _longest_patience_s(self) -> float:
-        return max(self._patience_s, self.remaining_s / (len(self._nodes.transports) + 1))
+    def _longest_send_timeout_s(self) -> float:
+        return max(self._send_timeout_s, self.remaining_s / (len(self._nodes.transports) + 1))
 
 
 def given_up(last: RaftschedError, in_doubt: bool) -> Unavailable:

@@ -262,7 +262,7 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _places(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
+def _keyed_parts(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
     """Yield each part of `value`, with the index or key of that part in its JSON form `plain`."""
     if isinstance(plain, list) and isinstance(value, list | tuple):
         yield from zip(value, range(len(plain)), strict=False)
@@ -271,7 +271,7 @@ def _places(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
         keys = value if value.keys() == plain.keys() else plain
         yield from zip(value.values(), keys, strict=False)
     elif payloads.is_model(type(value)) and value.__pydantic_root_model__:
-        yield from _places(value.root, plain)
+        yield from _keyed_parts(value.root, plain)
     elif isinstance(plain, dict) and (fields := _fields_of(value)):
         for name, each in fields.items():
             if (key := _key_of(value, name, plain)) in plain:
@@ -287,7 +287,7 @@ def _key_of(value: Any, name: str, plain: dict[str, Any]) -> str:
 
 def _pairs(value: Any, plain: Any) -> Iterator[tuple[Any, Any]]:
     """Each part of a value, with the part of its JSON that stands for it."""
-    return ((part, plain[place]) for part, place in _places(value, plain))
+    return ((part, plain[place]) for part, place in _keyed_parts(value, plain))
 
 
 def _sort_sets(value: Any, plain: Any) -> bool:
@@ -343,7 +343,7 @@ def _quote_shortened_decimals(sent: Any, value: Any) -> bool:
     Return whether there was any.
     """
     found = False
-    for part, place in _places(value, sent):
+    for part, place in _keyed_parts(value, sent):
         if not (isinstance(part, Decimal) and isinstance(number := sent[place], Decimal)):
             found |= _quote_shortened_decimals(sent[place], part)
         elif str(part) != str(number):

@@ -109,9 +109,9 @@ def step_message(step: Step, known: TaskTypes = NO_TASK_TYPES) -> pb.Step:
             depends_on=[name_of(name, "each of depends_on") for name in step.depends_on],
             rule=pb.StepRule.Value(wire_name(member_of(StepRule, step.rule, "rule"))),
         )
-        if strangers := step.options.keys() - RunOptions.__optional_keys__:
+        if unknown := step.options.keys() - RunOptions.__optional_keys__:
             names = ", ".join(StepOptions.__annotations__)
-            raise InvalidArgument(f"there is no option {min(strangers)!r}; the options are {names}")
+            raise InvalidArgument(f"there is no option {min(unknown)!r}; the options are {names}")
         task = checked_template(step.declared or step.type, step.payload, step.options, known)
         if step.delay is not None:
             set_duration(message.delay, step.delay, "delay")

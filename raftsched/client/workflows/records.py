@@ -40,7 +40,7 @@ class WorkflowRun:
 
     task: Task
     definition: NewWorkflow  # as the run began with it, without payloads and options
-    steps: dict[str, Task]  # by name, in the definition's order; a large run's come bit by bit
+    steps: dict[str, Task]  # by name, in the definition's order; a large run adds them gradually
 
 
 @dataclass(frozen=True, slots=True)

@@ -98,7 +98,7 @@ class HttpHandler:
         url, request = call.url.strip(), _request_of(call)
         origin, target = self._hosts.locate(url)
         for _ in range(1 + limits.MAX_REDIRECTS):
-            answer = self._exchange(origin, target, request, context())
+            answer = self._send_request(origin, target, request, context())
             if answer.status not in _REDIRECTS or "Location" not in answer.headers:
                 return _result_of(origin, answer)
             previous = origin
@@ -112,7 +112,7 @@ class HttpHandler:
             request = _redirected(request, answer.status, same_origin=origin == previous)
         raise refusal(f"there were more than {limits.MAX_REDIRECTS} redirects")
 
-    def _exchange(
+    def _send_request(
         self, origin: Origin, target: str, request: _Request, attempt: Context
     ) -> _Answer:
         connection = (
@@ -125,9 +125,9 @@ class HttpHandler:
         encoded = {name: value.encode() for name, value in headers.items()}
         try:
             connection.connect()
-            line = connection.sock
-            line.settimeout(None)  # the task's timeout cancels the attempt
-            with attempt.on_cancel(lambda: _hang_up(line)):
+            sock = connection.sock
+            sock.settimeout(None)  # the task's timeout cancels the attempt
+            with attempt.on_cancel(lambda: _hang_up(sock)):
                 if attempt.cancelled:
                     raise AttemptFailed("the request was cancelled")
                 connection.request(request.method, target, request.body, encoded)
@@ -216,7 +216,7 @@ def _retry_after(header: str) -> timedelta | None:
     return timedelta(seconds=min(max(wait_s, 0), limits.MAX_RETRY_AFTER_US / limits.SECOND_US))
 
 
-def _hang_up(line: socket.socket) -> None:
+def _hang_up(sock: socket.socket) -> None:
     """Wake the thread that waits on the socket, without touching its TLS state."""
     with contextlib.suppress(OSError):
-        socket.socket.shutdown(line, socket.SHUT_RDWR)
+        socket.socket.shutdown(sock, socket.SHUT_RDWR)

@@ -51,8 +51,8 @@ class HeartbeatSettings:
 class HeartbeatProcess:
     """The worker's handle on the heartbeat process. It restarts that process if it dies."""
 
-    def __init__(self, orders: HeartbeatSettings) -> None:
-        self._orders = orders
+    def __init__(self, config: HeartbeatSettings) -> None:
+        self._config = config
         self._is_handed_over = False
         self._lock = threading.RLock()  # so that no pulse lands in the middle of a handover
         self._spawn()
@@ -65,7 +65,7 @@ class HeartbeatProcess:
             try:
                 os.write(self._pulses, b".")
             except BlockingIOError:
-                pass  # it has plenty to read
+                pass  # The pipe is full of unread pulses.
             except BrokenPipeError:
                 self.close()
                 self._spawn()
@@ -76,7 +76,7 @@ class HeartbeatProcess:
         The heartbeat process sends their updates while they run here, and then their reports.
         """
         with self._lock:
-            self.pulse()  # This replaces a keeper that has died.
+            self.pulse()  # This restarts the process if it has died.
             self._is_handed_over = True
         os.set_blocking(self._pulses, True)
         with open(self._pulses, "wb", closefd=False) as pipe:
@@ -106,37 +106,37 @@ class HeartbeatProcess:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         )
         # The configuration holds the token, which a command line would show to everyone.
-        os.write(self._pulses, json.dumps(dataclasses.asdict(self._orders)).encode() + b"\n")
+        os.write(self._pulses, json.dumps(dataclasses.asdict(self._config)).encode() + b"\n")
         os.close(far_end)
         os.set_blocking(self._pulses, False)
 
 
-def _keep() -> None:
+def _main() -> None:
     # A service manager signals every process, but a draining worker still needs this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pulses = open(0, "rb", buffering=0)  # noqa: SIM115 (for the life of the process)
-    orders = HeartbeatSettings(**json.loads(pulses.readline()))
-    if orders.lease_s < _SHORT_LEASE_S:
+    config = HeartbeatSettings(**json.loads(pulses.readline()))
+    if config.lease_s < _SHORT_LEASE_S:
         for module in ("psutil", "raftsched.v1.worker_service_pb2_grpc"):
             importlib.import_module(module)
-    stall_s = orders.lease_s / 3
+    stall_s = config.lease_s / 3
     wait_s = None  # there is no session to keep before the first pulse
-    while os.getppid() == orders.worker_pid:
+    while os.getppid() == config.worker_pid:
         if select.select([pulses], [], [], wait_s)[0]:
             if not (received := pulses.read(4096)):
                 return
             if _HANDOVER in received:
-                _see_through(orders, pulses, received.partition(_HANDOVER)[2])
+                _finish_handover(config, pulses, received.partition(_HANDOVER)[2])
                 return
             wait_s = stall_s
         else:
             began_s = time.monotonic()
-            renewed = _is_running(orders.worker_pid) and _renew(orders)
-            period_s = orders.lease_s / 4 if renewed else min(orders.lease_s / 8, 1.0)
+            renewed = _is_running(config.worker_pid) and _renew(config)
+            period_s = config.lease_s / 4 if renewed else min(config.lease_s / 8, 1.0)
             wait_s = max(0.0, began_s + period_s - time.monotonic())
 
 
-def _see_through(orders: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> None:
+def _finish_handover(config: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> None:
     """Renew the leases of stuck attempts until their handlers are gone, and then report them."""
     from raftsched.v1 import worker_service_pb2 as pb
 
@@ -146,17 +146,17 @@ def _see_through(orders: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> No
         line += more
     stuck = pb.WorkRequest.FromString(bytes.fromhex(line.decode()))
     heartbeat = pb.HeartbeatRequest(
-        tenants=orders.tenants, session_id=orders.session_id, updates=stuck.updates
+        tenants=config.tenants, session_id=config.session_id, updates=stuck.updates
     )
     renew_at_s = 0.0
     # A process that the handler forked may keep the pipe open after the worker has died.
-    while os.getppid() == orders.worker_pid and not select.select([pulses], [], [], _POLL_S)[0]:
-        if time.monotonic() >= renew_at_s and _call(orders, "Heartbeat", heartbeat):
-            renew_at_s = time.monotonic() + orders.lease_s / 4
-    reports = pb.CompleteTasksRequest(tenants=orders.tenants, reports=stuck.reports)
-    give_up_s = time.monotonic() + orders.lease_s  # By then the leases have expired.
+    while os.getppid() == config.worker_pid and not select.select([pulses], [], [], _POLL_S)[0]:
+        if time.monotonic() >= renew_at_s and _call(config, "Heartbeat", heartbeat):
+            renew_at_s = time.monotonic() + config.lease_s / 4
+    reports = pb.CompleteTasksRequest(tenants=config.tenants, reports=stuck.reports)
+    give_up_s = time.monotonic() + config.lease_s  # By then the leases have expired.
     while time.monotonic() < give_up_s:
-        answer = _call(orders, "CompleteTasks", reports)
+        answer = _call(config, "CompleteTasks", reports)
         if answer and all(each.error.code != Unavailable.code for each in answer.receipts):
             return
         time.sleep(_POLL_S)
@@ -171,14 +171,14 @@ def _is_running(pid: int) -> bool:
     return False
 
 
-def _renew(orders: HeartbeatSettings) -> bool:
+def _renew(config: HeartbeatSettings) -> bool:
     from raftsched.v1.worker_service_pb2 import HeartbeatRequest
 
-    request = HeartbeatRequest(tenants=orders.tenants, session_id=orders.session_id)
-    return _call(orders, "Heartbeat", request) is not None
+    request = HeartbeatRequest(tenants=config.tenants, session_id=config.session_id)
+    return _call(config, "Heartbeat", request) is not None
 
 
-def _call(orders: HeartbeatSettings, method: str, request: Message) -> Any:
+def _call(config: HeartbeatSettings, method: str, request: Message) -> Any:
     """Call the first endpoint. If that fails, move it to the back of the list and return None."""
     import grpc
 
@@ -186,18 +186,18 @@ def _call(orders: HeartbeatSettings, method: str, request: Message) -> Any:
     from raftsched.client.transport.channels import Credentials
     from raftsched.v1.worker_service_pb2_grpc import WorkerServiceStub
 
-    credentials = Credentials(Settings(**orders.settings))
+    credentials = Credentials(Settings(**config.settings))
     try:
-        with credentials.channel(orders.endpoints[0]) as channel:
+        with credentials.channel(config.endpoints[0]) as channel:
             return getattr(WorkerServiceStub(channel), method)(
                 request,
-                timeout=min(orders.lease_s / 4, _LONGEST_CALL_S),
+                timeout=min(config.lease_s / 4, _LONGEST_CALL_S),
                 metadata=credentials.metadata(),
             )
     except grpc.RpcError:
-        orders.endpoints.append(orders.endpoints.pop(0))
+        config.endpoints.append(config.endpoints.pop(0))
         return None
 
 
 if __name__ == "__main__":
-    _keep()
+    _main()

@@ -29,8 +29,8 @@ _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 0.5
 # A stream that lasted this long has shown that the cluster is up.
 _HEALTHY_S = 1.0
-_GOODBYE_S = 0.25
-_REPEAT_COMPLAINT_S = 60
+_CLOSE_WAIT_S = 0.25
+_REPEAT_LOG_S = 60
 
 
 class Receiver(Source, Protocol):
@@ -54,7 +54,7 @@ class Link:
         self._worker = worker
         self._receiver = receiver
         # By endpoint: what was wrong with its TLS, if anything, and when that was logged.
-        self._complaints: dict[str, tuple[str, float]] = {}
+        self._logged_failures: dict[str, tuple[str, float]] = {}
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="raftsched-link", daemon=True)
@@ -68,7 +68,7 @@ class Link:
             stream = self.stream
         if stream is not None:
             stream.stop_sending()
-            self._thread.join(_GOODBYE_S)
+            self._thread.join(_CLOSE_WAIT_S)
             stream.cancel()
         self._thread.join()
 
@@ -116,7 +116,7 @@ class Link:
             for response in stream.responses():
                 if not answered:
                     answered = True
-                    self._complaints.pop(endpoint, None)
+                    self._logged_failures.pop(endpoint, None)
                     logger.info("worker %s connected to %s", self._worker.name, endpoint)
                 self._receiver.receive(stream, response)
         except grpc.RpcError as error:
@@ -128,17 +128,17 @@ class Link:
             self.stream = None
             stream.close()
         if not self._closing.is_set():
-            self._complain(endpoint, cause)
+            self._log_disconnect(endpoint, cause)
         return answered
 
-    def _complain(self, endpoint: str, cause: str) -> None:
+    def _log_disconnect(self, endpoint: str, cause: str) -> None:
         """Log a failed connection, at most once a minute for each node unless TLS fails anew."""
         tls_failure, now_s = tls_failure_in(cause), time.monotonic()
-        if endpoint in self._complaints:
-            logged, logged_s = self._complaints[endpoint]
-            if tls_failure in ("", logged) and now_s - logged_s < _REPEAT_COMPLAINT_S:
+        if endpoint in self._logged_failures:
+            logged, logged_s = self._logged_failures[endpoint]
+            if tls_failure in ("", logged) and now_s - logged_s < _REPEAT_LOG_S:
                 return
-        self._complaints[endpoint] = tls_failure, now_s
+        self._logged_failures[endpoint] = tls_failure, now_s
         level = logging.ERROR if tls_failure else logging.WARNING
         message = "no stream to %s (%s); still trying every endpoint"
         logger.log(level, message, endpoint, tls_failure or cause)

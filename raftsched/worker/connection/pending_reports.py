@@ -26,7 +26,7 @@ class PendingReports:
 
     def __init__(self, on_round_trip: Callable[[float], None]) -> None:
         self.held: set[LeaseKey] = set()
-        self.doorbell = threading.Event()  # set when the stream may have something to send
+        self.wakeup = threading.Event()  # set when the stream may have something to send
         self._unsent: deque[tuple[LeaseKey, Ending]] = deque()
         self._sent: dict[LeaseKey, Ending] = {}
         self._on_round_trip = on_round_trip
@@ -42,8 +42,8 @@ class PendingReports:
 
     def put(self, key: LeaseKey, ending: Ending) -> None:
         self._unsent.append((key, ending))
-        if not self.doorbell.is_set():
-            self.doorbell.set()
+        if not self.wakeup.is_set():
+            self.wakeup.set()
 
     def take(self) -> WorkRequest:
         """Return a request with the next batch of reports, which may be empty."""

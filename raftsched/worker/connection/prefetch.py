@@ -7,7 +7,7 @@ MAX_WAIT_S = 1.0
 MAX_PREFETCH = 4000
 
 # The weight of the past in the moving averages.
-_MEMORY = 0.5
+_DECAY = 0.5
 # A change of capacity can cost a message, so small ones are not made.
 _TOLERANCE = 0.2
 
@@ -33,7 +33,7 @@ class Prefetch:
         """Record the time from a report to its receipt."""
         # An outage says nothing of the usual round trip, and must not cause releases.
         elapsed_s = min(elapsed_s, MAX_WAIT_S / 2)
-        self._round_trip_s = _MEMORY * self._round_trip_s + (1 - _MEMORY) * elapsed_s
+        self._round_trip_s = _DECAY * self._round_trip_s + (1 - _DECAY) * elapsed_s
 
     def reset(self) -> None:
         """Forget the measured throughput, and prefetch nothing until it is measured again."""
@@ -49,9 +49,9 @@ class Prefetch:
                 self._measured_cpu_s = cpu_s
             return
         slot_time_s, self.slot_time_s = self.slot_time_s, 0.0
-        self._recent_finished = _MEMORY * self._recent_finished + finished
-        self._recent_slot_time_s = _MEMORY * self._recent_slot_time_s + slot_time_s
-        self._recent_cpu_s = _MEMORY * self._recent_cpu_s + cpu_s - self._measured_cpu_s
+        self._recent_finished = _DECAY * self._recent_finished + finished
+        self._recent_slot_time_s = _DECAY * self._recent_slot_time_s + slot_time_s
+        self._recent_cpu_s = _DECAY * self._recent_cpu_s + cpu_s - self._measured_cpu_s
         self._measured_s, self._measured_cpu_s = now_s, cpu_s
 
         # Throughput is limited by the slots if handlers wait for I/O, and by the one core that the

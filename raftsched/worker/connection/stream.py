@@ -13,7 +13,7 @@ from raftsched.worker.connection.updates import ResourceMeter, Updates
 from raftsched.worker.execution.attempt import Attempt
 
 # A node answers a heartbeat within about a second. After a longer silence, the stream is closed.
-PATIENCE_S = 1.25
+SILENCE_TIMEOUT_S = 1.25
 # While more tasks wait than reports do, the worker is in no hurry and lets a batch grow this long.
 _LINGER_S = 0.005
 
@@ -80,14 +80,14 @@ class Stream:
     def beat_now(self) -> None:
         with self._lock:
             self._heartbeat_due_s = 0.0
-        self._source.outbox.doorbell.set()
+        self._source.outbox.wakeup.set()
 
     def tick(self, elapsed_s: float) -> None:
         if self._source.capacity() != self._capacity:
-            self._source.outbox.doorbell.set()
+            self._source.outbox.wakeup.set()
         if self._unanswered:
             self._silence_s += elapsed_s
-        if self._silence_s > PATIENCE_S:
+        if self._silence_s > SILENCE_TIMEOUT_S:
             self.fell_silent = True
             self.cancel()
 
@@ -95,7 +95,7 @@ class Stream:
         """Half-close the call."""
         with self._lock:
             self._sending = False
-        self._source.outbox.doorbell.set()
+        self._source.outbox.wakeup.set()
 
     def cancel(self) -> None:
         self._call.cancel()
@@ -111,23 +111,23 @@ class Stream:
         # The list of held leases can be large, so no report goes with it.
         request = WorkRequest(hello=hello)
         with self._lock:
-            self._add_news(request)
+            self._add_status(request)
         yield request
         while self._sending:
             if not outbox.unsent:
-                outbox.doorbell.wait(self._heartbeat_due_s - time.monotonic())
+                outbox.wakeup.wait(self._heartbeat_due_s - time.monotonic())
             if 0 < outbox.unsent < source.backlog():
                 time.sleep(_LINGER_S)
             with self._lock:
                 if not self._sending:
                     return
-                outbox.doorbell.clear()
+                outbox.wakeup.clear()
                 request = outbox.take()
-                has_news = self._add_news(request)
-            if has_news or request.reports:
+                has_status = self._add_status(request)
+            if has_status or request.reports:
                 yield request
 
-    def _add_news(self, request: WorkRequest) -> bool:
+    def _add_status(self, request: WorkRequest) -> bool:
         """Add the capacity if it has changed, and a heartbeat if one is due."""
         capacity = self._source.capacity()
         changed = capacity != self._capacity
@@ -141,7 +141,7 @@ class Stream:
             return changed
         request.heartbeat = next(self._source.heartbeat_numbers)
         if not request.HasField("hello"):
-            request.updates.extend(self._updates.news(self._source.running()))
+            request.updates.extend(self._updates.changes(self._source.running()))
         request.MergeFrom(WorkRequest(resources=self._source.resources.latest))
         self._unanswered[request.heartbeat] = now_s, capacity
         self._heartbeat_due_s = now_s + self._source.heartbeat_interval_s

@@ -19,15 +19,17 @@ class Updates:
     """Remembers what one stream has sent of each attempt's notes, so that only changes are sent."""
 
     def __init__(self) -> None:
-        self._told: dict[Context, int] = {}  # revisions, the least recently told first
+        self._sent_revisions: dict[Context, int] = {}  # least recently sent first
 
-    def news(self, running: Collection[Context]) -> Iterator[Update]:
-        told = self._told = {each: told for each, told in self._told.items() if each in running}
+    def changes(self, running: Collection[Context]) -> Iterator[Update]:
+        sent = self._sent_revisions = {
+            each: sent for each, sent in self._sent_revisions.items() if each in running
+        }
         room = BYTES_A_HEARTBEAT
-        for context in [*(each for each in running if each.notes and each not in told), *told]:
-            if room > 0 and (notes := context.notes) and told.get(context) != notes.revision:
-                told.pop(context, None)
-                told[context] = notes.revision
+        for context in [*(each for each in running if each.notes and each not in sent), *sent]:
+            if room > 0 and (notes := context.notes) and sent.get(context) != notes.revision:
+                sent.pop(context, None)
+                sent[context] = notes.revision
                 update = update_of(context, notes)
                 room -= update.ByteSize()
                 yield update

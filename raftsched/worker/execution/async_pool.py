@@ -25,8 +25,8 @@ class AsyncPool(Pool):
     so that each handler sees what it would in an asyncio task of its own.
     """
 
-    def __init__(self, referee: AttemptTracker) -> None:
-        super().__init__(referee)
+    def __init__(self, tracker: AttemptTracker) -> None:
+        super().__init__(tracker)
         self._loop = asyncio.new_event_loop()
         self._runners: set[asyncio.Task[None]] = set()
         self._running: dict[Attempt, asyncio.Task[None]] = {}
@@ -95,14 +95,14 @@ class AsyncPool(Pool):
 
     async def _empty_inbox(self, runner: asyncio.Task[None]) -> bool:
         """Run attempts until the inbox is empty. Return whether the runner can be reused."""
-        inbox, referee = self.inbox, self._referee
+        inbox, tracker = self.inbox, self._tracker
         turn_ends_s = time.monotonic() + _TURN_S
         while inbox:
             attempt = inbox.popleft()
             if inbox and not self._waking:
                 self._wake_runner()
             ending = None
-            if referee.begin(attempt):
+            if tracker.begin(attempt):
                 self._running[attempt] = runner
                 try:
                     ending = await call_async(attempt.handler, attempt)
@@ -111,7 +111,7 @@ class AsyncPool(Pool):
                     if not attempt.cancelled:
                         logger.exception("%s task %s was cancelled", attempt.type, attempt.task_id)
                 del self._running[attempt]
-            referee.finish(attempt, ending)
+            tracker.finish(attempt, ending)
             if runner.cancelling() or contextvars.copy_context():
                 return False
             if inbox and time.monotonic() > turn_ends_s:

@@ -89,8 +89,8 @@ class Pool(abc.ABC):
     ones are run back to back by the few runners that are awake.
     """
 
-    def __init__(self, referee: AttemptTracker) -> None:
-        self._referee = referee
+    def __init__(self, tracker: AttemptTracker) -> None:
+        self._tracker = tracker
         self.inbox: deque[Attempt] = deque()  # attempts that have a slot and need a runner
 
     @abc.abstractmethod

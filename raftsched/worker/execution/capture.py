@@ -94,7 +94,7 @@ def _copy_records() -> None:
         try:
             call_handlers(logger, record)
             with contextlib.suppress(Exception):  # `logging` reports a bad format by itself.
-                if record.name != _FAILURE_LOGGER and (text := _text_let_out(logger)):
+                if record.name != _FAILURE_LOGGER and (text := _emitted_text(logger)):
                     context.open_notes().write(text + "\n")
         finally:
             _dispatch.record, _dispatch.taken = None, []
@@ -115,7 +115,7 @@ def _emission(handler: logging.Handler, record: logging.LogRecord, verdict: obje
     return _Emission(handler, verdict if isinstance(verdict, logging.LogRecord) else record)
 
 
-def _text_let_out(logger: logging.Logger) -> str | None:
+def _emitted_text(logger: logging.Logger) -> str | None:
     """The text to copy: the record in our format, or in a formatter's if that hid any of it."""
     emissions = _dispatch.taken
     # A file may be meant for few readers. If there is a console, only what it shows is copied.

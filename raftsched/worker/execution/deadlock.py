@@ -9,7 +9,7 @@ from raftsched.worker.execution.notes import Awaited
 logger = logging.getLogger("raftsched.worker.deadlock")
 
 # Wait this long first: another worker with a free slot would have taken one of the tasks by then.
-PATIENCE_S = 2.0
+REPORT_AFTER_S = 2.0
 
 
 class DeadlockWatch:
@@ -27,7 +27,7 @@ class DeadlockWatch:
         if blocked != self._blocked:
             self._describe("")
             self._blocked, self._since_s, self.is_deadlocked = blocked, now_s, False
-        elif blocked and not self.is_deadlocked and now_s >= self._since_s + PATIENCE_S:
+        elif blocked and not self.is_deadlocked and now_s >= self._since_s + REPORT_AFTER_S:
             self.is_deadlocked = True
             message = (
                 f"worker {self._worker.name} is deadlocked: the handlers in all {len(blocked)} of"

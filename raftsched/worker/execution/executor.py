@@ -53,7 +53,7 @@ class Executor:
         self._waiting: list[deque[Attempt]] = [deque() for _ in range(PRIORITY_LOW)]
         self._in_slots: set[Attempt] = set()
         self._unreported: dict[LeaseKey, Attempt] = {}
-        self._behind: dict[Attempt, Attempt] = {}  # each with an earlier attempt of its task
+        self._behind: dict[Attempt, Attempt] = {}  # retry -> earlier attempt that it waits for
         self._stop_lock = threading.Lock()
         self._draining = False
         self.stuck: list[Attempt] = []  # still running after their grace, as of the last tick
@@ -166,7 +166,7 @@ class Executor:
         for attempt in self._in_slots.copy():
             must_stop = attempt.stop_outcome or now_s - attempt.started_s > attempt.timeout_s
             if must_stop and attempt.key in self._unreported:
-                self._press(attempt, now_s)
+                self._enforce_stop(attempt, now_s)
                 if attempt.forced and now_s >= attempt.force_at_s + UNWIND_S:
                     stuck.append(attempt)
         self.stuck = stuck
@@ -183,11 +183,11 @@ class Executor:
 
     def _pass_slot_on(self, now_s: float, awake: Pool | None) -> bool:
         """Give the caller's slot to the most urgent attempt, or else free it."""
-        for line in self._waiting:
-            if not line:
+        for queue in self._waiting:
+            if not queue:
                 continue
             try:
-                attempt = line.popleft()
+                attempt = queue.popleft()
             except IndexError:
                 continue
             attempt.since_s = now_s
@@ -199,7 +199,7 @@ class Executor:
         self._free_slots.append(None)
         return False
 
-    def _press(self, attempt: Attempt, now_s: float) -> None:
+    def _enforce_stop(self, attempt: Attempt, now_s: float) -> None:
         """Tell a handler to stop, and interrupt it when its grace period is over."""
         if not attempt.stop_outcome:
             self.stop(attempt, OUTCOME_TIMED_OUT)
@@ -220,10 +220,10 @@ class Executor:
     def _release_overdue(self, now_s: float) -> None:
         """Release the attempts that have waited so long that another worker could start sooner."""
         cutoff_s = now_s - MAX_WAIT_S
-        for line in self._waiting:
+        for queue in self._waiting:
             try:
-                while self._draining or line[0].since_s < cutoff_s:
-                    attempt = line.popleft()
+                while self._draining or queue[0].since_s < cutoff_s:
+                    attempt = queue.popleft()
                     self._prefetch.reset()
                     self._report(attempt, _unstarted_report(attempt))
             except IndexError:

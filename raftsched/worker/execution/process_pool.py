@@ -38,12 +38,12 @@ class ProcessPool(ThreadPool):
 
     def __init__(
         self,
-        referee: AttemptTracker,
+        tracker: AttemptTracker,
         handlers: Collection[Handler],
         load_handlers: isolated.Loader | None = None,
     ) -> None:
         """Each process calls `load_handlers`, or else imports the modules of the handlers."""
-        super().__init__(referee)
+        super().__init__(tracker)
         self._load_handlers = load_handlers or isolated.importer_of(handlers)
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
@@ -76,7 +76,7 @@ class ProcessPool(ThreadPool):
             return _failure(attempt, f"cannot start a process: {error}")
         try:
             # Starting a process is slow, so the handler's timeout begins only once it is ready.
-            if not process.wait_until_ready(attempt) or not self._referee.begin(attempt):
+            if not process.wait_until_ready(attempt) or not self._tracker.begin(attempt):
                 return None
             return process.run(attempt)
         except _CannotLoad as error:
@@ -234,7 +234,7 @@ class _Process:
 
     def retire(self) -> threading.Thread:
         """Ask an idle process to exit cleanly. The returned thread ends when the process has."""
-        thread = threading.Thread(target=self._see_out, name="raftsched-retire", daemon=False)
+        thread = threading.Thread(target=self._exit_cleanly, name="raftsched-retire", daemon=False)
         thread.start()
         return thread
 
@@ -243,7 +243,7 @@ class _Process:
         self._process.join()
         self._pipe.close()
 
-    def _see_out(self) -> None:
+    def _exit_cleanly(self) -> None:
         deadline_s = time.monotonic() + _EXIT_S
         with contextlib.suppress(EOFError, OSError):
             self._pipe.send_bytes(isolated.EXIT)

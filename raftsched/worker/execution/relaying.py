@@ -92,7 +92,7 @@ class Relay(Notes):
         self._unsent = bytearray()
         self._unsent_states: dict[type, ProgressUpdate | Waiting] = {}  # the latest of each kind
         self._writes = 0
-        self._has_news = threading.Event()
+        self._has_unsent = threading.Event()
         threading.Thread(target=self._send_batches, name="raftsched-relay", daemon=True).start()
 
     def write(self, text: str | bytes) -> None:
@@ -102,7 +102,7 @@ class Relay(Notes):
             self._writes += 1
             if self._writes <= _PROMPT_WRITES:
                 self._flush()
-                self._has_news.set()
+                self._has_unsent.set()
 
     def set_progress(self, progress: float | None, message: str) -> None:
         self._send_soon(ProgressUpdate(progress, message))
@@ -125,7 +125,7 @@ class Relay(Notes):
     def _send_soon(self, state: ProgressUpdate | Waiting) -> None:
         with self._sending:
             self._unsent_states[type(state)] = state
-            self._has_news.set()
+            self._has_unsent.set()
 
     def _flush(self) -> None:
         if self._unsent:
@@ -135,10 +135,10 @@ class Relay(Notes):
             self._pipe.send(self._unsent_states.popitem()[1])
 
     def _send_batches(self) -> None:
-        while self._has_news.wait():
+        while self._has_unsent.wait():
             time.sleep(_BATCH_S)
             with self._sending:
-                self._has_news.clear()
+                self._has_unsent.clear()
                 self._writes = 0
                 self._flush()
 

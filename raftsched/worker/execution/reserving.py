@@ -43,12 +43,12 @@ class ReservingExecutor(Executor):
 
     def _next(self) -> Attempt | None:
         critical = self._waiting[0]
-        for line in self._waiting if len(self._ordinary) < self._most_ordinary else [critical]:
+        for queue in self._waiting if len(self._ordinary) < self._most_ordinary else [critical]:
             try:
-                attempt = line.popleft()
+                attempt = queue.popleft()
             except IndexError:
                 continue
-            if line is not critical:
+            if queue is not critical:
                 self._ordinary.add(attempt)
             return attempt
         return None

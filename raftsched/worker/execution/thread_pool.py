@@ -13,8 +13,8 @@ logger = logging.getLogger("raftsched.worker.thread_pool")
 class ThreadPool(Pool):
     """Starts threads as needed. They are daemons, since a stuck handler may never return."""
 
-    def __init__(self, referee: AttemptTracker) -> None:
-        super().__init__(referee)
+    def __init__(self, tracker: AttemptTracker) -> None:
+        super().__init__(tracker)
         self._sleepers: list[threading.Lock] = []  # each thread sleeps on a lock of its own
         self._waking = False
         self._closed = False
@@ -44,19 +44,19 @@ class ThreadPool(Pool):
             self._waking = False
 
     def _run(self, attempt: Attempt) -> Ending | None:
-        if not self._referee.begin(attempt):
+        if not self._tracker.begin(attempt):
             return None
         return contextvars.Context().run(call, attempt.handler, attempt)
 
     def _serve(self) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         while not self._closed:
             self._waking = False
             self._empty_inbox()
-            self._sleepers.append(alarm)
+            self._sleepers.append(wakeup)
             if not self._closed:
-                alarm.acquire()
+                wakeup.acquire()
 
     def _empty_inbox(self) -> None:
         inbox = self.inbox
@@ -67,4 +67,4 @@ class ThreadPool(Pool):
                 return
             if inbox and not self._waking:
                 self.wake()
-            self._referee.finish(attempt, self._run(attempt))
+            self._tracker.finish(attempt, self._run(attempt))

@@ -48,7 +48,7 @@ class OwnProcess:
 
         The pid stays the same, so a service manager notices nothing.
         """
-        self._leave()
+        self._clean_up()
         os.chdir(self._directory)
         block_stop_signals()
         if signals:  # The worker was told to stop while it was cleaning up.
@@ -57,10 +57,10 @@ class OwnProcess:
 
     def exit(self) -> NoReturn:
         """Exit at once. A normal exit would wait for a handler's threads and processes."""
-        self._leave()
+        self._clean_up()
         os._exit(0)
 
-    def _leave(self) -> None:
+    def _clean_up(self) -> None:
         logging.shutdown()
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(OSError, ValueError):

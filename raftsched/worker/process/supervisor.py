@@ -23,29 +23,29 @@ _RESTART_INTERVAL_S = 1.0
 
 def supervise(make_workers: Sequence[Callable[[], ReplaceableWorker]]) -> None:
     """Like `Worker.run`, with one process for each factory. The factories must be picklable."""
-    members: list[_Member] = []
+    children: list[_Child] = []
     with catching_stop_signals() as signals:
         try:
-            members.extend(map(_Member, make_workers))
-            while not signals and not any(member.read_failure() for member in members):
-                members[:] = map(_living, members, make_workers)
+            children.extend(map(_Child, make_workers))
+            while not signals and not any(child.read_failure() for child in children):
+                children[:] = map(_restart_if_dead, children, make_workers)
                 time.sleep(_POLL_S)
-            for member in members:
-                member.process.terminate()
-            while any(member.process.is_alive() for member in members):
+            for child in children:
+                child.process.terminate()
+            while any(child.process.is_alive() for child in children):
                 if is_repeated(signals):
                     raise InterruptedError(INTERRUPTED)
                 time.sleep(_POLL_S)
         finally:
-            for member in members:
-                member.process.kill()
-                member.process.join()
-    for member in members:
-        if failure := member.read_failure():
+            for child in children:
+                child.process.kill()
+                child.process.join()
+    for child in children:
+        if failure := child.read_failure():
             raise failure
 
 
-class _Member:
+class _Child:
     """One worker process."""
 
     def __init__(self, make_worker: Callable[[], ReplaceableWorker]) -> None:
@@ -68,13 +68,13 @@ class _Member:
         return self._failure
 
 
-def _living(member: _Member, make_worker: Callable[[], ReplaceableWorker]) -> _Member:
-    too_soon = time.monotonic() < member.started_s + _RESTART_INTERVAL_S
-    if member.process.is_alive() or too_soon or member.read_failure():
-        return member
-    cause = describe_exit(member.process.exitcode)
-    logger.warning("worker process %s ended (%s); starting another", member.process.pid, cause)
-    return _Member(make_worker)
+def _restart_if_dead(child: _Child, make_worker: Callable[[], ReplaceableWorker]) -> _Child:
+    too_soon = time.monotonic() < child.started_s + _RESTART_INTERVAL_S
+    if child.process.is_alive() or too_soon or child.read_failure():
+        return child
+    cause = describe_exit(child.process.exitcode)
+    logger.warning("worker process %s ended (%s); starting another", child.process.pid, cause)
+    return _Child(make_worker)
 
 
 def _serve(make_worker: Callable[[], ReplaceableWorker], failures: Connection) -> None:
