@@ -18,7 +18,7 @@ from tests.worker.scripted import leased, until
 
 
 @pytest.fixture(autouse=True)
-def little_patience(monkeypatch):
+def short_waits(monkeypatch):
     monkeypatch.setattr(executor, "UNWIND_S", 0.05)
     monkeypatch.setattr(deadlock, "REPORT_AFTER_S", 0.05)
     monkeypatch.setattr(updates, "MEASURE_EVERY_S", 0.05)
