@@ -1,4 +1,4 @@
-"""Results as tables."""
+"""Prints benchmark results: a line as each run ends, and tables of medians and targets."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""Every run's figures, saved as each run ends."""
+"""Collects the figures of every run, takes their medians, and saves them as each run ends."""
 
 import os
 import platform
@@ -12,12 +12,14 @@ import psutil
 from benchmarks.targets import Verdict, verdicts
 from raftsched.bench.rig import Figures
 
-# These are summed over all runs, the void ones too.
+# These figures are summed over all runs, void ones included, so that no median hides a fault.
 FAULTS = ("missing", "early", "repeated", "lost_leases", "elections")
 
 
 @dataclass(frozen=True)
 class Run:
+    """One measurement of one system. `void` says why its speeds do not count, if they do not."""
+
     workload: str
     system: str
     number: int
@@ -55,7 +57,7 @@ class Results:
         }
 
     def medians(self) -> dict[str, dict[str, Figures]]:
-        """By workload and system."""
+        """The median figures, by workload and then by system."""
         grouped: dict[str, dict[str, list[Run]]] = {}
         for run in self.runs:
             grouped.setdefault(run.workload, {}).setdefault(run.system, []).append(run)

@@ -37,7 +37,7 @@ COMPARISONS = {
     "lateness": ("raftsched", "bullmq", "celery"),
     "reads": ("raftsched",),
 }
-# The longest come last.
+# The workloads for raftsched alone. The longest come last.
 TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
     "scaling": scaling,
@@ -59,6 +59,8 @@ _LATENCIES = ("lateness", "single-submit")
 
 @dataclass(frozen=True)
 class Suite:
+    """One invocation of the benchmarks, with the choices from the command line."""
+
     workloads: Sequence[str]
     scratch: Path
     systems: Sequence[str] = ()
@@ -121,7 +123,7 @@ class Suite:
             yield from TRIALS[workload](Trial(cluster, self.scale, self.rounds))
 
     def _attempt(self, workload: str, measure: Callable[[Path], Rows]) -> Rows:
-        """A failure is a void run, and the suite goes on."""
+        """Measure in a fresh directory. A failure becomes a void run, so that the suite goes on."""
         with tempfile.TemporaryDirectory(prefix="raftsched-bench-", dir=self.scratch) as directory:
             try:
                 yield from measure(Path(directory))

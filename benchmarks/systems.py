@@ -20,7 +20,7 @@ _PEERS = Path(__file__).resolve().parent / "peers"
 
 @dataclass(frozen=True)
 class Setup:
-    """`punctual` tunes a peer for lateness rather than throughput."""
+    """How to start a system. `punctual` tunes a peer for low lateness rather than throughput."""
 
     directory: Path
     punctual: bool = False
@@ -29,7 +29,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Contender:
-    """A slow one gets a `share` of a throughput workload's tasks."""
+    """A system to compare. A slow one gets only a `share` of a throughput workload's tasks."""
 
     start: Callable[[Setup], AbstractContextManager[Rig]]
     workers: int = 1
@@ -40,7 +40,8 @@ class Contender:
 def cluster_rig(cluster: LocalCluster, options: Options, directory: Path) -> ClusterRig:
     def nodes() -> dict[str, int]:
         for node in cluster.nodes:
-            # The others would carry on, and be measured with one copy less.
+            # Without this check, the other nodes would carry on and be measured with one replica
+            # less.
             if node.process and not node.is_running:
                 raise FailedPrecondition(f"{node.data_dir.name} has ended: {node.last_words()}")
         return {node.data_dir.name: node.process.pid for node in cluster.nodes if node.process}

@@ -1,4 +1,4 @@
-"""What raftsched is to achieve, and whether it has."""
+"""raftsched's performance targets, and the check of measured medians against them."""
 
 import operator
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ _RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 class Figure(NamedTuple):
+    """Names one measured number."""
+
     workload: str
     name: str
     system: str = "raftsched"
@@ -33,7 +35,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Target:
-    """With a `base`, the bound is on the ratio of the figure to it."""
+    """A bound on a figure or, if there is a `base`, on the ratio of the figure to the base."""
 
     name: str
     figure: Figure
@@ -64,7 +66,7 @@ def _beside(row: str, name: str, figure: Figure, relation: str, bound: float) ->
 
 
 def verdicts(medians: Medians) -> list[Verdict]:
-    """On the targets whose workloads ran, and on the promises that hold in every workload."""
+    """Judge the targets whose workloads ran, and check that no task was early or missing."""
     judged = [target.judge(medians) for target in TARGETS if target.applies(medians)]
     ours = [
         figures

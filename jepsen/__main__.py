@@ -1,4 +1,4 @@
-"""`python -m jepsen run|check`."""
+"""The harness's command line: `python -m jepsen run` and `python -m jepsen check`."""
 
 import logging
 import random
@@ -70,7 +70,7 @@ def check(history: Path) -> None:
 
 
 def _interrupt_once(*_: object) -> None:
-    """A second signal must not cut short the ending of processes and the unmounting of disks."""
+    """Ignore further signals, which would interrupt stopping processes and unmounting disks."""
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     logging.info("stopping, once the faults under way are over")

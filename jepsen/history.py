@@ -1,4 +1,4 @@
-"""What a run saw, as small events. It is all that the checkers are given.
+"""The events that a run records. They are all that the checkers are given.
 
 Times are true time in microseconds, never a node's own clock. The order of events means nothing.
 """
@@ -29,10 +29,10 @@ class _Event(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="event
 
 
 class Setup(_Event, frozen=True):
-    """The terms on which a run is judged. A history without one has the defaults."""
+    """The settings by which a run is judged. A history without this event has the defaults."""
 
     title: str = ""
-    checkers: tuple[str, ...] = ()  # Those that apply to its workloads. None named means all.
+    checkers: tuple[str, ...] = ()  # The checkers to run. If empty, all that apply are run.
     lateness_us: int = SECOND_US
     recovery_us: int = 5 * SECOND_US  # For this long after a fault, it still excuses delays.
     lead_us: int = 50 * MILLISECOND_US  # A lease may be committed this long before it is due.
@@ -69,7 +69,7 @@ class Seen(Struct, frozen=True, gc=False, array_like=True):
     state: State
     due_us: int
     version: int
-    token: int = 0  # of its latest lease
+    token: int = 0  # The fencing token of its latest lease.
 
     @classmethod
     def of(cls, task: Task) -> Self:
@@ -89,7 +89,7 @@ class Call(_Event, frozen=True):
     answer: Answer
     seen: Seen | None = None  # A submission's answer shows too little to have one.
     due_us: int = 0  # What a submit or reschedule asked for.
-    # The rest are a submission's.
+    # The remaining fields are set only for a submission.
     created: bool = True
     at_most_once: bool = False
     neglected: bool = False  # Its worker is late and silent on purpose.
@@ -102,7 +102,7 @@ class Start(_Event, frozen=True):
     task: str
     token: int
     at_us: int
-    due_us: int  # as the worker was told
+    due_us: int  # The due time that the worker was told.
     worker: str = ""
 
 
@@ -123,10 +123,10 @@ class Attempt(Struct, frozen=True, gc=False, array_like=True):
 
 
 class Final(_Event, frozen=True):
-    """A task as it was read after healing. Nothing is seen if there is no such task."""
+    """A task as it was read after healing. `seen` is None if there is no such task."""
 
     task: str
-    at_us: int  # when the read ended
+    at_us: int  # When the read ended.
     seen: Seen | None
     attempts: tuple[Attempt, ...] = ()
     result: str = ""
@@ -149,7 +149,7 @@ class Fault(_Event, frozen=True):
 
 
 class Incident(_Event, frozen=True):
-    """Something that no fault accounts for, such as a process that died unasked."""
+    """Something that no fault accounts for, such as a process that died unexpectedly."""
 
     at_us: int
     what: str
@@ -165,7 +165,7 @@ class Posting(_Event, frozen=True):
 
 
 class Balance(_Event, frozen=True):
-    """The ledger's total at the end, which handlers add to apart from its rows."""
+    """The ledger's total at the end. Handlers update it separately from the rows."""
 
     amount: int
 
@@ -179,7 +179,10 @@ class Digests(_Event, frozen=True):
 
 
 class Declared(_Event, frozen=True):
-    """The call that created a schedule with even ticks. Updates keep them and its overlap rule."""
+    """The call that created a schedule with evenly spaced ticks.
+
+    Later updates change neither its ticks nor its overlap rule.
+    """
 
     schedule: str
     ended_us: int
@@ -219,7 +222,7 @@ class Listed(_Event, frozen=True):
     runs: tuple[Occurrence, ...] = ()
     skips: tuple[Skipped, ...] = ()
     exists: bool = True
-    created_us: int = 0  # as the cluster has it, where that was read
+    created_us: int = 0  # The creation time that the cluster reports, if it was read.
 
     @classmethod
     def of(cls, schedule: str, listed: Sequence[ScheduleRun], created_us: int = 0) -> Self:
@@ -235,7 +238,7 @@ class Listed(_Event, frozen=True):
 
 
 class Limit(_Event, frozen=True):
-    """A call that set the limits on a scope. Zero is no limit."""
+    """A call that set the limits on a scope (a queue, a type or a key). Zero is no limit."""
 
     scope: str
     began_us: int
@@ -254,7 +257,7 @@ class Under(_Event, frozen=True):
 
 
 class Leased(_Event, frozen=True):
-    """A lease of a limited task, with the cluster's own stamp."""
+    """A lease of a limited task, with the time that the cluster recorded for it."""
 
     task: str
     token: int
@@ -283,8 +286,8 @@ class Restored(_Event, frozen=True):
     restore_began_us: int
     finished: tuple[str, ...]
     unfinished: tuple[str, ...]
-    lowest_token: int  # that it gave out
-    leased: tuple[str, ...] = ()  # the restored tasks that it gave to a worker
+    lowest_token: int  # The lowest fencing token that the second cluster gave out.
+    leased: tuple[str, ...] = ()  # The restored tasks that it gave to a worker.
 
 
 class Planned(_Event, frozen=True):

@@ -18,7 +18,7 @@ _MOST_LABELLED_FAULTS = 40
 class Series(NamedTuple):
     label: str
     colour: str
-    points: Iterable[tuple[int, int]]  # when, and how long
+    points: Iterable[tuple[int, int]]  # Each is a time and a duration, in microseconds.
 
 
 class Plot:

@@ -34,7 +34,8 @@ def join_parts(directory: Path, history: Path) -> None:
     with history.open("wb") as joined:
         for part in sorted((directory / PARTS).iterdir()):
             with part.open("rb") as lines:
-                # A process that was killed within a write had not gone on to act on it.
+                # Drop a partial last line: a process killed while writing it had not yet acted on
+                # the event.
                 joined.writelines(line for line in lines if line.endswith(b"\n"))
             part.unlink()
     (directory / PARTS).rmdir()

@@ -1,4 +1,4 @@
-"""A run as one HTML page that needs no other file."""
+"""Renders a run's findings, plots and faults as one self-contained HTML page."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape

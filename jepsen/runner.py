@@ -1,4 +1,4 @@
-"""One run, from starting a cluster to the verdict."""
+"""One run on real processes: starts a cluster, injects faults under load, and judges the result."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 HISTORY = "history.jsonl"
 REPORT = "report.html"
-# A run need not exercise these, unless one of its workloads is there to.
+# These checkers may have nothing to judge, unless a workload lists them in `exercises`.
 _OCCASIONAL = ("tokens_grow", "stale_refused", "at_most_once", "ledger_exact")
 _OF_SUBMITTED_TASKS = (
     *("nothing_lost", "nothing_invented", "never_early", "on_time"),
@@ -40,15 +40,17 @@ _READ_BATCH = 2000
 
 @dataclass(frozen=True)
 class Plan:
+    """What a run is to do."""
+
     workloads: Sequence[str | Workload] = ("all",)
     faults: Sequence[str] = ("all",)
     nodes: int = 3
     duration_s: float = 60
     seed: int = 0
     workers: int = 2
-    concurrency: int = 200  # of each worker
+    concurrency: int = 200  # The slots of each worker.
     settle_s: float = 60  # How long the last tasks have to finish.
-    tls: bool = False  # with tokens, and between the nodes too
+    tls: bool = False  # Use TLS and tokens, between the nodes too.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Result:
 
 
 def run(plan: Plan, directory: Path) -> Result:
-    """Leaves the history, logs and report in `directory`, and the disks too unless all is valid."""
+    """Carry out a plan. `directory` gets the history, logs and report, and the disks on failure."""
     loads, faults = workloads.choose(plan.workloads), nemeses.choose(plan.faults)
     if plan.nodes not in (3, 5):
         raise ValueError(f"nodes must be 3 or 5; got {plan.nodes}")
@@ -108,7 +110,7 @@ def recheck(path: Path) -> Result:
 def possible_here(
     faults: list[Nemesis], directory: Path
 ) -> tuple[list[Nemesis], type[Volume] | None]:
-    """The faults that this host allows, and the kind of volume that serves them all."""
+    """The faults that this host allows, and the kind of volume that they need."""
     for volume in (Ext4Volume, Volume):
         if needy := [fault.kind for fault in faults if fault.volume is volume]:
             if not (obstacle := _obstacle_to(volume, directory / DISKS / "probe")):
@@ -171,7 +173,7 @@ def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[
 
 
 def _read_finally(client: Client, recorder: Recorder, tasks: list[str], settle_s: float) -> None:
-    """Record each task once it has come to rest, and the others as they are when time is up."""
+    """Record each task's final state once it stops changing, or as it is when time is up."""
     moving: dict[str, Final | None] = dict.fromkeys(tasks)
 
     def all_rest() -> bool:

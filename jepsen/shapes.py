@@ -1,4 +1,4 @@
-"""Random graphs, for the real harness and the simulator alike."""
+"""Draws random dependency graphs, for the workloads of both the real harness and the simulator."""
 
 from random import Random
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class Vertex(NamedTuple):
 
 
 def draw_graph(random: Random, most: int, *, with_rules: bool) -> list[Vertex]:
-    """Each vertex follows those that it depends on."""
+    """Draw up to `most` vertices, each listed after those that it depends on."""
     graph: list[Vertex] = []
     for number in range(random.randint(2, most)):
         earlier = random.sample(graph, min(len(graph), random.choice([0, 1, 1, 2, 3])))

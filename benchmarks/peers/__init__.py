@@ -1,1 +1,1 @@
-"""The client and worker of each peer, and the servers that they need."""
+"""A client and a worker for each task queue that raftsched is compared with, and their servers."""

@@ -1,4 +1,4 @@
-"""Celery: `python -m benchmarks.peers.celery_roles PORT client|worker`."""
+"""Celery's client and worker: `python -m benchmarks.peers.celery_roles PORT client|worker`."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,14 +29,14 @@ class CeleryProducer:
         self._task.apply_async(kwargs=sample.payload, eta=eta, task_id=sample.id)
 
     def submit_bulk(self, samples: list[Sample]) -> None:
-        """It has no bulk call. Threads at least share the server's syncs."""
+        """Celery has no bulk call. Calls from several threads at least share Redis's syncs."""
         self.submit_concurrently(samples)
 
     def submit_concurrently(self, samples: list[Sample]) -> None:
         list(self._threads.map(self.submit_one, samples))
 
     def count_unfinished(self) -> None:
-        """It keeps no results."""
+        """Celery keeps no results here, so it cannot tell."""
 
 
 def main(port: str, role: str) -> None:

@@ -1,4 +1,7 @@
-"""PgQueuer: `python -m benchmarks.peers.pgqueuer_roles PORT client`, or `PORT worker POLL_S`."""
+"""PgQueuer's client and worker.
+
+Run as `python -m benchmarks.peers.pgqueuer_roles PORT client`, or with `PORT worker POLL_S`.
+"""
 
 import sys
 import time
@@ -37,7 +40,7 @@ class PgQueuerProducer:
             self._run(self._enqueue(samples[start : start + BATCH]))
 
     def submit_concurrently(self, samples: list[Sample]) -> None:
-        """A connection takes one call at a time."""
+        """This is serial, because a connection takes one call at a time."""
         for sample in samples:
             self.submit_one(sample)
 
@@ -60,11 +63,12 @@ async def work(port: str, poll_s: str) -> None:
     manager, record = QueueManager(await connect(port)), recorder()
 
     async def handle(job: Job) -> None:
-        # It takes a delay, not a time, so it is judged by the due time that it stored.
+        # PgQueuer takes a delay, not a time, so lateness is measured from the due time that it
+        # stored.
         record(msgspec.json.decode(job.payload)["n"], job.execute_after.timestamp())
 
     manager.entrypoint(ENTRYPOINT)(handle)
-    # Not an argument of the constructor. Its default of 0.1 s bounds the precision.
+    # The constructor does not take this setting. Its default of 0.1 s would limit the precision.
     manager.min_dequeue_poll_interval = timedelta(seconds=float(poll_s))
     await manager.run(batch_size=BATCH)
 

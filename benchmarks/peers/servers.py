@@ -1,4 +1,4 @@
-"""A fresh Postgres or Redis on loopback, which syncs every commit."""
+"""Starts a fresh Postgres or Redis on loopback, set to sync every commit as raftsched does."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build" / "bench"
 START_S = 30
 
 _CONDA_PREFIX = BUILD / "servers"
-# The package of each program is named alike in Debian and in conda-forge.
+# Each program's package, which has the same name in Debian and in conda-forge.
 _PACKAGES = {"postgres": "postgresql", "redis-server": "redis-server"}
 
 
@@ -39,7 +39,7 @@ def locate(program: str) -> Path:
 
 @contextmanager
 def postgres(directory: Path, port: int) -> Iterator[int]:
-    """With its default settings. Yields its process id."""
+    """Run Postgres with its default settings, and yield its process id."""
     program, data = locate("postgres"), directory / "postgres"
     data.mkdir()
     user = "nobody" if os.geteuid() == 0 else None  # Postgres refuses to run as root.
@@ -59,7 +59,7 @@ def postgres(directory: Path, port: int) -> Iterator[int]:
 
 @contextmanager
 def redis(directory: Path, port: int) -> Iterator[int]:
-    """It looks at timeouts every 2 ms, not every 100. Yields its process id."""
+    """Run Redis, and yield its process id. It checks timeouts every 2 ms instead of every 100."""
     command = [str(locate("redis-server")), "--bind", LOOPBACK, "--port", str(port)]
     command += ["--save", "", "--appendonly", "yes", "--appendfsync", "always", "--hz", "500"]
     with _server(command, directory, signal.SIGTERM) as pid:

@@ -1,1 +1,4 @@
-"""The workloads that put raftsched alone to a test, on three nodes that they may kill."""
+"""Workloads for raftsched alone, on a three-node cluster whose nodes they may kill.
+
+Each is a function that takes a `Trial` (see `trial.py`) and yields named measurements.
+"""

@@ -1,4 +1,4 @@
-"""What a node costs with no work, and how capacity grows with workers."""
+"""Measures what an idle node costs, and how throughput grows with the number of workers."""
 
 import time
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ TASKS_A_WORKER = 1000
 
 
 def idle(trial: Trial) -> Rows:
-    """The busiest node's share of a core."""
+    """Measure the share of a core that the busiest node uses when there is no work."""
     duration_s = trial.scaled(IDLE_S)
     pids = [node.process.pid for node in trial.cluster.nodes if node.process]
     trial.wait_until_balanced()
@@ -25,7 +25,7 @@ def idle(trial: Trial) -> Rows:
 
 
 def scaling(trial: Trial, worker_counts: Sequence[int] = WORKER_COUNTS) -> Rows:
-    """A herd for ever more workers, whose handlers take 50 ms in each of the default 16 slots."""
+    """Run a herd on more and more workers, each with 16 slots and a handler that takes 50 ms."""
     with trial.rig(WORK_S) as rig:
         for workers in worker_counts:
             tasks = workers * trial.scaled(TASKS_A_WORKER, least=4)

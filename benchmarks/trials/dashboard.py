@@ -1,4 +1,4 @@
-"""How fast the dashboard's pages come, and what an open one does to lateness."""
+"""Loads the dashboard's pages in the background, to time them and their effect on lateness."""
 
 import itertools
 import threading
@@ -19,7 +19,7 @@ PAGES = {
     "no_match": "/tasks?type=unknown",
     "dead_letters": "/dead-letters",
 }
-# Six browsers, each of which refreshes every three seconds.
+# This pause gives the load of six browsers that each refresh every three seconds.
 PAUSE_S = 0.5
 
 

@@ -26,7 +26,7 @@ def failover(trial: Trial) -> Rows:
 
 
 def after_kill(trial: Trial, rig: ClusterRig) -> Measurement:
-    """It then restarts the victim, and times that too."""
+    """Measure the gap after a SIGKILL. Then restart the killed node, and time that too."""
     victim = _victim(trial, rig)
     measured = _gap(trial, rig, victim.kill)
     return replace(measured, figures=measured.figures | {"restart_s": trial.restart(victim)})

@@ -66,7 +66,7 @@ def _load(trial: Trial, rig: ClusterRig, count: int, due_times_s: Iterable[float
 
 
 def _disk(trial: Trial, pending: int) -> Figures:
-    """Bytes a task on the fullest node: of all its files, and of those without the Raft log."""
+    """Disk bytes per task on the fullest node, with and without the Raft log."""
     directories = [node.data_dir for node in trial.cluster.nodes]
     return {
         "disk_bytes_a_task": max(map(allocated_bytes, directories)) / pending,
@@ -78,7 +78,7 @@ def allocated_bytes(directory: Path) -> int:
     by_inode = {}  # Checkpoints are hard links.
     for parent, _, names in os.walk(directory):
         for name in names:
-            with suppress(FileNotFoundError):  # The node compacts meanwhile.
+            with suppress(FileNotFoundError):  # A compaction may delete the file meanwhile.
                 stat = Path(parent, name).stat()
                 by_inode[stat.st_ino] = stat.st_blocks * 512
     return sum(by_inode.values())

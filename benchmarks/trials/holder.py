@@ -21,7 +21,10 @@ RECONNECT_S = 0.1
 
 
 class Holder:
-    """A lease is `lost` if it is revoked, its report is refused, or it is a task's second."""
+    """One worker stream that holds its leases.
+
+    A task counts as `lost` if its lease is revoked, its report is refused, or it is leased twice.
+    """
 
     def __init__(self, queue: str, slots: int, lease_s: float) -> None:
         self.held: dict[str, int] = {}
@@ -39,7 +42,7 @@ class Holder:
         self._finishing.set()
 
     async def run(self, endpoints: Sequence[str]) -> None:
-        """Over a connection of its own, to one endpoint after another, until cancelled."""
+        """Hold a stream open until cancelled, moving to the next endpoint whenever it breaks."""
         for endpoint in itertools.cycle(endpoints):
             async with grpc.aio.insecure_channel(endpoint, CHANNEL_OPTIONS) as channel:
                 stub: Any = WorkerServiceStub(channel)  # It is typed for a blocking channel.
@@ -56,7 +59,7 @@ class Holder:
             capacity=pb.Capacity(slots=self._slots),
             heartbeat=next(self._heartbeats),
         )
-        # Real workers do not beat in step.
+        # Start at a random phase, since real workers' heartbeats are not synchronised.
         pause_s = random.uniform(0, self._heartbeat_s)
         reported: set[str] = set()
         while True:

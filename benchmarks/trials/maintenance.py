@@ -18,7 +18,7 @@ RESTARTS_S = 15
 
 
 def catch_up(trial: Trial) -> Rows:
-    """One partition holds it all. A node is wiped, and rebuilt at the default rate."""
+    """Fill one partition, then wipe a node and let it be rebuilt at the default transfer rate."""
     count = trial.scaled(CHECKPOINT_BYTES // limits.MAX_PAYLOAD_BYTES)
     key, victim = ids.new_id(), trial.cluster.nodes[-1]
     ballast = (
@@ -73,7 +73,7 @@ def _under_load(trial: Trial, seconds: int, work: Callable[[], Figures]) -> Meas
     tasks = trial.scaled(seconds * PER_S, least=300)
     with trial.rig() as rig:
         late = lateness(rig, Load(tasks, per_s=PER_S, lead=trial.lead), timed_work)
-    # Nodes were restarted, so their CPU times do not compare.
+    # Nodes were restarted, so their CPU times before and after cannot be compared.
     figures |= {name: value for name, value in late.figures.items() if "cpu" not in name}
     overrun_s = figures["took_s"] - tasks / PER_S
     void = f"the work overran the load by {overrun_s:.1f} s" if overrun_s > 0 else None

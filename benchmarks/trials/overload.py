@@ -31,9 +31,11 @@ PROBES_PER_S = 200
 
 
 class Flood:
+    """Sends the same batch of tasks again and again, and counts how the calls end."""
+
     def __init__(self, endpoints: list[str]) -> None:
         self.queue = f"flood-{ids.new_id()}"
-        self.tasks: Counter[str] = Counter()  # by what became of them
+        self.tasks: Counter[str] = Counter()  # Counted as accepted, refused or failed.
         self.waits_s: dict[str, list[float]] = {"accepted": [], "refused": [], "failed": []}
         request = SubmitTasksRequest()
         for number in range(CALL_TASKS):
@@ -56,7 +58,7 @@ class Flood:
                 self._send()
 
     def at_rate(self, tasks_per_s: float, duration_s: float) -> float:
-        """Returns the rate that it did reach."""
+        """Submit at a fixed rate without waiting for answers. Returns the rate actually reached."""
         start_s, calls = time.time(), max(round(tasks_per_s * duration_s / CALL_TASKS), 1)
         for number in range(calls):
             self._send()
@@ -76,7 +78,7 @@ class Flood:
 
     def _note(self, sent_s: float, call: Any) -> None:
         code = call.code().value[0]
-        if not code:  # A call's tasks share a root, and so a fate.
+        if not code:  # A call's tasks go to one partition, so the first result stands for all.
             code = SubmitTasksResponse.FromString(call.result()).results[0].error.code
         fate = {0: "accepted", ResourceExhausted.code: "refused"}.get(code, "failed")
         self.tasks[fate] += CALL_TASKS

@@ -71,7 +71,7 @@ def _put(
     jitter: float | None = None,
     advance: Callable[[float], None] = lambda done: None,
 ) -> float:
-    """Daily schedules that tick next at these times. Returns how many were put a second."""
+    """Put daily schedules that next tick at these times. Returns the puts per second."""
     schedules = (
         NewSchedule(
             f"{rig.queue}-{payload['n']}",

@@ -1,4 +1,4 @@
-"""How fully a limit is used, how long lower priorities overtake a higher one, and a million keys.
+"""Measures how fully limits are used, priority inversions, and the cost of a million keys.
 
 Workers run in this process, where their handlers note when each task starts.
 """
@@ -21,13 +21,13 @@ WORK_S = 0.2
 KEYS = 1_000_000
 WAVES = 20
 WAVE = 600
-SLOTS = 32  # of each worker, and there is one for each node
+SLOTS = 32  # The slots of each worker. There is one worker for each node.
 
 
 class _Queue:
     def __init__(self, trial: Trial, client: Client) -> None:
         self.name = f"bench-{ids.new_id()}"
-        self.starts: list[tuple[float, str]] = []  # each with its task's id
+        self.starts: list[tuple[float, str]] = []  # The time and task id of each start.
         self.ends_s: list[float] = []
         self._trial = trial
         self._client = client
@@ -77,7 +77,7 @@ def limits(trial: Trial) -> Rows:
 
 
 def many_keys(trial: Trial) -> Rows:
-    """One task for each key, and a rate that keeps every key's state after its task has run."""
+    """Run one task for each key, under a rate so slow that every key's state stays stored."""
     trial.wait_until_balanced()
     count, terms = trial.scaled(KEYS), trial.terms()
     with Client(trial.cluster.endpoints) as client:

@@ -1,4 +1,4 @@
-"""Five minutes of submitting and firing at half of the rate that the cluster first shows it can do.
+"""Five minutes of submitting and running tasks, at half of the cluster's measured top rate.
 
 Due times are fixed beforehand, and each task is submitted a second before its own. So a producer
 that is held up makes tasks late; it does not ease the load.
@@ -42,14 +42,14 @@ def soak(trial: Trial) -> Rows:
 
 
 def _full_rate(rig: ClusterRig, count: int) -> float:
-    """Whole life cycles a second, from submission to durable result."""
+    """Measure how many tasks a second go all the way from submission to a durable result."""
     runs, reply = rig.submit(repeat(time.time() - 1, count))
     durable_s, _ = rig.finish(runs)
     return count / ((durable_s or time.time()) - (reply.end_s - reply.elapsed_s))
 
 
 def submit_steadily(rig: ClusterRig, runs: Runs, start_s: float, per_s: float) -> float:
-    """Returns the longest that a task's acknowledgement came after its turn."""
+    """Submit at a fixed rate. Returns the longest time from a task's planned send to its ack."""
     count, sent, behind_s = len(runs.numbers), 0, 0.0
     tasks = samples(runs.numbers.start, evenly(count, start_s + NOTICE_S, per_s), random_ids=False)
     with rig.progress("Soaking", count) as advance:

@@ -1,4 +1,4 @@
-"""What every trial is given, and what it can ask of the nodes."""
+"""`Trial`, which gives a workload its cluster and helpers to load, inspect and restart it."""
 
 import re
 import tempfile
@@ -15,7 +15,7 @@ from raftsched.bench.workloads import Measurement
 from raftsched.client.cluster.status import GroupStatus
 from raftsched.local_cluster import LocalCluster, LocalNode
 
-# Each row of a trial is named, and yielded as soon as it is known.
+# A trial yields each of its measurements, with a name, as soon as it is known.
 Rows = Iterator[tuple[str, Measurement]]
 
 SETTLE_S = 120
@@ -23,19 +23,20 @@ SETTLE_S = 120
 
 @dataclass(frozen=True)
 class Trial:
-    """`scale` shrinks sizes and durations. A fault is repeated `rounds` times."""
+    """A cluster to measure. `scale` shrinks sizes and durations; faults repeat `rounds` times."""
 
     cluster: LocalCluster
     scale: float = 1
     rounds: int = 1
-    # Generous, because a trial is too long to repeat if submitting overruns a due time.
+    # Stretches the time allowed for submitting. It is generous, because a trial is too long to
+    # repeat if submitting overruns a due time.
     lead: float = 2
 
     def scaled(self, full: int, least: int = 1) -> int:
         return max(least, round(full * self.scale))
 
     def rig(self, work_s: float = 0, retention_s: float | None = None) -> ClusterRig:
-        """With a queue of its own."""
+        """Make a rig, which is a client and workers, on a new queue."""
         directory = Path(tempfile.mkdtemp(dir=self.cluster.directory))
         options = Options(f"bench-{ids.new_id()}", retention_s, work_s)
         return cluster_rig(self.cluster, options, directory)
@@ -45,7 +46,7 @@ class Trial:
             return client.cluster_status()
 
     def terms(self) -> int:
-        """The sum over all groups, which any election raises."""
+        """The sum of all groups' Raft terms. Any election raises it."""
         return sum(group.term for group in _groups(self.status()))
 
     def wait_until_balanced(self) -> None:
@@ -57,7 +58,7 @@ class Trial:
         wait_until(is_balanced, "the nodes to share the lead")
 
     def restart(self, node: LocalNode) -> float:
-        """The seconds until a dead node serves and has applied all that the others had."""
+        """Start a dead node, and return the seconds until it serves and has caught up."""
 
         def has_caught_up() -> bool:
             status = client.cluster_status()
@@ -81,7 +82,7 @@ class Trial:
         return time.monotonic() - start_s
 
     def memory(self) -> Figures:
-        """Of the largest node: its resident set now, and the most since it started."""
+        """The largest resident set among the nodes, both now and at its peak."""
         statuses = [
             Path(f"/proc/{node.process.pid}/status").read_text()
             for node in self.cluster.nodes

@@ -33,7 +33,8 @@ def workflows(trial: Trial) -> Rows:
         [first, wide, join] = _payloads(rig, 3)
         start = _step(rig, "start", first)
         shards = [_step(rig, "wide", wide, depends_on=start, shards=width)]
-        # A workflow's limits count the first and last steps, and leave each about 200 bytes.
+        # The payload is small because a workflow's size limit leaves each step about 200 bytes. The
+        # limit on steps includes the first and the last.
         small = {
             "n": rig.expect(1).numbers.start,
             "due_s": 0,
@@ -100,7 +101,7 @@ def _fan_out(
 
 
 def _run(rig: ClusterRig, name: str) -> float:
-    """The seconds from the call that starts it until it is seen to have succeeded."""
+    """Run a workflow, and return the seconds from starting it until it is seen to succeed."""
     start_s = time.monotonic()
     rig.client.wait(rig.client.run_workflow(name).id, SETTLE_S).raise_unless_succeeded()
     return time.monotonic() - start_s

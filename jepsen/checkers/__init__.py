@@ -1,4 +1,8 @@
-"""Checkers: pure functions from a history to a verdict, one for each promise."""
+"""Checkers: pure functions from a history to a verdict, one for each promise.
+
+`CHECKERS` lists them. Each reads an `Index` of the history and returns a `Finding`. The first line
+of a checker's docstring is shown in the report as its promise.
+"""
 
 from collections.abc import Callable, Iterable
 

@@ -1,4 +1,4 @@
-"""After healing, the cluster comes to rest."""
+"""Checks that, once the faults are healed, all tasks finish and all replicas agree."""
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding

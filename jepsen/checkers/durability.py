@@ -1,4 +1,4 @@
-"""The cluster holds the tasks that it was given, and no others."""
+"""Checks that the cluster holds the tasks that it was given, and no others."""
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding
@@ -7,7 +7,7 @@ from raftsched.client.enums import State
 
 
 def nothing_lost(index: Index) -> Finding:
-    """A task that was acknowledged, read or started is there at the end, and ran if it says so."""
+    """A task that was acknowledged, read or started still exists, and ran if it is SUCCEEDED."""
     finding = Finding()
     for task, story in index.stories.items():
         if not story.starts and not any(call.answer is Answer.OK for call in story.calls):
@@ -23,7 +23,7 @@ def nothing_lost(index: Index) -> Finding:
 
 
 def nothing_invented(index: Index) -> Finding:
-    """No task runs or is stored unless it was submitted, and the client not told otherwise."""
+    """A task runs or is stored only after a submission that may have taken effect."""
     finding = Finding()
     for task, story in index.stories.items():
         if not story.starts and story.state is None:

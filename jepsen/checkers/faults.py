@@ -1,4 +1,4 @@
-"""The run did what it set out to do, and nothing else went wrong."""
+"""Checks the run itself: that its faults took effect, and that nothing else went wrong."""
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding
@@ -16,6 +16,6 @@ def faults_took_effect(index: Index) -> Finding:
 
 
 def no_incidents(index: Index) -> Finding:
-    """No process died unasked, hit a bug or failed to recover."""
+    """No process died unexpectedly, hit a bug or failed to recover."""
     tasks = len(index.stories) + len(index.runs)
     return Finding(tasks, [incident.what for incident in index.incidents])

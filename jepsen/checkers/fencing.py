@@ -1,4 +1,4 @@
-"""Leases: one accepted result, growing tokens, and no repeat without a cause."""
+"""Checks leases: one accepted result, growing fencing tokens, and no repeat without a cause."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,7 +16,7 @@ SETBACKS = {
     Outcome.RELEASED,
     Outcome.LEASE_LOST,
 }
-# With these a worker only confirms that it has let go of a revoked lease.
+# With these outcomes, a worker only confirms that it has let go of a revoked lease.
 _SURRENDERS = {Outcome.CANCELLED, Outcome.LEASE_LOST}
 
 
@@ -109,7 +109,7 @@ def _was_superseded(story: Story, receipt: Receipt) -> bool:
 
 
 def at_most_once(index: Index) -> Finding:
-    """A task that asked for it never starts twice."""
+    """A task that was submitted with at_most_once never starts twice."""
     finding = Finding()
     for task, story in index.stories.items():
         if story.starts and any(call.at_most_once for call in story.submissions):
@@ -137,7 +137,7 @@ def repeats_have_cause(index: Index) -> Finding:
 
 
 def _span_of_lease(story: Story, token: int) -> tuple[int, int]:
-    """True times between which the lease was both granted and ended."""
+    """Two true times between which the lease was certainly both granted and ended."""
     assert story.final is not None
     from_us = min((call.began_us for call in story.submissions), default=0)
     later = (start.at_us for start in story.starts if start.token > token)

@@ -1,4 +1,4 @@
-"""In workflows and among dependents: none before its parents, none lost, none released twice."""
+"""Checks workflows and dependent tasks: none starts too soon, is stranded or is released twice."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def parents_first(index: Index) -> Finding:
 
 
 def none_stranded(index: Index) -> Finding:
-    """All of what was acknowledged is there, and has ended as its rule and its children say."""
+    """Every acknowledged task of a graph exists, and ended as its rule and children require."""
     finding = Finding()
     for task, plan in index.planned.items():
         story, run = index.members.get(task), index.members.get(task.partition("~")[0])
@@ -44,7 +44,7 @@ def none_stranded(index: Index) -> Finding:
 
 
 def released_once(index: Index) -> Finding:
-    """No task is leased again but after a setback, or after a failure that a client retried."""
+    """A task is leased again only after an unsuccessful attempt or a client's retry."""
     finding = Finding()
     for task, story in index.members.items():
         root = index.planned.get(task.partition("~")[0])
@@ -62,7 +62,7 @@ def released_once(index: Index) -> Finding:
 
 
 def _workers_tasks(index: Index, task: str) -> Iterator[tuple[str, Story]]:
-    """The task, or if it is a parent, those below it that workers run."""
+    """The task itself or, if it is a parent, those of its descendants that workers run."""
     if children := index.children.get(task):
         for child in children:
             yield from _workers_tasks(index, child)
@@ -74,7 +74,7 @@ def _had_ended(index: Index, task: str, by_us: int, must_succeed: bool) -> bool:
     stories = [story for _, story in _workers_tasks(index, task)]
     if any(r.accepted and r.sent_us > by_us for story in stories for r in story.receipts):
         return False
-    if index.planned[task].broadcast:  # A copy whose worker left holds up nothing.
+    if index.planned[task].broadcast:  # A broadcast does not wait for a copy whose worker has left.
         stories = [story for story in stories if story.state is not State.SKIPPED]
     return not must_succeed or (bool(stories) and all(_had_won(s, by_us) for s in stories))
 

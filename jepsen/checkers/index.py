@@ -1,4 +1,4 @@
-"""A history sorted by task, once for all the checkers."""
+"""Groups a history's events by task, schedule and limit, once for all the checkers."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -38,11 +38,11 @@ from raftsched.limits import MAX_RECORDED_ATTEMPTS
 
 @dataclass(slots=True)
 class Story:
-    """All that is known of one task."""
+    """All the events that concern one task."""
 
     calls: list[Call] = field(default_factory=list)
-    submissions: list[Call] = field(default_factory=list)  # Those that may have made it.
-    starts: list[Start] = field(default_factory=list)  # by time
+    submissions: list[Call] = field(default_factory=list)  # The calls that may have created it.
+    starts: list[Start] = field(default_factory=list)  # Sorted by time.
     receipts: list[Receipt] = field(default_factory=list)
     postings: list[Posting] = field(default_factory=list)
     final: Final | None = None
@@ -62,13 +62,15 @@ class Story:
         return any(call.neglected for call in self.submissions)
 
     def would_record(self, token: int) -> bool:
-        """Whether the final read must list a lease with this token. It keeps only the latest."""
+        """Whether the final read must list the lease with this token. Only the latest are kept."""
         attempts = self.attempts
         has_room = len(attempts) < MAX_RECORDED_ATTEMPTS
         return self.state is not None and (has_room or token >= attempts[0].token)
 
 
 class Index:
+    """A history, arranged for look-up. Tasks of graphs and runs of schedules are kept apart."""
+
     def __init__(self, events: Iterable[Event]) -> None:
         self.setup = Setup()
         self.faults: list[Fault] = []
@@ -79,7 +81,7 @@ class Index:
         self.declared: dict[str, Declared] = {}
         self.requested: dict[str, list[Requested]] = defaultdict(list)
         self.listed: dict[str, Listed] = {}
-        self.limits: dict[str, list[Limit]] = defaultdict(list)  # by scope
+        self.limits: dict[str, list[Limit]] = defaultdict(list)  # Keyed by scope.
         self.probes: list[Probe] = []
         self.restores: list[Restored] = []
         self.planned: dict[str, Planned] = {}
@@ -88,7 +90,7 @@ class Index:
         for story in self.stories.values():
             story.starts.sort(key=attrgetter("at_us"))
         members = [task for task in self.stories if root_of(task) in self.planned]
-        self.members = {task: self.stories.pop(task) for task in members}  # of graphs
+        self.members = {task: self.stories.pop(task) for task in members}  # The tasks of graphs.
         self.children: dict[str, list[str]] = defaultdict(list)
         for task in (each for each in members if CHILD in each):
             self.children[task.rpartition(CHILD)[0]].append(task)
@@ -96,7 +98,8 @@ class Index:
         runs = [task for task in self.stories if CHILD in task.replace(SHARED_ROOT, "")]
         self.runs = {task: self.stories.pop(task) for task in runs}
         self.faults.sort(key=attrgetter("began_us"))
-        self._disturbed: list[tuple[int, int]] = []  # Faults with their recovery, merged.
+        # The spans of faults and of the recovery after them, merged where they overlap.
+        self._disturbed: list[tuple[int, int]] = []
         for fault in self.faults:
             began_us, ended_us = fault.began_us, fault.ended_us + self.setup.recovery_us
             if self._disturbed and began_us <= self._disturbed[-1][1]:

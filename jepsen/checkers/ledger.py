@@ -1,4 +1,4 @@
-"""Money that handlers move under the idempotency key and the fencing token."""
+"""Checks that payments, posted with the idempotency key and the fencing token, add up exactly."""
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding
@@ -14,7 +14,7 @@ def ledger_exact(index: Index) -> Finding:
         if not story.postings and not (amount and has_succeeded):
             continue
         finding.judged += 1
-        # One that was cancelled or gave up may have been posted first.
+        # A task that was cancelled or ran out of attempts may have posted before that.
         expected += amount
         posted = [posting.amount for posting in story.postings]
         if posted != [amount]:

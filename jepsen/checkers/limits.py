@@ -1,4 +1,4 @@
-"""Limits hold across the cluster, and what they lent out comes back."""
+"""Checks that concurrency and rate limits hold across the cluster, and that no permit leaks."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -9,9 +9,9 @@ from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Limit
 from raftsched.limits import SECOND_US
 
-# The cluster stamps a lease by a median of clock readings, which delay on a link makes low.
+# A lease's timestamp is a median of clock readings, which network delay can make too early.
 STAMP_ERROR_US = SECOND_US // 4
-# A grant that was planned before a change was answered may be stamped after it.
+# A lease that was planned before a change of limit was answered may be stamped this much after it.
 GRANT_US = SECOND_US // 2
 
 
@@ -20,7 +20,7 @@ class _Hold(NamedTuple):
 
     began_us: int
     ended_us: int
-    leased_us: int  # no later than its grant
+    leased_us: int  # No later than the time at which the lease was granted.
     task: str
 
 
@@ -29,7 +29,7 @@ def never_above_limit(index: Index) -> Finding:
     finding = Finding()
     for scope, limits in index.limits.items():
         for held in _held_together(_stories_under(index, scope)):
-            # The last of them to be granted saw all the others.
+            # The lease that was granted last had to count all the others against the limit.
             granted_us = max(hold.leased_us for hold in held)
             allowed = [
                 limit.max_running
@@ -46,7 +46,7 @@ def never_above_limit(index: Index) -> Finding:
 def within_rate(index: Index) -> Finding:
     """In any span, no more leases are granted than the burst and the rate allow."""
     finding = Finding()
-    # With a node down as well, a wrong clock shifts the stamps.
+    # While a node is also down, a wrong clock can shift the leases' timestamps.
     unsure = [fault for fault in index.faults if "clock" in fault.kind]
     for scope, limits in index.limits.items():
         if not all(limit.per_s for limit in limits):
@@ -83,7 +83,7 @@ def _stories_under(index: Index, scope: str) -> dict[str, Story]:
 
 
 def _held_together(stories: dict[str, Story]) -> Iterator[list[_Hold]]:
-    """What was held at each start, which comes last."""
+    """At each start of a handler, the leases that were held. The one that started is last."""
     holds = []
     for task, story in stories.items():
         sent_us = {each.token: each.sent_us for each in story.receipts if each.accepted}
@@ -100,7 +100,7 @@ def _held_together(stories: dict[str, Story]) -> Iterator[list[_Hold]]:
 
 
 def _maybe_in_force(index: Index, limits: list[Limit], from_us: int, until_us: int) -> list[Limit]:
-    """None are, before the first has certainly reached every node."""
+    """The limits that may have applied in this span; none until one has reached every node."""
     sure = [
         limit
         for limit in limits
@@ -118,7 +118,7 @@ def _maybe_in_force(index: Index, limits: list[Limit], from_us: int, until_us: i
 
 
 def _known_everywhere_us(index: Index, limit: Limit) -> int:
-    """A node that was cut off learns of a change only afterwards."""
+    """When every node must know of a limit. A node that was cut off learns only on recovery."""
     known_us = limit.ended_us
     for fault in index.faults:
         recovered_us = fault.ended_us + index.setup.recovery_us

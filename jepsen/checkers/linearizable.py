@@ -17,14 +17,16 @@ from raftsched.client.enums import State
 MAX_SEARCHED = 200_000
 _NEVER_US = sys.maxsize
 _PENDING = State.SCHEDULED
-# These differ only by the time, and by what came before.
+# The model treats these states as one, since they differ only by the time and by earlier attempts.
 _SAME_AS = {State.QUEUED: _PENDING, State.RETRYING: _PENDING}
 _AFTER_A_LEASE = (_PENDING, State.SUCCEEDED, State.FAILED)
 
 
 class _Model(NamedTuple):
-    state: State | None = None  # None: there is no such task.
-    due_us: int | None = None  # None: any.
+    """What the search knows of a task at one point in an order."""
+
+    state: State | None = None  # None if there is no such task.
+    due_us: int | None = None  # None if it could be any time.
     least_version: int = 0
     least_token: int = 0
     is_token_exact: bool = True
@@ -47,7 +49,7 @@ class _Step(NamedTuple):
     ended_us: int  # A step that never ends need not happen.
     due_us: int = 0
     seen: Seen | None = None
-    after: int = 0  # A mask of the steps that must come first.
+    after: int = 0  # A bit mask of the steps that must come first.
 
 
 _WRITES = {Verb.SUBMIT: _Act.CREATE, Verb.CANCEL: _Act.CANCEL, Verb.RESCHEDULE: _Act.MOVE}
@@ -121,7 +123,7 @@ def _has_order(steps: list[_Step], lead_us: int) -> bool | None:
 
 
 def _drifts(model: _Model, leasable_until_us: int) -> Iterator[_Model]:
-    """What workers may have made of the task."""
+    """The states that workers may have taken the task to since the last step."""
     yield model
     state, due_us, version, token, is_exact = model
     if state is State.RUNNING:

@@ -1,4 +1,4 @@
-"""A cluster that is restored from a backup holds what the backup promised."""
+"""Checks that a cluster restored from a backup holds what the backup promised."""
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding
@@ -6,9 +6,9 @@ from jepsen.history import Answer
 
 
 def restores_complete(index: Index) -> Finding:
-    """It has all that was acknowledged before the backup began, and gives out higher tokens.
+    """A restored cluster has all that was acknowledged before the backup, and higher tokens.
 
-    It starts no at-most-once task that the first cluster had started by then.
+    It starts no at-most-once task that the first cluster had started before the restore began.
     """
     finding = Finding()
     for restored in index.restores:

@@ -1,4 +1,4 @@
-"""Every tick of a schedule is accounted for once, and its runs keep its overlap rule."""
+"""Checks that every tick of a schedule is accounted for once, and that runs obey `overlap`."""
 
 from collections import Counter
 from itertools import pairwise
@@ -44,8 +44,8 @@ def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
         if len(ticks) != skip.count:
             finding.problems.append(f"{name} counts {skip.count} in a skip of {len(ticks)} ticks")
     finding.problems += [f"{name} has no tick at {at}" for at in accounts if at not in grid]
-    # It has every tick from its creation on. That is within the call if the call was answered;
-    # one that was not may still be on its way, and take effect at any later time.
+    # A schedule owes every tick from its creation on. An answered call created it before it ended;
+    # an unanswered one may still be on its way, and take effect at any later time.
     created_by_us = declared.ended_us
     if declared.answer is Answer.UNKNOWN:
         created_by_us = max(created_by_us, listed.created_us)
@@ -59,7 +59,7 @@ def _match_ticks(declared: Declared, listed: Listed, finding: Finding) -> None:
 def _match_requests(
     declared: Declared, listed: Listed, requests: list[Requested], finding: Finding
 ) -> None:
-    # By cause and tick. A trigger has no tick of the schedule's.
+    # Runs are counted by cause and tick. A triggered run has no tick, so it counts under zero.
     made = Counter[tuple[RunCause, int]](
         (run.cause, run.tick_us if run.cause is RunCause.BACKFILL else 0)
         for run in listed.runs
@@ -87,7 +87,8 @@ def no_overlap(index: Index) -> Finding:
             continue
         runs = sorted(index.listed[name].runs, key=lambda run: run.tick_us)
         started = [run for run in runs if run.task in index.runs and index.runs[run.task].starts]
-        # Ticks' runs go in the order of their ticks. The others go wherever their turn comes.
+        # Runs of ticks must go in tick order. Triggered and backfilled runs may come anywhere
+        # between.
         by_tick = [run.task for run in started if run.cause is RunCause.TICK]
         by_lease = sorted((run.task for run in started), key=lambda t: _first_token(index.runs[t]))
         for earlier, later in dict.fromkeys([*pairwise(by_tick), *pairwise(by_lease)]):

@@ -1,4 +1,4 @@
-"""Tasks start when they are due."""
+"""Checks that tasks start when they are due: never early, and late only during faults."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def never_early(index: Index) -> Finding:
 
 
 def on_time(index: Index) -> Finding:
-    """No task that is ready waits through more calm than the bound on lateness."""
+    """Outside faults and the recovery from them, no ready task waits beyond the lateness bound."""
     finding, worst_us = Finding(), 0
     for task, ready_us, started_us in waits(index):
         calm_us = index.longest_calm_us(ready_us, started_us)

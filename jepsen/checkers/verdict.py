@@ -1,4 +1,4 @@
-"""What a checker concludes."""
+"""What a checker returns: a `Finding`, and the verdict that follows from it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ class Verdict(StrEnum):
 
 @dataclass
 class Finding:
-    judged: int = 0  # The cases that could have broken the promise.
+    judged: int = 0  # How many cases could have broken the promise.
     problems: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # The history does not settle these.
+    doubts: list[str] = field(default_factory=list)  # Cases that the history does not settle.
     notes: list[str] = field(default_factory=list)
 
     @property

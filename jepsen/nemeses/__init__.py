@@ -1,4 +1,8 @@
-"""The faults, and the choice among them by name."""
+"""The faults that the harness injects into a real cluster. Each kind is called a nemesis.
+
+`nemesis.py` defines one, `schedule.py` decides which strikes when, and each other module holds a
+group of related faults.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Wrong clocks on a minority of the nodes. The host's own clock is never touched."""
+"""Faults that set wrong clocks on a minority of the nodes. The host's clock is never touched."""
 
 from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
 from jepsen.rig.cluster import Node

@@ -1,4 +1,4 @@
-"""A SIGKILL at a named point of a node's work with its disk."""
+"""Faults that kill a node at a chosen point in its disk writes, such as just before a sync."""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""Power loss, a slow disk, and damage, which hits one node and lasts until that is rebuilt."""
+"""Disk faults: power loss, a slow or full disk, and damaged or lost files.
+
+Damage hits one node at a time, and the fault lasts until that node has been rebuilt.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -17,7 +20,7 @@ from raftsched.limits import SECOND_US
 
 PATIENCE_S = 20
 _STOPPED = "replica stopped"
-# A file of each sort is as likely as one of another, however many there are.
+# A pattern is picked first and then a file, so that numerous files are no more likely to be hit.
 _FILES = [
     "identity.json",
     "log/*.log",
@@ -33,7 +36,7 @@ _FILES = [
 def _lose_power(trial: Trial, victims: list[Node]) -> None:
     trial.detail = names(victims)
     volumes = [node.volume for node in victims if isinstance(node.volume, Ext4Volume)]
-    # Without power a node sees no errors from its disk, so it stops first.
+    # A node that loses power sees no errors from its disk, so pause it before the disk stops.
     for node in victims:
         node.pause()
     for volume in volumes:
@@ -48,7 +51,7 @@ def _lose_power(trial: Trial, victims: list[Node]) -> None:
 
 @contextmanager
 def _damaging(trial: Trial) -> Iterator[tuple[Node, int]]:
-    """A victim, and the offset from which its log may tell of damage."""
+    """Yield a node to damage, and the offset in its log from which damage reports are expected."""
     node = trial.any_node()
     trial.detail, log_start = node.name, node.log_end
     yield node, log_start
@@ -62,7 +65,7 @@ def _fill_disk(trial: Trial) -> None:
         assert volume is not None
 
         def fill() -> str:
-            volume.fill()  # Again and again, since the node frees room as it stops replicas.
+            volume.fill()  # Fill it repeatedly, since the node frees room as it stops replicas.
             return node.find(_STOPPED, log_start)
 
         trial.evidence = wait_for(fill, PATIENCE_S)
@@ -95,11 +98,12 @@ def _slow_down(trial: Trial) -> None:
 def _restore_old_copy(trial: Trial) -> None:
     with _damaging(trial) as (node, log_start):
         copy = node.log_path.with_suffix(".copy")
-        node.pause()  # The copy is of one instant, as a disk's snapshot is.
+        node.pause()  # Pausing makes the copy one of a single instant, like a disk snapshot.
         shutil.copytree(node.data_dir, copy)
         node.resume()
         trial.hold()
-        trial.cluster.wait_until_whole([])  # Every peer has now seen it further along.
+        # After this, every peer has seen the node get further than the copy.
+        trial.cluster.wait_until_whole([])
         node.kill()
         node.wipe()
         shutil.move(copy, node.data_dir)
@@ -123,7 +127,7 @@ def _spoil_file(spoil: Callable[[Path, Random], None], trial: Trial) -> None:
         if trial.cluster.start([node]):
             trial.evidence = node.find(f"{REFUSING} identity.json", log_start)
             node.kill(may_be_dead=bool(trial.evidence))
-            _replace(trial, node)  # as that message tells the operator to
+            _replace(trial, node)  # This is what the message tells the operator to do.
         elif not node.find(_STOPPED, log_start):
             _read_everything(trial, node, log_start)
         trial.evidence = trial.evidence or node.find(_STOPPED, log_start)
@@ -133,7 +137,7 @@ def _spoil_file(spoil: Callable[[Path, Random], None], trial: Trial) -> None:
 
 
 def _read_everything(trial: Trial, node: Node, log_start: int) -> None:
-    """Comparing digests makes the node meet its damage, or shows that it serves wrong data."""
+    """Compare digests, which makes the node read its damaged file or reveals wrong data."""
 
     def is_settled() -> bool:
         with suppress(Unavailable):

@@ -1,4 +1,4 @@
-"""Changes of the members. Each ends with the nodes and replicas that the cluster began with."""
+"""Faults that change the cluster's members. Each ends with the original nodes and replicas."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +21,7 @@ def _carry_out(
     change: Callable[[Client], MovePlan],
     meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
-    """A fault of the network may have it refused for a while."""
+    """Ask for a change and wait for it. A network fault may get it refused for a while."""
     with client_of(nodes, HEAL_S) as client:
 
         def ask() -> MovePlan | None:
@@ -48,16 +48,16 @@ def _crash_one_of(trial: Trial, parties: list[Node]) -> None:
     trial.detail += f"; {victim.name} killed meanwhile"
     victim.kill(may_be_dead=victim is parties[0])
     trial.hold(0, 1.5)
-    if trial.cluster.start([victim]):  # It has been removed by now.
+    if trial.cluster.start([victim]):  # It fails to start if it has been removed by now.
         victim.kill(may_be_dead=victim is parties[0])
 
 
 def _replace(trial: Trial, old: Node, new: Node) -> str:
-    """Returns the old node's word that it deleted its data."""
+    """Replace one node with another. Returns the old node's log line on deleting its data."""
     cluster, log_start, old_id = trial.cluster, old.log_end, _id_of(old)
     others = [node for node in cluster.nodes if node not in (old, new)]
     cluster.start([new])
-    # If it is killed, its replicas can be taken for dead, so the new node must be there first.
+    # The old node may be killed and its replicas taken for dead, so the new one must join first.
     wait_for(
         lambda: (
             (seen := new.status()) and any(n.member and n.id == seen.node_id for n in seen.nodes)

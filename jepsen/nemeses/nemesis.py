@@ -1,4 +1,4 @@
-"""What all faults have in common."""
+"""`Nemesis`, a kind of fault, and the object through which it acts on the cluster."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from jepsen.rig.volumes import Volume
 
 
 class Target(Enum):
-    """Faults with different targets may overlap."""
+    """What a fault acts on. Faults with different targets may overlap."""
 
     NODES = auto()
     WORKERS = auto()
@@ -33,12 +33,12 @@ class Trial:
         time.sleep(self.random.uniform(shortest_s, longest_s))
 
     def any_node(self) -> Node:
-        """Half of the time the busiest leader."""
+        """Pick a node: half of the time the one that leads the most partitions."""
         fallback = self.random.choice(self.cluster.nodes)
         return self.cluster.leader() if self.random.random() < 0.5 else fallback
 
     def minority(self) -> list[Node]:
-        """As many nodes as can be spared."""
+        """Pick the largest number of nodes that leaves a majority."""
         first = self.any_node()
         others = [node for node in self.cluster.nodes if node is not first]
         return [first, *self.random.sample(others, len(self.cluster.nodes) // 2 - 1)]
@@ -49,12 +49,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class Nemesis:
-    """`strike` breaks something, holds it broken and heals it."""
+    """A kind of fault. `strike` breaks something, keeps it broken for a while and heals it."""
 
     kind: str
     target: Target
     strike: Callable[[Trial], None]
-    volume: type[Volume] | None = None  # What the nodes' data must be on.
+    volume: type[Volume] | None = None  # The kind of file system that the nodes' data must be on.
 
     @property
     def family(self) -> str:

@@ -1,4 +1,4 @@
-"""Partitions, delay and resets."""
+"""Network faults: partitions, delay and connection resets, all made by the rig's proxies."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Kills, pauses and restarts."""
+"""Faults that kill, pause or restart the processes of nodes and workers."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from jepsen.rig.processes import Process
 
 def _kill(trial: Trial, victims: Sequence[Process]) -> None:
     trial.detail = names(victims)
-    # Reaping one takes a while, and the rest must not outlive it by that much.
+    # Pause all first. Reaping a process takes a while, and the rest must not run on meanwhile.
     for victim in victims:
         victim.pause()
     killed = [victim.kill() for victim in victims]

@@ -1,4 +1,4 @@
-"""A backup while a node dies, and its restore into a second cluster that is killed meanwhile."""
+"""Takes a backup while a node dies, and restores it into a second cluster that is killed too."""
 
 import tempfile
 from contextlib import closing
@@ -27,7 +27,7 @@ def _back_up_and_restore(trial: Trial) -> None:
         directory, began_us = Path(scratch) / "backup", now_us()
         try:
             backup = _back_up(trial, directory)
-        except Unavailable as error:  # Other faults may leave it no quorum.
+        except Unavailable as error:  # Other faults may leave the cluster without a quorum.
             trial.detail = f"no backup: {error.message}"
             return
         nodes, restore_began_us = trial.random.choice([1, 3]), now_us()

@@ -1,4 +1,4 @@
-"""Which fault strikes when."""
+"""Decides which faults strike when, and runs them in rounds until the run's deadline."""
 
 import logging
 import time
@@ -14,12 +14,12 @@ from jepsen.rig.cluster import Cluster
 logger = logging.getLogger(__name__)
 
 OPENING_CALM_S = 3
-# Some faults come hard on the last. Others leave a calm in which lateness is judged.
+# Pauses between rounds. Short ones give no time to recover; long ones let lateness be judged.
 _GAPS_S = (0.5, 0.5, 2, 8)
 
 
 def rounds(nemeses: Sequence[Nemesis], random: Random) -> Iterator[list[Nemesis]]:
-    """Every kind has a round before any has a second. Others join some rounds."""
+    """Yield the faults of each round. Every kind leads one round before any leads a second."""
     while True:
         for first in random.sample(nemeses, len(nemeses)):
             together = [first]
@@ -31,7 +31,7 @@ def rounds(nemeses: Sequence[Nemesis], random: Random) -> Iterator[list[Nemesis]
 
 
 def _clash(one: Nemesis, other: Nemesis) -> bool:
-    # A second fault of the clocks, or fewer replicas, could make a majority of them wrong.
+    # A second clock fault, or fewer replicas, could leave a majority of the clocks wrong.
     return one.target is other.target or {one.family, other.family} <= {"clock", "member"}
 
 

@@ -1,4 +1,4 @@
-"""Starts the nodes and workers of a run, watches their health, and clears them away."""
+"""Starts the nodes and workers of a run, checks their health, and cleans up after them."""
 
 import shutil
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from raftsched.limits import DEFAULT_TENANT
 from raftsched.local_cluster import PORT_SPACING, free_port
 
 DISKS = "disks"
-WORKERS = "workers"  # As one end of a pair of the proxies.
+WORKERS = "workers"  # The name of the workers' end in a proxy's pair.
 PARTITIONS = 3
 HEAL_S = 60
 
@@ -44,6 +44,8 @@ def client_of(nodes: Sequence["Node"], timeout_s: float) -> Client:
 
 
 class Node(Process):
+    """A node's process, with its data directory and the controls for its faults."""
+
     def __init__(
         self, orders: NodeOrders, directory: Path, recorder: Recorder, secrets: Secrets
     ) -> None:
@@ -52,7 +54,8 @@ class Node(Process):
         self.data_dir = Path(orders.data_dir)
         self.controls = Controls(Path(orders.controls))
         self.volume: Volume | None = None
-        self.damaged_spans: list[range] = []  # The parts of its log that may tell of damage.
+        # The byte ranges of its log in which reports of damage are expected.
+        self.damaged_spans: list[range] = []
         self.secrets = secrets
 
     @cached_property
@@ -69,12 +72,15 @@ class Node(Process):
 
 
 class Cluster:
-    """Every node holds every group, so a minority of the nodes is a minority of each group."""
+    """The nodes, workers and proxies of a run.
+
+    Every node holds every group, so a minority of the nodes is a minority of each group.
+    """
 
     def __init__(self, directory: Path, recorder: Recorder, cleanup: ExitStack) -> None:
         self.recorder = recorder
         self.nodes: list[Node] = []
-        self.spare: Node  # It runs only while a fault has replicas on it.
+        self.spare: Node  # An extra node, which runs only while a fault has moved replicas to it.
         self.workers: list[Process] = []
         self.proxies = Proxies()
         self.secrets = Secrets()
@@ -139,13 +145,13 @@ class Cluster:
                 raise StartError("the workers did not connect")
 
     def start(self, processes: Sequence[Process]) -> list[Process]:
-        """Start those that do not run. Returns those that failed to."""
+        """Start the processes that are not running, and return those that failed to start."""
         for process in processes:
             process.start()
         return [process for process in processes if not process.wait_until_serving()]
 
     def leader(self) -> Node:
-        """The node that leads the most partitions, by its own word."""
+        """The node that leads the most partitions, going by each node's own status."""
 
         def leaderships(node: Node) -> int:
             status = node.status()
@@ -155,7 +161,7 @@ class Cluster:
         return max(self.nodes, key=leaderships)
 
     def ailment(self) -> str:
-        """Why the cluster is not whole, if it is not: every replica must vote, in every view."""
+        """Describe what is unhealthy, or return "" if every node sees every replica voting."""
         for node in self.nodes:
             if (status := node.status()) is None or status.catalog is None:
                 return f"{node.name} does not answer as a member"
@@ -168,7 +174,7 @@ class Cluster:
         return ""
 
     def wait_until_whole(self, revived: Sequence[Process]) -> bool:
-        """Any of `revived` that has died unasked is started again first."""
+        """Restart any of these processes that has died, and wait for the cluster to be healthy."""
         self.start(revived)
         if wait_for(lambda: not self.ailment(), HEAL_S, 0.2):
             return True
@@ -184,7 +190,7 @@ class Cluster:
         ]
 
     def report_logged_trouble(self) -> None:
-        """A traceback in a node's log is a bug, as is a stopped replica that nobody damaged."""
+        """Record an incident for each logged traceback, and each undamaged replica that stopped."""
         for node in (*self.nodes, self.spare):
             for offset, line in node.lines():
                 is_damaged = any(offset in span for span in node.damaged_spans)

@@ -1,4 +1,4 @@
-"""A few bytes that the harness shares with a node, to set its clock, disk and crash point."""
+"""A memory-mapped file by which the harness sets a node's clock, disk delay and crash point."""
 
 import mmap
 from enum import StrEnum

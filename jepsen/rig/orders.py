@@ -1,8 +1,8 @@
-"""What the harness tells the processes that it starts, and what it looks for in their logs."""
+"""The arguments that the harness gives its child processes, and the text it seeks in their logs."""
 
 from msgspec import Struct
 
-# Short logs make trims and checkpoints a matter of seconds.
+# With a Raft log this short, trims and checkpoints happen within seconds.
 LOG_ENTRIES = 128
 LEASE_S = 2.0
 DIRECTORY_VARIABLE = "JEPSEN_DIRECTORY"
@@ -19,11 +19,11 @@ class NodeOrders(Struct):
     address: str
     peer: str
     join: list[str]
-    proxies: dict[str, str]  # Where to connect, for each peer address.
+    proxies: dict[str, str]  # For each peer address, the proxy to connect to instead.
     tls_dir: str | None = None
 
 
 class WorkerOrders(Struct):
     name: str
-    apps: list[str]  # as MODULE:ATTRIBUTE
+    apps: list[str]  # Each is MODULE:ATTRIBUTE.
     concurrency: int

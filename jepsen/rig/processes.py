@@ -23,7 +23,7 @@ STOP_S = 15
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float, period_s: float = 0.05) -> T:
-    """The condition's first true value, or its last false one."""
+    """Poll until the condition is true or the time is up, and return its last value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(period_s)
@@ -59,13 +59,13 @@ class Process:
         return self.log_path.stat().st_size
 
     def start(self) -> None:
-        """Does nothing if it runs. If it has died unasked, that is an incident."""
+        """Start it unless it is running. If it has died unexpectedly, record an incident."""
         if self.is_running:
             return
         self.kill()
         self._log_start = self.log_end
         with self.log_path.open("ab") as log:
-            # It stops when its input closes, so it does not outlive the harness.
+            # The child stops when its stdin closes, so it does not outlive the harness.
             self._child = subprocess.Popen(
                 self._command,
                 stdin=subprocess.PIPE,

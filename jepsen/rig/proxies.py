@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback for each ordered pair, so that cutting the network needs no root."""
+"""A loopback TCP proxy for each ordered pair of processes, to cut the network without root."""
 
 import asyncio
 import socket
@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 from raftsched.addresses import LOOPBACK
 
 T = TypeVar("T")
-Pair = tuple[str, str]  # who connects, and to whom
+Pair = tuple[str, str]  # The names of the side that connects and of the side that listens.
 
 _CHUNK_BYTES = 256 * 1024
 _LINGER_NOT = struct.pack("ii", 1, 0)
 
 
 class _Link:
-    """A cut link holds bytes back and says nothing, as a network that drops packets does."""
+    """One proxy. When cut, it silently holds bytes back, like a network that drops packets."""
 
     def __init__(self, target_port: int) -> None:
         self._target_port = target_port
@@ -60,7 +60,7 @@ class _Link:
         writer.close()
 
     async def _take(self, reader: asyncio.StreamReader) -> bytes:
-        """The next bytes, or none at the end. A cut hides the end too."""
+        """Read the next bytes, or b"" at the end of the stream. A cut link delays the end too."""
         try:
             data = await reader.read(_CHUNK_BYTES)
         except OSError:
@@ -73,7 +73,7 @@ class _Link:
 
 
 class Proxies:
-    """They run on a thread of their own. Any other thread may call these methods."""
+    """All of a run's proxies, on a thread of their own. Any other thread may call the methods."""
 
     def __init__(self) -> None:
         self._links: dict[Pair, _Link] = {}
@@ -91,7 +91,7 @@ class Proxies:
         return sum(link.hindered_bytes for link in self._links.values())
 
     def add(self, pair: Pair, target_port: int) -> str:
-        """Returns the address that leads to that port of this host."""
+        """Add a proxy to a local port, and return the proxy's address."""
         link = self._links[pair] = _Link(target_port)
         server = self._run(asyncio.start_server(link.serve, LOOPBACK, 0))
         self._servers.append(server)
@@ -112,7 +112,7 @@ class Proxies:
         return self._on_loop(lambda: sum(self._links[pair].reset() for pair in pairs))
 
     def heal(self) -> int:
-        """Returns how many bytes were held back since the last time."""
+        """End all cuts and delays, and return how many bytes were held back since the last heal."""
 
         def heal_all() -> int:
             hindered_bytes = self.hindered_bytes

@@ -11,13 +11,13 @@ from raftsched.certificates.bundle import Holder
 from raftsched.client.clients import Client
 from raftsched.tokens import Role
 
-# Well beyond what the faults do to a node's clock.
+# Certificates are valid for far longer either way than the faults move a node's clock.
 _MARGIN = timedelta(days=100)
 
 
 @dataclass
 class Secrets:
-    """Those of a run without TLS are empty."""
+    """Paths of certificates, and a token. All are None in a run without TLS."""
 
     tls_dir: str | None = None
     tls_ca: str | None = None

@@ -1,4 +1,4 @@
-"""File systems of the harness's own, which can be filled up or lose power. They need root."""
+"""File systems that the harness mounts, so that it can fill them or cut their power. Needs root."""
 
 import errno
 import fcntl
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raftsched.limits import KIB, MIB
 
-_IMAGE_BYTES = 1024 * MIB  # sparse
+_IMAGE_BYTES = 1024 * MIB  # The image is a sparse file.
 _TMPFS_BYTES = 256 * MIB
 # From linux/ext4.h.
 _EXT4_IOC_SHUTDOWN = 0x8004587D
@@ -30,7 +30,7 @@ def _run(*command: str | Path) -> None:
 
 
 class Volume:
-    """A small tmpfs."""
+    """A small tmpfs, which can be filled up."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,13 +61,13 @@ class Volume:
         self._ballast.unlink(missing_ok=True)
 
     def _require_own(self, status: os.stat_result) -> None:
-        """Were it not mounted, the fault would hit the host's own file system."""
+        """Refuse to go on unless it is mounted, or the fault would hit the host's file system."""
         if status.st_dev == self.path.parent.stat().st_dev:
             raise VolumeError(f"{self.path} is not mounted")
 
 
 class Ext4Volume(Volume):
-    """An image on a loop device. Unmounting it detaches the device."""
+    """An ext4 image on a loop device, which can lose power. Unmounting detaches the device."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

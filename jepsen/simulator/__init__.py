@@ -1,4 +1,8 @@
-"""Whole nodes, clients and workers in one process, on virtual time. A seed replays exactly."""
+"""Runs whole nodes, clients and workers in one process on virtual time. A seed replays exactly.
+
+Start at `simulation.py`. `nemesis.py` picks from `faults.py`. The checks are in `invariants.py`
+(during a run), `audit.py` (of stored state) and `judging.py` (of the history).
+"""
 
 from jepsen.simulator.shape import Shape
 from jepsen.simulator.simulation import Result, Schedule, Simulation, simulate

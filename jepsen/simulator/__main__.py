@@ -1,4 +1,4 @@
-"""`python -m jepsen.simulator`."""
+"""The entry point of `python -m jepsen.simulator`; see `command.py`."""
 
 from jepsen.simulator.command import main
 

@@ -1,4 +1,4 @@
-"""Works out from a partition's records what its indexes and counts must be, and compares."""
+"""Recomputes a partition's indexes and counts from its records, and compares with those stored."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ _HOLDINGS = b"w", b"z"
 
 
 def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
-    """Each way in which a partition's stored state contradicts itself."""
+    """Yield a message for each way in which a partition's stored state contradicts itself."""
 
     def under(prefixes: bytes | tuple[bytes, ...]) -> dict[bytes, bytes]:
         return {key: value for key, value in items.items() if key.startswith(prefixes)}
@@ -40,7 +40,8 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         for member in () if key.startswith(_OF_MESSAGES) else segment.members:
             places[member].append(key)
     listed: set[bytes] = set()
-    runs: defaultdict[int, dict[bytes, State]] = defaultdict(dict)  # unfinished, by incarnation
+    # The unfinished runs of each schedule, by the schedule's incarnation.
+    runs: defaultdict[int, dict[bytes, State]] = defaultdict(dict)
     counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
     records = {key: decode_record(stored) for key, stored in under(keys.TASKS).items()}
     chores = [

@@ -1,4 +1,4 @@
-"""The part of the audit that concerns the forecast's counters, and logs."""
+"""The part of the audit that checks the forecast's counters, logs and dead-letter counters."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

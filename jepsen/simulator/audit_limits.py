@@ -1,4 +1,4 @@
-"""The part of the audit that concerns running counts, keys and their turns."""
+"""The part of the audit that checks counts of running tasks, and the state of per-key limits."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from raftsched.storage import keys
 def audit_limits(
     items: Mapping[bytes, bytes], heads: Mapping[bytes, Head], places: dict[bytes, list[bytes]]
 ) -> Iterator[str]:
-    """`places` has the segments that list each member. What is accounted for is taken out."""
+    """`places` maps each member to the segments that list it. This removes those it checks."""
 
     def under(prefix: bytes) -> dict[bytes, bytes]:
         return {key: value for key, value in items.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""Works out from a partition's records what their links must say, and compares."""
+"""The part of the audit that checks the links between parents, children and dependencies."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -69,7 +69,7 @@ def _line(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
 
 
 def _adds_up(tally: EndingCounts, endings: list[Ending]) -> bool:
-    """Those that are not made yet count as unfinished."""
+    """Whether the counts match. Tasks that do not exist yet count as unfinished."""
     return all(tally.counts[each] == endings.count(each) for each in Ending if each)
 
 

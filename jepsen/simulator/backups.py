@@ -8,13 +8,13 @@ from google.protobuf.message import Message
 
 from raftsched.v1 import backup_service_pb2 as pb
 
-Ask = Callable[[str, Message], Awaitable[Any]]  # a method of BackupService, and its request
+Ask = Callable[[str, Message], Awaitable[Any]]  # Calls a method of BackupService with a request.
 
 
 @dataclass
 class Backup:
     begun: pb.BeginBackupResponse
-    blocks: list[list[pb.Block]]  # by group
+    blocks: list[list[pb.Block]]  # The blocks of each group.
 
     @staticmethod
     async def take(ask: Ask) -> "Backup":

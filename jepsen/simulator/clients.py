@@ -1,4 +1,4 @@
-"""Clients: each story is what some of them do to one task, or to one batch."""
+"""Simulated clients. They run random scenarios, each on one task or batch, and record the calls."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -27,12 +27,12 @@ from raftsched.testing.virtual_cluster import Machine
 from raftsched.v1 import task_pb2
 from raftsched.v1 import task_service_pb2 as pb
 
-# How an id begins says which checkers can judge its task.
+# The prefix of a task's id says which checkers can judge it; see `judging.py`.
 PLAIN = "plain"
-EDITED = "edited"  # paused or replaced
-FLEETING = "fleeting"  # expires, or is swept at once
-GRAPH = "graph"  # in a workflow, or among dependents
-RECURRING = "recurring"  # a schedule's run
+EDITED = "edited"  # The task is paused or replaced.
+FLEETING = "fleeting"  # The task expires, or is deleted right after it ends.
+GRAPH = "graph"  # The task is in a workflow, or has dependencies or dependents.
+RECURRING = "recurring"  # The task is a run of a schedule.
 
 CALL_TIMEOUT_S = 1
 _STUBBORN_TRIES = 1000
@@ -57,7 +57,7 @@ class Clients:
 
     def new_task(self, due_in_s: float, kind: str = PLAIN) -> task_pb2.NewTask:
         random, number = self._random, next(self._numbers)
-        # Tokens compare only among tasks that share a root.
+        # Ids share a few roots, because fencing tokens are ordered only within a root.
         task = task_pb2.NewTask(id=f"{kind}{random.randrange(4)}~~{number:04}", type="pay")
         task.payload = b"%d" % number
         task.scheduled_time.FromMicroseconds(self._world.now_us() + int(due_in_s * SECOND_US))
@@ -121,10 +121,10 @@ class Clients:
         await self._recorded(Verb.RESCHEDULE, "RescheduleTask", request, at, due_us)
 
     async def insist(self, method: str, request: Message, service: str = "Task") -> Any:
-        """The answer or the refusal, however long the cluster takes to give one."""
+        """Retry until the cluster answers or refuses, and return the answer or the error."""
         return (await self._ask(method, request, None, _STUBBORN_TRIES, service))[0]
 
-    # Stories
+    # Scenarios
 
     async def _batch(self) -> None:
         due_in_s = self._due_in_s()

@@ -1,4 +1,4 @@
-"""Runs a range of seeds, or shows all that happens in one."""
+"""The simulator's command line, which runs a range of seeds or traces a single one."""
 
 import asyncio
 import gc
@@ -22,13 +22,13 @@ from raftsched.limits import MIB, SECOND_US
 from raftsched.testing.virtual_cluster import DEFAULT_EPOCH_US
 
 MAX_MEMORY_BYTES = 2048 * MIB
-MAX_CPU_S = 30  # for one seed
+MAX_CPU_S = 30  # The most that one seed may take.
 PROBLEMS_SHOWN = 3
 PROGRESS_SEEDS = 1000
 
 
 class _OutOfTime(SystemExit):
-    """Of the kind that neither asyncio nor a node catches."""
+    """Ends a seed that runs too long. Neither asyncio nor a node catches a SystemExit."""
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
@@ -56,7 +56,7 @@ def _run_seed(elastic_share: float, seed: int) -> tuple[list[str], Counter[str],
 
 
 class _Trace(logging.Handler):
-    """The nodes' log, by virtual time."""
+    """Collects the nodes' log lines with their virtual times."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Faults. Each lasts as long as its `with` block, and leaves an event in the history."""
+"""The simulator's faults. Each lasts as long as its `with` block, and is put in the history."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -33,7 +33,7 @@ class Faults:
 
     @contextmanager
     def noted(self, kind: str, whom: Iterable[Machine | Worker]) -> Iterator[list[str]]:
-        """Whoever makes the fault adds the evidence of its effect to the list."""
+        """Record a fault. The caller adds evidence that it took effect to the yielded list."""
         world, began_us, evidence = self._world, self._world.now_us(), list[str]()
         yield evidence
         names = " ".join(each.name for each in whom)
@@ -96,7 +96,7 @@ class Faults:
 
     @contextmanager
     def slow_links(self, machine: Machine, delay_s: float) -> Iterator[None]:
-        address = machine.name  # It may change.
+        address = machine.name  # Keep the address, since a restart may change it.
         with self._slowed("slow links", machine):
             self._network.extra_delay_s[address] = delay_s
             yield
@@ -156,7 +156,7 @@ class Faults:
 
     @contextmanager
     def flip_bit(self, machine: Machine, group: int) -> Iterator[None]:
-        """In a block of a state that no call reads. Only a check of the files can find it."""
+        """Damage a block of stored state that no call reads, so only a file check can find it."""
         self._world.damaged = machine
         with self.noted("flipped bit", [machine]) as evidence:
             machine.disk.stores[group].damage = "a bit is flipped"
@@ -202,7 +202,8 @@ class Faults:
 
     @contextmanager
     def _blocked(self, routes: Sequence[Route]) -> Iterator[None]:
-        addresses = [(source.name, target.name) for source, target in routes]  # They may change.
+        # Keep the addresses, since a restart may change them.
+        addresses = [(source.name, target.name) for source, target in routes]
         for route in addresses:
             self._network.block(*route)
         yield
@@ -211,7 +212,7 @@ class Faults:
 
     @contextmanager
     def _down(self, machines: Machines, evidence: list[str]) -> Iterator[None]:
-        self._world.on_sync()  # A last look, before what the nodes know is gone.
+        self._world.on_sync()  # Check the invariants once more, before the nodes' memory is gone.
         victims = [machine for machine in machines if machine.node]
         for machine in victims:
             machine.kill()

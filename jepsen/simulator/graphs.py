@@ -1,4 +1,4 @@
-"""Random graphs, as workflows and as tasks that depend on each other across partitions."""
+"""Simulated load of random graphs, as workflows and as tasks that depend on each other."""
 
 import asyncio
 from typing import Any
@@ -43,7 +43,7 @@ class Graphs:
             await asyncio.sleep(0.3)
 
     async def _tasks(self, name: str) -> None:
-        """Each has a root of its own."""
+        """Submit a graph as separate tasks, each with its own root, so that it spans partitions."""
         for vertex in draw_graph(self._world.random, MOST_VERTICES, with_rules=False):
             task = task_pb2.NewTask(id=f"{name}-{vertex.name}", type="pay", payload=b"1")
             task.options.CopyFrom(_options(vertex))

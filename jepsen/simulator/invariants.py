@@ -1,4 +1,8 @@
-"""What must hold at every instant, and can be seen only from inside the nodes and their disks."""
+"""Checks, all through a simulation, the safety rules that only show inside nodes and disks.
+
+A term has one leader, replicas apply the same entries, and whatever is applied or acknowledged is
+durable on a majority.
+"""
 
 from collections.abc import Callable
 
@@ -18,9 +22,10 @@ from raftsched.testing.virtual_cluster import Machine
 class Invariants:
     def __init__(self, world: World) -> None:
         self._world = world
-        self._leaders: dict[tuple[int, int], ReplicaId] = {}  # by group and term
-        self._applied_terms: dict[tuple[int, int], int] = {}  # by group and index
-        self._positions: dict[Group, Position] = {}  # as last checked
+        self._leaders: dict[tuple[int, int], ReplicaId] = {}  # Keyed by group and term.
+        self._applied_terms: dict[tuple[int, int], int] = {}  # Keyed by group and log index.
+        # Each replica's position when it was last checked.
+        self._positions: dict[Group, Position] = {}
         self._leading: list[Group] = []
         # By group: the last index applied, and the memberships that may have committed it.
         self._committers: dict[int, tuple[int, list[Membership]]] = {}
@@ -46,13 +51,13 @@ class Invariants:
                     self._check_applied(group)
 
     def check_leaders(self) -> None:
-        """The part of `check` that is worth doing at every frame."""
+        """Run the part of `check` that is worth doing for every network frame."""
         for group in self._leading:
             if self._positions[group] is not group.position:
                 self._check_applied(group)
 
     def acknowledged(self, task_id: str) -> None:
-        """A client has just been told that this task is stored."""
+        """Check that a task whose submission was just acknowledged is durable on a majority."""
         self.check()
         group_id = self._world.partition_of_slot[slot_of(DEFAULT_TENANT, task_id)]
         key, encoded_id = keys.task(DEFAULT_TENANT, task_id), task_id.encode()
@@ -104,7 +109,7 @@ class Invariants:
         world = self._world
         for membership in self._committers[group_id][1]:
             voters = [world.machine_of[node_of(voter)] for voter in membership.voters]
-            # The damaged one may have held it when it said so.
+            # Count the damaged machine, which may have held the write when it acknowledged it.
             count = sum(machine is world.damaged or holds(machine.disk) for machine in voters)
             if 2 * count > len(voters):
                 world.totals["writes seen durable on a majority"] += 1

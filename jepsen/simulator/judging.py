@@ -1,4 +1,4 @@
-"""Hands a simulation's history to the checkers."""
+"""Runs the checkers on a simulation's history, with the right ones for each kind of task."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _CHECKERS_BY_KIND = {
 
 
 def judge(events: Sequence[Event], totals: Counter[str]) -> list[str]:
-    """Every problem and doubt, each after the name of its checker."""
+    """Return every problem and doubt, each prefixed with the name of its checker."""
     problems: list[str] = []
     for kind, checkers in _CHECKERS_BY_KIND.items():
         own = [event for event in events if getattr(event, "task", kind).startswith(kind)]

@@ -1,4 +1,4 @@
-"""A queue with limits of its own, of its type and of its keys, which a client changes under way."""
+"""Simulated load on a queue with concurrency, rate and per-key limits, which a client changes."""
 
 import asyncio
 
@@ -28,7 +28,7 @@ class Limited:
         self._changes = 0
 
     async def begin(self) -> None:
-        """Before any fault, so that every node knows the limits."""
+        """Set the limits and start the load. Call it before any fault, so every node knows them."""
         world, random = self._world, self._world.random
         settings = pb.QueueSettings(max_running=random.randint(1, MOST_RUNNING))
         if world.chance(0.6):
@@ -78,7 +78,7 @@ class Limited:
         return task
 
     async def _update(self) -> tuple[int, int]:
-        """Returns when the call began and ended."""
+        """Send the current settings, and return when the call began and ended."""
         world, settings, began_us = self._world, self._settings, self._world.now_us()
         self._changes += 1
         request = pb.UpdateQueueSettingsRequest(

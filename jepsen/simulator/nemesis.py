@@ -16,9 +16,10 @@ from raftsched.testing.virtual_cluster import Machine
 SMALLEST_STEP_US = 50 * MILLISECOND_US
 LARGEST_STEP_US = 30 * DAY_US
 MAX_FAULTS_AT_ONCE = 3
-SLOW_S = 4.5  # It takes a few seconds for a node to find that it is slow.
+SLOW_S = 4.5  # How long a slowdown lasts. A node takes a few seconds to find that it is slow.
 
-Choice = Callable[[], Lasting | None]  # None if that fault cannot be made now
+# Picks a fault, or returns None if that kind cannot be made now.
+Choice = Callable[[], Lasting | None]
 
 
 class Nemesis:
@@ -28,7 +29,7 @@ class Nemesis:
         self._crew = crew
         self._random = random = world.random
         self.lasting: list[asyncio.Task[None]] = []
-        # Always the same minority, since a reading of a clock outlives the setting of it.
+        # Only this minority ever gets wrong clocks, since a wrong reading outlasts the fault.
         self._bad_clocks = random.sample(world.machines, world.shape.fewest_replicas // 2)
         weights: dict[Choice, float] = {self._crash: 4, self._pause: 2, self._trouble_worker: 3}
         if world.shape.nodes > 1 or world.shape.elastic_down_to:
@@ -38,7 +39,8 @@ class Nemesis:
         self._snapshots: list[Snapshot] = []
         if world.shape.fewest_replicas > 1 and not world.shape.elastic_down_to:
             self._snapshots = [Snapshot(machine) for machine in world.machines]
-        # A run that leaves some kinds out goes deeper into the others.
+        # Each run skews the weights: one that nearly leaves out some kinds goes deeper into the
+        # others.
         self._weights = {kind: w * random.choice([0.1, 1, 1, 3]) for kind, w in weights.items()}
 
     def strike(self) -> None:
@@ -49,7 +51,8 @@ class Nemesis:
 
     async def _inflict(self, choice: Choice) -> None:
         duration_s = self._random.choices([0.1, 1, 2.2, 4.5], [3, 5, 4, 0.5])[0]
-        if self._world.chance(0.7):  # An idle cluster has little to lose.
+        # Mostly strike during a sync, since an idle cluster has little to lose.
+        if self._world.chance(0.7):
             await self._world.syncing.wait(0.3)
             await self._world.idle(0, self._world.shape.network_delay_s * 2)
         if (fault := choice()) is not None:
@@ -60,7 +63,7 @@ class Nemesis:
                     await self._world.idle(duration_s / 3, duration_s)
 
     def _victim(self) -> Machine:
-        """Mostly a leader."""
+        """Pick a machine, more often than not a partition's leader."""
         world = self._world
         leader = world.cluster.leader_of(self._random.randint(1, world.shape.partitions))
         return leader if leader and world.chance(0.6) else world.any_machine()
@@ -113,7 +116,7 @@ class Nemesis:
         return self._faults.step_clock(random.choice(self._bad_clocks), step_us)
 
     def _damage(self) -> Lasting | None:
-        """One disk at a time: the last must have been made good."""
+        """Damage a disk, but only if the cluster has fully recovered from the last damage."""
         machine, world = self._victim(), self._world
         if not world.is_undamaged():
             return None
@@ -128,7 +131,7 @@ class Nemesis:
         return damage(machine, self._random.choice(sorted(machine.disk.stores)))
 
     def _old_snapshot_of(self, machine: Machine) -> Snapshot | None:
-        """One that each node with which it shares a group can tell from the present."""
+        """A snapshot of the machine that every node sharing a group with it can tell is old."""
         for snapshot in self._snapshots:
             peers = {each for group in snapshot.held for each in self._world.holders(group)}
             if (

@@ -18,7 +18,7 @@ GAP_S = 1.2
 
 
 class Operator:
-    """It does not wait for one change to be carried out before it asks for the next."""
+    """A simulated operator, who asks for the next change without waiting for the last to finish."""
 
     def __init__(self, world: World, faults: Faults) -> None:
         self._world = world
@@ -52,14 +52,14 @@ class Operator:
             await self._ask("drain cancelled", [machine], "CancelDrain", request)
 
     async def _remove(self) -> None:
-        # To give up one node while another's disk is lost is to lose two.
+        # Removing a node while another's disk is lost would lose two replicas at once.
         if self._world.is_undamaged():
             machine = self._world.any_machine()
             request = pb.RemoveNodeRequest(node_id=self._id_of(machine))
             await self._ask("live node removed", [machine], "RemoveNode", request)
 
     async def _remove_dead(self) -> None:
-        """It comes back in the end, to be refused."""
+        """Kill a node and remove it. It then starts again, and the cluster must refuse it."""
         world = self._world
         if world.shape.fewest_replicas == 1 or not world.is_undamaged():
             return
@@ -90,7 +90,8 @@ class Operator:
                     continue
                 await machine.hand_over()
                 if machine.node is node:  # Otherwise another fault has stopped it.
-                    # Were it wiped before the map had its new address, nobody would know it.
+                    # Change its address only if no disk is damaged. If it were wiped before the map
+                    # had its new address, no node would recognise it.
                     may_move = world.is_undamaged() and world.chance(0.5)
                     with self._faults.kill([machine]):
                         machine.name += "'" * may_move

@@ -1,4 +1,4 @@
-"""Schedules of a few ticks each, which clients update, pause, trigger and backfill."""
+"""Simulated load of short schedules, which clients update, pause, trigger and backfill."""
 
 import asyncio
 from typing import Any
@@ -79,7 +79,7 @@ class Recurring:
         self._world.events.append(Requested(name, Answer.OK, RunCause.TRIGGER))
 
     async def _backfill(self, name: str, first_us: int, last_us: int) -> None:
-        """Once the ticks are past. Clocks that agree may all the same be a little behind."""
+        """Backfill ticks once they are past. Even clocks that agree may be a little behind."""
         world, request = self._world, pb.BackfillScheduleRequest(name=name, request_id=name)
         request.start_time.FromMicroseconds(first_us)
         request.end_time.FromMicroseconds(last_us)

@@ -1,4 +1,4 @@
-"""A backup under faults, and after healing its restore into a cluster that loses power."""
+"""Takes a backup under faults, and later restores it into a second cluster that loses power."""
 
 import asyncio
 from contextlib import suppress

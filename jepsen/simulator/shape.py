@@ -1,4 +1,4 @@
-"""The cluster that a seed picks, and how slow its network and disks are."""
+"""`Shape`: the size and tuning of a simulated cluster, and the speed of its network and disks."""
 
 from dataclasses import dataclass, field
 from random import Random
@@ -17,7 +17,7 @@ class Shape:
     partitions: int = 1
     # If set, an operator changes the members, and asks for no fewer replicas than this.
     elastic_down_to: int | None = None
-    network_delay_s: float = 0.001  # a mean, like the next
+    network_delay_s: float = 0.001  # This delay and the next are means.
     sync_delay_s: float = 0.002
     lease_s: float = 1.5
     tuning: Tuning = field(default_factory=Tuning)
@@ -29,7 +29,7 @@ class Shape:
     @staticmethod
     def draw(random: Random, elastic_share: float = ELASTIC_SHARE) -> "Shape":
         nodes, replicas = random.choices([(1, 1), (3, 3), (5, 3), (5, 5)], [1.5, 7, 0.5, 1])[0]
-        # Few heartbeats to an election timeout make a run cheap.
+        # Runs are cheaper when there are few heartbeats per election timeout.
         timeouts = random.choices(
             [Timeouts(0.25, 0.6), Timeouts(0.2, 0.5), Timeouts()], [6, 4, 0.5]
         )
@@ -43,7 +43,8 @@ class Shape:
             network_delay_s=random.choice([0.0002, 0.002, 0.015]),
             sync_delay_s=random.choice([0.0005, 0.005, 0.025]),
             lease_s=random.choice([1, 1, 2]),
-            # So small that a few dozen tasks bring trims, checkpoints and reloads of the wheel.
+            # These are so small that a few dozen tasks cause trims, checkpoints and timer wheel
+            # reloads.
             tuning=Tuning(
                 timeouts[0],
                 log_bytes=random.choice([4 * KIB, 64 * KIB]),

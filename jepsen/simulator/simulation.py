@@ -1,4 +1,4 @@
-"""One run: form a cluster, break it under load, heal it, demand convergence, and judge."""
+"""One simulated run: form a cluster, break it under load, heal it, let it converge, and judge."""
 
 import asyncio
 import hashlib
@@ -42,11 +42,11 @@ LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
 STORY_GAP_S = 0.45
-CALM_SHARE = 0.15  # of the runs go on until lateness can be judged
-RECURRING_SHARE = 0.25  # of the runs have a recurring schedule
-LIMITED_SHARE = 0.2  # and a queue with limits
-RESTORED_SHARE = 0.08  # and a backup
-GRAPHS_SHARE = 0.2  # and a workflow, and tasks that depend on each other
+CALM_SHARE = 0.15  # The share of runs that go on until lateness can be judged.
+RECURRING_SHARE = 0.25  # The share of runs with a recurring schedule.
+LIMITED_SHARE = 0.2  # The share with a queue that has limits.
+RESTORED_SHARE = 0.08  # The share with a backup and a restore.
+GRAPHS_SHARE = 0.2  # The share with a workflow, and tasks that depend on each other.
 BACKLOG_SLOTS = 50
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
@@ -59,11 +59,12 @@ class Result:
     problems: list[str]
     totals: Counter[str]
     events: list[Event]
-    fingerprint: str  # of the history and of every random draw
+    # A hash of the history and of the random state, to check that a seed replays exactly.
+    fingerprint: str
 
 
 class Simulation:
-    """What a schedule has to work with."""
+    """The cluster, clients, workers and faults of one run, for a `Schedule` to drive."""
 
     def __init__(self, shape: Shape, random: Random) -> None:
         self.world = world = World(shape, random)
@@ -105,7 +106,7 @@ class Simulation:
         world, clients = self.world, self.clients
         if not self.crew.workers:
             self.crew.hire()
-        await asyncio.sleep(0)  # for those just hired to open their streams
+        await asyncio.sleep(0)  # Let workers that were just added open their streams.
         # Tasks are on time only where a slot is free, and the faults have left a backlog.
         for worker in self.crew.workers:
             worker.add_slots(BACKLOG_SLOTS)
@@ -164,7 +165,7 @@ class Simulation:
                 totals["replicas rebuilt"] += machine.node.identity.last_serial % SERIAL_LEAP
 
 
-# It returns with all of its faults healed.
+# Drives a simulation's load and faults. It must heal all of its faults before it returns.
 Schedule = Callable[[Simulation], Awaitable[None]]
 
 

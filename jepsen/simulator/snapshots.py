@@ -14,7 +14,7 @@ class Snapshot:
         self.machine = machine
         self.disk = machine.disk.copy()
         self._node = machine.node.identity.node
-        # The copy holds no more than this.
+        # Each replica's id and watermark. The copy holds nothing newer.
         self.held = {
             group.id: (group.replica.me, group.replica.watermark)
             for group in machine.node.replicas.groups.values()
@@ -26,7 +26,7 @@ class Snapshot:
         return self.machine.node is not None and self.machine.node.identity.node == self._node
 
     def is_known_as_old_to(self, peer: Machine) -> bool:
-        """Whether the peer's disk proves it old. Without that, no protocol could tell."""
+        """Whether the peer's disk proves that this copy is old. Otherwise no protocol can tell."""
         if (log := peer.disk.stores.get(LOG)) is None:
             return False
         for group, held in self.held.items():

@@ -1,4 +1,4 @@
-"""Workers that speak the public protocol, over a stream or by plain calls, and their ledger."""
+"""Simulated workers, which speak the public protocol over a stream or by unary calls."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -30,11 +30,11 @@ _OUTCOME_WEIGHTS = {
     task_pb2.OUTCOME_RELEASED: 1,
 }
 
-Key = tuple[str, int]  # a task's id and a token
+Key = tuple[str, int]  # A task's id and a fencing token.
 
 
 class Ledger:
-    """A resource that takes each idempotency key once, and no token below the last."""
+    """An outside system that takes each idempotency key once, and no token below the last."""
 
     def __init__(self) -> None:
         self.rows: dict[str, Posting] = {}
@@ -49,7 +49,7 @@ class Ledger:
 
 
 class Worker(ABC):
-    """One run of a worker's process, and so one session."""
+    """One life of a worker process, and so one session. Its attempts end in random outcomes."""
 
     def __init__(self, world: World, ledger: Ledger, name: str) -> None:
         self.name = name
@@ -61,7 +61,8 @@ class Worker(ABC):
         self._slots = world.random.randint(3, 6)
         self._free_slots = asyncio.Semaphore(self._slots)
         self._revoked: dict[Key, task_pb2.Outcome.ValueType] = {}
-        self._reports: dict[Key, tuple[pb.Report, int]] = {}  # with when each was made
+        # Reports with no receipt yet, each with the time at which it was made.
+        self._reports: dict[Key, tuple[pb.Report, int]] = {}
         self._awake = asyncio.Event()
         self._awake.set()
         self._tasks = Tasks(world.crashed)
@@ -102,7 +103,8 @@ class Worker(ABC):
                 world.totals["handlers started"] += 1
                 self._ledger.post(task)
                 await self._sleep(work_s)
-                if world.chance(0.5):  # This handler never looks whether it has been revoked.
+                # Half of the handlers never check whether their lease was revoked.
+                if world.chance(0.5):
                     self._revoked.pop(key, None)
         report = pb.Report(task_id=task.id, fencing_token=task.fencing_token)
         report.outcome, report.result = self._revoked.pop(key, outcome), b"%d" % task.fencing_token
@@ -153,7 +155,7 @@ class StreamWorker(Worker):
         self._outgoing.put(pb.WorkRequest(capacity=pb.Capacity(slots=self._slots)))
 
     def reset_stream(self) -> None:
-        """What is on its way is lost. The gateway hears of it a little later."""
+        """Break the stream, losing the messages in flight. The gateway notices a little later."""
         self._stream_broke.cancel()
 
     async def _run(self) -> None:

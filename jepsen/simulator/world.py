@@ -1,4 +1,4 @@
-"""What all parts of a simulation share: the cluster, the random source and the records."""
+"""`World` holds what all parts of a simulation share: the cluster, randomness and the history."""
 
 import asyncio
 from collections import Counter
@@ -32,12 +32,14 @@ class World:
         self.tasks = Tasks(self.crashed)
         # The last machine whose disk was made to lose data that it had synced.
         self.damaged: Machine | None = None
-        self.outdated_replicas: set[ReplicaId] = set()  # Those in old copies must be replaced.
-        self.changes_asked = 0  # of the members, and not yet answered
-        self.machine_of: dict[NodeId, Machine] = {}  # of every node that there has been
-        self.map: ClusterMap  # the newest that any node has had
+        # Replicas that were restored from an old copy, which the cluster must replace.
+        self.outdated_replicas: set[ReplicaId] = set()
+        self.changes_asked = 0  # Membership changes that have not been answered yet.
+        self.machine_of: dict[NodeId, Machine] = {}  # Includes nodes that no longer exist.
+        self.map: ClusterMap  # The newest map that any node has had.
         self.partition_of_slot: list[int] = []
-        # An election or a trim is followed by a sync, and a commit by a frame.
+        # Hooks for checking invariants. A sync follows every election or trim, and a frame every
+        # commit.
         self.on_sync: Callable[[], None] = lambda: None
         self.on_frame: Callable[[], None] = lambda: None
         self.syncing = Wakeup()
@@ -80,7 +82,7 @@ class World:
                     yield machine, group
 
     def is_whole(self) -> bool:
-        """Whether each group's replicas all run where they are to stay, as its only members."""
+        """Whether every group's replicas run where the map wants them, and are its only members."""
         self.take_census()
         cluster_map, nodes = self.map, [machine.node for machine in self.machines]
         if not all(node and node.identity.cluster_map == cluster_map for node in nodes):
@@ -107,7 +109,7 @@ class World:
         return replan(cluster_map, cluster_map.nodes) == cluster_map
 
     def is_undamaged(self) -> bool:
-        """Whether any one disk could be lost now."""
+        """Whether the cluster could survive the loss of any one disk now."""
         stores = [store for each in self.machines for store in each.disk.stores.values()]
         return (
             self.is_whole()
@@ -137,7 +139,7 @@ class World:
         await asyncio.sleep(self.random.uniform(least_s, most_s))
 
     async def call(self, machine: Machine, method: str, request: Message, timeout_s: float) -> Any:
-        """One try from outside the cluster, where no partition reaches."""
+        """Make one try of a call, as a client that network partitions do not affect."""
         try:
             return await machine.call(f"/raftsched.v1.{method}", request, timeout_s)
         finally:

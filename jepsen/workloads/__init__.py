@@ -1,4 +1,7 @@
-"""What clients and workers do while the faults strike."""
+"""What clients and workers do on a real cluster while the faults strike.
+
+Start at `workload.py` for the interface, and at `builtin.py` for simple examples.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -17,7 +20,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 
 
 def choose(wanted: Iterable[str | Workload]) -> list[Workload]:
-    """Each is a workload, the name of a built-in one, or "all"."""
+    """Resolve a list whose items are workloads, names of built-in ones, or "all"."""
     chosen: list[Workload] = []
     names: list[str] = []
     for each in wanted:

@@ -1,4 +1,4 @@
-"""The workloads that real workers serve."""
+"""The basic workloads: timers, racing calls on the same tasks, and payments."""
 
 import time
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from jepsen.workloads.workload import Workload
 
 
 def _duration_s(random: Random) -> float:
-    """Some outlast a lease, which heartbeats must then keep."""
+    """Pick how long a handler takes. Some outlast a lease, so heartbeats must renew it."""
     return random.choice([0, 0, 0.01, 0.05, 0.05, 0.2, 0.5, 2.5])
 
 
@@ -48,7 +48,7 @@ class Register(Workload):
         random = session.random
         age = random.randrange(self._CONTESTED_TASKS)
         task = f"register-{int(time.monotonic() * self._NEW_TASKS_PER_S) - age}"
-        # One that is due in a day cannot change by itself, which leaves a stale read no excuse.
+        # A task due in a day cannot change by itself, so a stale read of it is sure to be caught.
         due_us = due_in_us(random.choice([random.uniform(0, 0.8), 86_400]))
         roll = random.random()
         if roll < (0.1 if age else 0.7):

@@ -1,4 +1,4 @@
-"""Random graphs, as workflows and as tasks that depend on each other across partitions."""
+"""A workload of random graphs, as workflows and as tasks that depend on each other."""
 
 import itertools
 from functools import partial
@@ -36,7 +36,7 @@ class Graphs(Workload):
             session.call(lambda client: client.retry(run))
 
     def _submit_tasks(self, session: Session, name: str) -> None:
-        """Each has a root of its own."""
+        """Submit a graph as separate tasks, each with its own root, so that it spans partitions."""
         for vertex in draw_graph(session.random, MOST_VERTICES, with_rules=False):
             task, needs = f"{name}-{vertex.name}", [f"{name}-{each}" for each in vertex.depends_on]
             options: Any = _options(session, vertex) | {"id": task, "depends_on": needs}
@@ -62,7 +62,7 @@ class Graphs(Workload):
 
 
 def _options(session: Session, vertex: Vertex) -> dict[str, Any]:
-    """With two failures it is a dead letter, and succeeds if it is retried."""
+    """Draw a task's options. Two failures make it a dead letter, which succeeds if retried."""
     random = session.random
     payload = {
         "duration_s": random.choice([0, 0.05, 0.3]),

@@ -24,7 +24,7 @@ async def work(duration_s: float, failures: int = 0) -> int:
 
 @app.task(retry_delay=0.2, max_retry_delay=1, max_attempts=6, max_lost_leases=10)
 def pay(amount: int, duration_s: float, failures: int) -> int:
-    # Time passes on both sides of the posting, so that faults fall on both.
+    # Sleep before and after posting, so that faults strike on both sides of it.
     time.sleep(duration_s / 2)
     ledger_database.post(Path(os.environ[DIRECTORY_VARIABLE]), raftsched.context(), amount)
     time.sleep(duration_s / 2)

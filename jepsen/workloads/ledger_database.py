@@ -1,4 +1,4 @@
-"""A ledger in SQLite, kept as a payment system should keep it."""
+"""A SQLite ledger that uses idempotency keys and fencing tokens, as a payment system should."""
 
 import sqlite3
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""A queue with every kind of limit, and more work than they allow for a while."""
+"""A workload on a queue with every kind of limit, with bursts of more work than they allow."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The threads that run the workloads."""
+"""Runs the workloads' steps on threads, at the rate that each workload asks for."""
 
 import threading
 import time
@@ -25,12 +25,12 @@ class Load:
             self._sessions.append(Session(name, cluster.nodes, cluster.recorder, own_random))
 
     def start(self) -> None:
-        """Apart from `__init__`, so that `close` follows even if Ctrl-C comes halfway."""
+        """This is not in `__init__`, so that `close` still runs if Ctrl-C comes halfway."""
         for number, workload in enumerate(self._drivers):
             self._futures.append(self._threads.submit(self._drive, workload, number))
 
     def wind_down(self) -> set[str]:
-        """Submit no more. Returns the ids of all that was submitted."""
+        """Stop submitting, and return the ids of all submitted tasks."""
         self._winding_down = True
         for last_step in self._last_steps:
             last_step.wait()

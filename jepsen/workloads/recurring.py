@@ -1,4 +1,4 @@
-"""Short-lived schedules with every misfire and overlap rule, which are meddled with as they run."""
+"""A workload of short schedules with every misfire and overlap rule, changed as they run."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from jepsen.workloads.workload import Workload
 from raftsched import Client, Misfire, NotFound, Overlap, RunCause, ScheduleOptions, ScheduleState
 from raftsched.limits import SECOND_US
 
-# Each with the time between its ticks.
+# Each rule, with the time between its ticks.
 RULES = [
     (ScheduleOptions(every=0.5), SECOND_US // 2),
     (ScheduleOptions(cron="* * * * * *"), SECOND_US),
@@ -63,7 +63,7 @@ class Schedules(Workload):
         first_us = due_in_us(0.5)
         first_us += -first_us % every_us
         self._last_us = last_us = first_us + LIFE_US
-        # The first never overlaps, so that even a short run has that to judge.
+        # The first schedule forbids overlap, so that even a short run gives `no_overlap` a case.
         overlap = random.choice(list(Overlap)) if self._declared else Overlap.QUEUE
         self._declared[name] = options = rule | ScheduleOptions(
             start=instant(first_us),
@@ -105,7 +105,7 @@ def _trigger(session: Session, name: str, _: ScheduleOptions) -> None:
 
 
 def _backfill(session: Session, name: str, options: ScheduleOptions) -> None:
-    """The ticks of its first second, once those are surely past."""
+    """Backfill the ticks of the schedule's first second, once those are surely past."""
     start = options["start"]
     assert start is not None
     first_us = round(start.timestamp() * SECOND_US)

@@ -1,4 +1,4 @@
-"""A workload's way to the cluster, which records every call."""
+"""`Session`, through which a workload calls the cluster and records each call in the history."""
 
 import copy
 import itertools
@@ -20,7 +20,7 @@ from raftsched.limits import SECOND_US
 
 T = TypeVar("T")
 
-ROOTS = 16  # Tokens compare only among tasks with one root.
+ROOTS = 16  # Ids share this many roots, because fencing tokens are ordered only within a root.
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -29,7 +29,7 @@ def due_in_us(delay_s: float) -> int:
 
 
 class Session:
-    """For one thread. Half of its calls fail over, and half stay with one node, come what may."""
+    """One thread's clients. Half of its calls fail over, and half stay with a single node."""
 
     def __init__(
         self, name: str, nodes: Sequence[Node], recorder: Recorder, random: Random
@@ -51,7 +51,7 @@ class Session:
     def submit(
         self, task: NewTask, due_us: int, *, amount: int = 0, neglected: bool = False
     ) -> None:
-        """A task with no id is given one."""
+        """Submit a task and record the call. A task with no id is given one."""
         if task.at or task.delay is not None or task.expires or task.replace:
             raise InvalidArgument("a workload's task must not set at, delay, expires or replace")
         task = copy.copy(task)
@@ -99,7 +99,7 @@ class Session:
         self.recorder.record(Call(verb, task, began_us, now_us(), answer, seen, due_us))
 
     def call(self, request: Callable[[Client], T]) -> tuple[int, Answer, T | None]:
-        """When it began, how it was answered, and with what. The caller records it."""
+        """Make a call, and return its start time, answer and result for the caller to record."""
         client = self.random.choice([self._roaming, self.random.choice(self._pinned)])
         began_us = now_us()
         try:

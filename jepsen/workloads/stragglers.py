@@ -33,7 +33,8 @@ class Stragglers(Workload):
     exercises = ("stale_refused",)
 
     def __init__(self) -> None:
-        self._lapsing: dict[str, int] = {}  # tokens by task
+        # For each task, the token of the lease that is left to expire.
+        self._lapsing: dict[str, int] = {}
 
     def step(self, session: Session) -> None:
         task = NewTask("straggle", queue=_QUEUE, max_lost_leases=20)

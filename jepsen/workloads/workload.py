@@ -1,4 +1,4 @@
-"""What a workload is, and the one that runs any App's handlers."""
+"""The base class of workloads, and `Tasks`, a workload that runs any App's handlers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -12,34 +12,36 @@ from raftsched.client.tasks.new_task import NewTask
 
 
 class Workload(ABC):
+    """Load for a run. Each of its threads calls `step` again and again."""
+
     name: str
     app: str = "jepsen.workloads.handlers:app"  # What the workers serve, as MODULE:ATTRIBUTE.
     threads: int = 3
-    steps_per_s: float = 10  # of all its threads together
-    # It is there to exercise these checkers, so they must find something to judge.
+    steps_per_s: float = 10  # The rate of all its threads together.
+    # The checkers that this workload exists to exercise. They must find something to judge.
     exercises: tuple[str, ...] = ()
-    submits_tasks: bool = True  # of the kind that the general checkers judge
+    submits_tasks: bool = True  # Whether it submits plain tasks, which the general checkers judge.
 
     @abstractmethod
     def step(self, session: Session) -> None:
-        """Make a call or a few."""
+        """Make one call to the cluster, or a few."""
 
     def prepare(self, directory: Path) -> None:  # noqa: B027
-        """Before the first step."""
+        """Set up anything outside the cluster, before the cluster starts."""
 
     def configure(self, client: Client) -> Iterable[Event]:
-        """Likewise, once the cluster runs."""
+        """Set up the running cluster, before the first step."""
         return ()
 
     def wind_down(self, session: Session) -> None:  # noqa: B027
-        """In place of `step`, while the last tasks finish."""
+        """Called in place of `step` while the last tasks finish."""
 
     def read_back(self, client: Client, settle_s: float) -> Iterable[Event]:
-        """What it left in the healed cluster, apart from tasks."""
+        """Read what the workload left in the healed cluster, apart from tasks."""
         return ()
 
     def conclude(self, directory: Path) -> Iterable[Event]:
-        """What it left outside the cluster, after the workers have stopped."""
+        """Read what the workload left outside the cluster, after the workers have stopped."""
         return ()
 
 

@@ -19,7 +19,7 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_s(pid: int) -> float:
-    """User and system time of a process and its descendants, also those that have ended."""
+    """User and system time of a process and its descendants, including those that have ended."""
     total_s = 0.0
     for process in family(pid):
         with suppress(psutil.NoSuchProcess):
@@ -29,7 +29,7 @@ def cpu_s(pid: int) -> float:
 
 
 class BenchProcess:
-    """A client or a worker. Either ends by itself when its input closes."""
+    """A client or worker process. It exits when its stdin closes, so it cannot be left behind."""
 
     def __init__(
         self, name: str, command: Sequence[str], variables: Mapping[str, str], directory: Path
@@ -49,7 +49,8 @@ class BenchProcess:
 
     def tell(self, line: bytes) -> None:
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # `hear` and `check` say why.
+        # The process has ended; the next read or `check` reports why.
+        with suppress(BrokenPipeError):
             self._process.stdin.write(line + b"\n")
             self._process.stdin.flush()
 

@@ -1,4 +1,4 @@
-"""One system's client and workers, and the means to load and watch them."""
+"""`Rig` runs one system's client and worker processes, submits tasks and waits for them to run."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ from raftsched.bench.samples import samples
 from raftsched.client.settings import Settings
 
 Figures = dict[str, float]
-# Takes a description and a total, and yields what to call with the amount done.
+# Opens a progress bar: takes a description and a total, and yields a function to report progress.
 Progress = Callable[[str, float | None], AbstractContextManager[Callable[[float], None]]]
 
 # Longer than a lease, so that tasks that are only delayed by a fault still count.
@@ -33,7 +33,7 @@ def no_progress(description: str, total: float | None) -> Iterator[Callable[[flo
 
 @dataclass(frozen=True)
 class System:
-    """How to run a system's roles. `servers` gives the process ids of those on this machine."""
+    """The commands for a system's client and worker. `servers` gives its local servers' pids."""
 
     client: Sequence[str]
     worker: Sequence[str]
@@ -42,7 +42,7 @@ class System:
 
 
 class Rig:
-    """As a context manager, it has a client inside, and no process after."""
+    """Entering it starts the client process. Leaving it kills the client and all workers."""
 
     def __init__(self, system: System, directory: Path, progress: Progress = no_progress) -> None:
         self.progress = progress
@@ -64,7 +64,7 @@ class Rig:
             role.kill()
 
     def start_workers(self, count: int) -> float:
-        """Have this many workers. Returns when the new ones, already loaded, were told to begin."""
+        """Start workers until there are `count`. Returns when the new ones were told to begin."""
         present = len(self.workers)
         for number in range(present + 1, count + 1):
             command = self._system.worker
@@ -79,7 +79,7 @@ class Rig:
         return told_s
 
     def expect(self, count: int) -> Runs:
-        """Set aside numbers for this many tasks."""
+        """Reserve numbers for this many tasks, and return the object that tracks their runs."""
         numbers = range(self._next_number, self._next_number + count)
         self._next_number = numbers.stop
         return Runs(self._log_path, numbers)
@@ -87,7 +87,7 @@ class Rig:
     def submit(
         self, due_times_s: Iterable[float], mode: Mode = "bulk", *, random_ids: bool = False
     ) -> tuple[Runs, Reply]:
-        """The tasks are made before the client starts its clock."""
+        """Submit a task for each due time. Making the tasks is not part of the measured time."""
         tasks = list(samples(self._next_number, due_times_s, random_ids=random_ids))
         runs = self.expect(len(tasks))
         with self.progress(f"Submitting {len(tasks):,} tasks", None):
@@ -151,7 +151,7 @@ class ClusterRig(Rig):
         self.client.close()
 
     def empty_queue(self, workers: int) -> None:
-        """Run the tasks that a workload has only submitted. They must be due."""
+        """Run the tasks that a workload submitted and left behind. They must be due."""
         if not (total := self.producer.count_unfinished()):
             return
         self.start_workers(workers)

@@ -1,4 +1,7 @@
-"""How a rig talks to a system's client and worker processes: a line of JSON each way."""
+"""The protocol between a rig and its client and worker processes: one line of JSON each way.
+
+The processes of every benchmarked system call `serve_client` or `serve_worker`.
+"""
 
 import gc
 import os
@@ -36,23 +39,24 @@ class Producer(Protocol):
     def submit_bulk(self, samples: list[Sample]) -> None: ...
 
     def submit_concurrently(self, samples: list[Sample]) -> None:
-        """With one call a task."""
+        """Submit with one call per task, and many calls at once."""
 
     def count_unfinished(self) -> int | None:
-        """The tasks with no durable result yet, if the system can tell."""
+        """Count the tasks that have no durable result yet, or return None if it cannot tell."""
 
 
 def serve_client(producer: Producer) -> None:
     say_ready()
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=Request)
-        # A real producer does not hold its whole input, so the collector need not walk it.
+        # A real producer does not hold its whole input, so keep the garbage collector from walking
+        # it.
         gc.freeze()
         print(msgspec.json.encode(_answer(producer, request)).decode(), flush=True)
 
 
 def serve_worker(work: Callable[[], object]) -> None:
-    """Start on the rig's word, so that imports are not timed, and end when the rig does."""
+    """Start when the rig says so, so that imports are not timed, and exit when the rig does."""
 
     def follow_rig() -> None:
         while os.read(0, 1):

@@ -1,4 +1,4 @@
-"""The file in which handlers record their runs, and what it shows."""
+"""The file to which handlers append a line per run, and the counts and lateness read from it."""
 
 import os
 import time
@@ -11,7 +11,7 @@ POLL_S = 0.02
 
 
 def recorder() -> Callable[[int, float], None]:
-    """What a handler calls with its task's number and due time: one unbuffered line a run."""
+    """Return the function that a handler calls with its task's number and due time."""
     log = os.open(os.environ[LOG_VARIABLE], os.O_WRONLY | os.O_APPEND)
 
     def record(n: int, due_s: float) -> None:
@@ -31,7 +31,7 @@ def percentiles_ms(name: str, durations_s: Sequence[float]) -> dict[str, float]:
 
 
 class Runs:
-    """The runs of the tasks with these numbers, from now on. Times are those of first runs."""
+    """Tracks the runs of the tasks with these numbers. Times are those of each task's first run."""
 
     def __init__(self, path: Path, numbers: range) -> None:
         self.numbers = numbers
@@ -88,7 +88,7 @@ class Runs:
 
     def _add(self, n: int, due_s: float, ran_s: float) -> None:
         self.early += ran_s < due_s
-        # A task of an earlier phase has had its run.
+        # A number outside the range is a task of an earlier phase, which has already run once.
         if n not in self.numbers or self._seen[n - self.numbers.start]:
             self.repeated += 1
             return

@@ -1,4 +1,4 @@
-"""The tasks that every system is given."""
+"""Generates the sample tasks, so that every benchmarked system gets the same kind of payload."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -18,14 +18,14 @@ class Payload(TypedDict):
 
 
 class Sample(NamedTuple):
-    """With no id, the system makes one."""
+    """A task to submit. If it has no id, the system generates one."""
 
     id: str | None
     payload: Payload
 
 
 def samples(first: int, due_times_s: Iterable[float], *, random_ids: bool) -> Iterator[Sample]:
-    """Due times are rounded to the millisecond, which every system can store."""
+    """Make a task for each due time, rounded to the millisecond, which every system can store."""
     bits = random.Random().getrandbits
     for n, due_s in enumerate(due_times_s, first):
         payload: Payload = {

@@ -19,7 +19,7 @@ CONCURRENT_CALLS = 1000
 
 
 class Options(msgspec.Struct, frozen=True):
-    """`work_s` is how long a handler takes. With `threads` it is a plain function."""
+    """`work_s` is how long the handler takes. With `threads`, the handler is not async."""
 
     queue: str
     retention_s: float | None = None

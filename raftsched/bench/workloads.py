@@ -13,15 +13,18 @@ from raftsched.bench.samples import evenly, samples, scattered
 
 HOUR_S = 3600
 DAY_S = 24 * HOUR_S
-# What the rig takes to make a task and hand it to the client, with room to spare.
+# The time that the rig takes to make one task and hand it to the client, with room to spare.
 HANDOVER_S = 8e-6
 WARM_UP_TASKS = 20
 
 
 @dataclass(frozen=True)
 class Load:
-    """`ahead_s` is when tasks that are only submitted fall due. `lead` stretches the time that
-    is allowed for submitting tasks before they are due."""
+    """The size of a workload.
+
+    `ahead_s` is how far ahead tasks are due in workloads that only submit. `lead` stretches the
+    time that is allowed for submitting tasks before they are due.
+    """
 
     tasks: int
     workers: int = 1
@@ -32,14 +35,14 @@ class Load:
 
 @dataclass(frozen=True)
 class Measurement:
-    """`void` says why its speeds do not count. Its counts always do."""
+    """A workload's figures. If `void` gives a reason, ignore its speeds, but not its counts."""
 
     figures: Figures
     void: str | None = None
 
 
 def herd(rig: Rig, load: Load) -> Measurement:
-    """Tasks due at one instant, until the last handler has begun."""
+    """Time tasks that are all due at one instant, until the last handler has begun."""
     due_s = time_to_submit_by(rig, load)
     runs, reply = rig.submit(repeat(due_s, load.tasks))
     sleep_until(due_s - 0.05)
@@ -48,35 +51,35 @@ def herd(rig: Rig, load: Load) -> Measurement:
 
 
 def scattered_herd(rig: Rig, load: Load) -> Measurement:
-    """Tasks with random ids, due over the past hour, from when the workers start."""
+    """Time tasks with random ids, due over the past hour, from when the workers start."""
     runs, _ = rig.submit(scattered(load.tasks, time.time() - HOUR_S, HOUR_S), random_ids=True)
     start_s = rig.start_workers(load.workers)
     return judged(drain(rig, runs, start_s, rig.cpu_s()))
 
 
 def submit(rig: Rig, load: Load) -> Measurement:
-    """One bulk of tasks with one due time, until the last is acknowledged."""
+    """Time one bulk of tasks with one due time, until the last is acknowledged."""
     return _submit(rig, [time.time() + load.ahead_s] * load.tasks, "bulk")
 
 
 def scattered_submit(rig: Rig, load: Load) -> Measurement:
-    """The same with random ids, and due times scattered over a day."""
+    """Like `submit`, but with random ids and with due times scattered over a day."""
     due_times_s = scattered(load.tasks, time.time() + load.ahead_s - DAY_S, DAY_S)
     return _submit(rig, list(due_times_s), "bulk", random_ids=True)
 
 
 def concurrent_submit(rig: Rig, load: Load) -> Measurement:
-    """One call a task, with a thousand calls under way in one client."""
+    """Submit with one call per task, and a thousand calls under way in one client."""
     return _submit(rig, [time.time() + load.ahead_s] * load.tasks, "concurrent")
 
 
 def single_submit(rig: Rig, load: Load) -> Measurement:
-    """One call at a time."""
+    """Submit with one call per task, and one call at a time."""
     return _submit(rig, [time.time() + load.ahead_s] * load.tasks, "serial")
 
 
 def lateness(rig: Rig, load: Load, meanwhile: Callable[[], object] = lambda: None) -> Measurement:
-    """Tasks submitted beforehand that fall due at a steady rate."""
+    """Measure how late tasks start when they were submitted earlier and fall due steadily."""
     start_s = time_to_submit_by(rig, load)
     # Random ids, so that the tasks of any moment are spread over all partitions.
     runs, reply = rig.submit(evenly(load.tasks, start_s, load.per_s), random_ids=True)
@@ -89,7 +92,7 @@ def lateness(rig: Rig, load: Load, meanwhile: Callable[[], object] = lambda: Non
 
 
 def reads(rig: Rig, load: Load) -> Measurement:
-    """The states of stored tasks, asked for in random order."""
+    """Time reading the states of stored tasks in random order."""
     assert isinstance(rig, ClusterRig)
     due_times_s = repeat(time.time() + load.ahead_s, load.tasks)
     tasks = samples(rig.expect(load.tasks).numbers.start, due_times_s, random_ids=False)
@@ -108,7 +111,7 @@ def reads(rig: Rig, load: Load) -> Measurement:
 
 Workload = Callable[[Rig, Load], Measurement]
 
-# Each with its usual number of tasks.
+# Each workload, with its default number of tasks.
 WORKLOADS: dict[str, tuple[Workload, int]] = {
     "herd": (herd, 100_000),
     "scattered-herd": (scattered_herd, 100_000),
@@ -122,7 +125,7 @@ WORKLOADS: dict[str, tuple[Workload, int]] = {
 
 
 def time_to_submit_by(rig: Rig, load: Load) -> float:
-    """Start the workers and warm everything up, which also shows how long submitting takes."""
+    """Warm up the workers, and return a time by which all of the load can have been submitted."""
     rig.start_workers(load.workers)
     rig.finish(rig.submit(repeat(time.time() - 1, WARM_UP_TASKS))[0])
     trial = min(load.tasks, max(1000, load.tasks // 20))
@@ -137,7 +140,7 @@ def sleep_until(time_s: float) -> None:
 
 
 def cpu_us(before_s: Figures, after_s: Figures, tasks: int) -> Figures:
-    """The CPU time a task of each process."""
+    """Each process's CPU time per task."""
     return {
         f"cpu_us_{name}": (after_s[name] - used_s) / tasks * 1e6
         for name, used_s in before_s.items()
@@ -146,6 +149,7 @@ def cpu_us(before_s: Figures, after_s: Figures, tasks: int) -> Figures:
 
 
 def judged(figures: Figures, slack_s: float = 0) -> Measurement:
+    """Wrap figures in a measurement, which is void if tasks are missing or submitting overran."""
     if missing := figures.get("missing"):
         return Measurement(figures, f"{missing:,.0f} tasks are missing")
     if slack_s < 0:
