@@ -10,7 +10,7 @@ from typing import Self
 
 from msgspec import DecodeError, Struct, json
 
-from jepsen.shapes import Vertex
+from jepsen.random_graphs import Vertex
 from raftsched.client.enums import Outcome, RunCause, State, StepRule
 from raftsched.client.schedules.records import ScheduleRun
 from raftsched.client.tasks.records import Task

@@ -34,7 +34,7 @@ def remarks(finding: Finding) -> list[str]:
 
 def render(events: Iterable[Event], findings: Mapping[str, Finding]) -> str:
     index, verdict = Index(events), overall(findings.values())
-    calls = [call for story in index.stories.values() for call in story.calls]
+    calls = [call for known in index.by_task.values() for call in known.calls]
     starts = [(ready_us, started_us - ready_us) for _, ready_us, started_us in waits(index)]
     spans: list[Call | Fault] = [*calls, *index.faults]
     began_us = min((each.began_us for each in spans), default=0)
@@ -54,7 +54,7 @@ def render(events: Iterable[Event], findings: Mapping[str, Finding]) -> str:
 <title>raftsched under faults: {verdict}</title><style>{_STYLE}</style>
 <h1>raftsched under faults: <span class="{verdict}">{verdict}</span></h1>
 <p>{escape(index.setup.title)}<br>
-{len(index.stories):,} tasks, {len(calls):,} calls, {len(index.faults):,} faults</p>
+{len(index.by_task):,} tasks, {len(calls):,} calls, {len(index.faults):,} faults</p>
 {_table(["Checker", "Verdict", "Cases", "Promise"], map(_finding_row, findings.items()))}
 <h2>How long calls took</h2>
 {plot.svg("How long calls took", latency)}

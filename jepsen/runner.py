@@ -91,7 +91,7 @@ def run(plan: Plan, directory: Path) -> Result:
             worker.terminate()
         for event in (event for workload in loads for event in workload.conclude(directory)):
             recorder.record(event)
-        cluster.report_logged_trouble()
+        cluster.report_logged_errors()
     result = recheck(directory / HISTORY)
     if result.verdict is Verdict.VALID:
         shutil.rmtree(directory / DISKS)

@@ -59,16 +59,16 @@ OF_LIMITS = "never_above_limit", "within_rate", "no_permit_leaked"
 def check(events: Iterable[Event]) -> dict[str, Finding]:
     """Run the checkers that the history's Setup names, or else all that apply to it."""
     index = Index(events)
-    if strangers := set(index.setup.checkers) - set(CHECKERS):
-        raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(strangers))}")
+    if unknown := set(index.setup.checkers) - set(CHECKERS):
+        raise ValueError(f"the history asks for unknown checkers: {', '.join(sorted(unknown))}")
     subjects = {
         OF_SCHEDULES: index.declared,
         OF_GRAPHS: index.planned,
         OF_LIMITS: index.limits,
         ("restores_complete",): index.restores,
     }
-    needless = [name for names, subject in subjects.items() if not subject for name in names]
-    names = index.setup.checkers or [name for name in CHECKERS if name not in needless]
+    inapplicable = [name for names, subject in subjects.items() if not subject for name in names]
+    names = index.setup.checkers or [name for name in CHECKERS if name not in inapplicable]
     findings = {name: CHECKERS[name](index) for name in names}
     return {
         name: finding

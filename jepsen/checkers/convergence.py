@@ -7,14 +7,14 @@ from jepsen.checkers.verdict import Finding
 def all_finish(index: Index) -> Finding:
     """Every task has finished by the final read, unless it is not due yet."""
     finding = Finding()
-    for task, story in index.stories.items():
-        if story.final is None:
-            if story.submissions:
+    for task, events in index.by_task.items():
+        if events.final is None:
+            if events.submissions:
                 finding.doubts.append(f"{task} was not read at the end")
-        elif seen := story.final.seen:
+        elif seen := events.final.seen:
             finding.judged += 1
-            is_asked_for = any(call.due_us == seen.due_us for call in story.calls)
-            if not seen.state.finished and not (is_asked_for and seen.due_us > story.final.at_us):
+            is_asked_for = any(call.due_us == seen.due_us for call in events.calls)
+            if not seen.state.finished and not (is_asked_for and seen.due_us > events.final.at_us):
                 finding.problems.append(f"{task} is still {seen.state}")
     return finding
 

@@ -9,15 +9,15 @@ from raftsched.client.enums import State
 def nothing_lost(index: Index) -> Finding:
     """A task that was acknowledged, read or started still exists, and ran if it is SUCCEEDED."""
     finding = Finding()
-    for task, story in index.stories.items():
-        if not story.starts and not any(call.answer is Answer.OK for call in story.calls):
+    for task, events in index.by_task.items():
+        if not events.starts and not any(call.answer is Answer.OK for call in events.calls):
             continue
         finding.judged += 1
-        if story.final is None:
+        if events.final is None:
             finding.doubts.append(f"{task} was not read at the end")
-        elif story.state is None:
+        elif events.state is None:
             finding.problems.append(f"{task} was acknowledged, and is gone")
-        elif story.state is State.SUCCEEDED and not story.starts:
+        elif events.state is State.SUCCEEDED and not events.starts:
             finding.problems.append(f"{task} is SUCCEEDED, and never ran")
     return finding
 
@@ -25,12 +25,12 @@ def nothing_lost(index: Index) -> Finding:
 def nothing_invented(index: Index) -> Finding:
     """A task runs or is stored only after a submission that may have taken effect."""
     finding = Finding()
-    for task, story in index.stories.items():
-        if not story.starts and story.state is None:
+    for task, events in index.by_task.items():
+        if not events.starts and events.state is None:
             continue
         finding.judged += 1
-        if not story.submissions:
+        if not events.submissions:
             finding.problems.append(f"{task} exists, and no submission can have made it")
-        elif story.starts and story.starts[0].at_us < min(c.began_us for c in story.submissions):
+        elif events.starts and events.starts[0].at_us < min(c.began_us for c in events.submissions):
             finding.problems.append(f"{task} ran before it was submitted")
     return finding

@@ -17,5 +17,5 @@ def faults_took_effect(index: Index) -> Finding:
 
 def no_incidents(index: Index) -> Finding:
     """No process died unexpectedly, hit a bug or failed to recover."""
-    tasks = len(index.stories) + len(index.runs)
+    tasks = len(index.by_task) + len(index.runs)
     return Finding(tasks, [incident.what for incident in index.incidents])

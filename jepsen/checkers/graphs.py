@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from jepsen.checkers.fencing import SETBACKS
-from jepsen.checkers.index import Index, Story
+from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Planned
 from raftsched.client.enums import Outcome, State, StepRule
@@ -13,7 +13,7 @@ def parents_first(index: Index) -> Finding:
     """A task starts only after its dependencies have reported for the last time."""
     finding = Finding()
     for task, plan in index.planned.items():
-        starts_us = [s.at_us for _, story in _workers_tasks(index, task) for s in story.starts]
+        starts_us = [s.at_us for _, events in _workers_tasks(index, task) for s in events.starts]
         for dependency in plan.depends_on if starts_us else ():
             finding.judged += 1
             must_succeed = plan.rule is StepRule.ALL_SUCCEEDED
@@ -26,42 +26,42 @@ def none_stranded(index: Index) -> Finding:
     """Every acknowledged task of a graph exists, and ended as its rule and children require."""
     finding = Finding()
     for task, plan in index.planned.items():
-        story, run = index.members.get(task), index.members.get(task.partition("~")[0])
-        if story is None or story.state is None:
+        events, run = index.members.get(task), index.members.get(task.partition("~")[0])
+        if events is None or events.state is None:
             if plan.answer is Answer.OK or (run is not None and run.state is not None):
                 finding.problems.append(f"{task} was acknowledged, or its run exists, and is gone")
             continue
         finding.judged += 1
         if plan.answer not in (Answer.OK, Answer.UNKNOWN):
             finding.problems.append(f"{task} was refused, and exists")
-        elif not story.state.finished:
-            finding.problems.append(f"{task} is still {story.state}")
-        elif (story.state is State.SKIPPED) == _is_met(index, plan):
-            finding.problems.append(f"{task} is {story.state}, against its rule {plan.rule}")
-        elif story.state is not State.SKIPPED:
-            finding.problems += _against_children(index, plan, story)
+        elif not events.state.finished:
+            finding.problems.append(f"{task} is still {events.state}")
+        elif (events.state is State.SKIPPED) == _is_met(index, plan):
+            finding.problems.append(f"{task} is {events.state}, against its rule {plan.rule}")
+        elif events.state is not State.SKIPPED:
+            finding.problems += _against_children(index, plan, events)
     return finding
 
 
 def released_once(index: Index) -> Finding:
     """A task is leased again only after an unsuccessful attempt or a client's retry."""
     finding = Finding()
-    for task, story in index.members.items():
+    for task, events in index.members.items():
         root = index.planned.get(task.partition("~")[0])
         causes = SETBACKS | ({Outcome.FAILED_PERMANENTLY} if root and root.may_retry else set())
-        finding.judged += bool(story.starts)
-        for attempt in story.attempts[:-1]:
+        finding.judged += bool(events.starts)
+        for attempt in events.attempts[:-1]:
             if attempt.outcome not in causes:
                 finding.problems.append(f"{task} was leased again after {attempt.outcome}")
-        tokens, recorded = [s.token for s in story.starts], {a.token for a in story.attempts}
+        tokens, recorded = [s.token for s in events.starts], {a.token for a in events.attempts}
         if len(set(tokens)) < len(tokens):
             finding.problems.append(f"{task} started twice under one lease")
-        if any(token not in recorded and story.would_record(token) for token in tokens):
+        if any(token not in recorded and events.would_record(token) for token in tokens):
             finding.problems.append(f"{task} ran under a lease that is forgotten")
     return finding
 
 
-def _workers_tasks(index: Index, task: str) -> Iterator[tuple[str, Story]]:
+def _workers_tasks(index: Index, task: str) -> Iterator[tuple[str, TaskEvents]]:
     """The task itself or, if it is a parent, those of its descendants that workers run."""
     if children := index.children.get(task):
         for child in children:
@@ -71,17 +71,17 @@ def _workers_tasks(index: Index, task: str) -> Iterator[tuple[str, Story]]:
 
 
 def _had_ended(index: Index, task: str, by_us: int, must_succeed: bool) -> bool:
-    stories = [story for _, story in _workers_tasks(index, task)]
-    if any(r.accepted and r.sent_us > by_us for story in stories for r in story.receipts):
+    tasks = [events for _, events in _workers_tasks(index, task)]
+    if any(r.accepted and r.sent_us > by_us for events in tasks for r in events.receipts):
         return False
     if index.planned[task].broadcast:  # A broadcast does not wait for a copy whose worker has left.
-        stories = [story for story in stories if story.state is not State.SKIPPED]
-    return not must_succeed or (bool(stories) and all(_had_won(s, by_us) for s in stories))
+        tasks = [events for events in tasks if events.state is not State.SKIPPED]
+    return not must_succeed or (bool(tasks) and all(_had_won(each, by_us) for each in tasks))
 
 
-def _had_won(story: Story, by_us: int) -> bool:
-    winners = {each.token for each in story.attempts if each.outcome is Outcome.SUCCEEDED}
-    return any(start.token in winners and start.at_us <= by_us for start in story.starts)
+def _had_won(events: TaskEvents, by_us: int) -> bool:
+    winners = {each.token for each in events.attempts if each.outcome is Outcome.SUCCEEDED}
+    return any(start.token in winners and start.at_us <= by_us for start in events.starts)
 
 
 def _is_met(index: Index, plan: Planned) -> bool:
@@ -98,18 +98,18 @@ def _went_wrong(index: Index, task: str) -> bool:
     return plan is not None and any(_went_wrong(index, each) for each in plan.depends_on)
 
 
-def _against_children(index: Index, plan: Planned, story: Story) -> Iterator[str]:
+def _against_children(index: Index, plan: Planned, events: TaskEvents) -> Iterator[str]:
     task, children = plan.task, index.children.get(plan.task, [])
     states = [_state_of(index, child) for child in children]
     if not (plan.children or plan.broadcast):
-        if story.state is State.SUCCEEDED and not story.starts:
+        if events.state is State.SUCCEEDED and not events.starts:
             yield f"{task} is SUCCEEDED, and never ran"
     elif not children or len(children) != (plan.children or len(children)):
         yield f"{task} has {len(children)} children, not {plan.children or 'at least one'}"
     elif not all(state is not None and state.finished for state in states):
-        yield f"{task} is {story.state} before its children have finished"
-    elif (story.state is State.SUCCEEDED) == any(_went_wrong(index, each) for each in children):
-        yield f"{task} is {story.state}, and its children are {', '.join(map(str, states))}"
+        yield f"{task} is {events.state} before its children have finished"
+    elif (events.state is State.SUCCEEDED) == any(_went_wrong(index, each) for each in children):
+        yield f"{task} is {events.state}, and its children are {', '.join(map(str, states))}"
 
 
 def _state_of(index: Index, task: str) -> State | None:

@@ -37,7 +37,7 @@ from raftsched.limits import MAX_RECORDED_ATTEMPTS
 
 
 @dataclass(slots=True)
-class Story:
+class TaskEvents:
     """All the events that concern one task."""
 
     calls: list[Call] = field(default_factory=list)
@@ -77,7 +77,7 @@ class Index:
         self.incidents: list[Incident] = []
         self.digests: list[Digests] = []
         self.balance: Balance | None = None
-        self.stories: dict[str, Story] = defaultdict(Story)
+        self.by_task: dict[str, TaskEvents] = defaultdict(TaskEvents)
         self.declared: dict[str, Declared] = {}
         self.requested: dict[str, list[Requested]] = defaultdict(list)
         self.listed: dict[str, Listed] = {}
@@ -86,17 +86,17 @@ class Index:
         self.restores: list[Restored] = []
         self.planned: dict[str, Planned] = {}
         for event in events:
-            self._file(event)
-        for story in self.stories.values():
-            story.starts.sort(key=attrgetter("at_us"))
-        members = [task for task in self.stories if root_of(task) in self.planned]
-        self.members = {task: self.stories.pop(task) for task in members}  # The tasks of graphs.
+            self._add(event)
+        for known in self.by_task.values():
+            known.starts.sort(key=attrgetter("at_us"))
+        members = [task for task in self.by_task if root_of(task) in self.planned]
+        self.members = {task: self.by_task.pop(task) for task in members}  # The tasks of graphs.
         self.children: dict[str, list[str]] = defaultdict(list)
         for task in (each for each in members if CHILD in each):
             self.children[task.rpartition(CHILD)[0]].append(task)
         # No client submitted a schedule's runs, so they have checkers of their own.
-        runs = [task for task in self.stories if CHILD in task.replace(SHARED_ROOT, "")]
-        self.runs = {task: self.stories.pop(task) for task in runs}
+        runs = [task for task in self.by_task if CHILD in task.replace(SHARED_ROOT, "")]
+        self.runs = {task: self.by_task.pop(task) for task in runs}
         self.faults.sort(key=attrgetter("began_us"))
         # The spans of faults and of the recovery after them, merged where they overlap.
         self._disturbed: list[tuple[int, int]] = []
@@ -121,21 +121,21 @@ class Index:
         first = bisect_right(self._disturbed, from_us, key=itemgetter(1))
         return first == len(self._disturbed) or self._disturbed[first][0] > until_us
 
-    def _file(self, event: Event) -> None:
+    def _add(self, event: Event) -> None:
         match event:
             case Call():
-                story = self.stories[event.task]
-                story.calls.append(event)
+                known = self.by_task[event.task]
+                known.calls.append(event)
                 if event.verb is Verb.SUBMIT and event.answer is not Answer.NOT_DONE:
-                    story.submissions.append(event)
+                    known.submissions.append(event)
             case Start():
-                self.stories[event.task].starts.append(event)
+                self.by_task[event.task].starts.append(event)
             case Receipt():
-                self.stories[event.task].receipts.append(event)
+                self.by_task[event.task].receipts.append(event)
             case Final():
-                self.stories[event.task].final = event
+                self.by_task[event.task].final = event
             case Posting():
-                self.stories[event.task].postings.append(event)
+                self.by_task[event.task].postings.append(event)
             case Planned():
                 self.planned[event.task] = event
             case Declared():
@@ -147,9 +147,9 @@ class Index:
             case Limit():
                 self.limits[event.scope].append(event)
             case Under():
-                self.stories[event.task].scopes = event.scopes
+                self.by_task[event.task].scopes = event.scopes
             case Leased():
-                self.stories[event.task].leases.append(event)
+                self.by_task[event.task].leases.append(event)
             case Probe():
                 self.probes.append(event)
             case Restored():

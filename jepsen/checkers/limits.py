@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from jepsen.checkers.index import Index, Story
+from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Limit
 from raftsched.limits import SECOND_US
@@ -28,7 +28,7 @@ def never_above_limit(index: Index) -> Finding:
     """No more leases are held at once than a limit that may have been in force allows."""
     finding = Finding()
     for scope, limits in index.limits.items():
-        for held in _held_together(_stories_under(index, scope)):
+        for held in _held_together(_tasks_under(index, scope)):
             # The lease that was granted last had to count all the others against the limit.
             granted_us = max(hold.leased_us for hold in held)
             allowed = [
@@ -53,9 +53,9 @@ def within_rate(index: Index) -> Finding:
             continue
         per_us = max(limit.per_s for limit in limits) / SECOND_US
         allowed = max(limit.burst for limit in limits) + per_us * STAMP_ERROR_US
-        stories = _stories_under(index, scope).values()
+        tasks = _tasks_under(index, scope).values()
         excess, before_us = 0.0, 0
-        for at_us, task in sorted((each.at_us, each.task) for s in stories for each in s.leases):
+        for at_us, task in sorted((each.at_us, each.task) for t in tasks for each in t.leases):
             if any(f.began_us <= at_us <= f.ended_us + index.setup.recovery_us for f in unsure):
                 continue
             finding.judged += 1
@@ -71,26 +71,26 @@ def no_permit_leaked(index: Index) -> Finding:
     finding = Finding()
     for probe in index.probes:
         finding.judged += 1
-        stories = {task: index.stories[task] for task in probe.tasks}
-        reached = max(map(len, _held_together(stories)), default=0)
-        if reached < len(stories):
-            finding.problems.append(f"{probe.scope} allows {len(stories)}, and ran only {reached}")
+        tasks = {task: index.by_task[task] for task in probe.tasks}
+        reached = max(map(len, _held_together(tasks)), default=0)
+        if reached < len(tasks):
+            finding.problems.append(f"{probe.scope} allows {len(tasks)}, and ran only {reached}")
     return finding
 
 
-def _stories_under(index: Index, scope: str) -> dict[str, Story]:
-    return {task: story for task, story in index.stories.items() if scope in story.scopes}
+def _tasks_under(index: Index, scope: str) -> dict[str, TaskEvents]:
+    return {task: events for task, events in index.by_task.items() if scope in events.scopes}
 
 
-def _held_together(stories: dict[str, Story]) -> Iterator[list[_Hold]]:
+def _held_together(tasks: dict[str, TaskEvents]) -> Iterator[list[_Hold]]:
     """At each start of a handler, the leases that were held. The one that started is last."""
     holds = []
-    for task, story in stories.items():
-        sent_us = {each.token: each.sent_us for each in story.receipts if each.accepted}
-        stamps_us = {each.token: each.at_us - STAMP_ERROR_US for each in story.leases}
+    for task, events in tasks.items():
+        sent_us = {each.token: each.sent_us for each in events.receipts if each.accepted}
+        stamps_us = {each.token: each.at_us - STAMP_ERROR_US for each in events.leases}
         holds += [
             _Hold(each.at_us, sent_us[each.token], stamps_us.get(each.token, 0), task)
-            for each in story.starts
+            for each in events.starts
             if each.token in sent_us
         ]
     held: list[_Hold] = []

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from jepsen.checkers.index import Index, Story
+from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Seen, Verb
 from raftsched.client.enums import State
@@ -59,22 +59,22 @@ _REFUSALS = {Verb.CANCEL: _Act.FAIL_TO_CANCEL, Verb.RESCHEDULE: _Act.FAIL_TO_MOV
 def linearizable(index: Index) -> Finding:
     """Submit, cancel, reschedule and get each take effect at one instant within the call."""
     finding = Finding()
-    for task, story in index.stories.items():
-        steps = _steps_of(story)
+    for task, events in index.by_task.items():
+        steps = _steps_of(events)
         if sum(step.ended_us != _NEVER_US for step in steps) < 2:
             continue
         finding.judged += 1
         match _has_order(steps, index.setup.lead_us):
             case False:
-                finding.problems.append(f"{task}: no order explains {_summary(story)}")
+                finding.problems.append(f"{task}: no order explains {_summary(events)}")
             case None:
                 finding.doubts.append(f"{task} has too many concurrent calls to search")
     return finding
 
 
-def _steps_of(story: Story) -> list[_Step]:
+def _steps_of(events: TaskEvents) -> list[_Step]:
     steps: list[_Step] = []
-    for call in story.calls:
+    for call in events.calls:
         span, write, after = (call.began_us, call.ended_us), _WRITES.get(call.verb), 0
         is_submit = call.verb is Verb.SUBMIT
         # A submission's first try may make the task, and its second find it cancelled.
@@ -92,9 +92,9 @@ def _steps_of(story: Story) -> list[_Step]:
         # The answer to a repeated write shows the task as it is by then.
         if call.seen is not None:
             steps.append(_Step(_Act.READ, *span, seen=call.seen, after=after))
-    if final := story.final:
+    if final := events.final:
         act = _Act.READ if final.seen else _Act.FIND_NOTHING
-        began_us = min(final.at_us, max((call.ended_us + 1 for call in story.calls), default=0))
+        began_us = min(final.at_us, max((call.ended_us + 1 for call in events.calls), default=0))
         steps.append(_Step(act, began_us, final.at_us, seen=final.seen))
     return steps
 
@@ -165,11 +165,11 @@ def _apply(step: _Step, model: _Model) -> _Model | None:
     return None
 
 
-def _summary(story: Story) -> str:
-    calls = sorted(story.calls, key=lambda call: call.began_us)
+def _summary(events: TaskEvents) -> str:
+    calls = sorted(events.calls, key=lambda call: call.began_us)
     told = [
         f"{call.verb} {call.answer}"
         + (f" ({call.seen.state} v{call.seen.version})" if call.seen else "")
         for call in calls
     ]
-    return ", ".join([*told, f"finally {story.state or 'absent'}"] if story.final else told)
+    return ", ".join([*told, f"finally {events.state or 'absent'}"] if events.final else told)

@@ -13,10 +13,10 @@ def restores_complete(index: Index) -> Finding:
     finding = Finding()
     for restored in index.restores:
         finished, present = set(restored.finished), {*restored.finished, *restored.unfinished}
-        for task, story in index.stories.items():
+        for task, events in index.by_task.items():
             earlier = [
                 call
-                for call in story.calls
+                for call in events.calls
                 if call.answer is Answer.OK and call.ended_us < restored.backup_began_us
             ]
             finding.judged += bool(earlier)
@@ -24,13 +24,13 @@ def restores_complete(index: Index) -> Finding:
                 finding.problems.append(f"{task} was acknowledged before a backup that lacks it")
             elif task not in finished and any(c.seen and c.seen.state.finished for c in earlier):
                 finding.problems.append(f"{task} had finished before a backup in which it has not")
-            has_started = any(each.at_us < restored.restore_began_us for each in story.starts)
-            is_once = any(call.at_most_once for call in story.submissions)
+            has_started = any(each.at_us < restored.restore_began_us for each in events.starts)
+            is_once = any(call.at_most_once for call in events.submissions)
             if is_once and has_started and task in restored.leased:
                 finding.problems.append(f"{task} is at most once, and a restore started it again")
             finding.problems += [
                 f"{task} had token {start.token}, and a restore gave out {restored.lowest_token}"
-                for start in story.starts
+                for start in events.starts
                 if start.at_us < restored.restore_began_us and start.token >= restored.lowest_token
             ]
     return finding

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from jepsen.checkers.index import Index, Story
+from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Declared, Listed, Requested
 from raftsched.client.enums import RunCause
@@ -24,10 +24,10 @@ def one_per_tick(index: Index) -> Finding:
             _match_ticks(declared, listed, finding)
             _match_requests(declared, listed, index.requested[name], finding)
     ticks = {run.task: run.tick_us for listed in index.listed.values() for run in listed.runs}
-    for task, story in index.runs.items():
-        if story.starts and task not in ticks and root_of(task) in index.listed:
+    for task, events in index.runs.items():
+        if events.starts and task not in ticks and root_of(task) in index.listed:
             finding.problems.append(f"{task} ran, and its schedule does not list it")
-        elif story.starts and story.starts[0].at_us < ticks.get(task, 0):
+        elif events.starts and events.starts[0].at_us < ticks.get(task, 0):
             finding.problems.append(f"{task} started before its tick")
     return finding
 
@@ -98,11 +98,11 @@ def no_overlap(index: Index) -> Finding:
     return finding
 
 
-def _first_token(story: Story) -> int:
-    return min(start.token for start in story.starts)
+def _first_token(events: TaskEvents) -> int:
+    return min(start.token for start in events.starts)
 
 
-def _overlaps(earlier: Story, later: Story) -> bool:
+def _overlaps(earlier: TaskEvents, later: TaskEvents) -> bool:
     """A handler that has lost its lease may still be running, so only live leases count."""
     last_token = max(start.token for start in earlier.starts)
     return last_token > _first_token(later) or any(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jepsen.checkers.index import Index, Story
+from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Call, Start, Verb
 from raftsched.client.enums import Outcome
@@ -11,10 +11,10 @@ from raftsched.client.enums import Outcome
 def never_early(index: Index) -> Finding:
     """No start comes before the time that clients asked for, or the time the worker was told."""
     finding = Finding()
-    for task, story in index.stories.items():
-        for start in story.starts:
+    for task, events in index.by_task.items():
+        for start in events.starts:
             finding.judged += 1
-            asked_us = min((call.due_us for call in _maybe_in_force(story, start)), default=0)
+            asked_us = min((call.due_us for call in _maybe_in_force(events, start)), default=0)
             if (early_us := max(asked_us, start.due_us) - start.at_us) > 0:
                 finding.problems.append(f"{task} started {early_us / 1000:.3f} ms early")
     return finding
@@ -41,29 +41,29 @@ def waits(index: Index) -> Iterator[tuple[str, int, int]]:
     A start after a lost lease is left out, since no client knows when that task became ready.
     So is a task under a limit, which is there to make it wait.
     """
-    for task, story in index.stories.items():
-        if story.is_neglected or story.scopes:
+    for task, events in index.by_task.items():
+        if events.is_neglected or events.scopes:
             continue
-        for start in story.starts:
-            earlier = [each for each in story.attempts if each.token < start.token]
+        for start in events.starts:
+            earlier = [each for each in events.attempts if each.token < start.token]
             if earlier and earlier[-1].outcome not in (Outcome.FAILED, Outcome.SNOOZED):
                 continue
-            writes = _maybe_in_force(story, start)
+            writes = _maybe_in_force(events, start)
             asked_us = max((call.due_us for call in writes), default=start.due_us)
             ready_us = max(
                 # A worker that is told too late a time must not hide a late first start.
                 [start.due_us if earlier else min(start.due_us, asked_us)]
                 + [call.ended_us for call in writes]
-                + [each.at_us for each in story.starts if each.token < start.token]
+                + [each.at_us for each in events.starts if each.token < start.token]
             )
             yield task, min(ready_us, start.at_us), start.at_us
 
 
-def _maybe_in_force(story: Story, start: Start) -> list[Call]:
+def _maybe_in_force(events: TaskEvents, start: Start) -> list[Call]:
     """The calls that may have been the last to set the due time before this start's lease."""
     moves = [
         call
-        for call in story.calls
+        for call in events.calls
         if call.verb is Verb.RESCHEDULE and call.answer in (Answer.OK, Answer.UNKNOWN)
     ]
     # A reschedule whose answer shows only older leases came before this one.
@@ -72,6 +72,6 @@ def _maybe_in_force(story: Story, start: Start) -> list[Call]:
         latest_us = max(known_us)
         calls = [c for c in moves if c.answer is Answer.UNKNOWN or c.ended_us >= latest_us]
     else:
-        makers = [call for call in story.submissions if call.answer is Answer.OK and call.created]
-        calls = (makers or story.submissions) + moves
+        makers = [call for call in events.submissions if call.answer is Answer.OK and call.created]
+        calls = (makers or events.submissions) + moves
     return [call for call in calls if call.began_us <= start.at_us]

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
+from jepsen.nemeses.nemesis import Injection, Nemesis, Target, names
+from jepsen.rig.arguments import REFUSING
 from jepsen.rig.cluster import Node
-from jepsen.rig.orders import REFUSING
 from jepsen.rig.processes import wait_for
 from jepsen.rig.volumes import Ext4Volume, Volume
 from raftsched.errors import Unavailable
@@ -33,8 +33,8 @@ _FILES = [
 ]
 
 
-def _lose_power(trial: Trial, victims: list[Node]) -> None:
-    trial.detail = names(victims)
+def _lose_power(injection: Injection, victims: list[Node]) -> None:
+    injection.detail = names(victims)
     volumes = [node.volume for node in victims if isinstance(node.volume, Ext4Volume)]
     # A node that loses power sees no errors from its disk, so pause it before the disk stops.
     for node in victims:
@@ -45,22 +45,22 @@ def _lose_power(trial: Trial, victims: list[Node]) -> None:
         node.kill()
     have_forgotten = [volume.restore_power() for volume in volumes]
     if all(have_forgotten):
-        trial.evidence = "a write that was not synced is gone from each disk"
-    trial.cluster.start(victims)
+        injection.evidence = "a write that was not synced is gone from each disk"
+    injection.cluster.start(victims)
 
 
 @contextmanager
-def _damaging(trial: Trial) -> Iterator[tuple[Node, int]]:
+def _damaging(injection: Injection) -> Iterator[tuple[Node, int]]:
     """Yield a node to damage, and the offset in its log from which damage reports are expected."""
-    node = trial.any_node()
-    trial.detail, log_start = node.name, node.log_end
+    node = injection.any_node()
+    injection.detail, log_start = node.name, node.log_end
     yield node, log_start
-    trial.cluster.wait_until_whole([node])
+    injection.cluster.wait_until_whole([node])
     node.damaged_spans.append(range(log_start, node.log_end))
 
 
-def _fill_disk(trial: Trial) -> None:
-    with _damaging(trial) as (node, log_start):
+def _fill_disk(injection: Injection) -> None:
+    with _damaging(injection) as (node, log_start):
         volume = node.volume
         assert volume is not None
 
@@ -68,20 +68,20 @@ def _fill_disk(trial: Trial) -> None:
             volume.fill()  # Fill it repeatedly, since the node frees room as it stops replicas.
             return node.find(_STOPPED, log_start)
 
-        trial.evidence = wait_for(fill, PATIENCE_S)
-        wait_for(volume.fill, trial.random.uniform(0, 4))
+        injection.evidence = wait_for(fill, PATIENCE_S)
+        wait_for(volume.fill, injection.random.uniform(0, 4))
         volume.make_room()
 
 
-def _wipe(trial: Trial) -> None:
-    with _damaging(trial) as (node, log_start):
-        _replace(trial, node)
-        trial.evidence = wait_for(lambda: node.find("building a new", log_start), PATIENCE_S)
+def _wipe(injection: Injection) -> None:
+    with _damaging(injection) as (node, log_start):
+        _replace(injection, node)
+        injection.evidence = wait_for(lambda: node.find("building a new", log_start), PATIENCE_S)
 
 
-def _slow_down(trial: Trial) -> None:
-    node = trial.cluster.leader()
-    trial.detail = node.name
+def _slow_down(injection: Injection) -> None:
+    node = injection.cluster.leader()
+    injection.detail = node.name
 
     def leads_nothing_and_says_why() -> str:
         status = node.status()
@@ -90,61 +90,61 @@ def _slow_down(trial: Trial) -> None:
         return next((each for each in status.alarms if f"{status.node_id}'s disk is" in each), "")
 
     node.controls.sync_delay_us = SECOND_US
-    trial.evidence = wait_for(leads_nothing_and_says_why, PATIENCE_S)
-    trial.hold()
+    injection.evidence = wait_for(leads_nothing_and_says_why, PATIENCE_S)
+    injection.hold()
     node.controls.sync_delay_us = 0
 
 
-def _restore_old_copy(trial: Trial) -> None:
-    with _damaging(trial) as (node, log_start):
+def _restore_old_copy(injection: Injection) -> None:
+    with _damaging(injection) as (node, log_start):
         copy = node.log_path.with_suffix(".copy")
         node.pause()  # Pausing makes the copy one of a single instant, like a disk snapshot.
         shutil.copytree(node.data_dir, copy)
         node.resume()
-        trial.hold()
+        injection.hold()
         # After this, every peer has seen the node get further than the copy.
-        trial.cluster.wait_until_whole([])
+        injection.cluster.wait_until_whole([])
         node.kill()
         node.wipe()
         shutil.move(copy, node.data_dir)
-        trial.cluster.start([node])
-        trial.evidence = wait_for(lambda: node.find("is an old copy", log_start), PATIENCE_S)
+        injection.cluster.start([node])
+        injection.evidence = wait_for(lambda: node.find("is an old copy", log_start), PATIENCE_S)
 
 
-def _replace(trial: Trial, node: Node) -> None:
+def _replace(injection: Injection, node: Node) -> None:
     node.kill()
     node.wipe()
-    trial.cluster.start([node])
+    injection.cluster.start([node])
 
 
-def _spoil_file(spoil: Callable[[Path, Random], None], trial: Trial) -> None:
-    with _damaging(trial) as (node, log_start):
+def _spoil_file(spoil: Callable[[Path, Random], None], injection: Injection) -> None:
+    with _damaging(injection) as (node, log_start):
         node.kill()
         sorts = [[p for p in sorted(node.data_dir.glob(f)) if p.stat().st_size] for f in _FILES]
-        path = trial.random.choice(trial.random.choice([paths for paths in sorts if paths]))
-        trial.detail = f"{path.relative_to(node.data_dir)} of {node.name}"
-        spoil(path, trial.random)
-        if trial.cluster.start([node]):
-            trial.evidence = node.find(f"{REFUSING} identity.json", log_start)
-            node.kill(may_be_dead=bool(trial.evidence))
-            _replace(trial, node)  # This is what the message tells the operator to do.
+        path = injection.random.choice(injection.random.choice([paths for paths in sorts if paths]))
+        injection.detail = f"{path.relative_to(node.data_dir)} of {node.name}"
+        spoil(path, injection.random)
+        if injection.cluster.start([node]):
+            injection.evidence = node.find(f"{REFUSING} identity.json", log_start)
+            node.kill(may_be_dead=bool(injection.evidence))
+            _replace(injection, node)  # This is what the message tells the operator to do.
         elif not node.find(_STOPPED, log_start):
-            _read_everything(trial, node, log_start)
-        trial.evidence = trial.evidence or node.find(_STOPPED, log_start)
-        if not trial.evidence:
+            _read_everything(injection, node, log_start)
+        injection.evidence = injection.evidence or node.find(_STOPPED, log_start)
+        if not injection.evidence:
             # Damage that lies unnoticed must not be there when the next node is hit.
-            _replace(trial, node)
+            _replace(injection, node)
 
 
-def _read_everything(trial: Trial, node: Node, log_start: int) -> None:
+def _read_everything(injection: Injection, node: Node, log_start: int) -> None:
     """Compare digests, which makes the node read its damaged file or reveals wrong data."""
 
     def is_settled() -> bool:
         with suppress(Unavailable):
-            groups = trial.cluster.digests(timeout_s=5)
+            groups = injection.cluster.digests(timeout_s=5)
             if all(all(group.digests.values()) for group in groups):
                 for group in groups:
-                    trial.cluster.recorder.record(group)
+                    injection.cluster.recorder.record(group)
                 return True
         return bool(node.find(_STOPPED, log_start))
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
+from jepsen.nemeses.nemesis import Injection, Nemesis, Target, names
+from jepsen.rig.arguments import REFUSING
 from jepsen.rig.cluster import HEAL_S, Node, client_of
-from jepsen.rig.orders import REFUSING
 from jepsen.rig.processes import wait_for
 from raftsched.client.clients import Client
 from raftsched.client.cluster.membership import MovePlan
@@ -16,7 +16,7 @@ _REMOVED = "has been removed from its cluster"
 
 
 def _carry_out(
-    trial: Trial,
+    injection: Injection,
     nodes: list[Node],
     change: Callable[[Client], MovePlan],
     meanwhile: Callable[[], None] = lambda: None,
@@ -34,7 +34,7 @@ def _carry_out(
         try:
             client.wait_for_plan(plan or change(client), HEAL_S)
         except (TimeoutError, FailedPrecondition, NotFound, Unavailable) as error:
-            trial.cluster.recorder.incident(f"a change of members was not carried out: {error}")
+            injection.cluster.recorder.incident(f"a change of members was not carried out: {error}")
 
 
 def _id_of(node: Node) -> str:
@@ -42,19 +42,19 @@ def _id_of(node: Node) -> str:
     return status.node_id if status else ""
 
 
-def _crash_one_of(trial: Trial, parties: list[Node]) -> None:
-    trial.hold(0, 1.5)
-    victim = trial.random.choice(parties)
-    trial.detail += f"; {victim.name} killed meanwhile"
+def _crash_one_of(injection: Injection, parties: list[Node]) -> None:
+    injection.hold(0, 1.5)
+    victim = injection.random.choice(parties)
+    injection.detail += f"; {victim.name} killed meanwhile"
     victim.kill(may_be_dead=victim is parties[0])
-    trial.hold(0, 1.5)
-    if trial.cluster.start([victim]):  # It fails to start if it has been removed by now.
+    injection.hold(0, 1.5)
+    if injection.cluster.start([victim]):  # It fails to start if it has been removed by now.
         victim.kill(may_be_dead=victim is parties[0])
 
 
-def _replace(trial: Trial, old: Node, new: Node) -> str:
+def _replace(injection: Injection, old: Node, new: Node) -> str:
     """Replace one node with another. Returns the old node's log line on deleting its data."""
-    cluster, log_start, old_id = trial.cluster, old.log_end, _id_of(old)
+    cluster, log_start, old_id = injection.cluster, old.log_end, _id_of(old)
     others = [node for node in cluster.nodes if node not in (old, new)]
     cluster.start([new])
     # The old node may be killed and its replicas taken for dead, so the new one must join first.
@@ -65,48 +65,48 @@ def _replace(trial: Trial, old: Node, new: Node) -> str:
         HEAL_S,
     )
     _carry_out(
-        trial,
+        injection,
         others,
         lambda client: client.remove_node(old_id),
-        meanwhile=lambda: _crash_one_of(trial, [old, new, *others]),
+        meanwhile=lambda: _crash_one_of(injection, [old, new, *others]),
     )
     old.kill(may_be_dead=True)
     old.wipe()
     return old.find(_MOVED_AWAY, log_start)
 
 
-def _move_there_and_back(trial: Trial) -> None:
-    node, spare = trial.any_node(), trial.cluster.spare
-    trial.detail = f"from {node.name} to {spare.name} and back"
-    deletions = [_replace(trial, node, spare), _replace(trial, spare, node)]
-    trial.evidence = max(deletions)
+def _move_there_and_back(injection: Injection) -> None:
+    node, spare = injection.any_node(), injection.cluster.spare
+    injection.detail = f"from {node.name} to {spare.name} and back"
+    deletions = [_replace(injection, node, spare), _replace(injection, spare, node)]
+    injection.evidence = max(deletions)
 
 
-def _remove_dead(trial: Trial) -> None:
-    cluster, node = trial.cluster, trial.any_node()
-    trial.detail, node_id, log_start = node.name, _id_of(node), node.log_end
+def _remove_dead(injection: Injection) -> None:
+    cluster, node = injection.cluster, injection.any_node()
+    injection.detail, node_id, log_start = node.name, _id_of(node), node.log_end
     node.kill()
     others = [other for other in cluster.nodes if other is not node]
-    _carry_out(trial, others, lambda client: client.remove_node(node_id))
+    _carry_out(injection, others, lambda client: client.remove_node(node_id))
     cluster.start([node])
     wait_for(lambda: not node.is_running, HEAL_S)
     if node.find(REFUSING, log_start):
-        trial.evidence = node.find(_REMOVED, log_start)
+        injection.evidence = node.find(_REMOVED, log_start)
     node.kill(may_be_dead=True)
     node.wipe()
     cluster.start([node])
     cluster.wait_until_whole([])
 
 
-def _shrink_and_grow(trial: Trial) -> None:
-    nodes = trial.cluster.nodes
-    fewer = trial.random.choice(range(1, len(nodes), 2))
-    trial.detail = f"{fewer} of {names(nodes)}"
+def _shrink_and_grow(injection: Injection) -> None:
+    nodes = injection.cluster.nodes
+    fewer = injection.random.choice(range(1, len(nodes), 2))
+    injection.detail = f"{fewer} of {names(nodes)}"
     log_starts = [node.log_end for node in nodes]
-    _carry_out(trial, nodes, lambda client: client.configure_cluster(replicas=fewer))
-    trial.hold(1, 3)
-    _carry_out(trial, nodes, lambda client: client.configure_cluster(replicas=len(nodes)))
-    trial.evidence = max(map(Node.find, nodes, [_MOVED_AWAY] * len(nodes), log_starts))
+    _carry_out(injection, nodes, lambda client: client.configure_cluster(replicas=fewer))
+    injection.hold(1, 3)
+    _carry_out(injection, nodes, lambda client: client.configure_cluster(replicas=len(nodes)))
+    injection.evidence = max(map(Node.find, nodes, [_MOVED_AWAY] * len(nodes), log_starts))
 
 
 NEMESES = [

@@ -21,7 +21,7 @@ class Target(Enum):
 
 
 @dataclass
-class Trial:
+class Injection:
     """One use of a fault. The nemesis fills in what it did, and what shows that it worked."""
 
     cluster: Cluster
@@ -53,7 +53,7 @@ class Nemesis:
 
     kind: str
     target: Target
-    strike: Callable[[Trial], None]
+    strike: Callable[[Injection], None]
     volume: type[Volume] | None = None  # The kind of file system that the nodes' data must be on.
 
     @property

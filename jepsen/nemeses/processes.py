@@ -2,55 +2,73 @@
 
 from collections.abc import Sequence
 
-from jepsen.nemeses.nemesis import Nemesis, Target, Trial, names
-from jepsen.rig.orders import LEASE_S
+from jepsen.nemeses.nemesis import Injection, Nemesis, Target, names
+from jepsen.rig.arguments import LEASE_S
 from jepsen.rig.processes import Process
 
 
-def _kill(trial: Trial, victims: Sequence[Process]) -> None:
-    trial.detail = names(victims)
+def _kill(injection: Injection, victims: Sequence[Process]) -> None:
+    injection.detail = names(victims)
     # Pause all first. Reaping a process takes a while, and the rest must not run on meanwhile.
     for victim in victims:
         victim.pause()
     killed = [victim.kill() for victim in victims]
     if all(killed):
-        trial.evidence = "ended by SIGKILL"
-    trial.hold(0, 4)
-    trial.cluster.start(victims)
+        injection.evidence = "ended by SIGKILL"
+    injection.hold(0, 4)
+    injection.cluster.start(victims)
 
 
-def _pause(trial: Trial, victims: Sequence[Process]) -> None:
-    trial.detail = names(victims)
+def _pause(injection: Injection, victims: Sequence[Process]) -> None:
+    injection.detail = names(victims)
     paused = [victim.pause() for victim in victims]
     if all(paused):
-        trial.evidence = f"in state T for longer than the lease of {LEASE_S:g} s"
-    trial.hold(LEASE_S + 1, LEASE_S + 4)
+        injection.evidence = f"in state T for longer than the lease of {LEASE_S:g} s"
+    injection.hold(LEASE_S + 1, LEASE_S + 4)
     for victim in victims:
         victim.resume()
 
 
-def _restart_in_turn(trial: Trial) -> None:
-    trial.detail = names(trial.cluster.nodes)
+def _restart_in_turn(injection: Injection) -> None:
+    injection.detail = names(injection.cluster.nodes)
     clean = []
-    for node in trial.cluster.nodes:
+    for node in injection.cluster.nodes:
         clean.append(node.terminate())
-        trial.cluster.start([node])
+        injection.cluster.start([node])
     if all(clean):
-        trial.evidence = "each stopped with status 0 on SIGTERM"
+        injection.evidence = "each stopped with status 0 on SIGTERM"
 
 
-def _some_workers(trial: Trial) -> list[Process]:
-    workers = trial.cluster.workers
-    return trial.random.sample(workers, trial.random.randint(1, len(workers)))
+def _some_workers(injection: Injection) -> list[Process]:
+    workers = injection.cluster.workers
+    return injection.random.sample(workers, injection.random.randint(1, len(workers)))
 
 
 NEMESES = [
-    Nemesis("kill-leader", Target.NODES, lambda trial: _kill(trial, [trial.cluster.leader()])),
-    Nemesis("kill-majority", Target.NODES, lambda trial: _kill(trial, trial.majority())),
-    Nemesis("kill-all", Target.NODES, lambda trial: _kill(trial, trial.cluster.nodes)),
-    Nemesis("kill-workers", Target.WORKERS, lambda trial: _kill(trial, _some_workers(trial))),
-    Nemesis("pause-leader", Target.NODES, lambda trial: _pause(trial, [trial.cluster.leader()])),
-    Nemesis("pause-majority", Target.NODES, lambda trial: _pause(trial, trial.majority())),
-    Nemesis("pause-workers", Target.WORKERS, lambda trial: _pause(trial, _some_workers(trial))),
+    Nemesis(
+        "kill-leader",
+        Target.NODES,
+        lambda injection: _kill(injection, [injection.cluster.leader()]),
+    ),
+    Nemesis(
+        "kill-majority", Target.NODES, lambda injection: _kill(injection, injection.majority())
+    ),
+    Nemesis("kill-all", Target.NODES, lambda injection: _kill(injection, injection.cluster.nodes)),
+    Nemesis(
+        "kill-workers", Target.WORKERS, lambda injection: _kill(injection, _some_workers(injection))
+    ),
+    Nemesis(
+        "pause-leader",
+        Target.NODES,
+        lambda injection: _pause(injection, [injection.cluster.leader()]),
+    ),
+    Nemesis(
+        "pause-majority", Target.NODES, lambda injection: _pause(injection, injection.majority())
+    ),
+    Nemesis(
+        "pause-workers",
+        Target.WORKERS,
+        lambda injection: _pause(injection, _some_workers(injection)),
+    ),
     Nemesis("restart", Target.NODES, _restart_in_turn),
 ]

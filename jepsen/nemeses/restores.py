@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from jepsen.history import Restored
-from jepsen.nemeses.nemesis import Nemesis, Target, Trial
+from jepsen.nemeses.nemesis import Injection, Nemesis, Target
 from jepsen.recorder import now_us
 from jepsen.rig.cluster import PARTITIONS, client_of
 from raftsched.client.backup.files import Backup
@@ -22,21 +22,21 @@ _RESTORE_PATIENCE_S = 30
 _PROBE = "probe"
 
 
-def _back_up_and_restore(trial: Trial) -> None:
+def _back_up_and_restore(injection: Injection) -> None:
     with tempfile.TemporaryDirectory(prefix="raftsched-restore-") as scratch:
         directory, began_us = Path(scratch) / "backup", now_us()
         try:
-            backup = _back_up(trial, directory)
+            backup = _back_up(injection, directory)
         except Unavailable as error:  # Other faults may leave the cluster without a quorum.
-            trial.detail = f"no backup: {error.message}"
+            injection.detail = f"no backup: {error.message}"
             return
-        nodes, restore_began_us = trial.random.choice([1, 3]), now_us()
-        trial.detail += f"; restored into {nodes} nodes"
+        nodes, restore_began_us = injection.random.choice([1, 3]), now_us()
+        injection.detail += f"; restored into {nodes} nodes"
         with (
             LocalCluster(Path(scratch) / "nodes", nodes, partitions=PARTITIONS) as second,
             Client(second.endpoints, tenant=DEFAULT_TENANT, timeout=_RESTORE_PATIENCE_S) as client,
         ):
-            killed_at = trial.random.randint(1, sum(group.blocks for group in backup.groups))
+            killed_at = injection.random.randint(1, sum(group.blocks for group in backup.groups))
 
             def kill_all_once(blocks: int) -> None:
                 if blocks == killed_at:
@@ -52,20 +52,20 @@ def _back_up_and_restore(trial: Trial) -> None:
             token = _lease(client, [_PROBE])[0].fencing_token
             leased = tuple(task.id for task in _lease(client, sorted({t.queue for t in tasks})))
             if not client.verify_cluster().consistent:
-                trial.cluster.recorder.incident("the replicas of a restored cluster differ")
+                injection.cluster.recorder.incident("the replicas of a restored cluster differ")
     restored = Restored(began_us, restore_began_us, finished, unfinished, token, leased)
-    trial.cluster.recorder.record(restored)
-    trial.evidence = f"{len(tasks)} tasks were restored"
+    injection.cluster.recorder.record(restored)
+    injection.evidence = f"{len(tasks)} tasks were restored"
 
 
-def _back_up(trial: Trial, directory: Path) -> Backup:
-    victim = trial.any_node()
-    trial.detail = f"{victim.name} killed"
+def _back_up(injection: Injection, directory: Path) -> Backup:
+    victim = injection.any_node()
+    injection.detail = f"{victim.name} killed"
     try:
-        with client_of(trial.cluster.nodes, _BACKUP_PATIENCE_S) as client:
+        with client_of(injection.cluster.nodes, _BACKUP_PATIENCE_S) as client:
             return client.back_up(directory, on_progress=lambda _: victim.kill())
     finally:
-        trial.cluster.start([victim])
+        injection.cluster.start([victim])
 
 
 def _lease(client: Client, queues: list[str]) -> list[LeasedTask]:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from jepsen.history import Fault
-from jepsen.nemeses.nemesis import Nemesis, Trial
+from jepsen.nemeses.nemesis import Injection, Nemesis
 from jepsen.recorder import now_us
 from jepsen.rig.cluster import Cluster
 
@@ -49,8 +49,8 @@ def strike_until(
         between_rounds()
         together = next(upcoming)
         with ThreadPoolExecutor(len(together)) as threads:
-            trials = [Trial(cluster, Random(random.getrandbits(64))) for _ in together]
-            list(threads.map(_strike, together, trials))
+            injections = [Injection(cluster, Random(random.getrandbits(64))) for _ in together]
+            list(threads.map(_strike, together, injections))
         if not cluster.wait_until_whole([*cluster.nodes, *cluster.workers]):
             return
         gap_s = random.choice(_GAPS_S)
@@ -61,11 +61,11 @@ def _rest(gap_s: float, deadline: float) -> bool:
     return time.monotonic() < deadline
 
 
-def _strike(nemesis: Nemesis, trial: Trial) -> None:
+def _strike(nemesis: Nemesis, injection: Injection) -> None:
     began_us = now_us()
     try:
-        nemesis.strike(trial)
+        nemesis.strike(injection)
     finally:
-        fault = Fault(nemesis.kind, began_us, now_us(), trial.detail, trial.evidence)
-        trial.cluster.recorder.record(fault)
+        fault = Fault(nemesis.kind, began_us, now_us(), injection.detail, injection.evidence)
+        injection.cluster.recorder.record(fault)
     logger.info("%s (%s): %s", fault.kind, fault.detail, fault.evidence or "no effect")

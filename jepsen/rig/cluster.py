@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jepsen.history import Digests
 from jepsen.recorder import Recorder
+from jepsen.rig.arguments import DIRECTORY_VARIABLE, NodeArguments, WorkerArguments
 from jepsen.rig.controls import Controls
-from jepsen.rig.orders import DIRECTORY_VARIABLE, NodeOrders, WorkerOrders
 from jepsen.rig.processes import START_S, Process, wait_for
 from jepsen.rig.proxies import Proxies
 from jepsen.rig.secrets import Secrets
@@ -47,12 +47,12 @@ class Node(Process):
     """A node's process, with its data directory and the controls for its faults."""
 
     def __init__(
-        self, orders: NodeOrders, directory: Path, recorder: Recorder, secrets: Secrets
+        self, arguments: NodeArguments, directory: Path, recorder: Recorder, secrets: Secrets
     ) -> None:
-        super().__init__("jepsen.rig.node_main", orders, directory, recorder, {})
-        self.address = orders.address
-        self.data_dir = Path(orders.data_dir)
-        self.controls = Controls(Path(orders.controls))
+        super().__init__("jepsen.rig.node_main", arguments, directory, recorder, {})
+        self.address = arguments.address
+        self.data_dir = Path(arguments.data_dir)
+        self.controls = Controls(Path(arguments.controls))
         self.volume: Volume | None = None
         # The byte ranges of its log in which reports of damage are expected.
         self.damaged_spans: list[range] = []
@@ -107,8 +107,8 @@ class Cluster:
             }
             paths = str(disk / "data"), str(disk.with_suffix(".controls"))
             addresses = f"{LOOPBACK}:{port}", f"{LOOPBACK}:{port + 1}"
-            orders = NodeOrders(name, *paths, *addresses, join, proxies, self.secrets.tls_dir)
-            node = Node(orders, self._directory, self.recorder, self.secrets)
+            arguments = NodeArguments(name, *paths, *addresses, join, proxies, self.secrets.tls_dir)
+            node = Node(arguments, self._directory, self.recorder, self.secrets)
             if volume is not None and name in self._ports:
                 node.volume = volume(disk)
                 self._cleanup.callback(node.volume.unmount)
@@ -134,9 +134,9 @@ class Cluster:
                 "RAFTSCHED_TOKEN": self.secrets.token or "",
                 DIRECTORY_VARIABLE: str(self._directory),
             }
-            orders = WorkerOrders(f"worker{number + 1}", apps, concurrency)
+            arguments = WorkerArguments(f"worker{number + 1}", apps, concurrency)
             module = "jepsen.rig.worker_main"
-            worker = Process(module, orders, self._directory, self.recorder, variables)
+            worker = Process(module, arguments, self._directory, self.recorder, variables)
             self._cleanup.callback(worker.kill)
             self.workers.append(worker)
         self._start_or_fail(self.workers)
@@ -160,7 +160,7 @@ class Cluster:
 
         return max(self.nodes, key=leaderships)
 
-    def ailment(self) -> str:
+    def health_problem(self) -> str:
         """Describe what is unhealthy, or return "" if every node sees every replica voting."""
         for node in self.nodes:
             if (status := node.status()) is None or status.catalog is None:
@@ -173,12 +173,12 @@ class Cluster:
                     return f"{node.name} sees group {group.id} as {', '.join(roles)}"
         return ""
 
-    def wait_until_whole(self, revived: Sequence[Process]) -> bool:
+    def wait_until_whole(self, processes: Sequence[Process]) -> bool:
         """Restart any of these processes that has died, and wait for the cluster to be healthy."""
-        self.start(revived)
-        if wait_for(lambda: not self.ailment(), HEAL_S, 0.2):
+        self.start(processes)
+        if wait_for(lambda: not self.health_problem(), HEAL_S, 0.2):
             return True
-        self.recorder.incident(f"not whole {HEAL_S} s after healing: {self.ailment()}")
+        self.recorder.incident(f"not whole {HEAL_S} s after healing: {self.health_problem()}")
         return False
 
     def digests(self, timeout_s: float) -> list[Digests]:
@@ -189,7 +189,7 @@ class Cluster:
             for each in groups
         ]
 
-    def report_logged_trouble(self) -> None:
+    def report_logged_errors(self) -> None:
         """Record an incident for each logged traceback, and each undamaged replica that stopped."""
         for node in (*self.nodes, self.spare):
             for offset, line in node.lines():

@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec import json
 
+from jepsen.rig.arguments import CRASHING, LOG_ENTRIES, REFUSING, NodeArguments
 from jepsen.rig.controls import Controls, CrashPoint
-from jepsen.rig.orders import CRASHING, LOG_ENTRIES, REFUSING, NodeOrders
 from raftsched import server
 from raftsched.addresses import Address
 from raftsched.core.machine.write_back import WriteBack
@@ -93,23 +93,26 @@ def _plant_crash_points(controls: Controls) -> None:
     LogStore.write = write_log  # type: ignore[method-assign,assignment]
 
 
-def main(orders: NodeOrders) -> None:
-    controls = Controls(Path(orders.controls))
-    _route_through(orders.proxies)
+def main(arguments: NodeArguments) -> None:
+    controls = Controls(Path(arguments.controls))
+    _route_through(arguments.proxies)
     _delay_syncs(controls)
     _plant_crash_points(controls)
-    public, peer = Address.parse(orders.address, "address"), Address.parse(orders.peer, "peer")
+    public, peer = (
+        Address.parse(arguments.address, "address"),
+        Address.parse(arguments.peer, "peer"),
+    )
     config = server.ServerConfig(
-        Path(orders.data_dir),
+        Path(arguments.data_dir),
         listen=public,
         peer_listen=peer,
         address=public,
         peer_address=peer,
-        zone=orders.name,
-        join=tuple(Address.parse(each, "join") for each in orders.join),
+        zone=arguments.name,
+        join=tuple(Address.parse(each, "join") for each in arguments.join),
         supervised=True,
         tuning=Tuning(log_entries=LOG_ENTRIES),
-        tls_dir=Path(orders.tls_dir) if orders.tls_dir else None,
+        tls_dir=Path(arguments.tls_dir) if arguments.tls_dir else None,
     )
     try:
         server.run(config, _OffsetClock(controls))
@@ -118,4 +121,4 @@ def main(orders: NodeOrders) -> None:
 
 
 if __name__ == "__main__":
-    main(json.decode(sys.argv[1], type=NodeOrders))
+    main(json.decode(sys.argv[1], type=NodeArguments))

@@ -14,7 +14,7 @@ import psutil
 from msgspec import json
 
 from jepsen.recorder import Recorder
-from jepsen.rig.orders import SERVING, NodeOrders, WorkerOrders
+from jepsen.rig.arguments import SERVING, NodeArguments, WorkerArguments
 
 T = TypeVar("T")
 
@@ -34,15 +34,15 @@ class Process:
     def __init__(
         self,
         module: str,
-        orders: NodeOrders | WorkerOrders,
+        arguments: NodeArguments | WorkerArguments,
         directory: Path,
         recorder: Recorder,
         variables: Mapping[str, str],
     ) -> None:
-        self.name = orders.name
+        self.name = arguments.name
         self.log_path = directory / f"{self.name}.log"
         self.log_path.touch()
-        self._command = [sys.executable, "-m", module, json.encode(orders).decode()]
+        self._command = [sys.executable, "-m", module, json.encode(arguments).decode()]
         self._recorder = recorder
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAFTSCHED_")}
         self._environment = {**inherited, **variables, "PYTHONPATH": os.pathsep.join(sys.path)}

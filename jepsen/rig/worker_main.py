@@ -15,7 +15,7 @@ from msgspec import json
 import raftsched
 from jepsen.history import Receipt, Start
 from jepsen.recorder import Recorder, now_us
-from jepsen.rig.orders import DIRECTORY_VARIABLE, LEASE_S, SERVING, WorkerOrders
+from jepsen.rig.arguments import DIRECTORY_VARIABLE, LEASE_S, SERVING, WorkerArguments
 from raftsched.client.enums import Outcome
 from raftsched.v1 import task_pb2, worker_service_pb2
 from raftsched.worker.connection.pending_reports import PendingReports
@@ -73,26 +73,26 @@ def _stop_with_harness(worker: raftsched.Worker) -> None:
     worker.stop(drain=False)
 
 
-def main(orders: WorkerOrders) -> None:
+def main(arguments: WorkerArguments) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)-8s %(message)s")
-    recorder = Recorder(Path(os.environ[DIRECTORY_VARIABLE]), f"{orders.name}-{now_us()}")
+    recorder = Recorder(Path(os.environ[DIRECTORY_VARIABLE]), f"{arguments.name}-{now_us()}")
     _record_receipts(recorder)
     merged = raftsched.App()
     with ExitStack() as borrowed:
-        for app in map(pkgutil.resolve_name, orders.apps):
+        for app in map(pkgutil.resolve_name, arguments.apps):
             # Whatever cluster the app names, its handlers must submit to this one.
             borrowed.enter_context(app.using(merged.client))
             for name, handler in app.handlers.items():
                 if name in merged.handlers:
                     sys.exit(f"two of the apps have a handler named {name!r}")
-                merged.handlers[name] = _recording_starts(handler, recorder, orders.name)
+                merged.handlers[name] = _recording_starts(handler, recorder, arguments.name)
         worker = raftsched.Worker(
-            merged, concurrency=orders.concurrency, lease=LEASE_S, name=orders.name
+            merged, concurrency=arguments.concurrency, lease=LEASE_S, name=arguments.name
         )
         threading.Thread(target=_stop_with_harness, args=[worker], daemon=True).start()
-        logging.info("%s%s%s", orders.name, SERVING, ", ".join(merged.handlers))
+        logging.info("%s%s%s", arguments.name, SERVING, ", ".join(merged.handlers))
         worker.run()
 
 
 if __name__ == "__main__":
-    main(json.decode(sys.argv[1], type=WorkerOrders))
+    main(json.decode(sys.argv[1], type=WorkerArguments))

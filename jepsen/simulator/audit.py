@@ -44,11 +44,11 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     runs: defaultdict[int, dict[bytes, State]] = defaultdict(dict)
     counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
     records = {key: decode_record(stored) for key, stored in under(keys.TASKS).items()}
-    chores = [
+    pending_work = [
         c for key, each in segments.items() if key.startswith(keys.CHORES) for c in each.members
     ]
     yield from audit_counters(items, segments)
-    yield from audit_links(items, records, chores)
+    yield from audit_links(items, records, pending_work)
     for key, record in records.items():
         spec = decode_spec(record.spec)
         if record.incarnation and (record.state not in FINISHED or record.is_winding_down):

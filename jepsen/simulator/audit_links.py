@@ -16,11 +16,11 @@ from raftsched.storage import keys
 
 
 def audit_links(
-    items: Mapping[bytes, bytes], records: Mapping[bytes, TaskRecord], chores: list[bytes]
+    items: Mapping[bytes, bytes], records: Mapping[bytes, TaskRecord], pending_work: list[bytes]
 ) -> Iterator[str]:
     linked = {key: record.links for key, record in records.items() if record.links is not None}
     owed = Counter(
-        each for chore in chores for each in _line(decode_pending_work(chore).key, linked)
+        each for work in pending_work for each in _ancestry(decode_pending_work(work).key, linked)
     )
     endings: defaultdict[bytes, list[Ending]] = defaultdict(list)
     for key, links in linked.items():
@@ -29,14 +29,14 @@ def audit_links(
     if orphans := endings.keys() - linked.keys():
         yield f"these are gone, and their children are not: {sorted(orphans)}"
     stopping = Counter(
-        _line(key, linked)[-1] for key in linked if linked[key].depth and records[key].stopping
+        _ancestry(key, linked)[-1] for key in linked if linked[key].depth and records[key].stopping
     )
     unowned = {key for key in items if key.startswith(keys.BESIDE_TASKS)}
     for key, links in linked.items():
         name, record = keys.id_of(key), records[key]
         unowned -= set(_keys_beside(key, record, links, items))
         if links.chores != owed[key]:
-            yield f"{name} counts {links.chores} chores, and has {owed[key]}"
+            yield f"{name} counts {links.chores} items of pending work, and has {owed[key]}"
         if record.stopping_below != stopping[key]:
             yield f"{name} counts {record.stopping_below} stopping below it, not {stopping[key]}"
         is_busy = record.stopping or record.stopping_below or links.chores
@@ -55,7 +55,7 @@ def audit_links(
             if not _adds_up(links.join.tally, [decode_dependency(s).ending for s in stored if s]):
                 yield f"{name} is wrong about its dependencies"
         tally = part.tally if (part := links.family or links.join) else None
-        top = _line(key, linked)[-1]
+        top = _ancestry(key, linked)[-1]
         is_idle = not owed[top] and record.state is State.WAITING
         is_held = stopping[top] and (family := linked[top].family) and key in family.held
         if is_idle and not is_held and tally and not tally.unfinished:
@@ -64,8 +64,12 @@ def audit_links(
         yield f"these belong to no task: {sorted(unowned)}"
 
 
-def _line(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
-    return [key, *_line(keys.parent(key), linked)] if key in linked and linked[key].depth else [key]
+def _ancestry(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
+    return (
+        [key, *_ancestry(keys.parent(key), linked)]
+        if key in linked and linked[key].depth
+        else [key]
+    )
 
 
 def _adds_up(tally: EndingCounts, endings: list[Ending]) -> bool:

@@ -30,12 +30,12 @@ from raftsched.v1 import task_service_pb2 as pb
 # The prefix of a task's id says which checkers can judge it; see `judging.py`.
 PLAIN = "plain"
 EDITED = "edited"  # The task is paused or replaced.
-FLEETING = "fleeting"  # The task expires, or is deleted right after it ends.
+SHORT_LIVED = "fleeting"  # The task expires, or is deleted right after it ends.
 GRAPH = "graph"  # The task is in a workflow, or has dependencies or dependents.
 RECURRING = "recurring"  # The task is a run of a schedule.
 
 CALL_TIMEOUT_S = 1
-_STUBBORN_TRIES = 1000
+_MANY_TRIES = 1000
 
 
 class Clients:
@@ -44,15 +44,15 @@ class Clients:
         self._invariants = invariants
         self._random = world.random
         self._numbers = count(1)
-        self.stories: list[asyncio.Task[None]] = []
+        self.scenarios: list[asyncio.Task[None]] = []
         self.task_ids: list[str] = []
 
     async def keep_busy(self, mean_gap_s: float) -> None:
-        stories: list[Callable[[], Coroutine[Any, Any, None]]]
-        stories = [self._batch, self._contested, self._paused, self._replaced, self._fleeting]
+        scenarios: list[Callable[[], Coroutine[Any, Any, None]]]
+        scenarios = [self._batch, self._contested, self._paused, self._replaced, self._short_lived]
         while True:
-            [story] = self._random.choices(stories, [3, 5, 1, 1, 1])
-            self.stories.append(self._world.tasks.spawn(story()))
+            [scenario] = self._random.choices(scenarios, [3, 5, 1, 1, 1])
+            self.scenarios.append(self._world.tasks.spawn(scenario()))
             await asyncio.sleep(self._world.delay_s(mean_gap_s))
 
     def new_task(self, due_in_s: float, kind: str = PLAIN) -> task_pb2.NewTask:
@@ -120,9 +120,11 @@ class Clients:
         )
         await self._recorded(Verb.RESCHEDULE, "RescheduleTask", request, at, due_us)
 
-    async def insist(self, method: str, request: Message, service: str = "Task") -> Any:
+    async def call_until_answered(
+        self, method: str, request: Message, service: str = "Task"
+    ) -> Any:
         """Retry until the cluster answers or refuses, and return the answer or the error."""
-        return (await self._ask(method, request, None, _STUBBORN_TRIES, service))[0]
+        return (await self._ask(method, request, None, _MANY_TRIES, service))[0]
 
     # Scenarios
 
@@ -137,7 +139,7 @@ class Clients:
     async def _contested(self) -> None:
         world, task = self._world, self.new_task(self._due_in_s())
 
-        async def meddle() -> None:
+        async def interfere() -> None:
             await world.idle(0, 0.8)
             match self._random.randrange(8):
                 case 0:
@@ -148,36 +150,38 @@ class Clients:
                     await self.reschedule(task.id, self._due_in_s())
             await self.get(task.id)
 
-        await asyncio.gather(self.submit([task]), *(meddle() for _ in range(2)))
+        await asyncio.gather(self.submit([task]), *(interfere() for _ in range(2)))
 
     async def _paused(self) -> None:
         world, task = self._world, self.new_task(self._due_in_s(), EDITED)
-        await self.submit([task], tries=_STUBBORN_TRIES)
+        await self.submit([task], tries=_MANY_TRIES)
         pause = pb.PauseTaskRequest(id=task.id, request_id=self._request_id())
-        if isinstance(paused := await self.insist("PauseTask", pause), FailedPrecondition):
+        if isinstance(
+            paused := await self.call_until_answered("PauseTask", pause), FailedPrecondition
+        ):
             return
         world.totals["calls: pause ok"] += 1
         await world.idle(0, 1.5)
-        later = await self.insist("GetTask", pb.GetTaskRequest(id=task.id))
+        later = await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))
         if later.task != paused.task or later.task.state != task_pb2.STATE_PAUSED:
             world.incident(f"{task.id} did not stay paused")
         resume = pb.ResumeTaskRequest(id=task.id, request_id=self._request_id())
-        await self.insist("ResumeTask", resume)
+        await self.call_until_answered("ResumeTask", resume)
 
     async def _replaced(self) -> None:
         world, task = self._world, self.new_task(self._due_in_s(), EDITED)
         task.replace, generations = True, self._random.randint(2, 3)
         for _ in range(generations):
             task.payload = b"%d" % next(self._numbers)
-            await self.submit([task], tries=_STUBBORN_TRIES)
+            await self.submit([task], tries=_MANY_TRIES)
             await world.idle(0, 0.5)
-        last = (await self.insist("GetTask", pb.GetTaskRequest(id=task.id))).task
+        last = (await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))).task
         is_replaced = last.replacement_pending or last.payload == task.payload
         if not is_replaced or last.generation > generations:
             world.incident(f"{task.id} lost a replacement, or had one twice")
 
-    async def _fleeting(self) -> None:
-        task = self.new_task(self._due_in_s(), FLEETING)
+    async def _short_lived(self) -> None:
+        task = self.new_task(self._due_in_s(), SHORT_LIVED)
         task.options.retention.FromSeconds(1)
         patience = timedelta(seconds=self._random.choice([0.01, 0.5]))
         task.expire_time.FromDatetime(task.scheduled_time.ToDatetime() + patience)
@@ -202,7 +206,7 @@ class Clients:
                 )
                 continue
             results[each.id] = each
-            if not each.id.startswith(FLEETING):
+            if not each.id.startswith(SHORT_LIVED):
                 self._invariants.acknowledged(each.id)
         return results
 

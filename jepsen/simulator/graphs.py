@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from jepsen.history import Answer, Final, Planned
-from jepsen.shapes import Vertex, draw_graph
+from jepsen.random_graphs import Vertex, draw_graph
 from jepsen.simulator.clients import GRAPH, Clients
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.enums import wire_name
@@ -27,16 +27,18 @@ class Graphs:
         self._count = 0
 
     def begin(self) -> None:
-        for story in self._run, self._tasks:
+        for scenario in self._run, self._tasks:
             self._count += 1
-            self._clients.stories.append(self._world.tasks.spawn(story(f"{GRAPH}{self._count}")))
+            self._clients.scenarios.append(
+                self._world.tasks.spawn(scenario(f"{GRAPH}{self._count}"))
+            )
 
     async def read_back(self) -> None:
         world, request = self._world, task_pb.ListTasksRequest(id_prefix=GRAPH, page_size=1000)
         deadline_us = world.now_us() + PATIENCE_S * SECOND_US
         request.with_payloads = True
         while self._count:
-            tasks = list(map(StoredTask, (await self._insist("ListTasks", request)).tasks))
+            tasks = list(map(StoredTask, (await self._call_or_raise("ListTasks", request)).tasks))
             if all(task.state.finished for task in tasks) or world.now_us() > deadline_us:
                 world.events += [Final.of(task, world.now_us()) for task in tasks]
                 return
@@ -48,7 +50,7 @@ class Graphs:
             task = task_pb2.NewTask(id=f"{name}-{vertex.name}", type="pay", payload=b"1")
             task.options.CopyFrom(_options(vertex))
             task.depends_on.extend(f"{name}-{each}" for each in vertex.depends_on)
-            await self._insist("SubmitTask", task_pb.SubmitTaskRequest(task=task))
+            await self._call_or_raise("SubmitTask", task_pb.SubmitTaskRequest(task=task))
             self._world.events.append(Planned.of(vertex, f"{name}-", Answer.OK))
             await self._world.idle(0, 0.3)
 
@@ -64,7 +66,7 @@ class Graphs:
             )
             step.depends_on.extend(vertex.depends_on)
         await world.idle(0, 1)
-        await self._insist("StartWorkflowRun", request, "Workflow")
+        await self._call_or_raise("StartWorkflowRun", request, "Workflow")
         world.events += Planned.of_run(run, graph, Answer.OK, may_retry)
         await world.idle(0, 1)
         if world.chance(0.3):
@@ -76,13 +78,15 @@ class Graphs:
             await self._change("RetryTask", task_pb.RetryTaskRequest(id=run, request_id=run))
 
     async def _change(self, method: str, request: Message) -> None:
-        answer = await self._clients.insist(method, request)
+        answer = await self._clients.call_until_answered(method, request)
         if isinstance(answer, RaftschedError) and not isinstance(answer, FailedPrecondition):
             raise answer
         self._world.totals[f"runs: {method} ok"] += not isinstance(answer, RaftschedError)
 
-    async def _insist(self, method: str, request: Message, service: str = "Task") -> Any:
-        if isinstance(answer := await self._clients.insist(method, request, service), Exception):
+    async def _call_or_raise(self, method: str, request: Message, service: str = "Task") -> Any:
+        if isinstance(
+            answer := await self._clients.call_until_answered(method, request, service), Exception
+        ):
             raise answer
         return answer
 

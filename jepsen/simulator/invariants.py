@@ -32,7 +32,7 @@ class Invariants:
 
     def check(self) -> None:
         self._leading = []
-        self._world.take_census()
+        self._world.refresh_map()
         for machine in self._world.machines:
             if machine.node is None:
                 continue

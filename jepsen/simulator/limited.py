@@ -39,7 +39,7 @@ class Limited:
         self._settings = settings
         self._first_call = await self._update()
         await asyncio.sleep(0.5)
-        self._clients.stories.append(world.tasks.spawn(self._story()))
+        self._clients.scenarios.append(world.tasks.spawn(self._scenario()))
 
     async def read_back(self) -> None:
         if not self._task_ids:
@@ -54,7 +54,7 @@ class Limited:
         self._world.events.append(Probe("the queue", tuple(probe.id for probe in probes)))
         await self._finish([probe.id for probe in probes])
 
-    async def _story(self) -> None:
+    async def _scenario(self) -> None:
         world, random = self._world, self._world.random
         for _ in range(BURSTS):
             tasks = [self._new_task(world.chance(0.8)) for _ in range(random.randint(2, 6))]
@@ -85,7 +85,7 @@ class Limited:
             name=LIMITED_QUEUE, settings=settings, request_id=f"limits{self._changes}"
         )
         request.update_mask.paths[:] = ["max_running", "rate", "key_max_running", "key_rate"]
-        answer = await self._clients.insist("UpdateQueueSettings", request, "Queue")
+        answer = await self._clients.call_until_answered("UpdateQueueSettings", request, "Queue")
         if isinstance(answer, RaftschedError):
             raise answer
         limits = settings.max_running, settings.rate.count, settings.rate.burst
@@ -96,7 +96,9 @@ class Limited:
         world = self._world
         deadline_us = world.now_us() + PATIENCE_S * SECOND_US
         while True:
-            found = await self._clients.insist("GetTasks", GetTasksRequest(ids=task_ids))
+            found = await self._clients.call_until_answered(
+                "GetTasks", GetTasksRequest(ids=task_ids)
+            )
             if all(task.state in FINISHED for task in found.tasks) or world.now_us() > deadline_us:
                 break
             await asyncio.sleep(0.3)

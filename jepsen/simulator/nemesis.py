@@ -23,15 +23,15 @@ Choice = Callable[[], Lasting | None]
 
 
 class Nemesis:
-    def __init__(self, world: World, faults: Faults, crew: WorkerPool) -> None:
+    def __init__(self, world: World, faults: Faults, pool: WorkerPool) -> None:
         self._world = world
         self._faults = faults
-        self._crew = crew
+        self._pool = pool
         self._random = random = world.random
         self.lasting: list[asyncio.Task[None]] = []
         # Only this minority ever gets wrong clocks, since a wrong reading outlasts the fault.
         self._bad_clocks = random.sample(world.machines, world.shape.fewest_replicas // 2)
-        weights: dict[Choice, float] = {self._crash: 4, self._pause: 2, self._trouble_worker: 3}
+        weights: dict[Choice, float] = {self._crash: 4, self._pause: 2, self._disrupt_worker: 3}
         if world.shape.nodes > 1 or world.shape.elastic_down_to:
             weights |= {self._partition: 5, self._reset: 1.5, self._transfer: 1.5}
         if world.shape.fewest_replicas > 1:
@@ -143,11 +143,11 @@ class Nemesis:
                 return snapshot
         return None
 
-    def _trouble_worker(self) -> Lasting | None:
-        workers = self._crew.workers
+    def _disrupt_worker(self) -> Lasting | None:
+        workers = self._pool.workers
         if not workers:
             return None
         worker = self._random.choice([each for each in workers if each.held] or workers)
         if isinstance(worker, StreamWorker) and self._world.chance(0.35):
             return self._faults.reset_stream(worker)
-        return (self._faults.freeze if self._world.chance(0.65) else self._crew.kill)(worker)
+        return (self._faults.freeze if self._world.chance(0.65) else self._pool.kill)(worker)

@@ -23,7 +23,7 @@ class Recurring:
         self._names: list[str] = []
 
     def begin(self) -> None:
-        self._clients.stories.append(self._world.tasks.spawn(self._story()))
+        self._clients.scenarios.append(self._world.tasks.spawn(self._scenario()))
 
     async def read_back(self) -> None:
         world = self._world
@@ -33,10 +33,12 @@ class Recurring:
                 if world.now_us() > deadline_us:
                     raise TimeoutError(f"waited {PATIENCE_S} s for {name} to finish")
                 await asyncio.sleep(0.3)
-            page = await self._insist("ListScheduleRuns", pb.ListScheduleRunsRequest(name=name))
+            page = await self._call_or_raise(
+                "ListScheduleRuns", pb.ListScheduleRunsRequest(name=name)
+            )
             world.events.append(Listed.of(name, list(map(ScheduleRun.of, page.runs))))
 
-    async def _story(self) -> None:
+    async def _scenario(self) -> None:
         world, random, name = self._world, self._world.random, f"{RECURRING}{len(self._names)}"
         every_us, first_us = random.choice([150_000, 600_000, SECOND_US]), world.now_us() + 300_000
         first_us += -first_us % every_us
@@ -53,7 +55,9 @@ class Recurring:
         definition.misfire_grace.FromMilliseconds(random.choice([200, 60_000]))
         definition.options.retry_delay.FromMilliseconds(100)
         put = pb.PutScheduleRequest(definition=definition, request_id=name)
-        if isinstance(await self._clients.insist("PutSchedule", put, "Schedule"), InvalidArgument):
+        if isinstance(
+            await self._clients.call_until_answered("PutSchedule", put, "Schedule"), InvalidArgument
+        ):
             return  # Its last tick passed before the cluster could be reached.
         self._names.append(name)
         may_overlap = definition.overlap == pb.OVERLAP_ALLOW
@@ -63,19 +67,23 @@ class Recurring:
         await world.idle(0, 4 * every_us / SECOND_US)
         if world.chance(0.4):
             put.definition.payload, put.request_id = b"2", f"{name}-update"
-            await self._insist("PutSchedule", put)
+            await self._call_or_raise("PutSchedule", put)
         elif world.chance(0.5):
-            await self._insist("PauseSchedule", pb.PauseScheduleRequest(name=name, request_id=name))
+            await self._call_or_raise(
+                "PauseSchedule", pb.PauseScheduleRequest(name=name, request_id=name)
+            )
             await world.idle(0, 0.5)
             resume = pb.ResumeScheduleRequest(name=name, request_id=name)
-            await self._insist("ResumeSchedule", resume)
+            await self._call_or_raise("ResumeSchedule", resume)
         if world.chance(0.5):
             await self._trigger(name)
         if world.chance(0.5):
             await self._backfill(name, first_us, first_us + every_us)
 
     async def _trigger(self, name: str) -> None:
-        await self._insist("TriggerSchedule", pb.TriggerScheduleRequest(name=name, request_id=name))
+        await self._call_or_raise(
+            "TriggerSchedule", pb.TriggerScheduleRequest(name=name, request_id=name)
+        )
         self._world.events.append(Requested(name, Answer.OK, RunCause.TRIGGER))
 
     async def _backfill(self, name: str, first_us: int, last_us: int) -> None:
@@ -84,20 +92,23 @@ class Recurring:
         request.start_time.FromMicroseconds(first_us)
         request.end_time.FromMicroseconds(last_us)
         await asyncio.sleep((last_us - world.now_us()) / SECOND_US + 0.5)
-        answer = await self._clients.insist("BackfillSchedule", request, "Schedule")
+        answer = await self._clients.call_until_answered("BackfillSchedule", request, "Schedule")
         if isinstance(answer, RaftschedError):
             await asyncio.sleep((last_us + AGREEMENT_US - world.now_us()) / SECOND_US + 0.5)
-            await self._insist("BackfillSchedule", request)
+            await self._call_or_raise("BackfillSchedule", request)
         world.events.append(Requested(name, Answer.OK, RunCause.BACKFILL, first_us, last_us))
 
     async def _is_over(self, name: str) -> bool:
-        schedule = (await self._insist("GetSchedule", pb.GetScheduleRequest(name=name))).schedule
+        schedule = (
+            await self._call_or_raise("GetSchedule", pb.GetScheduleRequest(name=name))
+        ).schedule
         is_busy = schedule.unfinished_count or schedule.HasField("backfill_time")
         return schedule.state == pb.SCHEDULE_STATE_FINISHED and not is_busy
 
-    async def _insist(self, method: str, request: Message) -> Any:
+    async def _call_or_raise(self, method: str, request: Message) -> Any:
         if isinstance(
-            answer := await self._clients.insist(method, request, "Schedule"), RaftschedError
+            answer := await self._clients.call_until_answered(method, request, "Schedule"),
+            RaftschedError,
         ):
             raise answer
         return answer

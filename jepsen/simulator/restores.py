@@ -28,7 +28,7 @@ class Restores:
         self._began_us = 0
 
     def begin(self) -> None:
-        self._clients.stories.append(self._world.tasks.spawn(self._back_up()))
+        self._clients.scenarios.append(self._world.tasks.spawn(self._back_up()))
 
     async def restore(self) -> None:
         if self._backup is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jepsen.history import Digests, Event, Final, line_of
 from jepsen.simulator.audit import audit
-from jepsen.simulator.clients import FLEETING, PLAIN, Clients
+from jepsen.simulator.clients import PLAIN, SHORT_LIVED, Clients
 from jepsen.simulator.faults import Faults
 from jepsen.simulator.graphs import Graphs
 from jepsen.simulator.invariants import Invariants
@@ -36,12 +36,12 @@ from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1.cluster_service_pb2 import VerifyClusterRequest
 from raftsched.v1.task_service_pb2 import GetTasksRequest
 
-TROUBLE_S = 3
-LONG_TROUBLE_S = 12
+FAULTS_S = 3
+LONG_FAULTS_S = 12
 LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
-STORY_GAP_S = 0.45
+SCENARIO_GAP_S = 0.45
 CALM_SHARE = 0.15  # The share of runs that go on until lateness can be judged.
 RECURRING_SHARE = 0.25  # The share of runs with a recurring schedule.
 LIMITED_SHARE = 0.2  # The share with a queue that has limits.
@@ -75,7 +75,7 @@ class Simulation:
         self.restores = Restores(world, self.clients)
         self.graphs = Graphs(world, self.clients)
         self.faults = Faults(world)
-        self.crew = WorkerPool(world, self.faults)
+        self.pool = WorkerPool(world, self.faults)
 
     async def run(self, schedule: "Schedule") -> None:
         world = self.world
@@ -90,8 +90,8 @@ class Simulation:
         self.invariants.check()
         for crash in world.cluster.crashes:
             world.incident("".join(traceback.format_exception(crash)))
-        self._tally()
-        self.crew.dismiss()
+        self._add_totals()
+        self.pool.stop()
         world.tasks.cancel()
         world.cluster.stop()
 
@@ -104,24 +104,24 @@ class Simulation:
 
     async def _converge(self) -> None:
         world, clients = self.world, self.clients
-        if not self.crew.workers:
-            self.crew.hire()
+        if not self.pool.workers:
+            self.pool.add_worker()
         await asyncio.sleep(0)  # Let workers that were just added open their streams.
         # Tasks are on time only where a slot is free, and the faults have left a backlog.
-        for worker in self.crew.workers:
+        for worker in self.pool.workers:
             worker.add_slots(BACKLOG_SLOTS)
         calm_in_s = RECOVERY_US / SECOND_US if world.chance(CALM_SHARE) else 0
         await clients.submit([clients.new_task(calm_in_s + n / 10) for n in range(2)], tries=20)
         await asyncio.sleep(calm_in_s + 0.2)
         await world.until(world.is_whole, "every replica to be a voter")
-        await world.until(lambda: all(s.done() for s in clients.stories), "clients")
+        await world.until(lambda: all(s.done() for s in clients.scenarios), "clients")
         await self.recurring.read_back()
         await self.limited.read_back()
         await self.graphs.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
-        world.events += [*self.crew.ledger.rows.values(), self.crew.ledger.balance(PLAIN)]
+        world.events += [*self.pool.ledger.rows.values(), self.pool.ledger.balance(PLAIN)]
         self.audit(world.holders(world.shape.partitions)[0])
         await self.restores.restore()
 
@@ -129,17 +129,17 @@ class Simulation:
         world, request = self.world, GetTasksRequest(ids=self.clients.task_ids, state_only=True)
         deadline_us = world.now_us() + PATIENCE_S * SECOND_US
         while world.now_us() < deadline_us:
-            found = await self.clients.insist("GetTasks", request)
+            found = await self.clients.call_until_answered("GetTasks", request)
             if all(task.state in FINISHED for task in found.tasks):
                 break
             await asyncio.sleep(0.3)
         request.state_only = False
-        found = await self.clients.insist("GetTasks", request)
+        found = await self.clients.call_until_answered("GetTasks", request)
         world.events += [Final.of(StoredTask(task), world.now_us()) for task in found.tasks]
         world.events += [Final(task_id, world.now_us(), None) for task_id in found.missing_ids]
         for task in found.tasks:
             world.totals[f"tasks: {StoredTask(task).state.lower()}"] += 1
-            if task.id.startswith(FLEETING) and task.state not in FINISHED:
+            if task.id.startswith(SHORT_LIVED) and task.state not in FINISHED:
                 world.incident(f"{task.id} neither ran nor expired")
 
     async def _verify(self) -> None:
@@ -155,7 +155,7 @@ class Simulation:
             if not group.consistent:
                 world.incident(f"VerifyCluster finds group {group.id} inconsistent")
 
-    def _tally(self) -> None:
+    def _add_totals(self) -> None:
         world, totals = self.world, self.world.totals
         totals[f"clusters: {world.shape.nodes} nodes, {world.shape.replicas} replicas"] += 1
         totals["virtual seconds"] += round(world.cluster.loop.time())
@@ -169,27 +169,27 @@ class Simulation:
 Schedule = Callable[[Simulation], Awaitable[None]]
 
 
-async def random_trouble(simulation: Simulation, limited_share: float = LIMITED_SHARE) -> None:
-    world, crew = simulation.world, simulation.crew
+async def random_faults(simulation: Simulation, limited_share: float = LIMITED_SHARE) -> None:
+    world, pool = simulation.world, simulation.pool
     if world.chance(limited_share):
         await simulation.limited.begin()
-    crew.hire()
+    pool.add_worker()
     if world.chance(0.5):
-        crew.hire()
+        pool.add_worker()
     if world.chance(0.3):
-        crew.hire(UnaryWorker)
-    load = world.tasks.spawn(simulation.clients.keep_busy(STORY_GAP_S))
+        pool.add_worker(UnaryWorker)
+    load = world.tasks.spawn(simulation.clients.keep_busy(SCENARIO_GAP_S))
     if world.chance(RECURRING_SHARE):
         simulation.recurring.begin()
     if world.chance(RESTORED_SHARE):
         simulation.restores.begin()
     if world.chance(GRAPHS_SHARE):
         simulation.graphs.begin()
-    nemesis = Nemesis(world, simulation.faults, crew)
-    trouble_s = LONG_TROUBLE_S if world.chance(LONG_SHARE) else TROUBLE_S
-    until_us, fault_gap_s, operating = world.now_us() + trouble_s * SECOND_US, FAULT_GAP_S, []
+    nemesis = Nemesis(world, simulation.faults, pool)
+    faults_s = LONG_FAULTS_S if world.chance(LONG_SHARE) else FAULTS_S
+    until_us, fault_gap_s, operating = world.now_us() + faults_s * SECOND_US, FAULT_GAP_S, []
     if world.shape.elastic_down_to:
-        until_us, fault_gap_s = world.now_us() + LONG_TROUBLE_S * SECOND_US, ELASTIC_FAULT_GAP_S
+        until_us, fault_gap_s = world.now_us() + LONG_FAULTS_S * SECOND_US, ELASTIC_FAULT_GAP_S
         operating.append(world.tasks.spawn(Operator(world, simulation.faults).work_until(until_us)))
     while world.now_us() < until_us:
         nemesis.strike()
@@ -202,7 +202,7 @@ async def random_trouble(simulation: Simulation, limited_share: float = LIMITED_
 
 def simulate(
     seed: int,
-    schedule: Schedule = random_trouble,
+    schedule: Schedule = random_faults,
     shape: Shape | None = None,
     elastic_share: float = ELASTIC_SHARE,
 ) -> Result:

@@ -17,7 +17,7 @@ class WorkerPool:
         self.ledger = Ledger()
         self.workers: list[Worker] = []
 
-    def hire(self, kind: type[StreamWorker | UnaryWorker] = StreamWorker) -> Worker:
+    def add_worker(self, kind: type[StreamWorker | UnaryWorker] = StreamWorker) -> Worker:
         self.workers.append(worker := kind(self._world, self.ledger, f"w{next(self._numbers)}"))
         return worker
 
@@ -28,8 +28,8 @@ class WorkerPool:
             self.workers.remove(worker)
             evidence += [f"holding {task_id}" for task_id, _ in worker.held]
             yield
-            self.hire(StreamWorker if isinstance(worker, StreamWorker) else UnaryWorker)
+            self.add_worker(StreamWorker if isinstance(worker, StreamWorker) else UnaryWorker)
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         for worker in self.workers:
             worker.die()

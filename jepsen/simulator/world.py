@@ -60,9 +60,9 @@ class World:
         assert node is not None
         self.map = node.topology.map
         self.partition_of_slot = self.map.partition_of_slot
-        self.take_census()
+        self.refresh_map()
 
-    def take_census(self) -> None:
+    def refresh_map(self) -> None:
         for machine in self.machines:
             if machine.node is not None:
                 identity = machine.node.identity
@@ -71,7 +71,7 @@ class World:
                     self.map = identity.cluster_map
 
     def holders(self, group: int) -> list[Machine]:
-        self.take_census()
+        self.refresh_map()
         return [self.machine_of[node] for node in self.map.placements[group].nodes]
 
     def groups(self) -> Iterator[tuple[Machine, Group]]:
@@ -83,7 +83,7 @@ class World:
 
     def is_whole(self) -> bool:
         """Whether every group's replicas run where the map wants them, and are its only members."""
-        self.take_census()
+        self.refresh_map()
         cluster_map, nodes = self.map, [machine.node for machine in self.machines]
         if not all(node and node.identity.cluster_map == cluster_map for node in nodes):
             return False

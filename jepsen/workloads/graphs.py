@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from jepsen.history import Answer, Planned
-from jepsen.shapes import Vertex, draw_graph
+from jepsen.random_graphs import Vertex, draw_graph
 from jepsen.workloads.handlers import work
 from jepsen.workloads.session import Session
 from jepsen.workloads.workload import Workload

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import raftsched
-from jepsen.rig.orders import DIRECTORY_VARIABLE
+from jepsen.rig.arguments import DIRECTORY_VARIABLE
 from jepsen.workloads import ledger_database
 
 app = raftsched.App()
@@ -32,7 +32,7 @@ def pay(amount: int, duration_s: float, failures: int) -> int:
 
 
 @app.task(queue="limited", max_lost_leases=10)
-async def throttled(duration_s: float) -> int:
+async def limited_work(duration_s: float) -> int:
     await asyncio.sleep(duration_s)
     return _token_after(failures=0)
 

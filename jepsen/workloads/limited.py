@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jepsen.history import Answer, Call, Event, Leased, Limit, Probe, Under, Verb
 from jepsen.recorder import now_us
 from jepsen.rig.processes import wait_for
-from jepsen.workloads.handlers import throttled
+from jepsen.workloads.handlers import limited_work
 from jepsen.workloads.session import Session, due_in_us, instant
 from jepsen.workloads.workload import Workload
 from raftsched import Client, ids
@@ -29,7 +29,7 @@ class Limited(Workload):
 
     def configure(self, client: Client) -> Iterator[Event]:
         began_us = now_us()
-        client.set_type(throttled.name, rate=f"{PER_S}/s", burst=BURST)
+        client.set_type(limited_work.name, rate=f"{PER_S}/s", burst=BURST)
         client.set_queue(
             QUEUE,
             max_running=MOST_RUNNING,
@@ -54,7 +54,7 @@ class Limited(Workload):
             key, name = random.choice(KEYS), f"limited{len(self._tasks)}"
             self._tasks.append(task_id := ids.keyed_id(key, name))
             session.recorder.record(Under(task_id, ("the queue", "the type", key)))
-            session.submit(throttled.options(id=name, key=key).new_task(duration_s), due_us)
+            session.submit(limited_work.options(id=name, key=key).new_task(duration_s), due_us)
 
     def read_back(self, client: Client, settle_s: float) -> Iterator[Event]:
         def is_idle() -> bool:
@@ -69,7 +69,9 @@ class Limited(Workload):
         probes, due_us = [], due_in_us(0.5)
         for key in KEYS[:MOST_RUNNING]:
             began_us, payload = now_us(), {"duration_s": PROBE_S}
-            task = client.submit(throttled.name, payload, key=key, at=instant(due_us), queue=QUEUE)
+            task = client.submit(
+                limited_work.name, payload, key=key, at=instant(due_us), queue=QUEUE
+            )
             probes.append(task.id)
             yield Under(task.id, ("the queue", "the type", key))
             yield Call(Verb.SUBMIT, task.id, began_us, now_us(), Answer.OK, due_us=due_us)

@@ -11,7 +11,7 @@ import psutil
 from raftsched.errors import FailedPrecondition
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         return [parent, *parent.children(recursive=True)]
@@ -21,7 +21,7 @@ def family(pid: int) -> list[psutil.Process]:
 def cpu_s(pid: int) -> float:
     """User and system time of a process and its descendants, including those that have ended."""
     total_s = 0.0
-    for process in family(pid):
+    for process in process_tree(pid):
         with suppress(psutil.NoSuchProcess):
             times = process.cpu_times()
             total_s += times.user + times.system + times.children_user + times.children_system
@@ -47,14 +47,14 @@ class BenchProcess:
             )
         self.pid = self._process.pid
 
-    def tell(self, line: bytes) -> None:
+    def write_line(self, line: bytes) -> None:
         assert self._process.stdin is not None
         # The process has ended; the next read or `check` reports why.
         with suppress(BrokenPipeError):
             self._process.stdin.write(line + b"\n")
             self._process.stdin.flush()
 
-    def hear(self) -> bytes:
+    def read_line(self) -> bytes:
         assert self._process.stdout is not None
         if not (line := self._process.stdout.readline()):
             self._process.wait()
@@ -68,7 +68,7 @@ class BenchProcess:
 
     def kill(self) -> None:
         if self._process.poll() is None:
-            for process in family(self.pid):
+            for process in process_tree(self.pid):
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         self._process.communicate()

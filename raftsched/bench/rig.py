@@ -56,7 +56,7 @@ class Rig:
     def __enter__(self) -> Self:
         self._log_path.touch()
         self._client = BenchProcess("client", self._system.client, self._variables, self._directory)
-        self._client.hear()
+        self._client.read_line()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -72,10 +72,10 @@ class Rig:
                 BenchProcess(f"worker{number}", command, self._variables, self._directory)
             )
         for worker in self.workers[present:]:
-            worker.hear()
+            worker.read_line()
         told_s = time.time()
         for worker in self.workers[present:]:
-            worker.tell(b"")
+            worker.write_line(b"")
         return told_s
 
     def expect(self, count: int) -> Runs:
@@ -121,8 +121,8 @@ class Rig:
         return reply.end_s if reply.unfinished == 0 else None
 
     def _ask(self, request: Request) -> Reply:
-        self._client.tell(msgspec.json.encode(request))
-        return msgspec.json.decode(self._client.hear(), type=Reply)
+        self._client.write_line(msgspec.json.encode(request))
+        return msgspec.json.decode(self._client.read_line(), type=Reply)
 
 
 class ClusterRig(Rig):

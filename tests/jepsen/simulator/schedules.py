@@ -66,7 +66,7 @@ async def deposed_leader_is_asked_for_a_cancelled_task(sim):
 
 
 async def leaders_clock_leaps_a_month(sim):
-    sim.crew.hire()
+    sim.pool.add_worker()
     await submit(sim, due_in_s=3)
     await asyncio.sleep(0.3)
     with sim.faults.step_clock(leader(sim), 30 * DAY_US):
@@ -77,11 +77,11 @@ async def leaders_clock_leaps_a_month(sim):
 async def frozen_worker_reports_while_its_successor_runs(sim):
     for _ in range(4):
         await submit(sim)
-    first = sim.crew.hire()
+    first = sim.pool.add_worker()
     await sim.world.until(lambda: starts(sim), "a start", poll_s=0.0002)
     with sim.faults.freeze(first):
         await asyncio.sleep(2 * sim.world.shape.lease_s)
-        second = sim.crew.hire()
+        second = sim.pool.add_worker()
         await sim.world.until(lambda: second.held, "a second lease", poll_s=0.0002)
     with sim.faults.freeze(second):
         await asyncio.sleep(0.8)

@@ -27,7 +27,7 @@ def state():
 
     async def keep_busy(sim):
         for _ in range(8):
-            sim.crew.hire()
+            sim.pool.add_worker()
         load = sim.world.tasks.spawn(sim.clients.keep_busy(0.03))
         await asyncio.sleep(1)
         load.cancel()

@@ -8,7 +8,7 @@ import pytest
 from jepsen.checkers import OF_LIMITS
 from jepsen.simulator import simulate
 from jepsen.simulator.shape import Shape
-from jepsen.simulator.simulation import random_trouble
+from jepsen.simulator.simulation import random_faults
 from raftsched.consensus import Timeouts
 from raftsched.core.limits.permits.accounting import PermitAccounting
 from raftsched.core.limits.token_bucket import TokenBucket
@@ -21,7 +21,7 @@ SEEDS = range(12)
 
 
 def simulated(seed):
-    return simulate(seed, partial(random_trouble, limited_share=1), SHAPE)
+    return simulate(seed, partial(random_faults, limited_share=1), SHAPE)
 
 
 def test_seeds_are_clean():

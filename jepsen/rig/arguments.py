@@ -12,7 +12,7 @@ CRASHING = "crashing at"
 REFUSING = "refusing to run:"
 
 
-class NodeOrders(Struct):
+class NodeArguments(Struct):
     name: str
     data_dir: str
     controls: str
@@ -23,7 +23,7 @@ class NodeOrders(Struct):
     tls_dir: str | None = None
 
 
-class WorkerOrders(Struct):
+class WorkerArguments(Struct):
     name: str
     apps: list[str]  # Each is MODULE:ATTRIBUTE.
     concurrency: int
