@@ -1,4 +1,9 @@
-"""What nodes say to each other, and what a gateway asks of a leader."""
+"""The messages that nodes send to each other, and the requests that a gateway makes of a leader.
+
+They are encoded by position and tag, and nodes of two releases exchange them during an upgrade, so
+add new fields last and with defaults. Log commands are defined in `core`, and reach the unions here
+through its registry.
+"""
 
 from enum import Enum
 from typing import NamedTuple
@@ -37,18 +42,22 @@ session_name, addressee = keys.session, keys.addressee  # A gateway only passes 
 
 
 class ReadyRange(Struct, array_like=True, gc=False):
-    """Ready tasks that are due together. A lane's last run also stands for all behind it."""
+    """A number of ready tasks that are due together.
+
+    A lane's last range includes all later ones.
+    """
 
     due_ms: int
     count: int
 
 
-Version = tuple[int, int, int]  # a leader's term, an era of its offers, and a count of changes
+# The version of a leader's offers: its term, an era within that, and a count of changes.
+Version = tuple[int, int, int]
 NO_VERSION = 0, 0, 0
 
 
 class Offers(Struct, array_like=True):
-    """What is ready in the lanes of a partition that have changed since a version."""
+    """The ready tasks that a leader offers to gateways, for the lanes changed since a version."""
 
     since: Version
     version: Version
@@ -62,12 +71,14 @@ class OfferUpdate(Struct, array_like=True):
 
 
 class WatchOffers(Request[OfferUpdate], tag="watch"):
-    """Answered when there is news since this version."""
+    """A long poll, which the leader answers once its offers differ from this version."""
 
     version: Version
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A leased task, with all that a worker needs to run it."""
+
     id: str
     token: int
     spec: bytes
@@ -78,8 +89,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     expires_us: int = 0
     alone: bool = False
     trace: bytes = b""
-    briefing: bytes = b""  # of a linked task
-    scheduled_us: int = 0  # if that may not be `due_us`
+    briefing: bytes = b""  # an encoded WorkflowContext, if the task is linked to others
+    scheduled_us: int = 0  # zero if it is the same as `due_us`
     tick_us: int = 0  # of a schedule's run
 
     @property
@@ -116,14 +127,19 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Deliveries(Struct, array_like=True):
-    """Each task is held back until it is due by this time plus the time since it arrived."""
+    """Leased tasks, some of which may not be due yet.
+
+    The gateway holds each back until it is due, counting from `cluster_time_us` at their arrival.
+    """
 
     cluster_time_us: int
-    voters: list[NodeId]  # whose clocks make that time
+    voters: list[NodeId]  # the nodes whose clocks that time is taken from
     tasks: list[Delivery]
 
 
 class Attached(Struct, array_like=True):
+    """How the leases that a worker says it holds compare with the leader's records."""
+
     ended: dict[int, Outcome]  # held tokens that are no longer live
     exclusive: list[int]  # held tokens that are live, of exclusive tasks
     alone: list[int]  # and of tasks that are kept apart
@@ -133,7 +149,7 @@ class Attached(Struct, array_like=True):
 
 
 class Subscription(Struct, array_like=True):
-    """The tasks that a worker takes."""
+    """The tenants, queues and task types that a worker serves."""
 
     tenants: tuple[str, ...]
     queues: tuple[str, ...]
@@ -145,9 +161,9 @@ class Subscription(Struct, array_like=True):
 
 
 class Attach(Request[Attached], tag="attach"):
-    """Squares what a worker holds with its session's leases, and lets the gateway lease for it.
+    """Reconciles a worker's tasks with its session's leases, and lets the gateway lease for it.
 
-    Whenever the two may differ, the leader forgets the attachment and so forces another.
+    Whenever the two may differ, the leader forgets the attachment, which forces another `Attach`.
     """
 
     session: bytes
@@ -166,7 +182,7 @@ class Leases(Struct, array_like=True):
 
 
 class Lease(Request[Leases | None], tag="lease"):
-    """Answers None if the session is not attached."""
+    """Asks for tasks for one worker. Answers None if its session is not attached."""
 
     session: bytes
     attachment: int
@@ -177,23 +193,25 @@ class Lease(Request[Leases | None], tag="lease"):
 
 
 class Renew(Request[list[int]], tag="renew"):
-    """Answers with the attachments that are not current."""
+    """Extends the leases of these sessions. Answers with the attachments that are not current."""
 
     sessions: list[tuple[bytes, int]]  # each with its attachment
-    stopping: tuple[bytes, ...] = ()  # those with a handler that was told to stop and still runs
+    stopping: tuple[bytes, ...] = ()  # sessions with a cancelled handler that still runs
 
 
 # Other calls to a leader
 
 
 class Wait(Request[TaskSnapshot | None], tag="wait"):
+    """Waits up to `wait_us` for a task to finish, and answers with the task."""
+
     tenant: str
     id: str
     wait_us: int
 
 
 class PreferLeader(Request[bool], tag="prefer"):
-    """Has this node lead, and keep leading for a while. Answers whether it does."""
+    """Asks that this node lead the group for a while. Answers whether it leads now."""
 
     node: NodeId
 
@@ -202,6 +220,8 @@ class PreferLeader(Request[bool], tag="prefer"):
 
 
 class ReadStale(Request[Raw], tag="stale"):
+    """Has any replica answer a query from its own store, which may be behind the leader's."""
+
     query: queries.Query
 
 
@@ -219,12 +239,17 @@ class GetMap(Request[ClusterMap | None], tag="map"):
 
 
 class FoundCluster(Request[ClusterMap], tag="found"):
-    """Has a node that is in no cluster found this one. Answers with the one that it is in."""
+    """Asks a node that is in no cluster to start this one.
+
+    Answers with the cluster that it is in.
+    """
 
     proposed: ClusterMap
 
 
 class PutChunk(Request[None], tag="chunk"):
+    """Carries one piece of a checkpoint to a replica that is catching up."""
+
     recipient: ReplicaId
     transfer: int
     number: int
@@ -313,15 +338,16 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     failures: list[str]
     settings_version: tuple[int, int]  # of its copy
     is_ready: bool
-    alarms: list[str] = []  # Each goes on from "the node's".
+    alarms: list[str] = []  # Each completes a sentence that begins "the node's".
     certificate_expires_us: int = 0
     disk_nearly_full: bool = False
-    # Release 0.1.0 skips the fields from here on, and its own statuses have their defaults.
-    # See witness.py for these two, which differ by recipient.
-    watermarks: Watermarks | None = {}  # None until it has heard the recipient's memory of it
-    your_watermarks: Watermarks | None = {}  # as it remembers them; None once they were heard
-    # See slowness.py for the rest.
-    slowness: str = ""  # It goes on from "the node's", and is empty unless the node is slow.
+    # Release 0.1.0 ignores the fields from here on, and does not send them. The next two differ by
+    # recipient; see `replication/old_copy_check.py`.
+    watermarks: Watermarks | None = {}  # None until it has the recipient's `your_watermarks`
+    # The recipient's, as the sender remembers them. None once the recipient has heard them.
+    your_watermarks: Watermarks | None = {}
+    # See `monitoring/slowness.py` for the rest.
+    slowness: str = ""  # Why the node is slow, worded like an alarm. Empty if it is not.
     delays: Delays | None = None
     is_disk_in_doubt: bool = False
     sent_us: int | None = None  # by its monotonic clock
@@ -351,6 +377,8 @@ PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply
 
 
 class Frame(Struct, array_like=True):
+    """The unit that is sent over a link between two nodes."""
+
     cluster_id: str
     wall_us: int
     messages: list[PeerMessage]

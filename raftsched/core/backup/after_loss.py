@@ -1,4 +1,7 @@
-"""What a group does first when it has lost the end of its history, to a restore or a recovery."""
+"""The first steps of a group that has lost its latest history to a restore or a recovery.
+
+It raises its fencing tokens above any that were lost, and then reviews its at-most-once tasks.
+"""
 
 from msgspec import msgpack
 
@@ -13,18 +16,19 @@ from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
 
-# A paused task may have been resumed. One that waits for others is judged when it is released.
+# The states to review. A paused task may have been resumed in the lost history. A task that waits
+# for others is checked later, when it is released.
 UNSTARTED = PENDING | {State.PAUSED}
 
 
 class ResumeAfterLoss(Request[None], tag="revive"):
-    """Only a recovery writes it to a log. The map is for a catalog that has lost everything."""
+    """Written to a log only by a recovery. The map is for a catalog that has lost everything."""
 
     cluster_map: ClusterMap
 
 
 class ReviewTasks(PartitionCommand[None], tag="review-tasks"):
-    """Makes dead letters of those of these at-most-once tasks that may have started already."""
+    """Turns these at-most-once tasks into dead letters if they may have started already."""
 
     task_keys: list[bytes]
     unreviewed: bytes  # as in LostStretch
@@ -75,6 +79,10 @@ def review_tasks(txn: Transaction, command: ReviewTasks) -> None:
 
 
 def read_revival_token(store: Store) -> int:
-    """A lease up to this token may have ended in the lost history, so it is not sent again."""
+    """The fencing token that the partition resumed from after its last loss, or zero.
+
+    A lease up to this token may have ended in the lost history, so it is not sent to a worker
+    again.
+    """
     stored = store.get(keys.REVIVAL_TOKEN)
     return 0 if stored is None else msgpack.decode(stored, type=int)

@@ -1,7 +1,7 @@
-"""A group's state as a backup holds it: blocks of keys and values, whatever they mean.
+"""The format of a backup: a group's raw keys and values, cut into blocks.
 
-A block is a MessagePack array of [key, value] pairs, in the order of their keys. Backups are kept
-for years, so that is fixed for good.
+A block is a MessagePack array of [key, value] pairs in key order. Backups are kept for years, so
+this format must never change.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ BLOCK_BYTES = 256 * KIB
 
 Item = tuple[bytes, bytes]
 
-# These describe a cluster and not what it stores. A backup lacks them, and a restore keeps them.
+# These keys describe the cluster itself and not its data. A backup leaves them out, and a restore
+# does not overwrite them.
 OWN_KEYS = frozenset(
     {
         keys.POSITION,
@@ -34,7 +35,7 @@ _decode = msgpack.Decoder(list[Item]).decode
 
 
 def take(items: Iterator[Item]) -> list[Item]:
-    """The next block's worth. Empty at the end."""
+    """Take the items for the next block. Returns an empty list at the end."""
     taken, size = [], 0
     for item in items:
         if item[0] not in OWN_KEYS:

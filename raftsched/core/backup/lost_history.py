@@ -1,7 +1,7 @@
-"""Which tasks may have started in the history that a restore or a recovery lost.
+"""Decides which tasks may have started in the history that a restore or a recovery lost.
 
-The lost history went on from the state that was kept. So whatever that state could have started
-by the time of the restore may have started: a task that was due, a schedule's tick, a workflow's
+The lost history continued from the state that was kept. So anything that this state could have
+started before the restore may have started: a task that was due, a schedule's tick, a workflow's
 step, or a dependent of any of those. An at-most-once task among them must not start again.
 """
 
@@ -22,6 +22,8 @@ MAY_HAVE_STARTED = (
 
 
 class LostStretch(Struct, array_like=True):
+    """The span of time whose log entries were lost."""
+
     since_us: int
     until_us: int
     # The key from which stored tasks have yet to be reviewed. Empty once all have been.
@@ -41,25 +43,28 @@ def decode_stretch(stored: bytes | None) -> LostStretch | None:
 
 
 def stretch_in(txn: Transaction) -> LostStretch | None:
-    """Only an entry of format 2 or later stores one, so nothing here changes an older rule."""
+    """The lost span, if any. Format 1 never stores one, so its entries apply as they always did."""
     return decode_stretch(txn.get(keys.LOST_STRETCH))
 
 
 def note(txn: Transaction, key: bytes, fact: Fact | None) -> None:
-    """None forgets what was noted. A fact is dated, so that it says nothing of a later loss."""
+    """Store a fact about a task or schedule, or delete it if None. It holds for this loss only."""
     if stretch := stretch_in(txn):
         txn.put(keys.since_loss(key), msgpack.encode((stretch.until_us, fact)) if fact else None)
 
 
 def note_success(txn: Transaction, key: bytes, dependent: TaskRecord, ended_us: int) -> None:
-    """One of its dependencies has succeeded, and cannot have done so in any lost history."""
+    """Note that a dependency succeeded after the loss, so its dependent cannot have started in it."""
     stretch = stretch_in(txn)
     if stretch and ended_us > stretch.until_us and may_have_started(txn, key, dependent):
         note(txn, key, Fact.BEGAN_LATER)
 
 
 def must_not_start(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
-    """For an at-most-once task. No worker runs a parent, so its children are judged instead."""
+    """Whether an at-most-once task must become a dead letter instead of starting.
+
+    This is never so for a parent, since workers run only its children.
+    """
     is_parent = spec.mode is not None and spec.mode.kind is not ModeKind.COPY
     if is_parent or (stretch := stretch_in(txn)) is None:
         return False
@@ -83,7 +88,8 @@ def may_have_started(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
         return parent is not None and may_have_started(txn, parent_key, parent)
     if record.created_us < stretch.until_us:
         return True
-    # What the cluster makes by itself, it may have made before.
+    # The task was created after the loss. If the cluster itself created it, it may also have done
+    # so in the lost history.
     if record.incarnation:
         schedule_key, run = keys.schedule_and_run(key)
         if cause_of(run) is Cause.BACKFILL:
@@ -93,7 +99,10 @@ def may_have_started(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
 
 
 def _earliest_start_us(record: TaskRecord, stretch: LostStretch) -> int:
-    """As far as its own times tell. A retry, or a release after the loss, moves its due time."""
+    """The earliest that the task could have started, going by its own times.
+
+    Its due time is not enough, since a retry or a release after the loss moves that.
+    """
     links = record.links
     if record.deadline_waived or len(record.attempts) > 1:
         return min(record.first_due_us, record.due_us)

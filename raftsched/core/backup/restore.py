@@ -1,6 +1,7 @@
-"""Replacing an unused group's state by a backup's, through its log and in bounded steps.
+"""Loads a backup into an unused group, through its log and in bounded steps.
 
-From the claim to the finish, the group's leader is a `Restorer`, which proposes nothing else.
+The steps are to claim the group, clear it, load each block and finish. Throughout, the group's
+leader is a `Restorer`, which proposes nothing else.
 """
 
 from collections.abc import Callable
@@ -66,7 +67,7 @@ def read_progress(store: Store) -> RestoreProgress | None:
 
 
 def claim(store: Store, backup_id: str) -> RestoreProgress | Refusal:
-    """Where a claim would leave the group."""
+    """The answer that a claim for this backup would get. It changes nothing."""
     progress = read_progress(store)
     if progress is not None and progress.backup_id == backup_id:
         return progress
@@ -81,10 +82,11 @@ def apply(
     command: Restore,
     revive: Callable[[], Changes],
 ) -> RestoreProgress | Refusal:
-    """`changes` are the entry's so far, and it adds its own."""
+    """Apply one step, adding its writes to `changes`. The last step also adds those of `resume`."""
     if keys.RESTORE_PROGRESS in changes:
         return Refusal.of(Unavailable("another step of the restore is in the same entry"))
-    # Tasks are loaded as plain values, which only the store beneath gives back as records.
+    # A backup's tasks are written as raw bytes, which the cache cannot return as records. So the
+    # previous step's writes must reach the store first.
     store.drain()
     store.expect_bytes(len(command.block))
     if command.action is RestoreAction.CLAIM:

@@ -1,5 +1,6 @@
-"""The catalog's state machine: the cluster map, and small versioned records of several kinds.
+"""The catalog: the one Raft group that holds what the whole cluster shares.
 
-A new kind of record is a module with its `Kind`, commands and queries, and their names in
-`registry.py`.
+That is the cluster map, and small versioned records such as settings, tokens and alerts. Start at
+`records.py`, which has the base classes, and `machine.py`, which applies the log. To add a kind of
+record, write a module with its `RecordKind`, commands and queries.
 """

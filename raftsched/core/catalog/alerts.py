@@ -1,4 +1,8 @@
-"""Alerts, the notices that they give, and how far each webhook has been told of those."""
+"""The alerts that are firing, and the webhooks that are told about them.
+
+Each time that an alert fires, changes or resolves, a numbered *notice* is stored. A webhook records
+the number of the last notice that it accepted, so delivery resumes after a failover.
+"""
 
 from enum import StrEnum, auto
 from itertools import islice
@@ -38,10 +42,10 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     subject: str  # a queue or a node
     summary: str
     start_us: int
-    notice_us: int  # when it last gave notice
+    notice_us: int  # when its last notice was stored
     is_resolved: bool = False
-    arrivals: dict[int, DeadLetterArrivals] = {}  # of dead letters as of that notice, by partition
-    only_for: str = ""  # the webhook that this notice brings up to date
+    arrivals: dict[int, DeadLetterArrivals] = {}  # dead letters so far, by partition
+    only_for: str = ""  # If set, the notice is only for this webhook, to bring it up to date.
 
     @property
     def name(self) -> Name:
@@ -51,7 +55,7 @@ class Alert(Struct, frozen=True, omit_defaults=True):
 class Webhook(Struct, frozen=True, omit_defaults=True):
     url: str
     secret: str
-    delivered: int = 0  # the number of a notice
+    delivered: int = 0  # the number of the last notice that it is done with
     error: str = ""
     rejected: int = 0  # notices that were dropped since it was last set
 
@@ -64,7 +68,7 @@ _END = ("last",)
 
 
 class GiveNotice(CatalogCommand[None], tag="alert.notice"):
-    """Each alert has begun, has news, or is resolved."""
+    """Store a notice for each of these alerts, which has fired, changed or resolved."""
 
     alerts: list[Alert]
 
@@ -110,6 +114,8 @@ class DeleteWebhook(CatalogCommand[None], tag="webhook.delete"):
 
 
 class NoteCall(CatalogCommand[None], tag="webhook.called"):
+    """Record the outcome of a call to a webhook."""
+
     name: str
     delivered: int
     error: str
@@ -123,7 +129,7 @@ class NoteCall(CatalogCommand[None], tag="webhook.called"):
 
 
 class NoteRejection(CatalogCommand[None], tag="webhook.rejected"):
-    """The webhook will not take this notice, so it goes on with the next."""
+    """Skip a notice that the webhook refuses to accept, so that later ones are delivered."""
 
     name: str
     number: int
@@ -150,7 +156,7 @@ class ListAlerts(CatalogQuery[list[Alert]], tag="alert.list"):
 
 
 class ListWebhooks(CatalogQuery[list[tuple[str, Webhook, int]]], tag="webhook.list"):
-    """Each with its name, and how many notices it has yet to take."""
+    """Answers with each webhook's name, record and number of undelivered notices."""
 
     def answer(self, reader: Reader) -> list[tuple[str, Webhook, int]]:
         last = _last_number(reader)

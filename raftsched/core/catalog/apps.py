@@ -41,7 +41,7 @@ class ReleaseState(IntEnum):
 
 
 class Traits(Struct, frozen=True):
-    """What tells an app that has no name from the others."""
+    """What identifies an app that was given no name."""
 
     module: str
     handlers_digest: str
@@ -59,12 +59,14 @@ class Traits(Struct, frozen=True):
 
 
 class Release(Struct, omit_defaults=True):
+    """One version of an app's declarations, and when its workers have been reporting."""
+
     digest: str
     first_seen_us: int = 0
     reporting_since_us: int = 0  # without a gap
     reported_us: int = 0
     restarted_us: int = 0  # when a worker of it last started, since it was superseded
-    was_rolled_out: bool = False  # It has had the app's only workers.
+    was_rolled_out: bool = False  # At some time, all of the app's workers ran this release.
 
     @property
     def was_brief(self) -> bool:
@@ -88,8 +90,10 @@ class Reported(Struct, array_like=True):
 
 
 class ReportRelease(CatalogCommand[Reported], tag="app.report"):
+    """A worker's periodic report of the release that it runs. Answers with that release's state."""
+
     tenant: str
-    app: str  # Empty if it is to be told from the traits.
+    app: str  # If empty, the app is recognised by the traits in `start`.
     release: str
     start: Traits | None = None
     has_finished: bool = False
@@ -133,7 +137,10 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
         return name if likeness > 0.5 else f"{traits.module}-{traits.handlers_digest[:8]}"
 
     def _make_room(self, edit: Edit) -> None:
-        """Forgetting an app retires nothing. Its workers, if it has any, announce it again."""
+        """Forget the app that started longest ago, if the tenant has too many.
+
+        That retires nothing: its workers, if it has any, announce it again.
+        """
         if edit.count(APPS, self.tenant) >= _MAX_APPS:
             apps = edit.scan(APPS, (self.tenant,))
             edit.delete(APPS, min(apps, key=lambda pair: pair[1].started_us)[0])
@@ -158,7 +165,7 @@ def _put_in_force(app: App, release: Release) -> None:
 
 
 def _judge(app: App, release: Release, now_us: int) -> ReleaseState:
-    """Note the report, and carry out a rollback if its time has come."""
+    """Record a report and return the release's state. This may carry out a rollback."""
     is_in_force = release is app.releases[-1]
     if is_in_force and app.is_settled:
         return ReleaseState.CURRENT
@@ -179,7 +186,8 @@ def _judge(app: App, release: Release, now_us: int) -> ReleaseState:
         is_abandoned = alone_us >= ABANDONED_US and all(each.was_brief for each in later)
         if not (is_rollback or is_abandoned):
             return ReleaseState.LEFT_BEHIND
-        # A deploy may only have stalled. Forgotten, it is new again when its workers return.
+        # The later release's deploy may only have stalled. Forget it, so that it counts as new and
+        # takes over again if its workers return.
         while app.releases[-1] is not release and not app.releases[-1].was_rolled_out:
             app.releases.pop()
         _put_in_force(app, release)

@@ -1,7 +1,7 @@
-"""The audit log: the latest administrative changes, numbered in the order of their entry.
+"""The audit log: the latest administrative calls, numbered in the order they were recorded.
 
-A call is stored as *pending* before its change is made, and settled once its outcome is known. One
-whose node died in between is listed as of unknown outcome, and in time is entered as such.
+A call is stored as *pending* before its change is made, and is settled once its outcome is known.
+If its node dies in between, it is listed with an unknown outcome, and later logged that way.
 """
 
 from itertools import islice
@@ -34,7 +34,8 @@ _LAST_NUMBER = RecordKind("audit-end", int, cached=False)
 _END = ("last",)
 _PENDING = RecordKind("audit-pending", AuditEntry, cached=False)  # named by time, so oldest first
 _PENDING_US = 10 * limits.MINUTE_US
-# Each announcement adds one pending call and enters up to this many, so they cannot pile up.
+# Each announcement also moves up to this many stale pending calls to the log, so that they cannot
+# pile up.
 _ENTERED_A_WRITE = 8
 
 
@@ -47,6 +48,8 @@ class Audit(CatalogCommand[None], tag="audit.add"):
 
 
 class AnnounceCall(CatalogCommand[None], tag="audit.announce"):
+    """Store a call as pending, before its change is made."""
+
     name: str  # from `pending_name`
     entry: AuditEntry
 
@@ -63,6 +66,8 @@ class AnnounceCall(CatalogCommand[None], tag="audit.announce"):
 
 
 class SettleCalls(CatalogCommand[None], tag="audit.settle"):
+    """Replace pending calls with their final entries."""
+
     outcomes: dict[str, AuditEntry | None]  # by name. None for a call that changed nothing.
 
     @property

@@ -1,6 +1,7 @@
-"""What the nodes' caches follow: a journal of the latest changes, or else all the records.
+"""The queries that keep each node's cache of the catalog up to date.
 
-Any replica answers these queries, since whatever it has applied is committed.
+A cache normally reads a journal of recent changes. If it is too far behind, it reads all the
+records instead. Any replica may answer, since whatever it has applied is committed.
 """
 
 from msgspec import Struct, msgpack
@@ -14,12 +15,12 @@ PAGE_BYTES = 256 * KIB
 
 
 def new_epoch(now_us: int) -> dict[bytes, bytes | None]:
-    """For a catalog that may lack changes that caches have seen. Each then loads it anew."""
+    """Make every cache reload. Needed when the catalog may have lost changes that caches saw."""
     return {keys.CATALOG_EPOCH: msgpack.encode(now_us)}
 
 
 def close_version(edit: Edit) -> None:
-    """Make a command's changes to records, if it has any, the next version."""
+    """If a command changed any records, advance the catalog's version and journal the change."""
     if any(key.startswith((keys.CACHED_RECORDS, keys.OTHER_RECORDS)) for key in edit.changes):
         number = edit.next_number
         cached = [key for key in edit.changes if key.startswith(keys.CACHED_RECORDS)]

@@ -15,7 +15,7 @@ NodeId = int
 
 
 class MemberState(Enum):
-    """Replicas are placed on active members alone."""
+    """Whether a node can be given replicas. Only an active one can."""
 
     ACTIVE = "active"
     DRAINING = "draining"
@@ -26,13 +26,13 @@ class MemberState(Enum):
 class Member(Struct, frozen=True):
     node: NodeId
     zone: str
-    # Where it was last heard from, to know it again if its disk is wiped. Never dialled.
+    # Its last known address. It is only used to recognise the node after its disk is wiped.
     peer_address: str
     standing: MemberState = MemberState.ACTIVE
 
 
 class Placement(Struct, frozen=True):
-    """Where a group's replicas belong. Its leader moves them there."""
+    """The nodes that should hold a group's replicas. The group's leader moves them there."""
 
     group: int
     nodes: tuple[NodeId, ...]  # The first is the preferred leader.
@@ -44,7 +44,7 @@ class Placement(Struct, frozen=True):
 
     @property
     def holders(self) -> tuple[NodeId, ...]:
-        """No other node's replica is a member of the group, so any other may be deleted."""
+        """The nodes that may hold a member of the group. A replica elsewhere may be deleted."""
         return tuple(dict.fromkeys((*self.nodes, *self.former)))
 
     def moved_to(self, nodes: Sequence[NodeId], version: int) -> "Placement":
@@ -59,7 +59,7 @@ class Placement(Struct, frozen=True):
 
 
 class ClusterPolicy(Struct, frozen=True):
-    """What the operator has asked for."""
+    """The operator's settings for placing and moving replicas."""
 
     replicas: int = DEFAULT_REPLICAS
     auto_rebalance: bool = True
@@ -68,14 +68,16 @@ class ClusterPolicy(Struct, frozen=True):
 
 
 class ClusterMap(Struct, dict=True):
+    """The cluster's members and each group's placement. Every change gets a higher version."""
+
     cluster_id: str
     version: int
     founded_us: int
     members: tuple[Member, ...]
     placements: tuple[Placement, ...]  # by group
     policy: ClusterPolicy = ClusterPolicy()
-    removed: tuple[NodeId, ...] = ()  # They are refused for good.
-    format_version: int = 1  # The one in use, which every node knows.
+    removed: tuple[NodeId, ...] = ()  # These nodes may never rejoin.
+    format_version: int = 1  # the storage format in use, which every node supports
 
     @property
     def partitions(self) -> range:
@@ -102,7 +104,7 @@ class ClusterMap(Struct, dict=True):
 def found_cluster(
     cluster_id: str, now_us: int, members: Sequence[Member], partitions: int, replicas: int
 ) -> ClusterMap:
-    """Deal groups round the nodes, so that replicas and leaders are spread evenly."""
+    """The first map of a new cluster, with replicas and leaders spread over nodes and zones."""
     by_zone = sorted(members, key=lambda member: (member.zone, member.peer_address))
     zones = [list(zone) for _, zone in groupby(by_zone, key=lambda member: member.zone)]
     ring = [member for row in zip_longest(*zones) for member in row if member is not None]
@@ -133,6 +135,7 @@ def without(cluster_map: ClusterMap, nodes: Collection[NodeId]) -> ClusterMap:
 
 
 def _choose(ring: list[Member], turn: int, replicas: int) -> tuple[NodeId, ...]:
+    """Pick nodes for one group, starting at its turn in the ring and preferring unused zones."""
     start = turn % len(ring)
     candidates = ring[start:] + ring[:start]
     chosen: list[Member] = []

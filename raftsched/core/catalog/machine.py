@@ -22,7 +22,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import StorageError, Store
 from raftsched.timing.clock import ceil_ms
 
-# Each write adds one memory and forgets up to this many, so old ones cannot pile up.
+# Each write remembers one answer and deletes up to this many expired ones.
 _FORGOTTEN_A_WRITE = 8
 
 
@@ -33,7 +33,7 @@ class Written(Struct, array_like=True):
 
 
 class CatalogWrite(Request[Written], tag="write"):
-    """A command on a caller's behalf. The same one with the same id gets the first answer."""
+    """Wraps a caller's command. A repeat with the same request id gets the first answer."""
 
     request_id: str
     actor: str
@@ -45,7 +45,7 @@ class CatalogWrite(Request[Written], tag="write"):
 
 
 class Preview(Request[Raw], tag="preview"):
-    """Has the leader try a command, and keep nothing. It never reaches the log."""
+    """Asks the leader what a command would answer, without changing anything or logging it."""
 
     command: AnyCatalogCommand
 

@@ -1,4 +1,4 @@
-"""The cluster map, as the catalog holds and changes it."""
+"""Reading and replacing the cluster map that the catalog stores."""
 
 from msgspec import msgpack
 
@@ -9,7 +9,7 @@ from raftsched.storage.interface import Store
 
 
 def read_map(store: Store) -> ClusterMap | None:
-    """None in a replica that has yet to be sent a checkpoint."""
+    """The stored map, or None in a new replica that has not received a checkpoint yet."""
     stored = store.get(keys.CLUSTER_MAP)
     return None if stored is None else msgpack.decode(stored, type=ClusterMap)
 

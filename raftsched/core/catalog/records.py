@@ -1,4 +1,4 @@
-"""The catalog's records, and how commands and queries get at them."""
+"""How the catalog stores its records, and the base classes of its commands and queries."""
 
 import heapq
 from collections import ChainMap
@@ -28,7 +28,7 @@ _decode_stored = msgpack.Decoder(_Stored).decode
 
 
 class RecordKind(Generic[Record]):
-    """A sort of record. Every node holds all those of a cached kind in memory."""
+    """One type of record, like a table. Every node keeps the records of a cached kind in memory."""
 
     def __init__(self, name: str, record_type: type[Record], *, cached: bool = True) -> None:
         self.name = name
@@ -37,7 +37,7 @@ class RecordKind(Generic[Record]):
         self._decode_body = msgpack.Decoder(record_type).decode
 
     def key(self, name: Name = ()) -> bytes:
-        """It begins with the key of each shorter name that this one begins with."""
+        """A record's storage key. The key of a partial name is a prefix of the keys under it."""
         return keys.catalog_record(self._space, self.name, *name)
 
     def decode(self, stored: bytes) -> Record:
@@ -55,6 +55,8 @@ def kind_and_name(key: bytes) -> tuple[str, Name]:
 
 
 class Reader:
+    """Read access to the catalog's records at one moment."""
+
     def __init__(self, store: Store, now_us: int) -> None:
         self.now_us = now_us
         self._store = store
@@ -72,7 +74,7 @@ class Reader:
         return version_in(self.get_key(kind.key(name)))
 
     def count(self, kind: RecordKind[Record], *first_part: str) -> int:
-        """All of a kind, or those of its longer names that begin with one part."""
+        """The number of records of a kind, or of those whose names begin with `first_part`."""
         return self._number(keys.catalog_record(keys.RECORD_COUNTS, kind.name, *first_part))
 
     def scan(
@@ -87,7 +89,7 @@ class Reader:
         return self._pending[key] if key in self._pending else self._store.get(key)
 
     def scan_keys(self, start: bytes, end: bytes) -> Iterator[tuple[bytes, bytes]]:
-        """As they are when it begins, so the caller may edit as it goes."""
+        """The rows in a range as they are now, so that the caller may edit while it iterates."""
         pending = {key: value for key, value in self._pending.items() if start <= key < end}
         return heapq.merge(
             (item for item in self._store.scan(start, end) if item[0] not in pending),
@@ -138,14 +140,19 @@ class Edit(Reader):
 
 
 class CatalogCommand(Request[Answer]):
-    """Its tag and the order of its fields are part of the storage format."""
+    """A write to the catalog.
+
+    Its tag and the order of its fields are part of the storage format.
+    """
 
     def apply(self, edit: Edit) -> Answer:
-        """Deterministic. A RaftschedError refuses the command and undoes its edits."""
+        """Make the change, deterministically. Raise a RaftschedError to refuse and undo it."""
         raise NotImplementedError
 
 
 class CatalogQuery(Request[Answer]):
+    """A read of the catalog. It never reaches the log."""
+
     def answer(self, reader: Reader) -> Answer:
         """Does a bounded amount of work."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What can be set for a tenant, a queue and a task type. Each has a record only if anything is."""
+"""The settings of tenants, queues and task types. A record exists only while something is set."""
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ class Rate(Struct, frozen=True):
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
-    """On tasks that run and start, in the whole cluster."""
+    """How many tasks may run at once, and how fast they may start, in the whole cluster."""
 
     max_running: int = 0  # Zero is no limit.
     rate: Rate | None = None
@@ -29,7 +29,7 @@ class Limits(Struct, frozen=True, omit_defaults=True):
 
 
 class Defaults(Struct, frozen=True, omit_defaults=True):
-    """For tasks that do not say. All but `jitter_us` are named as in `Spec`."""
+    """A queue's values for options that a task leaves unset. All but `jitter_us` are in `Spec`."""
 
     max_attempts: int | None = None
     doubling_backoff: bool | None = None
@@ -42,7 +42,7 @@ class Defaults(Struct, frozen=True, omit_defaults=True):
 
 
 class Quotas(Struct, frozen=True, omit_defaults=True):
-    """On what a tenant may add. Zero is no quota."""
+    """Bounds on what a tenant may submit and store. Zero means no quota."""
 
     submit_rate: Rate | None = None
     max_pending: int = 0
@@ -55,7 +55,7 @@ class TenantSettings(Struct, frozen=True, omit_defaults=True):
     limits: Limits = Limits()
     weight: int = 1
     quotas: Quotas = Quotas()
-    source: str = ""  # what wrote it, so that `apply --prune` keeps to its own
+    source: str = ""  # who wrote it, so that `apply --prune` deletes only its own
 
 
 class QueueSettings(Struct, frozen=True, omit_defaults=True):
@@ -70,7 +70,7 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
 
 
 class TypeSettings(Struct, frozen=True, omit_defaults=True):
-    """For a type in all of a tenant's queues together."""
+    """A task type's settings, which span all of a tenant's queues."""
 
     limits: Limits = Limits()
     weight: int = 1

@@ -1,7 +1,7 @@
-"""Writes to the settings of tenants, queues and task types.
+"""The commands that change the settings of tenants, queues and task types.
 
-Each takes the named `fields`, such as "limits.rate", from its `settings`, or all of them for None.
-It answers with the settings as they then are, and their version.
+Each copies the named `fields`, such as "limits.rate", from its `settings`, or all fields if that is
+None. It answers with the resulting settings and their version.
 """
 
 from typing import Any, TypeVar
@@ -90,7 +90,7 @@ def _with_field(target: Any, source: Any, path: str) -> Any:
 
 
 def _check_room(edit: Edit, kind: RecordKind[Settings], name: Name) -> None:
-    """Every node holds them all."""
+    """Bound the number of settings records, since every node keeps them all in memory."""
     for whose, count, most in (
         ("a tenant", edit.count(kind, name[0]), limits.MAX_TENANT_SETTINGS),
         ("a cluster", edit.count(kind), limits.MAX_CLUSTER_SETTINGS),

@@ -1,4 +1,4 @@
-"""Bearer tokens, as the catalog holds them: by the digest of each secret, and by name."""
+"""Bearer tokens. Each is stored twice: by its secret's digest for lookups, and by its name."""
 
 from itertools import islice
 
@@ -20,12 +20,12 @@ class Token(Struct, frozen=True, omit_defaults=True):
     creator: str = ""
     created_us: int = 0
     expires_us: int = 0
-    page_key: bytes = b""  # If it names queues: what its page tokens are sealed with.
+    page_key: bytes = b""  # seals its page tokens, if the token is limited to some queues
 
 
 TOKENS = RecordKind("token", Token)  # by (digest,)
 _BY_NAME = RecordKind("token-name", Token, cached=False)
-# What all the keys of tokens begin with, those of their counts included.
+# The prefixes of every storage key that belongs to tokens, including their counts.
 KEY_PREFIXES = tuple(
     prefix
     for kind in (TOKENS, _BY_NAME)

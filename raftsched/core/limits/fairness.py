@@ -1,17 +1,17 @@
-"""Whose task goes next, when workers or permits are too few for all.
+"""Weighted fair sharing: whose task goes next when there are too few workers or permits.
 
-Tenants take turns by weight, and so do a tenant's queues. Within a queue the highest priority
-goes first, and within a priority the task types take turns by weight.
+Tenants take turns by weight, and so do a tenant's queues. Within a queue the highest priority goes
+first, and within a priority the task types take turns by weight.
 
-Each contender has a virtual time, which a task advances by one over its weight, and the earliest
-goes next. One that was away rejoins at the others' time, so that it has saved up nothing.
+Each contender has a virtual time, which each of its tasks advances by 1 / weight, and the earliest
+goes next. One that was idle rejoins at the others' time, so it cannot save up credit.
 """
 
 import heapq
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-# Past this, those that are no longer heard of are forgotten along with the rest.
+# Past this many, all virtual times are reset, so that departed contenders do not leak memory.
 MAX_REMEMBERED = 20_000
 
 
@@ -22,20 +22,25 @@ class WorkClass(NamedTuple):
     type: str
 
 
-Path = tuple[Any, ...]  # the first fields of a Place
+Path = tuple[Any, ...]  # a prefix of a WorkClass, such as (tenant, queue)
 
 _DEPTH = len(WorkClass._fields)
 _PRIORITY_DEPTH = 1 + WorkClass._fields.index("priority")
 
 
 class Rotation:
+    """Holds the virtual times, so that shares stay fair from one call of `deal` to the next."""
+
     def __init__(self, weight_of: Callable[[Path], int]) -> None:
         self._weight_of = weight_of
         self._times: dict[Path, float] = {}
         self._floors: dict[Path, float] = {}  # the earliest time among a path's children
 
     def deal(self, places: Iterable[WorkClass], give: Callable[[WorkClass], int | None]) -> None:
-        """Go round until `give` answers None. It says how many a place took; zero drops that."""
+        """Call `give` for each class of work in fair order, until it returns None or all are done.
+
+        `give` returns how many tasks the class took. Zero drops the class from this deal.
+        """
         if len(self._times) > MAX_REMEMBERED:
             self._times, self._floors = {}, {}
         lines = self._line_up(places)
@@ -53,7 +58,7 @@ class Rotation:
                 path = () if line else path[:-1]
 
     def refund(self, place: WorkClass, count: int) -> None:
-        """It was dealt this many that it did not get."""
+        """Undo the charge for tasks that a class was dealt but did not get."""
         for depth in range(1, _DEPTH + 1):
             if (path := place[:depth]) in self._times:
                 self._times[path] -= count / self._weight_of(path)

@@ -1,6 +1,6 @@
-"""What each item of a write would add to its tenant's holdings, if it were applied now.
+"""Computes what each item of a write would count against its tenant's quotas, if applied now.
 
-An item that adds nothing, such as a repeat, needs None: no quota can refuse it.
+An item that adds nothing, such as a repeat, has a cost of None, and no quota can refuse it.
 """
 
 from functools import cache
@@ -25,7 +25,7 @@ class QuotaCost(Struct, array_like=True, omit_defaults=True, gc=False):
     submissions: int = 0
     pending: int = 0
     stored_bytes: int = 0
-    lane: bytes = b""  # the `Spec.counts_key` of one in which this partition has nothing pending
+    lane: bytes = b""  # its `Spec.counts_key`, if this partition has no pending task there yet
     schedules: int = 0
 
 

@@ -1,4 +1,4 @@
-"""Reads of what tenants have used, and of what they hold."""
+"""Reads each tenant's daily usage, and what it stores now, for reports and quotas."""
 
 from itertools import islice
 
@@ -43,6 +43,6 @@ def read_holdings(store: Store, tenant: str) -> Holdings:
 
 
 def read_lanes(store: Store, tenant: str) -> list[bytes]:
-    """Those in which it has pending tasks, each as its `Spec.counts_key`."""
+    """The lanes in which a tenant has unfinished tasks, each as its `Spec.counts_key`."""
     prefix = keys.pending_of(tenant)
     return [key for key, _ in islice(store.scan(prefix, keys.end_of(prefix)), MAX_LANE_QUOTA)]

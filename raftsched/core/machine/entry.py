@@ -1,4 +1,8 @@
-"""What every state machine shares: the form of a log entry, and what applying one gives."""
+"""The encoding of a log entry, and the result of applying one. Both state machines use these.
+
+An entry is a batch of commands with a storage format and the leader's timestamp. That timestamp is
+the only time that a state machine sees.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -42,10 +46,12 @@ def decode_batch(data: bytes | memoryview) -> tuple[int, int, list[Raw]]:
 
 @dataclass(slots=True)
 class Applied:
+    """The writes and answers that result from one log entry."""
+
     changes: dict[bytes, bytes | None]  # to write together with `tasks`
     answers: list[object]  # one for each command
     mark: int = 0
-    # What moved, so that the leader's duties need not scan for it.
+    # The rest says what changed, so that the leader's background tasks need not scan for it.
     heads: dict[bytes, Head] = field(default_factory=dict)
     new_segments: list[bytes] = field(default_factory=list)
     tasks: dict[bytes, TaskRecord | None] = field(default_factory=dict)
@@ -55,6 +61,7 @@ class Applied:
 
 
 def mark_among(commands: Iterable[object]) -> int:
+    """The highest number of any `Mark` among the commands, or zero."""
     return max((each.number for each in commands if isinstance(each, Mark)), default=0)
 
 

@@ -1,4 +1,7 @@
-"""A partition's state machine."""
+"""A partition's state machine: applies one log entry and returns the writes that result.
+
+Each command is passed to the function that is marked `@applies` for it; see `requests.py`.
+"""
 
 from functools import partial
 from typing import Any
@@ -24,14 +27,16 @@ _decode_command = msgpack.Decoder(AnyPartitionCommand | AnyGroupCommand).decode
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
-    # Tokens start at the time, so that they are above those of any cluster before this one.
+    """The contents of a new partition's store."""
+    # Fencing tokens start at the current time, so they exceed those of any earlier cluster.
     return {keys.COUNTERS: msgpack.encode(Serials(token=now_us, stamp_us=now_us))}
 
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     format_version, now_us, encoded = decode_batch(data)
     batch = [_decode_command(command) for command in encoded]
-    # A transaction writes the counters, which during a restore are the backup's.
+    # A transaction always writes the `Serials`. An entry with only restore steps must not open one,
+    # or it would overwrite those that are being loaded from the backup.
     if any(isinstance(command, PartitionCommand) for command in batch):
         applied = _transact(Transaction(store, now_us, format_version), batch)
     else:

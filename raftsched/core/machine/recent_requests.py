@@ -1,4 +1,8 @@
-"""The memory of recent requests, which makes every write safe to repeat."""
+"""Remembers the answers to recent writes, so that a repeated request is not applied twice.
+
+A caller that gets no answer sends its request again with the same id. Each answer is listed in the
+history index, which deletes it after `REQUEST_MEMORY_US`.
+"""
 
 from msgspec import Struct, msgpack
 

@@ -1,7 +1,10 @@
-"""Indexes ordered by time, packed many keys to a segment.
+"""Indexes that order keys by time, such as timers, ready tasks, leases and history.
 
-A record names the segment that lists it, and is taken out of it when it moves on. So an index
-holds no dead entries, and its count is exact.
+An index is stored as *segments*. Each is one row that lists up to 250 keys with the same time, so a
+batch of tasks costs one write. A *head* row holds the index's count and where to begin a scan.
+
+A record names the segment that lists it, and is removed from that segment when its state changes.
+So an index holds no stale entries, and its count is exact.
 """
 
 from bisect import bisect_left
@@ -15,7 +18,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
 MAX_SEGMENT_MEMBERS = 250
-MAX_SEGMENT_BYTES = MIB  # of the payloads that it stands for
+MAX_SEGMENT_BYTES = MIB  # of the payloads of the tasks that it lists
 
 _NO_KEY = b"\xff"
 
@@ -29,10 +32,13 @@ class Segment(Struct, array_like=True, gc=False):
 
 
 class Head(Struct, array_like=True):
+    """An index's summary: how many members it has, and where its first segment may be."""
+
     count: int = 0
     # No segment lies below this key. Scans start here, past the tombstones of finished work.
     floor: bytes = _NO_KEY
-    # The lowest key added since the floor last rose: the leader may have planned without it.
+    # The lowest segment created since the floor last rose. The leader may not have seen it when it
+    # planned a command, so that command must not raise the floor past it.
     lowest_new: bytes = _NO_KEY
 
 
@@ -87,7 +93,7 @@ class SegmentEdits:
         self.serial = serial
         self.heads: dict[bytes, Head] = {}
         self.created: list[bytes] = []
-        # Once written: the timers' segments that have changed, each with its lane and its growth.
+        # Filled by `write_to`: each changed timer segment's key, lane and growth.
         self.timers: list[tuple[bytes, Any, int]] = []
         self._segments: dict[bytes, Segment] = {}
         self._stored_counts: dict[bytes, int] = {}
@@ -102,7 +108,7 @@ class SegmentEdits:
     def add_all(
         self, index: bytes, time_ms: int, tag: bytes | int, members: list[bytes], size: int
     ) -> list[bytes]:
-        """The same for many, of which none is larger than `size`."""
+        """Like `add`, for many keys, of which none is larger than `size`."""
         segment_keys: list[bytes] = []
         while (done := len(segment_keys)) < len(members):
             key, segment, room = self._room(index, time_ms, tag, size)
@@ -138,7 +144,7 @@ class SegmentEdits:
             segment.members = []
 
     def edited(self, prefix: bytes) -> dict[bytes, int]:
-        """The indexes with this prefix that have been looked at, and by how much each has grown."""
+        """How much each index with this prefix has grown, among those that this entry has read."""
         growths: dict[bytes, int] = {}
         for key, segment in self._segments.items():
             if key.startswith(prefix):
@@ -160,7 +166,10 @@ class SegmentEdits:
             key = next(later) if left else key
 
     def first(self, index: bytes, growth: int) -> bytes | None:
-        """The first segment of an index that no leader plans by. Its floor rises to there."""
+        """The key of an index's first segment, to which this also raises its floor.
+
+        Use it only for a key's own lanes. The floors of other indexes move by `raise_floors`.
+        """
         head = self._head(index)
         if not head.count + growth:
             return None
@@ -172,7 +181,7 @@ class SegmentEdits:
         return head.floor
 
     def raise_floors(self, taken: Iterable[bytes]) -> None:
-        """Note that these were the first segments of their indexes when the leader planned."""
+        """Move floors past the emptied segments, which the leader saw as its indexes' first."""
         rest = sorted(taken)
         while rest:
             index = keys.index_of(rest[0])

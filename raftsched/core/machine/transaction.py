@@ -17,6 +17,8 @@ from raftsched.storage.interface import FORMAT_VERSION, Store
 
 
 class Serials(Struct, array_like=True):
+    """A partition's last fencing token, last segment number and last entry's timestamp."""
+
     token: int = 0
     segment_serial: int = 0
     stamp_us: int = 0
@@ -28,6 +30,11 @@ def read_serials(store: Store) -> Serials:
 
 
 class Transaction:
+    """What a command reads and writes through. It sees the earlier commands of the same entry.
+
+    Task records are changed in place and then put in `changed`. Other rows go through `put`.
+    """
+
     def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
         counters = read_serials(store)
         self._store = store
@@ -46,7 +53,7 @@ class Transaction:
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
         self.schedules = ScheduleEdits(store)
-        # Runs that finished or were set running again, each with its schedule's incarnation.
+        # Schedules' runs that finished or restarted, as (task key, incarnation, state).
         self.moved_runs: list[tuple[bytes, int, State]] = []
         self.agenda = WorkBudget()
         self.expect_bytes = store.expect_bytes
@@ -58,16 +65,17 @@ class Transaction:
         self._loaded.update(self._store.records(task_keys))
 
     def task(self, key: bytes) -> TaskRecord | None:
-        """A record that has been loaded."""
+        """A record that `load` has already read, or None if there is no such task."""
         return self.changed[key] if key in self.changed else self._loaded[key]
 
     def fetch(self, key: bytes) -> TaskRecord | None:
+        """Like `task`, but it loads the record if necessary."""
         if key not in self.changed and key not in self._loaded:
             self.load([key])
         return self.task(key)
 
     def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
-        """The records that an index lists."""
+        """Load the records of keys that came from an index, and which must therefore exist."""
         self.load(task_keys)
         current = self._loaded | self.changed if self.changed else self._loaded
         found = [(key, record) for key in task_keys if (record := current[key]) is not None]
@@ -81,11 +89,12 @@ class Transaction:
         self._other[key] = value
 
     def put_large(self, key: bytes, value: bytes) -> None:
+        """Like `put`, but the value counts towards the write cache's size limit."""
         self.expect_bytes(len(value))
         self._other[key] = value
 
     def changes(self) -> dict[bytes, bytes | None]:
-        """All but the records, which are in `changed`."""
+        """Finish the entry and return its writes, except the task records in `changed`."""
         encode, changes = msgpack.encode, self._other
         self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)

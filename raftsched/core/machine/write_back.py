@@ -24,18 +24,18 @@ _RUNNING = State.RUNNING
 
 
 class WriteBack:
-    """A Store that also takes and gives task records as objects."""
+    """A write-back cache over a `Store`, which keeps task records as decoded objects."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._records: dict[bytes, TaskRecord | None] = {}
         self._others: dict[bytes, bytes | None] = {}
         self._held_bytes = 0
-        # Those of the last batch that were running, whose results are probably on their way.
+        # Running tasks from the last batch stay cached, since their results will soon arrive.
         self._running: dict[bytes, TaskRecord] = {}
 
     def records(self, task_keys: Iterable[bytes]) -> Records:
-        """These may be the held objects. Whoever changes one must `write` it."""
+        """Read task records. They may be the cached objects, so `write` any that you change."""
         held, running, found, wanted = self._records, self._running, {}, []
         for key in task_keys:
             if key in held:
@@ -95,10 +95,11 @@ class WriteBack:
             self.drain()
 
     def expect_bytes(self, size: int) -> None:
-        """Count large values that the next write has among its changes."""
+        """Count a large value of the next write towards the cache's size limit."""
         self._held_bytes += size
 
     def drain(self) -> None:
+        """Write everything that is cached to the store."""
         if self._others or self._records:
             changes, running = self._others, {}
             for key, record in self._records.items():
@@ -117,11 +118,11 @@ class WriteBack:
         await self._store.sync()
 
     def close(self) -> None:
-        """What is held is dropped, since an entry that failed may have half changed it."""
+        """Close without writing the cache, which an entry that failed may have half changed."""
         self._store.close()
 
     def _read(self, task_keys: list[bytes]) -> list[bytes | None]:
-        """The ids of a batch usually lie side by side, and a scan is then three times cheaper."""
+        """Read many records. A batch's ids are usually adjacent, and then a scan is 3x cheaper."""
         if len(task_keys) >= SCAN_FROM_KEYS and task_keys == sorted(task_keys):
             between = self._store.scan(task_keys[0], task_keys[-1] + b"\0")
             found = dict(islice(between, len(task_keys) + 1))

@@ -1,4 +1,4 @@
-"""What happened in a queue, in one log entry or in a span of time."""
+"""Counts of what happened in a queue, which add up from single log entries to spans of time."""
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ class Histogram(Struct, array_like=True, gc=False):
     So a quantile is never too low, and is too high by at most a tenth or a millisecond.
     """
 
-    retired: list[int] = []  # Format 1 has its wider buckets in this place.
+    retired: list[int] = []  # Unused. Format 1 kept coarser buckets in this position.
     total_us: int = 0
     longest_us: int = 0
     counts: dict[int, int] = {}  # by the rounded duration, in milliseconds
@@ -40,6 +40,8 @@ class Histogram(Struct, array_like=True, gc=False):
 
 
 class Activity(Struct, array_like=True, gc=False):
+    """A queue's event counts, total run time and start lateness over some period."""
+
     submitted: int = 0
     started: int = 0
     late: int = 0

@@ -1,4 +1,7 @@
-"""The stored counters behind the forecast and the alerts. None costs a key for each task."""
+"""The stored counters that the load forecast and the alerts read.
+
+They are kept for each queue, minute or kind of schedule, so they add no row for each task.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -38,7 +41,7 @@ class RunTimes(Struct, array_like=True):
 
 
 class DeadLetterArrivals(Struct, array_like=True, frozen=True):
-    """Of dead letters, since the queue last had none."""
+    """How many dead letters a queue has gained since it last had none, and when the last came."""
 
     count: int = 0
     last_us: int = 0
@@ -47,7 +50,7 @@ class DeadLetterArrivals(Struct, array_like=True, frozen=True):
 def count_timers(
     changes: Changes, store: Store, timers: Iterable[tuple[bytes, bytes, int]]
 ) -> None:
-    """Given the segments of timers that have changed, each with its lane and its growth."""
+    """Update how many tasks are due in each second, from (segment key, lane, growth) triples."""
     minutes: dict[tuple[QueueName, int], list[int]] = {}
     for key, lane, growth in timers:
         minute, second = divmod(keys.time_ms_of(key) // 1000, 60)
@@ -60,7 +63,7 @@ def count_timers(
 
 
 def rule_of(schedule: ScheduleRecord | None) -> Rule | None:
-    """None unless it has ticks to come."""
+    """What a schedule is counted under in the forecast, or None if it has no ticks to come."""
     if schedule is None or schedule.paused_because or schedule.cursor.is_over:
         return None
     return schedule.definition, schedule.anchor_us
@@ -89,6 +92,7 @@ def rule_key(encoded: bytes, anchor_us: int) -> bytes:
 def count_endings(
     changes: Changes, store: Store, activities: Mapping[QueueName, Activity], now_us: int
 ) -> None:
+    """Update each queue's mean run time and its count of new dead letters."""
     for name, activity in activities.items():
         if activity.succeeded:
             stored = store.get(key := keys.of_tenant(keys.RUN_TIMES, *name))
@@ -111,7 +115,10 @@ def count_endings(
 
 
 def forget_if_emptied(changes: Changes, store: Store, counts_key: bytes) -> None:
-    """For a queue that may have lost tasks or dead letters, after its counts have been changed."""
+    """Delete a queue's counters if it has no tasks or no dead letters left.
+
+    Update its counts first.
+    """
     name = keys.tenant_and_queue(counts_key)
     stored = changes[counts_key] if counts_key in changes else store.get(counts_key)
     if stored is None:

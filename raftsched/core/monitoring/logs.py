@@ -1,4 +1,7 @@
-"""Attempts' logs. They lie beside their task, so that its record stays small, and go with it."""
+"""Stores and reads the log of each attempt.
+
+A log has its own row, so that the task's record stays small, and is deleted with its task.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -33,17 +36,20 @@ class AttemptLog(Struct, array_like=True):
     task_id: str
     attempt: Attempt
     text: str
-    session: bytes  # that holds it, while its handler may be running
+    session: bytes  # the worker session, while the handler may still be running
 
 
 class LogPage(Struct, array_like=True):
     logs: list[AttemptLog]
     examined_through: str | None  # None when nothing is left
-    is_known: bool  # It came upon a task or a schedule.
+    is_known: bool  # whether the id names any task or schedule
 
 
 class ReadLogs(Inspection[LogPage], tag="logs"):
-    """Of a task and all below it, or of a schedule's runs. A running attempt is listed too."""
+    """Reads the logs of a task and its descendants, or of a schedule's runs.
+
+    A running attempt is listed too, so that the gateway can fetch its output so far.
+    """
 
     tenant: str
     id: str

@@ -1,4 +1,7 @@
-"""Reads for monitoring. Each does a bounded amount of work."""
+"""Queries that read raw counters, and that explain why a task is waiting.
+
+Each does a bounded amount of work.
+"""
 
 from itertools import islice
 
@@ -60,7 +63,7 @@ class Holders(Struct, array_like=True):
 
 
 class ReadHolders(Inspection[Holders], tag="holders"):
-    """The running tasks under a limit: that of a scope or, given a key, the key's in a queue."""
+    """Counts the running tasks that use up a scope's limit, or a key's, and names a few."""
 
     tenant: str
     scope: Scope

@@ -1,4 +1,4 @@
-"""Reads that go through every tenant's queues, a page at a time."""
+"""Paged queries for the backlog and the dead letters of every queue in a partition."""
 
 from collections.abc import Iterator
 from typing import Generic, TypeVar
@@ -24,7 +24,7 @@ _SCAN_ROWS = 10  # A scan costs about as much as this many rows.
 
 class QueueCursor(Struct, array_like=True, frozen=True):
     after: bytes = b""
-    tenants_rows: int = 0  # How many there were so far, of the tenant that it is in.
+    tenants_rows: int = 0  # the number of rows read so far for the current tenant
 
 
 class QueuePage(Struct, Generic[Finding], array_like=True):
@@ -90,7 +90,10 @@ class ReadDeadLetters(Inspection[QueuePage[DeadLetters]], tag="arrivals"):
 
 
 def _rows(store: Store, prefix: bytes, place: QueueCursor) -> Iterator[tuple[QueueCursor, bytes]]:
-    """It leaps over the rest of a tenant that has too many, which so hides no other tenant."""
+    """Scan from a cursor.
+
+    A tenant with too many rows is cut short, so it cannot crowd out others.
+    """
     start, end = max(prefix, place.after + b"\0"), keys.end_of(prefix)
     while start < end:
         for key, stored in store.scan(start, end):

@@ -1,5 +1,9 @@
 """Recurring schedules in a partition's state machine.
 
-Nothing here works out a tick, since that reads time-zone data: the leader does, and names the
-revision of the schedule that it planned on. A plan for any other revision is not applied.
+A *tick* is a time at which a schedule fires, and a *run* is the task that a tick creates. Start
+with `records.py`, then `ticks.py` for firing and `writes.py` for what users change.
+
+Nothing here computes tick times, since that reads time-zone data, which may differ between
+replicas. The leader computes them and names the revision of the schedule that it used. A plan for
+any other revision is not applied.
 """

@@ -1,4 +1,4 @@
-"""What a partition's log holds about schedules. Tags and the order of fields are storage format."""
+"""The log commands about schedules. Tags and the order of fields are part of the storage format."""
 
 from enum import IntEnum
 
@@ -9,7 +9,7 @@ from raftsched.core.schedules.records import Cursor, Skip, decode_definition
 
 
 class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Where the leader worked out that a write leaves a schedule."""
+    """A schedule's next tick after a write, as the leader computed it from one revision."""
 
     revision: int  # 0 if there was no such schedule
     cursor: Cursor
@@ -35,12 +35,12 @@ class PutEffect(IntEnum):
 
 
 class PutSchedules(PartitionWrite[list[PutEffect | Refusal] | None], tag="put"):
-    """Applying it answers None, and changes nothing, if a plan is out of date."""
+    """Creates or updates schedules. If a plan is stale, it changes nothing and answers None."""
 
     tenant: str
     request_id: str
     schedules: list[ScheduleToPut]
-    dry_run: bool = False  # Such a one never reaches the log.
+    dry_run: bool = False  # A dry run never reaches the log.
 
     @property
     def since_format(self) -> int:
@@ -63,7 +63,10 @@ class ChangeResult(Struct, array_like=True, tag="done"):
 
 
 class ChangeSchedule(PartitionWrite[ChangeResult | Refusal | None], tag="act"):
-    """Applying it answers None, and changes nothing, if the plan is out of date."""
+    """Applies an action to a schedule.
+
+    If the plan is stale, it changes nothing and answers None.
+    """
 
     tenant: str
     request_id: str
@@ -82,7 +85,7 @@ class ChangeSchedule(PartitionWrite[ChangeResult | Refusal | None], tag="act"):
 
 
 class DueTicks(Struct, array_like=True, omit_defaults=True, gc=False):
-    """One schedule's ticks that have come: first those that do not run, then those that may."""
+    """One schedule's ticks that are due: the earlier ones to skip, and the later ones to run."""
 
     key: bytes
     revision: int
@@ -95,8 +98,10 @@ class DueTicks(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Tick(PartitionCommand[None], tag="tick"):
-    segments: list[bytes]  # the first of the index, as the leader saw it
-    cluster_us: int  # No schedule that it moves is looked at again before this.
+    """Fires the schedules that are due. Only the leader proposes it."""
+
+    segments: list[bytes]  # the first segments of the index of ticks, as the leader saw it
+    cluster_us: int  # None of these schedules is due again before this time.
     moves: list[DueTicks]
 
 

@@ -1,4 +1,4 @@
-"""Moves a schedule on in time: where its one next tick is filed, and the ticks that did not run."""
+"""Keeps each schedule in the index of ticks under its next tick, and records skipped ticks."""
 
 from msgspec import msgpack
 
@@ -19,7 +19,7 @@ from raftsched.timing.clock import ceil_ms
 
 
 def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: int = 0) -> None:
-    """Store a new revision, listed under the time at which the leader must next look at it."""
+    """Store a new revision of a schedule, indexed by when the leader must next look at it."""
     unfile(txn, key, schedule)
     definition = decode_definition(schedule.definition)
     wake_ms = None
@@ -38,7 +38,7 @@ def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: 
 
 
 def file_together(txn: Transaction, schedules: Schedules, cursor: Cursor) -> None:
-    """The same for many that are listed now, and wait only for this cursor's tick."""
+    """Like `reindex`, for many indexed schedules that wait only for this cursor's tick."""
     members, size = txn.segments.members, 0
     for key, schedule in schedules:
         members(schedule.segment).remove(key)
@@ -77,7 +77,7 @@ def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Defini
 
 
 def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Skip) -> None:
-    """Put ticks on record, as part of the stretch before them if that has the same reason."""
+    """Record skipped ticks, merging them with the previous skip if that has the same reason."""
     spec = decode_spec(decode_definition(schedule.definition).spec)
     schedule.skipped += skip.count
     txn.tallies.activity[spec.tenant, spec.queue].skipped_ticks += skip.count

@@ -1,4 +1,4 @@
-"""One log entry's changes to schedules' records."""
+"""Caches the schedules that one log entry reads, and writes the changed ones at its end."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class ScheduleEdits:
         self._stored_rules: dict[bytes, Rule | None] = {}
 
     def load(self, schedule_keys: Iterable[bytes]) -> list[ScheduleRecord | None]:
-        """Whoever changes one must `put` it."""
+        """Read schedules. The caller must `put` any that it changes."""
         loaded, asked = self._loaded, list(schedule_keys)
         wanted = [key for key in asked if key not in loaded]
         for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
@@ -32,7 +32,7 @@ class ScheduleEdits:
         self._loaded[key] = self._changed[key] = schedule
 
     def put_all(self, schedules: Schedules) -> None:
-        """These have been loaded."""
+        """Like `put`, for schedules that came from `load`."""
         self._changed.update(schedules)
 
     def write_to(self, changes: dict[bytes, bytes | None]) -> None:

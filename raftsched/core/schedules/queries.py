@@ -46,7 +46,7 @@ class RunPage(Struct, array_like=True):
 
 
 class ListRuns(Request[RunPage], tag="runs"):
-    """Runs and skips by tick, those of earlier schedules of this name included."""
+    """Lists runs and skips by tick, including those of deleted schedules with the same name."""
 
     tenant: str
     name: str

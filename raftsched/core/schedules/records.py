@@ -12,7 +12,7 @@ BACKFILL_STEP = 100
 
 
 class Misfire(IntEnum):
-    """The numbers of this and the next two are those of the public API."""
+    """What to do with ticks that were missed. This enum and the next two use the API's numbers."""
 
     SKIP = 1
     ONCE = 2
@@ -20,6 +20,8 @@ class Misfire(IntEnum):
 
 
 class Overlap(IntEnum):
+    """What a tick does while an earlier run is unfinished."""
+
     SKIP = 1
     QUEUE = 2
     REPLACE = 3
@@ -37,9 +39,9 @@ class SkipReason(IntEnum):
 
 
 class Definition(Struct, array_like=True, omit_defaults=True, frozen=True):
-    """All that a user says of a schedule but its name and payload. Many schedules share one."""
+    """What a user specifies for a schedule, apart from its name and payload. Many share one."""
 
-    calendar: Calendar  # not anchored
+    calendar: Calendar  # without its anchor, which is in ScheduleRecord
     spec: bytes
     jitter_us: int | None = None
     overlap: Overlap = Overlap.SKIP
@@ -69,7 +71,7 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
 
 
 class Skip(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Ticks in a row that did not run, for one reason."""
+    """Consecutive ticks that did not run, all for the same reason."""
 
     first_us: int
     last_us: int
@@ -79,13 +81,15 @@ class Skip(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Backfill(Struct, array_like=True, gc=False):
+    """A request to run past ticks, and how far it has got."""
+
     tag: bytes  # ends the ids of its runs
     through_us: int
     end_us: int
 
 
 class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
-    """Runs are named by what follows `name~` in their ids."""
+    """A schedule's definition and progress. It names its runs as `run_names.py` describes."""
 
     definition: bytes
     payload: bytes
@@ -94,7 +98,8 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     cursor: Cursor
     anchor_us: int = 0  # where a fixed rate counts from
     version: int = 1  # of the definition
-    revision: int = 0  # of all that a plan depends on; it grows, even across a delete
+    # Grows whenever anything that a plan depends on changes, even across a delete.
+    revision: int = 0
     segment: bytes = b""  # where the index of ticks lists it
     runs: int = 0
     started: list[bytes] = []  # unfinished runs that wait for no other, oldest first
@@ -103,7 +108,7 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     open_skip: bytes = b""  # the key of the skip that holds the latest tick, if one does
     failures: int = 0  # in a row
     waiting: list[bytes] = []
-    more_started: int = 0  # those that `started` had no room for
+    more_started: int = 0  # the number of started runs that did not fit in `started`
     paused_because: str = ""
     backfill: Backfill | None = None
     delay_jitter_us: int = 0  # A fixed delay's jitter is the same for every tick.
@@ -114,7 +119,7 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def is_ready_to_backfill(self) -> bool:
-        """Half of the waiting line is left to the schedule's own ticks."""
+        """Whether more backfill fits. It may use only half of the room for waiting runs."""
         room = limits.MAX_WAITING_RUNS // 2 - len(self.waiting)
         return self.backfill is not None and room >= BACKFILL_STEP
 

@@ -1,4 +1,7 @@
-"""A schedule's runs, which are ordinary tasks: how they begin, wait for each other and end."""
+"""Creates a schedule's runs, queues them behind each other, and updates the schedule as they end.
+
+A run is an ordinary task whose record names the schedule's incarnation.
+"""
 
 from raftsched import limits
 from raftsched.core.machine.transaction import Transaction
@@ -43,7 +46,7 @@ def create(
 def create_together(
     txn: Transaction, schedules: Schedules, encoded: bytes, tick_us: int, due_us: int
 ) -> None:
-    """The same for idle schedules that share a spec and a tick."""
+    """Like `create`, for many idle schedules that share a spec and a tick."""
     encoded = with_copied_defaults(txn, encoded)
     spec, now_us, tasks = decode_spec(encoded), txn.now_us, []
     for key, schedule in schedules:
@@ -57,7 +60,7 @@ def create_together(
 
 
 def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> bool:
-    """End the runs that a new one replaces. Says whether it must wait for any of them to stop."""
+    """End the runs that a new one replaces. Returns whether it must wait for any to stop."""
     schedule.started = end(txn, key, schedule.started, State.CANCELLED, "a later run replaced it")
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "a later run replaced it")
     return bool(schedule.started)
@@ -89,7 +92,10 @@ def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) 
 
 
 def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str) -> list[bytes]:
-    """End runs. Returns those whose ends `follow` will note; the caller unlists the others."""
+    """End runs, and return those that must stay listed in the schedule until `follow` sees them.
+
+    The caller removes the others from the schedule's lists.
+    """
     still_listed = []
     tasks = txn.listed_tasks([keys.run(key, run) for run in runs])
     for run, (task_key, task) in zip(runs, tasks, strict=True):
@@ -109,7 +115,7 @@ def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str)
 
 
 def follow(txn: Transaction) -> None:
-    """Tell schedules of the runs that a command has finished, or has set running again."""
+    """Update the schedules of the runs that the last command finished or restarted."""
     moved, txn.moved_runs = txn.moved_runs, []
     places = [keys.schedule_and_run(task_key) for task_key, _, _ in moved]
     schedules = txn.schedules.load([key for key, _ in places])
@@ -138,6 +144,7 @@ def _note(schedule: ScheduleRecord, run: bytes, state: State) -> None:
 
 
 def _proceed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+    """After a run has ended: pause a failing schedule, start a waiting run and store the result."""
     definition = decode_definition(schedule.definition)
     has_failed = 0 < definition.pause_after_failures <= schedule.failures
     if pauses := has_failed and not schedule.paused_because:
@@ -151,7 +158,7 @@ def _proceed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
 
 
 def start_next(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
-    """Let the first waiting run go if its turn has come, as the schedule is defined by now."""
+    """Queue the first waiting run if its turn has come, using the schedule's current definition."""
     definition = decode_definition(schedule.definition)
     is_held = (schedule.started or schedule.more_started) and definition.overlap != Overlap.ALLOW
     if is_held or not schedule.waiting:

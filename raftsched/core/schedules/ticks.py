@@ -1,4 +1,7 @@
-"""Where a tick becomes a run or a skip, in the same entry that files the next one."""
+"""Applies `Tick`: turns each due tick into a run or a recorded skip.
+
+The same log entry moves the schedule to its next tick, so a failover neither loses nor repeats one.
+"""
 
 from collections import defaultdict
 
@@ -33,7 +36,7 @@ def tick(txn: Transaction, command: Tick) -> None:
             herds[schedule.definition, move.cursor, move.runs[0]].append((move.key, schedule))
         else:
             _move(txn, move, schedule)
-            # One that has more to catch up on goes behind the others that are due.
+            # A schedule with more ticks to catch up on goes behind the others that are due.
             cursors.file(txn, move.key, schedule, command.cluster_us)
     for (definition, cursor, run), herd in herds.items():
         _move_together(txn, herd, decode_definition(definition), cursor, run)
@@ -43,7 +46,7 @@ def tick(txn: Transaction, command: Tick) -> None:
 def _move_together(
     txn: Transaction, herd: Schedules, definition: Definition, cursor: Cursor, run: tuple[int, int]
 ) -> None:
-    """What `_move` does for an idle schedule with one tick, for many at less cost."""
+    """A faster `_move` for many idle schedules that share a definition and a single tick."""
     runs.create_together(txn, herd, definition.spec, *run)
     going_on = []
     for key, schedule in herd:
@@ -58,6 +61,7 @@ def _move_together(
 
 
 def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
+    """Handle one schedule's due ticks according to its overlap rule."""
     key, definition = move.key, decode_definition(schedule.definition)
     schedule.cursor = move.cursor
     for skip in move.skips:
@@ -103,7 +107,7 @@ def _backfill(txn: Transaction, move: DueTicks, schedule: ScheduleRecord, overla
     for tick_us in move.backfilled:
         run = run_names.name_of(tick_us, schedule.incarnation, backfill.tag)
         txn.load([task_key := keys.run(move.key, run)])
-        # It is there if the request came again after it had been forgotten.
+        # The run exists already if the backfill request was repeated after being forgotten.
         if txn.task(task_key) is None:
             waits = schedule.is_busy and overlap is not Overlap.ALLOW
             runs.create(txn, move.key, schedule, run, tick_us, tick_us, waits=waits)

@@ -34,7 +34,7 @@ def is_unchanged(wanted: ScheduleToPut, old: ScheduleRecord | None) -> bool:
 
 
 def judge(wanted: ScheduleToPut, old: ScheduleRecord | None) -> PutEffect | Refusal:
-    """What putting it would do."""
+    """The answer that putting this schedule would get. It changes nothing."""
     if wanted.expected_version and (refusal := _check(wanted.name, old, wanted.expected_version)):
         return refusal
     if old is not None:
@@ -47,7 +47,7 @@ def judge(wanted: ScheduleToPut, old: ScheduleRecord | None) -> PutEffect | Refu
 @applies(PutSchedules)
 def put(txn: Transaction, command: PutSchedules) -> list[PutEffect | Refusal] | None:
     schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
-    # One request id may come with several commands, and a careless caller's with other content.
+    # One request id may span several commands, or be reused with other content by mistake.
     content = [(each.name, each.definition, each.payload) for each in command.schedules]
     digest = hashlib.blake2b(msgpack.encode((command.request_id, content)), digest_size=16)
     request_key = keys.request(schedule_keys[0], b"put " + digest.digest())
@@ -84,7 +84,7 @@ def _define(
 
 
 def change_key(command: ChangeSchedule) -> bytes:
-    """Where its answer is remembered."""
+    """The key under which the command's answer is remembered, in case it is repeated."""
     request = b"act %d %d %b" % (command.action, command.start_us, command.request_id.encode())
     return keys.request(keys.schedule(command.tenant, command.name), request)
 

@@ -1,4 +1,8 @@
-"""One step of changing all the tasks that match a search."""
+"""Bulk operations, such as cancelling every task that matches a search.
+
+A bulk job runs as a series of steps, one page of the search each. The leader plans a step by
+searching its store, and the log command then changes the planned tasks that still match.
+"""
 
 from collections.abc import Iterator
 
@@ -19,10 +23,12 @@ from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
-_FIELDS_IN_FORMAT_1 = 4  # of a Step
+_FIELDS_IN_FORMAT_1 = 4  # of a BulkStep
 
 
 class BulkStep(Struct, array_like=True):
+    """The plan or the result of one step of a bulk job."""
+
     changed: int
     skipped: int  # those that matched and were not changed, the refused ones included
     examined_through: str | None  # None when nothing is left
@@ -33,14 +39,15 @@ class BulkStep(Struct, array_like=True):
 
 
 class ChangeMatching(PartitionWrite[BulkStep], tag="bulk"):
-    """The step that begins after `search.after`. The leader adds the plan."""
+    """Carries out the step that begins after `search.after`. The leader fills in `plan`."""
 
     job: str
     operation: Operation
     search: queries.Search
-    dry_run: bool = False  # Such a one never reaches the log.
+    dry_run: bool = False  # A dry run never reaches the log.
     plan: BulkStep | None = None
-    # The parents that earlier steps changed, whose parts may still lie ahead. None in format 1.
+    # Parents that earlier steps changed, whose children the search may still find. None in format
+    # 1.
     parents: list[str] | None = None
     began_us: int = 0  # the time of the first step, for the later ones
 
@@ -50,7 +57,7 @@ class ChangeMatching(PartitionWrite[BulkStep], tag="bulk"):
 
 
 def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
-    # A repeat cannot search again: what the first copy changed may match no more, or once more.
+    # A repeated request must not search again, since its first copy changed what matches.
     if done := store.get(_request_key(command)):
         return msgpack.decode(done, type=BulkStep)
     page = queries.search(store, command.search, now_us)
@@ -83,17 +90,17 @@ def change_matching(txn: Transaction, command: ChangeMatching) -> BulkStep:
 
 
 def _scratch(store: Store, now_us: int) -> Transaction:
-    """One to try changes in and throw away. Its own WriteBack decodes copies of the records."""
+    """A throwaway transaction. It has its own cache, so it changes only copies of the records."""
     return Transaction(WriteBack(store), now_us)
 
 
 def _without_parts(
     txn: Transaction, command: ChangeMatching, tasks: list[TaskSnapshot]
 ) -> Iterator[TaskSnapshot]:
-    """Leaves out the steps, shards and copies of the parents that the command changes.
+    """Leave out the steps, shards and copies of the parents that the command changes.
 
-    A parent passes its change on to them in the background. If the command went for them too, it
-    would race with that: its counts would be a matter of chance, and it could retry a part twice.
+    A parent passes its change on to its children in the background. Changing them here as well
+    would race with that: the counts would be arbitrary, and a child could be retried twice.
     """
     tenant, parents = command.search.tenant, set(command.parents or ())
     change = ChangeTasks(tenant, command.job, command.operation, [])
@@ -134,9 +141,10 @@ def _is_parent(seen: TaskSnapshot) -> bool:
 
 
 def _is_affected(command: ChangeMatching, seen: TaskSnapshot) -> bool:
-    """A task that has gone again since the first step is not, as that may be this job's doing.
+    """Whether the operation would change this task.
 
-    A step's answer is forgotten after a while, and the job can be resumed at any later time.
+    A task that has run again since the job began is left alone, because this job may have caused
+    that: a job can be resumed long after the answers to its steps have been forgotten.
     """
     effect, record = operations.EFFECTS[seen.state][command.operation], seen.record
     if command.began_us and effect is operations.AGAIN:

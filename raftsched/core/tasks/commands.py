@@ -1,6 +1,7 @@
-"""What a partition's log holds, and what applying each command answers.
+"""The log commands about tasks, and their answers.
 
-Tags and the order of fields are part of the storage format.
+Tags and the order of fields are part of the storage format. To find the code that applies a
+command, search for `@applies(Name)`.
 """
 
 from enum import IntEnum
@@ -19,16 +20,16 @@ from raftsched.core.workflows.records import WorkflowVersion
 from raftsched.errors import NotFound
 from raftsched.storage import keys
 
-Queues = tuple[str, ...]  # If there are any, the caller may touch no stored task of another queue.
+Queues = tuple[str, ...]  # If not empty, the caller may touch only tasks of these queues.
 
 
 class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What a new task has if it depends on others, or is a workflow's run."""
+    """The extra data of a submitted task that has dependencies or is a workflow's run."""
 
     depends_on: tuple[str, ...] = ()
     edition: WorkflowVersion | None = None
     digest: bytes = b""  # of an ad hoc graph
-    refusal: Refusal | None = None  # for it, unless it turns out to be a repeat
+    refusal: Refusal | None = None  # the answer to give, unless the submission is a repeat
 
     @staticmethod
     def missing(task_id: str) -> Refusal:
@@ -37,16 +38,18 @@ class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One task in a `Submit`."""
+
     id: str
-    spec: int  # Its place in Submit.specs.
+    spec: int  # an index into Submit.specs
     payload: bytes
     due_us: int  # An instant if positive; otherwise a delay, negated.
     expires_us: int = 0
     replace: bool = False
-    copy: int = 0  # How many like it came earlier in the call, which may span several commands.
-    jitter_us: int = 0  # From its queue, and so no part of what a repeat must match.
+    copy: int = 0  # How many identical tasks came earlier in the call, which may span commands.
+    jitter_us: int = 0  # Comes from the queue's defaults, so a repeat need not match it.
     linking: NewLinks | None = None
-    own_jitter_us: int = 0  # which `due_us` includes
+    own_jitter_us: int = 0  # the jitter that the task asked for, already added to `due_us`
     trace: bytes = b""
 
 
@@ -57,6 +60,8 @@ class Stored(Struct, array_like=True, tag="ok", gc=False):
 
 
 class Submit(PartitionWrite[list[Stored | Refusal]], tag="submit"):
+    """Stores new tasks. It answers for each task separately."""
+
     tenant: str
     submitter: str
     request_id: str
@@ -89,7 +94,11 @@ class TaskSnapshot(Struct, array_like=True, tag="task", gc=False):
 
 
 class ChangeTasks(PartitionWrite[list[TaskSnapshot | Refusal | None]], tag="change"):
-    """Answers None for a task that is gone, and for all that were done unless `show` is set."""
+    """Applies one operation, such as cancel, to some tasks.
+
+    For each task it answers with a refusal or the changed task. It answers None instead of the task
+    if that is gone or `show` is false.
+    """
 
     tenant: str
     request_id: str
@@ -103,6 +112,8 @@ class ChangeTasks(PartitionWrite[list[TaskSnapshot | Refusal | None]], tag="chan
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A worker's account of how one attempt ended."""
+
     id: str
     token: int
     outcome: Outcome
@@ -114,23 +125,25 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Complete(PartitionWrite[list[int]], tag="complete"):
-    """Answers with the tokens that it refused as stale, by their places in `reports`."""
+    """Records workers' reports. Answers with the positions of those that it refused as stale."""
 
     tenant: str
     reports: list[Report]
     queues: Queues = ()
 
 
-# The leader's duties propose the rest. Each names the first segments of an index, as the leader
-# saw them; applying it takes whatever they hold by then.
+# Only the leader proposes the commands below. Each names the first segments of an index as the
+# leader saw them, and acts on whatever those segments hold when it is applied.
 
 
 class Fire(PartitionCommand[None], tag="fire"):
+    """Moves tasks that are due from their timers to their lanes, where workers can lease them."""
+
     timers: list[bytes]
 
 
 class KeyRound(Struct, array_like=True):
-    """Takes tasks of the keys whose turn it is."""
+    """Part of a grant in a queue with key limits: takes tasks from the keys whose turn it is."""
 
     turns: list[bytes]  # the first segments of a line
     count: int
@@ -139,6 +152,8 @@ class KeyRound(Struct, array_like=True):
 
 
 class GrantOrder(Struct, array_like=True, omit_defaults=True):
+    """The tasks to lease to one worker session."""
+
     session: bytes
     worker: str
     lease_us: int
@@ -150,21 +165,30 @@ Leased = tuple[bytes, TaskRecord]
 
 
 class Grant(PartitionCommand[list[list[Leased]]], tag="grant"):
+    """Leases ready tasks to workers. Answers with the leased tasks of each order."""
+
     orders: list[GrantOrder]
 
 
 class Reclaim(PartitionCommand[None], tag="reclaim"):
+    """Takes back leases whose worker has gone silent, or whose task has run past its timeout."""
+
     leases: list[bytes]
     outcome: Outcome
 
 
 class Expire(PartitionCommand[None], tag="expire"):
+    """Ends the tasks whose start deadline has passed."""
+
     deadlines: list[bytes]
 
 
 class Sweep(PartitionCommand[None], tag="sweep"):
+    """Deletes finished tasks and other history whose retention is over."""
+
     history: list[bytes]
 
 
 def resolve_due_us(sent_due_us: int, now_us: int) -> int:
+    """The instant meant by a due time as sent: itself if positive, or else a negated delay."""
     return sent_due_us if sent_due_us > 0 else now_us - sent_due_us

@@ -33,7 +33,7 @@ class Usage(Struct, array_like=True, gc=False):
 
 
 class Holdings(Struct, array_like=True, gc=False):
-    """What a tenant has now."""
+    """What a tenant stores now, which its quotas bound."""
 
     pending: int = 0  # tasks that have not finished
     stored_bytes: int = 0
@@ -53,7 +53,7 @@ def no_counts() -> list[int]:
 
 
 class CounterEdits:
-    """One log entry's changes to the counters. They cost a few keys an entry, not any a task."""
+    """One log entry's changes to the counters, summed so that each counter is written once."""
 
     def __init__(self, now_us: int) -> None:
         self._now_us = now_us
@@ -65,7 +65,7 @@ class CounterEdits:
         self.activity: defaultdict[QueueName, Activity] = defaultdict(Activity)
 
     def made(self, spec: Spec, tasks: _Tasks) -> None:
-        """A record notes what it was counted for, so that deleting it takes off just that."""
+        """Count new tasks. Each record notes its size, so that deleting it subtracts the same."""
         count = size = 0
         for _, record in tasks:
             if not record.stored_bytes:
@@ -103,7 +103,7 @@ class CounterEdits:
             self.holdings[tenant].stored_bytes += size
 
     def did_not_succeed(self, spec: Spec, record: TaskRecord) -> None:
-        """Its latest attempt has just ended."""
+        """Count a task's latest attempt, which has just ended in any way but success."""
         if (attempt := record.attempts[-1]).outcome is not Outcome.RELEASED:
             usage, activity = self.usage[spec.tenant], self.activity[spec.tenant, spec.queue]
             activity.failed += attempt.outcome in _FAILURES
@@ -139,7 +139,7 @@ class CounterEdits:
             if growth[_FAILED] < 0 or sum(growth) < 0:
                 forecast_counters.forget_if_emptied(changes, store, _owners(lane_key)[1])
         for name, activity in self.activity.items():
-            if activity.dead_letters:  # They may have left again, which the counts would not show.
+            if activity.dead_letters:  # This entry may also have removed them, for a net of zero.
                 forecast_counters.forget_if_emptied(changes, store, keys.counts(*name))
         for tenant, holdings in self.holdings.items():
             grow(keys.holdings(tenant), structs.astuple(holdings))
@@ -149,5 +149,6 @@ class CounterEdits:
 
 @lru_cache(maxsize=4096)
 def _owners(lane_key: bytes) -> tuple[str, bytes, bytes]:
+    """A lane's tenant, the key of its queue's counts, and the key of its running count."""
     tenant, queue, task_type = keys.parts_of_pending(lane_key)
     return tenant, keys.counts(tenant, queue), keys.running(tenant, queue, task_type)

@@ -1,4 +1,9 @@
-"""Where a task is leased, and what follows from each way that a lease can end."""
+"""Leasing tasks to workers, and what happens when a lease ends.
+
+`grant` starts attempts and gives each a fencing token. An attempt ends by `complete` when its
+worker reports, by `reclaim` when its lease expires or it times out, or by `cancel_attempt`.
+`_retry_or_fail` then decides whether and when the task runs again.
+"""
 
 from raftsched.core.backup import lost_history
 from raftsched.core.limits.keyed import turns
@@ -124,7 +129,10 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
 
 
 def _take_late_report(txn: Transaction, key: bytes, record: TaskRecord, report: Report) -> None:
-    """Its outcome is refused, but it brings the log, and shows that the handler has stopped."""
+    """Use a report on an attempt that has already ended.
+
+    Its outcome is refused, but it brings the attempt's log and shows that the handler has stopped.
+    """
     attempt = record.attempt_with(report.token)
     if report.log and attempt and not (attempt.reported or attempt.log_bytes):
         logs.keep(txn, key, attempt, report.log)
@@ -141,6 +149,7 @@ def _has_stopped(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
+    """Whether this same report was already accepted, so that it must not be called stale."""
     attempt = record.attempt_with(report.token) if record else None
     if not (record and attempt and attempt.reported and attempt.outcome is report.outcome):
         return False
@@ -164,7 +173,7 @@ def reclaim(txn: Transaction, command: Reclaim) -> None:
 
 
 def cancel_attempt(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    """Call it before a task that may be running is taken out to be cancelled."""
+    """End the task's attempt, if it is running. Call this before `lifecycle.take_out`."""
     if record.state is not State.RUNNING:
         return
     _revoke(txn, record, Outcome.CANCELLED)
@@ -189,7 +198,7 @@ def _after_setback(
     snooze_us: int = 0,
     retry_after_us: int = 0,
 ) -> None:
-    """Queue the task again, or make it a dead letter."""
+    """After an attempt that did not succeed, queue the task again or make it a dead letter."""
     attempt = record.attempts[-1]
     error = attempt.error or f"the attempt ended as {attempt.outcome.name}"
     if attempt.outcome is not Outcome.RELEASED:

@@ -29,7 +29,7 @@ from raftsched.timing.clock import ceil_ms
 
 # Workers enforce timeouts. The leader steps in only if one has not done so this much later.
 TIMEOUT_SLACK_US = 5 * limits.SECOND_US
-# A task that is due to be swept while its handler runs is looked at again this much later.
+# If a task's handler is still running when its retention ends, try again this much later.
 _SWEEP_AGAIN_US = 10 * limits.SECOND_US
 _NEVER_MS = limits.LATEST_TIME_US // 1000
 
@@ -41,7 +41,7 @@ MISSED_DEADLINE = "its start deadline passed"
 
 
 def by_spec(tasks: Tasks) -> list[tuple[Spec, Tasks]]:
-    """Runs of tasks that can be moved together, which is three times cheaper than one by one."""
+    """Group adjacent tasks that share a spec. Moving them together is three times cheaper."""
     runs, start = [], 0
     for encoded, run in groupby([record.spec for _, record in tasks]):
         end = start + len(list(run))
@@ -102,7 +102,7 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
 
 
 def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
-    """The same for new tasks that are due together and have no start deadline."""
+    """Like `enqueue`, for new tasks that are due together and have no start deadline."""
     if txn.keyed.has_limits(spec) or (spec.at_most_once and lost_history.stretch_in(txn)):
         for key, record in tasks:
             enqueue(txn, key, record, spec)
@@ -111,6 +111,7 @@ def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None
 
 
 def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
+    """Mark tasks as running, listed in their worker's session by when they become overdue."""
     overdue_ms = _NEVER_MS
     if spec.timeout_us:
         overdue_us = txn.now_us + spec.timeout_us + spec.cancel_grace_us + TIMEOUT_SLACK_US
@@ -133,7 +134,7 @@ def finish(
 
 
 def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
-    """For an at-most-once task that may have started in history that was lost."""
+    """Make a dead letter of an at-most-once task that may have started in lost history."""
     finish(txn, key, record, spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
     if record.incarnation and record.state is State.FAILED and not record.is_winding_down:
         # No handler failed, so it does not count towards pausing its schedule.
@@ -141,6 +142,7 @@ def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec
 
 
 def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: str = "") -> None:
+    """End tasks in a final state. One that has a replacement waiting gives way to it instead."""
     ended: Tasks = []
     finished, now_us = [], txn.now_us
     for task in tasks:
@@ -168,7 +170,7 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
 
 
 def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    """Make ready to go again a finished task that has been taken out."""
+    """Reset a finished task so that it can run again. It must have been taken out."""
     keep_scheduled_time(txn, record)
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
@@ -177,7 +179,7 @@ def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:
-    """Call it before a task is given a new due time in order to go again."""
+    """Remember the task's original due time. Call this before a retry or snooze changes it."""
     if txn.format_version >= 2:
         record.kept_due_us = record.scheduled_us
 
@@ -192,7 +194,7 @@ def sweep(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
 
 
 def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
-    """A linked task stays until its links have been undone, which may take several entries."""
+    """Delete a task. A linked one is only marked, since unlinking it may take several entries."""
     if record.links is None:
         erase(txn, key, spec)
     else:
@@ -202,6 +204,7 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
 
 
 def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
+    """Remove a task's record, labels and logs at once."""
     record = txn.task(key)
     assert record is not None
     if record.stopping:
@@ -215,7 +218,7 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
 
 
 def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> None:
-    """Put the next generation in place of one that has been taken out."""
+    """Put a replacement, as the next generation, in place of a task that has been taken out."""
     new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
     new.stopping, new.stopping_below = old.stopping, old.stopping_below
     spec = decode_spec(new.spec)
@@ -235,13 +238,17 @@ def index_labels(txn: Transaction, key: bytes, spec: Spec, *, listed: bool) -> N
 
 
 def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bytes:
+    """The lane in which the task waits for a worker: its key's own if the queue has key limits."""
     shared = _shared_lane(record, spec)
     is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
     return _key_lane(shared, key, spec) if is_by_key else shared
 
 
 def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
-    """A cancel or a pause reaches the children in slices, and this one may have been passed."""
+    """Cancel or pause a child whose parent is in that state. Returns whether it did.
+
+    A parent's cancel or pause reaches its children in slices, and may already have passed this one.
+    """
     parent = txn.fetch(keys.parent(key))
     assert parent is not None
     if parent.state is State.CANCELLED:
@@ -266,7 +273,7 @@ def _shared_lane(record: TaskRecord, spec: Spec) -> bytes:
 
 
 def _waiting_place(txn: Transaction, lane: bytes, due_us: int) -> tuple[bytes, int, bytes]:
-    """An index, a time in it, and a tag."""
+    """The index, time and tag to list a task under: its lane if it is due, or else a timer."""
     if due_us <= txn.now_us:
         return lane, ceil_ms(due_us), b""
     return keys.TIMERS, ceil_ms(due_us), lane
@@ -280,6 +287,7 @@ def _watch_deadline(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    """Put a task in a state that has no time limit, and list it in that state's index."""
     txn.put(keys.listed(keys.state_index(spec.tenant, state), key), b"")
     _settle(txn, key, record, spec, state, b"")
 
@@ -287,6 +295,7 @@ def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: S
 def _settle(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
 ) -> None:
+    """Finish a move: set the task's state and segment, count it and mark it as changed."""
     if not record.stored_bytes:
         txn.tallies.made(spec, [(key, record)])
     record.state, record.segment = state, segment
@@ -304,6 +313,7 @@ def _settle_all(
     time_ms: int,
     tag: bytes | int,
 ) -> None:
+    """Like `_settle` for many tasks, which it also adds to an index."""
     if not tasks:
         return
     if not tasks[0][1].stored_bytes:

@@ -1,4 +1,7 @@
-"""What each operation does to a task in each state. docs/tasks.md has the same table."""
+"""Cancel, pause, resume, reschedule, retry, replay and purge.
+
+One table says what each operation does to a task in each state; docs/tasks.md has the same one.
+"""
 
 from collections.abc import Callable
 from copy import copy

@@ -1,4 +1,4 @@
-"""Reads of a partition's state. Each does a bounded amount of work."""
+"""Queries that get, search and count a partition's tasks. Each does a bounded amount of work."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -24,7 +24,7 @@ _SEEK_COST = 10  # Opening a scan takes about as long as examining this many tas
 
 
 class Get(Request[list[TaskSnapshot | None]], tag="get"):
-    """Answers for the first ids only, if the rest would not fit."""
+    """Reads tasks by id. If they do not all fit in one answer, it covers only the first ids."""
 
     tenant: str
     ids: list[str]
@@ -51,6 +51,8 @@ class TaskPage(Struct, array_like=True):
 
 
 class Search(Request[TaskPage], tag="search"):
+    """Reads one page of the tasks that match every filter given, in the order of their ids."""
+
     tenant: str
     limit: int
     after: str = ""
@@ -122,6 +124,7 @@ def _see(store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: in
 
 
 def _borrowed_bytes(record: TaskRecord | None) -> int:
+    """The size of what a shard or a broadcast's copy takes from its parent's record."""
     return record.links.extra_bytes if record and record.links and record.links.borrows else 0
 
 
@@ -214,7 +217,7 @@ def _scan(
 def scan_children(
     store: Store, prefix: bytes, start: bytes, end: bytes
 ) -> Iterator[tuple[bytes, bytes]]:
-    """A scan below a parent's prefix that leaps over its children's children."""
+    """Scan the keys under a parent's prefix, skipping its grandchildren."""
     while start < end:
         for key, value in store.scan(start, end):
             name, is_deeper, _ = key[len(prefix) :].partition(b"~")

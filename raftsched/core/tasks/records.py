@@ -50,6 +50,8 @@ class Outcome(IntEnum):
 
 
 class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
+    """One execution of a task by a worker. `token` is its lease's fencing token."""
+
     token: int
     number: int
     generation: int
@@ -66,7 +68,7 @@ class Stopping(Struct, array_like=True, gc=False):
     """A cancelled attempt whose handler may still be running. It counts against its limits."""
 
     token: int
-    spec: bytes  # A replacement may have given the task another by now.
+    spec: bytes  # The attempt's own, since a replacement may have changed the task's.
     segment: bytes  # of its worker's session, which lists the task
     counts_for_key: bool
 
@@ -76,6 +78,8 @@ class Stopping(Struct, array_like=True, gc=False):
 
 
 class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Everything that is stored about one task. Its tenant and id are in its storage key."""
+
     spec: bytes
     payload: bytes
     submitter: str
@@ -86,8 +90,9 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     due_us: int
     state: State = State.SCHEDULED  # Never QUEUED: see `state_at`.
     version: int = 0
-    segment: bytes = b""  # The segment that lists it. A timer's keeps its place when it fires.
-    stored_bytes: int = 0  # What it counts for in its tenant's holdings. Zero until it is stored.
+    # The segment that lists it. It is not updated when a timer fires; see `keys.moved`.
+    segment: bytes = b""
+    stored_bytes: int = 0  # Its size in its tenant's holdings. Zero until it is first stored.
     expires_us: int = 0
     generation: int = 1
     attempt: int = 0
@@ -100,20 +105,21 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     deadline_segment: bytes = b""
     deadline_waived: bool = False
     successor: "TaskRecord | None" = None
-    incarnation: int = 0  # Of the schedule that it is a run of. `sent_due_us` is then its tick.
-    counts_for_key: bool = False  # It runs, and its key's state counts that.
+    # If it is a schedule's run, that schedule's incarnation. `sent_due_us` is then its tick.
+    incarnation: int = 0
+    counts_for_key: bool = False  # It is counted among its key's running tasks.
     links: Links | None = None
     jitter_us: int = 0  # which `first_due_us` includes
     trace: bytes = b""  # an encoded TraceContext
     # Format 2 added the rest: see `encode_record`.
     kept_due_us: int = 0  # What `due_us` was before the first retry, snooze or replay.
     stopping: Stopping | None = None
-    stopping_below: int = 0  # At the top of a family: how many of its descendants are stopping.
+    stopping_below: int = 0  # In a top-level parent: how many descendants are stopping.
     # A finished run that its schedule counts as unfinished, until its handlers have stopped.
     is_winding_down: bool = False
 
     def state_at(self, now_us: int) -> State:
-        """Timers fire without touching records, so being queued is worked out from the time."""
+        """The state that users see. QUEUED follows from the time, since timers change no record."""
         if self.links is not None and self.state is State.WAITING and self.has_children:
             return State.RUNNING
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
@@ -129,10 +135,10 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def scheduled_us(self) -> int:
-        """The time that it is for, which no retry, snooze or replay changes."""
+        """The time that the task was scheduled for, which no retry, snooze or replay changes."""
         if self.kept_due_us:
             return self.kept_due_us
-        # Format 1 kept no note of it, so for a task that went again then, this is the best guess.
+        # Format 1 did not store it, so for a task that was retried then, this is a best guess.
         has_gone_again = self.deadline_waived or any(
             each.generation == self.generation and each.outcome is not Outcome.RELEASED
             for each in self.attempts[:-1]
@@ -145,12 +151,16 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         return self.sent_due_us if self.incarnation else self.first_due_us
 
     def is_outside(self, queues: tuple[str, ...]) -> bool:
-        """A workflow's run spans queues."""
+        """Whether a caller limited to these queues may not touch the task.
+
+        Such a caller may touch no workflow's run, since a run spans queues.
+        """
         return bool(queues) and (
             (spec := decode_spec(self.spec)).is_run or spec.queue not in queues
         )
 
     def holds(self, token: int) -> bool:
+        """Whether the attempt with this fencing token is still running."""
         latest = self.attempts[-1] if self.attempts else None
         return latest is not None and latest.token == token and not latest.outcome
 
@@ -165,13 +175,14 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         return Outcome.LEASE_LOST
 
     def is_kept_apart(self) -> bool:
+        """Whether one more lost lease would make it a dead letter; see `Handling.ALONE`."""
         return decode_spec(self.spec).handling(self.lost_leases) is Handling.ALONE
 
     def misses_deadline(self, start_us: int) -> bool:
         return 0 < self.expires_us < start_us and not self.deadline_waived
 
     def idempotency_key(self, task_key: bytes) -> str:
-        """Made only of what no retry changes. Users store it, so the formula is fixed for good."""
+        """A key that every attempt shares. Users store it, so the formula must never change."""
         content = b"%b\0%d\0%d\0%b" % (task_key, self.generation, self.first_due_us, self.payload)
         return hashlib.blake2b(content, digest_size=16).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Whether a submission repeats the task that already has its id, or is other content."""
+"""Decides whether a submission is a harmless repeat of the stored task with its id, or a conflict."""
 
 from msgspec import Raw, json, structs
 
@@ -28,10 +28,11 @@ def _has_same_options(encoded_old: bytes, encoded_new: bytes) -> bool:
         return True
     old, new = decode_spec(encoded_old), decode_spec(encoded_new)
     if new.compared is None:
-        # Everything counts, but for what both left to the queue.
+        # Compare every option, except those that both left to the queue's defaults.
         ignored = dict.fromkeys(["unset", "compared", *unset_fields(old.unset & new.unset)])
         return structs.replace(old, **ignored) == structs.replace(new, **ignored)
-    # A task that does not say which options were chosen for it is judged by those of the repeat.
+    # Compare the options that either submission set explicitly. If the stored task does not record
+    # which those were, only the new submission's count.
     earlier = old.compared or Compared()
     fields = "type", "keyed", "is_run", *earlier.fields, *new.compared.fields
     old_labels, new_labels = dict(old.labels), dict(new.labels)
@@ -47,7 +48,7 @@ def _is_json(spec: Spec) -> bool:
 
 
 def _is_same_json(one: bytes, other: bytes) -> bool:
-    """Apart from spacing and the order of keys. Python's `==` would take true for 1."""
+    """Compare JSON apart from spacing and key order. Python's `==` would take true for 1."""
     try:
         return _encode_sorted(_decode_json(one)) == _encode_sorted(_decode_json(other))
     except (ValueError, RecursionError):

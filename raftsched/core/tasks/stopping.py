@@ -17,7 +17,7 @@ from raftsched.storage import keys
 
 
 def begin(txn: Transaction, key: bytes, record: TaskRecord, overdue_ms: int) -> None:
-    """For a running task that is about to be taken out. The leader gives up at `overdue_ms`."""
+    """Note that a running task is being cancelled. The leader stops waiting at `overdue_ms`."""
     lease_us, size = txn.segments.tag(record.segment), len(record.payload) + len(record.spec)
     segment = txn.segments.add(record.session, overdue_ms, lease_us, key, size)
     token = record.attempts[-1].token
@@ -27,7 +27,7 @@ def begin(txn: Transaction, key: bytes, record: TaskRecord, overdue_ms: int) -> 
 
 
 def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    """The handler is gone. The caller queues the task if it was waiting for that."""
+    """Note that the handler has stopped. The caller queues the task if it was waiting for that."""
     stopping, record.stopping = record.stopping, None
     assert stopping is not None
     txn.segments.members(stopping.segment).remove(key)

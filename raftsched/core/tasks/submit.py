@@ -1,4 +1,4 @@
-"""Storing new tasks, and what happens when an id is already taken."""
+"""Applies `Submit`: stores new tasks, and repeats, replaces or refuses those whose id is taken."""
 
 import hashlib
 
@@ -99,6 +99,11 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
 def _submit_plain_batch(
     txn: Transaction, command: Submit, task_keys: list[bytes], request: int
 ) -> list[Stored | Refusal]:
+    """The fast path: store tasks with one index update and one shared answer.
+
+    It writes the same bytes as the loop in `submit`. For batches of 500 it takes about 40% of the
+    time, which matters because large bursts of tasks arrive in this shape.
+    """
     first, now_us = command.tasks[0], txn.now_us
     encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
     submitter, sent_due_us = command.submitter, first.due_us
@@ -116,6 +121,7 @@ def _submit_plain_batch(
 
 
 def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:
+    """Replace a task, or if it has started, have the new one take over when it finishes."""
     has_started = old.state is State.RUNNING or old.failures or old.lost_leases
     if has_started and old.state not in FINISHED:
         old.successor = new
@@ -124,7 +130,7 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
         return old
     lifecycle.take_out(txn, key, old, decode_spec(old.spec))
     lifecycle.supersede(txn, key, old, new)
-    # An operator's pause outlasts a producer's debouncing.
+    # A replacement stays paused, so that a producer cannot undo an operator's pause.
     if old.state is State.PAUSED and new.state not in FINISHED:
         spec = decode_spec(new.spec)
         lifecycle.take_out(txn, key, new, spec)
@@ -158,6 +164,7 @@ def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]
 
 
 def replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
+    """The key under which a replacement is remembered, so that a repeat does not redo it."""
     # One request may replace a task several times, in commands of their own.
     numbers = b"%d %d %d " % (task.copy, task.due_us, task.expires_us)
     content = numbers + with_defaults(command.specs[task.spec], NO_DEFAULTS) + task.payload

@@ -1,4 +1,4 @@
-"""What the passing of time does: timers fire, deadlines pass and history is swept."""
+"""The commands that time triggers: firing timers, expiring tasks and deleting old history."""
 
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction

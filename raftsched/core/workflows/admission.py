@@ -22,7 +22,7 @@ def links_for(linking: NewLinks) -> Links:
 
 
 def refusal_to_admit(txn: Transaction, key: bytes, linking: NewLinks) -> Refusal | None:
-    """The gateway has looked for the dependencies that have other roots."""
+    """Check that the dependencies with this task's root exist. The gateway checks the others."""
     for dependency in linking.depends_on:
         dependency_key = keys.task(keys.tenant_of(key), dependency)
         if keys.root_of(dependency_key) == keys.root_of(key) and not txn.fetch(dependency_key):
@@ -31,7 +31,7 @@ def refusal_to_admit(txn: Transaction, key: bytes, linking: NewLinks) -> Refusal
 
 
 def content(record: TaskRecord) -> tuple[tuple[str, ...], bytes]:
-    """What its links add to a task's content. A named workflow's version is no part of it."""
+    """The parts of a task's links that a repeat must match, which omit a workflow's version."""
     links = record.links or Links()
     return links.join.ids if links.join else (), links.run.digest if links.run else b""
 
@@ -48,7 +48,10 @@ def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking:
 
 
 def refusal_to_replace(task_id: str, old: TaskRecord) -> Refusal | None:
-    """Its dependents would follow a new generation, but its children and dependencies could not."""
+    """Refuse to replace a task that has children or dependencies, which could not carry over.
+
+    Having dependents is no obstacle: they follow the new generation.
+    """
     if (links := old.links) is None or not (links.join or links.family or links.run):
         return None
     return Refusal.of(

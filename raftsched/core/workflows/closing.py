@@ -1,4 +1,4 @@
-"""How a parent ends with its children, and starts the workflows that follow it."""
+"""Ends a parent once its children have ended, and starts the workflows that follow a run."""
 
 import hashlib
 
@@ -28,9 +28,10 @@ def is_ready(record: TaskRecord) -> bool:
 
 
 def collect(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
+    """Gather the children's results and end the parent. Returns False if it needs another slice."""
     key, links, tally = chore.key, relatives.links_of(parent), relatives.family_of(parent).tally
     if parent.version != chore.version or links.chores > 1:
-        return True  # Something has moved. It is looked at again when that has settled.
+        return True  # Something has changed. The parent is checked again once its jobs are done.
     spec = decode_spec(parent.spec)
     assert spec.mode is not None
     results, fits = Gathering(chore.gathered), True
@@ -75,7 +76,11 @@ def _summary(tally: EndingCounts, children: str) -> str:
 def _start_follower(
     txn: Transaction, key: bytes, ended: TaskRecord, run: RunInfo, name: str
 ) -> None:
-    """In the same entry, which is why it shares the root. It gets its graph when it opens."""
+    """Create a run of the workflow that `on_success` or `on_failure` names.
+
+    Its id has the ended run's root, so it is in this partition and can be created in the same log
+    entry. It gets its graph when it opens.
+    """
     cause = f"{ended.idempotency_key(key)} {ended.state.name} {name}"
     digest = hashlib.blake2b(cause.encode(), digest_size=8).hexdigest()
     follower_id = ids.root_of(keys.id_of(key)) + ids.SHARED_ROOT + digest

@@ -1,4 +1,4 @@
-"""What a partition's log holds about workflows. Tags and the order of fields are storage format."""
+"""The log commands about workflows. Tags and the order of fields are part of the storage format."""
 
 from msgspec import Struct, field
 
@@ -28,7 +28,7 @@ class PutWorkflows(PartitionWrite[list[Registered | Refusal]], tag="workflow.put
     tenant: str
     request_id: str
     workflows: list[WorkflowToPut]
-    dry_run: bool = False  # Such a one never reaches the log.
+    dry_run: bool = False  # A dry run never reaches the log.
 
 
 class DeleteWorkflow(PartitionWrite[Refusal | None], tag="workflow.delete"):
@@ -39,27 +39,32 @@ class DeleteWorkflow(PartitionWrite[Refusal | None], tag="workflow.delete"):
 
 
 class Deliver(PartitionWrite[None], tag="deliver"):
-    """From another partition's outbox, or this one's."""
+    """Brings messages about dependencies from a partition's outbox, which may be this one's."""
 
     messages: list[Message]
 
 
-# The leader's duties propose the rest. Each names the first segments of an index.
+# Only the leader proposes the commands below. Each names the first segments of an index.
 
 
 class Delivered(PartitionCommand[None], tag="delivered"):
+    """Removes messages from the outbox once their partition has committed them."""
+
     outbox: list[bytes]
 
 
 class Advance(PartitionCommand[None], tag="advance"):
+    """Continues the jobs that earlier entries had no budget left for."""
+
     chores: list[bytes]
 
 
 class Open(PartitionCommand[None], tag="open"):
-    """Has parents that are due make their children."""
+    """Makes parents that are due create their children."""
 
     parents: list[bytes]
-    edition: WorkflowVersion | None = None  # for runs that have no graph yet; None if there is none
+    # For runs that have no graph yet. None if the workflow is not registered.
+    edition: WorkflowVersion | None = None
     sessions: list[str] = field(default_factory=list)  # for broadcasts
 
 

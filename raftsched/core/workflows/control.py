@@ -1,4 +1,4 @@
-"""What cancel, pause, resume, retry and purge do to linked tasks, where that differs."""
+"""Cancel, pause, resume, retry and purge for linked tasks, where they differ from plain ones."""
 
 from raftsched.core.backup import lost_history
 from raftsched.core.machine.transaction import Transaction
@@ -16,7 +16,10 @@ _RETRIED = State.FAILED, State.CANCELLED, State.EXPIRED
 
 
 def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord) -> bool:
-    """False leaves it to the table of all tasks. A refusal is raised before anything changes."""
+    """Apply an operation to a linked task, or return False if the usual table applies to it.
+
+    A refusal is raised before anything has changed.
+    """
     links, operation, state = relatives.links_of(record), command.operation, record.state
     parent = relatives.stored(txn, keys.parent(key)) if links.depth else None
     is_open = links.family is not None and state not in FINISHED
@@ -27,7 +30,8 @@ def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecor
         *_, (root_key, _) = relatives.line(txn, key, record)
         raise _refusal(command, key, f"it is kept as long as {keys.id_of(root_key)!r} is")
     elif operation is Operation.REPLAY and state is not State.FAILED:
-        # Replaying one dead letter of a family revives others, which may be in the same call.
+        # Replaying a dead letter also restarts its relatives, which the same call may name. That is
+        # not an error.
         return state not in FINISHED and (is_open or parent is not None)
     elif operation in (Operation.RETRY, Operation.REPLAY) and (is_open or state in FINISHED):
         _check_retry(txn, command, key, record)
@@ -94,7 +98,7 @@ def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
-    """For a parent that has been taken out and renewed."""
+    """Have a finished parent wait for its children again. Call `lifecycle.restart` first."""
     links = relatives.links_of(parent)
     links.is_result_lost = False
     lifecycle.wait(txn, key, parent, decode_spec(parent.spec))
@@ -105,7 +109,7 @@ def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
 def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
     links = relatives.links_of(child)
     if child.state in _RETRIED and links.join and links.join.rule is not StepRule.ALL_SUCCEEDED:
-        # What it was to clean up after is being retried, so it must wait for that again.
+        # This is a cleanup step, and the steps before it are being retried, so it waits again.
         if links.family is None:
             links.extra_bytes -= len(links.inputs or b"")
             links.join.stage, links.inputs = Stage.WAITING, b""

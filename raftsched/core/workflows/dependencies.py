@@ -1,7 +1,8 @@
-"""Keeps each dependent told of its dependencies.
+"""Tells dependents when their dependencies end or restart.
 
-Tasks that share a root are told directly. All others go through the outbox, whether or not they
-are in this partition, so that nothing here depends on how slots are dealt out.
+Tasks whose ids share a root are always in one partition, so they are updated directly. Updates for
+all others go through the outbox, even within this partition, so that the result does not depend on
+which partition owns which slots.
 """
 
 from msgspec import json, msgpack
@@ -30,6 +31,7 @@ from raftsched.storage import keys
 
 
 def link(txn: Transaction, dependent: Dependent, dependency_key: bytes) -> None:
+    """Record one dependency of a task, and subscribe the task to that dependency's updates."""
     _store_need(txn, dependent, Dependency(keys.id_of(dependency_key)))
     ask = WatchDependency(dependency_key, dependent)
     if _is_near(dependent.key, dependency_key):
@@ -47,6 +49,7 @@ def link_step(txn: Transaction, chore: PendingWork, step: TaskRecord) -> bool:
 
 
 def notify(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+    """Send a task's current ending to its dependents. Returns whether all have been sent it."""
     count = relatives.links_of(record).dependents
     for number in txn.agenda.places(chore, count):
         dependent = decode_dependent(txn.get(keys.dependent(chore.key, number)) or b"")
@@ -85,6 +88,7 @@ def forget_need(txn: Transaction, key: bytes, place: int) -> None:
 
 
 def _register(txn: Transaction, ask: WatchDependency) -> None:
+    """Subscribe a dependent to a task, and send it an update if it is behind."""
     key, dependent = ask.key, ask.dependent
     if (record := txn.fetch(key)) is None:
         _tell(
@@ -106,7 +110,7 @@ def _register(txn: Transaction, ask: WatchDependency) -> None:
 
 
 def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Dependent) -> None:
-    if not _is_near(key, dependent.key):  # Only what is posted can come twice.
+    if not _is_near(key, dependent.key):  # Only messages from an outbox can arrive twice.
         registration = keys.registration(key, dependent.key, dependent.place)
         if txn.get(registration) is not None:
             return
@@ -150,6 +154,7 @@ def _tell(txn: Transaction, dependency_key: bytes, notice: DependencyUpdate) -> 
 
 
 def _hear(txn: Transaction, notice: DependencyUpdate) -> None:
+    """Apply an update to a dependent, unless it has already seen that version or a later one."""
     key, place, new = notice.dependent.key, notice.dependent.place, notice.need
     if (stored := txn.get(keys.need(key, place))) is None:
         return
@@ -167,6 +172,11 @@ def _hear(txn: Transaction, notice: DependencyUpdate) -> None:
 
 
 def _store_need(txn: Transaction, dependent: Dependent, need: Dependency) -> None:
+    """Store a dependency's state.
+
+    An unfinished one with another root also gets a watch row, from which the leader can subscribe
+    again.
+    """
     key, place = dependent.key, dependent.place
     txn.put_large(keys.need(key, place), need.encode())
     dependency_key = keys.task(keys.tenant_of(key), need.id)

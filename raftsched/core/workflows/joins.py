@@ -1,4 +1,7 @@
-"""Where a dependent is released or skipped. `Join.stage` is why it is released only once."""
+"""Decides when a dependent is released to run, or is skipped, from how its dependencies ended.
+
+`Join.stage` records the release, so that repeated updates cannot release a task twice.
+"""
 
 from enum import Enum, auto
 
@@ -45,7 +48,7 @@ def verdict_on(join: Join) -> Verdict:
 def update(
     txn: Transaction, key: bytes, record: TaskRecord, place: int, old: Ending, new: Ending
 ) -> None:
-    """One of the task's dependencies has another ending."""
+    """Count a change in how one of the task's dependencies ended, and evaluate the task again."""
     join = relatives.join_of(record)
     had_failures = join.tally.failures > 0
     join.tally.move(old, new)
@@ -58,7 +61,10 @@ def update(
 
 
 def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = False) -> None:
-    """Bring a dependent that has not been released into line with what it has heard."""
+    """Release, skip or keep waiting a dependent, according to its dependencies' endings.
+
+    A step that may run after a failure is released only when its run has no jobs left.
+    """
     links, join = relatives.links_of(record), relatives.join_of(record)
     if join.stage is not Stage.WAITING or record.state not in (State.WAITING, State.SKIPPED):
         return
@@ -79,14 +85,18 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
     elif verdict is Verdict.RELEASE and (is_calm or join.rule is StepRule.ALL_SUCCEEDED):
         _release(txn, key, record)
     elif verdict is Verdict.RELEASE and not join.is_held:
-        # The failure that it heard of may be being retried, with the news still on its way. Or
-        # it is a cancel, and the handler whose work this step would clean up is still running.
+        # Hold the step for now. The failed dependency may be being retried, with that update still
+        # queued. Or it was cancelled, and the handler that this step cleans up after still runs.
         join.is_held, run = True, relatives.stored(txn, keys.parent(key))
         relatives.family_of(run).held.append(key)
         relatives.assign(txn, WorkKind.WAIT, key, record)
 
 
 def gather(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+    """Collect the dependencies' results as the task's inputs, and then queue the task.
+
+    Returns False if it needs another slice.
+    """
     key, links, join = chore.key, relatives.links_of(record), relatives.join_of(record)
     if record.version != chore.version:  # It was cancelled, or it expired.
         return True
@@ -115,6 +125,7 @@ def gather(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
 
 
 def blame(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+    """Find another failed dependency to name in the task's error, since the last one restarted."""
     join = relatives.join_of(record)
     for place in txn.agenda.places(chore, join.tally.size):
         stored = txn.get(keys.need(chore.key, place))

@@ -1,4 +1,7 @@
-"""What a task's record holds of its ties to others. Fields are stored by position."""
+"""The part of a task's record that links it to its parent, children and dependencies.
+
+Fields are stored by position: add new ones last, with defaults.
+"""
 
 from enum import IntEnum
 
@@ -31,14 +34,18 @@ class StepRule(IntEnum):
 
 
 class Stage(IntEnum):
+    """How far a dependent is on its way to being released."""
+
     WAITING = 0
     GATHERING = 1  # its inputs
     RELEASED = 2
 
 
 class Deletion(IntEnum):
+    """How far the deletion of a linked task has got."""
+
     KEPT = 0
-    DOOMED = 1  # swept or purged, once its chores are done
+    DOOMED = 1  # swept or purged; its deletion begins once its jobs are done
     DISMANTLING = 2
 
 
@@ -73,14 +80,14 @@ class EndingCounts(Struct, array_like=True, gc=False):
 
 
 class Join(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What a dependent waits for. Each dependency is a `Need`, stored apart."""
+    """What a dependent waits for. Each of its dependencies also has a `Dependency` row."""
 
     tally: EndingCounts
     ids: tuple[str, ...] = ()  # as submitted. A step's are in its run's graph.
     rule: StepRule = StepRule.ALL_SUCCEEDED
     delay_us: int = 0
     stage: Stage = Stage.WAITING
-    culprit: int = 0  # the place of a dependency that went wrong, if any did
+    culprit: int = 0  # the position of a dependency that failed, if any did
     is_held: bool = False
 
 
@@ -89,11 +96,13 @@ class Children(Struct, array_like=True, omit_defaults=True, gc=False):
 
     tally: EndingCounts
     made: int = 0
-    held: list[bytes] = field(default_factory=list)  # keys of steps, until the run has no chores
+    held: list[bytes] = field(default_factory=list)  # steps to release once the run is idle
     compensation: str = ""  # a step that was released because another failed
 
 
 class RunInfo(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What a workflow's run stores beyond what other parents do."""
+
     version: int = 0  # of its workflow; 0 if it is ad hoc or has not got its graph yet
     lineage: tuple[str, ...] = ()  # the workflows whose ends led to it, earliest first
     followers: tuple[str, ...] = ()  # ids of the runs that its end has started
@@ -101,13 +110,16 @@ class RunInfo(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Links(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A task's ties to other tasks. A plain task has none."""
+
     depth: int = 0  # 1 for a child, 2 for a step's child
     place: int = 0  # among its siblings
     borrows: bool = False  # It runs with its parent's payload and inputs.
-    extra_bytes: int = 0  # that go to its worker, beside its own payload
+    extra_bytes: int = 0  # the size of what its worker is sent besides its own payload
     ending: Ending = Ending.NONE  # as its parent and dependents have been told, or are about to be
-    version: int = 0  # of that ending. It follows the clock, so that it outgrows a lost one.
-    chores: int = 0  # its own and its descendants'
+    # Of that ending. It follows the clock, so that it exceeds any version lost in a restore.
+    version: int = 0
+    chores: int = 0  # unfinished jobs, its descendants' included
     dependents: int = 0
     join: Join | None = None
     inputs: bytes | None = b""  # see `results.with_types`; None if they would be too large

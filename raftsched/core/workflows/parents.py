@@ -1,6 +1,6 @@
-"""How a parent opens and makes its children.
+"""Opens a parent, which means creating its shards, broadcast copies or workflow steps.
 
-Until it opens, a parent is a task like any other, whose lane no worker serves. From then on it is
+Until it opens, a parent is an ordinary task in a lane that no worker serves. From then on it is
 stored as WAITING or PAUSED, and shown as RUNNING or PAUSED.
 """
 
@@ -38,7 +38,7 @@ def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: Workfl
 
 @applies(Open)
 def open_due(txn: Transaction, command: Open) -> None:
-    """As many as the budget allows. The leader proposes the rest again."""
+    """Open as many parents as the entry's budget allows. The leader proposes the rest again."""
     txn.segments.load(command.parents)
     for key in [key for segment in command.parents for key in txn.segments.members(segment)]:
         _open(txn, key, relatives.stored(txn, key), command)
@@ -81,7 +81,10 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
 
 
 def make_children(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
-    """All are made even if the parent is cancelled meanwhile, so that a retry finds them."""
+    """Create the next slice of children. Returns whether all of them exist now.
+
+    All are created even if the parent is cancelled meanwhile, so that a retry finds them.
+    """
     family, spec = relatives.family_of(parent), decode_spec(parent.spec)
     chore.cursor = family.made
     if relatives.links_of(parent).run is not None:
@@ -99,7 +102,8 @@ def _make_copies(txn: Transaction, chore: PendingWork, parent: TaskRecord, spec:
         relatives.sessions_of(txn, key),
         structs.replace(spec, mode=None).encode(),
     )
-    # In place of the payload, so that the idempotency key still follows from it.
+    # A child stores this digest instead of a copy of the payload, so that its idempotency key still
+    # depends on the payload.
     stand_in = parent.idempotency_key(key).encode()
     lent_bytes = len(parent.payload) + links.extra_bytes
     for place in txn.agenda.places(chore, relatives.family_of(parent).tally.size):
@@ -146,7 +150,7 @@ def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes)
 
 @applies(Abandon)
 def abandon(txn: Transaction, command: Abandon) -> None:
-    """The lane's floor is left to grants, since only one planner may raise it."""
+    """Skip the copies. This leaves the lane's floor alone, since only grants may raise it."""
     txn.segments.load(command.copies)
     copies = [key for segment in command.copies for key in txn.segments.members(segment)]
     for key, record in txn.listed_tasks(copies):

@@ -1,4 +1,9 @@
-"""Follows up on the linked tasks that a command has moved, and does chores as the budget allows."""
+"""Runs the jobs that follow from a change to a linked task, within each log entry's budget.
+
+A job is one slice-by-slice piece of work on a task, such as creating its children or notifying its
+dependents. `_JOBS` has the function for each kind, which returns whether the job is done. Jobs that
+do not fit in an entry are stored, and the leader continues them with `Advance`.
+"""
 
 from collections.abc import Callable
 
@@ -20,6 +25,7 @@ _HELD_STEP = 50
 
 
 def follow(txn: Transaction) -> None:
+    """Propagate the last command's changes to linked tasks, and run jobs while the budget lasts."""
     agenda = txn.agenda
     _spread_news(txn)
     while agenda.chores and agenda.budget > 0:
@@ -52,7 +58,7 @@ def advance(txn: Transaction, command: Advance) -> None:
 
 
 def put_off(txn: Transaction) -> None:
-    """At the end of an entry: what is left goes behind the chores that were put off before."""
+    """Store the jobs that are left at the end of an entry, behind those stored earlier."""
     while txn.agenda.chores:
         encoded = msgpack.encode(txn.agenda.chores.popleft())
         txn.expect_bytes(len(encoded))
@@ -60,7 +66,7 @@ def put_off(txn: Transaction) -> None:
 
 
 def _spread_news(txn: Transaction) -> None:
-    """Parents hear of all that has moved before anything is decided on it."""
+    """Count every changed task in its parent first, and only then decide what follows."""
     agenda = txn.agenda
     while agenda.moved:
         touched: dict[bytes, None] = {}
@@ -74,7 +80,7 @@ def _spread_news(txn: Transaction) -> None:
 
 
 def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
-    """Returns the tasks to look at."""
+    """Record a task's new ending, update its parent and queue jobs. Returns the keys to check."""
     record = relatives.stored(txn, key)
     links, ending = relatives.links_of(record), relatives.ending_of(record)
     if ending is links.ending:
@@ -100,7 +106,10 @@ def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
 
 
 def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    """Do what must wait until the task and its descendants have no chores, and so no news."""
+    """Take a task's next step, once neither it nor its descendants have jobs left.
+
+    Waiting for that ensures that no update is still on its way to any of them.
+    """
     links = relatives.links_of(record)
     if links.chores:
         return
@@ -122,6 +131,7 @@ def _look_at(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def _dismantle(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+    """Delete the next slice of a task's links and children. Returns whether all are gone."""
     key, links = chore.key, relatives.links_of(record)
     needs = links.join.tally.size if links.join else 0
     children = links.family.made if links.family else 0

@@ -1,4 +1,4 @@
-"""Reads of workflows, and of what a linked task's worker is told."""
+"""Queries about workflows, and the context that a linked task's worker is sent with it."""
 
 from itertools import islice
 
@@ -16,7 +16,7 @@ from raftsched.storage.interface import Store
 
 
 class GetWorkflow(Request[tuple[Workflow, bytes] | None], tag="workflow.get"):
-    """Answers with its graph too."""
+    """Answers with a registered workflow and its encoded graph."""
 
     tenant: str
     name: str
@@ -46,6 +46,8 @@ WorkflowQuery = GetWorkflow | ListWorkflows | GetGraph
 
 
 class WorkflowContext(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What a handler is told about its task's inputs, shard and workflow run."""
+
     inputs: bytes | None = b""  # None if they were too large
     shard_index: int = 0
     shard_count: int = 0
@@ -73,9 +75,9 @@ def answer(store: Store, query: WorkflowQuery) -> object:
 
 
 def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, bytes, int]:
-    """The payload, encoded briefing and scheduled time of a linked task that has been leased.
+    """The payload, encoded `WorkflowContext` and scheduled time to send with a linked task.
 
-    A step is for the time that its run is for, and a shard for its parent's.
+    A step has its run's scheduled time, and a shard has its parent's.
     """
     briefing = WorkflowContext()
     if record.links is not None and record.links.borrows:
@@ -98,7 +100,7 @@ def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, byte
 
 
 def is_answered(store: Store, ask: WatchDependency) -> bool:
-    """Whether the dependent is registered, and has heard all that there is to tell."""
+    """Whether the dependent is subscribed, and already has the dependency's latest version."""
     dependent = ask.dependent
     stored = store.get(ask.key)
     if stored is None or (links := decode_record(stored).links) is None:

@@ -1,4 +1,7 @@
-"""What is stored beside the tasks. Fields are stored by position: add new ones last."""
+"""The rows that workflows store apart from task records: graphs, dependencies, messages and jobs.
+
+Fields are stored by position: add new ones last, with defaults.
+"""
 
 from enum import IntEnum
 
@@ -9,7 +12,7 @@ from raftsched.core.workflows.links import Ending, StepRule
 
 class Step(Struct, array_like=True, omit_defaults=True, gc=False):
     name: str
-    spec: int  # Its place in Graph.specs.
+    spec: int  # an index into Graph.specs
     payload: bytes = b""
     depends_on: tuple[str, ...] = ()
     is_last: bool = False  # No step depends on it.
@@ -42,7 +45,7 @@ class Workflow(Struct, array_like=True):
 
 
 class WorkflowVersion(Struct, array_like=True):
-    """One version of a workflow."""
+    """The copy of a workflow's graph that a run keeps, so that later edits do not affect it."""
 
     version: int  # 0 if it is ad hoc
     graph: bytes
@@ -66,12 +69,14 @@ class Dependency(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Dependent(Struct, array_like=True, gc=False):
+    """A task that waits for another, as the other's partition stores it."""
+
     key: bytes
-    place: int  # among its dependencies
+    place: int  # the other task's position among this one's dependencies
 
 
 class WatchDependency(Struct, array_like=True, tag="ask", gc=False):
-    """To a dependency: keep this dependent told. It has heard of this version."""
+    """Subscribes a dependent to the task at `key`. It has seen that task up to `version`."""
 
     key: bytes
     dependent: Dependent
@@ -79,6 +84,8 @@ class WatchDependency(Struct, array_like=True, tag="ask", gc=False):
 
 
 class DependencyUpdate(Struct, array_like=True, tag="notice", gc=False):
+    """Tells a dependent the current state of one of its dependencies."""
+
     dependent: Dependent
     need: Dependency
 
@@ -87,31 +94,33 @@ class DependencyUpdate(Struct, array_like=True, tag="notice", gc=False):
 
 
 class RepeatedUpdate(DependencyUpdate, tag="repeat"):
-    """Of a dependency that may have ended once before, in history that its partition lost."""
+    """An update from a dependency that may also have ended in history that its partition lost."""
 
 
 Message = WatchDependency | DependencyUpdate | RepeatedUpdate
 
 
 class WorkKind(IntEnum):
-    MAKE = 1  # a parent's children
-    LINK = 2  # a step to its dependencies
-    NOTIFY = 3  # a task's dependents
-    BLAME = 4  # another dependency, since the culprit is going again
-    GATHER = 5  # a dependent's inputs, and release it
-    COLLECT = 6  # a parent's results, and end it
+    MAKE = 1  # create a parent's children
+    LINK = 2  # subscribe a step to its dependencies
+    NOTIFY = 3  # send updates to a task's dependents
+    BLAME = 4  # find another failed dependency to name in a skipped task's error
+    GATHER = 5  # collect a dependent's inputs, and release it
+    COLLECT = 6  # collect a parent's results, and end it
     CANCEL = 7  # This and the next three are done to a parent's children.
     PAUSE = 8
     RESUME = 9
     RETRY = 10
     DISMANTLE = 11
-    WAIT = 12  # Nothing, but its end has the task looked at again.
+    WAIT = 12  # Does nothing, but the task is checked again when the job ends.
 
 
 class PendingWork(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A job on one task, with how far it has got. It may span many log entries."""
+
     job: WorkKind
     key: bytes
-    version: int = 0  # of the task, when the chore began
+    version: int = 0  # of the task, when the job began
     cursor: int = 0
     gathered: bytes = b""
 

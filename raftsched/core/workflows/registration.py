@@ -1,4 +1,7 @@
-"""Registered workflows. Each is in the partition of its name, and only its latest version is."""
+"""Registers and deletes workflows.
+
+The partition that owns a name stores its latest version only.
+"""
 
 import hashlib
 
@@ -23,7 +26,7 @@ _decode_puts = msgpack.Decoder(list[Registered | Refusal]).decode
 
 
 def judge(wanted: WorkflowToPut, stored: bytes | None) -> Registered | Refusal:
-    """What putting it would do."""
+    """The answer that registering this workflow would get. It changes nothing."""
     if wanted.expected_version and (no := _check(wanted.name, stored, wanted.expected_version)):
         return no
     if stored is None:

@@ -1,4 +1,4 @@
-"""Finds a linked task's relatives, and gives tasks chores."""
+"""Looks up a linked task's parent, children and graph, and queues jobs on it."""
 
 from collections.abc import Iterator
 
@@ -43,13 +43,14 @@ def ending_of(record: TaskRecord) -> Ending:
 
 
 def line(txn: Transaction, key: bytes, record: TaskRecord) -> Iterator[tuple[bytes, TaskRecord]]:
-    """The task, its parent and its parent's parent, as far as it has them."""
+    """Yield the task, then its parent and grandparent if it has them."""
     yield key, record
     for _ in range(record.links.depth if record.links else 0):
         yield (key := keys.parent(key)), stored(txn, key)
 
 
 def is_doomed(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
+    """Whether the task is being deleted, by itself or along with an ancestor."""
     *_, (_, root) = line(txn, key, record)
     return root.links is not None and root.links.fate is not Deletion.KEPT
 
@@ -74,7 +75,10 @@ def child_key(txn: Transaction, key: bytes, parent: TaskRecord, place: int) -> b
 
 
 def assign(txn: Transaction, job: WorkKind, key: bytes, record: TaskRecord) -> None:
-    """Until the chore is done, neither the task nor its parents end or are deleted."""
+    """Queue a job on a task.
+
+    Until it is done, the task and its ancestors are not closed or deleted.
+    """
     txn.agenda.chores.append(PendingWork(job, key, record.version))
     for each_key, each in line(txn, key, record):
         links_of(each).chores += 1

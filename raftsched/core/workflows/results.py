@@ -1,4 +1,7 @@
-"""Joins results, which are any bytes, into JSON: a parent's result, or a dependent's inputs."""
+"""Combines tasks' results into one JSON value: a parent's result, or a dependent's inputs.
+
+A result may be any bytes. One that is not JSON is included as a base64 string.
+"""
 
 import base64
 import re
@@ -17,7 +20,7 @@ _check_syntax = json.Decoder(Raw).decode
 
 
 class Gathering:
-    """The members of a list or an object, added over any number of log entries."""
+    """Builds the members of a JSON list or object, and can be saved between log entries."""
 
     def __init__(self, so_far: bytes) -> None:
         self._text = bytearray(so_far)
@@ -26,7 +29,7 @@ class Gathering:
         return bytes(self._text)
 
     def add(self, result: bytes | None, name: str | None = None) -> bool:
-        """False if the whole is now too large, as it is when the result itself was."""
+        """Append a result. Returns False if the total is too large, or the result was (None)."""
         if result is None:
             return False
         self._text += b"," if self._text else b""
@@ -39,7 +42,8 @@ class Gathering:
 
 
 def with_types(inputs: bytes, types: bytes) -> bytes:
-    """Inputs are stored with the types of the tasks behind them, after a byte that JSON never has.
+    """Join inputs and the types of the tasks that made them, with a zero byte, which JSON never
+    has.
 
     Format 1 has no types, and so no such byte.
     """

@@ -1,4 +1,4 @@
-"""What a run takes from its workflow as it begins."""
+"""Makes the copy of a workflow's graph that a new run keeps."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from raftsched.core.workflows.records import WorkflowVersion, decode_graph
 def version_for_run(
     version: int, stored: bytes, queues: Mapping[tuple[str, ...], QueueSettings]
 ) -> WorkflowVersion:
-    """Its steps take the defaults that their queues have now."""
+    """Copy a stored graph, filling in its steps' options from their queues' current defaults."""
     graph = decode_graph(stored)
     for place, encoded in enumerate(graph.specs):
         spec = decode_spec(encoded)

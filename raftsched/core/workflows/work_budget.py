@@ -1,4 +1,4 @@
-"""What one log entry has yet to do about linked tasks, and how much more of it fits."""
+"""Bounds the work that one log entry does on linked tasks, so that no entry stalls its partition."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,10 +11,12 @@ BYTES_A_UNIT = 4096
 
 
 class WorkBudget:
+    """One entry's queue of jobs, and how much more work the entry may do."""
+
     __slots__ = ("budget", "chores", "graphs", "moved")
 
     def __init__(self) -> None:
-        self.moved: list[bytes] = []  # tasks that have ended, been set going again or been doomed
+        self.moved: list[bytes] = []  # tasks that have ended, restarted or been marked for deletion
         self.chores: deque[PendingWork] = deque()
         self.graphs: dict[bytes, Graph] = {}  # by run
         self.budget = ENTRY_BUDGET
@@ -24,7 +26,7 @@ class WorkBudget:
         return bool(self.moved or (self.chores and self.budget > 0))
 
     def places(self, chore: PendingWork, end: int) -> Iterator[int]:
-        """From the chore's cursor on, while the budget lasts, and always at least one."""
+        """Advance a job's cursor towards `end` while the budget lasts, and at least once."""
         while chore.cursor < end:
             yield chore.cursor
             chore.cursor += 1

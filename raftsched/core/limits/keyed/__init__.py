@@ -1,9 +1,11 @@
-"""Limits by task key, and the turns that keys take.
+"""Concurrency and rate limits for each task key, such as one running task for each customer.
 
-In a queue with key limits, each key's ready tasks lie in lanes of its own, which only `apply`
-reads. What leaders offer to gateways is a *line*: a lane whose members are not tasks but *turns*,
-one for each key that may start a task. So no memory grows with the number of keys.
+In a queue with key limits, each key's ready tasks are in lanes of its own, which only the state
+machine reads. The leader instead offers gateways a *line*: a lane whose members are *turns*, one
+for each key that may start a task. So memory does not grow with the number of keys.
 
-A key that has had its turn goes to the back of the line. One that is at its `max_running` has no
-turn until a task of it ends, and the turn of one that has used up its rate lies in the future.
+A key that has had its turn goes to the back of the line. A key at its `max_running` has no turn
+until one of its tasks ends, and a key that has used up its rate has a turn in the future.
+
+Start with `turns.py`, which takes turns, and `edits.py`, which puts keys back in line.
 """

@@ -1,4 +1,4 @@
-"""What follows a change of a queue's key limits, in bounded steps."""
+"""Applies a change in a queue's key limits to the keys and tasks that it has, in bounded steps."""
 
 from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
 from raftsched.core.machine.requests import applies

@@ -1,17 +1,19 @@
-"""What a leader proposes to bring its partition in line with a queue's key limits."""
+"""The log commands that bring a partition up to date with a change in a queue's key limits."""
 
 from raftsched.core.catalog.settings import Limits
 from raftsched.core.machine.requests import PartitionCommand
 
 
 class SetKeyLimits(PartitionCommand[None], tag="keys.set"):
+    """Copies a queue's key limits from the catalog, so that all replicas switch at one entry."""
+
     tenant: str
     queue: str
     limits: Limits
 
 
 class ReviewKeys(PartitionCommand[None], tag="keys.review"):
-    """Files the next keys' turns again, under the limits that hold now."""
+    """Recomputes the turns of the next batch of keys under the current limits."""
 
     tenant: str
     queue: str

@@ -1,4 +1,4 @@
-"""One log entry's changes to keys. Each key that it touches has its turns filed again."""
+"""Tracks the keys that one log entry touches, and puts each back in line at the entry's end."""
 
 from collections.abc import Callable
 
@@ -46,7 +46,7 @@ class KeyEdits:
         return _NO_LIMITS if key == NO_KEY else self.queue(tenant, queue).limits
 
     def state(self, tenant: str, queue: str, key: str) -> KeyState:
-        """To read or change."""
+        """A key's state, to read or change. Reading it is enough to have its turns recomputed."""
         if (state := self._states.get((tenant, queue, key))) is None:
             stored = self._store.get(row := keys.key_state(tenant, queue, key))
             state = KeyState() if stored is None else decode_state(stored)
@@ -84,6 +84,7 @@ class KeyEdits:
     def _file_turn(
         self, state: KeyState, index: bytes, first: bytes | None, limits: Limits, now_us: int
     ) -> None:
+        """Put a key's lane in line for when it may next start a task, or take it out of line."""
         now_ms, turn_ms = ceil_ms(now_us), None
         if first is not None and not 0 < limits.max_running <= state.running:
             turn_ms = max(now_ms, keys.time_ms_of(first))
@@ -102,6 +103,7 @@ class KeyEdits:
             state.turns[index] = self._segments.add(keys.line_of(index), turn_ms, b"", index, 0)
 
     def _is_kept(self, row: bytes, state: KeyState, limits: Limits, now_us: int) -> bool:
+        """Whether a key's state must be stored. An idle key's is kept until its bucket is full."""
         if limits.rate is None:
             state.bucket = None
         if state.turns or state.running:

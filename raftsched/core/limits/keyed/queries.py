@@ -1,4 +1,4 @@
-"""Reads of the state of keys. Each does a bounded amount of work."""
+"""Tells the leader how many tasks the keys in a line could start, so that it can offer them."""
 
 from raftsched.core.catalog.settings import Limits
 from raftsched.core.limits.keyed.records import NO_KEY, read_queue, read_state
@@ -8,7 +8,7 @@ from raftsched.storage.interface import Store
 
 
 def startable(store: Store, turns: list[bytes], now_us: int) -> list[int]:
-    """For some turns of one line, at most how many tasks each one's key could start from it."""
+    """For each of these turns of one line, the most tasks that its key could start now."""
     first = Lane.of(turns[0])
     limits, counts = read_queue(store, first.tenant, first.queue).limits, []
     for index in turns:

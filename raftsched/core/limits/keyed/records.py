@@ -12,24 +12,24 @@ NO_KEY = ""  # Tasks without a key share one turn, and have no key limits.
 
 
 class KeyedQueue(Struct, array_like=True):
-    """It outlasts its limits until the keys' lanes are empty."""
+    """A queue's key limits. The row outlasts the limits until the keys' own lanes are empty."""
 
-    limits: Limits = field(default_factory=Limits)  # the catalog's, as of a place in this log
+    limits: Limits = field(default_factory=Limits)  # copied from the catalog by SetKeyLimits
     ready: int = 0  # tasks in the keys' lanes
-    unreviewed: bytes = b""  # The states from this one on were filed under other limits.
+    unreviewed: bytes = b""  # Key states from this row on still have turns from earlier limits.
 
 
 class KeyState(Struct, array_like=True, omit_defaults=True, gc=False):
-    """There is one only while the key has tasks ready or running, or tokens missing."""
+    """One key's use of its limits. It exists only while the key has tasks or has spent tokens."""
 
     # For each of its lanes that has tasks, the segment that lists its turn, if it has one.
     turns: dict[bytes, bytes] = {}
     running: int = 0
     bucket: TokenBucket | None = None
-    segment: bytes = b""  # In the history, while the bucket is all that is left to remember.
+    segment: bytes = b""  # where history lists an idle key, to delete it once its bucket is full
 
     def room(self, limits: Limits, now_us: int) -> int:
-        """How many more of its tasks may start."""
+        """How many more of this key's tasks may start now."""
         room = limits.max_running - self.running if limits.max_running else UNLIMITED
         if limits.rate is None:
             return room

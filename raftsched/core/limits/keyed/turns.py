@@ -1,4 +1,4 @@
-"""Which tasks a grant takes from a line of keys, and how they count against their keys."""
+"""Chooses the tasks that a grant takes from a line of keys, and counts them against their keys."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def take_turns(txn: Transaction, asked: KeyRound) -> list[bytes]:
 
 
 def count_started(txn: Transaction, tasks: list[tuple[bytes, TaskRecord]], spec: Spec) -> None:
-    """`lifecycle.taken_out` counts them out again."""
+    """Count started tasks against their keys. `followers.left_state` releases them again."""
     rate = txn.keyed.queue(spec.tenant, spec.queue).limits.rate
     for key, record in tasks if spec.keyed else ():
         state = txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key))

@@ -1,4 +1,4 @@
-"""The arithmetic of a tenant's ledger: what reports change, and who is lent what."""
+"""The arithmetic of a tenant's permit ledger: applying reports, and deciding who is lent what."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +22,7 @@ from raftsched.core.limits.token_bucket import TokenBucket
 
 
 class PermitAccounting:
-    """Set `ledger.clock_us` before each call."""
+    """Updates one tenant's ledger in memory. Set `ledger.clock_us` before each call."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class PermitAccounting:
             ledger.accounts.setdefault(partition, PermitAccount())
 
     def open(self, partition: int, epoch: int) -> AccountOpened:
-        """What the partition holds stays on the books until its new leader reports."""
+        """Begin a new leader's epoch. The partition's permits still count until it reports."""
         account = self.ledger.accounts[partition]
         account.epoch, account.number = epoch, 0
         return AccountOpened(epoch, self.ledger.last_loan)
@@ -49,7 +49,10 @@ class PermitAccounting:
         return report.epoch == epoch and report.last_loan <= self.ledger.last_loan
 
     def enter(self, report: ReportUse) -> list[Want] | None:
-        """Returns what is wanted beyond the loans on their way; None if it was overtaken."""
+        """Apply a report, and return the wants that loans in flight do not cover.
+
+        Returns None if a later report has already been applied.
+        """
         account = self.ledger.accounts[report.partition]
         if report.number <= account.number:
             return None
@@ -84,7 +87,10 @@ class PermitAccounting:
     def lend(
         self, wants: Mapping[int, list[Want]], rotation: Rotation, settings_version: Version
     ) -> list[int]:
-        """Meet wants in their turn, and lower them by that. Returns the partitions that got any."""
+        """Lend free permits in fair order, reducing `wants`.
+
+        Returns the partitions that got any.
+        """
         lines: defaultdict[WorkClass, list[tuple[int, Want]]] = defaultdict(list)
         waiting = [(p, want) for p, own in wants.items() for want in own if want.permits > 0]
         for partition, want in sorted(waiting, key=lambda each: -each[1].due_ms):
@@ -119,7 +125,7 @@ class PermitAccounting:
         return list(dict.fromkeys(partition for partition, _ in lent))
 
     def next_token_us(self, wants: Mapping[int, list[Want]]) -> int | None:
-        """When a bucket that somebody waits for gains a token, unless that takes a report."""
+        """When a rate limit next frees a wanted permit. None if only a report can free one."""
         outstanding, times = _outstanding(self.ledger.accounts.values()), []
         flows = {want.flow for own in wants.values() for want in own if want.permits > 0}
         for scope in {scope for flow in flows for scope in scopes_of(flow)}:

@@ -1,4 +1,4 @@
-"""What a partition and a tenant's home say to each other, and what the home logs."""
+"""The messages by which partitions borrow permits from a tenant's home, and the home's ledger."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from raftsched.core.catalog.records import NO_VERSION, Version
 from raftsched.core.limits.token_bucket import TokenBucket
 from raftsched.core.machine.requests import PartitionCommand, Request
 
-# Within a tenant, a queue and a task type. Its tasks are under the same limits.
+# A queue and a task type of one tenant. All the tasks of a flow are under the same limits.
 Flow = tuple[str, str]
 # What a limit is on: a flow with one name left empty, or with both for the whole tenant.
 Scope = tuple[str, str]
@@ -18,6 +18,8 @@ def scopes_of(flow: Flow) -> tuple[Scope, Scope, Scope]:
 
 
 class Loan(Struct, array_like=True, frozen=True):
+    """Permits for one flow that the home has lent to a partition."""
+
     number: int
     flow: Flow
     permits: int
@@ -25,7 +27,7 @@ class Loan(Struct, array_like=True, frozen=True):
 
 
 class Want(Struct, array_like=True):
-    """Workers have asked for tasks that the partition has no permits for."""
+    """A partition's request for permits, made when workers ask for tasks that it cannot start."""
 
     flow: Flow
     priority: int
@@ -46,9 +48,10 @@ class OpenAccount(Request[AccountOpened], tag="permits.open"):
 
 
 class ReportUse(Request[list[Loan] | None], tag="permits.report"):
-    """Answers with the loans after `last_loan`, or None if the account must be opened again.
+    """A partition's report of its running tasks, unspent permits and wants.
 
-    All but `returned` is absolute, so any report makes up for all that were lost.
+    It answers with the loans after `last_loan`, or None if the account must be opened again. Every
+    count but `returned` is a total, so one report makes up for any that were lost.
     """
 
     tenant: str
@@ -59,12 +62,12 @@ class ReportUse(Request[list[Loan] | None], tag="permits.report"):
     last_loan: int
     running: Counts
     unspent: Counts
-    returned: Counts  # unspent since the last report; a loss only wastes their tokens
+    returned: Counts  # given back since the last report; losing this only wastes rate tokens
     wants: list[Want]
 
 
 class Lent(Request[None], tag="permits.lent"):
-    """Brings a partition the loans that it has yet to report. With none, it asks for a report."""
+    """Sends a partition the loans that it has not acknowledged. With none, it asks for a report."""
 
     tenant: str
     epoch: int
@@ -83,15 +86,17 @@ class PermitAccount(Struct, array_like=True):
 
 
 class PermitLedger(Struct, array_like=True):
+    """The home's record of who holds a tenant's permits, and of its rate limits' buckets."""
+
     accounts: dict[int, PermitAccount] = {}  # by partition
     last_loan: int = 0
     # For each `max_running`, a version of the settings that had it. A partition's running tasks
     # are known only from a report under that version or a later one.
     counted_from: dict[Scope, Version] = {}
     buckets: dict[Scope, TokenBucket] = {}
-    # The buckets go by a clock of their own, which no wall clock can make leap.
+    # The buckets have their own clock, so that a jump of the wall clock cannot refill them.
     clock_us: int = 0
-    wall_us: int | None = None  # at that moment, if it was sure
+    wall_us: int | None = None  # the wall time at `clock_us`, if it could be trusted
 
 
 class PutLedger(PartitionCommand[None], tag="permits.ledger"):

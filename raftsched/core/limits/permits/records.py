@@ -1,4 +1,4 @@
-"""What a partition stores for limits: its running tasks by flow, and its tenants' ledgers."""
+"""Stores each tenant's permit ledger, and reads how many of its tasks a partition is running."""
 
 from collections.abc import Iterator
 
