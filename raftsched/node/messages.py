@@ -24,7 +24,7 @@ from raftsched.core.tasks import queries
 from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import Outcome, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
-from raftsched.core.workflows.queries import WorkflowQuery, brief
+from raftsched.core.workflows.queries import WorkflowQuery, context_for_worker
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
 from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount
 from raftsched.node.monitoring import live_attempts
@@ -122,7 +122,9 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
         if record.incarnation:
             delivery.tick_us = record.sent_due_us
         if record.links is not None:
-            delivery.payload, delivery.briefing, delivery.scheduled_us = brief(store, key, record)
+            delivery.payload, delivery.briefing, delivery.scheduled_us = context_for_worker(
+                store, key, record
+            )
         return delivery
 
 

@@ -47,13 +47,13 @@ def resume_partition(
     a wrong clock once lifted the counter past it; adding the time that has passed covers that too.
     It also records which stretch of time was lost.
     """
-    counters = read_serials(store)
-    since_us = counters.stamp_us if as_of_us is None else as_of_us
+    serials = read_serials(store)
+    since_us = serials.stamp_us if as_of_us is None else as_of_us
     passed_us = max(now_us - since_us, 0)
-    counters.token, counters.stamp_us = max(now_us, counters.token + passed_us), now_us
+    serials.token, serials.stamp_us = max(now_us, serials.token + passed_us), now_us
     changes = {
-        keys.COUNTERS: msgpack.encode(counters),
-        keys.REVIVAL_TOKEN: msgpack.encode(counters.token),
+        keys.COUNTERS: msgpack.encode(serials),
+        keys.REVIVAL_TOKEN: msgpack.encode(serials.token),
     }
     if format_version >= 2:
         # Tasks may still be in doubt from an earlier loss, so the new stretch includes that one.

@@ -54,7 +54,7 @@ def note(txn: Transaction, key: bytes, fact: Fact | None) -> None:
 
 
 def note_success(txn: Transaction, key: bytes, dependent: TaskRecord, ended_us: int) -> None:
-    """Note that a dependency succeeded after the loss, so its dependent cannot have started in it."""
+    """Note that a dependency succeeded after the loss, so its dependent had not started by then."""
     stretch = stretch_in(txn)
     if stretch and ended_us > stretch.until_us and may_have_started(txn, key, dependent):
         note(txn, key, Fact.BEGAN_LATER)

@@ -80,7 +80,7 @@ def apply(
     store: WriteBack,
     changes: dict[bytes, bytes | None],
     command: Restore,
-    revive: Callable[[], Changes],
+    resume: Callable[[], Changes],
 ) -> RestoreProgress | Refusal:
     """Apply one step, adding its writes to `changes`. The last step also adds those of `resume`."""
     if keys.RESTORE_PROGRESS in changes:
@@ -102,7 +102,7 @@ def apply(
     elif command.action is RestoreAction.LOAD:
         answer = _load(changes, progress, command)
     else:
-        answer = _finish(changes, progress, command, revive)
+        answer = _finish(changes, progress, command, resume)
     if isinstance(answer, RestoreProgress):
         changes[keys.RESTORE_PROGRESS] = msgpack.encode(answer)
     return answer
@@ -142,10 +142,10 @@ def _finish(
     changes: dict[bytes, bytes | None],
     progress: RestoreProgress,
     command: Restore,
-    revive: Callable[[], Changes],
+    resume: Callable[[], Changes],
 ) -> RestoreProgress | Refusal:
     if progress.phase < RestorePhase.LOADING or progress.next_block != command.number:
         return _OUT_OF_TURN
     if progress.phase is RestorePhase.LOADING:
-        changes.update({**revive(), keys.RESTORING: None})
+        changes.update({**resume(), keys.RESTORING: None})
     return RestoreProgress(progress.backup_id, RestorePhase.DONE, progress.next_block)

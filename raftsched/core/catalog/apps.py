@@ -113,7 +113,7 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
         release = None if app is None else _release_of(app, self.release)
         if app is None or release is None:
             raise NotFound(f"the cluster does not know this release of app {name!r}")
-        state = _judge(app, release, edit.now_us)
+        state = _record_report(app, release, edit.now_us)
         if state is ReleaseState.FINISHING and self.has_finished:
             app.is_settled, state = True, ReleaseState.CURRENT
             release.was_rolled_out = True
@@ -164,7 +164,7 @@ def _put_in_force(app: App, release: Release) -> None:
     app.releases, app.is_settled = [*others, release][-_MAX_RELEASES:], False
 
 
-def _judge(app: App, release: Release, now_us: int) -> ReleaseState:
+def _record_report(app: App, release: Release, now_us: int) -> ReleaseState:
     """Record a report and return the release's state. This may carry out a rollback."""
     is_in_force = release is app.releases[-1]
     if is_in_force and app.is_settled:

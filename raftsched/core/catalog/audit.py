@@ -36,7 +36,7 @@ _PENDING = RecordKind("audit-pending", AuditEntry, cached=False)  # named by tim
 _PENDING_US = 10 * limits.MINUTE_US
 # Each announcement also moves up to this many stale pending calls to the log, so that they cannot
 # pile up.
-_ENTERED_A_WRITE = 8
+_ENTERED_PER_WRITE = 8
 
 
 class Audit(CatalogCommand[None], tag="audit.add"):
@@ -58,7 +58,7 @@ class AnnounceCall(CatalogCommand[None], tag="audit.announce"):
         return 2
 
     def apply(self, edit: Edit) -> None:
-        for name, entry in list(islice(edit.scan(_PENDING), _ENTERED_A_WRITE)):
+        for name, entry in list(islice(edit.scan(_PENDING), _ENTERED_PER_WRITE)):
             if entry.time_us < edit.now_us - _PENDING_US:
                 edit.delete(_PENDING, name)
                 _enter(edit, entry)

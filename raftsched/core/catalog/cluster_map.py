@@ -109,9 +109,9 @@ def found_cluster(
     zones = [list(zone) for _, zone in groupby(by_zone, key=lambda member: member.zone)]
     ring = [member for row in zip_longest(*zones) for member in row if member is not None]
     placements = [Placement(CATALOG, _choose(ring, partitions, replicas))]
-    for place in range(partitions):
-        slots = SLOTS * place // partitions, SLOTS * (place + 1) // partitions
-        placements.append(Placement(place + 1, _choose(ring, place, replicas), *slots))
+    for position in range(partitions):
+        slots = SLOTS * position // partitions, SLOTS * (position + 1) // partitions
+        placements.append(Placement(position + 1, _choose(ring, position, replicas), *slots))
     return ClusterMap(
         cluster_id, 1, now_us, tuple(ring), tuple(placements), ClusterPolicy(replicas)
     )

@@ -23,7 +23,7 @@ from raftsched.storage.interface import StorageError, Store
 from raftsched.timing.clock import ceil_ms
 
 # Each write remembers one answer and deletes up to this many expired ones.
-_FORGOTTEN_A_WRITE = 8
+_FORGOTTEN_PER_WRITE = 8
 
 
 class Written(Struct, array_like=True):
@@ -74,11 +74,11 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
         elif isinstance(command, Mark):
             applied.answers.append(None)
         elif isinstance(command, ResumeAfterLoss):
-            _revive(edit, command.cluster_map)
+            _resume_after_loss(edit, command.cluster_map)
             applied.answers.append(None)
         elif isinstance(command, Restore):
-            revive = partial(_next_epoch, edit)
-            applied.answers.append(restore.apply(store, applied.changes, command, revive))
+            resume = partial(_next_epoch, edit)
+            applied.answers.append(restore.apply(store, applied.changes, command, resume))
         else:
             applied.answers.append(_attempt(edit, command))
             changes.close_version(edit)
@@ -95,7 +95,7 @@ def _next_epoch(edit: Edit, after_us: int = 0) -> dict[bytes, bytes | None]:
     return changes.new_epoch(max(edit.now_us, edit.version[0] + 1, after_us + 1))
 
 
-def _revive(edit: Edit, cluster_map: ClusterMap) -> None:
+def _resume_after_loss(edit: Edit, cluster_map: ClusterMap) -> None:
     edit.changes.update(_next_epoch(edit, cluster_map.founded_us))
     edit.put_key(keys.CLUSTER_MAP, msgpack.encode(cluster_map))
 
@@ -138,6 +138,6 @@ def _write_once(edit: Edit, write: CatalogWrite) -> Written:
 
 def _forget_expired(edit: Edit, now_ms: int) -> None:
     expired = edit.scan_keys(keys.HISTORY, keys.catalog_request_expiry(now_ms, b""))
-    for expiry, digest in list(islice(expired, _FORGOTTEN_A_WRITE)):
+    for expiry, digest in list(islice(expired, _FORGOTTEN_PER_WRITE)):
         edit.put_key(expiry, None)
         edit.put_key(keys.catalog_request(digest), None)

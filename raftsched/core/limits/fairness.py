@@ -36,51 +36,51 @@ class Rotation:
         self._times: dict[Path, float] = {}
         self._floors: dict[Path, float] = {}  # the earliest time among a path's children
 
-    def deal(self, places: Iterable[WorkClass], give: Callable[[WorkClass], int | None]) -> None:
+    def deal(self, classes: Iterable[WorkClass], give: Callable[[WorkClass], int | None]) -> None:
         """Call `give` for each class of work in fair order, until it returns None or all are done.
 
         `give` returns how many tasks the class took. Zero drops the class from this deal.
         """
         if len(self._times) > MAX_REMEMBERED:
             self._times, self._floors = {}, {}
-        lines = self._line_up(places)
-        while lines.get(()):
+        heaps = self._build_heaps(classes)
+        while heaps.get(()):
             path: Path = ()
             while len(path) < _DEPTH:
-                path = lines[path][0][1]
+                path = heaps[path][0][1]
             if (count := give(WorkClass(*path))) is None:
                 return
             if count:
-                self._charge(lines, path, count)
+                self._charge(heaps, path, count)
                 continue
             while path:
-                heapq.heappop(line := lines[path[:-1]])
-                path = () if line else path[:-1]
+                heapq.heappop(heap := heaps[path[:-1]])
+                path = () if heap else path[:-1]
 
-    def refund(self, place: WorkClass, count: int) -> None:
+    def refund(self, work_class: WorkClass, count: int) -> None:
         """Undo the charge for tasks that a class was dealt but did not get."""
         for depth in range(1, _DEPTH + 1):
-            if (path := place[:depth]) in self._times:
+            if (path := work_class[:depth]) in self._times:
                 self._times[path] -= count / self._weight_of(path)
 
-    def _line_up(self, places: Iterable[WorkClass]) -> dict[Path, list[tuple[float, Path]]]:
+    def _build_heaps(self, classes: Iterable[WorkClass]) -> dict[Path, list[tuple[float, Path]]]:
         """For each path, a heap of its children."""
-        lines: dict[Path, list[tuple[float, Path]]] = {}
-        for place in places:
-            path: Path = place
+        heaps: dict[Path, list[tuple[float, Path]]] = {}
+        for work_class in classes:
+            path: Path = work_class
             while path:
                 parent = path[:-1]
                 time = max(self._times.get(path, 0.0), self._floors.get(parent, 0.0))
-                heapq.heappush(line := lines.setdefault(parent, []), (time, path))
-                path = parent if len(line) == 1 else ()
-        return lines
+                heapq.heappush(heap := heaps.setdefault(parent, []), (time, path))
+                path = parent if len(heap) == 1 else ()
+        return heaps
 
-    def _charge(self, lines: dict[Path, list[tuple[float, Path]]], path: Path, count: int) -> None:
+    def _charge(self, heaps: dict[Path, list[tuple[float, Path]]], path: Path, count: int) -> None:
         while path:
             parent = path[:-1]
             if len(path) != _PRIORITY_DEPTH:
-                line = lines[parent]
-                self._times[path] = time = line[0][0] + count / self._weight_of(path)
-                heapq.heapreplace(line, (time, path))
-                self._floors[parent] = line[0][0]
+                heap = heaps[parent]
+                self._times[path] = time = heap[0][0] + count / self._weight_of(path)
+                heapq.heapreplace(heap, (time, path))
+                self._floors[parent] = heap[0][0]
             path = parent

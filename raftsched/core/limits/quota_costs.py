@@ -37,7 +37,7 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
 
     task_keys = [keys.task(command.tenant, task.id) for task in command.tasks]
     records = store.records(task_keys)
-    needs: list[QuotaCost | None] = []
+    costs: list[QuotaCost | None] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         size = len(task.payload) + TASK_OVERHEAD_BYTES
         if (old := records[key]) is None:
@@ -45,13 +45,13 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
             if task.linking is not None and task.linking.edition is not None:
                 children, size = task.linking.edition.tasks, size + len(task.linking.edition.graph)
             size += children * TASK_OVERHEAD_BYTES
-            needs.append(QuotaCost(1, 1 + children, size, new_lane(task.spec)))
+            costs.append(QuotaCost(1, 1 + children, size, new_lane(task.spec)))
         elif task.replace and store.get(replacement_key(command, key, task)) is None:
             growth = max(size - old.stored_bytes, 0)
-            needs.append(QuotaCost(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
+            costs.append(QuotaCost(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
         else:
-            needs.append(None)
-    return needs
+            costs.append(None)
+    return costs
 
 
 def of_put(store: WriteBack, command: PutSchedules) -> list[QuotaCost | None]:
@@ -60,12 +60,12 @@ def of_put(store: WriteBack, command: PutSchedules) -> list[QuotaCost | None]:
 
 
 def of_workflows(store: WriteBack, command: PutWorkflows) -> list[QuotaCost | None]:
-    needs: list[QuotaCost | None] = []
+    costs: list[QuotaCost | None] = []
     for wanted in command.workflows:
         stored = store.get(keys.workflow(command.tenant, wanted.name))
         growth = len(wanted.graph) - (0 if stored is None else decode_workflow(stored).size)
-        needs.append(QuotaCost(stored_bytes=growth) if growth > 0 else None)
-    return needs
+        costs.append(QuotaCost(stored_bytes=growth) if growth > 0 else None)
+    return costs
 
 
 def of_change(store: WriteBack, command: ChangeSchedule) -> QuotaCost | None:

@@ -41,14 +41,14 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
         applied = _transact(Transaction(store, now_us, format_version), batch)
     else:
         applied = Applied({}, [None] * len(batch))
-    for place, command in enumerate(batch):
+    for position, command in enumerate(batch):
         if isinstance(command, ResumeAfterLoss):
             applied.changes.update(resume_partition(store, now_us, format_version=format_version))
         elif isinstance(command, Restore):
-            revive = partial(
+            resume = partial(
                 resume_partition, store, now_us, command.taken_us, format_version=format_version
             )
-            applied.answers[place] = restore.apply(store, applied.changes, command, revive)
+            applied.answers[position] = restore.apply(store, applied.changes, command, resume)
     applied.mark = mark_among(batch)
     return applied
 
@@ -59,7 +59,7 @@ def _transact(txn: Transaction, batch: list[Any]) -> Applied:
         is_ours = isinstance(command, PartitionCommand)  # `apply` handles the others.
         answers.append(APPLIERS[type(command)](txn, command) if is_ours else None)
         _follow_up(txn)
-    pending_work.put_off(txn)
+    pending_work.store_remaining(txn)
     return Applied(
         txn.changes(),
         answers,
@@ -68,13 +68,13 @@ def _transact(txn: Transaction, batch: list[Any]) -> Applied:
         txn.segments.created,
         txn.changed,
         txn.revoked_from,
-        txn.tallies.running,
-        txn.tallies.activity,
+        txn.counters.running,
+        txn.counters.activity,
     )
 
 
 def _follow_up(txn: Transaction) -> None:
     """Act on the notes that `tasks/followers.py` left. That can end more tasks, hence the loop."""
-    while txn.moved_runs or txn.agenda.has_work:
+    while txn.moved_runs or txn.work.has_work:
         runs.follow(txn)
         pending_work.follow(txn)

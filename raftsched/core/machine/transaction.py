@@ -36,7 +36,7 @@ class Transaction:
     """
 
     def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
-        counters = read_serials(store)
+        serials = read_serials(store)
         self._store = store
         self._loaded: dict[bytes, TaskRecord | None] = {}
         self._other: dict[bytes, bytes | None] = {}
@@ -44,18 +44,18 @@ class Transaction:
         # An entry of an older format may also be applied by a node of an older release, and all
         # replicas must end up with the same bytes. So a newer rule applies only from its format on.
         self.format_version = format_version
-        self.token = counters.token
-        self.segments = SegmentEdits(store, counters.segment_serial)
+        self.token = serials.token
+        self.segments = SegmentEdits(store, serials.segment_serial)
         self.keyed = KeyEdits(store, self.segments)
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
-        self.tallies = CounterEdits(now_us)
+        self.counters = CounterEdits(now_us)
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
         self.schedules = ScheduleEdits(store)
         # Schedules' runs that finished or restarted, as (task key, incarnation, state).
         self.moved_runs: list[tuple[bytes, int, State]] = []
-        self.agenda = WorkBudget()
+        self.work = WorkBudget()
         self.expect_bytes = store.expect_bytes
 
     def load(self, task_keys: list[bytes]) -> None:
@@ -100,6 +100,6 @@ class Transaction:
         self.segments.write_to(changes)
         count_timers(changes, self._store, self.segments.timers)
         self.schedules.write_to(changes)
-        self.tallies.write_to(changes, self._store, self.count_changes)
+        self.counters.write_to(changes, self._store, self.count_changes)
         changes[keys.COUNTERS] = encode(Serials(self.token, self.segments.serial, self.now_us))
         return changes

@@ -22,14 +22,14 @@ PAGE_BYTES = MIB
 def keep(txn: Transaction, task_key: bytes, attempt: Attempt, text: str) -> None:
     txn.put_large(keys.log(task_key, attempt.token), encoded := text.encode())
     attempt.log_bytes = len(encoded)
-    txn.tallies.holdings[keys.tenant_of(task_key)].stored_bytes += len(encoded)
+    txn.counters.holdings[keys.tenant_of(task_key)].stored_bytes += len(encoded)
 
 
 def drop(txn: Transaction, task_key: bytes, attempts: Iterable[Attempt]) -> None:
     for attempt in attempts:
         if attempt.log_bytes:
             txn.put(keys.log(task_key, attempt.token), None)
-            txn.tallies.holdings[keys.tenant_of(task_key)].stored_bytes -= attempt.log_bytes
+            txn.counters.holdings[keys.tenant_of(task_key)].stored_bytes -= attempt.log_bytes
 
 
 class AttemptLog(Struct, array_like=True):

@@ -50,8 +50,8 @@ class ReadBlockers(Inspection[list[str]], tag="blockers"):
     def answer(self, store: Store, now_us: int) -> list[str]:
         key, blockers, size = keys.task(self.tenant, self.id), [], 0
         for _, stored in store.scan(keys.need(key, 0), keys.need(key, 2**31)):
-            if (need := decode_dependency(stored)).ending is Ending.NONE:
-                blockers.append(need.id)
+            if (dependency := decode_dependency(stored)).ending is Ending.NONE:
+                blockers.append(dependency.id)
             if (size := size + len(stored)) >= MIB or len(blockers) == NAMED_TASKS:
                 break
         return blockers

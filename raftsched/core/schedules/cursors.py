@@ -18,9 +18,9 @@ from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms
 
 
-def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: int = 0) -> None:
+def reindex(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: int = 0) -> None:
     """Store a new revision of a schedule, indexed by when the leader must next look at it."""
-    unfile(txn, key, schedule)
+    unindex(txn, key, schedule)
     definition = decode_definition(schedule.definition)
     wake_ms = None
     if definition.calendar.after_each_us and _starts_delay(txn, schedule, definition):
@@ -37,7 +37,7 @@ def file(txn: Transaction, key: bytes, schedule: ScheduleRecord, not_before_us: 
     txn.schedules.put(key, schedule)
 
 
-def file_together(txn: Transaction, schedules: Schedules, cursor: Cursor) -> None:
+def reindex_together(txn: Transaction, schedules: Schedules, cursor: Cursor) -> None:
     """Like `reindex`, for many indexed schedules that wait only for this cursor's tick."""
     members, size = txn.segments.members, 0
     for key, schedule in schedules:
@@ -50,7 +50,7 @@ def file_together(txn: Transaction, schedules: Schedules, cursor: Cursor) -> Non
     txn.schedules.put_all(schedules)
 
 
-def unfile(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+def unindex(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
     if schedule.segment:
         txn.segments.members(schedule.segment).remove(key)
         schedule.segment = b""
@@ -80,7 +80,7 @@ def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Sk
     """Record skipped ticks, merging them with the previous skip if that has the same reason."""
     spec = decode_spec(decode_definition(schedule.definition).spec)
     schedule.skipped += skip.count
-    txn.tallies.activity[spec.tenant, spec.queue].skipped_ticks += skip.count
+    txn.counters.activity[spec.tenant, spec.queue].skipped_ticks += skip.count
     stored = txn.get(schedule.open_skip) if schedule.open_skip else None
     if stored is not None and (earlier := decode_skip(stored)).reason is skip.reason:
         txn.segments.members(earlier.segment).remove(schedule.open_skip)

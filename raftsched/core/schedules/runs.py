@@ -59,7 +59,7 @@ def create_together(
     lifecycle.enqueue_new(txn, tasks, spec, due_us)
 
 
-def make_way(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> bool:
+def cancel_replaced(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> bool:
     """End the runs that a new one replaces. Returns whether it must wait for any to stop."""
     schedule.started = end(txn, key, schedule.started, State.CANCELLED, "a later run replaced it")
     skip_waiting(txn, key, schedule, run_names.Cause.TICK, "a later run replaced it")
@@ -117,15 +117,15 @@ def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str)
 def follow(txn: Transaction) -> None:
     """Update the schedules of the runs that the last command finished or restarted."""
     moved, txn.moved_runs = txn.moved_runs, []
-    places = [keys.schedule_and_run(task_key) for task_key, _, _ in moved]
-    schedules = txn.schedules.load([key for key, _ in places])
+    names = [keys.schedule_and_run(task_key) for task_key, _, _ in moved]
+    schedules = txn.schedules.load([key for key, _ in names])
     touched: dict[bytes, ScheduleRecord] = {}
-    for (key, run), schedule, (_, incarnation, state) in zip(places, schedules, moved, strict=True):
+    for (key, run), schedule, (_, incarnation, state) in zip(names, schedules, moved, strict=True):
         if schedule is not None and schedule.incarnation == incarnation:
             _note(schedule, run, state)
             touched[key] = schedule
     for key, schedule in touched.items():
-        _proceed(txn, key, schedule)
+        _after_run_changed(txn, key, schedule)
 
 
 def _note(schedule: ScheduleRecord, run: bytes, state: State) -> None:
@@ -143,7 +143,7 @@ def _note(schedule: ScheduleRecord, run: bytes, state: State) -> None:
         schedule.failures += 1
 
 
-def _proceed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
+def _after_run_changed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
     """After a run has ended: pause a failing schedule, start a waiting run and store the result."""
     definition = decode_definition(schedule.definition)
     has_failed = 0 < definition.pause_after_failures <= schedule.failures
@@ -152,7 +152,7 @@ def _proceed(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
     if schedule.waiting:
         start_next(txn, key, schedule)
     if pauses or schedule.backfill is not None or definition.calendar.after_each_us:
-        cursors.file(txn, key, schedule)
+        cursors.reindex(txn, key, schedule)
     else:
         txn.schedules.put(key, schedule)
 
@@ -172,7 +172,7 @@ def start_next(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
         lifecycle.index_labels(txn, task_key, old, listed=False)
         lifecycle.index_labels(txn, task_key, new, listed=True)
     task.spec, task.payload = encoded, schedule.payload
-    txn.tallies.resized(new.tenant, task)
+    txn.counters.resized(new.tenant, task)
     lifecycle.enqueue(txn, task_key, task, new)
     _count_as_started(schedule, run)
 

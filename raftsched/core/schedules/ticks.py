@@ -37,7 +37,7 @@ def tick(txn: Transaction, command: Tick) -> None:
         else:
             _move(txn, move, schedule)
             # A schedule with more ticks to catch up on goes behind the others that are due.
-            cursors.file(txn, move.key, schedule, command.cluster_us)
+            cursors.reindex(txn, move.key, schedule, command.cluster_us)
     for (definition, cursor, run), herd in herds.items():
         _move_together(txn, herd, decode_definition(definition), cursor, run)
     txn.segments.raise_floors(command.segments)
@@ -54,10 +54,10 @@ def _move_together(
         schedule.runs += 1
         if schedule.runs == definition.max_runs:
             schedule.cursor = Cursor(run[0], is_over=True)
-            cursors.file(txn, key, schedule)
+            cursors.reindex(txn, key, schedule)
         else:
             going_on.append((key, schedule))
-    cursors.file_together(txn, going_on, cursor)
+    cursors.reindex_together(txn, going_on, cursor)
 
 
 def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
@@ -83,7 +83,7 @@ def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
                 cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, reason))
                 continue
             if not waits:
-                waits = runs.make_way(txn, key, schedule)
+                waits = runs.cancel_replaced(txn, key, schedule)
         run = run_names.name_of(tick_us, schedule.incarnation)
         runs.create(txn, key, schedule, run, tick_us, due_us, waits=waits)
         schedule.open_skip = b""

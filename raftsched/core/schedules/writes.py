@@ -61,7 +61,7 @@ def put(txn: Transaction, command: PutSchedules) -> list[PutEffect | Refusal] | 
     for key, (wanted, old), answer in zip(schedule_keys, pairs, answers, strict=True):
         if answer is PutEffect.CREATED or answer is PutEffect.UPDATED:
             _define(txn, key, wanted, old)
-    txn.tallies.holdings[command.tenant].schedules += answers.count(PutEffect.CREATED)
+    txn.counters.holdings[command.tenant].schedules += answers.count(PutEffect.CREATED)
     recent_requests.remember_answer(txn, request_key, answers)
     return answers
 
@@ -80,7 +80,7 @@ def _define(
     schedule.version += 1
     schedule.open_skip = b""
     runs.start_next(txn, key, schedule)
-    cursors.file(txn, key, schedule)
+    cursors.reindex(txn, key, schedule)
 
 
 def change_key(command: ChangeSchedule) -> bytes:
@@ -102,7 +102,7 @@ def change(txn: Transaction, command: ChangeSchedule) -> ChangeResult | Refusal 
             return None
         answer = _ACTIONS[command.action](txn, key, schedule, command) or ChangeResult()
         if command.action is not ScheduleAction.DELETE:
-            cursors.file(txn, key, schedule)
+            cursors.reindex(txn, key, schedule)
     recent_requests.remember_answer(txn, request_key, answer)
     return answer
 
@@ -121,10 +121,10 @@ def _resume(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeS
 def _delete(txn: Transaction, key: bytes, schedule: ScheduleRecord, act: ChangeSchedule) -> None:
     _follow_plan(txn, key, schedule, act.plan)
     runs.end(txn, key, schedule.waiting, State.SKIPPED, "its schedule was deleted")
-    cursors.unfile(txn, key, schedule)
+    cursors.unindex(txn, key, schedule)
     txn.schedules.put(key, None)
     lost_history.note(txn, key, None)
-    txn.tallies.holdings[act.tenant].schedules -= 1
+    txn.counters.holdings[act.tenant].schedules -= 1
 
 
 def _trigger(
@@ -139,7 +139,7 @@ def _trigger(
     txn.load([task_key := keys.run(key, run)])
     if txn.task(task_key) is None:
         if overlap is Overlap.REPLACE:
-            waits = runs.make_way(txn, key, schedule)
+            waits = runs.cancel_replaced(txn, key, schedule)
         runs.create(txn, key, schedule, run, txn.now_us, txn.now_us, waits=waits)
     return ChangeResult(task_id=keys.id_of(task_key))
 

@@ -61,11 +61,11 @@ def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
     if done := store.get(_request_key(command)):
         return msgpack.decode(done, type=BulkStep)
     page = queries.search(store, command.search, now_us)
-    has_links = any(seen.record.links for seen in page.tasks)
+    has_links = any(snapshot.record.links for snapshot in page.tasks)
     tasks = page.tasks
     if has_links and command.parents is not None:
-        tasks = list(_without_parts(_scratch(store, now_us), command, tasks))
-    ids = [seen.id for seen in tasks if _is_affected(command, seen)]
+        tasks = list(_without_children(_scratch(store, now_us), command, tasks))
+    ids = [snapshot.id for snapshot in tasks if _is_affected(command, snapshot)]
     planned = BulkStep(len(ids), len(tasks) - len(ids), page.examined_through, ids)
     # A linked task can be refused for more than its state, so a dry run makes the real change.
     if has_links and command.dry_run:
@@ -94,7 +94,7 @@ def _scratch(store: Store, now_us: int) -> Transaction:
     return Transaction(WriteBack(store), now_us)
 
 
-def _without_parts(
+def _without_children(
     txn: Transaction, command: ChangeMatching, tasks: list[TaskSnapshot]
 ) -> Iterator[TaskSnapshot]:
     """Leave out the steps, shards and copies of the parents that the command changes.
@@ -104,15 +104,17 @@ def _without_parts(
     """
     tenant, parents = command.search.tenant, set(command.parents or ())
     change = ChangeTasks(tenant, command.job, command.operation, [])
-    for seen in tasks:
-        key = keys.task(tenant, seen.id)
-        if any(keys.id_of(each) in parents for each, _ in relatives.line(txn, key, seen.record)):
+    for snapshot in tasks:
+        key = keys.task(tenant, snapshot.id)
+        if any(
+            keys.id_of(each) in parents for each, _ in relatives.ancestry(txn, key, snapshot.record)
+        ):
             continue
-        yield seen
-        if _is_parent(seen) and _is_affected(command, seen):
+        yield snapshot
+        if _is_parent(snapshot) and _is_affected(command, snapshot):
             txn.load([key])
-            if operations.change_one(txn, change, key, seen.id) is None:
-                parents.add(seen.id)
+            if operations.change_one(txn, change, key, snapshot.id) is None:
+                parents.add(snapshot.id)
 
 
 def _carry_out(txn: Transaction, command: ChangeMatching, planned: BulkStep) -> BulkStep:
@@ -125,28 +127,28 @@ def _carry_out(txn: Transaction, command: ChangeMatching, planned: BulkStep) -> 
     for key, task_id in zip(task_keys, planned.ids, strict=True):
         if (record := txn.task(key)) is None:
             continue
-        seen = TaskSnapshot(task_id, record.state_at(txn.now_us), record)
-        if queries.matches(command.search, seen) and _is_affected(command, seen):
+        snapshot = TaskSnapshot(task_id, record.state_at(txn.now_us), record)
+        if queries.matches(command.search, snapshot) and _is_affected(command, snapshot):
             if (refusal := operations.change_one(txn, change, key, task_id)) is None:
                 changed.append(task_id)
-                parents += [task_id] if _is_parent(seen) else []
+                parents += [task_id] if _is_parent(snapshot) else []
             elif isinstance(refusal.error(), FailedPrecondition):  # Others are being deleted.
                 refusals.append((task_id, refusal))
     skipped = planned.skipped + planned.changed - len(changed)
     return BulkStep(len(changed), skipped, planned.examined_through, changed, refusals, parents)
 
 
-def _is_parent(seen: TaskSnapshot) -> bool:
-    return seen.record.links is not None and seen.record.links.family is not None
+def _is_parent(snapshot: TaskSnapshot) -> bool:
+    return snapshot.record.links is not None and snapshot.record.links.family is not None
 
 
-def _is_affected(command: ChangeMatching, seen: TaskSnapshot) -> bool:
+def _is_affected(command: ChangeMatching, snapshot: TaskSnapshot) -> bool:
     """Whether the operation would change this task.
 
     A task that has run again since the job began is left alone, because this job may have caused
     that: a job can be resumed long after the answers to its steps have been forgotten.
     """
-    effect, record = operations.EFFECTS[seen.state][command.operation], seen.record
+    effect, record = operations.EFFECTS[snapshot.state][command.operation], snapshot.record
     if command.began_us and effect is operations.AGAIN:
         return not (record.deadline_waived and record.finished_us > command.began_us)
     if command.began_us and effect is operations.NOW:

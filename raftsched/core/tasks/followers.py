@@ -23,7 +23,7 @@ Follower = Callable[[Transaction, Tasks, State], None]
 
 def _tell_workflows(txn: Transaction, tasks: Tasks, state: State) -> None:
     """Have the parents and dependents of these tasks updated after the command."""
-    txn.agenda.moved += [key for key, record in tasks if record.links is not None]
+    txn.work.moved += [key for key, record in tasks if record.links is not None]
 
 
 def _tell_schedules(txn: Transaction, tasks: Tasks, state: State) -> None:
@@ -56,7 +56,7 @@ def restarted(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     elif record.incarnation:
         txn.moved_runs.append((key, record.incarnation, State.SCHEDULED))
     if record.links is not None:
-        txn.agenda.moved.append(key)
+        txn.work.moved.append(key)
 
 
 def left_state(txn: Transaction, tasks: Tasks, spec: Spec) -> None:

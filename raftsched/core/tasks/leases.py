@@ -95,15 +95,15 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
     txn.load(task_keys)
     succeeded: Tasks = []
     not_live, queues = [], command.queues
-    for place, report in enumerate(command.reports):
-        key = task_keys[place]
+    for position, report in enumerate(command.reports):
+        key = task_keys[position]
         record = txn.task(key)
         if (
             record is None
             or not record.holds(report.token)
             or (queues and record.is_outside(queues))
         ):
-            not_live.append(place)
+            not_live.append(position)
             if record and txn.format_version >= 2 and not record.is_outside(queues):
                 _take_late_report(txn, key, record, report)
             continue
@@ -118,11 +118,11 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             succeeded.append((key, record))
         else:
             spec = decode_spec(record.spec)
-            txn.tallies.did_not_succeed(spec, record)
+            txn.counters.did_not_succeed(spec, record)
             lifecycle.take_out(txn, key, record, spec)
-            _after_setback(txn, key, record, spec, report.snooze_us, report.retry_after_us)
+            _retry_or_fail(txn, key, record, spec, report.snooze_us, report.retry_after_us)
     for spec, tasks in lifecycle.by_spec(succeeded):
-        txn.tallies.succeeded(spec, tasks)
+        txn.counters.succeeded(spec, tasks)
         lifecycle.taken_out(txn, tasks, spec)
         lifecycle.finish_all(txn, tasks, spec, State.SUCCEEDED)
     return [p for p in not_live if not _is_repeat(txn.task(task_keys[p]), command.reports[p])]
@@ -168,7 +168,7 @@ def reclaim(txn: Transaction, command: Reclaim) -> None:
         spec = decode_spec(record.spec)
         lifecycle.take_out(txn, key, record, spec)
         _revoke(txn, record, command.outcome, _RECLAIMED[command.outcome])
-        _after_setback(txn, key, record, spec)
+        _retry_or_fail(txn, key, record, spec)
     txn.segments.raise_floors(command.leases)
 
 
@@ -186,11 +186,11 @@ def _revoke(txn: Transaction, record: TaskRecord, outcome: Outcome, error: str =
     """End a running task's attempt without its worker."""
     attempt = record.attempts[-1]
     attempt.ended_us, attempt.outcome, attempt.error = txn.now_us, outcome, error
-    txn.tallies.did_not_succeed(decode_spec(record.spec), record)
+    txn.counters.did_not_succeed(decode_spec(record.spec), record)
     txn.revoked_from.append(record.session)
 
 
-def _after_setback(
+def _retry_or_fail(
     txn: Transaction,
     key: bytes,
     record: TaskRecord,

@@ -95,7 +95,7 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
         _watch_deadline(txn, key, record)
     segment = b""
     if record.stopping is None:
-        index, time_ms, tag = _waiting_place(txn, lane_for(txn, key, record, spec), due_us)
+        index, time_ms, tag = _index_for(txn, lane_for(txn, key, record, spec), due_us)
         segment = txn.segments.add(index, time_ms, tag, key, size)
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
@@ -107,7 +107,7 @@ def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None
         for key, record in tasks:
             enqueue(txn, key, record, spec)
     else:
-        _settle_all(txn, tasks, spec, _SCHEDULED, *_waiting_place(txn, spec.lane, due_us))
+        _settle_all(txn, tasks, spec, _SCHEDULED, *_index_for(txn, spec.lane, due_us))
 
 
 def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:
@@ -161,7 +161,7 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
             supersede(txn, key, record, record.successor)
     followers.ended(txn, ended, state)
     if state in PARKED:
-        txn.tallies.activity[spec.tenant, spec.queue].dead_letters += len(finished)
+        txn.counters.activity[spec.tenant, spec.queue].dead_letters += len(finished)
         for key, record in finished:
             _park(txn, key, record, spec, state)
     else:
@@ -169,12 +169,12 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
         _settle_all(txn, finished, spec, state, keys.HISTORY, sweep_ms, b"")
 
 
-def renew(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+def restart(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """Reset a finished task so that it can run again. It must have been taken out."""
     keep_scheduled_time(txn, record)
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
-    txn.tallies.resized(decode_spec(record.spec).tenant, record)
+    txn.counters.resized(decode_spec(record.spec).tenant, record)
     followers.restarted(txn, key, record)
 
 
@@ -199,7 +199,7 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
         erase(txn, key, spec)
     else:
         record.links.fate = Deletion.DOOMED
-        txn.agenda.moved.append(key)
+        txn.work.moved.append(key)
         _settle(txn, key, record, spec, record.state, b"")
 
 
@@ -209,7 +209,7 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     assert record is not None
     if record.stopping:
         stopping.end(txn, key, record)
-    txn.tallies.deleted(spec.tenant, record)
+    txn.counters.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
     logs.drop(txn, key, record.attempts)
     if record.links is not None:
@@ -224,8 +224,8 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
     spec = decode_spec(new.spec)
     if old.links is not None:
         new.links = old.links
-        txn.agenda.moved.append(key)
-    txn.tallies.deleted(spec.tenant, old)
+        txn.work.moved.append(key)
+    txn.counters.deleted(spec.tenant, old)
     index_labels(txn, key, decode_spec(old.spec), listed=False)
     index_labels(txn, key, spec, listed=True)
     enqueue(txn, key, new, spec)
@@ -272,7 +272,7 @@ def _shared_lane(record: TaskRecord, spec: Spec) -> bytes:
     return spec.lane_after(record.lost_leases) if record.lost_leases else spec.lane
 
 
-def _waiting_place(txn: Transaction, lane: bytes, due_us: int) -> tuple[bytes, int, bytes]:
+def _index_for(txn: Transaction, lane: bytes, due_us: int) -> tuple[bytes, int, bytes]:
     """The index, time and tag to list a task under: its lane if it is due, or else a timer."""
     if due_us <= txn.now_us:
         return lane, ceil_ms(due_us), b""
@@ -297,7 +297,7 @@ def _settle(
 ) -> None:
     """Finish a move: set the task's state and segment, count it and mark it as changed."""
     if not record.stored_bytes:
-        txn.tallies.made(spec, [(key, record)])
+        txn.counters.made(spec, [(key, record)])
     record.state, record.segment = state, segment
     record.version += 1
     txn.count_changes[spec.counts_key][state] += 1
@@ -317,7 +317,7 @@ def _settle_all(
     if not tasks:
         return
     if not tasks[0][1].stored_bytes:
-        txn.tallies.made(spec, tasks)
+        txn.counters.made(spec, tasks)
     size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
     segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
     for (_, record), segment in zip(tasks, segments, strict=True):

@@ -69,9 +69,11 @@ def change(txn: Transaction, command: ChangeTasks) -> list[TaskSnapshot | Refusa
             answers.append(refusal)
         else:
             # A later command in this entry may change the record again.
-            answers.append(seen := TaskSnapshot(task_id, record.state_at(txn.now_us), copy(record)))
+            answers.append(
+                snapshot := TaskSnapshot(task_id, record.state_at(txn.now_us), copy(record))
+            )
             if record.links and record.links.borrows and (parent := txn.fetch(keys.parent(key))):
-                seen.parent_payload = parent.payload
+                snapshot.parent_payload = parent.payload
     return answers
 
 
@@ -126,7 +128,7 @@ def _move(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None
 
 
 def _run_again(txn: Transaction, key: bytes, record: TaskRecord, due_us: int) -> None:
-    lifecycle.renew(txn, key, record)
+    lifecycle.restart(txn, key, record)
     _move(txn, key, record, due_us)
 
 

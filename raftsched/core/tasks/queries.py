@@ -86,7 +86,7 @@ def answer(store: Store, query: Query, now_us: int) -> object:
         case Get():
             records = _records(store, query.tenant, query.ids)
             return [
-                record and _see(store, query.tenant, task_id, record, now_us)
+                record and _snapshot(store, query.tenant, task_id, record, now_us)
                 for task_id, record in zip(query.ids, records, strict=False)
             ]
         case GetStates():
@@ -116,11 +116,13 @@ def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord |
             yield record
 
 
-def _see(store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int) -> TaskSnapshot:
-    seen = TaskSnapshot(task_id, record.state_at(now_us), record)
+def _snapshot(
+    store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int
+) -> TaskSnapshot:
+    snapshot = TaskSnapshot(task_id, record.state_at(now_us), record)
     if _borrowed_bytes(record) and (parent := store.get(keys.parent(keys.task(tenant, task_id)))):
-        seen.parent_payload = decode_record(parent).payload
-    return seen
+        snapshot.parent_payload = decode_record(parent).payload
+    return snapshot
 
 
 def _borrowed_bytes(record: TaskRecord | None) -> int:
@@ -142,9 +144,9 @@ def search(store: Store, query: Search, now_us: int) -> TaskPage:
     for task_id, stored, cost in _candidates(store, query):
         if stored is not None:
             record = decode_record(stored)
-            seen = TaskSnapshot(task_id, record.state_at(now_us), record)
-            if matches(query, seen):
-                found.append(_see(store, query.tenant, task_id, record, now_us))
+            snapshot = TaskSnapshot(task_id, record.state_at(now_us), record)
+            if matches(query, snapshot):
+                found.append(_snapshot(store, query.tenant, task_id, record, now_us))
                 size += _borrowed_bytes(record)
             size += len(stored)
         work += cost
@@ -229,10 +231,10 @@ def scan_children(
             return
 
 
-def matches(search: Search, seen: TaskSnapshot) -> bool:
-    spec, due_us = decode_spec(seen.record.spec), seen.record.due_us
+def matches(search: Search, snapshot: TaskSnapshot) -> bool:
+    spec, due_us = decode_spec(snapshot.record.spec), snapshot.record.due_us
     return (
-        search.state in (None, seen.state)
+        search.state in (None, snapshot.state)
         and search.queue in ("", spec.queue)
         and search.type in ("", spec.type)
         and all(label in spec.labels for label in search.labels)

@@ -1,4 +1,4 @@
-"""Decides whether a submission is a harmless repeat of the stored task with its id, or a conflict."""
+"""Decides whether a submission repeats the stored task that has its id, or conflicts with it."""
 
 from msgspec import Raw, json, structs
 

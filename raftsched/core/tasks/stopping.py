@@ -35,9 +35,9 @@ def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         spec = decode_spec(stopping.spec)
         txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
     _count(txn, key, record, stopping, -1)
-    *_, (top_key, top) = relatives.line(txn, key, record)
+    *_, (top_key, top) = relatives.ancestry(txn, key, record)
     if top.has_children and relatives.family_of(top).held:
-        txn.agenda.moved.append(top_key)
+        txn.work.moved.append(top_key)
     finish_winding_down(txn, top_key, top)
 
 
@@ -52,8 +52,8 @@ def finish_winding_down(txn: Transaction, key: bytes, run: TaskRecord) -> None:
 
 def _count(txn: Transaction, key: bytes, record: TaskRecord, stopping: Stopping, by: int) -> None:
     txn.changed[key] = record
-    txn.tallies.stopping[decode_spec(stopping.spec).counts_key] += by
-    *_, (top_key, top) = relatives.line(txn, key, record)
+    txn.counters.stopping[decode_spec(stopping.spec).counts_key] += by
+    *_, (top_key, top) = relatives.ancestry(txn, key, record)
     if top is not record:
         top.stopping_below += by
         txn.changed[top_key] = top

@@ -38,13 +38,13 @@ def content(record: TaskRecord) -> tuple[tuple[str, ...], bytes]:
 
 def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: NewLinks) -> None:
     if linking.edition is not None:
-        parents.give_graph(txn, key, record, linking.edition)
+        parents.set_graph(txn, key, record, linking.edition)
     if not linking.depends_on:
         parents.start(txn, key, record)
         return
     lifecycle.wait(txn, key, record, spec)
-    for place, dependency in enumerate(linking.depends_on):
-        dependencies.link(txn, Dependent(key, place), keys.task(spec.tenant, dependency))
+    for position, dependency in enumerate(linking.depends_on):
+        dependencies.link(txn, Dependent(key, position), keys.task(spec.tenant, dependency))
 
 
 def refusal_to_replace(task_id: str, old: TaskRecord) -> Refusal | None:

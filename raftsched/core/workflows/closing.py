@@ -10,7 +10,7 @@ from raftsched.core.tasks.spec import ModeKind, Spec, decode_spec
 from raftsched.core.workflows import relatives
 from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo
 from raftsched.core.workflows.records import PendingWork
-from raftsched.core.workflows.results import Gathering
+from raftsched.core.workflows.results import JsonBuilder
 from raftsched.storage import keys
 
 SUBMITTER = "workflow"
@@ -27,26 +27,26 @@ def is_ready(record: TaskRecord) -> bool:
     return record.state is State.WAITING or (record.state is State.PAUSED and not is_unserved)
 
 
-def collect(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
+def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
     """Gather the children's results and end the parent. Returns False if it needs another slice."""
-    key, links, tally = chore.key, relatives.links_of(parent), relatives.family_of(parent).tally
-    if parent.version != chore.version or links.chores > 1:
+    key, links, tally = job.key, relatives.links_of(parent), relatives.family_of(parent).tally
+    if parent.version != job.version or links.chores > 1:
         return True  # Something has changed. The parent is checked again once its jobs are done.
     spec = decode_spec(parent.spec)
     assert spec.mode is not None
-    results, fits = Gathering(chore.gathered), True
-    for place in () if tally.failures else txn.agenda.places(chore, tally.size):
-        step = relatives.graph_of(txn, key).step(place) if links.run else None
+    results, fits = JsonBuilder(job.gathered), True
+    for position in () if tally.failures else txn.work.positions(job, tally.size):
+        step = relatives.graph_of(txn, key).step(position) if links.run else None
         if step is not None and not step.is_last:
             continue
-        child = relatives.stored(txn, relatives.child_key(txn, key, parent, place))
-        txn.agenda.spend_bytes(len(child.result))
+        child = relatives.stored(txn, relatives.child_key(txn, key, parent, position))
+        txn.work.spend_bytes(len(child.result))
         result = None if relatives.links_of(child).is_result_lost else child.result
         name = step.name if step else None
         if child.state is State.SUCCEEDED and not (fits := results.add(result, name)):
             break
-    if fits and not tally.failures and chore.cursor < tally.size:
-        chore.gathered = bytes(results)
+    if fits and not tally.failures and job.cursor < tally.size:
+        job.gathered = bytes(results)
         return False
     lifecycle.take_out(txn, key, parent, spec)
     if tally.failures:
@@ -56,14 +56,14 @@ def collect(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
     elif tally.succeeded:
         parent.result = results.within(b"{}" if links.run else b"[]") if fits else b""
         links.is_result_lost = not fits
-        txn.tallies.resized(spec.tenant, parent)
+        txn.counters.resized(spec.tenant, parent)
         lifecycle.finish(txn, key, parent, spec, State.SUCCEEDED)
     else:  # All of a broadcast's workers left. It waits for others.
         lifecycle.enqueue(txn, key, parent, spec)
     if links.run is not None:
         graph = relatives.graph_of(txn, key)
         for name in graph.on_failure if tally.failures else graph.on_success:
-            _start_follower(txn, key, parent, links.run, name)
+            _start_next_run(txn, key, parent, links.run, name)
     return True
 
 
@@ -73,7 +73,7 @@ def _summary(tally: EndingCounts, children: str) -> str:
     return f"of its {tally.size} {children}, {parts}"
 
 
-def _start_follower(
+def _start_next_run(
     txn: Transaction, key: bytes, ended: TaskRecord, run: RunInfo, name: str
 ) -> None:
     """Create a run of the workflow that `on_success` or `on_failure` names.
@@ -93,7 +93,7 @@ def _start_follower(
     follower = TaskRecord(spec.encode(), ended.payload, SUBMITTER, 0, *times)
     lineage = *run.lineage, decode_spec(ended.spec).type
     follower.links = Links(run=RunInfo(lineage=lineage))
-    txn.agenda.spend_bytes(len(ended.payload))
+    txn.work.spend_bytes(len(ended.payload))
     lifecycle.index_labels(txn, follower_key, spec, listed=True)
     if name in lineage:
         error = f"these workflows start each other in a cycle: {' -> '.join((*lineage, name))}"

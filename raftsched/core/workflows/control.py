@@ -23,11 +23,11 @@ def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecor
     links, operation, state = relatives.links_of(record), command.operation, record.state
     parent = relatives.stored(txn, keys.parent(key)) if links.depth else None
     is_open = links.family is not None and state not in FINISHED
-    if relatives.is_doomed(txn, key, record):
+    if relatives.is_being_deleted(txn, key, record):
         if operation is not Operation.PURGE:
             raise NotFound(f"there is no task {keys.id_of(key)!r}")
     elif operation is Operation.PURGE and parent is not None and state is State.FAILED:
-        *_, (root_key, _) = relatives.line(txn, key, record)
+        *_, (root_key, _) = relatives.ancestry(txn, key, record)
         raise _refusal(command, key, f"it is kept as long as {keys.id_of(root_key)!r} is")
     elif operation is Operation.REPLAY and state is not State.FAILED:
         # Replaying a dead letter also restarts its relatives, which the same call may name. That is
@@ -49,30 +49,30 @@ def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecor
     return True
 
 
-def spread(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
+def spread(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
     """Do to each child what was done to the parent, unless a later operation has undone that."""
-    act, states = _SPREAD[chore.job]
+    act, states = _SPREAD[job.kind]
     if parent.state not in states:
         return True
     made = relatives.family_of(parent).made
-    for place in txn.agenda.places(chore, made):
-        key = relatives.child_key(txn, chore.key, parent, place)
+    for position in txn.work.positions(job, made):
+        key = relatives.child_key(txn, job.key, parent, position)
         act(txn, key, relatives.stored(txn, key))
-    return chore.cursor == made
+    return job.cursor == made
 
 
 def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord) -> None:
-    links, line = relatives.links_of(record), list(relatives.line(txn, key, record))
-    for parent_key, parent in line[1:]:
+    links, ancestry = relatives.links_of(record), list(relatives.ancestry(txn, key, record))
+    for parent_key, parent in ancestry[1:]:
         if parent.state is State.CANCELLED:
             raise _refusal(command, key, f"{keys.id_of(parent_key)!r} was cancelled; retry that")
     if links.family and record.state not in _RETRIED and not links.family.tally.failures:
         raise _refusal(command, key, "no part of it has failed")
     if links.join and links.join.stage is Stage.WAITING and record.state is State.SKIPPED:
         raise _refusal(command, key, f"{record.error}; it goes again when a dependency does")
-    family = relatives.links_of(line[-1][1]).family
-    joins_in_line = [relatives.links_of(each).join for _, each in line]
-    compensates = any(join and join.rule is StepRule.ANY_FAILED for join in joins_in_line)
+    family = relatives.links_of(ancestry[-1][1]).family
+    ancestry_joins = [relatives.links_of(each).join for _, each in ancestry]
+    compensates = any(join and join.rule is StepRule.ANY_FAILED for join in ancestry_joins)
     if family and family.compensation and not (command.force or compensates):
         why = f"{family.compensation!r} has run to compensate; to go on all the same, use force"
         raise _refusal(command, key, why, "COMPENSATED")
@@ -82,19 +82,19 @@ def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     links, spec = relatives.links_of(record), decode_spec(record.spec)
     if record.state in FINISHED:
         lifecycle.take_out(txn, key, record, spec)
-        lifecycle.renew(txn, key, record)
+        lifecycle.restart(txn, key, record)
         lost_history.note(txn, key, lost_history.Fact.RETRIED)
         if links.family is not None:
             reopen(txn, key, record)
         elif links.join is not None and links.join.stage is not Stage.RELEASED:
             links.join.stage = Stage.WAITING
             lifecycle.wait(txn, key, record, spec)
-            joins.judge(txn, key, record)
+            joins.evaluate(txn, key, record)
         else:
             record.due_us = txn.now_us
             lifecycle.enqueue(txn, key, record, spec)
     if links.family is not None:
-        relatives.assign(txn, WorkKind.RETRY, key, record)
+        relatives.add_job(txn, WorkKind.RETRY, key, record)
 
 
 def reopen(txn: Transaction, key: bytes, parent: TaskRecord) -> None:
@@ -133,7 +133,7 @@ def _pause(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         lifecycle.take_out(txn, key, record, spec := decode_spec(record.spec))
         lifecycle.pause(txn, key, record, spec)
         if has_children:
-            relatives.assign(txn, WorkKind.PAUSE, key, record)
+            relatives.add_job(txn, WorkKind.PAUSE, key, record)
 
 
 def _resume(txn: Transaction, key: bytes, record: TaskRecord) -> None:
@@ -145,7 +145,7 @@ def _resume(txn: Transaction, key: bytes, record: TaskRecord) -> None:
             lifecycle.enqueue(txn, key, record, spec)
         else:
             lifecycle.wait(txn, key, record, spec)
-            relatives.assign(txn, WorkKind.RESUME, key, record)
+            relatives.add_job(txn, WorkKind.RESUME, key, record)
 
 
 def _refusal(command: ChangeTasks, key: bytes, why: str, reason: str = "") -> FailedPrecondition:

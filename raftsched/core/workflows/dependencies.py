@@ -32,29 +32,29 @@ from raftsched.storage import keys
 
 def link(txn: Transaction, dependent: Dependent, dependency_key: bytes) -> None:
     """Record one dependency of a task, and subscribe the task to that dependency's updates."""
-    _store_need(txn, dependent, Dependency(keys.id_of(dependency_key)))
-    ask = WatchDependency(dependency_key, dependent)
-    if _is_near(dependent.key, dependency_key):
-        _register(txn, ask)
+    _store_dependency(txn, dependent, Dependency(keys.id_of(dependency_key)))
+    watch = WatchDependency(dependency_key, dependent)
+    if _shares_root(dependent.key, dependency_key):
+        _register(txn, watch)
     else:
-        _post(txn, dependency_key, ask)
+        _add_to_outbox(txn, dependency_key, watch)
 
 
-def link_step(txn: Transaction, chore: PendingWork, step: TaskRecord) -> bool:
-    run_key = keys.parent(chore.key)
-    names = relatives.graph_of(txn, run_key).step(relatives.links_of(step).place).depends_on
-    for place in txn.agenda.places(chore, len(names)):
-        link(txn, Dependent(chore.key, place), keys.child(run_key, names[place]))
-    return chore.cursor == len(names)
+def link_step(txn: Transaction, job: PendingWork, step: TaskRecord) -> bool:
+    run_key = keys.parent(job.key)
+    names = relatives.graph_of(txn, run_key).step(relatives.links_of(step).position).depends_on
+    for position in txn.work.positions(job, len(names)):
+        link(txn, Dependent(job.key, position), keys.child(run_key, names[position]))
+    return job.cursor == len(names)
 
 
-def notify(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+def notify(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
     """Send a task's current ending to its dependents. Returns whether all have been sent it."""
     count = relatives.links_of(record).dependents
-    for number in txn.agenda.places(chore, count):
-        dependent = decode_dependent(txn.get(keys.dependent(chore.key, number)) or b"")
-        _tell(txn, chore.key, _notice(txn, chore.key, record, dependent))
-    return chore.cursor == count
+    for number in txn.work.positions(job, count):
+        dependent = decode_dependent(txn.get(keys.dependent(job.key, number)) or b"")
+        _send_update(txn, job.key, _update_for(txn, job.key, record, dependent))
+    return job.cursor == count
 
 
 @applies(Deliver)
@@ -63,7 +63,7 @@ def deliver(txn: Transaction, command: Deliver) -> None:
         if isinstance(message, WatchDependency):
             _register(txn, message)
         else:
-            _hear(txn, message)
+            _apply_update(txn, message)
 
 
 @applies(Delivered)
@@ -77,40 +77,42 @@ def delivered(txn: Transaction, command: Delivered) -> None:
 def forget_dependent(txn: Transaction, key: bytes, number: int) -> None:
     dependent = decode_dependent(txn.get(keys.dependent(key, number)) or b"")
     txn.put(keys.dependent(key, number), None)
-    if not _is_near(key, dependent.key):
+    if not _shares_root(key, dependent.key):
         txn.put(keys.registration(key, dependent.key, dependent.place), None)
 
 
-def forget_need(txn: Transaction, key: bytes, place: int) -> None:
-    txn.put(keys.need(key, place), None)
-    if txn.get(keys.ask(key, place)) is not None:
-        txn.put(keys.ask(key, place), None)
+def forget_dependency(txn: Transaction, key: bytes, position: int) -> None:
+    txn.put(keys.need(key, position), None)
+    if txn.get(keys.ask(key, position)) is not None:
+        txn.put(keys.ask(key, position), None)
 
 
-def _register(txn: Transaction, ask: WatchDependency) -> None:
+def _register(txn: Transaction, watch: WatchDependency) -> None:
     """Subscribe a dependent to a task, and send it an update if it is behind."""
-    key, dependent = ask.key, ask.dependent
+    key, dependent = watch.key, watch.dependent
     if (record := txn.fetch(key)) is None:
-        _tell(
+        _send_update(
             txn,
             key,
-            DependencyUpdate(dependent, Dependency(keys.id_of(key), ask.version + 1, Ending.GONE)),
+            DependencyUpdate(
+                dependent, Dependency(keys.id_of(key), watch.version + 1, Ending.GONE)
+            ),
         )
         return
     if (links := record.links) is None:
         ending = relatives.ending_of(record)
         links = record.links = Links(ending=ending, version=txn.now_us if ending else 0)
-    if links.version < ask.version:  # This partition has been restored to an earlier moment.
-        links.version = ask.version + 1
+    if links.version < watch.version:  # This partition has been restored to an earlier moment.
+        links.version = watch.version + 1
     txn.changed[key] = record
-    if not relatives.is_doomed(txn, key, record):
+    if not relatives.is_being_deleted(txn, key, record):
         _add_dependent(txn, key, links, dependent)
-    if links.version > ask.version:
-        _tell(txn, key, _notice(txn, key, record, dependent))
+    if links.version > watch.version:
+        _send_update(txn, key, _update_for(txn, key, record, dependent))
 
 
 def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Dependent) -> None:
-    if not _is_near(key, dependent.key):  # Only messages from an outbox can arrive twice.
+    if not _shares_root(key, dependent.key):  # Only messages from an outbox can arrive twice.
         registration = keys.registration(key, dependent.key, dependent.place)
         if txn.get(registration) is not None:
             return
@@ -119,21 +121,21 @@ def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Depend
     links.dependents += 1
 
 
-def _notice(
+def _update_for(
     txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent
 ) -> DependencyUpdate:
     kind = RepeatedUpdate if lost_history.may_have_started(txn, key, record) else DependencyUpdate
-    return kind(dependent, _need_of(txn, key, record))
+    return kind(dependent, _state_of(txn, key, record))
 
 
-def _need_of(txn: Transaction, key: bytes, record: TaskRecord) -> Dependency:
+def _state_of(txn: Transaction, key: bytes, record: TaskRecord) -> Dependency:
     links = relatives.links_of(record)
-    need = Dependency(keys.id_of(key), links.version, links.ending)
+    dependency = Dependency(keys.id_of(key), links.version, links.ending)
     if links.ending is Ending.SUCCEEDED:
-        need.result = None if links.is_result_lost else record.result
+        dependency.result = None if links.is_result_lost else record.result
         if txn.format_version >= 2:
-            need.result_type = _result_type(record)
-    return need
+            dependency.result_type = _result_type(record)
+    return dependency
 
 
 def _result_type(record: TaskRecord) -> bytes:
@@ -145,18 +147,18 @@ def _result_type(record: TaskRecord) -> bytes:
     return json.encode([spec.type] if is_list else spec.type)
 
 
-def _tell(txn: Transaction, dependency_key: bytes, notice: DependencyUpdate) -> None:
-    txn.agenda.spend_bytes(len(notice.need.result or b""))
-    if _is_near(dependency_key, notice.dependent.key):
-        _hear(txn, notice)
+def _send_update(txn: Transaction, dependency_key: bytes, update: DependencyUpdate) -> None:
+    txn.work.spend_bytes(len(update.dependency.result or b""))
+    if _shares_root(dependency_key, update.dependent.key):
+        _apply_update(txn, update)
     else:
-        _post(txn, notice.dependent.key, notice)
+        _add_to_outbox(txn, update.dependent.key, update)
 
 
-def _hear(txn: Transaction, notice: DependencyUpdate) -> None:
+def _apply_update(txn: Transaction, update: DependencyUpdate) -> None:
     """Apply an update to a dependent, unless it has already seen that version or a later one."""
-    key, place, new = notice.dependent.key, notice.dependent.place, notice.need
-    if (stored := txn.get(keys.need(key, place))) is None:
+    key, position, new = update.dependent.key, update.dependent.place, update.dependency
+    if (stored := txn.get(keys.need(key, position))) is None:
         return
     old, record = decode_dependency(stored), relatives.stored(txn, key)
     # The id may belong to a later task by now, with other dependencies.
@@ -165,36 +167,36 @@ def _hear(txn: Transaction, notice: DependencyUpdate) -> None:
         and old.version < new.version
         and relatives.links_of(record).fate is Deletion.KEPT
     ):
-        _store_need(txn, notice.dependent, new)
-        if new.ending is Ending.SUCCEEDED and not isinstance(notice, RepeatedUpdate):
+        _store_dependency(txn, update.dependent, new)
+        if new.ending is Ending.SUCCEEDED and not isinstance(update, RepeatedUpdate):
             lost_history.note_success(txn, key, record, new.version)
-        joins.update(txn, key, record, place, old.ending, new.ending)
+        joins.update(txn, key, record, position, old.ending, new.ending)
 
 
-def _store_need(txn: Transaction, dependent: Dependent, need: Dependency) -> None:
+def _store_dependency(txn: Transaction, dependent: Dependent, dependency: Dependency) -> None:
     """Store a dependency's state.
 
     An unfinished one with another root also gets a watch row, from which the leader can subscribe
     again.
     """
-    key, place = dependent.key, dependent.place
-    txn.put_large(keys.need(key, place), need.encode())
-    dependency_key = keys.task(keys.tenant_of(key), need.id)
-    if not _is_near(key, dependency_key):
-        ask = (
+    key, position = dependent.key, dependent.place
+    txn.put_large(keys.need(key, position), dependency.encode())
+    dependency_key = keys.task(keys.tenant_of(key), dependency.id)
+    if not _shares_root(key, dependency_key):
+        watch = (
             None
-            if need.ending
-            else msgpack.encode(WatchDependency(dependency_key, dependent, need.version))
+            if dependency.ending
+            else msgpack.encode(WatchDependency(dependency_key, dependent, dependency.version))
         )
-        txn.put(keys.ask(key, place), ask)
+        txn.put(keys.ask(key, position), watch)
 
 
-def _post(txn: Transaction, recipient_key: bytes, message: Message) -> None:
+def _add_to_outbox(txn: Transaction, recipient_key: bytes, message: Message) -> None:
     slot = ids.slot_of(keys.tenant_of(recipient_key), keys.id_of(recipient_key))
     encoded = message.encode() if isinstance(message, DependencyUpdate) else msgpack.encode(message)
     txn.expect_bytes(len(encoded))
     txn.segments.add(keys.outbox(slot), txn.now_us // 1000, b"", encoded, len(encoded))
 
 
-def _is_near(one_key: bytes, other_key: bytes) -> bool:
+def _shares_root(one_key: bytes, other_key: bytes) -> bool:
     return keys.root_of(one_key) == keys.root_of(other_key)

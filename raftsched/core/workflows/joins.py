@@ -12,7 +12,7 @@ from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import parents, relatives
 from raftsched.core.workflows.links import Ending, Join, Stage, StepRule
 from raftsched.core.workflows.records import Dependency, PendingWork, WorkKind, decode_dependency
-from raftsched.core.workflows.results import Gathering, split_types, with_types
+from raftsched.core.workflows.results import JsonBuilder, split_types, with_types
 from raftsched.storage import keys
 
 _WHAT_HAPPENED = {
@@ -46,7 +46,7 @@ def verdict_on(join: Join) -> Verdict:
 
 
 def update(
-    txn: Transaction, key: bytes, record: TaskRecord, place: int, old: Ending, new: Ending
+    txn: Transaction, key: bytes, record: TaskRecord, position: int, old: Ending, new: Ending
 ) -> None:
     """Count a change in how one of the task's dependencies ended, and evaluate the task again."""
     join = relatives.join_of(record)
@@ -54,13 +54,15 @@ def update(
     join.tally.move(old, new)
     txn.changed[key] = record
     if new.is_failure and not had_failures:
-        join.culprit = place
-    elif had_failures and join.tally.failures and place == join.culprit:
-        relatives.assign(txn, WorkKind.BLAME, key, record)
-    judge(txn, key, record)
+        join.failed_dependency = position
+    elif had_failures and join.tally.failures and position == join.failed_dependency:
+        relatives.add_job(txn, WorkKind.FIND_FAILED, key, record)
+    evaluate(txn, key, record)
 
 
-def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = False) -> None:
+def evaluate(
+    txn: Transaction, key: bytes, record: TaskRecord, *, is_run_idle: bool = False
+) -> None:
     """Release, skip or keep waiting a dependent, according to its dependencies' endings.
 
     A step that may run after a failure is released only when its run has no jobs left.
@@ -73,7 +75,7 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
         if verdict is (Verdict.UNNEEDED if links.is_unneeded else Verdict.SKIP):
             return
         lifecycle.take_out(txn, key, record, spec)
-        lifecycle.renew(txn, key, record)
+        lifecycle.restart(txn, key, record)
         lifecycle.wait(txn, key, record, spec)
     if links.depth and relatives.stored(txn, keys.parent(key)).state is State.CANCELLED:
         lifecycle.take_out(txn, key, record, spec)
@@ -82,36 +84,38 @@ def judge(txn: Transaction, key: bytes, record: TaskRecord, *, is_calm: bool = F
         links.is_unneeded = verdict is Verdict.UNNEEDED
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.finish(txn, key, record, spec, State.SKIPPED, _cause(txn, key, record))
-    elif verdict is Verdict.RELEASE and (is_calm or join.rule is StepRule.ALL_SUCCEEDED):
+    elif verdict is Verdict.RELEASE and (is_run_idle or join.rule is StepRule.ALL_SUCCEEDED):
         _release(txn, key, record)
     elif verdict is Verdict.RELEASE and not join.is_held:
         # Hold the step for now. The failed dependency may be being retried, with that update still
         # queued. Or it was cancelled, and the handler that this step cleans up after still runs.
         join.is_held, run = True, relatives.stored(txn, keys.parent(key))
         relatives.family_of(run).held.append(key)
-        relatives.assign(txn, WorkKind.WAIT, key, record)
+        relatives.add_job(txn, WorkKind.WAIT, key, record)
 
 
-def gather(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+def gather(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
     """Collect the dependencies' results as the task's inputs, and then queue the task.
 
     Returns False if it needs another slice.
     """
-    key, links, join = chore.key, relatives.links_of(record), relatives.join_of(record)
-    if record.version != chore.version:  # It was cancelled, or it expired.
+    key, links, join = job.key, relatives.links_of(record), relatives.join_of(record)
+    if record.version != job.version:  # It was cancelled, or it expired.
         return True
-    inputs, types = map(Gathering, split_types(chore.gathered))
+    inputs, types = map(JsonBuilder, split_types(job.gathered))
     fits = True
-    for place in txn.agenda.places(chore, join.tally.size):
-        need = _need(txn, key, place)
-        txn.agenda.spend_bytes(len(need.result or b""))
-        name = need.id.rpartition("~")[2] if links.depth else need.id
-        if need.ending is Ending.SUCCEEDED and not (fits := inputs.add(need.result, name)):
+    for position in txn.work.positions(job, join.tally.size):
+        dependency = _read_dependency(txn, key, position)
+        txn.work.spend_bytes(len(dependency.result or b""))
+        name = dependency.id.rpartition("~")[2] if links.depth else dependency.id
+        if dependency.ending is Ending.SUCCEEDED and not (
+            fits := inputs.add(dependency.result, name)
+        ):
             break
-        if need.result_type:
-            types.add(need.result_type, name)
-    if fits and chore.cursor < join.tally.size:
-        chore.gathered = with_types(bytes(inputs), bytes(types))
+        if dependency.result_type:
+            types.add(dependency.result_type, name)
+    if fits and job.cursor < join.tally.size:
+        job.gathered = with_types(bytes(inputs), bytes(types))
         return False
     all_types = types.within(b"{}") if bytes(types) else b""
     links.inputs = with_types(inputs.within(b"{}"), all_types) if fits else None
@@ -124,17 +128,17 @@ def gather(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
     return True
 
 
-def blame(txn: Transaction, chore: PendingWork, record: TaskRecord) -> bool:
+def find_failed_dependency(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
     """Find another failed dependency to name in the task's error, since the last one restarted."""
     join = relatives.join_of(record)
-    for place in txn.agenda.places(chore, join.tally.size):
-        stored = txn.get(keys.need(chore.key, place))
+    for position in txn.work.positions(job, join.tally.size):
+        stored = txn.get(keys.need(job.key, position))
         if stored is not None and decode_dependency(stored).ending.is_failure:
-            join.culprit = place
+            join.failed_dependency = position
             if record.state is State.SKIPPED and join.stage is Stage.WAITING:
-                record.error = _cause(txn, chore.key, record)
+                record.error = _cause(txn, job.key, record)
             return True
-    return chore.cursor == join.tally.size
+    return job.cursor == join.tally.size
 
 
 def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
@@ -142,7 +146,7 @@ def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     join.stage = Stage.GATHERING
     if join.rule is StepRule.ANY_FAILED:
         relatives.family_of(relatives.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
-    relatives.assign(txn, WorkKind.GATHER, key, record)
+    relatives.add_job(txn, WorkKind.GATHER, key, record)
 
 
 def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
@@ -151,9 +155,11 @@ def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
         return "none of its dependencies failed"
     if not join.tally.failures:
         return "a dependency was not needed"
-    need = _need(txn, key, join.culprit)
-    return f"its dependency {need.id} {_WHAT_HAPPENED.get(need.ending, 'did not succeed')}"
+    dependency = _read_dependency(txn, key, join.failed_dependency)
+    return (
+        f"its dependency {dependency.id} {_WHAT_HAPPENED.get(dependency.ending, 'did not succeed')}"
+    )
 
 
-def _need(txn: Transaction, key: bytes, place: int) -> Dependency:
-    return decode_dependency(txn.get(keys.need(key, place)) or b"")
+def _read_dependency(txn: Transaction, key: bytes, position: int) -> Dependency:
+    return decode_dependency(txn.get(keys.need(key, position)) or b"")

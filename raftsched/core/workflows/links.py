@@ -87,7 +87,7 @@ class Join(Struct, array_like=True, omit_defaults=True, gc=False):
     rule: StepRule = StepRule.ALL_SUCCEEDED
     delay_us: int = 0
     stage: Stage = Stage.WAITING
-    culprit: int = 0  # the position of a dependency that failed, if any did
+    failed_dependency: int = 0  # the position of a dependency that failed, if any did
     is_held: bool = False
 
 
@@ -113,7 +113,7 @@ class Links(Struct, array_like=True, omit_defaults=True, gc=False):
     """A task's ties to other tasks. A plain task has none."""
 
     depth: int = 0  # 1 for a child, 2 for a step's child
-    place: int = 0  # among its siblings
+    position: int = 0  # among its siblings
     borrows: bool = False  # It runs with its parent's payload and inputs.
     extra_bytes: int = 0  # the size of what its worker is sent besides its own payload
     ending: Ending = Ending.NONE  # as its parent and dependents have been told, or are about to be

@@ -28,12 +28,12 @@ def start(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         _open(txn, key, record, Open([]))
 
 
-def give_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: WorkflowVersion) -> None:
+def set_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: WorkflowVersion) -> None:
     links = record.links = record.links or Links()
     links.run = links.run or RunInfo()
     links.run.version = edition.version
     txn.put_large(keys.plan(key), edition.graph)
-    txn.agenda.spend_bytes(len(edition.graph))
+    txn.work.spend_bytes(len(edition.graph))
 
 
 @applies(Open)
@@ -42,8 +42,8 @@ def open_due(txn: Transaction, command: Open) -> None:
     txn.segments.load(command.parents)
     for key in [key for segment in command.parents for key in txn.segments.members(segment)]:
         _open(txn, key, relatives.stored(txn, key), command)
-        txn.agenda.budget -= 1
-        if txn.agenda.budget <= 0:
+        txn.work.budget -= 1
+        if txn.work.budget <= 0:
             break
     txn.segments.raise_floors(command.parents)
 
@@ -71,33 +71,33 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
                 error = f"there is no workflow {spec.type!r}"
                 lifecycle.finish(txn, key, record, spec, State.FAILED, error)
                 return
-            give_graph(txn, key, record, command.edition)
+            set_graph(txn, key, record, command.edition)
         size = len(relatives.graph_of(txn, key).steps)
     links = record.links = record.links or Links()
     links.family = links.family or Children(EndingCounts.of(0))
     links.family.tally.counts[Ending.NONE] += size
     lifecycle.wait(txn, key, record, spec)
-    relatives.assign(txn, WorkKind.MAKE, key, record)
+    relatives.add_job(txn, WorkKind.MAKE, key, record)
 
 
-def make_children(txn: Transaction, chore: PendingWork, parent: TaskRecord) -> bool:
+def make_children(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
     """Create the next slice of children. Returns whether all of them exist now.
 
     All are created even if the parent is cancelled meanwhile, so that a retry finds them.
     """
     family, spec = relatives.family_of(parent), decode_spec(parent.spec)
-    chore.cursor = family.made
+    job.cursor = family.made
     if relatives.links_of(parent).run is not None:
-        for place in txn.agenda.places(chore, family.tally.size):
-            _make_step(txn, chore.key, parent, place)
+        for position in txn.work.positions(job, family.tally.size):
+            _make_step(txn, job.key, parent, position)
     else:
-        _make_copies(txn, chore, parent, spec)
-    family.made = chore.cursor
+        _make_copies(txn, job, parent, spec)
+    family.made = job.cursor
     return family.made == family.tally.size
 
 
-def _make_copies(txn: Transaction, chore: PendingWork, parent: TaskRecord, spec: Spec) -> None:
-    key, links = chore.key, relatives.links_of(parent)
+def _make_copies(txn: Transaction, job: PendingWork, parent: TaskRecord, spec: Spec) -> None:
+    key, links = job.key, relatives.links_of(parent)
     sessions, shard_spec = (
         relatives.sessions_of(txn, key),
         structs.replace(spec, mode=None).encode(),
@@ -106,26 +106,29 @@ def _make_copies(txn: Transaction, chore: PendingWork, parent: TaskRecord, spec:
     # depends on the payload.
     stand_in = parent.idempotency_key(key).encode()
     lent_bytes = len(parent.payload) + links.extra_bytes
-    for place in txn.agenda.places(chore, relatives.family_of(parent).tally.size):
+    for position in txn.work.positions(job, relatives.family_of(parent).tally.size):
         encoded = shard_spec
         if sessions:
             encoded = structs.replace(
-                spec, mode=Mode(ModeKind.COPY, session=sessions[place])
+                spec, mode=Mode(ModeKind.COPY, session=sessions[position])
             ).encode()
         child = _child_of(txn, parent, encoded, stand_in)
-        child.links = Links(links.depth + 1, place, borrows=True, extra_bytes=lent_bytes)
-        child_key, child_spec = relatives.child_key(txn, key, parent, place), decode_spec(encoded)
+        child.links = Links(links.depth + 1, position, borrows=True, extra_bytes=lent_bytes)
+        child_key, child_spec = (
+            relatives.child_key(txn, key, parent, position),
+            decode_spec(encoded),
+        )
         lifecycle.index_labels(txn, child_key, child_spec, listed=True)
         lifecycle.enqueue(txn, child_key, child, child_spec)
 
 
-def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) -> None:
+def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, position: int) -> None:
     graph = relatives.graph_of(txn, run_key)
-    step = graph.step(place)
+    step = graph.step(position)
     key, spec = keys.child(run_key, step.name), decode_spec(graph.specs[step.spec])
     record = _child_of(txn, run, graph.specs[step.spec], step.payload)
-    record.links = Links(1, place, extra_bytes=len(run.payload) + limits.MAX_ID_BYTES)
-    txn.agenda.spend_bytes(len(step.payload))
+    record.links = Links(1, position, extra_bytes=len(run.payload) + limits.MAX_ID_BYTES)
+    txn.work.spend_bytes(len(step.payload))
     lifecycle.index_labels(txn, key, spec, listed=True)
     if not step.depends_on:
         record.due_us = max(record.due_us, txn.now_us) + step.delay_us
@@ -136,7 +139,7 @@ def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, place: int) ->
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
     else:
         lifecycle.wait(txn, key, record, spec)
-    relatives.assign(txn, WorkKind.LINK, key, record)
+    relatives.add_job(txn, WorkKind.LINK, key, record)
 
 
 def _child_of(txn: Transaction, parent: TaskRecord, spec: bytes, payload: bytes) -> TaskRecord:

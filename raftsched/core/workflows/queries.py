@@ -74,39 +74,41 @@ def answer(store: Store, query: WorkflowQuery) -> object:
             return _list_workflows(store, query)
 
 
-def brief(store: WriteBack, key: bytes, record: TaskRecord) -> tuple[bytes, bytes, int]:
+def context_for_worker(
+    store: WriteBack, key: bytes, record: TaskRecord
+) -> tuple[bytes, bytes, int]:
     """The payload, encoded `WorkflowContext` and scheduled time to send with a linked task.
 
     A step has its run's scheduled time, and a shard has its parent's.
     """
-    briefing = WorkflowContext()
+    context = WorkflowContext()
     if record.links is not None and record.links.borrows:
-        place, key = record.links.place, keys.parent(key)
+        position, key = record.links.position, keys.parent(key)
         record = store.records([key])[key] or record
         if (mode := decode_spec(record.spec).mode) and mode.kind is ModeKind.SHARDED:
-            briefing.shard_index, briefing.shard_count = place, mode.shards
+            context.shard_index, context.shard_count = position, mode.shards
     top = record
     if (links := record.links) is not None:
-        briefing.inputs = links.inputs
+        context.inputs = links.inputs
         if links.inputs:
-            briefing.inputs, briefing.input_types = split_types(links.inputs)
+            context.inputs, context.input_types = split_types(links.inputs)
         if links.depth and (run := store.records([key := keys.parent(key)])[key]):
-            briefing.run_id, briefing.workflow = keys.id_of(key), decode_spec(run.spec).type
-            briefing.params, briefing.run_time_us = run.payload, run.run_time_us
+            context.run_id, context.workflow = keys.id_of(key), decode_spec(run.spec).type
+            context.params, context.run_time_us = run.payload, run.run_time_us
             top = run
     if top.incarnation:
-        briefing.tick_us = top.sent_due_us
-    return record.payload, msgpack.encode(briefing), top.scheduled_us
+        context.tick_us = top.sent_due_us
+    return record.payload, msgpack.encode(context), top.scheduled_us
 
 
-def is_answered(store: Store, ask: WatchDependency) -> bool:
+def is_answered(store: Store, watch: WatchDependency) -> bool:
     """Whether the dependent is subscribed, and already has the dependency's latest version."""
-    dependent = ask.dependent
-    stored = store.get(ask.key)
+    dependent = watch.dependent
+    stored = store.get(watch.key)
     if stored is None or (links := decode_record(stored).links) is None:
         return False
-    registration = keys.registration(ask.key, dependent.key, dependent.place)
-    return links.version == ask.version and store.get(registration) is not None
+    registration = keys.registration(watch.key, dependent.key, dependent.place)
+    return links.version == watch.version and store.get(registration) is not None
 
 
 def _list_workflows(store: Store, query: ListWorkflows) -> WorkflowPage:

@@ -29,8 +29,8 @@ class Graph(Struct, array_like=True, omit_defaults=True):
     on_success: tuple[str, ...] = ()
     on_failure: tuple[str, ...] = ()
 
-    def step(self, place: int) -> Step:
-        return _decode_step(self.steps[place])
+    def step(self, position: int) -> Step:
+        return _decode_step(self.steps[position])
 
 
 class Workflow(Struct, array_like=True):
@@ -87,10 +87,10 @@ class DependencyUpdate(Struct, array_like=True, tag="notice", gc=False):
     """Tells a dependent the current state of one of its dependencies."""
 
     dependent: Dependent
-    need: Dependency
+    dependency: Dependency
 
     def encode(self) -> bytes:
-        return msgpack.encode(structs.replace(self, need=Raw(self.need.encode())))
+        return msgpack.encode(structs.replace(self, dependency=Raw(self.dependency.encode())))
 
 
 class RepeatedUpdate(DependencyUpdate, tag="repeat"):
@@ -104,7 +104,7 @@ class WorkKind(IntEnum):
     MAKE = 1  # create a parent's children
     LINK = 2  # subscribe a step to its dependencies
     NOTIFY = 3  # send updates to a task's dependents
-    BLAME = 4  # find another failed dependency to name in a skipped task's error
+    FIND_FAILED = 4  # find another failed dependency to name in a skipped task's error
     GATHER = 5  # collect a dependent's inputs, and release it
     COLLECT = 6  # collect a parent's results, and end it
     CANCEL = 7  # This and the next three are done to a parent's children.
@@ -118,7 +118,7 @@ class WorkKind(IntEnum):
 class PendingWork(Struct, array_like=True, omit_defaults=True, gc=False):
     """A job on one task, with how far it has got. It may span many log entries."""
 
-    job: WorkKind
+    kind: WorkKind
     key: bytes
     version: int = 0  # of the task, when the job began
     cursor: int = 0

@@ -56,7 +56,7 @@ def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
             digest, steps = _digest(wanted.graph), len(decode_graph(wanted.graph).steps)
             size = len(wanted.graph)
             workflow = Workflow(answer.version, digest, steps, size, txn.now_us, wanted.source)
-            txn.tallies.holdings[tenant].stored_bytes += size - _size_of(txn.get(key))
+            txn.counters.holdings[tenant].stored_bytes += size - _size_of(txn.get(key))
             txn.put(key, msgpack.encode(workflow))
             txn.put_large(keys.workflow_graph(tenant, wanted.name), wanted.graph)
     recent_requests.remember_answer(txn, request_key, answers)
@@ -72,7 +72,7 @@ def delete(txn: Transaction, command: DeleteWorkflow) -> Refusal | None:
         return remembered.refusal
     stored = txn.get(keys.workflow(tenant, name))
     if (refusal := _check(name, stored, command.expected_version)) is None:
-        txn.tallies.holdings[tenant].stored_bytes -= _size_of(stored)
+        txn.counters.holdings[tenant].stored_bytes -= _size_of(stored)
         txn.put(keys.workflow(tenant, name), None)
         txn.put(keys.workflow_graph(tenant, name), None)
     recent_requests.remember(txn, request_key, refusal)

@@ -42,25 +42,27 @@ def ending_of(record: TaskRecord) -> Ending:
     return _ENDINGS.get(record.state, Ending.NONE)
 
 
-def line(txn: Transaction, key: bytes, record: TaskRecord) -> Iterator[tuple[bytes, TaskRecord]]:
+def ancestry(
+    txn: Transaction, key: bytes, record: TaskRecord
+) -> Iterator[tuple[bytes, TaskRecord]]:
     """Yield the task, then its parent and grandparent if it has them."""
     yield key, record
     for _ in range(record.links.depth if record.links else 0):
         yield (key := keys.parent(key)), stored(txn, key)
 
 
-def is_doomed(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
+def is_being_deleted(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
     """Whether the task is being deleted, by itself or along with an ancestor."""
-    *_, (_, root) = line(txn, key, record)
+    *_, (_, root) = ancestry(txn, key, record)
     return root.links is not None and root.links.fate is not Deletion.KEPT
 
 
 def graph_of(txn: Transaction, run_key: bytes) -> Graph:
-    if (graph := txn.agenda.graphs.get(run_key)) is None:
+    if (graph := txn.work.graphs.get(run_key)) is None:
         encoded = txn.get(keys.plan(run_key))
         assert encoded is not None, "a run has no graph"
-        txn.agenda.spend_bytes(len(encoded) // _GRAPH_DISCOUNT)
-        graph = txn.agenda.graphs[run_key] = decode_graph(encoded)
+        txn.work.spend_bytes(len(encoded) // _GRAPH_DISCOUNT)
+        graph = txn.work.graphs[run_key] = decode_graph(encoded)
     return graph
 
 
@@ -69,17 +71,17 @@ def sessions_of(txn: Transaction, broadcast_key: bytes) -> list[str]:
     return [] if encoded is None else msgpack.decode(encoded, type=list[str])
 
 
-def child_key(txn: Transaction, key: bytes, parent: TaskRecord, place: int) -> bytes:
+def child_key(txn: Transaction, key: bytes, parent: TaskRecord, position: int) -> bytes:
     is_run = links_of(parent).run is not None
-    return keys.child(key, graph_of(txn, key).step(place).name if is_run else f"{place:04}")
+    return keys.child(key, graph_of(txn, key).step(position).name if is_run else f"{position:04}")
 
 
-def assign(txn: Transaction, job: WorkKind, key: bytes, record: TaskRecord) -> None:
+def add_job(txn: Transaction, kind: WorkKind, key: bytes, record: TaskRecord) -> None:
     """Queue a job on a task.
 
     Until it is done, the task and its ancestors are not closed or deleted.
     """
-    txn.agenda.chores.append(PendingWork(job, key, record.version))
-    for each_key, each in line(txn, key, record):
+    txn.work.jobs.append(PendingWork(kind, key, record.version))
+    for each_key, each in ancestry(txn, key, record):
         links_of(each).chores += 1
         txn.changed[each_key] = each

@@ -19,7 +19,7 @@ _NESTING = dict(zip(b"[]{}", (1, -1, 1, -1), strict=True))
 _check_syntax = json.Decoder(Raw).decode
 
 
-class Gathering:
+class JsonBuilder:
     """Builds the members of a JSON list or object, and can be saved between log entries."""
 
     def __init__(self, so_far: bytes) -> None:

@@ -15,8 +15,8 @@ def version_for_run(
 ) -> WorkflowVersion:
     """Copy a stored graph, filling in its steps' options from their queues' current defaults."""
     graph = decode_graph(stored)
-    for place, encoded in enumerate(graph.specs):
+    for position, encoded in enumerate(graph.specs):
         spec = decode_spec(encoded)
         if queue := queues.get((spec.tenant, spec.queue)):
-            graph.specs[place] = with_defaults(encoded, queue.defaults)
+            graph.specs[position] = with_defaults(encoded, queue.defaults)
     return WorkflowVersion(version, msgpack.encode(graph), graph.tasks)

@@ -73,7 +73,7 @@ class KeyEdits:
             row, limits = keys.key_state(*name), self.limits(*name)
             for index in list(state.turns):
                 first = self._segments.first(index, edited.get(index, 0))
-                self._file_turn(state, index, first, limits, now_us)
+                self._update_turn(state, index, first, limits, now_us)
             is_kept = self._is_kept(row, state, limits, now_us)
             put(row, msgpack.encode(state) if is_kept else None)
         for tenant, name_of_queue in self._changed_queues:
@@ -81,7 +81,7 @@ class KeyEdits:
             is_kept = queue != KeyedQueue()
             put(keys.keyed_queue(tenant, name_of_queue), msgpack.encode(queue) if is_kept else None)
 
-    def _file_turn(
+    def _update_turn(
         self, state: KeyState, index: bytes, first: bytes | None, limits: Limits, now_us: int
     ) -> None:
         """Put a key's lane in line for when it may next start a task, or take it out of line."""

@@ -94,15 +94,15 @@ class PermitAccounting:
         lines: defaultdict[WorkClass, list[tuple[int, Want]]] = defaultdict(list)
         waiting = [(p, want) for p, own in wants.items() for want in own if want.permits > 0]
         for partition, want in sorted(waiting, key=lambda each: -each[1].due_ms):
-            place = WorkClass(self._tenant, want.flow[0], want.priority, want.flow[1])
-            lines[place].append((partition, want))
+            work_class = WorkClass(self._tenant, want.flow[0], want.priority, want.flow[1])
+            lines[work_class].append((partition, want))
         scopes = dict.fromkeys(scope for _, want in waiting for scope in scopes_of(want.flow))
         self.watch(scopes, settings_version)
         free = self._free(scopes)
         lent: Counter[tuple[int, Flow]] = Counter()
 
-        def give(place: WorkClass) -> int:
-            if not (line := lines[place]):
+        def give(work_class: WorkClass) -> int:
+            if not (line := lines[work_class]):
                 return 0
             partition, want = line[-1]
             room = min(free[scope] for scope in scopes_of(want.flow))
