@@ -276,7 +276,6 @@ class GetLive(Request[dict[int, live_attempts.LiveAttempt]], tag="live"):
     leases: list[live_attempts.Lease]
 
 
-Write = AnyPartitionWrite
 WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetQuotaAccount
