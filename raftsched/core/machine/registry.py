@@ -23,7 +23,7 @@ from raftsched.core.machine.requests import Inspection, Mark, PartitionCommand, 
 _USERS = {f"{core.__name__}.{name}" for name in ("api", "machine.partition", "catalog.machine")}
 
 
-def subclasses(base: type) -> Iterator[Any]:
+def subclasses(base: type[Any]) -> Iterator[Any]:
     """The concrete requests that derive from a base: those with a tag or without subclasses."""
     for kind in base.__subclasses__():
         if _tag(kind) is not None or not kind.__subclasses__():
