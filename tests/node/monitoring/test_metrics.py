@@ -182,7 +182,7 @@ async def test_promtool_finds_no_fault_in_a_scrape(rig):
 @needs_promtool
 def test_the_rules_fire_when_they_should():
     promtool("check", "rules", MONITORING / "prometheus-rules.yaml")
-    promtool("test", "rules", ROOT / "tests" / "monitoring" / "rule_cases.yaml")
+    promtool("test", "rules", ROOT / "tests" / "node" / "monitoring" / "rule_cases.yaml")
 
 
 @needs_promtool
