@@ -26,7 +26,7 @@ class CatalogLeader(GroupReconciler):
     def observe(self, applied: Applied) -> None:
         # This makes the node's copy of the settings update now, and not at the next heartbeat.
         self._topology.changed.notify()
-        self._notifier.news.notify()
+        self._notifier.changed.notify()
 
     async def serve(self, request: CatalogWrite | Preview | AnyCatalogQuery) -> object:
         if isinstance(request, CatalogWrite):

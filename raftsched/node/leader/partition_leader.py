@@ -90,7 +90,7 @@ class PartitionLeader(GroupReconciler):
         self._granter.close()
         self._limiter.close()
         self._waiters.close()
-        self._board.news.notify()
+        self._board.changed.notify()
 
     async def serve(self, caller: NodeId, request: messages.LeaderRequest) -> object:
         match request:

@@ -37,7 +37,7 @@ class Notifier:
         self._proposals = proposals
         self._tasks = tasks
         self._served: set[str] = set()
-        self.news = Wakeup()
+        self.changed = Wakeup()
 
     async def run(self) -> None:
         """Serves each webhook separately, so that one that is down holds up no other."""
@@ -46,7 +46,7 @@ class Notifier:
                 if name not in self._served:
                     self._served.add(name)
                     self._tasks.spawn(self._serve(name))
-            await self.news.wait()
+            await self.changed.wait()
 
     async def _serve(self, name: str) -> None:
         retry_s, singly_through, rejected_through = FIRST_RETRY_S, 0, 0
@@ -54,7 +54,7 @@ class Notifier:
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
             most = 1 if webhook.delivered < singly_through else NOTICES_A_CALL
             if not (notices := notices_after(self._reader(), webhook.delivered, most)):
-                await self.news.wait()
+                await self.changed.wait()
                 continue
             own, last = _only_for(name, notices), notices[-1][0]
             try:

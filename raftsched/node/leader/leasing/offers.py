@@ -52,7 +52,7 @@ class OfferBoard:
         self._heads: dict[bytes, list[ReadyRange]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
-        self.news = Wakeup()
+        self.changed = Wakeup()
 
     async def load(self, prefix: bytes = keys.READY) -> None:
         after = b""
@@ -78,7 +78,7 @@ class OfferBoard:
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
         self._detached[gateway][session] = None
-        self.news.notify()
+        self.changed.notify()
 
     def offers(self, since: Version) -> Offers:
         term, era, through = latest = self._version
@@ -96,7 +96,7 @@ class OfferBoard:
 
     async def watch(self, gateway: NodeId, watch: WatchOffers) -> OfferUpdate:
         if watch.version == self._version and not self._detached[gateway]:
-            await self.news.wait(LONGEST_WATCH_S)
+            await self.changed.wait(LONGEST_WATCH_S)
             self._proposals.require_current()
         return OfferUpdate(self.offers(watch.version), list(self._detached.pop(gateway, ())))
 
@@ -115,7 +115,7 @@ class OfferBoard:
         if len(self._changes) > 2 * len(self._latest) + LANES_AN_ANSWER:
             self._changes = [(change, lane) for lane, change in self._latest.items()]
         if lanes:
-            self.news.notify()
+            self.changed.notify()
 
     def _head(self, lane: bytes) -> list[ReadyRange]:
         if lane not in self._heads:

@@ -49,7 +49,7 @@ class Session:
     attachment: int | None = None
     gateway: NodeId | None = None
     is_expiring: bool = False
-    repertoire: Subscription | None = None
+    subscription: Subscription | None = None
 
 
 class Sessions:
@@ -78,14 +78,14 @@ class Sessions:
             raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
         session.lease_us, session.stream_number = request.lease_us, request.stream_number
         session.attachment, session.gateway = request.attachment, gateway
-        session.heard_us, session.repertoire = self._now_us(), request.repertoire
+        session.heard_us, session.subscription = self._now_us(), request.repertoire
 
     def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
         """The addressees (see `keys.addressee`) of the sessions that serve this kind of task."""
         return [
             keys.addressee(name)
             for name, each in self._sessions.items()
-            if each.repertoire and each.repertoire.has(tenant, queue, task_type)
+            if each.subscription and each.subscription.has(tenant, queue, task_type)
             if not each.is_expiring
         ]
 
@@ -95,7 +95,7 @@ class Sessions:
     def is_draining(self, name: bytes) -> bool:
         """Whether the worker takes no more tasks, which it shows by subscribing to no queue."""
         session = self._sessions.get(name)
-        return bool(session and session.repertoire and not session.repertoire.queues)
+        return bool(session and session.subscription and not session.subscription.queues)
 
     def attached(self, name: bytes, attachment: int) -> Session | None:
         session = self._sessions.get(name)
