@@ -1,5 +1,5 @@
 # For `promtool test rules`.
-rule_files: [../../cluster/monitoring/prometheus-rules.yaml]
+rule_files: [../../../cluster/monitoring/prometheus-rules.yaml]
 
 tests:
   - name: a quiet cluster raises nothing
