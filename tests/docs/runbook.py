@@ -26,6 +26,17 @@ def blocks_of(page):
             yield heading, language, block
 
 
+def file_named_in(block):
+    """The file that a block is to be saved as, if its first line is a comment that names one."""
+    named = re.match(r"# (\w+\.(?:py|yaml))\n", block)
+    return named and named[1]
+
+
+def installs(block):
+    """Such a block is not run: it needs a network, and its URL is a placeholder."""
+    return "pip install " in block
+
+
 class Runbook:
     """The shell starts in `directory`, beside a copy of cluster/, and stops at the first failure.
 
@@ -46,12 +57,13 @@ class Runbook:
         shutil.copytree(ROOT / "cluster", self.directory / "cluster")
         for config in (self.directory / "cluster").glob("*.yaml"):
             config.write_text(self.localized(config.read_text()))
-        raftctl = self.directory / "bin" / "raftctl"
-        raftctl.parent.mkdir()
-        raftctl.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m raftsched "$@"\n')
-        raftctl.chmod(0o755)
+        programs, python = self.directory / "bin", shlex.quote(sys.executable)
+        programs.mkdir()
+        for name, command in {"python": python, "raftctl": f"{python} -m raftsched"}.items():
+            (programs / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            (programs / name).chmod(0o755)
         variables = {k: v for k, v in os.environ.items() if not k.startswith("RAFTSCHED_")} | {
-            "PATH": f"{raftctl.parent}{os.pathsep}{os.environ['PATH']}",
+            "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
             "RAFTSCHED_CONFIG": os.devnull,
             "RAFTSCHED_ENDPOINTS": self.localized("127.0.0.1:7400"),

@@ -2,18 +2,18 @@
 
 import re
 import shlex
-import sys
 
 import pytest
 
-from tests.docs.runbook import Runbook, blocks_of
+from tests.docs.runbook import Runbook, blocks_of, file_named_in, installs
+from tests.docs.test_walkthroughs import WALKTHROUGHS
 from tests.processes.rig import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("*/README.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("*/README.md")])
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 # What each page's blocks must print, in this order.
 GUIDES = {
-    "README.md": ["examples.demo", "reminded user 7"],
+    "README.md": ["examples.demo", "pytest", "reminded user 7"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
     "docs/monitoring.md": ["no worker", "No line has that text", "pager"],
@@ -39,11 +39,6 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def file_named_in(block):
-    named = re.match(r"# (\w+\.(?:py|yaml))\n", block)
-    return named and named[1]
-
-
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("page", GUIDES)
 def test_a_guide_can_be_followed(page, tmp_path):
@@ -54,6 +49,8 @@ def test_a_guide_can_be_followed(page, tmp_path):
     with Runbook(tmp_path) as book:
         book.type(SET_UP)
         for _, language, block in blocks_of(ROOT / page):
+            if installs(block):
+                continue
             name = file_named_in(block) or f"block.{language}"
             (tmp_path / name).write_text(book.localized(block))
             if language == "sh":
@@ -67,7 +64,7 @@ def test_a_guide_can_be_followed(page, tmp_path):
             elif name == "block.python":
                 program += book.localized(block)
         (tmp_path / "program.py").write_text(program)
-        printed += book.type(f"{shlex.quote(sys.executable)} program.py")
+        printed += book.type("python program.py")
         if page == "docs/fairness.md":
             printed += book.type(TWO_WORKERS)
     assert re.search(".*".join(map(re.escape, GUIDES[page])), printed, re.DOTALL), printed
@@ -84,7 +81,7 @@ def test_every_page_with_code_is_run():
     languages = {name_of(page): {each[1] for each in blocks_of(page)} for page in PAGES}
     assert set().union(*languages.values()) <= RUNNABLE | {"text", "json"}
     with_code = {page for page, used in languages.items() if used & RUNNABLE}
-    assert with_code == GUIDES.keys() | TESTED_APART
+    assert with_code == GUIDES.keys() | TESTED_APART | WALKTHROUGHS
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -95,3 +92,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    links = set(re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text()))
+    assert {name_of(page) for page in ROOT.glob("docs/**/*.md")} - links == set()
