@@ -123,6 +123,8 @@ async def test_a_tenant_learns_nothing_of_anothers_tasks(rig, tmp_path):
     assert (await rig.get(leased.id, tenant="b")).attempts[0].outcome == 0
     for task in tasks:
         await rig.call("CancelTask", tenant="b", id=task["id"])
+    # A cancelled task is not swept while its handler may still be running.
+    await rig.call("CompleteTasks", tenant="b", reports=[{**lease, "outcome": "OUTCOME_CANCELLED"}])
     await rig.skip(31 * 86_400)
     assert await rig.list_all(tenant="b") == []
     assert await all_that_a_can_see(page_token, lease) == seen
