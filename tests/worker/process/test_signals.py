@@ -30,8 +30,9 @@ def add_up():
     total = 0
     for _ in range(5):
         with multiprocessing.get_context("fork").Pool(4) as pool:
-            total += pool.apply(abs, [-1])
             pool.apply_async(time.sleep, [600])  # Only SIGTERM ends this child.
+            # This comes last: Pool.terminate can deadlock while a task is still unsent.
+            total += pool.apply(abs, [-1])
     return total
 
 app.task(name="on_thread")(add_up)
