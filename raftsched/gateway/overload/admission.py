@@ -17,7 +17,7 @@ from raftsched.errors import ResourceExhausted
 from raftsched.gateway.overload.grpc_backlog import GrpcBacklog
 
 Serve = Callable[..., Awaitable[Any]]
-Probe = Callable[[str], Awaitable[None]]  # See `OwnPort.probe`.
+Probe = Callable[[str], Awaitable[None]]  # See `PortProbe.probe`.
 
 # Calls that create work. They share one budget, and large ones slow down when gRPC has a backlog.
 NEW_WORK = frozenset(
