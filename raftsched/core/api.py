@@ -70,7 +70,6 @@ from raftsched.core.tasks.commands import (
 )
 from raftsched.core.tasks.counters import Usage, plus
 from raftsched.core.tasks.defaults import (
-    FIELDS,
     NO_DEFAULTS,
     unset_bits,
     unset_fields,
