@@ -10,7 +10,7 @@ from raftsched.client.tasks.options import CHOICES, RunOptions, options_in, opti
 from raftsched.client.tenancy.options import QueueOptions
 from raftsched.client.tenancy.records import QueueSettings
 from raftsched.core.catalog.settings import Defaults
-from raftsched.core.tasks.defaults import FIELDS
+from raftsched.core.tasks.defaults import DEFAULTABLE_FIELDS
 from raftsched.core.tasks.spec import Spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway.services.tasks.specs import options_of, spec_for
@@ -111,11 +111,13 @@ def test_a_queue_can_set_exactly_the_options_with_a_queue_default():
         "raftctl's QUEUE settings": QUEUE.settings,
     }.items():
         assert_same_names(OPTIONS.keys() & names, where, expected)
-    assert_same_names(set(Defaults.__struct_fields__) - {"jitter_us"}, "core's Defaults", FIELDS)
+    assert_same_names(
+        set(Defaults.__struct_fields__) - {"jitter_us"}, "core's Defaults", DEFAULTABLE_FIELDS
+    )
 
 
 def test_the_stored_bits_of_unset_options_keep_their_meaning():
-    assert FIELDS[:7] == (
+    assert DEFAULTABLE_FIELDS[:7] == (
         "max_attempts",
         "doubling_backoff",
         "retry_delay_us",

@@ -19,7 +19,7 @@ from raftsched.limits import TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
 
 _BY_TIME = keys.TIMERS, keys.TICKS, keys.DEADLINES, keys.HISTORY
-_OF_MESSAGES = keys.CHORES, keys.OUTBOX
+_OF_MESSAGES = keys.PENDING_WORK, keys.OUTBOX
 _INDEXES = *_BY_TIME, *_OF_MESSAGES, keys.OPENINGS, keys.READY, keys.KEY_LANES, keys.SESSIONS
 _LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
 _HOLDINGS = b"w", b"z"
@@ -45,7 +45,10 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     counts: defaultdict[bytes, list[int]] = defaultdict(no_counts)
     records = {key: decode_record(stored) for key, stored in under(keys.TASKS).items()}
     pending_work = [
-        c for key, each in segments.items() if key.startswith(keys.CHORES) for c in each.members
+        c
+        for key, each in segments.items()
+        if key.startswith(keys.PENDING_WORK)
+        for c in each.members
     ]
     yield from audit_counters(items, segments)
     yield from audit_links(items, records, pending_work)
@@ -56,7 +59,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         counts[keys.counts(spec.tenant, spec.queue)][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
         if record.state in PARKED and not (
-            record.links and record.links.fate and not record.links.depth
+            record.links and record.links.deletion and not record.links.depth
         ):
             indexes.append(keys.state_index(spec.tenant, record.state))
         listed.update(keys.listed(index, key) for index in indexes)
@@ -145,7 +148,7 @@ def _is_filed_well(task_key: bytes, record: TaskRecord, found: list[bytes]) -> b
     may_expire = (is_unstarted or record.state in PENDING) and not record.deadline_waived
     if deadlines != ([record.deadline_segment] if may_expire and record.expires_us else []):
         return False
-    is_kept_by_links = record.links is not None and (record.links.depth or record.links.fate)
+    is_kept_by_links = record.links is not None and (record.links.depth or record.links.deletion)
     if record.state in PARKED or (record.state in FINISHED and is_kept_by_links):
         return not homes
     if record.state in PENDING and record.stopping is not None:

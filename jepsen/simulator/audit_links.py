@@ -35,26 +35,28 @@ def audit_links(
     for key, links in linked.items():
         name, record = keys.id_of(key), records[key]
         unowned -= set(_keys_beside(key, record, links, items))
-        if links.chores != owed[key]:
-            yield f"{name} counts {links.chores} items of pending work, and has {owed[key]}"
+        if links.pending_jobs != owed[key]:
+            yield f"{name} counts {links.pending_jobs} items of pending work, and has {owed[key]}"
         if record.stopping_below != stopping[key]:
             yield f"{name} counts {record.stopping_below} stopping below it, not {stopping[key]}"
-        is_busy = record.stopping or record.stopping_below or links.chores
+        is_busy = record.stopping or record.stopping_below or links.pending_jobs
         if record.is_winding_down and not is_busy:
             yield f"{name} is winding down, and nothing will tell its schedule"
         if links.ending is not ending_of(record):
             yield f"{name} is {record.state.name}, and has told of {links.ending.name}"
-        if links.fate is not Deletion.KEPT:
-            if not links.chores:
+        if links.deletion is not Deletion.KEPT:
+            if not links.pending_jobs:
                 yield f"{name} is doomed, and nothing will delete it"
             continue
-        if links.family and not _adds_up(links.family.tally, endings[key]):
+        if links.family and not _adds_up(links.family.endings, endings[key]):
             yield f"{name} is wrong about its children, which are {endings[key]}"
         if links.join:
-            stored = (items.get(keys.need(key, place)) for place in range(links.join.tally.size))
-            if not _adds_up(links.join.tally, [decode_dependency(s).ending for s in stored if s]):
+            stored = (
+                items.get(keys.dependency(key, place)) for place in range(links.join.endings.size)
+            )
+            if not _adds_up(links.join.endings, [decode_dependency(s).ending for s in stored if s]):
                 yield f"{name} is wrong about its dependencies"
-        tally = part.tally if (part := links.family or links.join) else None
+        tally = part.endings if (part := links.family or links.join) else None
         top = _ancestry(key, linked)[-1]
         is_idle = not owed[top] and record.state is State.WAITING
         is_held = stopping[top] and (family := linked[top].family) and key in family.held
@@ -82,8 +84,8 @@ def _keys_beside(
 ) -> Iterator[bytes]:
     if decode_spec(record.spec).mode:
         yield keys.plan(key)
-    for place in range(links.join.tally.size if links.join else 0):
-        yield from (keys.need(key, place), keys.ask(key, place))
+    for place in range(links.join.endings.size if links.join else 0):
+        yield from (keys.dependency(key, place), keys.ask(key, place))
     for number in range(links.dependents):
         if stored := items.get(keys.dependent(key, number)):
             dependent = decode_dependent(stored)

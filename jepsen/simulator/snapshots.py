@@ -2,7 +2,7 @@
 
 from msgspec import msgpack
 
-from raftsched.node.replication.group import Witnessed
+from raftsched.node.replication.group import PeerWatermarks
 from raftsched.storage.memory import LOG
 from raftsched.storage.raft_log import RaftLog
 from raftsched.testing.virtual_cluster import Machine
@@ -30,7 +30,7 @@ class Snapshot:
         if (log := peer.disk.stores.get(LOG)) is None:
             return False
         for group, held in self.held.items():
-            stored = log.durable.get(RaftLog(log, group).witnessed_key)
-            if stored and msgpack.decode(stored, type=Witnessed).get(self._node, held) > held:
+            stored = log.durable.get(RaftLog(log, group).peer_watermarks_key)
+            if stored and msgpack.decode(stored, type=PeerWatermarks).get(self._node, held) > held:
                 return True
         return False

@@ -13,27 +13,33 @@ from raftsched.core.catalog.alerts import (
     PutWebhook,
     TestWebhooks,
 )
-from raftsched.core.catalog.apps import ReportRelease, Traits
+from raftsched.core.catalog.apps import AppTraits, ReportRelease
 from raftsched.core.catalog.audit import (
     AnnounceCall,
-    Audit,
+    AppendAudit,
     AuditEntry,
     ListAudit,
     ListPendingCalls,
     SettleCalls,
-    pending_name,
+    pending_call_name,
 )
 from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap, ClusterPolicy, NodeId, Placement
 from raftsched.core.catalog.machine import CatalogWrite
-from raftsched.core.catalog.records import CatalogCommand, Name, RecordKind
+from raftsched.core.catalog.records import CatalogCommand, RecordKind, RecordName
 from raftsched.core.catalog.settings import QUEUES, TENANTS, TYPES, Defaults, Limits, Rate
 from raftsched.core.catalog.settings_commands import SetQueue, SetTenant, Settings, SetType
 from raftsched.core.catalog.tokens import TOKENS, CreateToken, ListTokens, RevokeToken, Token
 from raftsched.core.limits.fairness import Rotation, WorkClass
 from raftsched.core.limits.usage import ListUsage
-from raftsched.core.monitoring.activity import COUNTED, Activity
+from raftsched.core.machine.requests import Mark, Refusal, Request
+from raftsched.core.monitoring.activity import ACTIVITY_COUNTERS, Activity
 from raftsched.core.monitoring.logs import ReadLogs, matching_lines
-from raftsched.core.monitoring.queries import NAMED_TASKS, Holders, ReadBlockers, ReadHolders
+from raftsched.core.monitoring.queries import (
+    MAX_BLOCKERS_LISTED,
+    LimitHolders,
+    ReadBlockers,
+    ReadHolders,
+)
 from raftsched.core.monitoring.queue_scans import Backlog
 from raftsched.core.schedules.commands import (
     ChangeResult,
@@ -45,40 +51,43 @@ from raftsched.core.schedules.commands import (
 )
 from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
 from raftsched.core.schedules.records import (
-    Definition,
     Misfire,
     Overlap,
     ScheduleRecord,
-    Skip,
+    SkippedTicks,
+    StoredDefinition,
     decode_definition,
 )
-from raftsched.core.schedules.run_names import cause_of
+from raftsched.core.schedules.run_names import run_cause_of
 from raftsched.core.tasks.bulk import ChangeMatching
 from raftsched.core.tasks.commands import (
     ChangeTasks,
     Complete,
-    Mark,
     NewLinks,
     Operation,
-    Refusal,
     Report,
-    Request,
-    Stored,
     Submission,
     Submit,
+    SubmitOutcome,
     TaskSnapshot,
 )
-from raftsched.core.tasks.counters import Usage, plus
+from raftsched.core.tasks.counters import Usage, add_counters
 from raftsched.core.tasks.defaults import (
     NO_DEFAULTS,
     unset_bits,
     unset_fields,
     with_defaults,
 )
-from raftsched.core.tasks.queries import CheckLeases, CountQueues, Get, GetStates, Search
+from raftsched.core.tasks.queries import (
+    CheckLeases,
+    CountQueues,
+    GetSnapshots,
+    GetStates,
+    SearchTasks,
+)
 from raftsched.core.tasks.records import Attempt, Outcome, State
 from raftsched.core.tasks.spec import (
-    Compared,
+    ChosenOptions,
     Handling,
     Lane,
     Mode,
@@ -91,9 +100,9 @@ from raftsched.core.tasks.spec import (
 from raftsched.core.workflows.commands import (
     DeleteWorkflow,
     PutWorkflows,
-    Registered,
+    WorkflowPutResult,
     WorkflowToPut,
-    unknown,
+    workflow_not_found,
 )
 from raftsched.core.workflows.links import Ending, EndingCounts, Links, RunInfo, StepRule
 from raftsched.core.workflows.queries import (

@@ -89,7 +89,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     expires_us: int = 0
     alone: bool = False
     trace: bytes = b""
-    briefing: bytes = b""  # an encoded WorkflowContext, if the task is linked to others
+    workflow_context: bytes = b""  # an encoded WorkflowContext, if the task is linked to others
     scheduled_us: int = 0  # zero if it is the same as `due_us`
     tick_us: int = 0  # of a schedule's run
 
@@ -99,7 +99,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             len(self.payload)
             + len(self.spec)
             + len(self.trace)
-            + len(self.briefing)
+            + len(self.workflow_context)
             + DELIVERY_OVERHEAD_BYTES
         )
 
@@ -122,7 +122,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
         if record.incarnation:
             delivery.tick_us = record.sent_due_us
         if record.links is not None:
-            delivery.payload, delivery.briefing, delivery.scheduled_us = context_for_worker(
+            delivery.payload, delivery.workflow_context, delivery.scheduled_us = context_for_worker(
                 store, key, record
             )
         return delivery
@@ -175,7 +175,7 @@ class Attach(Request[Attached], tag="attach"):
     held: dict[int, TaskName]  # by token
     max_tasks: int
     max_bytes: int
-    repertoire: Subscription | None = None  # None if the session will not be heard of again
+    subscription: Subscription | None = None  # None if the session will not be heard of again
 
 
 class Leases(Struct, array_like=True):

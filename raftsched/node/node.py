@@ -10,8 +10,8 @@ from raftsched.concurrency import Tasks
 from raftsched.core.catalog.changes import ReadChanges, ReadRecords
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.catalog.records import Reader
+from raftsched.core.machine.requests import Mark
 from raftsched.core.tasks import queries
-from raftsched.core.tasks.commands import Mark
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node import messages

@@ -78,7 +78,7 @@ CLUSTER_MAP = b"g"
 COUNTERS = b"n"
 RESTORING = b"!"
 RESTORE_PROGRESS = b"!!"
-REVIVAL_TOKEN = b"!t"
+TOKEN_AT_LOSS = b"!t"
 LOST_STRETCH = b"!l"
 TASKS = b"t"
 SCHEDULES = b"s"
@@ -94,7 +94,7 @@ DEADLINES = b"D"
 HISTORY = b"E"
 
 OPENINGS = b"O"
-CHORES = b"J"
+PENDING_WORK = b"J"
 OUTBOX = b"M"
 WORKFLOWS = b"f"
 BESIDE_TASKS = b"i"
@@ -159,7 +159,7 @@ def plan(task_key: bytes) -> bytes:
     return b"i%b\0p" % task_key[1:]
 
 
-def need(task_key: bytes, position: int) -> bytes:
+def dependency(task_key: bytes, position: int) -> bytes:
     return b"i%b\0n%b" % (task_key[1:], position.to_bytes(4))
 
 

@@ -25,7 +25,7 @@ class RaftLog:
         self._prefix = group.to_bytes(4)
         self._ballot = self._prefix + b"b"
         self._entries = self._prefix + b"e"
-        self.witnessed_key = self._prefix + b"w"
+        self.peer_watermarks_key = self._prefix + b"w"
 
     def read_ballot(self) -> StoredBallot:
         stored = self._store.get(self._ballot)

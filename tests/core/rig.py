@@ -120,7 +120,7 @@ class Partition:
                 self.apply(duty(due))
 
     def seen(self, id="t"):
-        return queries.answer(self.store, queries.Get(TENANT, [id]), self.now_us)[0]
+        return queries.answer(self.store, queries.GetSnapshots(TENANT, [id]), self.now_us)[0]
 
     def state(self, id="t"):
         return (seen := self.seen(id)) and seen.state

@@ -12,7 +12,7 @@ from raftsched.cli.common.bulk_changes import change_matching, is_by_filter
 from raftsched.cli.common.exits import Exit, require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.output import note, print_json, progress
-from raftsched.cli.common.task_options import (
+from raftsched.cli.common.task_flags import (
     bulk_options,
     filter_options,
     force_option,

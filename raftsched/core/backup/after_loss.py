@@ -53,7 +53,7 @@ def resume_partition(
     serials.token, serials.stamp_us = max(now_us, serials.token + passed_us), now_us
     changes = {
         keys.COUNTERS: msgpack.encode(serials),
-        keys.REVIVAL_TOKEN: msgpack.encode(serials.token),
+        keys.TOKEN_AT_LOSS: msgpack.encode(serials.token),
     }
     if format_version >= 2:
         # Tasks may still be in doubt from an earlier loss, so the new stretch includes that one.
@@ -78,11 +78,11 @@ def review_tasks(txn: Transaction, command: ReviewTasks) -> None:
         txn.put(keys.LOST_STRETCH, msgpack.encode(stretch))
 
 
-def read_revival_token(store: Store) -> int:
+def read_token_at_loss(store: Store) -> int:
     """The fencing token that the partition resumed from after its last loss, or zero.
 
     A lease up to this token may have ended in the lost history, so it is not sent to a worker
     again.
     """
-    stored = store.get(keys.REVIVAL_TOKEN)
+    stored = store.get(keys.TOKEN_AT_LOSS)
     return 0 if stored is None else msgpack.decode(stored, type=int)

@@ -27,7 +27,7 @@ OWN_KEYS = frozenset(
         keys.CATALOG_EPOCH,
         keys.RESTORING,
         keys.RESTORE_PROGRESS,
-        keys.REVIVAL_TOKEN,
+        keys.TOKEN_AT_LOSS,
     }
 )
 

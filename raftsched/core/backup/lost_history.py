@@ -10,7 +10,7 @@ from enum import IntEnum
 from msgspec import Struct, msgpack
 
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.schedules.run_names import Cause, cause_of
+from raftsched.core.schedules.run_names import Cause, run_cause_of
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import ModeKind, Spec
 from raftsched.storage import keys
@@ -92,9 +92,9 @@ def may_have_started(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
     # so in the lost history.
     if record.incarnation:
         schedule_key, run = keys.schedule_and_run(key)
-        if cause_of(run) is Cause.BACKFILL:
+        if run_cause_of(run) is Cause.BACKFILL:
             return not _is_noted(txn, stretch, schedule_key, Fact.BEGAN_LATER)
-        return cause_of(run) is Cause.TICK
+        return run_cause_of(run) is Cause.TICK
     return links is not None and links.run is not None and bool(links.run.lineage)
 
 

@@ -14,9 +14,9 @@ from raftsched.core.catalog.records import (
     CatalogCommand,
     CatalogQuery,
     Edit,
-    Name,
     Reader,
     RecordKind,
+    RecordName,
 )
 from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.errors import FailedPrecondition, NotFound
@@ -48,7 +48,7 @@ class Alert(Struct, frozen=True, omit_defaults=True):
     only_for: str = ""  # If set, the notice is only for this webhook, to bring it up to date.
 
     @property
-    def name(self) -> Name:
+    def name(self) -> RecordName:
         return self.tenant, self.subject, self.kind
 
 
@@ -178,5 +178,5 @@ def _last_number(reader: Reader) -> int:
     return reader.get(_LAST_NUMBER, _END) or 0
 
 
-def _name(number: int) -> Name:
+def _name(number: int) -> RecordName:
     return (f"{number:016}",)

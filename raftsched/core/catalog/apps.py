@@ -40,14 +40,14 @@ class ReleaseState(IntEnum):
     LEFT_BEHIND = 5
 
 
-class Traits(Struct, frozen=True):
+class AppTraits(Struct, frozen=True):
     """What identifies an app that was given no name."""
 
     module: str
     handlers_digest: str
     name_hashes: tuple[int, ...]
 
-    def likeness(self, other: "Traits") -> float:
+    def likeness(self, other: "AppTraits") -> float:
         """From 0 to 1. Many apps have a module called `tasks`, and many share a library's handlers,
         so neither is enough alone. Workers with the very same handlers are interchangeable."""
         if self.handlers_digest == other.handlers_digest:
@@ -75,7 +75,7 @@ class Release(Struct, omit_defaults=True):
 
 class App(Struct, omit_defaults=True):
     releases: list[Release]  # The last is in force.
-    traits: Traits | None = None  # of that release; None if the app has a name of its own
+    traits: AppTraits | None = None  # of that release; None if the app has a name of its own
     started_us: int = 0  # when a worker last started, to the hour
     is_settled: bool = False  # The last rollout is over, and no other release has reported since.
 
@@ -95,7 +95,7 @@ class ReportRelease(CatalogCommand[Reported], tag="app.report"):
     tenant: str
     app: str  # If empty, the app is recognised by the traits in `start`.
     release: str
-    start: Traits | None = None
+    start: AppTraits | None = None
     has_finished: bool = False
 
     @property

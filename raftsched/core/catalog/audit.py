@@ -13,9 +13,9 @@ from raftsched.core.catalog.records import (
     CatalogCommand,
     CatalogQuery,
     Edit,
-    Name,
     Reader,
     RecordKind,
+    RecordName,
 )
 
 
@@ -39,7 +39,7 @@ _PENDING_US = 10 * limits.MINUTE_US
 _ENTERED_PER_WRITE = 8
 
 
-class Audit(CatalogCommand[None], tag="audit.add"):
+class AppendAudit(CatalogCommand[None], tag="audit.add"):
     entries: list[AuditEntry]
 
     def apply(self, edit: Edit) -> None:
@@ -50,7 +50,7 @@ class Audit(CatalogCommand[None], tag="audit.add"):
 class AnnounceCall(CatalogCommand[None], tag="audit.announce"):
     """Store a call as pending, before its change is made."""
 
-    name: str  # from `pending_name`
+    name: str  # from `pending_call_name`
     entry: AuditEntry
 
     @property
@@ -104,7 +104,7 @@ class ListPendingCalls(CatalogQuery[list[AuditEntry]], tag="audit.pending"):
         return [entry for _, entry in islice(reader.scan(_PENDING), self.limit)]
 
 
-def pending_name(entry: AuditEntry, unique: str) -> str:
+def pending_call_name(entry: AuditEntry, unique: str) -> str:
     return f"{entry.time_us:020}-{unique}"
 
 
@@ -115,5 +115,5 @@ def _enter(edit: Edit, entry: AuditEntry) -> None:
     edit.delete(_ENTRIES, _name(number - limits.MAX_AUDIT_ENTRIES))
 
 
-def _name(number: int) -> Name:
+def _name(number: int) -> RecordName:
     return (f"{number:016}",)

@@ -13,7 +13,7 @@ from raftsched.storage.interface import Store
 
 Record = TypeVar("Record")
 
-Name = tuple[str, ...]  # No part holds a zero byte.
+RecordName = tuple[str, ...]  # No part holds a zero byte.
 # An epoch, which begins at a founding or a restore, and the number of changes so far.
 Version = tuple[int, int]
 NO_VERSION = 0, 0
@@ -36,7 +36,7 @@ class RecordKind(Generic[Record]):
         self._space = keys.CACHED_RECORDS if cached else keys.OTHER_RECORDS
         self._decode_body = msgpack.Decoder(record_type).decode
 
-    def key(self, name: Name = ()) -> bytes:
+    def key(self, name: RecordName = ()) -> bytes:
         """A record's storage key. The key of a partial name is a prefix of the keys under it."""
         return keys.catalog_record(self._space, self.name, *name)
 
@@ -49,7 +49,7 @@ def version_in(stored: bytes | None) -> int:
     return 0 if stored is None else _decode_stored(stored).number
 
 
-def kind_and_name(key: bytes) -> tuple[str, Name]:
+def kind_and_name(key: bytes) -> tuple[str, RecordName]:
     kind, *name = keys.parts_of_catalog_record(key)
     return kind, tuple(name)
 
@@ -66,11 +66,11 @@ class Reader:
     def version(self) -> Version:
         return self._number(keys.CATALOG_EPOCH), self._number(keys.CATALOG_CHANGES)
 
-    def get(self, kind: RecordKind[Record], name: Name) -> Record | None:
+    def get(self, kind: RecordKind[Record], name: RecordName) -> Record | None:
         stored = self.get_key(kind.key(name))
         return None if stored is None else kind.decode(stored)
 
-    def version_of(self, kind: RecordKind[Record], name: Name) -> int:
+    def version_of(self, kind: RecordKind[Record], name: RecordName) -> int:
         return version_in(self.get_key(kind.key(name)))
 
     def count(self, kind: RecordKind[Record], *first_part: str) -> int:
@@ -78,8 +78,8 @@ class Reader:
         return self._number(keys.catalog_record(keys.RECORD_COUNTS, kind.name, *first_part))
 
     def scan(
-        self, kind: RecordKind[Record], under: Name = (), after: Name | None = None
-    ) -> Iterator[tuple[Name, Record]]:
+        self, kind: RecordKind[Record], under: RecordName = (), after: RecordName | None = None
+    ) -> Iterator[tuple[RecordName, Record]]:
         prefix = kind.key(under)
         start = prefix if after is None else max(prefix, kind.key(after) + b"\0")
         for key, stored in self.scan_keys(start, max(start, keys.end_of(prefix))):
@@ -113,7 +113,7 @@ class Edit(Reader):
         self._pending = ChainMap(self.changes, earlier)
         self.next_number = self.version[1] + 1
 
-    def put(self, kind: RecordKind[Record], name: Name, record: Record) -> None:
+    def put(self, kind: RecordKind[Record], name: RecordName, record: Record) -> None:
         if (old := self.get(kind, name)) is None:
             self._add_to_counts(kind, name, 1)
         elif old == record:
@@ -121,7 +121,7 @@ class Edit(Reader):
         stored = _Stored(self.next_number, Raw(msgpack.encode(record)))
         self.put_key(kind.key(name), msgpack.encode(stored))
 
-    def delete(self, kind: RecordKind[Record], name: Name) -> None:
+    def delete(self, kind: RecordKind[Record], name: RecordName) -> None:
         if self.get_key(key := kind.key(name)) is not None:
             self._add_to_counts(kind, name, -1)
             self.put_key(key, None)
@@ -132,7 +132,7 @@ class Edit(Reader):
     def undo(self) -> None:
         self.changes.clear()
 
-    def _add_to_counts(self, kind: RecordKind[Record], name: Name, growth: int) -> None:
+    def _add_to_counts(self, kind: RecordKind[Record], name: RecordName, growth: int) -> None:
         for first_part in ((), name[:1]) if len(name) > 1 else ((),):
             key = keys.catalog_record(keys.RECORD_COUNTS, kind.name, *first_part)
             count = self._number(key) + growth

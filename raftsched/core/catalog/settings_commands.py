@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.catalog.records import CatalogCommand, Edit, Name, RecordKind
+from raftsched.core.catalog.records import CatalogCommand, Edit, RecordKind, RecordName
 from raftsched.core.catalog.settings import (
     QUEUES,
     TENANTS,
@@ -24,7 +24,7 @@ Settings = TypeVar("Settings", TenantSettings, QueueSettings, TypeSettings)
 
 
 class SetTenant(CatalogCommand[tuple[TenantSettings, int]], tag="tenant.set"):
-    name: Name
+    name: RecordName
     settings: TenantSettings
     fields: list[str] | None = None
     expected_version: int = 0
@@ -34,7 +34,7 @@ class SetTenant(CatalogCommand[tuple[TenantSettings, int]], tag="tenant.set"):
 
 
 class SetQueue(CatalogCommand[tuple[QueueSettings, int]], tag="queue.set"):
-    name: Name
+    name: RecordName
     settings: QueueSettings
     fields: list[str] | None = None
     expected_version: int = 0
@@ -48,7 +48,7 @@ class SetQueue(CatalogCommand[tuple[QueueSettings, int]], tag="queue.set"):
 
 
 class SetType(CatalogCommand[tuple[TypeSettings, int]], tag="type.set"):
-    name: Name
+    name: RecordName
     settings: TypeSettings
     fields: list[str] | None = None
     expected_version: int = 0
@@ -89,7 +89,7 @@ def _with_field(target: Any, source: Any, path: str) -> Any:
     return structs.replace(target, **{field: value})
 
 
-def _check_room(edit: Edit, kind: RecordKind[Settings], name: Name) -> None:
+def _check_room(edit: Edit, kind: RecordKind[Settings], name: RecordName) -> None:
     """Bound the number of settings records, since every node keeps them all in memory."""
     for whose, count, most in (
         ("a tenant", edit.count(kind, name[0]), limits.MAX_TENANT_SETTINGS),

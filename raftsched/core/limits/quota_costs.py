@@ -42,8 +42,11 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
         size = len(task.payload) + TASK_OVERHEAD_BYTES
         if (old := records[key]) is None:
             children = decode_spec(command.specs[task.spec]).shards
-            if task.linking is not None and task.linking.edition is not None:
-                children, size = task.linking.edition.tasks, size + len(task.linking.edition.graph)
+            if task.linking is not None and task.linking.workflow_version is not None:
+                children, size = (
+                    task.linking.workflow_version.tasks,
+                    size + len(task.linking.workflow_version.graph),
+                )
             size += children * TASK_OVERHEAD_BYTES
             costs.append(QuotaCost(1, 1 + children, size, new_lane(task.spec)))
         elif task.replace and store.get(replacement_key(command, key, task)) is None:

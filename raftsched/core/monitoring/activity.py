@@ -54,7 +54,7 @@ class Activity(Struct, array_like=True, gc=False):
     lateness: Histogram | None = None
 
     def add(self, other: "Activity") -> None:
-        for name in (*COUNTED, "run_us"):
+        for name in (*ACTIVITY_COUNTERS, "run_us"):
             if count := getattr(other, name):
                 setattr(self, name, getattr(self, name) + count)
         if other.lateness is not None:
@@ -62,4 +62,4 @@ class Activity(Struct, array_like=True, gc=False):
             self.lateness.add(other.lateness)
 
 
-COUNTED = Activity.__struct_fields__[:-2]
+ACTIVITY_COUNTERS = Activity.__struct_fields__[:-2]

@@ -21,7 +21,7 @@ from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
-NAMED_TASKS = 10
+MAX_BLOCKERS_LISTED = 10
 ROWS_A_PAGE = 1000
 _MOST_LEASES = 2000
 
@@ -49,20 +49,20 @@ class ReadBlockers(Inspection[list[str]], tag="blockers"):
 
     def answer(self, store: Store, now_us: int) -> list[str]:
         key, blockers, size = keys.task(self.tenant, self.id), [], 0
-        for _, stored in store.scan(keys.need(key, 0), keys.need(key, 2**31)):
+        for _, stored in store.scan(keys.dependency(key, 0), keys.dependency(key, 2**31)):
             if (dependency := decode_dependency(stored)).ending is Ending.NONE:
                 blockers.append(dependency.id)
-            if (size := size + len(stored)) >= MIB or len(blockers) == NAMED_TASKS:
+            if (size := size + len(stored)) >= MIB or len(blockers) == MAX_BLOCKERS_LISTED:
                 break
         return blockers
 
 
-class Holders(Struct, array_like=True):
+class LimitHolders(Struct, array_like=True):
     count: int
     ids: list[str]
 
 
-class ReadHolders(Inspection[Holders], tag="holders"):
+class ReadHolders(Inspection[LimitHolders], tag="holders"):
     """Counts the running tasks that use up a scope's limit, or a key's, and names a few."""
 
     tenant: str
@@ -70,13 +70,13 @@ class ReadHolders(Inspection[Holders], tag="holders"):
     key: str
     queues: Queues  # If there are any, tasks of others are counted but not named.
 
-    def answer(self, store: Store, now_us: int) -> Holders:
+    def answer(self, store: Store, now_us: int) -> LimitHolders:
         if self.key:
             count = read_state(store, self.tenant, self.scope[0], self.key).running
         else:
             running = read_running(store, self.tenant)
             count = sum(each for flow, each in running if self.scope in scopes_of(flow))
-        return Holders(count, self._name_some(store) if count else [])
+        return LimitHolders(count, self._name_some(store) if count else [])
 
     def _name_some(self, store: Store) -> list[str]:
         prefix = keys.task(self.tenant, self.key and f"{self.key}~")
@@ -94,6 +94,6 @@ class ReadHolders(Inspection[Holders], tag="holders"):
                 self.queues
             ):
                 named.append(keys.id_of(key))
-            if (size := size + len(stored)) >= MIB or len(named) == NAMED_TASKS:
+            if (size := size + len(stored)) >= MIB or len(named) == MAX_BLOCKERS_LISTED:
                 break
         return named

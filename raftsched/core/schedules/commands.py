@@ -5,7 +5,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from raftsched.core.machine.requests import PartitionCommand, PartitionWrite, Refusal
-from raftsched.core.schedules.records import Cursor, Skip, decode_definition
+from raftsched.core.schedules.records import Cursor, SkippedTicks, decode_definition
 
 
 class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -15,7 +15,7 @@ class Plan(Struct, array_like=True, omit_defaults=True, gc=False):
     cursor: Cursor
     anchor_us: int = 0
     delay_jitter_us: int = 0
-    skip: Skip | None = None  # the ticks that had passed without being handled
+    skip: SkippedTicks | None = None  # the ticks that had passed without being handled
 
 
 class ScheduleToPut(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -92,7 +92,7 @@ class DueTicks(Struct, array_like=True, omit_defaults=True, gc=False):
     cursor: Cursor
     runs: list[tuple[int, int]] = []  # each tick, and when its run is due
     is_catching_up: bool = False
-    skips: list[Skip] = []
+    skips: list[SkippedTicks] = []
     backfilled: list[int] = []  # the next ticks of its backfill
     ends_backfill: bool = False
 

@@ -6,10 +6,10 @@ from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
     Cursor,
-    Definition,
     ScheduleRecord,
     Schedules,
-    Skip,
+    SkippedTicks,
+    StoredDefinition,
     decode_definition,
     decode_skip,
 )
@@ -61,7 +61,7 @@ def next_revision(txn: Transaction) -> int:
     return txn.segments.serial
 
 
-def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Definition) -> bool:
+def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: StoredDefinition) -> bool:
     """Count a fixed delay from now, if its last run is over. True if the leader must check it."""
     cursor, calendar = schedule.cursor, definition.calendar
     if cursor.tick_us or cursor.is_over or schedule.is_busy or schedule.paused_because:
@@ -76,7 +76,7 @@ def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Defini
     return bool(calendar.excluded)
 
 
-def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Skip) -> None:
+def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: SkippedTicks) -> None:
     """Record skipped ticks, merging them with the previous skip if that has the same reason."""
     spec = decode_spec(decode_definition(schedule.definition).spec)
     schedule.skipped += skip.count
@@ -85,7 +85,7 @@ def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: Sk
     if stored is not None and (earlier := decode_skip(stored)).reason is skip.reason:
         txn.segments.members(earlier.segment).remove(schedule.open_skip)
         txn.put(schedule.open_skip, None)
-        skip = Skip(earlier.first_us, skip.last_us, earlier.count + skip.count, skip.reason)
+        skip = SkippedTicks(earlier.first_us, skip.last_us, earlier.count + skip.count, skip.reason)
     skip_key = keys.skip(key, run_names.name_of(skip.last_us, schedule.incarnation))
     sweep_ms = ceil_ms(txn.now_us + spec.retention_us)
     skip.segment = txn.segments.add(keys.HISTORY, sweep_ms, b"", skip_key, 0)

@@ -9,7 +9,7 @@ from raftsched.core.machine.requests import Request
 from raftsched.core.schedules import run_names
 from raftsched.core.schedules.records import (
     ScheduleRecord,
-    Skip,
+    SkippedTicks,
     decode_definition,
     decode_schedule,
     decode_skip,
@@ -41,7 +41,7 @@ class ListSchedules(Request[SchedulePage], tag="schedules"):
 
 
 class RunPage(Struct, array_like=True):
-    runs: list[tuple[TaskSnapshot | None, Skip | None]]  # one of the two in each
+    runs: list[tuple[TaskSnapshot | None, SkippedTicks | None]]  # one of the two in each
     examined_through: str | None
 
 

@@ -38,7 +38,7 @@ class SkipReason(IntEnum):
     DELETED = 7
 
 
-class Definition(Struct, array_like=True, omit_defaults=True, frozen=True):
+class StoredDefinition(Struct, array_like=True, omit_defaults=True, frozen=True):
     """What a user specifies for a schedule, apart from its name and payload. Many share one."""
 
     calendar: Calendar  # without its anchor, which is in ScheduleRecord
@@ -70,7 +70,7 @@ class Cursor(Struct, array_like=True, frozen=True, gc=False):
     is_over: bool = False
 
 
-class Skip(Struct, array_like=True, omit_defaults=True, gc=False):
+class SkippedTicks(Struct, array_like=True, omit_defaults=True, gc=False):
     """Consecutive ticks that did not run, all for the same reason."""
 
     first_us: int
@@ -126,6 +126,6 @@ class ScheduleRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
 Schedules = list[tuple[bytes, ScheduleRecord]]  # each with its key
 
-decode_definition = lru_cache(maxsize=4096)(msgpack.Decoder(Definition).decode)
+decode_definition = lru_cache(maxsize=4096)(msgpack.Decoder(StoredDefinition).decode)
 decode_schedule = msgpack.Decoder(ScheduleRecord).decode
-decode_skip = msgpack.Decoder(Skip).decode
+decode_skip = msgpack.Decoder(SkippedTicks).decode

@@ -38,6 +38,6 @@ def tag_of(cause: Cause, request_id: str) -> bytes:
     return f"-{cause.name.lower()}-{digest}".encode()
 
 
-def cause_of(run: bytes) -> Cause:
+def run_cause_of(run: bytes) -> Cause:
     _, _, *tag = run.split(b"-")
     return Cause[tag[0].decode().upper()] if tag else Cause.TICK

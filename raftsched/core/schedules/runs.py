@@ -71,7 +71,7 @@ def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_u
 
     If several do, as release 0.1.0 allowed, all but the oldest are skipped.
     """
-    ticks = [run for run in schedule.started if run_names.cause_of(run) is run_names.Cause.TICK]
+    ticks = [run for run in schedule.started if run_names.run_cause_of(run) is run_names.Cause.TICK]
     tasks = txn.listed_tasks([keys.run(key, run) for run in ticks])
     queued = [
         run
@@ -191,6 +191,6 @@ def skip_waiting(
     ended: list[bytes] = []
     kept: list[bytes] = []
     for run in schedule.waiting:
-        (ended if run_names.cause_of(run) is cause else kept).append(run)
+        (ended if run_names.run_cause_of(run) is cause else kept).append(run)
     end(txn, key, ended, State.SKIPPED, why)
     schedule.waiting = kept

@@ -12,12 +12,12 @@ from raftsched.core.schedules import cursors, run_names, runs
 from raftsched.core.schedules.commands import DueTicks, Tick
 from raftsched.core.schedules.records import (
     Cursor,
-    Definition,
     Overlap,
     ScheduleRecord,
     Schedules,
-    Skip,
+    SkippedTicks,
     SkipReason,
+    StoredDefinition,
     decode_definition,
 )
 from raftsched.storage import keys
@@ -44,7 +44,11 @@ def tick(txn: Transaction, command: Tick) -> None:
 
 
 def _move_together(
-    txn: Transaction, herd: Schedules, definition: Definition, cursor: Cursor, run: tuple[int, int]
+    txn: Transaction,
+    herd: Schedules,
+    definition: StoredDefinition,
+    cursor: Cursor,
+    run: tuple[int, int],
 ) -> None:
     """A faster `_move` for many idle schedules that share a definition and a single tick."""
     runs.create_together(txn, herd, definition.spec, *run)
@@ -74,13 +78,15 @@ def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
             and txn.format_version >= 2
             and runs.keep_one_queued(txn, key, schedule, due_us)
         ):
-            cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, SkipReason.BACKLOG))
+            cursors.record_skip(
+                txn, key, schedule, SkippedTicks(tick_us, tick_us, 1, SkipReason.BACKLOG)
+            )
             continue
         waits = False
         if schedule.is_busy and definition.overlap is not Overlap.ALLOW:
             waits = move.is_catching_up or definition.overlap is Overlap.QUEUE
             if reason := _reason_to_skip(schedule, definition.overlap, waits):
-                cursors.record_skip(txn, key, schedule, Skip(tick_us, tick_us, 1, reason))
+                cursors.record_skip(txn, key, schedule, SkippedTicks(tick_us, tick_us, 1, reason))
                 continue
             if not waits:
                 waits = runs.cancel_replaced(txn, key, schedule)

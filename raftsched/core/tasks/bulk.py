@@ -43,7 +43,7 @@ class ChangeMatching(PartitionWrite[BulkStep], tag="bulk"):
 
     job: str
     operation: Operation
-    search: queries.Search
+    search: queries.SearchTasks
     dry_run: bool = False  # A dry run never reaches the log.
     plan: BulkStep | None = None
     # Parents that earlier steps changed, whose children the search may still find. None in format

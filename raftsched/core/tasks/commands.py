@@ -8,12 +8,11 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from raftsched.core.machine.requests import Answer as Answer
-from raftsched.core.machine.requests import Inspection as Inspection
-from raftsched.core.machine.requests import Mark as Mark
-from raftsched.core.machine.requests import PartitionCommand, PartitionWrite
-from raftsched.core.machine.requests import Refusal as Refusal
-from raftsched.core.machine.requests import Request as Request
+from raftsched.core.machine.requests import (
+    PartitionCommand,
+    PartitionWrite,
+    Refusal,
+)
 from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows.records import WorkflowVersion
@@ -27,7 +26,7 @@ class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
     """The extra data of a submitted task that has dependencies or is a workflow's run."""
 
     depends_on: tuple[str, ...] = ()
-    edition: WorkflowVersion | None = None
+    workflow_version: WorkflowVersion | None = None
     digest: bytes = b""  # of an ad hoc graph
     refusal: Refusal | None = None  # the answer to give, unless the submission is a repeat
 
@@ -53,13 +52,13 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     trace: bytes = b""
 
 
-class Stored(Struct, array_like=True, tag="ok", gc=False):
+class SubmitOutcome(Struct, array_like=True, tag="ok", gc=False):
     created: bool
     state: State
     due_us: int
 
 
-class Submit(PartitionWrite[list[Stored | Refusal]], tag="submit"):
+class Submit(PartitionWrite[list[SubmitOutcome | Refusal]], tag="submit"):
     """Stores new tasks. It answers for each task separately."""
 
     tenant: str

@@ -43,7 +43,7 @@ class Holdings(Struct, array_like=True, gc=False):
 Counters = TypeVar("Counters", Usage, Holdings)
 
 
-def plus(one: Counters, other: Counters) -> Counters:
+def add_counters(one: Counters, other: Counters) -> Counters:
     return type(one)(*map(add, structs.astuple(one), structs.astuple(other)))
 
 

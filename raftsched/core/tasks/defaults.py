@@ -18,7 +18,7 @@ from raftsched.task_options import OPTIONS
 
 # The fields of a spec that a queue can fill in. A field's index here is its bit in `Spec.unset`,
 # and so is part of the storage format.
-FIELDS = tuple(option.spec_field for option in OPTIONS.values() if option.queue_default)
+DEFAULTABLE_FIELDS = tuple(option.spec_field for option in OPTIONS.values() if option.queue_default)
 NO_DEFAULTS = Defaults()
 
 _BUILT_IN = Spec("", "")
@@ -26,11 +26,11 @@ _decode_defaults = lru_cache(maxsize=1024)(msgpack.Decoder(Defaults).decode)
 
 
 def unset_bits(given: Container[str]) -> int:
-    return sum(1 << bit for bit, field in enumerate(FIELDS) if field not in given)
+    return sum(1 << bit for bit, field in enumerate(DEFAULTABLE_FIELDS) if field not in given)
 
 
 def unset_fields(bits: int) -> list[str]:
-    return [field for bit, field in enumerate(FIELDS) if bits >> bit & 1]
+    return [field for bit, field in enumerate(DEFAULTABLE_FIELDS) if bits >> bit & 1]
 
 
 @lru_cache(maxsize=4096)

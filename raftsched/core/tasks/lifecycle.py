@@ -198,7 +198,7 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
     if record.links is None:
         erase(txn, key, spec)
     else:
-        record.links.fate = Deletion.DOOMED
+        record.links.deletion = Deletion.DOOMED
         txn.work.moved.append(key)
         _settle(txn, key, record, spec, record.state, b"")
 

@@ -23,7 +23,7 @@ _READ_AHEAD = 50
 _SEEK_COST = 10  # Opening a scan takes about as long as examining this many tasks.
 
 
-class Get(Request[list[TaskSnapshot | None]], tag="get"):
+class GetSnapshots(Request[list[TaskSnapshot | None]], tag="get"):
     """Reads tasks by id. If they do not all fit in one answer, it covers only the first ids."""
 
     tenant: str
@@ -50,7 +50,7 @@ class TaskPage(Struct, array_like=True):
     examined_through: str | None  # None when nothing is left
 
 
-class Search(Request[TaskPage], tag="search"):
+class SearchTasks(Request[TaskPage], tag="search"):
     """Reads one page of the tasks that match every filter given, in the order of their ids."""
 
     tenant: str
@@ -78,12 +78,12 @@ class CountQueues(Request[dict[str, Counts]], tag="count"):
     limit: int
 
 
-Query = Get | GetStates | CheckLeases | Search | CountQueues | ListUsage
+Query = GetSnapshots | GetStates | CheckLeases | SearchTasks | CountQueues | ListUsage
 
 
 def answer(store: Store, query: Query, now_us: int) -> object:
     match query:
-        case Get():
+        case GetSnapshots():
             records = _records(store, query.tenant, query.ids)
             return [
                 record and _snapshot(store, query.tenant, task_id, record, now_us)
@@ -94,7 +94,7 @@ def answer(store: Store, query: Query, now_us: int) -> object:
             return [record and (record.state_at(now_us), record.version) for record in records]
         case CheckLeases():
             return [_ending(store, query, *lease) for lease in query.leases]
-        case Search():
+        case SearchTasks():
             return search(store, query, now_us)
         case CountQueues():
             return _count_queues(store, query)
@@ -138,7 +138,7 @@ def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outco
     return None if is_live else record.why_ended(token)
 
 
-def search(store: Store, query: Search, now_us: int) -> TaskPage:
+def search(store: Store, query: SearchTasks, now_us: int) -> TaskPage:
     found: list[TaskSnapshot] = []
     size = work = 0
     for task_id, stored, cost in _candidates(store, query):
@@ -155,7 +155,7 @@ def search(store: Store, query: Search, now_us: int) -> TaskPage:
     return TaskPage(found, None)
 
 
-def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes | None, int]]:
+def _candidates(store: Store, search: SearchTasks) -> Iterator[tuple[str, bytes | None, int]]:
     """Yields ids in order, each with its record and the work that it took to reach it.
 
     An id comes without a record if the indexes have ruled it out. The search can still end its
@@ -176,7 +176,7 @@ def _candidates(store: Store, search: Search) -> Iterator[tuple[str, bytes | Non
 
 
 def _intersect(
-    store: Store, search: Search, indexes: list[bytes]
+    store: Store, search: SearchTasks, indexes: list[bytes]
 ) -> Iterator[tuple[bytes, bool, int]]:
     """Yields ids in order, each with whether every index lists it and the work that it took.
 
@@ -203,7 +203,7 @@ def _intersect(
 
 
 def _scan(
-    store: Store, search: Search, index: bytes, after: bytes
+    store: Store, search: SearchTasks, index: bytes, after: bytes
 ) -> Iterator[tuple[bytes, bytes]]:
     """The ids past `after` that an index lists within the search's prefix, with their values."""
     prefix = index + search.id_prefix.encode()
@@ -231,7 +231,7 @@ def scan_children(
             return
 
 
-def matches(search: Search, snapshot: TaskSnapshot) -> bool:
+def matches(search: SearchTasks, snapshot: TaskSnapshot) -> bool:
     spec, due_us = decode_spec(snapshot.record.spec), snapshot.record.due_us
     return (
         search.state in (None, snapshot.state)

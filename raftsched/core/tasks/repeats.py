@@ -5,7 +5,7 @@ from msgspec import Raw, json, structs
 from raftsched import limits
 from raftsched.core.tasks.defaults import unset_fields
 from raftsched.core.tasks.records import TaskRecord
-from raftsched.core.tasks.spec import Compared, Spec, decode_spec
+from raftsched.core.tasks.spec import ChosenOptions, Spec, decode_spec
 from raftsched.core.workflows import admission
 
 # A fraction keeps its text, since two that differ may round to one float.
@@ -33,7 +33,7 @@ def _has_same_options(encoded_old: bytes, encoded_new: bytes) -> bool:
         return structs.replace(old, **ignored) == structs.replace(new, **ignored)
     # Compare the options that either submission set explicitly. If the stored task does not record
     # which those were, only the new submission's count.
-    earlier = old.compared or Compared()
+    earlier = old.compared or ChosenOptions()
     fields = "type", "keyed", "is_run", *earlier.fields, *new.compared.fields
     old_labels, new_labels = dict(old.labels), dict(new.labels)
     return all(getattr(old, field) == getattr(new, field) for field in fields) and all(

@@ -46,7 +46,7 @@ class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
     session: str = ""  # The worker that a copy is for, as `keys.addressee` spells it.
 
 
-class Compared(Struct, array_like=True, omit_defaults=True, frozen=True):
+class ChosenOptions(Struct, array_like=True, omit_defaults=True, frozen=True):
     """The options that a submission chose itself, which a repeat of it must match."""
 
     fields: tuple[str, ...] = ()  # Names of fields of Spec, which therefore cannot be renamed.
@@ -115,7 +115,7 @@ class Spec(Struct, array_like=True, dict=True):
     mode: Mode | None = None  # None for a task that any one worker runs
 
     # Format 1 lacks the fields from here on.
-    compared: Compared | None = None  # None if a repeat must match every option.
+    compared: ChosenOptions | None = None  # None if a repeat must match every option.
 
     def encode(self) -> bytes:
         """A spec that uses nothing newer than format 1 is encoded exactly as in format 1."""

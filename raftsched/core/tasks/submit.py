@@ -6,7 +6,13 @@ from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle, repeats
-from raftsched.core.tasks.commands import NewLinks, Stored, Submission, Submit, resolve_due_us
+from raftsched.core.tasks.commands import (
+    NewLinks,
+    Submission,
+    Submit,
+    SubmitOutcome,
+    resolve_due_us,
+)
 from raftsched.core.tasks.defaults import NO_DEFAULTS, with_defaults
 from raftsched.core.tasks.records import FINISHED, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
@@ -16,7 +22,7 @@ from raftsched.storage import keys
 
 
 @applies(Submit)
-def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
+def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
     prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
     task_keys = [prefix + task.id.encode() for task in command.tasks]
     txn.load(task_keys)
@@ -25,7 +31,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
         return _submit_plain_batch(txn, command, task_keys, request)
     specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
     replaced = _note_replacements(txn, command, task_keys)
-    answers: list[Stored | Refusal] = []
+    answers: list[SubmitOutcome | Refusal] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
         due_us = resolve_due_us(task.due_us, now_us)
@@ -42,7 +48,7 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
             answers.append(_create(txn, key, new, spec, task.linking))
         elif old.is_outside(command.queues):
             answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
-        elif old.links is not None and old.links.fate:
+        elif old.links is not None and old.links.deletion:
             answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
         elif task.replace:
             is_repeat = replacement_key(command, key, task) in replaced
@@ -52,19 +58,19 @@ def submit(txn: Transaction, command: Submit) -> list[Stored | Refusal]:
                 continue
             if not is_repeat:
                 old = _replace(txn, key, old, new)
-            answers.append(Stored(True, old.state_at(now_us), old.due_us))
+            answers.append(SubmitOutcome(True, old.state_at(now_us), old.due_us))
         elif refusal := _conflict(txn, task.id, old, new):
             answers.append(refusal)
         else:
             # A caller whose first answer was lost still learns that it made the task.
             created = old.request == request and not task.copy
-            answers.append(Stored(created, old.state_at(now_us), old.due_us))
+            answers.append(SubmitOutcome(created, old.state_at(now_us), old.due_us))
     return answers
 
 
 def _create(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: NewLinks | None
-) -> Stored | Refusal:
+) -> SubmitOutcome | Refusal:
     if linking is not None and (refusal := admission.refusal_to_admit(txn, key, linking)):
         return refusal
     if spec.labels:
@@ -73,7 +79,7 @@ def _create(
         lifecycle.enqueue(txn, key, record, spec)
     else:
         admission.admit(txn, key, record, spec, linking)
-    return Stored(True, record.state_at(txn.now_us), record.due_us)
+    return SubmitOutcome(True, record.state_at(txn.now_us), record.due_us)
 
 
 def _jitter_us(task: Submission, due_us: int) -> int:
@@ -98,7 +104,7 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
 
 def _submit_plain_batch(
     txn: Transaction, command: Submit, task_keys: list[bytes], request: int
-) -> list[Stored | Refusal]:
+) -> list[SubmitOutcome | Refusal]:
     """The fast path: store tasks with one index update and one shared answer.
 
     It writes the same bytes as the loop in `submit`. For batches of 500 it takes about 40% of the
@@ -117,7 +123,7 @@ def _submit_plain_batch(
     for key in task_keys if spec.labels else ():
         lifecycle.index_labels(txn, key, spec, listed=True)
     lifecycle.enqueue_new(txn, list(zip(task_keys, records, strict=True)), spec, due_us)
-    return [Stored(True, records[0].state_at(now_us), due_us)] * len(records)
+    return [SubmitOutcome(True, records[0].state_at(now_us), due_us)] * len(records)
 
 
 def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:

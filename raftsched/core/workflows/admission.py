@@ -37,8 +37,8 @@ def content(record: TaskRecord) -> tuple[tuple[str, ...], bytes]:
 
 
 def admit(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, linking: NewLinks) -> None:
-    if linking.edition is not None:
-        parents.set_graph(txn, key, record, linking.edition)
+    if linking.workflow_version is not None:
+        parents.set_graph(txn, key, record, linking.workflow_version)
     if not linking.depends_on:
         parents.start(txn, key, record)
         return

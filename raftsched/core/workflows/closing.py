@@ -21,21 +21,21 @@ _CHILDREN = {ModeKind.SHARDED: "shards", ModeKind.BROADCAST: "copies", ModeKind.
 def is_ready(record: TaskRecord) -> bool:
     """Whether it is an open parent whose children have all ended."""
     family = relatives.links_of(record).family
-    if family is None or family.tally.unfinished:
+    if family is None or family.endings.unfinished:
         return False
-    is_unserved = not (family.tally.succeeded or family.tally.failures)
+    is_unserved = not (family.endings.succeeded or family.endings.failures)
     return record.state is State.WAITING or (record.state is State.PAUSED and not is_unserved)
 
 
 def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
     """Gather the children's results and end the parent. Returns False if it needs another slice."""
-    key, links, tally = job.key, relatives.links_of(parent), relatives.family_of(parent).tally
-    if parent.version != job.version or links.chores > 1:
+    key, links, endings = job.key, relatives.links_of(parent), relatives.family_of(parent).endings
+    if parent.version != job.version or links.pending_jobs > 1:
         return True  # Something has changed. The parent is checked again once its jobs are done.
     spec = decode_spec(parent.spec)
     assert spec.mode is not None
     results, fits = JsonBuilder(job.gathered), True
-    for position in () if tally.failures else txn.work.positions(job, tally.size):
+    for position in () if endings.failures else txn.work.positions(job, endings.size):
         step = relatives.graph_of(txn, key).step(position) if links.run else None
         if step is not None and not step.is_last:
             continue
@@ -45,15 +45,17 @@ def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
         name = step.name if step else None
         if child.state is State.SUCCEEDED and not (fits := results.add(result, name)):
             break
-    if fits and not tally.failures and job.cursor < tally.size:
+    if fits and not endings.failures and job.cursor < endings.size:
         job.gathered = bytes(results)
         return False
     lifecycle.take_out(txn, key, parent, spec)
-    if tally.failures:
-        has_expired = tally.counts[Ending.EXPIRED] == tally.failures
+    if endings.failures:
+        has_expired = endings.counts[Ending.EXPIRED] == endings.failures
         state = State.EXPIRED if has_expired else State.FAILED
-        lifecycle.finish(txn, key, parent, spec, state, _summary(tally, _CHILDREN[spec.mode.kind]))
-    elif tally.succeeded:
+        lifecycle.finish(
+            txn, key, parent, spec, state, _summary(endings, _CHILDREN[spec.mode.kind])
+        )
+    elif endings.succeeded:
         parent.result = results.within(b"{}" if links.run else b"[]") if fits else b""
         links.is_result_lost = not fits
         txn.counters.resized(spec.tenant, parent)
@@ -62,15 +64,15 @@ def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
         lifecycle.enqueue(txn, key, parent, spec)
     if links.run is not None:
         graph = relatives.graph_of(txn, key)
-        for name in graph.on_failure if tally.failures else graph.on_success:
+        for name in graph.on_failure if endings.failures else graph.on_success:
             _start_next_run(txn, key, parent, links.run, name)
     return True
 
 
-def _summary(tally: EndingCounts, children: str) -> str:
-    counts = [(tally.counts[each], each.name.lower()) for each in Ending if each.is_failure]
+def _summary(endings: EndingCounts, children: str) -> str:
+    counts = [(endings.counts[each], each.name.lower()) for each in Ending if each.is_failure]
     parts = ", ".join(f"{count} {ending}" for count, ending in counts if count)
-    return f"of its {tally.size} {children}, {parts}"
+    return f"of its {endings.size} {children}, {parts}"
 
 
 def _start_next_run(

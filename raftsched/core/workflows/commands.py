@@ -8,7 +8,7 @@ from raftsched.core.workflows.records import Message, WorkflowVersion
 from raftsched.errors import NotFound
 
 
-def unknown(name: str) -> NotFound:
+def workflow_not_found(name: str) -> NotFound:
     return NotFound(f"there is no workflow {name!r}")
 
 
@@ -19,12 +19,12 @@ class WorkflowToPut(Struct, array_like=True, gc=False):
     expected_version: int = 0
 
 
-class Registered(Struct, array_like=True, tag="ok", gc=False):
+class WorkflowPutResult(Struct, array_like=True, tag="ok", gc=False):
     effect: PutEffect
     version: int
 
 
-class PutWorkflows(PartitionWrite[list[Registered | Refusal]], tag="workflow.put"):
+class PutWorkflows(PartitionWrite[list[WorkflowPutResult | Refusal]], tag="workflow.put"):
     tenant: str
     request_id: str
     workflows: list[WorkflowToPut]
@@ -56,7 +56,7 @@ class Delivered(PartitionCommand[None], tag="delivered"):
 class Advance(PartitionCommand[None], tag="advance"):
     """Continues the jobs that earlier entries had no budget left for."""
 
-    chores: list[bytes]
+    pending_jobs: list[bytes]
 
 
 class Open(PartitionCommand[None], tag="open"):
@@ -64,7 +64,7 @@ class Open(PartitionCommand[None], tag="open"):
 
     parents: list[bytes]
     # For runs that have no graph yet. None if the workflow is not registered.
-    edition: WorkflowVersion | None = None
+    workflow_version: WorkflowVersion | None = None
     sessions: list[str] = field(default_factory=list)  # for broadcasts
 
 

@@ -66,7 +66,7 @@ def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: Tas
     for parent_key, parent in ancestry[1:]:
         if parent.state is State.CANCELLED:
             raise _refusal(command, key, f"{keys.id_of(parent_key)!r} was cancelled; retry that")
-    if links.family and record.state not in _RETRIED and not links.family.tally.failures:
+    if links.family and record.state not in _RETRIED and not links.family.endings.failures:
         raise _refusal(command, key, "no part of it has failed")
     if links.join and links.join.stage is Stage.WAITING and record.state is State.SKIPPED:
         raise _refusal(command, key, f"{record.error}; it goes again when a dependency does")

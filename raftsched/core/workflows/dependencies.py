@@ -82,7 +82,7 @@ def forget_dependent(txn: Transaction, key: bytes, number: int) -> None:
 
 
 def forget_dependency(txn: Transaction, key: bytes, position: int) -> None:
-    txn.put(keys.need(key, position), None)
+    txn.put(keys.dependency(key, position), None)
     if txn.get(keys.ask(key, position)) is not None:
         txn.put(keys.ask(key, position), None)
 
@@ -158,14 +158,14 @@ def _send_update(txn: Transaction, dependency_key: bytes, update: DependencyUpda
 def _apply_update(txn: Transaction, update: DependencyUpdate) -> None:
     """Apply an update to a dependent, unless it has already seen that version or a later one."""
     key, position, new = update.dependent.key, update.dependent.place, update.dependency
-    if (stored := txn.get(keys.need(key, position))) is None:
+    if (stored := txn.get(keys.dependency(key, position))) is None:
         return
     old, record = decode_dependency(stored), relatives.stored(txn, key)
     # The id may belong to a later task by now, with other dependencies.
     if (
         old.id == new.id
         and old.version < new.version
-        and relatives.links_of(record).fate is Deletion.KEPT
+        and relatives.links_of(record).deletion is Deletion.KEPT
     ):
         _store_dependency(txn, update.dependent, new)
         if new.ending is Ending.SUCCEEDED and not isinstance(update, RepeatedUpdate):
@@ -180,7 +180,7 @@ def _store_dependency(txn: Transaction, dependent: Dependent, dependency: Depend
     again.
     """
     key, position = dependent.key, dependent.place
-    txn.put_large(keys.need(key, position), dependency.encode())
+    txn.put_large(keys.dependency(key, position), dependency.encode())
     dependency_key = keys.task(keys.tenant_of(key), dependency.id)
     if not _shares_root(key, dependency_key):
         watch = (

@@ -32,15 +32,15 @@ class Verdict(Enum):
 
 
 def verdict_on(join: Join) -> Verdict:
-    tally = join.tally
-    if join.rule is StepRule.ALL_SUCCEEDED and tally.failures:
+    endings = join.endings
+    if join.rule is StepRule.ALL_SUCCEEDED and endings.failures:
         return Verdict.SKIP
-    if tally.unfinished:
+    if endings.unfinished:
         return Verdict.WAIT
     is_met = {
-        StepRule.ALL_SUCCEEDED: tally.succeeded == tally.size,
+        StepRule.ALL_SUCCEEDED: endings.succeeded == endings.size,
         StepRule.ALL_DONE: True,
-        StepRule.ANY_FAILED: tally.failures > 0,
+        StepRule.ANY_FAILED: endings.failures > 0,
     }
     return Verdict.RELEASE if is_met[join.rule] else Verdict.UNNEEDED
 
@@ -50,12 +50,12 @@ def update(
 ) -> None:
     """Count a change in how one of the task's dependencies ended, and evaluate the task again."""
     join = relatives.join_of(record)
-    had_failures = join.tally.failures > 0
-    join.tally.move(old, new)
+    had_failures = join.endings.failures > 0
+    join.endings.move(old, new)
     txn.changed[key] = record
     if new.is_failure and not had_failures:
         join.failed_dependency = position
-    elif had_failures and join.tally.failures and position == join.failed_dependency:
+    elif had_failures and join.endings.failures and position == join.failed_dependency:
         relatives.add_job(txn, WorkKind.FIND_FAILED, key, record)
     evaluate(txn, key, record)
 
@@ -104,7 +104,7 @@ def gather(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
         return True
     inputs, types = map(JsonBuilder, split_types(job.gathered))
     fits = True
-    for position in txn.work.positions(job, join.tally.size):
+    for position in txn.work.positions(job, join.endings.size):
         dependency = _read_dependency(txn, key, position)
         txn.work.spend_bytes(len(dependency.result or b""))
         name = dependency.id.rpartition("~")[2] if links.depth else dependency.id
@@ -114,7 +114,7 @@ def gather(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
             break
         if dependency.result_type:
             types.add(dependency.result_type, name)
-    if fits and job.cursor < join.tally.size:
+    if fits and job.cursor < join.endings.size:
         job.gathered = with_types(bytes(inputs), bytes(types))
         return False
     all_types = types.within(b"{}") if bytes(types) else b""
@@ -131,14 +131,14 @@ def gather(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
 def find_failed_dependency(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
     """Find another failed dependency to name in the task's error, since the last one restarted."""
     join = relatives.join_of(record)
-    for position in txn.work.positions(job, join.tally.size):
-        stored = txn.get(keys.need(job.key, position))
+    for position in txn.work.positions(job, join.endings.size):
+        stored = txn.get(keys.dependency(job.key, position))
         if stored is not None and decode_dependency(stored).ending.is_failure:
             join.failed_dependency = position
             if record.state is State.SKIPPED and join.stage is Stage.WAITING:
                 record.error = _cause(txn, job.key, record)
             return True
-    return job.cursor == join.tally.size
+    return job.cursor == join.endings.size
 
 
 def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
@@ -153,7 +153,7 @@ def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
     join = relatives.join_of(record)
     if join.rule is StepRule.ANY_FAILED:
         return "none of its dependencies failed"
-    if not join.tally.failures:
+    if not join.endings.failures:
         return "a dependency was not needed"
     dependency = _read_dependency(txn, key, join.failed_dependency)
     return (
@@ -162,4 +162,4 @@ def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
 
 
 def _read_dependency(txn: Transaction, key: bytes, position: int) -> Dependency:
-    return decode_dependency(txn.get(keys.need(key, position)) or b"")
+    return decode_dependency(txn.get(keys.dependency(key, position)) or b"")

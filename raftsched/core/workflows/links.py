@@ -82,7 +82,7 @@ class EndingCounts(Struct, array_like=True, gc=False):
 class Join(Struct, array_like=True, omit_defaults=True, gc=False):
     """What a dependent waits for. Each of its dependencies also has a `Dependency` row."""
 
-    tally: EndingCounts
+    endings: EndingCounts
     ids: tuple[str, ...] = ()  # as submitted. A step's are in its run's graph.
     rule: StepRule = StepRule.ALL_SUCCEEDED
     delay_us: int = 0
@@ -94,7 +94,7 @@ class Join(Struct, array_like=True, omit_defaults=True, gc=False):
 class Children(Struct, array_like=True, omit_defaults=True, gc=False):
     """A parent's children, from the moment that it opens."""
 
-    tally: EndingCounts
+    endings: EndingCounts
     made: int = 0
     held: list[bytes] = field(default_factory=list)  # steps to release once the run is idle
     compensation: str = ""  # a step that was released because another failed
@@ -119,7 +119,7 @@ class Links(Struct, array_like=True, omit_defaults=True, gc=False):
     ending: Ending = Ending.NONE  # as its parent and dependents have been told, or are about to be
     # Of that ending. It follows the clock, so that it exceeds any version lost in a restore.
     version: int = 0
-    chores: int = 0  # unfinished jobs, its descendants' included
+    pending_jobs: int = 0  # unfinished jobs, its descendants' included
     dependents: int = 0
     join: Join | None = None
     inputs: bytes | None = b""  # see `results.with_types`; None if they would be too large
@@ -127,4 +127,4 @@ class Links(Struct, array_like=True, omit_defaults=True, gc=False):
     run: RunInfo | None = None
     is_unneeded: bool = False
     is_result_lost: bool = False  # Its children's results were too large to gather.
-    fate: Deletion = Deletion.KEPT
+    deletion: Deletion = Deletion.KEPT

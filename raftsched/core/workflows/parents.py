@@ -28,12 +28,14 @@ def start(txn: Transaction, key: bytes, record: TaskRecord) -> None:
         _open(txn, key, record, Open([]))
 
 
-def set_graph(txn: Transaction, key: bytes, record: TaskRecord, edition: WorkflowVersion) -> None:
+def set_graph(
+    txn: Transaction, key: bytes, record: TaskRecord, workflow_version: WorkflowVersion
+) -> None:
     links = record.links = record.links or Links()
     links.run = links.run or RunInfo()
-    links.run.version = edition.version
-    txn.put_large(keys.plan(key), edition.graph)
-    txn.work.spend_bytes(len(edition.graph))
+    links.run.version = workflow_version.version
+    txn.put_large(keys.plan(key), workflow_version.graph)
+    txn.work.spend_bytes(len(workflow_version.graph))
 
 
 @applies(Open)
@@ -67,15 +69,15 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
         size = len(command.sessions)
     elif spec.mode.kind is ModeKind.RUN:
         if txn.get(keys.plan(key)) is None:
-            if command.edition is None:
+            if command.workflow_version is None:
                 error = f"there is no workflow {spec.type!r}"
                 lifecycle.finish(txn, key, record, spec, State.FAILED, error)
                 return
-            set_graph(txn, key, record, command.edition)
+            set_graph(txn, key, record, command.workflow_version)
         size = len(relatives.graph_of(txn, key).steps)
     links = record.links = record.links or Links()
     links.family = links.family or Children(EndingCounts.of(0))
-    links.family.tally.counts[Ending.NONE] += size
+    links.family.endings.counts[Ending.NONE] += size
     lifecycle.wait(txn, key, record, spec)
     relatives.add_job(txn, WorkKind.MAKE, key, record)
 
@@ -88,12 +90,12 @@ def make_children(txn: Transaction, job: PendingWork, parent: TaskRecord) -> boo
     family, spec = relatives.family_of(parent), decode_spec(parent.spec)
     job.cursor = family.made
     if relatives.links_of(parent).run is not None:
-        for position in txn.work.positions(job, family.tally.size):
+        for position in txn.work.positions(job, family.endings.size):
             _make_step(txn, job.key, parent, position)
     else:
         _make_copies(txn, job, parent, spec)
     family.made = job.cursor
-    return family.made == family.tally.size
+    return family.made == family.endings.size
 
 
 def _make_copies(txn: Transaction, job: PendingWork, parent: TaskRecord, spec: Spec) -> None:
@@ -106,7 +108,7 @@ def _make_copies(txn: Transaction, job: PendingWork, parent: TaskRecord, spec: S
     # depends on the payload.
     stand_in = parent.idempotency_key(key).encode()
     lent_bytes = len(parent.payload) + links.extra_bytes
-    for position in txn.work.positions(job, relatives.family_of(parent).tally.size):
+    for position in txn.work.positions(job, relatives.family_of(parent).endings.size):
         encoded = shard_spec
         if sessions:
             encoded = structs.replace(

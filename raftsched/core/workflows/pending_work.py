@@ -38,7 +38,7 @@ def follow(txn: Transaction) -> None:
             work.jobs.append(job)
             continue
         for key, each in list(relatives.ancestry(txn, job.key, record)):
-            relatives.links_of(each).chores -= 1
+            relatives.links_of(each).pending_jobs -= 1
             txn.changed[key] = each
             _check_when_idle(txn, key, each)
             _propagate_endings(txn)
@@ -48,13 +48,13 @@ def follow(txn: Transaction) -> None:
 def advance(txn: Transaction, command: Advance) -> None:
     work = txn.work
     work.budget = ENTRY_BUDGET  # The commands before it must not starve the backlog.
-    txn.segments.load(command.chores)
-    for segment in command.chores:
+    txn.segments.load(command.pending_jobs)
+    for segment in command.pending_jobs:
         members = txn.segments.members(segment)
         while members and work.budget > 0:
             work.jobs.appendleft(decode_pending_work(members.pop(0)))
             follow(txn)
-    txn.segments.raise_floors(command.chores)
+    txn.segments.raise_floors(command.pending_jobs)
 
 
 def store_remaining(txn: Transaction) -> None:
@@ -62,7 +62,7 @@ def store_remaining(txn: Transaction) -> None:
     while txn.work.jobs:
         encoded = msgpack.encode(txn.work.jobs.popleft())
         txn.expect_bytes(len(encoded))
-        txn.segments.add(keys.CHORES, txn.now_us // 1000, b"", encoded, len(encoded))
+        txn.segments.add(keys.PENDING_WORK, txn.now_us // 1000, b"", encoded, len(encoded))
 
 
 def _propagate_endings(txn: Transaction) -> None:
@@ -96,7 +96,7 @@ def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
         return [key]
     parent_key = keys.parent(key)
     parent = txn.changed[parent_key] = relatives.stored(txn, parent_key)
-    relatives.family_of(parent).tally.move(earlier, ending)
+    relatives.family_of(parent).endings.move(earlier, ending)
     parent.version += 1
     if parent.state in FINISHED and parent.state is not State.CANCELLED:
         lifecycle.take_out(txn, parent_key, parent, decode_spec(parent.spec))
@@ -111,13 +111,13 @@ def _check_when_idle(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     Waiting for that ensures that no update is still on its way to any of them.
     """
     links = relatives.links_of(record)
-    if links.chores:
+    if links.pending_jobs:
         return
     stopping.finish_winding_down(txn, key, record)
-    if links.fate is Deletion.DISMANTLING:
+    if links.deletion is Deletion.DISMANTLING:
         _erase(txn, key, record)
-    elif links.fate is Deletion.DOOMED:
-        links.fate = Deletion.DISMANTLING
+    elif links.deletion is Deletion.DOOMED:
+        links.deletion = Deletion.DISMANTLING
         relatives.add_job(txn, WorkKind.DISMANTLE, key, record)
     elif links.family is not None and (held := links.family.held) and not record.stopping_below:
         step_keys, links.family.held = held[:_HELD_STEP], held[_HELD_STEP:]
@@ -133,7 +133,7 @@ def _check_when_idle(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 def _dismantle(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
     """Delete the next slice of a task's links and children. Returns whether all are gone."""
     key, links = job.key, relatives.links_of(record)
-    awaited = links.join.tally.size if links.join else 0
+    awaited = links.join.endings.size if links.join else 0
     children = links.family.made if links.family else 0
     for position in txn.work.positions(job, links.dependents + awaited + children):
         if position < links.dependents:
@@ -145,7 +145,7 @@ def _dismantle(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
             child = relatives.stored(txn, child_key)
             theirs = relatives.links_of(child)
             if theirs.dependents or theirs.join or theirs.family:
-                theirs.fate = Deletion.DISMANTLING
+                theirs.deletion = Deletion.DISMANTLING
                 relatives.add_job(txn, WorkKind.DISMANTLE, child_key, child)
             else:
                 _erase(txn, child_key, child)

@@ -14,45 +14,45 @@ from raftsched.core.schedules.commands import PutEffect
 from raftsched.core.workflows.commands import (
     DeleteWorkflow,
     PutWorkflows,
-    Registered,
+    WorkflowPutResult,
     WorkflowToPut,
-    unknown,
+    workflow_not_found,
 )
 from raftsched.core.workflows.records import Workflow, decode_graph, decode_workflow
 from raftsched.errors import VersionConflict
 from raftsched.storage import keys
 
-_decode_puts = msgpack.Decoder(list[Registered | Refusal]).decode
+_decode_puts = msgpack.Decoder(list[WorkflowPutResult | Refusal]).decode
 
 
-def judge(wanted: WorkflowToPut, stored: bytes | None) -> Registered | Refusal:
+def judge(wanted: WorkflowToPut, stored: bytes | None) -> WorkflowPutResult | Refusal:
     """The answer that registering this workflow would get. It changes nothing."""
     if wanted.expected_version and (no := _check(wanted.name, stored, wanted.expected_version)):
         return no
     if stored is None:
-        return Registered(PutEffect.CREATED, 1)
+        return WorkflowPutResult(PutEffect.CREATED, 1)
     old = decode_workflow(stored)
     if old.digest != _digest(wanted.graph):
-        return Registered(PutEffect.UPDATED, old.version + 1)
-    return Registered(
+        return WorkflowPutResult(PutEffect.UPDATED, old.version + 1)
+    return WorkflowPutResult(
         PutEffect.UNCHANGED if old.source == wanted.source else PutEffect.UPDATED, old.version
     )
 
 
 @applies(PutWorkflows)
-def put(txn: Transaction, command: PutWorkflows) -> list[Registered | Refusal]:
+def put(txn: Transaction, command: PutWorkflows) -> list[WorkflowPutResult | Refusal]:
     tenant, workflows = command.tenant, command.workflows
     # One request id may come with several commands.
     request = b"workflow put " + _digest(msgpack.encode((command.request_id, workflows)))
     request_key = keys.request(keys.task(tenant, workflows[0].name), request)
     if (remembered := txn.get(request_key)) is not None:
-        earlier: list[Registered | Refusal] = _decode_puts(remembered)
+        earlier: list[WorkflowPutResult | Refusal] = _decode_puts(remembered)
         return earlier
     answers = []
     for wanted in workflows:
         key = keys.workflow(tenant, wanted.name)
         answers.append(answer := judge(wanted, txn.get(key)))
-        if isinstance(answer, Registered) and answer.effect is not PutEffect.UNCHANGED:
+        if isinstance(answer, WorkflowPutResult) and answer.effect is not PutEffect.UNCHANGED:
             digest, steps = _digest(wanted.graph), len(decode_graph(wanted.graph).steps)
             size = len(wanted.graph)
             workflow = Workflow(answer.version, digest, steps, size, txn.now_us, wanted.source)
@@ -81,7 +81,7 @@ def delete(txn: Transaction, command: DeleteWorkflow) -> Refusal | None:
 
 def _check(name: str, stored: bytes | None, expected_version: int) -> Refusal | None:
     if stored is None:
-        return Refusal.of(unknown(name))
+        return Refusal.of(workflow_not_found(name))
     if expected_version in (0, version := decode_workflow(stored).version):
         return None
     return Refusal.of(

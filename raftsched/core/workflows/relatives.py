@@ -54,7 +54,7 @@ def ancestry(
 def is_being_deleted(txn: Transaction, key: bytes, record: TaskRecord) -> bool:
     """Whether the task is being deleted, by itself or along with an ancestor."""
     *_, (_, root) = ancestry(txn, key, record)
-    return root.links is not None and root.links.fate is not Deletion.KEPT
+    return root.links is not None and root.links.deletion is not Deletion.KEPT
 
 
 def graph_of(txn: Transaction, run_key: bytes) -> Graph:
@@ -83,5 +83,5 @@ def add_job(txn: Transaction, kind: WorkKind, key: bytes, record: TaskRecord) ->
     """
     txn.work.jobs.append(PendingWork(kind, key, record.version))
     for each_key, each in ancestry(txn, key, record):
-        links_of(each).chores += 1
+        links_of(each).pending_jobs += 1
         txn.changed[each_key] = each

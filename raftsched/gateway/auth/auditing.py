@@ -21,11 +21,11 @@ from raftsched.concurrency import Wakeup
 from raftsched.core.api import (
     CATALOG,
     AnnounceCall,
-    Audit,
+    AppendAudit,
     AuditEntry,
     CatalogWrite,
     SettleCalls,
-    pending_name,
+    pending_call_name,
 )
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.gateway.auth.rules import RULES
@@ -77,7 +77,7 @@ class Auditor:
         shown = json.dumps(_outline(request))[: limits.MAX_AUDIT_DETAIL_BYTES]
         tenant, now_us = ",".join(RULES[name].tenants_of(request)), self._node.env.clock.wall_us()
         entry = AuditEntry(now_us, call.access.name, call.caller, name, tenant, shown, True)
-        pending = PendingCall(pending_name(entry, random_id(self._node)), entry)
+        pending = PendingCall(pending_call_name(entry, random_id(self._node)), entry)
         if self._has_pending_calls and not name.startswith(_BACKUPS):
             # Leave most of the caller's time for the change itself.
             wait_s = min(CATALOG_WAIT_S, (call.answer_by - _now()) / 4)
@@ -125,7 +125,7 @@ class Auditor:
                 await self._recorded.wait()
             outcomes = dict(islice(self._unsent.items(), BATCH_SIZE))
             entries = [entry for entry in outcomes.values() if entry]
-            command = SettleCalls(outcomes) if self._has_pending_calls else Audit(entries)
+            command = SettleCalls(outcomes) if self._has_pending_calls else AppendAudit(entries)
             while True:
                 with suppress(RaftschedError):
                     # Every try has the same request id, so that nothing is entered twice.
@@ -137,7 +137,7 @@ class Auditor:
             await self._forget(outcomes)
 
     async def _commit(
-        self, command: AnnounceCall | SettleCalls | Audit, request_id: str, wait_s: float
+        self, command: AnnounceCall | SettleCalls | AppendAudit, request_id: str, wait_s: float
     ) -> None:
         await self._node.router.ask(CATALOG, CatalogWrite(request_id, "", command), _now() + wait_s)
 

@@ -216,7 +216,9 @@ class WorkStream:
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
         self._deliveries.extend(deliveries)
-        self._unsent_bytes += sum([len(each.payload) + len(each.briefing) for each in deliveries])
+        self._unsent_bytes += sum(
+            [len(each.payload) + len(each.workflow_context) for each in deliveries]
+        )
         self._outgoing.notify()
 
     def _revoke(self, name: TaskName, token: int, outcome: Outcome) -> None:
@@ -261,7 +263,9 @@ class WorkStream:
         while self._deliveries and room > 0:
             tasks.append(each := self._deliveries.popleft())
             room -= each.size
-        self._unsent_bytes -= sum([len(each.payload) + len(each.briefing) for each in tasks])
+        self._unsent_bytes -= sum(
+            [len(each.payload) + len(each.workflow_context) for each in tasks]
+        )
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
     def _next_receipts_and_revocations(self) -> pb.WorkResponse:

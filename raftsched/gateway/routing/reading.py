@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raftsched import ids, limits
-from raftsched.core.api import Request, Search, State, TaskSnapshot
+from raftsched.core.api import Request, SearchTasks, State, TaskSnapshot
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
@@ -66,13 +66,13 @@ async def read_page(
     return found, through
 
 
-def partitions_to_search(node: Node, search: Search) -> list[int]:
+def partitions_to_search(node: Node, search: SearchTasks) -> list[int]:
     if ids.CHILD in search.id_prefix:
         return [node.router.partition_of(search.tenant, search.id_prefix)]
     return list(node.topology.map.partitions)
 
 
-def search_for(request: pb.ListTasksRequest) -> Search | None:
+def search_for(request: pb.ListTasksRequest) -> SearchTasks | None:
     """Validates the filters. Returns None if they imply id prefixes that exclude each other."""
     prefixes = [fields.text(request.id_prefix, "id_prefix", limits.MAX_ID_BYTES)]
     if request.key:
@@ -80,7 +80,7 @@ def search_for(request: pb.ListTasksRequest) -> Search | None:
     if request.parent:
         ids.check_id(request.parent, "parent")
         prefixes.append(request.parent + ids.CHILD)
-    search = Search(
+    search = SearchTasks(
         fields.tenant(request.tenant),
         fields.page_size(request.page_size),
         fields.page_start(request.page_token),

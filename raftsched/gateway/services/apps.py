@@ -4,7 +4,7 @@ During a deploy several releases of an app run at once, and the catalog decides 
 """
 
 from raftsched import limits
-from raftsched.core.api import ReportRelease, Traits
+from raftsched.core.api import AppTraits, ReportRelease
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -40,9 +40,9 @@ class AppService:
         return pb.ReportReleaseResponse(app=answer.app, state=state)
 
 
-def _traits(given: pb.AppTraits) -> Traits:
+def _traits(given: pb.AppTraits) -> AppTraits:
     fields.batch(given.name_hashes, "name_hashes", limits.MAX_APP_NAME_HASHES)
-    return Traits(
+    return AppTraits(
         _short_name(given.module, "module", limits.MAX_APP_MODULE_BYTES),
         _short_name(given.handlers_digest, "handlers_digest", _MAX_DIGEST_BYTES),
         tuple(given.name_hashes),

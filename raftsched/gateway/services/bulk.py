@@ -10,7 +10,7 @@ import hashlib
 from msgspec import MsgspecError, Struct, msgpack
 
 from raftsched import limits
-from raftsched.core.api import ChangeMatching, Operation, Search
+from raftsched.core.api import ChangeMatching, Operation, SearchTasks
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -89,7 +89,7 @@ class BulkService:
         return response
 
 
-def _search_for(request: pb.ChangeTasksRequest, operation: Operation) -> Search | None:
+def _search_for(request: pb.ChangeTasksRequest, operation: Operation) -> SearchTasks | None:
     request.filter.DiscardUnknownFields()
     listing = ListTasksRequest.FromString(request.filter.SerializeToString())
     if not (listing.ListFields() or request.all):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Literal
 
-from raftsched.core.api import TENANTS, Refusal, plus
+from raftsched.core.api import TENANTS, Refusal, add_counters
 from raftsched.errors import QuotaExceeded
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import gather_or_cancel
@@ -33,7 +33,7 @@ async def check_quota(
     if not (most and any(additions)):
         return [None] * len(additions)
     accounts = await accounts_of(node, tenant, call, with_lanes=False)
-    held = getattr(reduce(plus, (account.holdings for account in accounts)), holding)
+    held = getattr(reduce(add_counters, (account.holdings for account in accounts)), holding)
     message = f"tenant {tenant!r} would pass its quota {quota} of {most}"
     refusal = Refusal.of(QuotaExceeded(message, QuotaExceeded.REASON_PREFIX + quota.upper()))
     verdicts: list[Refusal | None] = []

@@ -6,7 +6,7 @@ from raftsched.core.catalog.changes import GetVersion
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.machine import CatalogWrite, Preview
 from raftsched.core.catalog.records import CatalogCommand, CatalogQuery, Version
-from raftsched.core.tasks.commands import Answer
+from raftsched.core.machine.requests import Answer
 from raftsched.errors import Unavailable
 from raftsched.node.network.calls import decode_answer
 from raftsched.node.network.router import Router

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from raftsched.core.catalog.records import Name
+from raftsched.core.catalog.records import RecordName
 from raftsched.core.catalog.settings import (
     QUEUES,
     TENANTS,
@@ -61,7 +61,7 @@ class DispatchPolicy:
         return self._settings.of(TENANTS).get((tenant,), _PLAIN_TENANT)
 
 
-def changed_scopes(changed: Iterable[tuple[str, Name]]) -> Iterator[tuple[str, Scope]]:
+def changed_scopes(changed: Iterable[tuple[str, RecordName]]) -> Iterator[tuple[str, Scope]]:
     """The tenant and scope of each changed record that can hold limits."""
     for kind, name in changed:
         if kind == TENANTS.name:

@@ -7,7 +7,7 @@ newer format is sent or stored, so a node can still go back to the older release
 
 from typing import Any
 
-from raftsched.core.tasks.commands import Request
+from raftsched.core.machine.requests import Request
 from raftsched.errors import FailedPrecondition
 from raftsched.node.environment import Greeting
 from raftsched.node.identity import Identity

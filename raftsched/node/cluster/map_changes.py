@@ -50,20 +50,20 @@ def drain(
 ) -> ClusterMap:
     if _member(cluster_map, node).standing in (why, MemberState.REMOVING):
         return cluster_map
-    changed = with_standing(cluster_map, node, why)
+    changed = with_member_state(cluster_map, node, why)
     return _replan_safely(changed, reachable, cluster_map.policy.replicas)
 
 
 def cancel_drain(cluster_map: ClusterMap, reachable: Reachable, node: NodeId) -> ClusterMap:
     if _member(cluster_map, node).standing is MemberState.DEAD:
         return cluster_map
-    return replan(with_standing(cluster_map, node, MemberState.ACTIVE), reachable)
+    return replan(with_member_state(cluster_map, node, MemberState.ACTIVE), reachable)
 
 
 def remove(cluster_map: ClusterMap, reachable: Reachable, node: NodeId) -> ClusterMap:
     if node in cluster_map.removed or _member(cluster_map, node).standing is MemberState.REMOVING:
         return cluster_map
-    changed = with_standing(cluster_map, node, MemberState.REMOVING)
+    changed = with_member_state(cluster_map, node, MemberState.REMOVING)
     if node not in cluster_map.active_nodes:
         return changed
     replicas = cluster_map.policy.replicas
@@ -83,7 +83,7 @@ def replan(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
     return place(cluster_map, reachable, even=cluster_map.policy.auto_rebalance)
 
 
-def with_standing(cluster_map: ClusterMap, node: NodeId, standing: MemberState) -> ClusterMap:
+def with_member_state(cluster_map: ClusterMap, node: NodeId, standing: MemberState) -> ClusterMap:
     members = tuple(
         structs.replace(each, standing=standing) if each.node == node else each
         for each in cluster_map.members

@@ -144,4 +144,4 @@ def _replace_member(cluster_map: ClusterMap, old: NodeId, new: NodeId) -> Cluste
         for each in cluster_map.placements
     )
     cluster_map = structs.replace(cluster_map, placements=placements)
-    return map_changes.with_standing(cluster_map, old, MemberState.REMOVING)
+    return map_changes.with_member_state(cluster_map, old, MemberState.REMOVING)

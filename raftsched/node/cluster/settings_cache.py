@@ -13,16 +13,18 @@ from msgspec import Struct, msgpack
 from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.records import (
     NO_VERSION,
-    Name,
     Record,
     RecordKind,
+    RecordName,
     Version,
     kind_and_name,
     version_in,
 )
 from raftsched.errors import Unavailable
 
-Listener = Callable[[list[tuple[str, Name]]], None]  # Gets each changed record's kind and name.
+Listener = Callable[
+    [list[tuple[str, RecordName]]], None
+]  # Gets each changed record's kind and name.
 
 _CHECKSUM_BYTES = 4
 
@@ -38,7 +40,7 @@ class SettingsCache:
         self.version = NO_VERSION
         self.changed = Wakeup()
         self._stored: dict[bytes, bytes] = {}
-        self._tables: dict[str, tuple[RecordKind[Any], dict[Name, Any]]] = {}
+        self._tables: dict[str, tuple[RecordKind[Any], dict[RecordName, Any]]] = {}
         self._listeners: dict[Listener, None] = {}
 
     @property
@@ -57,7 +59,7 @@ class SettingsCache:
             await self.changed.wait(None if deadline is None else deadline - loop.time() + 0.001)
         return self.version >= version
 
-    def of(self, kind: RecordKind[Record]) -> Mapping[Name, Record]:
+    def of(self, kind: RecordKind[Record]) -> Mapping[RecordName, Record]:
         """The records of one kind, by name.
 
         The mapping is updated in place, so callers may keep it.
@@ -71,7 +73,7 @@ class SettingsCache:
             self._tables[kind.name] = kind, table
         return self._tables[kind.name][1]
 
-    def version_of(self, kind: RecordKind[Record], name: Name) -> int:
+    def version_of(self, kind: RecordKind[Record], name: RecordName) -> int:
         return version_in(self._stored.get(kind.key(name)))
 
     def listen(self, listener: Listener) -> Callable[[], None]:
@@ -108,7 +110,7 @@ class SettingsCache:
             self.update(saved.version, saved.records, whole=True)
         return self.is_loaded
 
-    def _set(self, key: bytes, stored: bytes | None) -> tuple[str, Name]:
+    def _set(self, key: bytes, stored: bytes | None) -> tuple[str, RecordName]:
         kind_name, name = kind_and_name(key)
         kind, table = self._tables.get(kind_name) or (None, {})
         if stored is None:

@@ -7,16 +7,9 @@ from msgspec import structs
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.core.machine.entry import Applied
-from raftsched.core.machine.requests import PartitionWrite
+from raftsched.core.machine.requests import Inspection, PartitionWrite
 from raftsched.core.tasks import bulk, queries
-from raftsched.core.tasks.commands import (
-    ChangeTasks,
-    Complete,
-    Inspection,
-    Operation,
-    Submit,
-    TaskSnapshot,
-)
+from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Submit, TaskSnapshot
 from raftsched.node import messages
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
@@ -158,5 +151,7 @@ class PartitionLeader(GroupReconciler):
         self.tasks.spawn(self._board.load(keys.lanes_of(tenant)))
 
     def _read_one(self, tenant: str, task_id: str) -> TaskSnapshot | None:
-        answer = queries.answer(self.group.store, queries.Get(tenant, [task_id]), self.stamp_us())
+        answer = queries.answer(
+            self.group.store, queries.GetSnapshots(tenant, [task_id]), self.stamp_us()
+        )
         return cast(list[TaskSnapshot | None], answer)[0]

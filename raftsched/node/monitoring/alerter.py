@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from raftsched.core.catalog.alerts import ALERTS, Alert, AlertKind, GiveNotice
-from raftsched.core.catalog.records import Name, Reader
+from raftsched.core.catalog.records import Reader, RecordName
 from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.core.monitoring.queue_scans import ReadBacklogs, ReadDeadLetters
 from raftsched.limits import MINUTE_US
@@ -33,9 +33,9 @@ class Alerter:
         self._proposals = proposals
         self._reader = ClusterReader(group.host)
         # For each alert, how many consecutive checks have disagreed with its stored state.
-        self._streaks: Counter[Name] = Counter()
+        self._streaks: Counter[RecordName] = Counter()
         # Summaries change at every check, so they are kept in memory and not in the log.
-        self._summaries: dict[Name, str] = {}
+        self._summaries: dict[RecordName, str] = {}
 
     def up_to_date(self, alert: Alert) -> Alert:
         """A stored alert, with the summary from the latest check that found its condition."""
@@ -55,11 +55,11 @@ class Alerter:
     async def _check(self) -> list[Alert]:
         reader, topology = self._reader, self._host.topology
         node_activity, backlogs, arrivals = await asyncio.gather(
-            reader.doings(),
+            reader.total_activity(),
             reader.from_partitions(ReadBacklogs()),
             reader.from_partitions(ReadDeadLetters()),
         )
-        found: dict[Name, str] = dict(alert_rules.of_nodes(topology))
+        found: dict[RecordName, str] = dict(alert_rules.of_nodes(topology))
         found.update(
             alert_rules.of_queues(
                 DispatchPolicy(self._host.settings), node_activity.recent, total_backlogs(backlogs)
@@ -80,7 +80,7 @@ class Alerter:
         return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
 
     def _changes(
-        self, stored: dict[Name, Alert], found: dict[Name, str], now_us: int
+        self, stored: dict[RecordName, Alert], found: dict[RecordName, str], now_us: int
     ) -> Iterator[Alert]:
         changing = sorted(stored.keys() ^ found.keys())
         self._streaks = Counter({name: self._streaks[name] + 1 for name in changing})
@@ -93,8 +93,8 @@ class Alerter:
                 yield Alert(AlertKind(name[2]), name[0], name[1], found[name], now_us, now_us)
 
 
-def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[Name, str]]:
-    held: Counter[Name] = Counter()
+def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[RecordName, str]]:
+    held: Counter[RecordName] = Counter()
     for queues in answers.values():
         for queue, dead_letters in queues:
             held[queue] += dead_letters.held
@@ -103,10 +103,10 @@ def _summaries_of_dead_letters(answers: dict[int, Findings]) -> Iterator[tuple[N
 
 
 def _of_dead_letters(
-    stored: dict[Name, Alert], answers: dict[int, Findings], now_us: int
+    stored: dict[RecordName, Alert], answers: dict[int, Findings], now_us: int
 ) -> Iterator[Alert]:
     """The notices about dead letters. Such an alert fires as long as its queue has any."""
-    latest: defaultdict[Name, dict[int, DeadLetterArrivals]] = defaultdict(dict)
+    latest: defaultdict[RecordName, dict[int, DeadLetterArrivals]] = defaultdict(dict)
     for name, alert in stored.items():
         latest[name] = {p: each for p, each in alert.arrivals.items() if p not in answers}
     for partition, queues in sorted(answers.items()):

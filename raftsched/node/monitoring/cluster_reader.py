@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import structs
 
+from raftsched.core.machine.requests import Answer, Request
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
-from raftsched.core.tasks.commands import Answer, Request
 from raftsched.errors import Unavailable
 from raftsched.node.messages import GetActivity
 from raftsched.node.monitoring.meters import NodeActivity
@@ -75,7 +75,7 @@ class ClusterReader:
         )
         return answers
 
-    async def doings(self, tenant: str = "") -> NodeActivity:
+    async def total_activity(self, tenant: str = "") -> NodeActivity:
         total = NodeActivity(defaultdict(Activity), defaultdict(Activity))
         for node_activity in await self.from_nodes(GetActivity(tenant)):
             for step, activity in node_activity.history.items():

@@ -10,7 +10,7 @@ from msgspec import Raw, msgpack
 
 from raftsched.concurrency import Tasks, reject, resolve
 from raftsched.core.catalog.cluster_map import NodeId
-from raftsched.core.tasks.commands import Answer, Refusal, Request
+from raftsched.core.machine.requests import Answer, Refusal, Request
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.node.identity import node_name
 from raftsched.node.messages import PeerCall, PeerReply

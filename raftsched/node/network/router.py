@@ -4,8 +4,7 @@ import asyncio
 from typing import cast
 
 from raftsched.core.catalog.machine import CatalogWrite
-from raftsched.core.machine.requests import PartitionWrite
-from raftsched.core.tasks.commands import Answer, Request
+from raftsched.core.machine.requests import Answer, PartitionWrite, Request
 from raftsched.core.tasks.queries import Query
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.ids import slot_of

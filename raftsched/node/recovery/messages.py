@@ -5,7 +5,7 @@ from msgspec import Struct
 from raftsched.consensus import ReplicaId
 from raftsched.core.backup.restore import Restore
 from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
-from raftsched.core.tasks.commands import Request
+from raftsched.core.machine.requests import Request
 
 
 class SnapshotOpened(Struct, array_like=True):

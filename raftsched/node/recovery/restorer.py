@@ -3,7 +3,7 @@
 from raftsched.core.backup import blocks, restore
 from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
 from raftsched.core.catalog import tokens
-from raftsched.core.tasks.commands import Refusal
+from raftsched.core.machine.requests import Refusal
 from raftsched.errors import Unavailable
 from raftsched.node.leader.admission import admit_new_work
 from raftsched.node.leader.time import LeaderTime

@@ -33,7 +33,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import StorageError, Store
 from raftsched.storage.raft_log import RaftLog
 
-Witnessed = dict[NodeId, tuple[ReplicaId, Watermark]]
+PeerWatermarks = dict[NodeId, tuple[ReplicaId, Watermark]]
 
 
 class Duties(Protocol):
@@ -92,9 +92,9 @@ class Group:
         self._log_writer = log_writer
         self._log = RaftLog(log_writer.store, group_id)
         # The last watermarks heard from the other nodes' replicas. See old_copy_check.py.
-        peer_watermarks = log_writer.store.get(self._log.witnessed_key)
-        self.peer_watermarks: Witnessed = (
-            msgpack.decode(peer_watermarks, type=Witnessed) if peer_watermarks else {}
+        peer_watermarks = log_writer.store.get(self._log.peer_watermarks_key)
+        self.peer_watermarks: PeerWatermarks = (
+            msgpack.decode(peer_watermarks, type=PeerWatermarks) if peer_watermarks else {}
         )
         self._loop = asyncio.get_running_loop()
         self._is_awake = self._is_closed = False
@@ -137,7 +137,7 @@ class Group:
         # This need not wait for a sync. Losing it leaves an older watermark, which can miss an old
         # copy but never accuses a sound one.
         self._log_writer.write_lazily(
-            {self._log.witnessed_key: msgpack.encode(self.peer_watermarks)}
+            {self._log.peer_watermarks_key: msgpack.encode(self.peer_watermarks)}
         )
 
     def note_damage(self, damage: str | None) -> None:

@@ -11,7 +11,8 @@ from msgspec import msgpack
 from raftsched.concurrency import reject, resolve
 from raftsched.consensus import Replica
 from raftsched.core.machine.entry import encode_batch
-from raftsched.core.tasks.commands import Answer, Mark, Request, Submit
+from raftsched.core.machine.requests import Answer, Mark, Request
+from raftsched.core.tasks.commands import Submit
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.limits import KIB
 from raftsched.node.cluster.formats import Formats

@@ -12,7 +12,7 @@ from raftsched.consensus import Membership, Position
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap
 from raftsched.core.machine import partition
-from raftsched.core.tasks.commands import Mark
+from raftsched.core.machine.requests import Mark
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node.cluster.catalog_leader import CatalogLeader

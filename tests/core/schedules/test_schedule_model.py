@@ -18,7 +18,7 @@ from raftsched.core.schedules.commands import (
     ScheduleToPut,
     Tick,
 )
-from raftsched.core.schedules.records import Definition, Misfire, Overlap
+from raftsched.core.schedules.records import Misfire, Overlap, StoredDefinition
 from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Report
 from raftsched.core.tasks.records import Outcome
 from raftsched.core.tasks.spec import Spec
@@ -32,7 +32,7 @@ from tests.core.rig import START_US, TENANT, apply_entry, entry_of, found, plan_
 KEY = keys.schedule(TENANT, "s")
 
 definitions = st.builds(
-    Definition,
+    StoredDefinition,
     # One grid under two rules, so that an update may change the calendar and keep the ticks.
     st.sampled_from([Calendar.of(every_us=SECOND_US), Calendar.of(cron="* * * * * *")]),
     st.sampled_from(
@@ -143,7 +143,7 @@ class Schedules(RuleBasedStateMachine):
             if skip:
                 accounts.update(ticks := range(skip.first_us, skip.last_us + 1, SECOND_US))
                 assert len(ticks) == skip.count
-            elif run_names.cause_of(seen.id.encode()) is run_names.Cause.TICK:
+            elif run_names.run_cause_of(seen.id.encode()) is run_names.Cause.TICK:
                 accounts[seen.record.sent_due_us] += 1
                 assert seen.record.sent_due_us <= seen.record.first_due_us <= seen.record.created_us
         handled = range(START_US + SECOND_US, self.schedule.cursor.tick_us, SECOND_US)

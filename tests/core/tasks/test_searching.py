@@ -31,7 +31,7 @@ def filled(partition):
 def pages(partition, labels, limit=1000, **filters):
     found, after = [], ""
     while after is not None:
-        search = queries.Search(TENANT, limit, after, labels=labels, **filters)
+        search = queries.SearchTasks(TENANT, limit, after, labels=labels, **filters)
         page = queries.search(partition.store, search, START_US)
         found.append([int(seen.id[1:]) for seen in page.tasks])
         after = page.examined_through

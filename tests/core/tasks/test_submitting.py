@@ -1,7 +1,7 @@
 import pytest
 from msgspec import msgpack
 
-from raftsched.core.tasks.commands import Operation, Stored, Submission, Submit
+from raftsched.core.tasks.commands import Operation, Submission, Submit, SubmitOutcome
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.core.tasks.spec import Spec
 from raftsched.errors import FailedPrecondition
@@ -12,11 +12,11 @@ from tests.core.rig import START_US, TENANT, apply_entry, plan_grant
 
 
 def test_a_repeat_returns_the_stored_task_and_does_not_restart_its_delay(partition):
-    stored = Stored(True, State.SCHEDULED, START_US + HOUR_US)
+    stored = SubmitOutcome(True, State.SCHEDULED, START_US + HOUR_US)
     assert partition.submit(due_us=-HOUR_US, request_id="r") == stored
     partition.advance(SECOND_US)
     assert partition.submit(due_us=-HOUR_US, request_id="r") == stored
-    assert partition.submit(due_us=-HOUR_US) == Stored(False, stored.state, stored.due_us)
+    assert partition.submit(due_us=-HOUR_US) == SubmitOutcome(False, stored.state, stored.due_us)
 
 
 def test_a_repeat_after_the_task_has_run_does_not_run_it_again(partition):

@@ -7,7 +7,7 @@ from msgspec import structs
 from raftsched.consensus import Replica
 from raftsched.consensus.messages import Accepted
 from raftsched.core.schedules import cursors
-from raftsched.core.tasks.commands import Stored, Submit
+from raftsched.core.tasks.commands import Submit, SubmitOutcome
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.log_writer import LogWriter
@@ -59,7 +59,7 @@ def reply_before_commit(monkeypatch):
         self.require_current()
         committing = asyncio.create_task(commit(self, command))
         committing.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return [Stored(True, State.SCHEDULED, task.due_us) for task in command.tasks]
+        return [SubmitOutcome(True, State.SCHEDULED, task.due_us) for task in command.tasks]
 
     monkeypatch.setattr(Proposals, "commit", answer_at_once)
 

@@ -5,7 +5,7 @@ import pytest
 from msgspec import structs
 
 from raftsched.core.catalog.cluster_map import Member, MemberState, found_cluster
-from raftsched.node.cluster.map_changes import with_standing
+from raftsched.node.cluster.map_changes import with_member_state
 from raftsched.node.cluster.placement import place
 
 
@@ -89,7 +89,9 @@ def test_any_history_ends_spread_over_zones_and_placing_again_changes_nothing(se
             policy = structs.replace(cluster_map.policy, replicas=random.choice([1, 3, 5]))
             cluster_map = structs.replace(cluster_map, policy=policy)
         elif len(active) > 5 and random.random() < 0.6:
-            cluster_map = with_standing(cluster_map, random.choice(active), MemberState.DRAINING)
+            cluster_map = with_member_state(
+                cluster_map, random.choice(active), MemberState.DRAINING
+            )
         else:
             cluster_map = joined(cluster_map, random.choices("abcd", k=random.randint(1, 2)))
         before, cluster_map = cluster_map, evened(cluster_map)

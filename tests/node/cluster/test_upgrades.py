@@ -6,7 +6,7 @@ import pytest
 from msgspec import msgpack
 
 from raftsched.core.machine import entry as machines
-from raftsched.core.tasks.commands import Mark
+from raftsched.core.machine.requests import Mark
 from raftsched.errors import FailedPrecondition
 from raftsched.testing import virtual_cluster
 from tests.gateway.rig import on_cluster

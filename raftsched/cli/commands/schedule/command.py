@@ -17,7 +17,7 @@ from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
 from raftsched.cli.common.output import note, print_json_array, print_outcome, print_table
 from raftsched.cli.common.parameters import DURATION, TIME
-from raftsched.cli.common.task_options import run_options
+from raftsched.cli.common.task_flags import run_options
 from raftsched.client.enums import Misfire, Overlap
 from raftsched.errors import InvalidArgument
 from raftsched.timing.calendar import Calendar, Dialect, Missing, Repeated

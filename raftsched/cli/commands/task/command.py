@@ -15,7 +15,7 @@ from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
 from raftsched.cli.common.output import warn
 from raftsched.cli.common.parameters import DURATION
-from raftsched.cli.common.task_options import (
+from raftsched.cli.common.task_flags import (
     bulk_options,
     due_options,
     force_option,

@@ -12,7 +12,7 @@ from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
 from raftsched.cli.common.output import print_outcome, warn
 from raftsched.cli.common.parameters import DURATION, JSON, Parsed, label_option
-from raftsched.cli.common.task_options import depends_on_option, due_options, force_option
+from raftsched.cli.common.task_flags import depends_on_option, due_options, force_option
 from raftsched.client.enums import State
 from raftsched.errors import NotFound
 

@@ -1,13 +1,34 @@
 """Applies a change in a queue's key limits to the keys and tasks that it has, in bounded steps."""
 
-from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
-from raftsched.core.machine.requests import applies
+from raftsched.core.catalog.settings import Limits
+from raftsched.core.machine.requests import PartitionCommand, applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.storage import keys
 
 REVIEW_STEP = 250
+
+
+class SetKeyLimits(PartitionCommand[None], tag="keys.set"):
+    """Copies a queue's key limits from the catalog, so that all replicas switch at one entry."""
+
+    tenant: str
+    queue: str
+    limits: Limits
+
+
+class ReviewKeys(PartitionCommand[None], tag="keys.review"):
+    """Recomputes the turns of the next batch of keys under the current limits."""
+
+    tenant: str
+    queue: str
+
+
+class SortByKey(PartitionCommand[None], tag="keys.sort"):
+    """Moves tasks that were stored before their queue had key limits to their keys' lanes."""
+
+    segments: list[bytes]
 
 
 @applies(SetKeyLimits)

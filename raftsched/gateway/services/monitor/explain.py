@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from raftsched import ids
 from raftsched.core.api import (
-    NAMED_TASKS,
-    Holders,
+    MAX_BLOCKERS_LISTED,
+    LimitHolders,
     Limits,
     ModeKind,
     Outcome,
@@ -66,7 +66,7 @@ class Explainer:
                 message = "it waits for its run to settle, and for any cancelled handler to stop"
                 return Reason(pb.WAIT_REASON_DEPENDENCY, message)
             case State.WAITING if links and links.join:
-                return await self._dependencies(links.join.tally.unfinished)
+                return await self._dependencies(links.join.endings.unfinished)
             case State.WAITING:
                 return Reason(
                     pb.WAIT_REASON_EARLIER_RUN, "an earlier run of its schedule has not ended"
@@ -76,7 +76,7 @@ class Explainer:
             case State.QUEUED:
                 return await self._queued()
             case State.RUNNING if links and links.family:
-                endings = links.family.tally
+                endings = links.family.endings
                 return Reason(
                     pb.WAIT_REASON_CHILDREN,
                     f"{endings.unfinished} of its {endings.size} children have not ended",
@@ -187,14 +187,14 @@ class Explainer:
             limits.insert(0, _Limit(f"key {root}", (spec.queue, ""), root, by_key))
         return limits
 
-    async def _holders(self, limit: _Limit) -> Holders:
+    async def _holders(self, limit: _Limit) -> LimitHolders:
         query = ReadHolders(self._spec.tenant, limit.scope, limit.key, self._call.access.queues)
         ask, deadline = self._node.router.ask, self._call.deadline()
         parts = await gather_or_cancel(
             [ask(p, query, deadline) for p in self._node.topology.map.partitions]
         )
         named = sorted(task_id for part in parts for task_id in part.ids)
-        return Holders(sum(part.count for part in parts), named[:NAMED_TASKS])
+        return LimitHolders(sum(part.count for part in parts), named[:MAX_BLOCKERS_LISTED])
 
     def _is_for(self, connected: ConnectedWorker) -> bool:
         worker, spec = connected.worker, self._spec

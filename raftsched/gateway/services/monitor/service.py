@@ -5,10 +5,10 @@ from weakref import WeakValueDictionary
 
 from raftsched import ids, limits
 from raftsched.core.api import (
-    COUNTED,
+    ACTIVITY_COUNTERS,
     Activity,
     Backlog,
-    Get,
+    GetSnapshots,
     ReadLogs,
     State,
     TaskSnapshot,
@@ -50,7 +50,9 @@ class MonitorService:
         tenant, router = fields.tenant(request.tenant), self._node.router
         ids.check_id(request.id)
         partition = router.partition_of(tenant, request.id)
-        [snapshot] = await router.ask(partition, Get(tenant, [request.id]), call.deadline())
+        [snapshot] = await router.ask(
+            partition, GetSnapshots(tenant, [request.id]), call.deadline()
+        )
         if snapshot is None or snapshot.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {request.id!r}")
         await self._node.settings_loaded(call.deadline())
@@ -106,7 +108,7 @@ class MonitorService:
         tenant, step_us = fields.tenant(request.tenant), HISTORY_STEP_S * SECOND_US
         await self._node.settings_loaded(call.deadline())
         activity, backlogs = await asyncio.gather(
-            self._cluster_reader.doings(tenant), self._cluster_reader.backlogs(tenant)
+            self._cluster_reader.total_activity(tenant), self._cluster_reader.backlogs(tenant)
         )
         response, now = (
             pb.GetActivityResponse(step=duration(step_us)),
@@ -178,7 +180,7 @@ class MonitorService:
 
 def _view(activity: Activity, start_us: int = 0) -> pb.Activity:
     view = pb.Activity(
-        start_time=views.timestamp(start_us), **{n: getattr(activity, n) for n in COUNTED}
+        start_time=views.timestamp(start_us), **{n: getattr(activity, n) for n in ACTIVITY_COUNTERS}
     )
     if activity.lateness is not None:
         view.lateness_p50.FromMicroseconds(activity.lateness.quantile_us(0.5) or 0)

@@ -7,16 +7,16 @@ from msgspec import structs
 
 from raftsched import ids, limits
 from raftsched.core.api import (
-    Definition,
     Misfire,
     Overlap,
     ScheduleRecord,
     ScheduleToPut,
-    Skip,
+    SkippedTicks,
+    StoredDefinition,
     TaskSnapshot,
-    cause_of,
     decode_definition,
     decode_spec,
+    run_cause_of,
 )
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
@@ -87,7 +87,7 @@ def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
     if format_version < 2:
         calendar = calendar.with_local_time(keeps=False)
     catch_up_us = duration_us("catch_up_window")
-    return Definition(
+    return StoredDefinition(
         calendar,
         spec_for(tenant, given.type, given.options.SerializeToString(), keyed=False),
         duration_us("jitter"),
@@ -170,9 +170,9 @@ def _warning(calendar: Calendar) -> str:
     return ""
 
 
-def run(snapshot: TaskSnapshot | None, skip: Skip | None) -> pb.ScheduleRun:
+def run(snapshot: TaskSnapshot | None, skip: SkippedTicks | None) -> pb.ScheduleRun:
     if snapshot is not None:
-        cause = cause_of(snapshot.id.partition(ids.CHILD)[2].encode())
+        cause = run_cause_of(snapshot.id.partition(ids.CHILD)[2].encode())
         return pb.ScheduleRun(
             tick_time=views.timestamp(snapshot.record.sent_due_us),
             cause=pb.RunCause.ValueType(cause),

@@ -4,7 +4,7 @@ from datetime import date, timedelta
 from functools import reduce
 
 from raftsched import limits
-from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, plus
+from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, add_counters
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -49,7 +49,7 @@ class TenantService:
     ) -> pb.GetHoldingsResponse:
         tenant = fields.tenant(request.tenant)
         accounts = await accounts_of(self._node, tenant, call, with_lanes=True)
-        held = reduce(plus, (account.holdings for account in accounts))
+        held = reduce(add_counters, (account.holdings for account in accounts))
         lanes = {lane for account in accounts for lane in account.lanes}
         return pb.GetHoldingsResponse(
             pending=held.pending,
@@ -92,7 +92,7 @@ class TenantService:
             [ask(partition, query, deadline) for partition in partitions]
         ):
             for number, name, usage in rows:
-                totals[number, name] = plus(totals.get((number, name), Usage()), usage)
+                totals[number, name] = add_counters(totals.get((number, name), Usage()), usage)
         page = [_row(*key, totals[key]) for key in sorted(totals)[:size]]
         last = f"{page[-1].day} {page[-1].tenant}" if len(page) == size else None
         return page, fields.page_token(last)

@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from raftsched import ids, limits
-from raftsched.core.api import GetStates, NewLinks, Refusal, State, Stored, Submission
+from raftsched.core.api import GetStates, NewLinks, Refusal, State, Submission, SubmitOutcome
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import COMMAND_BYTES, positions_by_partition, scatter
 from raftsched.node.node import Node
 
-Answers = list[Stored | Refusal]
+Answers = list[SubmitOutcome | Refusal]
 
 _EDGES_PER_COMMAND = 250
 
@@ -35,7 +35,7 @@ def check_parent_id(task_id: str) -> None:
 
 def weight_of(linking: NewLinks) -> int:
     """The work of applying a task's links, expressed as extra bytes of its command."""
-    graph = b"" if linking.edition is None else linking.edition.graph
+    graph = b"" if linking.workflow_version is None else linking.workflow_version.graph
     return len(graph) + len(linking.depends_on) * COMMAND_BYTES // _EDGES_PER_COMMAND
 
 
@@ -47,7 +47,7 @@ async def submit_in_waves(
     deadline: float,
 ) -> Answers:
     """Submits in rounds, so that a task is sent only after its dependencies in the same call."""
-    answers: dict[int, Stored | Refusal] = {}
+    answers: dict[int, SubmitOutcome | Refusal] = {}
     # By dependency: why it cannot be used, or None if it can.
     faults: dict[str, Refusal | None] = {}
     for positions in _waves(tasks):
@@ -70,7 +70,7 @@ async def submit_in_waves(
         answers.update(zip(ready, await send([tasks[position] for position in ready]), strict=True))
         for position in positions:
             task_id, answer = tasks[position].id, answers[position]
-            if isinstance(answer, Stored):
+            if isinstance(answer, SubmitOutcome):
                 faults[task_id] = None
             elif answer.error().retryable:
                 unstored = Unavailable(f"its dependency {task_id!r} may not be stored yet")

@@ -4,7 +4,14 @@ import asyncio
 from collections.abc import Mapping
 
 from raftsched import ids, limits
-from raftsched.core.api import ChangeTasks, Get, GetStates, Operation, Refusal, TaskSnapshot
+from raftsched.core.api import (
+    ChangeTasks,
+    GetSnapshots,
+    GetStates,
+    Operation,
+    Refusal,
+    TaskSnapshot,
+)
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -75,7 +82,7 @@ class TaskService:
         if request.state_only and not queues:
             found = await reading.read_many(self._node, request, GetStates, call.deadline())
         else:
-            found = await reading.read_many(self._node, request, Get, call.deadline())
+            found = await reading.read_many(self._node, request, GetSnapshots, call.deadline())
         response = pb.GetTasksResponse()
         # The ids that remain are sent back, so they count too.
         room = max(limits.ANSWER_BUDGET_BYTES - request.ByteSize(), 1)
@@ -152,7 +159,7 @@ class TaskService:
         router = self._node.router
         partition = router.partition_of(tenant, task_id)
         [snapshot] = await router.read(
-            partition, Get(tenant, [task_id]), call.deadline(), stale=stale
+            partition, GetSnapshots(tenant, [task_id]), call.deadline(), stale=stale
         )
         if snapshot is None or snapshot.record.is_outside(call.access.queues):
             raise NotFound(f"there is no task {task_id!r}")

@@ -14,7 +14,7 @@ from raftsched import limits
 from raftsched.core.api import (
     NO_DEFAULTS,
     QUEUES,
-    Compared,
+    ChosenOptions,
     Defaults,
     Mode,
     ModeKind,
@@ -64,7 +64,7 @@ def _add_compared(encoded: bytes, serialized: bytes) -> bytes:
     if not set(given.label_names) <= dict(spec.labels).keys():
         raise InvalidArgument("compared_options.label_names may name only the task's own labels")
     names = sorted({_FIELD_OF[name] for name in given.names})
-    compared = Compared(tuple(names), tuple(sorted(set(given.label_names))))
+    compared = ChosenOptions(tuple(names), tuple(sorted(set(given.label_names))))
     return structs.replace(spec, compared=compared).encode()
 
 

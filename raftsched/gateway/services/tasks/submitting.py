@@ -14,7 +14,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
 from raftsched import ids, limits, tracing
-from raftsched.core.api import NewLinks, Refusal, Stored, Submission, Submit, decode_spec
+from raftsched.core.api import NewLinks, Refusal, Submission, Submit, SubmitOutcome, decode_spec
 from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
@@ -44,7 +44,7 @@ async def submit(
     call: Call,
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
     run: NewLinks | None = None,
-) -> list[tuple[str, Stored | Refusal]]:
+) -> list[tuple[str, SubmitOutcome | Refusal]]:
     """Returns each task's full id and its result. With `run`, the one task is a workflow's run."""
     # Parse again with nested messages left as bytes, which can serve as cache keys.
     tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
@@ -66,7 +66,7 @@ async def submit(
             await asyncio.sleep(0)
     specs = list(parser.specs)
 
-    async def send(partition: int, chunk: list[Submission]) -> list[Stored | Refusal]:
+    async def send(partition: int, chunk: list[Submission]) -> list[SubmitOutcome | Refusal]:
         used = _specs_used(chunk, specs)
         command = Submit(tenant, submitter, this_request, used, chunk, call.access.queues)
         return await node.router.ask(partition, command, deadline)
@@ -75,7 +75,7 @@ async def submit(
         size = len(task.payload) + len(specs[task.spec]) + len(task.trace)
         return size if task.linking is None else size + dependencies.weight_of(task.linking)
 
-    async def send_all(wave: list[Submission]) -> list[Stored | Refusal]:
+    async def send_all(wave: list[Submission]) -> list[SubmitOutcome | Refusal]:
         positions = positions_by_partition(node, tenant, [task.id for task in wave])
         return await scatter(wave, positions, size_of, send)
 
@@ -86,7 +86,7 @@ async def submit(
         answers = await dependencies.submit_in_waves(node, tenant, valid, send_all, deadline)
     else:
         answers = await send_all(valid)
-    results: list[tuple[str, Stored | Refusal]] = list(zip(task_ids, answers, strict=True))
+    results: list[tuple[str, SubmitOutcome | Refusal]] = list(zip(task_ids, answers, strict=True))
     for position, task_id, refusal in refused:
         results.insert(position, (task_id, refusal))
     return results

@@ -142,8 +142,8 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         if each.trace:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
-        if each.briefing:
-            shared += _workflow_part(each.briefing)
+        if each.workflow_context:
+            shared += _workflow_part(each.workflow_context)
         encoded.append(own.SerializeToString() + shared)
     return encoded
 
@@ -171,9 +171,9 @@ def _add_links(view: pb.Task, snapshot: TaskSnapshot, spec: Spec) -> None:
     view.result_too_large = links.is_result_lost
     if links.join is not None:
         view.depends_on.extend(links.join.ids)
-        view.dependencies.CopyFrom(_progress(links.join.tally))
+        view.dependencies.CopyFrom(_progress(links.join.endings))
     if links.family is not None:
-        view.children.CopyFrom(_progress(links.family.tally))
+        view.children.CopyFrom(_progress(links.family.endings))
     if spec.is_run:
         run = links.run or RunInfo()
         view.run.CopyFrom(pb.RunDetails(version=run.version, followers=run.followers))

@@ -10,20 +10,20 @@ from raftsched import ids, limits
 from raftsched.core.api import (
     QUEUES,
     DeleteWorkflow,
-    Get,
     GetGraph,
+    GetSnapshots,
     GetWorkflow,
     ListWorkflows,
     NewLinks,
     PutWorkflows,
     Refusal,
-    Registered,
     TaskSnapshot,
     Workflow,
+    WorkflowPutResult,
     WorkflowToPut,
     decode_spec,
-    unknown,
     version_for_run,
+    workflow_not_found,
 )
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
@@ -77,7 +77,9 @@ class WorkflowService:
                 await asyncio.sleep(0)
         deadline = call.deadline()
 
-        async def send(partition: int, chunk: list[WorkflowToPut]) -> list[Registered | Refusal]:
+        async def send(
+            partition: int, chunk: list[WorkflowToPut]
+        ) -> list[WorkflowPutResult | Refusal]:
             command = PutWorkflows(tenant, request_id, chunk, request.dry_run)
             return await node.router.ask(partition, command, deadline)
 
@@ -115,7 +117,7 @@ class WorkflowService:
     ) -> pb.GetWorkflowResponse:
         tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
         if (found := await latest(self._node, tenant, name, call)) is None:
-            raise unknown(name)
+            raise workflow_not_found(name)
         view = _view(name, found[0])
         view.definition.MergeFrom(await graphs.definition(name, found[1], in_full=True))
         return pb.GetWorkflowResponse(workflow=view)
@@ -160,11 +162,11 @@ class WorkflowService:
         if request.steps:
             graph = await graphs.graph_for(tenant, pb.WorkflowDefinition(steps=request.steps))
             digest = hashlib.blake2b(graph, digest_size=16).digest()
-            linking = NewLinks(edition=version_for_run(0, graph, queues), digest=digest)
+            linking = NewLinks(workflow_version=version_for_run(0, graph, queues), digest=digest)
         elif found := await latest(self._node, tenant, name, call):
-            linking = NewLinks(edition=version_for_run(found[0].version, found[1], queues))
+            linking = NewLinks(workflow_version=version_for_run(found[0].version, found[1], queues))
         else:
-            linking = NewLinks(refusal=Refusal.of(unknown(name)))
+            linking = NewLinks(refusal=Refusal.of(workflow_not_found(name)))
         submission = SubmitTaskRequest(
             tenant=tenant,
             task=request.run,
@@ -197,7 +199,7 @@ class WorkflowService:
     async def _get_run(self, tenant: str, run_id: str, call: Call) -> TaskSnapshot:
         router = self._node.router
         partition = router.partition_of(tenant, run_id)
-        [snapshot] = await router.ask(partition, Get(tenant, [run_id]), call.deadline())
+        [snapshot] = await router.ask(partition, GetSnapshots(tenant, [run_id]), call.deadline())
         if snapshot is None or not decode_spec(snapshot.record.spec).is_run:
             raise NotFound(f"there is no run {run_id!r}")
         return snapshot

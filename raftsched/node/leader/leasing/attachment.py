@@ -7,7 +7,7 @@ tasks whose leases have ended. The answer tells it of both.
 import asyncio
 from collections.abc import AsyncIterator
 
-from raftsched.core.backup.after_loss import read_revival_token
+from raftsched.core.backup.after_loss import read_token_at_loss
 from raftsched.core.machine.segments import read_segments
 from raftsched.core.tasks.commands import Complete, Report
 from raftsched.core.tasks.records import Outcome, State, TaskRecord, decode_record
@@ -43,7 +43,7 @@ async def reconcile_leases(
     answer = Attached({}, [], [], [], deliveries, more_missing=False)
     unmatched, missing = dict(request.held), answer.missing.tasks
     room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
-    revival_token = read_revival_token(group.store)
+    revival_token = read_token_at_loss(group.store)
     forgotten: dict[str, list[Report]] = {}  # by tenant
     segments = read_segments(group.store, request.session)
     async for key, record in read([key for _, each in segments for key in each.members]):

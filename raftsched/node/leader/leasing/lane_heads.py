@@ -2,7 +2,7 @@
 
 from itertools import islice, pairwise
 
-from raftsched.core.limits.keyed.queries import startable
+from raftsched.core.limits.keyed.turns import startable
 from raftsched.core.machine.segments import Segment, read_head, read_segments
 from raftsched.core.tasks.spec import lane_of
 from raftsched.limits import LATEST_TIME_US

@@ -78,7 +78,7 @@ class Sessions:
             raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
         session.lease_us, session.stream_number = request.lease_us, request.stream_number
         session.attachment, session.gateway = request.attachment, gateway
-        session.heard_us, session.subscription = self._now_us(), request.repertoire
+        session.heard_us, session.subscription = self._now_us(), request.subscription
 
     def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
         """The addressees (see `keys.addressee`) of the sessions that serve this kind of task."""

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from itertools import islice
 
 from raftsched.concurrency import Wakeup
-from raftsched.core.catalog.records import Name
+from raftsched.core.catalog.records import RecordName
 from raftsched.core.catalog.settings import QUEUES
-from raftsched.core.limits.keyed.commands import ReviewKeys, SetKeyLimits, SortByKey
+from raftsched.core.limits.keyed.changes import ReviewKeys, SetKeyLimits, SortByKey
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments, read_heads
@@ -100,7 +100,7 @@ class KeyLimitSync:
             self._unsorted[index] = None
             self._wakeup.notify()
 
-    def _settings_changed(self, changed: list[tuple[str, Name]]) -> None:
+    def _settings_changed(self, changed: list[tuple[str, RecordName]]) -> None:
         for tenant, (queue, _) in changed_scopes(changed):
             if queue:
                 self._unsettled[tenant, queue] = None

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 
 from raftsched.concurrency import Tasks
-from raftsched.core.catalog.records import Name
+from raftsched.core.catalog.records import RecordName
 from raftsched.core.limits.keyed.records import UNLIMITED, read_queue
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, PermitRequest
 from raftsched.core.machine.entry import Applied
@@ -158,7 +158,7 @@ class LaneLimiter:
             if self._policy.limited_scopes(tenant, (queue, task_type)):
                 self._borrower(tenant).report_soon()
 
-    def _settings_changed(self, changed: list[tuple[str, Name]]) -> None:
+    def _settings_changed(self, changed: list[tuple[str, RecordName]]) -> None:
         owners, tenants = self._group.host.topology.map.partition_of_slot, {}
         for tenant, scope in changed_scopes(changed):
             tenants[tenant] = True

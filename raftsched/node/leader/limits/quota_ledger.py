@@ -13,8 +13,8 @@ from functools import reduce
 from raftsched.core.catalog.settings import Quotas, Rate
 from raftsched.core.limits.quota_costs import QuotaCost
 from raftsched.core.limits.token_bucket import TokenBucket
-from raftsched.core.tasks.commands import Refusal
-from raftsched.core.tasks.counters import Holdings, plus
+from raftsched.core.machine.requests import Refusal
+from raftsched.core.tasks.counters import Holdings, add_counters
 from raftsched.errors import QuotaExceeded, Unavailable
 from raftsched.limits import SECOND_US
 from raftsched.node.leader.limits.quota_messages import Admit, QuotaAccount
@@ -83,7 +83,7 @@ class QuotaLedger:
         """For each cost in turn, the name of a quota that it would exceed, or "" if it fits."""
         quotas, verdicts = request.quotas, []
         others = (a.holdings for p, a in self._accounts.items() if p != request.partition)
-        held = reduce(plus, others, plus(request.account.holdings, Holdings()))
+        held = reduce(add_counters, others, add_counters(request.account.holdings, Holdings()))
         tokens = self._refill(quotas.submit_rate)
         lanes: set[bytes] = set()
         if quotas.max_lanes and any(cost.lane for cost in request.costs):
@@ -117,7 +117,7 @@ class QuotaLedger:
         lanes = known.lanes if known else set()
         if request.quotas.max_lanes:
             lanes.update(cost.lane for cost in costs if cost.lane)
-        holdings = plus(account.holdings, total(costs))
+        holdings = add_counters(account.holdings, total(costs))
         self._accounts[request.partition] = QuotaAccount(account.stamp, holdings, lanes)
         self._bucket.missing += sum(cost.submissions for cost in costs)
 

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from raftsched.core.catalog.settings import Quotas
 from raftsched.core.limits.quota_costs import QuotaCost
-from raftsched.core.tasks.commands import Refusal, Request
+from raftsched.core.machine.requests import Refusal, Request
 from raftsched.core.tasks.counters import Holdings
 
 

@@ -18,8 +18,9 @@ from raftsched.concurrency import Tasks
 from raftsched.core.catalog import settings
 from raftsched.core.limits import usage
 from raftsched.core.limits.quota_costs import QuotaCost, of_submit
-from raftsched.core.tasks.commands import Mark, Refusal, Stored, Submit
-from raftsched.core.tasks.counters import Holdings, plus
+from raftsched.core.machine.requests import Mark, Refusal
+from raftsched.core.tasks.commands import Submit, SubmitOutcome
+from raftsched.core.tasks.counters import Holdings, add_counters
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.node.leader.limits.quota_ledger import QuotaLedger, total
 from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount, QuotaAccount
@@ -64,7 +65,7 @@ class QuotaEnforcer:
         self._tenants: WeakValueDictionary[str, _Tenant] = WeakValueDictionary()
         self._ledgers: dict[str, QuotaLedger] = {}  # of the tenants whose home this is
 
-    async def submit(self, command: Submit) -> Sequence[Stored | Refusal]:
+    async def submit(self, command: Submit) -> Sequence[SubmitOutcome | Refusal]:
         return await self.admit(
             command.tenant,
             command.tasks,
@@ -158,7 +159,7 @@ class QuotaEnforcer:
     def _account(self, tenant: str, state: _Tenant, number: int) -> QuotaAccount:
         holdings = usage.read_holdings(self._group.store, tenant)
         for grant in state.grants:
-            holdings = plus(holdings, grant.holdings)
+            holdings = add_counters(holdings, grant.holdings)
         return QuotaAccount((self._proposals.term, number), holdings)
 
     def _ledger(self, tenant: str) -> QuotaLedger:

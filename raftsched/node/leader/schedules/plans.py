@@ -16,7 +16,7 @@ from raftsched.core.schedules.records import (
     Cursor,
     Misfire,
     ScheduleRecord,
-    Skip,
+    SkippedTicks,
     SkipReason,
     decode_definition,
 )
@@ -69,16 +69,16 @@ class Ticks:
             tick_us = self.calendar.last_at_or_before(tick_us - 1)
         return max(tick_us or 0, cursor.tick_us)
 
-    def stretch(self, cursor: Cursor, until_us: int, reason: SkipReason) -> Skip | None:
+    def stretch(self, cursor: Cursor, until_us: int, reason: SkipReason) -> SkippedTicks | None:
         """A record that skips the ticks from the cursor up to `until_us`, if there are any."""
         first_us = cursor.tick_us
         if not 0 < first_us <= until_us:
             return None
         if self.calendar.lacks_zone:  # Only the stored tick is known, but a delete must work.
-            return Skip(first_us, first_us, 1, reason)
+            return SkippedTicks(first_us, first_us, 1, reason)
         until_us = min(until_us, first_us + limits.MAX_DURATION_US)
         last_us = max(self.calendar.last_at_or_before(until_us) or 0, first_us)
-        return Skip(first_us, last_us, 1 + self.calendar.count(first_us, last_us), reason)
+        return SkippedTicks(first_us, last_us, 1 + self.calendar.count(first_us, last_us), reason)
 
 
 @lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ from raftsched import limits
 from raftsched.concurrency import Wakeup
 from raftsched.core.limits import quota_costs
 from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.requests import Answer, Refusal, Request
 from raftsched.core.machine.segments import first_segments, read_head, read_segments
 from raftsched.core.schedules import queries, writes
 from raftsched.core.schedules.commands import (
@@ -29,7 +30,6 @@ from raftsched.core.schedules.commands import (
     Tick,
 )
 from raftsched.core.schedules.records import ScheduleRecord, decode_definition, decode_schedule
-from raftsched.core.tasks.commands import Answer, Refusal, Request
 from raftsched.errors import NotFound
 from raftsched.log import log
 from raftsched.node.leader.admission import admit_new_work, admit_other_write, overloaded

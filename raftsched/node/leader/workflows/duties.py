@@ -8,15 +8,15 @@ from msgspec import structs
 from raftsched.concurrency import Wakeup
 from raftsched.core.limits import quota_costs
 from raftsched.core.machine.entry import Applied
+from raftsched.core.machine.requests import Refusal
 from raftsched.core.machine.segments import first_segments
-from raftsched.core.tasks.commands import Refusal
 from raftsched.core.workflows import queries, registration
 from raftsched.core.workflows.commands import (
     Advance,
     DeleteWorkflow,
     Deliver,
     PutWorkflows,
-    Registered,
+    WorkflowPutResult,
     WorkflowToPut,
 )
 from raftsched.core.workflows.records import Message, WatchDependency
@@ -66,7 +66,7 @@ class WorkflowDuties:
         for index, head in applied.heads.items():
             if not head.count:
                 continue
-            if index == keys.CHORES:
+            if index == keys.PENDING_WORK:
                 self._more_work.notify()
             elif index.startswith(keys.OUTBOX):
                 self._relay.note(index)
@@ -108,7 +108,7 @@ class WorkflowDuties:
         ]:
             await self._proposals.commit(Deliver(new), tasks=len(new))
 
-    async def _put(self, command: PutWorkflows) -> Sequence[Registered | Refusal]:
+    async def _put(self, command: PutWorkflows) -> Sequence[WorkflowPutResult | Refusal]:
         def only(workflows: list[WorkflowToPut]) -> PutWorkflows:
             return structs.replace(command, workflows=workflows)
 
@@ -123,7 +123,7 @@ class WorkflowDuties:
     async def _run_pending_work(self) -> None:
         """Commits deferred work one batch at a time, so that it holds up no other command."""
         while True:
-            if pending := first_segments(self._group.store, keys.CHORES, None, ENTRY_BUDGET):
+            if pending := first_segments(self._group.store, keys.PENDING_WORK, None, ENTRY_BUDGET):
                 await self._proposals.commit(Advance(pending), tasks=ENTRY_TASKS // 2)
             else:
                 await self._more_work.wait()

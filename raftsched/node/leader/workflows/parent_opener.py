@@ -113,7 +113,7 @@ class ParentOpener:
             runs = [key for segment in due.values() for key in segment.members][:ENTRY_BUDGET]
             if any(store.get(keys.plan(key)) is None for key in runs):
                 try:
-                    command.edition = await self._latest(tenant, name)
+                    command.workflow_version = await self._latest(tenant, name)
                 except RaftschedError:
                     return RETRY_S
             else:  # Later segments may hold runs that have no graph yet.

@@ -10,7 +10,7 @@ from raftsched import limits
 from raftsched.cli.commands.schedule.printers import print_schedules
 from raftsched.core.monitoring import forecast_counters
 from raftsched.core.schedules.commands import PutSchedules, ScheduleToPut, Tick
-from raftsched.core.schedules.records import Definition
+from raftsched.core.schedules.records import StoredDefinition
 from raftsched.core.tasks.spec import Spec
 from raftsched.errors import FailedPrecondition
 from raftsched.node.leader.schedules import plans
@@ -27,7 +27,7 @@ PARIS = ZoneInfo("Europe/Paris")
 
 
 def store_as_0_1_0_did(cluster, calendar):
-    definition = Definition(calendar, Spec("default", "job").encode(), jitter_us=0).encode()
+    definition = StoredDefinition(calendar, Spec("default", "job").encode(), jitter_us=0).encode()
     command = PutSchedules("default", "old", [ScheduleToPut("s", definition, b"{}")])
     cluster._run(cluster._machine.node.router.try_leader(1, command))
 
