@@ -36,7 +36,7 @@ from raftsched.core.machine import (
 from raftsched.core.monitoring import forecast_counters
 from raftsched.core.schedules import records as schedules
 from raftsched.core.tasks import commands, records, spec
-from raftsched.core.tasks import counters as tallies
+from raftsched.core.tasks import counters as task_counters
 from raftsched.core.workflows import queries as workflow_queries
 from raftsched.core.workflows import records as workflows
 from raftsched.node import identity, messages
@@ -65,8 +65,8 @@ ROOTS = {
     "segment": segments.Segment,
     "head": segments.Head,
     "request": recent_requests.Remembered,
-    "usage": tallies.Usage,
-    "holdings": tallies.Holdings,
+    "usage": task_counters.Usage,
+    "holdings": task_counters.Holdings,
     "permit-ledger": permits.PermitLedger,
     "keyed-queue": keyed.KeyedQueue,
     "key-state": keyed.KeyState,

@@ -148,7 +148,7 @@ def write(directory):
     for hook in answers["alert webhook list"]:
         del hook["undelivered"], hook["error"]
     (directory / "answers.json").write_text(json.dumps(answers, indent=1))
-    os.environ["LEAVE_CHORES"] = "1"
+    os.environ["LEAVE_PENDING_WORK"] = "1"
     with node_on(directory / "data", module) as node:
         with raftsched.Client(node.address, tenant="busy") as client:
             leave_half_done(client)

@@ -15,6 +15,6 @@ class PastClock(server.SystemClock):
 
 if __name__ == "__main__":
     server.SystemClock = PastClock
-    if os.environ.get("LEAVE_CHORES"):
+    if os.environ.get("LEAVE_PENDING_WORK"):
         WorkflowDuties.work = lambda duties: [duties._openings.run()]
     main()

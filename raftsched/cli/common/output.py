@@ -66,9 +66,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         click.echo(aligned(line))
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
-    width = max(map(len, fields)) + 1
-    for name, value in fields.items():
+def print_fields(fields: Mapping[str, object], *repeated: tuple[str, object]) -> None:
+    """Prints aligned `name: value` lines. `repeated` is for names that occur more than once."""
+    rows = [*fields.items(), *repeated]
+    width = max(len(name) for name, _ in rows) + 1
+    for name, value in rows:
         click.echo(f"{name + ':':<{width}}  {format_cell(value)}")
 
 

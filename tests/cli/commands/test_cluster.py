@@ -1,3 +1,5 @@
+import re
+
 from raftsched.v1.cluster_service_pb2 import GetClusterStatusResponse
 from tests.client.scripted import ScriptedNode
 
@@ -29,4 +31,4 @@ def test_status_without_quorum_says_what_is_missing(raftctl):
         raftctl, cluster_id="c", nodes=nodes, catalog={}, partitions=[{"id": 1}], alarms=["skew"]
     )
     assert "UNAVAILABLE: 2 of 2 groups have no leader, 1 of 3 nodes reachable" in text
-    assert "Alarm:  skew" in text
+    assert re.search("^Alarm: +skew", text, re.MULTILINE)

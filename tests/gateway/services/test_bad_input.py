@@ -161,6 +161,9 @@ async def test_no_request_stops_a_partition(rig, seed):
         if number >= 40 * len(methods) and len(served) >= len(methods) - 2:
             break
         method = random.choice([*methods, "SubmitTask", "CompleteTasks", "LeaseTasks"])
+        if number >= 40 * len(methods) and number % 4:
+            # By now only the calls that are hard to get right are still missing.
+            method = random.choice(sorted(set(methods) - served))
         request = message_factory.GetMessageClass(METHODS[method].input_type)()
         fill(request, random, tokens)
         if hasattr(request, "node_id") and random.random() < 0.5:

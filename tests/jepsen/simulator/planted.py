@@ -23,7 +23,7 @@ def no_fsync(monkeypatch):
     monkeypatch.setattr(LogWriter, "write", write)
 
 
-def no_witnesses(monkeypatch):
+def no_old_copy_check(monkeypatch):
     monkeypatch.setattr(OldCopyCheck, "memory_of", lambda self, node: {})
     monkeypatch.setattr(OldCopyCheck, "admits", lambda self, sender: True)
 

@@ -119,7 +119,9 @@ async def old_copy_meets_the_replica_that_missed_a_task(sim):
     old, holder, ignorant = world.machines
     snapshot = Snapshot(old)
     await submit(sim, due_in_s=9)
-    await world.until(lambda: snapshot.is_known_as_old_to(ignorant), "a witness")
+    await world.until(
+        lambda: snapshot.is_known_as_old_to(ignorant), "a peer that has seen it further along"
+    )
     with ExitStack() as holder_down:
         with faults.kill([ignorant]):
             await asyncio.sleep(1)

@@ -18,7 +18,7 @@ DIRECTED = [
         "stale_refused",
     ),
     (
-        planted.no_witnesses,
+        planted.no_old_copy_check,
         schedules.old_copy_meets_the_replica_that_missed_a_task,
         THREE,
         "applied two entries",

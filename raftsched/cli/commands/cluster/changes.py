@@ -78,7 +78,7 @@ def configure(
     )
     # A new move rate is often set while replicas move, so do not wait for those moves.
     waiting["no_wait"] |= bool(plan.moves) and replicas is None and not auto_rebalance
-    follow_plan(invocation, plan, f"ClusterPolicy: {describe_policy(plan.policy)}.", **waiting)
+    follow_plan(invocation, plan, f"Policy: {describe_policy(plan.policy)}.", **waiting)
 
 
 @click.command(cls=Command)

@@ -28,10 +28,9 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
         return
     fields: dict[str, object] = {"Cluster": status.cluster_id, "State": _verdict(status)}
     if status.policy is not None:
-        fields |= {"ClusterPolicy": describe_policy(status.policy), "Format": status.format_version}
-    print_fields(fields | {"Seen from": status.node_id})
-    for alarm in status.alarms:
-        print_fields({"Alarm": alarm})
+        fields |= {"Policy": describe_policy(status.policy), "Format": status.format_version}
+    fields["Seen from"] = status.node_id
+    print_fields(fields, *(("Alarm", alarm) for alarm in status.alarms))
     click.echo()
     print_nodes(status)
     if groups := _groups(status):

@@ -43,7 +43,7 @@ async def reconcile_leases(
     answer = Attached({}, [], [], [], deliveries, more_missing=False)
     unmatched, missing = dict(request.held), answer.missing.tasks
     room, horizon_us = request.max_bytes, time.horizon_ms(cluster_us) * 1000
-    revival_token = read_token_at_loss(group.store)
+    token_at_loss = read_token_at_loss(group.store)
     forgotten: dict[str, list[Report]] = {}  # by tenant
     segments = read_segments(group.store, request.session)
     async for key, record in read([key for _, each in segments for key in each.members]):
@@ -62,7 +62,7 @@ async def reconcile_leases(
                 answer.critical.append(token)
             if record.is_kept_apart():
                 answer.alone.append(token)
-        elif token <= revival_token:
+        elif token <= token_at_loss:
             report = Report(keys.id_of(key), token, Outcome.LEASE_LOST, error=_FROM_LOST_HISTORY)
             forgotten.setdefault(decode_spec(record.spec).tenant, []).append(report)
         elif room <= 0 or len(missing) >= request.max_tasks or record.due_us > horizon_us:
