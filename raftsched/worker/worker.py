@@ -17,7 +17,7 @@ from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.application import Application
 from raftsched.worker.handler import Handler
-from raftsched.worker.process.signals import catching_stop_signals, is_repeated
+from raftsched.worker.supervision.signals import catching_stop_signals, is_repeated
 
 if TYPE_CHECKING:
     from raftsched.worker.execution.isolated import Loader

@@ -13,9 +13,9 @@ from raftsched.cli.common.parameters import (
     parse_time,
     parse_whole_number,
 )
-from raftsched.cli.formats.task_rows import labels_in, option_value
-from raftsched.cli.formats.yaml_file import YamlFile, line_of
-from raftsched.cli.formats.yaml_values import text_of
+from raftsched.cli.parsers.task_rows import labels_in, option_value
+from raftsched.cli.parsers.yaml_file import YamlFile, line_of
+from raftsched.cli.parsers.yaml_values import text_of
 from raftsched.client.schedules.new_schedule import (
     COUNTS,
     DURATIONS,

@@ -11,8 +11,8 @@ from raftsched.cli.common.invocation import Invocation
 from raftsched.cli.common.output import format_cell
 from raftsched.cli.common.setting_commands import cleared, update
 from raftsched.cli.common.setting_kinds import PAUSED, QUEUE, TENANT, TYPE, SettingKind
-from raftsched.cli.formats.yaml_file import YamlFile, line_of
-from raftsched.cli.formats.yaml_values import text_of
+from raftsched.cli.parsers.yaml_file import YamlFile, line_of
+from raftsched.cli.parsers.yaml_values import text_of
 from raftsched.errors import InvalidArgument
 
 KINDS = {"tenants": TENANT, "queues": QUEUE, "types": TYPE}  # by the key of their list

@@ -14,8 +14,8 @@ from raftsched.cli.apply.schedules import SECTIONS, TASK_KEYS, task_option
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Invocation
 from raftsched.cli.common.output import format_cell, note
-from raftsched.cli.formats.yaml_file import YamlFile, line_of
-from raftsched.cli.formats.yaml_values import text_of
+from raftsched.cli.parsers.yaml_file import YamlFile, line_of
+from raftsched.cli.parsers.yaml_values import text_of
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step, definition_of, step_message
 from raftsched.errors import InvalidArgument, NotFound, QuotaExceeded
 from raftsched.task_options import OPTIONS, Kind

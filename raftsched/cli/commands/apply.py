@@ -48,7 +48,7 @@ def apply(
     from raftsched.cli.apply.schedules import SECTIONS, read_schedules
     from raftsched.cli.apply.settings import KINDS, SettingsList
     from raftsched.cli.apply.workflows import WorkflowList
-    from raftsched.cli.formats.yaml_file import YamlFile
+    from raftsched.cli.parsers.yaml_file import YamlFile
 
     set_name = _SHARED_SET if set_name is None else set_name
     check_name(set_name, "--set")

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from raftsched.app import App
     from raftsched.client.cluster.status import WorkerStatus
     from raftsched.worker.handler import Handler
-    from raftsched.worker.process.replacing import ReplaceableWorker
+    from raftsched.worker.supervision.replacing import ReplaceableWorker
 
 logger = logging.getLogger("raftsched.worker")
 
@@ -121,8 +121,8 @@ def run(
     SIGTERM, SIGHUP or Ctrl-C lets the running tasks finish and hands back the rest. A second
     SIGTERM or Ctrl-C stops the worker at once.
     """
-    from raftsched.worker.process.replacing import OwnProcess
-    from raftsched.worker.process.supervisor import supervise
+    from raftsched.worker.supervision.replacing import OwnProcess
+    from raftsched.worker.supervision.supervisor import supervise
 
     if target is None and not allow_shell and not http_hosts:
         raise click.UsageError("Give MODULE:APP, --allow-shell or --allow-http.")
@@ -188,7 +188,7 @@ def _ports(first: str | None, count: int) -> list[str | None]:
 
 
 def _make_worker(set_up: Callable[[], "App"], **options: Any) -> "ReplaceableWorker":
-    from raftsched.worker.process.replacing import ReplaceableWorker
+    from raftsched.worker.supervision.replacing import ReplaceableWorker
 
     return ReplaceableWorker(set_up(), partial(_load_handlers, set_up), **options)
 

@@ -16,7 +16,7 @@ def read_yaml(path: Path) -> dict[str, str | list[str]]:
     """Reads a file of settings. Each value is text as it was typed, or a list of such."""
     from ruamel.yaml.nodes import MappingNode, SequenceNode
 
-    from raftsched.cli.formats.yaml_values import is_blank, is_null, text_of, text_yaml, yaml_errors
+    from raftsched.cli.parsers.yaml_values import is_blank, is_null, text_of, text_yaml, yaml_errors
 
     try:
         content = path.read_bytes()

@@ -12,7 +12,7 @@ from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
 from raftsched.core.tasks import lifecycle, stopping
 from raftsched.core.tasks.commands import Complete, Grant, GrantOrder, Leased, Reclaim, Report
-from raftsched.core.tasks.followers import Tasks
+from raftsched.core.tasks.end_hooks import Tasks
 from raftsched.core.tasks.records import PENDING, Attempt, Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.limits import MAX_RECORDED_ATTEMPTS

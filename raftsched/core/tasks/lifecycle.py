@@ -19,8 +19,8 @@ from raftsched.core.backup import lost_history
 from raftsched.core.limits.keyed.records import NO_KEY
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
-from raftsched.core.tasks import followers, stopping
-from raftsched.core.tasks.followers import Tasks
+from raftsched.core.tasks import end_hooks, stopping
+from raftsched.core.tasks.end_hooks import Tasks
 from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.core.workflows.links import Deletion
@@ -75,7 +75,7 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
         if record.deadline_segment:
             txn.segments.members(record.deadline_segment).remove(key)
             record.deadline_segment = b""
-    followers.left_state(txn, tasks, spec)
+    end_hooks.left_state(txn, tasks, spec)
 
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
@@ -156,10 +156,10 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
                 _settle(txn, key, record, spec, state, b"")
         else:
             # Followers must hear of tasks in order, and `supersede` may tell them of this one.
-            followers.ended(txn, ended, state)
+            end_hooks.ended(txn, ended, state)
             ended = []
             supersede(txn, key, record, record.successor)
-    followers.ended(txn, ended, state)
+    end_hooks.ended(txn, ended, state)
     if state in PARKED:
         txn.counters.activity[spec.tenant, spec.queue].dead_letters += len(finished)
         for key, record in finished:
@@ -175,7 +175,7 @@ def restart(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     record.failures = record.lost_leases = record.finished_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
     txn.counters.resized(decode_spec(record.spec).tenant, record)
-    followers.restarted(txn, key, record)
+    end_hooks.restarted(txn, key, record)
 
 
 def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:

@@ -18,8 +18,8 @@ from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.builtin.process_group import signal_group, watched_group
 from raftsched.worker.execution.notes import Transcript
 from raftsched.worker.handler import AttemptFailed, Snooze
-from raftsched.worker.process.children import describe_exit
-from raftsched.worker.process.signals import was_terminated
+from raftsched.worker.supervision.children import describe_exit
+from raftsched.worker.supervision.signals import was_terminated
 from raftsched.worker.task_context import Context, context
 
 _log = logging.getLogger("raftsched.worker.builtin.shell")

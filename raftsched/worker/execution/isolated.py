@@ -28,8 +28,8 @@ from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.invoke import run_sync
 from raftsched.worker.execution.relaying import Loaded, Relay, WorkerLogging
 from raftsched.worker.handler import Handler
-from raftsched.worker.process.children import bind_to_parent
-from raftsched.worker.process.signals import catching_stop_signals
+from raftsched.worker.supervision.children import bind_to_parent
+from raftsched.worker.supervision.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
 
 # What the worker sends besides tasks. Neither is a valid LeasedTask.

@@ -21,8 +21,8 @@ from raftsched.worker.execution.invoke import report_of
 from raftsched.worker.execution.relaying import Ended, Loaded, Message, WorkerLogging
 from raftsched.worker.execution.thread_pool import ThreadPool
 from raftsched.worker.handler import Handler
-from raftsched.worker.process.children import describe_exit
-from raftsched.worker.process.signals import STOP_SIGNALS
+from raftsched.worker.supervision.children import describe_exit
+from raftsched.worker.supervision.signals import STOP_SIGNALS
 
 logger = logging.getLogger("raftsched.worker.process_pool")
 

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from raftsched import limits
 from raftsched.cli.apply.reconciling import NO_LONGER_IN_FILE
 from raftsched.cli.common.exits import Exit, Failure
-from raftsched.cli.formats.crontab import CronJob
+from raftsched.cli.parsers.crontab import CronJob
 
 if TYPE_CHECKING:
     from raftsched.client.schedules.records import Schedule

@@ -16,8 +16,8 @@ from raftsched.cli.commands.schedule.imported_jobs import SOURCE_KIND, Origin, r
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Command, Invocation, pass_invocation
 from raftsched.cli.common.output import note, print_json, warn
-from raftsched.cli.formats.crontab import CronJob, Crontab, Remark, read_crontab
-from raftsched.cli.formats.crontab_kind import check_is_system_crontab, check_is_user_crontab
+from raftsched.cli.parsers.crontab import CronJob, Crontab, Remark, read_crontab
+from raftsched.cli.parsers.crontab_kind import check_is_system_crontab, check_is_user_crontab
 from raftsched.errors import InvalidArgument
 from raftsched.ids import check_name
 from raftsched.timing.zones import zone_name

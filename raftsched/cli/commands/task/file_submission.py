@@ -14,8 +14,8 @@ from raftsched import limits
 from raftsched.cli.common.exits import Exit, Failure
 from raftsched.cli.common.invocation import Invocation
 from raftsched.cli.common.output import note, print_json, progress
-from raftsched.cli.formats.task_file import Row, read_rows
-from raftsched.cli.formats.task_rows import KEYS, new_task
+from raftsched.cli.parsers.task_file import Row, read_rows
+from raftsched.cli.parsers.task_rows import KEYS, new_task
 from raftsched.client.clients import Client
 from raftsched.client.tasks.new_task import NewTask, checked
 from raftsched.client.transport.items import Refusal

@@ -13,7 +13,7 @@ import psutil
 
 from raftsched.errors import OutcomeUnknown
 from raftsched.worker.application import Application
-from raftsched.worker.process.signals import (
+from raftsched.worker.supervision.signals import (
     block_stop_signals,
     catching_stop_signals,
     is_repeated,

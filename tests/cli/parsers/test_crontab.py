@@ -1,6 +1,6 @@
 import pytest
 
-from raftsched.cli.formats.crontab import read_crontab
+from raftsched.cli.parsers.crontab import read_crontab
 from raftsched.errors import InvalidArgument
 from raftsched.ids import check_name
 

@@ -16,7 +16,7 @@ from raftsched.cli.common.parameters import (
     parse_time,
     parse_whole_number,
 )
-from raftsched.cli.formats.task_file import Row
+from raftsched.cli.parsers.task_file import Row
 from raftsched.client.tasks.new_task import NewTask
 from raftsched.task_options import OPTIONS, Kind
 

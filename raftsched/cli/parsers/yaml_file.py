@@ -12,7 +12,7 @@ from typing import Any
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from raftsched import limits
-from raftsched.cli.formats.yaml_values import (
+from raftsched.cli.parsers.yaml_values import (
     is_blank,
     is_null,
     items_of,

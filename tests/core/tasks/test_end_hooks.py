@@ -1,6 +1,6 @@
 """A follower hears of each task's end once, however it came about."""
 
-from raftsched.core.tasks import followers
+from raftsched.core.tasks import end_hooks
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import SECOND_US
@@ -14,7 +14,7 @@ def test_a_follower_hears_of_ends_and_not_of_retries_or_replacements(monkeypatch
     def listen(txn, tasks, state):
         heard.extend((keys.id_of(key), state) for key, _ in tasks)
 
-    monkeypatch.setattr(followers, "ON_END", (*followers.ON_END, listen))
+    monkeypatch.setattr(end_hooks, "ON_END", (*end_hooks.ON_END, listen))
     partition.submit(max_attempts=2)
     partition.run(Outcome.FAILED, retry_after_us=SECOND_US)
     partition.advance(SECOND_US)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from raftsched.cli.formats.crontab import ACCOUNT, CronJob
+from raftsched.cli.parsers.crontab import ACCOUNT, CronJob
 from raftsched.errors import InvalidArgument
 
 # The file may come from another host, so these count whether or not this one has them.

@@ -9,9 +9,9 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from raftsched.errors import RaftschedError, error_from
-from raftsched.worker.process.children import bind_to_parent, describe_exit
-from raftsched.worker.process.replacing import OwnProcess, ReplaceableWorker
-from raftsched.worker.process.signals import catching_stop_signals, is_repeated
+from raftsched.worker.supervision.children import bind_to_parent, describe_exit
+from raftsched.worker.supervision.replacing import OwnProcess, ReplaceableWorker
+from raftsched.worker.supervision.signals import catching_stop_signals, is_repeated
 from raftsched.worker.worker import INTERRUPTED
 
 logger = logging.getLogger("raftsched.worker.supervisor")

@@ -4,8 +4,8 @@ import pytest
 
 from raftsched.cli.common.config import read_config
 from raftsched.cli.common.parameters import parse_whole_number
-from raftsched.cli.formats.task_file import read_rows
-from raftsched.cli.formats.task_rows import KEYS, new_task
+from raftsched.cli.parsers.task_file import read_rows
+from raftsched.cli.parsers.task_rows import KEYS, new_task
 
 
 def task_in(text):

@@ -11,7 +11,7 @@ import pytest
 import raftsched
 from raftsched import Outcome, State
 from raftsched.cli.commands.worker import run as run_command
-from raftsched.worker.process.signals import catching_stop_signals
+from raftsched.worker.supervision.signals import catching_stop_signals
 from tests.worker.processes import ROOT, pid_in, worker_process
 from tests.worker.scripted import until
 
