@@ -92,12 +92,12 @@ class Disk(Protocol):
     def read_settings(self) -> bytes | None: ...
 
     async def write_settings(self, content: bytes) -> None:
-        """Atomic and durable. One at a time."""
+        """Atomic and durable. Calls must not overlap."""
 
     def read_audit(self) -> bytes | None: ...
 
     async def write_audit(self, content: bytes) -> None:
-        """Atomic and durable. One at a time."""
+        """Atomic and durable. Calls must not overlap."""
 
     def open_log(self, *, create: bool) -> Store: ...
 
@@ -112,7 +112,7 @@ class Disk(Protocol):
     async def find_damage(self, group: int) -> str | None:
         """Read all the files of an open state store, slowly, and say what is damaged.
 
-        Raises Unavailable if they could not be read for a reason that says nothing of them.
+        Raises Unavailable if they could not be read for a reason other than damage.
         """
 
     def remove_state(self, group: int) -> None: ...

@@ -95,7 +95,7 @@ async def _change_schedule(visit: Visit, method: str, shown: Shown) -> None:
         shown.created,
         shown.state,
     ):
-        raise VersionConflict("it was made again, paused or resumed")
+        raise VersionConflict("it was recreated, paused or resumed")
     await visit.call(method, name=shown.name, expected_version=shown.version)
 
 

@@ -1,8 +1,8 @@
 """The worker, which runs handlers for the tasks that it leases. docs/workers.md is the manual.
 
 `worker.py` is what users see, and `session.py` is the main loop: start there. It joins
-`connection/`, which talks to the cluster, to `execution/`, which runs handlers. `process/` deals
-with signals and child processes, and `builtin/` has the `shell` and `http` handlers.
+`connection/`, which talks to the cluster, to `execution/`, which runs handlers. `supervision/`
+deals with signals and child processes, and `builtin/` has the `shell` and `http` handlers.
 """
 
 from raftsched.worker.handler import Handler, PermanentError, Snooze

@@ -100,7 +100,7 @@ def apply_changes(
     changes: list[PlannedChange],
     dry_run: bool,
     yes: bool,
-    first: Sequence[CarryOut] = (),
+    before_schedules: Sequence[CarryOut] = (),
     added_bytes: int = 0,
 ) -> None:
     """Make the changes, unless it is a dry run, and print each as a person would read it."""
@@ -118,11 +118,11 @@ def apply_changes(
         for change in changes:
             show(change)
         return
-    doomed = [change.label for change in changes if change.effect == "deleted"]
+    to_delete = [change.label for change in changes if change.effect == "deleted"]
     # In a script, --prune is consent enough.
-    if doomed and not yes and sys.stdin.isatty():
-        require_consent(f"Delete {', '.join(doomed)}?")
-    for carry_out in first:
+    if to_delete and not yes and sys.stdin.isatty():
+        require_consent(f"Delete {', '.join(to_delete)}?")
+    for carry_out in before_schedules:
         carry_out(invocation, changes, show)
     _carry_out(invocation.client, schedules, [c for c in changes if c.kind == "schedule"], show)
 

@@ -74,7 +74,7 @@ def _transact(txn: Transaction, batch: list[Any]) -> Applied:
 
 
 def _follow_up(txn: Transaction) -> None:
-    """Act on the notes that `tasks/followers.py` left. That can end more tasks, hence the loop."""
+    """Act on the notes that `tasks/end_hooks.py` left. That can end more tasks, hence the loop."""
     while txn.moved_runs or txn.work.has_work:
         runs.follow(txn)
         pending_work.follow(txn)

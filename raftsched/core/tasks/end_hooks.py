@@ -1,12 +1,13 @@
 """The one place where other features hear that a task has ended.
 
-To add a follower, write a function and list it in `ON_END`. It is called once for a whole batch of
+To add a hook, write a function and list it in `ON_END`. It is called once for a whole batch of
 tasks, so a large herd costs one call and not one for each task. It runs in the middle of a state
-change, so it must not move tasks itself. A follower that needs to do so leaves a note on the
-transaction, and acts on it after the command, in `_follow_up` of `machine/partition.py`.
+change, so it must not move tasks itself. A hook that needs to do so appends to a list on the
+transaction, such as `moved_runs`, which is worked off after the command by `_follow_up` of
+`machine/partition.py`.
 
-Limits count attempts, which also end when a task is retried, so they follow `left_state` instead.
-Permits need no function here: the leader reads the running counts that `lifecycle` keeps.
+Limits by key count attempts, which also end when a task is retried, so they use `left_state`.
+Cluster-wide limits need no hook: the leader reads the running counts that `lifecycle` keeps.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from raftsched.storage import keys
 
 Tasks = list[tuple[bytes, TaskRecord]]  # each with its key
 # The state is the one that the tasks end in. Their records may not show it yet.
-Follower = Callable[[Transaction, Tasks, State], None]
+Hook = Callable[[Transaction, Tasks, State], None]
 
 
 def _tell_workflows(txn: Transaction, tasks: Tasks, state: State) -> None:
@@ -29,7 +30,7 @@ def _tell_workflows(txn: Transaction, tasks: Tasks, state: State) -> None:
 def _tell_schedules(txn: Transaction, tasks: Tasks, state: State) -> None:
     """Have each run's schedule updated after the command, or once its handlers have stopped."""
     for key, run in tasks:
-        if run.incarnation:
+        if run.incarnation:  # Only a schedule's run has one.
             # A cancel has yet to reach a parent's children, some of which may be running.
             is_cancelling = state is _CANCELLED and run.has_children and txn.format_version >= 2
             if run.stopping or run.stopping_below or is_cancelling:
@@ -40,13 +41,13 @@ def _tell_schedules(txn: Transaction, tasks: Tasks, state: State) -> None:
 
 _CANCELLED = State.CANCELLED  # Looking up an enum's member costs as much as a call.
 
-ON_END: tuple[Follower, ...] = (_tell_workflows, _tell_schedules)
+ON_END: tuple[Hook, ...] = (_tell_workflows, _tell_schedules)
 
 
 def ended(txn: Transaction, tasks: Tasks, state: State) -> None:
-    """These tasks have finished. One that a replacement takes over from is not among them."""
-    for follower in ON_END:
-        follower(txn, tasks, state)
+    """These tasks have finished. Tasks that were replaced are left out."""
+    for hook in ON_END:
+        hook(txn, tasks, state)
 
 
 def restarted(txn: Transaction, key: bytes, record: TaskRecord) -> None:

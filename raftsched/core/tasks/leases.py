@@ -31,12 +31,12 @@ def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
     picked = [segment for order in command.orders for segment, _ in order.picks]
     picked += [turn for order in command.orders for each in order.rounds for turn in each.turns]
     txn.segments.load(picked)
-    granted = [_fill(txn, order) for order in command.orders]
+    granted = [_grant_order(txn, order) for order in command.orders]
     txn.segments.raise_floors(picked)
     return granted
 
 
-def _fill(txn: Transaction, order: GrantOrder) -> list[Leased]:
+def _grant_order(txn: Transaction, order: GrantOrder) -> list[Leased]:
     task_keys: list[bytes] = []
     for segment, count in order.picks:
         members = txn.segments.members(segment)
@@ -74,7 +74,7 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
             continue
         token += 1
         record.attempt += 1
-        # A grant may be committed just ahead; the task reaches the worker only when it is due.
+        # A grant may be committed before the due time. The worker gets the task when it is due.
         started_us = now_us if now_us > record.due_us else record.due_us
         attempts: tuple[Attempt, ...] = (
             Attempt(token, record.attempt, record.generation, worker, started_us),

@@ -155,7 +155,7 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
             else:  # A child is kept as long as its parent, so history does not list it.
                 _settle(txn, key, record, spec, state, b"")
         else:
-            # Followers must hear of tasks in order, and `supersede` may tell them of this one.
+            # The hooks must hear of tasks in order, and `supersede` may tell them of this one.
             end_hooks.ended(txn, ended, state)
             ended = []
             supersede(txn, key, record, record.successor)

@@ -1,9 +1,9 @@
 """Chooses which of this gateway's workers gets the tasks that become ready.
 
 Each partition's leader publishes offers: how many tasks are ready in each lane, which is a group of
-tasks with one tenant, queue, type and priority. The dispatcher keeps a copy of them. When a queue's
-offers change, its waiting workers claim tasks, starting with the one that has waited longest. A
-worker that gains room claims for itself, and waits only if it finds nothing.
+tasks that are interchangeable to a worker (see `Lane`). The dispatcher keeps a copy of them. When a
+queue's offers change, its waiting workers claim tasks, starting with the one that has waited
+longest. A worker that gains room claims for itself, and waits only if it finds nothing.
 
 A claim only lowers this gateway's copy of the counts. Other gateways see the same offers, and the
 leader decides between them when it grants the leases.

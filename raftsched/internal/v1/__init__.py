@@ -1,0 +1,1 @@
+"""Generated from proto/raftsched/internal/v1."""

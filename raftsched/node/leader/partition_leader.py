@@ -56,7 +56,7 @@ class PartitionLeader(GroupReconciler):
             self._firing.run(),
             self._begin_offering(),
             self._sessions.keep_time(),
-            self._sessions.reclaim(),
+            self._sessions.run_expiry_checks(),
             self._granter.run(),
             keep_sweeping(group, proposals, time),
             review_tasks(group, proposals),

@@ -1,4 +1,4 @@
-"""The worker of `raftctl worker run`, which can stop a stuck thread by ending its process."""
+"""Restarts the process of `raftctl worker run` when a handler's thread is stuck."""
 
 import contextlib
 import logging
@@ -66,7 +66,7 @@ class OwnProcess:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         # Kill what the handler started, which would otherwise run beside its retry. A process in a
-        # session of its own, such as the heartbeat process, is meant to outlive this one.
+        # POSIX session of its own, such as the heartbeat process, is meant to outlive this one.
         for child in psutil.Process().children():
             if child not in self._inherited:
                 _kill_within_session(child)

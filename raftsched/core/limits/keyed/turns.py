@@ -46,7 +46,7 @@ def take_turns(txn: Transaction, asked: KeyRound) -> list[bytes]:
 
 
 def count_started(txn: Transaction, tasks: list[tuple[bytes, TaskRecord]], spec: Spec) -> None:
-    """Count started tasks against their keys. `followers.left_state` releases them again."""
+    """Count started tasks against their keys. `end_hooks.left_state` releases them again."""
     rate = txn.keyed.queue(spec.tenant, spec.queue).limits.rate
     for key, record in tasks if spec.keyed else ():
         state = txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key))

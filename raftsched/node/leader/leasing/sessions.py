@@ -42,9 +42,9 @@ class Session:
 
     lease_us: int
     heard_us: int  # in lease time
-    overdue_ms: int = _NEVER_MS  # None of its tasks outruns its timeout before this.
+    overdue_ms: int = _NEVER_MS  # The earliest timeout among its tasks.
     # The worker has said that it is still stopping a handler, so no attempt times out until then.
-    patient_until_us: int = 0  # in lease time
+    timeouts_paused_until_us: int = 0  # in lease time
     stream_number: int = 0
     attachment: int | None = None
     gateway: NodeId | None = None
@@ -117,7 +117,7 @@ class Sessions:
             self.hear(name)
         for name in request.stopping:
             if session := self._sessions.get(name):
-                session.patient_until_us = self._now_us() + session.lease_us
+                session.timeouts_paused_until_us = self._now_us() + session.lease_us
         # Leadership is confirmed first. Otherwise a deposed leader could renew a lease that its
         # successor has already given to another worker.
         await self._proposals.confirm()
@@ -146,7 +146,7 @@ class Sessions:
                 self._lease_time_us = self._now_us()
             self._ticked_us = self._clock.monotonic_us()
 
-    async def reclaim(self) -> None:
+    async def run_expiry_checks(self) -> None:
         """Checks each session when it is due. A new leader first gives each a full lease period."""
         store, after = self._group.store, b""
         while heads := list(islice(read_heads(store, keys.SESSIONS, after), LOAD_STEP)):
@@ -174,9 +174,11 @@ class Sessions:
             await self._reclaim(name, Outcome.LEASE_LOST, through_ms=None)
             del self._sessions[name]
             return
-        # After a failover, reports that were made in time get a period to arrive.
-        is_patient = self._lease_time_us < max(session.lease_us, session.patient_until_us)
-        now_us = None if is_patient else self._time.trusted_us()
+        # After a failover, reports that were made in time get one lease period to arrive.
+        timeouts_paused = self._lease_time_us < max(
+            session.lease_us, session.timeouts_paused_until_us
+        )
+        now_us = None if timeouts_paused else self._time.trusted_us()
         if now_us is not None and session.overdue_ms <= now_us // 1000:
             await self._reclaim(name, Outcome.TIMED_OUT, through_ms=now_us // 1000)
             session.overdue_ms = _NEVER_MS
