@@ -151,6 +151,9 @@ class SubmitTasksResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RESULTS_FIELD_NUMBER: builtins.int
+    FORWARDED_FIELD_NUMBER: builtins.int
+    forwarded: builtins.bool
+    """True if another node leads the first task's partition. GetLedSlots helps to save that hop."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SubmitResult]:
         """One for each task, in the request's order."""
@@ -159,8 +162,9 @@ class SubmitTasksResponse(google.protobuf.message.Message):
         self,
         *,
         results: collections.abc.Iterable[global___SubmitResult] | None = ...,
+        forwarded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["forwarded", b"forwarded", "results", b"results"]) -> None: ...
 
 global___SubmitTasksResponse = SubmitTasksResponse
 
@@ -714,3 +718,59 @@ class RetryTaskResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["task", b"task"]) -> None: ...
 
 global___RetryTaskResponse = RetryTaskResponse
+
+@typing.final
+class GetLedSlotsRequest(google.protobuf.message.Message):
+    """Asks a node what it leads."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetLedSlotsRequest = GetLedSlotsRequest
+
+@typing.final
+class SlotRange(google.protobuf.message.Message):
+    """Consecutive slots. A task's slot is the CRC-32 of its tenant, a zero byte and the root of its id,
+    modulo 4,096. The root is the part before the first `~`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    """The first slot."""
+    end: builtins.int
+    """The slot after the last."""
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        end: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "first", b"first"]) -> None: ...
+
+global___SlotRange = SlotRange
+
+@typing.final
+class GetLedSlotsResponse(google.protobuf.message.Message):
+    """The answer to GetLedSlots. It is only a hint, since leaders change."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANGES_FIELD_NUMBER: builtins.int
+    @property
+    def ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SlotRange]:
+        """One for each partition that the node leads."""
+
+    def __init__(
+        self,
+        *,
+        ranges: collections.abc.Iterable[global___SlotRange] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ranges", b"ranges"]) -> None: ...
+
+global___GetLedSlotsResponse = GetLedSlotsResponse
