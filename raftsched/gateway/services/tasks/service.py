@@ -69,6 +69,18 @@ class TaskService:
                 )
                 result.id = task_id
         views.trim_errors(response, (result.error for result in response.results))
+        if response.results and not (first := response.results[0]).HasField("error"):
+            partition = self._node.router.partition_of(fields.tenant(request.tenant), first.id)
+            response.forwarded = not self._leads(partition)
+        return response
+
+    async def get_led_slots(
+        self, request: pb.GetLedSlotsRequest, call: Call
+    ) -> pb.GetLedSlotsResponse:
+        cluster_map, response = self._node.topology.map, pb.GetLedSlotsResponse()
+        for partition in filter(self._leads, cluster_map.partitions):
+            placement = cluster_map.placements[partition]
+            response.ranges.add(first=placement.first_slot, end=placement.end_slot)
         return response
 
     async def get_task(self, request: pb.GetTaskRequest, call: Call) -> pb.GetTaskResponse:
@@ -152,6 +164,9 @@ class TaskService:
             raise InvalidArgument("one of scheduled_time and delay is required")
         task = await self._change(Operation.RESCHEDULE, request, call, due_us)
         return pb.RescheduleTaskResponse(task=task)
+
+    def _leads(self, partition: int) -> bool:
+        return self._node.topology.leader_of(partition) == self._node.topology.me
 
     async def _get(
         self, tenant: str, task_id: str, call: Call, stale: bool = False
