@@ -22,6 +22,20 @@ class Health:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._servicer = health.aio.HealthServicer()
+        self._seen_ready: set[int] = set()
+
+    def is_ready(self) -> bool:
+        """Whether this node is ready, and each other member in its service has been since it began.
+
+        A probe of a shared port reaches any one process, and must hold up a rolling restart until
+        all have caught up. One that dies later does not take the others out of service.
+        """
+        node, topology = self._node, self._node.topology
+        if not topology.statuses[topology.me].is_ready:
+            return False
+        awaited = {m.node for m in topology.map.members if m.peer_address in node.env.service}
+        self._seen_ready.update(n for n, each in topology.live() if n in awaited and each.is_ready)
+        return awaited <= self._seen_ready
 
     def add_to(self, server: grpc.aio.Server) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
@@ -37,10 +51,10 @@ class Health:
         await self._servicer.enter_graceful_shutdown()
 
     async def _follow_readiness(self) -> None:
-        topology, was_ready = self._node.topology, False
+        was_ready = False
         while True:
             await asyncio.sleep(CHECK_S)
-            if (is_ready := topology.statuses[topology.me].is_ready) != was_ready:
+            if (is_ready := self.is_ready()) != was_ready:
                 status = (
                     HealthCheckResponse.SERVING if is_ready else HealthCheckResponse.NOT_SERVING
                 )

@@ -15,6 +15,8 @@ from raftsched.addresses import Address
 from raftsched.errors import PermissionDenied, Unauthenticated, Unavailable
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway
+from raftsched.gateway.transport.health import Health
+from raftsched.gateway.transport.service_metrics import ServiceMetrics
 from raftsched.node.monitoring.metrics import Metrics
 from raftsched.node.network.listener import Listener
 from raftsched.node.node import Node
@@ -35,6 +37,9 @@ class HttpServer:
         self._gateway = gateway
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._metrics = Metrics(node)
+        self._is_ready = lambda: node.topology.statuses[node.topology.me].is_ready
+        self._listeners: list[Listener] = []
+        self._service_metrics: dict[int, ServiceMetrics] = {}  # by the port that serves them
         app = web.Application(middlewares=[self._check_host], client_max_size=64 * 1024)
         app.router.add_get("/healthz", self._liveness)
         app.router.add_get("/readyz", self._readiness)
@@ -44,15 +49,26 @@ class HttpServer:
 
     async def start(self, address: Address, max_connections: int) -> None:
         await self._runner.setup()
+        await self._new_listener(max_connections).start(address)
+
+    async def share(
+        self, address: Address, max_connections: int, health: Health, metrics: ServiceMetrics
+    ) -> None:
+        """After `start`, also listen on the port that a service's processes share."""
+        self._is_ready = health.is_ready
+        self._service_metrics[address.port] = metrics
+        await self._new_listener(max_connections).start(address, shared=True)
+
+    def _new_listener(self, max_connections: int) -> Listener:
         assert self._runner.server is not None
         # Browsers keep idle connections, which must not shut out a liveness probe.
-        self._listener = Listener(
-            self._runner.server, self._tls, max_connections, drops_oldest=True
-        )
-        await self._listener.start(address)
+        listener = Listener(self._runner.server, self._tls, max_connections, drops_oldest=True)
+        self._listeners.append(listener)
+        return listener
 
     async def stop(self) -> None:
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         await self._runner.cleanup()
 
     def _tls(self) -> ssl.SSLContext | None:
@@ -85,7 +101,7 @@ class HttpServer:
         return web.Response(text="ok\n")
 
     async def _readiness(self, _: web.Request) -> web.Response:
-        if self._node.topology.statuses[self._node.topology.me].is_ready:
+        if self._is_ready():
             return web.Response(text="ready\n")
         return web.Response(text="not ready\n", status=503)
 
@@ -102,5 +118,9 @@ class HttpServer:
             raise web.HTTPForbidden(text=error.message) from None
         except Unavailable as error:
             raise web.HTTPServiceUnavailable(text=error.message) from None
-        body = await self._metrics.exposition()
+        _, port, *_ = request.get_extra_info("sockname", ("", 0))
+        if service := self._service_metrics.get(port):
+            body = await service.exposition(request.headers.get("Authorization", ""))
+        else:
+            body = await self._metrics.exposition()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
