@@ -10,6 +10,7 @@ from raftsched.errors import FailedPrecondition, InvalidArgument
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7400
 MAX_PORT = 65_535
+PORT_SPACING = 10  # between the ports of nodes that share a machine
 
 
 class Address(NamedTuple):
@@ -27,11 +28,14 @@ class Address(NamedTuple):
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
     def check_free(self, flag: str) -> None:
         """Raise FailedPrecondition, naming `flag` and the cause, if no server could listen here."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            socket.create_server(self, family=family).close()
+            socket.create_server(self, family=self.family).close()
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (")[0]
             raise FailedPrecondition(f"{flag}: cannot listen on {self}: {cause}") from None
