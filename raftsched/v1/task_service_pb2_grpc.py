@@ -90,6 +90,11 @@ class TaskServiceStub(object):
                 request_serializer=raftsched_dot_v1_dot_task__service__pb2.RetryTaskRequest.SerializeToString,
                 response_deserializer=raftsched_dot_v1_dot_task__service__pb2.RetryTaskResponse.FromString,
                 _registered_method=True)
+        self.GetLedSlots = channel.unary_unary(
+                '/raftsched.v1.TaskService/GetLedSlots',
+                request_serializer=raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsResponse.FromString,
+                _registered_method=True)
 
 
 class TaskServiceServicer(object):
@@ -174,6 +179,13 @@ class TaskServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetLedSlots(self, request, context):
+        """Says which slots' partitions this node leads. A call for one of their tasks is quickest here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TaskServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -231,6 +243,11 @@ def add_TaskServiceServicer_to_server(servicer, server):
                     servicer.RetryTask,
                     request_deserializer=raftsched_dot_v1_dot_task__service__pb2.RetryTaskRequest.FromString,
                     response_serializer=raftsched_dot_v1_dot_task__service__pb2.RetryTaskResponse.SerializeToString,
+            ),
+            'GetLedSlots': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetLedSlots,
+                    request_deserializer=raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -531,6 +548,33 @@ class TaskService(object):
             '/raftsched.v1.TaskService/RetryTask',
             raftsched_dot_v1_dot_task__service__pb2.RetryTaskRequest.SerializeToString,
             raftsched_dot_v1_dot_task__service__pb2.RetryTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetLedSlots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raftsched.v1.TaskService/GetLedSlots',
+            raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsRequest.SerializeToString,
+            raftsched_dot_v1_dot_task__service__pb2.GetLedSlotsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -89,6 +89,12 @@ class TaskServiceStub:
     ]
     """Runs a finished task again with fresh attempts, or cuts a retry's wait short."""
 
+    GetLedSlots: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.task_service_pb2.GetLedSlotsRequest,
+        raftsched.v1.task_service_pb2.GetLedSlotsResponse,
+    ]
+    """Says which slots' partitions this node leads. A call for one of their tasks is quickest here."""
+
 class TaskServiceAsyncStub:
     """Submits, reads and changes tasks. Any node serves any call."""
 
@@ -159,6 +165,12 @@ class TaskServiceAsyncStub:
         raftsched.v1.task_service_pb2.RetryTaskResponse,
     ]
     """Runs a finished task again with fresh attempts, or cuts a retry's wait short."""
+
+    GetLedSlots: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.task_service_pb2.GetLedSlotsRequest,
+        raftsched.v1.task_service_pb2.GetLedSlotsResponse,
+    ]
+    """Says which slots' partitions this node leads. A call for one of their tasks is quickest here."""
 
 class TaskServiceServicer(metaclass=abc.ABCMeta):
     """Submits, reads and changes tasks. Any node serves any call."""
@@ -252,5 +264,13 @@ class TaskServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.task_service_pb2.RetryTaskResponse, collections.abc.Awaitable[raftsched.v1.task_service_pb2.RetryTaskResponse]]:
         """Runs a finished task again with fresh attempts, or cuts a retry's wait short."""
+
+    @abc.abstractmethod
+    def GetLedSlots(
+        self,
+        request: raftsched.v1.task_service_pb2.GetLedSlotsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[raftsched.v1.task_service_pb2.GetLedSlotsResponse, collections.abc.Awaitable[raftsched.v1.task_service_pb2.GetLedSlotsResponse]]:
+        """Says which slots' partitions this node leads. A call for one of their tasks is quickest here."""
 
 def add_TaskServiceServicer_to_server(servicer: TaskServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ class Scope(Enum):
     CLUSTER = auto()  # every tenant and queue
     TENANT = auto()  # the request's tenants, with all their queues
     QUEUES = auto()  # the request's tenants; the service must check `call.access.queues`
-    CALLER = auto()  # nothing, since the answer is only about the caller
+    CALLER = auto()  # nothing, since the answer holds nothing of any other caller
 
 
 CLUSTER, TENANT, QUEUES, CALLER = Scope
@@ -84,6 +84,7 @@ RULES = {
     "TaskService/ResumeTask": AccessRule(PRODUCERS, QUEUES),
     "TaskService/RescheduleTask": AccessRule(PRODUCERS, QUEUES),
     "TaskService/RetryTask": AccessRule(PRODUCERS, QUEUES),
+    "TaskService/GetLedSlots": AccessRule(EVERYONE, CALLER),
     "DeadLetterService/ReplayDeadLetters": AccessRule(PRODUCERS, QUEUES),
     "DeadLetterService/PurgeDeadLetters": AccessRule(ADMIN, QUEUES, audited=True),
     "ScheduleService/PutSchedule": AccessRule(PRODUCERS, TENANT, audited=True),
