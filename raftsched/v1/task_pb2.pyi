@@ -323,6 +323,7 @@ class NewTask(google.protobuf.message.Message):
     DEPENDS_ON_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     COMPARED_OPTIONS_FIELD_NUMBER: builtins.int
+    OUTBOX_ROW_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -371,6 +372,10 @@ class NewTask(google.protobuf.message.Message):
     def compared_options(self) -> global___ComparedOptions:
         """If set, only these options are compared to decide whether the submission repeats a stored task."""
 
+    @property
+    def outbox_row(self) -> global___OutboxRow:
+        """Set by a relay that delivers the task from an application's outbox. Needs data format 2."""
+
     def __init__(
         self,
         *,
@@ -387,12 +392,46 @@ class NewTask(google.protobuf.message.Message):
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
         trace: global___TraceContext | None = ...,
         compared_options: global___ComparedOptions | None = ...,
+        outbox_row: global___OutboxRow | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "outbox_row", b"outbox_row", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask
+
+@typing.final
+class OutboxRow(google.protobuf.message.Message):
+    """The row of an outbox table that a task comes from."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Unique to the row. For 30 days after the row is accepted, a repeat gets the same answer and
+    changes nothing, even if the task has been cancelled, replaced or swept.
+    """
+    after: builtins.str
+    """The id of a row that must have been accepted first, and whose task's id has the same root.
+    Until then this one is refused, with the reason OUT_OF_ORDER.
+    """
+    @property
+    def age(self) -> google.protobuf.duration_pb2.Duration:
+        """How long ago the row was written. This much of the task's delay has already passed."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        after: builtins.str = ...,
+        age: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["age", b"age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "age", b"age", "id", b"id"]) -> None: ...
+
+global___OutboxRow = OutboxRow
 
 @typing.final
 class ComparedOptions(google.protobuf.message.Message):

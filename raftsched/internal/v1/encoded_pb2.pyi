@@ -75,6 +75,7 @@ class EncodedNewTask(google.protobuf.message.Message):
     DEPENDS_ON_FIELD_NUMBER: builtins.int
     TRACE_FIELD_NUMBER: builtins.int
     COMPARED_OPTIONS_FIELD_NUMBER: builtins.int
+    OUTBOX_ROW_FIELD_NUMBER: builtins.int
     id: builtins.str
     """As in NewTask."""
     type: builtins.str
@@ -99,6 +100,8 @@ class EncodedNewTask(google.protobuf.message.Message):
     """A TraceContext."""
     compared_options: builtins.bytes
     """A ComparedOptions."""
+    outbox_row: builtins.bytes
+    """An OutboxRow."""
     @property
     def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in NewTask."""
@@ -119,9 +122,10 @@ class EncodedNewTask(google.protobuf.message.Message):
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
         trace: builtins.bytes = ...,
         compared_options: builtins.bytes | None = ...,
+        outbox_row: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "expire_time", b"expire_time", "jitter", b"jitter", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compared_options", b"_compared_options"]) -> typing.Literal["compared_options"] | None: ...
     @typing.overload
