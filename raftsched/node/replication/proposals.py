@@ -29,6 +29,11 @@ class _Queued(NamedTuple):
     encoded: bytes
     tasks: int
     answer: "asyncio.Future[Any]"
+    command: Request[Any]
+
+
+# Given an entry's commands, returns one more to end it with, and the future for that one's answer.
+LastCommand = Callable[[list[Request[Any]]], "tuple[Request[Any], asyncio.Future[Any]] | None"]
 
 
 class Proposals:
@@ -48,7 +53,10 @@ class Proposals:
         self._yielding: deque[_Queued] = deque()
         self._in_flight: dict[int, list[asyncio.Future[Any]]] = {}  # by log index
         self._reads: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._held: list[_Queued] = []
+        self._held_timer: asyncio.TimerHandle | None = None
         self._is_over = False
+        self.last_command: LastCommand = lambda _: None
         self.term = replica.term
         self.queued_bytes = 0
 
@@ -63,21 +71,43 @@ class Proposals:
 
         `tasks` is how many it moves, for a command whose size in bytes understates its work.
         """
+        queue = self._yielding if yields or isinstance(command, Submit | Mark) else self._queued
+        answer = self._add(queue, command, tasks)
+        self._release_held()
+        self._wake()
+        return await answer
+
+    async def commit_with_next(self, command: Request[Answer], tasks: int, wait_s: float) -> Answer:
+        """Like `commit`, but waits up to `wait_s` to share an entry. A read ends the wait too."""
+        answer = self._add(self._held, command, tasks)
+        if self._held_timer is None:
+            self._held_timer = asyncio.get_running_loop().call_later(wait_s, self._release_held)
+        return await answer
+
+    def _add(
+        self, queue: deque[_Queued] | list[_Queued], command: Request[Answer], tasks: int
+    ) -> "asyncio.Future[Answer]":
         self.require_current()
         self._formats.require(command)
         encoded = msgpack.encode(command)
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        queue = self._yielding if yields or isinstance(command, Submit | Mark) else self._queued
-        queue.append(_Queued(next(self._numbers), encoded, tasks, answer))
+        queue.append(_Queued(next(self._numbers), encoded, tasks, answer, command))
         self.queued_bytes += len(encoded)
-        self._wake()
-        return await answer
+        return answer
+
+    def _release_held(self) -> None:
+        if self._held_timer is not None:
+            self._held_timer.cancel()
+            self._queued.extendleft(reversed(self._held))
+            self._held, self._held_timer = [], None
+            self._wake()
 
     async def confirm(self) -> None:
         """Returns once the state holds every write that was acknowledged before the call."""
         self.require_current()
         confirmed = asyncio.get_running_loop().create_future()
         self._reads.append((self._replica.begin_read(), confirmed))
+        self._release_held()
         self._wake()
         await confirmed
         self.require_current()
@@ -105,9 +135,12 @@ class Proposals:
                 if size >= ENTRY_BYTES or tasks >= ENTRY_TASKS or len(taken) >= ENTRY_COMMANDS:
                     break
         self.queued_bytes -= size
-        entry = encode_batch(now_us, [each.encoded for each in taken], self._formats.in_use)
-        index = self._replica.propose(entry)
-        self._in_flight[index] = [each.answer for each in taken]
+        encoded, answers = [each.encoded for each in taken], [each.answer for each in taken]
+        if last := self.last_command([each.command for each in taken]):
+            encoded.append(msgpack.encode(last[0]))
+            answers.append(last[1])
+        index = self._replica.propose(encode_batch(now_us, encoded, self._formats.in_use))
+        self._in_flight[index] = answers
 
     def applied(self, index: int, answers: list[object]) -> None:
         for waiter, answer in zip(self._in_flight.pop(index, ()), answers, strict=False):
@@ -123,7 +156,7 @@ class Proposals:
         for answers in self._in_flight.values():
             for answer in answers:
                 reject(answer, OutcomeUnknown("the leader changed"))
-        for command in (*self._queued, *self._yielding):
+        for command in (*self._held, *self._queued, *self._yielding):
             reject(command.answer, _leader_changed())
         for _, confirmed in self._reads:
             reject(confirmed, _leader_changed())
