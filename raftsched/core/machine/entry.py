@@ -11,7 +11,7 @@ from msgspec import Raw, Struct, msgpack
 
 from raftsched.core.machine.requests import Mark
 from raftsched.core.machine.segments import Head
-from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.errors import FailedPrecondition
@@ -48,7 +48,7 @@ def decode_batch(data: bytes | memoryview) -> tuple[int, int, list[Raw]]:
 class Applied:
     """The writes and answers that result from one log entry."""
 
-    changes: dict[bytes, bytes | None]  # to write together with `tasks`
+    changes: Rows  # to write together with `tasks`
     answers: list[object]  # one for each command
     mark: int = 0
     # The rest says what changed, so that the leader's background tasks need not scan for it.

@@ -4,7 +4,7 @@ Each command is passed to the function that is marked `@applies` for it; see `re
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import msgpack
 
@@ -24,6 +24,7 @@ from raftsched.core.workflows import pending_work
 from raftsched.storage import keys
 
 _decode_command = msgpack.Decoder(AnyPartitionCommand | AnyGroupCommand).decode
+_GROUP_COMMANDS = frozenset(get_args(AnyGroupCommand))
 
 
 def founding_state(now_us: int) -> dict[bytes, bytes | None]:
@@ -34,7 +35,9 @@ def founding_state(now_us: int) -> dict[bytes, bytes | None]:
 
 def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
     format_version, now_us, encoded = decode_batch(data)
-    batch = [_decode_command(command) for command in encoded]
+    batch = [*map(_decode_command, encoded)]
+    if batch and _GROUP_COMMANDS.isdisjoint(map(type, batch)):
+        return _transact(Transaction(store, now_us, format_version), batch)
     # A transaction always writes the `Serials`. An entry with only restore steps must not open one,
     # or it would overwrite those that are being loaded from the backup.
     if any(isinstance(command, PartitionCommand) for command in batch):
@@ -56,10 +59,12 @@ def apply(store: WriteBack, data: bytes | memoryview) -> Applied:
 def _transact(txn: Transaction, batch: list[Any]) -> Applied:
     answers = []
     for command in batch:
-        is_ours = isinstance(command, PartitionCommand)  # `apply` handles the others.
-        answers.append(APPLIERS[type(command)](txn, command) if is_ours else None)
-        _follow_up(txn)
-    pending_work.store_remaining(txn)
+        applier = APPLIERS.get(type(command))  # `apply` handles the commands that have none.
+        answers.append(applier(txn, command) if applier else None)
+        if txn.moved_runs or txn.work.moved or txn.work.jobs:
+            _follow_up(txn)
+    if txn.work.jobs:
+        pending_work.store_remaining(txn)
     return Applied(
         txn.changes(),
         answers,

@@ -9,6 +9,8 @@ So an index holds no stale entries, and its count is exact.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -31,7 +33,7 @@ class Segment(Struct, array_like=True, gc=False):
     member_bytes: int = 0
 
 
-class Head(Struct, array_like=True):
+class Head(Struct, array_like=True, gc=False):
     """An index's summary: how many members it has, and where its first segment may be."""
 
     count: int = 0
@@ -42,6 +44,7 @@ class Head(Struct, array_like=True):
     lowest_new: bytes = _NO_KEY
 
 
+_encode = msgpack.Encoder().encode
 _decode_segment = msgpack.Decoder(Segment).decode
 _decode_head = msgpack.Decoder(Head).decode
 
@@ -62,10 +65,17 @@ def read_segments(
     store: Store, index: bytes, through_ms: int | None = None
 ) -> Iterator[tuple[bytes, Segment]]:
     """An index's segments, earliest first."""
-    floor = read_head(store, index).floor
+    head = read_head(store, index)
+    start, left = head.floor, head.count
     end = keys.end_of(index) if through_ms is None else keys.segment(index, through_ms + 1)
-    if floor < end:
-        for key, stored in store.scan(floor, end):
+    # A lane that workers keep up with has one segment, at its floor. Reading it saves a scan.
+    if start < end and (stored := store.get(start)) is not None:
+        segment = _decode_segment(stored)
+        left -= len(segment.members)
+        yield start, segment
+        start += b"\0"
+    if left and start < end:
+        for key, stored in store.scan(start, end):
             yield key, _decode_segment(stored)
 
 
@@ -81,6 +91,7 @@ def first_segments(store: Store, index: bytes, through_ms: int | None, members: 
     return names
 
 
+@lru_cache(maxsize=1024)
 def _capacity(member_bytes: int) -> int:
     return min(MAX_SEGMENT_MEMBERS, MAX_SEGMENT_BYTES // (member_bytes + 1) + 1)
 
@@ -101,7 +112,7 @@ class SegmentEdits:
 
     def add(self, index: bytes, time_ms: int, tag: bytes | int, member: bytes, size: int) -> bytes:
         """List a key in an index. Returns its segment's key."""
-        key, segment, _ = self._room(index, time_ms, tag, size)
+        key, segment = self._with_room(index, time_ms, tag, size)
         segment.members.append(member)
         return key
 
@@ -109,9 +120,12 @@ class SegmentEdits:
         self, index: bytes, time_ms: int, tag: bytes | int, members: list[bytes], size: int
     ) -> list[bytes]:
         """Like `add`, for many keys, of which none is larger than `size`."""
+        if len(members) == 1:
+            return [self.add(index, time_ms, tag, members[0], size)]
         segment_keys: list[bytes] = []
         while (done := len(segment_keys)) < len(members):
-            key, segment, room = self._room(index, time_ms, tag, size)
+            key, segment = self._with_room(index, time_ms, tag, size)
+            room = _capacity(segment.member_bytes) - len(segment.members)
             fitting = members[done : done + room]
             segment.members += fitting
             segment_keys += [key] * len(fitting)
@@ -119,20 +133,16 @@ class SegmentEdits:
 
     def members(self, key: bytes) -> list[bytes]:
         """A segment's members, to read or change; none if it is gone."""
-        if key not in self._segments:
-            self.load([key])
-        return self._segments[key].members
+        return (self._segments.get(key) or self._keep(key, self._store.get(key))).members
 
     def tag(self, key: bytes) -> bytes | int:
-        self.load([key])
-        return self._segments[key].tag
+        return (self._segments.get(key) or self._keep(key, self._store.get(key))).tag
 
     def load(self, segment_keys: Iterable[bytes]) -> None:
-        wanted = [key for key in segment_keys if key not in self._segments]
-        for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
-            segment = Segment([], b"") if stored is None else _decode_segment(stored)
-            self._segments[key] = segment
-            self._stored_counts[key] = len(segment.members)
+        """Read segments ahead, all at once."""
+        if wanted := [*filterfalse(self._segments.__contains__, segment_keys)]:
+            for key, stored in zip(wanted, self._store.get_many(wanted), strict=True):
+                self._keep(key, stored)
 
     def fire(self, timer_key: bytes) -> None:
         """Move a whole segment of timers to its lane."""
@@ -140,7 +150,7 @@ class SegmentEdits:
             segment = self._segments[timer_key]
             assert isinstance(segment.tag, bytes)
             ready = Segment(segment.members, b"", segment.member_bytes)
-            self._create(keys.moved(timer_key, segment.tag), ready)
+            self._create(segment.tag, keys.moved(timer_key, segment.tag), ready)
             segment.members = []
 
     def edited(self, prefix: bytes) -> dict[bytes, int]:
@@ -187,13 +197,12 @@ class SegmentEdits:
             index = keys.index_of(rest[0])
             end = bisect_left(rest, keys.end_of(index))
             own, rest = rest[:end], rest[end:]
-            floor = next((key for key in own if self.members(key)), own[-1])
+            floor = next(filter(self.members, own), own[-1])
             head = self._head(index)
             head.floor, head.lowest_new = min(floor, head.lowest_new), _NO_KEY
 
     def write_to(self, changes: dict[bytes, bytes | None]) -> None:
-        encode, stored_counts = msgpack.encode, self._stored_counts
-        index, head = b"\0", Head()
+        stored_counts, index, head = self._stored_counts, b"\0", Head()
         for key, segment in self._segments.items():
             # A stored segment only ever shrinks, so the same count means the same members.
             if growth := len(segment.members) - stored_counts.get(key, 0):
@@ -202,39 +211,48 @@ class SegmentEdits:
                 head.count += growth
                 if index == keys.TIMERS:
                     self.timers.append((key, segment.tag, growth))
-                changes[key] = encode(segment) if segment.members else None
+                changes[key] = _encode(segment) if segment.members else None
         for index, head in self.heads.items():
-            changes[keys.HEADS + index] = encode(head) if head.count else None
+            changes[keys.HEADS + index] = _encode(head) if head.count else None
 
     def _keys_after(self, index: bytes, key: bytes) -> Iterator[bytes]:
         for later, _ in self._store.scan(key + b"\0", keys.end_of(index)):
             yield later
 
-    def _room(
+    def _keep(self, key: bytes, stored: bytes | None) -> Segment:
+        segment = self._segments[key] = (
+            Segment([], b"") if stored is None else _decode_segment(stored)
+        )
+        self._stored_counts[key] = len(segment.members)
+        return segment
+
+    def _with_room(
         self, index: bytes, time_ms: int, tag: bytes | int, size: int
-    ) -> tuple[bytes, Segment, int]:
-        """A segment to add members of this size to, and how many it takes."""
-        key, segment = self._filling.get((index, time_ms, tag)) or (b"", None)
-        if segment is not None:
-            largest = max(segment.member_bytes, size)
-            if (room := _capacity(largest) - len(segment.members)) > 0:
+    ) -> tuple[bytes, Segment]:
+        """A segment that has room for at least one member of this size."""
+        name = index, time_ms, tag
+        if filling := self._filling.get(name):
+            segment = filling[1]
+            largest = size if size > segment.member_bytes else segment.member_bytes
+            if len(segment.members) < _capacity(largest):
                 segment.member_bytes = largest
-                return key, segment, room
+                return filling
         self.serial += 1
         key, segment = keys.segment(index, time_ms, self.serial), Segment([], tag, size)
-        self._filling[index, time_ms, tag] = key, segment
-        self._create(key, segment)
-        return key, segment, _capacity(size)
+        filling = self._filling[name] = key, segment
+        self._create(index, key, segment)
+        return filling
 
-    def _create(self, key: bytes, segment: Segment) -> None:
+    def _create(self, index: bytes, key: bytes, segment: Segment) -> None:
         self._segments[key] = segment
         self.created.append(key)
-        head = self._head(keys.index_of(key))
+        head = self._head(index)
         if key < head.lowest_new:
             head.lowest_new = key
-            head.floor = min(head.floor, key)
+            if key < head.floor:
+                head.floor = key
 
     def _head(self, index: bytes) -> Head:
-        if index not in self.heads:
-            self.heads[index] = read_head(self._store, index)
-        return self.heads[index]
+        if (head := self.heads.get(index)) is None:
+            head = self.heads[index] = read_head(self._store, index)
+        return head

@@ -1,12 +1,13 @@
 """The reads and writes of one log entry, which reach the store as one batch."""
 
 from collections import defaultdict
+from itertools import filterfalse
 
 from msgspec import Struct, msgpack
 
 from raftsched.core.limits.keyed.edits import KeyEdits
 from raftsched.core.machine.segments import SegmentEdits
-from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.forecast_counters import count_timers
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.tasks.counters import CounterEdits, no_counts
@@ -16,7 +17,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION, Store
 
 
-class Serials(Struct, array_like=True):
+class Serials(Struct, array_like=True, gc=False):
     """A partition's last fencing token, last segment number and last entry's timestamp."""
 
     token: int = 0
@@ -24,9 +25,12 @@ class Serials(Struct, array_like=True):
     stamp_us: int = 0
 
 
+_decode_serials = msgpack.Decoder(Serials).decode
+
+
 def read_serials(store: Store) -> Serials:
     stored = store.get(keys.COUNTERS)
-    return Serials() if stored is None else msgpack.decode(stored, type=Serials)
+    return Serials() if stored is None else _decode_serials(stored)
 
 
 class Transaction:
@@ -36,7 +40,7 @@ class Transaction:
     """
 
     def __init__(self, store: WriteBack, now_us: int, format_version: int = FORMAT_VERSION) -> None:
-        serials = read_serials(store)
+        serials = store.decoded(keys.COUNTERS, _decode_serials) or Serials()
         self._store = store
         self._loaded: dict[bytes, TaskRecord | None] = {}
         self._other: dict[bytes, bytes | None] = {}
@@ -60,9 +64,7 @@ class Transaction:
 
     def load(self, task_keys: list[bytes]) -> None:
         """Read records ahead, all at once."""
-        if self.changed:
-            task_keys = [key for key in task_keys if key not in self.changed]
-        self._loaded.update(self._store.records(task_keys))
+        self._loaded.update(self._store.records(filterfalse(self.changed.__contains__, task_keys)))
 
     def task(self, key: bytes) -> TaskRecord | None:
         """A record that `load` has already read, or None if there is no such task."""
@@ -77,9 +79,11 @@ class Transaction:
     def listed_tasks(self, task_keys: list[bytes]) -> list[tuple[bytes, TaskRecord]]:
         """Load the records of keys that came from an index, and which must therefore exist."""
         self.load(task_keys)
-        current = self._loaded | self.changed if self.changed else self._loaded
-        found = [(key, record) for key in task_keys if (record := current[key]) is not None]
-        assert len(found) == len(task_keys), "an index lists a task that is gone"
+        changed, loaded, found = self.changed, self._loaded, []
+        for key in task_keys:
+            record = changed[key] if key in changed else loaded[key]
+            assert record is not None, "an index lists a task that is gone"
+            found.append((key, record))
         return found
 
     def get(self, key: bytes) -> bytes | None:
@@ -93,13 +97,14 @@ class Transaction:
         self.expect_bytes(len(value))
         self._other[key] = value
 
-    def changes(self) -> dict[bytes, bytes | None]:
+    def changes(self) -> Rows:
         """Finish the entry and return its writes, except the task records in `changed`."""
-        encode, changes = msgpack.encode, self._other
+        changes: Rows = self._other
         self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)
-        count_timers(changes, self._store, self.segments.timers)
+        if self.segments.timers:
+            count_timers(changes, self._store, self.segments.timers)
         self.schedules.write_to(changes)
         self.counters.write_to(changes, self._store, self.count_changes)
-        changes[keys.COUNTERS] = encode(Serials(self.token, self.segments.serial, self.now_us))
+        changes[keys.COUNTERS] = Serials(self.token, self.segments.serial, self.now_us)
         return changes

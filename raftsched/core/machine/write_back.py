@@ -1,18 +1,23 @@
 """Holds a replica's latest changes in memory, and writes them to its store in large batches.
 
 A task is usually leased and finished within one batch. It is then read, decoded, encoded and
-written once instead of twice, which halves the cost of applying it. A crash loses nothing: each
-batch includes the applied index, and the log is trimmed only after a `sync`.
+written once instead of twice, which halves the cost of applying it. Counters, which nearly every
+entry changes, are likewise encoded once for each batch. A crash loses nothing: each batch includes
+the applied index, and the log is trimmed only after a `sync`.
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
+from typing import Any, TypeVar
+
+from msgspec import msgpack
 
 from raftsched.core.tasks.records import State, TaskRecord, decode_record, encode_record
 from raftsched.limits import MIB
 from raftsched.storage import keys
-from raftsched.storage.interface import Changes, Store
+from raftsched.storage.interface import Store
 
 SCAN_FROM_KEYS = 50
 MAX_HELD_KEYS = 6000
@@ -20,16 +25,29 @@ MAX_HELD_BYTES = 2 * MIB  # of payloads and results
 
 Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
 
+# Each value is bytes, None to delete the row, or an object that is stored as MessagePack. The cache
+# keeps such an object, so nothing may change it afterwards.
+Rows = dict[bytes, Any]
+
+_Row = TypeVar("_Row")
 _RUNNING = State.RUNNING
+_UNKNOWN: Any = object()
+_encode = msgpack.Encoder().encode
+
+
+def _encoded(row: object) -> bytes | None:
+    return row if row is None or isinstance(row, bytes) else _encode(row)
 
 
 class WriteBack:
-    """A write-back cache over a `Store`, which keeps task records as decoded objects."""
+    """A write-back cache over a `Store`, which keeps records and counters as decoded objects."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._records: dict[bytes, TaskRecord | None] = {}
-        self._others: dict[bytes, bytes | None] = {}
+        self._others: Rows = {}
+        self._scanned: list[bytes] = []  # the keys that `_others` had at the last scan, in order
+        self._decoded: Rows = {}  # what `decoded` has read from the store since the last batch
         self._held_bytes = 0
         # Running tasks from the last batch stay cached, since their results will soon arrive.
         self._running: dict[bytes, TaskRecord] = {}
@@ -49,15 +67,25 @@ class WriteBack:
                 found[key] = None if stored is None else decode_record(stored)
         return found
 
+    def decoded(self, key: bytes, decode: Callable[[bytes], _Row]) -> _Row | None:
+        """Read a small row that many entries need. The result is shared, so do not change it."""
+        row: _Row | bytes | None = self._others.get(key, _UNKNOWN)
+        if row is _UNKNOWN and (row := self._decoded.get(key, _UNKNOWN)) is _UNKNOWN:
+            stored = self._store.get(key)
+            row = self._decoded[key] = None if stored is None else decode(stored)
+        return decode(row) if isinstance(row, bytes) else row
+
     def get(self, key: bytes) -> bytes | None:
         if key in self._others:
-            return self._others[key]
+            return _encoded(self._others[key])
         if key in self._records:
             record = self._records[key]
             return None if record is None else encode_record(record)
         return self._store.get(key)
 
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
+        if len(keys) == 1:
+            return [self.get(keys[0])]
         held = [key in self._others or key in self._records for key in keys]
         if not any(held):
             return self._store.get_many(keys)
@@ -73,24 +101,37 @@ class WriteBack:
     def _scan(self, start: bytes, end: bytes, *, reverse: bool) -> Iterator[tuple[bytes, bytes]]:
         if start < keys.end_of(keys.TASKS) and end > keys.TASKS:
             self.drain()
-        held = {key: value for key, value in self._others.items() if start <= key < end}
+        held = {key: self._others[key] for key in self._held_between(start, end)}
         stored = self._store.scan_back(start, end) if reverse else self._store.scan(start, end)
         if not held:
             return stored
-        newer = [(key, value) for key, value in held.items() if value is not None]
+        rows = reversed(held.items()) if reverse else held.items()
+        newer = ((key, value) for key, row in rows if (value := _encoded(row)) is not None)
         older = (item for item in stored if item[0] not in held)
-        return heapq.merge(older, sorted(newer, reverse=reverse), reverse=reverse)
+        return heapq.merge(older, newer, reverse=reverse)
+
+    def _held_between(self, start: bytes, end: bytes) -> list[bytes]:
+        """A leader scans a lane for each lease, which must not cost a pass over all held keys."""
+        ordered = self._scanned
+        # Keys are only added until the next batch, and a dict keeps the newest last.
+        for key in islice(reversed(self._others), len(self._others) - len(ordered)):
+            insort(ordered, key)
+        return ordered[bisect_left(ordered, start) : bisect_left(ordered, end)]
 
     def freeze(self) -> Iterator[tuple[bytes, bytes]]:
         self.drain()
         return self._store.freeze()
 
-    def write(self, changes: Changes, records: Records | None = None) -> None:
+    def write(self, changes: Mapping[bytes, object], records: Records | None = None) -> None:
         self._others.update(changes)
         if records:
             self._records.update(records)
-            self._held_bytes += sum(len(r.payload) + len(r.result) for r in records.values() if r)
-        held_keys = len(self._records) + len(self._others)
+            size = 0
+            for record in records.values():
+                if record is not None:
+                    size += len(record.payload) + len(record.result)
+            self._held_bytes += size
+        held_keys = len(self._records) + len(self._others) + len(self._decoded)
         if held_keys > MAX_HELD_KEYS or self._held_bytes > MAX_HELD_BYTES:
             self.drain()
 
@@ -101,7 +142,7 @@ class WriteBack:
     def drain(self) -> None:
         """Write everything that is cached to the store."""
         if self._others or self._records:
-            changes, running = self._others, {}
+            changes, running = {key: _encoded(row) for key, row in self._others.items()}, {}
             for key, record in self._records.items():
                 if record is None:
                     changes[key] = None
@@ -111,7 +152,7 @@ class WriteBack:
                         running[key] = record
             self._store.write(changes)
             self._records, self._others, self._held_bytes = {}, {}, 0
-            self._running = running
+            self._running, self._scanned, self._decoded = running, [], {}
 
     async def sync(self) -> None:
         self.drain()
@@ -128,4 +169,6 @@ class WriteBack:
             found = dict(islice(between, len(task_keys) + 1))
             if len(found) <= len(task_keys):
                 return [found.get(key) for key in task_keys]
+        if len(task_keys) == 1:
+            return [self._store.get(task_keys[0])]
         return self._store.get_many(task_keys)

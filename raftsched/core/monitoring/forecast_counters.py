@@ -4,11 +4,12 @@ They are kept for each queue, minute or kind of schedule, so they add no row for
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from msgspec import Struct, msgpack, structs
 
+from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.schedules.records import ScheduleRecord, decode_definition
 from raftsched.core.tasks.records import State
@@ -35,7 +36,7 @@ class Recurrence(Struct, array_like=True, frozen=True):
     tasks: int  # that a tick makes
 
 
-class RunTimes(Struct, array_like=True):
+class RunTimes(Struct, array_like=True, frozen=True, gc=False):
     attempts: int = 0
     run_us: int = 0
 
@@ -45,6 +46,11 @@ class DeadLetterArrivals(Struct, array_like=True, frozen=True):
 
     count: int = 0
     last_us: int = 0
+
+
+_decode_run_times = msgpack.Decoder(RunTimes).decode
+_decode_arrivals = msgpack.Decoder(DeadLetterArrivals).decode
+_key_of_queue = lru_cache(maxsize=4096)(keys.of_tenant)
 
 
 def count_timers(
@@ -90,38 +96,25 @@ def rule_key(encoded: bytes, anchor_us: int) -> bytes:
 
 
 def count_endings(
-    changes: Changes, store: Store, activities: Mapping[QueueName, Activity], now_us: int
+    changes: Rows, store: WriteBack, name: QueueName, activity: Activity, now_us: int
 ) -> None:
-    """Update each queue's mean run time and its count of new dead letters."""
-    for name, activity in activities.items():
-        if activity.succeeded:
-            stored = store.get(key := keys.of_tenant(keys.RUN_TIMES, *name))
-            times = RunTimes() if stored is None else msgpack.decode(stored, type=RunTimes)
-            halvings = int(times.attempts > RUN_TIME_MEMORY)
-            attempts, run_us = times.attempts >> halvings, times.run_us >> halvings
-            changes[key] = msgpack.encode(
-                RunTimes(attempts + activity.succeeded, run_us + activity.run_us)
-            )
-        if activity.dead_letters:
-            stored = store.get(key := keys.of_tenant(keys.DEAD_LETTERS, *name))
-            earlier = (
-                DeadLetterArrivals()
-                if stored is None
-                else msgpack.decode(stored, type=DeadLetterArrivals)
-            )
-            changes[key] = msgpack.encode(
-                DeadLetterArrivals(earlier.count + activity.dead_letters, now_us)
-            )
+    """Update a queue's mean run time and its count of new dead letters."""
+    if activity.succeeded:
+        key = _key_of_queue(keys.RUN_TIMES, *name)
+        times = store.decoded(key, _decode_run_times) or RunTimes()
+        halvings = times.attempts > RUN_TIME_MEMORY
+        attempts, run_us = times.attempts >> halvings, times.run_us >> halvings
+        changes[key] = RunTimes(attempts + activity.succeeded, run_us + activity.run_us)
+    if activity.dead_letters:
+        key = _key_of_queue(keys.DEAD_LETTERS, *name)
+        earlier = store.decoded(key, _decode_arrivals) or DeadLetterArrivals()
+        changes[key] = DeadLetterArrivals(earlier.count + activity.dead_letters, now_us)
 
 
-def forget_if_emptied(changes: Changes, store: Store, counts_key: bytes) -> None:
-    """Delete a queue's counters if it has no tasks or no dead letters left.
-
-    Update its counts first.
-    """
+def forget_if_emptied(changes: Rows, counts_key: bytes, counts: Sequence[int] | None) -> None:
+    """Delete a queue's counters if its counts show no tasks or no dead letters."""
     name = keys.tenant_and_queue(counts_key)
-    stored = changes[counts_key] if counts_key in changes else store.get(counts_key)
-    if stored is None:
-        changes[keys.of_tenant(keys.RUN_TIMES, *name)] = None
-    if stored is None or not msgpack.decode(stored)[State.FAILED]:
-        changes[keys.of_tenant(keys.DEAD_LETTERS, *name)] = None
+    if counts is None:
+        changes[_key_of_queue(keys.RUN_TIMES, *name)] = None
+    if counts is None or not counts[State.FAILED]:
+        changes[_key_of_queue(keys.DEAD_LETTERS, *name)] = None

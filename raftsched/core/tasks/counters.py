@@ -1,6 +1,6 @@
 """The counters that a partition keeps as its state changes: by queue, by lane and by tenant."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import add
@@ -8,19 +8,23 @@ from typing import TypeVar
 
 from msgspec import Struct, msgpack, structs
 
+from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring import forecast_counters
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.tasks.spec import Spec
 from raftsched.limits import DAY_US, TASK_OVERHEAD_BYTES
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
 
 _Tasks = Sequence[tuple[bytes, TaskRecord]]
 _STATES = max(State) + 1
 _RUNNING, _FIRST_FINISHED = int(State.RUNNING), int(State.SUCCEEDED)
 _FAILED = int(State.FAILED)
 _FAILURES = Outcome.FAILED, Outcome.FAILED_PERMANENTLY, Outcome.TIMED_OUT
+
+_decode_counts = msgpack.Decoder(list[int]).decode
+_holdings_key = lru_cache(maxsize=4096)(keys.holdings)
+_usage_key = lru_cache(maxsize=4096)(keys.usage)
 
 
 class Usage(Struct, array_like=True, gc=False):
@@ -59,7 +63,7 @@ class CounterEdits:
         self._now_us = now_us
         self.running: list[bytes] = []  # the keys of the running counts that have changed
         # The change in cancelled attempts that still count as running, by `Spec.counts_key`.
-        self.stopping: Counter[bytes] = Counter()
+        self.stopping: defaultdict[bytes, int] = defaultdict(int)
         self.usage: defaultdict[str, Usage] = defaultdict(Usage)
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
         self.activity: defaultdict[QueueName, Activity] = defaultdict(Activity)
@@ -111,40 +115,50 @@ class CounterEdits:
             usage.attempts += 1
             usage.run_us += max(self._now_us - attempt.started_us, 0)
 
-    def write_to(
-        self, changes: dict[bytes, bytes | None], store: Store, counts: Mapping[bytes, list[int]]
-    ) -> None:
+    def write_to(self, changes: Rows, store: WriteBack, counts: Mapping[bytes, list[int]]) -> None:
         """`counts` has the change in each state, by `Spec.counts_key`."""
-
-        def grow(key: bytes, growth: Sequence[int]) -> None:
-            if any(growth):
-                stored = changes[key] if key in changes else store.get(key)
-                total = growth if stored is None else [*map(add, msgpack.decode(stored), growth)]
-                changes[key] = msgpack.encode(total) if any(total) else None
-
+        shrunk = []  # the queues that may have lost their last task or their last dead letter
         for lane_key, growth in counts.items():
             tenant, queue_key, running_key = _owners(lane_key)
-            grow(queue_key, growth)
+            _grow(changes, store, queue_key, growth)
             if running := growth[_RUNNING]:
-                grow(running_key, [running])
+                _grow(changes, store, running_key, (running,))
                 self.running.append(running_key)
             if pending := sum(growth[:_FIRST_FINISHED]):
-                grow(lane_key, [pending])
+                _grow(changes, store, lane_key, (pending,))
                 self.holdings[tenant].pending += pending
-        for lane_key, stopping in self.stopping.items():
-            grow(running_key := _owners(lane_key)[2], [stopping])
-            self.running.append(running_key)
-        forecast_counters.count_endings(changes, store, self.activity, self._now_us)
-        for lane_key, growth in counts.items():
             if growth[_FAILED] < 0 or sum(growth) < 0:
-                forecast_counters.forget_if_emptied(changes, store, _owners(lane_key)[1])
+                shrunk.append(queue_key)
+        for lane_key, stopping in self.stopping.items():
+            _grow(changes, store, running_key := _owners(lane_key)[2], (stopping,))
+            self.running.append(running_key)
         for name, activity in self.activity.items():
+            if activity.succeeded or activity.dead_letters:
+                forecast_counters.count_endings(changes, store, name, activity, self._now_us)
             if activity.dead_letters:  # This entry may also have removed them, for a net of zero.
-                forecast_counters.forget_if_emptied(changes, store, keys.counts(*name))
+                shrunk.append(keys.counts(*name))
+        for queue_key in shrunk:
+            forecast_counters.forget_if_emptied(
+                changes, queue_key, _read(changes, store, queue_key)
+            )
         for tenant, holdings in self.holdings.items():
-            grow(keys.holdings(tenant), structs.astuple(holdings))
+            _grow(changes, store, _holdings_key(tenant), structs.astuple(holdings))
         for tenant, usage in self.usage.items():
-            grow(keys.usage(self._now_us // DAY_US, tenant), structs.astuple(usage))
+            _grow(
+                changes, store, _usage_key(self._now_us // DAY_US, tenant), structs.astuple(usage)
+            )
+
+
+def _read(changes: Rows, store: WriteBack, key: bytes) -> Sequence[int] | None:
+    return changes[key] if key in changes else store.decoded(key, _decode_counts)
+
+
+def _grow(changes: Rows, store: WriteBack, key: bytes, growth: Sequence[int]) -> None:
+    """Add to a row of counters. A row of zeros is not stored."""
+    if any(growth):
+        before = _read(changes, store, key)
+        total = growth if before is None else [*map(add, before, growth)]
+        changes[key] = total if any(total) else None
 
 
 @lru_cache(maxsize=4096)

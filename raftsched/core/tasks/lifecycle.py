@@ -42,6 +42,8 @@ MISSED_DEADLINE = "its start deadline passed"
 
 def by_spec(tasks: Tasks) -> list[tuple[Spec, Tasks]]:
     """Group adjacent tasks that share a spec. Moving them together is three times cheaper."""
+    if len(tasks) < 2:
+        return [(decode_spec(tasks[0][1].spec), tasks)] if tasks else []
     runs, start = [], 0
     for encoded, run in groupby([record.spec for _, record in tasks]):
         end = start + len(list(run))
@@ -314,7 +316,10 @@ def _settle_all(
     tag: bytes | int,
 ) -> None:
     """Like `_settle` for many tasks, which it also adds to an index."""
-    if not tasks:
+    if len(tasks) < 2:  # One task at a time is the usual load, and needs none of the lists below.
+        for key, record in tasks:
+            size = len(record.spec) + len(record.payload) + len(record.result)
+            _settle(txn, key, record, spec, state, txn.segments.add(index, time_ms, tag, key, size))
         return
     if not tasks[0][1].stored_bytes:
         txn.counters.made(spec, tasks)

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+from msgspec import msgpack
 
 from raftsched.core.machine.write_back import MAX_HELD_BYTES, WriteBack
 from raftsched.core.tasks.records import State, TaskRecord
@@ -31,6 +32,36 @@ def test_a_scan_sees_held_changes_over_stored_ones(store, beneath):
     store.write({b"R1": None, b"R2": b"new", b"R3": b"new", b"S1": b"elsewhere"})
     assert list(store.scan(b"R", b"S")) == [(b"R2", b"new"), (b"R3", b"new"), (b"R4", b"old")]
     assert beneath.get(b"R2") == b"old"
+
+
+def test_each_scan_sees_the_keys_written_since_the_last(store):
+    expected = {}
+    for number in 5, 1, 9, 1, 3, 7:
+        expected[b"R%d" % number] = value = b"%d" % len(expected)
+        store.write({b"R%d" % number: value, b"A%d" % number: b""})
+        assert list(store.scan(b"R", b"S")) == sorted(expected.items())
+        assert list(store.scan_back(b"R", b"S")) == sorted(expected.items(), reverse=True)
+        if number == 9:
+            store.drain()
+
+
+def test_a_decoded_row_is_bytes_to_every_other_reader(store, beneath):
+    counts = [1, 300]
+    store.write({b"c1": counts})
+    assert store.decoded(b"c1", msgpack.decode) is counts
+    encoded = msgpack.encode(counts)
+    assert (store.get(b"c1"), store.get_many([b"c1", b"c2"])) == (encoded, [encoded, None])
+    assert list(store.scan(b"c", b"d")) == list(store.freeze()) == [(b"c1", encoded)]
+    assert beneath.get(b"c1") == encoded
+
+
+def test_a_decoded_row_follows_every_kind_of_write(store):
+    assert store.decoded(b"c1", msgpack.decode) is None
+    for written, expected in ([1], [1]), (msgpack.encode([2]), [2]), (None, None), ([3], [3]):
+        store.write({b"c1": written})
+        for _ in range(2):
+            assert store.decoded(b"c1", msgpack.decode) == expected
+            store.drain()
 
 
 def test_a_sync_covers_what_is_held(store, beneath):

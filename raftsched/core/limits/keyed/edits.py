@@ -9,14 +9,15 @@ from raftsched.core.limits.keyed.records import (
     NO_KEY,
     KeyedQueue,
     KeyState,
+    decode_queue,
     decode_state,
     read_queue,
 )
 from raftsched.core.machine.segments import SegmentEdits
+from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.tasks.spec import Lane, Spec
 from raftsched.limits import LATEST_TIME_US
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
 from raftsched.timing.clock import ceil_ms
 
 KeyName = tuple[str, str, str]  # tenant, queue, key
@@ -25,7 +26,7 @@ _NO_LIMITS = Limits()
 
 
 class KeyEdits:
-    def __init__(self, store: Store, segments: SegmentEdits) -> None:
+    def __init__(self, store: WriteBack, segments: SegmentEdits) -> None:
         self._store = store
         self._segments = segments
         self._queues: dict[tuple[str, str], KeyedQueue] = {}
@@ -40,7 +41,10 @@ class KeyEdits:
         return found
 
     def has_limits(self, spec: Spec) -> bool:
-        return bool(self.queue(spec.tenant, spec.queue).limits)
+        queue = self._queues.get((spec.tenant, spec.queue)) or self._store.decoded(
+            keys.keyed_queue(spec.tenant, spec.queue), decode_queue
+        )
+        return queue is not None and bool(queue.limits)
 
     def limits(self, tenant: str, queue: str, key: str) -> Limits:
         return _NO_LIMITS if key == NO_KEY else self.queue(tenant, queue).limits
@@ -65,6 +69,8 @@ class KeyEdits:
     def write(self, put: Callable[[bytes, bytes | None], None], now_us: int) -> None:
         """Call this before the segments are written."""
         edited = self._segments.edited(keys.KEY_LANES)
+        if not (edited or self._states or self._changed_queues):
+            return
         for index, growth in edited.items():
             lane = Lane.of(index)
             self.state(lane.tenant, lane.queue, lane.key).turns.setdefault(index, b"")
