@@ -30,6 +30,11 @@ class Member(Struct, frozen=True):
     peer_address: str
     standing: MemberState = MemberState.ACTIVE
 
+    @property
+    def host(self) -> tuple[str, str]:
+        """Equal for nodes on one machine: they have the same zone and advertise the same host."""
+        return self.zone, self.peer_address.rsplit(":", 1)[0]
+
 
 class Placement(Struct, frozen=True):
     """The nodes that should hold a group's replicas. The group's leader moves them there."""

@@ -67,7 +67,9 @@ class Formation:
                 return False
             return True
 
-        others = [address for address in env.join if address != env.peer_address]
+        others = [
+            address for address in env.join if address not in (env.peer_address, *env.service)
+        ]
         answers = await asyncio.gather(*map(welcomes, others))
         refusals = [answer for answer in answers if isinstance(answer, FailedPrecondition)]
         if any(refusal.reason == REMOVED for refusal in refusals):
@@ -135,12 +137,18 @@ class Formation:
             found = [node for node in (me, *peers.known) if peers.is_reachable(node)]
             members = frozenset(n for n in found if not peers.greeting_of(n).gateway_only)
             is_complete = peers.reaches_all_it_knows_of()
-            is_alone = is_complete and len(members) == 1
+            addresses = {peers.greeting_of(node).peer_address for node in members}
+            is_one_service = bool(members) and addresses <= set(self._host.env.service)
+            # Copies in one data directory would triple the work, and be lost together.
+            is_alone = is_complete and (len(members) == 1 or is_one_service)
             needed = replicas or (1 if is_alone else limits.DEFAULT_REPLICAS)
             if any(peers.known[node].cluster_id for node in found if node != me):
                 if loop.time() > deadline:
                     raise Unavailable("this node has yet to join the cluster that its peers are in")
-            elif len(members) >= needed and (is_complete or loop.time() > wait_until):
+            elif len(members) >= needed and (
+                # One service may have nodes enough, but the hosts that it names are worth a wait.
+                is_complete or loop.time() > (deadline - 1 if is_one_service else wait_until)
+            ):
                 proposed = self._propose(members, partitions or limits.DEFAULT_PARTITIONS, needed)
                 # Of two `init` calls at once, the one that reaches the lowest node first wins.
                 arbiter = min(proposed.nodes)
