@@ -36,7 +36,7 @@ class Recurrence(Struct, array_like=True, frozen=True):
     tasks: int  # that a tick makes
 
 
-class RunTimes(Struct, array_like=True, frozen=True, gc=False):
+class RunTimes(Struct, array_like=True, gc=False):
     attempts: int = 0
     run_us: int = 0
 
