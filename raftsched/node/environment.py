@@ -88,3 +88,5 @@ class Environment:
     formats: range = KNOWN_FORMATS
     min_free_bytes: int | None = None  # None derives it from the disk's size.
     certificate: NodeCertificate | None = None  # With one, every call needs a token.
+    # Under `serve --processes`, the peer addresses of all the processes, this one included.
+    service: tuple[str, ...] = ()
