@@ -42,13 +42,16 @@ class Listener:
         self._connections: list[socket.socket] = []  # oldest first; some may have been closed
         self._tasks = Tasks(lambda error: log.error("a port failed", exc_info=error))
 
-    async def start(self, address: Address) -> None:
+    async def start(self, address: Address, *, shared: bool = False) -> None:
+        """With `shared`, other processes may listen at the same address."""
         loop = asyncio.get_running_loop()
         bind_addresses = set(await loop.getaddrinfo(*address, type=socket.SOCK_STREAM))
         has_ipv4 = any(family == socket.AF_INET for family, *_ in bind_addresses)
         for family, *_, bind_address in bind_addresses:
             try:
-                port = socket.create_server(bind_address, family=family, backlog=_BACKLOG)
+                port = socket.create_server(
+                    bind_address, family=family, backlog=_BACKLOG, reuse_port=shared
+                )
             except OSError as error:
                 # localhost stands for ::1 too, even where IPv6 is turned off.
                 if has_ipv4 and family == socket.AF_INET6 and error.errno in _NO_IPV6:
