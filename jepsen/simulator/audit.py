@@ -51,7 +51,15 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         for c in each.members
     ]
     yield from audit_counters(items, segments)
-    yield from audit_links(items, records, pending_work)
+    apart = {
+        keys.payload(k, r.generation): r.apart_bytes for k, r in records.items() if r.apart_bytes
+    }
+    if wrong_sizes := [key for key, size in apart.items() if len(items.get(key, b"")) != size]:
+        yield f"these payloads are missing or have another size: {wrong_sizes}"
+    # Any other row beside a task must belong to its links.
+    yield from audit_links(
+        {k: v for k, v in items.items() if k not in apart}, records, pending_work
+    )
     for key, record in records.items():
         spec = decode_spec(record.spec)
         if record.incarnation and (record.state not in FINISHED or record.is_winding_down):
@@ -93,7 +101,7 @@ def _audit_holdings(
     for record in map(decode_record, tasks.values()):
         spec = decode_spec(record.spec)
         held = tenants[spec.tenant]
-        held.stored_bytes += len(record.payload) + len(record.result) + TASK_OVERHEAD_BYTES
+        held.stored_bytes += record.payload_bytes + len(record.result) + TASK_OVERHEAD_BYTES
         held.stored_bytes += sum(attempt.log_bytes for attempt in record.attempts)
         if record.state not in FINISHED:
             held.pending += 1

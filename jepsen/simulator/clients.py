@@ -12,6 +12,7 @@ from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.world import World
 from raftsched.client.tasks.records import StoredTask
+from raftsched.core.tasks.payloads import APART_FROM_BYTES
 from raftsched.errors import (
     AlreadyExists,
     FailedPrecondition,
@@ -38,6 +39,11 @@ CALL_TIMEOUT_S = 1
 _MANY_TRIES = 1000
 
 
+def _payload(number: int) -> bytes:
+    """Every third one is padded, so that it is stored apart from its record."""
+    return (b"%d" % number).ljust(0 if number % 3 else APART_FROM_BYTES)
+
+
 class Clients:
     def __init__(self, world: World, invariants: Invariants) -> None:
         self._world = world
@@ -59,7 +65,7 @@ class Clients:
         random, number = self._random, next(self._numbers)
         # Ids share a few roots, because fencing tokens are ordered only within a root.
         task = task_pb2.NewTask(id=f"{kind}{random.randrange(4)}~~{number:04}", type="pay")
-        task.payload = b"%d" % number
+        task.payload = _payload(number)
         task.scheduled_time.FromMicroseconds(self._world.now_us() + int(due_in_s * SECOND_US))
         options = task.options
         options.priority = random.choice(task_pb2.Priority.values())
@@ -172,7 +178,7 @@ class Clients:
         world, task = self._world, self.new_task(self._due_in_s(), EDITED)
         task.replace, generations = True, self._random.randint(2, 3)
         for _ in range(generations):
-            task.payload = b"%d" % next(self._numbers)
+            task.payload = _payload(next(self._numbers))
             await self.submit([task], tries=_MANY_TRIES)
             await world.idle(0, 0.5)
         last = (await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))).task

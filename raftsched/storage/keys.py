@@ -25,6 +25,7 @@ r"""The key layout of a replica's state store, and the functions that build and 
     k tenant \0 name ~ run             a stretch of skipped ticks, named like its last tick's run
     f tenant \0 name                   a workflow's record
     v tenant \0 name                   its graph
+    i tenant \0 id \0 b generation     a task's payload, if it is large
     i tenant \0 id \0 p                a run's graph, or a broadcast's workers
     i tenant \0 id \0 n place          what a task knows of one of its dependencies
     i tenant \0 id \0 d number         one of its dependents
@@ -153,6 +154,10 @@ def child(task_key: bytes, name: str) -> bytes:
 
 def parent(child_key: bytes) -> bytes:
     return child_key.rpartition(b"~")[0]
+
+
+def payload(task_key: bytes, generation: int) -> bytes:
+    return b"i%b\0b%b" % (task_key[1:], generation.to_bytes(8))
 
 
 def plan(task_key: bytes) -> bytes:

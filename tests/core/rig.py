@@ -149,12 +149,14 @@ def check_indexes(store):
                 places[member].append(key)
     assert sizes == {index: head.count for index, head in heads.items()}
 
-    parked, labelled, counts = set(), set(), Counter()
+    parked, labelled, counts, apart = set(), set(), Counter(), {}
     for key, value in rows[keys.TASKS].items():
         record = decode_record(value)
         spec, listed = decode_spec(record.spec), places.pop(key, [])
         counts[keys.counts(spec.tenant, spec.queue), record.state] += 1
         labelled |= {keys.listed(keys.label_index(spec.tenant, *each), key) for each in spec.labels}
+        if record.apart_bytes:
+            apart[keys.payload(key, record.generation)] = record.apart_bytes
         is_waiting = record.state in PENDING or record.state is State.PAUSED
         if is_waiting and record.expires_us and not record.deadline_waived:
             listed.remove(record.deadline_segment)
@@ -172,6 +174,7 @@ def check_indexes(store):
         else:
             index = keys.SESSIONS if record.state is State.RUNNING else keys.HISTORY
             assert listed == [record.segment] and record.segment.startswith(index)
+    assert apart == {key: len(value) for key, value in rows[b"i"].items() if key[-10:-8] == b"\0b"}
     assert (parked, labelled) == (set(rows[b"x"]), set(rows[b"l"]))
     assert {key: len(listed) for key, listed in places.items()} == dict.fromkeys(rows[b"q"], 1)
     assert counts == {

@@ -14,6 +14,7 @@ from raftsched.core.schedules.records import (
     decode_schedule,
     decode_skip,
 )
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.queries import MAX_EXAMINED, scan_children
 from raftsched.core.tasks.records import decode_record
@@ -102,9 +103,12 @@ def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:
         if is_skip:
             page.runs.append((None, decode_skip(stored)))
         else:
-            task = decode_record(stored)
-            task_id = keys.id_of(keys.run(key, run))
-            page.runs.append((TaskSnapshot(task_id, task.state_at(now_us), task), None))
+            task_key, task = keys.run(key, run), decode_record(stored)
+            size += task.apart_bytes
+            task = payloads.whole(store, task_key, task)
+            page.runs.append(
+                (TaskSnapshot(keys.id_of(task_key), task.state_at(now_us), task), None)
+            )
         size += len(stored)
         if len(page.runs) == query.limit or size >= ANSWER_BUDGET_BYTES:
             page.examined_through = run.decode()

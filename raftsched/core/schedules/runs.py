@@ -7,7 +7,7 @@ from raftsched import limits
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names
 from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
-from raftsched.core.tasks import leases, lifecycle
+from raftsched.core.tasks import leases, lifecycle, payloads
 from raftsched.core.tasks.defaults import with_copied_defaults
 from raftsched.core.tasks.records import FINISHED, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
@@ -171,7 +171,8 @@ def start_next(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> None:
     if task.spec != encoded:
         lifecycle.index_labels(txn, task_key, old, listed=False)
         lifecycle.index_labels(txn, task_key, new, listed=True)
-    task.spec, task.payload = encoded, schedule.payload
+    payloads.drop(txn, task_key, task)
+    task.spec, task.payload, task.apart_bytes = encoded, schedule.payload, 0
     txn.counters.resized(new.tenant, task)
     lifecycle.enqueue(txn, task_key, task, new)
     _count_as_started(schedule, run)

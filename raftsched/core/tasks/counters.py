@@ -82,7 +82,7 @@ class CounterEdits:
         self.holdings[tenant].stored_bytes += size
 
     def resized(self, tenant: str, record: TaskRecord) -> None:
-        size = len(record.payload) + len(record.result) + TASK_OVERHEAD_BYTES
+        size = record.payload_bytes + len(record.result) + TASK_OVERHEAD_BYTES
         self.holdings[tenant].stored_bytes += size - record.stored_bytes
         record.stored_bytes = size
 

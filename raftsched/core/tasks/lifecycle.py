@@ -19,7 +19,7 @@ from raftsched.core.backup import lost_history
 from raftsched.core.limits.keyed.records import NO_KEY
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
-from raftsched.core.tasks import end_hooks, stopping
+from raftsched.core.tasks import end_hooks, payloads, stopping
 from raftsched.core.tasks.end_hooks import Tasks
 from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
@@ -82,7 +82,7 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Have a task run at its due time."""
-    due_us, size = record.due_us, len(record.payload) + len(record.spec)
+    due_us, size = record.due_us, record.payload_bytes + len(record.spec)
     if record.links is not None:
         size += record.links.extra_bytes
         if record.links.depth and _is_held_by_parent(txn, key, record, spec):
@@ -206,13 +206,14 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
 
 
 def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
-    """Remove a task's record, labels and logs at once."""
+    """Remove a task's record, payload, labels and logs at once."""
     record = txn.task(key)
     assert record is not None
     if record.stopping:
         stopping.end(txn, key, record)
     txn.counters.deleted(spec.tenant, record)
     index_labels(txn, key, spec, listed=False)
+    payloads.drop(txn, key, record)
     logs.drop(txn, key, record.attempts)
     if record.links is not None:
         lost_history.note(txn, key, None)
@@ -228,6 +229,7 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
         new.links = old.links
         txn.work.moved.append(key)
     txn.counters.deleted(spec.tenant, old)
+    payloads.drop(txn, key, old)
     index_labels(txn, key, decode_spec(old.spec), listed=False)
     index_labels(txn, key, spec, listed=True)
     enqueue(txn, key, new, spec)

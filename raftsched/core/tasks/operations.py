@@ -10,7 +10,7 @@ from enum import Enum
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks import leases, lifecycle
+from raftsched.core.tasks import leases, lifecycle, payloads
 from raftsched.core.tasks.commands import ChangeTasks, Operation, TaskSnapshot, resolve_due_us
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
@@ -69,11 +69,10 @@ def change(txn: Transaction, command: ChangeTasks) -> list[TaskSnapshot | Refusa
             answers.append(refusal)
         else:
             # A later command in this entry may change the record again.
-            answers.append(
-                snapshot := TaskSnapshot(task_id, record.state_at(txn.now_us), copy(record))
-            )
+            shown = copy(payloads.whole(txn, key, record))
+            answers.append(snapshot := TaskSnapshot(task_id, record.state_at(txn.now_us), shown))
             if record.links and record.links.borrows and (parent := txn.fetch(keys.parent(key))):
-                snapshot.parent_payload = parent.payload
+                snapshot.parent_payload = payloads.whole(txn, keys.parent(key), parent).payload
     return answers
 
 

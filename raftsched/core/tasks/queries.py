@@ -10,6 +10,7 @@ from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.limits.usage import ListUsage, list_usage
 from raftsched.core.machine.requests import Request
 from raftsched.core.machine.segments import read_heads
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import PARKED, Outcome, State, TaskRecord, decode_record
 from raftsched.core.tasks.spec import decode_spec, lane_of
@@ -112,22 +113,26 @@ def _records(store: Store, tenant: str, ids: list[str]) -> Iterator[TaskRecord |
             if size >= ANSWER_BUDGET_BYTES:
                 return
             record = None if stored is None else decode_record(stored)
-            size += len(stored or b"") + _borrowed_bytes(record)
+            size += len(stored or b"") + _bytes_elsewhere(record)
             yield record
 
 
 def _snapshot(
     store: Store, tenant: str, task_id: str, record: TaskRecord, now_us: int
 ) -> TaskSnapshot:
-    snapshot = TaskSnapshot(task_id, record.state_at(now_us), record)
-    if _borrowed_bytes(record) and (parent := store.get(keys.parent(keys.task(tenant, task_id)))):
-        snapshot.parent_payload = decode_record(parent).payload
+    key = keys.task(tenant, task_id)
+    snapshot = TaskSnapshot(task_id, record.state_at(now_us), payloads.whole(store, key, record))
+    if record.links and record.links.borrows and (parent := store.get(key := keys.parent(key))):
+        snapshot.parent_payload = payloads.whole(store, key, decode_record(parent)).payload
     return snapshot
 
 
-def _borrowed_bytes(record: TaskRecord | None) -> int:
-    """The size of what a shard or a broadcast's copy takes from its parent's record."""
-    return record.links.extra_bytes if record and record.links and record.links.borrows else 0
+def _bytes_elsewhere(record: TaskRecord | None) -> int:
+    """What a snapshot adds to a record: a large payload, and what a shard takes from its parent."""
+    if record is None:
+        return 0
+    links = record.links
+    return record.apart_bytes + (links.extra_bytes if links and links.borrows else 0)
 
 
 def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outcome | None:
@@ -147,7 +152,7 @@ def search(store: Store, query: SearchTasks, now_us: int) -> TaskPage:
             snapshot = TaskSnapshot(task_id, record.state_at(now_us), record)
             if matches(query, snapshot):
                 found.append(_snapshot(store, query.tenant, task_id, record, now_us))
-                size += _borrowed_bytes(record)
+                size += _bytes_elsewhere(record)
             size += len(stored)
         work += cost
         if len(found) == query.limit or work >= MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:

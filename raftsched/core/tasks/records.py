@@ -81,7 +81,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     """Everything that is stored about one task. Its tenant and id are in its storage key."""
 
     spec: bytes
-    payload: bytes
+    payload: bytes  # Empty if it is stored apart: see `payloads.py`.
     submitter: str
     request: int  # A digest of the id of the request that made it.
     created_us: int
@@ -117,12 +117,17 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     stopping_below: int = 0  # In a top-level parent: how many descendants are stopping.
     # A finished run that its schedule counts as unfinished, until its handlers have stopped.
     is_winding_down: bool = False
+    apart_bytes: int = 0  # The size of its payload, if that is stored apart.
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
         if self.links is not None and self.state is State.WAITING and self.has_children:
             return State.RUNNING
         return State.QUEUED if self.state in PENDING and self.due_us <= now_us else self.state
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.apart_bytes or len(self.payload)
 
     @property
     def has_children(self) -> bool:
@@ -183,6 +188,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
     def idempotency_key(self, task_key: bytes) -> str:
         """A key that every attempt shares. Users store it, so the formula must never change."""
+        assert not self.apart_bytes, "the key depends on the payload, so use `payloads.whole`"
         content = b"%b\0%d\0%d\0%b" % (task_key, self.generation, self.first_due_us, self.payload)
         return hashlib.blake2b(content, digest_size=16).hexdigest()
 
@@ -191,7 +197,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False)))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0)))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -203,6 +209,12 @@ def encode_record(record: TaskRecord) -> bytes:
     """
     if record.successor is not None:
         record = structs.replace(record, successor=Raw(encode_record(record.successor)))
-    if record.kept_due_us or record.stopping or record.stopping_below or record.is_winding_down:
+    if (
+        record.kept_due_us
+        or record.stopping
+        or record.stopping_below
+        or record.is_winding_down
+        or record.apart_bytes
+    ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

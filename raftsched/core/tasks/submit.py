@@ -5,7 +5,7 @@ import hashlib
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks import lifecycle, repeats
+from raftsched.core.tasks import lifecycle, payloads, repeats
 from raftsched.core.tasks.commands import (
     NewLinks,
     Submission,
@@ -59,7 +59,7 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
             if not is_repeat:
                 old = _replace(txn, key, old, new)
             answers.append(SubmitOutcome(True, old.state_at(now_us), old.due_us))
-        elif refusal := _conflict(txn, task.id, old, new):
+        elif refusal := _conflict(txn, key, old, new):
             answers.append(refusal)
         else:
             # A caller whose first answer was lost still learns that it made the task.
@@ -144,10 +144,13 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
     return new
 
 
-def _conflict(txn: Transaction, task_id: str, old: TaskRecord, new: TaskRecord) -> Refusal | None:
+def _conflict(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> Refusal | None:
+    task_id = keys.id_of(key)
     if old.state is State.CANCELLED:
         cause = "was cancelled"
-    elif not repeats.is_repeat(old.successor or old, new, txn.format_version):
+    elif not repeats.is_repeat(
+        old.successor or payloads.whole(txn, key, old), new, txn.format_version
+    ):
         cause = "already exists with other content"
     else:
         return None

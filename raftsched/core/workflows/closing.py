@@ -4,7 +4,7 @@ import hashlib
 
 from raftsched import ids
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks import lifecycle, payloads
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.tasks.spec import ModeKind, Spec, decode_spec
 from raftsched.core.workflows import relatives
@@ -83,6 +83,7 @@ def _start_next_run(
     Its id has the ended run's root, so it is in this partition and can be created in the same log
     entry. It gets its graph when it opens.
     """
+    ended = payloads.whole(txn, key, ended)
     cause = f"{ended.idempotency_key(key)} {ended.state.name} {name}"
     digest = hashlib.blake2b(cause.encode(), digest_size=8).hexdigest()
     follower_id = ids.root_of(keys.id_of(key)) + ids.SHARED_ROOT + digest

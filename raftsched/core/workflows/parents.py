@@ -9,7 +9,7 @@ from msgspec import msgpack, structs
 from raftsched import limits
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks import lifecycle
+from raftsched.core.tasks import lifecycle, payloads
 from raftsched.core.tasks.records import PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Mode, ModeKind, Spec, decode_spec
 from raftsched.core.workflows import relatives
@@ -106,8 +106,9 @@ def _make_copies(txn: Transaction, job: PendingWork, parent: TaskRecord, spec: S
     )
     # A child stores this digest instead of a copy of the payload, so that its idempotency key still
     # depends on the payload.
-    stand_in = parent.idempotency_key(key).encode()
-    lent_bytes = len(parent.payload) + links.extra_bytes
+    stand_in = payloads.whole(txn, key, parent).idempotency_key(key).encode()
+    txn.work.spend_bytes(parent.apart_bytes)
+    lent_bytes = parent.payload_bytes + links.extra_bytes
     for position in txn.work.positions(job, relatives.family_of(parent).endings.size):
         encoded = shard_spec
         if sessions:
@@ -129,7 +130,7 @@ def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, position: int)
     step = graph.step(position)
     key, spec = keys.child(run_key, step.name), decode_spec(graph.specs[step.spec])
     record = _child_of(txn, run, graph.specs[step.spec], step.payload)
-    record.links = Links(1, position, extra_bytes=len(run.payload) + limits.MAX_ID_BYTES)
+    record.links = Links(1, position, extra_bytes=run.payload_bytes + limits.MAX_ID_BYTES)
     txn.work.spend_bytes(len(step.payload))
     lifecycle.index_labels(txn, key, spec, listed=True)
     if not step.depends_on:

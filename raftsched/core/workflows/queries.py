@@ -6,6 +6,7 @@ from msgspec import Struct, msgpack
 
 from raftsched.core.machine.requests import Request
 from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.queries import MAX_EXAMINED
 from raftsched.core.tasks.records import TaskRecord, decode_record
 from raftsched.core.tasks.spec import ModeKind, decode_spec
@@ -79,12 +80,13 @@ def context_for_worker(
 ) -> tuple[bytes, bytes, int]:
     """The payload, encoded `WorkflowContext` and scheduled time to send with a linked task.
 
-    A step has its run's scheduled time, and a shard has its parent's.
+    The record must be whole. A step has its run's scheduled time, and a shard has its parent's.
     """
     context = WorkflowContext()
     if record.links is not None and record.links.borrows:
         position, key = record.links.position, keys.parent(key)
-        record = store.records([key])[key] or record
+        if parent := store.records([key])[key]:
+            record = payloads.whole(store, key, parent)
         if (mode := decode_spec(record.spec).mode) and mode.kind is ModeKind.SHARDED:
             context.shard_index, context.shard_count = position, mode.shards
     top = record
@@ -94,7 +96,8 @@ def context_for_worker(
             context.inputs, context.input_types = split_types(links.inputs)
         if links.depth and (run := store.records([key := keys.parent(key)])[key]):
             context.run_id, context.workflow = keys.id_of(key), decode_spec(run.spec).type
-            context.params, context.run_time_us = run.payload, run.run_time_us
+            context.params = payloads.whole(store, key, run).payload
+            context.run_time_us = run.run_time_us
             top = run
     if top.incarnation:
         context.tick_us = top.sent_due_us

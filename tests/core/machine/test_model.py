@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from raftsched.core.machine.segments import first_segments
 from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import (
     ChangeTasks,
     Complete,
@@ -94,8 +95,9 @@ class Replicas(RuleBasedStateMachine):
     )
     def submit(self, tasks, hold):
         request = next(self.requests)
+        payload = request.encode().ljust(payloads.APART_FROM_BYTES * (int(request) % 2))
         sent = [
-            Submission(id, spec, request.encode(), -delay, life and self.now_us + life, replace)
+            Submission(id, spec, payload, -delay, life and self.now_us + life, replace)
             for id, spec, delay, life, replace in tasks
         ]
         self.propose(Submit(TENANT, "test", request, SPECS, sent), hold)
@@ -236,7 +238,7 @@ class Replicas(RuleBasedStateMachine):
 
 def meaning_of(store):
     records = {
-        keys.id_of(key): decode_record(stored)
+        keys.id_of(key): payloads.whole(store, key, decode_record(stored))
         for key, stored in store.scan(keys.TASKS, keys.end_of(keys.TASKS))
     }
     return {

@@ -59,7 +59,7 @@ def sort(txn: Transaction, command: SortByKey) -> None:
         members.clear()
         for key, record in tasks:
             lane = lifecycle.lane_for(txn, key, record, decode_spec(record.spec))
-            size = len(record.payload) + len(record.spec)
+            size = record.payload_bytes + len(record.spec)
             size += record.links.extra_bytes if record.links else 0
             record.segment = txn.segments.add(lane, time_ms, b"", key, size)
             txn.changed[key] = record
