@@ -38,6 +38,7 @@ class MemoryStore:
         self.damage: str | None = None
         self._unsynced: list[Changes] = []
         self._writes = 0
+        self._syncing: asyncio.Task[None] | None = None
         self.lose_unsynced()
 
     def get(self, key: bytes) -> bytes | None:
@@ -76,8 +77,20 @@ class MemoryStore:
             raise StorageError("fsync failed")
         self._persist(len(self._unsynced) - (self._writes - covered))
 
+    def begin_sync(self, on_done: Callable[[Exception | None], None]) -> None:
+        async def sync() -> None:
+            try:
+                await self.sync()
+            except StorageError as error:
+                on_done(error)
+            else:
+                on_done(None)
+
+        self._syncing = asyncio.create_task(sync())
+
     def close(self) -> None:
-        pass
+        if self._syncing is not None:
+            self._syncing.cancel()
 
     def lose_unsynced(self, surviving_share: float = 0) -> int:
         """Drops unsynced writes, except for the oldest share, and returns how many were lost."""
@@ -150,10 +163,10 @@ class MemoryDisk:
         await asyncio.sleep(self.sync_delay_s())
         self._audit = content
 
-    def open_log(self, *, create: bool) -> Store:
+    def open_log(self, *, create: bool) -> MemoryStore:
         return self.open_state(LOG, create=create)
 
-    def open_state(self, group: int, *, create: bool) -> Store:
+    def open_state(self, group: int, *, create: bool) -> MemoryStore:
         if create:
             return self.put_state(group, {})
         if group not in self.stores:
@@ -162,7 +175,7 @@ class MemoryDisk:
         self.stores[group].lose_unsynced(surviving_share=1)
         return self.stores[group]
 
-    def put_state(self, group: int, items: dict[bytes, bytes]) -> Store:
+    def put_state(self, group: int, items: dict[bytes, bytes]) -> MemoryStore:
         self.stores[group] = MemoryStore(items, self.sync_delay_s)
         return self.stores[group]
 
