@@ -36,6 +36,14 @@ class NewLinks(Struct, array_like=True, omit_defaults=True, gc=False):
         return Refusal.of(NotFound(message, "UNKNOWN_DEPENDENCY"))
 
 
+class OutboxRow(Struct, array_like=True, gc=False):
+    """The row of an application's outbox that a submitted task comes from. Since format 2."""
+
+    id: str
+    after: str  # the id of a row that must be applied first, if any
+    age_us: int
+
+
 class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     """One task in a `Submit`."""
 
@@ -50,6 +58,7 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     linking: NewLinks | None = None
     own_jitter_us: int = 0  # the jitter that the task asked for, already added to `due_us`
     trace: bytes = b""
+    outbox_row: OutboxRow | None = None
 
 
 class SubmitOutcome(Struct, array_like=True, tag="ok", gc=False):
