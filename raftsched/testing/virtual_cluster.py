@@ -55,9 +55,10 @@ class VirtualCluster:
         for _ in range(nodes):
             self.add_machine()
 
-    def add_machine(self) -> "Machine":
+    def add_machine(self, name: str = "") -> "Machine":
         """Add a machine, without starting it."""
-        machine = Machine(self, f"node{next(self._numbers)}", MemoryDisk(self._sync_delay_s))
+        name = name or f"node{next(self._numbers)}"
+        machine = Machine(self, name, MemoryDisk(self._sync_delay_s))
         self.machines.append(machine)
         return machine
 
@@ -98,6 +99,7 @@ class Machine:
         self.clock_offset_us = 0
         # These take effect at the next start.
         self.zone = name
+        self.service: tuple[str, ...] = ()
         self.gateway_only = False
         self.formats = KNOWN_FORMATS
         self.min_free_bytes: int | None = None
@@ -151,6 +153,7 @@ class Machine:
             formats=self.formats,
             min_free_bytes=self.min_free_bytes,
             certificate=self.certificate,
+            service=self.service,
         )
         self.node = Node(env, cluster.crashes.append)
         # Calls reach this gateway directly, so a probe has nothing to wait behind.

@@ -1,6 +1,7 @@
 """Chooses the nodes for each group's replicas.
 
-The aims, in order, are to spread a group over zones, to even out the load, and to move little.
+The aims, in order, are to spread a group over hosts, to spread it over zones, to even out the load,
+and to move little.
 """
 
 from collections import Counter, defaultdict
@@ -21,7 +22,7 @@ def place(cluster_map: ClusterMap, reachable: Collection[NodeId], *, even: bool)
     for group in layout.groups:
         layout.resize(group, reachable)
     if even and all(node in reachable for node in cluster_map.active_nodes):
-        while layout.spread_over_zones() | layout.level():
+        while layout.spread() | layout.level():
             pass
     layout.share_leads()
     placements = tuple(
@@ -38,6 +39,7 @@ class _Layout:
         self._map = cluster_map
         self._active = cluster_map.active_nodes
         self._zones = {member.node: member.zone for member in cluster_map.members}
+        self._hosts = {member.node: member.host for member in cluster_map.members}
         self.groups = {
             each.group: list(each.nodes) for each in cluster_map.placements if each.nodes
         }
@@ -48,8 +50,8 @@ class _Layout:
     def resize(self, group: int, reachable: Collection[NodeId]) -> None:
         nodes = [node for node in self.groups[group] if node in self._active]
 
-        def removal_rank(node: NodeId) -> tuple[bool, int, int]:
-            return node not in reachable, self._count_in_zone(node, nodes), self._loads[node]
+        def removal_rank(node: NodeId) -> tuple[bool, tuple[int, int], int]:
+            return node not in reachable, self._crowding(node, nodes), self._loads[node]
 
         while len(nodes) > self._map.policy.replicas:
             nodes.remove(max(reversed(nodes), key=removal_rank))
@@ -60,15 +62,15 @@ class _Layout:
         if nodes:  # Otherwise the data stays where it is.
             self._assign(group, nodes)
 
-    def spread_over_zones(self) -> bool:
-        """Moves replicas out of zones that a group has twice. Returns whether it moved any."""
+    def spread(self) -> bool:
+        """Moves replicas off hosts and zones that a group has twice. Returns whether any moved."""
         has_moved = False
         for group, nodes in self.groups.items():
             for node in sorted(nodes, key=self._loads.__getitem__, reverse=True):
                 others = [other for other in nodes if other != node]
-                if in_same_zone := self._count_in_zone(node, others):
+                if any(crowding := self._crowding(node, others)):
                     target = self._best([n for n in self._active if n not in others], group, others)
-                    if self._count_in_zone(target, others) < in_same_zone:
+                    if self._crowding(target, others) < crowding:
                         self._assign(group, [*others, target])
                         has_moved = True
         return has_moved
@@ -105,9 +107,7 @@ class _Layout:
         for target in sorted(lighter, key=self._loads.__getitem__):
             for group in own:
                 others = [other for other in self.groups[group] if other != node]
-                is_as_spread = self._count_in_zone(target, others) <= self._count_in_zone(
-                    node, others
-                )
+                is_as_spread = self._crowding(target, others) <= self._crowding(node, others)
                 if target not in others and is_as_spread:
                     self._assign(group, [*others, target])
                     return True
@@ -133,15 +133,19 @@ class _Layout:
         return min(
             candidates,
             key=lambda node: (
-                self._count_in_zone(node, others),
+                self._crowding(node, others),
                 node not in holders,
                 self._loads[node],
             ),
         )
 
-    def _count_in_zone(self, node: NodeId, nodes: Sequence[NodeId]) -> int:
-        """How many of `nodes` are in the same zone as `node`."""
-        return sum(self._zones[other] == self._zones[node] for other in nodes)
+    def _crowding(self, node: NodeId, nodes: Sequence[NodeId]) -> tuple[int, int]:
+        """How many of `nodes` are on the same host as `node`, and how many in the same zone."""
+        host, zone = self._hosts[node], self._zones[node]
+        return (
+            sum(self._hosts[other] == host for other in nodes),
+            sum(self._zones[other] == zone for other in nodes),
+        )
 
     def _assign(self, group: int, nodes: list[NodeId]) -> None:
         if group != CATALOG:
