@@ -16,6 +16,7 @@ x-node: &node
   <<: *image
   environment:
     RAFTSCHED_JOIN: node1:7401,node2:7401,node3:7401
+    RAFTSCHED_NODE_PROCESSES: "1" # for each container
     RAFTSCHED_INSECURE: "1"
     # A node that was removed from the cluster then exits with 0, and so stays down.
     RAFTSCHED_IF_REMOVED: exit

@@ -91,6 +91,8 @@ spec:
           args:
             - serve
             - --data-dir=/var/lib/raftsched
+            # Raise `resources` below in proportion. The Services and probes need no change.
+            - --processes=1
             - --listen=0.0.0.0:7400
             - --advertise=$(POD).peers.raftsched.svc
             - --join=raftsched-0.peers.raftsched.svc:7401,raftsched-1.peers.raftsched.svc:7401,raftsched-2.peers.raftsched.svc:7401
@@ -131,7 +133,7 @@ spec:
             preStop:
               exec: {command: [sleep, "3"]}
           resources:
-            # A node uses one core. A CPU limit would stall its heartbeats.
+            # Each process uses one core. A CPU limit would stall its heartbeats.
             requests: {cpu: "1", memory: 1Gi}
             limits: {memory: 2Gi}
           securityContext:

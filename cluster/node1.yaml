@@ -8,6 +8,10 @@
 # Made if it is missing. A relative path starts at the working directory.
 data_dir: .raftsched/example/node1
 
+# How many nodes to run here, one for each core. Each takes ten ports, so these three files would
+# need ports further apart. See docs/processes.md.
+# processes: 1
+
 # For clients and workers. Any address but loopback takes `tls_dir`, or `insecure: true`.
 listen: 127.0.0.1:7400
 

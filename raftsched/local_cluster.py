@@ -10,11 +10,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from raftsched.addresses import LOOPBACK, Address
+from raftsched.addresses import LOOPBACK, PORT_SPACING, Address
 from raftsched.client.clients import Client
 from raftsched.errors import FailedPrecondition
 
-PORT_SPACING = 10
 START_S = 60
 STOP_S = 15
 
@@ -39,7 +38,7 @@ class LocalNode:
         self.dashboard_url = f"http://{LOOPBACK}:{port + 2}"
         self.command = [sys.executable, "-m", "raftsched", "serve", "--supervised"]
         self.command += ["--data-dir", str(directory), "--listen", self.address]
-        self.command += ["--join", ",".join(join)]
+        self.command += ["--join", ",".join(join), "--processes", "1"]
         self.process: subprocess.Popen[bytes] | None = None
         self._log_start = 0
 

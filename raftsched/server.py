@@ -29,6 +29,7 @@ from raftsched.gateway.transport import grpc_server
 from raftsched.gateway.transport.health import Health, add_never_ready
 from raftsched.gateway.transport.http_server import HttpServer
 from raftsched.gateway.transport.open_calls import OpenCalls
+from raftsched.gateway.transport.service_metrics import ServiceMetrics
 from raftsched.log import json_formatter, log
 from raftsched.node.environment import Environment, Tuning
 from raftsched.node.identity import REMOVED, node_name
@@ -47,6 +48,21 @@ LINGER_S = 2
 LAST_CALLS_S = 0.2
 # After this long, a stopping node closes the connections of clients that do not read their answers.
 GRACE_S = HAND_OVER_S + 1
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Makes a node one of a service's processes, which share the client, HTTP and health ports."""
+
+    number: int  # from 1
+    own_listen: Address  # a port for clients that reaches this process alone
+    # Each process's own HTTP port and peer address, in order.
+    http_listens: tuple[Address, ...]
+    peer_addresses: tuple[Address, ...]
+
+    @property
+    def own_http_listen(self) -> Address | None:
+        return self.http_listens[self.number - 1] if self.http_listens else None
 
 
 @dataclass(frozen=True)
@@ -71,6 +87,15 @@ class ServerConfig:
     http_hosts: tuple[str, ...] = ()  # names by which it is reached, beside the advertised one
     log_as_json: bool = False
     if_removed: str = "fail"  # or "exit" or "idle", for a supervisor that would restart it
+    sharing: Sharing | None = None
+
+
+@dataclass
+class Progress:
+    """How far a node got, for a supervisor that must decide whether to start it again."""
+
+    has_served: bool = False
+    was_removed: bool = False
 
 
 class SystemClock:
@@ -81,11 +106,20 @@ class SystemClock:
         return time.monotonic_ns() // 1000
 
 
-def run(config: ServerConfig, clock: Clock | None = None) -> None:
-    """Serve until SIGTERM or SIGINT."""
-    stderr, as_text = logging.StreamHandler(), "%(asctime)s %(levelname)-8s %(message)s"
-    stderr.setFormatter(json_formatter() if config.log_as_json else logging.Formatter(as_text))
+def start_logging(as_json: bool, process: int | None = None) -> None:
+    """Log to stderr. A service's processes share it, so each puts its number on its lines."""
+    stderr = logging.StreamHandler()
+    if as_json:
+        stderr.setFormatter(json_formatter(lambda: {"process": process} if process else {}))
+    else:
+        tag = f"[{process}] " if process else ""
+        stderr.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)-8s {tag}%(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
+
+
+def run(config: ServerConfig, clock: Clock | None = None, progress: Progress | None = None) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    start_logging(config.log_as_json, config.sharing.number if config.sharing else None)
     grpc_server.ignore_lost_answers()
     open_files.raise_limit()
     os.umask(0o077)  # RocksDB makes most of the files, and has no option for their mode.
@@ -94,10 +128,10 @@ def run(config: ServerConfig, clock: Clock | None = None) -> None:
     # Collect garbage rarely: a batch makes thousands of short-lived objects and no cycles.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-    uvloop.run(_serve(config, clock or SystemClock()))
+    uvloop.run(_serve(config, clock or SystemClock(), progress or Progress()))
 
 
-async def _serve(config: ServerConfig, clock: Clock) -> None:
+async def _serve(config: ServerConfig, clock: Clock, progress: Progress) -> None:
     loop = asyncio.get_running_loop()
     stopped: asyncio.Future[None] = loop.create_future()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
@@ -109,13 +143,17 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
         # The ports come first, so that a node that cannot listen leaves the disk alone.
         certificate = NodeCertificate(config.tls_dir, clock) if config.tls_dir else None
         shares = open_files.shares()
-        public = _bind(config.listen, "--listen", shares.clients, certificate)
+        sharing = config.sharing
+        own_listen = sharing.own_listen if sharing else config.listen
+        public = _bind(
+            {own_listen, config.listen}, "--listen", shares.clients, sharing, certificate
+        )
         probed = config.health_listen and _bind(
-            config.health_listen, "--health-listen", shares.health
+            {config.health_listen}, "--health-listen", shares.health, sharing
         )
         config.peer_listen.check_free("--peer-listen")
-        if config.http_listen is not None:
-            config.http_listen.check_free("--http-listen")
+        if own_http_listen := sharing.own_http_listen if sharing else config.http_listen:
+            own_http_listen.check_free("--http-listen")
         disk = DataDirectory(config.data_dir)
         cleanup.callback(disk.close)
         env = Environment(
@@ -132,6 +170,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             min_free_bytes=config.min_free_bytes,
             gateway_only=config.gateway_only,
             certificate=certificate,
+            service=tuple(map(str, sharing.peer_addresses)) if sharing else (),
         )
         node = Node(env, on_crash=lambda error: reject(stopped, error))
         try:
@@ -144,7 +183,7 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
                 await _idle(public, probed, stopped)
             return
         node.on_removal = lambda: loop.call_later(LINGER_S, resolve, stopped, None)
-        port_probe = PortProbe(config.listen, certificate)
+        port_probe = PortProbe(own_listen, certificate)
         cleanup.push_async_callback(port_probe.close)
         cleanup.callback(node.close)
         gateway, health, calls = Gateway(node, port_probe.probe), Health(node), OpenCalls()
@@ -165,11 +204,24 @@ async def _serve(config: ServerConfig, clock: Clock) -> None:
             cleanup.push_async_callback(probed.stop, None)
         if config.http_listen is not None:
             http = HttpServer(node, gateway, (config.address.host, *config.http_hosts), web.mount)
-            await http.start(config.http_listen, shares.http)
+            if sharing and own_http_listen:
+                await http.start(own_http_listen, shares.http // 2)
+                metrics = ServiceMetrics(sharing.http_listens, config.address.host, certificate)
+                await http.share(config.http_listen, shares.http // 2, health, metrics)
+            else:
+                await http.start(config.http_listen, shares.http)
             cleanup.push_async_callback(http.stop)
         name = node_name(node.identity.node)
-        log.info("serving", node=name, address=env.address, max_connections=shares.clients)
+        log.info(
+            "serving",
+            node=name,
+            address=env.address,
+            max_connections=shares.clients,
+            pid=os.getpid(),
+        )
+        progress.has_served = True
         await stopped
+        progress.was_removed = node.identity.is_removed
         await health.stop()
         # From here on clients take new calls elsewhere, while those under way go on.
         closing = asyncio.create_task(public.stop(GRACE_S))
@@ -196,16 +248,26 @@ async def _idle(
 
 
 def _bind(
-    address: Address, flag: str, max_connections: int, certificate: NodeCertificate | None = None
+    addresses: set[Address],
+    flag: str,
+    max_connections: int,
+    sharing: Sharing | None,
+    certificate: NodeCertificate | None = None,
 ) -> grpc.aio.Server:
-    address.check_free(flag)  # gRPC does not say why it cannot bind.
-    bound = "grpc.max_allowed_incoming_connections", max_connections
-    server = grpc.aio.server(options=[*grpc_server.OPTIONS, bound])
-    try:
-        if certificate is None:
-            server.add_insecure_port(str(address))
-        else:
-            server.add_secure_port(str(address), grpc_server.credentials_of(certificate))
-    except RuntimeError as error:
-        raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
+    options = dict(grpc_server.OPTIONS)
+    options["grpc.max_allowed_incoming_connections"] = max_connections
+    # The kernel spreads connections over a service's processes. Their supervisor has made sure
+    # that no other server has the ports.
+    options["grpc.so_reuseport"] = int(sharing is not None)
+    server = grpc.aio.server(options=[*options.items()])
+    for address in addresses:
+        if sharing is None:
+            address.check_free(flag)  # gRPC does not say why it cannot bind.
+        try:
+            if certificate is None:
+                server.add_insecure_port(str(address))
+            else:
+                server.add_secure_port(str(address), grpc_server.credentials_of(certificate))
+        except RuntimeError as error:
+            raise FailedPrecondition(f"{flag}: cannot listen on {address}: {error}") from None
     return server

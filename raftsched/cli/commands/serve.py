@@ -16,8 +16,10 @@ from raftsched.errors import InvalidArgument
 from raftsched.limits import MIB
 
 _F = TypeVar("_F", bound=Callable[..., None])
+MAX_PROCESSES = 64
 _SETTINGS = (
     "data_dir",
+    "processes",
     "listen",
     "peer_listen",
     "http_listen",
@@ -65,6 +67,16 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
     required=True,
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the node keeps everything. It is made if it is missing.",
+)
+@click.option(
+    "--processes",
+    # Not RAFTSCHED_PROCESSES, which would seem to be meant for workers too.
+    envvar="RAFTSCHED_NODE_PROCESSES",
+    type=click.IntRange(1, MAX_PROCESSES),
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="Run this many nodes, to use as many cores. They share the directory and the address.",
 )
 @_setting(
     "--listen",
@@ -121,6 +133,7 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
 @click.option("--supervised", is_flag=True, help="Stop when standard input closes.")
 def serve(
     data_dir: Path,
+    processes: int,
     listen: str,
     peer_listen: str | None,
     http_listen: str | None,
@@ -137,7 +150,7 @@ def serve(
     if_removed: str,
     supervised: bool,
 ) -> None:
-    """Run one node, until SIGTERM or Ctrl-C."""
+    """Run one node, or several with --processes, until SIGTERM or Ctrl-C."""
     public = Address.parse(listen, "--listen")
     internal = _beside(public, 1, peer_listen, "--peer-listen")
     if internal == public:
@@ -164,7 +177,8 @@ def serve(
     except UnicodeError:
         raise InvalidArgument(f"--data-dir must be in UTF-8; got {str(data_dir)!a}") from None
 
-    from raftsched.server import ServerConfig, run
+    from raftsched.server import ServerConfig
+    from raftsched.service.supervisor import run
 
     zone = zone or socket.gethostname()
     data_dir = data_dir.expanduser()  # No shell has expanded a path from the config file.
@@ -187,7 +201,8 @@ def serve(
             if_removed=if_removed,
             log_as_json=log_format == "json",
             min_free_bytes=None if min_free_mib is None else min_free_mib * MIB,
-        )
+        ),
+        processes,
     )
 
 

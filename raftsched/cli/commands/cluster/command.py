@@ -32,7 +32,7 @@ for command in (rebalance, configure, wait, backup, verify_backup, restore, reco
 @click.option(
     "--replicas",
     type=click.Choice(limits.REPLICA_COUNTS),
-    help=f"Copies of each partition. Default: {limits.DEFAULT_REPLICAS}, or 1 on a single node.",
+    help=f"Copies of each partition. Default: {limits.DEFAULT_REPLICAS}, or 1 for a lone serve.",
 )
 @pass_invocation
 def init(invocation: Invocation, partitions: int | None, replicas: int | None) -> None:

@@ -37,6 +37,11 @@ def node_id_of(invocation: Invocation, node: str) -> str:
     found = [each.id for each in nodes if node in (each.address, each.peer_address)]
     if len(found) > 1:
         raise Failure(f"nodes {' and '.join(found)} have both had the address {node}; give an id")
+    # The address that a service's processes share is none of theirs.
+    host = node.rsplit(":", 1)[0]
+    there = [each.address for each in nodes if each.address.startswith(f"{host}:")]
+    if not found and len(there) > 1:
+        raise Failure(f"there is no node {node!r}; those on its host are {', '.join(there)}")
     return found[0] if found else node
 
 
