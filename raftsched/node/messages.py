@@ -20,9 +20,9 @@ from raftsched.core.machine.requests import Mark, Refusal, Request
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
-from raftsched.core.tasks import queries
+from raftsched.core.tasks import payloads, queries
 from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.records import Outcome, TaskRecord
+from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, context_for_worker
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES
@@ -104,7 +104,20 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
         )
 
     @staticmethod
+    def all_of(store: WriteBack, leased: list[tuple[bytes, TaskRecord]]) -> list["Delivery"]:
+        """The deliveries for a grant's answer, without those whose leases have ended since."""
+        running = State.RUNNING
+        return [
+            Delivery.of(store, key, whole)
+            for key, record in leased
+            if record.state is running
+            and (whole := payloads.whole_unless_replaced(store, key, record))
+        ]
+
+    @staticmethod
     def of(store: WriteBack, key: bytes, record: TaskRecord) -> "Delivery":
+        if record.apart_bytes:
+            record = payloads.whole(store, key, record)
         delivery = Delivery(
             keys.id_of(key),
             record.attempts[-1].token,
