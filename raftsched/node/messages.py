@@ -21,7 +21,7 @@ from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.schedules.commands import ScheduleWrite
 from raftsched.core.schedules.queries import ScheduleQuery
 from raftsched.core.tasks import payloads, queries
-from raftsched.core.tasks.commands import TaskSnapshot
+from raftsched.core.tasks.commands import Complete, TaskSnapshot
 from raftsched.core.tasks.records import Outcome, State, TaskRecord
 from raftsched.core.workflows.commands import WorkflowWrite
 from raftsched.core.workflows.queries import WorkflowQuery, context_for_worker
@@ -207,6 +207,43 @@ class Lease(Request[Leases | None], tag="lease"):
     known_offers: Version
 
 
+class SetCredit(Request[int | None], tag="credit"):
+    """Lets the leader push tasks to a worker, up to `limit` in all since the session attached.
+
+    It answers with how many it has pushed, once no entry in flight can exceed the limit, or with
+    None if the session is not attached.
+    """
+
+    session: bytes
+    attachment: int
+    worker: str
+    limit: int
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+
+class Pushed(Struct, array_like=True, tag="pushed"):
+    """Tasks that a leader has leased on credit. Only a gateway that gave credit is sent this."""
+
+    partition: int
+    session: bytes
+    attachment: int
+    total: int  # since the session attached, so that a lost push is noticed
+    deliveries: Deliveries
+
+
+class CompleteSoon(Request[list[int]], tag="complete.soon"):
+    """A `Complete` that may wait a moment to share a log entry, since it blocks no caller."""
+
+    command: Complete
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+
 class Renew(Request[list[int]], tag="renew"):
     """Extends the leases of these sessions. Answers with the attachments that are not current."""
 
@@ -292,7 +329,7 @@ class GetLive(Request[dict[int, live_attempts.LiveAttempt]], tag="live"):
 WorkflowRequest = WorkflowWrite | WorkflowQuery
 ScheduleRequest = ScheduleWrite | ScheduleQuery
 QuotaRequest = Admit | GetQuotaAccount
-WorkRequest = WatchOffers | Attach | Lease | Renew
+WorkRequest = WatchOffers | Attach | Lease | Renew | SetCredit | CompleteSoon
 LeaderRequest = (
     AnyPartitionWrite
     | queries.Query
@@ -387,7 +424,7 @@ class PeerReply(Struct, array_like=True, tag="reply"):
     answer: Raw
 
 
-PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply
+PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply | Pushed
 
 
 class Frame(Struct, array_like=True):

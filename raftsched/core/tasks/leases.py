@@ -31,12 +31,12 @@ def grant(txn: Transaction, command: Grant) -> list[list[Leased]]:
     picked = [segment for order in command.orders for segment, _ in order.picks]
     picked += [turn for order in command.orders for each in order.rounds for turn in each.turns]
     txn.segments.load(picked)
-    granted = [_grant_order(txn, order) for order in command.orders]
+    granted = [grant_order(txn, order) for order in command.orders]
     txn.segments.raise_floors(picked)
     return granted
 
 
-def _grant_order(txn: Transaction, order: GrantOrder) -> list[Leased]:
+def grant_order(txn: Transaction, order: GrantOrder) -> list[Leased]:
     task_keys: list[bytes] = []
     for segment, count in order.picks:
         members = txn.segments.members(segment)
