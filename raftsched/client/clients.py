@@ -132,7 +132,7 @@ class Client(BaseClient):
     `RaftschedError` if it is refused or runs out of time. End with `close`, or use a `with` block.
     """
 
-    submit = _blocking(Operations.submit)
+    submit = _blocking(Operations.submit_blocking)
     submit_many = _blocking(Operations.submit_many)
     submit_each = _iterator(Operations.submit_each)
     get = _blocking(Operations.get)

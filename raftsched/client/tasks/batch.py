@@ -6,12 +6,14 @@ import os
 import socket
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import Any
 
 from raftsched import ids, limits
 from raftsched.client.enums import State
 from raftsched.client.tasks.new_task import NewTask, write
 from raftsched.client.tasks.records import STATES, Task, left_out
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskTypes
+from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import ItemizedCall
 from raftsched.client.transport.steps import Steps
 from raftsched.v1 import task_pb2
@@ -38,6 +40,7 @@ class Batch(ItemizedCall):
         self.count = 0
         self.full = False
         self.chosen_ids: set[str] = set()
+        self._has_keys = False
         self._bytes = 0
         self._tasks = request.tasks
 
@@ -52,6 +55,8 @@ class Batch(ItemizedCall):
             raise
         if task.id is not None:
             self.chosen_ids.add(message.id)
+        if task.key is not None:
+            self._has_keys = True
         if task.depends_on is not None:
             self.chosen_ids.update(message.depends_on)
         self.count = index + 1
@@ -71,6 +76,21 @@ class Batch(ItemizedCall):
     @cached_property
     def receipt(self) -> "Receipt":
         return Receipt(self.request, self.results)
+
+    def send(self, tries: Tries) -> Steps[None]:
+        if self._has_one_leader:
+            tries.prefer_leader(self.request.tenant, self._tasks[0].id)
+        return super().send(tries)
+
+    @property
+    def _has_one_leader(self) -> bool:
+        return self.count == 1 or not (self.chosen_ids or self._has_keys)
+
+    def _ask(self, tries: Tries, request: Any) -> Steps[Any]:
+        response = yield from super()._ask(tries, request)
+        if self._has_one_leader:
+            tries.routes.note_answer(response.forwarded)
+        return response
 
 
 class Receipt:

@@ -23,6 +23,22 @@ class Coalescer:
         self._lock = threading.Lock()
         self._queued: deque[tuple[Batch, Tries]] = deque()
         self._sending = False
+        self._blocked = threading.Lock()  # held by the caller that waits inside gRPC
+
+    def submit_blocking(self, task: NewTask) -> Steps[Task]:
+        """Like `submit`, for a caller whose thread may block. That is cheaper on an idle client.
+
+        No batch waits for this thread, which a signal's handler may interrupt for any time.
+        """
+        if self._sending or not self._blocked.acquire(blocking=False):
+            return (yield from self.submit(task))
+        try:
+            batch = self._new_batch()
+            index = batch.add(task)
+            yield from batch.send(Tries(self._nodes, blocking=True))
+        finally:
+            self._blocked.release()
+        return (yield from batch.task(index))
 
     def submit(self, task: NewTask) -> Steps[Task]:
         with self._lock:

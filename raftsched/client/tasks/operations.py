@@ -4,7 +4,7 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import islice
 from typing import Any, TypeVar, Unpack
 
@@ -55,12 +55,14 @@ class TaskOperations:
         by name. Repeating a submission with the same `id` and content makes no second task.
         Concurrent submissions are sent together.
         """
-        # Each process has its own coalescer, so that a forked child inherits neither a held lock
-        # nor a call that will never be answered.
-        pid = os.getpid()
-        if pid not in self._coalescers:
-            self._coalescers.setdefault(pid, Coalescer(self._nodes, self._new_batch))
-        return self._coalescers[pid].submit(NewTask(type, payload, **options))
+        return self._coalescer().submit(NewTask(type, payload, **options))
+
+    def submit_blocking(
+        self, type: str | TaskType, payload: object = None, **options: Unpack[SubmitOptions]
+    ) -> Steps[Task]:
+        return self._coalescer().submit_blocking(NewTask(type, payload, **options))
+
+    update_wrapper(submit_blocking, submit)  # Users know it as `Client.submit`.
 
     def submit_many(self, tasks: Iterable[NewTask]) -> Steps[builtins.list[Task]]:
         """Submit the tasks in batches, and return them in the same order.
@@ -81,7 +83,8 @@ class TaskOperations:
     def get(self, id: Id, *, stale: bool = False) -> Steps[Task]:
         """Return a task, or raise NotFound. A `stale` read needs no quorum, but may be behind."""
         request = task_api.GetTaskRequest(tenant=self._tenant, id=id_of(id), stale=stale)
-        return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request)).task)
+        tries = Tries(self._nodes).prefer_leader(self._tenant, request.id)
+        return StoredTask((yield from self._nodes.read(_TASKS + "GetTask", request, tries)).task)
 
     def get_many(self, ids: Iterable[Id], *, stale: bool = False) -> Steps[dict[str, Task]]:
         """Return the tasks with these ids, keyed by id. Unknown ids are left out."""
@@ -176,6 +179,14 @@ class TaskOperations:
             "PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids
         )
 
+    def _coalescer(self) -> Coalescer:
+        # Each process has its own, so that a forked child inherits neither a held lock nor a call
+        # that will never be answered.
+        pid = os.getpid()
+        if pid not in self._coalescers:
+            self._coalescers.setdefault(pid, Coalescer(self._nodes, self._new_batch))
+        return self._coalescers[pid]
+
     def _new_batch(self) -> Batch:
         return Batch(self._tenant, submitter(), self.task_types)
 
@@ -194,7 +205,8 @@ class TaskOperations:
     def _change(self, name: str, request: Any, id: Id, version: int | None) -> Steps[Task]:
         request.tenant, request.id = self._tenant, id_of(id)
         request.request_id, request.expected_version = new_id(), version or 0
-        return StoredTask((yield from self._nodes.write(_TASKS + name, request)).task)
+        tries = Tries(self._nodes).prefer_leader(self._tenant, request.id)
+        return StoredTask((yield from self._nodes.write(_TASKS + name, request, tries)).task)
 
     def _change_dead_letters(
         self, name: str, kind: Any, ids: Iterable[Id]

@@ -69,10 +69,9 @@ def _poll(
         hold_s = min(poll_s, remaining_s)
         set_duration(request.wait, hold_s, "timeout")
         call_s = min(hold_s + nodes.timeout_s, remaining_s + FIRST_SEND_TIMEOUT_S)
+        tries = Tries(nodes, call_s, hold_s).prefer_leader(request.tenant, request.id)
         try:
-            response = yield from nodes.read(
-                "/raftsched.v1.TaskService/WaitTask", request, Tries(nodes, call_s, hold_s)
-            )
+            response = yield from nodes.read("/raftsched.v1.TaskService/WaitTask", request, tries)
         except Unavailable:
             # Wait out an outage, unless the cluster never answered: the address is likely wrong.
             if task is None or nodes.closed:

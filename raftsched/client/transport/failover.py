@@ -3,11 +3,13 @@
 import random
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self, cast
 
 from google.protobuf.message import Message
 
 from raftsched.client.transport.base import Transport
+from raftsched.client.transport.grpc_transport import GrpcTransport
+from raftsched.client.transport.routes import Routes
 from raftsched.client.transport.steps import Steps, result_of
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 
@@ -19,11 +21,16 @@ SHORTEST_SEND_S = 0.1
 
 
 class Nodes:
-    """The nodes that a client knows. Calls keep going to the same one until it fails."""
+    """The nodes that a client knows.
+
+    A call goes to its task's leader if `routes` knows it. The others keep going to the same node
+    until it fails.
+    """
 
     def __init__(self, transports: Sequence[Transport], timeout_s: float) -> None:
         self.transports = transports
         self.timeout_s = timeout_s
+        self.routes = Routes(transports)
         self.current = 0
         self.closed = False
 
@@ -58,11 +65,21 @@ class Nodes:
 class Tries:
     """The retry state of one call: its deadline, its backoff and the next node to try.
 
-    `hold_s` is how long a healthy node may take to answer, as in a long poll.
+    `hold_s` is how long a healthy node may take to answer, as in a long poll. With `blocking`, a
+    send over gRPC waits on the calling thread, which saves a thread and two hand-offs.
     """
 
-    def __init__(self, nodes: Nodes, timeout_s: float | None = None, hold_s: float = 0) -> None:
+    def __init__(
+        self,
+        nodes: Nodes,
+        timeout_s: float | None = None,
+        hold_s: float = 0,
+        *,
+        blocking: bool = False,
+    ) -> None:
         timeout_s = timeout_s or nodes.timeout_s
+        self.blocking = blocking and isinstance(nodes.transports[0], GrpcTransport)
+        self.routes = nodes.routes
         self._nodes = nodes
         self._deadline = time.monotonic() + timeout_s
         self._hold_s = hold_s
@@ -71,6 +88,12 @@ class Tries:
         self._pause_s = FIRST_PAUSE_S
         self._node = nodes.current
         self._failures = 0
+        self._leader: int | None = None
+
+    def prefer_leader(self, tenant: str, task_id: str) -> Self:
+        """Make the first send go to the task's leader, if that is known."""
+        self._leader = self.routes.leader_of(tenant, task_id)
+        return self
 
     @property
     def remaining_s(self) -> float:
@@ -82,19 +105,26 @@ class Tries:
         if self.remaining_s <= 0:
             raise Unavailable("the time ran out before the call could be sent")
         if not self._failures:
-            self._node = self._nodes.current
+            self._node = self._nodes.current if self._leader is None else self._leader
         timeout_s = min(self._hold_s + self._send_timeout_s, self.remaining_s)
         transport = self._nodes.transports[self._node]
+        if self.blocking:
+            return cast(GrpcTransport, transport).call(method, request, timeout_s)
         return (yield from result_of(transport.send(method, request, timeout_s)))
 
     def leave_node(self) -> None:
         """Steer the client's other calls away from the node that failed this one."""
+        self.routes.forget(self._node)
         if self._nodes.current == self._node:
             self._nodes.current = (self._node + 1) % len(self._nodes.transports)
 
     def prepare_next(self) -> Steps[bool]:
         """After a failure, pick the next node and back off. Return False if time has run out."""
         self.leave_node()
+        if self._leader is not None:
+            # Go on as if there had been no hint, from the node that is known to work.
+            self._leader = None
+            return not self._nodes.closed and self.remaining_s >= SHORTEST_SEND_S
         self._node = (self._node + 1) % len(self._nodes.transports)
         self._failures += 1
         pause_s = 0.0

@@ -37,6 +37,7 @@ class _Connection:
         self.authorities = credentials.authorities()
         self.channel = credentials.channel(endpoint)
         self.pid = os.getpid()
+        self.is_closed = False
         self._stubs: dict[str, grpc.UnaryUnaryMultiCallable[Message, Message]] = {}
 
     def stub(self, method: str) -> "grpc.UnaryUnaryMultiCallable[Message, Message]":
@@ -58,23 +59,43 @@ class GrpcTransport:
         self._connection: _Connection | None = None
 
     def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
-        connection = self._connection
-        if connection is None or connection.pid != os.getpid():
-            connection = self._connection = _Connection(self._endpoint, self._credentials)
+        connection = self._connect()
         answer: Future[Any] = Future()
         call = connection.stub(method).future(request, timeout_s, self._credentials.metadata())
         call.add_done_callback(partial(self._deliver, connection, answer))
         return answer
 
+    def call(self, method: str, request: Message, timeout_s: float, /) -> Any:
+        """Like `send`, but wait on this thread. For a future, gRPC starts a thread each time."""
+        connection = self._connect()
+        try:
+            return connection.stub(method)(request, timeout_s, self._credentials.metadata())
+        except grpc.RpcError as failed:
+            raise self._note_failure(connection, failed) from None
+        except ValueError:
+            if connection.is_closed:  # by another thread, just before the call
+                raise errors.Unavailable("the client is closed", "CLOSED") from None
+            raise
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None and connection.pid == os.getpid():
+            connection.is_closed = True
             connection.channel.close()
+
+    def _connect(self) -> _Connection:
+        connection = self._connection
+        if connection is None or connection.pid != os.getpid():
+            connection = self._connection = _Connection(self._endpoint, self._credentials)
+        return connection
 
     def _deliver(self, connection: _Connection, answer: Future[Any], call: Any) -> None:
         if call.code() is grpc.StatusCode.OK:
             answer.set_result(call.result())
-            return
+        else:
+            answer.set_exception(self._note_failure(connection, call))
+
+    def _note_failure(self, connection: _Connection, call: Any) -> errors.RaftschedError:
         # Drop the connection after a timeout, since TCP takes many minutes to notice a dead peer.
         is_silent = call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
         # Drop it also if the CA certificates have changed, since a channel never reloads them.
@@ -84,7 +105,7 @@ class GrpcTransport:
         )
         if (is_silent or is_outdated) and self._connection is connection:
             self._connection = None  # It closes by itself once its other calls have ended.
-        answer.set_exception(error_of(call, self._endpoint))
+        return error_of(call, self._endpoint)
 
 
 def tls_failure_in(details: str) -> str:

@@ -100,6 +100,8 @@ class ItemizedCall:
                     break
                 indexes = list(failed)
         except Exception as fault:
+            if tries.blocking:  # It is the caller's own, as from a signal's handler.
+                raise
             # This may run in the background, where raising would leave the waiters hanging.
             unknown = OutcomeUnknown(f"the call broke off: {fault!r}")
             unknown.__cause__ = fault
@@ -110,7 +112,7 @@ class ItemizedCall:
         """Send these items, and return the errors of those that should be retried."""
         try:
             request = self.request if self.results is None else self._request_for(indexes)
-            results = (yield from tries.send(self._method, request)).results
+            results = (yield from self._ask(tries, request)).results
         except RaftschedError as error:
             failed = dict.fromkeys(indexes, error)
         else:
@@ -132,6 +134,9 @@ class ItemizedCall:
         self._in_doubt.update(i for i, error in failed.items() if isinstance(error, OutcomeUnknown))
         self.errors.update((i, error) for i, error in failed.items() if not error.retryable)
         return {index: error for index, error in failed.items() if error.retryable}
+
+    def _ask(self, tries: Tries, request: Any) -> Steps[Any]:
+        return tries.send(self._method, request)
 
     def _request_for(self, indexes: Sequence[int]) -> Any:
         request = type(self.request)()
