@@ -14,11 +14,11 @@ from typing import Any
 from msgspec import Struct
 
 from raftsched import limits
+from raftsched.supervision import describe_exit
 from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.builtin.process_group import signal_group, watched_group
 from raftsched.worker.execution.notes import Transcript
 from raftsched.worker.handler import AttemptFailed, Snooze
-from raftsched.worker.supervision.children import describe_exit
 from raftsched.worker.supervision.signals import was_terminated
 from raftsched.worker.task_context import Context, context
 

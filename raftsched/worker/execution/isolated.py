@@ -22,13 +22,13 @@ from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
 
+from raftsched.supervision import bind_to_parent
 from raftsched.v1.worker_service_pb2 import LeasedTask
 from raftsched.worker.execution.attempt import NEVER
 from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.invoke import run_sync
 from raftsched.worker.execution.relaying import Loaded, Relay, WorkerLogging
 from raftsched.worker.handler import Handler
-from raftsched.worker.supervision.children import bind_to_parent
 from raftsched.worker.supervision.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from raftsched import limits
+from raftsched.supervision import describe_exit
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_LEASE_LOST
 from raftsched.v1.worker_service_pb2 import Report
 from raftsched.worker.execution import isolated
@@ -21,7 +22,6 @@ from raftsched.worker.execution.invoke import report_of
 from raftsched.worker.execution.relaying import Ended, Loaded, Message, WorkerLogging
 from raftsched.worker.execution.thread_pool import ThreadPool
 from raftsched.worker.handler import Handler
-from raftsched.worker.supervision.children import describe_exit
 from raftsched.worker.supervision.signals import STOP_SIGNALS
 
 logger = logging.getLogger("raftsched.worker.process_pool")
