@@ -65,6 +65,7 @@ from raftsched.core.tasks.commands import (
     Complete,
     NewLinks,
     Operation,
+    OutboxRow,
     Report,
     Submission,
     Submit,
