@@ -625,6 +625,11 @@ class WorkResponse(google.protobuf.message.Message):
     RECEIPTS_FIELD_NUMBER: builtins.int
     REVOCATIONS_FIELD_NUMBER: builtins.int
     RENEWALS_FIELD_NUMBER: builtins.int
+    REPORTS_MAY_WAIT_FIELD_NUMBER: builtins.int
+    reports_may_wait: builtins.bool
+    """No limit and no workflow is known to wait for these tasks. To send fewer messages, the worker
+    may keep their reports for some milliseconds.
+    """
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeasedTask]:
         """Tasks to run, most urgent first."""
@@ -648,8 +653,9 @@ class WorkResponse(google.protobuf.message.Message):
         receipts: collections.abc.Iterable[global___Receipt] | None = ...,
         revocations: collections.abc.Iterable[global___Revocation] | None = ...,
         renewals: collections.abc.Iterable[global___Renewal] | None = ...,
+        reports_may_wait: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["receipts", b"receipts", "renewals", b"renewals", "revocations", b"revocations", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["receipts", b"receipts", "renewals", b"renewals", "reports_may_wait", b"reports_may_wait", "revocations", b"revocations", "tasks", b"tasks"]) -> None: ...
 
 global___WorkResponse = WorkResponse
 
