@@ -80,6 +80,18 @@ class TaskOperations:
         """
         return submit_many.submit_each(self._nodes, self._new_batch, tasks)
 
+    def prepare(self, task: NewTask) -> task_api.SubmitTaskRequest:
+        """Check a task, and return what `submit` would send, for an outbox to store."""
+        batch = self._new_batch()
+        batch.add(task)
+        return task_api.SubmitTaskRequest(tenant=self._tenant, task=batch.request.tasks[0])
+
+    def submit_prepared(self, request: task_api.SubmitTasksRequest) -> Steps[ItemizedCall]:
+        """Send tasks from `prepare`, and return the finished call with each one's answer."""
+        call = ItemizedCall(_TASKS + "SubmitTasks", request, "tasks")
+        yield from call.send(Tries(self._nodes))
+        return call
+
     def get(self, id: Id, *, stale: bool = False) -> Steps[Task]:
         """Return a task, or raise NotFound. A `stale` read needs no quorum, but may be behind."""
         request = task_api.GetTaskRequest(tenant=self._tenant, id=id_of(id), stale=stale)
