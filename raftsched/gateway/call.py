@@ -26,6 +26,9 @@ class Call:
             return Call(caller, float("inf"), credential)
         return Call(caller, _now() + timeout_s - min(timeout_s / 5, 0.25), credential)
 
+    def with_access(self, access: Access) -> "Call":
+        return Call(self.caller, self.answer_by, self.credential, access)
+
     def deadline(self, timeout_s: float = LEADER_TIMEOUT_S) -> float:
         """The time `timeout_s` from now, or the call's own deadline if that is sooner."""
         return min(self.answer_by, _now() + timeout_s)

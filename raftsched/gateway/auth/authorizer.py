@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from typing import Any
 
 from raftsched import tokens
@@ -76,7 +75,7 @@ class Authorizer:
         if (rule := RULES.get(name)) is None:
             raise PermissionDenied(f"nobody may call {name}")
         rule.check_caller(access, name)
-        return rule, replace(call, access=access)
+        return rule, call.with_access(access)
 
     async def _identify(self, call: Call) -> Access:
         node, certificate = self._node, self._node.env.certificate

@@ -4,35 +4,42 @@ Otherwise gRPC would end them by closing their connections, which its clients lo
 """
 
 import asyncio
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
-from raftsched.errors import OutcomeUnknown
+from raftsched.errors import OutcomeUnknown, Unavailable
 
 T = TypeVar("T")
 
 
 class OpenCalls:
-    """Runs each call under a timeout that is set only when the node stops."""
+    """Cancels the calls' tasks when time is up, which spares each call a timeout of its own."""
 
     def __init__(self) -> None:
-        self._timeouts: set[asyncio.Timeout] = set()
-        self._end_at: float | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_over = False
 
-    async def run(self, call: Awaitable[T]) -> T:
-        timeout = asyncio.timeout_at(self._end_at)
+    async def run(self, call: Coroutine[Any, Any, T]) -> T:
+        if self._is_over:
+            call.close()
+            raise Unavailable("the node is stopping")
+        task = asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
         try:
-            async with timeout:
-                self._timeouts.add(timeout)
-                return await call
-        except TimeoutError:
-            if timeout.expired():
+            return await call
+        except asyncio.CancelledError:
+            # A cancellation by gRPC, whose caller has gone, must go on.
+            if self._is_over and task.uncancel() == 0:
                 raise OutcomeUnknown("the node is stopping") from None
             raise
         finally:
-            self._timeouts.discard(timeout)
+            self._tasks.discard(task)
 
     def end_within(self, seconds: float) -> None:
-        self._end_at = asyncio.get_running_loop().time() + seconds
-        for timeout in self._timeouts:
-            timeout.reschedule(self._end_at)
+        asyncio.get_running_loop().call_later(seconds, self._end)
+
+    def _end(self) -> None:
+        self._is_over = True
+        for task in self._tasks:
+            task.cancel()

@@ -58,17 +58,18 @@ class TaskService:
         self, request: pb.SubmitTasksRequest, call: Call
     ) -> pb.SubmitTasksResponse:
         response = pb.SubmitTasksResponse()
-        add = response.results.add
+        add, errors = response.results.add, []
         for task_id, stored in await submitting.submit(self._node, call, request):
             if isinstance(stored, Refusal):
-                add(id=task_id, error=views.error(stored))
+                errors.append(add(id=task_id, error=views.error(stored)).error)
             else:
                 result = add()
                 result.MergeFromString(
                     views.submit_result(stored.created, stored.state, stored.due_us)
                 )
                 result.id = task_id
-        views.trim_errors(response, (result.error for result in response.results))
+        if errors:
+            views.trim_errors(response, errors)
         if response.results and not (first := response.results[0]).HasField("error"):
             partition = self._node.router.partition_of(fields.tenant(request.tenant), first.id)
             response.forwarded = not self._leads(partition)

@@ -22,7 +22,6 @@ from raftsched.core.api import (
     decode_spec,
     unset_bits,
     unset_fields,
-    with_defaults,
 )
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
@@ -84,11 +83,6 @@ def queue_defaults(node: Node, encoded: bytes) -> Defaults:
     spec = decode_spec(encoded)
     queue = node.settings.of(QUEUES).get((spec.tenant, spec.queue))
     return queue.defaults if queue else NO_DEFAULTS
-
-
-def with_queue_defaults(node: Node, encoded: bytes) -> bytes:
-    defaults = queue_defaults(node, encoded)
-    return encoded if defaults == NO_DEFAULTS else with_defaults(encoded, defaults)
 
 
 @lru_cache(_CACHED)

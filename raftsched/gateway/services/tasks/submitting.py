@@ -6,7 +6,6 @@ distinct spec is parsed once, and a command carries it once.
 
 import asyncio
 from collections import Counter
-from functools import cache
 from hashlib import blake2b
 
 from google.protobuf.duration_pb2 import Duration
@@ -14,7 +13,16 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from msgspec import structs
 
 from raftsched import ids, limits, tracing
-from raftsched.core.api import NewLinks, Refusal, Submission, Submit, SubmitOutcome, decode_spec
+from raftsched.core.api import (
+    NO_DEFAULTS,
+    NewLinks,
+    Refusal,
+    Submission,
+    Submit,
+    SubmitOutcome,
+    decode_spec,
+    with_defaults,
+)
 from raftsched.errors import InvalidArgument, PermissionDenied
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
@@ -27,7 +35,6 @@ from raftsched.gateway.services.tasks.specs import (
     run_spec,
     spec_for,
     with_compared_options,
-    with_queue_defaults,
 )
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
@@ -52,7 +59,7 @@ async def submit(
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
     this_request = request_id_for(node, request.request_id)
-    parser, deadline = _Parser(node, call.access, tenant, random_id(node), run), call.deadline()
+    parser, deadline = _Parser(node, call.access, tenant, run), call.deadline()
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
@@ -125,25 +132,24 @@ def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: 
 class _Parser:
     """Turns one call's tasks into `Submission`s, and caches what they have in common."""
 
-    def __init__(
-        self, node: Node, access: Access, tenant: str, root: str, run: NewLinks | None
-    ) -> None:
+    def __init__(self, node: Node, access: Access, tenant: str, run: NewLinks | None) -> None:
         self._run = run
         self.has_links = False
         self._access = access
         self._node = node
         self._tenant = tenant
-        self._root = root
+        self._root = ""  # of the ids that the gateway makes
         # For each shape: its index in `specs`, its queue's jitter, and whether it has children.
         self._shapes: dict[_Shape, tuple[int, int, bool]] = {}
-        self._time_us = cache(_parse_time_us)
-        self._delay_us = cache(_parse_delay_us)
-        self._trace = cache(_parse_trace)
+        # These are by encoded message. Setting up a `functools.cache` costs more than a task does.
+        self._times_us: dict[bytes, int] = {}
+        self._delays_us: dict[bytes, int] = {b"": 0}
+        self._traces: dict[bytes, bytes] = {}
         self.specs: dict[bytes, int] = {}
 
     def parse(self, task: EncodedNewTask, position: int) -> Submission:
         key, payload = task.key, task.payload
-        task_id = task.id or f"{self._root}{ids.SHARED_ROOT}{position:04}"
+        task_id = task.id or self._new_id(position)
         if key:
             task_id = ids.keyed_id(key, task_id)
         ids.check_new_id(task_id)
@@ -182,6 +188,28 @@ class _Parser:
             submission.linking, self.has_links = self._linking(task), True
         return submission
 
+    def _new_id(self, position: int) -> str:
+        self._root = self._root or random_id(self._node)
+        return f"{self._root}{ids.SHARED_ROOT}{position:04}"
+
+    def _time_us(self, encoded: bytes, field: str) -> int:
+        if (time_us := self._times_us.get(encoded)) is None:
+            time_us = self._times_us[encoded] = fields.time_us(Timestamp.FromString(encoded), field)
+        return time_us
+
+    def _delay_us(self, encoded: bytes) -> int:
+        if (delay_us := self._delays_us.get(encoded)) is None:
+            delay_us = fields.duration_us(Duration.FromString(encoded), "delay")
+            self._delays_us[encoded] = delay_us
+        return delay_us
+
+    def _trace(self, encoded: bytes) -> bytes:
+        if encoded not in self._traces:
+            given = TraceContext.FromString(encoded)
+            trace = tracing.parse(given.traceparent, given.tracestate)
+            self._traces[encoded] = b"" if trace is None else trace.SerializeToString()
+        return self._traces[encoded]
+
     def _linking(self, task: EncodedNewTask) -> NewLinks:
         if task.replace:
             raise InvalidArgument("replace goes neither with depends_on nor with a workflow's run")
@@ -197,25 +225,13 @@ class _Parser:
         spec = spec_for(self._tenant, task_type, options, keyed)
         if compared is not None and self._node.peers.formats.in_use >= 2:
             spec = with_compared_options(spec, compared)
-        spec = with_queue_defaults(
-            self._node, spec if self._run is None else run_spec(spec, payload)
-        )
-        self._access.require_queue(decode_spec(spec).queue)
+        if self._run is not None:
+            spec = run_spec(spec, payload)
+        defaults = queue_defaults(self._node, spec)
+        if defaults != NO_DEFAULTS:
+            spec = with_defaults(spec, defaults)
+        decoded = decode_spec(spec)
+        self._access.require_queue(decoded.queue)
         position = self.specs.setdefault(spec, len(self.specs))
-        jitter_us = queue_defaults(self._node, spec).jitter_us or 0
-        self._shapes[shape] = position, jitter_us, decode_spec(spec).mode is not None
-        return self._shapes[shape]
-
-
-def _parse_time_us(encoded: bytes, field: str) -> int:
-    return fields.time_us(Timestamp.FromString(encoded), field)
-
-
-def _parse_trace(encoded: bytes) -> bytes:
-    given = TraceContext.FromString(encoded)
-    trace = tracing.parse(given.traceparent, given.tracestate)
-    return b"" if trace is None else trace.SerializeToString()
-
-
-def _parse_delay_us(encoded: bytes) -> int:
-    return fields.duration_us(Duration.FromString(encoded), "delay")
+        known = self._shapes[shape] = position, defaults.jitter_us or 0, decoded.mode is not None
+        return known
