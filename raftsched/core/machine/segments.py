@@ -138,6 +138,10 @@ class SegmentEdits:
     def tag(self, key: bytes) -> bytes | int:
         return (self._segments.get(key) or self._keep(key, self._store.get(key))).tag
 
+    def member_bytes(self, key: bytes) -> int:
+        self.load([key])
+        return self._segments[key].member_bytes
+
     def load(self, segment_keys: Iterable[bytes]) -> None:
         """Read segments ahead, all at once."""
         if wanted := [*filterfalse(self._segments.__contains__, segment_keys)]:

@@ -134,6 +134,11 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
         return self.links is not None and self.links.family is not None
 
     @property
+    def may_release_others(self) -> bool:
+        """Whether its end can make a dependent, a schedule's next run or a replacement ready."""
+        return self.links is not None or self.incarnation != 0 or self.successor is not None
+
+    @property
     def session(self) -> bytes:
         """The key of the worker session that holds a running task."""
         return keys.index_of(self.segment)
