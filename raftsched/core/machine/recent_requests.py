@@ -27,6 +27,8 @@ def remember(txn: Transaction, request_key: bytes, refusal: Refusal | None = Non
     remember_answer(txn, request_key, Remembered(refusal))
 
 
-def remember_answer(txn: Transaction, request_key: bytes, answer: object) -> None:
+def remember_answer(
+    txn: Transaction, request_key: bytes, answer: object, memory_us: int = REQUEST_MEMORY_US
+) -> None:
     txn.put(request_key, msgpack.encode(answer))
-    txn.segments.add(keys.HISTORY, ceil_ms(txn.now_us + REQUEST_MEMORY_US), b"", request_key, 0)
+    txn.segments.add(keys.HISTORY, ceil_ms(txn.now_us + memory_us), b"", request_key, 0)

@@ -5,7 +5,7 @@ import hashlib
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
-from raftsched.core.tasks import lifecycle, payloads, repeats
+from raftsched.core.tasks import lifecycle, outbox_rows, payloads, repeats
 from raftsched.core.tasks.commands import (
     NewLinks,
     Submission,
@@ -35,6 +35,12 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
     for key, task in zip(task_keys, command.tasks, strict=True):
         encoded, spec = specs[task.spec]
         due_us = resolve_due_us(task.due_us, now_us)
+        if (row := task.outbox_row) is not None:
+            if answer := outbox_rows.answer_without_applying(txn, command.tenant, task.id, row):
+                answers.append(answer)
+                continue
+            if task.due_us < 0:
+                due_us = max(due_us - row.age_us, now_us)
         due_us += (jitter_us := task.jitter_us and _jitter_us(task, due_us))
         new = TaskRecord(
             encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
@@ -65,6 +71,8 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
             # A caller whose first answer was lost still learns that it made the task.
             created = old.request == request and not task.copy
             answers.append(SubmitOutcome(created, old.state_at(now_us), old.due_us))
+        if row is not None:
+            outbox_rows.remember(txn, command.tenant, task.id, row, answers[-1])
     return answers
 
 
@@ -98,6 +106,8 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
         if task.spec != first.spec or task.due_us != first.due_us or task.trace != first.trace:
             return False
         if task.expires_us or task.replace or task.jitter_us or task.own_jitter_us or task.linking:
+            return False
+        if task.outbox_row is not None:
             return False
     return len(set(task_keys)) == len(task_keys) and not any(map(txn.task, task_keys))
 
@@ -164,7 +174,7 @@ def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]
             txn, request_key
         )
         for key, task in zip(task_keys, command.tasks, strict=True)
-        if task.replace
+        if task.replace and task.outbox_row is None
     }
     for request_key, remembered in known.items():
         if remembered is None:
