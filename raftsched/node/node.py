@@ -33,6 +33,7 @@ from raftsched.node.monitoring.quorum_watch import QuorumWatch
 from raftsched.node.monitoring.slowness import Slowness
 from raftsched.node.network.calls import Calls
 from raftsched.node.network.peers import Peers
+from raftsched.node.network.pushes import Pushes
 from raftsched.node.network.router import Router, group_name
 from raftsched.node.recovery.coordinator import Coordinator
 from raftsched.node.recovery.messages import RecoveryRequest
@@ -63,8 +64,16 @@ class Node:
         self.router = Router(self.topology, self.calls)
         self.settings = SettingsCache()
         jumps = JumpDetector(env.clock)
+        self.pushes = Pushes(identity.node, peers)
         self.host = Host(
-            env, peers, self.calls, self.topology, jumps, self.settings, Meters(env.clock)
+            env,
+            peers,
+            self.calls,
+            self.pushes,
+            self.topology,
+            jumps,
+            self.settings,
+            Meters(env.clock),
         )
         self.live = LiveAttempts()
         self.catalog = CatalogCalls(self.host, self.router)
@@ -201,6 +210,8 @@ class Node:
                 self.calls.on_call(sender, message)
             case PeerReply():
                 self.calls.on_reply(sender, message)
+            case messages.Pushed():
+                self.pushes.receive(message)
             case PeerStatus():
                 self.topology.update(sender, message)
                 had_heard = self._old_copy_check.has_heard(sender)

@@ -8,6 +8,7 @@ from raftsched.node.environment import Environment
 from raftsched.node.monitoring.meters import Meters
 from raftsched.node.network.calls import Calls
 from raftsched.node.network.peers import Peers
+from raftsched.node.network.pushes import Pushes
 from raftsched.timing.cluster_time import JumpDetector
 
 
@@ -16,6 +17,7 @@ class Host:
     env: Environment
     peers: Peers
     calls: Calls
+    pushes: Pushes
     topology: Topology
     jumps: JumpDetector
     settings: SettingsCache

@@ -102,12 +102,13 @@ class Proposals:
             self._held, self._held_timer = [], None
             self._wake()
 
-    async def confirm(self) -> None:
+    async def confirm(self, *, releases_held: bool = True) -> None:
         """Returns once the state holds every write that was acknowledged before the call."""
         self.require_current()
         confirmed = asyncio.get_running_loop().create_future()
         self._reads.append((self._replica.begin_read(), confirmed))
-        self._release_held()
+        if releases_held:
+            self._release_held()
         self._wake()
         await confirmed
         self.require_current()
