@@ -33,8 +33,8 @@ class LinkSender(Protocol):
 
     greeting: Greeting  # of the node at the other end
 
-    async def send(self, frame: bytes) -> None:
-        """Raises Unavailable once the link is broken."""
+    def send(self, frame: bytes) -> None:
+        """Never waits. Raises Unavailable once the link is broken, or has too much to send."""
 
     def close(self) -> None: ...
 

@@ -42,6 +42,7 @@ from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.old_copy_check import OldCopyCheck
 from raftsched.node.replication.replicas import Replicas
+from raftsched.node.replication.rounds import Rounds
 from raftsched.node.replication.scrubber import Scrubber
 from raftsched.storage.interface import StorageError
 from raftsched.timing.cluster_time import JumpDetector
@@ -74,6 +75,7 @@ class Node:
             jumps,
             self.settings,
             Meters(env.clock),
+            Rounds(peers),
         )
         self.live = LiveAttempts()
         self.catalog = CatalogCalls(self.host, self.router)
@@ -243,8 +245,8 @@ class Node:
             was_stalled = not was_stalled and loop.time() - slept_at > 3 * heartbeat_s
             if not was_stalled:
                 self._give_up_on_silent_peers()
-            # The status is sent after the groups' rounds, to share a frame with their heartbeats.
-            loop.call_soon(self._announce)
+            # The groups' rounds come next, so the status shares a frame with their heartbeats.
+            self._announce()
 
     def _give_up_on_silent_peers(self) -> None:
         self.peers.drop_silent_links()

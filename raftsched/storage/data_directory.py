@@ -93,7 +93,7 @@ class DataDirectory:
     async def write_audit(self, content: bytes) -> None:
         await asyncio.to_thread(_replace, self._audit, content)
 
-    def open_log(self, *, create: bool) -> Store:
+    def open_log(self, *, create: bool) -> LogStore:
         path = self._path / "log"
         with storage_errors():
             # Leftovers are cleared only now, after the node has checked that it knows the

@@ -1,6 +1,6 @@
 """The interfaces through which a node uses its disk, whether it is real or simulated."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -54,6 +54,13 @@ class Store(Protocol):
     def close(self) -> None: ...
 
 
+class SharedLog(Store, Protocol):
+    """The store that holds all of a node's Raft logs."""
+
+    def begin_sync(self, on_done: Callable[[Exception | None], None]) -> None:
+        """Like `sync`, but cheaper. `on_done` is called on the event loop, with any failure."""
+
+
 class Checkpoint(Protocol):
     """A frozen copy of a state store."""
 
@@ -99,7 +106,7 @@ class Disk(Protocol):
     async def write_audit(self, content: bytes) -> None:
         """Atomic and durable. Calls must not overlap."""
 
-    def open_log(self, *, create: bool) -> Store: ...
+    def open_log(self, *, create: bool) -> SharedLog: ...
 
     def open_state(self, group: int, *, create: bool) -> Store: ...
 

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import struct
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from weakref import WeakSet
 
 import rocksdict
 
+from raftsched.concurrency import reject, resolve
 from raftsched.limits import KIB, MIB
 from raftsched.storage import open_files
 from raftsched.storage.interface import Changes, StorageError
+from raftsched.storage.sync_thread import SyncThread
 
 BLOCK_CACHE_BYTES = 48 * MIB
 STATE_MEMTABLE_BYTES = 8 * MIB
@@ -50,7 +52,7 @@ class RocksStore:
         self._write_options = rocksdict.WriteOptions()
         self._write_options.disable_wal = not wal  # type: ignore[assignment,method-assign]
         self._frozen: WeakSet[Generator[tuple[bytes, bytes], None, None]] = WeakSet()
-        self._sync_thread = ThreadPoolExecutor(1, thread_name_prefix="sync")
+        self._sync_thread = SyncThread()
         # rocksdict would make a new database in place of one that has vanished.
         if not create and not (path / "CURRENT").exists():
             raise StorageError(f"{path} is missing")
@@ -120,14 +122,16 @@ class RocksStore:
         except Exception as error:
             raise self._failure(error) from error
 
+    def begin_sync(self, on_done: Callable[[Exception | None], None]) -> None:
+        self._sync_thread.run(self._sync, partial(self._report, on_done))
+
     async def sync(self) -> None:
-        try:
-            await asyncio.get_running_loop().run_in_executor(self._sync_thread, self._sync)
-        except Exception as error:
-            raise self._failure(error) from error
+        synced: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.begin_sync(lambda error: reject(synced, error) if error else resolve(synced, None))
+        await synced
 
     def close(self) -> None:
-        self._sync_thread.shutdown()
+        self._sync_thread.close()
         for items in self._frozen:
             items.close()  # An open cursor would keep the database locked.
         try:
@@ -137,6 +141,13 @@ class RocksStore:
 
     def _sync(self) -> None:
         raise NotImplementedError
+
+    def _report(self, on_done: Callable[[Exception | None], None], error: Exception | None) -> None:
+        failure = None
+        if error is not None:
+            failure = self._failure(error)
+            failure.__cause__ = error
+        on_done(failure)
 
     def _failure(self, error: Exception) -> StorageError:
         return StorageError(f"{self._path}: {error}")

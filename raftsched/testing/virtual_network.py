@@ -79,7 +79,7 @@ class _Link:
         self._frames: deque[tuple[float, bytes | None]] = deque()  # None is the sender's close
         self._is_open = True
 
-    async def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes) -> None:
         if not self._is_open:
             raise Unavailable("the link broke")
         self._queue(frame)

@@ -6,13 +6,12 @@ removed nodes, and a second process that was started on a copy of a node's data 
 
 import asyncio
 import zlib
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec import MsgspecError, Raw, msgpack
 
-from raftsched.concurrency import Tasks, Wakeup
+from raftsched.concurrency import Tasks, Wakeup, resolve
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError, Unavailable
 from raftsched.limits import MIB, MINUTE_US, SECOND_US
@@ -24,7 +23,6 @@ from raftsched.node.messages import Frame, PeerMessage
 from raftsched.timing.cluster_time import ClockReadings
 
 FRAME_BYTES = 2 * MIB  # A frame stops growing here.
-MAX_QUEUED_BYTES = 64 * MIB
 REDIAL_S = 0.2
 # A link is dropped after this much silence. One that a network partition has cut can otherwise stay
 # open, and useless, for minutes after the network heals.
@@ -63,19 +61,29 @@ class DuplicateNode:
     last_refused_us: int
 
 
+@dataclass(eq=False)
+class _Outgoing:
+    """A link to a peer, with the messages for its next frame."""
+
+    sender: LinkSender
+    ended: "asyncio.Future[None]"
+    messages: list[Raw] = field(default_factory=list)
+    size: int = 0
+
+    def end(self) -> None:
+        resolve(self.ended, None)
+
+
 @dataclass
 class Peer:
-    """Another node, with its two links and the messages queued for it."""
+    """Another node, with its two links."""
 
     greeting: Greeting
     cluster_id: str = ""
     heard_us: int = 0
     receiver: "_Receiver | None" = None
-    writer: "asyncio.Task[None] | None" = None
+    outgoing: _Outgoing | None = None
     connected_us: int = 0
-    queue: deque[bytes] = field(default_factory=deque)
-    queued_bytes: int = 0
-    queued: Wakeup = field(default_factory=Wakeup)
     duplicate: DuplicateNode | None = None
 
 
@@ -87,6 +95,8 @@ class Peers:
         self._dialled: dict[str, Wakeup] = {}
         self._node_at: dict[str, NodeId] = {}
         self._receivers = 0
+        self._unsent: dict[_Outgoing, None] = {}
+        self._is_sending_soon = False
         self._own_copy: tuple[str, int] | None = None  # its address, and when it was last met
         self._run_id = env.random.randrange(1, 1 << 63)
         self._started_us = env.clock.monotonic_us()
@@ -136,14 +146,27 @@ class Peers:
     def send(self, node: NodeId, message: PeerMessage) -> None:
         """Queue a message for the next frame, or drop it if there is no link."""
         peer = self.known.get(node)
-        if peer is None or peer.writer is None:
+        if peer is None or (link := peer.outgoing) is None:
             return
         encoded = msgpack.encode(message)
-        peer.queue.append(encoded)
-        peer.queued_bytes += len(encoded)
-        peer.queued.notify()
-        if peer.queued_bytes > MAX_QUEUED_BYTES:
-            peer.writer.cancel()
+        link.messages.append(Raw(encoded))
+        link.size += len(encoded)
+        if link.size >= FRAME_BYTES:
+            self._send_frame(link)
+            return
+        self._unsent[link] = None
+        if not self._is_sending_soon:
+            self._is_sending_soon = True
+            asyncio.get_running_loop().call_soon(self.send_frames)
+
+    def hold_frames(self) -> None:
+        """The caller will call `send_frames` itself, which saves a turn of the event loop."""
+        self._is_sending_soon = True
+
+    def send_frames(self) -> None:
+        links, self._unsent, self._is_sending_soon = self._unsent, {}, False
+        for link in links:
+            self._send_frame(link)
 
     def is_reachable(self, node: NodeId, heard_within_us: int = 0) -> bool:
         if node == self._identity.node:
@@ -151,7 +174,7 @@ class Peers:
         peer = self.known.get(node)
         return (
             peer is not None
-            and peer.writer is not None
+            and peer.outgoing is not None
             and peer.receiver is not None
             and self._env.clock.monotonic_us() - peer.heard_us < (heard_within_us or self._fresh_us)
         )
@@ -196,8 +219,8 @@ class Peers:
     def drop_silent_links(self) -> None:
         now_us = self._env.clock.monotonic_us()
         for peer in self.known.values():
-            if peer.writer and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
-                peer.writer.cancel()
+            if peer.outgoing and now_us - max(peer.heard_us, peer.connected_us) > SILENCE_US:
+                peer.outgoing.end()
 
     def forget_departed(self) -> list[NodeId]:
         """Forgets long-silent gateways and former members, and returns their ids."""
@@ -206,7 +229,7 @@ class Peers:
             node
             for node, peer in self.known.items()
             if max(peer.heard_us, peer.connected_us) < long_ago_us
-            and not (peer.writer or self._is_member(node))
+            and not (peer.outgoing or self._is_member(node))
         ]
         for node in gone:
             del self.known[node]
@@ -253,8 +276,8 @@ class Peers:
                 DUPLICATE,
             )
         peer.duplicate = None
-        if peer.writer is not None:
-            peer.writer.cancel()
+        if peer.outgoing is not None:
+            peer.outgoing.end()
         if peer.receiver is not None:
             self._closed(peer.receiver)
 
@@ -328,36 +351,30 @@ class Peers:
         except FailedPrecondition:  # It is a duplicate, which `_meet` has recorded.
             sender.close()
             return
-        if peer.writer is not None:  # It has two addresses, and the other is in use.
+        if peer.outgoing is not None:  # It has two addresses, and the other is in use.
             sender.close()
-            await asyncio.wait([peer.writer])
+            await asyncio.wait([peer.outgoing.ended])
             return
         peer.connected_us = self._env.clock.monotonic_us()
-        peer.writer = self._tasks.spawn(self._write(peer, sender))
+        peer.outgoing = link = _Outgoing(sender, asyncio.get_running_loop().create_future())
         log.info("linked", node=node_name(node), peer=sender.greeting.peer_address)
         try:
-            await asyncio.wait([peer.writer])
+            await link.ended
         finally:
             sender.close()
-        peer.writer, peer.queued_bytes = None, 0
-        peer.queue.clear()
+        peer.outgoing = None
         log.warning("link lost", node=node_name(node), peer=sender.greeting.peer_address)
         self.on_break(node)
 
-    async def _write(self, peer: Peer, sender: LinkSender) -> None:
-        while True:
-            if not peer.queue:
-                await peer.queued.wait()
-            messages, size = [], 0
-            while peer.queue and size < FRAME_BYTES:
-                size += len(peer.queue[0])
-                messages.append(Raw(peer.queue.popleft()))
-            peer.queued_bytes -= size
+    def _send_frame(self, link: _Outgoing) -> None:
+        messages, link.messages, link.size = link.messages, [], 0
+        # Nothing may follow a frame that was lost, and a node that has stopped sends nothing.
+        if messages and not link.ended.done():
             frame = self._identity.cluster_id, self._env.clock.wall_us(), messages
             try:
-                await sender.send(sealed(msgpack.encode(frame)))
+                link.sender.send(sealed(msgpack.encode(frame)))
             except Unavailable:
-                return
+                link.end()
 
     def _receive(self, receiver: "_Receiver", encoded: bytes) -> None:
         peer = self.known.get(receiver.node)

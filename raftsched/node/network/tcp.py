@@ -5,20 +5,22 @@ A commit takes four messages between nodes, and one costs several times less her
 
 import asyncio
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
 from cryptography import x509
 from google.protobuf.message import DecodeError
 
 from raftsched.addresses import Address
 from raftsched.certificates.bundle import Bundle, Holder, holder_of
-from raftsched.concurrency import Tasks
+from raftsched.concurrency import Tasks, reject, resolve
 from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.internal.v1 import peer_pb2 as pb
 from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
 from raftsched.log import log
-from raftsched.node.environment import Greeting, LinkSender
+from raftsched.node.environment import Greeting, LinkReceiver, LinkSender
 from raftsched.node.network.certificate import NodeCertificate
 from raftsched.node.network.listener import Listener
 from raftsched.node.network.peers import Peers
@@ -27,52 +29,105 @@ from raftsched.storage import open_files
 GREET_S = 2
 MAX_GREETING_BYTES = 4 * KIB
 MAX_FRAME_BYTES = 8 * MAX_ENTRY_BYTES
+MAX_UNSENT_BYTES = 64 * MIB
 
 _PREAMBLE = b"raftpeer"
-_READ_AHEAD_BYTES = MIB
-_BROKEN = OSError, EOFError  # A timeout is an OSError too.
+_SIZE_BYTES = 4
 
 
-@dataclass
-class _Connection:
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
+class _Connection(asyncio.Protocol):
+    """Reads a greeting, and then passes each frame to `receiver` as it arrives.
+
+    A stream with a task that reads it would cost each frame a future and a turn of the event loop.
+    """
+
+    transport: asyncio.Transport
+
+    def __init__(self, on_open: "Callable[[_Connection], object]" = lambda _: None) -> None:
+        loop = asyncio.get_running_loop()
+        self.receiver: LinkReceiver | None = None
+        self.closed: asyncio.Future[None] = loop.create_future()
+        self._on_open = on_open
+        self._greeting: asyncio.Future[bytes] = loop.create_future()
+        self._unread = bytearray()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._on_open(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        reject(self._greeting, exc if isinstance(exc, OSError) else ConnectionResetError())
+        resolve(self.closed, None)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
+        if self.receiver is not None:
+            try:
+                while not self.transport.is_closing():
+                    if (frame := self._take(0, MAX_FRAME_BYTES)) is None:
+                        break
+                    self.receiver.receive(frame)
+            except RaftschedError:
+                self.close()
+        elif self._greeting.done():  # No frame may come before our answer to the greeting.
+            self.close()
+        elif len(self._unread) >= len(_PREAMBLE):
+            try:
+                self._take_greeting()
+            except RaftschedError as error:
+                reject(self._greeting, error)
 
     def write(self, message: bytes) -> None:
-        if self.writer.is_closing():
-            raise ConnectionResetError
-        self.writer.writelines((len(message).to_bytes(4), message))
+        self.transport.writelines((len(message).to_bytes(_SIZE_BYTES), message))
 
-    async def read(self, max_bytes: int) -> bytes:
-        size = int.from_bytes(await self.reader.readexactly(4))
-        if size > max_bytes:
-            raise FailedPrecondition(f"a message of {size} bytes is too long for a link")
-        return await self.reader.readexactly(size)
+    def close(self) -> None:
+        # The receiver is told at once, because TLS waits for the other end to close too.
+        resolve(self.closed, None)
+        self.transport.close()
 
     def require_node(self) -> None:
         """Refuses a certificate that is not a node's, since the same authority signs operators'."""
-        if (tls := self.writer.get_extra_info("ssl_object")) is not None:
+        if (tls := self.transport.get_extra_info("ssl_object")) is not None:
             presented = x509.load_der_x509_certificate(tls.getpeercert(binary_form=True))
             if holder_of(presented) is not Holder.NODE:
                 raise FailedPrecondition("a link between nodes takes a node's certificate")
 
     def write_greeting(self, greeting: pb.Greeting) -> None:
-        if not self.writer.is_closing():
-            self.writer.write(_PREAMBLE)
-        self.write(greeting.SerializeToString())
+        if not self.transport.is_closing():
+            self.transport.write(_PREAMBLE)
+        if not self.transport.is_closing():
+            self.write(greeting.SerializeToString())
 
     async def read_greeting(self) -> Greeting:
-        if await self.reader.readexactly(len(_PREAMBLE)) != _PREAMBLE:
-            raise FailedPrecondition(
-                "--join names an address that is no node's peer port (its --listen port + 1)"
-            )
         try:
-            greeting = pb.Greeting.FromString(await self.read(MAX_GREETING_BYTES))
+            greeting = pb.Greeting.FromString(await self._greeting)
         except DecodeError:
             raise FailedPrecondition("the greeting is malformed") from None
         if greeting.refusal:
             raise FailedPrecondition(greeting.refusal, greeting.refusal_reason)
         return Greeting(*(getattr(greeting, name) for name in Greeting._fields))
+
+    def _take_greeting(self) -> None:
+        if not self._unread.startswith(_PREAMBLE):
+            raise FailedPrecondition(
+                "--join names an address that is no node's peer port (its --listen port + 1)"
+            )
+        if (greeting := self._take(len(_PREAMBLE), MAX_GREETING_BYTES)) is not None:
+            resolve(self._greeting, greeting)
+
+    def _take(self, offset: int, max_bytes: int) -> bytes | None:
+        """Removes the message at `offset` and all before it, if the whole of it has arrived."""
+        unread, start = self._unread, offset + _SIZE_BYTES
+        if len(unread) < start:
+            return None
+        size = int.from_bytes(unread[offset:start])
+        if size > max_bytes:
+            raise FailedPrecondition(f"a message of {size} bytes is too long for a link")
+        if len(unread) < start + size:
+            return None
+        message = bytes(memoryview(unread)[start : start + size])
+        del unread[: start + size]
+        return message
 
 
 @dataclass
@@ -80,15 +135,14 @@ class _Sender:
     connection: _Connection
     greeting: Greeting
 
-    async def send(self, frame: bytes) -> None:
-        try:
-            self.connection.write(frame)
-            await self.connection.writer.drain()
-        except _BROKEN as error:
-            raise Unavailable("the link broke") from error
+    def send(self, frame: bytes) -> None:
+        transport = self.connection.transport
+        if transport.is_closing() or transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            raise Unavailable("the link broke, or its peer has stopped reading")
+        self.connection.write(frame)
 
     def close(self) -> None:
-        self.connection.writer.transport.abort()
+        self.connection.transport.abort()
 
 
 class TcpNetwork:
@@ -100,19 +154,20 @@ class TcpNetwork:
         try:
             async with asyncio.timeout(GREET_S):
                 tls = self._certificate.dialling if self._certificate else None
-                connection = _Connection(*await asyncio.open_connection(*address, ssl=tls))
+                loop = asyncio.get_running_loop()
+                _, connection = await loop.create_connection(_Connection, *address, ssl=tls)
                 try:
                     connection.require_node()
                     connection.write_greeting(pb.Greeting(**greeting._asdict()))
                     return _Sender(connection, await connection.read_greeting())
                 except BaseException:
-                    connection.writer.close()
+                    connection.close()
                     raise
         except ssl.SSLCertVerificationError as error:
             raise FailedPrecondition(
                 f"the certificate of {peer_address} is not trusted here: {error.verify_message}"
             ) from None
-        except _BROKEN as error:
+        except OSError as error:  # A timeout is one too.
             if getattr(error, "reason", "") == "WRONG_VERSION_NUMBER":
                 raise FailedPrecondition(f"{peer_address} has no TLS, and this node has") from None
             raise Unavailable(f"no answer from {peer_address}") from error
@@ -128,14 +183,11 @@ class PeerListener:
         self._certificate = certificate
         self._peers = peers
         self._listener = Listener(
-            lambda: asyncio.StreamReaderProtocol(
-                asyncio.StreamReader(_READ_AHEAD_BYTES), self._accept
-            ),
+            lambda: _Connection(self._accept),
             lambda: certificate.accepting if certificate else None,
             open_files.shares().peers,
         )
-        self._writers: set[asyncio.StreamWriter] = set()
-        # asyncio's own task for a connection logs an error if the loop's end cancels it.
+        self._connections: set[_Connection] = set()
         self._links = Tasks(lambda error: log.error("a link failed", exc_info=error))
 
     async def start(self) -> None:
@@ -152,25 +204,27 @@ class PeerListener:
         self._close_links()
 
     def _close_links(self) -> None:
-        for writer in self._writers:
-            writer.close()
+        for connection in self._connections:
+            connection.close()
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._links.spawn(self._serve(reader, writer))
+    def _accept(self, connection: _Connection) -> None:
+        self._links.spawn(self._serve(connection))
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._writers.add(writer)
+    async def _serve(self, connection: _Connection) -> None:
+        self._connections.add(connection)
         try:
-            with suppress(*_BROKEN, RaftschedError):
-                await self._receive(_Connection(reader, writer))
+            with suppress(OSError):
+                await self._receive(connection)
         finally:
-            self._writers.remove(writer)
-            writer.close()
+            self._connections.remove(connection)
+            connection.close()
 
     async def _receive(self, connection: _Connection) -> None:
         try:
             async with asyncio.timeout(GREET_S):
                 greeting = await connection.read_greeting()
+            if connection.closed.done():
+                return
             connection.require_node()
             receiver = self._peers.accept(greeting)
         except RaftschedError as refusal:
@@ -180,10 +234,7 @@ class PeerListener:
             return
         try:
             connection.write_greeting(pb.Greeting(**self._peers.greeting()._asdict()))
-            while True:
-                frame = await connection.read(MAX_FRAME_BYTES)
-                if connection.writer.is_closing():
-                    return
-                receiver.receive(frame)
+            connection.receiver = receiver
+            await connection.closed
         finally:
             receiver.close()

@@ -10,6 +10,7 @@ from msgspec import msgpack
 from raftsched.concurrency import Tasks
 from raftsched.consensus import (
     Ballot,
+    Effects,
     Entry,
     EntryKind,
     LogWrite,
@@ -97,9 +98,10 @@ class Group:
             msgpack.decode(peer_watermarks, type=PeerWatermarks) if peer_watermarks else {}
         )
         self._loop = asyncio.get_running_loop()
-        self._is_awake = self._is_closed = False
+        self._is_closed = False
+        self._effects: Effects | None = None  # of the round that is under way
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = 0.0
+        self._timer_at: float | None = None
         entries = [Entry(*stored) for stored in self._log.read_entries()]
         # The log is trimmed only up to durable state, so this state has lost what it once held.
         if entries and entries[0].index > self.position.index:
@@ -162,10 +164,23 @@ class Group:
             self._call_and_wake(self.replica.suspect, leader)
 
     def wake(self) -> None:
-        """Schedules a round. All input from this turn of the event loop shares it."""
-        if not self._is_awake:
-            self._is_awake = True
-            self._loop.call_soon(self._run_round)
+        self.host.rounds.wake(self)
+
+    def begin_round(self) -> None:
+        if not self._is_closed:
+            try:
+                self._effects = self._step()
+            except Exception as error:
+                self.fail(error)
+
+    def end_round(self) -> None:
+        self._log_writer.flush()
+        effects, self._effects = self._effects, None
+        if effects is not None and not self._is_closed:
+            try:
+                self._act_on(effects)
+            except Exception as error:
+                self.fail(error)
 
     def fail(self, error: Exception) -> None:
         if not self._is_closed:
@@ -186,15 +201,7 @@ class Group:
             self.fail(error)
         self.wake()
 
-    def _run_round(self) -> None:
-        self._is_awake = False
-        if not self._is_closed:
-            try:
-                self._round()
-            except Exception as error:
-                self.fail(error)
-
-    def _round(self) -> None:
+    def _step(self) -> Effects:
         self._resign_if_deposed()
         while self.duties and self.duties.proposals.can_propose:
             self.duties.proposals.propose(self.duties.stamp_us())
@@ -205,6 +212,9 @@ class Group:
             self.host.peers.send(node_of(recipient), raft)
         if effects.write is not None:
             self._store_log(effects.write)
+        return effects
+
+    def _act_on(self, effects: Effects) -> None:
         was_restoring = self.is_restoring
         for entry in effects.committed:
             self._apply(entry)
@@ -227,7 +237,7 @@ class Group:
     def _store_log(self, write: LogWrite) -> None:
         entries = ((entry.index, entry.term, entry.command) for entry in write.entries)
         ballot = None if write.ballot is None else (write.ballot.term, write.ballot.vote)
-        self._log_writer.write(
+        self._log_writer.stage(
             self._log.changes(write.deleted, entries, ballot),
             partial(self._call_and_wake, self.replica.synced, write.number),
         )
@@ -262,12 +272,15 @@ class Group:
     def _set_timer(self) -> None:
         """Sets a timer for a deadline before the next heartbeat, which brings a round anyway."""
         deadline = self.replica.next_deadline
-        if deadline is None or deadline == self._timer_at:
+        if deadline == self._timer_at:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = self._timer_at = None
+        if deadline is None:
             return
         wait_s = deadline - self._now_s()
         if wait_s < self.host.env.tuning.timeouts.heartbeat_s:
-            if self._timer is not None:
-                self._timer.cancel()
             # The loop's timers may be up to a millisecond early.
             self._timer, self._timer_at = self._loop.call_later(wait_s + 0.002, self.wake), deadline
 

@@ -9,6 +9,7 @@ from raftsched.node.monitoring.meters import Meters
 from raftsched.node.network.calls import Calls
 from raftsched.node.network.peers import Peers
 from raftsched.node.network.pushes import Pushes
+from raftsched.node.replication.rounds import Rounds
 from raftsched.timing.cluster_time import JumpDetector
 
 
@@ -22,5 +23,6 @@ class Host:
     jumps: JumpDetector
     settings: SettingsCache
     meters: Meters
+    rounds: Rounds
     # The zones of stored schedules that this node's tzdata has been found to lack.
     missing_zones: set[str] = field(default_factory=set)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from raftsched.concurrency import Tasks, Wakeup, resolve
+from raftsched.concurrency import resolve
 from raftsched.node.monitoring.meters import Meters
-from raftsched.storage.interface import Changes, StorageError, Store
+from raftsched.storage.interface import Changes, SharedLog, StorageError
 
 LAZY_S = 0.5
 
@@ -15,29 +15,51 @@ _UNUSED_KEY = b"probe"
 
 
 class LogWriter:
+    """It works by callbacks and has no task, which saves three turns of the loop for each sync."""
+
     def __init__(
-        self, store: Store, on_failure: Callable[[Exception], None], meters: Meters
+        self, store: SharedLog, on_failure: Callable[[Exception], None], meters: Meters
     ) -> None:
         self._meters = meters
         self.store = store
         self._on_failure = on_failure
+        self._loop = asyncio.get_running_loop()
+        self._staged: dict[bytes, bytes | None] = {}
+        # The callbacks of the writes that wait for the next sync, and for the one under way.
         self._unsynced: list[Callable[[], None]] = []
-        self._written = Wakeup()
-        self._has_lazy_writes = False
+        self._syncing: list[Callable[[], None]] = []
+        self._lazy_timer: asyncio.TimerHandle | None = None
         self._sync_began_us: int | None = None
         self._longest_sync_us = 0
         # A failed sync is never retried: the kernel may have dropped the pages it could not write.
-        self._tasks = Tasks(on_failure)
-        self._syncing = self._tasks.spawn(self._sync())
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+
+    def stage(self, changes: Changes, on_durable: Callable[[], None]) -> None:
+        """Adds to the next `flush`, which must follow in this turn of the event loop."""
+        self._staged.update(changes)
+        self._unsynced.append(on_durable)
+
+    def flush(self) -> None:
+        """Stores all that is staged in one write, and begins a sync unless one is under way."""
+        if self._staged and not self._ended.done():
+            staged, self._staged = self._staged, {}
+            try:
+                self.store.write(staged)
+            except Exception as error:
+                self._fail(error)
+        if self._unsynced and self._sync_began_us is None and not self._ended.done():
+            self._syncing, self._unsynced = self._unsynced, []
+            if self._lazy_timer is not None:
+                self._lazy_timer.cancel()
+                self._lazy_timer = None
+            self._sync_began_us = self._meters.clock.monotonic_us()
+            self.store.begin_sync(self._on_sync)
 
     def write(self, changes: Changes, on_durable: Callable[[], None]) -> None:
-        try:
-            self.store.write(changes)
-        except StorageError as error:
-            self._on_failure(error)
-            raise
-        self._unsynced.append(on_durable)
-        self._written.notify()
+        self.stage(changes, on_durable)
+        self.flush()
+        if self._ended.done():
+            raise _failed()
 
     async def write_durably(self, changes: Changes) -> None:
         """Writes and waits for the sync.
@@ -45,22 +67,19 @@ class LogWriter:
         Nothing else may sync the store, because a failure is reported only once and must be seen
         here.
         """
-        durable: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        durable: asyncio.Future[None] = self._loop.create_future()
         self.write(changes, partial(resolve, durable, None))
-        await asyncio.wait([durable, self._syncing], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([durable, self._ended], return_when=asyncio.FIRST_COMPLETED)
         if not durable.done():
-            raise StorageError("the Raft log has failed")
+            raise _failed()
 
     def write_lazily(self, changes: Changes) -> None:
         """Writes what a power failure may lose. It shares the next sync, if one comes soon."""
-        try:
-            self.store.write(changes)
-        except StorageError as error:
-            self._on_failure(error)
-            return
-        if not self._has_lazy_writes:
-            self._has_lazy_writes = True
-            self._written.notify()
+        if not self._staged:
+            self._loop.call_soon(self.flush)
+        self._staged.update(changes)
+        if self._lazy_timer is None:
+            self._lazy_timer = self._loop.call_later(LAZY_S, self._sync_lazy_writes)
 
     def probe(self) -> None:
         """Forces a sync in order to time it. It writes a key, or the sync would skip the disk."""
@@ -76,23 +95,32 @@ class LogWriter:
         return max(longest_us, self._meters.clock.monotonic_us() - self._sync_began_us)
 
     def close(self) -> None:
-        self._tasks.cancel()
+        resolve(self._ended, None)
         self.store.close()
 
-    async def _await_work(self) -> None:
-        if not (self._unsynced or self._has_lazy_writes):
-            await self._written.wait()
-        if not self._unsynced:
-            await self._written.wait(LAZY_S)
+    def _sync_lazy_writes(self) -> None:
+        self.stage({}, on_durable=lambda: None)
+        self.flush()
 
-    async def _sync(self) -> None:
-        while True:
-            await self._await_work()
-            covered, self._unsynced, self._has_lazy_writes = self._unsynced, [], False
-            self._sync_began_us = began_us = self._meters.clock.monotonic_us()
-            await self.store.sync()
-            took_us = self._meters.clock.monotonic_us() - began_us
-            self._meters.fsync.observe(took_us)
-            self._sync_began_us, self._longest_sync_us = None, max(self._longest_sync_us, took_us)
-            for on_durable in covered:
-                on_durable()
+    def _on_sync(self, error: Exception | None) -> None:
+        if self._ended.done():
+            return
+        if error is not None:
+            self._fail(error)
+            return
+        assert self._sync_began_us is not None
+        took_us = self._meters.clock.monotonic_us() - self._sync_began_us
+        self._meters.fsync.observe(took_us)
+        covered, self._syncing = self._syncing, []
+        self._sync_began_us, self._longest_sync_us = None, max(self._longest_sync_us, took_us)
+        for on_durable in covered:
+            on_durable()
+        self.flush()
+
+    def _fail(self, error: Exception) -> None:
+        resolve(self._ended, None)
+        self._on_failure(error)
+
+
+def _failed() -> StorageError:
+    return StorageError("the Raft log has failed")

@@ -16,11 +16,11 @@ from raftsched.node.replication.proposals import Proposals
 
 
 def no_fsync(monkeypatch):
-    def write(self, changes, on_durable):
+    def stage(self, changes, on_durable):
         self.store.write(changes)
         asyncio.get_running_loop().call_soon(on_durable)
 
-    monkeypatch.setattr(LogWriter, "write", write)
+    monkeypatch.setattr(LogWriter, "stage", stage)
 
 
 def no_old_copy_check(monkeypatch):

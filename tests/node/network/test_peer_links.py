@@ -103,7 +103,7 @@ async def test_only_a_node_of_the_same_authority_gets_a_link(port):
     assert port.greeted == []
 
     link = await port.dial(port.certificate("peer"))
-    await link.send(frame := Random(1).randbytes(3_000_000))
+    link.send(frame := Random(1).randbytes(3_000_000))
     assert (await port.frames.get(), port.greeted) == (frame, [HELLO])
     link.close()
 
@@ -136,7 +136,7 @@ async def test_links_outlast_a_renewal_but_not_their_authority(port):
         await port.listener.renew(replaced)
 
     await renew(THEIRS, both)
-    await link.send(b"still up")
+    link.send(b"still up")
     assert await port.frames.get() == b"still up"
     await renew(THEIRS)
     assert await port.frames.get() is None
@@ -167,4 +167,4 @@ async def test_noise_on_a_peer_port_only_ends_its_connection(port):
 async def test_a_node_stops_quietly_while_a_peer_does_not_answer_the_close(port):
     await port.open(port.certificate("server"))
     port.link = await port.dial(port.certificate("peer"))
-    port.link.connection.writer.transport.pause_reading()
+    port.link.connection.transport.pause_reading()
