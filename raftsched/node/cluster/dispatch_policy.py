@@ -25,6 +25,10 @@ class DispatchPolicy:
 
     def __init__(self, settings: SettingsCache) -> None:
         self._settings = settings
+        self._limited_types: tuple[object, list[RecordName]] = (
+            None,
+            [],
+        )  # as of a version
 
     def queue(self, tenant: str, queue: str) -> QueueSettings:
         return self._settings.of(QUEUES).get((tenant, queue), _PLAIN_QUEUE)
@@ -43,6 +47,18 @@ class DispatchPolicy:
         return bool(
             self.queue(tenant, queue).key_limits or self.limited_scopes(tenant, (queue, task_type))
         )
+
+    def is_unhindered(self, tenant: str, queue: str) -> bool:
+        """Whether no pause and no limit applies to the queue. Some of its types may have limits."""
+        own = self.queue(tenant, queue)
+        return not (own.paused or own.limits or own.key_limits or self.limits_on(tenant, ("", "")))
+
+    def limited_types(self) -> list[RecordName]:
+        """The tenant and name of each type that has a limit."""
+        if self._limited_types[0] != self._settings.version:
+            names = [name for name, each in self._settings.of(TYPES).items() if each.limits]
+            self._limited_types = self._settings.version, names
+        return self._limited_types[1]
 
     def weight_of(self, path: Path) -> int:
         match path:
