@@ -14,16 +14,26 @@ from msgspec import structs
 
 from raftsched import ids, limits, tracing
 from raftsched.core.api import (
+<<<<<<< Updated upstream
     NO_DEFAULTS,
     NewLinks,
+=======
+    NewLinks,
+    OutboxRow,
+>>>>>>> Stashed changes
     Refusal,
     Submission,
     Submit,
     SubmitOutcome,
     decode_spec,
+<<<<<<< Updated upstream
     with_defaults,
 )
 from raftsched.errors import InvalidArgument, PermissionDenied
+=======
+)
+from raftsched.errors import FailedPrecondition, InvalidArgument, PermissionDenied
+>>>>>>> Stashed changes
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
 from raftsched.gateway.call import Call
@@ -38,6 +48,7 @@ from raftsched.gateway.services.tasks.specs import (
 )
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
 from raftsched.node.node import Node
+from raftsched.v1 import task_pb2
 from raftsched.v1 import task_service_pb2 as service_pb
 from raftsched.v1.task_pb2 import TraceContext
 
@@ -186,8 +197,11 @@ class _Parser:
             submission.jitter_us = _jitter_for(task_id, queue_jitter_us)
         if task.depends_on or self._run is not None:
             submission.linking, self.has_links = self._linking(task), True
+        if row := task.outbox_row:
+            submission.outbox_row = self._outbox_row(task_pb2.OutboxRow.FromString(row))
         return submission
 
+<<<<<<< Updated upstream
     def _new_id(self, position: int) -> str:
         self._root = self._root or random_id(self._node)
         return f"{self._root}{ids.SHARED_ROOT}{position:04}"
@@ -209,6 +223,18 @@ class _Parser:
             trace = tracing.parse(given.traceparent, given.tracestate)
             self._traces[encoded] = b"" if trace is None else trace.SerializeToString()
         return self._traces[encoded]
+=======
+    def _outbox_row(self, row: task_pb2.OutboxRow) -> OutboxRow:
+        if self._node.peers.formats.in_use < 2:
+            raise FailedPrecondition(
+                "an outbox needs format 2, which the cluster uses once all its nodes are upgraded",
+                "UPGRADE_PENDING",
+            )
+        ids.check_name(row.id, "outbox_row.id")
+        if row.after:
+            ids.check_name(row.after, "outbox_row.after")
+        return OutboxRow(row.id, row.after, fields.duration_us(row.age, "outbox_row.age"))
+>>>>>>> Stashed changes
 
     def _linking(self, task: EncodedNewTask) -> NewLinks:
         if task.replace:
