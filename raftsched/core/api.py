@@ -59,7 +59,7 @@ from raftsched.core.schedules.records import (
     decode_definition,
 )
 from raftsched.core.schedules.run_names import run_cause_of
-from raftsched.core.tasks.bulk import ChangeMatching
+from raftsched.core.tasks.bulk import BulkStep, ChangeMatching
 from raftsched.core.tasks.commands import (
     ChangeTasks,
     Complete,
@@ -85,6 +85,7 @@ from raftsched.core.tasks.queries import (
     GetSnapshots,
     GetStates,
     SearchTasks,
+    TaskPage,
 )
 from raftsched.core.tasks.records import Attempt, Outcome, State
 from raftsched.core.tasks.spec import (
