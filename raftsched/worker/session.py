@@ -140,7 +140,7 @@ class WorkerSession:
         now_s = time.monotonic()
         if response.renewals or stream.confirmed_capacity is None:
             self._heartbeat_process.pulse()
-        if response.tasks and self._accept(response.tasks, now_s):
+        if response.tasks and self._accept(response.tasks, now_s, response.reports_may_wait):
             stream.beat_now()
         for revocation in response.revocations:
             self._executor.revoke((revocation.task_id, revocation.fencing_token, revocation.tenant))
@@ -155,7 +155,7 @@ class WorkerSession:
                 ]
                 self._guard.renew(keys, sent_s, time.monotonic())
 
-    def _accept(self, tasks: Iterable[LeasedTask], now_s: float) -> bool:
+    def _accept(self, tasks: Iterable[LeasedTask], now_s: float, reports_may_wait: bool) -> bool:
         """Queue the tasks that are not held already. Return whether any of them is exclusive."""
         held, executor = self.outbox.held, self._executor
         any_exclusive = False
@@ -164,6 +164,8 @@ class WorkerSession:
             if key in held:
                 continue
             held.add(key)
+            if not reports_may_wait:
+                self.outbox.hurried.add(key)
             route = self._routes.get(task.type)
             if route is None:
                 error = f"worker {self._worker.name} has no handler for type {task.type!r}"

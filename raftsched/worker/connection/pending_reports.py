@@ -26,6 +26,7 @@ class PendingReports:
 
     def __init__(self, on_round_trip: Callable[[float], None]) -> None:
         self.held: set[LeaseKey] = set()
+        self.hurried: set[LeaseKey] = set()  # those held whose reports must be sent at once
         self.wakeup = threading.Event()  # set when the stream may have something to send
         self._unsent: deque[tuple[LeaseKey, Ending]] = deque()
         self._sent: dict[LeaseKey, Ending] = {}
@@ -39,6 +40,14 @@ class PendingReports:
     @property
     def unacknowledged(self) -> int:
         return len(self._unsent) + len(self._sent)
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether nothing seems to wait for the unsent reports.
+
+        With all receipts in, a caller may be submitting tasks one by one and waiting for each.
+        """
+        return bool(self._sent) and not self.hurried
 
     def put(self, key: LeaseKey, ending: Ending) -> None:
         self._unsent.append((key, ending))
@@ -73,6 +82,7 @@ class PendingReports:
             if ending is None:
                 continue
             self.held.discard(key)
+            self.hurried.discard(key)
             if receipt.HasField("error") and (isinstance(ending, bytes) or ending.result):
                 logger.warning("task %s: result refused: %s", key[0], receipt.error.message)
         if self._timed is not None and self._timed[0] not in self._sent:

@@ -16,6 +16,9 @@ from raftsched.worker.execution.attempt import Attempt
 SILENCE_TIMEOUT_S = 1.25
 # While more tasks wait than reports do, the worker is in no hurry and lets a batch grow this long.
 _LINGER_S = 0.005
+# Reports are sent this far apart while nothing seems to wait for them. A message and its receipt
+# cost the worker more than a small task does.
+REPORT_SPACING_S = 0.01
 
 
 class Source(Protocol):
@@ -55,6 +58,7 @@ class Stream:
         self._heartbeat_due_s = 0.0
         self._unanswered: dict[int, tuple[float, tuple[int, int]]] = {}
         self._silence_s = 0.0
+        self._reported_s = 0.0
         self._updates = Updates()
         self._channel = credentials.channel(endpoint)
         self._call = WorkerServiceStub(self._channel).Work(
@@ -107,7 +111,7 @@ class Stream:
         self._channel.close()
 
     def _requests(self, hello: Hello) -> Iterator[WorkRequest]:
-        source, outbox = self._source, self._source.outbox
+        outbox = self._source.outbox
         # The list of held leases can be large, so no report goes with it.
         request = WorkRequest(hello=hello)
         with self._lock:
@@ -116,16 +120,30 @@ class Stream:
         while self._sending:
             if not outbox.unsent:
                 outbox.wakeup.wait(self._heartbeat_due_s - time.monotonic())
-            if 0 < outbox.unsent < source.backlog():
-                time.sleep(_LINGER_S)
+            if (linger_s := self._linger_s()) > 0:
+                time.sleep(linger_s)
             with self._lock:
                 if not self._sending:
                     return
                 outbox.wakeup.clear()
                 request = outbox.take()
                 has_status = self._add_status(request)
+            if request.reports:
+                self._reported_s = time.monotonic()
             if has_status or request.reports:
                 yield request
+
+    def _linger_s(self) -> float:
+        """How long to let the next batch of reports grow."""
+        source, outbox = self._source, self._source.outbox
+        if not outbox.unsent:
+            return 0
+        if outbox.unsent < source.backlog():
+            return _LINGER_S
+        # A report frees capacity, so it does not wait if that is getting short.
+        if outbox.may_wait and 2 * len(outbox.held) < sum(source.capacity()):
+            return self._reported_s + REPORT_SPACING_S - time.monotonic()
+        return 0
 
     def _add_status(self, request: WorkRequest) -> bool:
         """Add the capacity if it has changed, and a heartbeat if one is due."""
