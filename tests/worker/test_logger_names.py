@@ -13,7 +13,7 @@ import pytest
         ("execution.executor", "executor"),
         ("execution.invoke", "invoke"),
         ("execution.thread_pool", "thread_pool"),
-        ("process.supervisor", "supervisor"),
+        ("supervision.supervisor", "supervisor"),
         ("session", "session"),
     ],
 )
