@@ -275,6 +275,7 @@ class ReadStale(Request[Raw], tag="stale"):
     """Has any replica answer a query from its own store, which may be behind the leader's."""
 
     query: queries.Query
+    last_child: int = 0  # as in `AsOfSplit`
 
 
 class Digest(Struct, array_like=True):
@@ -346,6 +347,13 @@ GroupRequest = Mark | PreferLeader | GetDigest | ReadStale | PutChunk
 NodeRequest = GetMap | FoundCluster | GetWorkers | GetActivity | GetLive
 
 
+class AsOfSplit(Request[Raw], tag="as-of-split"):
+    """Wraps a request about all of a partition's slots, to say which the caller thinks they are."""
+
+    last_child: int
+    request: LeaderRequest | RecoveryRequest
+
+
 # Frames
 
 
@@ -365,6 +373,9 @@ class ReplicaStatus(Struct, array_like=True, gc=False):
     received_bytes: int = 0  # of a checkpoint that is arriving
     expected_bytes: int = 0
     is_damaged: bool = False  # It still votes, but should not lead.
+    # The child of the split that it is preparing, and how far it is. At 100 it is ready.
+    split_child: int = 0
+    split_percent: int = 0
 
 
 Watermarks = dict[int, tuple[ReplicaId, Watermark]]  # of one node's replicas, by group
@@ -403,6 +414,7 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     is_disk_in_doubt: bool = False
     sent_us: int | None = None  # by its monotonic clock
     echo_us: int | None = None  # `sent_us` of the last status from the recipient
+    partitions: int = 0  # in its map. A higher number than one's own tells of a split.
 
 
 class RaftMessage(Struct, array_like=True, tag="raft"):
@@ -415,7 +427,9 @@ class RaftMessage(Struct, array_like=True, tag="raft"):
 class PeerCall(Struct, array_like=True, tag="call"):
     number: int
     group: int
-    request: LeaderRequest | CatalogRequest | GroupRequest | NodeRequest | RecoveryRequest
+    request: (
+        LeaderRequest | CatalogRequest | GroupRequest | NodeRequest | RecoveryRequest | AsOfSplit
+    )
 
 
 class PeerReply(Struct, array_like=True, tag="reply"):
