@@ -94,6 +94,8 @@ class Replica:
         self._election = Election(me, log, self._engine, self._outbox, clock, random, timeouts)
         self._leadership: Leadership | None = None
         self._applied_index = applied.index
+        self.is_holding = False  # See `hold`.
+        self._closed_term = -1  # See `propose_last`.
         self._last_ticket = 0
         self._stall_s = _STALL_HEARTBEATS * timeouts.heartbeat_s
         self._stepped_at = clock()
@@ -142,7 +144,7 @@ class Replica:
 
         # An entry is applied only once it is both committed and on this replica's disk, so that a
         # crash cannot leave the state ahead of the log.
-        ready_index = min(log.commit_index, log.durable_index)
+        ready_index = 0 if self.is_holding else min(log.commit_index, log.durable_index)
         committed = []
         if ready_index > self._applied_index:
             last_index = min(ready_index, self._applied_index + MAX_STEP_ENTRIES)
@@ -154,6 +156,10 @@ class Replica:
             self.confirmed_read = ticket
         more = ready_index > self._applied_index
         return Effects(self._outbox.take(), log.take_write(), committed, more)
+
+    def hold(self, applied_index: int) -> None:
+        """Take back the entries after this one, and hand out none until `is_holding` is cleared."""
+        self._applied_index, self.is_holding = applied_index, True
 
     @property
     def next_deadline(self) -> float | None:
@@ -169,6 +175,11 @@ class Replica:
             raise InvalidArgument(f"entry: {len(data)} bytes is more than {MAX_ENTRY_BYTES}")
         self._engine.append_as_leader(_DATA + data)
         return self._log.last_index
+
+    def propose_last(self, data: bytes) -> None:
+        """Like `propose`, but nothing follows it in this term."""
+        self.propose(data)
+        self._closed_term = self.term
 
     def change_membership(self, membership: Membership) -> bool:
         """Starts a change of at most one voter, or returns False if that is not safe now.
@@ -302,7 +313,12 @@ class Replica:
 
     @property
     def accepts_proposals(self) -> bool:
-        return self._leadership is not None and self._leadership.successor is None
+        leadership = self._leadership
+        return (
+            leadership is not None
+            and leadership.successor is None
+            and self._closed_term != self.term
+        )
 
     @property
     def is_settled(self) -> bool:
