@@ -7,6 +7,8 @@ r"""The key layout of a replica's state store, and the functions that build and 
     !t                                 the fencing token as of the latest restore or recovery
     !l                                 the stretch of history that was lost then
     !n KEY                             what is known of a linked task or a schedule since then
+    !s                                 the latest split of this partition
+    !x                                 a split that is committed, until the state has been divided
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
     x tenant \0 state id               the index of waiting, paused and failed tasks
@@ -58,7 +60,8 @@ where INDEX is one of
     D                                  start deadlines
     E                                  history, by when it is swept
 
-Names and ids hold no control characters, so no index's name is a prefix of another's.
+Names and ids hold no control characters, so no index's name is a prefix of another's. A new kind of
+key needs a rule in `core/splits/rows.py`, which says where a split puts it.
 
 The catalog's store has `m`, `!` and `!!`, and
 
@@ -81,6 +84,8 @@ RESTORING = b"!"
 RESTORE_PROGRESS = b"!!"
 TOKEN_AT_LOSS = b"!t"
 LOST_STRETCH = b"!l"
+LAST_SPLIT = b"!s"
+SEALED = b"!x"
 TASKS = b"t"
 SCHEDULES = b"s"
 HEADS = b"h"

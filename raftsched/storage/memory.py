@@ -232,6 +232,9 @@ class _Incoming:
         self._items.update(items)
         await asyncio.sleep(self._disk.sync_delay_s())
 
+    def open_empty(self) -> Store:
+        return MemoryStore(self._items, self._disk.sync_delay_s)
+
     async def verify(self, key: bytes) -> bytes | None:
         if self._damage:
             raise StorageError(f"the checkpoint is damaged: {self._damage}")

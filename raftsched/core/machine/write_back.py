@@ -17,7 +17,7 @@ from msgspec import msgpack
 from raftsched.core.tasks.records import State, TaskRecord, decode_record, encode_record
 from raftsched.limits import MIB
 from raftsched.storage import keys
-from raftsched.storage.interface import Store
+from raftsched.storage.interface import Changes, Store
 
 SCAN_FROM_KEYS = 50
 MAX_HELD_KEYS = 6000
@@ -51,6 +51,7 @@ class WriteBack:
         self._held_bytes = 0
         # Running tasks from the last batch stay cached, since their results will soon arrive.
         self._running: dict[bytes, TaskRecord] = {}
+        self.on_drain: Callable[[Changes], None] | None = None  # A split follows all writes.
 
     def records(self, task_keys: Iterable[bytes]) -> Records:
         """Read task records. They may be the cached objects, so `write` any that you change."""
@@ -151,6 +152,8 @@ class WriteBack:
                     if record.state is _RUNNING:
                         running[key] = record
             self._store.write(changes)
+            if self.on_drain is not None:
+                self.on_drain(changes)
             self._records, self._others, self._held_bytes = {}, {}, 0
             self._running, self._scanned, self._decoded = running, [], {}
 
