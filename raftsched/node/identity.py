@@ -54,6 +54,9 @@ class Identity(Struct):
     is_removed: bool = False
     # Replicas with serials up to this one came in an old copy of the directory, and never run.
     outdated_serial: int = -1
+    # The partitions made by splits of which this node has ever had a replica. Only the first may
+    # take the id of the parent's replica, since a later one would have forgotten its votes.
+    children_held: list[int] = []
 
     @property
     def cluster_id(self) -> str:

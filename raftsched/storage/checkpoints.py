@@ -65,7 +65,7 @@ class IncomingFiles:
     """A checkpoint that is being assembled in `path`, to replace the state store at `target`."""
 
     def __init__(
-        self, path: Path, target: Path, open_store: Callable[[Path], Store], delete: Delete
+        self, path: Path, target: Path, open_store: Callable[..., Store], delete: Delete
     ) -> None:
         self._delete = delete
         self._path = path
@@ -79,6 +79,9 @@ class IncomingFiles:
             raise StorageError(f"a chunk of checkpoint file {chunk.file!r} is damaged")
         with storage_errors():
             await asyncio.to_thread(self._append, chunk)
+
+    def open_empty(self) -> Store:
+        return self._open_store(self._path, create=True)
 
     async def verify(self, key: bytes) -> bytes | None:
         # A chunk's checksum detects only damage in transit. The sender's file may already have been
@@ -95,7 +98,8 @@ class IncomingFiles:
         # After a crash between the renames, the data directory puts the old state back.
         replaced = self._target.with_suffix(REPLACED_SUFFIX)
         with storage_errors():
-            rename_durably(self._target, replaced)
+            if self._target.exists():
+                rename_durably(self._target, replaced)
             rename_durably(self._path, self._target)
         self._delete(replaced)
         return self._open_store(self._target)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum
 from functools import cached_property
-from itertools import groupby, zip_longest
+from itertools import groupby, pairwise, zip_longest
 
-from msgspec import Struct, structs
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from raftsched.limits import DEFAULT_MOVE_BYTES_PER_S, DEFAULT_REPLICAS, SLOTS
 
@@ -63,6 +63,16 @@ class Placement(Struct, frozen=True):
         )
 
 
+class Split(Struct, frozen=True, array_like=True):
+    """The division of a partition's slots. The parent keeps those below `middle_slot`."""
+
+    parent: int
+    child: int
+    first_slot: int
+    middle_slot: int
+    end_slot: int
+
+
 class ClusterPolicy(Struct, frozen=True):
     """The operator's settings for placing and moving replicas."""
 
@@ -83,6 +93,9 @@ class ClusterMap(Struct, dict=True):
     policy: ClusterPolicy = ClusterPolicy()
     removed: tuple[NodeId, ...] = ()  # These nodes may never rejoin.
     format_version: int = 1  # the storage format in use, which every node supports
+    # Every split, done or planned, in the order of their children. Format 1 lacks the field, and
+    # an unset one is not encoded.
+    splits: tuple[Split, ...] | UnsetType = UNSET
 
     @property
     def partitions(self) -> range:
@@ -104,6 +117,52 @@ class ClusterMap(Struct, dict=True):
                 each.end_slot - each.first_slot
             )
         return owners
+
+    @cached_property
+    def planned_splits(self) -> tuple[Split, ...]:
+        """The splits that are yet to happen. They happen one at a time, in this order."""
+        return tuple(each for each in self.splits or () if each.child >= len(self.placements))
+
+    @cached_property
+    def parents(self) -> dict[int, int]:
+        """For each partition that a split has made, the one that it came from."""
+        done = (each for each in self.splits or () if each.child < len(self.placements))
+        return {each.child: each.parent for each in done}
+
+    @cached_property
+    def last_children(self) -> dict[int, int]:
+        """For each partition that has split, its latest child. That tells its present slots."""
+        return {parent: child for child, parent in self.parents.items()}
+
+
+def grown_to(cluster_map: ClusterMap, partitions: int) -> ClusterMap:
+    """The map after as many of its planned splits as give it this number of partitions.
+
+    The version stays, since each node takes this step by itself as soon as it hears of a split.
+    """
+    placements = list(cluster_map.placements)
+    for split in cluster_map.planned_splits:
+        if split.child <= partitions:
+            parent = placements[split.parent]
+            placements[split.parent] = structs.replace(parent, end_slot=split.middle_slot)
+            # The child starts with its parent's members, so it also inherits a move under way.
+            placements.append(
+                structs.replace(parent, group=split.child, first_slot=split.middle_slot)
+            )
+    if len(placements) == len(cluster_map.placements):
+        return cluster_map
+    return structs.replace(cluster_map, placements=tuple(placements))
+
+
+def with_first_slots(cluster_map: ClusterMap, first_slots: Sequence[int]) -> ClusterMap:
+    """A new cluster's map, with its partitions beginning at these slots, as a backup's do."""
+    ends = dict(pairwise([*sorted(first_slots), SLOTS]))
+    catalog, *partitions = cluster_map.placements
+    placements = (
+        structs.replace(each, first_slot=first, end_slot=ends[first])
+        for each, first in zip(partitions, first_slots, strict=True)
+    )
+    return structs.replace(cluster_map, placements=(catalog, *placements))
 
 
 def found_cluster(

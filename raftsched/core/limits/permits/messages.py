@@ -45,6 +45,9 @@ class OpenAccount(Request[AccountOpened], tag="permits.open"):
 
     tenant: str
     partition: int
+    # How many the caller knows of. After a split it reports only its own half of what was running,
+    # so the home must expect a report from the other.
+    partitions: int = 0
 
 
 class ReportUse(Request[list[Loan] | None], tag="permits.report"):

@@ -143,7 +143,9 @@ class PermitBorrower:
         """Sends one report. Returns the time until the next is due, or None if none is needed."""
         home, partition = self._router.partition_of(self._tenant, ""), self._group.id
         if not self._epoch:
-            opened = await self._router.try_leader(home, OpenAccount(self._tenant, partition))
+            partitions = len(self._group.host.topology.map.partitions)
+            opening = OpenAccount(self._tenant, partition, partitions)
+            opened = await self._router.try_leader(home, opening)
             # Leadership is confirmed, or a deposed leader could take its successor's account.
             await self._proposals.confirm()
             self._epoch, self._last_loan = opened.epoch, opened.last_loan

@@ -16,6 +16,7 @@ from raftsched.core.limits.permits.messages import (
     Lent,
     Loan,
     OpenAccount,
+    PermitAccount,
     PutLedger,
     ReportUse,
     Scope,
@@ -51,7 +52,8 @@ class PermitLender:
         self._tasks = tasks
         self._router = Router(host.topology, host.calls)
         policy, ledger = DispatchPolicy(host.settings), read_ledger(group.store, tenant)
-        partitions = host.topology.map.partitions
+        # An earlier leader may have heard of a split before this node has.
+        partitions = range(1, max([len(host.topology.map.partitions), *ledger.accounts]) + 1)
         self._accounting = PermitAccounting(
             tenant, ledger, partitions, partial(policy.limits_on, tenant)
         )
@@ -70,6 +72,9 @@ class PermitLender:
         tasks.spawn(self._run())
 
     async def open(self, request: OpenAccount) -> AccountOpened:
+        if request.partitions > len(self._host.topology.map.partitions):
+            raise Unavailable("this node has yet to hear of a split")
+        self._add_new_partitions()
         self._wants.pop(request.partition, None)
         opened = self._accounting.open(request.partition, self._host.env.random.getrandbits(62) + 1)
         self._log_by_us = self._tick()
@@ -77,6 +82,7 @@ class PermitLender:
         return opened
 
     async def report(self, report: ReportUse) -> list[Loan] | None:
+        self._add_new_partitions()
         if not self._accounting.accepts(report):
             return None
         self._heard_us[report.partition] = now_us = self._tick()
@@ -97,6 +103,13 @@ class PermitLender:
     def close(self) -> None:
         for _, answered in (*self._answering, *self._callers):
             reject(answered, Unavailable("the leader changed", "NO_LEADER"))
+
+    def _add_new_partitions(self) -> None:
+        """A split's child has running tasks. Until it reports them, its account blocks loans."""
+        for partition in self._host.topology.map.partitions[len(self._heard_us) :]:
+            self._accounting.ledger.accounts.setdefault(partition, PermitAccount())
+            self._heard_us[partition] = now_us = self._tick()
+            self._asked_us[partition] = now_us - ASK_EVERY_US
 
     async def _next_round(self, partition: int) -> int:
         """Waits for a round of lending, and returns the number of the last committed loan."""

@@ -35,6 +35,7 @@ class QuotaLedger:
         self._clock = clock
         self._ask_partitions = survey
         self._accounts: dict[int, QuotaAccount] = {}
+        self._partitions = 0  # the most that any account has told of
         self._surveying = asyncio.Lock()
         self._surveys = 0  # that have begun
         self._surveyed: tuple[int, int, Quotas] | None = None  # the last one's number and time
@@ -43,6 +44,7 @@ class QuotaLedger:
 
     async def admit(self, request: Admit) -> list[Refusal | None]:
         quotas, surveys_before = request.quotas, self._surveys
+        self._expect(request.account.partitions)
         if quotas != Quotas(quotas.submit_rate) and not (
             self._is_fresh(quotas) and {*self._judge(request)} <= {"", "submit_rate"}
         ):
@@ -55,6 +57,11 @@ class QuotaLedger:
             over: self._refusal(request, over, verdicts.count(over)) for over in {*verdicts} if over
         }
         return [refusals.get(over) for over in verdicts]
+
+    def _expect(self, partitions: int) -> None:
+        """Forgets the accounts after a split, which has divided what one of them counted."""
+        if partitions > self._partitions:
+            self._partitions, self._accounts, self._surveyed = partitions, {}, None
 
     def _is_fresh(self, quotas: Quotas) -> bool:
         if self._surveyed is None:
@@ -69,7 +76,11 @@ class QuotaLedger:
                 return
             self._surveys += 1
             began_us = self._clock.monotonic_us()
-            for partition, account in (await self._ask_partitions(quotas.max_lanes > 0)).items():
+            accounts = await self._ask_partitions(quotas.max_lanes > 0)
+            self._expect(max([len(accounts), *(a.partitions for a in accounts.values() if a)]))
+            if len(accounts) < self._partitions:
+                raise Unavailable("quotas cannot be checked in the midst of a split", "NO_LEADER")
+            for partition, account in accounts.items():
                 known = self._accounts.get(partition)
                 if account is not None and (known is None or account.stamp >= known.stamp):
                     self._accounts[partition] = account

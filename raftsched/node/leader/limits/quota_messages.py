@@ -15,6 +15,7 @@ class QuotaAccount(Struct, array_like=True):
     stamp: tuple[int, int]
     holdings: Holdings
     lanes: set[bytes] = set()
+    partitions: int = 0  # that its leader knows of, so that the home misses no half of a split
 
 
 class GetQuotaAccount(Request[QuotaAccount], tag="account"):

@@ -45,7 +45,7 @@ class DependencyRelay:
         """Serves each partition separately, so that one without a leader holds up no other."""
         async for index in indexes_in(self._group.store, keys.OUTBOX):
             self.note(index)
-        await asyncio.gather(*map(self._serve, self._group.host.topology.map.partitions))
+        await self._serve_after(0)
 
     async def ask_again(self) -> None:
         while True:
@@ -59,6 +59,12 @@ class DependencyRelay:
                 start = rows[-1][0] + b"\0"
                 await asyncio.sleep(ASKING_PAUSE_S)
             await asyncio.sleep(ASK_AGAIN_S if is_heard else TIMEOUT_S)
+
+    async def _serve_after(self, served: int) -> None:
+        """Serves the partitions beyond that many, including those that later splits make."""
+        while not (partitions := self._group.host.topology.map.partitions[served:]):
+            await self._has_messages.wait()
+        await asyncio.gather(*map(self._serve, partitions), self._serve_after(partitions[-1]))
 
     async def _serve(self, partition: int) -> None:
         unsent = self._unsent[partition]
