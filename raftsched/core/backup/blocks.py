@@ -28,6 +28,8 @@ OWN_KEYS = frozenset(
         keys.RESTORING,
         keys.RESTORE_PROGRESS,
         keys.TOKEN_AT_LOSS,
+        keys.LAST_SPLIT,
+        keys.SEALED,
     }
 )
 

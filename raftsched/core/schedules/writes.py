@@ -46,16 +46,38 @@ def judge(wanted: ScheduleToPut, old: ScheduleRecord | None) -> PutEffect | Refu
 
 @applies(PutSchedules)
 def put(txn: Transaction, command: PutSchedules) -> list[PutEffect | Refusal] | None:
-    schedule_keys = [keys.schedule(command.tenant, each.name) for each in command.schedules]
+    schedules = command.schedules
+    if txn.format_version < 2 or txn.get(_put_key(command, schedules)) is not None:
+        return _put_once(txn, command, schedules)
+    # Each schedule's answer is remembered apart, since a split may come before the repeat.
+    olds = txn.schedules.load(keys.schedule(command.tenant, each.name) for each in schedules)
+    for wanted, old in zip(schedules, olds, strict=True):
+        if not _is_planned(wanted, old) and txn.get(_put_key(command, [wanted])) is None:
+            return None
+    return [answer for each in schedules for answer in _put_once(txn, command, [each]) or ()]
+
+
+def _put_key(command: PutSchedules, schedules: list[ScheduleToPut]) -> bytes:
     # One request id may span several commands, or be reused with other content by mistake.
-    content = [(each.name, each.definition, each.payload) for each in command.schedules]
+    content = [(each.name, each.definition, each.payload) for each in schedules]
     digest = hashlib.blake2b(msgpack.encode((command.request_id, content)), digest_size=16)
-    request_key = keys.request(schedule_keys[0], b"put " + digest.digest())
+    return keys.request(keys.schedule(command.tenant, schedules[0].name), b"put " + digest.digest())
+
+
+def _is_planned(wanted: ScheduleToPut, old: ScheduleRecord | None) -> bool:
+    return is_unchanged(wanted, old) or _is_current(wanted.plan, old)
+
+
+def _put_once(
+    txn: Transaction, command: PutSchedules, schedules: list[ScheduleToPut]
+) -> list[PutEffect | Refusal] | None:
+    schedule_keys = [keys.schedule(command.tenant, each.name) for each in schedules]
+    request_key = _put_key(command, schedules)
     if (remembered := txn.get(request_key)) is not None:
         earlier: list[PutEffect | Refusal] = _decode_puts(remembered)
         return earlier
-    pairs = list(zip(command.schedules, txn.schedules.load(schedule_keys), strict=True))
-    if not all(is_unchanged(wanted, old) or _is_current(wanted.plan, old) for wanted, old in pairs):
+    pairs = list(zip(schedules, txn.schedules.load(schedule_keys), strict=True))
+    if not all(_is_planned(wanted, old) for wanted, old in pairs):
         return None
     answers = [judge(wanted, old) for wanted, old in pairs]
     for key, (wanted, old), answer in zip(schedule_keys, pairs, answers, strict=True):

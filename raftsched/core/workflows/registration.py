@@ -41,10 +41,23 @@ def judge(wanted: WorkflowToPut, stored: bytes | None) -> WorkflowPutResult | Re
 
 @applies(PutWorkflows)
 def put(txn: Transaction, command: PutWorkflows) -> list[WorkflowPutResult | Refusal]:
-    tenant, workflows = command.tenant, command.workflows
+    workflows = command.workflows
+    if txn.format_version < 2 or txn.get(_put_key(command, workflows)) is not None:
+        return _put_once(txn, command, workflows)
+    # Each workflow's answer is remembered apart, since a split may come before the repeat.
+    return [answer for each in workflows for answer in _put_once(txn, command, [each])]
+
+
+def _put_key(command: PutWorkflows, workflows: list[WorkflowToPut]) -> bytes:
     # One request id may come with several commands.
     request = b"workflow put " + _digest(msgpack.encode((command.request_id, workflows)))
-    request_key = keys.request(keys.task(tenant, workflows[0].name), request)
+    return keys.request(keys.task(command.tenant, workflows[0].name), request)
+
+
+def _put_once(
+    txn: Transaction, command: PutWorkflows, workflows: list[WorkflowToPut]
+) -> list[WorkflowPutResult | Refusal]:
+    tenant, request_key = command.tenant, _put_key(command, workflows)
     if (remembered := txn.get(request_key)) is not None:
         earlier: list[WorkflowPutResult | Refusal] = _decode_puts(remembered)
         return earlier

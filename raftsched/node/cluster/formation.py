@@ -1,12 +1,20 @@
 """Creates a cluster (`raftctl cluster init`), joins one, and keeps the node's map current."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import structs
 
 from raftsched import limits
-from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap, Member, NodeId, found_cluster
+from raftsched.core.catalog.cluster_map import (
+    CATALOG,
+    ClusterMap,
+    Member,
+    NodeId,
+    found_cluster,
+    with_first_slots,
+)
 from raftsched.core.catalog.members import read_map
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.log import log
@@ -28,11 +36,13 @@ class Formation:
         self._replicas = replicas
         self._adopting = asyncio.Lock()
 
-    async def initialize(self, partitions: int, replicas: int, deadline: float) -> bool:
+    async def initialize(
+        self, partitions: int, replicas: int, deadline: float, first_slots: Sequence[int] = ()
+    ) -> bool:
         """Returns whether this call created the cluster. A count of zero means the default."""
         proposed = None
         if self._identity.cluster_map is None:
-            proposed = await self._found(partitions, replicas, deadline)
+            proposed = await self._found(partitions, replicas, deadline, first_slots)
         cluster_map = self._host.topology.map
         shape = len(cluster_map.partitions), cluster_map.policy.replicas
         if (partitions or shape[0], replicas or shape[1]) != shape:
@@ -88,7 +98,7 @@ class Formation:
             elif ours is None or (
                 cluster_map.cluster_id == ours.cluster_id and cluster_map.version > ours.version
             ):
-                identity.cluster_map = cluster_map
+                self._host.topology.take(cluster_map)
                 identity.save(self._host.env.disk)
             if ours is None:
                 log.info("joined", cluster=cluster_map.cluster_id)
@@ -128,7 +138,9 @@ class Formation:
             ),
         )
 
-    async def _found(self, partitions: int, replicas: int, deadline: float) -> ClusterMap | None:
+    async def _found(
+        self, partitions: int, replicas: int, deadline: float, first_slots: Sequence[int]
+    ) -> ClusterMap | None:
         me, peers, loop = self._identity.node, self._host.peers, asyncio.get_running_loop()
         wait_until = min(loop.time() + STRAGGLER_WAIT_S, deadline - 1)
         while self._identity.cluster_map is None:
@@ -150,6 +162,8 @@ class Formation:
                 is_complete or loop.time() > (deadline - 1 if is_one_service else wait_until)
             ):
                 proposed = self._propose(members, partitions or limits.DEFAULT_PARTITIONS, needed)
+                if first_slots:
+                    proposed = with_first_slots(proposed, first_slots)
                 # Of two `init` calls at once, the one that reaches the lowest node first wins.
                 arbiter = min(proposed.nodes)
                 await self.adopt(

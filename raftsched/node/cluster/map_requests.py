@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from raftsched.core.catalog.cluster_map import ClusterMap
+from raftsched.core.catalog.cluster_map import ClusterMap, grown_to
 from raftsched.core.catalog.members import ReadMap, ReplaceMap
 from raftsched.errors import Unavailable
 from raftsched.node.cluster.map_changes import Reachable
@@ -18,6 +18,8 @@ async def change_map(node: Node, change: Change, deadline: float, *, dry_run: bo
     """Returns the changed map. If another change commits first, this one is computed again."""
     current = await node.catalog.read(ReadMap(), deadline)
     while True:
+        # The catalog hears of a split a moment after the nodes do.
+        current = grown_to(current, len(node.topology.map.partitions))
         draft = structs.replace(current, version=current.version + 1)
         changed = change(draft, node.topology.able_to_hold())
         if changed == draft:

@@ -10,7 +10,14 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from raftsched.core.catalog.cluster_map import ClusterMap, Member, MemberState, NodeId, without
+from raftsched.core.catalog.cluster_map import (
+    ClusterMap,
+    Member,
+    MemberState,
+    NodeId,
+    grown_to,
+    without,
+)
 from raftsched.core.catalog.members import ReplaceMap, read_map
 from raftsched.errors import FailedPrecondition
 from raftsched.log import log
@@ -48,7 +55,9 @@ class PlacementController:
 
     def _revise(self, draft: ClusterMap) -> ClusterMap:
         reachable = self._topology.able_to_hold().difference(draft.removed)
-        revised = self._finish_moves(draft)
+        # Splits come first, so that a child inherits any move that its parent finished after it.
+        heard_of = max(status.partitions for _, status in self._topology.live())
+        revised = self._finish_moves(grown_to(draft, heard_of))
         for node in sorted(reachable):
             revised = self._admit_or_update(revised, node, reachable)
         revised = self._replace_dead_members(revised, reachable)

@@ -1,9 +1,9 @@
 """This node's view of the cluster: which nodes are up, who leads, and whose clock is off."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from raftsched.concurrency import Wakeup
-from raftsched.core.catalog.cluster_map import ClusterMap, NodeId
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, grown_to
 from raftsched.errors import Unavailable
 from raftsched.limits import MAX_CLOCK_SKEW_US
 from raftsched.node.identity import Identity
@@ -18,6 +18,7 @@ class Topology:
         self.me = identity.node
         self.statuses: dict[NodeId, PeerStatus] = {}  # the latest of each node, this one included
         self.changed = Wakeup()
+        self.on_split: list[Callable[[], None]] = []  # Called as soon as the map has grown.
 
     @property
     def map(self) -> ClusterMap:
@@ -29,7 +30,23 @@ class Topology:
 
     def update(self, node: NodeId, status: PeerStatus) -> None:
         self.statuses[node] = status
+        ours = self._identity.cluster_map
+        if ours and status.partitions >= len(ours.placements) and self._peers.in_our_cluster(node):
+            self.grow_to(status.partitions)
         self.changed.notify()
+
+    def take(self, cluster_map: ClusterMap) -> None:
+        """Takes a newer map, which may not show all the splits that this node has heard of."""
+        known = len(self.map.partitions) if self._identity.cluster_map else 0
+        self._identity.cluster_map = grown_to(cluster_map, known)
+        if len(self.map.partitions) > known:
+            for listener in self.on_split:
+                listener()
+            self.changed.notify()
+
+    def grow_to(self, partitions: int) -> None:
+        """Notes that splits have happened. It needs no catalog, since the map has their plan."""
+        self.take(grown_to(self.map, partitions))
 
     def live(self) -> Iterator[tuple[NodeId, PeerStatus]]:
         """The nodes of this cluster that can be reached."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, without
+from raftsched.core.catalog.cluster_map import ClusterMap, NodeId, grown_to, without
 from raftsched.node.identity import node_of
 from raftsched.node.recovery.messages import Surveyed, Survivor
 
@@ -33,6 +33,9 @@ class Losses:
 
 def assess(surveys: Surveys) -> Losses:
     cluster_map = max((each.cluster_map for each in surveys.values()), key=lambda m: m.version)
+    cluster_map = grown_to(
+        cluster_map, max(len(s.cluster_map.partitions) for s in surveys.values())
+    )
     groups, involved = [], set[NodeId]()
     for placement in cluster_map.placements:
         if (lost := _assess_group(placement.group, surveys)) is not None:

@@ -3,12 +3,15 @@
 from raftsched.core.backup import blocks, restore
 from raftsched.core.backup.restore import Restore, RestoreAction, RestorePhase, RestoreProgress
 from raftsched.core.catalog import tokens
+from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.machine.requests import Refusal
-from raftsched.errors import Unavailable
+from raftsched.core.splits.rows import slot_of_row
+from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.node.leader.admission import admit_new_work
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.group_reconciler import GroupReconciler
+from raftsched.storage import keys
 
 
 class Restorer(GroupReconciler):
@@ -26,7 +29,7 @@ class Restorer(GroupReconciler):
 
     async def serve(self, command: Restore) -> RestoreProgress | Refusal:
         if command.action is RestoreAction.LOAD:
-            blocks.decode(command.block)
+            self._require_own(blocks.decode(command.block))
             admit_new_work(self.group, self.proposals)
         elif command.action is RestoreAction.FINISH:
             await self._time.require_agreement()  # Fencing tokens go on from that time.
@@ -34,6 +37,18 @@ class Restorer(GroupReconciler):
         if isinstance(answer, RestoreProgress) and answer.phase is RestorePhase.CLEARING:
             await self._clear()
         return answer
+
+    def _require_own(self, items: list[blocks.Item]) -> None:
+        """Refuses tasks of other slots, which no call would find here."""
+        placement = self._placement
+        for key, _ in items if self.group.id != CATALOG else ():
+            if key.startswith((keys.TASKS, keys.SCHEDULES, keys.WORKFLOWS)) and not (
+                placement.first_slot <= (slot_of_row(key) or 0) < placement.end_slot
+            ):
+                raise FailedPrecondition(
+                    f"partition {self.group.id} has other slots here than in the backup; restore"
+                    " it with this release's client, into nodes that are in no cluster yet"
+                )
 
     async def _clear(self) -> None:
         while (now := restore.read_progress(self.group.store)) and now.phase < RestorePhase.LOADING:

@@ -43,6 +43,13 @@ class Snapshots:
         self._open[name] = _Snapshot(group.id, group.store, group.store.freeze(), self._timer(name))
         return name
 
+    def is_reading(self, group: Group) -> bool:
+        """Whether a backup has yet to read the end of a snapshot of this replica."""
+        return any(
+            each.store is group.store and (each.block or each.number < 0)
+            for each in self._open.values()
+        )
+
     def read(self, group: Group, request: ReadSnapshot) -> bytes:
         snapshot = self._open.get(request.snapshot)
         # Closing a store cuts its frozen items short, which must not pass for their end.
