@@ -14,26 +14,17 @@ from msgspec import structs
 
 from raftsched import ids, limits, tracing
 from raftsched.core.api import (
-<<<<<<< Updated upstream
     NO_DEFAULTS,
     NewLinks,
-=======
-    NewLinks,
     OutboxRow,
->>>>>>> Stashed changes
     Refusal,
     Submission,
     Submit,
     SubmitOutcome,
     decode_spec,
-<<<<<<< Updated upstream
     with_defaults,
 )
-from raftsched.errors import InvalidArgument, PermissionDenied
-=======
-)
 from raftsched.errors import FailedPrecondition, InvalidArgument, PermissionDenied
->>>>>>> Stashed changes
 from raftsched.gateway import fields
 from raftsched.gateway.auth.access import Access
 from raftsched.gateway.call import Call
@@ -201,7 +192,17 @@ class _Parser:
             submission.outbox_row = self._outbox_row(task_pb2.OutboxRow.FromString(row))
         return submission
 
-<<<<<<< Updated upstream
+    def _outbox_row(self, row: task_pb2.OutboxRow) -> OutboxRow:
+        if self._node.peers.formats.in_use < 2:
+            raise FailedPrecondition(
+                "an outbox needs format 2, which the cluster uses once all its nodes are upgraded",
+                "UPGRADE_PENDING",
+            )
+        ids.check_name(row.id, "outbox_row.id")
+        if row.after:
+            ids.check_name(row.after, "outbox_row.after")
+        return OutboxRow(row.id, row.after, fields.duration_us(row.age, "outbox_row.age"))
+
     def _new_id(self, position: int) -> str:
         self._root = self._root or random_id(self._node)
         return f"{self._root}{ids.SHARED_ROOT}{position:04}"
@@ -223,18 +224,6 @@ class _Parser:
             trace = tracing.parse(given.traceparent, given.tracestate)
             self._traces[encoded] = b"" if trace is None else trace.SerializeToString()
         return self._traces[encoded]
-=======
-    def _outbox_row(self, row: task_pb2.OutboxRow) -> OutboxRow:
-        if self._node.peers.formats.in_use < 2:
-            raise FailedPrecondition(
-                "an outbox needs format 2, which the cluster uses once all its nodes are upgraded",
-                "UPGRADE_PENDING",
-            )
-        ids.check_name(row.id, "outbox_row.id")
-        if row.after:
-            ids.check_name(row.after, "outbox_row.after")
-        return OutboxRow(row.id, row.after, fields.duration_us(row.age, "outbox_row.age"))
->>>>>>> Stashed changes
 
     def _linking(self, task: EncodedNewTask) -> NewLinks:
         if task.replace:
