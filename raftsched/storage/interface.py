@@ -79,11 +79,14 @@ class IncomingCheckpoint(Protocol):
 
     async def add(self, chunk: Chunk) -> None: ...
 
+    def open_empty(self) -> Store:
+        """Fill it here instead of from chunks. Sync and close that store before installing it."""
+
     async def verify(self, key: bytes) -> bytes | None:
         """Make it durable, check all its content, and read one key from it."""
 
     def install(self) -> Store:
-        """Atomically take the place of the state store, which must be closed."""
+        """Atomically become the state store. An earlier one must be closed."""
 
     def discard(self) -> None: ...
 
