@@ -48,6 +48,8 @@ class WaitingWorker(Protocol):
 
     def detach(self, partition: int) -> None: ...
 
+    def follow_splits(self) -> None: ...
+
 
 @dataclass
 class _PartitionOffers:
@@ -77,12 +79,12 @@ class Dispatcher:
         self.policy = DispatchPolicy(node.settings)
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
+        node.topology.on_split.append(self._follow_splits)
 
     def join(self, worker: WaitingWorker) -> None:
         for partition in self._node.topology.map.partitions:
             if partition not in self._partitions:
-                self._partitions[partition] = _PartitionOffers(self._loop.time())
-                self._node.tasks.spawn(self._watch(partition))
+                self._begin_watching(partition)
             elif not self._workers and self._partitions[partition].version == NO_VERSION:
                 # The partition was not watched while there were no workers.
                 self._partitions[partition].down_since = self._loop.time()
@@ -150,6 +152,18 @@ class Dispatcher:
                 known.forget()
             known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
+
+    def _begin_watching(self, partition: int) -> None:
+        self._partitions[partition] = _PartitionOffers(self._loop.time())
+        self._node.tasks.spawn(self._watch(partition))
+
+    def _follow_splits(self) -> None:
+        if self._workers:
+            for partition in self._node.topology.map.partitions[len(self._partitions) :]:
+                self._begin_watching(partition)
+        for workers in self._workers.values():
+            for worker in workers:
+                worker.follow_splits()
 
     def _put(self, partition: int, lane_heads: dict[bytes, list[ReadyRange]]) -> None:
         """Replaces the offers of these lanes, and wakes the workers that wait for their queues."""

@@ -49,7 +49,8 @@ class HeartbeatBatcher:
             await asyncio.sleep(SPACING_S)
 
     async def _renew(self, partition: int, safe: dict[WorkerLeaser, Leases]) -> None:
-        all_held = {leaser: leaser.by_partition[partition] for leaser in safe}
+        # A stream that has ended hears of no later split.
+        all_held = {each: held for each in safe if (held := each.by_partition.get(partition))}
         sent = [(leaser.session, held.attachment) for leaser, held in all_held.items()]
         # While an attachment is unanswered, `held.exclusive` may include leases that have ended.
         unsure = {each.attachment for each in all_held.values() if each.is_attaching}

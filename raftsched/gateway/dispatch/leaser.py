@@ -73,6 +73,7 @@ class HeldLeases:
     # A call to the partition is under way.
     is_busy: bool = False
     is_attaching: bool = False
+    is_split: bool = False  # The partition has split since the stream began.
     wants: dict[bytes, int] = field(default_factory=dict)  # counts by lane, in the call under way
     unreported: dict[int, TaskName] = field(default_factory=dict)
     reported: dict[int, TaskName] = field(default_factory=dict)  # until the report is committed
@@ -84,9 +85,24 @@ class HeldLeases:
     limited: set[int] = field(default_factory=set)
     stopping: set[int] = field(default_factory=set)  # told to stop, and still running
 
+    @property
+    def marks(self) -> tuple[set[int], ...]:
+        return self.stopping, self.exclusive, self.alone, self.critical, self.limited
+
+    def pass_on(self, token: int, child: "HeldLeases") -> None:
+        """Files a lease under the partition that a split has given its task to."""
+        if token in self.withheld:  # The worker never saw it, so the child will send it again.
+            del self.unreported[token]
+        elif token in self.unreported:
+            child.unreported[token] = self.unreported.pop(token)
+            for ours, theirs in zip(self.marks, child.marks, strict=True):
+                theirs.update(ours.intersection([token]))
+        else:
+            child.reported[token] = self.reported.pop(token)
+        self.unmark([token])
+
     def unmark(self, tokens: Collection[int]) -> None:
-        kinds = self.exclusive, self.alone, self.critical, self.limited
-        for marked in self.withheld, self.stopping, *kinds:
+        for marked in self.withheld, *self.marks:
             if marked:
                 marked.difference_update(tokens)
 
@@ -157,6 +173,27 @@ class WorkerLeaser:
     def hold(self, leases: Iterable[tuple[TaskName, int]]) -> None:
         for name, token in leases:
             self.by_partition[self._node.router.partition_of(*name)].unreported[token] = name
+
+    def follow_splits(self) -> None:
+        """Adds the map's new partitions, and files each lease under its task's present one."""
+        cluster_map, known = self._node.topology.map, len(self.by_partition)
+        for child in cluster_map.partitions[known:]:
+            self.by_partition[child] = HeldLeases(child, self._nonce(self._node))
+        for parent in sorted(
+            {cluster_map.parents[each] for each in cluster_map.partitions[known:]}
+        ):
+            held = self.by_partition[parent]
+            held.is_split = True
+            for token, name in (held.reported | held.unreported).items():
+                if (owner := self._node.router.partition_of(*name)) != parent:
+                    held.pass_on(token, self.by_partition[owner])
+            self.detach(parent)
+
+    def settle_moved(self, name: TaskName, token: int) -> None:
+        """Forgets a lease that a split moved while its report was being committed."""
+        reported = self.by_partition[self._node.router.partition_of(*name)].reported
+        if reported.get(token) == name:
+            del reported[token]
 
     def note_stopping(self, name: TaskName, token: int) -> None:
         held = self.by_partition[self._node.router.partition_of(*name)]
@@ -332,6 +369,10 @@ class WorkerLeaser:
         cluster_us = max(deliveries.cluster_time_us, own_reading_us)
         now_us = self._clock.monotonic_us()
         tasks = deliveries.tasks
+        if held.is_split:
+            # These may be from before a split, and the child's attachment brings its share again.
+            owner = self._node.router.partition_of
+            tasks = [t for t in tasks if owner(decode_spec(t.spec).tenant, t.id) == held.partition]
         held.alone.update([each.token for each in tasks if each.alone])
         self._mark(held, tasks)
         self._due += [each for each in tasks if each.due_us <= cluster_us]

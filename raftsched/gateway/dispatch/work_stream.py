@@ -207,7 +207,8 @@ class WorkStream:
                 if refusal and refusal.error().retryable:
                     unsettled.append(report)
                 else:
-                    held.reported.pop(report.token, None)
+                    if held.reported.pop(report.token, None) is None:
+                        self.leaser.settle_moved((tenant, report.id), report.token)
                     self._receipts.append((tenant, report, views.error(refusal)))
             self._outgoing.notify()
             if not (reports := unsettled):
