@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from typing import Protocol
 
 from raftsched.concurrency import Wakeup, Window
@@ -27,7 +28,7 @@ from raftsched.gateway.dispatch.task_selection import (
     WorkerDemand,
 )
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
-from raftsched.node.messages import NO_VERSION, Offers, ReadyRange, Version, WatchOffers
+from raftsched.node.messages import NO_VERSION, Offers, Pushed, ReadyRange, Version, WatchOffers
 from raftsched.node.node import Node
 
 MAX_ROTATIONS = 1024
@@ -49,6 +50,10 @@ class WaitingWorker(Protocol):
     def detach(self, partition: int) -> None: ...
 
     def follow_splits(self) -> None: ...
+
+    def lose_leader(self, partition: int) -> None: ...
+
+    def take_pushed(self, pushed: Pushed) -> None: ...
 
 
 @dataclass
@@ -80,6 +85,7 @@ class Dispatcher:
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
         node.topology.on_split.append(self._follow_splits)
+        node.pushes.receive = self._pass_on
 
     def join(self, worker: WaitingWorker) -> None:
         for partition in self._node.topology.map.partitions:
@@ -132,6 +138,17 @@ class Dispatcher:
         ]
         return TaskSelector(demand, self.policy, offers).select(rotation) if offers else {}
 
+    def partitions_with_tasks(self, queues: list[Queue], types: frozenset[str]) -> set[int]:
+        """Those that offer tasks of these queues and types which no worker here has claimed."""
+        return {
+            partition
+            for partition, known in self._partitions.items()
+            if known.offers
+            for queue in queues
+            for offer in known.offers.get(queue, {}).values()
+            if offer.unclaimed[-1].count and (not types or offer.lane.type in types)
+        }
+
     def version(self, partition: int) -> Version:
         return self._partitions[partition].version
 
@@ -164,6 +181,10 @@ class Dispatcher:
         for workers in self._workers.values():
             for worker in workers:
                 worker.follow_splits()
+
+    def _pass_on(self, pushed: Pushed) -> None:
+        for worker in self._workers.get(pushed.session, ()):
+            worker.take_pushed(pushed)
 
     def _put(self, partition: int, lane_heads: dict[bytes, list[ReadyRange]]) -> None:
         """Replaces the offers of these lanes, and wakes the workers that wait for their queues."""
@@ -206,6 +227,8 @@ class Dispatcher:
             except Unavailable:
                 if known.down_since is None:
                     known.down_since = self._loop.time()
+                    for worker in chain.from_iterable(self._workers.values()):
+                        worker.lose_leader(partition)
                 known.forget()
                 term = 0
                 await node.topology.changed.wait(RETRY_S)

@@ -19,6 +19,7 @@ from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.api import Outcome, Priority, WorkClass, decode_spec, lane_of
 from raftsched.errors import Unavailable
+from raftsched.gateway.dispatch.credit import WorkerCredit
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.task_selection import LaneCounts, WorkerDemand, work_class_of
@@ -27,6 +28,7 @@ from raftsched.node.messages import (
     Deliveries,
     Delivery,
     Lease,
+    Pushed,
     Subscription,
     TaskName,
     addressee,
@@ -83,11 +85,19 @@ class HeldLeases:
     alone: set[int] = field(default_factory=set)
     critical: set[int] = field(default_factory=set)
     limited: set[int] = field(default_factory=set)
+    releasing: set[int] = field(default_factory=set)  # Their ends may make other tasks ready.
     stopping: set[int] = field(default_factory=set)  # told to stop, and still running
 
     @property
     def marks(self) -> tuple[set[int], ...]:
-        return self.stopping, self.exclusive, self.alone, self.critical, self.limited
+        return (
+            self.stopping,
+            self.exclusive,
+            self.alone,
+            self.critical,
+            self.limited,
+            self.releasing,
+        )
 
     def pass_on(self, token: int, child: "HeldLeases") -> None:
         """Files a lease under the partition that a split has given its task to."""
@@ -131,7 +141,11 @@ class WorkerLeaser:
         }
         self.slots = self.prefetch = self.reserved = 0
         self.is_draining = False
+        self.gives_credit = False  # Only a stream can take tasks at any moment.
         self.changed = Wakeup()
+        self._credit = WorkerCredit(
+            node, self.session, worker.name, self.detach, self.changed.notify
+        )
         self._node = node
         self._clock = node.env.clock
         self._dispatcher = dispatcher
@@ -152,6 +166,7 @@ class WorkerLeaser:
 
     def close(self) -> None:
         self._dispatcher.leave(self, self._queues)
+        self._credit.close()
         for partition, held in self.by_partition.items():
             self._dispatcher.release_claim(partition, self._claimed.get(partition) or held.wants)
         if self._release is not None:
@@ -163,8 +178,9 @@ class WorkerLeaser:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether no lease call is under way, and no leased task is being kept until it is due."""
-        return not any(each.wants or each.withheld for each in self.by_partition.values())
+        """Whether no task can be on its way, and none is being kept until it is due."""
+        all_held = self.by_partition.values()
+        return not (self._credit.lent or any(each.wants or each.withheld for each in all_held))
 
     def leased_of(self, tenant: str) -> int:
         names = (name for each in self.by_partition.values() for name in each.unreported.values())
@@ -220,13 +236,27 @@ class WorkerLeaser:
         self.by_partition[partition].is_attached = False
         self.changed.notify()
 
+    def lose_leader(self, partition: int) -> None:
+        self._credit.write_off(partition)
+
+    def take_pushed(self, pushed: Pushed) -> None:
+        held = self.by_partition[pushed.partition]
+        # An attachment that is under way does not list these tasks, and so will bring them.
+        if pushed.attachment == held.attachment and self._credit.accept(pushed):
+            self._take(held, pushed.deliveries)
+            self._flush()
+
+    def expect_released(self, partition: int) -> None:
+        """Gives credit to a partition that is about to get a result which may release a task."""
+        if self._may_lend() and self._free_slots()[0] > 0 and not self._waiting_at():
+            self._credit.lend_one(partition)
+
     def claim_tasks(self) -> None:
         """Claims ready tasks for the worker's free room, or joins the waiting workers."""
-        taken = sum(sum(each.wants.values()) for each in self.by_partition.values()) + self.leased
-        free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
-        free_slots = self.slots - taken - free_reserve
+        free_slots, free_reserve = self._free_slots()
         room = min(free_slots + self.prefetch, MAX_LEASE_TASKS)
-        if (room > 0 or free_reserve) and not self._claimed:
+        waiting_at = self._waiting_at()
+        if waiting_at and (room > 0 or free_reserve) and not self._claimed:
             all_held = self.by_partition.values()
             self._claimed = self._dispatcher.claim(
                 WorkerDemand(
@@ -240,11 +270,14 @@ class WorkerLeaser:
                 ),
                 self._rotation,
             )
-            if not self._claimed:
-                self._dispatcher.wait_for_work(self, self._queues)
-                return
-            self.changed.notify()
-        self._dispatcher.stop_waiting(self, self._queues)
+            if self._claimed:
+                self.changed.notify()
+                waiting_at = self._waiting_at()
+        self._adjust_credit(free_slots, waiting_at)
+        if not self._claimed and (room > 0 or free_reserve or self._credit.lent):
+            self._dispatcher.wait_for_work(self, self._queues)
+        else:
+            self._dispatcher.stop_waiting(self, self._queues)
 
     async def run_round(self, timeout_s: float | None) -> bool:
         """Attaches or leases, at several partitions at once. False if there was nothing to do.
@@ -272,6 +305,32 @@ class WorkerLeaser:
             self._is_gathering = False
             self._flush()
         return bool(calls)
+
+    def _free_slots(self) -> tuple[int, int]:
+        """The slots that no task, request or credit has taken: the ordinary, and the reserved."""
+        taken = self._credit.lent + sum(
+            [len(each.unreported) + sum(each.wants.values()) for each in self.by_partition.values()]
+        )
+        taken += sum([sum(lanes.values()) for lanes in self._claimed.values()])
+        free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
+        return self.slots - taken - free_reserve, free_reserve
+
+    def _waiting_at(self) -> set[int]:
+        return self._dispatcher.partitions_with_tasks(self._queues, self.worker.types)
+
+    def _may_lend(self) -> bool:
+        return self.gives_credit and self._node.peers.formats.in_use >= 2
+
+    def _adjust_credit(self, free_slots: int, waiting_at: set[int]) -> None:
+        """Lends room while no task waits for this worker, and recalls it for one that does."""
+        credit, room = self._credit, free_slots + self.prefetch
+        if waiting_at:
+            if credit.lent and not all(self.by_partition[each].is_busy for each in waiting_at):
+                credit.recall()
+        elif room < 0 and credit.lent:
+            credit.shrink(room, len(self.by_partition))
+        elif free_slots + credit.lent > 0 and not self._claimed and self._may_lend():
+            credit.top_up(room, len(self.by_partition))
 
     def _critical_taken(self) -> int:
         return sum(
@@ -316,6 +375,10 @@ class WorkerLeaser:
             if not (is_done or attached.missing.tasks):
                 await asyncio.sleep(RETRY_S)
         held.is_attached &= is_done
+        if held.is_attached:
+            self._credit.open(held.partition, held.attachment)
+        else:
+            self._credit.forget(held.partition)
         self._call_ended(held)
 
     async def _lease(self, held: HeldLeases, max_bytes: int) -> None:
@@ -374,6 +437,7 @@ class WorkerLeaser:
             owner = self._node.router.partition_of
             tasks = [t for t in tasks if owner(decode_spec(t.spec).tenant, t.id) == held.partition]
         held.alone.update([each.token for each in tasks if each.alone])
+        held.releasing.update([t.token for t in tasks if t.workflow_context or t.tick_us])
         self._mark(held, tasks)
         self._due += [each for each in tasks if each.due_us <= cluster_us]
         for each in [each for each in tasks if each.due_us > cluster_us]:

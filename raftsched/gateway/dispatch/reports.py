@@ -12,6 +12,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import LEADER_TIMEOUT_S
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.routing.scatter import scatter
+from raftsched.node.messages import CompleteSoon
 from raftsched.node.monitoring.live_attempts import LiveAttempt
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
@@ -81,11 +82,14 @@ async def commit_reports(
     reports: list[Report],
     positions: dict[int, list[int]],
     deadline: float | None = None,
+    *,
+    may_wait: bool = False,
 ) -> list[Refusal | None]:
     """Returns a refusal or None for each report.
 
     Each partition's `Window` bounds the reports that are in flight to it. Without a deadline,
-    reports wait for room there as long as it takes.
+    reports wait for room there as long as it takes. With `may_wait`, a leader may hold them until
+    its next log entry.
     """
 
     async def send(partition: int, chunk: list[Report]) -> list[Refusal | None]:
@@ -97,9 +101,10 @@ async def commit_reports(
             except TimeoutError:
                 raise ResourceExhausted(f"partition {partition} has too many reports") from None
             until = deadline or asyncio.get_running_loop().time() + LEADER_TIMEOUT_S
-            for position in await node.router.ask(
-                partition, Complete(tenant, chunk, queues), until
-            ):
+            command = Complete(tenant, chunk, queues)
+            is_unhurried = may_wait and node.peers.formats.in_use >= 2
+            request = CompleteSoon(command) if is_unhurried else command
+            for position in await node.router.ask(partition, request, until):
                 answers[position] = _STALE
         return answers
 

@@ -78,9 +78,8 @@ class WorkStream:
         self._open_reports = self._open_bytes = self._unsent_bytes = 0
         self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
         self._reported = Wakeup()
-        # The report of a task under a limit is committed at once, since the next task needs its
-        # permit.
-        self._permit_freed = Wakeup()
+        # A report is committed at once if another task needs its permit or waits for its end.
+        self._urgent_report = Wakeup()
         self._outgoing = Wakeup()
         self._written = Wakeup()
         self._opened_at = self._heard_at = self._loop.time()
@@ -90,6 +89,7 @@ class WorkStream:
             node, dispatcher, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
         self.leaser.hold(held)
+        self.leaser.gives_credit = True
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
         try:
@@ -128,6 +128,7 @@ class WorkStream:
             if (request := await receive()) and request.HasField("hello"):
                 raise InvalidArgument("hello belongs in the first message only")
         self.leaser.slots = self.leaser.prefetch = self.leaser.reserved = 0
+        self.leaser.changed.notify()
         while self._open_reports:
             await self._written.wait()
         resolve(self._ended, None)
@@ -177,9 +178,12 @@ class WorkStream:
             held.reported.update(tokens)
             for token in tokens:
                 held.unreported.pop(token, None)
-            if held.limited:
-                self._permit_freed.notify()
+            releases = not held.releasing.isdisjoint(tokens)
+            if held.limited or releases:
+                self._urgent_report.notify()
             held.unmark(tokens)
+            if releases:
+                self.leaser.expect_released(partition)
             self._uncommitted.setdefault((tenant, partition), []).extend(own)
         self.leaser.changed.notify()
         self._reported.notify()
@@ -194,14 +198,16 @@ class WorkStream:
                     self._commit(tenant, self.leaser.by_partition[partition], reports)
                 )
             if self.leaser.leased:
-                await self._permit_freed.wait(GATHER_REPORTS_S)
+                await self._urgent_report.wait(GATHER_REPORTS_S)
 
     async def _commit(self, tenant: str, held: HeldLeases, reports: list[Report]) -> None:
         """Commits reports, retrying until each is accepted or refused for good."""
         while True:
             positions = {held.partition: list(range(len(reports)))}
             windows, queues = self._dispatcher.reporting, self.leaser.worker.allowed_queues
-            refusals = await commit_reports(self._node, windows, tenant, queues, reports, positions)
+            refusals = await commit_reports(
+                self._node, windows, tenant, queues, reports, positions, may_wait=True
+            )
             unsettled = []
             for report, refusal in zip(reports, refusals, strict=True):
                 if refusal and refusal.error().retryable:

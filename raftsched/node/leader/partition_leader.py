@@ -14,8 +14,10 @@ from raftsched.node import messages
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
 from raftsched.node.leader.leasing.attachment import reconcile_leases
+from raftsched.node.leader.leasing.credits import Credits
 from raftsched.node.leader.leasing.grants import LeaseGranter
 from raftsched.node.leader.leasing.offers import OfferBoard
+from raftsched.node.leader.leasing.results import ResultSharing
 from raftsched.node.leader.leasing.sessions import Sessions
 from raftsched.node.leader.limits.key_limits import KeyLimitSync
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
@@ -47,6 +49,9 @@ class PartitionLeader(GroupReconciler):
         self._sessions = Sessions(group, proposals, time, self._board)
         self._granter = LeaseGranter(group, proposals, time, self._board, self._sessions, limiter)
         self._waiters = Waiters(proposals, self._read_one)
+        self._credits = Credits(group, time, self._board, self._sessions, limiter)
+        proposals.last_command = self._credits.end_entry
+        self._results = ResultSharing(group, proposals, self._waiters)
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
         self._scheduler = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
@@ -81,6 +86,7 @@ class PartitionLeader(GroupReconciler):
     def close(self) -> None:
         super().close()
         self._granter.close()
+        self._credits.close()
         self._limiter.close()
         self._waiters.close()
         self._board.changed.notify()
@@ -91,14 +97,13 @@ class PartitionLeader(GroupReconciler):
                 admit_new_work(self.group, self.proposals)
                 if any(task.due_us < 0 for task in request.tasks):
                     await self._time.require_agreement()
-                return await self._quotas.submit(request)
-            case bulk.ChangeMatching():
-                return await self._change_matching(request)
-            case ChangeTasks():
+                self._results.note_submission()
+                answer: object = await self._quotas.submit(request)
+            case messages.CompleteSoon():
                 admit_other_write(self.group, self.proposals)
-                if request.operation is Operation.RESCHEDULE and request.due_us < 0:
-                    await self._time.require_agreement()
-                return await self.proposals.commit(request)
+                return await self._results.commit(request.command)
+            case messages.SetCredit():
+                return await self._credits.set(caller, request)
             case Complete():
                 admit_other_write(self.group, self.proposals)
                 return await self.proposals.commit(request, tasks=len(request.reports))
@@ -112,7 +117,23 @@ class PartitionLeader(GroupReconciler):
                 await self.proposals.confirm()
                 self._sessions.attach(caller, request)
                 self._workflows.worker_attached()
+                await self._credits.settle(request.session)
+                self.proposals.require_current()
                 return await reconcile_leases(self.group, self.proposals, self._time, request)
+            case _:
+                answer = await self._serve_other(request)
+        await self._time.hide_early_leases()
+        return answer
+
+    async def _serve_other(self, request: messages.LeaderRequest) -> object:
+        match request:
+            case bulk.ChangeMatching():
+                return await self._change_matching(request)
+            case ChangeTasks():
+                admit_other_write(self.group, self.proposals)
+                if request.operation is Operation.RESCHEDULE and request.due_us < 0:
+                    await self._time.require_agreement()
+                return await self.proposals.commit(request)
             case messages.Wait():
                 return await self._waiters.wait(request)
             case Admit() | GetQuotaAccount():
@@ -130,7 +151,8 @@ class PartitionLeader(GroupReconciler):
                 await self.proposals.confirm()
                 if isinstance(request, Inspection):
                     return request.answer(self.group.store, self.stamp_us())
-                return queries.answer(self.group.store, request, self.stamp_us())
+                query = cast(queries.Query, request)  # `serve` has taken the other kinds.
+                return queries.answer(self.group.store, query, self.stamp_us())
 
     async def _change_matching(self, command: bulk.ChangeMatching) -> bulk.BulkStep:
         admit_other_write(self.group, self.proposals)

@@ -7,9 +7,17 @@ deletions. timing/cluster_time.py derives them from the voters' clocks.
 import asyncio
 
 from raftsched.core.machine.transaction import read_serials
+from raftsched.core.tasks.commands import Leased
 from raftsched.errors import Unavailable
+from raftsched.limits import MILLISECOND_US, SECOND_US
 from raftsched.node.replication.group import Group
 from raftsched.timing.clock import ceil_ms
+
+# Work is done earlier to make up for a round trip between these lengths. The lead covers a shorter
+# one, and a longer one is more likely a fault than a distance.
+SHORT_ROUND_TRIP_US = 20 * MILLISECOND_US
+LONG_ROUND_TRIP_US = 250 * MILLISECOND_US
+MEASURE_EVERY_US = 100 * MILLISECOND_US
 
 
 class LeaderTime:
@@ -19,14 +27,41 @@ class LeaderTime:
         self._clock = group.host.env.clock
         self._coasting_base_us = read_serials(group.store).stamp_us - self._clock.monotonic_us()
         self.lead_us = group.host.env.tuning.lead_us
+        self._round_trip_us = self._measure_at_us = 0
+        self._leases_show_at_us = 0  # by the monotonic clock
 
     def cluster_us(self) -> int | None:
         """The latest time that a majority of clocks has passed. Tasks start by this alone."""
         return self._host.peers.clocks.cluster_time_us(self._group.voter_nodes)
 
     def horizon_ms(self, cluster_us: int) -> int:
-        """Tasks that are due by then may be fired and leased."""
-        return ceil_ms(cluster_us + self.lead_us)
+        """Tasks that are due by then may be fired and leased.
+
+        A lease that is proposed now takes a round trip to commit, and the lead counts from then.
+        """
+        return ceil_ms(cluster_us + self.lead_us + self.round_trip_us())
+
+    def round_trip_us(self) -> int:
+        """The time to hear back from a majority of the voters, or 0 if they are near."""
+        if (now_us := self._clock.monotonic_us()) >= self._measure_at_us:
+            self._measure_at_us = now_us + MEASURE_EVERY_US
+            self._round_trip_us = self._measure_round_trip_us()
+        return self._round_trip_us
+
+    def note_leases(self, granted: list[list[Leased]], cluster_us: int) -> None:
+        """Call this when leases have been applied; see `hide_early_leases`."""
+        due_us = max([record.due_us for own in granted for _, record in own], default=0)
+        if (early_us := due_us - ceil_ms(cluster_us + self.lead_us) * 1000) > 0:
+            show_at_us = self._clock.monotonic_us() + early_us
+            self._leases_show_at_us = max(self._leases_show_at_us, show_at_us)
+
+    async def hide_early_leases(self) -> None:
+        """Holds an answer until no lease that it may reflect is further ahead than the lead.
+
+        It waits only after a commit that was quicker than the measured round trip.
+        """
+        if (early_us := self._leases_show_at_us - self._clock.monotonic_us()) > 0:
+            await asyncio.sleep(early_us / SECOND_US)
 
     def agreed_us(self) -> int | None:
         """The present, or None unless a majority of clocks agrees on it."""
@@ -46,6 +81,22 @@ class LeaderTime:
             # time is a lower bound.
             return max(self._coasting_base_us + self._clock.monotonic_us(), self.cluster_us() or 0)
         return agreed_us
+
+    def _measure_round_trip_us(self) -> int:
+        # Each of two nodes sees the other's clock behind by the delay one way. In the sum of the
+        # two views, any real difference between the clocks cancels out.
+        topology, clocks = self._host.topology, self._host.peers.clocks
+        voters = self._group.voter_nodes
+        trips_us = [0]  # to this node itself
+        for node in voters:
+            if node != topology.me and (status := topology.statuses.get(node)):
+                ours_us, theirs_us = clocks.ahead_us(node), status.clocks_ahead_us.get(topology.me)
+                if ours_us is not None and theirs_us is not None:
+                    trips_us.append(-ours_us - theirs_us)
+        if len(trips_us) <= len(voters) // 2:
+            return 0
+        trip_us = sorted(trips_us)[len(voters) // 2]
+        return trip_us if SHORT_ROUND_TRIP_US <= trip_us <= LONG_ROUND_TRIP_US else 0
 
     async def require_agreement(self) -> None:
         if self.agreed_us() is None:

@@ -44,6 +44,9 @@ class Waiters:
                 if not finished.is_awaited:
                     del self._finished[key]
 
+    def is_awaited(self, task_key: bytes) -> bool:
+        return task_key in self._finished
+
     def observe(self, applied: Applied) -> None:
         for key, record in applied.tasks.items() if self._finished else ():
             if key in self._finished and (record is None or record.state in FINISHED):

@@ -8,6 +8,7 @@ from jepsen.history import Start
 from jepsen.simulator import Shape
 from jepsen.simulator.faults import both_ways
 from jepsen.simulator.snapshots import Snapshot
+from raftsched.core.tasks.records import State, decode_record
 from raftsched.limits import DAY_US
 from raftsched.storage.memory import LOG
 
@@ -53,6 +54,26 @@ async def cut_off_leader_takes_a_task(sim):
     with sim.faults.isolate([old]):
         await submit(sim, at=old)
         await sim.world.until(lambda: leader(sim) not in (None, old), "a new leader")
+
+
+async def leader_dies_between_a_lease_on_credit_and_its_worker(sim):
+    world, worker = sim.world, sim.pool.add_worker()
+    await asyncio.sleep(0.5)
+    [gateway] = [each for each in world.machines if each._gateway.workers._streams]
+    old = sim.faults.others([gateway])[0]
+    if leader(sim) is not old:
+        await hand_to(sim, old)
+    await asyncio.sleep(1.2)
+    before = replica_on(old).commit_index
+    with sim.faults.cut("one-way", [(old, gateway)]):
+        await submit(sim, at=old)
+        [(_, stored)] = old.node.replicas.groups[PARTITION].store.scan(b"t", b"u")
+        assert decode_record(stored).state is State.RUNNING
+        assert replica_on(old).commit_index == before + 1
+        assert not worker.held
+        with sim.faults.reset_links(old), sim.faults.kill([old]):
+            await world.until(lambda: leader(sim), "a new leader")
+            await asyncio.sleep(0.5)
 
 
 async def deposed_leader_is_asked_for_a_cancelled_task(sim):

@@ -1,17 +1,15 @@
 """Answers workers' requests for tasks. Leases are committed before any worker sees them."""
 
 import asyncio
-from collections import Counter, defaultdict, deque
+from collections import deque
 
 from raftsched.concurrency import Wakeup, reject, resolve
-from raftsched.core.monitoring.activity import Activity, Histogram, QueueName
 from raftsched.core.tasks.commands import Grant, GrantOrder, Leased
-from raftsched.core.tasks.records import State
-from raftsched.core.tasks.spec import decode_spec
 from raftsched.errors import Unavailable
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.leasing.grant_plan import GrantPlan
+from raftsched.node.leader.leasing.lateness import measure_starts
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
@@ -23,7 +21,6 @@ from raftsched.node.replication.proposals import Proposals
 GRANT_TASKS = 1000  # An entry stops growing here.
 NO_TIME_RETRY_S = 0.05
 
-_RUNNING = State.RUNNING
 _Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
 
 
@@ -54,6 +51,8 @@ class LeaseGranter:
     async def lease(self, request: Lease) -> Leases | None:
         """Returns the leases, or None if the worker's session must attach again."""
         await self._limiter.prepare(request.wants)
+        if early_s := self._board.wait_until_leasable_s(request.wants):
+            await asyncio.sleep(early_s)
         self._proposals.require_current()
         answer: asyncio.Future[Leases | None] = asyncio.get_running_loop().create_future()
         self._waiting.append((request, answer))
@@ -82,7 +81,8 @@ class LeaseGranter:
             # The cluster time is advanced by the commit's duration. That is safe without a new
             # reading, because it is only used to time the rest of the tasks' lead.
             cluster_us += self._clock.monotonic_us() - planned_us
-            self._measure(granted, cluster_us)
+            self._time.note_leases(granted, cluster_us)
+            self._group.host.meters.add(measure_starts(granted, cluster_us, self._policy))
             self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
             for (request, answer), leased in zip(self._granting, granted, strict=True):
                 resolve(answer, self._answer(request, leased, cluster_us))
@@ -101,28 +101,12 @@ class LeaseGranter:
             orders.append(plan.order(request, session.lease_us))
         return orders
 
-    def _measure(self, granted: list[list[Leased]], cluster_us: int) -> None:
-        """Records lateness. A task submitted after its due time is late from its submission."""
-        started: defaultdict[QueueName, Activity] = defaultdict(Activity)
-        batches = Counter(
-            [(r.spec, r.due_us, r.created_us, r.state) for own in granted for _, r in own]
-        )
-        for (encoded, due_us, created_us, state), count in batches.items():
-            if state is _RUNNING:
-                name = (spec := decode_spec(encoded)).tenant, spec.queue
-                activity, late_us = started[name], max(cluster_us - max(due_us, created_us), 0)
-                activity.started += count
-                activity.late += count * (late_us > self._policy.lateness_budget_us(*name))
-                activity.lateness = activity.lateness or Histogram()
-                activity.lateness.observe(late_us, count)
-        self._group.host.meters.add(started)
-
     def _answer(self, request: Lease, leased: list[Leased], cluster_us: int) -> Leases | None:
         if self._sessions.attached(request.session, request.attachment) is None:
             # Whoever attached meanwhile has not seen these leases.
             self._sessions.detach(request.session)
             return None
         store = self._group.store
-        tasks = [Delivery.of(store, key, each) for key, each in leased if each.state is _RUNNING]
+        tasks = Delivery.all_of(store, leased)
         deliveries = Deliveries(cluster_us, self._group.voter_nodes, tasks)
         return Leases(deliveries, self._board.offers(request.known_offers))

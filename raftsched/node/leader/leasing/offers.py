@@ -10,6 +10,7 @@ from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import read_heads
+from raftsched.core.tasks.spec import lane_of
 from raftsched.node.leader.leasing import lane_heads
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
@@ -52,17 +53,28 @@ class OfferBoard:
         self._heads: dict[bytes, list[ReadyRange]] = {}
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
+        self._filled: defaultdict[tuple[str, str], dict[bytes, None]] = defaultdict(dict)
         self.changed = Wakeup()
+        self.is_loaded = False
 
     async def load(self, prefix: bytes = keys.READY) -> None:
         after = b""
         while heads := list(islice(read_heads(self._group.store, prefix, after), LOAD_STEP)):
+            for lane, _ in heads:
+                self._filled[lane_of(lane).audience][lane] = None
             self._publish([lane for lane, _ in heads])
             after = heads[-1][0]
             await asyncio.sleep(0)
+        self.is_loaded |= prefix == keys.READY
 
     def observe(self, applied: Applied) -> None:
-        lanes = [lane for lane in applied.heads if lane.startswith(keys.READY)]
+        lanes = [
+            lane
+            for lane, head in applied.heads.items()
+            if lane.startswith(keys.READY) and self._note_count(lane, head.count)
+        ]
+        if not lanes:
+            return
         self._publish(lanes)
         self._emptied.difference_update(lanes)
         self._emptied.update(lane for lane in lanes if not applied.heads[lane].count)
@@ -71,6 +83,25 @@ class OfferBoard:
                 del self._latest[lane := self._emptied.pop()]
                 self._heads.pop(lane, None)
             self._era += 1
+
+    def has_ready(self, audience: tuple[str, str], types: tuple[str, ...]) -> bool:
+        """Whether tasks of these types are on offer to this `Lane.audience`."""
+        return audience in self._filled and any(
+            self._head(lane)
+            for lane in self._filled[audience]
+            if not types or lane_of(lane).type in types
+        )
+
+    def wait_until_leasable_s(self, lanes: Iterable[bytes]) -> float:
+        """How long a request for these lanes must wait, if it came faster than was allowed for."""
+        if not self._time.round_trip_us() or (cluster_us := self._time.cluster_us()) is None:
+            return 0
+        waits_ms = [
+            head[0].due_ms - self._limiter.horizon_ms(lane, cluster_us)
+            for lane in lanes
+            if lane in self._latest and (head := self._head(lane))
+        ]
+        return min(max(min(waits_ms, default=0), 0), LONGEST_WAIT_MS) / 1000
 
     def refresh(self, lanes: Iterable[bytes]) -> None:
         """Publishes lanes again, after a gateway has counted on their tasks or permits changed."""
@@ -104,6 +135,19 @@ class OfferBoard:
     def _version(self) -> Version:
         return self._proposals.term, self._era, self._last_change
 
+    def _note_count(self, lane: bytes, count: int) -> bool:
+        """Returns False if the lane was and is empty, as when a new task is leased at once."""
+        audience = lane_of(lane).audience
+        if count:
+            self._filled[audience][lane] = None
+            return True
+        if lane not in self._filled.get(audience, ()):
+            return False
+        del self._filled[audience][lane]
+        if not self._filled[audience]:
+            del self._filled[audience]
+        return True
+
     def _publish(self, lanes: list[bytes]) -> None:
         for lane in lanes:
             if timer := self._not_yet_due.pop(lane, None):
@@ -131,7 +175,9 @@ class OfferBoard:
         segments = lane_heads.first_of(self._group.store, lane)
         horizon_ms = self._limiter.horizon_ms(lane, cluster_us)
         # The offer waits out part of the lead, so that later tasks share the same grant.
-        lead_ms = horizon_ms - cluster_us // 1000
+        lead_ms = min(horizon_ms - cluster_us // 1000, self._time.lead_us // 1000)
+        if lead_ms:  # The offer must reach a gateway, and its request come back.
+            horizon_ms += self._time.round_trip_us() // 1000
         wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
         if wait_ms > 0:
             self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))

@@ -11,6 +11,7 @@ expire the leases of healthy workers.
 
 import asyncio
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -64,6 +65,7 @@ class Sessions:
         self._sessions: dict[bytes, Session] = {}
         self._checks: list[tuple[int, bytes]] = []  # a heap, one for each session
         self._first_session = Wakeup()
+        self.on_detach: Callable[[bytes], None] = lambda _: None
         # Lease time runs only while this leader runs and hears from a quorum.
         self._lease_time_us = 0
         self._ticked_us = self._clock.monotonic_us()
@@ -76,6 +78,7 @@ class Sessions:
             raise Unavailable("the session's leases are being reclaimed")
         if request.stream_number < session.stream_number:
             raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
+        self.on_detach(request.session)
         session.lease_us, session.stream_number = request.lease_us, request.stream_number
         session.attachment, session.gateway = request.attachment, gateway
         session.heard_us, session.subscription = self._now_us(), request.subscription
@@ -104,6 +107,7 @@ class Sessions:
     def detach(self, name: bytes) -> None:
         if session := self._sessions.get(name):
             session.attachment = None
+            self.on_detach(name)
             if session.gateway is not None:
                 self._board.tell_detached(session.gateway, name)
 
@@ -120,7 +124,7 @@ class Sessions:
                 session.timeouts_paused_until_us = self._now_us() + session.lease_us
         # Leadership is confirmed first. Otherwise a deposed leader could renew a lease that its
         # successor has already given to another worker.
-        await self._proposals.confirm()
+        await self._proposals.confirm(releases_held=False)
         if any(self._is_expiring(name) for name, attachment in request.sessions if not attachment):
             raise Unavailable("the session's leases are being reclaimed")
         return [each for name, each in request.sessions if not self.attached(name, each)]

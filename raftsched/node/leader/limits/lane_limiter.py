@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from raftsched.concurrency import Tasks
 from raftsched.core.catalog.records import RecordName
@@ -42,6 +43,8 @@ class LaneLimiter:
         self._lenders: dict[str, PermitLender] = {}
         self._granting: Counter[bytes] = Counter()  # by lane, in the grant under way
         self._spending: Counter[tuple[str, str, str]] = Counter()  # its permits, by tenant and flow
+        # Grants on credit that are in flight, each with the version of the settings that it obeys.
+        self._unlimited: dict[asyncio.Future[Any], tuple[int, int]] = {}
         self._stop_listening: Callable[[], object] = lambda: None
         self.is_open = False
         self.offer_again: Callable[[Iterable[bytes]], None] = lambda _: None
@@ -143,6 +146,18 @@ class LaneLimiter:
                 self._borrowers[tenant].give_back((queue, task_type), unspent)
             self._spending.clear()
 
+    def granting_unlimited(self, granted: "asyncio.Future[Any]") -> None:
+        """Notes a grant of tasks that have no limits now, but may get one before it is applied."""
+        self._unlimited[granted] = self._settings.version
+        granted.add_done_callback(self._unlimited.pop)
+
+    async def _await_earlier_grants(self) -> None:
+        """Returns once every task that was leased without a present limit is stored as running."""
+        while earlier := [
+            f for f, seen in self._unlimited.items() if seen < self._settings.version
+        ]:
+            await asyncio.wait(earlier)
+
     def _needs_permits(self, lane: Lane) -> bool:
         return self.is_open and bool(self._policy.limited_scopes(lane.tenant, lane.flow))
 
@@ -173,8 +188,13 @@ class LaneLimiter:
     def _borrower(self, tenant: str) -> PermitBorrower:
         if tenant not in self._borrowers:
             self._borrowers[tenant] = borrower = PermitBorrower(
-                tenant, self._group, self._proposals, self._granting, self.offer_again
+                tenant,
+                self._group,
+                self._proposals,
+                self._granting,
+                self.offer_again,
             )
+            borrower.before_report = self._await_earlier_grants
             self._tasks.spawn(borrower.run())
         return self._borrowers[tenant]
 

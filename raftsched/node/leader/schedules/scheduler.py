@@ -1,7 +1,9 @@
 """Fires schedules' ticks as they come, and plans the writes that users make to schedules.
 
-Unlike a timer, a tick is never fired ahead of its time. So an update, a pause or a delete has
-nothing to take back, and overlap is judged at the tick and not before it.
+Unlike a timer, a tick does not take effect ahead of its time. So an update, a pause or a delete has
+nothing to take back, and overlap is judged at the tick and not before it. Where the replicas are
+far apart, a tick is proposed early enough to commit on time, and calls about schedules that come
+after it are not served until its time has come.
 """
 
 import asyncio
@@ -69,6 +71,7 @@ class Scheduler:
         # Writes line up here first, so that a tick waits for one of them at most.
         self._writing = asyncio.Lock()
         self._writes = 0
+        self._ticks_come_at = 0.0  # In loop time: when those that were proposed early are due.
 
     def observe(self, applied: Applied) -> None:
         if keys.TICKS in applied.heads:
@@ -85,6 +88,7 @@ class Scheduler:
                     review_at = loop.time() + REVIEW_PAUSE_S
                 defaults = QueueDefaults(self._group)
                 if ticks := self._plan_ticks(defaults):
+                    self._ticks_come_at = loop.time() + self._ahead_us() / limits.SECOND_US
                     await defaults.copy(self._proposals)
                     for tick in ticks:
                         runs = sum(len(move.runs) + len(move.backfilled) for move in tick.moves)
@@ -96,11 +100,16 @@ class Scheduler:
             await self._wakeup.wait(wait_s)
 
     async def serve(self, request: ScheduleRequest) -> object:
-        store = self._group.store
         match request:
             case PutSchedules(dry_run=False) | ChangeSchedule():
                 return await self._write(request)
         await self._proposals.confirm()
+        answer = self._read(request)
+        await self._await_early_ticks()
+        return answer
+
+    def _read(self, request: ScheduleRequest) -> object:
+        store = self._group.store
         match request:
             case PutSchedules():
                 return self._plan_put(request, self._time.stamp_us(), QueueDefaults(self._group))
@@ -110,6 +119,21 @@ class Scheduler:
                 return queries.list_schedules(store, request)
             case queries.ListRuns():
                 return self._list_runs(request)
+        return None
+
+    def _ahead_us(self) -> int:
+        """How early a tick is proposed: by a round trip, and by the half that cluster time lags."""
+        trip_us = self._time.round_trip_us()
+        return trip_us + min(trip_us // 2, self._time.lead_us)
+
+    def _ticking_us(self) -> int | None:
+        """The ticks up to this time are to be proposed now."""
+        cluster_us = self._time.cluster_us()
+        return None if cluster_us is None else cluster_us + self._ahead_us()
+
+    async def _await_early_ticks(self) -> None:
+        if (early_s := self._ticks_come_at - asyncio.get_running_loop().time()) > 0:
+            await asyncio.sleep(early_s)
 
     async def _write(self, command: PutSchedules | ChangeSchedule) -> object:
         adds_work = isinstance(command, PutSchedules) or command.action in _MAKING_RUNS
@@ -187,7 +211,7 @@ class Scheduler:
         return False
 
     def _plan_ticks(self, defaults: QueueDefaults) -> list[Tick]:
-        if (cluster_us := self._time.cluster_us()) is None:
+        if (cluster_us := self._ticking_us()) is None:
             return []
         store, agreed_us = self._group.store, self._time.agreed_us()
         tick, size = Tick([], cluster_us, []), 0
@@ -220,7 +244,7 @@ class Scheduler:
         return [each for each in (tick, postponed) if each.moves]
 
     def _wait_s(self) -> float | None:
-        store, cluster_us = self._group.store, self._time.cluster_us()
+        store, cluster_us = self._group.store, self._ticking_us()
         if not read_head(store, keys.TICKS).count:
             return None
         if cluster_us is not None:
@@ -239,6 +263,7 @@ class Scheduler:
         while True:
             await self._time.require_agreement()
             async with self._writing, self._planning:
+                await self._await_early_ticks()
                 self._proposals.require_current()
                 defaults = QueueDefaults(self._group)
                 plan(max(self._time.stamp_us(), self._time.cluster_us() or 0), defaults)
