@@ -11,7 +11,7 @@ from functools import partial
 
 from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup, reject, resolve
-from raftsched.core.api import Outcome, Report
+from raftsched.core.api import Outcome, Report, decode_spec
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
@@ -48,6 +48,10 @@ MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_OPEN_BYTES = 32 * limits.MIB
 # It stops leasing while this many bytes of tasks wait for the worker to read them.
 MAX_UNSENT_BYTES = 4 * limits.MIB
+# Up to this many receipts wait this long for a message that is sent anyway, since one of their
+# own costs both ends more than a small task does.
+MAX_WAITING_RECEIPTS = 32
+RECEIPT_WAIT_S = 0.02
 # This bounds the revocations in a message too.
 MAX_RECEIPTS_PER_MESSAGE = 2000
 
@@ -75,6 +79,7 @@ class WorkStream:
         self._receipts: deque[tuple[str, Report, task_pb2.Error | None]] = deque()
         self._revocations: deque[pb.Revocation] = deque()
         self._renewal: pb.Renewal | None = None
+        self._receipts_due: asyncio.TimerHandle | None = None
         self._open_reports = self._open_bytes = self._unsent_bytes = 0
         self._uncommitted: dict[tuple[str, int], list[Report]] = {}  # by tenant and partition
         self._reported = Wakeup()
@@ -216,7 +221,10 @@ class WorkStream:
                     if held.reported.pop(report.token, None) is None:
                         self.leaser.settle_moved((tenant, report.id), report.token)
                     self._receipts.append((tenant, report, views.error(refusal)))
-            self._outgoing.notify()
+            if len(self._receipts) > MAX_WAITING_RECEIPTS:
+                self._outgoing.notify()
+            elif self._receipts and self._receipts_due is None:
+                self._receipts_due = self._loop.call_later(RECEIPT_WAIT_S, self._outgoing.notify)
             if not (reports := unsettled):
                 return
             await asyncio.sleep(WATCH_S)
@@ -259,11 +267,22 @@ class WorkStream:
                 renewal, self._renewal = self._renewal, None
                 await send(pb.WorkResponse(renewals=[renewal]).SerializeToString())
                 continue
+            may_wait = self._may_reports_wait()
             tasks = self._next_tasks()
             answers = self._next_receipts_and_revocations()
+            answers.reports_may_wait = may_wait
             await send(tasks.SerializeToString() + answers.SerializeToString())
             self._open_reports -= len(answers.receipts)
             self._written.notify()
+
+    def _may_reports_wait(self) -> bool:
+        """Whether there are tasks to send, and no limit or workflow waits for their ends."""
+        specs = map(decode_spec, {each.spec for each in self._deliveries})
+        is_limited = self._dispatcher.policy.is_limited
+        return bool(self._deliveries) and not (
+            any(each.workflow_context for each in self._deliveries)
+            or any(is_limited(spec.tenant, spec.queue, spec.type) for spec in specs)
+        )
 
     def _next_tasks(self) -> EncodedTasks:
         room, tasks = limits.ANSWER_BUDGET_BYTES, []
@@ -276,6 +295,9 @@ class WorkStream:
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
     def _next_receipts_and_revocations(self) -> pb.WorkResponse:
+        if self._receipts_due is not None:
+            self._receipts_due.cancel()
+            self._receipts_due = None
         response = pb.WorkResponse()
         add_receipt = response.receipts.add
         count = min(len(self._receipts), MAX_RECEIPTS_PER_MESSAGE)
