@@ -26,6 +26,7 @@ COMMANDS = {
     "workflow": ("workflow.command", "Run and manage workflows."),
     "apply": ("apply", "Create or update the settings, workflows and schedules in a file."),
     "dlq": ("dlq", "List, replay and purge dead letters."),
+    "outbox": ("outbox", "Deliver the tasks that were submitted with a database transaction."),
     "forecast": ("forecast", "Show what falls due, and the workers that it needs."),
     "alert": ("alert", "List alerts, and set the webhooks that are told of them."),
     "queue": ("queue", "Inspect, limit and pause queues."),

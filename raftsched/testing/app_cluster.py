@@ -18,9 +18,12 @@ from raftsched.client.enums import State
 from raftsched.client.values.rates import parse_rate
 from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.core.machine.segments import first_segments
-from raftsched.errors import InvalidArgument, RaftschedError
+from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError
 from raftsched.limits import DEFAULT_CONCURRENCY, SECOND_US
 from raftsched.node.environment import Tuning
+from raftsched.outbox.delivery import deliver_batch
+from raftsched.outbox.drivers import database_of
+from raftsched.outbox.table import Table
 from raftsched.storage import keys
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
@@ -117,6 +120,23 @@ class AppCluster:
         """
         for _ in self._steps(duration):
             pass
+
+    def relay(self, connection: object) -> int:
+        """Deliver the outbox's rows that a blocking connection can see, and return how many.
+
+        This joins the connection's open transaction, so it also works in a test that is rolled
+        back. Delays count from now. Raises FailedPrecondition if a row is left with an error.
+        """
+        database = database_of(connection)
+        table, delivered = Table(database), 0
+        with database.transaction():
+            table.resume_postponed()
+            while (outcome := deliver_batch(table, self.client, count_age=False)).read:
+                delivered += outcome.delivered
+            failed = table.failed()
+        if failed:
+            raise FailedPrecondition("; ".join(f"{row.task_id}: {row.error}" for row in failed))
+        return delivered
 
     def close(self) -> None:
         self._run(self._stop())

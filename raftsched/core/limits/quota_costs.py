@@ -12,6 +12,7 @@ from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules, Sche
 from raftsched.core.schedules.queries import read_schedule
 from raftsched.core.schedules.writes import change_key
 from raftsched.core.tasks.commands import Submit
+from raftsched.core.tasks.outbox_rows import row_key
 from raftsched.core.tasks.records import FINISHED
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.tasks.submit import replacement_key
@@ -40,7 +41,9 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
     costs: list[QuotaCost | None] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         size = len(task.payload) + TASK_OVERHEAD_BYTES
-        if (old := records[key]) is None:
+        if task.outbox_row and store.get(row_key(command.tenant, task.id, task.outbox_row.id)):
+            costs.append(None)
+        elif (old := records[key]) is None:
             children = decode_spec(command.specs[task.spec]).shards
             if task.linking is not None and task.linking.workflow_version is not None:
                 children, size = (
