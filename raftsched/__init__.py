@@ -100,6 +100,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 if TYPE_CHECKING:
     # The same list, for type checkers and editors. A test keeps the two equal.
+    from raftsched import outbox as outbox
     from raftsched import testing as testing
     from raftsched.app import App as App
     from raftsched.app import Submitter as Submitter
@@ -200,12 +201,12 @@ else:
     __all__ = sorted(_HOMES)
 
     def __getattr__(name):
-        if name == "testing":
-            return import_module("raftsched.testing")
+        if name in ("outbox", "testing"):
+            return import_module(f"raftsched.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'raftsched' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"raftsched.{_HOMES[name]}"), name)
         return value
 
     def __dir__():
-        return [*__all__, "testing"]
+        return [*__all__, "outbox", "testing"]
