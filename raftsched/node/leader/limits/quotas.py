@@ -160,7 +160,8 @@ class QuotaEnforcer:
         holdings = usage.read_holdings(self._group.store, tenant)
         for grant in state.grants:
             holdings = add_counters(holdings, grant.holdings)
-        return QuotaAccount((self._proposals.term, number), holdings)
+        partitions = len(self._host.topology.map.partitions)
+        return QuotaAccount((self._proposals.term, number), holdings, partitions=partitions)
 
     def _ledger(self, tenant: str) -> QuotaLedger:
         if tenant not in self._ledgers:
