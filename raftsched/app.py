@@ -223,6 +223,25 @@ class Submitter(TaskType, Generic[P]):
         operations = self._app.client.operations
         return await run_async(operations.submit(self, self._arguments(args, kwargs)))
 
+    def submit_in(self, connection: object, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """Write the task to the outbox in the transaction of `connection`, and return its id.
+
+        A relay delivers it if the transaction commits. `connection` is one of sqlite3, psycopg 3,
+        SQLAlchemy or Django, or a SQLAlchemy session. The cluster is not called.
+        """
+        from raftsched import outbox  # Not every build of Python has sqlite3.
+
+        return outbox.submit_in(connection, self._app.client, self.new_task(*args, **kwargs))
+
+    async def submit_in_async(
+        self, connection: object, /, *args: P.args, **kwargs: P.kwargs
+    ) -> str:
+        """Like `submit_in`, for an async connection or session."""
+        from raftsched import outbox
+
+        task = self.new_task(*args, **kwargs)
+        return await outbox.submit_in_async(connection, self._app.client, task)
+
     def new_task(self, /, *args: P.args, **kwargs: P.kwargs) -> NewTask:
         """Build a task with these arguments for `Client.submit_many`, without submitting it."""
         return NewTask(self, self._arguments(args, kwargs))
