@@ -6,7 +6,7 @@ spend, and a deposed leader can commit no grant. So no report understates what r
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.records import NO_VERSION
@@ -64,6 +64,8 @@ class PermitBorrower:
         self._idle: dict[Flow, asyncio.TimerHandle] = {}
         self._has_changes = True
         self._wakeup = Wakeup()
+        # Waits for the grants in flight that `granting` does not list.
+        self.before_report: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self._settled = Wakeup()
 
     def most_offered(self, index: bytes) -> int | None:
@@ -149,6 +151,7 @@ class PermitBorrower:
             # Leadership is confirmed, or a deposed leader could take its successor's account.
             await self._proposals.confirm()
             self._epoch, self._last_loan = opened.epoch, opened.last_loan
+        await self.before_report()
         wants = [want for flow in list(self._wanted) if (want := self._most_urgent_want(flow))]
         granting = ((lane_of(index), count) for index, count in self._granting.items())
         spending = [(lane.flow, count) for lane, count in granting if lane.tenant == self._tenant]
