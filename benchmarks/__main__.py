@@ -30,7 +30,8 @@ def _systems(context: click.Context, option: click.Parameter, text: str) -> list
     "--systems",
     default="",
     callback=_systems,
-    help=f"To compare: some of {','.join(CONTENDERS)}. raftsched-1 has one node, not three.",
+    help=f"To compare: some of {','.join(CONTENDERS)}. raftsched-1 has one node, not three."
+    " pgqueuer-3 has a Postgres with two standbys.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Of each comparison and fault.")
 @click.option(
@@ -42,7 +43,9 @@ def _systems(context: click.Context, option: click.Parameter, text: str) -> list
     type=click.IntRange(1),
     help="raftsched's, in comparisons. Default: 2, or 1 for one node.",
 )
-@click.option("--threads", is_flag=True, help="Make raftsched's handler a plain function.")
+@click.option(
+    "--threads", is_flag=True, help="Make raftsched's handler a plain function, as in everyday."
+)
 @click.option(
     "--scratch",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),

@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.results import Run
 from benchmarks.systems import CONTENDERS, Setup
 from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holding import holding
@@ -21,14 +22,16 @@ from benchmarks.trials.recurring import recurring
 from benchmarks.trials.sharing import limits, many_keys
 from benchmarks.trials.soak import soak
 from benchmarks.trials.trial import Rows, Trial
-from benchmarks.trials.workflows import workflows
+from benchmarks.trials.workflows import chain, workflows
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
 from raftsched.errors import RaftschedError
 from raftsched.local_cluster import LocalCluster
 
 # The systems that each workload runs on, unless others are chosen.
 COMPARISONS = {
-    "herd": tuple(CONTENDERS),
+    "everyday": ("raftsched", "pgqueuer-3"),
+    "everyday-peak": ("raftsched", "pgqueuer-3"),
+    "herd": ("raftsched", "raftsched-1", "pgqueuer", "bullmq", "celery"),
     "submit": ("raftsched", "pgqueuer", "bullmq", "celery"),
     "scattered-herd": ("raftsched", "pgqueuer"),
     "scattered-submit": ("raftsched", "pgqueuer"),
@@ -40,9 +43,11 @@ COMPARISONS = {
 # The workloads for raftsched alone. The longest come last.
 TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
+    "chain": chain,
     "scaling": scaling,
     "failover": failover,
     "rolling-restart": rolling_restart,
+    "distant": distant,
     "limits": limits,
     "overload": overload,
     "keys": many_keys,
@@ -54,7 +59,8 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "growth": growth,
     "recurring": recurring,
 }
-_LATENCIES = ("lateness", "single-submit")
+_EVERYDAY = ("everyday", "everyday-peak")
+_FULL_SIZE = (*_EVERYDAY, "lateness", "single-submit")  # even for a slow system
 
 
 @dataclass(frozen=True)
@@ -109,17 +115,19 @@ class Suite:
 
     def _compare(self, workload: str, system: str, lead: float, directory: Path) -> Rows:
         (measure, usual_tasks), contender = WORKLOADS[workload], CONTENDERS[system]
-        share = 1 if workload in _LATENCIES else contender.share
+        share = 1 if workload in _FULL_SIZE else contender.share
         tasks = self.tasks or max(1, round(usual_tasks * share * self.scale))
-        punctual = workload == "lateness"
-        workers = 1 if punctual else contender.workers
+        punctual, everyday = workload == "lateness", workload in _EVERYDAY
+        workers = 1 if punctual or everyday else contender.workers
         if contender.server is None:
             workers = self.workers or workers
-        with contender.start(Setup(directory, punctual, self.threads)) as rig:
+        # Most handlers are plain functions, which cost raftsched a hand-off to a thread.
+        with contender.start(Setup(directory, punctual, self.threads or everyday)) as rig:
             yield workload, measure(rig, Load(tasks, workers, lead=lead))
 
     def _try(self, workload: str, directory: Path) -> Rows:
-        with LocalCluster(directory) as cluster:
+        kind = DistantCluster if workload == "distant" else LocalCluster
+        with kind(directory) as cluster:
             yield from TRIALS[workload](Trial(cluster, self.scale, self.rounds))
 
     def _attempt(self, workload: str, measure: Callable[[Path], Rows]) -> Rows:

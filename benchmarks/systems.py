@@ -60,11 +60,14 @@ def _raftsched(nodes: int, setup: Setup) -> Iterator[Rig]:
 
 
 @contextmanager
-def _pgqueuer(setup: Setup) -> Iterator[Rig]:
+def _pgqueuer(standbys: int, setup: Setup) -> Iterator[Rig]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.peers.pgqueuer_roles", str(port)]
     poll_s = "0.002" if setup.punctual else "0.1"
-    with servers.postgres(setup.directory, port) as pid, _peer(setup, pid, command, poll_s) as rig:
+    with (
+        servers.postgres(setup.directory, port, standbys) as pids,
+        _peer(setup, pids, command, poll_s) as rig,
+    ):
         yield rig
 
 
@@ -74,8 +77,8 @@ def _bullmq(setup: Setup) -> Iterator[Rig]:
     command = ["node", str(_PEERS / "bullmq_roles.js"), str(port)]
     concurrency = "100" if setup.punctual else "200"
     with (
-        servers.redis(setup.directory, port) as pid,
-        _peer(setup, pid, command, concurrency) as rig,
+        servers.redis(setup.directory, port) as pids,
+        _peer(setup, pids, command, concurrency) as rig,
     ):
         yield rig
 
@@ -84,21 +87,24 @@ def _bullmq(setup: Setup) -> Iterator[Rig]:
 def _celery(setup: Setup) -> Iterator[Rig]:
     port = free_port()
     command = [sys.executable, "-m", "benchmarks.peers.celery_roles", str(port)]
-    with servers.redis(setup.directory, port) as pid, _peer(setup, pid, command) as rig:
+    with servers.redis(setup.directory, port) as pids, _peer(setup, pids, command) as rig:
         yield rig
 
 
-def _peer(setup: Setup, server_pid: int, command: list[str], *worker_settings: str) -> Rig:
+def _peer(
+    setup: Setup, server_pids: dict[str, int], command: list[str], *worker_settings: str
+) -> Rig:
     variables = {"NODE_PATH": str(servers.BUILD / "node_modules"), "C_FORCE_ROOT": "1"}
     client, worker = [*command, "client"], [*command, "worker", *worker_settings]
-    system = System(client, worker, variables, lambda: {"server": server_pid})
+    system = System(client, worker, variables, lambda: server_pids)
     return Rig(system, setup.directory, progress)
 
 
 CONTENDERS = {
     "raftsched": Contender(partial(_raftsched, 3), workers=2),
     "raftsched-1": Contender(partial(_raftsched, 1)),
-    "pgqueuer": Contender(_pgqueuer, workers=2, server="postgres"),
+    "pgqueuer": Contender(partial(_pgqueuer, 0), workers=2, server="postgres"),
+    "pgqueuer-3": Contender(partial(_pgqueuer, 2), workers=2, server="postgres"),
     "bullmq": Contender(_bullmq, workers=2, share=0.2, server="redis-server"),
     "celery": Contender(_celery, workers=2, share=0.04, server="redis-server"),
 }

@@ -82,6 +82,16 @@ def verdicts(medians: Medians) -> list[Verdict]:
 
 
 TARGETS = [
+    *(
+        _against("pgqueuer-3", f"everyday {what}", Figure(workload, figure), relation, bound)
+        for what, workload, figure, relation, bound in (
+            ("submit, p50 ms", "everyday", "call_p50_ms", "<=", 1.5),
+            ("start, p50 ms", "everyday", "start_p50_ms", "<=", 1),
+            ("start, p99 ms", "everyday", "start_p99_ms", "<=", 1.25),
+            ("CPU, µs a task", "everyday", "cpu_us_all", "<=", 1),
+            ("peak /s", "everyday-peak", "per_s", ">=", 1),
+        )
+    ),
     _against("pgqueuer", "herd /s", Figure("herd", "per_s"), ">=", 1.5),
     _against("pgqueuer", "herd on one node /s", Figure("herd", "per_s", "raftsched-1"), ">=", 2.5),
     _against("pgqueuer", "bulk submit /s", Figure("submit", "per_s"), ">=", 2),
@@ -134,13 +144,21 @@ TARGETS = [
         for row in (f"{limit}-one-partition", f"{limit}-spread")
     ),
     Target("chain, ms a step", Figure("chain", "step_ms"), "<", 25),
+    Target(
+        "distant, p50 ms late, to a round trip",
+        Figure("distant-lateness", "late_p50_ms"),
+        "<=",
+        1,
+        Figure("distant-lateness", "round_trip_ms"),
+    ),
     *(
         Target(f"{row}, other tasks' p99 ms", Figure(row, "late_p99_ms"), "<", 1000)
         for row in ("fan-out-shards", "fan-out-steps")
     ),
     Target("overload, elections", Figure("overload", "elections"), "<=", 0),
     Target("overload, failed tasks", Figure("overload", "failed"), "<=", 0),
-    Target("overload, other tasks' p99 ms", Figure("overload", "late_p99_ms"), "<", 1000),
+    Target("overload, refusal p50 ms", Figure("overload", "refusal_p50_ms"), "<=", 100),
+    Target("overload, other tasks' p99 ms", Figure("overload", "late_p99_ms"), "<=", 500),
     *(
         Target(
             f"levelling, last third's {what}, to the middle's",

@@ -2,6 +2,7 @@
 // It speaks the protocol of raftsched/bench/roles.py and records runs as raftsched/bench/runs.py.
 const fs = require("fs");
 const readline = require("readline");
+const { setTimeout: sleep } = require("timers/promises");
 const { Queue, Worker } = require("bullmq");
 
 const NAME = "bench";
@@ -59,6 +60,17 @@ async function client() {
         calls_s.push(nowS() - calledS);
       }
       return { calls_s };
+    },
+    async paced(samples) {
+      const [calls_s, called_s] = [[], []];
+      for (const sample of samples) {
+        const dueMs = Math.round(sample[1].due_s * 1000);
+        while (Date.now() < dueMs) await sleep(dueMs - Date.now());
+        called_s.push(nowS());
+        await submitOne(sample);
+        calls_s.push(nowS() - called_s.at(-1));
+      }
+      return { calls_s, called_s };
     },
     async count() {
       return { unfinished: await queue.getJobCountByTypes("delayed", "waiting", "active") };

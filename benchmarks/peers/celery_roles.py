@@ -28,6 +28,9 @@ class CeleryProducer:
         eta = datetime.fromtimestamp(sample.payload["due_s"], UTC)
         self._task.apply_async(kwargs=sample.payload, eta=eta, task_id=sample.id)
 
+    def submit_now(self, sample: Sample) -> None:
+        self._task.apply_async(kwargs=sample.payload, task_id=sample.id)
+
     def submit_bulk(self, samples: list[Sample]) -> None:
         """Celery has no bulk call. Calls from several threads at least share Redis's syncs."""
         self.submit_concurrently(samples)

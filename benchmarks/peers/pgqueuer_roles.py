@@ -30,10 +30,15 @@ class PgQueuerProducer:
     def __init__(self, port: str) -> None:
         self._run = uvloop.new_event_loop().run_until_complete
         self._queries = self._run(connect(port))
-        self._run(self._queries.install())
+        if not self._run(self._queries.schema_is_installed()):
+            self._run(self._queries.install())
 
     def submit_one(self, sample: Sample) -> None:
         self.submit_bulk([sample])
+
+    def submit_now(self, sample: Sample) -> None:
+        payload = msgspec.json.encode(sample.payload)
+        self._run(self._queries.enqueue(ENTRYPOINT, payload, dedupe_key=sample.id))
 
     def submit_bulk(self, samples: list[Sample]) -> None:
         for start in range(0, len(samples), BATCH):

@@ -42,10 +42,12 @@ def recurring(trial: Trial) -> Rows:
 
 def _schedule_herd(trial: Trial, rig: ClusterRig, size: int) -> Measurement:
     sample = max(size // 20, 1)
-    per_s = _put(rig, rig.expect(sample).numbers, repeat(time.time() + 12 * HOUR_S), jitter=0)
+    per_s = put_schedules(
+        rig, rig.expect(sample).numbers, repeat(time.time() + 12 * HOUR_S), jitter=0
+    )
     tick_s = int(time.time() + trial.lead * (size / per_s + 0.5)) + 1
     runs, terms = rig.expect(size), trial.terms()
-    per_s = _put(rig, runs.numbers, repeat(tick_s), jitter=0)
+    per_s = put_schedules(rig, runs.numbers, repeat(tick_s), jitter=0)
     slack_s = tick_s - time.time()
     if slack_s < 0:
         return judged({"put_per_s": per_s}, slack_s)
@@ -58,13 +60,13 @@ def _stored(trial: Trial, rig: ClusterRig, count: int) -> Measurement:
     terms = trial.terms()
     ticks_s = (s - s % 60 for s in scattered(count, time.time() + 6 * HOUR_S, 12 * HOUR_S))
     with rig.progress(f"Putting {count:,} schedules", count) as advance:
-        per_s = _put(rig, rig.expect(count).numbers, ticks_s, advance=advance)
+        per_s = put_schedules(rig, rig.expect(count).numbers, ticks_s, advance=advance)
     figures = {"schedules": count, "put_per_s": per_s, "elections": trial.terms() - terms}
     late = lateness(rig, Load(trial.scaled(PROBES, least=20), lead=trial.lead))
     return Measurement(figures | trial.memory() | late.figures, late.void)
 
 
-def _put(
+def put_schedules(
     rig: ClusterRig,
     numbers: range,
     ticks_s: Iterable[float],

@@ -1,4 +1,4 @@
-"""100,000 workflows registered; then a chain of 1,000 steps, and fan-outs of 10,000 with a join.
+"""A chain of 1,000 steps; and 100,000 workflows registered, then fan-outs of 10,000 with a join.
 
 A fan-out is either one step in 10,000 shards, or 10,000 steps. Each is run over and over while
 other tasks, with a queue and a worker of their own, fall due at a steady rate.
@@ -23,12 +23,18 @@ PROBES = 1600
 PUT_STEP = 10_000
 
 
+def chain(trial: Trial) -> Rows:
+    with trial.rig() as rig:
+        trial.wait_until_balanced()
+        rig.start_workers(1)
+        yield "chain", run_chain(rig, trial.scaled(CHAIN, least=3))
+
+
 def workflows(trial: Trial) -> Rows:
     with trial.rig() as rig, trial.rig() as others:
         trial.wait_until_balanced()
         rig.start_workers(1)
         yield "workflows-100k", _registered(trial, rig, trial.scaled(REGISTERED))
-        yield "chain", _chain(rig, trial.scaled(CHAIN, least=3))
         width = trial.scaled(WIDTH, least=4)
         [first, wide, join] = _payloads(rig, 3)
         start = _step(rig, "start", first)
@@ -68,7 +74,7 @@ def _registered(trial: Trial, rig: ClusterRig, count: int) -> Measurement:
     return Measurement(figures | trial.memory() | {"rss_before_mb": before["rss_mb"]})
 
 
-def _chain(rig: ClusterRig, length: int) -> Measurement:
+def run_chain(rig: ClusterRig, length: int) -> Measurement:
     runs = rig.expect(length)
     payloads = samples(runs.numbers.start, repeat(0.0, length), random_ids=False)
     steps = [

@@ -42,11 +42,12 @@ class System:
 
 
 class Rig:
-    """Entering it starts the client process. Leaving it kills the client and all workers."""
+    """Entering it starts the client process. Leaving it kills that and all the others."""
 
     def __init__(self, system: System, directory: Path, progress: Progress = no_progress) -> None:
         self.progress = progress
         self.workers: list[BenchProcess] = []
+        self._producers: list[BenchProcess] = []
         self._system = system
         self._directory = directory
         self._log_path = directory / "runs"
@@ -60,7 +61,7 @@ class Rig:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for role in (self._client, *self.workers):
+        for role in (self._client, *self._producers, *self.workers):
             role.kill()
 
     def start_workers(self, count: int) -> float:
@@ -78,6 +79,17 @@ class Rig:
             worker.write_line(b"")
         return told_s
 
+    def start_producers(self, count: int) -> None:
+        """Start this many more client processes, for `submit_paced`."""
+        present = len(self._producers)
+        for number in range(present + 1, present + count + 1):
+            command = self._system.client
+            self._producers.append(
+                BenchProcess(f"producer{number}", command, self._variables, self._directory)
+            )
+        for producer in self._producers[present:]:
+            producer.read_line()
+
     def expect(self, count: int) -> Runs:
         """Reserve numbers for this many tasks, and return the object that tracks their runs."""
         numbers = range(self._next_number, self._next_number + count)
@@ -92,6 +104,23 @@ class Rig:
         runs = self.expect(len(tasks))
         with self.progress(f"Submitting {len(tasks):,} tasks", None):
             return runs, self._ask(Request(mode, tasks))
+
+    def submit_paced(self, times_s: Sequence[Iterable[float]]) -> tuple[Runs, list[Reply]]:
+        """Have each producer submit a task at each of its times, or once its last call returns.
+
+        The tasks are numbered in the order of the producers, and then of their times.
+        """
+        number, requests = self._next_number, []
+        for own_s in times_s:
+            tasks = list(samples(number, own_s, random_ids=True))
+            requests.append(msgspec.json.encode(Request("paced", tasks)))
+            number += len(tasks)
+        runs = self.expect(number - self._next_number)
+        with self.progress(f"Submitting {len(runs.numbers):,} tasks", None):
+            for producer, request in zip(self._producers, requests, strict=True):
+                producer.write_line(request)
+            lines = [producer.read_line() for producer in self._producers]
+        return runs, [msgspec.json.decode(line, type=Reply) for line in lines]
 
     def finish(self, runs: Runs) -> tuple[float | None, Figures]:
         """Wait until the tasks have run, or nothing happens any more.

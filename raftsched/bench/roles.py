@@ -15,7 +15,8 @@ import msgspec
 
 from raftsched.bench.samples import Sample
 
-Mode = Literal["bulk", "serial", "concurrent"]
+# "paced" waits until each task's due time, and then submits it to run at once.
+Mode = Literal["bulk", "serial", "concurrent", "paced"]
 
 
 class Request(msgspec.Struct):
@@ -29,12 +30,16 @@ class Reply(msgspec.Struct):
     end_s: float
     calls_s: list[float] = []
     unfinished: int | None = None
+    called_s: list[float] = []  # when each paced call began
 
 
 class Producer(Protocol):
     """A system's client. Each submission returns once it has been acknowledged."""
 
     def submit_one(self, sample: Sample) -> None: ...
+
+    def submit_now(self, sample: Sample) -> None:
+        """Submit a task without a due time."""
 
     def submit_bulk(self, samples: list[Sample]) -> None: ...
 
@@ -74,7 +79,7 @@ def say_ready() -> None:
 
 
 def _answer(producer: Producer, request: Request) -> Reply:
-    calls_s, unfinished = [], None
+    calls_s, called_s, unfinished = [], [], None
     start_s, start_cpu_s = time.perf_counter(), time.process_time()
     match request.mode:
         case "bulk":
@@ -83,10 +88,17 @@ def _answer(producer: Producer, request: Request) -> Reply:
             producer.submit_concurrently(request.samples)
         case "serial":
             for sample in request.samples:
-                called_s = time.perf_counter()
+                began_s = time.perf_counter()
                 producer.submit_one(sample)
-                calls_s.append(time.perf_counter() - called_s)
+                calls_s.append(time.perf_counter() - began_s)
+        case "paced":
+            for sample in request.samples:
+                while (early_s := sample.payload["due_s"] - time.time()) > 0:
+                    time.sleep(early_s)
+                called_s.append(time.time())
+                producer.submit_now(sample)
+                calls_s.append(time.time() - called_s[-1])
         case "count":
             unfinished = producer.count_unfinished()
     elapsed_s, cpu_s = time.perf_counter() - start_s, time.process_time() - start_cpu_s
-    return Reply(elapsed_s, cpu_s, time.time(), calls_s, unfinished)
+    return Reply(elapsed_s, cpu_s, time.time(), calls_s, unfinished, called_s)

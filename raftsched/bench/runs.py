@@ -35,6 +35,7 @@ class Runs:
 
     def __init__(self, path: Path, numbers: range) -> None:
         self.numbers = numbers
+        self.ran = array("q")  # the tasks' numbers, in the order of the two arrays below
         self.due_s = array("d")
         self.ran_s = array("d")
         self.repeated = 0
@@ -93,5 +94,6 @@ class Runs:
             self.repeated += 1
             return
         self._seen[n - self.numbers.start] = True
+        self.ran.append(n)
         self.due_s.append(due_s)
         self.ran_s.append(ran_s)

@@ -44,3 +44,10 @@ def scattered(count: int, start_s: float, span_s: float) -> Iterator[float]:
 
 def evenly(count: int, start_s: float, per_s: float) -> Iterator[float]:
     return (start_s + index / per_s for index in range(count))
+
+
+def at_random(count: int, start_s: float, per_s: float) -> Iterator[float]:
+    """Times with random gaps, like those of independent requests to a web site."""
+    for _ in range(count):
+        start_s += random.expovariate(per_s)
+        yield start_s

@@ -42,6 +42,12 @@ class SdkProducer:
             retention=self._options.retention_s,
         )
 
+    def submit_now(self, sample: Sample) -> None:
+        queue, retention_s = self._options.queue, self._options.retention_s
+        self._client.submit(
+            TASK_TYPE, sample.payload, id=sample.id, queue=queue, retention=retention_s
+        )
+
     def submit_bulk(self, samples: Iterable[Sample]) -> None:
         deque(self.submit_each(samples), maxlen=0)
 

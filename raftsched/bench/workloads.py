@@ -2,20 +2,22 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import repeat
 
 from raftsched.bench.rig import ClusterRig, Figures, Rig
 from raftsched.bench.roles import Mode
 from raftsched.bench.runs import Runs, percentiles_ms
-from raftsched.bench.samples import evenly, samples, scattered
+from raftsched.bench.samples import at_random, evenly, samples, scattered
 
 HOUR_S = 3600
 DAY_S = 24 * HOUR_S
 # The time that the rig takes to make one task and hand it to the client, with room to spare.
 HANDOVER_S = 8e-6
 WARM_UP_TASKS = 20
+STEADY_PRODUCERS = 4
+BUSY_PRODUCERS = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,19 @@ class Measurement:
 
     figures: Figures
     void: str | None = None
+
+
+def everyday(rig: Rig, load: Load) -> Measurement:
+    """Four producers each submit one task at a time, due now, at a steady total rate."""
+    per_s = load.per_s / STEADY_PRODUCERS
+    return _one_at_a_time(
+        rig, load, STEADY_PRODUCERS, lambda count, start_s: at_random(count, start_s, per_s)
+    )
+
+
+def everyday_peak(rig: Rig, load: Load) -> Measurement:
+    """Like `everyday`, but eight producers submit as fast as they are answered."""
+    return _one_at_a_time(rig, load, BUSY_PRODUCERS, lambda count, start_s: repeat(start_s, count))
 
 
 def herd(rig: Rig, load: Load) -> Measurement:
@@ -113,6 +128,8 @@ Workload = Callable[[Rig, Load], Measurement]
 
 # Each workload, with its default number of tasks.
 WORKLOADS: dict[str, tuple[Workload, int]] = {
+    "everyday": (everyday, 1600),
+    "everyday-peak": (everyday_peak, 6000),
     "herd": (herd, 100_000),
     "scattered-herd": (scattered_herd, 100_000),
     "submit": (submit, 100_000),
@@ -165,6 +182,30 @@ def drain(rig: Rig, runs: Runs, start_s: float, before_s: Figures) -> Figures:
     if durable_s is not None:
         figures["durable_per_s"] = done / (durable_s - start_s)
     return figures | cpu_us(before_s, after_s, len(runs.numbers))
+
+
+def _one_at_a_time(
+    rig: Rig, load: Load, producers: int, times_s: Callable[[int, float], Iterable[float]]
+) -> Measurement:
+    """`times_s` gives the times at which one producer submits, from their count and the start."""
+    rig.start_producers(producers)
+    rig.start_workers(load.workers)
+    rig.finish(rig.submit_paced([[0] * WARM_UP_TASKS] * producers)[0])
+    shares = [len(range(first, load.tasks, producers)) for first in range(producers)]
+    before_s = rig.cpu_s() | {"producers": 0}
+    start_s = time.time() + 0.1 + 2 * HANDOVER_S * load.tasks
+    runs, replies = rig.submit_paced([times_s(share, start_s) for share in shares])
+    _, after_s = rig.finish(runs)
+    after_s["producers"] = sum(reply.cpu_s for reply in replies)
+    called_s = [each for reply in replies for each in reply.called_s]
+    first = runs.numbers.start
+    starts_s = [ran_s - called_s[n - first] for n, ran_s in zip(runs.ran, runs.ran_s, strict=True)]
+    figures, used_us = runs.counts(), cpu_us(before_s, after_s, load.tasks)
+    if starts_s:
+        figures["per_s"] = len(starts_s) / (max(runs.ran_s) - min(called_s))
+    figures |= percentiles_ms("call", [each for reply in replies for each in reply.calls_s])
+    figures |= percentiles_ms("start", starts_s)
+    return judged(figures | {"cpu_us_all": sum(used_us.values())} | used_us)
 
 
 def _submit(

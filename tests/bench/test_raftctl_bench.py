@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from raftsched.bench.workloads import WORKLOADS
 from raftsched.cli import main
 
-RUN_TASKS = ["herd", "scattered-herd", "lateness"]
+RUN_TASKS = ["everyday", "everyday-peak", "herd", "scattered-herd", "lateness"]
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
@@ -19,6 +19,10 @@ def test_a_workload_handles_every_task_and_leaves_none_pending(client, workload)
     assert run.exit_code == (1 if result["void"] else 0)
     if workload in RUN_TASKS:
         assert (result["missing"], result["early"], result["repeated"]) == (0, 0, 0)
+    if workload.startswith("everyday"):
+        assert 0 < result["start_p50_ms"] <= result["start_max_ms"]
+        parts = result["cpu_us_producers"] + result["cpu_us_worker1"]
+        assert result["cpu_us_all"] == pytest.approx(parts)
     (queue,) = client.queues()
     assert (queue.name, queue.pending, queue.running) == (result["queue"], 0, 0)
     assert queue.succeeded >= 30

@@ -5,6 +5,7 @@ import pytest
 
 import raftsched
 from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holder import Holder
@@ -45,6 +46,13 @@ def test_idle_nodes_are_measured(trial):
 def test_each_number_of_workers_gets_its_herd(trial):
     rows = figures_of(scaling(trial, worker_counts=[2]))
     assert {name: row["tasks"] for name, row in rows.items()} == {"workers-2": 8}
+
+
+def test_no_step_of_a_chain_between_distant_nodes_takes_less_than_a_round_trip(tmp_path):
+    with DistantCluster(tmp_path) as cluster:
+        rows = figures_of(distant(Trial(cluster, scale=0.0001, lead=0.5)))
+    assert rows["distant-lateness"]["tasks"] == 5
+    assert rows["distant-chain"]["step_ms"] >= rows["distant-chain"]["round_trip_ms"] == 160
 
 
 def test_a_soak_runs_all_that_it_submits(trial):

@@ -31,7 +31,10 @@ _HELP = "\n".join(f"{name:<19}{measure.__doc__}" for name, (measure, _) in WORKL
     "--workers", type=click.IntRange(1, MAX_WORKERS), default=1, help="Processes. Default: 1."
 )
 @click.option(
-    "--rate", type=click.IntRange(1), default=200, help="Tasks a second, in lateness. Default: 200."
+    "--rate",
+    type=click.IntRange(1),
+    default=200,
+    help="Tasks a second, in everyday and lateness. Default: 200.",
 )
 @click.option("--work", type=DURATION, default="0s", help="How long a handler takes. Default: 0s.")
 @click.option("--threads", is_flag=True, help="Make the handler a plain function, not a coroutine.")
