@@ -1,6 +1,7 @@
 """Routes a request to its group's current leader, and retries when the leader changes."""
 
 import asyncio
+from functools import partial
 from typing import cast
 
 from raftsched.core.catalog.machine import CatalogWrite
@@ -9,8 +10,10 @@ from raftsched.core.tasks.queries import Query
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.ids import slot_of
 from raftsched.node.cluster.topology import Topology
-from raftsched.node.messages import ReadStale, ReplicaRole
+from raftsched.node.messages import AsOfSplit, ReadStale, ReplicaRole
 from raftsched.node.network.calls import Calls, decode_answer
+from raftsched.node.splits.ownership import WRONG_PARTITION
+from raftsched.node.splits.rerouting import can_reroute, reroute
 
 RETRY_S = 0.05
 
@@ -35,7 +38,7 @@ class Router:
 
     async def ask(self, group: int, request: Request[Answer], deadline: float) -> Answer:
         """Keep trying until the deadline, in loop time. Every request is safe to repeat."""
-        is_write, in_doubt = isinstance(request, PartitionWrite | CatalogWrite), False
+        in_doubt = False
         failure: RaftschedError = Unavailable(f"{group_name(group)} did not answer in time")
         try:
             async with asyncio.timeout_at(deadline):
@@ -46,7 +49,7 @@ class Router:
                     except RaftschedError as error:
                         in_doubt = doubted_before or isinstance(error, OutcomeUnknown)
                         failure = error
-                    if not isinstance(failure, Unavailable):
+                    if not isinstance(failure, Unavailable) or failure.reason == WRONG_PARTITION:
                         break
                     # A node that is cut off says so at once, so that the caller can try another.
                     if not self._topology.may_have_quorum(group):
@@ -57,12 +60,19 @@ class Router:
                     await self._topology.changed.wait(RETRY_S)
         except TimeoutError:
             pass
-        if is_write and in_doubt:
+        if failure.reason == WRONG_PARTITION and can_reroute(request):
+            send = partial(self.ask, deadline=deadline)
+            try:
+                return await reroute(self._topology, failure, group, request, send, deadline)
+            except RaftschedError as error:
+                failure, in_doubt = error, in_doubt or isinstance(error, OutcomeUnknown)
+        asked = request.request if isinstance(request, AsOfSplit) else request
+        if in_doubt and isinstance(asked, PartitionWrite | CatalogWrite):
             raise OutcomeUnknown(f"{failure.message}; the write may or may not have happened")
         raise Unavailable(failure.message) if isinstance(failure, OutcomeUnknown) else failure
 
     async def read(
-        self, group: int, query: Request[Answer], deadline: float, *, stale: bool
+        self, group: int, query: Request[Answer], deadline: float, *, stale: bool, as_of: int = 0
     ) -> Answer:
         """Asks the leader, or with `stale` any voting replica, preferably this node's own."""
         if not stale:
@@ -77,7 +87,12 @@ class Router:
         node = self._topology.me if self._topology.me in holders else holders[0]
         try:
             async with asyncio.timeout_at(deadline):
-                encoded = await self._calls.ask(node, group, ReadStale(cast(Query, query)))
+                encoded = await self._calls.ask(node, group, ReadStale(cast(Query, query), as_of))
         except (TimeoutError, OutcomeUnknown):
             raise Unavailable(f"a replica of {group_name(group)} did not answer") from None
+        except Unavailable as error:
+            if error.reason != WRONG_PARTITION or not can_reroute(query):
+                raise
+            send = partial(self.read, deadline=deadline, stale=True)
+            return await reroute(self._topology, error, group, query, send, deadline)
         return decode_answer(query, encoded)

@@ -24,6 +24,7 @@ from raftsched.core.backup.restore import is_under_way
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied, Machine
 from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.splits.commands import read_split
 from raftsched.log import log
 from raftsched.node.identity import node_of
 from raftsched.node.messages import RaftMessage, ReplicaRole, ReplicaStatus
@@ -58,6 +59,8 @@ class Owner(Protocol):
 
     def marked(self, group: "Group", mark: int) -> None: ...
 
+    def sealed(self, group: "Group") -> None: ...
+
     def failed(self, group: "Group", error: Exception) -> None: ...
 
 
@@ -84,7 +87,6 @@ class Group:
         self.host = host
         self.store = WriteBack(store)
         self.position = decode_position(store.get(keys.POSITION))
-        self.is_restoring = is_under_way(store)
         self.duties: Duties | None = None
         self.damage: str | None = None  # that a check has found in the state's files
         self.tasks = Tasks(self.fail)
@@ -115,6 +117,15 @@ class Group:
             random=host.env.random,
             timeouts=host.env.tuning.timeouts,
         )
+        self.adopt_state()
+
+    def adopt_state(self) -> None:
+        """Reads what the state says of itself, after it has been opened or replaced."""
+        self.is_restoring = is_under_way(self.store)
+        self.last_split = read_split(self.store, keys.LAST_SPLIT)
+        # A committed split. No later entry is applied until node/splits has divided the state.
+        self.sealed_by = read_split(self.store, keys.SEALED)
+        self.replica.is_holding = self.sealed_by is not None
         self.wake()
 
     @property
@@ -218,6 +229,9 @@ class Group:
         was_restoring = self.is_restoring
         for entry in effects.committed:
             self._apply(entry)
+            if self.sealed_by is not None:
+                self._hold_for_split()
+                break
         if self.duties is not None and self.is_restoring != was_restoring:
             # A restore has begun or ended, so other duties take over. They need a new term, because
             # the term identifies all that a leader keeps in memory.
@@ -253,11 +267,22 @@ class Group:
         self.store.write(applied.changes, applied.tasks)
         if keys.RESTORING in applied.changes:
             self.is_restoring = is_under_way(self.store)
+        if keys.SEALED in applied.changes:
+            self.sealed_by = read_split(self.store, keys.SEALED)
         if applied.mark:
             self._owner.marked(self, applied.mark)
         if self.duties is not None:
             self.duties.observe(applied)
             self.duties.proposals.applied(entry.index, applied.answers)
+
+    def _hold_for_split(self) -> None:
+        self.replica.hold(self.position.index)
+        if self.duties is not None:
+            # All that the leader has in memory is about both halves, so it begins a new term.
+            self.replica.renew_term()
+            self._resign_if_deposed()
+            self.wake()
+        self._owner.sealed(self)
 
     def _resign_if_deposed(self) -> None:
         if self.duties and not self.duties.proposals.is_current:
