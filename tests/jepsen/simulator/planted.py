@@ -9,6 +9,8 @@ from raftsched.consensus.messages import Accepted
 from raftsched.core.schedules import cursors
 from raftsched.core.tasks.commands import Submit, SubmitOutcome
 from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.node.leader import partition_leader
+from raftsched.node.leader.leasing.credits import Credits
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.log_writer import LogWriter
 from raftsched.node.replication.old_copy_check import OldCopyCheck
@@ -62,6 +64,23 @@ def reply_before_commit(monkeypatch):
         return [SubmitOutcome(True, State.SCHEDULED, task.due_us) for task in command.tasks]
 
     monkeypatch.setattr(Proposals, "commit", answer_at_once)
+
+
+def lost_push_not_resent(monkeypatch):
+    """Leaders take it that a task which was leased on credit has reached its worker."""
+    pushed, push, reconcile = set(), Credits._push, partition_leader.reconcile_leases
+
+    def remember(self, credit, leased, cluster_us):
+        pushed.update(record.attempts[-1].token for _, record in leased)
+        push(self, credit, leased, cluster_us)
+
+    async def leave_out_pushed(*arguments):
+        attached = await reconcile(*arguments)
+        attached.missing.tasks = [t for t in attached.missing.tasks if t.token not in pushed]
+        return attached
+
+    monkeypatch.setattr(Credits, "_push", remember)
+    monkeypatch.setattr(partition_leader, "reconcile_leases", leave_out_pushed)
 
 
 def stale_read(monkeypatch):
