@@ -17,7 +17,8 @@ PAYMENT = "docs/guides/retry-a-payment.md"
 REMINDER = "docs/guides/send-a-reminder.md"
 CRONTAB = "docs/guides/replace-a-crontab.md"
 PARTNER = "docs/guides/limit-api-calls.md"
-WALKTHROUGHS = {TUTORIAL, PAYMENT, REMINDER, CRONTAB, PARTNER}
+TRANSACTION = "docs/guides/submit-with-a-transaction.md"
+WALKTHROUGHS = {TUTORIAL, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
 
 # What differs from run to run: times, generated ids, ports and measured durations.
 VARYING = re.compile(r"\d[\d-]+T[\d:]+(Z|-\w+)|\b[0-9a-f]{8,}\b|:\d{4,5}\b|\b\d+ms\b|\d+\.\d s\b")
@@ -91,7 +92,8 @@ def module_of(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "name"), [(PAYMENT, "test_payments"), (REMINDER, "test_reminders")]
+    ("page", "name"),
+    [(PAYMENT, "test_payments"), (REMINDER, "test_reminders"), (TRANSACTION, "test_shop")],
 )
 def test_the_test_in_a_guide_passes(page, name, module_of):
     [test] = [f for key, f in vars(module_of(page, name)).items() if key.startswith("test_")]
