@@ -17,6 +17,7 @@ from benchmarks.trials.growth import growth
 from benchmarks.trials.holding import holding
 from benchmarks.trials.levelling import levelling
 from benchmarks.trials.maintenance import catch_up, rolling_restart
+from benchmarks.trials.outbox import outbox
 from benchmarks.trials.overload import overload
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.sharing import limits, many_keys
@@ -49,6 +50,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "rolling-restart": rolling_restart,
     "distant": distant,
     "limits": limits,
+    "outbox": outbox,
     "overload": overload,
     "keys": many_keys,
     "catch-up": catch_up,
