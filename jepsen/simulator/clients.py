@@ -177,8 +177,13 @@ class Clients:
     async def _replaced(self) -> None:
         world, task = self._world, self.new_task(self._due_in_s(), EDITED)
         task.replace, generations = True, self._random.randint(2, 3)
-        for _ in range(generations):
+        is_relayed = self._random.random() < 0.5
+        for generation in range(generations):
             task.payload = _payload(next(self._numbers))
+            if is_relayed:
+                # A relay that died sends its row again, in a request with another id.
+                task.outbox_row.id = f"{task.id.replace('~', '-')}-{generation}"
+                await self.submit([task], tries=_MANY_TRIES)
             await self.submit([task], tries=_MANY_TRIES)
             await world.idle(0, 0.5)
         last = (await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))).task
