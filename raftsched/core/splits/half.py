@@ -18,7 +18,7 @@ from raftsched.storage.interface import Store
 
 decode_segment = msgpack.Decoder(Segment).decode
 
-_COUNTED = frozenset(keys.TASKS + keys.SCHEDULES + keys.WORKFLOWS) | rows.SEGMENTS
+_COUNTED = frozenset(keys.TASKS + keys.SCHEDULES + keys.WORKFLOWS + keys.OUTBOX) | rows.SEGMENTS
 
 
 class Half:

@@ -2,14 +2,15 @@
 
 import asyncio
 import heapq
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from raftsched import ids, limits
-from raftsched.core.api import Request, SearchTasks, State, TaskSnapshot
+from raftsched.core.api import ClusterMap, Request, SearchTasks, State, TaskPage, TaskSnapshot
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
+from raftsched.gateway.routing.whole import ask_whole, by_one_map
 from raftsched.node.node import Node
 from raftsched.v1 import task_service_pb2 as pb
 
@@ -54,10 +55,14 @@ async def read_page(
     search = search_for(request)
     if search is None:
         return [], None
-    partitions = partitions_to_search(node, search)
-    pages = await gather_or_cancel(
-        [node.router.read(p, search, deadline, stale=request.stale) for p in partitions]
-    )
+
+    def ask(by: ClusterMap) -> Awaitable[list[TaskPage]]:
+        partitions = partitions_to_search(by, search)
+        return gather_or_cancel(
+            [ask_whole(node, by, p, search, deadline, stale=request.stale) for p in partitions]
+        )
+
+    pages = await by_one_map(node, ask, deadline)
     through = min((p.examined_through for p in pages if p.examined_through), default=None)
     merged = heapq.merge(*(page.tasks for page in pages), key=lambda snapshot: snapshot.id)
     found = [snapshot for snapshot in merged if through is None or snapshot.id <= through]
@@ -66,10 +71,10 @@ async def read_page(
     return found, through
 
 
-def partitions_to_search(node: Node, search: SearchTasks) -> list[int]:
+def partitions_to_search(cluster_map: ClusterMap, search: SearchTasks) -> list[int]:
     if ids.CHILD in search.id_prefix:
-        return [node.router.partition_of(search.tenant, search.id_prefix)]
-    return list(node.topology.map.partitions)
+        return [cluster_map.partition_of_slot[ids.slot_of(search.tenant, search.id_prefix)]]
+    return list(cluster_map.partitions)
 
 
 def search_for(request: pb.ListTasksRequest) -> SearchTasks | None:

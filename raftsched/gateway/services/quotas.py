@@ -7,7 +7,7 @@ from typing import Literal
 from raftsched.core.api import TENANTS, Refusal, add_counters
 from raftsched.errors import QuotaExceeded
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import gather_or_cancel
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.node.leader.limits.quota_messages import GetQuotaAccount, QuotaAccount
 from raftsched.node.node import Node
 
@@ -15,8 +15,7 @@ from raftsched.node.node import Node
 async def accounts_of(
     node: Node, tenant: str, call: Call, *, with_lanes: bool
 ) -> list[QuotaAccount]:
-    query, partitions = GetQuotaAccount(tenant, with_lanes), node.topology.map.partitions
-    return await gather_or_cancel([node.router.ask(p, query, call.deadline()) for p in partitions])
+    return await ask_all(node, GetQuotaAccount(tenant, with_lanes), call.deadline())
 
 
 async def check_quota(

@@ -19,6 +19,7 @@ from raftsched.node.replication.group import Group
 from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.replicas import Replicas
+from raftsched.node.splits.splitter import agrees_with_map
 from raftsched.storage.files import is_shortage
 from raftsched.storage.interface import StorageError
 
@@ -28,6 +29,7 @@ class RecoveryHandler:
         self._host = host
         self._replicas = replicas
         self._snapshots = Snapshots()
+        replicas.splitter.is_backed_up = self._snapshots.is_reading
 
     async def serve(self, group_id: int, request: messages.RecoveryRequest) -> object:
         match request:
@@ -54,7 +56,7 @@ class RecoveryHandler:
                     return await serve_restore(leader, restore)
                 case _, Restorer():
                     raise Unavailable(f"{group_name(group_id)} is being restored", "RESTORING")
-                case messages.OpenSnapshot(), GroupReconciler() as leader:
+                case messages.OpenSnapshot(), GroupReconciler() as leader if agrees_with_map(group):
                     await leader.proposals.confirm()
                     me, now_us = self._host.topology.me, LeaderTime(group).stamp_us()
                     return messages.SnapshotOpened(me, self._snapshots.open(group), now_us)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable
 
 from raftsched.consensus import Position, ReplicaId
-from raftsched.core.backup.restore import is_under_way
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.limits import MIB, SECOND_US
@@ -105,12 +104,12 @@ class Compaction:
         try:
             group.store.close()
             group.store, group.position = WriteBack(incoming.install()), position
-            group.is_restoring, group.damage = is_under_way(group.store), None
+            group.damage = None
             group.replica.restore(position)
+            group.adopt_state()
         except Exception as error:
             group.fail(error)
             raise StorageError(f"the checkpoint could not be installed: {error}") from error
-        group.wake()
         log.info("installed a checkpoint", group=group.id, index=position.index)
 
     def _trim_index(self, groups: int) -> int:

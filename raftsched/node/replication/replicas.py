@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec import msgpack
 
-from raftsched.consensus import Membership, Position
+from raftsched.consensus import Membership, Position, ReplicaId
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap
 from raftsched.core.machine import partition
@@ -24,13 +24,16 @@ from raftsched.node.recovery.restorer import Restorer
 from raftsched.node.replication.compaction import Compaction
 from raftsched.node.replication.digests import Digests
 from raftsched.node.replication.group import Duties, Group
+from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.log_writer import LogWriter
 from raftsched.node.replication.transfer_limit import TransferLimit
 from raftsched.node.replication.voter_changes import fulfils
+from raftsched.node.splits.children import Children
+from raftsched.node.splits.splitter import Splitter, agrees_with_map, last_child_of
 from raftsched.storage import keys
 from raftsched.storage.files import is_shortage
-from raftsched.storage.interface import Changes, StorageError
+from raftsched.storage.interface import Changes, IncomingCheckpoint, StorageError
 from raftsched.storage.raft_log import RaftLog
 
 PROBE_S = 5
@@ -50,12 +53,15 @@ class Replicas:
         self._router = router
         self._announce = announce
         self._log_writer: LogWriter | None = None
+        self._building: int | None = None  # the group whose empty replica is being created
         self._transfer_limit = TransferLimit(host.topology)
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
         self.failures: dict[int, Exception] = {}
         self.on_start: Callable[[Group], None] = lambda _: None
+        self.splitter = Splitter(host, self._start_child, announce)
+        self.children = Children(host.topology, identity, self.groups)
 
     def open(self) -> None:
         if not self._identity.replicas:
@@ -102,6 +108,7 @@ class Replicas:
             group.beat()
         for compaction in list(self.compactions.values()):
             compaction.tick(len(self.groups))
+        self.splitter.tend_all(self.groups)
 
     def take_longest_sync_us(self) -> int:
         return self._log_writer.take_longest_sync_us() if self._log_writer else 0
@@ -138,6 +145,7 @@ class Replicas:
     async def repair(self) -> None:
         """Delete what has moved away. Give each group that lacks a replica here an empty one."""
         identity = self._identity
+        await self._create_missed_children()
         self._delete_moved()
         if short := [group for group, error in self.failures.items() if is_shortage(error)]:
             self._reopen(short)
@@ -158,9 +166,8 @@ class Replicas:
             if identity.node in placement.nodes and placement.group not in identity.replicas:
                 if self._log_writer is None and identity.replicas:
                     return
-                await self._create(placement.group, Position(), {})
-                log.info("building a new replica", group=placement.group)
-                self._start_anew(placement.group)
+                if not self.children.is_awaited(placement.group):
+                    await self._build(placement.group)
 
     def read_outdated(self, read: Callable[[Group], T]) -> dict[int, T]:
         """Read each undamaged replica of an old copy. It is closed before it can take a step."""
@@ -191,6 +198,8 @@ class Replicas:
     def lead(self, group: Group) -> Duties:
         if group.is_restoring:
             return Restorer(group)
+        if not agrees_with_map(group):
+            return GroupReconciler(group)  # It serves nothing until the two agree on its slots.
         return CatalogLeader(group) if group.id == CATALOG else PartitionLeader(group)
 
     def role_changed(self, group: Group) -> None:
@@ -201,10 +210,39 @@ class Replicas:
     def marked(self, group: Group, mark: int) -> None:
         self.digests[group.id].begin(mark)
 
+    def sealed(self, group: Group) -> None:
+        self.splitter.tend(group)
+
     def failed(self, group: Group, error: Exception) -> None:
         self._note_failure(group.id, error)
         self._stop(group.id)
         self._announce()
+
+    def _start_child(self, parent: Group, child: int, state: IncomingCheckpoint) -> None:
+        """Starts a split's child from its half, unless this node has a replica of it already."""
+        if self.children.inherited_id(child) == parent.replica.me and child != self._building:
+            state.install().close()
+            self._start_as(child, parent.replica.me)
+            if child in self.groups:
+                # Whichever replica is the second to start finds a quorum at once.
+                self.groups[child].replica.campaign_soon()
+
+    async def _create_missed_children(self) -> None:
+        for child, replica in self.children.missed():
+            await self._build(child, replica)
+
+    async def _build(self, group: int, replica: ReplicaId | None = None) -> None:
+        """Starts an empty replica, which its leader will send a checkpoint."""
+        self._building = group
+        try:
+            await self._create(group, Position(), {})
+        finally:
+            self._building = None
+        log.info("building a new replica", group=group)
+        if replica is None:
+            self._start_anew(group)
+        else:
+            self._start_as(group, replica)
 
     def _reopen(self, groups: list[int]) -> None:
         """Reopens replicas that stopped for lack of a resource, since their data is undamaged."""
@@ -245,8 +283,12 @@ class Replicas:
         status, compaction = group.status(), self.compactions[group.id]
         status.received_bytes = compaction.received_bytes
         status.expected_bytes = compaction.expected_bytes
-        placement = self._host.topology.map.placements[group.id]
-        if placement.former and fulfils(group.position.membership, placement):
+        status.split_child, status.split_percent = self.splitter.progress(group)
+        placements = self._host.topology.map.placements
+        placement = placements[group.id]
+        # The catalog must hear of a split before it hears of a move that ended after it.
+        is_known = last_child_of(group) < len(placements)
+        if placement.former and is_known and fulfils(group.position.membership, placement):
             status.fulfilled_version = placement.version
         return status
 
@@ -314,7 +356,13 @@ class Replicas:
     def _start_anew(self, group: int) -> None:
         identity = self._identity
         identity.last_serial += 1
-        identity.replicas[group] = replica_id(identity.node, identity.last_serial)
+        self._start_as(group, replica_id(identity.node, identity.last_serial))
+
+    def _start_as(self, group: int, replica: ReplicaId) -> None:
+        identity = self._identity
+        identity.replicas[group] = replica
+        if group in self._host.topology.map.parents and group not in identity.children_held:
+            identity.children_held.append(group)
         identity.save(self._disk)
         self.failures.pop(group, None)
         self._start(group)

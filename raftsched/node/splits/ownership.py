@@ -25,7 +25,7 @@ from raftsched.core.workflows.records import WatchDependency
 from raftsched.errors import Unavailable
 from raftsched.ids import slot_of, slots_of
 from raftsched.node.leader.limits.quota_messages import Admit
-from raftsched.node.messages import AsOfSplit, Attach, ReadStale, Wait
+from raftsched.node.messages import AsOfSplit, Attach, CompleteSoon, ReadStale, Wait
 from raftsched.node.recovery.messages import OpenSnapshot
 
 WRONG_PARTITION = "WRONG_PARTITION"
@@ -78,6 +78,8 @@ def slots_in(request: Any) -> list[int]:
             for each in request.messages
         )
         return [slot_of_row(key) or 0 for key in recipients]
+    if isinstance(request, CompleteSoon):
+        return slots_in(request.command)
     if isinstance(request, Attach):
         return [slot_of(*name) for name in request.held.values()]
     if batch := BATCHES.get(type(request)):

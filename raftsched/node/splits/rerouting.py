@@ -13,6 +13,7 @@ from raftsched.core.tasks.commands import Complete
 from raftsched.core.workflows.commands import Deliver
 from raftsched.errors import OutcomeUnknown, RaftschedError
 from raftsched.node.cluster.topology import Topology
+from raftsched.node.messages import CompleteSoon
 from raftsched.node.splits.ownership import BATCHES, SINGLES, slots_in
 
 POLL_S = 0.05
@@ -21,7 +22,7 @@ Send = Callable[[int, Any], Awaitable[Any]]  # partition, request
 
 
 def can_reroute(request: object) -> bool:
-    return type(request) in BATCHES or type(request) in SINGLES
+    return isinstance(request, (*BATCHES, CompleteSoon)) or type(request) in SINGLES
 
 
 async def reroute(
@@ -33,6 +34,8 @@ async def reroute(
     deadline: float,
 ) -> Answer:
     """Waits for the map to show the split, and answers as the undivided partition would have."""
+    if isinstance(request, CompleteSoon):
+        request = cast(Request[Answer], request.command)
     slots = slots_in(request)
     while all(topology.map.partition_of_slot[slot] == by for slot in slots):
         if asyncio.get_running_loop().time() >= deadline:

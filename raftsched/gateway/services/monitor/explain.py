@@ -20,7 +20,7 @@ from raftsched.core.api import (
     decode_spec,
 )
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import gather_or_cancel
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring.live_attempts import LiveAttempt
@@ -189,10 +189,7 @@ class Explainer:
 
     async def _holders(self, limit: _Limit) -> LimitHolders:
         query = ReadHolders(self._spec.tenant, limit.scope, limit.key, self._call.access.queues)
-        ask, deadline = self._node.router.ask, self._call.deadline()
-        parts = await gather_or_cancel(
-            [ask(p, query, deadline) for p in self._node.topology.map.partitions]
-        )
+        parts = await ask_all(self._node, query, self._call.deadline())
         named = sorted(task_id for part in parts for task_id in part.ids)
         return LimitHolders(sum(part.count for part in parts), named[:MAX_BLOCKERS_LISTED])
 

@@ -8,7 +8,7 @@ from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, add_counter
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
-from raftsched.gateway.routing.scatter import gather_or_cancel
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.gateway.services.quotas import accounts_of
 from raftsched.gateway.services.settings.store import SettingsStore
 from raftsched.gateway.services.settings.views import TENANT_FIELDS
@@ -86,11 +86,8 @@ class TenantService:
             day, _, name = fields.page_start(request.page_token).partition(" ")
             after = max(after, (_day(day, "page_token's day"), name))
         query, deadline = ListUsage(tenant, after, last_day, size), call.deadline()
-        ask, partitions = self._node.router.ask, self._node.topology.map.partitions
         totals: dict[tuple[int, str], Usage] = {}
-        for rows in await gather_or_cancel(
-            [ask(partition, query, deadline) for partition in partitions]
-        ):
+        for rows in await ask_all(self._node, query, deadline):
             for number, name, usage in rows:
                 totals[number, name] = add_counters(totals.get((number, name), Usage()), usage)
         page = [_row(*key, totals[key]) for key in sorted(totals)[:size]]

@@ -30,7 +30,8 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
-from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition, scatter
+from raftsched.gateway.routing.scatter import positions_by_partition, scatter
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.gateway.services import quotas
 from raftsched.gateway.services.tasks import submitting, views
 from raftsched.gateway.services.workflows import graphs
@@ -132,10 +133,7 @@ class WorkflowService:
             fields.text(request.name_prefix, "name_prefix", limits.MAX_NAME_BYTES),
             fields.text(request.source, "source", limits.MAX_ID_BYTES),
         )
-        ask, deadline = self._node.router.ask, call.deadline()
-        pages = await gather_or_cancel(
-            [ask(p, query, deadline) for p in self._node.topology.map.partitions]
-        )
+        pages = await ask_all(self._node, query, call.deadline())
         found = [(page.workflows, page.examined_through) for page in pages]
         listed, token = merged_page(found, query.limit, _view)
         return pb.ListWorkflowsResponse(workflows=listed, next_page_token=token)

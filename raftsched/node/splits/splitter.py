@@ -1,0 +1,220 @@
+"""Carries out the map's splits on this node's replicas.
+
+Each replica copies its state into two halves while it serves. When they all have, the leader
+commits a `Seal`. Each replica then copies the last writes, starts the child on one half, and goes
+on with the other. The halves are scratch files until then, so after a crash it just begins again.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from raftsched.concurrency import Wakeup
+from raftsched.consensus import Position
+from raftsched.core.catalog.cluster_map import ClusterMap, Split
+from raftsched.core.machine.entry import encode_batch
+from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.splits.commands import Seal
+from raftsched.core.splits.division import Division
+from raftsched.log import log
+from raftsched.node.identity import node_of
+from raftsched.node.replication.group import Group
+from raftsched.node.replication.group_reconciler import GroupReconciler
+from raftsched.node.replication.host import Host
+from raftsched.storage.interface import IncomingCheckpoint, StorageError, Store
+
+# This many of the planned splits are prepared at once, each on its own nodes.
+PREPARED_AHEAD = 8
+FOLLOW_S = 0.05
+# Copying rests this many times as long as it works, and leaves the rest of the core to tasks.
+REST_FACTOR = 2
+SHORTEST_REST_S = 0.001
+FLUSH_S = 1
+
+StartChild = Callable[[Group, int, IncomingCheckpoint], None]  # the parent, the child, its state
+
+
+def last_child_of(group: Group) -> int:
+    return group.last_split.child if group.last_split else 0
+
+
+def agrees_with_map(group: Group) -> bool:
+    """Whether the replica's state has been through just the splits that the map has."""
+    return last_child_of(group) == group.host.topology.map.last_children.get(group.id, 0)
+
+
+@dataclass
+class _Work:
+    split: Split
+    whole: WriteBack
+    percent: int = 0
+
+
+class Splitter:
+    def __init__(self, host: Host, start_child: StartChild, announce: Callable[[], None]) -> None:
+        self._host = host
+        self._topology = host.topology
+        self._start_child = start_child
+        self._announce = announce
+        self._work: dict[Group, _Work] = {}
+        self._one_at_a_time = asyncio.Lock()
+        self._sealed = Wakeup()
+        self._due_by: tuple[ClusterMap | None, dict[int, list[Split]]] = None, {}
+        self.is_backed_up: Callable[[Group], bool] = lambda _: False
+
+    def tend_all(self, groups: Mapping[int, Group]) -> None:
+        if groups and self._topology.map.splits:
+            for group in groups.values():
+                self.tend(group)
+
+    def tend(self, group: Group) -> None:
+        """Begins the group's next split, if one is due."""
+        if group.sealed_by is not None:
+            self._sealed.notify()
+        if group not in self._work and (split := group.sealed_by or self._next_split(group)):
+            self._work[group] = work = _Work(split, group.store)
+            task = group.tasks.spawn(self._carry_out(group, work))
+            task.add_done_callback(lambda _: self._work.pop(group))
+        if type(group.duties) is GroupReconciler and agrees_with_map(group):
+            group.replica.renew_term()  # It can take up a leader's duties now.
+            group.wake()
+
+    def progress(self, group: Group) -> tuple[int, int]:
+        """The child of the split that the replica is preparing, and the percentage done."""
+        work = self._work.get(group)
+        if work is None:
+            return 0, 0
+        # The cut would end a backup's snapshot, so it waits until that has been read.
+        return work.split.child, min(work.percent, 99 if self.is_backed_up(group) else 100)
+
+    def _next_split(self, group: Group) -> Split | None:
+        cluster_map = self._topology.map
+        if not (cluster_map.splits and group.position.index):
+            return None
+        if self._due_by[0] is not cluster_map:
+            self._due_by = cluster_map, {}
+            for each in cluster_map.splits:
+                if each.child < len(cluster_map.placements) + PREPARED_AHEAD:
+                    self._due_by[1].setdefault(each.parent, []).append(each)
+        due, last_child = self._due_by[1].get(group.id, ()), last_child_of(group)
+        split = next((each for each in due if each.child > last_child), None)
+        return split if split and not self._is_short_of_space else None
+
+    @property
+    def _is_short_of_space(self) -> bool:
+        own = self._topology.statuses.get(self._topology.me)
+        return own is not None and own.disk_nearly_full
+
+    async def _carry_out(self, group: Group, work: _Work) -> None:
+        disk, split = self._host.env.disk, work.split
+        log.info("preparing a split", group=group.id, child=split.child)
+        with ExitStack() as cleanup, ExitStack() as opened:
+            drafts = [disk.receive_checkpoint(each) for each in (split.parent, split.child)]
+            stores = []
+            for draft in drafts:
+                cleanup.callback(draft.discard)
+                stores.append(store := draft.open_empty())
+                opened.callback(_close, store)
+            division = Division(work.whole, split, *stores)
+            opened.callback(division.close)
+            if not await self._copy_until_sealed(group, work, division, stores):
+                return
+            division.finish(msgpack.encode(Position(1, 0, group.position.membership)))
+            # The whole is flushed too, on its own thread, so that closing it takes no time.
+            await _flush(*stores, work.whole)
+            opened.close()
+            if group.store is work.whole:
+                self._cut(group, split, *drafts)
+
+    async def _copy_until_sealed(
+        self, group: Group, work: _Work, division: Division, stores: list[Store]
+    ) -> bool:
+        """Returns False if the work is void: a checkpoint has come, or the disk is too full."""
+        loop, split = asyncio.get_running_loop(), work.split
+
+        def is_void() -> bool:
+            is_short = self._is_short_of_space and group.sealed_by is None
+            return is_short or group.store is not work.whole
+
+        while not division.is_complete:
+            # A sealed partition serves nobody, so it waits for no turn and takes no rest.
+            async with AsyncExitStack() as turn:
+                if group.sealed_by is None:
+                    await turn.enter_async_context(self._one_at_a_time)
+                if is_void():
+                    return False
+                began = loop.time()
+                division.step()
+                work.percent = min(division.percent, 99)
+                rest_s = max(REST_FACTOR * (loop.time() - began), SHORTEST_REST_S)
+                await asyncio.sleep(0 if group.sealed_by else rest_s)
+        flushing = group.tasks.spawn(_flush(*stores, work.whole))
+        flush_at = loop.time() + FLUSH_S
+        while not (is_void() or (group.sealed_by and self._has_in_map(split))):
+            division.step()
+            # Flushing ahead leaves little for the flush that the partition has to wait for.
+            if flushing.done():
+                work.percent = 100
+                if self._may_seal(group, split):
+                    self._seal(group, split)
+                elif loop.time() >= flush_at:
+                    flushing = group.tasks.spawn(_flush(*stores, work.whole))
+                    flush_at = loop.time() + FLUSH_S
+            await self._sealed.wait(FOLLOW_S)
+        await flushing
+        return not is_void()
+
+    def _has_in_map(self, split: Split) -> bool:
+        return split in (self._topology.map.splits or ())
+
+    def _may_seal(self, group: Group, split: Split) -> bool:
+        topology, replica, ready = self._topology, group.replica, (split.child, 100)
+        if (
+            group.duties is None
+            or not replica.accepts_proposals
+            or group.is_restoring
+            or split.child > len(topology.map.placements)  # An earlier split is yet to happen.
+            or self.progress(group) != ready
+            # A node can follow a split at once only if its map has the plan.
+            or any(status.map_version < topology.map.version for _, status in topology.live())
+        ):
+            return False
+        statuses = topology.replicas(group.id)
+        others = [
+            statuses.get(node_of(voter))
+            for voter in replica.membership.voters
+            if voter != replica.me and replica.is_responsive(voter)
+        ]
+        return len(others) + 1 >= replica.membership.quorum and all(
+            each is not None and (each.split_child, each.split_percent) == ready for each in others
+        )
+
+    def _seal(self, group: Group, split: Split) -> None:
+        assert group.duties is not None
+        command, formats = msgpack.encode(Seal(split)), self._host.peers.formats
+        group.replica.propose_last(encode_batch(group.duties.stamp_us(), [command], formats.in_use))
+        group.wake()
+
+    def _cut(
+        self, group: Group, split: Split, own: IncomingCheckpoint, childs: IncomingCheckpoint
+    ) -> None:
+        # The child comes first. A crash in between leaves the parent sealed, to be divided again.
+        self._topology.grow_to(split.child)
+        self._start_child(group, split.child, childs)
+        group.store.close()
+        group.store = WriteBack(own.install())
+        group.adopt_state()
+        self._announce()
+        log.info("split", group=group.id, child=split.child, at_slot=split.middle_slot)
+
+
+async def _flush(*stores: Store) -> None:
+    await asyncio.gather(*(store.sync() for store in stores))
+
+
+def _close(store: Store) -> None:
+    with suppress(StorageError):  # It is either synced already, or about to be deleted.
+        store.close()
