@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!raftsched/v1/backup_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x14\n\x12\x42\x65ginBackupRequest\"{\n\x08Snapshot\x12\r\n\x05group\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12-\n\ttake_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nfirst_slot\x18\x04 \x01(\x05\x12\x11\n\tlast_slot\x18\x05 \x01(\x05\"j\n\x13\x42\x65ginBackupResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x14\n\x0cstate_format\x18\x02 \x01(\x05\x12)\n\tsnapshots\x18\x03 \x03(\x0b\x32\x16.raftsched.v1.Snapshot\"\'\n\x05\x42lock\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\"7\n\x10ReadBlockRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\"7\n\x11ReadBlockResponse\x12\"\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x13.raftsched.v1.Block\"R\n\x13\x42\x65ginRestoreRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12\x14\n\x0cstate_format\x18\x02 \x01(\x05\x12\x12\n\npartitions\x18\x03 \x01(\x05\">\n\x14\x42\x65ginRestoreResponse\x12\x14\n\x0c\x62lock_counts\x18\x01 \x03(\x03\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"}\n\x10LoadBlockRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x0e\n\x06number\x18\x03 \x01(\x03\x12\"\n\x05\x62lock\x18\x04 \x01(\x0b\x32\x13.raftsched.v1.Block\x12\x13\n\x0bkeep_tokens\x18\x05 \x01(\x08\"\x13\n\x11LoadBlockResponse\"Q\n\x0bLoadedGroup\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x03\x12-\n\ttake_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"T\n\x14\x46inishRestoreRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12)\n\x06groups\x18\x02 \x03(\x0b\x32\x19.raftsched.v1.LoadedGroup\"\x17\n\x15\x46inishRestoreResponse2\xb0\x03\n\rBackupService\x12R\n\x0b\x42\x65ginBackup\x12 .raftsched.v1.BeginBackupRequest\x1a!.raftsched.v1.BeginBackupResponse\x12L\n\tReadBlock\x12\x1e.raftsched.v1.ReadBlockRequest\x1a\x1f.raftsched.v1.ReadBlockResponse\x12U\n\x0c\x42\x65ginRestore\x12!.raftsched.v1.BeginRestoreRequest\x1a\".raftsched.v1.BeginRestoreResponse\x12L\n\tLoadBlock\x12\x1e.raftsched.v1.LoadBlockRequest\x1a\x1f.raftsched.v1.LoadBlockResponse\x12X\n\rFinishRestore\x12\".raftsched.v1.FinishRestoreRequest\x1a#.raftsched.v1.FinishRestoreResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!raftsched/v1/backup_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x14\n\x12\x42\x65ginBackupRequest\"{\n\x08Snapshot\x12\r\n\x05group\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12-\n\ttake_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\nfirst_slot\x18\x04 \x01(\x05\x12\x11\n\tlast_slot\x18\x05 \x01(\x05\"j\n\x13\x42\x65ginBackupResponse\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x14\n\x0cstate_format\x18\x02 \x01(\x05\x12)\n\tsnapshots\x18\x03 \x03(\x0b\x32\x16.raftsched.v1.Snapshot\"\'\n\x05\x42lock\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x07\"7\n\x10ReadBlockRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\"7\n\x11ReadBlockResponse\x12\"\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x13.raftsched.v1.Block\"g\n\x13\x42\x65ginRestoreRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12\x14\n\x0cstate_format\x18\x02 \x01(\x05\x12\x12\n\npartitions\x18\x03 \x01(\x05\x12\x13\n\x0b\x66irst_slots\x18\x04 \x03(\x05\">\n\x14\x42\x65ginRestoreResponse\x12\x14\n\x0c\x62lock_counts\x18\x01 \x03(\x03\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"}\n\x10LoadBlockRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\x05\x12\x0e\n\x06number\x18\x03 \x01(\x03\x12\"\n\x05\x62lock\x18\x04 \x01(\x0b\x32\x13.raftsched.v1.Block\x12\x13\n\x0bkeep_tokens\x18\x05 \x01(\x08\"\x13\n\x11LoadBlockResponse\"Q\n\x0bLoadedGroup\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x03\x12-\n\ttake_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"T\n\x14\x46inishRestoreRequest\x12\x11\n\tbackup_id\x18\x01 \x01(\t\x12)\n\x06groups\x18\x02 \x03(\x0b\x32\x19.raftsched.v1.LoadedGroup\"\x17\n\x15\x46inishRestoreResponse2\xb0\x03\n\rBackupService\x12R\n\x0b\x42\x65ginBackup\x12 .raftsched.v1.BeginBackupRequest\x1a!.raftsched.v1.BeginBackupResponse\x12L\n\tReadBlock\x12\x1e.raftsched.v1.ReadBlockRequest\x1a\x1f.raftsched.v1.ReadBlockResponse\x12U\n\x0c\x42\x65ginRestore\x12!.raftsched.v1.BeginRestoreRequest\x1a\".raftsched.v1.BeginRestoreResponse\x12L\n\tLoadBlock\x12\x1e.raftsched.v1.LoadBlockRequest\x1a\x1f.raftsched.v1.LoadBlockResponse\x12X\n\rFinishRestore\x12\".raftsched.v1.FinishRestoreRequest\x1a#.raftsched.v1.FinishRestoreResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,19 +46,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READBLOCKRESPONSE']._serialized_start=437
   _globals['_READBLOCKRESPONSE']._serialized_end=492
   _globals['_BEGINRESTOREREQUEST']._serialized_start=494
-  _globals['_BEGINRESTOREREQUEST']._serialized_end=576
-  _globals['_BEGINRESTORERESPONSE']._serialized_start=578
-  _globals['_BEGINRESTORERESPONSE']._serialized_end=640
-  _globals['_LOADBLOCKREQUEST']._serialized_start=642
-  _globals['_LOADBLOCKREQUEST']._serialized_end=767
-  _globals['_LOADBLOCKRESPONSE']._serialized_start=769
-  _globals['_LOADBLOCKRESPONSE']._serialized_end=788
-  _globals['_LOADEDGROUP']._serialized_start=790
-  _globals['_LOADEDGROUP']._serialized_end=871
-  _globals['_FINISHRESTOREREQUEST']._serialized_start=873
-  _globals['_FINISHRESTOREREQUEST']._serialized_end=957
-  _globals['_FINISHRESTORERESPONSE']._serialized_start=959
-  _globals['_FINISHRESTORERESPONSE']._serialized_end=982
-  _globals['_BACKUPSERVICE']._serialized_start=985
-  _globals['_BACKUPSERVICE']._serialized_end=1417
+  _globals['_BEGINRESTOREREQUEST']._serialized_end=597
+  _globals['_BEGINRESTORERESPONSE']._serialized_start=599
+  _globals['_BEGINRESTORERESPONSE']._serialized_end=661
+  _globals['_LOADBLOCKREQUEST']._serialized_start=663
+  _globals['_LOADBLOCKREQUEST']._serialized_end=788
+  _globals['_LOADBLOCKRESPONSE']._serialized_start=790
+  _globals['_LOADBLOCKRESPONSE']._serialized_end=809
+  _globals['_LOADEDGROUP']._serialized_start=811
+  _globals['_LOADEDGROUP']._serialized_end=892
+  _globals['_FINISHRESTOREREQUEST']._serialized_start=894
+  _globals['_FINISHRESTOREREQUEST']._serialized_end=978
+  _globals['_FINISHRESTORERESPONSE']._serialized_start=980
+  _globals['_FINISHRESTORERESPONSE']._serialized_end=1003
+  _globals['_BACKUPSERVICE']._serialized_start=1006
+  _globals['_BACKUPSERVICE']._serialized_end=1438
 # @@protoc_insertion_point(module_scope)

@@ -164,20 +164,26 @@ class BeginRestoreRequest(google.protobuf.message.Message):
     BACKUP_ID_FIELD_NUMBER: builtins.int
     STATE_FORMAT_FIELD_NUMBER: builtins.int
     PARTITIONS_FIELD_NUMBER: builtins.int
+    FIRST_SLOTS_FIELD_NUMBER: builtins.int
     backup_id: builtins.str
     """A name that no other backup has."""
     state_format: builtins.int
     """As BeginBackup gave it."""
     partitions: builtins.int
     """How many partitions it has. The cluster must have as many."""
+    @property
+    def first_slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each partition's first slot, as BeginBackup gave it. The cluster's must be the same."""
+
     def __init__(
         self,
         *,
         backup_id: builtins.str = ...,
         state_format: builtins.int = ...,
         partitions: builtins.int = ...,
+        first_slots: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backup_id", b"backup_id", "partitions", b"partitions", "state_format", b"state_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backup_id", b"backup_id", "first_slots", b"first_slots", "partitions", b"partitions", "state_format", b"state_format"]) -> None: ...
 
 global___BeginRestoreRequest = BeginRestoreRequest
 

@@ -22,17 +22,23 @@ class InitClusterRequest(google.protobuf.message.Message):
 
     PARTITIONS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    FIRST_SLOTS_FIELD_NUMBER: builtins.int
     partitions: builtins.int
     """How many partitions. Default: 6."""
     replicas: builtins.int
     """Copies of each partition: 1, 3 or 5. Default: 3, or 1 on a node that was given no peers."""
+    @property
+    def first_slots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The first slot of each partition, to match a backup. Default: equal ranges, in order."""
+
     def __init__(
         self,
         *,
         partitions: builtins.int = ...,
         replicas: builtins.int = ...,
+        first_slots: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["partitions", b"partitions", "replicas", b"replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_slots", b"first_slots", "partitions", b"partitions", "replicas", b"replicas"]) -> None: ...
 
 global___InitClusterRequest = InitClusterRequest
 
@@ -111,6 +117,7 @@ class ClusterStatus(google.protobuf.message.Message):
     POLICY_FIELD_NUMBER: builtins.int
     MAP_VERSION_FIELD_NUMBER: builtins.int
     FORMAT_VERSION_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
     cluster_id: builtins.str
     """Empty until InitCluster."""
     node_id: builtins.str
@@ -145,6 +152,10 @@ class ClusterStatus(google.protobuf.message.Message):
     def policy(self) -> global___ClusterPolicy:
         """How replicas are placed and moved."""
 
+    @property
+    def splits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Split]:
+        """The splits that are yet to happen, in the order in which they will."""
+
     def __init__(
         self,
         *,
@@ -159,11 +170,50 @@ class ClusterStatus(google.protobuf.message.Message):
         policy: global___ClusterPolicy | None = ...,
         map_version: builtins.int = ...,
         format_version: builtins.int = ...,
+        splits: collections.abc.Iterable[global___Split] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["catalog", b"catalog", "policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["alarms", b"alarms", "available", b"available", "catalog", b"catalog", "cluster_id", b"cluster_id", "format_version", b"format_version", "map_version", b"map_version", "moves", b"moves", "node_id", b"node_id", "nodes", b"nodes", "partitions", b"partitions", "policy", b"policy"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alarms", b"alarms", "available", b"available", "catalog", b"catalog", "cluster_id", b"cluster_id", "format_version", b"format_version", "map_version", b"map_version", "moves", b"moves", "node_id", b"node_id", "nodes", b"nodes", "partitions", b"partitions", "policy", b"policy", "splits", b"splits"]) -> None: ...
 
 global___ClusterStatus = ClusterStatus
+
+@typing.final
+class Split(google.protobuf.message.Message):
+    """A split that is planned or under way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTITION_FIELD_NUMBER: builtins.int
+    NEW_PARTITION_FIELD_NUMBER: builtins.int
+    FIRST_SLOT_FIELD_NUMBER: builtins.int
+    LAST_SLOT_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
+    COPIED_PERCENT_FIELD_NUMBER: builtins.int
+    partition: builtins.int
+    """The partition that splits. It keeps the lower half of its slots."""
+    new_partition: builtins.int
+    """The partition that gets the upper half."""
+    first_slot: builtins.int
+    """The new partition's first slot."""
+    last_slot: builtins.int
+    """The new partition's last slot."""
+    stage: builtins.str
+    """"waiting", "copying" or "switching"."""
+    copied_percent: builtins.int
+    """How far the slowest replica is with copying its state."""
+    def __init__(
+        self,
+        *,
+        partition: builtins.int = ...,
+        new_partition: builtins.int = ...,
+        first_slot: builtins.int = ...,
+        last_slot: builtins.int = ...,
+        stage: builtins.str = ...,
+        copied_percent: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["copied_percent", b"copied_percent", "first_slot", b"first_slot", "last_slot", b"last_slot", "new_partition", b"new_partition", "partition", b"partition", "stage", b"stage"]) -> None: ...
+
+global___Split = Split
 
 @typing.final
 class ClusterPolicy(google.protobuf.message.Message):

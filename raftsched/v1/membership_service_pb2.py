@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from raftsched.v1 import cluster_service_pb2 as raftsched_dot_v1_dot_cluster__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%raftsched/v1/membership_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"raftsched/v1/cluster_service.proto\"o\n\x08MovePlan\x12!\n\x05moves\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Move\x12\x13\n\x0bmap_version\x18\x02 \x01(\x03\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.raftsched.v1.ClusterPolicy\"#\n\x10RebalanceRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"9\n\x11RebalanceResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"4\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"9\n\x11\x44rainNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"6\n\x12\x43\x61ncelDrainRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\";\n\x13\x43\x61ncelDrainResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"5\n\x11RemoveNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\":\n\x12RemoveNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"\xf3\x01\n\x17\x43onfigureClusterRequest\x12\x15\n\x08replicas\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\"\n\x15move_bytes_per_second\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x42\x0b\n\t_replicasB\x11\n\x0f_auto_rebalanceB\x18\n\x16_move_bytes_per_second\"@\n\x18\x43onfigureClusterResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan2\xb7\x03\n\x11MembershipService\x12L\n\tRebalance\x12\x1e.raftsched.v1.RebalanceRequest\x1a\x1f.raftsched.v1.RebalanceResponse\x12L\n\tDrainNode\x12\x1e.raftsched.v1.DrainNodeRequest\x1a\x1f.raftsched.v1.DrainNodeResponse\x12R\n\x0b\x43\x61ncelDrain\x12 .raftsched.v1.CancelDrainRequest\x1a!.raftsched.v1.CancelDrainResponse\x12O\n\nRemoveNode\x12\x1f.raftsched.v1.RemoveNodeRequest\x1a .raftsched.v1.RemoveNodeResponse\x12\x61\n\x10\x43onfigureCluster\x12%.raftsched.v1.ConfigureClusterRequest\x1a&.raftsched.v1.ConfigureClusterResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%raftsched/v1/membership_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\"raftsched/v1/cluster_service.proto\"\x94\x01\n\x08MovePlan\x12!\n\x05moves\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Move\x12\x13\n\x0bmap_version\x18\x02 \x01(\x03\x12+\n\x06policy\x18\x03 \x01(\x0b\x32\x1b.raftsched.v1.ClusterPolicy\x12#\n\x06splits\x18\x04 \x03(\x0b\x32\x13.raftsched.v1.Split\"#\n\x10RebalanceRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"9\n\x11RebalanceResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"4\n\x10\x44rainNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\"9\n\x11\x44rainNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"6\n\x12\x43\x61ncelDrainRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\";\n\x13\x43\x61ncelDrainResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"5\n\x11RemoveNodeRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\":\n\x12RemoveNodeResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"\x9b\x02\n\x17\x43onfigureClusterRequest\x12\x15\n\x08replicas\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\"\n\x15move_bytes_per_second\x18\x04 \x01(\x03H\x02\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x17\n\npartitions\x18\x06 \x01(\x05H\x03\x88\x01\x01\x42\x0b\n\t_replicasB\x11\n\x0f_auto_rebalanceB\x18\n\x16_move_bytes_per_secondB\r\n\x0b_partitions\"@\n\x18\x43onfigureClusterResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan\"a\n\x15SplitPartitionRequest\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x0f\n\x07\x64ry_run\x18\x02 \x01(\x08\x12\x16\n\tlast_slot\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_last_slot\">\n\x16SplitPartitionResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.MovePlan2\xb7\x03\n\x11MembershipService\x12L\n\tRebalance\x12\x1e.raftsched.v1.RebalanceRequest\x1a\x1f.raftsched.v1.RebalanceResponse\x12L\n\tDrainNode\x12\x1e.raftsched.v1.DrainNodeRequest\x1a\x1f.raftsched.v1.DrainNodeResponse\x12R\n\x0b\x43\x61ncelDrain\x12 .raftsched.v1.CancelDrainRequest\x1a!.raftsched.v1.CancelDrainResponse\x12O\n\nRemoveNode\x12\x1f.raftsched.v1.RemoveNodeRequest\x1a .raftsched.v1.RemoveNodeResponse\x12\x61\n\x10\x43onfigureCluster\x12%.raftsched.v1.ConfigureClusterRequest\x1a&.raftsched.v1.ConfigureClusterResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.membership_ser
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
-  _globals['_MOVEPLAN']._serialized_start=123
-  _globals['_MOVEPLAN']._serialized_end=234
-  _globals['_REBALANCEREQUEST']._serialized_start=236
-  _globals['_REBALANCEREQUEST']._serialized_end=271
-  _globals['_REBALANCERESPONSE']._serialized_start=273
-  _globals['_REBALANCERESPONSE']._serialized_end=330
-  _globals['_DRAINNODEREQUEST']._serialized_start=332
-  _globals['_DRAINNODEREQUEST']._serialized_end=384
-  _globals['_DRAINNODERESPONSE']._serialized_start=386
-  _globals['_DRAINNODERESPONSE']._serialized_end=443
-  _globals['_CANCELDRAINREQUEST']._serialized_start=445
-  _globals['_CANCELDRAINREQUEST']._serialized_end=499
-  _globals['_CANCELDRAINRESPONSE']._serialized_start=501
-  _globals['_CANCELDRAINRESPONSE']._serialized_end=560
-  _globals['_REMOVENODEREQUEST']._serialized_start=562
-  _globals['_REMOVENODEREQUEST']._serialized_end=615
-  _globals['_REMOVENODERESPONSE']._serialized_start=617
-  _globals['_REMOVENODERESPONSE']._serialized_end=675
-  _globals['_CONFIGURECLUSTERREQUEST']._serialized_start=678
-  _globals['_CONFIGURECLUSTERREQUEST']._serialized_end=921
-  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_start=923
-  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_end=987
-  _globals['_MEMBERSHIPSERVICE']._serialized_start=990
-  _globals['_MEMBERSHIPSERVICE']._serialized_end=1429
+  _globals['_MOVEPLAN']._serialized_start=124
+  _globals['_MOVEPLAN']._serialized_end=272
+  _globals['_REBALANCEREQUEST']._serialized_start=274
+  _globals['_REBALANCEREQUEST']._serialized_end=309
+  _globals['_REBALANCERESPONSE']._serialized_start=311
+  _globals['_REBALANCERESPONSE']._serialized_end=368
+  _globals['_DRAINNODEREQUEST']._serialized_start=370
+  _globals['_DRAINNODEREQUEST']._serialized_end=422
+  _globals['_DRAINNODERESPONSE']._serialized_start=424
+  _globals['_DRAINNODERESPONSE']._serialized_end=481
+  _globals['_CANCELDRAINREQUEST']._serialized_start=483
+  _globals['_CANCELDRAINREQUEST']._serialized_end=537
+  _globals['_CANCELDRAINRESPONSE']._serialized_start=539
+  _globals['_CANCELDRAINRESPONSE']._serialized_end=598
+  _globals['_REMOVENODEREQUEST']._serialized_start=600
+  _globals['_REMOVENODEREQUEST']._serialized_end=653
+  _globals['_REMOVENODERESPONSE']._serialized_start=655
+  _globals['_REMOVENODERESPONSE']._serialized_end=713
+  _globals['_CONFIGURECLUSTERREQUEST']._serialized_start=716
+  _globals['_CONFIGURECLUSTERREQUEST']._serialized_end=999
+  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_start=1001
+  _globals['_CONFIGURECLUSTERRESPONSE']._serialized_end=1065
+  _globals['_SPLITPARTITIONREQUEST']._serialized_start=1067
+  _globals['_SPLITPARTITIONREQUEST']._serialized_end=1164
+  _globals['_SPLITPARTITIONRESPONSE']._serialized_start=1166
+  _globals['_SPLITPARTITIONRESPONSE']._serialized_end=1228
+  _globals['_MEMBERSHIPSERVICE']._serialized_start=1231
+  _globals['_MEMBERSHIPSERVICE']._serialized_end=1670
 # @@protoc_insertion_point(module_scope)

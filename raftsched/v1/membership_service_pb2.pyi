@@ -23,6 +23,7 @@ class MovePlan(google.protobuf.message.Message):
     MOVES_FIELD_NUMBER: builtins.int
     MAP_VERSION_FIELD_NUMBER: builtins.int
     POLICY_FIELD_NUMBER: builtins.int
+    SPLITS_FIELD_NUMBER: builtins.int
     map_version: builtins.int
     """A ClusterStatus with this map_version or a later one knows of the change."""
     @property
@@ -33,15 +34,20 @@ class MovePlan(google.protobuf.message.Message):
     def policy(self) -> raftsched.v1.cluster_service_pb2.ClusterPolicy:
         """The policy after the change."""
 
+    @property
+    def splits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[raftsched.v1.cluster_service_pb2.Split]:
+        """The splits that are yet to happen, including those that were already planned."""
+
     def __init__(
         self,
         *,
         moves: collections.abc.Iterable[raftsched.v1.cluster_service_pb2.Move] | None = ...,
         map_version: builtins.int = ...,
         policy: raftsched.v1.cluster_service_pb2.ClusterPolicy | None = ...,
+        splits: collections.abc.Iterable[raftsched.v1.cluster_service_pb2.Split] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["policy", b"policy"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["map_version", b"map_version", "moves", b"moves", "policy", b"policy"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["map_version", b"map_version", "moves", b"moves", "policy", b"policy", "splits", b"splits"]) -> None: ...
 
 global___MovePlan = MovePlan
 
@@ -224,6 +230,7 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
     REPLACE_DEAD_AFTER_FIELD_NUMBER: builtins.int
     MOVE_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    PARTITIONS_FIELD_NUMBER: builtins.int
     replicas: builtins.int
     """Copies of each group: 1, 3 or 5."""
     auto_rebalance: builtins.bool
@@ -232,6 +239,10 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
     """The most bytes of checkpoints that a node sends and receives in a second: at least 1 MiB."""
     dry_run: builtins.bool
     """Answer with the plan, and change nothing."""
+    partitions: builtins.int
+    """Split the widest partitions until there are this many: at most 4,096. Fewer than there are is
+    FAILED_PRECONDITION, with the reason CANNOT_MERGE.
+    """
     @property
     def replace_dead_after(self) -> google.protobuf.duration_pb2.Duration:
         """How long a member may be silent before its replicas are built elsewhere: at least 10 s, or
@@ -246,13 +257,16 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
         replace_dead_after: google.protobuf.duration_pb2.Duration | None = ...,
         move_bytes_per_second: builtins.int | None = ...,
         dry_run: builtins.bool = ...,
+        partitions: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "dry_run", b"dry_run", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "dry_run", b"dry_run", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_auto_rebalance", b"_auto_rebalance"]) -> typing.Literal["auto_rebalance"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_move_bytes_per_second", b"_move_bytes_per_second"]) -> typing.Literal["move_bytes_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_partitions", b"_partitions"]) -> typing.Literal["partitions"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
 
@@ -278,3 +292,54 @@ class ConfigureClusterResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
 
 global___ConfigureClusterResponse = ConfigureClusterResponse
+
+@typing.final
+class SplitPartitionRequest(google.protobuf.message.Message):
+    """Names a partition to split."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTITION_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    LAST_SLOT_FIELD_NUMBER: builtins.int
+    partition: builtins.int
+    """The partition, from 1."""
+    dry_run: builtins.bool
+    """Answer with the plan, and change nothing."""
+    last_slot: builtins.int
+    """The partition's last slot, as the caller knows it. If it has split since, nothing changes. Set
+    it to make the call safe to repeat.
+    """
+    def __init__(
+        self,
+        *,
+        partition: builtins.int = ...,
+        dry_run: builtins.bool = ...,
+        last_slot: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_last_slot", b"_last_slot", "last_slot", b"last_slot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_last_slot", b"_last_slot", "dry_run", b"dry_run", "last_slot", b"last_slot", "partition", b"partition"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_last_slot", b"_last_slot"]) -> typing.Literal["last_slot"] | None: ...
+
+global___SplitPartitionRequest = SplitPartitionRequest
+
+@typing.final
+class SplitPartitionResponse(google.protobuf.message.Message):
+    """The answer to SplitPartition."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: builtins.int
+    @property
+    def plan(self) -> global___MovePlan:
+        """The splits."""
+
+    def __init__(
+        self,
+        *,
+        plan: global___MovePlan | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
+
+global___SplitPartitionResponse = SplitPartitionResponse
