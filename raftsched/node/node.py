@@ -44,6 +44,7 @@ from raftsched.node.replication.old_copy_check import OldCopyCheck
 from raftsched.node.replication.replicas import Replicas
 from raftsched.node.replication.rounds import Rounds
 from raftsched.node.replication.scrubber import Scrubber
+from raftsched.node.splits.ownership import require_own
 from raftsched.storage.interface import StorageError
 from raftsched.timing.cluster_time import JumpDetector
 
@@ -135,7 +136,9 @@ class Node:
         self.tasks.cancel()
         self.replicas.close()
 
-    async def serve(self, caller: NodeId, group_id: int, request: object) -> object:
+    async def serve(
+        self, caller: NodeId, group_id: int, request: object, is_checked: bool = False
+    ) -> object:
         """Passes a request from a peer or this node's gateway to the part that answers it."""
         match request:
             case messages.GetMap():
@@ -150,10 +153,17 @@ class Node:
                 return self.live.find(leases)
         if not self.peers.in_our_cluster(caller):
             raise Unavailable("the nodes are not in one cluster yet")
+        if not is_checked and (addressed := self.replicas.groups.get(group_id)) is not None:
+            require_own(group_id, addressed.last_split, request)
+        if isinstance(request, messages.AsOfSplit):
+            answer = await self.serve(caller, group_id, request.request, is_checked=True)
+            return Raw(msgpack.encode(answer))
         if isinstance(request, RecoveryRequest):
             return await self._recovery_service.serve(group_id, request)
         group = self.replicas.running(group_id)
         if isinstance(request, messages.PutChunk):
+            if not request.number:
+                self.replicas.children.before_checkpoint(group)
             await self.replicas.compactions[group_id].receive(request)
             return None
         try:
@@ -290,6 +300,8 @@ class Node:
             status.alarms.append("disk is nearly full, so its partitions refuse new work")
         status.slowness, status.delays = self._slowness.cause, self._slowness.delays
         status.is_disk_in_doubt = self._slowness.is_disk_in_doubt
+        if (cluster_map := self.identity.cluster_map) is not None:
+            status.partitions = len(cluster_map.partitions)
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
