@@ -84,7 +84,7 @@ def test_a_faulty_handler_is_refused_when_it_is_declared(app, remind):
 def test_every_export_resolves_and_is_known_to_type_checkers():
     tree = ast.parse(Path(raftsched.__file__).read_text())
     typed = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)} - {None}
-    assert typed == {*raftsched.__all__, "testing"}
+    assert typed == {*raftsched.__all__, "outbox", "testing"}
     assert all(getattr(raftsched, name) for name in typed)
 
 
