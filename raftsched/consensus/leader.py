@@ -11,6 +11,7 @@ from raftsched.consensus.messages import Accepted, Append, Rejected, TimeoutNow
 from raftsched.consensus.model import Entry, ReplicaId, Timeouts
 from raftsched.consensus.outbox import Outbox
 from raftsched.consensus.progress import Progress
+from raftsched.consensus.spares import Spares
 
 # A leader steps down after this many election timeouts without a quorum. That is the longest that a
 # follower waits, and is needed because answers wait for the followers' disks.
@@ -39,7 +40,10 @@ class Leadership:
         outbox: Outbox,
         clock: Callable[[], float],
         timeouts: Timeouts,
+        *,
+        has_spares: bool,
     ) -> None:
+        self._has_spares = has_spares
         self._me = me
         self._log = log
         self._engine = engine
@@ -66,8 +70,8 @@ class Leadership:
     @property
     def next_deadline(self) -> float:
         if self.successor is None:
-            return self.deadline.at
-        return min(self.deadline.at, self._transfer_ends_at)
+            return min(self.deadline.at, self._spares.hurry_at)
+        return min(self.deadline.at, self._spares.hurry_at, self._transfer_ends_at)
 
     @property
     def is_disk_hung(self) -> bool:
@@ -88,6 +92,7 @@ class Leadership:
             if peer in membership.voters:
                 self._voters.append(progress)
                 self._engine.count_match(peer, progress.match_index)
+        self._spares = Spares(self._log, self._voters)
 
     def is_responsive(self, peer: ReplicaId) -> bool:
         progress = self.peers.get(peer)
@@ -102,16 +107,19 @@ class Leadership:
         if isinstance(answer, Rejected):
             progress.on_rejected(answer, self._serial)
         elif answer.match_index <= self._log.last_index:
-            if answer.match_index > progress.match_index and progress in self._voters:
-                self._engine.count_match(peer, answer.match_index)
+            is_news = answer.match_index > progress.match_index and progress in self._voters
             progress.on_accepted(answer)
+            if is_news:
+                self._engine.count_match(peer, answer.match_index)
+                self._spares.rank()
         progress.answered_at = self._clock()
         progress.answered_serial = max(progress.answered_serial, answer.serial)
 
     def beat(self) -> None:
         self._is_successor_told = False
+        self._spares.beat()
         for progress in self.peers.values():
-            progress.is_owed_beat |= not progress.was_sent_since_beat
+            progress.is_owed_beat |= progress.is_waiting or not progress.was_sent_since_beat
             progress.was_sent_since_beat = False
         durable_index = self._log.durable_index
         ahead = sum(voter.match_index > durable_index for voter in self._voters)
@@ -150,6 +158,7 @@ class Leadership:
             self.successor, self._is_transfer_urgent = peer, at_once
             self._transfer_ends_at = self._clock() + self._timeouts.election_s
             self._is_successor_told = False
+            self.peers[peer].is_owed_ping |= self.peers[peer].is_waiting
 
     def has_lost_quorum(self, now: float) -> bool:
         if now < self.deadline.at:
@@ -166,8 +175,11 @@ class Leadership:
         # sent entries and then crashed, it could lead the same term again and put different entries
         # at the same indexes.
         if self._log.is_ballot_durable:
+            self._spares.hurry_if_late(now)
+            has_sent_entries = False
             for peer, progress in self.peers.items():
-                self._replicate(peer, progress)
+                has_sent_entries |= self._replicate(peer, progress)
+            self._spares.note_sending(now, has_sent_entries=has_sent_entries)
         if self.successor is not None:
             self._hand_over(self.successor, now)
 
@@ -185,8 +197,9 @@ class Leadership:
             sum(voter.match_index >= index for voter in self._voters)
         )
 
-    def _replicate(self, peer: ReplicaId, progress: Progress) -> None:
-        log, serial = self._log, self._serial
+    def _replicate(self, peer: ReplicaId, progress: Progress) -> bool:
+        """Sends the peer what it is owed, and returns whether that included entries."""
+        log, serial, can_wait = self._log, self._serial, False
         if progress.sent_index < log.last_index:
             last_index = log.last_index
             # A learner is sent a membership entry only once it is committed. A voter that heard of
@@ -194,21 +207,29 @@ class Leadership:
             # to vote for the others, so the group might be unable to elect anyone.
             if log.membership_index > log.commit_index and progress not in self._voters:
                 last_index = log.membership_index - 1
+            if self._has_spares and self.successor is None:
+                can_wait = self._spares.may_wait(progress)
             while batch := progress.take_batch(last_index):
-                self._send(peer, batch[0].index - 1, batch)
-        if serial == self._serial:
+                self._send(peer, batch[0].index - 1, batch, can_wait=can_wait)
+        has_sent_entries = serial != self._serial
+        if not has_sent_entries:
             if not (progress.is_owed_ping or progress.is_owed_beat):
-                return
-            self._send(peer, max(progress.sent_index, log.first_index), [])
+                return False
+            self._send(peer, max(progress.sent_index, log.first_index), [], can_wait=False)
+        progress.is_waiting = can_wait
         progress.was_sent_since_beat = not progress.is_owed_beat
         progress.is_owed_ping = progress.is_owed_beat = False
+        return has_sent_entries
 
-    def _send(self, peer: ReplicaId, previous_index: int, entries: list[Entry]) -> None:
+    def _send(
+        self, peer: ReplicaId, previous_index: int, entries: list[Entry], *, can_wait: bool
+    ) -> None:
         log = self._log
         self._serial += 1
         previous_term = log.entry(previous_index).term
+        term, serial = log.ballot.term, self._serial
         append = Append(
-            log.ballot.term, self._serial, previous_index, previous_term, log.commit_index, entries
+            term, serial, previous_index, previous_term, log.commit_index, entries, can_wait
         )
         self._outbox.send_now(peer, append)
 

@@ -14,7 +14,8 @@ class _Stamped(Struct, frozen=True, array_like=True):
 class Append(_Stamped, frozen=True, tag="a"):
     """Entries that follow `previous_index` in the leader's log. With none, it is a ping.
 
-    A leader numbers its appends with `serial`, and the answers repeat it.
+    A leader numbers its appends with `serial`, and the answers repeat it. `can_wait` says that
+    the leader expects its quorum from other followers. Release 0.1.0 ignores that field.
     """
 
     serial: int
@@ -22,6 +23,7 @@ class Append(_Stamped, frozen=True, tag="a"):
     previous_term: int
     commit_index: int
     entries: list[Entry]
+    can_wait: bool = False
 
     def is_well_formed(self) -> bool:
         index, term = self.previous_index, self.previous_term

@@ -5,11 +5,14 @@ import math
 from raftsched.consensus.log import Log
 from raftsched.consensus.messages import Accepted, Rejected
 from raftsched.consensus.model import Entry
-from raftsched.limits import MIB
+from raftsched.limits import KIB, MIB
 
 MAX_APPEND_BYTES = MIB
 WINDOW_BYTES = 4 * MIB
 WINDOW_ENTRIES = 1024
+# A spare is asked for an answer once it has this much to acknowledge.
+MAX_WAITING_ENTRIES = 16
+MAX_WAITING_BYTES = 64 * KIB
 
 
 class Progress:
@@ -34,6 +37,18 @@ class Progress:
         self.is_owed_ping = True
         self.is_owed_beat = False
         self.was_sent_since_beat = False
+        # The last append said that it could wait, so the peer may not have looked at it yet.
+        self.is_waiting = False
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether the peer is keeping up, and nothing else calls for its answer."""
+        log, match_index = self._log, self.match_index
+        return (
+            not (self.is_owed_ping or self.is_owed_beat or self._is_probing)
+            and match_index >= max(log.first_index, log.last_index - MAX_WAITING_ENTRIES)
+            and log.bytes_between(match_index, log.last_index) <= MAX_WAITING_BYTES
+        )
 
     def take_batch(self, last_index: int) -> list[Entry]:
         """The next entries to send, up to `last_index`. Empty if the window is full."""

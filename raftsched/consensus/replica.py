@@ -37,10 +37,13 @@ from raftsched.consensus.model import (
 )
 from raftsched.consensus.outbox import Outbox
 from raftsched.errors import InvalidArgument, Unavailable
-from raftsched.limits import MAX_ENTRY_BYTES, MIB
+from raftsched.limits import KIB, MAX_ENTRY_BYTES, MIB
 
 MAX_STEP_BYTES = MIB
 MAX_STEP_ENTRIES = 8  # The count is limited too, because a small entry may move a thousand tasks.
+# A follower that works in batches applies at each heartbeat, or once it has a step's worth of
+# entries or this many bytes.
+BATCH_BYTES = 64 * KIB
 
 # A gap of this many heartbeats between steps means that the host was stalled. Peers then get as
 # long again to be heard, since their messages may be waiting unread.
@@ -70,6 +73,9 @@ class Replica:
     The host calls `step` after any input, after each `beat`, and at `next_deadline`. `applied` is
     what the state store holds; `ballot` and `entries` are what the log store holds. After a
     `BrokenInvariant` the replica must not be used again.
+
+    With `in_batches`, the work that no commit waits for is put off for up to a heartbeat, and then
+    done for many entries at once: a follower's applying, and all the work of a spare (spares.py).
     """
 
     def __init__(
@@ -82,6 +88,7 @@ class Replica:
         clock: Callable[[], float],
         random: Random,
         timeouts: Timeouts,
+        in_batches: bool = False,
     ) -> None:
         self.me = me
         # The highest ticket of `begin_read` that may be served from the applied state.
@@ -96,6 +103,11 @@ class Replica:
         self._applied_index = applied.index
         self.is_holding = False  # See `hold`.
         self._closed_term = -1  # See `propose_last`.
+        self._in_batches = in_batches
+        self._due_index = 0  # A follower puts off applying the entries after this one.
+        # The leader's latest appends that can wait. To hold them is no different from a slow link.
+        self._waiting: list[tuple[ReplicaId, Append]] = []
+        self._has_waited_a_beat = False
         self._last_ticket = 0
         self._stall_s = _STALL_HEARTBEATS * timeouts.heartbeat_s
         self._stepped_at = clock()
@@ -105,6 +117,15 @@ class Replica:
     def receive(self, sender: ReplicaId, message: Message) -> None:
         if not self._is_admissible(sender, message):
             return
+        if (
+            isinstance(message, Append)
+            and message.can_wait
+            and (sender, message.term) == (self._election.leader, self.term)
+        ):
+            self._election.hear(sender)
+            self._waiting.append((sender, message))
+            return
+        self._accept_waiting()
         if message.term < self.term:
             if isinstance(message, Append | PreVoteRequest | VoteRequest):
                 self._outbox.send_when_durable(sender, NewerTerm(self.term))
@@ -120,12 +141,23 @@ class Replica:
 
     def synced(self, number: int) -> None:
         """All writes up to `number` are durable."""
-        self._log.synced(number)
+        log = self._log
+        log.synced(number)
+        # A full batch falls due only here, so that the acknowledgement goes out before it.
+        if self._leadership is None and (
+            log.commit_index - self._applied_index >= MAX_STEP_ENTRIES
+            or log.bytes_between(self._applied_index, log.commit_index) >= BATCH_BYTES
+        ):
+            self._due_index = log.commit_index
 
     def beat(self) -> None:
         """A leader pings each peer to which nothing went since the last beat."""
         if self._leadership is not None:
             self._leadership.beat()
+        elif self._has_waited_a_beat:  # The leader's own heartbeat has failed to come.
+            self._accept_waiting()
+        self._has_waited_a_beat = bool(self._waiting)
+        self._due_index = self._log.commit_index
 
     def step(self) -> Effects:
         now, log = self._clock(), self._log
@@ -145,6 +177,8 @@ class Replica:
         # An entry is applied only once it is both committed and on this replica's disk, so that a
         # crash cannot leave the state ahead of the log.
         ready_index = 0 if self.is_holding else min(log.commit_index, log.durable_index)
+        if self._in_batches and leadership is None and self._election.leader is not None:
+            ready_index = min(ready_index, self._due_index)
         committed = []
         if ready_index > self._applied_index:
             last_index = min(ready_index, self._applied_index + MAX_STEP_ENTRIES)
@@ -160,6 +194,11 @@ class Replica:
     def hold(self, applied_index: int) -> None:
         """Take back the entries after this one, and hand out none until `is_holding` is cleared."""
         self._applied_index, self.is_holding = applied_index, True
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the last message was put aside, so that it calls for no step."""
+        return bool(self._waiting)
 
     @property
     def next_deadline(self) -> float | None:
@@ -238,6 +277,7 @@ class Replica:
 
     def suspect(self, replica: ReplicaId) -> None:
         """The link from `replica` broke. If it led, look for another leader without delay."""
+        self._accept_waiting()
         self._election.suspect(replica)
 
     def campaign_soon(self) -> None:
@@ -255,6 +295,7 @@ class Replica:
 
         `term` must be above any that the group has had, so that no other log has an entry of it.
         """
+        self._accept_waiting()
         self._follow(term)
         log = self._log
         alone = Membership((self.me,), (), log.membership.version)
@@ -390,8 +431,9 @@ class Replica:
                 if sender != self._election.leader:
                     self._engine.follow(message.term)
                 self._election.hear(sender)
-                if answer := follower.accept(self._log, self._engine, sender, message):
-                    self._outbox.send_when_durable(sender, answer)
+                self._accept(sender, message)
+                if not message.entries:
+                    self._due_index = self._log.commit_index
             case PreVoteRequest():
                 self._election.on_pre_vote_request(sender, message)
             case PreVote():
@@ -404,6 +446,18 @@ class Replica:
             case TimeoutNow():
                 self._election.take_over()
 
+    def _accept(self, leader: ReplicaId, append: Append) -> None:
+        if answer := follower.accept(self._log, self._engine, leader, append):
+            self._outbox.send_when_durable(leader, answer)
+
+    def _accept_waiting(self) -> None:
+        if self._waiting:
+            waiting, self._waiting, self._has_waited_a_beat = self._waiting, [], False
+            for leader, append in waiting:
+                # A campaign or a checkpoint may have raised the term in the meantime.
+                if append.term == self.term:
+                    self._accept(leader, append)
+
     def _follow(self, term: int) -> None:
         self._engine.follow(term)
         self._election.forget_leader()
@@ -414,5 +468,6 @@ class Replica:
     def _lead_if_elected(self) -> None:
         if self._engine.is_leader:
             self._leadership = Leadership(
-                self.me, self._log, self._engine, self._outbox, self._clock, self._timeouts
+                *(self.me, self._log, self._engine, self._outbox, self._clock, self._timeouts),
+                has_spares=self._in_batches,
             )

@@ -8,7 +8,8 @@ from tests.consensus.rig import A, B, C, D, E, Group
 
 class Chaos:
     def __init__(self, seed):
-        self.group = Group((A, B, C, D, E)[: (3, 5, 3, 1, 2)[seed % 5]], seed)
+        voters = (A, B, C, D, E)[: (3, 5, 3, 1, 2)[seed % 5]]
+        self.group = Group(voters, seed, in_batches=seed % 3 > 0)
         self.random = self.group.random
         self.checkpoints = []
         self.proposals = 0

@@ -61,7 +61,8 @@ class Host:
 
 
 class Group:
-    def __init__(self, voters=(A, B, C), seed=0):
+    def __init__(self, voters=(A, B, C), seed=0, in_batches=False):
+        self.in_batches = in_batches
         self.now = 0.0
         self.random = random.Random(seed)
         self.hosts = {}
@@ -77,8 +78,8 @@ class Group:
             self.add_host(voter, Position(1, 0, Membership(tuple(voters))))
 
     @classmethod
-    def led_by_a(cls, voters=(A, B, C), seed=0):
-        group = cls(voters, seed)
+    def led_by_a(cls, voters=(A, B, C), seed=0, in_batches=False):
+        group = cls(voters, seed, in_batches)
         group[A].campaign_soon()
         group.run(0.3)
         assert group[A].is_settled
@@ -115,6 +116,7 @@ class Group:
             clock=lambda: self.now + host.clock_offset_s,
             random=random.Random(self.random.random()),
             timeouts=TIMEOUTS,
+            in_batches=self.in_batches,
         )
 
     def crash(self, member):

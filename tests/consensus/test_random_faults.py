@@ -12,6 +12,8 @@ def test_a_group_stays_safe_and_converges(first_seed):
     assert sum(len(run.group.history) for run in runs) > 500
     assert sum(len(run.group.leaders) for run in runs) > 60
     assert sum(run.group.reads_served for run in runs) > 200
+    sent = [message for run in runs for *_, message in run.group.sent]
+    assert sum(getattr(message, "can_wait", False) for message in sent) > 20
     assert sum(run.installs for run in runs) > 10
 
 

@@ -21,7 +21,7 @@ from raftsched.consensus import (
     membership_of,
 )
 from raftsched.core.backup.restore import is_under_way
-from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.core.machine.entry import Applied, Machine
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.splits.commands import read_split
@@ -116,6 +116,8 @@ class Group:
             clock=self._now_s,
             random=host.env.random,
             timeouts=host.env.tuning.timeouts,
+            # The catalog seldom changes, and every node should see a change soon.
+            in_batches=group_id != CATALOG,
         )
         self.adopt_state()
 
@@ -160,8 +162,14 @@ class Group:
 
     def receive(self, raft: RaftMessage) -> None:
         # A replica that was rebuilt must not answer for the one before it.
-        if raft.recipient == self.replica.me:
-            self._call_and_wake(self.replica.receive, raft.sender, raft.message)
+        if raft.recipient != self.replica.me:
+            return
+        try:
+            self.replica.receive(raft.sender, raft.message)
+        except Exception as error:
+            self.fail(error)
+        if not self.replica.is_waiting:
+            self.wake()
 
     def beat(self) -> None:
         self._call_and_wake(self.replica.beat)
