@@ -5,7 +5,9 @@ stands still, so none of its timers ever fires: it acts only when a method of `E
 It is connected to no peer, so it sends no entries; `leader.py` does, within a window.
 """
 
+import _socket
 import importlib.util
+import socket
 import sys
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -19,6 +21,9 @@ from raftsched.consensus.messages import VoteRequest
 from raftsched.consensus.model import Ballot, BrokenInvariant, Entry, Position, ReplicaId
 
 VERSION = "0.3.17"
+
+# Importing the library replaces this function, on every system, with one that needs Windows.
+socket.inet_ntop = _socket.inet_ntop
 
 # What `Engine` uses of a SyncObj, and of its module, beyond the public interface.
 PRIVATE_NAMES = (

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import random
 import re
+import socket
 from importlib.metadata import version
 
 import pysyncobj.syncobj
@@ -41,3 +42,7 @@ def test_other_users_of_the_library_and_of_random_are_left_alone():
     assert random.getstate() == state
     assert pysyncobj.syncobj.random is random
     assert pysyncobj.syncobj.pickle.loads(pickle.dumps("text")) == "text"
+
+
+def test_the_library_leaves_the_socket_module_working():
+    assert socket.inet_ntop(socket.AF_INET, bytes([127, 0, 0, 1])) == "127.0.0.1"
