@@ -12,10 +12,10 @@ def test_localhost_is_served_where_ipv6_is_turned_off(monkeypatch):
     places = {socket.AF_INET: ("127.0.0.1", port), socket.AF_INET6: ("::1", port, 0, 0)}
     found = [(family, socket.SOCK_STREAM, 0, "", place) for family, place in places.items()]
 
-    def without_ipv6(place, *, family, backlog):
+    def without_ipv6(place, *, family, **options):
         if family == socket.AF_INET6:
             raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
-        return create_server(place, family=family, backlog=backlog)
+        return create_server(place, family=family, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
     monkeypatch.setattr(socket, "create_server", without_ipv6)
