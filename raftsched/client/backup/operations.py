@@ -17,6 +17,7 @@ from raftsched.client.values.times import instant_of, set_instant
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.ids import new_id
 from raftsched.v1 import backup_service_pb2 as api
+from raftsched.v1.cluster_service_pb2 import InitClusterRequest
 
 T = TypeVar("T")
 OnProgress = Callable[[int], object]  # with the number of blocks so far
@@ -29,7 +30,7 @@ _BACKUPS = "/raftsched.v1.BackupService/"
 class BackupOperations:
     _nodes: Nodes
     cluster_status: Callable[..., Steps[ClusterStatus]]
-    init_cluster: Callable[..., Steps[Any]]
+    _write_with_election: Callable[..., Steps[Any]]
 
     def back_up(
         self, directory: str | os.PathLike[str], *, on_progress: OnProgress = lambda _: None
@@ -72,13 +73,20 @@ class BackupOperations:
         path = Path(directory)
         with file_errors(path), ThreadPoolExecutor(1) as disk:
             backup = yield from _on(disk, files.verify_backup, path)
+            first_slots = [group.first_slot for group in backup.groups[1:]]
             if replicas is not None or (yield from self.cluster_status()).cluster_id is None:
-                yield from self.init_cluster(partitions=backup.partitions, replicas=replicas)
+                init = InitClusterRequest(
+                    partitions=backup.partitions, replicas=replicas or 0, first_slots=first_slots
+                )
+                yield from self._write_with_election("InitCluster", init)
             # `keep_tokens` is part of the name, so a restore that is resumed with the other choice
             # starts again instead of mixing the two.
             name = f"{backup.id}-tokens" if keep_tokens else backup.id
             begin = api.BeginRestoreRequest(
-                backup_id=name, state_format=backup.state_format, partitions=backup.partitions
+                backup_id=name,
+                state_format=backup.state_format,
+                partitions=backup.partitions,
+                first_slots=first_slots,
             )
             begun = yield from self._nodes.write(_BACKUPS + "BeginRestore", begin)
             if begun.finished:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from raftsched import limits
 from raftsched.core.api import (
     CATALOG,
+    ClusterMap,
     Refusal,
     Restore,
     RestoreAction,
@@ -21,13 +22,14 @@ from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import gather_or_cancel
+from raftsched.gateway.routing.whole import ask_whole, by_one_map
 from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
-from raftsched.node.recovery.messages import OpenSnapshot, ReadSnapshot
+from raftsched.node.recovery.messages import OpenSnapshot, ReadSnapshot, SnapshotOpened
 from raftsched.node.recovery.restorer import without_tokens
 from raftsched.v1 import backup_service_pb2 as pb
 
-_SNAPSHOT_ID = re.compile(r"([0-9]{1,3})-([0-9a-f]{1,10})-([0-9a-f]{1,16})")  # group, node, name
+_SNAPSHOT_ID = re.compile(r"([0-9]{1,4})-([0-9a-f]{1,10})-([0-9a-f]{1,16})")  # group, node, name
 _MAX_BLOCKS = 2**40
 
 
@@ -38,12 +40,15 @@ class BackupService:
     async def begin_backup(
         self, request: pb.BeginBackupRequest, call: Call
     ) -> pb.BeginBackupResponse:
-        cluster_map, ask, deadline = self._node.topology.map, self._node.router.ask, call.deadline()
-        opened = await gather_or_cancel(
-            [ask(p, OpenSnapshot(), deadline) for p in cluster_map.partitions]
-        )
+        node, deadline = self._node, call.deadline()
+
+        async def open_all(by: ClusterMap) -> tuple[ClusterMap, list[SnapshotOpened]]:
+            opening = [ask_whole(node, by, p, OpenSnapshot(), deadline) for p in by.partitions]
+            return by, await gather_or_cancel(opening)
+
+        cluster_map, opened = await by_one_map(node, open_all, deadline)
         # The catalog comes last, so that it has whatever the partitions' state relies on.
-        opened.insert(CATALOG, await ask(CATALOG, OpenSnapshot(), deadline))
+        opened.insert(CATALOG, await node.router.ask(CATALOG, OpenSnapshot(), deadline))
         return pb.BeginBackupResponse(
             cluster_id=cluster_map.cluster_id,
             state_format=cluster_map.format_version,
@@ -91,6 +96,12 @@ class BackupService:
             raise FailedPrecondition(
                 f"the backup has {request.partitions} partitions, and the cluster has"
                 f" {len(cluster_map.partitions)}; restore into nodes that are in no cluster yet"
+            )
+        first_slots = [each.first_slot for each in cluster_map.placements[CATALOG + 1 :]]
+        if cluster_map.planned_splits or list(request.first_slots) not in ([], first_slots):
+            raise FailedPrecondition(
+                "the cluster's partitions do not have the slots of the backup's, or are being"
+                " split; restore into nodes that are in no cluster yet"
             )
         # Only the partitions know whether the cluster is in use, so check them before the catalog
         # changes.

@@ -10,6 +10,7 @@ from raftsched.errors import InvalidArgument, NotFound, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.scatter import gather_or_cancel
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.gateway.services import membership
 from raftsched.gateway.services.tasks.specs import duration
 from raftsched.limits import MAX_CLOCK_SKEW_US
@@ -30,14 +31,16 @@ class ClusterService:
     async def init_cluster(
         self, request: pb.InitClusterRequest, call: Call
     ) -> pb.InitClusterResponse:
-        if request.partitions:
+        if first_slots := list(request.first_slots):
+            _check_first_slots(first_slots, request.partitions)
+        elif request.partitions:
             fields.number(request.partitions, "partitions", 1, limits.MAX_PARTITIONS)
         if request.replicas not in (0, *limits.REPLICA_COUNTS):
             raise InvalidArgument(f"replicas must be 1, 3 or 5; got {request.replicas}")
         # Shielded, since a caller that hangs up must not stop a node halfway through founding.
         created = await asyncio.shield(
             self._node.formation.initialize(
-                request.partitions, request.replicas, call.deadline(INIT_TIMEOUT_S)
+                request.partitions, request.replicas, call.deadline(INIT_TIMEOUT_S), first_slots
             )
         )
         return pb.InitClusterResponse(status=cluster_status(self._node), created=created)
@@ -74,10 +77,7 @@ class ClusterService:
         query = CountQueues(
             fields.tenant(request.tenant), fields.page_start(request.page_token), size
         )
-        router, partitions = self._node.router, self._node.topology.map.partitions
-        answers = await gather_or_cancel(
-            [router.ask(partition, query, deadline) for partition in partitions]
-        )
+        answers = await ask_all(self._node, query, deadline)
         response = pb.ListQueuesResponse()
         await self._node.settings.loaded(deadline)
         settings = {
@@ -127,6 +127,15 @@ class ClusterService:
         )
 
 
+def _check_first_slots(first_slots: list[int], partitions: int) -> None:
+    is_each_once = len(set(first_slots)) == len(first_slots) == partitions
+    if not is_each_once or min(first_slots) != 0 or max(first_slots) >= limits.SLOTS:
+        raise InvalidArgument(
+            f"first_slots must have a different slot below {limits.SLOTS} for each of the"
+            " partitions, and one of them must be 0"
+        )
+
+
 def cluster_status(node: Node) -> pb.ClusterStatus:
     """The cluster as this node sees it. It is built from heartbeats, so it needs no quorum."""
     cluster_map = node.identity.cluster_map
@@ -150,6 +159,7 @@ def cluster_status(node: Node) -> pb.ClusterStatus:
         partitions=groups[CATALOG + 1 :],
         alarms=_alarms(node, groups, nodes),
         moves=membership.move_views(node.topology, placements),
+        splits=membership.split_views(node.topology, cluster_map) if cluster_map else (),
         policy=membership.policy_view(cluster_map.policy) if cluster_map else None,
         map_version=cluster_map.version if cluster_map else 0,
         format_version=node.peers.formats.in_use,

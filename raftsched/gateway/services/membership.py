@@ -22,6 +22,7 @@ from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import node_name
 from raftsched.node.messages import ReplicaRole, ReplicaStatus
 from raftsched.node.node import Node
+from raftsched.node.splits import plans
 from raftsched.v1 import cluster_service_pb2 as cluster_pb
 from raftsched.v1 import membership_service_pb2 as pb
 
@@ -56,13 +57,32 @@ class MembershipService:
     async def configure_cluster(
         self, request: pb.ConfigureClusterRequest, call: Call
     ) -> pb.ConfigureClusterResponse:
-        asked = _parse_policy(request)
+        asked, partitions = _parse_policy(request), 0
+        if request.HasField("partitions"):
+            partitions = fields.number(request.partitions, "partitions", 1, limits.SLOTS)
 
         def change(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
             changed = structs.replace(cluster_map.policy, **asked)
-            return map_changes.set_policy(cluster_map, reachable, changed)
+            cluster_map = map_changes.set_policy(cluster_map, reachable, changed)
+            return plans.split_to(cluster_map, partitions) if partitions else cluster_map
 
         return pb.ConfigureClusterResponse(plan=await self._plan(change, request.dry_run, call))
+
+    async def split_partition(
+        self, request: pb.SplitPartitionRequest, call: Call
+    ) -> pb.SplitPartitionResponse:
+        partition = fields.number(request.partition, "partition", 1, limits.SLOTS)
+        # `change` may run again after a lost answer, when the split has already happened.
+        end_slots = [request.last_slot + 1] if request.HasField("last_slot") else []
+
+        def change(cluster_map: ClusterMap, _: Reachable) -> ClusterMap:
+            if partition in cluster_map.partitions:
+                end_slots.append(cluster_map.placements[partition].end_slot)
+                if end_slots[-1] < end_slots[0]:
+                    return cluster_map
+            return plans.split_partition(cluster_map, partition)
+
+        return pb.SplitPartitionResponse(plan=await self._plan(change, request.dry_run, call))
 
     async def _plan_for_node(
         self,
@@ -88,6 +108,7 @@ class MembershipService:
         concerned = [each for each in changed.placements if about in (None, *each.holders)]
         return pb.MovePlan(
             moves=move_views(self._node.topology, concerned),
+            splits=split_views(self._node.topology, changed) if about is None else (),
             map_version=changed.version,
             policy=policy_view(changed.policy),
         )
@@ -138,6 +159,20 @@ def move_views(topology: Topology, placements: Iterable[Placement]) -> Iterator[
             stage=_stage(arriving, is_begun=all(node in replicas for node in newcomers)),
             copied_bytes=sum(replica.received_bytes for replica in arriving),
             total_bytes=sum(replica.expected_bytes for replica in arriving),
+        )
+
+
+def split_views(topology: Topology, cluster_map: ClusterMap) -> Iterator[cluster_pb.Split]:
+    for split in cluster_map.planned_splits:
+        replicas = topology.replicas(split.parent).values()
+        percents = [each.split_percent for each in replicas if each.split_child == split.child]
+        yield cluster_pb.Split(
+            partition=split.parent,
+            new_partition=split.child,
+            first_slot=split.middle_slot,
+            last_slot=split.end_slot - 1,
+            stage="waiting" if not percents else "copying" if min(percents) < 100 else "switching",
+            copied_percent=min(percents, default=0),
         )
 
 
