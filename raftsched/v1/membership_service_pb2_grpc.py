@@ -64,6 +64,11 @@ class MembershipServiceStub(object):
                 request_serializer=raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterRequest.SerializeToString,
                 response_deserializer=raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterResponse.FromString,
                 _registered_method=True)
+        self.SplitPartition = channel.unary_unary(
+                '/raftsched.v1.MembershipService/SplitPartition',
+                request_serializer=raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionResponse.FromString,
+                _registered_method=True)
 
 
 class MembershipServiceServicer(object):
@@ -109,6 +114,15 @@ class MembershipServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SplitPartition(self, request, context):
+        """Gives the upper half of a partition's slots to a new partition, while both keep serving. If a
+        split of it is already planned, the answer is that plan. A partition with one slot is
+        FAILED_PRECONDITION, with the reason ONE_SLOT.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MembershipServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -136,6 +150,11 @@ def add_MembershipServiceServicer_to_server(servicer, server):
                     servicer.ConfigureCluster,
                     request_deserializer=raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterRequest.FromString,
                     response_serializer=raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterResponse.SerializeToString,
+            ),
+            'SplitPartition': grpc.unary_unary_rpc_method_handler(
+                    servicer.SplitPartition,
+                    request_deserializer=raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -278,6 +297,33 @@ class MembershipService(object):
             '/raftsched.v1.MembershipService/ConfigureCluster',
             raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterRequest.SerializeToString,
             raftsched_dot_v1_dot_membership__service__pb2.ConfigureClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SplitPartition(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raftsched.v1.MembershipService/SplitPartition',
+            raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionRequest.SerializeToString,
+            raftsched_dot_v1_dot_membership__service__pb2.SplitPartitionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,15 @@ class MembershipServiceStub:
     ]
     """Changes the cluster's policy."""
 
+    SplitPartition: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.membership_service_pb2.SplitPartitionRequest,
+        raftsched.v1.membership_service_pb2.SplitPartitionResponse,
+    ]
+    """Gives the upper half of a partition's slots to a new partition, while both keep serving. If a
+    split of it is already planned, the answer is that plan. A partition with one slot is
+    FAILED_PRECONDITION, with the reason ONE_SLOT.
+    """
+
 class MembershipServiceAsyncStub:
     """Changes which nodes hold the replicas. A node needs no call to join.
 
@@ -93,6 +102,15 @@ class MembershipServiceAsyncStub:
         raftsched.v1.membership_service_pb2.ConfigureClusterResponse,
     ]
     """Changes the cluster's policy."""
+
+    SplitPartition: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.membership_service_pb2.SplitPartitionRequest,
+        raftsched.v1.membership_service_pb2.SplitPartitionResponse,
+    ]
+    """Gives the upper half of a partition's slots to a new partition, while both keep serving. If a
+    split of it is already planned, the answer is that plan. A partition with one slot is
+    FAILED_PRECONDITION, with the reason ONE_SLOT.
+    """
 
 class MembershipServiceServicer(metaclass=abc.ABCMeta):
     """Changes which nodes hold the replicas. A node needs no call to join.
@@ -141,5 +159,16 @@ class MembershipServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.membership_service_pb2.ConfigureClusterResponse, collections.abc.Awaitable[raftsched.v1.membership_service_pb2.ConfigureClusterResponse]]:
         """Changes the cluster's policy."""
+
+    @abc.abstractmethod
+    def SplitPartition(
+        self,
+        request: raftsched.v1.membership_service_pb2.SplitPartitionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[raftsched.v1.membership_service_pb2.SplitPartitionResponse, collections.abc.Awaitable[raftsched.v1.membership_service_pb2.SplitPartitionResponse]]:
+        """Gives the upper half of a partition's slots to a new partition, while both keep serving. If a
+        split of it is already planned, the answer is that plan. A partition with one slot is
+        FAILED_PRECONDITION, with the reason ONE_SLOT.
+        """
 
 def add_MembershipServiceServicer_to_server(servicer: MembershipServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

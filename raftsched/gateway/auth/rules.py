@@ -148,6 +148,7 @@ RULES = {
     "MembershipService/DrainNode": AccessRule(ADMIN, CLUSTER, audited=True),
     "MembershipService/CancelDrain": AccessRule(ADMIN, CLUSTER, audited=True),
     "MembershipService/RemoveNode": AccessRule(ADMIN, CLUSTER, audited=True),
+    "MembershipService/SplitPartition": AccessRule(ADMIN, CLUSTER, audited=True),
     "MembershipService/ConfigureCluster": AccessRule(ADMIN, CLUSTER, audited=True),
     "QueueService/GetQueueSettings": AccessRule(READERS, QUEUES),
     "QueueService/ListQueueSettings": AccessRule(READERS, QUEUES),
