@@ -2,6 +2,7 @@
 
 The flood is open-loop and does not retry: calls leave on time whatever became of the last, at all
 nodes in turn. It sends one encoded request over and over, so that it takes little CPU itself.
+A run is void if the flood falls behind its rate, since its waits would then be partly its own.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from raftsched.errors import ResourceExhausted
 from raftsched.v1.task_service_pb2 import SubmitTasksRequest, SubmitTasksResponse
 
 TIMES_CAPACITY = 10
+LEAST_TIMES_CAPACITY = 9
 DURATION_S = 20
 CAPACITY_CALLS = 150
 CAPACITY_IN_FLIGHT = 6
@@ -93,11 +95,14 @@ def overload(trial: Trial) -> Rows:
     gauge.as_fast_as_taken(trial.scaled(CAPACITY_CALLS, least=CAPACITY_IN_FLIGHT))
     capacity_per_s = gauge.tasks["accepted"] / (time.monotonic() - start_s)
     gauge.close()
-    flood, terms, offered_per_s = Flood(endpoints), trial.terms(), 0.0
+    flood, terms = Flood(endpoints), trial.terms()
+    offered_per_s = flood_cpu_s = 0.0
 
     def strike() -> None:
-        nonlocal offered_per_s
+        nonlocal offered_per_s, flood_cpu_s
+        before_s = time.process_time()
         offered_per_s = flood.at_rate(TIMES_CAPACITY * capacity_per_s, duration_s)
+        flood_cpu_s = time.process_time() - before_s
 
     with trial.rig() as rig:
         probes = Load(PROBES_PER_S * duration_s, per_s=PROBES_PER_S, lead=trial.lead)
@@ -107,6 +112,7 @@ def overload(trial: Trial) -> Rows:
     figures = {name: value for name, value in measured.figures.items() if "cpu" not in name} | {
         "capacity_per_s": capacity_per_s,
         "offered_per_s": offered_per_s,
+        "flood_cpu_percent": 100 * flood_cpu_s / duration_s,
         "accepted_per_s": flood.tasks["accepted"] / duration_s,
         "refused": flood.tasks["refused"],
         "failed": flood.tasks["failed"],
@@ -114,4 +120,6 @@ def overload(trial: Trial) -> Rows:
     }
     figures["missing"] += max(flood.tasks["accepted"] - stored, 0)
     figures |= percentiles_ms("refusal", flood.waits_s["refused"]) | trial.memory()
+    if (times := offered_per_s / capacity_per_s) < LEAST_TIMES_CAPACITY:
+        measured = replace(measured, void=f"the flood reached only {times:.1f} times capacity")
     yield "overload", replace(measured, figures=figures)
