@@ -37,7 +37,9 @@ class HttpServer:
         self._gateway = gateway
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._metrics = Metrics(node)
-        self._is_ready = lambda: node.topology.statuses[node.topology.me].is_ready
+        self._is_ready: Callable[[], bool] = lambda: (
+            node.topology.statuses[node.topology.me].is_ready
+        )
         self._listeners: list[Listener] = []
         self._service_metrics: dict[int, ServiceMetrics] = {}  # by the port that serves them
         app = web.Application(middlewares=[self._check_host], client_max_size=64 * 1024)
