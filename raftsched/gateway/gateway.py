@@ -55,6 +55,7 @@ class Method(NamedTuple):
     descriptor: MethodDescriptor
     # `(request, call) -> response`, or for a stream `(receive, send, call)`
     serve: Callable[..., Any]
+    require_room: Callable[[int], None]  # Raises if a request of this size would be refused.
 
 
 class Gateway:
@@ -97,6 +98,7 @@ def _method(
     authorizer: Authorizer, admission: Admission, service: object, method: MethodDescriptor
 ) -> Method:
     serve = getattr(service, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
-    serve = admission.bounded(method, serve)
+    serve, require_room = admission.bounded(method, serve)
     wrap = authorizer.stream if method.client_streaming else authorizer.unary
-    return Method(method, wrap(f"{method.containing_service.name}/{method.name}", serve))
+    name = f"{method.containing_service.name}/{method.name}"
+    return Method(method, wrap(name, serve), require_room)

@@ -7,7 +7,7 @@ refused before its items are read, because reading them is most of what it costs
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import MethodDescriptor
 
@@ -37,35 +37,45 @@ _CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
 _BULK_ITEMS = 30
 
 
+class Bounded(NamedTuple):
+    serve: Serve
+    # Raises if `serve` would refuse any request of this many bytes, which then need not be parsed.
+    require_room: Callable[[int], None]
+
+
 class Admission:
     def __init__(self, tasks: Tasks, probe: Probe) -> None:
         self._tasks = tasks
         self._probe = probe
         self._under_way: Counter[str] = Counter()  # by kind
 
-    def bounded(self, method: MethodDescriptor, serve: Serve) -> Serve:
+    def bounded(self, method: MethodDescriptor, serve: Serve) -> Bounded:
         kind, budget, weigh = _budget_of(method)
         path = f"/{method.containing_service.full_name}/{method.name}"
         arrivals = GrpcBacklog(self._tasks, partial(self._probe, path))
+        under_way, is_new_work = self._under_way, method.name in NEW_WORK
 
-        async def serve_or_refuse(request: Any, *rest: Any) -> Any:
-            arrivals.note()
-            # The new call's weight is left out, or small calls could keep a large one out for ever.
-            if self._under_way[kind] >= budget():
+        def require_room(weight: int) -> None:
+            # The budget leaves out this call, or small calls could keep a large one out for ever.
+            if under_way[kind] >= budget() or (weight >= _BULK_ITEMS and arrivals.is_line_full):
+                arrivals.note(refused=True)
                 raise ResourceExhausted(
                     f"the node has too many {kind} under way",
                     retry_after_us=limits.OVERLOAD_RETRY_US,
                 )
-            weight = weigh(request)
-            self._under_way[kind] += weight
+
+        async def serve_or_refuse(request: Any, *rest: Any) -> Any:
+            require_room(weight := weigh(request))
+            arrivals.note()
+            under_way[kind] += weight
             try:
-                if weight >= _BULK_ITEMS and method.name in NEW_WORK:
+                if weight >= _BULK_ITEMS and is_new_work:
                     await arrivals.make_way(weight)
                 return await serve(request, *rest)
             finally:
-                self._under_way[kind] -= weight
+                under_way[kind] -= weight
 
-        return serve_or_refuse
+        return Bounded(serve_or_refuse, lambda size: require_room(_CALL_ITEMS + size // limits.KIB))
 
 
 def _budget_of(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callable[[Any], int]]:
@@ -79,7 +89,9 @@ def _budget_of(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callab
     is_paged = "page_size" in fields
 
     def weigh(request: Any) -> int:
-        items = sum(len(getattr(request, name)) for name in lists)
+        items = 0
+        for name in lists:
+            items += len(getattr(request, name))
         if is_paged:
             items += min(max(request.page_size, limits.DEFAULT_PAGE_SIZE), limits.MAX_PAGE_SIZE)
         return _CALL_ITEMS + items + int(request.ByteSize()) // limits.KIB

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -98,7 +99,9 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
     async def unary(encoded: bytes, context: Any) -> bytes:
         try:
             unread.require_room(connection := context.peer())
-            response: Message = await calls.run(method.serve(parse(encoded), _begin(context)))
+            method.require_room(len(encoded))  # Parsing a batch would cost more than refusing it.
+            call = _begin(connection, context)
+            response: Message = await calls.run(method.serve(parse(encoded), call))
         except Exception as error:
             _fail(context, error)
             return b""
@@ -117,7 +120,7 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
                 raise Unavailable("the caller has gone") from None
 
         try:
-            await method.serve(receive, send, _begin(context))
+            await method.serve(receive, send, _begin(context.peer(), context))
         except Exception as error:
             _fail(context, error)
 
@@ -126,10 +129,19 @@ def _handler(method: Method, calls: OpenCalls, unread: UnreadAnswers) -> Any:
     return grpc.unary_unary_rpc_method_handler(unary)
 
 
-def _begin(context: Any) -> Call:
-    host = unquote(context.peer()).partition(":")[2].rpartition(":")[0]
-    given = next((v for name, v in context.invocation_metadata() if name == "authorization"), "")
-    return Call.begin(host, context.time_remaining(), credential_in(given))
+def _begin(connection: str, context: Any) -> Call:
+    credential = ""
+    for name, value in context.invocation_metadata():
+        if name == "authorization":
+            credential = credential_in(value)
+            break
+    return Call.begin(_host_of(connection), context.time_remaining(), credential)
+
+
+@lru_cache(1024)
+def _host_of(connection: str) -> str:
+    """The host in gRPC's name for a connection, such as `ipv4:10.0.0.1:50312`."""
+    return unquote(connection).partition(":")[2].rpartition(":")[0]
 
 
 def _fail(context: Any, error: Exception) -> None:

@@ -17,7 +17,7 @@ from grpc.aio import InternalError
 from raftsched.addresses import LOOPBACK, Address
 from raftsched.certificates.authority import Authority
 from raftsched.certificates.bundle import Bundle, Holder
-from raftsched.errors import ResourceExhausted
+from raftsched.errors import OutcomeUnknown, ResourceExhausted, Unavailable
 from raftsched.gateway.overload.port_probe import PortProbe
 from raftsched.gateway.overload.unread_answers import UnreadAnswers
 from raftsched.gateway.transport import grpc_server
@@ -86,7 +86,7 @@ def test_a_refused_call_frees_its_request_without_a_garbage_collection():
         raise ResourceExhausted(f"no room for {request}")
 
     descriptor = task_service_pb2.DESCRIPTOR.services_by_name["TaskService"].methods[0]
-    method = SimpleNamespace(descriptor=descriptor, serve=refuse)
+    method = SimpleNamespace(descriptor=descriptor, serve=refuse, require_room=lambda size: None)
 
     async def count_kept_of(calls):
         handler = grpc_server._handler(method, OpenCalls(), UnreadAnswers())
@@ -158,3 +158,38 @@ def test_a_bug_in_a_stream_is_logged_even_if_its_caller_has_gone(caplog):
 
     uvloop.run(hang_up())
     assert "KeyError: 'a bug'" in caplog.text
+
+
+def test_a_call_is_refused_before_its_request_is_parsed():
+    def refuse(size):
+        raise ResourceExhausted(f"no room for {size} bytes")
+
+    descriptor = task_service_pb2.DESCRIPTOR.services_by_name["TaskService"].methods[0]
+    method = SimpleNamespace(descriptor=descriptor, serve=None, require_room=refuse)
+
+    async def call():
+        handler = grpc_server._handler(method, OpenCalls(), UnreadAnswers())
+        async with serving(handler) as address, grpc.aio.insecure_channel(str(address)) as channel:
+            with pytest.raises(grpc.RpcError, match="no room for 3 bytes"):
+                await channel.unary_unary(PATH)(b"\xff" * 3)
+
+    uvloop.run(call())
+
+
+def test_a_stopping_node_ends_open_calls_in_doubt_and_refuses_later_ones():
+    async def stop():
+        calls = OpenCalls()
+        waiting, abandoned = (
+            asyncio.create_task(calls.run(asyncio.Event().wait())) for _ in range(2)
+        )
+        await asyncio.sleep(0)
+        abandoned.cancel()
+        calls.end_within(0)
+        with pytest.raises(OutcomeUnknown, match="stopping"):
+            await waiting
+        assert abandoned.cancelled()
+        with pytest.raises(Unavailable, match="stopping") as refused:
+            await calls.run(asyncio.Event().wait())
+        assert not isinstance(refused.value, OutcomeUnknown)
+
+    uvloop.run(stop())
