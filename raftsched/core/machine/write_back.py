@@ -21,6 +21,7 @@ from raftsched.storage.interface import Changes, Store
 
 SCAN_FROM_KEYS = 50
 MAX_HELD_KEYS = 6000
+MAX_EXPECTED_KEYS = 2 * MAX_HELD_KEYS
 MAX_HELD_BYTES = 2 * MIB  # of payloads and results
 
 Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
@@ -50,22 +51,30 @@ class WriteBack:
         self._decoded: Rows = {}  # what `decoded` has read from the store since the last batch
         self._held_bytes = 0
         # Running tasks from the last batch stay cached, since their results will soon arrive.
-        self._running: dict[bytes, TaskRecord] = {}
+        # So do the keys for which `look_ahead` found no task, since a submission will soon ask.
+        self._expected: dict[bytes, TaskRecord | None] = {}
         self.on_drain: Callable[[Changes], None] | None = None  # A split follows all writes.
 
     def records(self, task_keys: Iterable[bytes]) -> Records:
         """Read task records. They may be the cached objects, so `write` any that you change."""
-        held, running, found, wanted = self._records, self._running, {}, []
+        held, expected, found, wanted = self._records, self._expected, {}, []
         for key in task_keys:
             if key in held:
                 found[key] = held[key]
-            elif key in running:
-                found[key] = running[key]
+            elif key in expected:
+                found[key] = expected[key]
             else:
                 wanted.append(key)
         if wanted:
             for key, stored in zip(wanted, self._read(wanted), strict=True):
                 found[key] = None if stored is None else decode_record(stored)
+        return found
+
+    def look_ahead(self, task_keys: list[bytes]) -> Records:
+        """Like `records`, for a leader that is about to propose a command. Change none of them."""
+        found = self.records(task_keys)
+        if len(self._expected) < MAX_EXPECTED_KEYS and not any(found.values()):
+            self._expected.update(found)
         return found
 
     def decoded(self, key: bytes, decode: Callable[[bytes], _Row]) -> _Row | None:
@@ -143,7 +152,8 @@ class WriteBack:
     def drain(self) -> None:
         """Write everything that is cached to the store."""
         if self._others or self._records:
-            changes, running = {key: _encoded(row) for key, row in self._others.items()}, {}
+            changes = {key: _encoded(row) for key, row in self._others.items()}
+            running: dict[bytes, TaskRecord | None] = {}
             for key, record in self._records.items():
                 if record is None:
                     changes[key] = None
@@ -155,7 +165,7 @@ class WriteBack:
             if self.on_drain is not None:
                 self.on_drain(changes)
             self._records, self._others, self._held_bytes = {}, {}, 0
-            self._running, self._scanned, self._decoded = running, [], {}
+            self._expected, self._scanned, self._decoded = running, [], {}
 
     async def sync(self) -> None:
         self.drain()

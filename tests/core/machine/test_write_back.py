@@ -64,6 +64,14 @@ def test_a_decoded_row_follows_every_kind_of_write(store):
             store.drain()
 
 
+def test_a_task_that_was_missing_on_a_look_ahead_is_found_once_it_is_written(store):
+    assert store.look_ahead([key(1)]) == {key(1): None}
+    store.write({}, {key(1): record(b"x")})
+    for _ in range(2):
+        assert store.records([key(1)]) == store.look_ahead([key(1)]) == {key(1): record(b"x")}
+        store.drain()
+
+
 def test_a_sync_covers_what_is_held(store, beneath):
     store.write({keys.POSITION: b"7"}, {key(1): record(b"x")})
     asyncio.run(store.sync())

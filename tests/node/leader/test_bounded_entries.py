@@ -1,13 +1,16 @@
 """Applying an entry is one step of the event loop, so many workers must not share one."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
 from raftsched.core.machine import partition
 from raftsched.core.machine.requests import APPLIERS
-from raftsched.core.tasks.commands import Complete
+from raftsched.core.tasks.commands import Complete, Submit
 from raftsched.gateway.dispatch import dispatcher
+from raftsched.limits import KIB
+from raftsched.node.leader import sizing
 from raftsched.node.replication import proposals
 from tests.gateway.rig import Worker, on_cluster, seconds
 
@@ -79,3 +82,40 @@ async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monke
             worker.report(task)
     await rig.until(lambda: all(len(worker.receipts) == SLOTS for worker in workers))
     assert len(applied) == WORKERS * SLOTS
+
+
+@pytest.fixture
+def named(monkeypatch):
+    """How many tasks the submissions of each applied entry named."""
+    counts, submit = Counter(), APPLIERS[Submit]
+
+    def counting(txn, command):
+        counts[txn] += len(command.tasks)
+        return submit(txn, command)
+
+    monkeypatch.setitem(APPLIERS, Submit, counting)
+    monkeypatch.setattr(sizing, "PART_BYTES", ENTRY_TASKS * sizing.BYTES_A_TASK)
+    return counts
+
+
+LARGE_IDS = [f"t{number:02}" for number in range(60)]
+LARGE = bytes(20 * KIB)  # Three of these fill an entry.
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_a_small_submission_over_large_tasks_is_applied_in_steps(rig, named):
+    await rig.submit_all(LARGE_IDS, payload=LARGE)
+    named.clear()
+    tasks = [{"id": each, "type": "job"} for each in [*LARGE_IDS, "new"]]
+    results = (await rig.call("SubmitTasks", tasks=tasks)).results
+    assert [each.created for each in results] == [False] * len(LARGE_IDS) + [True]
+    assert all(id in each.error.message for id, each in zip(LARGE_IDS, results, strict=False))
+    assert (sum(named.values()), max(named.values())) == (len(tasks), 3)
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_many_small_submissions_over_large_tasks_do_not_share_one_entry(rig, named):
+    await rig.submit_all(LARGE_IDS, payload=LARGE)
+    named.clear()
+    await asyncio.gather(*(rig.submit(each, replace=True) for each in LARGE_IDS))
+    assert (sum(named.values()), max(named.values())) == (len(LARGE_IDS), 3)

@@ -22,6 +22,7 @@ from raftsched.core.machine.requests import Mark, Refusal
 from raftsched.core.tasks.commands import Submit, SubmitOutcome
 from raftsched.core.tasks.counters import Holdings, add_counters
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
+from raftsched.node.leader import sizing
 from raftsched.node.leader.limits.quota_ledger import QuotaLedger, total
 from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount, QuotaAccount
 from raftsched.node.network.router import Router
@@ -66,11 +67,19 @@ class QuotaEnforcer:
         self._ledgers: dict[str, QuotaLedger] = {}  # of the tenants whose home this is
 
     async def submit(self, command: Submit) -> Sequence[SubmitOutcome | Refusal]:
-        return await self.admit(
-            command.tenant,
-            command.tasks,
-            lambda tasks: of_submit(self._group.store, structs.replace(command, tasks=tasks)),
-            lambda tasks: self._proposals.commit(structs.replace(command, tasks=tasks)),
+        def admit_part(part: slice, worth: int) -> Awaitable[Sequence[SubmitOutcome | Refusal]]:
+            return self.admit(
+                command.tenant,
+                command.tasks[part],
+                lambda tasks: of_submit(self._group.store, structs.replace(command, tasks=tasks)),
+                lambda tasks: self._proposals.commit(
+                    structs.replace(command, tasks=tasks), tasks=worth
+                ),
+            )
+
+        ids = [task.id for task in command.tasks]
+        return await sizing.commit_in_parts(
+            self._group, command.tenant, ids, admit_part, reads_payloads=True
         )
 
     async def admit(
