@@ -10,6 +10,7 @@ from raftsched.core.machine.segments import SegmentEdits
 from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.forecast_counters import count_timers
 from raftsched.core.schedules.edits import ScheduleEdits
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.counters import CounterEdits, no_counts
 from raftsched.core.tasks.records import State, TaskRecord
 from raftsched.core.workflows.work_budget import WorkBudget
@@ -100,6 +101,8 @@ class Transaction:
     def changes(self) -> Rows:
         """Finish the entry and return its writes, except the task records in `changed`."""
         changes: Rows = self._other
+        if self.format_version >= 2:
+            payloads.set_apart(self, self.changed)
         self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)
         if self.segments.timers:
