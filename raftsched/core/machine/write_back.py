@@ -141,7 +141,7 @@ class WriteBack:
                 if record is not None:
                     size += len(record.payload) + len(record.result)
             self._held_bytes += size
-        held_keys = len(self._records) + len(self._others) + len(self._decoded)
+        held_keys = len(self._records) + len(self._others)
         if held_keys > MAX_HELD_KEYS or self._held_bytes > MAX_HELD_BYTES:
             self.drain()
 

@@ -48,24 +48,31 @@ class DeadLetterArrivals(Struct, array_like=True, frozen=True):
     last_us: int = 0
 
 
+_EMPTY_MINUTE = [0] * 60
+_decode_seconds = msgpack.Decoder(list[int]).decode
 _decode_run_times = msgpack.Decoder(RunTimes).decode
 _decode_arrivals = msgpack.Decoder(DeadLetterArrivals).decode
 _key_of_queue = lru_cache(maxsize=4096)(keys.of_tenant)
 
 
 def count_timers(
-    changes: Changes, store: Store, timers: Iterable[tuple[bytes, bytes, int]]
+    changes: Rows, store: WriteBack, timers: Iterable[tuple[bytes, bytes, int]]
 ) -> None:
     """Update how many tasks are due in each second, from (segment key, lane, growth) triples."""
-    minutes: dict[tuple[QueueName, int], list[int]] = {}
+    minutes: dict[bytes, list[int]] = {}
     for key, lane, growth in timers:
         minute, second = divmod(keys.time_ms_of(key) // 1000, 60)
-        if (seconds := minutes.get(name := (_queue_of_lane(lane), minute))) is None:
-            stored = store.get(keys.due(name[0][0], minute, name[0][1]))
-            seconds = minutes[name] = [0] * 60 if stored is None else msgpack.decode(stored)
+        if (seconds := minutes.get(row := _due_key(lane, minute))) is None:
+            seconds = minutes[row] = (store.decoded(row, _decode_seconds) or _EMPTY_MINUTE).copy()
         seconds[second] += growth
-    for ((tenant, queue), minute), seconds in minutes.items():
-        changes[keys.due(tenant, minute, queue)] = msgpack.encode(seconds) if any(seconds) else None
+    for row, seconds in minutes.items():
+        changes[row] = None if seconds == _EMPTY_MINUTE else seconds
+
+
+@lru_cache(maxsize=4096)
+def _due_key(lane: bytes, minute: int) -> bytes:
+    tenant, queue = _queue_of_lane(lane)
+    return keys.due(tenant, minute, queue)
 
 
 def rule_of(schedule: ScheduleRecord | None) -> Rule | None:

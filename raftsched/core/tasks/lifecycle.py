@@ -103,13 +103,22 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
     _settle(txn, key, record, spec, state, segment)
 
 
-def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int) -> None:
-    """Like `enqueue`, for new tasks that are due together and have no start deadline."""
+def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int | None) -> None:
+    """Like `enqueue`, for new tasks without start deadlines. `due_us` is None if theirs differ."""
     if txn.keyed.has_limits(spec) or (spec.at_most_once and lost_history.stretch_in(txn)):
         for key, record in tasks:
             enqueue(txn, key, record, spec)
-    else:
+    elif due_us is not None:
         _settle_all(txn, tasks, spec, _SCHEDULED, *_index_for(txn, spec.lane, due_us))
+    else:
+        txn.counters.made(spec, tasks)
+        add, lane = txn.segments.add, spec.lane
+        for key, record in tasks:
+            index, time_ms, tag = _index_for(txn, lane, record.due_us)
+            record.segment = add(index, time_ms, tag, key, len(record.payload) + len(record.spec))
+            record.version += 1
+        txn.count_changes[spec.counts_key][_SCHEDULED] += len(tasks)
+        txn.changed.update(tasks)
 
 
 def lease(txn: Transaction, tasks: Tasks, spec: Spec, session: bytes, lease_us: int) -> None:

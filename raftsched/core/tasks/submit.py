@@ -98,12 +98,12 @@ def _jitter_us(task: Submission, due_us: int) -> int:
 
 
 def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -> bool:
-    """Whether all the tasks are new, differ only in id and payload, and use no special option."""
+    """Whether all the tasks are new and ordinary, and differ only in id, payload and due time."""
     if not command.tasks:
         return False
     first = command.tasks[0]
     for task in command.tasks:
-        if task.spec != first.spec or task.due_us != first.due_us or task.trace != first.trace:
+        if task.spec != first.spec or task.trace != first.trace:
             return False
         if task.expires_us or task.replace or task.jitter_us or task.own_jitter_us or task.linking:
             return False
@@ -115,25 +115,31 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
 def _submit_plain_batch(
     txn: Transaction, command: Submit, task_keys: list[bytes], request: int
 ) -> list[SubmitOutcome | Refusal]:
-    """The fast path: store tasks with one index update and one shared answer.
+    """The fast path: store tasks together, and give one shared answer if they are due together.
 
     It writes the same bytes as the loop in `submit`. For batches of 500 it takes about 40% of the
     time, which matters because large bursts of tasks arrive in this shape.
     """
-    first, now_us = command.tasks[0], txn.now_us
-    encoded, due_us = command.specs[first.spec], resolve_due_us(first.due_us, now_us)
-    submitter, sent_due_us = command.submitter, first.due_us
-    records = [
-        TaskRecord(encoded, task.payload, submitter, request, now_us, sent_due_us, due_us, due_us)
-        for task in command.tasks
-    ]
+    first, now_us, submitter = command.tasks[0], txn.now_us, command.submitter
+    encoded, records, are_due_together = command.specs[first.spec], [], True
+    sent_us, due_us = first.due_us, resolve_due_us(first.due_us, now_us)
+    for task in command.tasks:
+        if task.due_us != sent_us:
+            sent_us, due_us = task.due_us, resolve_due_us(task.due_us, now_us)
+            are_due_together = False
+        records.append(
+            TaskRecord(encoded, task.payload, submitter, request, now_us, sent_us, due_us, due_us)
+        )
     for record in records if first.trace else ():
         record.trace = first.trace
     spec = decode_spec(encoded)
     for key in task_keys if spec.labels else ():
         lifecycle.index_labels(txn, key, spec, listed=True)
-    lifecycle.enqueue_new(txn, list(zip(task_keys, records, strict=True)), spec, due_us)
-    return [SubmitOutcome(True, records[0].state_at(now_us), due_us)] * len(records)
+    tasks = list(zip(task_keys, records, strict=True))
+    lifecycle.enqueue_new(txn, tasks, spec, due_us if are_due_together else None)
+    if are_due_together:
+        return [SubmitOutcome(True, records[0].state_at(now_us), due_us)] * len(records)
+    return [SubmitOutcome(True, record.state_at(now_us), record.due_us) for record in records]
 
 
 def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:

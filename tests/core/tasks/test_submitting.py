@@ -1,6 +1,7 @@
 import pytest
 from msgspec import msgpack
 
+from raftsched.core.tasks import submit
 from raftsched.core.tasks.commands import Operation, Submission, Submit, SubmitOutcome
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.core.tasks.spec import Spec
@@ -8,7 +9,7 @@ from raftsched.errors import FailedPrecondition
 from raftsched.limits import HOUR_US, SECOND_US
 from raftsched.storage import keys
 from raftsched.storage.interface import FORMAT_VERSION
-from tests.core.rig import START_US, TENANT, apply_entry, plan_grant
+from tests.core.rig import START_US, TENANT, Partition, apply_entry, plan_grant
 
 
 def test_a_repeat_returns_the_stored_task_and_does_not_restart_its_delay(partition):
@@ -86,6 +87,23 @@ def test_a_delayed_copy_of_a_replacement_does_not_undo_a_later_one(partition):
     partition.submit(payload=b"2", replace=True, request_id="second")
     partition.submit(payload=b"1", replace=True, request_id="first")
     assert (partition.record().payload, partition.record().generation) == (b"2", 2)
+
+
+@pytest.mark.parametrize(
+    "dues_us", [[0] * 4, [-HOUR_US, 0, 5, -HOUR_US, -HOUR_US - 1, START_US + 60 * HOUR_US]]
+)
+def test_the_fast_path_gives_the_same_bytes_and_answers_as_the_loop(dues_us, monkeypatch):
+    tasks = [Submission(f"t{n}", 0, b"%d" % n, due_us) for n, due_us in enumerate(dues_us)]
+    command = Submit(
+        TENANT, "test", "r", [Spec(TENANT, "job", labels=(("a", "b"),)).encode()], tasks
+    )
+    fast, slow = Partition(), Partition()
+    with monkeypatch.context() as patch:
+        patch.delattr(submit, "_create")
+        answers = fast.apply(command)
+    monkeypatch.setattr(submit, "_is_plain_batch", lambda *_: False)
+    assert slow.apply(command) == answers
+    assert list(slow.store.freeze()) == list(fast.store.freeze())
 
 
 def test_tasks_that_are_due_together_share_a_few_keys(partition):
