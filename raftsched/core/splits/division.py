@@ -18,6 +18,7 @@ from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.core.splits import rows
 from raftsched.core.splits.half import Half, decode_segment
 from raftsched.core.tasks.bulk import BulkStep
+from raftsched.core.tasks.counters import Holdings
 from raftsched.core.tasks.records import State
 from raftsched.limits import KIB
 from raftsched.storage import keys
@@ -155,6 +156,12 @@ class Division:
                 if half is self._child and _has_dead_letters(self._parent, key):
                     arrivals = structs.replace(arrivals, count=0)
                 yield key, msgpack.encode(arrivals)
+
+
+def stored_bytes(store: Store) -> int:
+    """About how much room a copy needs: what the tenants' quotas count, before compression."""
+    found = _under(store, keys.HOLDINGS)
+    return sum(msgpack.decode(stored, type=Holdings).stored_bytes for _, stored in found)
 
 
 def _under(store: Store, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:

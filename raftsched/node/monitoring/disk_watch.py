@@ -13,6 +13,12 @@ CHECK_S = 0.5
 CLEARING_MARGIN = 1.1
 
 
+def least_free_bytes(configured: int | None, total_bytes: int) -> int:
+    """With less free space than this, the disk is nearly full."""
+    default = min(limits.DEFAULT_MIN_FREE_BYTES, total_bytes // 10)
+    return default if configured is None else configured
+
+
 class DiskWatch:
     def __init__(self, env: Environment) -> None:
         self._disk = env.disk
@@ -28,9 +34,7 @@ class DiskWatch:
 
     def _check(self) -> None:
         free_bytes, total_bytes = self._disk.space()
-        least_bytes = self._min_free_bytes
-        if least_bytes is None:
-            least_bytes = min(limits.DEFAULT_MIN_FREE_BYTES, total_bytes // 10)
+        least_bytes = least_free_bytes(self._min_free_bytes, total_bytes)
         was_nearly_full = self.is_nearly_full
         self.is_nearly_full = free_bytes < least_bytes * (CLEARING_MARGIN if was_nearly_full else 1)
         if self.is_nearly_full != was_nearly_full:

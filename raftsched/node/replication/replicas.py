@@ -211,7 +211,7 @@ class Replicas:
         self.digests[group.id].begin(mark)
 
     def sealed(self, group: Group) -> None:
-        self.splitter.tend(group)
+        self.splitter.sealed(group)
 
     def failed(self, group: Group, error: Exception) -> None:
         self._note_failure(group.id, error)

@@ -7,20 +7,21 @@ on with the other. The halves are scratch files until then, so after a crash it 
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from msgspec import msgpack
 
 from raftsched.concurrency import Wakeup
-from raftsched.consensus import Position
+from raftsched.consensus import Position, ReplicaId
 from raftsched.core.catalog.cluster_map import ClusterMap, Split
 from raftsched.core.machine.entry import encode_batch
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.splits.commands import Seal
-from raftsched.core.splits.division import Division
+from raftsched.core.splits.division import Division, stored_bytes
 from raftsched.log import log
 from raftsched.node.identity import node_of
+from raftsched.node.monitoring.disk_watch import least_free_bytes
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.replication.host import Host
@@ -50,6 +51,7 @@ def agrees_with_map(group: Group) -> bool:
 class _Work:
     split: Split
     whole: WriteBack
+    size_bytes: int
     percent: int = 0
 
 
@@ -60,27 +62,42 @@ class Splitter:
         self._start_child = start_child
         self._announce = announce
         self._work: dict[Group, _Work] = {}
-        self._one_at_a_time = asyncio.Lock()
         self._sealed = Wakeup()
         self._due_by: tuple[ClusterMap | None, dict[int, list[Split]]] = None, {}
+        self.alarm = ""  # It follows "the node's".
         self.is_backed_up: Callable[[Group], bool] = lambda _: False
 
     def tend_all(self, groups: Mapping[int, Group]) -> None:
-        if groups and self._topology.map.splits:
-            for group in groups.values():
-                self.tend(group)
+        """Begins what is due. Only one replica copies at a time, unless another is sealed."""
+        self.alarm = ""
+        if not (groups and self._topology.map.splits):
+            return
+        due = []
+        for group in list(groups.values()):
+            if group.sealed_by is not None:
+                self.sealed(group)
+            elif type(group.duties) is GroupReconciler and agrees_with_map(group):
+                group.replica.renew_term()  # It can take up a leader's duties now.
+                group.wake()
+            elif group not in self._work and (split := self._next_split(group)):
+                due.append((split.child, split, group))
+        if due and all(work.percent == 100 for work in self._work.values()):
+            _, split, group = min(due)
+            try:
+                self._begin_if_it_fits(group, split)
+            except StorageError as error:
+                group.fail(error)
 
-    def tend(self, group: Group) -> None:
-        """Begins the group's next split, if one is due."""
-        if group.sealed_by is not None:
-            self._sealed.notify()
-        if group not in self._work and (split := group.sealed_by or self._next_split(group)):
-            self._work[group] = work = _Work(split, group.store)
-            task = group.tasks.spawn(self._carry_out(group, work))
-            task.add_done_callback(lambda _: self._work.pop(group))
-        if type(group.duties) is GroupReconciler and agrees_with_map(group):
-            group.replica.renew_term()  # It can take up a leader's duties now.
-            group.wake()
+    def sealed(self, group: Group) -> None:
+        assert group.sealed_by is not None
+        self._sealed.notify()
+        if group not in self._work:
+            self._begin(group, _Work(group.sealed_by, group.store, 0))
+        # A replica that still has to copy must not keep the others waiting as their leader.
+        elif self._work[group].percent < 100 and group.replica.accepts_proposals:
+            for voter in self._further_on(group)[:1]:
+                group.replica.transfer_to(voter)
+                group.wake()
 
     def progress(self, group: Group) -> tuple[int, int]:
         """The child of the split that the replica is preparing, and the percentage done."""
@@ -100,8 +117,32 @@ class Splitter:
                 if each.child < len(cluster_map.placements) + PREPARED_AHEAD:
                     self._due_by[1].setdefault(each.parent, []).append(each)
         due, last_child = self._due_by[1].get(group.id, ()), last_child_of(group)
-        split = next((each for each in due if each.child > last_child), None)
-        return split if split and not self._is_short_of_space else None
+        return next((each for each in due if each.child > last_child), None)
+
+    def _begin_if_it_fits(self, group: Group, split: Split) -> None:
+        env, work = self._host.env, _Work(split, group.store, stored_bytes(group.store))
+        free_bytes, total_bytes = env.disk.space()
+        needed = sum(each.size_bytes for each in (work, *self._work.values()))
+        if self._is_short_of_space or (
+            free_bytes - needed < least_free_bytes(env.min_free_bytes, total_bytes)
+        ):
+            self.alarm = f"disk has no room to copy partition {group.id}, so its split waits"
+        else:
+            self._begin(group, work)
+
+    def _begin(self, group: Group, work: _Work) -> None:
+        self._work[group] = work
+        task = group.tasks.spawn(self._carry_out(group, work))
+        task.add_done_callback(lambda _: self._work.pop(group))
+
+    def _further_on(self, group: Group) -> list[ReplicaId]:
+        """The voters that have applied entries after this replica's seal."""
+        return [
+            each.replica
+            for each in self._topology.replicas(group.id).values()
+            if each.applied_index > group.position.index
+            and each.replica in group.replica.membership.voters
+        ]
 
     @property
     def _is_short_of_space(self) -> bool:
@@ -140,17 +181,14 @@ class Splitter:
             return is_short or group.store is not work.whole
 
         while not division.is_complete:
-            # A sealed partition serves nobody, so it waits for no turn and takes no rest.
-            async with AsyncExitStack() as turn:
-                if group.sealed_by is None:
-                    await turn.enter_async_context(self._one_at_a_time)
-                if is_void():
-                    return False
-                began = loop.time()
-                division.step()
-                work.percent = min(division.percent, 99)
-                rest_s = max(REST_FACTOR * (loop.time() - began), SHORTEST_REST_S)
-                await asyncio.sleep(0 if group.sealed_by else rest_s)
+            if is_void():
+                return False
+            began = loop.time()
+            division.step()
+            work.percent = min(division.percent, 99)
+            rest_s = max(REST_FACTOR * (loop.time() - began), SHORTEST_REST_S)
+            is_awaited = group.sealed_by is not None and not self._further_on(group)
+            await asyncio.sleep(0 if is_awaited else rest_s)
         flushing = group.tasks.spawn(_flush(*stores, work.whole))
         flush_at = loop.time() + FLUSH_S
         while not (is_void() or (group.sealed_by and self._has_in_map(split))):
