@@ -3,7 +3,7 @@
 They are kept for each queue, minute or kind of schedule, so they add no row for each task.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
@@ -56,17 +56,18 @@ _key_of_queue = lru_cache(maxsize=4096)(keys.of_tenant)
 
 
 def count_timers(
-    changes: Rows, store: WriteBack, timers: Iterable[tuple[bytes, bytes, int]]
+    changes: Changes, store: Store, timers: Iterable[tuple[bytes, bytes, int]]
 ) -> None:
     """Update how many tasks are due in each second, from (segment key, lane, growth) triples."""
-    minutes: dict[bytes, list[int]] = {}
+    minutes: defaultdict[bytes, list[tuple[int, int]]] = defaultdict(list)
     for key, lane, growth in timers:
         minute, second = divmod(keys.time_ms_of(key) // 1000, 60)
-        if (seconds := minutes.get(row := _due_key(lane, minute))) is None:
-            seconds = minutes[row] = (store.decoded(row, _decode_seconds) or _EMPTY_MINUTE).copy()
-        seconds[second] += growth
-    for row, seconds in minutes.items():
-        changes[row] = None if seconds == _EMPTY_MINUTE else seconds
+        minutes[_due_key(lane, minute)].append((second, growth))
+    for row, stored in zip(minutes, store.get_many(list(minutes)), strict=True):
+        seconds = _EMPTY_MINUTE.copy() if stored is None else _decode_seconds(stored)
+        for second, growth in minutes[row]:
+            seconds[second] += growth
+        changes[row] = None if seconds == _EMPTY_MINUTE else msgpack.encode(seconds)
 
 
 @lru_cache(maxsize=4096)
