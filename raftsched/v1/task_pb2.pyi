@@ -207,6 +207,22 @@ class TaskOptions(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class HeadersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     QUEUE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     MAX_ATTEMPTS_FIELD_NUMBER: builtins.int
@@ -224,6 +240,7 @@ class TaskOptions(google.protobuf.message.Message):
     CONTENT_TYPE_FIELD_NUMBER: builtins.int
     SHARDS_FIELD_NUMBER: builtins.int
     BROADCAST_FIELD_NUMBER: builtins.int
+    HEADERS_FIELD_NUMBER: builtins.int
     queue: builtins.str
     """The queue. Default: "default"."""
     priority: global___Priority.ValueType
@@ -272,6 +289,12 @@ class TaskOptions(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Indexed tags to list tasks by."""
 
+    @property
+    def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Context for the handler, such as a request's id. Headers are not indexed, and a repeat of the
+        submission may have others. A run passes its own to its steps. Needs data format 2.
+        """
+
     def __init__(
         self,
         *,
@@ -292,9 +315,10 @@ class TaskOptions(google.protobuf.message.Message):
         content_type: builtins.str = ...,
         shards: builtins.int = ...,
         broadcast: builtins.bool = ...,
+        headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "cancel_grace", b"cancel_grace", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "at_most_once", b"at_most_once", "backoff", b"backoff", "broadcast", b"broadcast", "cancel_grace", b"cancel_grace", "content_type", b"content_type", "exclusive", b"exclusive", "labels", b"labels", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "queue", b"queue", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "shards", b"shards", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_attempts", b"_max_attempts", "_max_lost_leases", b"_max_lost_leases", "_retry_jitter", b"_retry_jitter", "at_most_once", b"at_most_once", "backoff", b"backoff", "broadcast", b"broadcast", "cancel_grace", b"cancel_grace", "content_type", b"content_type", "exclusive", b"exclusive", "headers", b"headers", "labels", b"labels", "max_attempts", b"max_attempts", "max_lost_leases", b"max_lost_leases", "max_retry_delay", b"max_retry_delay", "priority", b"priority", "queue", b"queue", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "shards", b"shards", "timeout", b"timeout"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_attempts", b"_max_attempts"]) -> typing.Literal["max_attempts"] | None: ...
     @typing.overload
