@@ -11,6 +11,7 @@ from raftsched.core.machine.requests import Inspection, PartitionWrite
 from raftsched.core.tasks import bulk, queries
 from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Submit, TaskSnapshot
 from raftsched.node import messages
+from raftsched.node.leader import sizing
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
 from raftsched.node.leader.leasing.attachment import reconcile_leases
@@ -101,12 +102,18 @@ class PartitionLeader(GroupReconciler):
                 answer: object = await self._quotas.submit(request)
             case messages.CompleteSoon():
                 admit_other_write(self.group, self.proposals)
-                return await self._results.commit(request.command)
+                return await sizing.commit_reports(
+                    self.group, request.command, self._results.commit
+                )
             case messages.SetCredit():
                 return await self._credits.set(caller, request)
             case Complete():
                 admit_other_write(self.group, self.proposals)
-                return await self.proposals.commit(request, tasks=len(request.reports))
+                return await sizing.commit_reports(
+                    self.group,
+                    request,
+                    lambda part, tasks: self.proposals.commit(part, tasks=tasks),
+                )
             case messages.Lease():
                 return await self._granter.lease(request)
             case messages.WatchOffers():
@@ -133,7 +140,7 @@ class PartitionLeader(GroupReconciler):
                 admit_other_write(self.group, self.proposals)
                 if request.operation is Operation.RESCHEDULE and request.due_us < 0:
                     await self._time.require_agreement()
-                return await self.proposals.commit(request)
+                return await sizing.commit_change(self.group, self.proposals, request)
             case messages.Wait():
                 return await self._waiters.wait(request)
             case Admit() | GetQuotaAccount():

@@ -31,8 +31,8 @@ class ResultSharing:
     def note_submission(self) -> None:
         self._submitted_at = self._submitted_at[1], self._loop.time()
 
-    async def commit(self, command: Complete) -> list[int]:
-        count = len(command.reports)
+    async def commit(self, command: Complete, count: int) -> list[int]:
+        """`count` is how many tasks the command is worth; see `sizing.py`."""
         is_steady = self._loop.time() - self._submitted_at[0] < 2 * STEADY_GAP_S
         if is_steady and count <= MAX_WAITING_REPORTS and not self._is_urgent(command):
             return await self._proposals.commit_with_next(command, count, LONGEST_WAIT_S)
