@@ -257,6 +257,8 @@ class Report(google.protobuf.message.Message):
     RETRY_AFTER_FIELD_NUMBER: builtins.int
     TENANT_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
+    PAYLOAD_MISMATCH_FIELD_NUMBER: builtins.int
+    MISMATCH_WAIT_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -271,6 +273,10 @@ class Report(google.protobuf.message.Message):
     """The task's tenant. A worker of one tenant may leave it out."""
     log: builtins.str
     """What the handler logged. Past 16 KiB it is cut."""
+    payload_mismatch: builtins.bool
+    """With OUTCOME_FAILED: the handler was not started, because the payload does not fit it. Another
+    release of the worker may take it, so the task is offered again and no attempt is spent.
+    """
     @property
     def snooze(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_SNOOZED, how long until the task is due again."""
@@ -278,6 +284,12 @@ class Report(google.protobuf.message.Message):
     @property
     def retry_after(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_FAILED, the wait before the retry, if one is left. Unset or zero: the task's backoff."""
+
+    @property
+    def mismatch_wait(self) -> google.protobuf.duration_pb2.Duration:
+        """With `payload_mismatch`: how long after the task's first mismatch they begin to count as
+        failures. Default: 15 minutes.
+        """
 
     def __init__(
         self,
@@ -291,9 +303,11 @@ class Report(google.protobuf.message.Message):
         retry_after: google.protobuf.duration_pb2.Duration | None = ...,
         tenant: builtins.str = ...,
         log: builtins.str = ...,
+        payload_mismatch: builtins.bool = ...,
+        mismatch_wait: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "log", b"log", "outcome", b"outcome", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["mismatch_wait", b"mismatch_wait", "retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "log", b"log", "mismatch_wait", b"mismatch_wait", "outcome", b"outcome", "payload_mismatch", b"payload_mismatch", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
 
 global___Report = Report
 
