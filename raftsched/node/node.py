@@ -305,6 +305,7 @@ class Node:
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
+        status.alarms += filter(None, [self.replicas.splitter.alarm])
         status.alarms += filter(None, [self._old_copy_check.alarm, *peers.copy_alarms()])
         status.alarms += [
             f"replica of {group_name(group.id)} is damaged: {group.damage}"
