@@ -6,6 +6,7 @@ from operator import add
 from msgspec import msgpack, structs
 
 from raftsched.core.machine.segments import Head, Segment, read_head
+from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.forecast_counters import Rule, count_rules, count_timers, rule_of
 from raftsched.core.schedules.records import decode_schedule
 from raftsched.core.splits import rows
@@ -45,7 +46,7 @@ class Half:
         self._members[index] += 0
 
     def end_step(self, whole: Store) -> None:
-        changes, store = self._changes, self.store
+        changes, store = self._changes, WriteBack(self.store)
         for index, growth in self._members.items():
             # The whole's floor is below both halves' segments. It has none in mid-restore.
             head = read_head(whole, index)
@@ -59,10 +60,11 @@ class Half:
         count_timers(changes, store, self._timers)
         count_rules(changes, store, self._rules)
         store.write(changes)
+        store.drain()
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._changes: dict[bytes, bytes | None] = {}
+        self._changes: Rows = {}
         self._members: Counter[bytes] = Counter()  # by index
         self._timers: list[tuple[bytes, bytes, int]] = []
         self._rules: Counter[Rule | None] = Counter()
