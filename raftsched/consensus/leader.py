@@ -169,7 +169,7 @@ class Leadership:
         return now >= self.deadline.at
 
     def step(self, now: float) -> None:
-        if self._may_commit():
+        if self.may_commit():
             self._engine.advance_commit()
         # A leader sends nothing until its term is on disk. A sole voter wins before that, and if it
         # sent entries and then crashed, it could lead the same term again and put different entries
@@ -183,10 +183,7 @@ class Leadership:
         if self.successor is not None:
             self._hand_over(self.successor, now)
 
-    def _is_quorum(self, other_voters: int) -> bool:
-        return other_voters + 1 >= self._log.membership.quorum
-
-    def _may_commit(self) -> bool:
+    def may_commit(self) -> bool:
         """Whether a new entry can be committed, which saves a costly tick of the library if not.
 
         Only an entry of this term is committed by counting replicas, because a later leader may
@@ -196,6 +193,9 @@ class Leadership:
         return index <= self._log.durable_index and self._is_quorum(
             sum(voter.match_index >= index for voter in self._voters)
         )
+
+    def _is_quorum(self, other_voters: int) -> bool:
+        return other_voters + 1 >= self._log.membership.quorum
 
     def _replicate(self, peer: ReplicaId, progress: Progress) -> bool:
         """Sends the peer what it is owed, and returns whether that included entries."""

@@ -18,6 +18,10 @@ class Outbox:
         # Each message with the number of the write that it waits for.
         self._held: deque[tuple[int, ReplicaId, Message]] = deque()
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._ready or self._held)
+
     def send_now(self, to: ReplicaId, message: Message) -> None:
         self._ready.append((to, message))
 

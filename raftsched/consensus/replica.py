@@ -191,6 +191,17 @@ class Replica:
         more = ready_index > self._applied_index
         return Effects(self._outbox.take(), log.take_write(), committed, more)
 
+    @property
+    def awaits_followers(self) -> bool:
+        """Whether this leader can do nothing until a follower answers, so a sync needs no step."""
+        leadership = self._leadership
+        return (
+            leadership is not None
+            and leadership.first_index <= self._applied_index == self._log.commit_index
+            and self._outbox.is_empty
+            and not leadership.may_commit()
+        )
+
     def hold(self, applied_index: int) -> None:
         """Take back the entries after this one, and hand out none until `is_holding` is cleared."""
         self._applied_index, self.is_holding = applied_index, True

@@ -156,6 +156,17 @@ def test_a_follower_that_has_lost_its_leader_applies_at_once(group):
     assert group.values(B)[-1] == b"1"
 
 
+def test_a_leaders_own_sync_calls_for_a_step_only_if_a_follower_was_quicker(group):
+    group.delay_syncs(A)
+    for value, is_follower_quicker in (b"1", False), (b"2", True):
+        group.propose(A, value)
+        if is_follower_quicker:
+            group.settle()
+        group[A].synced(group.hosts[A].disk.sync_one())
+        assert group[A].awaits_followers != is_follower_quicker
+        group.settle()
+
+
 def test_the_first_release_reads_an_append_that_can_wait():
     class OldAppend(Struct, array_like=True, tag="a"):
         term: int

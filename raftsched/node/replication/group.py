@@ -259,10 +259,16 @@ class Group:
     def _store_log(self, write: LogWrite) -> None:
         entries = ((entry.index, entry.term, entry.command) for entry in write.entries)
         ballot = None if write.ballot is None else (write.ballot.term, write.ballot.vote)
-        self._log_writer.stage(
-            self._log.changes(write.deleted, entries, ballot),
-            partial(self._call_and_wake, self.replica.synced, write.number),
-        )
+        changes = self._log.changes(write.deleted, entries, ballot)
+        self._log_writer.stage(changes, partial(self._on_synced, write.number))
+
+    def _on_synced(self, number: int) -> None:
+        try:
+            self.replica.synced(number)
+        except Exception as error:
+            self.fail(error)
+        if not self.replica.awaits_followers:
+            self.wake()
 
     def _apply(self, entry: Entry) -> None:
         applied, membership = Applied({}, []), self.position.membership

@@ -17,7 +17,7 @@ from raftsched.errors import FailedPrecondition, RaftschedError, Unavailable
 from raftsched.local_cluster import free_port
 from raftsched.node.environment import Greeting
 from raftsched.node.network.certificate import NodeCertificate
-from raftsched.node.network.tcp import PeerListener, TcpNetwork
+from raftsched.node.network.tcp import MAX_UNSENT_BYTES, PeerListener, TcpNetwork
 from raftsched.server import SystemClock
 from raftsched.storage.interface import FORMAT_VERSION
 
@@ -161,6 +161,38 @@ async def test_noise_on_a_peer_port_only_ends_its_connection(port):
     link = await port.dial(None)
     assert link.greeting.node_id == 2
     link.close()
+
+
+@on_port
+async def test_frames_arrive_whole_however_they_are_cut(port):
+    await port.open(None)
+    link, random = await port.dial(None), Random(1)
+    frames = [random.randbytes(random.choice([0, 1, 5, 300])) for _ in range(100)]
+    stream = b"".join(len(frame).to_bytes(4) + frame for frame in frames)
+    while stream:
+        size = random.choice([1, 3, 700])
+        link.connection.transport.write(stream[:size])
+        stream = stream[size:]
+        await asyncio.sleep(0)
+    assert [await port.frames.get() for _ in frames] == frames
+    link.close()
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_a_link_breaks_before_it_holds_too_much_for_a_peer_that_does_not_read(
+    has_tls, tmp_path, caplog
+):
+    @on_port
+    async def check(port):
+        await port.open(port.certificate("server") if has_tls else None)
+        link, frame = await port.dial(port.certificate("peer") if has_tls else None), bytes(2**21)
+        with pytest.raises(Unavailable):
+            # The peer shares this event loop, so it reads nothing meanwhile.
+            for _ in range(2 * MAX_UNSENT_BYTES // len(frame)):
+                link.send(frame)
+        link.close()
+
+    check(tmp_path, caplog)
 
 
 @on_port
