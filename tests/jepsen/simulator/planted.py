@@ -55,11 +55,11 @@ def fire_on_own_clock(monkeypatch):
 def reply_before_commit(monkeypatch):
     commit = Proposals.commit
 
-    async def answer_at_once(self, command):
+    async def answer_at_once(self, command, **options):
         if not isinstance(command, Submit):
-            return await commit(self, command)
+            return await commit(self, command, **options)
         self.require_current()
-        committing = asyncio.create_task(commit(self, command))
+        committing = asyncio.create_task(commit(self, command, **options))
         committing.add_done_callback(lambda task: task.cancelled() or task.exception())
         return [SubmitOutcome(True, State.SCHEDULED, task.due_us) for task in command.tasks]
 
