@@ -184,6 +184,7 @@ def restart(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """Reset a finished task so that it can run again. It must have been taken out."""
     keep_scheduled_time(txn, record)
     record.failures = record.lost_leases = record.finished_us = 0
+    record.mismatch_since_us = record.mismatch_until_us = 0
     record.result, record.error, record.deadline_waived = b"", "", True
     txn.counters.resized(decode_spec(record.spec).tenant, record)
     end_hooks.restarted(txn, key, record)
