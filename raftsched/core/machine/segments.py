@@ -187,12 +187,17 @@ class SegmentEdits:
         head = self._head(index)
         if not head.count + growth:
             return None
+        self.skip_emptied(index)
+        head.lowest_new = _NO_KEY
+        return head.floor
+
+    def skip_emptied(self, index: bytes) -> None:
+        """Raise an index's floor to its first segment, whatever the leader has seen of it."""
+        head = self._head(index)
         if not self.members(head.floor):
             old = next((key for key, segment in self.stored(index) if segment.members), _NO_KEY)
             new = (key for key in self.created if key.startswith(index) and self.members(key))
             head.floor = min(old, min(new, default=_NO_KEY))
-        head.lowest_new = _NO_KEY
-        return head.floor
 
     def raise_floors(self, taken: Iterable[bytes]) -> None:
         """Move floors past the emptied segments, which the leader saw as its indexes' first."""

@@ -39,6 +39,7 @@ class GrantNew(PartitionCommand[list[list[Leased]]], tag="grant.new"):
     credits: list[CreditOrder]
     through_ms: int  # Tasks that are due later are left alone.
     limited_types: list[tuple[str, str]]  # each with its tenant; their tasks need permits
+    falling_due: tuple[bytes, ...] = ()  # first segments of lanes, to lease as if they were new
 
     @property
     def since_format(self) -> int:
@@ -47,13 +48,16 @@ class GrantNew(PartitionCommand[list[list[Leased]]], tag="grant.new"):
 
 @applies(GrantNew)
 def grant_new(txn: Transaction, command: GrantNew) -> list[list[Leased]]:
-    due = [
+    falling_due = [key for key in command.falling_due if txn.segments.members(key)]
+    due = falling_due + [
         key
         for key in txn.segments.created
         if key.startswith((keys.READY, keys.TIMERS)) and keys.time_ms_of(key) <= command.through_ms
     ]
     orders = _share_out(txn, command, due)
     granted = [leases.grant_order(txn, order) for order in orders or ()]
+    for lane in dict.fromkeys(map(keys.index_of, falling_due)):
+        txn.segments.skip_emptied(lane)
     for key in due:
         if key.startswith(keys.TIMERS):  # This saves what is left a `Fire` of its own.
             txn.segments.fire(key)
@@ -82,7 +86,7 @@ def _share_out(txn: Transaction, command: GrantNew, due: list[bytes]) -> list[Gr
             or (lane.tenant, lane.type) in command.limited_types
             or each_bytes > MAX_TASK_BYTES
             or size > ANSWER_BUDGET_BYTES
-            or _has_due_tasks(txn, index, command.through_ms)
+            or _has_earlier_tasks(txn, index, keys.time_ms_of(key), command.falling_due)
         ):
             return None
         for place in takers:
@@ -94,7 +98,9 @@ def _share_out(txn: Transaction, command: GrantNew, due: list[bytes]) -> list[Gr
     return orders
 
 
-def _has_due_tasks(txn: Transaction, lane: bytes, through_ms: int) -> bool:
+def _has_earlier_tasks(
+    txn: Transaction, lane: bytes, due_ms: int, taken: tuple[bytes, ...]
+) -> bool:
     """Whether an earlier entry left any in the lane. The leader may not have seen that entry."""
-    first = next((key for key, segment in txn.segments.stored(lane) if segment.members), None)
-    return first is not None and keys.time_ms_of(first) <= through_ms
+    left = (key for key, each in txn.segments.stored(lane) if each.members and key not in taken)
+    return (first := next(left, None)) is not None and keys.time_ms_of(first) <= due_ms
