@@ -29,7 +29,8 @@ def _has_same_options(encoded_old: bytes, encoded_new: bytes) -> bool:
     old, new = decode_spec(encoded_old), decode_spec(encoded_new)
     if new.compared is None:
         # Compare every option, except those that both left to the queue's defaults.
-        ignored = dict.fromkeys(["unset", "compared", *unset_fields(old.unset & new.unset)])
+        unset = unset_fields(old.unset & new.unset)
+        ignored = dict.fromkeys(["unset", "compared", "headers", *unset])
         return structs.replace(old, **ignored) == structs.replace(new, **ignored)
     # Compare the options that either submission set explicitly. If the stored task does not record
     # which those were, only the new submission's count.

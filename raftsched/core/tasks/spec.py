@@ -116,6 +116,7 @@ class Spec(Struct, array_like=True, dict=True):
 
     # Format 1 lacks the fields from here on.
     compared: ChosenOptions | None = None  # None if a repeat must match every option.
+    headers: tuple[tuple[str, str], ...] = ()  # A repeat need not match these.
 
     def encode(self) -> bytes:
         """A spec that uses nothing newer than format 1 is encoded exactly as in format 1."""
@@ -136,6 +137,10 @@ class Spec(Struct, array_like=True, dict=True):
         """The spec of a run of the workflow `type`. Its label lets runs be listed by index."""
         labels = dict(self.labels) | {limits.WORKFLOW_LABEL: self.type}
         return structs.replace(self, mode=Mode(ModeKind.RUN), labels=tuple(sorted(labels.items())))
+
+    def with_headers(self, headers: tuple[tuple[str, str], ...]) -> "Spec":
+        """Add headers, which replace any of the same name."""
+        return structs.replace(self, headers=tuple(sorted(dict(self.headers + headers).items())))
 
     def handling(self, lost_leases: int) -> Handling:
         if lost_leases and lost_leases + 1 >= self.max_lost_leases:

@@ -87,7 +87,7 @@ def _start_next_run(
     cause = f"{ended.idempotency_key(key)} {ended.state.name} {name}"
     digest = hashlib.blake2b(cause.encode(), digest_size=8).hexdigest()
     follower_id = ids.root_of(keys.id_of(key)) + ids.SHARED_ROOT + digest
-    spec = Spec(keys.tenant_of(key), name).as_run()
+    spec = Spec(keys.tenant_of(key), name, headers=decode_spec(ended.spec).headers).as_run()
     follower_key = keys.task(spec.tenant, follower_id)
     if follower_id in run.followers or txn.fetch(follower_key) is not None:
         return

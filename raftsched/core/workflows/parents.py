@@ -128,8 +128,12 @@ def _make_copies(txn: Transaction, job: PendingWork, parent: TaskRecord, spec: S
 def _make_step(txn: Transaction, run_key: bytes, run: TaskRecord, position: int) -> None:
     graph = relatives.graph_of(txn, run_key)
     step = graph.step(position)
-    key, spec = keys.child(run_key, step.name), decode_spec(graph.specs[step.spec])
-    record = _child_of(txn, run, graph.specs[step.spec], step.payload)
+    key, encoded = keys.child(run_key, step.name), graph.specs[step.spec]
+    if headers := decode_spec(run.spec).headers:
+        encoded = decode_spec(encoded).with_headers(headers).encode()
+        txn.work.spend_bytes(len(encoded))
+    spec = decode_spec(encoded)
+    record = _child_of(txn, run, encoded, step.payload)
     record.links = Links(1, position, extra_bytes=run.payload_bytes + limits.MAX_ID_BYTES)
     txn.work.spend_bytes(len(step.payload))
     lifecycle.index_labels(txn, key, spec, listed=True)
