@@ -6,6 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
 
 from raftsched import limits
 from raftsched.addresses import Address
@@ -24,7 +25,7 @@ from raftsched.worker.execution.attempt import NEVER, Attempt, Pool, seconds
 from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.deadlock import DeadlockWatch
 from raftsched.worker.execution.exclusive import ExclusiveGuard
-from raftsched.worker.execution.executor import Executor
+from raftsched.worker.execution.executor import CUT_OFF, Executor
 from raftsched.worker.execution.invoke import report_of
 from raftsched.worker.execution.process_pool import ProcessPool
 from raftsched.worker.execution.reserving import ReservingExecutor
@@ -57,6 +58,9 @@ class WorkerSession:
         reserved: int = 0,
         metrics_address: Address | None = None,
         load_handlers: Callable[[], Mapping[str, Handler]] | None = None,
+        *,
+        drain_timeout: timedelta = timedelta(microseconds=limits.DEFAULT_DRAIN_TIMEOUT_US),
+        mismatch_wait: timedelta = timedelta(microseconds=limits.DEFAULT_MISMATCH_WAIT_US),
     ) -> None:
         self._load_handlers = load_handlers
         self._metrics_address = metrics_address
@@ -76,15 +80,20 @@ class WorkerSession:
             if reserved
             else Executor(slots, self._prefetch, self.outbox.put)
         )
+        self._executor.mismatch_wait = mismatch_wait
         self._guard = ExclusiveGuard(self._executor, self._lease_s)
         self._deadlocks = DeadlockWatch(worker, slots - reserved)
         self._link = Link(settings, worker, self)
         self._routes: dict[str, tuple[Handler, Pool]] = {}
         self._draining = False
+        self._drain_timeout_s = drain_timeout.total_seconds()
+        self._cut_off_at_s = NEVER
+        self._has_cut_off = False
         self._idle_since_s = NEVER
         self._replaceable = False
         self.needs_replacing = False  # It drained because a handler was stuck.
         self.stuck: list[Attempt] = []  # Their handlers are still running after their grace.
+        self.reporter_pid: int | None = None  # the process that reports them once they are gone
 
     def run(
         self,
@@ -119,6 +128,9 @@ class WorkerSession:
                 if not self._draining and (should_drain() or self.needs_replacing):
                     self._drain()
                 now_s = time.monotonic()
+                # A drain for a stuck handler has no timeout, since nothing is about to kill it.
+                if self._draining and not self._has_cut_off and should_drain():
+                    self._enforce_drain_timeout(now_s)
                 self._tick(now_s, now_s - ticked_s)
                 ticked_s = now_s
             if self.stuck and not should_halt():
@@ -200,7 +212,14 @@ class WorkerSession:
     def _note_stuck(self) -> None:
         known, self.stuck = set(self.stuck), self._executor.stuck
         for attempt in self.stuck:
-            if attempt not in known:
+            if attempt not in known and attempt.stop_outcome == CUT_OFF:
+                holdup = (
+                    f"worker {self._worker.name} is stopping, and cannot interrupt its handler."
+                    " The task is handed back when the handler returns or that process ends"
+                )
+                attempt.open_notes().set_holdup(holdup)
+                logger.warning("%s task %s: %s", attempt.type, attempt.task_id, holdup)
+            elif attempt not in known:
                 holdup = self._describe_stuck(attempt)
                 attempt.open_notes().set_holdup(holdup)
                 logger.error("%s task %s is stuck: %s", attempt.type, attempt.task_id, holdup)
@@ -225,7 +244,7 @@ class WorkerSession:
         """Pass stuck attempts to the heartbeat process, to report once their handlers are gone."""
         if reports := self._executor.give_up_stuck():
             updates = [update_of(attempt, attempt.open_notes()) for attempt in reports]
-            self._heartbeat_process.hand_over(
+            self.reporter_pid = self._heartbeat_process.hand_over(
                 WorkRequest(reports=reports.values(), updates=updates),
                 is_running=lambda: any(map(self._executor.is_live, reports)),
             )
@@ -236,6 +255,18 @@ class WorkerSession:
         logger.info("worker %s is draining", self._worker.name)
         if stream := self._link.stream:
             stream.beat_now()
+
+    def _enforce_drain_timeout(self, now_s: float) -> None:
+        self._cut_off_at_s = min(self._cut_off_at_s, now_s + self._drain_timeout_s)
+        if now_s < self._cut_off_at_s:
+            return
+        self._has_cut_off = True
+        for attempt in self.running():
+            logger.warning(
+                "%s task %s is cut off by the drain timeout of %g s",
+                *(attempt.type, attempt.task_id, self._drain_timeout_s),
+            )
+        self._executor.cut_off(now_s)
 
     def _has_drained(self, now_s: float) -> bool:
         unreported = self._executor.unreported

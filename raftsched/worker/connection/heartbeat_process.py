@@ -70,8 +70,8 @@ class HeartbeatProcess:
                 self.close()
                 self._spawn()
 
-    def hand_over(self, stuck: WorkRequest, is_running: Callable[[], bool]) -> None:
-        """Hand over the attempts of stuck handlers.
+    def hand_over(self, stuck: WorkRequest, is_running: Callable[[], bool]) -> int:
+        """Hand over the attempts of stuck handlers, and return the heartbeat process's id.
 
         The heartbeat process sends their updates while they run here, and then their reports.
         """
@@ -89,6 +89,7 @@ class HeartbeatProcess:
             self._process.wait()
 
         threading.Thread(target=close_when_they_return, name="raftsched-stuck", daemon=True).start()
+        return self._process.pid
 
     def close(self) -> None:
         if not self._is_handed_over:
@@ -126,8 +127,7 @@ def _main() -> None:
             if not (received := pulses.read(4096)):
                 return
             if _HANDOVER in received:
-                _finish_handover(config, pulses, received.partition(_HANDOVER)[2])
-                return
+                sys.exit(not _finish_handover(config, pulses, received.partition(_HANDOVER)[2]))
             wait_s = stall_s
         else:
             began_s = time.monotonic()
@@ -136,13 +136,16 @@ def _main() -> None:
             wait_s = max(0.0, began_s + period_s - time.monotonic())
 
 
-def _finish_handover(config: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> None:
-    """Renew the leases of stuck attempts until their handlers are gone, and then report them."""
+def _finish_handover(config: HeartbeatSettings, pulses: BinaryIO, line: bytes) -> bool:
+    """Renew the leases of stuck attempts until their handlers are gone, and then report them.
+
+    Returns whether the cluster answered the reports.
+    """
     from raftsched.v1 import worker_service_pb2 as pb
 
     while not line.endswith(b"\n"):
         if not (more := pulses.read(65536)):
-            return
+            return False
         line += more
     stuck = pb.WorkRequest.FromString(bytes.fromhex(line.decode()))
     heartbeat = pb.HeartbeatRequest(
@@ -158,8 +161,9 @@ def _finish_handover(config: HeartbeatSettings, pulses: BinaryIO, line: bytes) -
     while time.monotonic() < give_up_s:
         answer = _call(config, "CompleteTasks", reports)
         if answer and all(each.error.code != Unavailable.code for each in answer.receipts):
-            return
+            return True
         time.sleep(_POLL_S)
+    return False
 
 
 def _is_running(pid: int) -> bool:

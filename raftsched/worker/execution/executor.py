@@ -13,13 +13,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from datetime import timedelta
 
+from raftsched import limits
 from raftsched.v1.task_pb2 import (
     OUTCOME_CANCELLED,
     OUTCOME_FAILED,
     OUTCOME_FAILED_PERMANENTLY,
     OUTCOME_LEASE_LOST,
     OUTCOME_RELEASED,
+    OUTCOME_SNOOZED,
     OUTCOME_TIMED_OUT,
     PRIORITY_LOW,
     PRIORITY_NORMAL,
@@ -38,6 +41,8 @@ UNWIND_S = 1.0
 SHORTEST_TIMEOUT_S = 0.001
 
 _RAISED = OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY
+# A handler that a drain cuts off is reported as snoozed for no time, which spends no attempt.
+CUT_OFF = OUTCOME_SNOOZED
 
 
 class Executor:
@@ -58,6 +63,7 @@ class Executor:
         self._draining = False
         self.stuck: list[Attempt] = []  # still running after their grace, as of the last tick
         self.observe: Callable[[Attempt, Ending], None] | None = None  # told of each report
+        self.mismatch_wait = timedelta(microseconds=limits.DEFAULT_MISMATCH_WAIT_US)
 
     @property
     def usable_slots(self) -> int:
@@ -123,6 +129,8 @@ class Executor:
             ending = _stopped_report(attempt, attempt.stop_outcome)
         elif ran_s > SHORTEST_TIMEOUT_S and ran_s > attempt.timeout_s:
             ending = _stopped_report(attempt, OUTCOME_TIMED_OUT)
+        elif type(ending) is Report and ending.payload_mismatch:
+            ending.mismatch_wait.FromTimedelta(self.mismatch_wait)
         self._in_slots.remove(attempt)
         self._prefetch.finished += 1
         self._prefetch.slot_time_s += now_s - attempt.since_s
@@ -150,6 +158,15 @@ class Executor:
     def drain(self) -> None:
         """Start nothing more. The next tick releases the waiting attempts to the cluster."""
         self._draining = True
+        for attempt in self._in_slots.copy():
+            attempt.draining = True
+
+    def cut_off(self, now_s: float) -> None:
+        """End a drain: tell the handlers to stop, and shorten their grace periods."""
+        force_at_s = now_s + limits.MAX_DRAIN_GRACE_US / limits.SECOND_US
+        for attempt in self._in_slots.copy():
+            self.stop(attempt, CUT_OFF)
+            attempt.force_at_s = min(attempt.force_at_s, force_at_s)
 
     def halt(self) -> None:
         """Start nothing more, and tell every handler to stop."""
@@ -237,7 +254,7 @@ class Executor:
             self.observe(attempt, ending)
         self._send(attempt.key, ending if attempt.notes is None else as_report(attempt, ending))
         # What a handler raises is logged where it is caught, with its traceback.
-        if type(ending) is Report and ending.error and ending.outcome not in _RAISED:
+        if type(ending) is Report and ending.error and ending.outcome not in (*_RAISED, CUT_OFF):
             logger.error("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
 
 
@@ -252,4 +269,9 @@ def _stopped_report(attempt: Attempt, outcome: Outcome.ValueType) -> Report:
         error = f"the handler outran its timeout of {attempt.timeout_s:g} s"
     elif outcome == OUTCOME_LEASE_LOST:
         error = "the exclusive task was stopped because its lease could not be renewed in time"
+    elif outcome == CUT_OFF:
+        error = "its worker was stopped, and the handler did not finish within the drain timeout"
+        if attempt.leased.options.at_most_once:
+            outcome = OUTCOME_FAILED_PERMANENTLY
+            error += ". An at-most-once task is not run again"
     return report_of(attempt.leased, outcome, error)

@@ -26,6 +26,17 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("raftsched.worker.replacing")
 
+# Waits for the process whose id it is given, for 10 s at most. Exit code 4 is "outcome unknown".
+_AWAIT_REPORTER = """
+import os, signal, sys
+signal.signal(signal.SIGALRM, lambda *_: os._exit(4))
+signal.alarm(10)
+try:
+    sys.exit(4 if os.waitpid(int(sys.argv[1]), 0)[1] else 0)
+except ChildProcessError:
+    pass
+"""
+
 
 class OwnProcess:
     """Restarts or ends the process of `raftctl worker run`.
@@ -55,10 +66,18 @@ class OwnProcess:
             os._exit(0)
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
 
-    def exit(self) -> NoReturn:
-        """Exit at once. A normal exit would wait for a handler's threads and processes."""
+    def exit(self, reporter_pid: int | None) -> NoReturn:
+        """End the handlers' threads and processes, for which a normal exit would wait, and exit.
+
+        The reporter hands their tasks back once they are gone. A container's runtime or systemd
+        would kill it as soon as this process exits, so an exec ends the threads and waits for it.
+        """
         self._clean_up()
-        os._exit(0)
+        if reporter_pid is None:
+            os._exit(0)
+        block_stop_signals()
+        arguments = [sys.executable, "-I", "-S", "-c", _AWAIT_REPORTER, str(reporter_pid)]
+        os.execv(sys.executable, arguments)
 
     def _clean_up(self) -> None:
         logging.shutdown()
@@ -109,7 +128,7 @@ class ReplaceableWorker(Worker):
 
     def _exit_if_stuck(self, process: OwnProcess) -> None:
         if self._session is not None and self._session.stuck:
-            process.exit()
+            process.exit(self._session.reporter_pid)
 
 
 def _kill_within_session(process: psutil.Process) -> None:
