@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"raftsched/v1/cluster_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"O\n\x12InitClusterRequest\x12\x12\n\npartitions\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_slots\x18\x03 \x03(\x05\"S\n\x13InitClusterResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.ClusterStatus\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"\x19\n\x17GetClusterStatusRequest\"G\n\x18GetClusterStatusResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.ClusterStatus\"\xfd\x02\n\rClusterStatus\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\tavailable\x18\x03 \x01(\x08\x12\'\n\x05nodes\x18\x04 \x03(\x0b\x32\x18.raftsched.v1.NodeStatus\x12*\n\x07\x63\x61talog\x18\x05 \x01(\x0b\x32\x19.raftsched.v1.GroupStatus\x12-\n\npartitions\x18\x06 \x03(\x0b\x32\x19.raftsched.v1.GroupStatus\x12\x0e\n\x06\x61larms\x18\x07 \x03(\t\x12!\n\x05moves\x18\x08 \x03(\x0b\x32\x12.raftsched.v1.Move\x12+\n\x06policy\x18\t \x01(\x0b\x32\x1b.raftsched.v1.ClusterPolicy\x12\x13\n\x0bmap_version\x18\n \x01(\x03\x12\x16\n\x0e\x66ormat_version\x18\x0b \x01(\x05\x12#\n\x06splits\x18\x0c \x03(\x0b\x32\x13.raftsched.v1.Split\"\x7f\n\x05Split\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x15\n\rnew_partition\x18\x02 \x01(\x05\x12\x12\n\nfirst_slot\x18\x03 \x01(\x05\x12\x11\n\tlast_slot\x18\x04 \x01(\x05\x12\r\n\x05stage\x18\x05 \x01(\t\x12\x16\n\x0e\x63opied_percent\x18\x06 \x01(\x05\"\x8f\x01\n\rClusterPolicy\x12\x10\n\x08replicas\x18\x01 \x01(\x05\x12\x16\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1d\n\x15move_bytes_per_second\x18\x04 \x01(\x03\"{\n\x04Move\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x15\n\rfrom_node_ids\x18\x02 \x03(\t\x12\x13\n\x0bto_node_ids\x18\x03 \x03(\t\x12\r\n\x05stage\x18\x04 \x01(\t\x12\x14\n\x0c\x63opied_bytes\x18\x05 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x06 \x01(\x03\"\xe5\x02\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x14\n\x0cpeer_address\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x11\n\treachable\x18\x05 \x01(\x08\x12\x0e\n\x06member\x18\x06 \x01(\x08\x12\x0f\n\x07leaders\x18\x07 \x01(\x05\x12/\n\x0c\x63lock_offset\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0b\x63lock_alarm\x18\t \x01(\x08\x12\x10\n\x08standing\x18\n \x01(\t\x12\x14\n\x0cgateway_only\x18\x0b \x01(\x08\x12\r\n\x05ready\x18\x0c \x01(\x08\x12\x10\n\x08replicas\x18\r \x01(\x05\x12\x16\n\x0e\x66ormat_version\x18\x0e \x01(\x05\x12;\n\x17\x63\x65rtificate_expire_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x95\x01\n\x0bGroupStatus\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x16\n\x0eleader_node_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x03\x12-\n\x08replicas\x18\x04 \x03(\x0b\x32\x1b.raftsched.v1.ReplicaStatus\x12\x12\n\nfirst_slot\x18\x05 \x01(\x05\x12\x11\n\tlast_slot\x18\x06 \x01(\x05\"E\n\rReplicaStatus\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x15\n\rapplied_index\x18\x03 \x01(\x03\"?\n\x19TransferLeadershipRequest\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"\x1c\n\x1aTransferLeadershipResponse\"\x16\n\x14VerifyClusterRequest\"\xb1\x01\n\x11GroupVerification\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x12\n\nconsistent\x18\x02 \x01(\x08\x12\r\n\x05index\x18\x03 \x01(\x03\x12=\n\x07\x64igests\x18\x04 \x03(\x0b\x32,.raftsched.v1.GroupVerification.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x15VerifyClusterResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.raftsched.v1.GroupVerification\"J\n\x11ListQueuesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xe2\x01\n\x0bQueueCounts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07pending\x18\x02 \x01(\x03\x12\x0e\n\x06queued\x18\x03 \x01(\x03\x12\x0f\n\x07running\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x03\x12\x11\n\tsucceeded\x18\x06 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x03\x12\x11\n\tcancelled\x18\x08 \x01(\x03\x12\x0f\n\x07\x65xpired\x18\t \x01(\x03\x12\x11\n\tis_paused\x18\n \x01(\x08\x12\x0f\n\x07skipped\x18\x0b \x01(\x03\x12\x18\n\x10settings_version\x18\x0c \x01(\x03\"X\n\x12ListQueuesResponse\x12)\n\x06queues\x18\x01 \x03(\x0b\x32\x19.raftsched.v1.QueueCounts\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xdb\x03\n\x0e\x43lusterService\x12R\n\x0bInitCluster\x12 .raftsched.v1.InitClusterRequest\x1a!.raftsched.v1.InitClusterResponse\x12\x61\n\x10GetClusterStatus\x12%.raftsched.v1.GetClusterStatusRequest\x1a&.raftsched.v1.GetClusterStatusResponse\x12g\n\x12TransferLeadership\x12\'.raftsched.v1.TransferLeadershipRequest\x1a(.raftsched.v1.TransferLeadershipResponse\x12X\n\rVerifyCluster\x12\".raftsched.v1.VerifyClusterRequest\x1a#.raftsched.v1.VerifyClusterResponse\x12O\n\nListQueues\x12\x1f.raftsched.v1.ListQueuesRequest\x1a .raftsched.v1.ListQueuesResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"raftsched/v1/cluster_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"O\n\x12InitClusterRequest\x12\x12\n\npartitions\x18\x01 \x01(\x05\x12\x10\n\x08replicas\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_slots\x18\x03 \x03(\x05\"S\n\x13InitClusterResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.ClusterStatus\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"\x19\n\x17GetClusterStatusRequest\"G\n\x18GetClusterStatusResponse\x12+\n\x06status\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.ClusterStatus\"\xfd\x02\n\rClusterStatus\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x0f\n\x07node_id\x18\x02 \x01(\t\x12\x11\n\tavailable\x18\x03 \x01(\x08\x12\'\n\x05nodes\x18\x04 \x03(\x0b\x32\x18.raftsched.v1.NodeStatus\x12*\n\x07\x63\x61talog\x18\x05 \x01(\x0b\x32\x19.raftsched.v1.GroupStatus\x12-\n\npartitions\x18\x06 \x03(\x0b\x32\x19.raftsched.v1.GroupStatus\x12\x0e\n\x06\x61larms\x18\x07 \x03(\t\x12!\n\x05moves\x18\x08 \x03(\x0b\x32\x12.raftsched.v1.Move\x12+\n\x06policy\x18\t \x01(\x0b\x32\x1b.raftsched.v1.ClusterPolicy\x12\x13\n\x0bmap_version\x18\n \x01(\x03\x12\x16\n\x0e\x66ormat_version\x18\x0b \x01(\x05\x12#\n\x06splits\x18\x0c \x03(\x0b\x32\x13.raftsched.v1.Split\"\x7f\n\x05Split\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x15\n\rnew_partition\x18\x02 \x01(\x05\x12\x12\n\nfirst_slot\x18\x03 \x01(\x05\x12\x11\n\tlast_slot\x18\x04 \x01(\x05\x12\r\n\x05stage\x18\x05 \x01(\t\x12\x16\n\x0e\x63opied_percent\x18\x06 \x01(\x05\"\xbe\x01\n\rClusterPolicy\x12\x10\n\x08replicas\x18\x01 \x01(\x05\x12\x16\n\x0e\x61uto_rebalance\x18\x02 \x01(\x08\x12\x35\n\x12replace_dead_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1d\n\x15move_bytes_per_second\x18\x04 \x01(\x03\x12\x12\n\nauto_split\x18\x05 \x01(\x08\x12\x19\n\x11split_above_bytes\x18\x06 \x01(\x03\"{\n\x04Move\x12\r\n\x05group\x18\x01 \x01(\x05\x12\x15\n\rfrom_node_ids\x18\x02 \x03(\t\x12\x13\n\x0bto_node_ids\x18\x03 \x03(\t\x12\r\n\x05stage\x18\x04 \x01(\t\x12\x14\n\x0c\x63opied_bytes\x18\x05 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x06 \x01(\x03\"\xe5\x02\n\nNodeStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x14\n\x0cpeer_address\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x11\n\treachable\x18\x05 \x01(\x08\x12\x0e\n\x06member\x18\x06 \x01(\x08\x12\x0f\n\x07leaders\x18\x07 \x01(\x05\x12/\n\x0c\x63lock_offset\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0b\x63lock_alarm\x18\t \x01(\x08\x12\x10\n\x08standing\x18\n \x01(\t\x12\x14\n\x0cgateway_only\x18\x0b \x01(\x08\x12\r\n\x05ready\x18\x0c \x01(\x08\x12\x10\n\x08replicas\x18\r \x01(\x05\x12\x16\n\x0e\x66ormat_version\x18\x0e \x01(\x05\x12;\n\x17\x63\x65rtificate_expire_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9b\x02\n\x0bGroupStatus\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x16\n\x0eleader_node_id\x18\x02 \x01(\t\x12\x0c\n\x04term\x18\x03 \x01(\x03\x12-\n\x08replicas\x18\x04 \x03(\x0b\x32\x1b.raftsched.v1.ReplicaStatus\x12\x12\n\nfirst_slot\x18\x05 \x01(\x05\x12\x11\n\tlast_slot\x18\x06 \x01(\x05\x12\x19\n\x0cstored_bytes\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12*\n\x07hot_key\x18\x08 \x01(\x0b\x32\x19.raftsched.v1.DominantKey\x12,\n\tlarge_key\x18\t \x01(\x0b\x32\x19.raftsched.v1.DominantKeyB\x0f\n\r_stored_bytes\";\n\x0b\x44ominantKey\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0f\n\x07percent\x18\x03 \x01(\x05\"E\n\rReplicaStatus\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x15\n\rapplied_index\x18\x03 \x01(\x03\"?\n\x19TransferLeadershipRequest\x12\x11\n\tpartition\x18\x01 \x01(\x05\x12\x0f\n\x07node_id\x18\x02 \x01(\t\"\x1c\n\x1aTransferLeadershipResponse\"\x16\n\x14VerifyClusterRequest\"\xb1\x01\n\x11GroupVerification\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x12\n\nconsistent\x18\x02 \x01(\x08\x12\r\n\x05index\x18\x03 \x01(\x03\x12=\n\x07\x64igests\x18\x04 \x03(\x0b\x32,.raftsched.v1.GroupVerification.DigestsEntry\x1a.\n\x0c\x44igestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x15VerifyClusterResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.raftsched.v1.GroupVerification\"J\n\x11ListQueuesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xe2\x01\n\x0bQueueCounts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07pending\x18\x02 \x01(\x03\x12\x0e\n\x06queued\x18\x03 \x01(\x03\x12\x0f\n\x07running\x18\x04 \x01(\x03\x12\x0e\n\x06paused\x18\x05 \x01(\x03\x12\x11\n\tsucceeded\x18\x06 \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\x07 \x01(\x03\x12\x11\n\tcancelled\x18\x08 \x01(\x03\x12\x0f\n\x07\x65xpired\x18\t \x01(\x03\x12\x11\n\tis_paused\x18\n \x01(\x08\x12\x0f\n\x07skipped\x18\x0b \x01(\x03\x12\x18\n\x10settings_version\x18\x0c \x01(\x03\"X\n\x12ListQueuesResponse\x12)\n\x06queues\x18\x01 \x03(\x0b\x32\x19.raftsched.v1.QueueCounts\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xdb\x03\n\x0e\x43lusterService\x12R\n\x0bInitCluster\x12 .raftsched.v1.InitClusterRequest\x1a!.raftsched.v1.InitClusterResponse\x12\x61\n\x10GetClusterStatus\x12%.raftsched.v1.GetClusterStatusRequest\x1a&.raftsched.v1.GetClusterStatusResponse\x12g\n\x12TransferLeadership\x12\'.raftsched.v1.TransferLeadershipRequest\x1a(.raftsched.v1.TransferLeadershipResponse\x12X\n\rVerifyCluster\x12\".raftsched.v1.VerifyClusterRequest\x1a#.raftsched.v1.VerifyClusterResponse\x12O\n\nListQueues\x12\x1f.raftsched.v1.ListQueuesRequest\x1a .raftsched.v1.ListQueuesResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,33 +49,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SPLIT']._serialized_start=767
   _globals['_SPLIT']._serialized_end=894
   _globals['_CLUSTERPOLICY']._serialized_start=897
-  _globals['_CLUSTERPOLICY']._serialized_end=1040
-  _globals['_MOVE']._serialized_start=1042
-  _globals['_MOVE']._serialized_end=1165
-  _globals['_NODESTATUS']._serialized_start=1168
-  _globals['_NODESTATUS']._serialized_end=1525
-  _globals['_GROUPSTATUS']._serialized_start=1528
-  _globals['_GROUPSTATUS']._serialized_end=1677
-  _globals['_REPLICASTATUS']._serialized_start=1679
-  _globals['_REPLICASTATUS']._serialized_end=1748
-  _globals['_TRANSFERLEADERSHIPREQUEST']._serialized_start=1750
-  _globals['_TRANSFERLEADERSHIPREQUEST']._serialized_end=1813
-  _globals['_TRANSFERLEADERSHIPRESPONSE']._serialized_start=1815
-  _globals['_TRANSFERLEADERSHIPRESPONSE']._serialized_end=1843
-  _globals['_VERIFYCLUSTERREQUEST']._serialized_start=1845
-  _globals['_VERIFYCLUSTERREQUEST']._serialized_end=1867
-  _globals['_GROUPVERIFICATION']._serialized_start=1870
-  _globals['_GROUPVERIFICATION']._serialized_end=2047
-  _globals['_GROUPVERIFICATION_DIGESTSENTRY']._serialized_start=2001
-  _globals['_GROUPVERIFICATION_DIGESTSENTRY']._serialized_end=2047
-  _globals['_VERIFYCLUSTERRESPONSE']._serialized_start=2049
-  _globals['_VERIFYCLUSTERRESPONSE']._serialized_end=2121
-  _globals['_LISTQUEUESREQUEST']._serialized_start=2123
-  _globals['_LISTQUEUESREQUEST']._serialized_end=2197
-  _globals['_QUEUECOUNTS']._serialized_start=2200
-  _globals['_QUEUECOUNTS']._serialized_end=2426
-  _globals['_LISTQUEUESRESPONSE']._serialized_start=2428
-  _globals['_LISTQUEUESRESPONSE']._serialized_end=2516
-  _globals['_CLUSTERSERVICE']._serialized_start=2519
-  _globals['_CLUSTERSERVICE']._serialized_end=2994
+  _globals['_CLUSTERPOLICY']._serialized_end=1087
+  _globals['_MOVE']._serialized_start=1089
+  _globals['_MOVE']._serialized_end=1212
+  _globals['_NODESTATUS']._serialized_start=1215
+  _globals['_NODESTATUS']._serialized_end=1572
+  _globals['_GROUPSTATUS']._serialized_start=1575
+  _globals['_GROUPSTATUS']._serialized_end=1858
+  _globals['_DOMINANTKEY']._serialized_start=1860
+  _globals['_DOMINANTKEY']._serialized_end=1919
+  _globals['_REPLICASTATUS']._serialized_start=1921
+  _globals['_REPLICASTATUS']._serialized_end=1990
+  _globals['_TRANSFERLEADERSHIPREQUEST']._serialized_start=1992
+  _globals['_TRANSFERLEADERSHIPREQUEST']._serialized_end=2055
+  _globals['_TRANSFERLEADERSHIPRESPONSE']._serialized_start=2057
+  _globals['_TRANSFERLEADERSHIPRESPONSE']._serialized_end=2085
+  _globals['_VERIFYCLUSTERREQUEST']._serialized_start=2087
+  _globals['_VERIFYCLUSTERREQUEST']._serialized_end=2109
+  _globals['_GROUPVERIFICATION']._serialized_start=2112
+  _globals['_GROUPVERIFICATION']._serialized_end=2289
+  _globals['_GROUPVERIFICATION_DIGESTSENTRY']._serialized_start=2243
+  _globals['_GROUPVERIFICATION_DIGESTSENTRY']._serialized_end=2289
+  _globals['_VERIFYCLUSTERRESPONSE']._serialized_start=2291
+  _globals['_VERIFYCLUSTERRESPONSE']._serialized_end=2363
+  _globals['_LISTQUEUESREQUEST']._serialized_start=2365
+  _globals['_LISTQUEUESREQUEST']._serialized_end=2439
+  _globals['_QUEUECOUNTS']._serialized_start=2442
+  _globals['_QUEUECOUNTS']._serialized_end=2668
+  _globals['_LISTQUEUESRESPONSE']._serialized_start=2670
+  _globals['_LISTQUEUESRESPONSE']._serialized_end=2758
+  _globals['_CLUSTERSERVICE']._serialized_start=2761
+  _globals['_CLUSTERSERVICE']._serialized_end=3236
 # @@protoc_insertion_point(module_scope)

@@ -225,12 +225,18 @@ class ClusterPolicy(google.protobuf.message.Message):
     AUTO_REBALANCE_FIELD_NUMBER: builtins.int
     REPLACE_DEAD_AFTER_FIELD_NUMBER: builtins.int
     MOVE_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    AUTO_SPLIT_FIELD_NUMBER: builtins.int
+    SPLIT_ABOVE_BYTES_FIELD_NUMBER: builtins.int
     replicas: builtins.int
     """Copies of each group."""
     auto_rebalance: builtins.bool
     """Replicas are evened out without a call to Rebalance."""
     move_bytes_per_second: builtins.int
     """The most bytes of checkpoints that a node sends and receives in a second."""
+    auto_split: builtins.bool
+    """Partitions split when new nodes would otherwise lead none, and when they pass the size below."""
+    split_above_bytes: builtins.int
+    """The size, as in GroupStatus.stored_bytes."""
     @property
     def replace_dead_after(self) -> google.protobuf.duration_pb2.Duration:
         """How long a member may be silent before its replicas are built elsewhere. Zero means for ever."""
@@ -242,9 +248,11 @@ class ClusterPolicy(google.protobuf.message.Message):
         auto_rebalance: builtins.bool = ...,
         replace_dead_after: google.protobuf.duration_pb2.Duration | None = ...,
         move_bytes_per_second: builtins.int = ...,
+        auto_split: builtins.bool = ...,
+        split_above_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["replace_dead_after", b"replace_dead_after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["auto_rebalance", b"auto_rebalance", "auto_split", b"auto_split", "move_bytes_per_second", b"move_bytes_per_second", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas", "split_above_bytes", b"split_above_bytes"]) -> None: ...
 
 global___ClusterPolicy = ClusterPolicy
 
@@ -381,6 +389,9 @@ class GroupStatus(google.protobuf.message.Message):
     REPLICAS_FIELD_NUMBER: builtins.int
     FIRST_SLOT_FIELD_NUMBER: builtins.int
     LAST_SLOT_FIELD_NUMBER: builtins.int
+    STORED_BYTES_FIELD_NUMBER: builtins.int
+    HOT_KEY_FIELD_NUMBER: builtins.int
+    LARGE_KEY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Partitions count from 1; the catalog is 0."""
     leader_node_id: builtins.str
@@ -391,9 +402,19 @@ class GroupStatus(google.protobuf.message.Message):
     """The first of a partition's slots."""
     last_slot: builtins.int
     """The last of a partition's slots."""
+    stored_bytes: builtins.int
+    """A partition's tasks, logs and workflows, as quotas count them. Unset while it has no leader."""
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaStatus]:
         """Its replicas."""
+
+    @property
+    def hot_key(self) -> global___DominantKey:
+        """Set if the partition is busy, and most of its writes are for one key."""
+
+    @property
+    def large_key(self) -> global___DominantKey:
+        """Set if the partition is past the size for a split, but only because of one key."""
 
     def __init__(
         self,
@@ -404,10 +425,41 @@ class GroupStatus(google.protobuf.message.Message):
         replicas: collections.abc.Iterable[global___ReplicaStatus] | None = ...,
         first_slot: builtins.int = ...,
         last_slot: builtins.int = ...,
+        stored_bytes: builtins.int | None = ...,
+        hot_key: global___DominantKey | None = ...,
+        large_key: global___DominantKey | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["first_slot", b"first_slot", "id", b"id", "last_slot", b"last_slot", "leader_node_id", b"leader_node_id", "replicas", b"replicas", "term", b"term"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "hot_key", b"hot_key", "large_key", b"large_key", "stored_bytes", b"stored_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stored_bytes", b"_stored_bytes", "first_slot", b"first_slot", "hot_key", b"hot_key", "id", b"id", "large_key", b"large_key", "last_slot", b"last_slot", "leader_node_id", b"leader_node_id", "replicas", b"replicas", "stored_bytes", b"stored_bytes", "term", b"term"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stored_bytes", b"_stored_bytes"]) -> typing.Literal["stored_bytes"] | None: ...
 
 global___GroupStatus = GroupStatus
+
+@typing.final
+class DominantKey(google.protobuf.message.Message):
+    """A key that has most of a partition's writes or bytes. No split can part one key's tasks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    PERCENT_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Its tenant."""
+    key: builtins.str
+    """The root of its tasks' ids."""
+    percent: builtins.int
+    """Its share of the partition."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        key: builtins.str = ...,
+        percent: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "percent", b"percent", "tenant", b"tenant"]) -> None: ...
+
+global___DominantKey = DominantKey
 
 @typing.final
 class ReplicaStatus(google.protobuf.message.Message):

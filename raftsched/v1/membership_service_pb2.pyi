@@ -231,6 +231,8 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
     MOVE_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
     PARTITIONS_FIELD_NUMBER: builtins.int
+    AUTO_SPLIT_FIELD_NUMBER: builtins.int
+    SPLIT_ABOVE_BYTES_FIELD_NUMBER: builtins.int
     replicas: builtins.int
     """Copies of each group: 1, 3 or 5."""
     auto_rebalance: builtins.bool
@@ -243,6 +245,10 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
     """Split the widest partitions until there are this many: at most 4,096. Fewer than there are is
     FAILED_PRECONDITION, with the reason CANNOT_MERGE.
     """
+    auto_split: builtins.bool
+    """Whether partitions split by themselves."""
+    split_above_bytes: builtins.int
+    """The size above which they do: from 1 MiB to 1 TiB."""
     @property
     def replace_dead_after(self) -> google.protobuf.duration_pb2.Duration:
         """How long a member may be silent before its replicas are built elsewhere: at least 10 s, or
@@ -258,17 +264,23 @@ class ConfigureClusterRequest(google.protobuf.message.Message):
         move_bytes_per_second: builtins.int | None = ...,
         dry_run: builtins.bool = ...,
         partitions: builtins.int | None = ...,
+        auto_split: builtins.bool | None = ...,
+        split_above_bytes: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "auto_rebalance", b"auto_rebalance", "dry_run", b"dry_run", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_auto_split", b"_auto_split", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "_split_above_bytes", b"_split_above_bytes", "auto_rebalance", b"auto_rebalance", "auto_split", b"auto_split", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas", "split_above_bytes", b"split_above_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_auto_rebalance", b"_auto_rebalance", "_auto_split", b"_auto_split", "_move_bytes_per_second", b"_move_bytes_per_second", "_partitions", b"_partitions", "_replicas", b"_replicas", "_split_above_bytes", b"_split_above_bytes", "auto_rebalance", b"auto_rebalance", "auto_split", b"auto_split", "dry_run", b"dry_run", "move_bytes_per_second", b"move_bytes_per_second", "partitions", b"partitions", "replace_dead_after", b"replace_dead_after", "replicas", b"replicas", "split_above_bytes", b"split_above_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_auto_rebalance", b"_auto_rebalance"]) -> typing.Literal["auto_rebalance"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_auto_split", b"_auto_split"]) -> typing.Literal["auto_split"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_move_bytes_per_second", b"_move_bytes_per_second"]) -> typing.Literal["move_bytes_per_second"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_partitions", b"_partitions"]) -> typing.Literal["partitions"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_split_above_bytes", b"_split_above_bytes"]) -> typing.Literal["split_above_bytes"] | None: ...
 
 global___ConfigureClusterRequest = ConfigureClusterRequest
 
