@@ -60,8 +60,21 @@ class ReplicaStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class DominantKey:
+    """A key that has most of a partition's writes or bytes. No split can part its tasks."""
+
+    tenant: str
+    key: str
+    percent: int
+
+    @classmethod
+    def of(cls, found: cluster_service_pb2.DominantKey) -> Self | None:
+        return cls(found.tenant, found.key, found.percent) if found.tenant else None
+
+
+@dataclass(frozen=True, slots=True)
 class GroupStatus:
-    """One Raft group: a partition, or the catalog."""
+    """One Raft group: a partition, or the catalog. Only a partition's leader knows its size."""
 
     id: int
     leader_node_id: str | None
@@ -69,6 +82,9 @@ class GroupStatus:
     replicas: list[ReplicaStatus]
     first_slot: int
     last_slot: int
+    stored_bytes: int | None = None
+    hot_key: DominantKey | None = None
+    large_key: DominantKey | None = None
 
     @classmethod
     def of(cls, group: cluster_service_pb2.GroupStatus) -> Self:
@@ -79,12 +95,15 @@ class GroupStatus:
             replicas=[ReplicaStatus(r.node_id, r.role, r.applied_index) for r in group.replicas],
             first_slot=group.first_slot,
             last_slot=group.last_slot,
+            stored_bytes=group.stored_bytes if group.HasField("stored_bytes") else None,
+            hot_key=DominantKey.of(group.hot_key),
+            large_key=DominantKey.of(group.large_key),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterPolicy:
-    """How the cluster places its replicas.
+    """How the cluster places its replicas, and when it splits partitions.
 
     If `replace_dead_after` is None, an unreachable node keeps its replicas until it is removed.
     """
@@ -93,11 +112,19 @@ class ClusterPolicy:
     auto_rebalance: bool
     replace_dead_after: timedelta | None
     move_bytes_per_s: int
+    auto_split: bool
+    split_above_bytes: int
 
     @classmethod
     def of(cls, policy: cluster_service_pb2.ClusterPolicy) -> Self:
-        dead_after = policy.replace_dead_after.ToTimedelta() or None
-        return cls(policy.replicas, policy.auto_rebalance, dead_after, policy.move_bytes_per_second)
+        return cls(
+            replicas=policy.replicas,
+            auto_rebalance=policy.auto_rebalance,
+            replace_dead_after=policy.replace_dead_after.ToTimedelta() or None,
+            move_bytes_per_s=policy.move_bytes_per_second,
+            auto_split=policy.auto_split,
+            split_above_bytes=policy.split_above_bytes,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +149,22 @@ class Move:
 
 
 @dataclass(frozen=True, slots=True)
+class Split:
+    """A split that is planned or under way. The slots are those that `new_partition` gets."""
+
+    partition: int
+    new_partition: int
+    first_slot: int
+    last_slot: int
+    stage: str
+    copied_percent: int
+
+    @classmethod
+    def of(cls, split: cluster_service_pb2.Split) -> Self:
+        return cls(*(getattr(split, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True, slots=True)
 class ClusterStatus:
     """The cluster as the node `node_id` sees it. `cluster_id` is None until it is initialised."""
 
@@ -136,6 +179,7 @@ class ClusterStatus:
     policy: ClusterPolicy | None
     map_version: int
     format_version: int
+    splits: list[Split]
 
     @classmethod
     def of(cls, status: cluster_service_pb2.ClusterStatus) -> Self:
@@ -151,6 +195,7 @@ class ClusterStatus:
             policy=ClusterPolicy.of(status.policy) if status.HasField("policy") else None,
             map_version=status.map_version,
             format_version=status.format_version,
+            splits=[Split.of(split) for split in status.splits],
         )
 
 

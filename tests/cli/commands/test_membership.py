@@ -12,6 +12,8 @@ def test_a_preview_shows_the_policy_and_changes_nothing(raftctl, client):
         "auto_rebalance": False,
         "replace_dead_after_s": 3600,
         "move_bytes_per_s": 10_000_000,
+        "auto_split": True,
+        "split_above_bytes": 16 << 30,
     }
     assert client.cluster_status().policy == before
     assert "replaced by hand" in raftctl("cluster configure --replace-dead-after never").stderr

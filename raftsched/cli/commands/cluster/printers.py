@@ -1,12 +1,13 @@
-"""Prints the cluster's status, its moves and the results of `verify`, as tables or JSON."""
+"""Prints the cluster's status, its plans and the results of `verify`, as tables or JSON."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
 
 from raftsched.cli.common.output import format_duration, print_fields, print_json, print_table
-from raftsched.limits import MIB
+from raftsched.limits import KIB, MIB
 
 if TYPE_CHECKING:
     from raftsched.client.cluster.status import (
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         GroupStatus,
         GroupVerification,
         Move,
+        Split,
         Verification,
     )
 
@@ -28,9 +30,11 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
         return
     fields: dict[str, object] = {"Cluster": status.cluster_id, "State": _verdict(status)}
     if status.policy is not None:
-        fields |= {"Policy": describe_policy(status.policy), "Format": status.format_version}
+        fields["Policy"] = describe_policy(status.policy)
+        fields |= {"Splits": describe_splitting(status.policy), "Format": status.format_version}
     fields["Seen from"] = status.node_id
-    print_fields(fields, *(("Alarm", alarm) for alarm in status.alarms))
+    notices = (("Notice", notice) for notice in key_notices(status.partitions))
+    print_fields(fields, *(("Alarm", alarm) for alarm in status.alarms), *notices)
     click.echo()
     print_nodes(status)
     if groups := _groups(status):
@@ -39,6 +43,9 @@ def print_status(status: "ClusterStatus", as_json: bool) -> None:
     if status.moves:
         click.echo()
         print_moves(status.moves, with_progress=True)
+    if status.splits:
+        click.echo()
+        print_splits(status.splits, with_progress=True)
 
 
 def print_nodes(status: "ClusterStatus") -> None:
@@ -66,6 +73,33 @@ def print_moves(moves: "list[Move]", *, with_progress: bool) -> None:
     print_table(["moving", "from", "to", *(["stage"] if with_progress else [])], map(row, moves))
 
 
+def print_splits(splits: "list[Split]", *, with_progress: bool) -> None:
+    def row(split: "Split") -> list[object]:
+        copied = f" {split.copied_percent}%" if split.stage == "copying" else ""
+        stage = [split.stage + copied] if with_progress else []
+        slots = f"{split.first_slot}-{split.last_slot}"
+        return [split.partition, split.new_partition, slots, *stage]
+
+    headings = ["splitting", "new partition", "its slots", *(["stage"] if with_progress else [])]
+    print_table(headings, map(row, splits))
+
+
+def key_notices(partitions: "list[GroupStatus]") -> Iterator[str]:
+    for each in partitions:
+        for found, how, what in (each.hot_key, "hot", "writes"), (each.large_key, "large", "data"):
+            if found is not None:
+                yield (
+                    f"Partition {each.id} is {how} because the key {found.key!r} of tenant"
+                    f" {found.tenant!r} has {found.percent}% of its {what}; no split can part a key"
+                )
+
+
+def describe_splitting(policy: "ClusterPolicy") -> str:
+    if not policy.auto_split:
+        return "by hand"
+    return f"for new nodes, and above {_size(policy.split_above_bytes)}"
+
+
 def describe_policy(policy: "ClusterPolicy") -> str:
     dead_after = policy.replace_dead_after
     replaced = f"after {format_duration(dead_after)}" if dead_after else "by hand"
@@ -81,13 +115,15 @@ def print_groups(groups: "list[GroupStatus]") -> None:
         [
             group.id or "catalog",
             f"{group.first_slot}-{group.last_slot}" if group.id else None,
+            None if group.stored_bytes is None else _size(group.stored_bytes),
             group.leader_node_id or "none",
             group.term,
             "  ".join(f"{r.node_id}:{r.role}@{r.applied_index}" for r in group.replicas),
         ]
         for group in groups
     )
-    print_table(["partition", "slots", "leader", "term", "replicas (node:role@applied)"], rows)
+    headings = ["partition", "slots", "size", "leader", "term", "replicas (node:role@applied)"]
+    print_table(headings, rows)
 
 
 def print_verification(verification: "Verification", as_json: bool) -> None:
@@ -102,6 +138,14 @@ def print_verification(verification: "Verification", as_json: bool) -> None:
         for group in verification.groups
     )
     print_table(["partition", "replicas", "at index", "digests (node:prefix)"], rows)
+
+
+def _size(size: float) -> str:
+    for unit in "B", "KiB", "MiB", "GiB":
+        if size < KIB:
+            return f"{round(size, 1):g} {unit}"
+        size /= KIB
+    return f"{round(size, 1):g} TiB"
 
 
 def _finding(group: "GroupVerification") -> str:
