@@ -133,6 +133,11 @@ class LocalCluster:
     def start(self) -> None:
         # Leave the replica count of an existing cluster alone, since it may have been changed.
         replicas = None if any(self.directory.glob("node*/log")) else self._replicas
+        self.start_nodes()
+        with Client(self.nodes[0].address, timeout=START_S) as client:
+            client.init_cluster(partitions=self._partitions, replicas=replicas)
+
+    def start_nodes(self) -> None:
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             for node in self.nodes:
@@ -142,8 +147,6 @@ class LocalCluster:
             raise FailedPrecondition(f"cannot use {error.filename}: {error.strerror}") from None
         for node in self.nodes:
             node.wait_until_serving()
-        with Client(self.nodes[0].address, timeout=START_S) as client:
-            client.init_cluster(partitions=self._partitions, replicas=replicas)
 
     def stop(self) -> None:
         for node in self.nodes:
