@@ -51,7 +51,9 @@ _EXPORTS = {
         "ClusterStatus",
         "GroupStatus",
         "GroupVerification",
+        "DominantKey",
         "Move",
+        "Split",
         "NodeStatus",
         "QueueStatus",
         "ReplicaStatus",
@@ -118,12 +120,14 @@ if TYPE_CHECKING:
     from raftsched.client.cluster.recovery import RecoveryPlan as RecoveryPlan
     from raftsched.client.cluster.status import ClusterPolicy as ClusterPolicy
     from raftsched.client.cluster.status import ClusterStatus as ClusterStatus
+    from raftsched.client.cluster.status import DominantKey as DominantKey
     from raftsched.client.cluster.status import GroupStatus as GroupStatus
     from raftsched.client.cluster.status import GroupVerification as GroupVerification
     from raftsched.client.cluster.status import Move as Move
     from raftsched.client.cluster.status import NodeStatus as NodeStatus
     from raftsched.client.cluster.status import QueueStatus as QueueStatus
     from raftsched.client.cluster.status import ReplicaStatus as ReplicaStatus
+    from raftsched.client.cluster.status import Split as Split
     from raftsched.client.cluster.status import Verification as Verification
     from raftsched.client.cluster.status import WorkerStatus as WorkerStatus
     from raftsched.client.enums import Backoff as Backoff
