@@ -118,7 +118,15 @@ class Explainer:
     def _time(self) -> Reason:
         record, now_us = self._record, self._node.env.clock.wall_us()
         left = timedelta(seconds=max(round((record.due_us - now_us) / SECOND_US), 0))
-        due = f"{datetime.fromtimestamp(record.due_us // SECOND_US, UTC):%FT%T}Z, in {left}"
+        due = f"{_format_time(record.due_us)}, in {left}"
+        if record.mismatch_until_us and record.attempts[-1].outcome is Outcome.RELEASED:
+            cause = record.error.partition("\n")[0]
+            return Reason(
+                pb.WAIT_REASON_NO_WORKER,
+                f"its payload does not fit the handler of worker {record.attempts[-1].worker}"
+                f" ({cause}). It waits until {_format_time(record.mismatch_until_us)} for a worker"
+                f" that can run it, spending no attempt, and is next offered at {due}",
+            )
         if record.attempts and record.attempts[-1].outcome is Outcome.SNOOZED:
             return Reason(pb.WAIT_REASON_NOT_DUE, f"its handler snoozed it until {due}")
         if self._snapshot.state is State.RETRYING:
@@ -207,6 +215,10 @@ class Explainer:
 def _with_ids(message: str, some: Sequence[str], count: int) -> str:
     more = f" and {count - len(some)} more" if count > len(some) else ""
     return f"{message}: {', '.join(some)}{more}" if some else message
+
+
+def _format_time(time_us: int) -> str:
+    return f"{datetime.fromtimestamp(time_us // SECOND_US, UTC):%FT%T}Z"
 
 
 def _format_rate(rate: Rate) -> str:
