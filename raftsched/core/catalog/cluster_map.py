@@ -7,7 +7,12 @@ from itertools import groupby, pairwise, zip_longest
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
-from raftsched.limits import DEFAULT_MOVE_BYTES_PER_S, DEFAULT_REPLICAS, SLOTS
+from raftsched.limits import (
+    DEFAULT_MOVE_BYTES_PER_S,
+    DEFAULT_REPLICAS,
+    DEFAULT_SPLIT_ABOVE_BYTES,
+    SLOTS,
+)
 
 CATALOG = 0
 
@@ -80,6 +85,17 @@ class ClusterPolicy(Struct, frozen=True):
     auto_rebalance: bool = True
     replace_dead_after_us: int = 0  # Zero means never.
     move_bytes_per_s: int = DEFAULT_MOVE_BYTES_PER_S  # for each node
+    # Format 1 lacks these two. They are unset, and so not encoded, until an operator sets them.
+    auto_split: bool | UnsetType = UNSET
+    split_above_bytes: int | UnsetType = UNSET
+
+    @property
+    def splits_automatically(self) -> bool:
+        return self.auto_split is not False
+
+    @property
+    def size_limit(self) -> int:
+        return self.split_above_bytes or DEFAULT_SPLIT_ABOVE_BYTES
 
 
 class ClusterMap(Struct, dict=True):

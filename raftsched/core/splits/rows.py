@@ -60,6 +60,16 @@ def slot_of_member(segment_key: bytes, member: bytes) -> int | None:
     return slot_of_row(decode_pending_work(member).key if is_job else member)
 
 
+def root_of_row(key: bytes) -> bytes:
+    """The tenant and the root of a row in `BY_ID`."""
+    found = _TENANT_AND_ROOT(key, 1)
+    return found[0] if found else key[1:]
+
+
+def slot_of_root(tenant_and_root: bytes) -> int:
+    return zlib.crc32(tenant_and_root) % SLOTS
+
+
 def _slot(name: bytes) -> int:
     """What `ids.slot_of` gives, without decoding the tenant and the id."""
     found = _TENANT_AND_ROOT(name)

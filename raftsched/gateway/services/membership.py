@@ -4,8 +4,10 @@ Each call only changes the partition map, which records where each replica shoul
 leaders then move the replicas in the background.
 """
 
+import asyncio
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from msgspec import structs
 
@@ -27,6 +29,7 @@ from raftsched.v1 import cluster_service_pb2 as cluster_pb
 from raftsched.v1 import membership_service_pb2 as pb
 
 _NODE_NAME = re.compile("[0-9a-f]{10}")
+_CATCH_UP_S = 0.75
 
 
 class MembershipService:
@@ -105,6 +108,8 @@ class MembershipService:
     ) -> pb.MovePlan:
         """Changes the map, and returns the moves under way: all, or those that involve `about`."""
         changed = await change_map(self._node, change, call.deadline(), dry_run=dry_run)
+        if changed.planned_splits and not dry_run:
+            await self._until_known(changed.version)
         concerned = [each for each in changed.placements if about in (None, *each.holders)]
         return pb.MovePlan(
             moves=move_views(self._node.topology, concerned),
@@ -112,6 +117,14 @@ class MembershipService:
             map_version=changed.version,
             policy=policy_view(changed.policy),
         )
+
+    async def _until_known(self, version: int) -> None:
+        """Lets this node's status show the plan, or a caller might take it as done already."""
+        topology = self._node.topology
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_S):
+                while topology.map.version < version:
+                    await topology.changed.wait(_CATCH_UP_S)
 
 
 def _parse_policy(request: pb.ConfigureClusterRequest) -> dict[str, int]:
@@ -135,6 +148,15 @@ def _parse_policy(request: pb.ConfigureClusterRequest) -> dict[str, int]:
             limits.MIN_MOVE_BYTES_PER_S,
             limits.MAX_MOVE_BYTES_PER_S,
         )
+    if request.HasField("auto_split"):
+        asked["auto_split"] = request.auto_split
+    if request.HasField("split_above_bytes"):
+        asked["split_above_bytes"] = fields.number(
+            request.split_above_bytes,
+            "split_above_bytes",
+            limits.MIN_SPLIT_ABOVE_BYTES,
+            limits.MAX_SPLIT_ABOVE_BYTES,
+        )
     return asked
 
 
@@ -144,6 +166,8 @@ def policy_view(policy: ClusterPolicy) -> cluster_pb.ClusterPolicy:
         auto_rebalance=policy.auto_rebalance,
         replace_dead_after=duration(policy.replace_dead_after_us),
         move_bytes_per_second=policy.move_bytes_per_s,
+        auto_split=policy.splits_automatically,
+        split_above_bytes=policy.size_limit,
     )
 
 

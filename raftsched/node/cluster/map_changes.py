@@ -8,7 +8,7 @@ node/replication/voter_changes.py.
 
 from collections.abc import Collection
 
-from msgspec import structs
+from msgspec import UNSET, structs
 
 from raftsched.core.catalog.cluster_map import (
     ClusterMap,
@@ -36,6 +36,11 @@ def rebalance(cluster_map: ClusterMap, reachable: Reachable) -> ClusterMap:
 
 
 def set_policy(cluster_map: ClusterMap, reachable: Reachable, policy: ClusterPolicy) -> ClusterMap:
+    if cluster_map.format_version < 2 and {policy.auto_split, policy.split_above_bytes} != {UNSET}:
+        raise FailedPrecondition(
+            "splits can be configured once every node runs a release that knows format 2",
+            "UPGRADE_PENDING",
+        )
     changed = structs.replace(cluster_map, policy=policy)
     if policy.replicas == cluster_map.policy.replicas:
         return replan(changed, reachable)
