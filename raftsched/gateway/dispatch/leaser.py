@@ -290,7 +290,8 @@ class WorkerLeaser:
             if not (held.is_attached or held.is_busy or held.partition in self._claimed)
             and self._dispatcher.down_since(held.partition) is None
         ]
-        if not calls:
+        is_attaching = bool(calls)
+        if not is_attaching:
             self.claim_tasks()
         claimed, self._claimed = self._claimed, {}
         for partition, wants in claimed.items():
@@ -298,7 +299,9 @@ class WorkerLeaser:
             held.is_busy, held.wants = True, wants
             max_bytes = limits.ANSWER_BUDGET_BYTES // len(claimed)
             calls.append(self._tasks.spawn(self._lease(held, max_bytes)))
-        if calls:
+        # If every task has a free slot, their order does not matter, and none need wait for others.
+        has_slots = not is_attaching and self._free_slots()[0] > 0 and not self._waiting_at()
+        if calls and not (has_slots and timeout_s is not None):
             self._dispatcher.stop_waiting(self, self._queues)
             self._is_gathering = True
             await asyncio.wait(calls, timeout=timeout_s)

@@ -7,7 +7,7 @@ from msgspec import structs
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, ReportUse
 from raftsched.core.machine.entry import Applied
-from raftsched.core.machine.requests import Inspection, PartitionWrite
+from raftsched.core.machine.requests import Inspection, Mark, PartitionWrite
 from raftsched.core.tasks import bulk, queries
 from raftsched.core.tasks.commands import ChangeTasks, Complete, Operation, Submit, TaskSnapshot
 from raftsched.node import messages
@@ -52,6 +52,7 @@ class PartitionLeader(GroupReconciler):
         self._waiters = Waiters(proposals, self._read_one)
         self._credits = Credits(group, time, self._board, self._sessions, limiter)
         proposals.last_command = self._credits.end_entry
+        self._credits.needs_entry = lambda: self.tasks.spawn(proposals.commit(Mark()))
         self._results = ResultSharing(group, proposals, self._waiters)
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
         self._scheduler = Scheduler(group, proposals, time, self._quotas)

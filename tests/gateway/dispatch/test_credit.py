@@ -59,7 +59,7 @@ async def test_results_share_the_entries_of_later_submissions(rig):
     await trickle(rig, names(100))
     await asyncio.sleep(2 * results.LONGEST_WAIT_S)
     assert len(worker.receipts) == 100
-    assert commits(rig) - before <= 102  # The first result and the last have their own.
+    assert commits(rig) - before <= 105  # The first, the last, and any that a read hurries.
 
 
 @pytest.mark.parametrize("waits_first", [True, False])
@@ -212,7 +212,7 @@ ROUND_TRIP_S = 0.08
 
 async def far_apart(rig, is_beside_leader, slots):
     rig.network.delay_s = lambda: ROUND_TRIP_S / 2
-    await asyncio.sleep(3)
+    await asyncio.sleep(6)
     leader = rig.leader_of(1)
     return await idle_worker(
         rig, slots=slots, via=leader if is_beside_leader else rig.other_than(leader), finishes=True
@@ -228,6 +228,23 @@ async def test_far_apart_a_delayed_task_is_at_most_a_round_trip_late(rig, is_bes
         await rig.submit(each, scheduled_time=rig.after(2 + 0.7 * place))
     await worker.gets(5)
     assert 0 <= min(worker.lateness_us()) <= max(worker.lateness_us()) <= ROUND_TRIP_S * 1e6
+
+
+@on_cluster(partitions=3)
+async def test_far_apart_nine_in_ten_of_a_stream_of_delayed_tasks_are_at_most_a_round_trip_late(
+    rig,
+):
+    worker = await far_apart(rig, is_beside_leader=False, slots=200)
+    tasks = [
+        {"id": each, "type": "job", "scheduled_time": rig.after(2 + 0.023 * place)}
+        for place, each in enumerate(names(100))
+    ]
+    await rig.call("SubmitTasks", tasks=tasks)
+    await worker.gets(100)
+    lateness_s = sorted(late_us / 1e6 for late_us in worker.lateness_us())
+    assert 0 <= lateness_s[0] <= lateness_s[90] <= ROUND_TRIP_S
+    assert lateness_s[-1] <= 1.5 * ROUND_TRIP_S  # Some wait for the entries already in flight.
+    assert await rig.replicas_agree()
 
 
 async def every_second(rig):

@@ -26,6 +26,12 @@ DIRECTED = [
     (planted.fire_on_own_clock, schedules.leaders_clock_leaps_a_month, THREE, "never_early"),
     (planted.reply_before_commit, schedules.cut_off_leader_takes_a_task, THREE, "nothing_lost"),
     (
+        planted.lost_push_not_resent,
+        schedules.leader_dies_between_a_lease_on_credit_and_its_worker,
+        THREE,
+        "all_finish",
+    ),
+    (
         planted.stale_read,
         schedules.deposed_leader_is_asked_for_a_cancelled_task,
         THREE,

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import jepsen
-from jepsen.simulator import simulate
+from jepsen.simulator import Shape, simulate
+from raftsched.node.network.pushes import Pushes
 
 SEEDS = 200
 SEEDS_A_CASE = 25
@@ -35,6 +36,15 @@ def test_seeds_are_clean(first):
         totals += result.totals
     for exercised in ("faults: power loss", "checkpoints installed", "judged: linearizable"):
         assert totals[exercised], exercised
+
+
+@pytest.mark.parametrize("network_delay_s", [0.001, 0.04])
+def test_seeds_with_leases_on_credit_are_clean(network_delay_s, monkeypatch):
+    pushed, send = [], Pushes.send
+    monkeypatch.setattr(Pushes, "send", lambda *call: pushed.append(send(*call)))
+    for seed in range(5):
+        assert simulate(seed, shape=Shape(network_delay_s=network_delay_s)).problems == [], seed
+    assert pushed
 
 
 def test_a_seed_replays_in_any_process():

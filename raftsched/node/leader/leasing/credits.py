@@ -8,13 +8,16 @@ tasks to the gateway as soon as the entry commits. Everything else is left to of
 
 import asyncio
 from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.requests import Request
+from raftsched.core.machine.segments import Segment
 from raftsched.core.schedules.commands import Tick
 from raftsched.core.tasks.commands import Complete, Leased, Submit
 from raftsched.core.tasks.new_grants import CreditOrder, GrantNew
@@ -90,7 +93,12 @@ class Credits:
         self._filling: dict[Queue, int] = {}
         self._in_flight: deque[_Shares] = deque()
         self._settled = Wakeup()
+        # Segments that are falling due: those for the next entry, and those already in one.
+        self._falling_due: dict[bytes, int] = {}  # each with its count
+        self._proposed: set[bytes] = set()
+        self.needs_entry: Callable[[], object] = lambda: None
         sessions.on_detach = self._drop
+        board.withhold = self._lease_when_due
 
     async def set(self, gateway: NodeId, request: SetCredit) -> int | None:
         session = self._sessions.attached(request.session, request.attachment)
@@ -136,16 +144,28 @@ class Credits:
         self, commands: list[Request[Any]]
     ) -> tuple[GrantNew, "asyncio.Future[list[list[Leased]]]"] | None:
         """The command to end an entry with, if workers can take what the others make ready."""
-        if not self._credits or (cluster_us := self._time.cluster_us()) is None:
+        falling_due, self._falling_due = self._falling_due, {}
+        # The runs of an early tick get timers, which the command fires even if it leases nothing.
+        has_early_runs = (
+            self._time.round_trip_us() > 0
+            and self._host.peers.formats.in_use >= 2
+            and any(isinstance(command, Tick) for command in commands)
+        )
+        if not (self._credits or has_early_runs) or (cluster_us := self._time.cluster_us()) is None:
             return None
         through_ms = self._time.horizon_ms(cluster_us)
         shares: _Shares = {}
+        segments = [
+            key
+            for key, count in falling_due.items()
+            if self._share_lane(lane_of(keys.index_of(key)), count, shares)
+        ]
         for command in commands:
             if isinstance(command, Submit):
                 self._share_submitted(command, through_ms * 1000, shares)
         if any(map(self._may_release, commands)):
             self._share_released(shares)
-        if not shares:
+        if not (shares or has_early_runs):
             return None
         orders = []
         for credit, count in shares.items():
@@ -163,7 +183,49 @@ class Credits:
         self._in_flight.append(shares)
         base_us = cluster_us - self._host.env.clock.monotonic_us()
         granted.add_done_callback(partial(self._push_all, shares, base_us))
-        return GrantNew(orders, through_ms, limited_types), granted
+        if segments:
+            self._proposed.update(segments)
+            granted.add_done_callback(lambda _: self._proposed.difference_update(segments))
+        return GrantNew(orders, through_ms, limited_types, tuple(segments)), granted
+
+    def _lease_when_due(
+        self, index: bytes, segments: list[tuple[bytes, Segment]], cluster_us: int
+    ) -> int:
+        """Leases a lane's delayed tasks on credit, if the replicas are far apart.
+
+        An offer would cost them two more trips, and each request would wait for the one before.
+        Returns when to call again, in milliseconds, or 0 if the lane must be offered after all.
+        """
+        if not (trip_ms := self._time.round_trip_us() // 1000):
+            return 0
+        lane, horizon_ms = lane_of(index), self._time.horizon_ms(cluster_us)
+        # A task that is still here so near its due time has not got a lease this way.
+        left_ms = keys.time_ms_of(segments[0][0]) - cluster_us // 1000
+        soon = {
+            key: len(segment.members)
+            for key, segment in segments
+            if keys.time_ms_of(key) <= horizon_ms + trip_ms and key not in self._proposed
+        }
+        free = sum(
+            credit.limit - credit.pushed - credit.reserved
+            for credit in islice(self._turns.get(lane.audience, ()), MAX_CANDIDATES)
+            if not credit.types or lane.type in credit.types
+        )
+        if left_ms <= 0 or sum(soon.values()) > free or not self._is_plain(lane):
+            return 0
+        waits_ms = [left_ms, trip_ms]
+        for key, count in soon.items():
+            if (wait_ms := keys.time_ms_of(key) - horizon_ms) > 0:
+                waits_ms.append(wait_ms)
+            else:
+                if not self._falling_due:
+                    self.needs_entry()
+                self._falling_due[key] = count
+        return min(waits_ms)
+
+    def _is_plain(self, lane: Lane) -> bool:
+        is_limited = self._policy.is_limited(lane.tenant, lane.queue, lane.type)
+        return lane.handling == Handling.PREFETCH and not (lane.key or is_limited)
 
     def _share_submitted(self, command: Submit, through_us: int, shares: _Shares) -> None:
         lead_us = self._time.lead_us
@@ -181,7 +243,7 @@ class Credits:
         queue = lane.tenant, lane.queue
         if lane.handling != Handling.PREFETCH or not self._policy.is_unhindered(*queue):
             return False
-        turns, found = self._turns[queue], {}
+        turns, found = self._turns.get(queue, {}), {}
         for credit in turns:
             if credit.types and lane.type not in credit.types:
                 continue

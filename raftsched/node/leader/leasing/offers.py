@@ -3,13 +3,13 @@
 import asyncio
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied
-from raftsched.core.machine.segments import read_heads
+from raftsched.core.machine.segments import Segment, read_heads
 from raftsched.core.tasks.spec import lane_of
 from raftsched.node.leader.leasing import lane_heads
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
@@ -56,6 +56,8 @@ class OfferBoard:
         self._filled: defaultdict[tuple[str, str], dict[bytes, None]] = defaultdict(dict)
         self.changed = Wakeup()
         self.is_loaded = False
+        # Given a lane's first segments, says for how many milliseconds not to offer them.
+        self.withhold: Callable[[bytes, list[tuple[bytes, Segment]], int], int] = lambda *_: 0
 
     async def load(self, prefix: bytes = keys.READY) -> None:
         after = b""
@@ -75,9 +77,9 @@ class OfferBoard:
         ]
         if not lanes:
             return
-        self._publish(lanes)
         self._emptied.difference_update(lanes)
         self._emptied.update(lane for lane in lanes if not applied.heads[lane].count)
+        self._publish(lanes)
         if len(self._emptied) > max(MAX_EMPTIED_LANES, len(self._latest) // 2):
             while self._emptied:
                 del self._latest[lane := self._emptied.pop()]
@@ -149,16 +151,21 @@ class OfferBoard:
         return True
 
     def _publish(self, lanes: list[bytes]) -> None:
+        # A lane is normally read when a gateway asks. But a distant gateway that is told of no
+        # change is away for a round trip, and would be late for the next one.
+        reads_at_once, before = self._time.round_trip_us() > 0, self._last_change
         for lane in lanes:
             if timer := self._not_yet_due.pop(lane, None):
                 timer.cancel()
-            self._heads.pop(lane, None)
+            offered = self._heads.pop(lane, None)
+            if reads_at_once and not self._head(lane) and offered == [] and lane in self._latest:
+                continue
             self._latest.pop(lane, None)
             self._latest[lane] = self._last_change = self._last_change + 1
             self._changes.append((self._last_change, lane))
         if len(self._changes) > 2 * len(self._latest) + LANES_AN_ANSWER:
             self._changes = [(change, lane) for lane, change in self._latest.items()]
-        if lanes:
+        if self._last_change != before:
             self.changed.notify()
 
     def _head(self, lane: bytes) -> list[ReadyRange]:
@@ -179,6 +186,8 @@ class OfferBoard:
         if lead_ms:  # The offer must reach a gateway, and its request come back.
             horizon_ms += self._time.round_trip_us() // 1000
         wait_ms = keys.time_ms_of(segments[0][0]) + lead_ms // 3 - horizon_ms
+        if wait_ms <= 0 < lead_ms:
+            wait_ms = self.withhold(lane, segments, cluster_us)
         if wait_ms > 0:
             self._look_again(lane, min(wait_ms, LONGEST_WAIT_MS))
             return []

@@ -188,11 +188,7 @@ class LaneLimiter:
     def _borrower(self, tenant: str) -> PermitBorrower:
         if tenant not in self._borrowers:
             self._borrowers[tenant] = borrower = PermitBorrower(
-                tenant,
-                self._group,
-                self._proposals,
-                self._granting,
-                self.offer_again,
+                tenant, self._group, self._proposals, self._granting, self.offer_again
             )
             borrower.before_report = self._await_earlier_grants
             self._tasks.spawn(borrower.run())
