@@ -63,8 +63,9 @@ class Clients:
 
     def new_task(self, due_in_s: float, kind: str = PLAIN) -> task_pb2.NewTask:
         random, number = self._random, next(self._numbers)
-        # Ids share a few roots, because fencing tokens are ordered only within a root.
-        task = task_pb2.NewTask(id=f"{kind}{random.randrange(4)}~~{number:04}", type="pay")
+        # Ids share a few roots, because fencing tokens are ordered only within a root. These
+        # hash to slots that are far apart, so that a split parts them.
+        task = task_pb2.NewTask(id=f"{kind}{random.choice('agmx')}~~{number:04}", type="pay")
         task.payload = _payload(number)
         task.scheduled_time.FromMicroseconds(self._world.now_us() + int(due_in_s * SECOND_US))
         options = task.options
