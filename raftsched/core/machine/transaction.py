@@ -65,7 +65,8 @@ class Transaction:
 
     def load(self, task_keys: list[bytes]) -> None:
         """Read records ahead, all at once."""
-        self._loaded.update(self._store.records(filterfalse(self.changed.__contains__, task_keys)))
+        wanted = filterfalse(self.changed.__contains__, task_keys) if self.changed else task_keys
+        self._loaded.update(self._store.records(wanted))
 
     def task(self, key: bytes) -> TaskRecord | None:
         """A record that `load` has already read, or None if there is no such task."""

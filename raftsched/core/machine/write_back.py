@@ -152,7 +152,10 @@ class WriteBack:
     def drain(self) -> None:
         """Write everything that is cached to the store."""
         if self._others or self._records:
-            changes = {key: _encoded(row) for key, row in self._others.items()}
+            changes = self._others
+            for key, row in changes.items():
+                if row is not None and not isinstance(row, bytes):
+                    changes[key] = _encode(row)
             running: dict[bytes, TaskRecord | None] = {}
             for key, record in self._records.items():
                 if record is None:
