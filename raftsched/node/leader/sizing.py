@@ -82,7 +82,8 @@ def _loaded_bytes(record: TaskRecord | None, reads_payload: bool) -> int:
     """The parts of a task that can be large."""
     if record is None:
         return 0
-    size = len(record.payload) + len(record.result) + reads_payload * record.apart_bytes
+    size = len(record.spec) + len(record.payload) + len(record.result)
+    size += record.apart_bytes if reads_payload else 0
     for attempt in record.attempts:
         size += len(attempt.error)
     if record.links is not None:
