@@ -7,12 +7,12 @@ import pytest
 
 from raftsched.core.machine import partition
 from raftsched.core.machine.requests import APPLIERS
-from raftsched.core.tasks.commands import Complete, Submit
+from raftsched.core.tasks.commands import ChangeTasks, Complete, Submit
 from raftsched.gateway.dispatch import dispatcher
 from raftsched.limits import KIB
 from raftsched.node.leader import sizing
 from raftsched.node.replication import proposals
-from tests.gateway.rig import Worker, on_cluster, seconds
+from tests.gateway.rig import Worker, on_cluster, report_on, seconds
 
 WORKERS = 20
 SLOTS = 10
@@ -86,14 +86,19 @@ async def test_reports_that_outrun_the_leader_are_each_committed_once(rig, monke
 
 @pytest.fixture
 def named(monkeypatch):
-    """How many tasks the submissions of each applied entry named."""
-    counts, submit = Counter(), APPLIERS[Submit]
+    """How many tasks the commands of each applied entry named."""
+    counts = Counter()
 
-    def counting(txn, command):
-        counts[txn] += len(command.tasks)
-        return submit(txn, command)
+    def count(kind, field):
+        def counting(txn, command, apply=APPLIERS[kind]):
+            counts[txn] += len(getattr(command, field))
+            return apply(txn, command)
 
-    monkeypatch.setitem(APPLIERS, Submit, counting)
+        monkeypatch.setitem(APPLIERS, kind, counting)
+
+    count(Submit, "tasks")
+    count(ChangeTasks, "ids")
+    count(Complete, "reports")
     monkeypatch.setattr(sizing, "PART_BYTES", ENTRY_TASKS * sizing.BYTES_A_TASK)
     return counts
 
@@ -119,3 +124,24 @@ async def test_many_small_submissions_over_large_tasks_do_not_share_one_entry(ri
     named.clear()
     await asyncio.gather(*(rig.submit(each, replace=True) for each in LARGE_IDS))
     assert (sum(named.values()), max(named.values())) == (len(LARGE_IDS), 3)
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_changes_of_large_tasks_do_not_share_one_entry(rig, named):
+    await rig.submit_all(LARGE_IDS, payload=LARGE)
+    named.clear()
+    await asyncio.gather(*(rig.call("CancelTask", id=each) for each in LARGE_IDS))
+    assert (sum(named.values()), max(named.values())) == (len(LARGE_IDS), 3)
+
+
+@on_cluster(nodes=1, partitions=1)
+async def test_small_reports_over_large_results_are_applied_in_steps(rig, named):
+    await rig.submit_all(LARGE_IDS)
+    *finished, running = await rig.lease(len(LARGE_IDS))
+    for task in finished:
+        assert await rig.complete(task, result=LARGE) == ""
+    named.clear()
+    reports = [report_on(task, "FAILED") for task in (*finished[:10], running, *finished[10:])]
+    receipts = (await rig.call("CompleteTasks", reports=reports)).receipts
+    assert [place for place, each in enumerate(receipts) if not each.error.reason] == [10]
+    assert (sum(named.values()), max(named.values())) == (len(LARGE_IDS), 4)
