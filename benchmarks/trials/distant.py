@@ -1,4 +1,4 @@
-"""Nodes that are 80 ms apart in each direction, with the client and the worker beside them all.
+"""Nodes with a round trip of 80 ms between them, and a client and a worker that are near all.
 
 It measures the lateness of tasks that were submitted ahead and of schedules' runs, and the time
 that a step of a chain takes.

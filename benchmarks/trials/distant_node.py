@@ -14,7 +14,7 @@ from raftsched.cli import main
 from raftsched.node.environment import Greeting, LinkSender
 from raftsched.node.network.tcp import TcpNetwork
 
-DELAY_S = 0.08
+DELAY_S = 0.04  # each way
 _CHUNK_BYTES = 256 * 1024
 
 

@@ -52,7 +52,7 @@ def test_no_step_of_a_chain_between_distant_nodes_takes_less_than_a_round_trip(t
     with DistantCluster(tmp_path) as cluster:
         rows = figures_of(distant(Trial(cluster, scale=0.0001, lead=0.5)))
     assert rows["distant-lateness"]["tasks"] == 5
-    assert rows["distant-chain"]["step_ms"] >= rows["distant-chain"]["round_trip_ms"] == 160
+    assert rows["distant-chain"]["step_ms"] >= rows["distant-chain"]["round_trip_ms"] == 80
 
 
 def test_a_soak_runs_all_that_it_submits(trial):
