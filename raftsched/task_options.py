@@ -23,6 +23,7 @@ class Kind(StrEnum):
     DURATION = auto()
     FLAG = auto()
     LABELS = auto()
+    HEADERS = auto()
 
 
 class Option(NamedTuple):
@@ -136,6 +137,7 @@ _TABLE = (
         limit=limits.MAX_NAME_BYTES,
         in_cli=False,
     ),
+    Option("headers", Kind.HEADERS, help="Context for the handler. Repeatable."),
 )
 
 OPTIONS = {option.name: option for option in _TABLE}

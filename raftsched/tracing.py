@@ -1,11 +1,12 @@
 """Carries W3C trace contexts from submitter to handler.
 
-OpenTelemetry is used only if the program has already imported it.
+A built-in submit hook and a built-in middleware use this, if the program has imported
+OpenTelemetry.
 """
 
 import re
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from raftsched import limits
 from raftsched.v1.task_pb2 import TraceContext
@@ -30,10 +31,12 @@ def parse(traceparent: object, tracestate: object) -> TraceContext | None:
     return TraceContext(traceparent=parent[1], tracestate=tracestate)
 
 
+def is_on() -> bool:
+    return "opentelemetry.trace" in sys.modules
+
+
 def current() -> TraceContext | None:
     """The trace context of OpenTelemetry's current span, if there is one."""
-    if "opentelemetry.trace" not in sys.modules:
-        return None
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     headers: dict[str, str] = {}
@@ -45,8 +48,6 @@ def current() -> TraceContext | None:
 
 def span_of(task: LeasedTask) -> AbstractContextManager[object]:
     """Open a span for one attempt, as a child of the span that submitted the task."""
-    if "opentelemetry.trace" not in sys.modules:
-        return nullcontext()
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

@@ -36,6 +36,7 @@ SAMPLES = {
     Kind.DURATION: timedelta(seconds=7),
     Kind.FLAG: True,
     Kind.LABELS: {"team": "billing"},
+    Kind.HEADERS: {"request-id": "r1"},
 }
 FIELDS_THAT_ARE_NOT_OPTIONS = {"tenant", "type", "keyed", "unset", "compared"}
 

@@ -8,7 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched import ids, limits
-from raftsched.errors import InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _NANOS = 1_000_000_000
@@ -78,6 +78,24 @@ def labels(value: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
         (name(label, "a label's name"), text(each, f"label {label}", limits.MAX_LABEL_VALUE_BYTES))
         for label, each in sorted(value.items())
     )
+
+
+def headers(value: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    size = sum(len(header.encode()) + len(each.encode()) for header, each in value.items())
+    if size > limits.MAX_HEADERS_BYTES:
+        raise InvalidArgument(
+            f"headers must be at most {limits.MAX_HEADERS_BYTES} bytes in all; got {size}"
+        )
+    return tuple((name(header, "a header's name"), each) for header, each in sorted(value.items()))
+
+
+def headers_allowed(has_headers: object, format_version: int) -> None:
+    """Refuse headers while some node might not know how to store them."""
+    if has_headers and format_version < 2:
+        raise FailedPrecondition(
+            "headers need format 2, which the cluster uses once all its nodes are upgraded",
+            "UPGRADE_PENDING",
+        )
 
 
 def page_size(value: int) -> int:

@@ -1,7 +1,7 @@
 """`Handler`, and the exceptions that a handler raises to choose how its attempt ends."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import Any
 from raftsched import limits
 from raftsched.client.values.signature import Signature
 from raftsched.errors import InvalidArgument
+from raftsched.worker.hooks import NO_HOOKS, Hooks
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Handler:
     app_handlers: Mapping[str, "Handler"] = field(default_factory=dict, compare=False, repr=False)
     # The argument names that the function allows, if it takes `**kwargs` and checks them itself.
     fields: tuple[str, ...] | None = None
+    hooks: Hooks = field(default=NO_HOOKS, compare=False, repr=False)
+    # The exceptions that are worth another attempt. None stands for all.
+    retry_on: tuple[type[BaseException], ...] | None = None
 
     def takes(self, name: str) -> bool:
         return self.signature.accepts(name) if self.fields is None else name in self.fields
@@ -40,6 +44,11 @@ class Handler:
     @cached_property
     def has_plain_wrapper(self) -> bool:
         return self.is_async and not _is_coroutine_function(self.function)
+
+
+def hooks_of(handlers: Iterable[Handler]) -> Hooks:
+    """The hooks of the app that these handlers belong to."""
+    return next((each.hooks for each in handlers if each.hooks is not NO_HOOKS), NO_HOOKS)
 
 
 def _is_coroutine_function(function: Callable[..., Any]) -> bool:

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, cast
 from raftsched import limits
 from raftsched.client.enums import State
 from raftsched.client.tasks import caller
-from raftsched.errors import InvalidArgument
+from raftsched.client.values import codecs
+from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.worker.execution.inputs import inputs_of
 from raftsched.worker.execution.notes import Awaited, Notes
-from raftsched.worker.handler import Handler, PermanentError
+from raftsched.worker.handler import AttemptFailed, Handler, PermanentError
 
 if TYPE_CHECKING:
     from contextvars import ContextVar
@@ -78,6 +79,14 @@ class Context:
         return dict(self.leased.options.labels)
 
     @property
+    def headers(self) -> dict[str, str]:
+        """What the submitter and its submit hooks sent along. A step also has its run's."""
+        return {
+            name: self.decoded(value.encode(), f"the header {name}").decode()
+            for name, value in self.leased.options.headers.items()
+        }
+
+    @property
     def attempt(self) -> int:
         """The number of this attempt, from 1."""
         return self.leased.attempt
@@ -135,7 +144,8 @@ class Context:
             raise PermanentError(
                 f"the results of its dependencies are over {limits.MAX_RESULT_BYTES} bytes together"
             )
-        return inputs_of(self.leased, self.handler.app_handlers if self.handler else {})
+        joined = self.decoded(self.leased.inputs, "an input")
+        return inputs_of(self.leased, joined, self.handler.app_handlers if self.handler else {})
 
     @property
     def run(self) -> RunContext | None:
@@ -143,7 +153,7 @@ class Context:
         if not self.leased.HasField("run"):
             return None
         run = self.leased.run
-        params = json.loads(run.params or b"{}")
+        params = json.loads(self.decoded(run.params, "the run's parameters") or b"{}")
         return RunContext(run.id, run.workflow, params, run.scheduled_time.ToDatetime(UTC))
 
     @property
@@ -160,6 +170,18 @@ class Context:
         if not 0 <= fraction <= 1:
             raise InvalidArgument(f"fraction must be from 0 to 1; got {fraction}")
         self.open_notes().set_progress(float(fraction), str(message))
+
+    def decoded(self, data: bytes, what: str) -> bytes:
+        """Undo the app's codec. A failure is retried, since the next worker may have the key."""
+        try:
+            return codecs.decode(self.handler.hooks.codec if self.handler else None, data, what)
+        except FailedPrecondition as error:
+            raise AttemptFailed(error.message) from error.__cause__
+
+    def encoded(self, text: str, most_bytes: int) -> str:
+        """An error, a log or a message as the cluster may see it. It may quote the payload."""
+        codec = self.handler.hooks.codec if self.handler else None
+        return text if codec is None else codecs.encode_text(codec, text, most_bytes)
 
     def open_notes(self) -> Notes:
         self.notes = self.notes or Notes()

@@ -97,7 +97,7 @@ def task_option(file: YamlFile, key: str, node: Node) -> object:
         return file.payload(node)
     if key == "exclude":
         return file.value(node)
-    if key == "labels":
+    if key in ("labels", "headers"):
         if not isinstance(node, MappingNode):
             return labels_of(labels_in(file.value(node)))
         return file.texts(node)

@@ -136,6 +136,13 @@ def label_option(help: str) -> Callable[[Any], Any]:
     )
 
 
+def header_option(help: str) -> Callable[[Any], Any]:
+    """A repeatable --header, which the command gets as `headers`: a dict, or None."""
+    return click.option(
+        "--header", "headers", type=LABEL, multiple=True, callback=_merge_labels, help=help
+    )
+
+
 DURATION = Parsed("duration", parse_duration)
 TIME = Parsed("time", parse_time)
 LABEL = Parsed("name=value", parse_label)

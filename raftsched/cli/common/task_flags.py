@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from raftsched.cli.common.output import format_duration
-from raftsched.cli.common.parameters import DURATION, JSON, TIME, label_option
+from raftsched.cli.common.parameters import DURATION, JSON, TIME, header_option, label_option
 from raftsched.client.enums import State
 from raftsched.task_options import OPTIONS, Kind, Option
 
@@ -39,6 +39,8 @@ def _flag_for(option: Option) -> Callable[[Any], Any]:
     flag = "--" + option.name.replace("_", "-")
     if option.kind is Kind.LABELS:
         return label_option(option.help)
+    if option.kind is Kind.HEADERS:
+        return header_option(option.help)
     if option.kind is Kind.FLAG:
         return _switch(flag, option.help)
     help, default = option.help, option.default

@@ -83,13 +83,13 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **{
         name: _PARSER_OF_KIND[option.kind]
         for name, option in OPTIONS.items()
-        if option.in_cli and option.kind is not Kind.LABELS
+        if option.in_cli and option.kind in _PARSER_OF_KIND
     },
 }
 # Where a flag and the SDK's option differ in name, a file may use either.
-_OPTION_OF = {"in": "delay", "label": "labels"}
+_OPTION_OF = {"in": "delay", "label": "labels", "header": "headers"}
 
-KEYS = (*_PARSERS, *_OPTION_OF, "labels")
+KEYS = (*_PARSERS, *_OPTION_OF, "labels", "headers")
 
 
 def option_value(option: str, value: object) -> object:
@@ -103,7 +103,7 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
     if row.fault:
         raise ValueError(row.fault)
     options: dict[str, Any] = {}
-    labels: list[tuple[str, str]] = []
+    pairs: dict[str, list[tuple[str, str]]] = {"labels": [], "headers": []}
     for key, value in row.cells:
         option = _OPTION_OF.get(key, key)
         if option in options:
@@ -111,8 +111,8 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
         if key not in KEYS:
             raise ValueError(f"unknown key {reprlib.repr(key)}; the keys are {', '.join(KEYS)}")
         try:
-            if option == "labels":
-                labels += labels_in(value)
+            if option in pairs:
+                pairs[option] += labels_in(value)
             elif row.is_csv and _PARSERS[option] is parse_duration and _GROUPED.fullmatch(value):
                 raise ValueError(
                     f"{value} is ambiguous; write {value}s or {value.replace('.', '')}s"
@@ -121,8 +121,9 @@ def new_task(row: Row, defaults: dict[str, Any]) -> NewTask:
                 options[option] = option_value(option, value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
-    if labels:
-        options["labels"] = defaults.get("labels", {}) | labels_of(labels)
+    for option, given in pairs.items():
+        if given:
+            options[option] = defaults.get(option, {}) | labels_of(given)
     if "at" in options or "delay" in options:
         options = {"at": None, "delay": None} | options  # A row's own time beats both flags.
     options = defaults | options

@@ -24,7 +24,16 @@ from raftsched.cli.parsers.yaml_values import (
 from raftsched.errors import InvalidArgument
 
 # These keys hold lists or mappings, so a blank value is a natural way to say "none".
-_MAY_BE_BLANK = {"exclude", "labels", "payload", "params", "depends_on", "on_success", "on_failure"}
+_MAY_BE_BLANK = {
+    "exclude",
+    "labels",
+    "headers",
+    "payload",
+    "params",
+    "depends_on",
+    "on_success",
+    "on_failure",
+}
 
 
 class YamlFile:

@@ -9,6 +9,7 @@ from raftsched.client.enums import Misfire, Overlap, member_of, wire_name
 from raftsched.client.tasks.new_task import checked_template
 from raftsched.client.tasks.options import RunOptions, name_of, text_of
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import Seconds, set_duration, set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1.schedule_service_pb2 import ScheduleDefinition
@@ -71,7 +72,9 @@ class NewSchedule:
         return f"NewSchedule({self.name!r}, {self.type!r})"
 
 
-def definition_of(schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES) -> ScheduleDefinition:
+def definition_of(
+    schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES, codec: Codec | None = None
+) -> ScheduleDefinition:
     """Validate a schedule and build its message. The cluster checks cron, zone and dates."""
     if not isinstance(schedule, NewSchedule):
         raise InvalidArgument(f"a schedule must be a NewSchedule; got {type(schedule).__name__}")
@@ -90,7 +93,7 @@ def definition_of(schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES) -> Sc
         raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
     if message.is_workflow:
         known = NO_TASK_TYPES  # A workflow may have the name of a task type.
-    task = checked_template(schedule.type or workflow, schedule.payload, run_options, known)
+    task = checked_template(schedule.type or workflow, schedule.payload, run_options, known, codec)
     message.type, message.payload = task.type, task.payload
     message.options.CopyFrom(task.options)
     return message

@@ -1,25 +1,30 @@
 """A task to submit, and how it is checked and put on the wire."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Unpack, cast
+
+import msgspec
 
 from raftsched import ids, limits, tracing
 from raftsched.client.tasks.options import (
     Id,
     RunOptions,
     SubmitOptions,
+    checked_headers,
     flag_of,
     id_text,
     id_texts,
     name_of,
     options_message,
+    set_headers,
     set_labels,
 )
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes, merged
-from raftsched.client.values import payloads
+from raftsched.client.values import codecs, payloads
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import Seconds, set_duration, set_instant
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import task_pb2
@@ -34,7 +39,7 @@ _OWN_OPTIONS = SubmitOptions.__optional_keys__ - RunOptions.__optional_keys__
 
 
 class NewTask:
-    """One item for `submit_many`, made with the arguments of `submit`.
+    """An item for `submit_many`, made with the arguments of `submit`. Submit hooks get one too.
 
     It is checked when it is submitted, so that a bad item does not break off its neighbours.
     """
@@ -95,8 +100,61 @@ class NewTask:
             self.declared = type
             _inherit_options(self, type)
 
+    @property
+    def headers(self) -> dict[str, str]:
+        """The task's headers, which may be changed in place."""
+        headers = self.options.get("headers")
+        if not isinstance(headers, _OwnHeaders):
+            headers = self.options["headers"] = _OwnHeaders(checked_headers(headers or {}))
+        return headers
+
     def __repr__(self) -> str:
         return f"NewTask({self.type!r}, id={self.id!r})"
+
+
+class _OwnHeaders(dict[str, str]):
+    """Headers that one task has to itself, unlike those that a decorator or a caller gave it."""
+
+
+SubmitHook = Callable[[NewTask], object]
+
+
+def stamp_trace(task: NewTask) -> None:
+    """The built-in submit hook, which makes a task a child of OpenTelemetry's current span."""
+    if not tracing.parse(task.traceparent, None) and (trace := tracing.current()):
+        task.traceparent, task.tracestate = trace.traceparent, trace.tracestate
+
+
+def prepared(
+    task: NewTask, known: TaskTypes, hooks: Sequence[SubmitHook], codec: Codec | None
+) -> NewTask:
+    """Return a copy of the task that has been through the submit hooks and then the codec."""
+    if not isinstance(task, NewTask):
+        return task  # `write` refuses it.
+    task = copy.copy(task)
+    if task.declared is None and isinstance(task.type, str) and task.type in known:
+        _inherit_options(task, known[task.type])
+    task.options = task.options.copy()
+    for name in ("headers", "labels"):
+        if isinstance(shared := task.options.get(name), Mapping):
+            task.options[name] = dict(shared)
+    if isinstance(task.payload, dict):
+        task.payload = copy.copy(task.payload)
+    for hook in hooks:
+        hook(task)
+    if codec is not None:
+        if headers := task.options.get("headers"):
+            task.options["headers"] = codecs.encode_headers(codec, checked_headers(headers))
+        payload = task.payload
+        if task.declared is not None:
+            payload = task.declared.encode(payload, task.options.get("content_type"))
+        if isinstance(payload, _BYTES):
+            task.payload = codecs.encode(codec, bytes(payload))
+        else:
+            data = _json_of(payload)
+            # An empty payload hides nothing, and a built-in or foreign handler can read it.
+            task.payload = msgspec.Raw(data if data == b"{}" else codecs.encode(codec, data))
+    return task
 
 
 def _as_text(id: Id) -> str:
@@ -115,15 +173,19 @@ def checked(task: NewTask) -> task_pb2.NewTask:
 
 
 def checked_template(
-    task_type: str | TaskType, payload: object, options: Mapping[str, Any], known: TaskTypes
+    task_type: str | TaskType,
+    payload: object,
+    options: Mapping[str, Any],
+    known: TaskTypes,
+    codec: Codec | None,
 ) -> task_pb2.NewTask:
     """Check the type, payload and options from which a schedule or a step makes its tasks."""
     if isinstance(task_type, TaskType) and (own := _OWN_OPTIONS & task_type.call_options.keys()):
         raise InvalidArgument(
             f"{task_type.name}.options({min(own)}=...) is only for one submission"
         )
-    message = task_pb2.NewTask()
-    write(NewTask(task_type, payload, **options), message, ids.new_id(), known)
+    task, message = NewTask(task_type, payload, **options), task_pb2.NewTask()
+    write(task if codec is None else prepared(task, known, (), codec), message, ids.new_id(), known)
     return message
 
 
@@ -164,8 +226,7 @@ def write(
         message.replace = flag_of(task.replace, "replace")
     if task.depends_on is not None:
         size += _write_dependencies(id_texts(task.depends_on, "depends_on"), message)
-    given = None if task.traceparent is None else tracing.parse(task.traceparent, task.tracestate)
-    if (trace := given or tracing.current()) is not None:
+    if task.traceparent is not None and (trace := tracing.parse(task.traceparent, task.tracestate)):
         message.trace.CopyFrom(trace)
         size += trace.ByteSize()
     payload = task.payload
@@ -197,7 +258,7 @@ def _write_compared_options(call_options: RunOptions, message: task_pb2.NewTask)
     compared.SetInParent()
     if not call_options:
         return 0
-    compared.names.extend(name for name in call_options if name != "labels")
+    compared.names.extend(name for name in call_options if name not in ("labels", "headers"))
     compared.label_names.extend(call_options.get("labels") or ())
     if call_options.get("backoff") is not None and not message.options.backoff:
         compared.names.append("max_attempts")  # "No backoff" is sent as one attempt.
@@ -215,15 +276,19 @@ def _write_dependencies(task_ids: list[str], message: task_pb2.NewTask) -> int:
     return message.ByteSize()
 
 
+def _json_of(payload: object) -> bytes:
+    try:
+        return b"{}" if payload is None else payloads.encode(payload)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidArgument(f"payload must be bytes or fit JSON: {error}") from None
+
+
 def _write_payload(payload: object, message: task_pb2.NewTask) -> int:
     if isinstance(payload, _BYTES):
         data = bytes(payload)
         message.options.content_type = message.options.content_type or BYTES_CONTENT_TYPE
     else:
-        try:
-            data = b"{}" if payload is None else payloads.encode(payload)
-        except (TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise InvalidArgument(f"payload must be bytes or fit JSON: {error}") from None
+        data = _json_of(payload)
     if len(data) > limits.MAX_PAYLOAD_BYTES:
         raise InvalidArgument(
             f"payload must be at most {limits.MAX_PAYLOAD_BYTES} bytes"
@@ -235,6 +300,11 @@ def _write_payload(payload: object, message: task_pb2.NewTask) -> int:
 
 def _write_options(task_type: str, options: RunOptions, message: task_pb2.NewTask) -> int:
     """Most tasks share their type and options, so those are checked and encoded only once."""
+    if "headers" in options:
+        others = options.copy()
+        headers = others.pop("headers")
+        size = _write_options(task_type, others, message)
+        return size if headers is None else size + set_headers(message.options.headers, headers)
     labels = options.get("labels")
     if labels is not None:
         options = {**options, "labels": None}

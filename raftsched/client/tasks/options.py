@@ -53,6 +53,7 @@ class RunOptions(TypedDict, total=False):
     broadcast: bool | None
     labels: Mapping[str, str] | None
     content_type: str | None
+    headers: Mapping[str, str] | None
 
 
 class SubmitOptions(RunOptions, total=False):
@@ -127,6 +128,31 @@ def set_labels(target: MutableMapping[str, str], labels: Mapping[str, str]) -> N
         target[name] = _short_text(value, f"labels[{name}]", limits.MAX_LABEL_VALUE_BYTES)
 
 
+def checked_headers(headers: object) -> dict[str, str]:
+    """Check the headers' names and values. One whose value is None is left out."""
+    if not isinstance(headers, Mapping):
+        raise _wrong("headers", "a mapping", headers)
+    return {
+        name_of(name, "the name of a header"): _short_text(
+            value, f"headers[{name}]", limits.MAX_HEADERS_BYTES
+        )
+        for name, value in headers.items()
+        if value is not None
+    }
+
+
+def set_headers(target: MutableMapping[str, str], headers: object) -> int:
+    """Check headers and copy them to a message. Returns a bound on the bytes that they add."""
+    checked = checked_headers(headers)
+    size = sum(len(name) + len(value.encode()) for name, value in checked.items())
+    if size > limits.MAX_HEADERS_BYTES:
+        raise InvalidArgument(
+            f"headers must be at most {limits.MAX_HEADERS_BYTES} bytes in all; got {size}"
+        )
+    target.update(checked)
+    return size + 16 * len(checked)
+
+
 def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
     """Check run options and convert them to their message."""
     message = task_pb2.TaskOptions()
@@ -140,6 +166,8 @@ def options_message(options: Mapping[str, Any]) -> task_pb2.TaskOptions:
             setattr(message, name, check(value, option))
         elif name == "labels":
             set_labels(message.labels, value)
+        elif name == "headers":
+            set_headers(message.headers, value)
         else:
             set_duration(getattr(message, name), value, name)
     # Backoff comes last, because Backoff.NONE overrides max_attempts.
@@ -215,4 +243,5 @@ _READERS: dict[Kind, Callable[[Any, Option, Any], object]] = {
     ),
     Kind.FLAG: lambda value, _, __: value,
     Kind.LABELS: lambda value, _, __: dict(sorted(value.items())),
+    Kind.HEADERS: lambda value, _, __: dict(sorted(value.items())) or None,
 }

@@ -7,7 +7,7 @@ from typing import Any, Self
 from raftsched import limits
 from raftsched.client.enums import Outcome, Priority, State, wire_name
 from raftsched.client.tasks.options import RunOptions, options_in
-from raftsched.client.values import payloads
+from raftsched.client.values import codecs, payloads
 from raftsched.client.values.times import instant_of, optional_instant
 from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.v1 import task_pb2
@@ -160,6 +160,10 @@ class Task:
         return dict(sorted(self._message.options.labels.items()))
 
     @property
+    def headers(self) -> dict[str, str]:
+        return dict(sorted(self._message.options.headers.items()))
+
+    @property
     def content_type(self) -> str:
         return self._message.options.content_type or limits.DEFAULT_CONTENT_TYPE
 
@@ -253,7 +257,8 @@ class Task:
     def payload(self) -> Any:
         """The payload's value if it is JSON, and otherwise its bytes."""
         is_json = self.content_type.partition(";")[0].endswith(("/json", "+json"))
-        return _decoded(self.raw_payload) if is_json else self.raw_payload
+        data = _readable(self.raw_payload, "payload")
+        return _decoded(data) if is_json else data
 
     @property
     def raw_result(self) -> bytes:
@@ -265,7 +270,7 @@ class Task:
     @property
     def result(self) -> Any:
         """What the handler returned. Raises a TaskError unless the task has succeeded."""
-        return _decoded(self.raw_result)
+        return _decoded(_readable(self.raw_result, "result"))
 
     def raise_unless_succeeded(self) -> None:
         if self.state is not State.SUCCEEDED:
@@ -312,6 +317,15 @@ def _progress(message: Any, field: str) -> Progress | None:
     if not message.HasField(field):
         return None
     return Progress(*(getattr(getattr(message, field), name) for name in Progress.__slots__))
+
+
+def _readable(data: bytes, field: str) -> bytes:
+    if codecs.holds_encoded(data):
+        raise FailedPrecondition(
+            f"the task's {field} is encoded, and this client has no codec that can decode it",
+            "ENCODED",
+        )
+    return data
 
 
 def _decoded(data: bytes) -> Any:

@@ -53,10 +53,10 @@ NO_TASK_TYPES: TaskTypes = MappingProxyType({})
 
 
 def merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Any:
-    """Apply the `upper` options over the `lower`. Labels are merged, and None is ignored."""
+    """Apply the `upper` options over the `lower`. Labels and headers merge; None is ignored."""
     options = dict(lower)
     for name, value in upper.items():
-        if name == "labels" and isinstance(value, Mapping):
+        if name in ("labels", "headers") and isinstance(value, Mapping):
             options[name] = {**(lower.get(name) or {}), **value}
         elif value is not None:
             options[name] = value

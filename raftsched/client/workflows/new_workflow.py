@@ -8,6 +8,7 @@ from raftsched.client.enums import StepRule, member_of, wire_name
 from raftsched.client.tasks.new_task import checked_template
 from raftsched.client.tasks.options import RunOptions, name_of, texts_of
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import Seconds, set_duration
 from raftsched.errors import InvalidArgument
 from raftsched.v1 import workflow_service_pb2 as pb
@@ -87,20 +88,24 @@ class NewWorkflow:
         return f"NewWorkflow({self.name!r}, {len(self.steps)} steps)"
 
 
-def definition_of(workflow: NewWorkflow, known: TaskTypes = NO_TASK_TYPES) -> pb.WorkflowDefinition:
+def definition_of(
+    workflow: NewWorkflow, known: TaskTypes = NO_TASK_TYPES, codec: Codec | None = None
+) -> pb.WorkflowDefinition:
     """Validate a workflow and build its message. The cluster checks step names and the graph."""
     if not isinstance(workflow, NewWorkflow):
         raise InvalidArgument(f"a workflow must be a NewWorkflow; got {type(workflow).__name__}")
     return pb.WorkflowDefinition(
         name=name_of(workflow.name, "name"),
-        steps=[step_message(step, workflow.task_types or known) for step in workflow.steps],
+        steps=[step_message(step, workflow.task_types or known, codec) for step in workflow.steps],
         on_success=[name_of(name, "each of on_success") for name in workflow.on_success],
         on_failure=[name_of(name, "each of on_failure") for name in workflow.on_failure],
         source=(workflow.source or "").encode(errors="backslashreplace").decode(),
     )
 
 
-def step_message(step: Step, known: TaskTypes = NO_TASK_TYPES) -> pb.Step:
+def step_message(
+    step: Step, known: TaskTypes = NO_TASK_TYPES, codec: Codec | None = None
+) -> pb.Step:
     if not isinstance(step, Step):
         raise InvalidArgument(f"a step must be a Step; got {type(step).__name__}")
     try:
@@ -112,7 +117,9 @@ def step_message(step: Step, known: TaskTypes = NO_TASK_TYPES) -> pb.Step:
         if unknown := step.options.keys() - RunOptions.__optional_keys__:
             names = ", ".join(StepOptions.__annotations__)
             raise InvalidArgument(f"there is no option {min(unknown)!r}; the options are {names}")
-        task = checked_template(step.declared or step.type, step.payload, step.options, known)
+        task = checked_template(
+            step.declared or step.type, step.payload, step.options, known, codec
+        )
         if step.delay is not None:
             set_duration(message.delay, step.delay, "delay")
     except InvalidArgument as error:

@@ -14,11 +14,11 @@ from raftsched.worker.handler import AttemptFailed, Handler
 _decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def inputs_of(task: LeasedTask, handlers: Mapping[str, Handler]) -> dict[str, Any]:
+def inputs_of(task: LeasedTask, joined: bytes, handlers: Mapping[str, Handler]) -> dict[str, Any]:
     """Decode a task's inputs. A result whose handler is not in `handlers` stays plain JSON."""
     types = json.loads(task.input_types or b"{}")
     inputs = {}
-    for name, data in decode_members(task.inputs or b"{}").items():
+    for name, data in decode_members(joined or b"{}").items():
         try:
             inputs[name] = _decode(data, types.get(name), handlers)
         except Mismatch as error:

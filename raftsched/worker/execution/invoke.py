@@ -13,15 +13,15 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 import msgspec
 
-from raftsched import limits
-from raftsched.client.values import payloads
+from raftsched import limits, tracing
+from raftsched.client.values import codecs, payloads
 from raftsched.client.values.conversion import decode_members
 from raftsched.client.values.signature import Mismatch
-from raftsched.tracing import span_of
 from raftsched.v1.task_pb2 import (
     OUTCOME_FAILED,
     OUTCOME_FAILED_PERMANENTLY,
@@ -30,6 +30,8 @@ from raftsched.v1.task_pb2 import (
     Outcome,
 )
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.worker.execution import middleware
+from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.run_params import with_params
 from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
 from raftsched.worker.task_context import Context, current
@@ -40,10 +42,22 @@ Ending = bytes | Report
 logger = logging.getLogger("raftsched.worker.invoke")
 
 _CUT = b"\n[...]\n"
+# The result of an attempt whose exception a middleware has swallowed.
+_SUPPRESSED = b"null"
 
 
-def run_sync(handler: Handler, task: LeasedTask, context: Context | None = None) -> Report:
-    """Run any handler to its end on this thread. Pass a context to be able to cancel it."""
+def run_sync(
+    handler: Handler,
+    task: LeasedTask,
+    context: Context | None = None,
+    loop: HandlerLoop | None = None,
+) -> Report:
+    """Run any handler to its end. Pass a context to be able to cancel it.
+
+    It runs on this thread, except that an `async def` runs on `loop` if one is given.
+    """
+    if handler.is_async and loop is not None:
+        return loop.start(run_async(handler, task, context)).result()
     if handler.is_async:
         return asyncio.run(run_async(handler, task, context))
     context = context or Context(task)
@@ -60,14 +74,18 @@ async def run_async(handler: Handler, task: LeasedTask, context: Context | None 
 
 def call(handler: Handler, context: Context) -> Ending:
     """Call a `def` handler. The caller provides fresh context variables."""
-    task = context.leased
+    context.handler, hooks = handler, handler.hooks
     current.set(context)
     try:
-        with span_of(task):
-            try:
-                return _encode(_bind(handler, context)())
-            except Snooze as snooze:  # Caught here, so that the span does not count it an error.
-                return _snoozed(task, snooze)
+        if not (hooks.middleware or tracing.is_on()):  # An empty stack would double the cost.
+            return _encode(_bind(handler, context)(), hooks.codec)
+        result = _SUPPRESSED
+        with contextlib.ExitStack() as stack:
+            middleware.enter(stack, hooks, context)
+            result = _encode(_bind(handler, context)(), hooks.codec)
+        return result  # noqa: RET504
+    except Snooze as snooze:
+        return _snoozed(context.leased, snooze)
     except BaseException as error:
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and isinstance(error, KeyboardInterrupt):
@@ -77,17 +95,18 @@ def call(handler: Handler, context: Context) -> Ending:
 
 async def call_async(handler: Handler, context: Context) -> Ending:
     """Await an `async def` handler. Raises only if the asyncio task that runs it is cancelled."""
-    task = context.leased
+    context.handler, hooks = handler, handler.hooks
     previous = current.set(context)
     try:
-        with span_of(task):
-            try:
-                bound = _bind(handler, context)
-                return _encode(
-                    await (_call_wrapper(bound) if handler.has_plain_wrapper else bound())
-                )
-            except Snooze as snooze:
-                return _snoozed(task, snooze)
+        if not (hooks.middleware or tracing.is_on()):
+            return _encode(await _start(handler, context), hooks.codec)
+        result = _SUPPRESSED
+        async with contextlib.AsyncExitStack() as stack:
+            await middleware.enter_async(stack, hooks, context)
+            result = _encode(await _start(handler, context), hooks.codec)
+        return result  # noqa: RET504
+    except Snooze as snooze:
+        return _snoozed(context.leased, snooze)
     except BaseException as error:
         if isinstance(error, asyncio.CancelledError) and _being_cancelled():
             raise
@@ -113,7 +132,7 @@ def as_report(context: Context, ending: Ending) -> Report:
         result, ending = ending, report_of(context.leased, OUTCOME_SUCCEEDED)
         ending.result = result
     if context.notes is not None:
-        ending.log = context.notes.output.text()
+        ending.log = context.encoded(context.notes.output.text(), limits.MAX_LOG_BYTES)
     return ending
 
 
@@ -127,18 +146,29 @@ class _Unusable(AttemptFailed):
 def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     """The handler's function with its arguments, converted by its annotations."""
     task = context.leased
-    context.handler = handler
+    payload = task.payload
     content_type = task.options.content_type
     if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
-        return partial(handler.function, task.payload)
-    members = _members_of(task.payload)
+        return partial(
+            handler.function,
+            context.decoded(payload, "the payload") if codecs.is_encoded(payload) else payload,
+        )
+    members = _members_of(payload)
+    if codecs.MARK in members:
+        members = _members_of(context.decoded(payload, "the payload"))
     if task.HasField("run"):
-        members = with_params(handler, members, _members_of(task.run.params))
+        params = context.decoded(task.run.params, "the run's parameters")
+        members = with_params(handler, members, _members_of(params))
     try:
         return partial(handler.function, **handler.signature.decode(members))
     except Mismatch as error:
         # This failure is retried, because in a rolling deploy the next worker may have newer code.
         raise AttemptFailed(str(error)) from None
+
+
+def _start(handler: Handler, context: Context) -> Any:
+    bound = _bind(handler, context)
+    return _call_wrapper(bound) if handler.has_plain_wrapper else bound()
 
 
 def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
@@ -178,7 +208,7 @@ async def _call_wrapper(bound: Callable[[], Any]) -> Any:
     return await value
 
 
-def _encode(value: object) -> bytes:
+def _encode(value: object, codec: codecs.Codec | None) -> bytes:
     try:
         result = payloads.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -186,6 +216,11 @@ def _encode(value: object) -> bytes:
             value.close()
             raise _Unusable("the handler returned a coroutine: declare it `async def`") from None
         raise _Unusable(f"the handler's result cannot be written as JSON: {error}") from None
+    if codec is not None and value is not None:
+        try:
+            result = codecs.encode(codec, result)
+        except Exception as error:
+            raise AttemptFailed(f"the codec cannot encode the result: {error!r}") from error
     if len(result) > limits.MAX_RESULT_BYTES:
         raise _Unusable(
             f"the handler's result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
@@ -200,6 +235,12 @@ def _snoozed(task: LeasedTask, snooze: Snooze) -> Report:
 
 
 def _failure(context: Context, error: BaseException) -> Report:
+    report = _plain_failure(context, error)
+    report.error = context.encoded(report.error, limits.MAX_ERROR_BYTES)
+    return report
+
+
+def _plain_failure(context: Context, error: BaseException) -> Report:
     task = context.leased
     if not context.cancelled:  # A handler that was told to stop may do so by raising.
         _log_failure(task, error)
@@ -209,11 +250,31 @@ def _failure(context: Context, error: BaseException) -> Report:
         if error.retry_after:
             report.retry_after.FromTimedelta(error.retry_after)
         return report
-    outcome = OUTCOME_FAILED_PERMANENTLY if isinstance(error, PermanentError) else OUTCOME_FAILED
+    outcome = OUTCOME_FAILED if _is_worth_retrying(context, error) else OUTCOME_FAILED_PERMANENTLY
     report = report_of(task, outcome, described := _describe(error))
     if _CUT.decode() in report.error:  # The log has more room.
         context.open_notes().write(described + "\n")
     return report
+
+
+def _is_worth_retrying(context: Context, error: BaseException) -> bool:
+    if isinstance(error, PermanentError):
+        return False
+    retry_on = context.handler.retry_on if context.handler else None
+    # With no frames of its own, the call did not fit, and the next worker may have newer code.
+    if retry_on is None or context.cancelled or _own_frames(error) is None:
+        return True
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(retry_on) is not None
+    return isinstance(error, retry_on)
+
+
+def _own_frames(error: BaseException) -> TracebackType | None:
+    """The error's traceback, without this module's frames."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    return frames
 
 
 def _log_failure(task: LeasedTask, error: BaseException) -> None:
@@ -227,9 +288,7 @@ def _log_failure(task: LeasedTask, error: BaseException) -> None:
 
 def _describe(error: BaseException) -> str:
     """Format the exception's summary first, for lists that show one line, then its traceback."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
+    frames = _own_frames(error)
     described = traceback.TracebackException(type(error), error, frames)
     summary = "".join(described.format_exception_only()).rstrip()
     if frames is None:

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import operator
 import os
 import queue
@@ -24,11 +25,15 @@ from typing import Any
 
 from raftsched.supervision import bind_to_parent
 from raftsched.v1.worker_service_pb2 import LeasedTask
+from raftsched.worker.application import module_name
+from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.attempt import NEVER
 from raftsched.worker.execution.capture import capturing
+from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import run_sync
 from raftsched.worker.execution.relaying import Loaded, Relay, WorkerLogging
-from raftsched.worker.handler import Handler
+from raftsched.worker.handler import Handler, hooks_of
+from raftsched.worker.hooks import NO_HOOKS, Hooks
 from raftsched.worker.supervision.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
 
@@ -65,6 +70,31 @@ class HandlerAddress:
         return Handler(name, await_found)
 
 
+@dataclasses.dataclass(frozen=True)
+class HooksAddress:
+    """The modules that make an app and register its hooks, and the hooks that must result."""
+
+    modules: list[str]
+    names: set[str]
+
+    def load(self, handler: Handler) -> Hooks:
+        """Raises rather than let a handler run without some of its hooks."""
+        if not self.names:
+            return handler.hooks
+        main = module_name(vars(sys.modules["__main__"]))
+        modules = [importlib.import_module("__main__" if m == main else m) for m in self.modules]
+        hooks = handler.hooks
+        if hooks is NO_HOOKS:  # The function's name is not bound to its task function.
+            held = (inspect.getattr_static(v, "hooks", None) for v in vars(modules[0]).values())
+            hooks = next((h for h in held if isinstance(h, Hooks) and h.names == self.names), hooks)
+        if missing := self.names - hooks.names:
+            raise RuntimeError(
+                f"importing the app does not register {', '.join(sorted(missing))}. For an"
+                " isolated handler, hooks must be registered at the top level of a module"
+            )
+        return hooks
+
+
 def importer_of(handlers: Collection[Handler]) -> Loader:
     """Return a loader that imports these handlers, for a worker embedded in a program.
 
@@ -77,7 +107,12 @@ def importer_of(handlers: Collection[Handler]) -> Loader:
         for name, other in each.app_handlers.items()
         if hasattr(other.function, "__qualname__")
     }
-    return functools.partial(_import_handlers, addresses, app_addresses)
+    hooks = hooks_of(handlers)
+    modules = [hooks.module, *(hook.module for hook in (*hooks.lifespans, *hooks.middleware))]
+    retry_on = {each.name: each.retry_on for each in handlers}
+    return functools.partial(
+        _import_handlers, addresses, app_addresses, retry_on, HooksAddress(modules, hooks.names)
+    )
 
 
 def _address_of(handler: Handler) -> HandlerAddress:
@@ -86,7 +121,10 @@ def _address_of(handler: Handler) -> HandlerAddress:
 
 
 def _import_handlers(
-    addresses: dict[str, HandlerAddress], app_addresses: dict[str, HandlerAddress]
+    addresses: dict[str, HandlerAddress],
+    app_addresses: dict[str, HandlerAddress],
+    retry_on: dict[str, tuple[type[BaseException], ...] | None],
+    hooks: HooksAddress,
 ) -> dict[str, Handler]:
     app_handlers = _AppHandlers(app_addresses)
     handlers = {}
@@ -94,7 +132,10 @@ def _import_handlers(
         handler = address.load(name)
         registered: Any = handler.app_handlers
         handlers[name] = dataclasses.replace(
-            handler, app_handlers=ChainMap(registered, app_handlers)
+            handler,
+            app_handlers=ChainMap(registered, app_handlers),
+            hooks=hooks.load(handler),
+            retry_on=retry_on[name],
         )
     return handlers
 
@@ -125,9 +166,12 @@ def serve(
     bind_to_parent()
     relay = Relay(pipe)
     # A service manager may signal every process, but it is the worker that decides how to drain.
-    with catching_stop_signals():
+    with catching_stop_signals(), contextlib.ExitStack() as cleanup:
+        loop = cleanup.enter_context(contextlib.closing(HandlerLoop()))
         try:
             handlers = load_handlers()
+            hooks = hooks_of(handlers.values())
+            cleanup.enter_context(lifespans.entered(hooks, loop))
         except BaseException as error:
             summary = "".join(traceback.format_exception_only(error)).rstrip()
             relay.send(Loaded(f"{summary}\n\n{traceback.format_exc().rstrip()}"))
@@ -139,10 +183,11 @@ def serve(
             target=_listen, args=(pipe, contexts, finished, safe_until_s), daemon=True
         ).start()
         relay.send(Loaded())
+        shared_loop = loop if hooks.needs_loop else None
         with capturing():
             while (context := contexts.get()) is not None:
                 context.notes = relay
-                report = run_sync(handlers[context.type], context.leased, context)
+                report = run_sync(handlers[context.type], context.leased, context, shared_loop)
                 # This process may end by SIGKILL, which would lose what the handler printed.
                 with contextlib.suppress(OSError, ValueError):
                     sys.stdout.flush()

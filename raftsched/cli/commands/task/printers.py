@@ -112,9 +112,15 @@ def task_json(task: "Task") -> dict[str, Any]:
 def bodies_json(task: "Task") -> dict[str, Any]:
     import msgspec
 
-    result = task.result if _has_result(task) else None
+    from raftsched.client.values.codecs import holds_encoded
+
+    # What a codec has encoded is stored as JSON, and is shown as it is stored.
+    payload = {} if holds_encoded(task.raw_payload) else task.payload
+    result: Any = None
+    if _has_result(task):
+        result = {} if holds_encoded(task.raw_result) else task.result
     bodies: dict[str, Any] = {}
-    for name, body in (("payload", task.payload), ("result", result)):
+    for name, body in (("payload", payload), ("result", result)):
         if isinstance(body, bytes):
             bodies |= {name: None, f"{name}_base64": base64.b64encode(body).decode()}
         elif body is None:

@@ -86,6 +86,7 @@ def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
     # Format 1 cannot keep a rate at its local time, so use a plain fixed rate.
     if format_version < 2:
         calendar = calendar.with_local_time(keeps=False)
+    fields.headers_allowed(given.options.headers, format_version)
     catch_up_us = duration_us("catch_up_window")
     return StoredDefinition(
         calendar,
