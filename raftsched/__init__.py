@@ -15,6 +15,8 @@ _EXPORTS = {
     "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.tasks.bulk_changes": ["BulkTally"],
     "client.clients": ["AsyncClient", "Client"],
+    "client.encryption": ["Encryption"],
+    "client.values.codecs": ["Codec"],
     "client.enums": [
         "Backoff",
         "Misfire",
@@ -130,6 +132,7 @@ if TYPE_CHECKING:
     from raftsched.client.cluster.status import Split as Split
     from raftsched.client.cluster.status import Verification as Verification
     from raftsched.client.cluster.status import WorkerStatus as WorkerStatus
+    from raftsched.client.encryption import Encryption as Encryption
     from raftsched.client.enums import Backoff as Backoff
     from raftsched.client.enums import Misfire as Misfire
     from raftsched.client.enums import Outcome as Outcome
@@ -176,6 +179,7 @@ if TYPE_CHECKING:
     from raftsched.client.transport.base import Transport as Transport
     from raftsched.client.transport.items import BatchError as BatchError
     from raftsched.client.transport.items import Refusal as Refusal
+    from raftsched.client.values.codecs import Codec as Codec
     from raftsched.client.workflows.new_workflow import NewWorkflow as NewWorkflow
     from raftsched.client.workflows.new_workflow import Step as Step
     from raftsched.client.workflows.new_workflow import StepOptions as StepOptions
