@@ -130,6 +130,8 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     snooze_us: int = 0
     retry_after_us: int = 0
     log: str = ""
+    # Set on a failure if the payload did not fit the handler. Format 1 ignores it.
+    mismatch_wait_us: int = 0
 
 
 class Complete(PartitionWrite[list[int]], tag="complete"):

@@ -10,7 +10,7 @@ from raftsched.core.limits.keyed import turns
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
-from raftsched.core.tasks import lifecycle, stopping
+from raftsched.core.tasks import lifecycle, mismatches, stopping
 from raftsched.core.tasks.commands import Complete, Grant, GrantOrder, Leased, Reclaim, Report
 from raftsched.core.tasks.end_hooks import Tasks
 from raftsched.core.tasks.records import PENDING, Attempt, Outcome, State, TaskRecord
@@ -118,8 +118,9 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             succeeded.append((key, record))
         else:
             spec = decode_spec(record.spec)
-            txn.counters.did_not_succeed(spec, record)
             lifecycle.take_out(txn, key, record, spec)
+            mismatches.apply_report(txn, record, report)
+            txn.counters.did_not_succeed(spec, record)
             _retry_or_fail(txn, key, record, spec, report.snooze_us, report.retry_after_us)
     for spec, tasks in lifecycle.by_spec(succeeded):
         txn.counters.succeeded(spec, tasks)
@@ -151,8 +152,10 @@ def _has_stopped(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 def _is_repeat(record: TaskRecord | None, report: Report) -> bool:
     """Whether this same report was already accepted, so that it must not be called stale."""
     attempt = record.attempt_with(report.token) if record else None
-    if not (record and attempt and attempt.reported and attempt.outcome is report.outcome):
+    if not (record and attempt and attempt.reported):
         return False
+    if attempt.outcome is not report.outcome:
+        return attempt.outcome is Outcome.RELEASED and report.mismatch_wait_us > 0
     gave_result = record.state is State.SUCCEEDED and attempt is record.attempts[-1]
     return not gave_result or record.result == report.result
 

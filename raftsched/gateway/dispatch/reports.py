@@ -39,6 +39,10 @@ def _parse(given: pb.Report) -> Report:
         report.error = fields.truncate(given.error, limits.MAX_ERROR_BYTES)
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
         report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
+        if given.payload_mismatch and outcome is Outcome.FAILED:
+            report.mismatch_wait_us = limits.DEFAULT_MISMATCH_WAIT_US
+            if given.HasField("mismatch_wait"):
+                report.mismatch_wait_us = fields.duration_us(given.mismatch_wait, "mismatch_wait")
     elif len(result) <= limits.MAX_RESULT_BYTES:
         report.result = result
     else:
