@@ -387,6 +387,22 @@ class Delays(NamedTuple):
     links_us: int
 
 
+class OneKey(Struct, array_like=True, gc=False):
+    tenant: str
+    key: str
+    percent: int  # of the partition's writes or bytes
+
+
+class Load(Struct, array_like=True, gc=False):
+    """What a partition's leader has found. See `splits/load.py`."""
+
+    last_child: int  # It tells which slots the partition had.
+    stored_bytes: int
+    hot_key: OneKey | None = None
+    large_key: OneKey | None = None  # It is past the size for a split, which would not help.
+    split_above_bytes: int = 0  # It is past this size, and a split would help.
+
+
 class PeerStatus(Struct, array_like=True, tag="status"):
     """Sent to every peer at each heartbeat, and at once when a leadership changes."""
 
@@ -415,6 +431,7 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     sent_us: int | None = None  # by its monotonic clock
     echo_us: int | None = None  # `sent_us` of the last status from the recipient
     partitions: int = 0  # in its map. A higher number than one's own tells of a split.
+    loads: dict[int, Load] = {}  # of the partitions that it leads
 
 
 class RaftMessage(Struct, array_like=True, tag="raft"):
