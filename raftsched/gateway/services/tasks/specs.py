@@ -29,8 +29,11 @@ from raftsched.node.node import Node
 from raftsched.task_options import OPTIONS, Kind, Option
 from raftsched.v1 import task_pb2 as pb
 
-# The field of a spec that holds each option. Labels are left out, as a repeat compares them singly.
-_FIELD_OF = {name: option.spec_field for name, option in OPTIONS.items() if name != "labels"}
+# The field of a spec that holds each option. A repeat compares labels singly and headers not at
+# all, so those are left out.
+_FIELD_OF = {
+    name: option.spec_field for name, option in OPTIONS.items() if name not in ("labels", "headers")
+}
 _DURATIONS = [name for name, option in OPTIONS.items() if option.kind is Kind.DURATION]
 _HIGHEST_CHOICE = {
     field.name: max(field.enum_type.values_by_number)
@@ -120,6 +123,8 @@ def _stored_value(option: Option, value: Any) -> object:
             return fields.text(value, name, option.limit)
         case Kind.LABELS:
             return fields.labels(value)
+        case Kind.HEADERS:
+            return fields.headers(value)
         case Kind.FLAG:
             return value
         case Kind.FRACTION:
@@ -157,11 +162,11 @@ def options_of(encoded: bytes) -> pb.TaskOptions:
     values = {name: getattr(spec, field) for name, field in _FIELD_OF.items()}
     for name in _DURATIONS:
         values[name] = duration(values[name])
-    # A spec holds these four in another form than the API does.
+    # A spec holds these in another form than the API does.
     values["backoff"] = pb.BACKOFF_EXPONENTIAL if spec.doubling_backoff else pb.BACKOFF_FIXED
     values["shards"] = spec.shards
     values["broadcast"] = spec.mode == Mode(ModeKind.BROADCAST)
-    values["labels"] = dict(spec.labels)
+    values["labels"], values["headers"] = dict(spec.labels), dict(spec.headers)
     if spec.is_run:
         values["labels"].pop(limits.WORKFLOW_LABEL, None)
     return pb.TaskOptions(**values)

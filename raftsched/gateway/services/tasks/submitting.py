@@ -246,6 +246,7 @@ class _Parser:
         if defaults != NO_DEFAULTS:
             spec = with_defaults(spec, defaults)
         decoded = decode_spec(spec)
+        fields.headers_allowed(decoded.headers, self._node.peers.formats.in_use)
         self._access.require_queue(decoded.queue)
         position = self.specs.setdefault(spec, len(self.specs))
         known = self._shapes[shape] = position, defaults.jitter_us or 0, decoded.mode is not None
