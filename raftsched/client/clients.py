@@ -5,7 +5,9 @@ Each call is written once, as a generator in one of the bases of `Operations` (s
 docstrings.
 """
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -17,14 +19,17 @@ from raftsched.client.monitoring.operations import MonitorOperations
 from raftsched.client.schedules.operations import ScheduleOperations
 from raftsched.client.settings import FileName, Settings
 from raftsched.client.tasks.bulk_changes import BulkOperations
+from raftsched.client.tasks.new_task import SubmitHook
 from raftsched.client.tasks.operations import TaskOperations
+from raftsched.client.tasks.task_type import TaskTypes
 from raftsched.client.tenancy.operations import TenancyOperations
 from raftsched.client.transport import steps
 from raftsched.client.transport.base import Transport
 from raftsched.client.transport.channels import Credentials
-from raftsched.client.transport.failover import Nodes
+from raftsched.client.transport.decoding import DecodingNodes
 from raftsched.client.transport.grpc_transport import GrpcTransport
 from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.client.workflows.operations import WorkflowOperations
 from raftsched.errors import InvalidArgument
@@ -49,6 +54,22 @@ class Operations(
 ):
     """Every call of the API, written as steps that either client can run."""
 
+    _nodes: DecodingNodes
+
+    @contextmanager
+    def acting_for(
+        self, task_types: TaskTypes, submit_hooks: Sequence[SubmitHook], codec: Codec | None
+    ) -> Iterator[None]:
+        """Within the block, apply an app's task types, submit hooks and codec."""
+        before = self.task_types, self.submit_hooks, self._nodes.codec
+        layers: Any = task_types, self.task_types
+        self.task_types, self.submit_hooks = ChainMap(*layers), submit_hooks
+        self._nodes.codec = codec or self._nodes.codec
+        try:
+            yield
+        finally:
+            self.task_types, self.submit_hooks, self._nodes.codec = before
+
 
 class BaseClient:
     """The settings and connections that both clients have."""
@@ -63,6 +84,7 @@ class BaseClient:
         operator_cert: FileName | None = None,
         timeout: Seconds = DEFAULT_TIMEOUT_S,
         transport: Transport | None = None,
+        codec: Codec | None = None,
     ) -> None:
         """Make a client. Nothing connects until the first call.
 
@@ -72,7 +94,7 @@ class BaseClient:
         default to their RAFTSCHED_* environment variables.
 
         `timeout` is how long a call keeps retrying, at one node after another. A `transport`
-        replaces the endpoints, as in tests.
+        replaces the endpoints, as in tests. A `codec` encodes what is stored, as for `App`.
         """
         self.settings = settings = Settings.resolve(endpoints, tenant, token, tls_ca, operator_cert)
         if not (timeout_s := seconds_of(timeout, "timeout")):
@@ -81,7 +103,8 @@ class BaseClient:
         if transport is None:
             credentials = Credentials(settings)
             transports += [GrpcTransport(endpoint, credentials) for endpoint in settings.endpoints]
-        self._nodes = Nodes(transports, timeout_s)
+        self._nodes = DecodingNodes(transports, timeout_s)
+        self._nodes.codec = codec
         self.operations = Operations(self._nodes, settings.tenant)
 
 
