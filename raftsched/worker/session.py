@@ -26,6 +26,7 @@ from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.deadlock import DeadlockWatch
 from raftsched.worker.execution.exclusive import ExclusiveGuard
 from raftsched.worker.execution.executor import CUT_OFF, Executor
+from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import report_of
 from raftsched.worker.execution.process_pool import ProcessPool
 from raftsched.worker.execution.reserving import ReservingExecutor
@@ -54,6 +55,7 @@ class WorkerSession:
         settings: Settings,
         worker: Worker,
         handlers: Mapping[str, Handler],
+        loop: HandlerLoop,
         slots: int,
         reserved: int = 0,
         metrics_address: Address | None = None,
@@ -69,6 +71,7 @@ class WorkerSession:
         self._settings = settings
         self._worker = worker
         self._handlers = handlers
+        self._loop = loop
         self._lease_s = seconds(worker.lease_duration)
         self._prefetch = Prefetch()
         self.outbox = PendingReports(self._prefetch.note_round_trip)
@@ -301,7 +304,7 @@ class WorkerSession:
 
         serve_by(ThreadPool(self._executor), plain)
         if coroutines:
-            serve_by(AsyncPool(self._executor), coroutines)
+            serve_by(AsyncPool(self._executor, self._loop), coroutines)
         if isolated or self._load_handlers:
             self._processes = ProcessPool(self._executor, isolated, self._load_handlers)
             serve_by(self._processes, isolated)

@@ -1,5 +1,6 @@
 """`raftctl worker`: imports an app and runs its workers, or lists those that are connected."""
 
+import dataclasses
 import importlib
 import logging
 import os
@@ -211,7 +212,8 @@ def _set_up(
 
     app = App() if target is None else _import_app(target)
     builtins = builtin_handlers(allow_shell=allow_shell, pass_env=pass_env, http_hosts=http_hosts)
-    for handler in builtins:
+    for builtin in builtins:
+        handler = dataclasses.replace(builtin, hooks=app.hooks)
         if app.handlers.setdefault(handler.name, handler) is not handler:
             raise InvalidArgument(
                 f"the app has a handler of its own named {handler.name!r};"
