@@ -1,30 +1,51 @@
 """`App`, which registers a program's handlers, and the task functions that submit their tasks."""
 
+import inspect
 import sys
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, update_wrapper
+from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
+import msgspec
+
 from raftsched import limits
-from raftsched.client.clients import Client
+from raftsched.client.clients import DEFAULT_TIMEOUT_S, BaseClient, Client
 from raftsched.client.schedules.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.settings import FileName, Settings
-from raftsched.client.tasks.new_task import NewTask, checked
-from raftsched.client.tasks.options import RunOptions, SubmitOptions, name_of
+from raftsched.client.tasks.new_task import NewTask, SubmitHook, checked
+from raftsched.client.tasks.options import Id, RunOptions, SubmitOptions, name_of
 from raftsched.client.tasks.records import Task
 from raftsched.client.tasks.task_type import Arguments, TaskType, merged
 from raftsched.client.transport.steps import run_async
-from raftsched.client.values.signature import Signature
+from raftsched.client.values import codecs
+from raftsched.client.values.codecs import Codec
+from raftsched.client.values.signature import Mismatch, Signature
+from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.client.workflows import new_workflow
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step, StepOptions
-from raftsched.errors import InvalidArgument
+from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.worker import Handler
 from raftsched.worker.application import module_name
+from raftsched.worker.hooks import Hook, Hooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+RetryOn = type[BaseException] | Iterable[type[BaseException]]
+
+
+class AppState(SimpleNamespace):
+    """`app.state`, where lifespans put what handlers share. It takes any attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"app.state has no {name!r}. What a lifespan sets is there only in a worker's process,"
+            " or within raftsched.testing.cluster(app)"
+        )
 
 
 class App:
@@ -48,6 +69,8 @@ class App:
         token: str | None = None,
         tls_ca: FileName | None = None,
         name: str | None = None,
+        timeout: Seconds = DEFAULT_TIMEOUT_S,
+        codec: Codec | None = None,
     ) -> None:
         """Make an app. Nothing connects until the first call.
 
@@ -56,7 +79,16 @@ class App:
 
         `name` tells this app's schedules and workflows from those of the tenant's other apps.
         Without one, the cluster recognises the app by its handlers and by the module that makes it.
+
+        `timeout` is how long a submission, or any call of `app.client`, keeps retrying. A `codec`,
+        such as `Encryption`, encodes payloads, results, headers, errors and logs for the cluster.
         """
+        if not seconds_of(timeout, "timeout"):
+            raise InvalidArgument("timeout must be more than 0")
+        if codec is not None and (
+            isinstance(codec, type) or not (hasattr(codec, "encode") and hasattr(codec, "decode"))
+        ):
+            raise InvalidArgument("codec must be an object with the methods encode and decode")
         self.name = None if name is None else name_of(name, "name")
         self.module = module_name(sys._getframe(1).f_globals)
         self.handlers: dict[str, Handler] = {}
@@ -64,6 +96,10 @@ class App:
         self.workflows: dict[str, NewWorkflow] = {}
         self.task_types: dict[str, TaskType] = {}
         self.declared_in: dict[tuple[str, str], str] = {}  # the module, by kind and name
+        self.state = AppState()
+        self.hooks = Hooks(self.module, codec)
+        self._submit_hooks: list[SubmitHook] = []
+        self._timeout = timeout
         self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
 
@@ -79,7 +115,8 @@ class App:
 
     @cached_property
     def _own_client(self) -> Client:
-        client = Client(**self.settings.arguments)
+        client = Client(**self.settings.arguments, timeout=self._timeout, codec=self.hooks.codec)
+        client.operations.submit_hooks = self._submit_hooks
         client.operations.task_types = self.task_types
         return client
 
@@ -87,19 +124,57 @@ class App:
     def using(self, client: Client) -> Iterator[None]:
         """Within the block, submit through `client` instead, on every thread and event loop."""
         previous, self._borrowed_client = self._borrowed_client, client
-        known: Any = client.operations.task_types
-        client.operations.task_types = ChainMap(self.task_types, known)
         try:
-            yield
+            with self.applied_to(client):
+                yield
         finally:
-            self._borrowed_client, client.operations.task_types = previous, known
+            self._borrowed_client = previous
+
+    def applied_to(self, client: BaseClient) -> AbstractContextManager[None]:
+        """Within the block, `client` uses this app's task options, submit hooks and codec."""
+        return client.operations.acting_for(self.task_types, self._submit_hooks, self.hooks.codec)
+
+    def lifespan(self, function: F, /) -> F:
+        """Register a generator, `def` or `async def`, to run once in each process with handlers.
+
+        It runs up to its `yield` before the first handler, and on from there after the last.
+        """
+        self.hooks.lifespans.append(Hook.of(function, "lifespan"))
+        return function
+
+    def middleware(self, function: F, /) -> F:
+        """Register a generator, `def` or `async def`, to run round each attempt.
+
+        It takes the attempt's `Context`, and runs in the handler's own thread or asyncio task. What
+        the handler raises is thrown in at the `yield`. The first to be registered is the outermost.
+        """
+        self.hooks.middleware.append(Hook.of(function, "middleware", "ctx"))
+        return function
+
+    def on_submit(self, function: F, /) -> F:
+        """Register a function to call with each `NewTask` that this app submits.
+
+        It runs in the submitter's thread and may change the task, usually its `headers`. If it
+        raises, the task is not submitted.
+        """
+        kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        if not callable(function) or any(is_kind(function) for is_kind in kinds):
+            raise TypeError("@app.on_submit takes a plain `def`, without `async` or `yield`")
+        self._submit_hooks.append(function)
+        return function
 
     @overload
     def task(self, function: Callable[P, R], /) -> "TaskFunction[P, R]": ...
 
     @overload
     def task(
-        self, /, *, name: str | None = None, isolate: bool = False, **options: Unpack[RunOptions]
+        self,
+        /,
+        *,
+        name: str | None = None,
+        isolate: bool = False,
+        retry_on: RetryOn | None = None,
+        **options: Unpack[RunOptions],
     ) -> Callable[[Callable[P, R]], "TaskFunction[P, R]"]: ...
 
     def task(
@@ -109,21 +184,27 @@ class App:
         *,
         name: str | None = None,
         isolate: bool = False,
+        retry_on: RetryOn | None = None,
         **options: Unpack[RunOptions],
     ) -> Any:
         """Register a function as the handler of a task type, and return it as a `TaskFunction`.
 
         `name` is the task type, by default the function's name. With `isolate=True` the handler
-        runs in a separate process that can be killed. The other options, such as `queue`,
+        runs in a separate process that can be killed. With `retry_on`, an exception of any other
+        class makes the task a dead letter at once. The other options, such as `queue`,
         `max_attempts` and `timeout`, are the defaults for its tasks.
         """
 
         def register(function: Callable[P, R]) -> TaskFunction[P, R]:
             task_type = function.__name__ if name is None else name
             checked(NewTask(task_type, **options))  # Refuses a bad option at import.
-            if task_type in self.handlers:
-                raise InvalidArgument(f"name {task_type!r} already has a handler in this app")
-            task_function = TaskFunction(self, task_type, function, options, isolate)
+            if (taken := self.handlers.get(task_type)) is not None:
+                raise InvalidArgument(
+                    f"name {task_type!r} already has a handler in this app:"
+                    f" {_origin_of(taken.function)}. Give {_origin_of(function)} another name,"
+                    ' as in @app.task(name="...")'
+                )
+            task_function = TaskFunction(self, task_type, function, options, isolate, retry_on)
             self.handlers[task_type] = task_function.handler
             self.task_types[task_type] = task_function
             return task_function
@@ -189,6 +270,18 @@ class App:
         self.declared_in["schedule", schedule.name] = module
 
 
+def _origin_of(function: Callable[..., Any]) -> str:
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _exception_classes(given: RetryOn) -> tuple[type[BaseException], ...]:
+    classes: Any = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise InvalidArgument(f"retry_on must be exception classes; got {given!r}")
+    return tuple(classes)
+
+
 class Submitter(TaskType, Generic[P]):
     """Submits tasks of one type with one set of options. `TaskFunction.options` returns one."""
 
@@ -206,7 +299,7 @@ class Submitter(TaskType, Generic[P]):
     def options(self, **options: Unpack[SubmitOptions]) -> "Submitter[P]":
         """Return a submitter with these options on top of the present ones.
 
-        Labels are merged, and an option that is None is left as it was.
+        Labels and headers are merged, and an option that is None is left as it was.
         """
         call_options = merged(self.call_options, options)
         return Submitter(self._app, self.name, self.signature, self.defaults, call_options)
@@ -279,9 +372,18 @@ class TaskFunction(Submitter[P], Generic[P, R]):
         function: Callable[P, R],
         options: RunOptions,
         isolate: bool = False,
+        retry_on: RetryOn | None = None,
     ) -> None:
         queue = options.get("queue") or limits.DEFAULT_QUEUE
-        self.handler = Handler(name, function, queue, isolate, app.handlers)
+        self.handler = Handler(
+            name,
+            function,
+            queue,
+            isolate,
+            app.handlers,
+            hooks=app.hooks,
+            retry_on=None if retry_on is None else _exception_classes(retry_on),
+        )
         for parameter in self.handler.signature.parameters.values():
             if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
                 raise TypeError(
@@ -293,3 +395,52 @@ class TaskFunction(Submitter[P], Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+    @overload
+    def wait(
+        self: "TaskFunction[P, Coroutine[Any, Any, T]]",
+        task: Task | Id,
+        timeout: Seconds | None = None,
+    ) -> T: ...
+
+    @overload
+    def wait(self, task: Task | Id, timeout: Seconds | None = None) -> R: ...
+
+    def wait(self, task: Task | Id, timeout: Seconds | None = None) -> Any:
+        """Wait for a task of this type, and return its result as the handler's return annotation.
+
+        Raises a TaskError if it ends without succeeding, and TimeoutError if `timeout` passes.
+        """
+        return self._result_of(self._app.client.wait(self._id_of(task), timeout))
+
+    @overload
+    async def wait_async(
+        self: "TaskFunction[P, Coroutine[Any, Any, T]]",
+        task: Task | Id,
+        timeout: Seconds | None = None,
+    ) -> T: ...
+
+    @overload
+    async def wait_async(self, task: Task | Id, timeout: Seconds | None = None) -> R: ...
+
+    async def wait_async(self, task: Task | Id, timeout: Seconds | None = None) -> Any:
+        """Like `wait`, without blocking the event loop."""
+        operations = self._app.client.operations
+        return self._result_of(await run_async(operations.wait(self._id_of(task), timeout)))
+
+    def _id_of(self, task: Task | Id) -> Id:
+        return task.id if isinstance(task, Task) else task
+
+    def _result_of(self, task: Task) -> Any:
+        if task.type != self.name:
+            raise InvalidArgument(f"task {task.id} is of type {task.type}, not {self.name}")
+        data = codecs.decode(self._app.hooks.codec, task.raw_result, f"the result of {task.id}")
+        if task.children is not None:
+            raise InvalidArgument(
+                f"task {task.id} has a result for each of its children; read them with client.wait"
+            )
+        try:
+            return self.signature.decode_result(msgspec.Raw(data or b"null"))
+        except Mismatch as error:
+            message = f"the result of task {task.id}: {error}"
+            raise FailedPrecondition(message, "RESULT_MISMATCH") from None

@@ -1,11 +1,12 @@
 """The test cluster: one real node on virtual time, with an app's handlers as its worker."""
 
+import asyncio
 import math
 import time
 from collections.abc import Coroutine, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
@@ -32,9 +33,11 @@ from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1.task_pb2 import OUTCOME_TIMED_OUT
 from raftsched.v1.task_service_pb2 import WaitTaskRequest
 from raftsched.worker.declarations import put_declared
+from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.capture import capturing
+from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import report_of, run_sync
-from raftsched.worker.task_context import Context
+from raftsched.worker.task_context import Context, current
 
 T = TypeVar("T")
 
@@ -45,6 +48,8 @@ _PARTITION = 1
 _LASTING_SESSION = "test"
 # A waiting handler runs the others on its own stack. This many fit in Python's recursion limit.
 _HANDLERS_A_THREAD = 16
+# If the handlers' loop gets no turn for this long, a waiting handler is blocking it.
+_BLOCKED_LOOP_S = 5
 
 
 @contextmanager
@@ -59,10 +64,15 @@ def cluster(
             assert cluster.client.get(task.id).state == "SUCCEEDED"
 
     The clock stands at `start`, by default now, until it is advanced. `concurrency` is the
-    worker's, and matters only to handlers that wait for other tasks.
+    worker's, and matters only to handlers that wait for other tasks. The app's lifespans last
+    as long as the block.
     """
     app = app or App()
-    with closing(AppCluster(app, start, concurrency)) as running, app.using(running.client):
+    with ExitStack() as stack:
+        running = stack.enter_context(closing(AppCluster(app, start, concurrency)))
+        stack.enter_context(app.applied_to(running.async_client))
+        stack.enter_context(app.using(running.client))
+        stack.enter_context(lifespans.entered(app.hooks, running.handler_loop))
         put_declared(running.client, app)
         yield running
 
@@ -76,6 +86,7 @@ class _Running:
     timeout_at: datetime | None
     awaited_id: str = ""
     has_timed_out: bool = False
+    calls: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
 
 class AppCluster:
@@ -94,6 +105,7 @@ class AppCluster:
         if start is not None and start.utcoffset() is None:
             raise InvalidArgument("start must have a time zone")
         self._app = app
+        self.handler_loop = HandlerLoop()
         self._concurrency = concurrency
         self._running: list[_Running] = []  # Each but the last is waiting.
         self._deadlock = ""
@@ -139,6 +151,7 @@ class AppCluster:
         return delivered
 
     def close(self) -> None:
+        self.handler_loop.close()
         self._run(self._stop())
         self._loop_thread.submit(self._loop.dispose).result()
         self._loop_thread.shutdown()
@@ -148,6 +161,20 @@ class AppCluster:
         if isinstance(request, WaitTaskRequest):
             return self._wait(method, request)
         return self._run(self._machine.call(method, request))
+
+    def send(self, method: str, request: Message) -> Future[Any]:
+        """Like `call`, for a client."""
+        if self.handler_loop.is_current:
+            # Other handlers may run within this call, so the loop that they share must stay free.
+            for each in self._running:
+                if each.context is current.get(None):
+                    return each.calls.submit(self.call, method, request)
+        answer: Future[Any] = Future()
+        try:
+            answer.set_result(self.call(method, request))
+        except RaftschedError as error:
+            answer.set_exception(error)
+        return answer
 
     def _wait(self, method: str, request: WaitTaskRequest) -> Any:
         look = WaitTaskRequest(tenant=request.tenant, id=request.id, wait=Duration())
@@ -196,6 +223,7 @@ class AppCluster:
         try:
             report = self._call_handler(running.context)
         finally:
+            running.calls.shutdown()
             self._running.pop()
         if running.has_timed_out:
             error = f"the handler outran its timeout of {timeout.total_seconds():g} s"
@@ -209,6 +237,14 @@ class AppCluster:
     def _call_handler(self, context: Context) -> pb.Report:
         handler = self._app.handlers[context.type]
         with capturing():
+            if handler.is_async and handler.hooks.needs_loop:
+                if not wait([self.handler_loop.start(asyncio.sleep(0))], _BLOCKED_LOOP_S).done:
+                    self._deadlock = (
+                        "deadlock: an async handler blocks the event loop while it waits for a"
+                        " task. Use wait_async or an AsyncClient"
+                    )
+                    self._raise_any_deadlock()
+                return run_sync(handler, context.leased, context, self.handler_loop)
             if handler.is_async or len(self._running) % _HANDLERS_A_THREAD == 0:
                 with ThreadPoolExecutor(1) as thread:
                     return thread.submit(run_sync, handler, context.leased, context).result()
@@ -331,12 +367,7 @@ class _Transport:
         self._target = target
 
     def send(self, method: str, request: Message, timeout_s: float, /) -> Future[Any]:
-        answer: Future[Any] = Future()
-        try:
-            answer.set_result(self._target.call(method, request))
-        except RaftschedError as error:
-            answer.set_exception(error)
-        return answer
+        return self._target.send(method, request)
 
     def close(self) -> None:
         pass

@@ -34,7 +34,7 @@ from raftsched.errors import (
 )
 from raftsched.v1 import app_service_pb2 as pb
 from raftsched.worker.application import Application, exists_unimported
-from raftsched.worker.handler import Handler
+from raftsched.worker.handler import Handler, hooks_of
 
 TRY_S = 3
 REPORT_EVERY_S = 5
@@ -70,7 +70,9 @@ def declared(
     An app that declares nothing reports too, since its last declaration may have just been removed,
     but its worker does not wait for that.
     """
-    with Client(**settings.arguments, timeout=TRY_S) as client:
+    with Client(
+        **settings.arguments, timeout=TRY_S, codec=hooks_of(app.handlers.values()).codec
+    ) as client:
         release, ended = Release(client, app), threading.Event()
         while (app.schedules or app.workflows) and not should_stop():
             try:

@@ -16,10 +16,12 @@ from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.worker.application import Application
-from raftsched.worker.handler import Handler
+from raftsched.worker.handler import Handler, hooks_of
 from raftsched.worker.supervision.signals import catching_stop_signals, is_repeated
 
 if TYPE_CHECKING:
+    import asyncio
+
     from raftsched.worker.execution.isolated import Loader
     from raftsched.worker.session import WorkerSession
 
@@ -28,6 +30,9 @@ DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
 
 class Worker:
     """Runs an app's handlers: on this thread with `run`, or in the background in a `with` block.
+
+    In an asyncio program, `await worker.serve()` or `async with` runs the `async def` handlers and
+    lifespans on the caller's loop.
 
     `queues` are the queues to serve, by default those of the app's handlers. `concurrency` is how
     many handlers may run at once, and `reserved` of those slots are kept for critical tasks.
@@ -80,6 +85,10 @@ class Worker:
         self._declared = threading.Event()
         self._background: threading.Thread | None = None
         self._background_failure: BaseException | None = None
+        self._lent_loop: asyncio.AbstractEventLoop | None = None
+        self._on_progress: Callable[[], None] = lambda: None  # once ready, and once ended
+        self._has_ended = False
+        self._abandoned: contextlib.ExitStack | None = None
 
     def run(self, *, handle_signals: bool = True) -> None:
         """Serve tasks until stopped. Raises if the cluster refuses this worker.
@@ -107,6 +116,8 @@ class Worker:
     ) -> None:
         from raftsched.v1 import worker_service_pb2
         from raftsched.worker.declarations import declared
+        from raftsched.worker.execution import lifespans
+        from raftsched.worker.execution.handler_loop import HandlerLoop
         from raftsched.worker.session import WorkerSession
 
         if self._started:
@@ -122,18 +133,89 @@ class Worker:
             types=list(self._handlers),
         )
         description.lease_duration.FromTimedelta(self.lease)
+        loop = HandlerLoop(self._lent_loop)
         session = self._session = WorkerSession(
             self.settings,
             description,
             self._handlers,
+            loop,
             self.concurrency,
             self.reserved,
             self._metrics_address,
             load_handlers,
         )
-        with declared(self.settings, self._app, should_drain):
-            self._declared.set()
-            session.run(should_drain, should_halt, replaceable)
+        hooks = hooks_of(each for each in self._handlers.values() if not each.isolate)
+        # Lifespans come first, so that a release that cannot start declares nothing.
+        with contextlib.closing(loop), lifespans.entered(hooks, loop, should_halt) as exits:
+            try:
+                with declared(self.settings, self._app, should_drain):
+                    self._declared.set()
+                    self._on_progress()
+                    session.run(should_drain, should_halt, replaceable)
+            finally:
+                if replaceable and session.stuck:
+                    # An exit could wait for good on what the stuck handler holds, and the process
+                    # is about to end. The reference keeps the garbage collector from running them.
+                    self._abandoned = exits.pop_all()
+
+    async def serve(self) -> None:
+        """Serve tasks until stopped, with async handlers and lifespans on the running loop.
+
+        Cancelling it drains the worker, and cancelling it again stops the worker at once. Signals
+        are left to the program.
+        """
+        self._start_for_loop()
+        try:
+            await self._until(lambda: self._has_ended)
+        finally:
+            await self._end(drain=True)
+
+    async def __aenter__(self) -> Self:
+        """Like `with`, with async handlers and lifespans on the running loop."""
+        self._start_for_loop()
+        try:
+            await self._until(self._declared.is_set)
+        except BaseException:
+            await self._end(drain=False)
+            raise
+        if self._background_failure is not None:
+            raise self._background_failure
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._end(drain=error is None)
+
+    def _start_for_loop(self) -> None:
+        import asyncio
+
+        if self._background is not None or self._started:
+            raise RuntimeError("a Worker runs once; make another")
+        loop = self._lent_loop = asyncio.get_running_loop()
+        progress = self._progress = asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(progress.set)
+
+        self._on_progress = wake
+        self._start_in_background()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._progress.wait()
+            self._progress.clear()
+
+    async def _end(self, *, drain: bool) -> None:
+        """Stop, and wait for the end, since handlers and lifespans need the loop until then."""
+        self.stop(drain=drain)
+        try:
+            await self._until(lambda: self._has_ended)
+        except BaseException:
+            self.stop(drain=False)
+            await self._until(lambda: self._has_ended)
+            raise
+        if self._background_failure is not None:
+            raise self._background_failure
 
     def stop(self, *, drain: bool = True) -> None:
         """Ask `run` to return, without waiting for it. Safe from any thread or signal handler.
@@ -152,10 +234,7 @@ class Worker:
         """
         if self._background is not None:
             raise RuntimeError("a Worker runs once; make another")
-        self._background = threading.Thread(
-            target=self._run_in_background, name="raftsched-worker", daemon=True
-        )
-        self._background.start()
+        self._start_in_background()
         try:
             self._declared.wait()
         except BaseException:  # such as a Ctrl-C while the cluster cannot be reached
@@ -176,13 +255,21 @@ class Worker:
         if self._background_failure is not None:
             raise self._background_failure
 
+    def _start_in_background(self) -> None:
+        self._background = threading.Thread(
+            target=self._run_in_background, name="raftsched-worker", daemon=True
+        )
+        self._background.start()
+
     def _run_in_background(self) -> None:
         try:
             self.run()
         except BaseException as error:
             self._background_failure = error
         finally:
+            self._has_ended = True
             self._declared.set()
+            self._on_progress()
 
 
 INTERRUPTED = "stopped by a second signal; unfinished tasks run again when their leases expire"

@@ -15,10 +15,12 @@ from raftsched.client.schedules.records import (
 )
 from raftsched.client.tasks.options import name_of, text_of
 from raftsched.client.tasks.task_type import TaskType, TaskTypes
-from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.decoding import DecodingNodes
+from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import item_error
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import set_instant
 from raftsched.client.workflows.records import PutWorkflowResult
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
@@ -33,7 +35,7 @@ _Checked = pb.ScheduleDefinition | PutScheduleResult
 
 
 class ScheduleOperations:
-    _nodes: Nodes
+    _nodes: DecodingNodes
     _tenant: str
     task_types: TaskTypes
 
@@ -54,7 +56,9 @@ class ScheduleOperations:
         """
         request = pb.PutScheduleRequest(
             tenant=self._tenant,
-            definition=definition_of(NewSchedule(name, type, payload, **options), self.task_types),
+            definition=definition_of(
+                NewSchedule(name, type, payload, **options), self.task_types, self._nodes.codec
+            ),
             request_id=new_id(),
             expected_version=expected_version or 0,
         )
@@ -69,7 +73,7 @@ class ScheduleOperations:
         Each succeeds or fails by itself, so check every result's `error`.
         """
         results: list[PutScheduleResult] = []
-        for batch in _batches(schedules, self.task_types):
+        for batch in _batches(schedules, self.task_types, self._nodes.codec):
             valid = [each for each in batch if isinstance(each, pb.ScheduleDefinition)]
             answers = iter((yield from self._put_batch(valid, dry_run)))
             results += [
@@ -180,12 +184,14 @@ class ScheduleOperations:
                 return results
 
 
-def _batches(schedules: Iterable[NewSchedule], known: TaskTypes) -> Iterator[list[_Checked]]:
+def _batches(
+    schedules: Iterable[NewSchedule], known: TaskTypes, codec: Codec | None
+) -> Iterator[list[_Checked]]:
     batch: list[_Checked] = []
     size = 0
     for schedule in schedules:
         try:
-            batch.append(definition := definition_of(schedule, known))
+            batch.append(definition := definition_of(schedule, known, codec))
             size += definition.ByteSize()
         except InvalidArgument as error:
             batch.append(PutScheduleResult(str(getattr(schedule, "name", "")), error=error))

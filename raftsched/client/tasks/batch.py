@@ -13,9 +13,11 @@ from raftsched.client.enums import State
 from raftsched.client.tasks.new_task import NewTask, write
 from raftsched.client.tasks.records import STATES, Task, left_out
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskTypes
+from raftsched.client.transport.decoding import decode_fields
 from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import ItemizedCall
 from raftsched.client.transport.steps import Steps
+from raftsched.client.values.codecs import Codec
 from raftsched.v1 import task_pb2
 from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
 
@@ -32,7 +34,14 @@ class Batch(ItemizedCall):
     The ids that it generates share a root, so those tasks all go to one partition.
     """
 
-    def __init__(self, tenant: str, submitter: str, known: TaskTypes = NO_TASK_TYPES) -> None:
+    def __init__(
+        self,
+        tenant: str,
+        submitter: str,
+        known: TaskTypes = NO_TASK_TYPES,
+        codec: Codec | None = None,
+    ) -> None:
+        self._codec = codec
         self._known = known
         self._root = ids.new_id()
         request = SubmitTasksRequest(tenant=tenant, submitter=submitter, request_id=self._root)
@@ -75,7 +84,7 @@ class Batch(ItemizedCall):
 
     @cached_property
     def receipt(self) -> "Receipt":
-        return Receipt(self.request, self.results)
+        return Receipt(self.request, self.results, self._codec)
 
     def send(self, tries: Tries) -> Steps[None]:
         if self._has_one_leader:
@@ -99,13 +108,19 @@ class Receipt:
     The request is rarely read again, so it is kept serialized to save memory.
     """
 
-    def __init__(self, request: SubmitTasksRequest, results: Sequence[SubmitResult]) -> None:
+    def __init__(
+        self, request: SubmitTasksRequest, results: Sequence[SubmitResult], codec: Codec | None
+    ) -> None:
+        self._codec = codec
         self._packed_request = request.SerializeToString()
         self.results = results
 
     @cached_property
     def request(self) -> SubmitTasksRequest:
-        return SubmitTasksRequest.FromString(self._packed_request)
+        request = SubmitTasksRequest.FromString(self._packed_request)
+        if self._codec is not None:
+            decode_fields(self._codec, request)
+        return request
 
 
 class SubmittedTask(Task):

@@ -2,28 +2,31 @@
 
 import builtins
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import partial, update_wrapper
 from itertools import islice
 from typing import Any, TypeVar, Unpack
 
-from raftsched import limits
+from raftsched import limits, tracing
 from raftsched.client.enums import State
 from raftsched.client.tasks import submit_many, waiting
 from raftsched.client.tasks.batch import Batch, submitter
 from raftsched.client.tasks.coalescer import Coalescer
+from raftsched.client.tasks.encoded_repeats import with_stored_payload
 from raftsched.client.tasks.filters import Filters, list_request
-from raftsched.client.tasks.new_task import NewTask
+from raftsched.client.tasks.new_task import NewTask, SubmitHook, prepared, stamp_trace
 from raftsched.client.tasks.options import Id, SubmitOptions, id_of, id_texts
 from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
-from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.decoding import DecodingNodes
+from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import ItemizedCall, Refusal, raise_for_refusals
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps, collect
 from raftsched.client.values.times import Seconds, seconds_of, set_duration, set_instant
-from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.errors import AlreadyExists, InvalidArgument, RaftschedError, Unavailable
 from raftsched.ids import new_id
 from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
 from raftsched.v1 import task_pb2
@@ -38,13 +41,14 @@ IDS_PER_WRITE = 1000
 
 
 class TaskOperations:
-    def __init__(self, nodes: Nodes, tenant: str) -> None:
+    def __init__(self, nodes: DecodingNodes, tenant: str) -> None:
         self._nodes = nodes
         self._tenant = tenant
         self._coalescers: dict[int, Coalescer] = {}
         # An app's client knows its handlers, so submitting by type name still applies the options
         # of that handler's decorator.
         self.task_types: TaskTypes = NO_TASK_TYPES
+        self.submit_hooks: Sequence[SubmitHook] = ()
 
     def submit(
         self, type: str | TaskType, payload: object = None, **options: Unpack[SubmitOptions]
@@ -55,12 +59,12 @@ class TaskOperations:
         by name. Repeating a submission with the same `id` and content makes no second task.
         Concurrent submissions are sent together.
         """
-        return self._coalescer().submit(NewTask(type, payload, **options))
+        return self._submit(self._coalescer().submit, NewTask(type, payload, **options))
 
     def submit_blocking(
         self, type: str | TaskType, payload: object = None, **options: Unpack[SubmitOptions]
     ) -> Steps[Task]:
-        return self._coalescer().submit_blocking(NewTask(type, payload, **options))
+        return self._submit(self._coalescer().submit_blocking, NewTask(type, payload, **options))
 
     update_wrapper(submit_blocking, submit)  # Users know it as `Client.submit`.
 
@@ -78,12 +82,15 @@ class TaskOperations:
 
         Tasks are submitted only as the result is iterated.
         """
-        return submit_many.submit_each(self._nodes, self._new_batch, tasks)
+        if self._nodes.codec is not None:
+            return self._submit_each_encoded(tasks)
+        prepare = self._prepared if self.submit_hooks or tracing.is_on() else None
+        return submit_many.submit_each(self._nodes, self._new_batch, tasks, prepare)
 
     def prepare(self, task: NewTask) -> task_api.SubmitTaskRequest:
         """Check a task, and return what `submit` would send, for an outbox to store."""
         batch = self._new_batch()
-        batch.add(task)
+        batch.add(self._prepared(task))
         return task_api.SubmitTaskRequest(tenant=self._tenant, task=batch.request.tasks[0])
 
     def submit_prepared(self, request: task_api.SubmitTasksRequest) -> Steps[ItemizedCall]:
@@ -191,6 +198,55 @@ class TaskOperations:
             "PurgeDeadLetters", dead_letter_api.PurgeDeadLettersRequest, ids
         )
 
+    def _prepared(self, task: NewTask, known: TaskTypes | None = None) -> NewTask:
+        hooks = [stamp_trace, *self.submit_hooks] if tracing.is_on() else self.submit_hooks
+        return prepared(task, self.task_types if known is None else known, hooks, self._nodes.codec)
+
+    def _submit(self, send: Callable[[NewTask], Steps[Task]], task: NewTask) -> Steps[Task]:
+        # Hooks run before the coalescer takes its lock, since they may be slow or submit too.
+        if self._nodes.codec is not None:
+            return self._send_encoded(send, self._prepared(task))
+        return send(self._prepared(task) if self.submit_hooks or tracing.is_on() else task)
+
+    def _send_encoded(self, send: Callable[[NewTask], Steps[Task]], task: NewTask) -> Steps[Task]:
+        try:
+            return (yield from send(task))
+        except AlreadyExists:
+            if (
+                repeat := (yield from with_stored_payload(self._nodes, self._tenant, task))
+            ) is None:
+                raise
+        return (yield from send(repeat))
+
+    def _submit_each_encoded(self, tasks: Iterable[NewTask]) -> Pages[Task | Refusal]:
+        """Like `_send_encoded`, for many tasks. Only those in flight are kept."""
+        sent: deque[NewTask] = deque()
+
+        def prepare(task: NewTask) -> NewTask:
+            sent.append(task)  # Every item gets an outcome, also one that cannot be prepared.
+            sent[-1] = self._prepared(task)
+            return sent[-1]
+
+        def with_repeats(page: Steps[Iterable[Task | Refusal]]) -> Steps[Iterable[Task | Refusal]]:
+            outcomes = []
+            for outcome in (yield from page):
+                task = sent.popleft()
+                if isinstance(outcome, Refusal) and isinstance(outcome.error, AlreadyExists):
+                    index, task_id = outcome.index, outcome.id
+                    try:
+                        if same := (
+                            yield from with_stored_payload(self._nodes, self._tenant, task)
+                        ):
+                            outcome = yield from self._coalescer().submit(same)
+                    except RaftschedError as error:
+                        outcome = Refusal(index, task_id, error)
+                outcomes.append(outcome)
+            return outcomes
+
+        return map(
+            with_repeats, submit_many.submit_each(self._nodes, self._new_batch, tasks, prepare)
+        )
+
     def _coalescer(self) -> Coalescer:
         # Each process has its own, so that a forked child inherits neither a held lock nor a call
         # that will never be answered.
@@ -200,7 +256,7 @@ class TaskOperations:
         return self._coalescers[pid]
 
     def _new_batch(self) -> Batch:
-        return Batch(self._tenant, submitter(), self.task_types)
+        return Batch(self._tenant, submitter(), self.task_types, self._nodes.codec)
 
     def _get_many(
         self, ids: Iterable[Id], convert: Callable[[task_pb2.Task], T], **flags: Any

@@ -14,6 +14,9 @@ from raftsched.errors import InvalidArgument, Unavailable
 CALLS_IN_FLIGHT = 4
 
 
+Prepare = Callable[[NewTask], NewTask]
+
+
 class _Chunk:
     """Consecutive items of the input: one batch, and the invalid items that were left out of it."""
 
@@ -29,11 +32,11 @@ class _Chunk:
     def lost_cluster(self) -> bool:
         return any(isinstance(error, Unavailable) for error in list(self.batch.errors.values()))
 
-    def fill(self, tasks: Iterator[NewTask]) -> None:
+    def fill(self, tasks: Iterator[NewTask], prepare: Prepare | None) -> None:
         batch = self.batch
         for task in tasks:
             try:
-                batch.add(task)
+                batch.add(task if prepare is None else prepare(task))
             except InvalidArgument as error:
                 self.invalid.append(
                     Refusal(self.start + len(self), getattr(task, "id", None), error)
@@ -61,7 +64,10 @@ class _Chunk:
 
 
 def submit_each(
-    nodes: Nodes, new_batch: Callable[[], Batch], tasks: Iterable[NewTask]
+    nodes: Nodes,
+    new_batch: Callable[[], Batch],
+    tasks: Iterable[NewTask],
+    prepare: Prepare | None,
 ) -> Pages[Task | Refusal]:
     """Submit `tasks`, and yield an outcome for every item taken from it, in order.
 
@@ -76,7 +82,7 @@ def submit_each(
     while fault is None and not lost_cluster:
         chunk = _Chunk(new_batch(), taken)
         try:
-            chunk.fill(remaining)
+            chunk.fill(remaining, prepare)
         except Exception as error:
             fault = error
         if not len(chunk):

@@ -1,6 +1,6 @@
 """Client calls that store, read and run workflows. A run is a task, and is changed like one."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
@@ -8,14 +8,17 @@ from raftsched import ids, limits
 from raftsched.client.enums import PutEffect
 from raftsched.client.schedules.operations import better_of
 from raftsched.client.tasks.batch import submitter
+from raftsched.client.tasks.encoded_repeats import with_stored_payload
 from raftsched.client.tasks.new_task import NewTask, checked
 from raftsched.client.tasks.options import Id, id_of, name_of, text_of
 from raftsched.client.tasks.records import ListedTask, StoredTask, Task
 from raftsched.client.tasks.task_type import TaskTypes
-from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.decoding import DecodingNodes
+from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import item_error
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps, collect
+from raftsched.client.values.codecs import Codec
 from raftsched.client.values.times import Seconds
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step, definition_of, step_message
 from raftsched.client.workflows.records import (
@@ -25,7 +28,7 @@ from raftsched.client.workflows.records import (
     WorkflowRun,
     read_definition,
 )
-from raftsched.errors import InvalidArgument
+from raftsched.errors import AlreadyExists, InvalidArgument
 from raftsched.v1 import workflow_service_pb2 as pb
 from raftsched.v1.task_service_pb2 import ListTasksRequest
 
@@ -45,13 +48,15 @@ class WorkflowRunOptions(TypedDict, total=False):
     expires: datetime | None
     depends_on: Iterable[Id] | None
     labels: Mapping[str, str] | None
+    headers: Mapping[str, str] | None
     retention: Seconds | None
 
 
 class WorkflowOperations:
-    _nodes: Nodes
+    _nodes: DecodingNodes
     _tenant: str
     task_types: TaskTypes
+    _prepared: Callable[[NewTask, TaskTypes], NewTask]
 
     def put_workflow(
         self,
@@ -72,7 +77,7 @@ class WorkflowOperations:
             name, steps, on_success=on_success, on_failure=on_failure, source=source
         )
         request = pb.PutWorkflowsRequest(
-            definitions=[_sendable(workflow, self.task_types)],
+            definitions=[_sendable(workflow, self.task_types, self._nodes.codec)],
             expected_version=expected_version or 0,
         )
         [result] = yield from self._put_workflows(request)
@@ -88,7 +93,7 @@ class WorkflowOperations:
         Each succeeds or fails by itself, so check every result's `error`.
         """
         results: list[PutWorkflowResult] = []
-        for batch in _batches(workflows, self.task_types):
+        for batch in _batches(workflows, self.task_types, self._nodes.codec):
             valid = [each for each in batch if isinstance(each, pb.WorkflowDefinition)]
             request = pb.PutWorkflowsRequest(definitions=valid, dry_run=dry_run)
             answers = iter((yield from self._put_workflows(request)) if valid else ())
@@ -142,17 +147,29 @@ class WorkflowOperations:
         if not isinstance(params, Mapping | None):
             raise InvalidArgument(f"params must be a mapping; got {type(params).__name__}")
         given: Any = options
+        # A workflow may have the name of a task type, whose options are not the run's.
+        run = self._prepared(NewTask(name_of(name, "name"), dict(params or {}), **given), {})
         request = pb.StartWorkflowRunRequest(
             tenant=self._tenant,
-            run=checked(NewTask(name_of(name, "name"), dict(params or {}), **given)),
-            steps=[step_message(step, self.task_types) for step in steps or ()],
+            run=checked(run),
+            steps=[step_message(step, self.task_types, self._nodes.codec) for step in steps or ()],
             request_id=ids.new_id(),
             submitter=submitter(),
         )
         if steps is not None and not request.steps:
             raise InvalidArgument("steps must hold at least one step")
         _check_size(request.ByteSize())
-        return StartedRun((yield from self._nodes.write(_WORKFLOWS + "StartWorkflowRun", request)))
+        method = _WORKFLOWS + "StartWorkflowRun"
+        try:
+            return StartedRun((yield from self._nodes.write(method, request)))
+        except AlreadyExists:
+            repeat = self._nodes.codec and (
+                yield from with_stored_payload(self._nodes, self._tenant, run)
+            )
+            if not repeat:
+                raise
+        request.run.payload = checked(repeat).payload
+        return StartedRun((yield from self._nodes.write(method, request)))
 
     def get_workflow_run(self, id: Id) -> Steps[WorkflowRun]:
         """Read a run with its graph and its steps, which come without payloads and results."""
@@ -193,8 +210,10 @@ class WorkflowOperations:
                 return results
 
 
-def _sendable(workflow: NewWorkflow, known: TaskTypes) -> pb.WorkflowDefinition:
-    definition = definition_of(workflow, known)
+def _sendable(
+    workflow: NewWorkflow, known: TaskTypes, codec: Codec | None
+) -> pb.WorkflowDefinition:
+    definition = definition_of(workflow, known, codec)
     _check_size(definition.ByteSize())
     return definition
 
@@ -207,12 +226,14 @@ def _check_size(size: int) -> None:
         )
 
 
-def _batches(workflows: Iterable[NewWorkflow], known: TaskTypes) -> Iterator[list[_Checked]]:
+def _batches(
+    workflows: Iterable[NewWorkflow], known: TaskTypes, codec: Codec | None
+) -> Iterator[list[_Checked]]:
     batch: list[_Checked] = []
     size = 0
     for workflow in workflows:
         try:
-            batch.append(definition := _sendable(workflow, known))
+            batch.append(definition := _sendable(workflow, known, codec))
             size += definition.ByteSize()
         except InvalidArgument as error:
             batch.append(PutWorkflowResult(str(getattr(workflow, "name", "")), error=error))

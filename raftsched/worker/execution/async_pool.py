@@ -1,14 +1,14 @@
-"""Runs `async def` handlers on an event loop that does nothing else."""
+"""Runs `async def` handlers on the handlers' event loop."""
 
 import asyncio
-import contextlib
+import concurrent.futures
 import contextvars
 import logging
-import threading
 import time
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED
 from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
+from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import call_async, report_of
 
 logger = logging.getLogger("raftsched.worker.async_pool")
@@ -25,16 +25,14 @@ class AsyncPool(Pool):
     so that each handler sees what it would in an asyncio task of its own.
     """
 
-    def __init__(self, tracker: AttemptTracker) -> None:
+    def __init__(self, tracker: AttemptTracker, loop: HandlerLoop) -> None:
         super().__init__(tracker)
-        self._loop = asyncio.new_event_loop()
+        self._loop = loop.loop
         self._runners: set[asyncio.Task[None]] = set()
         self._running: dict[Attempt, asyncio.Task[None]] = {}
         self._sleepers: list[asyncio.Future[None]] = []
         self._waking = False
         self._closed = False
-        self._thread = threading.Thread(target=self._run_loop, name="raftsched-loop", daemon=True)
-        self._thread.start()
 
     def wake(self) -> None:
         if not self._waking and not self._closed:
@@ -45,27 +43,23 @@ class AsyncPool(Pool):
         self._loop.call_soon_threadsafe(self._cancel, attempt)
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._stop_loop)
-        self._thread.join(_CLOSE_S)  # a handler may be blocking the loop
-
-    def _run_loop(self) -> None:
-        # On exit, asyncio.Runner cancels what is left on the loop, and closes it.
-        with asyncio.Runner(loop_factory=lambda: self._loop):
-            asyncio.set_event_loop(self._loop)
-            while not self._closed:
-                # These two escape the loop from any asyncio task that a handler has made.
-                with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_forever()
-
-    def _stop_loop(self) -> None:
         self._closed = True
-        self._loop.stop()
+        ending = asyncio.run_coroutine_threadsafe(self._end_runners(), self._loop)
+        concurrent.futures.wait([ending], _CLOSE_S)  # a handler may be blocking the loop
+
+    async def _end_runners(self) -> None:
+        for runner in self._runners:
+            runner.cancel()
+        if self._runners:
+            await asyncio.wait(self._runners)
 
     def _cancel(self, attempt: Attempt) -> None:
         if runner := self._running.get(attempt):
             runner.cancel()
 
     def _wake_runner(self) -> None:
+        if self._closed:
+            return
         self._waking = True
         while self._sleepers:
             sleeper = self._sleepers.pop()
