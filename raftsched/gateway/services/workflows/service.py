@@ -5,6 +5,7 @@ A run is a task that carries a copy of its workflow's graph, so it is submitted 
 
 import asyncio
 import hashlib
+from collections.abc import Iterable
 
 from raftsched import ids, limits
 from raftsched.core.api import (
@@ -50,6 +51,10 @@ class WorkflowService:
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    def _check_headers(self, steps: Iterable[pb.Step]) -> None:
+        has_headers = any(step.options.headers for step in steps)
+        fields.headers_allowed(has_headers, self._node.peers.formats.in_use)
+
     async def put_workflows(
         self, request: pb.PutWorkflowsRequest, call: Call
     ) -> pb.PutWorkflowsResponse:
@@ -67,6 +72,7 @@ class WorkflowService:
                 if fields.name(given.name, "name") in valid:
                     raise InvalidArgument(f"name {given.name!r} is given twice")
                 source = fields.text(given.source, "source", limits.MAX_ID_BYTES)
+                self._check_headers(given.steps)
                 graph = await graphs.graph_for(tenant, given)
                 valid[given.name] = (
                     WorkflowToPut(given.name, graph, source, request.expected_version),
@@ -158,6 +164,7 @@ class WorkflowService:
         await self._node.settings_loaded(call.deadline())
         queues = self._node.settings.of(QUEUES)
         if request.steps:
+            self._check_headers(request.steps)
             graph = await graphs.graph_for(tenant, pb.WorkflowDefinition(steps=request.steps))
             digest = hashlib.blake2b(graph, digest_size=16).digest()
             linking = NewLinks(workflow_version=version_for_run(0, graph, queues), digest=digest)
