@@ -176,6 +176,11 @@ def _group_status(node: Node, placement: Placement) -> pb.GroupStatus:
         first_slot=placement.first_slot,
         last_slot=max(placement.end_slot - 1, 0),
     )
+    if leader is not None and (load := node.topology.statuses[leader].loads.get(placement.group)):
+        group.stored_bytes = load.stored_bytes
+        for view, found in (group.hot_key, load.hot_key), (group.large_key, load.large_key):
+            if found is not None:
+                view.tenant, view.key, view.percent = found.tenant, found.key, found.percent
     for holder in dict.fromkeys([*placement.nodes, *replicas]):
         replica = replicas.get(holder)
         group.replicas.add(

@@ -1,4 +1,4 @@
-"""Background placement: adds new nodes, replaces dead ones and rebalances replicas.
+"""Background placement: adds new nodes, replaces dead ones, rebalances replicas and plans splits.
 
 It runs on the catalog's leader, and also raises the cluster's format after an upgrade. It only
 edits the cluster map. Each group's leader then moves its replicas to where the map says.
@@ -25,6 +25,7 @@ from raftsched.node.cluster import map_changes
 from raftsched.node.identity import node_name
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
+from raftsched.node.splits import automatic
 
 CHECK_S = 0.25
 
@@ -62,6 +63,8 @@ class PlacementController:
             revised = self._admit_or_update(revised, node, reachable)
         revised = self._replace_dead_members(revised, reachable)
         revised = self._raise_format(self._remove_empty_members(revised, reachable), reachable)
+        revised = automatic.for_new_nodes(draft, revised, reachable, self._clock.wall_us())
+        revised = automatic.for_size(revised, self._topology)
         if revised != draft or self._planned_for != (draft.version, reachable):
             self._planned_for = draft.version, reachable
             return map_changes.replan(revised, reachable)
