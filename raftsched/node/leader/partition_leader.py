@@ -32,6 +32,7 @@ from raftsched.node.leader.workflows.duties import WorkflowDuties
 from raftsched.node.recovery.review import review_tasks
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.group_reconciler import GroupReconciler
+from raftsched.node.splits.load import LoadWatch
 from raftsched.storage import keys
 
 
@@ -57,6 +58,7 @@ class PartitionLeader(GroupReconciler):
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
         self._scheduler = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
+        self.load_watch = LoadWatch(group)
         for duty in (
             *self._workflows.work(),
             self._scheduler.run(),
@@ -67,6 +69,7 @@ class PartitionLeader(GroupReconciler):
             self._granter.run(),
             keep_sweeping(group, proposals, time),
             review_tasks(group, proposals),
+            self.load_watch.run(),
         ):
             self.tasks.spawn(duty)
 
@@ -84,6 +87,7 @@ class PartitionLeader(GroupReconciler):
         self._waiters.observe(applied)
         self._scheduler.observe(applied)
         self._workflows.observe(applied)
+        self.load_watch.observe(applied)
 
     def close(self) -> None:
         super().close()
