@@ -98,14 +98,21 @@ class BackupService:
                 f" {len(cluster_map.partitions)}; restore into nodes that are in no cluster yet"
             )
         first_slots = [each.first_slot for each in cluster_map.placements[CATALOG + 1 :]]
-        if cluster_map.planned_splits or list(request.first_slots) not in ([], first_slots):
+        if list(request.first_slots) not in ([], first_slots):
             raise FailedPrecondition(
-                "the cluster's partitions do not have the slots of the backup's, or are being"
-                " split; restore into nodes that are in no cluster yet"
+                "the cluster's partitions do not have the slots of the backup's; restore into nodes"
+                " that are in no cluster yet"
             )
         # Only the partitions know whether the cluster is in use, so check them before the catalog
         # changes.
-        await self._at_all(cluster_map.partitions, Restore(RestoreAction.CHECK, backup_id), call)
+        check = Restore(RestoreAction.CHECK, backup_id)
+        checked = await self._at_all(cluster_map.partitions, check, call)
+        # A split that is planned after the restore began waits for it, so that one may resume.
+        if cluster_map.planned_splits and all(p.phase is RestorePhase.CLAIMED for p in checked):
+            raise FailedPrecondition(
+                "the cluster's partitions are being split; restore into nodes that are in no"
+                " cluster yet"
+            )
         claim, progresses = Restore(RestoreAction.CLAIM, backup_id), list[RestoreProgress]()
         for groups in (cluster_map.partitions, [CATALOG]):
             claimed = await self._at_all(groups, claim, call)

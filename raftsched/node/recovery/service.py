@@ -29,7 +29,7 @@ class RecoveryHandler:
         self._host = host
         self._replicas = replicas
         self._snapshots = Snapshots()
-        replicas.splitter.is_backed_up = self._snapshots.is_reading
+        replicas.splitter.readers.append(self._snapshots.is_reading)
 
     async def serve(self, group_id: int, request: messages.RecoveryRequest) -> object:
         match request:

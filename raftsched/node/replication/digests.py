@@ -29,6 +29,10 @@ class Digests:
         self._mark = mark
         self._hashing = group.tasks.spawn(self._hash(group.position.index, group.store.freeze()))
 
+    @property
+    def is_hashing(self) -> bool:
+        return self._hashing is not None and not self._hashing.done()
+
     async def digest(self, mark: int) -> Digest:
         for _ in range(MARK_WAIT_POLLS):
             if self._mark == mark and (hashing := self._hashing) is not None:

@@ -61,6 +61,7 @@ class Replicas:
         self.failures: dict[int, Exception] = {}
         self.on_start: Callable[[Group], None] = lambda _: None
         self.splitter = Splitter(host, self._start_child, announce)
+        self.splitter.readers.append(lambda group: self.digests[group.id].is_hashing)
         self.children = Children(host.topology, identity, self.groups)
 
     def open(self) -> None:

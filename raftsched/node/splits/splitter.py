@@ -65,7 +65,8 @@ class Splitter:
         self._sealed = Wakeup()
         self._due_by: tuple[ClusterMap | None, dict[int, list[Split]]] = None, {}
         self.alarm = ""  # It follows "the node's".
-        self.is_backed_up: Callable[[Group], bool] = lambda _: False
+        # Each says whether something is reading a frozen view of a replica's state.
+        self.readers: list[Callable[[Group], bool]] = []
 
     def tend_all(self, groups: Mapping[int, Group]) -> None:
         """Begins what is due. Only one replica copies at a time, unless another is sealed."""
@@ -104,8 +105,9 @@ class Splitter:
         work = self._work.get(group)
         if work is None:
             return 0, 0
-        # The cut would end a backup's snapshot, so it waits until that has been read.
-        return work.split.child, min(work.percent, 99 if self.is_backed_up(group) else 100)
+        # The cut would end a backup or a verification, so it waits for them.
+        is_read = any(is_reading(group) for is_reading in self.readers)
+        return work.split.child, min(work.percent, 99 if is_read else 100)
 
     def _next_split(self, group: Group) -> Split | None:
         cluster_map = self._topology.map

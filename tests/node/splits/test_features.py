@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from jepsen.simulator.backups import Backup
+from raftsched.core.backup.restore import Restore, RestoreAction
 from raftsched.core.splits import division
 from raftsched.errors import FailedPrecondition
 from tests.gateway.rig import HOUR_S, Rig, Worker, on_cluster, seconds
@@ -127,3 +128,18 @@ async def test_a_cluster_with_other_slots_refuses_the_backup(rig):
             FailedPrecondition, match="other slots"
         ):  # A client of 0.1.0 sends none.
             await backup.restore(new.send)
+
+
+@on_cluster(partitions=1)
+async def test_a_split_waits_for_a_restore_which_can_still_be_resumed(rig):
+    await rig.submit_all(IDS, delay=seconds(HOUR_S))
+    backup = await Backup.take(rig.send)
+    async with new_cluster(partitions=1) as new:
+        claim = Restore(RestoreAction.CLAIM, backup.id)
+        await new.running[0].node.router.ask(1, claim, new.loop.time() + 5)
+        await new.call("SplitPartition", partition=1)
+        await asyncio.sleep(3)
+        await backup.restore(new.send)
+        await grown(new, 2)
+        assert [task.id for task in await new.list_all()] == IDS
+        await assert_divided(new)
