@@ -122,7 +122,10 @@ class WorkerService:
                 for start in range(0, len(leases), _CHECK_STEP):
                     await check(partition, tenant, leases[start : start + _CHECK_STEP])
 
-        await gather_or_cancel([renew(partition) for partition in node.topology.map.partitions])
+        partitions = node.topology.map.partitions
+        await gather_or_cancel([renew(partition) for partition in partitions])
+        if partitions != node.topology.map.partitions:  # A split has moved some of the leases.
+            return await self.heartbeat(request, call)
         return response
 
     async def complete_tasks(
