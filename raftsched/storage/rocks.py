@@ -4,6 +4,7 @@ import asyncio
 import os
 import struct
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -135,9 +136,27 @@ class RocksStore:
         for items in self._frozen:
             items.close()  # An open cursor would keep the database locked.
         try:
-            self._db.close()
+            with self._compaction_unqueued():
+                self._db.close()
         except Exception as error:
             raise self._failure(error) from error
+
+    @contextmanager
+    def _compaction_unqueued(self) -> Iterator[None]:
+        """Lends the process more compaction threads, so that a queued compaction ends at once.
+
+        Closing waits until this store's compaction has begun, and has seen that it is cancelled.
+        All stores share one thread, so that could take as long as another store's compaction.
+        """
+        if not self._db.property_int_value("rocksdb.compaction-pending"):
+            yield
+            return
+        shared = rocksdict.Env()
+        shared.set_background_threads(_STORES_A_NODE)
+        try:
+            yield
+        finally:
+            shared.set_background_threads(1)
 
     def _sync(self) -> None:
         raise NotImplementedError
