@@ -51,7 +51,7 @@ class WriteBack:
         self._decoded: Rows = {}  # what `decoded` has read from the store since the last batch
         self._held_bytes = 0
         # Running tasks from the last batch stay cached, since their results will soon arrive.
-        # So do the keys for which `look_ahead` found no task, since a submission will soon ask.
+        # So do the running and the missing tasks that `look_ahead` found, to be read only once.
         self._expected: dict[bytes, TaskRecord | None] = {}
         self.on_drain: Callable[[Changes], None] | None = None  # A split follows all writes.
 
@@ -73,8 +73,11 @@ class WriteBack:
     def look_ahead(self, task_keys: list[bytes]) -> Records:
         """Like `records`, for a leader that is about to propose a command. Change none of them."""
         found = self.records(task_keys)
-        if len(self._expected) < MAX_EXPECTED_KEYS and not any(found.values()):
-            self._expected.update(found)
+        if len(expected := self._expected) < MAX_EXPECTED_KEYS:
+            for key, record in found.items():
+                # Linked tasks are left out, because their inputs may be large.
+                if record is None or (record.state is _RUNNING and record.links is None):
+                    expected[key] = record
         return found
 
     def decoded(self, key: bytes, decode: Callable[[bytes], _Row]) -> _Row | None:

@@ -4,7 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from raftsched.core.machine.write_back import MAX_HELD_BYTES, WriteBack
-from raftsched.core.tasks.records import State, TaskRecord
+from raftsched.core.tasks.records import State, TaskRecord, encode_record
 from raftsched.storage import keys
 from raftsched.storage.memory import MemoryDisk
 
@@ -70,6 +70,16 @@ def test_a_task_that_was_missing_on_a_look_ahead_is_found_once_it_is_written(sto
     for _ in range(2):
         assert store.records([key(1)]) == store.look_ahead([key(1)]) == {key(1): record(b"x")}
         store.drain()
+
+
+def test_a_running_task_is_read_once_for_a_look_ahead_and_its_result(store, beneath):
+    running = record(b"running")
+    running.state = State.RUNNING
+    beneath.write({key(1): encode_record(running)})
+    assert store.look_ahead([key(1)])[key(1)] is store.records([key(1)])[key(1)]
+    store.write({}, {key(1): None})
+    store.drain()
+    assert store.records([key(1)]) == {key(1): None}
 
 
 def test_a_sync_covers_what_is_held(store, beneath):
