@@ -73,7 +73,7 @@ class Metrics:
             self._last_dead_letters(),
             *self._forecasts(),
         ]
-        return [*of_queues, *self._raft(), *self._health()]
+        return [*of_queues, *self._raft(), *self._partitions(), *self._health()]
 
     def _activity(self) -> Iterator[Metric]:
         totals = self._meters.totals
@@ -155,6 +155,27 @@ class Metrics:
             "follower",
         )
         yield _histogram("fsync_seconds", "One sync of the Raft log.", {(): self._meters.fsync})
+
+    def _partitions(self) -> Iterator[Metric]:
+        topology, cluster_map = self._node.topology, self._node.identity.cluster_map
+        if cluster_map is None:
+            return
+        yield _gauge("partitions", "How many the cluster has.", {(): len(cluster_map.partitions)})
+        planned = {(): len(cluster_map.planned_splits)}
+        yield _gauge("pending_splits", "Splits that are planned or under way.", planned)
+        loads = {
+            (str(group),): each for group, each in topology.statuses[topology.me].loads.items()
+        }
+        sizes = {group: each.stored_bytes for group, each in loads.items()}
+        yield _gauge("partition_stored_bytes", "Of a partition that it leads.", sizes, "group")
+        shares = {
+            (*group, of): found.percent / 100
+            for group, each in loads.items()
+            for of, found in (("writes", each.hot_key), ("bytes", each.large_key))
+            if found is not None
+        }
+        help = "The share of one key, in a partition that is hot or large because of it."
+        yield _gauge("dominant_key_ratio", help, shares, "group", "of")
 
     def _health(self) -> Iterator[Metric]:
         node, topology = self._node, self._node.topology
