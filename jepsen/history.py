@@ -178,6 +178,14 @@ class Digests(_Event, frozen=True):
     digests: dict[str, str]
 
 
+class Owners(_Event, frozen=True):
+    """One view of the partitions at rest: each with its first and end slot, and all their tasks."""
+
+    source: str
+    slots: tuple[tuple[int, int, int], ...]
+    tasks: tuple[str, ...] = ()
+
+
 class Declared(_Event, frozen=True):
     """The call that created a schedule with evenly spaced ticks.
 
@@ -317,9 +325,8 @@ class Planned(_Event, frozen=True):
 _OfTasks = Call | Start | Receipt | Final | Posting | Planned
 _OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
-Event = (
-    Setup | _OfTasks | _OfSchedules | _OfLimits | Fault | Incident | Balance | Digests | Restored
-)
+_OfCluster = Fault | Incident | Digests | Owners | Restored
+Event = Setup | _OfTasks | _OfSchedules | _OfLimits | _OfCluster | Balance
 
 _decode = json.Decoder(Event).decode
 

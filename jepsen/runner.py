@@ -167,6 +167,8 @@ def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[
             _read_finally(client, cluster.recorder, sorted(tasks), plan.settle_s)
             for digests in cluster.digests(timeout_s=60):
                 cluster.recorder.record(digests)
+            for owners in cluster.owners(timeout_s=15):
+                cluster.recorder.record(owners)
         except Unavailable as error:
             cluster.recorder.incident(f"the healed cluster cannot be read: {error.message}")
     load.raise_failure()

@@ -15,6 +15,7 @@ from jepsen.checkers import (
     ledger,
     limits,
     linearizable,
+    ownership,
     restores,
     schedules,
     timing,
@@ -48,6 +49,7 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "restores_complete": restores.restores_complete,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
+    "one_owner": ownership.one_owner,
     "faults_took_effect": faults.faults_took_effect,
     "no_incidents": faults.no_incidents,
 }
@@ -66,6 +68,7 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
         OF_GRAPHS: index.planned,
         OF_LIMITS: index.limits,
         ("restores_complete",): index.restores,
+        ("one_owner",): index.owners,
     }
     inapplicable = [name for names, subject in subjects.items() if not subject for name in names]
     names = index.setup.checkers or [name for name in CHECKERS if name not in inapplicable]

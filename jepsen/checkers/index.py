@@ -20,6 +20,7 @@ from jepsen.history import (
     Leased,
     Limit,
     Listed,
+    Owners,
     Planned,
     Posting,
     Probe,
@@ -76,6 +77,7 @@ class Index:
         self.faults: list[Fault] = []
         self.incidents: list[Incident] = []
         self.digests: list[Digests] = []
+        self.owners: list[Owners] = []
         self.balance: Balance | None = None
         self.by_task: dict[str, TaskEvents] = defaultdict(TaskEvents)
         self.declared: dict[str, Declared] = {}
@@ -160,6 +162,8 @@ class Index:
                 self.incidents.append(event)
             case Digests():
                 self.digests.append(event)
+            case Owners():
+                self.owners.append(event)
             case Balance():
                 self.balance = event
             case Setup():

@@ -6,7 +6,7 @@ group of related faults.
 
 from collections.abc import Iterable
 
-from jepsen.nemeses import clocks, crashes, disks, membership, network, processes, restores
+from jepsen.nemeses import clocks, crashes, disks, membership, network, processes, restores, splits
 from jepsen.nemeses.nemesis import Nemesis
 
 NEMESES = [
@@ -17,6 +17,7 @@ NEMESES = [
     *disks.NEMESES,
     *membership.NEMESES,
     *restores.NEMESES,
+    *splits.NEMESES,
 ]
 FAMILIES = list(dict.fromkeys(nemesis.family for nemesis in NEMESES))
 

@@ -18,6 +18,7 @@ class Target(Enum):
     WORKERS = auto()
     NETWORK = auto()
     CLOCKS = auto()
+    PARTITIONS = auto()
 
 
 @dataclass

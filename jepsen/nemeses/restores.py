@@ -1,13 +1,14 @@
 """Takes a backup while a node dies, and restores it into a second cluster that is killed too."""
 
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from jepsen.history import Restored
 from jepsen.nemeses.nemesis import Injection, Nemesis, Target
 from jepsen.recorder import now_us
-from jepsen.rig.cluster import PARTITIONS, client_of
+from jepsen.rig.cluster import client_of
 from raftsched.client.backup.files import Backup
 from raftsched.client.clients import Client
 from raftsched.client.transport.channels import Credentials
@@ -33,7 +34,7 @@ def _back_up_and_restore(injection: Injection) -> None:
         nodes, restore_began_us = injection.random.choice([1, 3]), now_us()
         injection.detail += f"; restored into {nodes} nodes"
         with (
-            LocalCluster(Path(scratch) / "nodes", nodes, partitions=PARTITIONS) as second,
+            _unformed(Path(scratch) / "nodes", nodes) as second,
             Client(second.endpoints, tenant=DEFAULT_TENANT, timeout=_RESTORE_PATIENCE_S) as client,
         ):
             killed_at = injection.random.randint(1, sum(group.blocks for group in backup.groups))
@@ -42,9 +43,9 @@ def _back_up_and_restore(injection: Injection) -> None:
                 if blocks == killed_at:
                     for node in second.nodes:
                         node.kill()
-                    second.start()
+                    second.start_nodes()
 
-            client.restore(directory, on_progress=kill_all_once)
+            client.restore(directory, replicas=nodes, on_progress=kill_all_once)
             tasks = list(client.list())
             finished = tuple(task.id for task in tasks if task.state.finished)
             unfinished = tuple(task.id for task in tasks if not task.state.finished)
@@ -56,6 +57,17 @@ def _back_up_and_restore(injection: Injection) -> None:
     restored = Restored(began_us, restore_began_us, finished, unfinished, token, leased)
     injection.cluster.recorder.record(restored)
     injection.evidence = f"{len(tasks)} tasks were restored"
+
+
+@contextmanager
+def _unformed(directory: Path, nodes: int) -> Iterator[LocalCluster]:
+    """Nodes in no cluster yet, so that the restore can give it the backup's slots."""
+    cluster = LocalCluster(directory, nodes)
+    try:
+        cluster.start_nodes()
+        yield cluster
+    finally:
+        cluster.stop()
 
 
 def _back_up(injection: Injection, directory: Path) -> Backup:

@@ -1,12 +1,12 @@
 """Starts the nodes and workers of a run, checks their health, and cleans up after them."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
-from jepsen.history import Digests
+from jepsen.history import Digests, Owners
 from jepsen.recorder import Recorder
 from jepsen.rig.arguments import DIRECTORY_VARIABLE, NodeArguments, WorkerArguments
 from jepsen.rig.controls import Controls
@@ -14,12 +14,12 @@ from jepsen.rig.processes import START_S, Process, wait_for
 from jepsen.rig.proxies import Proxies
 from jepsen.rig.secrets import Secrets
 from jepsen.rig.volumes import Volume
-from raftsched.addresses import LOOPBACK
+from raftsched.addresses import LOOPBACK, PORT_SPACING
 from raftsched.client.clients import Client
 from raftsched.client.cluster.status import ClusterStatus
 from raftsched.errors import Unavailable
 from raftsched.limits import DEFAULT_TENANT
-from raftsched.local_cluster import PORT_SPACING, free_port
+from raftsched.local_cluster import free_port
 
 DISKS = "disks"
 WORKERS = "workers"  # The name of the workers' end in a proxy's pair.
@@ -167,6 +167,8 @@ class Cluster:
                 return f"{node.name} does not answer as a member"
             if status.moves or len(status.nodes) != len(self.nodes):
                 return f"{node.name} sees {len(status.nodes)} nodes and {len(status.moves)} moves"
+            if status.splits:
+                return f"{node.name} sees {len(status.splits)} unfinished splits"
             for group in (status.catalog, *status.partitions):
                 roles = sorted(replica.role for replica in group.replicas)
                 if roles != ["follower"] * (len(self.nodes) - 1) + ["leader"]:
@@ -188,6 +190,14 @@ class Cluster:
             Digests(each.id, each.index, {node: it or "" for node, it in each.digests.items()})
             for each in groups
         ]
+
+    def owners(self, timeout_s: float) -> Iterator[Owners]:
+        """The partitions' slots by each node's map, and the tasks that it lists from them."""
+        for node in self.nodes:
+            with client_of([node], timeout_s) as client:
+                partitions = client.cluster_status().partitions
+                slots = tuple((each.id, each.first_slot, each.last_slot + 1) for each in partitions)
+                yield Owners(node.name, slots, tuple(task.id for task in client.list()))
 
     def report_logged_errors(self) -> None:
         """Record an incident for each logged traceback, and each undamaged replica that stopped."""

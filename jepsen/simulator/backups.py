@@ -31,13 +31,20 @@ class Backup:
     def id(self) -> str:
         return self.begun.snapshots[0].id
 
+    @property
+    def first_slots(self) -> list[int]:
+        return [snapshot.first_slot for snapshot in self.begun.snapshots[1:]]
+
     async def restore(self, ask: Ask) -> None:
         await self.load(ask)
         await self.finish(ask)
 
     async def load(self, ask: Ask) -> None:
         begin = pb.BeginRestoreRequest(
-            backup_id=self.id, state_format=self.begun.state_format, partitions=len(self.blocks) - 1
+            backup_id=self.id,
+            state_format=self.begun.state_format,
+            partitions=len(self.first_slots),
+            first_slots=self.first_slots,
         )
         for group, loaded in enumerate((await ask("BeginRestore", begin)).block_counts):
             for number, block in list(enumerate(self.blocks[group]))[loaded:]:

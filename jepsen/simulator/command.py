@@ -13,11 +13,12 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from types import FrameType
+from typing import NamedTuple
 
 import click
 
-from jepsen.simulator.shape import ELASTIC_SHARE
-from jepsen.simulator.simulation import simulate
+from jepsen.simulator.shape import ELASTIC_SHARE, SPLITTING_SHARE
+from jepsen.simulator.simulation import Result, simulate
 from raftsched.limits import MIB, SECOND_US
 from raftsched.testing.virtual_cluster import DEFAULT_EPOCH_US
 
@@ -25,6 +26,24 @@ MAX_MEMORY_BYTES = 2048 * MIB
 MAX_CPU_S = 30  # The most that one seed may take.
 PROBLEMS_SHOWN = 3
 PROGRESS_SEEDS = 1000
+
+
+class _Kinds(NamedTuple):
+    """What every run is to have, rather than just a share of them."""
+
+    elastic: bool
+    splitting: bool
+
+    @property
+    def flags(self) -> str:
+        return "".join(f" --{name}" for name, is_set in self._asdict().items() if is_set)
+
+    def simulate(self, seed: int) -> Result:
+        return simulate(
+            seed,
+            elastic_share=1 if self.elastic else ELASTIC_SHARE,
+            splitting_share=1 if self.splitting else SPLITTING_SHARE,
+        )
 
 
 class _OutOfTime(SystemExit):
@@ -43,11 +62,11 @@ def _limit_process() -> None:
     gc.set_threshold(50_000)
 
 
-def _run_seed(elastic_share: float, seed: int) -> tuple[list[str], Counter[str], float]:
+def _run_seed(kinds: _Kinds, seed: int) -> tuple[list[str], Counter[str], float]:
     began_s = time.process_time()
     signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S, MAX_CPU_S)
     try:
-        result = simulate(seed, elastic_share=elastic_share)
+        result = kinds.simulate(seed)
     except (Exception, _OutOfTime):
         return [traceback.format_exc()], Counter(), time.process_time() - began_s
     finally:
@@ -66,11 +85,11 @@ class _Trace(logging.Handler):
         self.lines.append((asyncio.get_running_loop().time(), record.getMessage()))
 
 
-def _trace(seed: int, elastic_share: float) -> bool:
+def _trace(seed: int, kinds: _Kinds) -> bool:
     _limit_process()
     logging.disable(logging.NOTSET)
     logging.basicConfig(level=logging.INFO, handlers=[trace := _Trace()])
-    result = simulate(seed, elastic_share=elastic_share)
+    result = kinds.simulate(seed)
     for event in result.events:
         times_us = [getattr(event, name, 0) for name in ("began_us", "at_us", "sent_us")]
         at_s = (max(times_us) - DEFAULT_EPOCH_US) / SECOND_US if any(times_us) else float("inf")
@@ -82,18 +101,17 @@ def _trace(seed: int, elastic_share: float) -> bool:
     return not result.problems
 
 
-def _search(seeds: range, jobs: int, elastic_share: float) -> bool:
+def _search(seeds: range, jobs: int, kinds: _Kinds) -> bool:
     totals, failed, cpu_s = Counter[str](), 0, 0.0
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _limit_process) as pool:
-        run_seed = partial(_run_seed, elastic_share)
+        run_seed = partial(_run_seed, kinds)
         results = zip(seeds, pool.map(run_seed, seeds, chunksize=5), strict=True)
         for done, (seed, (problems, seed_totals, seed_cpu_s)) in enumerate(results, 1):
             totals += seed_totals
             failed, cpu_s = failed + bool(problems), cpu_s + seed_cpu_s
             if problems:
                 click.echo("\n  ".join([f"seed {seed} failed", *problems[:PROBLEMS_SHOWN]]))
-                flag = " --elastic" if elastic_share == 1 else ""
-                click.echo(f"  replay: python -m jepsen.simulator{flag} --trace {seed}")
+                click.echo(f"  replay: python -m jepsen.simulator{kinds.flags} --trace {seed}")
             if done % PROGRESS_SEEDS == 0:
                 click.echo(f"{done} seeds, {failed} failed", err=True)
     for name, total in sorted(totals.items()):
@@ -111,8 +129,11 @@ def _search(seeds: range, jobs: int, elastic_share: float) -> bool:
 @click.option("--jobs", type=click.IntRange(1), default=2, help="How many processes share them.")
 @click.option("--trace", type=click.IntRange(0), metavar="SEED", help="Replay one seed in full.")
 @click.option("--elastic", is_flag=True, help="Change the members in every run, not in one of ten.")
-def main(seeds: int, first: int, jobs: int, trace: int | None, elastic: bool) -> None:
+@click.option("--splitting", is_flag=True, help="Split partitions in every run.")
+def main(
+    seeds: int, first: int, jobs: int, trace: int | None, elastic: bool, splitting: bool
+) -> None:
     """Run clusters under random faults on virtual time, and check every promise."""
-    share, searched = 1 if elastic else ELASTIC_SHARE, range(first, first + seeds)
-    is_clean = _search(searched, jobs, share) if trace is None else _trace(trace, share)
+    kinds, searched = _Kinds(elastic, splitting), range(first, first + seeds)
+    is_clean = _search(searched, jobs, kinds) if trace is None else _trace(trace, kinds)
     sys.exit(0 if is_clean else 1)

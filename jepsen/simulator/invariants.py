@@ -1,11 +1,13 @@
 """Checks, all through a simulation, the safety rules that only show inside nodes and disks.
 
-A term has one leader, replicas apply the same entries, and whatever is applied or acknowledged is
-durable on a majority.
+A term has one leader, a slot has one owner, replicas apply the same entries, and whatever is
+applied or acknowledged is durable on a majority.
 """
 
 from collections.abc import Callable
+from itertools import chain
 
+from jepsen.simulator.splits import Ownership
 from jepsen.simulator.world import World
 from raftsched.consensus import Membership, Position, ReplicaId
 from raftsched.ids import slot_of
@@ -22,6 +24,7 @@ from raftsched.testing.virtual_cluster import Machine
 class Invariants:
     def __init__(self, world: World) -> None:
         self._world = world
+        self.ownership = Ownership(world)
         self._leaders: dict[tuple[int, int], ReplicaId] = {}  # Keyed by group and term.
         self._applied_terms: dict[tuple[int, int], int] = {}  # Keyed by group and log index.
         # Each replica's position when it was last checked.
@@ -49,6 +52,7 @@ class Invariants:
                     self._only_leader(group)
                 if self._positions.get(group) is not group.position:
                     self._check_applied(group)
+        self.ownership.check()
 
     def check_leaders(self) -> None:
         """Run the part of `check` that is worth doing for every network frame."""
@@ -59,15 +63,19 @@ class Invariants:
     def acknowledged(self, task_id: str) -> None:
         """Check that a task whose submission was just acknowledged is durable on a majority."""
         self.check()
-        group_id = self._world.partition_of_slot[slot_of(DEFAULT_TENANT, task_id)]
+        cluster_map = self._world.map
+        # A replica that is yet to apply a split has the task in the partition that it came from.
+        lineage = [cluster_map.partition_of_slot[slot_of(DEFAULT_TENANT, task_id)]]
+        while lineage[-1] in cluster_map.parents:
+            lineage.append(cluster_map.parents[lineage[-1]])
         key, encoded_id = keys.task(DEFAULT_TENANT, task_id), task_id.encode()
 
         def holds(disk: MemoryDisk) -> bool:
-            return key in _durable(disk, group_id) or any(
+            return any(key in _durable(disk, group_id) for group_id in lineage) or any(
                 encoded_id in entry for entry in _durable(disk, LOG).values()
             )
 
-        self._require_majority(group_id, holds, f"the acknowledged task {task_id}")
+        self._require_majority(lineage, holds, f"the acknowledged task {task_id}")
 
     def _only_leader(self, group: Group) -> None:
         term, me = group.replica.term, group.replica.me
@@ -78,6 +86,7 @@ class Invariants:
 
     def _check_applied(self, group: Group) -> None:
         self._positions[group] = group.position
+        self.ownership.note(group)
         group_id, index, term = group.id, group.position.index, group.position.term
         if (known_term := self._applied_terms.get((group_id, index))) is not None:
             if known_term != term:
@@ -91,6 +100,8 @@ class Invariants:
                 index,
                 [group.replica.membership, group.position.membership],
             )
+        if not term:  # A child's first state, which each replica makes from the parent's log.
+            return
         # The entry's key in any node's log, and how its value must begin.
         log = RaftLog(group.store, group_id)
         [(key, start)] = log.changes((), [(index, term, b"")], None).items()
@@ -101,13 +112,14 @@ class Invariants:
             stored = _durable(disk, group_id).get(keys.POSITION)
             return stored is not None and decode_position(stored).index >= index
 
-        self._require_majority(group_id, holds, f"the applied entry {index} of group {group_id}")
+        self._require_majority([group_id], holds, f"the applied entry {index} of group {group_id}")
 
     def _require_majority(
-        self, group_id: int, holds: Callable[[MemoryDisk], bool], what: str
+        self, groups: list[int], holds: Callable[[MemoryDisk], bool], what: str
     ) -> None:
         world = self._world
-        for membership in self._committers[group_id][1]:
+        committers = (self._committers[each][1] for each in groups if each in self._committers)
+        for membership in chain.from_iterable(committers):
             voters = [world.machine_of[node_of(voter)] for voter in membership.voters]
             # Count the damaged machine, which may have held the write when it acknowledged it.
             count = sum(machine is world.damaged or holds(machine.disk) for machine in voters)

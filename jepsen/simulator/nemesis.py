@@ -65,7 +65,7 @@ class Nemesis:
     def _victim(self) -> Machine:
         """Pick a machine, more often than not a partition's leader."""
         world = self._world
-        leader = world.cluster.leader_of(self._random.randint(1, world.shape.partitions))
+        leader = world.cluster.leader_of(self._random.choice(world.map.partitions))
         return leader if leader and world.chance(0.6) else world.any_machine()
 
     def _with_victim(self, count: int) -> list[Machine]:
@@ -103,7 +103,7 @@ class Nemesis:
         return self._faults.reset_links(self._victim())
 
     def _transfer(self) -> Lasting:
-        partition = self._random.randint(1, self._world.shape.partitions)
+        partition = self._random.choice(self._world.map.partitions)
         return self._faults.transfer(partition, self._random.choice(self._world.holders(partition)))
 
     def _step_clock(self) -> Lasting:

@@ -15,6 +15,7 @@ from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import FailedPrecondition, Unavailable
 from raftsched.testing.virtual_cluster import VirtualCluster
+from raftsched.v1.cluster_service_pb2 import InitClusterRequest
 from raftsched.v1.task_pb2 import NewTask
 from raftsched.v1.task_service_pb2 import ListTasksRequest, SubmitTaskRequest
 from raftsched.v1.worker_service_pb2 import LeaseTasksRequest, Worker
@@ -54,7 +55,11 @@ class Restores:
 
         try:
             async with asyncio.timeout(2 * PATIENCE_S):
-                await second.start(world.shape.partitions)
+                for machine in second.machines:
+                    machine.start()
+                slots = self._backup.first_slots
+                init = InitClusterRequest(partitions=len(slots), first_slots=slots)
+                await second.machines[0].call("/raftsched.v1.ClusterService/InitCluster", init)
                 await self._backup.restore(ask)
                 tasks = (
                     await call("TaskService/ListTasks", ListTasksRequest(page_size=1000))

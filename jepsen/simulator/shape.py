@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from random import Random
 
 from raftsched.consensus import Timeouts
+from raftsched.core.splits.division import STEP_ROWS
 from raftsched.limits import KIB
 from raftsched.node.environment import Tuning
 
 ELASTIC_SHARE = 0.1
+SPLITTING_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Shape:
     partitions: int = 1
     # If set, an operator changes the members, and asks for no fewer replicas than this.
     elastic_down_to: int | None = None
+    splits_up_to: int = 0  # An operator splits partitions until there are this many.
+    split_step_rows: int = STEP_ROWS  # Few rows make a copy last, so that writes overtake it.
     network_delay_s: float = 0.001  # This delay and the next are means.
     sync_delay_s: float = 0.002
     lease_s: float = 1.5
@@ -27,7 +31,11 @@ class Shape:
         return self.elastic_down_to or self.replicas
 
     @staticmethod
-    def draw(random: Random, elastic_share: float = ELASTIC_SHARE) -> "Shape":
+    def draw(
+        random: Random,
+        elastic_share: float = ELASTIC_SHARE,
+        splitting_share: float = SPLITTING_SHARE,
+    ) -> "Shape":
         nodes, replicas = random.choices([(1, 1), (3, 3), (5, 3), (5, 5)], [1.5, 7, 0.5, 1])[0]
         # Runs are cheaper when there are few heartbeats per election timeout.
         timeouts = random.choices(
@@ -40,6 +48,8 @@ class Shape:
             elastic_down_to=(
                 min(replicas, random.choice([1, 3, 3])) if random.random() < elastic_share else None
             ),
+            splits_up_to=random.randint(3, 5) if random.random() < splitting_share else 0,
+            split_step_rows=random.choice([1, 5, STEP_ROWS]),
             network_delay_s=random.choice([0.0002, 0.002, 0.015]),
             sync_delay_s=random.choice([0.0005, 0.005, 0.025]),
             lease_s=random.choice([1, 1, 2]),

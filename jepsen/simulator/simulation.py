@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Any
+from unittest.mock import patch
 
 from jepsen.history import Digests, Event, Final, line_of
 from jepsen.simulator.audit import audit
@@ -21,12 +22,14 @@ from jepsen.simulator.nemesis import Nemesis
 from jepsen.simulator.operator import Operator
 from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.restores import Restores
-from jepsen.simulator.shape import ELASTIC_SHARE, Shape
+from jepsen.simulator.shape import ELASTIC_SHARE, SPLITTING_SHARE, Shape
+from jepsen.simulator.splits import keep_splitting
 from jepsen.simulator.worker_pool import WorkerPool
 from jepsen.simulator.workers import UnaryWorker
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.client.tasks.records import StoredTask
 from raftsched.core.catalog.cluster_map import CATALOG
+from raftsched.core.splits import division
 from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import Unavailable
 from raftsched.limits import SECOND_US
@@ -38,6 +41,7 @@ from raftsched.v1.task_service_pb2 import GetTasksRequest
 
 FAULTS_S = 3
 LONG_FAULTS_S = 12
+SPLITTING_FAULTS_S = 7
 LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
@@ -99,8 +103,10 @@ class Simulation:
         for group, store in machine.disk.stores.items():
             if group > CATALOG:
                 self.world.totals["states audited"] += 1
+                where = f"partition {group} on {machine.name}"
                 for problem in audit(store.items):
-                    self.world.incident(f"partition {group} on {machine.name}: {problem}")
+                    self.world.incident(f"{where}: {problem}")
+                self.invariants.ownership.check_rows(group, store, where)
 
     async def _converge(self) -> None:
         world, clients = self.world, self.clients
@@ -113,7 +119,10 @@ class Simulation:
         calm_in_s = RECOVERY_US / SECOND_US if world.chance(CALM_SHARE) else 0
         await clients.submit([clients.new_task(calm_in_s + n / 10) for n in range(2)], tries=20)
         await asyncio.sleep(calm_in_s + 0.2)
-        await world.until(world.is_whole, "every replica to be a voter")
+        await world.until(
+            lambda: world.is_whole() and not world.map.planned_splits,
+            "every split to finish, and every replica to be a voter",
+        )
         await world.until(lambda: all(s.done() for s in clients.scenarios), "clients")
         await self.recurring.read_back()
         await self.limited.read_back()
@@ -122,7 +131,9 @@ class Simulation:
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
         world.events += [*self.pool.ledger.rows.values(), self.pool.ledger.balance(PLAIN)]
-        self.audit(world.holders(world.shape.partitions)[0])
+        world.events.append(self.invariants.ownership.at_rest())
+        for machine in dict.fromkeys(world.holders(each)[0] for each in world.map.partitions):
+            self.audit(machine)
         await self.restores.restore()
 
     async def _read_finished_tasks(self) -> None:
@@ -159,6 +170,7 @@ class Simulation:
         world, totals = self.world, self.world.totals
         totals[f"clusters: {world.shape.nodes} nodes, {world.shape.replicas} replicas"] += 1
         totals["virtual seconds"] += round(world.cluster.loop.time())
+        totals["splits"] += self.invariants.ownership.partitions_added
         for machine in world.machines:
             totals["checkpoints installed"] += machine.disk.checkpoints_installed
             if machine.node is not None:
@@ -191,6 +203,11 @@ async def random_faults(simulation: Simulation, limited_share: float = LIMITED_S
     if world.shape.elastic_down_to:
         until_us, fault_gap_s = world.now_us() + LONG_FAULTS_S * SECOND_US, ELASTIC_FAULT_GAP_S
         operating.append(world.tasks.spawn(Operator(world, simulation.faults).work_until(until_us)))
+    if world.shape.splits_up_to:
+        until_us = max(until_us, world.now_us() + SPLITTING_FAULTS_S * SECOND_US)
+        # A split needs a moment of quorum, and should not have to wait for the healing.
+        fault_gap_s = max(fault_gap_s, world.random.choice([FAULT_GAP_S, ELASTIC_FAULT_GAP_S]))
+        operating.append(world.tasks.spawn(keep_splitting(world, simulation.faults, until_us)))
     while world.now_us() < until_us:
         nemesis.strike()
         await asyncio.sleep(world.delay_s(fault_gap_s))
@@ -205,9 +222,10 @@ def simulate(
     schedule: Schedule = random_faults,
     shape: Shape | None = None,
     elastic_share: float = ELASTIC_SHARE,
+    splitting_share: float = SPLITTING_SHARE,
 ) -> Result:
     random, loop = Random(seed), VirtualLoop(MAX_TURNS_AT_ONCE)
-    shape = shape or Shape.draw(random, elastic_share)
+    shape = shape or Shape.draw(random, elastic_share, splitting_share)
 
     async def prepare() -> Simulation:
         return Simulation(shape, random)
@@ -219,7 +237,8 @@ def simulate(
     world = simulation.world
     loop.set_exception_handler(note_unhandled)
     try:
-        loop.run_until_complete(simulation.run(schedule))
+        with patch.object(division, "STEP_ROWS", shape.split_step_rows):
+            loop.run_until_complete(simulation.run(schedule))
     except RuntimeError as error:
         world.incident(str(error))
     finally:

@@ -12,7 +12,7 @@ from jepsen.history import Event, Incident
 from jepsen.simulator.shape import Shape
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.consensus import Membership, ReplicaId
-from raftsched.core.catalog.cluster_map import ClusterMap, MemberState, NodeId
+from raftsched.core.catalog.cluster_map import ClusterMap, MemberState, NodeId, grown_to
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.map_changes import replan
 from raftsched.node.replication.group import Group
@@ -37,7 +37,7 @@ class World:
         self.changes_asked = 0  # Membership changes that have not been answered yet.
         self.machine_of: dict[NodeId, Machine] = {}  # Includes nodes that no longer exist.
         self.map: ClusterMap  # The newest map that any node has had.
-        self.partition_of_slot: list[int] = []
+        self.founding_map: ClusterMap
         # Hooks for checking invariants. A sync follows every election or trim, and a frame every
         # commit.
         self.on_sync: Callable[[], None] = lambda: None
@@ -58,8 +58,7 @@ class World:
         await self.cluster.start(self.shape.partitions, self.shape.replicas)
         node = self.machines[0].node
         assert node is not None
-        self.map = node.topology.map
-        self.partition_of_slot = self.map.partition_of_slot
+        self.map = self.founding_map = node.topology.map
         self.refresh_map()
 
     def refresh_map(self) -> None:
@@ -67,8 +66,11 @@ class World:
             if machine.node is not None:
                 identity = machine.node.identity
                 self.machine_of[identity.node] = machine
-                if identity.cluster_map and identity.cluster_map.version > self.map.version:
-                    self.map = identity.cluster_map
+                if (theirs := identity.cluster_map) and theirs is not self.map:
+                    # A map grows by a split without a new version.
+                    newest = theirs if theirs.version > self.map.version else self.map
+                    partitions = max(len(theirs.partitions), len(self.map.partitions))
+                    self.map = grown_to(newest, partitions) if newest.splits else newest
 
     def holders(self, group: int) -> list[Machine]:
         self.refresh_map()

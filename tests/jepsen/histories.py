@@ -14,6 +14,7 @@ from jepsen.history import (
     Final,
     Listed,
     Occurrence,
+    Owners,
     Posting,
     Receipt,
     Seen,
@@ -80,6 +81,7 @@ GOOD = {
     "posting": Posting("key of b", "b", 3, 5),
     "balance": Balance(5),
     "digests": Digests(1, 40, {"n1": "abc", "n2": "abc", "n3": "abc"}),
+    "owners": Owners("n1", ((1, 0, 2048), (2, 2048, 4096)), ("a", "b")),
 }
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_LIMITS, check, overall
-from jepsen.history import Balance, Final, Incident, Posting, Setup
+from jepsen.history import Balance, Final, Incident, Owners, Posting, Setup
 from tests.jepsen.histories import (
     FAILED,
     GOOD,
@@ -95,6 +95,12 @@ BAD = {
     "replicas_agree": {
         "one differs": changed("digests", digests={"n1": "abc", "n2": "abd", "n3": "abc"}),
         "one is silent": changed("digests", digests={"n1": "abc", "n2": "", "n3": "abc"}),
+    },
+    "one_owner": {
+        "a slot has two": changed("owners", slots=((1, 0, 2049), (2, 2048, 4096))),
+        "a slot has none": changed("owners", slots=((1, 0, 2048), (2, 2048, 4095))),
+        "a task is in both halves": changed("owners", tasks=("a", "b", "a")),
+        "a node has missed a split": {"old map": Owners("n2", ((1, 0, 4096),))},
     },
     "no_incidents": {"a node dies": {"death": Incident(us(3), "node1 died unasked")}},
 }
