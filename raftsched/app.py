@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property, update_wrapper
 from types import SimpleNamespace
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
@@ -172,6 +173,7 @@ class App:
         /,
         *,
         name: str | None = None,
+        aliases: Iterable[str] = (),
         isolate: bool = False,
         retry_on: RetryOn | None = None,
         **options: Unpack[RunOptions],
@@ -183,6 +185,7 @@ class App:
         /,
         *,
         name: str | None = None,
+        aliases: Iterable[str] = (),
         isolate: bool = False,
         retry_on: RetryOn | None = None,
         **options: Unpack[RunOptions],
@@ -193,6 +196,8 @@ class App:
         runs in a separate process that can be killed. With `retry_on`, an exception of any other
         class makes the task a dead letter at once. The other options, such as `queue`,
         `max_attempts` and `timeout`, are the defaults for its tasks.
+
+        `aliases` are the type's earlier names, whose tasks this handler runs too.
         """
 
         def register(function: Callable[P, R]) -> TaskFunction[P, R]:
@@ -204,14 +209,26 @@ class App:
                     f" {_origin_of(taken.function)}. Give {_origin_of(function)} another name,"
                     ' as in @app.task(name="...")'
                 )
+            old_names = self._checked_aliases(aliases, task_type)
             task_function = TaskFunction(self, task_type, function, options, isolate, retry_on)
             self.handlers[task_type] = task_function.handler
             self.task_types[task_type] = task_function
+            for alias in old_names:
+                self.handlers[alias] = replace(task_function.handler, name=alias)
+                self.task_types[alias] = TaskType(alias, task_function.signature, options, {})
             return task_function
 
         if function is not None and not callable(function):
             raise TypeError(f"give the task's name by keyword: @app.task(name={function!r})")
         return register if function is None else register(function)
+
+    def _checked_aliases(self, aliases: Iterable[str], task_type: str) -> list[str]:
+        names: list[str] = []
+        for alias in [aliases] if isinstance(aliases, str) else aliases:
+            if name_of(alias, "aliases") in (*self.handlers, task_type, *names):
+                raise InvalidArgument(f"alias {alias!r} already has a handler in this app")
+            names.append(alias)
+        return names
 
     def schedule(
         self,

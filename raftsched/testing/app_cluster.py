@@ -16,6 +16,8 @@ from google.protobuf.message import Message
 from raftsched.app import App
 from raftsched.client.clients import AsyncClient, Client
 from raftsched.client.enums import State
+from raftsched.client.tasks.records import Task
+from raftsched.client.tasks.task_type import TaskType
 from raftsched.client.values.rates import parse_rate
 from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.core.machine.segments import first_segments
@@ -30,8 +32,8 @@ from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
-from raftsched.v1.task_pb2 import OUTCOME_TIMED_OUT
-from raftsched.v1.task_service_pb2 import WaitTaskRequest
+from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY, OUTCOME_TIMED_OUT
+from raftsched.v1.task_service_pb2 import SubmitTaskResponse, SubmitTasksResponse, WaitTaskRequest
 from raftsched.worker.declarations import put_declared
 from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.capture import capturing
@@ -50,6 +52,8 @@ _LASTING_SESSION = "test"
 _HANDLERS_A_THREAD = 16
 # If the handlers' loop gets no turn for this long, a waiting handler is blocking it.
 _BLOCKED_LOOP_S = 5
+_FAILURES = OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY, OUTCOME_TIMED_OUT
+_MOST_FAILURES_SHOWN = 5
 
 
 @contextmanager
@@ -65,7 +69,8 @@ def cluster(
 
     The clock stands at `start`, by default now, until it is advanced. `concurrency` is the
     worker's, and matters only to handlers that wait for other tasks. The app's lifespans last
-    as long as the block.
+    as long as the block. An exception that leaves the block, such as a failed assertion, gets a
+    note with the tracebacks of the handlers that failed.
     """
     app = app or App()
     with ExitStack() as stack:
@@ -74,7 +79,12 @@ def cluster(
         stack.enter_context(app.using(running.client))
         stack.enter_context(lifespans.entered(app.hooks, running.handler_loop))
         put_declared(running.client, app)
-        yield running
+        try:
+            yield running
+        except BaseException as error:
+            if failures := running.describe_failures():
+                error.add_note(failures)
+            raise
 
 
 @dataclass
@@ -109,6 +119,8 @@ class AppCluster:
         self._concurrency = concurrency
         self._running: list[_Running] = []  # Each but the last is waiting.
         self._deadlock = ""
+        self._submitted_ids: dict[str, None] = {}  # an ordered set
+        self._failures: dict[tuple[str, str], list[str]] = {}  # attempts, by task type and error
         self._tenant = app.settings.tenant
         self._loop = VirtualLoop()
         self._refills_ms: set[int] = set()
@@ -132,6 +144,28 @@ class AppCluster:
         """
         for _ in self._steps(duration):
             pass
+
+    def submitted(self, type: TaskType | str | None = None) -> list[Task]:
+        """The tasks that have been submitted, oldest first, as they are now. This runs nothing.
+
+        With a task function or a type's name, it returns only tasks of that type.
+        """
+        name = type.name if isinstance(type, TaskType) else type
+        found = self.client.get_many(self._submitted_ids)
+        tasks = (found[each] for each in self._submitted_ids if each in found)
+        return [task for task in tasks if name in (None, task.type)]
+
+    def describe_failures(self) -> str:
+        """The error and traceback of each distinct failure of a handler so far, or ""."""
+        parts = [
+            f"The handler of {task_type} failed in {attempts[0]}"
+            + (f", and {len(attempts) - 1} more like it" if len(attempts) > 1 else "")
+            + f":\n{error}"
+            for (task_type, error), attempts in self._failures.items()
+        ]
+        if (more := len(parts) - _MOST_FAILURES_SHOWN) > 0:
+            parts[_MOST_FAILURES_SHOWN:] = [f"Other failures that are not shown: {more}"]
+        return "\n\n".join(parts)
 
     def relay(self, connection: object) -> int:
         """Deliver the outbox's rows that a blocking connection can see, and return how many.
@@ -160,7 +194,13 @@ class AppCluster:
         """Make a unary call of the gRPC API. WaitTask lets time pass until its task ends."""
         if isinstance(request, WaitTaskRequest):
             return self._wait(method, request)
-        return self._run(self._machine.call(method, request))
+        response = self._run(self._machine.call(method, request))
+        if isinstance(response, SubmitTaskResponse):
+            self._submitted_ids[response.task.id] = None
+        elif isinstance(response, SubmitTasksResponse):
+            accepted = (each.id for each in response.results if not each.HasField("error"))
+            self._submitted_ids.update(dict.fromkeys(accepted))
+        return response
 
     def send(self, method: str, request: Message) -> Future[Any]:
         """Like `call`, for a client."""
@@ -229,6 +269,11 @@ class AppCluster:
             error = f"the handler outran its timeout of {timeout.total_seconds():g} s"
             report, log = report_of(task, OUTCOME_TIMED_OUT, error), report.log
             report.log = log
+        if report.outcome in _FAILURES:
+            error = running.context.decoded(report.error.encode(), "the error").decode()
+            attempts = self._failures.setdefault((task.type, error), [])
+            attempts.append(f"attempt {task.attempt} of task {task.id}")
+        report.payload_mismatch = False  # No worker of another release will come.
         complete = pb.CompleteTasksRequest(tenant=self._tenant, reports=[report])
         self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
         self._raise_any_deadlock()

@@ -46,12 +46,14 @@ class Context:
     It describes the task, takes progress reports, and says when the handler should stop.
     """
 
-    __slots__ = ("_cancelled", "_listeners", "handler", "leased", "notes")
+    __slots__ = ("_cancelled", "_listeners", "draining", "handler", "leased", "notes")
 
     def __init__(self, leased: LeasedTask) -> None:
         self.leased = leased
         self.handler: Handler | None = None  # set when it is called
         self.notes: Notes | None = None  # made on first use, by `open_notes`
+        self.draining = False
+        """Whether the worker is stopping. A long handler should save its work and Snooze."""
         self._cancelled = False
         self._listeners: tuple[Callable[[], object], ...] = ()
 
@@ -197,7 +199,7 @@ class Context:
 
     @property
     def cancelled(self) -> bool:
-        """Whether the handler should stop, because of a cancel, a timeout or a lost lease."""
+        """Whether the handler should stop, on a cancel, timeout, lost lease or drain timeout."""
         return self._cancelled
 
     def cancel(self) -> None:

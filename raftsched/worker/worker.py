@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 from raftsched import ids, limits
 from raftsched.addresses import Address
 from raftsched.client.settings import Settings
+from raftsched.client.values.times import seconds_of
 from raftsched.errors import InvalidArgument
 from raftsched.worker.application import Application
 from raftsched.worker.handler import Handler, hooks_of
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from raftsched.worker.session import WorkerSession
 
 DEFAULT_LEASE = timedelta(microseconds=limits.DEFAULT_LEASE_US)
+DEFAULT_DRAIN_TIMEOUT = timedelta(microseconds=limits.DEFAULT_DRAIN_TIMEOUT_US)
+DEFAULT_MISMATCH_WAIT = timedelta(microseconds=limits.DEFAULT_MISMATCH_WAIT_US)
 
 
 class Worker:
@@ -38,6 +41,9 @@ class Worker:
     many handlers may run at once, and `reserved` of those slots are kept for critical tasks.
     `lease`, a timedelta or a number of seconds, is how long the worker keeps its tasks after its
     last heartbeat.
+
+    Once it is told to stop, handlers have `drain_timeout` to finish before their tasks are handed
+    back. A task whose payload does not fit its handler waits `mismatch_wait` for another worker.
 
     `endpoints` and `tenants` replace the app's. `metrics_listen` is a HOST:PORT at which to serve
     metrics and health probes. A worker can be run only once.
@@ -55,6 +61,8 @@ class Worker:
         reserved: int = 0,
         tenants: str | Iterable[str] | None = None,
         metrics_listen: str | None = None,
+        drain_timeout: timedelta | float = DEFAULT_DRAIN_TIMEOUT,
+        mismatch_wait: timedelta | float = DEFAULT_MISMATCH_WAIT,
     ) -> None:
         self._metrics_address = None
         if metrics_listen is not None:
@@ -76,6 +84,8 @@ class Worker:
             )
         self.reserved = reserved
         self.lease = _checked_lease(lease)
+        self.drain_timeout = timedelta(seconds=seconds_of(drain_timeout, "drain_timeout"))
+        self.mismatch_wait = timedelta(seconds=seconds_of(mismatch_wait, "mismatch_wait"))
         self.name = name or f"{socket.gethostname()}:{os.getpid()}"
         # Plain flags, which a signal handler can set without taking a lock.
         self._draining = False
@@ -143,6 +153,8 @@ class Worker:
             self.reserved,
             self._metrics_address,
             load_handlers,
+            drain_timeout=self.drain_timeout,
+            mismatch_wait=self.mismatch_wait,
         )
         hooks = hooks_of(each for each in self._handlers.values() if not each.isolate)
         # Lifespans come first, so that a release that cannot start declares nothing.
@@ -220,8 +232,9 @@ class Worker:
     def stop(self, *, drain: bool = True) -> None:
         """Ask `run` to return, without waiting for it. Safe from any thread or signal handler.
 
-        With `drain`, the worker releases the tasks that it has not started and finishes the rest.
-        Without, it drops them all, and they run again when their leases have expired.
+        With `drain`, the worker releases the tasks that it has not started and gives the rest its
+        `drain_timeout` to finish. Without, it drops them all, and they run again when their leases
+        have expired.
         """
         self._draining = True
         if not drain:

@@ -32,6 +32,7 @@ from raftsched.v1.task_pb2 import (
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report
 from raftsched.worker.execution import middleware
 from raftsched.worker.execution.handler_loop import HandlerLoop
+from raftsched.worker.execution.mismatch import PayloadMismatch, is_mismatch
 from raftsched.worker.execution.run_params import with_params
 from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
 from raftsched.worker.task_context import Context, current
@@ -151,19 +152,25 @@ def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
         return partial(
             handler.function,
-            context.decoded(payload, "the payload") if codecs.is_encoded(payload) else payload,
+            _decoded(context, payload, "the payload") if codecs.is_encoded(payload) else payload,
         )
     members = _members_of(payload)
     if codecs.MARK in members:
-        members = _members_of(context.decoded(payload, "the payload"))
+        members = _members_of(_decoded(context, payload, "the payload"))
     if task.HasField("run"):
-        params = context.decoded(task.run.params, "the run's parameters")
+        params = _decoded(context, task.run.params, "the run's parameters")
         members = with_params(handler, members, _members_of(params))
     try:
         return partial(handler.function, **handler.signature.decode(members))
     except Mismatch as error:
-        # This failure is retried, because in a rolling deploy the next worker may have newer code.
-        raise AttemptFailed(str(error)) from None
+        raise PayloadMismatch(str(error)) from None
+
+
+def _decoded(context: Context, data: bytes, what: str) -> bytes:
+    try:
+        return context.decoded(data, what)
+    except AttemptFailed as error:  # A worker of another release may have the key.
+        raise PayloadMismatch(str(error)) from error.__cause__
 
 
 def _start(handler: Handler, context: Context) -> Any:
@@ -242,6 +249,11 @@ def _failure(context: Context, error: BaseException) -> Report:
 
 def _plain_failure(context: Context, error: BaseException) -> Report:
     task = context.leased
+    if is_mismatch(error, context.handler):
+        logger.warning("%s task %s does not fit this worker: %s", task.type, task.id, error)
+        report = report_of(task, OUTCOME_FAILED, str(error))
+        report.payload_mismatch = True
+        return report
     if not context.cancelled:  # A handler that was told to stop may do so by raising.
         _log_failure(task, error)
     if isinstance(error, AttemptFailed):
@@ -261,8 +273,7 @@ def _is_worth_retrying(context: Context, error: BaseException) -> bool:
     if isinstance(error, PermanentError):
         return False
     retry_on = context.handler.retry_on if context.handler else None
-    # With no frames of its own, the call did not fit, and the next worker may have newer code.
-    if retry_on is None or context.cancelled or _own_frames(error) is None:
+    if retry_on is None or context.cancelled:
         return True
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(retry_on) is not None

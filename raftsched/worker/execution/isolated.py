@@ -37,8 +37,9 @@ from raftsched.worker.hooks import NO_HOOKS, Hooks
 from raftsched.worker.supervision.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
 
-# What the worker sends besides tasks. Neither is a valid LeasedTask.
+# What the worker sends besides tasks. None is a valid LeasedTask.
 CANCEL = b"\0cancel"
+DRAIN = b"\0drain"
 EXIT = b"\0exit"
 
 # Sets a new process up and returns its handlers by name. It must be picklable.
@@ -219,10 +220,12 @@ def _listen(
             if message == EXIT:
                 contexts.put(None)
                 break
-            if message != CANCEL:
+            if message not in (CANCEL, DRAIN):
                 context = Context(LeasedTask.FromString(message))
                 finished.clear()
                 contexts.put(context)
+            elif context is not None and message == DRAIN:
+                context.draining = True
             elif context is not None:
                 context.cancel()
     finally:

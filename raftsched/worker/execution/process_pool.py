@@ -180,9 +180,12 @@ class _Process:
     def run(self, attempt: Attempt) -> Report:
         self._safe_until_s.value = attempt.safe_until_s
         self._pipe.send_bytes(attempt.leased.SerializeToString())
-        told = False
+        told = warned = False
         while not isinstance(message := self._receive(attempt), Ended):
             self._safe_until_s.value = attempt.safe_until_s
+            if attempt.draining and not warned:
+                self._pipe.send_bytes(isolated.DRAIN)
+                warned = True
             if attempt.cancelled and not told:
                 self._pipe.send_bytes(isolated.CANCEL)
                 told = True
