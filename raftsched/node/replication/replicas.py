@@ -33,7 +33,7 @@ from raftsched.node.splits.children import Children
 from raftsched.node.splits.splitter import Splitter, agrees_with_map, last_child_of
 from raftsched.storage import keys
 from raftsched.storage.files import is_shortage
-from raftsched.storage.interface import Changes, IncomingCheckpoint, StorageError
+from raftsched.storage.interface import Changes, IncomingCheckpoint, StorageError, Store
 from raftsched.storage.raft_log import RaftLog
 
 PROBE_S = 5
@@ -222,8 +222,14 @@ class Replicas:
     def _start_child(self, parent: Group, child: int, state: IncomingCheckpoint) -> None:
         """Starts a split's child from its half, unless this node has a replica of it already."""
         if self.children.inherited_id(child) == parent.replica.me and child != self._building:
-            state.install().close()
-            self._start_as(child, parent.replica.me)
+            # The store is passed on open, since the child's tasks wait for every step here.
+            store = state.install()
+            try:
+                self._start_as(child, parent.replica.me, store)
+            finally:
+                if child not in self.groups:
+                    with suppress(StorageError):  # The first error is the one to report.
+                        store.close()
             if child in self.groups:
                 # Whichever replica is the second to start finds a quorum at once.
                 self.groups[child].replica.campaign_soon()
@@ -341,12 +347,12 @@ class Replicas:
         replica = self._identity.replicas.get(group)
         return replica is not None and serial_of(replica) <= self._identity.outdated_serial
 
-    def _open(self, group_id: int) -> Group:
+    def _open(self, group_id: int, store: Store | None = None) -> Group:
         if self._log_writer is None:
             raise StorageError("the Raft log has failed")
         me = self._identity.replicas[group_id]
         machine = catalog.apply if group_id == CATALOG else partition.apply
-        store = self._disk.open_state(group_id, create=False)
+        store = store or self._disk.open_state(group_id, create=False)
         try:
             return Group(group_id, me, store, machine, self._log_writer, self._host, self)
         except StorageError:
@@ -359,20 +365,20 @@ class Replicas:
         identity.last_serial += 1
         self._start_as(group, replica_id(identity.node, identity.last_serial))
 
-    def _start_as(self, group: int, replica: ReplicaId) -> None:
+    def _start_as(self, group: int, replica: ReplicaId, store: Store | None = None) -> None:
         identity = self._identity
         identity.replicas[group] = replica
         if group in self._host.topology.map.parents and group not in identity.children_held:
             identity.children_held.append(group)
         identity.save(self._disk)
         self.failures.pop(group, None)
-        self._start(group)
+        self._start(group, store)
 
-    def _start(self, group_id: int) -> None:
+    def _start(self, group_id: int, store: Store | None = None) -> None:
         try:
             if self._is_outdated(group_id):
                 raise StorageError(OLD_COPY)
-            group = self._open(group_id)
+            group = self._open(group_id, store)
         except StorageError as error:
             self._note_failure(group_id, error)
             return
