@@ -302,6 +302,11 @@ class Node:
         status.is_disk_in_doubt = self._slowness.is_disk_in_doubt
         if (cluster_map := self.identity.cluster_map) is not None:
             status.partitions = len(cluster_map.partitions)
+        status.loads = {
+            group.id: group.duties.load_watch.load
+            for group in self.replicas.groups.values()
+            if isinstance(group.duties, PartitionLeader)
+        }
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
