@@ -115,6 +115,7 @@ class Receipt(_Event, frozen=True):
     accepted: bool
     sent_us: int  # The report's first send was no earlier.
     result: str = ""
+    is_mismatch: bool = False  # A failure that the cluster may record as a release.
 
 
 class Attempt(Struct, frozen=True, gc=False, array_like=True):
