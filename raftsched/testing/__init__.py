@@ -1,9 +1,10 @@
 """Test your handlers against the real scheduler, on virtual time and with no processes.
 
-Start with `cluster`. The `virtual_*` modules underneath it also serve raftsched's own tests and
-simulator.
+Start with `cluster`, or with `context` to call a handler directly. The `virtual_*` modules also
+serve raftsched's own tests and simulator.
 """
 
 from raftsched.testing.app_cluster import AppCluster, cluster
+from raftsched.testing.handler_context import FakeContext, context
 
-__all__ = ["AppCluster", "cluster"]
+__all__ = ["AppCluster", "FakeContext", "cluster", "context"]

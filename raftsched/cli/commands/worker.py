@@ -22,7 +22,7 @@ from raftsched.client.settings import Settings
 from raftsched.errors import InvalidArgument
 from raftsched.limits import DEFAULT_CONCURRENCY, MIB
 from raftsched.worker.task_context import current
-from raftsched.worker.worker import DEFAULT_LEASE
+from raftsched.worker.worker import DEFAULT_DRAIN_TIMEOUT, DEFAULT_LEASE, DEFAULT_MISMATCH_WAIT
 
 if TYPE_CHECKING:
     from raftsched.app import App
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("raftsched.worker")
 
 MAX_PROCESSES = 256
+RELOAD_DRAIN_TIMEOUT = timedelta(seconds=1)
 
 
 @click.group(cls=Group)
@@ -70,6 +71,25 @@ def worker() -> None:
     default=format_duration(DEFAULT_LEASE),
     show_default=True,
     help="How long after its last heartbeat a worker loses its tasks.",
+)
+@click.option(
+    "--drain-timeout",
+    type=DURATION,
+    help="How long handlers may run once the worker is told to stop. Their tasks are then handed"
+    f" back. Default: {format_duration(DEFAULT_DRAIN_TIMEOUT)}, or"
+    f" {format_duration(RELOAD_DRAIN_TIMEOUT)} with --reload.",
+)
+@click.option(
+    "--mismatch-wait",
+    type=DURATION,
+    default=format_duration(DEFAULT_MISMATCH_WAIT),
+    show_default=True,
+    help="How long a task whose payload does not fit its handler waits for another worker.",
+)
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="For development: restart when a Python file under this directory changes.",
 )
 @click.option(
     "--allow-shell",
@@ -111,6 +131,9 @@ def run(
     tenants: tuple[str, ...],
     processes: int | None,
     lease: timedelta,
+    drain_timeout: timedelta | None,
+    mismatch_wait: timedelta,
+    reload: bool,
     allow_shell: bool,
     pass_env: tuple[str, ...],
     http_hosts: tuple[str, ...],
@@ -119,8 +142,8 @@ def run(
 ) -> None:
     """Run the handlers of an App, such as tasks:app for `app` in tasks.py, or built-in ones.
 
-    SIGTERM, SIGHUP or Ctrl-C lets the running tasks finish and hands back the rest. A second
-    SIGTERM or Ctrl-C stops the worker at once.
+    SIGTERM, SIGHUP or Ctrl-C gives the running tasks --drain-timeout to finish, and hands back
+    the rest. A second SIGTERM or Ctrl-C stops the worker at once.
     """
     from raftsched.worker.supervision.replacing import OwnProcess
     from raftsched.worker.supervision.supervisor import supervise
@@ -131,6 +154,10 @@ def run(
         raise click.UsageError("--pass-env is for shell tasks, so it needs --allow-shell.")
     if any(not name or "=" in name for name in pass_env):
         raise click.UsageError("--pass-env takes the name of a variable, without a value.")
+    if reload and processes is not None:
+        raise click.UsageError("--reload runs one process, so leave out --processes.")
+    if drain_timeout is None:
+        drain_timeout = RELOAD_DRAIN_TIMEOUT if reload else DEFAULT_DRAIN_TIMEOUT
     process = OwnProcess()
     # Export the settings, so that the app submits to the cluster that it serves, in every process.
     for name, value in invocation.chosen_settings.items():
@@ -144,17 +171,21 @@ def run(
         reserved=reserved,
         tenants=tenants or None,
         lease=lease,
+        drain_timeout=drain_timeout,
+        mismatch_wait=mismatch_wait,
     )
     makers = [
         partial(make_worker, metrics_listen=each) for each in _ports(metrics_listen, processes or 1)
     ]
     # Made even with --processes, so that a bad setting is reported once.
-    only_worker = makers[-1]()
+    only_worker = None if reload else makers[-1]()
     for name in pass_env:
         if name not in os.environ:
             logger.warning("--pass-env %s: the worker has no such variable", name)
     try:
-        if processes is None:
+        if only_worker is None:
+            _reload_on_change(makers[0], log_format)
+        elif processes is None:
             only_worker.run_alone(process)
         else:
             supervise(makers)
@@ -186,6 +217,18 @@ def _ports(first: str | None, count: int) -> list[str | None]:
         return [None] * count
     host, port = Address.parse(first, "--metrics-listen")
     return [str(Address(host, each)) for each in range(port, port + count)]
+
+
+def _reload_on_change(make_worker: Callable[[], "ReplaceableWorker"], log_format: str) -> None:
+    try:
+        from raftsched.worker.supervision.reloading import reload_on_change
+    except ModuleNotFoundError:
+        raise InvalidArgument(
+            "--reload needs the package watchfiles: pip install 'raftsched[reload]'"
+        ) from None
+    _set_up_logging(log_format)
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    reload_on_change(make_worker, Path.cwd())
 
 
 def _make_worker(set_up: Callable[[], "App"], **options: Any) -> "ReplaceableWorker":
@@ -221,6 +264,11 @@ def _set_up(
             )
     app.settings = Settings.resolve(**app.settings.arguments | flags)
     # This comes after the import, so that the app's own logging setup wins.
+    _set_up_logging(log_format)
+    return app
+
+
+def _set_up_logging(log_format: str) -> None:
     stderr = logging.StreamHandler()
     stderr.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
     if log_format == "json":
@@ -228,7 +276,6 @@ def _set_up(
 
         stderr.setFormatter(json_formatter(_fields_of_task))
     logging.basicConfig(level=logging.INFO, handlers=[stderr])
-    return app
 
 
 def _fields_of_task() -> dict[str, object]:

@@ -15,7 +15,7 @@ logger = logging.getLogger("raftsched.worker.supervisor")
 
 def supervise(make_workers: Sequence[Callable[[], ReplaceableWorker]]) -> None:
     """Like `Worker.run`, with one process for each factory. The factories must be picklable."""
-    runs = [partial(_serve, make_worker) for make_worker in make_workers]
+    runs = [partial(serve_as_child, make_worker) for make_worker in make_workers]
     with catching_stop_signals() as signals, supervision.running(runs) as children:
         # An error that ended a worker ends them all, since a restart would only meet it again.
         while not signals and not any(child.read_failure() for child in children):
@@ -35,6 +35,6 @@ def supervise(make_workers: Sequence[Callable[[], ReplaceableWorker]]) -> None:
             raise failure
 
 
-def _serve(make_worker: Callable[[], ReplaceableWorker]) -> None:
+def serve_as_child(make_worker: Callable[[], ReplaceableWorker]) -> None:
     process = OwnProcess()
     make_worker().run_supervised(process)
