@@ -13,7 +13,9 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from raftsched.cli import main
+from raftsched.cli.commands.worker import run as run_worker
 from raftsched.gateway.transport.health import READINESS
+from raftsched.worker.worker import DEFAULT_DRAIN_TIMEOUT
 from tests.processes.rig import ROOT
 
 CLUSTER = ROOT / "cluster"
@@ -59,8 +61,25 @@ def test_compose_finds_no_fault_in_its_file():
 
 
 def test_the_manifests_fit_the_schemas_of_kubernetes():
-    for document in documents("kubernetes.yaml"):
+    for document in documents("kubernetes.yaml") + documents("kubernetes-worker.yaml"):
         assert kubernetes_validate.validate(document, "1.33", strict=True)
+
+
+def drain_timeout_s(command):
+    assert command[1:3] == ["worker", "run"]
+    return run_worker.make_context("run", command[3:]).params["drain_timeout"].total_seconds()
+
+
+def test_a_worker_is_not_killed_before_it_has_handed_its_tasks_back():
+    [deployment] = documents("kubernetes-worker.yaml")
+    pod = deployment["spec"]["template"]["spec"]
+    timeout_s = drain_timeout_s(pod["containers"][0]["command"])
+    assert timeout_s == DEFAULT_DRAIN_TIMEOUT.total_seconds()
+    assert timeout_s + 10 <= pod["terminationGracePeriodSeconds"]
+    text = (CLUSTER / "raftsched-worker.service").read_text()
+    unit = dict(re.findall(r"^(\w+)=(.*)", text, re.M))
+    timeout_s = drain_timeout_s(shlex.split(unit["ExecStart"]))
+    assert timeout_s + 10 <= int(unit["TimeoutStopSec"].removesuffix("s"))
 
 
 def test_the_account_of_the_image_has_a_home_and_is_the_one_that_the_pods_use():
