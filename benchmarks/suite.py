@@ -22,6 +22,7 @@ from benchmarks.trials.overload import overload
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.sharing import limits, many_keys
 from benchmarks.trials.soak import soak
+from benchmarks.trials.splitting import splitting
 from benchmarks.trials.trial import Rows, Trial
 from benchmarks.trials.workflows import chain, workflows
 from raftsched.bench.workloads import WORKLOADS, Load, Measurement
@@ -54,6 +55,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "overload": overload,
     "keys": many_keys,
     "catch-up": catch_up,
+    "splitting": splitting,
     "holding": holding,
     "soak": soak,
     "levelling": levelling,

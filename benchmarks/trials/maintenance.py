@@ -38,7 +38,7 @@ def catch_up(trial: Trial) -> Rows:
         stored = sum(file.stat().st_size for file in victim.data_dir.glob("state/*/*.sst"))
         return {"state_mb": stored / 1e6} | trial.memory()
 
-    yield "catch-up", _under_load(trial, CATCH_UP_S, rebuild)
+    yield "catch-up", under_load(trial, CATCH_UP_S, rebuild)
 
 
 def rolling_restart(trial: Trial) -> Rows:
@@ -52,7 +52,7 @@ def rolling_restart(trial: Trial) -> Rows:
 
     for _ in range(trial.rounds):
         trial.wait_until_balanced()
-        yield "rolling-restart", _under_load(trial, RESTARTS_S, restart_each)
+        yield "rolling-restart", under_load(trial, RESTARTS_S, restart_each)
 
 
 def _settle(trial: Trial) -> None:
@@ -63,7 +63,7 @@ def _settle(trial: Trial) -> None:
             raise FailedPrecondition(str(error)) from None
 
 
-def _under_load(trial: Trial, seconds: int, work: Callable[[], Figures]) -> Measurement:
+def under_load(trial: Trial, seconds: int, work: Callable[[], Figures]) -> Measurement:
     figures: Figures = {}
 
     def timed_work() -> None:

@@ -13,6 +13,7 @@ from benchmarks.trials.holding import holding
 from benchmarks.trials.maintenance import catch_up, rolling_restart
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.soak import soak
+from benchmarks.trials.splitting import splitting
 from benchmarks.trials.trial import Trial, wait_until
 from raftsched.ids import new_id
 from raftsched.local_cluster import LocalCluster
@@ -89,6 +90,13 @@ def test_a_wiped_node_is_sent_the_ballast_under_load(trial):
 def test_a_rolling_restart_repeats_no_task(trial):
     row = figures_of(rolling_restart(trial))["rolling-restart"]
     assert (row["tasks"], row["repeated"]) == (300, 0)
+
+
+def test_a_split_under_load_keeps_every_task(trial):
+    name, measured = next(splitting(trial))
+    row = figures_of([(name, measured)])[name]
+    assert (row["tasks"], row["repeated"], row["pending_changed"]) == (300, 0, 0)
+    assert row["pending"]
 
 
 def test_held_tasks_keep_their_leases_through_a_kill(trial):
