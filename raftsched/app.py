@@ -449,7 +449,8 @@ class TaskFunction(Submitter[P], Generic[P, R]):
         return task.id if isinstance(task, Task) else task
 
     def _result_of(self, task: Task) -> Any:
-        if task.type != self.name:
+        handler = self._app.handlers.get(task.type)  # The type may be one of its aliases.
+        if handler is None or handler.function is not self.function:
             raise InvalidArgument(f"task {task.id} is of type {task.type}, not {self.name}")
         data = codecs.decode(self._app.hooks.codec, task.raw_result, f"the result of {task.id}")
         if task.children is not None:

@@ -304,7 +304,14 @@ def _raise_first(kind: str, results: Iterable[PutScheduleResult | PutWorkflowRes
 def _digest_of_declarations(app: Application) -> str:
     schedules = map(new_schedule.definition_of, app.schedules.values())
     workflows = map(new_workflow.definition_of, app.workflows.values())
-    return _digest(each.SerializeToString(deterministic=True) for each in (*schedules, *workflows))
+    parts = (each.SerializeToString(deterministic=True) for each in (*schedules, *workflows))
+    digest, codec = _digest(parts), hooks_of(app.handlers.values()).codec
+    if codec is None:
+        return digest
+    # A plain digest would let a reader test guesses at a payload, and would not change with the
+    # key. But with a codec whose output varies, every worker would seem to be a new release.
+    encoded = codec.encode(digest.encode())
+    return _digest([encoded]) if encoded == codec.encode(digest.encode()) else digest
 
 
 def _traits_of(app: Application) -> pb.AppTraits:

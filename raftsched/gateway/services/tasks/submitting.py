@@ -68,7 +68,9 @@ async def submit(
     for position, task in enumerate(tasks):
         try:
             valid.append(parser.parse(task, position))
-        except (InvalidArgument, PermissionDenied) as error:
+        except (InvalidArgument, PermissionDenied, FailedPrecondition) as error:
+            if task.outbox_row and isinstance(error, FailedPrecondition):
+                raise  # A relay must wait for the upgrade, not set the row aside.
             shown = task.id.encode()[: limits.MAX_ID_BYTES].decode(errors="ignore")
             refused.append((position, shown, Refusal.of(error)))
         if position % COMMAND_ITEMS == 0 and position:
