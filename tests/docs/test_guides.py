@@ -14,8 +14,11 @@ PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 # What each page's blocks must print, in this order.
 GUIDES = {
     "README.md": ["examples.demo", "pytest", "reminded user 7"],
+    "docs/codecs.md": ["0002", "$raftsched.encoded", "5000000 letters"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
+    "docs/guides/use-with-fastapi.md": ["hello, Ada"],
+    "docs/hooks.md": ["5 for request r-17"],
     "docs/monitoring.md": ["no worker", "No line has that text", "pager"],
     "docs/python.md": ["sent to 7"],
     "docs/raftctl.md": ["remind-7", "SCHEDULED", "Submitted 1", "Submitted 1"],
