@@ -44,8 +44,12 @@ class DispatchPolicy:
 
     def is_limited(self, tenant: str, queue: str, task_type: str) -> bool:
         """Whether a limit applies. Such a task is leased only when it can start at once."""
+        own = self.queue(tenant, queue)
         return bool(
-            self.queue(tenant, queue).key_limits or self.limited_scopes(tenant, (queue, task_type))
+            own.key_limits
+            or own.limits
+            or self.limits_on(tenant, ("", ""))
+            or self.limits_on(tenant, ("", task_type))
         )
 
     def is_unhindered(self, tenant: str, queue: str) -> bool:
