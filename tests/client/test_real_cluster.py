@@ -30,6 +30,7 @@ def test_every_option_comes_back_as_it_was_sent(client):
         "broadcast": False,
         "labels": {"user": "Zoë"},
         "content_type": "application/vnd.mail+json",
+        "headers": {"request-id": "r7"},
     }
     expires = LATER + timedelta(days=1)
     sent = client.submit("t", {"n": 7}, id="a", key="k", at=LATER, expires=expires, **options)

@@ -7,6 +7,8 @@ UNITS = {
     "bytes": 1,
     "KiB": limits.KIB,
     "MiB": limits.MIB,
+    "GiB": limits.KIB * limits.MIB,
+    "TiB": limits.MIB**2,
     "MiB/s": limits.MIB,
     "TiB/s": limits.MIB**2,
     "ms": limits.MILLISECOND_US,

@@ -224,6 +224,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.is_winding_down
         or record.apart_bytes
         or record.mismatch_since_us
+        or record.mismatch_until_us
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

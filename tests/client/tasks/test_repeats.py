@@ -91,7 +91,8 @@ CHOICES = {
 
 
 def test_any_option_that_only_one_of_the_calls_gives_is_other_content(deploy):
-    assert CHOICES.keys() == raftsched.RunOptions.__optional_keys__
+    # Headers are no part of the content, as tests/hooks checks.
+    assert CHOICES.keys() == raftsched.RunOptions.__optional_keys__ - {"headers"}
     pay = deploy()
     for number, (name, value) in enumerate([*CHOICES.items(), ("backoff", "none"), ("delay", 9)]):
         pay(id=f"given-{number}", **{name: value})

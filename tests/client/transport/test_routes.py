@@ -8,7 +8,7 @@ import raftsched
 from raftsched import ids, limits
 from raftsched.client.tasks.operations import TaskOperations
 from raftsched.client.transport import routes, steps
-from raftsched.client.transport.failover import Nodes
+from raftsched.client.transport.decoding import DecodingNodes
 from raftsched.v1 import task_service_pb2 as pb
 from tests.client.scripted import InstantTransport, ScriptedNode, accept, dead_endpoint
 
@@ -25,7 +25,7 @@ class Cluster:
         self.sends = []  # the node of each, and whether it was the leader
         self.knows_the_question = True
         transports = [InstantTransport(self.answers_of(node)) for node in reachable]
-        self.operations = TaskOperations(Nodes(transports, 5), "default")
+        self.operations = TaskOperations(DecodingNodes(transports, 5), "default")
 
     def answers_of(self, node):
         def answer(request):
