@@ -90,6 +90,8 @@ def stale_refused(index: Index) -> Finding:
             if receipt.outcome in _SURRENDERS:
                 continue
             recorded = outcomes.get(receipt.token, receipt.outcome)
+            if receipt.is_mismatch and recorded is Outcome.RELEASED:
+                recorded = receipt.outcome
             if recorded is not receipt.outcome or _was_superseded(events, receipt):
                 finding.judged += 1
                 if receipt.accepted:

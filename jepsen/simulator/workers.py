@@ -110,6 +110,11 @@ class Worker(ABC):
         report.outcome, report.result = self._revoked.pop(key, outcome), b"%d" % task.fencing_token
         report.log = "working\n" * (task.fencing_token % 2)
         report.snooze.FromMilliseconds(150)
+        if report.outcome == task_pb2.OUTCOME_RELEASED and task.fencing_token % 2:
+            # The wait is sometimes over at once, so that a mismatch also counts as a failure.
+            report.outcome, report.payload_mismatch = task_pb2.OUTCOME_FAILED, True
+            report.mismatch_wait.FromMilliseconds(400 * (task.fencing_token % 3))
+            world.totals["payloads that did not fit"] += 1
         self._reports[key] = report, world.now_us()
         return report
 
@@ -122,8 +127,9 @@ class Worker(ABC):
         report, sent_us = self._reports.pop(key)
         del self.held[key]
         outcome = Outcome[task_pb2.Outcome.Name(report.outcome).removeprefix("OUTCOME_")]
+        result = report.result.decode()
         self._world.events.append(
-            Receipt(*key, outcome, is_accepted, sent_us, report.result.decode())
+            Receipt(*key, outcome, is_accepted, sent_us, result, report.payload_mismatch)
         )
         self._world.totals[f"reports: {outcome.lower() if is_accepted else 'refused'}"] += 1
 
