@@ -12,9 +12,10 @@ from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys
 
-LONGEST_WAIT_S = 0.05
-# Results wait only while submissions come at least this often. Otherwise they would wait in vain.
-STEADY_GAP_S = 0.25
+LONGEST_WAIT_S = 0.1
+# Results wait only while submissions come at least this often. Otherwise they would wait in vain,
+# and the worker, which prefetches by how long its receipts take, would hold too many tasks.
+STEADY_GAP_S = LONGEST_WAIT_S
 # More reports than this are worth an entry of their own.
 MAX_WAITING_REPORTS = 32
 
