@@ -1,0 +1,9 @@
+"""A Django shop whose orders enqueue their receipts. See docs/guides/use-with-django.md."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "settings")
+    execute_from_command_line()
