@@ -70,6 +70,12 @@ class Election:
         self._heard_at = self._clock()
         self.restart()
 
+    def note_contact(self, at: float) -> None:
+        """Like `hear`, for a sign of the present leader that came at an earlier time."""
+        if at > self._heard_at:
+            self._heard_at, self._wait_s = at, self._timeouts.election_s
+            self.deadline.set(at + self._wait_s * (1 + self._random.random()))
+
     def forget_leader(self) -> None:
         self.leader = None
         self._heard_at = -math.inf

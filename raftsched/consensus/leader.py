@@ -78,6 +78,20 @@ class Leadership:
         """Whether an entry that a quorum of the others holds has long waited for this disk."""
         return self._beats_held_up >= _HUNG_DISK_BEATS
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every peer is a voter that holds the whole log, and nothing is under way."""
+        last_index = self._log.last_index
+        return (
+            not (self._reads or self._log.membership.learners)
+            and self.successor is None
+            and all(voter.match_index == last_index for voter in self._voters)
+        )
+
+    def note_contact(self, peer: ReplicaId, at: float) -> None:
+        progress = self.peers[peer]
+        progress.answered_at = max(progress.answered_at, at)
+
     def adopt_membership(self) -> None:
         """Starts to replicate to, and count, the members that the log's newest membership names."""
         membership, now = self._log.membership, self._clock()

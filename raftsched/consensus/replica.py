@@ -212,6 +212,28 @@ class Replica:
         return bool(self._waiting)
 
     @property
+    def is_idle(self) -> bool:
+        """Whether there is a leader, and this replica has nothing to store, send or apply."""
+        log = self._log
+        return (
+            self._applied_index == log.last_index
+            and log.synced_write == log.newest_write
+            and not (self._waiting or self.is_holding)
+            and self._outbox.is_empty
+            and (self._leadership.is_idle if self._leadership else self.leader is not None)
+        )
+
+    def note_contact(self, peer: ReplicaId, at: float) -> None:
+        """The host has other evidence that `peer` led or followed in this term at that time.
+
+        It postpones timeouts as a heartbeat would, so an idle replica needs no `beat` or `step`.
+        """
+        if self._leadership is not None:
+            self._leadership.note_contact(peer, at)
+        elif peer == self._election.leader:
+            self._election.note_contact(at)
+
+    @property
     def next_deadline(self) -> float | None:
         return (self._leadership or self._election).next_deadline
 

@@ -251,6 +251,12 @@ class Renew(Request[list[int]], tag="renew"):
     stopping: tuple[bytes, ...] = ()  # sessions with a cancelled handler that still runs
 
 
+class Heartbeats(Struct, array_like=True, tag="heartbeats"):
+    """Tells all the leaders on a node that these sessions are alive. It needs format 2."""
+
+    sessions: list[bytes]
+
+
 # Other calls to a leader
 
 
@@ -376,6 +382,7 @@ class ReplicaStatus(Struct, array_like=True, gc=False):
     # The child of the split that it is preparing, and how far it is. At 100 it is ready.
     split_child: int = 0
     split_percent: int = 0
+    is_idle: bool = False  # It needs no heartbeats of its own. See `replication/quiet.py`.
 
 
 Watermarks = dict[int, tuple[ReplicaId, Watermark]]  # of one node's replicas, by group
@@ -455,7 +462,7 @@ class PeerReply(Struct, array_like=True, tag="reply"):
     answer: Raw
 
 
-PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply | Pushed
+PeerMessage = PeerStatus | RaftMessage | PeerCall | PeerReply | Pushed | Heartbeats
 
 
 class Frame(Struct, array_like=True):

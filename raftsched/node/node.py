@@ -24,6 +24,7 @@ from raftsched.node.cluster.settings_follower import SettingsFollower
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
+from raftsched.node.leader.leasing.heard import HeardSessions
 from raftsched.node.leader.partition_leader import PartitionLeader
 from raftsched.node.messages import PeerCall, PeerMessage, PeerReply, PeerStatus, RaftMessage
 from raftsched.node.monitoring.disk_watch import DiskWatch
@@ -45,6 +46,7 @@ from raftsched.node.replication.replicas import Replicas
 from raftsched.node.replication.rounds import Rounds
 from raftsched.node.replication.scrubber import Scrubber
 from raftsched.node.splits.ownership import require_own
+from raftsched.node.ticker import Ticker
 from raftsched.storage.interface import StorageError
 from raftsched.timing.cluster_time import JumpDetector
 
@@ -67,6 +69,7 @@ class Node:
         self.settings = SettingsCache()
         jumps = JumpDetector(env.clock)
         self.pushes = Pushes(identity.node, peers)
+        heard = HeardSessions(env.clock)
         self.host = Host(
             env,
             peers,
@@ -77,6 +80,8 @@ class Node:
             self.settings,
             Meters(env.clock),
             Rounds(peers),
+            Ticker(peers.clocks, heard.tick),
+            heard,
         )
         self.live = LiveAttempts()
         self.catalog = CatalogCalls(self.host, self.router)
@@ -106,6 +111,7 @@ class Node:
         for address in self.env.join:
             self.peers.dial(address)
         self.tasks.spawn(self._beat())
+        self.tasks.spawn(self.host.ticker.run())
         self.tasks.spawn(self._keep_up())
         self.tasks.spawn(self._disk_watch.run())
         self.tasks.spawn(self._scrubber.scrub())
@@ -224,7 +230,10 @@ class Node:
                 self.calls.on_reply(sender, message)
             case messages.Pushed():
                 self.pushes.receive(message)
+            case messages.Heartbeats() if self.peers.in_our_cluster(sender):
+                self.host.heard.hear(message.sessions)
             case PeerStatus():
+                self.host.status_heard_us[sender] = self.env.clock.monotonic_us()
                 self.topology.update(sender, message)
                 had_heard = self._old_copy_check.has_heard(sender)
                 self._old_copy_check.hear(sender, message)
@@ -262,6 +271,7 @@ class Node:
         self.peers.drop_silent_links()
         for node in self.peers.forget_departed():
             self.topology.statuses.pop(node, None)
+            self.host.status_heard_us.pop(node, None)
             self._old_copy_check.forget(node)
         for node in self.peers.known:
             if not self.peers.is_reachable(node):

@@ -62,6 +62,10 @@ class ClockReadings:
         bound_us = self.lower_bound_us(node)
         return None if bound_us is None else bound_us - self._clock.wall_us()
 
+    def latest_us(self) -> int:
+        """The reading of the clock that is furthest ahead."""
+        return self._latest_first([self._me, *self._peers])[0]
+
     def cluster_time_us(self, voters: Sequence[int]) -> int | None:
         """The latest instant that a majority of the voters is known to have reached."""
         readings, majority = self._latest_first(voters), len(voters) // 2 + 1

@@ -60,7 +60,6 @@ class WaitingWorker(Protocol):
 class _PartitionOffers:
     """This gateway's copy of one partition's offers, by queue and lane."""
 
-    down_since: float | None  # None while its leader answers
     version: Version = NO_VERSION
     offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
     has_more: bool = False  # The leader has more offers than it has sent so far.
@@ -76,6 +75,7 @@ class Dispatcher:
         self._node = node
         self._loop = asyncio.get_running_loop()
         self._partitions: dict[int, _PartitionOffers] = {}
+        self.down: dict[int, float] = {}  # partitions whose leaders do not answer, and since when
         self._workers: dict[bytes, list[WaitingWorker]] = {}  # by session
         # For each queue, its workers in the order in which they began to wait.
         self._waiting: defaultdict[Queue, dict[WaitingWorker, None]] = defaultdict(dict)
@@ -93,7 +93,7 @@ class Dispatcher:
                 self._begin_watching(partition)
             elif not self._workers and self._partitions[partition].version == NO_VERSION:
                 # The partition was not watched while there were no workers.
-                self._partitions[partition].down_since = self._loop.time()
+                self.down[partition] = self._loop.time()
         self._workers.setdefault(worker.session, []).append(worker)
         self._wanted.notify()
 
@@ -114,7 +114,7 @@ class Dispatcher:
                 del self._waiting[queue]
 
     def down_since(self, partition: int) -> float | None:
-        return self._partitions[partition].down_since
+        return self.down.get(partition)
 
     @property
     def is_catching_up(self) -> bool:
@@ -171,7 +171,8 @@ class Dispatcher:
             self._put(partition, offers.lanes)
 
     def _begin_watching(self, partition: int) -> None:
-        self._partitions[partition] = _PartitionOffers(self._loop.time())
+        self._partitions[partition] = _PartitionOffers()
+        self.down[partition] = self._loop.time()
         self._node.tasks.spawn(self._watch(partition))
 
     def _follow_splits(self) -> None:
@@ -225,8 +226,8 @@ class Dispatcher:
             try:
                 watched = await node.router.try_leader(partition, WatchOffers(known.version))
             except Unavailable:
-                if known.down_since is None:
-                    known.down_since = self._loop.time()
+                if partition not in self.down:
+                    self.down[partition] = self._loop.time()
                     for worker in chain.from_iterable(self._workers.values()):
                         worker.lose_leader(partition)
                 known.forget()
@@ -237,7 +238,8 @@ class Dispatcher:
             # There is a new leader, or contact was lost. A notice to attach again may have been
             # missed, so every session attaches again.
             if watched.offers.version[0] != term:
-                term, known.down_since = watched.offers.version[0], None
+                term = watched.offers.version[0]
+                self.down.pop(partition, None)
                 sessions = list(self._workers)
                 known.forget()
             for session in sessions:

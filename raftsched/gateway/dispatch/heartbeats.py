@@ -1,6 +1,7 @@
 """Passes workers' heartbeats on to the partitions' leaders, which renew their leases.
 
-Heartbeats that arrive together share one call to each partition.
+Heartbeats that arrive together share one message to each node, which tells all its leaders. Only a
+partition that must also answer for a session is called, since that costs it a round of pings.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from raftsched.concurrency import Wakeup
 from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.leaser import WorkerLeaser
-from raftsched.node.messages import Renew, TaskName
+from raftsched.node.messages import Heartbeats, Renew, TaskName
 from raftsched.node.node import Node
 
 # Wait this long for the leaders, so that a slow one delays neither the answers nor later
@@ -19,6 +20,15 @@ SPACING_S = 0.02
 
 Leases = list[tuple[TaskName, int]]  # each with its fencing token
 Renewed = Callable[[Leases], None]  # gets the exclusive leases that were renewed
+
+
+def _partitions_to_ask(leaser: WorkerLeaser) -> list[int]:
+    """Those where the worker runs a task. A draining worker needs every leader's answer."""
+    return [
+        partition
+        for partition, held in leaser.by_partition.items()
+        if held.unreported or leaser.is_draining
+    ]
 
 
 class HeartbeatBatcher:
@@ -39,14 +49,22 @@ class HeartbeatBatcher:
                 await self._beaten.wait()
             beats, self._waiting = self._waiting, {}
             safe: dict[WorkerLeaser, Leases] = {leaser: [] for leaser in beats}
-            calls = [
-                self._node.tasks.spawn(self._renew(partition, safe))
-                for partition in self._node.topology.map.partitions
-            ]
-            await asyncio.wait(calls, timeout=RENEW_TIMEOUT_S)
+            if self._node.peers.formats.in_use >= 2:
+                self._tell_all_nodes([leaser.session for leaser in beats])
+                asked = sorted({each for leaser in beats for each in _partitions_to_ask(leaser)})
+            else:
+                asked = list(self._node.topology.map.partitions)
+            if calls := [self._node.tasks.spawn(self._renew(each, safe)) for each in asked]:
+                await asyncio.wait(calls, timeout=RENEW_TIMEOUT_S)
             for leaser, renewed in beats.items():
                 renewed(safe[leaser])
             await asyncio.sleep(SPACING_S)
+
+    def _tell_all_nodes(self, sessions: list[bytes]) -> None:
+        self._node.host.heard.hear(sessions)
+        for node, status in self._node.topology.live():
+            if status.replicas:
+                self._node.peers.send(node, Heartbeats(sessions))
 
     async def _renew(self, partition: int, safe: dict[WorkerLeaser, Leases]) -> None:
         # A stream that has ended hears of no later split.

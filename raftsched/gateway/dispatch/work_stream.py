@@ -317,11 +317,9 @@ class WorkStream:
         while True:
             await asyncio.sleep(WATCH_S)
             now = self._loop.time()
-            down_s = [
-                0 if since is None else now - max(since, self._opened_at)
-                for since in map(self._dispatcher.down_since, self.leaser.by_partition)
-            ]
-            if min(down_s) > ALL_DOWN_S or max(down_s) > ONE_DOWN_S:
+            down_s = [now - max(since, self._opened_at) for since in self._dispatcher.down.values()]
+            are_all_down = len(down_s) == len(self.leaser.by_partition)
+            if (are_all_down and min(down_s) > ALL_DOWN_S) or max(down_s, default=0) > ONE_DOWN_S:
                 raise Unavailable("this node cannot reach a partition's leader", "NO_LEADER")
             # Otherwise a frozen worker would go on being leased tasks, and so never expire.
             if now - self._heard_at > lease_s * 3 / 4:

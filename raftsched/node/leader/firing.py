@@ -23,6 +23,8 @@ LOAD_STEP = 1000
 FIRE_STEP = 500
 # Cluster time can leap, as when a slow clock is set right, so no sleep is longer than this.
 LONGEST_WAIT_MS = 500
+# Until a timer is this near, the node's ticker watches the clocks instead, which costs far less.
+NEAR_MS = 2000
 
 
 class Firing:
@@ -64,8 +66,19 @@ class Firing:
                 wait_ms = min(wait_ms, next_ms + self._ahead_ms // 2 - horizon_ms)
             if wait_ms <= 0:
                 await self._proposals.commit(Fire(self._wheel.pop_due(horizon_ms, FIRE_STEP)))
+            elif more_to_load:
+                await self._wakeup.wait(0)
             else:
-                await self._wakeup.wait(0 if more_to_load else wait_ms / 1000)
+                await self._sleep(wait_ms, horizon_ms, next_ms)
+
+    async def _sleep(self, wait_ms: int, horizon_ms: int, next_ms: int | None) -> None:
+        """Waits `wait_ms`, or longer while no clock is near the next timer or the next load."""
+        ticker, load_ms = self._group.host.ticker, horizon_ms + keys.BUCKET_MS // 10
+        near_us = (min(next_ms or load_ms, load_ms) - self._ahead_ms - NEAR_MS) * 1000
+        if (next_ms is not None and next_ms - horizon_ms < NEAR_MS) or ticker.latest_us >= near_us:
+            await self._wakeup.wait(wait_ms / 1000)
+        else:
+            await ticker.until(lambda: ticker.latest_us >= near_us, self._wakeup)
 
     def _load(self, wheel: TimingWheel, horizon_ms: int) -> bool:
         """Adds the next stored timers to the wheel. Returns whether there may be more to load."""

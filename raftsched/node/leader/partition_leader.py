@@ -64,7 +64,6 @@ class PartitionLeader(GroupReconciler):
             self._scheduler.run(),
             self._firing.run(),
             self._begin_offering(),
-            self._sessions.keep_time(),
             self._sessions.run_expiry_checks(),
             self._granter.run(),
             keep_sweeping(group, proposals, time),

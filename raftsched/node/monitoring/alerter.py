@@ -14,7 +14,7 @@ from raftsched.limits import MINUTE_US
 from raftsched.log import log
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring import alert_rules
-from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, total_backlogs
+from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, Survey, total_backlogs
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 
@@ -36,6 +36,8 @@ class Alerter:
         self._streaks: Counter[RecordName] = Counter()
         # Summaries change at every check, so they are kept in memory and not in the log.
         self._summaries: dict[RecordName, str] = {}
+        # For each survey, the term and index at which a partition last had nothing to report.
+        self._empty_at: defaultdict[type, dict[int, tuple[int, int]]] = defaultdict(dict)
 
     def up_to_date(self, alert: Alert) -> Alert:
         """A stored alert, with the summary from the latest check that found its condition."""
@@ -56,8 +58,8 @@ class Alerter:
         reader, topology = self._reader, self._host.topology
         node_activity, backlogs, arrivals = await asyncio.gather(
             reader.total_activity(),
-            reader.from_partitions(ReadBacklogs()),
-            reader.from_partitions(ReadDeadLetters()),
+            self._survey(ReadBacklogs()),
+            self._survey(ReadDeadLetters()),
         )
         found: dict[RecordName, str] = dict(alert_rules.of_nodes(topology))
         found.update(
@@ -78,6 +80,25 @@ class Alerter:
             # A silent partition must not resolve a queue's alert.
             found = {name: "" for name in stored if name[0]} | found
         return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
+
+    async def _survey(self, asked: Survey) -> dict[int, Findings]:
+        """Asks each partition, unless it had nothing to report and has applied nothing since.
+
+        A read costs a round of pings, which would keep waking the groups that are quiet.
+        """
+        topology = self._host.topology
+        positions = {
+            partition: (replica.term, replica.applied_index)
+            for partition in topology.map.partitions
+            if (leader := topology.leader_of(partition)) is not None
+            for replica in [topology.statuses[leader].replicas[partition]]
+        }
+        unchanged = dict(positions.items() & self._empty_at[type(asked)].items())
+        others = [each for each in topology.map.partitions if each not in unchanged]
+        answers = await self._reader.from_partitions(asked, others)
+        answers |= {partition: [] for partition in sorted(unchanged)}
+        self._empty_at[type(asked)] = {p: at for p, at in positions.items() if answers.get(p) == []}
+        return answers
 
     def _changes(
         self, stored: dict[RecordName, Alert], found: dict[RecordName, str], now_us: int

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.node.cluster.settings_cache import SettingsCache
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
+from raftsched.node.leader.leasing.heard import HeardSessions
 from raftsched.node.monitoring.meters import Meters
 from raftsched.node.network.calls import Calls
 from raftsched.node.network.peers import Peers
 from raftsched.node.network.pushes import Pushes
 from raftsched.node.replication.rounds import Rounds
+from raftsched.node.ticker import Ticker
 from raftsched.timing.cluster_time import JumpDetector
 
 
@@ -24,5 +27,9 @@ class Host:
     settings: SettingsCache
     meters: Meters
     rounds: Rounds
+    ticker: Ticker
+    heard: HeardSessions
+    # When each peer's latest status came, by the monotonic clock.
+    status_heard_us: dict[NodeId, int] = field(default_factory=dict)
     # The zones of stored schedules that this node's tzdata has been found to lack.
     missing_zones: set[str] = field(default_factory=set)

@@ -49,6 +49,7 @@ class OldCopyCheck:
         self._memories: dict[NodeId, Watermarks] = {}  # of this node, by the peer that has them
         # The peers that have heard our memory of them and are not below it, each with its run.
         self._cleared: dict[NodeId, int] = {}
+        self._last_sound: dict[NodeId, Watermarks] = {}  # already stored, by the peer that sent it
         # Counted in beats, so that a stall of this process does not use the wait up.
         timeouts = host.env.tuning.timeouts
         self._beats_to_wait = math.ceil(timeouts.election_s / timeouts.heartbeat_s)
@@ -117,12 +118,15 @@ class OldCopyCheck:
     def forget(self, node: NodeId) -> None:
         self._memories.pop(node, None)
         self._cleared.pop(node, None)
+        self._last_sound.pop(node, None)
 
     def _is_cleared(self, node: NodeId) -> bool:
         return self._cleared.get(node) == self._peers.known[node].greeting.run_id
 
     def _remember(self, node: NodeId, watermarks: Watermarks) -> bool:
         """Store what has risen. Returns False if any has fallen."""
+        if watermarks == self._last_sound.get(node):  # An idle node repeats itself.
+            return True
         is_sound = True
         for group_id, now in watermarks.items():
             if (group := self._replicas.groups.get(group_id)) is not None:
@@ -131,6 +135,7 @@ class OldCopyCheck:
                     group.record_watermark(node, now)
                 elif now < before:
                     is_sound = False
+        self._last_sound[node] = watermarks if is_sound else {}
         return is_sound
 
     def _hear_memory(self, sender: NodeId, memory: Watermarks) -> None:
@@ -149,6 +154,7 @@ class OldCopyCheck:
         return {each.id: (each.replica.me, each.replica.watermark) for each in groups}
 
     def _note_start(self, group: Group) -> None:
+        self._last_sound.clear()
         if group.id not in self._opened:
             self._opened[group.id] = group.replica.me, group.replica.watermark
             for sender, memory in self._memories.items():

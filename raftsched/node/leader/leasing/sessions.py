@@ -28,9 +28,9 @@ from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import Attach, Renew, Subscription
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
+from raftsched.node.ticker import TICK_US
 from raftsched.storage import keys
 
-TICK_US = SECOND_US // 5
 CHECK_AT_LEAST_EVERY_US = 5 * SECOND_US
 LOAD_STEP = 200
 RECLAIM_STEP = 1000
@@ -64,7 +64,7 @@ class Sessions:
         self._clock = group.host.env.clock
         self._sessions: dict[bytes, Session] = {}
         self._checks: list[tuple[int, bytes]] = []  # a heap, one for each session
-        self._first_session = Wakeup()
+        self._check_due = Wakeup()
         self.on_detach: Callable[[bytes], None] = lambda _: None
         # Lease time runs only while this leader runs and hears from a quorum.
         self._lease_time_us = 0
@@ -140,39 +140,54 @@ class Sessions:
                 else:
                     self._track(name)
 
-    async def keep_time(self) -> None:
-        """Advances lease time, as long as a majority of the voters is being heard."""
-        while True:
-            if not self._sessions:
-                await self._first_session.wait()
-            await asyncio.sleep(TICK_US / SECOND_US)
-            if self._group.host.topology.reaches_majority(self._group.voter_nodes, 2 * TICK_US):
-                self._lease_time_us = self._now_us()
-            self._ticked_us = self._clock.monotonic_us()
-
     async def run_expiry_checks(self) -> None:
         """Checks each session when it is due. A new leader first gives each a full lease period."""
-        store, after = self._group.store, b""
-        while heads := list(islice(read_heads(store, keys.SESSIONS, after), LOAD_STEP)):
-            for after, _ in heads:
-                self._track(after)
-            await asyncio.sleep(0)
-        while True:
-            if not self._sessions:
-                await self._first_session.wait()
-            await asyncio.sleep(TICK_US / SECOND_US)
-            while self._checks and self._checks[0][0] <= self._lease_time_us:
-                due = [heapq.heappop(self._checks)[1]]
-                while self._checks and self._checks[0][0] <= self._lease_time_us:
-                    due.append(heapq.heappop(self._checks)[1])
-                    if len(due) == LOAD_STEP:
-                        break
-                await asyncio.gather(*(self._check(name) for name in due))
+        with self._group.host.ticker.calling(self._tick):
+            store, after = self._group.store, b""
+            while heads := list(islice(read_heads(store, keys.SESSIONS, after), LOAD_STEP)):
+                for after, _ in heads:
+                    self._track(after)
+                await asyncio.sleep(0)
+            while True:
+                await self._check_due.wait()
+                while due := self._take_due():
+                    await asyncio.gather(*(self._check(name) for name in due))
+
+    def _tick(self) -> None:
+        """Advances lease time, as long as a majority of the voters is being heard."""
+        if not self._sessions:
+            return
+        host, base_us, ticked_us = self._group.host, self._lease_time_us, self._ticked_us
+        for name, at_us in host.heard.lately.items():
+            if session := self._sessions.get(name):
+                # This is what `hear` would have recorded when the heartbeat arrived.
+                heard_us = base_us + min(at_us - ticked_us, 2 * TICK_US)
+                session.heard_us = max(session.heard_us, heard_us)
+        if host.topology.reaches_majority(self._group.voter_nodes, 2 * TICK_US):
+            self._lease_time_us = self._now_us()
+        self._ticked_us = self._clock.monotonic_us()
+        if self._checks and self._checks[0][0] <= self._lease_time_us:
+            self._check_due.notify()
+
+    def _take_due(self) -> list[bytes]:
+        """The next sessions to check. A live one with no attempt to time out is passed over."""
+        due: list[bytes] = []
+        while self._checks and self._checks[0][0] <= self._lease_time_us and len(due) < LOAD_STEP:
+            name = heapq.heappop(self._checks)[1]
+            session = self._sessions[name]
+            if session.overdue_ms == _NEVER_MS and not self._is_silent(session):
+                self._schedule_check(name, session)
+            else:
+                due.append(name)
+        return due
+
+    def _is_silent(self, session: Session) -> bool:
+        return self._lease_time_us - session.heard_us >= session.lease_us
 
     async def _check(self, name: bytes) -> None:
         """Expires the session's leases if it is silent, or else times out its overdue attempts."""
         session = self._sessions[name]
-        if self._lease_time_us - session.heard_us >= session.lease_us:
+        if self._is_silent(session):
             session.is_expiring = True
             self.detach(name)
             await self._reclaim(name, Outcome.LEASE_LOST, through_ms=None)
@@ -204,7 +219,6 @@ class Sessions:
     def _add(self, name: bytes, lease_us: int) -> Session:
         self._sessions[name] = session = Session(lease_us, self._now_us())
         self._schedule_check(name, session)
-        self._first_session.notify()
         return session
 
     def _schedule_check(self, name: bytes, session: Session) -> None:
