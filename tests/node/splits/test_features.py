@@ -116,18 +116,16 @@ async def test_a_cluster_with_other_slots_refuses_the_backup(rig):
     await split(rig, 1)
     backup = await Backup.take(rig.send)
     async with new_cluster(partitions=3) as new:
-        with pytest.raises(FailedPrecondition, match="in no cluster yet"):
-            await new.call(
-                "BeginRestore",
-                backup_id="b",
-                state_format=2,
-                partitions=3,
-                first_slots=[0, 2048, 1024],
-            )
-        with pytest.raises(
-            FailedPrecondition, match="other slots"
-        ):  # A client of 0.1.0 sends none.
+
+        async def send_as_0_1_0(method, request):
+            if method == "BeginRestore":
+                request.ClearField("first_slots")
+            return await new.send(method, request)
+
+        with pytest.raises(FailedPrecondition, match="do not have the slots"):
             await backup.restore(new.send)
+        with pytest.raises(FailedPrecondition, match="other slots"):
+            await backup.restore(send_as_0_1_0)
 
 
 @on_cluster(partitions=1)
