@@ -51,7 +51,7 @@ class Topology:
     def live(self) -> Iterator[tuple[NodeId, PeerStatus]]:
         """The nodes of this cluster that can be reached."""
         for node, status in self.statuses.items():
-            if self._peers.is_reachable(node) and self._peers.in_our_cluster(node):
+            if self._is_live(node):
                 yield node, status
 
     def able_to_hold(self) -> frozenset[NodeId]:
@@ -64,13 +64,19 @@ class Topology:
         return self.map.placements[group].may_have_quorum(self._peers.is_reachable)
 
     def replicas(self, group: int) -> dict[NodeId, ReplicaStatus]:
-        return {node: each.replicas[group] for node, each in self.live() if group in each.replicas}
+        return {
+            node: status.replicas[group]
+            for node, status in self.statuses.items()
+            if group in status.replicas and self._is_live(node)
+        }
 
     def leader_of(self, group: int) -> NodeId | None:
         claims = [
             (replica.term, node)
-            for node, replica in self.replicas(group).items()
-            if replica.role is ReplicaRole.LEADER
+            for node, status in self.statuses.items()
+            if (replica := status.replicas.get(group)) is not None
+            and replica.role is ReplicaRole.LEADER
+            and self._is_live(node)
         ]
         return max(claims)[1] if claims else None
 
@@ -92,3 +98,6 @@ class Topology:
             if node != self.me and node in members
         )
         return 2 * far > len(members)
+
+    def _is_live(self, node: NodeId) -> bool:
+        return self._peers.is_reachable(node) and self._peers.in_our_cluster(node)
