@@ -17,6 +17,7 @@ GUIDES = {
     "docs/codecs.md": ["0002", "$raftsched.encoded", "5000000 letters"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
+    "docs/guides/deploy-workers.md": ["writing page 2"],
     "docs/guides/use-with-fastapi.md": ["hello, Ada"],
     "docs/hooks.md": ["5 for request r-17"],
     "docs/monitoring.md": ["no worker", "No line has that text", "pager"],
