@@ -29,7 +29,13 @@ GUIDES = {
     "docs/workers.md": ["reminded 7 on attempt 1", "Filesystem", '"status":200'],
     "docs/workflows.md": ["billing", "january"],
 }
-TESTED_APART = {"docs/operations.md", "docs/recovery.md", "docs/security.md", "jepsen/README.md"}
+TESTED_APART = {
+    "docs/operations.md",
+    "docs/recovery.md",
+    "docs/security.md",
+    "docs/splitting.md",
+    "jepsen/README.md",
+}
 RUNNABLE = {"sh", "python", "yaml", "csv", "jsonl"}
 
 SET_UP = f"""
