@@ -83,7 +83,7 @@ class _Attempt:
             status=Status.RUNNING,
             started_at=now,
             last_attempted_at=now,
-            worker_ids=results.worker_ids([f"{socket.gethostname()}-{os.getpid()}"], ctx.attempt),
+            worker_ids=results.worker_ids([f"{socket.gethostname()}:{os.getpid()}"], ctx.attempt),
         )
         self.sender = type(self.result.task.get_backend())
         self.args = list(self.result.args)
