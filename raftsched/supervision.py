@@ -29,6 +29,7 @@ class Child:
     def __init__(self, run: Callable[[], None]) -> None:
         self._run = run
         self.restarts = 0
+        self._failure: RaftschedError | None = None
         self._start()
 
     @property
@@ -54,7 +55,7 @@ class Child:
     def _start(self) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self._failures, far_end = spawn.Pipe(duplex=False)
-        self._failure: RaftschedError | None = None
+        self._failure = None
         self.process = spawn.Process(target=_run_as_child, args=(self._run, far_end))
         with far_end:
             self.process.start()

@@ -141,6 +141,7 @@ class WorkerLeaser:
         }
         self.slots = self.prefetch = self.reserved = 0
         self.is_draining = False
+        self.is_backed_up = False  # The worker is slow to read its tasks, so it gets no more.
         self.gives_credit = False  # Only a stream can take tasks at any moment.
         self.changed = Wakeup()
         self._credit = WorkerCredit(
@@ -255,6 +256,8 @@ class WorkerLeaser:
         """Claims ready tasks for the worker's free room, or joins the waiting workers."""
         free_slots, free_reserve = self._free_slots()
         room = min(free_slots + self.prefetch, MAX_LEASE_TASKS)
+        if self.is_backed_up:
+            room = free_reserve = 0
         waiting_at = self._waiting_at()
         if waiting_at and (room > 0 or free_reserve) and not self._claimed:
             all_held = self.by_partition.values()
@@ -322,7 +325,7 @@ class WorkerLeaser:
         return self._dispatcher.partitions_with_tasks(self._queues, self.worker.types)
 
     def _may_lend(self) -> bool:
-        return self.gives_credit and self._node.peers.formats.in_use >= 2
+        return self.gives_credit and not self.is_backed_up and self._node.peers.formats.in_use >= 2
 
     def _adjust_credit(self, free_slots: int, waiting_at: set[int]) -> None:
         """Lends room while no task waits for this worker, and recalls it for one that does."""

@@ -115,14 +115,10 @@ class WorkStream:
         reject(self._ended, error)
 
     async def _fill(self) -> None:
-        """Leases tasks whenever the worker has room, and keeps up with reading them."""
+        """Leases tasks whenever the worker has room."""
         while True:
-            while not await self.leaser.run_round(ROUND_TIMEOUT_S):
+            if not await self.leaser.run_round(ROUND_TIMEOUT_S):
                 await self.leaser.changed.wait()
-            # Pause only here, where the leaser has no claim on tasks that another worker could
-            # take.
-            while self._unsent_bytes > MAX_UNSENT_BYTES:
-                await self._written.wait()
 
     async def _read(self, request: pb.WorkRequest | None, receive: Receive) -> None:
         while request is not None:
@@ -234,6 +230,7 @@ class WorkStream:
         self._unsent_bytes += sum(
             [len(each.payload) + len(each.workflow_context) for each in deliveries]
         )
+        self.leaser.is_backed_up = self._unsent_bytes >= MAX_UNSENT_BYTES
         self._outgoing.notify()
 
     def _revoke(self, name: TaskName, token: int, outcome: Outcome) -> None:
@@ -292,6 +289,9 @@ class WorkStream:
         self._unsent_bytes -= sum(
             [len(each.payload) + len(each.workflow_context) for each in tasks]
         )
+        if self.leaser.is_backed_up and self._unsent_bytes < MAX_UNSENT_BYTES:
+            self.leaser.is_backed_up = False
+            self.leaser.changed.notify()
         return EncodedTasks(tasks=views.leased_tasks(tasks))
 
     def _next_receipts_and_revocations(self) -> pb.WorkResponse:

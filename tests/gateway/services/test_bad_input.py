@@ -169,8 +169,10 @@ async def test_no_request_stops_a_partition(rig, seed):
         if hasattr(request, "node_id") and random.random() < 0.5:
             # Only tried, since a node that has been removed serves nothing.
             request.node_id, request.dry_run = random.choice(node_ids), True
-        if method == "ConfigureCluster" and request.HasField("replicas"):
-            request.dry_run = True  # Moves change leaders, which calls may notice.
+        if method == "SplitPartition" or (
+            method == "ConfigureCluster" and (request.HasField("replicas") or request.partitions)
+        ):
+            request.dry_run = True  # Moves and splits change leaders, which calls may notice.
         try:
             answer = await rig.send(method, request, random.choice(rig.machines), timeout_s=0.4)
         except RaftschedError as error:
