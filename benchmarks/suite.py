@@ -10,13 +10,14 @@ from pathlib import Path
 
 from benchmarks.results import Run
 from benchmarks.systems import CONTENDERS, Setup
-from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holding import holding
 from benchmarks.trials.levelling import levelling
 from benchmarks.trials.maintenance import catch_up, rolling_restart
+from benchmarks.trials.nodes import NODE_COUNTS, nodes
 from benchmarks.trials.outbox import outbox
 from benchmarks.trials.overload import overload
 from benchmarks.trials.recurring import recurring
@@ -45,8 +46,10 @@ COMPARISONS = {
 # The workloads for raftsched alone. The longest come last.
 TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
+    "idle-256": idle_partitions,
     "chain": chain,
     "scaling": scaling,
+    **{f"nodes-{count}": nodes for count in NODE_COUNTS},
     "failover": failover,
     "rolling-restart": rolling_restart,
     "distant": distant,
@@ -62,6 +65,12 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "workflows": workflows,
     "growth": growth,
     "recurring": recurring,
+}
+# The trials that need something other than three nodes with the default partitions.
+_CLUSTERS: dict[str, Callable[[Path], LocalCluster]] = {
+    "distant": DistantCluster,
+    "idle-256": partial(LocalCluster, partitions=256),
+    **{f"nodes-{n}": partial(LocalCluster, nodes=n, partitions=2 * n) for n in NODE_COUNTS},
 }
 _EVERYDAY = ("everyday", "everyday-peak")
 _FULL_SIZE = (*_EVERYDAY, "lateness", "single-submit")  # even for a slow system
@@ -130,8 +139,7 @@ class Suite:
             yield workload, measure(rig, Load(tasks, workers, lead=lead))
 
     def _try(self, workload: str, directory: Path) -> Rows:
-        kind = DistantCluster if workload == "distant" else LocalCluster
-        with kind(directory) as cluster:
+        with _CLUSTERS.get(workload, LocalCluster)(directory) as cluster:
             yield from TRIALS[workload](Trial(cluster, self.scale, self.rounds))
 
     def _attempt(self, workload: str, measure: Callable[[Path], Rows]) -> Rows:

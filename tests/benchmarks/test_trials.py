@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 
 import raftsched
-from benchmarks.trials.capacity import idle, scaling
+from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holder import Holder
 from benchmarks.trials.holding import holding
 from benchmarks.trials.maintenance import catch_up, rolling_restart
+from benchmarks.trials.nodes import nodes
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.soak import soak
 from benchmarks.trials.splitting import splitting
@@ -120,3 +121,16 @@ def test_a_holder_notices_a_lease_that_ends(endpoints):
         task = client.submit("anything", queue=queue)
         asyncio.run(cancel_a_held_task(holder, client, task, endpoints))
     assert holder.lost == {task.id}
+
+
+def test_many_idle_partitions_are_measured_with_and_without_workers(trial):
+    row = figures_of(idle_partitions(trial))["idle-256"]
+    assert row["open_files"] > 0 and "with_workers_cpu_percent" in row
+
+
+def test_every_task_runs_whether_or_not_the_nodes_are_throttled(trial):
+    rows = figures_of(nodes(replace(trial, scale=0.01)))
+    assert {name: row["tasks"] for name, row in rows.items()} == {
+        "nodes-3": 1200,
+        "nodes-3-throttled": 240,
+    }
