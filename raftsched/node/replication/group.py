@@ -25,9 +25,11 @@ from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.core.machine.entry import Applied, Machine
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.splits.commands import read_split
+from raftsched.limits import SECOND_US
 from raftsched.log import log
 from raftsched.node.identity import node_of
 from raftsched.node.messages import RaftMessage, ReplicaRole, ReplicaStatus
+from raftsched.node.replication import quiet
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.log_writer import LogWriter
 from raftsched.node.replication.proposals import Proposals
@@ -104,6 +106,9 @@ class Group:
         self._effects: Effects | None = None  # of the round that is under way
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
+        # While the group is quiet, the monotonic time until which it needs no beat. Otherwise zero.
+        self.quiet_until_us = 0
+        self._election_us = host.env.tuning.timeouts.election_s * SECOND_US
         entries = [Entry(*stored) for stored in self._log.read_entries()]
         # The log is trimmed only up to durable state, so this state has lost what it once held.
         if entries and entries[0].index > self.position.index:
@@ -145,6 +150,7 @@ class Group:
             replica.term,
             self.position.index,
             is_damaged=self.damage is not None,
+            is_idle=replica.is_idle,
         )
 
     def record_watermark(self, node: NodeId, seen: tuple[ReplicaId, Watermark]) -> None:
@@ -159,11 +165,13 @@ class Group:
         if damage and not self.damage:
             log.critical("a replica's files are damaged", group=self.id, cause=damage)
         self.damage = damage
+        self.wake()
 
     def receive(self, raft: RaftMessage) -> None:
         # A replica that was rebuilt must not answer for the one before it.
         if raft.recipient != self.replica.me:
             return
+        self.quiet_until_us = 0
         try:
             self.replica.receive(raft.sender, raft.message)
         except Exception as error:
@@ -172,10 +180,18 @@ class Group:
             self.wake()
 
     def beat(self) -> None:
-        self._call_and_wake(self.replica.beat)
+        now_us = self.host.env.clock.monotonic_us()
+        fresh_since_us = now_us - round(quiet.FRESH * self._election_us)
+        if quiet.hear_statuses(self.host, self.id, self.replica, fresh_since_us):
+            self.quiet_until_us = now_us + round(quiet.REST * self._election_us)
+        else:
+            self._call_and_wake(self.replica.beat)
 
     def drain(self) -> None:
-        self._call_and_wake(self.store.drain)
+        try:
+            self.store.drain()
+        except Exception as error:
+            self.fail(error)
 
     def suspect(self, node: NodeId) -> None:
         leader = self.replica.leader
@@ -183,6 +199,7 @@ class Group:
             self._call_and_wake(self.replica.suspect, leader)
 
     def wake(self) -> None:
+        self.quiet_until_us = 0
         self.host.rounds.wake(self)
 
     def begin_round(self) -> None:
@@ -221,6 +238,7 @@ class Group:
         self.wake()
 
     def _step(self) -> Effects:
+        self.quiet_until_us = 0
         self._resign_if_deposed()
         while self.duties and self.duties.proposals.can_propose:
             self.duties.proposals.propose(self.duties.stamp_us())
