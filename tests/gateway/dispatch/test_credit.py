@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from raftsched.core.tasks.spec import Priority, lane_of
 from raftsched.node.leader.leasing import results
 from raftsched.node.network.pushes import Pushes
 from tests.gateway.rig import Worker, on_cluster, seconds
@@ -285,3 +286,21 @@ async def test_no_lease_shows_ahead_of_the_lead_when_the_network_quickens(rig):
     while await rig.state("t", leader) != "RUNNING":
         pass
     assert due.ToMicroseconds() - rig.now_us() <= rig.tuning.lead_us + 1000
+
+
+@pytest.mark.parametrize("drift_ms", [0, 2])
+@on_cluster(partitions=1)
+async def test_far_apart_the_more_urgent_of_two_delayed_tasks_gets_the_only_slot(rig, drift_ms):
+    worker = await far_apart(rig, is_beside_leader=True, slots=1)
+    board = rig.leader_of(1).node.replicas.groups[1].duties._board
+    look_again = board._look_again
+
+    def look_late_at_urgent_lane(lane, wait_ms):
+        look_again(lane, wait_ms + drift_ms * (lane_of(lane).priority == Priority.CRITICAL))
+
+    board._look_again = look_late_at_urgent_lane
+    due = rig.after(2)
+    await rig.submit("low", scheduled_time=due, options=LOW)
+    await rig.submit("urgent", scheduled_time=due, options=CRITICAL)
+    await worker.gets(2)
+    assert worker.ids == ["urgent", "low"]

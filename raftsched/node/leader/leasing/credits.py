@@ -144,7 +144,7 @@ class Credits:
         self, commands: list[Request[Any]]
     ) -> tuple[GrantNew, "asyncio.Future[list[list[Leased]]]"] | None:
         """The command to end an entry with, if workers can take what the others make ready."""
-        falling_due, self._falling_due = self._falling_due, {}
+        falling_due = self._take_falling_due() if self._falling_due else []
         # The runs of an early tick get timers, which the command fires even if it leases nothing.
         has_early_runs = (
             self._time.round_trip_us() > 0
@@ -157,8 +157,8 @@ class Credits:
         shares: _Shares = {}
         segments = [
             key
-            for key, count in falling_due.items()
-            if self._share_lane(lane_of(keys.index_of(key)), count, shares)
+            for key, count in falling_due
+            if self._share_or_leave(lane_of(keys.index_of(key)), count, shares)
         ]
         for command in commands:
             if isinstance(command, Submit):
@@ -187,6 +187,13 @@ class Credits:
             self._proposed.update(segments)
             granted.add_done_callback(lambda _: self._proposed.difference_update(segments))
         return GrantNew(orders, through_ms, limited_types, tuple(segments)), granted
+
+    def _take_falling_due(self) -> list[tuple[bytes, int]]:
+        """The segments for this entry with their counts, most urgent first."""
+        for index in dict.fromkeys(map(keys.index_of, self._falling_due)):
+            self._board.refresh_more_urgent(index)
+        taken, self._falling_due = self._falling_due, {}
+        return sorted(taken.items(), key=lambda each: lane_of(keys.index_of(each[0])).priority)
 
     def _lease_when_due(
         self, index: bytes, segments: list[tuple[bytes, Segment]], cluster_us: int
@@ -235,8 +242,19 @@ class Credits:
             queue = spec.tenant, spec.queue
             if spec.mode is not None or queue not in self._turns:
                 continue
-            if count > MAX_BATCH or not self._share_lane(lane_of(spec.lane), count, shares):
-                self._filling[queue] = self._group.replica.last_index + 1
+            if count > MAX_BATCH:
+                self._leave_waiting(queue)
+            else:
+                self._share_or_leave(lane_of(spec.lane), count, shares)
+
+    def _share_or_leave(self, lane: Lane, count: int, shares: _Shares) -> bool:
+        if not (is_shared := self._share_lane(lane, count, shares)):
+            self._leave_waiting((lane.tenant, lane.queue))
+        return is_shared
+
+    def _leave_waiting(self, queue: Queue) -> None:
+        """Keeps later tasks from overtaking those that this entry does not lease."""
+        self._filling[queue] = self._group.replica.last_index + 1
 
     def _share_lane(self, lane: Lane, count: int, shares: _Shares) -> bool:
         """Finds credit for all of a lane's new tasks, or for none. Workers take turns."""

@@ -69,6 +69,11 @@ class OfferBoard:
             await asyncio.sleep(0)
         self.is_loaded |= prefix == keys.READY
 
+    def close(self) -> None:
+        for timer in self._not_yet_due.values():
+            timer.cancel()
+        self.changed.notify()
+
     def observe(self, applied: Applied) -> None:
         lanes = [
             lane
@@ -108,6 +113,15 @@ class OfferBoard:
     def refresh(self, lanes: Iterable[bytes]) -> None:
         """Publishes lanes again, after a gateway has counted on their tasks or permits changed."""
         self._publish([lane for lane in lanes if lane in self._latest])
+
+    def refresh_more_urgent(self, index: bytes) -> None:
+        """Looks again at the waiting lanes that outrank this one, ahead of their own timers."""
+        lane = lane_of(index)
+        self.refresh(
+            other
+            for other in self._filled.get(lane.audience, ())
+            if other in self._not_yet_due and lane_of(other).priority < lane.priority
+        )
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
         self._detached[gateway][session] = None
