@@ -1,9 +1,8 @@
 """Fires schedules' ticks as they come, and plans the writes that users make to schedules.
 
 Unlike a timer, a tick does not take effect ahead of its time. So an update, a pause or a delete has
-nothing to take back, and overlap is judged at the tick and not before it. Where the replicas are
-far apart, a tick is proposed early enough to commit on time, and calls about schedules that come
-after it are not served until its time has come.
+nothing to take back. Where the replicas are far apart, a tick is proposed early enough to commit on
+time. Overlap is judged then, and later calls about schedules wait until the tick's time has come.
 """
 
 import asyncio
