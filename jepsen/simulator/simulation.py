@@ -121,7 +121,9 @@ class Simulation:
         await asyncio.sleep(calm_in_s + 0.2)
         await world.until(
             lambda: world.is_whole() and not world.map.planned_splits,
-            "every split to finish, and every replica to be a voter",
+            "every split to finish, and every replica to be a voter and undamaged",
+            # A flipped bit is found only when its replica's turn for a check comes.
+            extra_s=world.shape.tuning.scrub_rest_s * len(world.map.placements),
         )
         await world.until(lambda: all(s.done() for s in clients.scenarios), "clients")
         await self.recurring.read_back()

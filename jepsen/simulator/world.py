@@ -147,11 +147,13 @@ class World:
         finally:
             await asyncio.sleep(self.delay_s(self.shape.network_delay_s))
 
-    async def until(self, condition: Callable[[], object], what: str, poll_s: float = 0.05) -> None:
-        deadline_us = self.now_us() + PATIENCE_S * SECOND_US
+    async def until(
+        self, condition: Callable[[], object], what: str, poll_s: float = 0.05, extra_s: float = 0
+    ) -> None:
+        deadline_us = self.now_us() + (PATIENCE_S + extra_s) * SECOND_US
         while not condition():
             if self.now_us() > deadline_us:
-                raise TimeoutError(f"waited {PATIENCE_S} s for {what}")
+                raise TimeoutError(f"waited {PATIENCE_S + extra_s} s for {what}")
             await asyncio.sleep(poll_s)
 
     def incident(self, what: str) -> None:
