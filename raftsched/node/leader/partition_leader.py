@@ -94,7 +94,7 @@ class PartitionLeader(GroupReconciler):
         self._credits.close()
         self._limiter.close()
         self._waiters.close()
-        self._board.changed.notify()
+        self._board.close()
 
     async def serve(self, caller: NodeId, request: messages.LeaderRequest) -> object:
         match request:
