@@ -14,7 +14,7 @@ from raftsched.node.identity import node_name, node_of
 from raftsched.node.messages import ReplicaRole
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
-from raftsched.node.replication.voter_changes import next_membership
+from raftsched.node.replication.voter_changes import fulfils, next_membership
 
 CHECK_S = 0.5
 CAUGHT_UP_ENTRIES = 32
@@ -78,11 +78,44 @@ class GroupReconciler:
             self.group.fail(error)
 
     async def _keep_watch(self) -> None:
+        await asyncio.sleep(CHECK_S)
         while True:
-            await asyncio.sleep(CHECK_S)
             self._applied_lately = self._applied_lately[1], self.group.position.index
             self._reconcile_membership()
             self._balance()
+            if self._is_in_place():
+                await self._rest()
+            else:
+                await asyncio.sleep(CHECK_S)
+
+    def _is_in_place(self) -> bool:
+        """Whether the group is quiet, and has just the members and leader that the map asks for."""
+        placement, own = self._placement, self._topology.statuses[self._topology.me]
+        return (
+            self.group.quiet_until_us > 0
+            and not (own.clock_skewed or own.slowness or self.group.damage)
+            and placement.nodes[0] == self._topology.me
+            and fulfils(self.group.replica.membership, placement)
+        )
+
+    async def _rest(self) -> None:
+        """Waits for a change. A follower that fails or is rebuilt ends the group's quiet."""
+        group, topology = self.group, self._topology
+        cluster_map, index = topology.map, group.position.index
+
+        def has_changed() -> bool:
+            own = topology.statuses[topology.me]
+            return bool(
+                not group.quiet_until_us
+                or group.position.index != index
+                or topology.map is not cluster_map
+                or own.clock_skewed
+                or own.slowness
+                or group.damage
+            )
+
+        self._applied_lately = index, index
+        await group.host.ticker.until(has_changed)
 
     def _reconcile_membership(self) -> None:
         replica, placement = self.group.replica, self._placement
