@@ -304,3 +304,18 @@ async def test_far_apart_the_more_urgent_of_two_delayed_tasks_gets_the_only_slot
     await rig.submit("urgent", scheduled_time=due, options=CRITICAL)
     await worker.gets(2)
     assert worker.ids == ["urgent", "low"]
+
+
+@on_cluster(partitions=1)
+async def test_far_apart_a_former_leader_stops_reading_its_lanes(rig):
+    await far_apart(rig, is_beside_leader=True, slots=16)
+    group = rig.leader_of(1).node.replicas.groups[1]
+    await rig.submit("t", scheduled_time=rig.after(2))
+    await rig.until(lambda: group.duties._board._not_yet_due)
+    board, reads = group.duties._board, []
+    group.replica.renew_term()
+    group.wake()
+    await asyncio.sleep(0.001)
+    board._read_head = reads.append
+    await asyncio.sleep(1)
+    assert reads == []
