@@ -111,7 +111,8 @@ class Splitter:
 
     def _next_split(self, group: Group) -> Split | None:
         cluster_map = self._topology.map
-        if not (cluster_map.splits and group.position.index):
+        # Copying would read a damaged block and stop the replica, so the split waits for a repair.
+        if not (cluster_map.splits and group.position.index) or group.damage:
             return None
         if self._due_by[0] is not cluster_map:
             self._due_by = cluster_map, {}
