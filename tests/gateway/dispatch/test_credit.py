@@ -248,6 +248,22 @@ async def test_far_apart_nine_in_ten_of_a_stream_of_delayed_tasks_are_at_most_a_
     assert await rig.replicas_agree()
 
 
+@on_cluster(partitions=1)
+async def test_far_apart_a_task_is_not_offered_while_its_lease_is_being_committed(rig):
+    worker = await far_apart(rig, is_beside_leader=False, slots=200)
+    # The third task finds two entries in flight, so its own commits after it has fallen due.
+    tasks = [
+        {"id": each, "type": "job", "scheduled_time": rig.after(2 + 0.008 * place)}
+        for place, each in enumerate(names(3))
+    ]
+    await rig.call("SubmitTasks", tasks=tasks)
+    board, offered = rig.leader_of(1).node.replicas.groups[1].duties._board, []
+    for _ in range(500):
+        offered += filter(None, board.offers((0, 0, 0)).lanes.values())
+        await asyncio.sleep(0.005)
+    assert (worker.ids, offered) == (names(3), [])
+
+
 async def every_second(rig):
     schedule = {"name": "tick", "type": "job", "every": seconds(1)}
     await rig.call("PutSchedule", definition=schedule)

@@ -42,6 +42,8 @@ MAX_CANDIDATES = 16
 MAX_BATCH = 64
 # What an entry releases is known only when it is applied. This much of a credit is set aside.
 RELEASED_TASKS = 16
+# How often a lane is looked at while the lease of its overdue first task is being committed.
+LOOK_AGAIN_MS = 10
 
 Queue = tuple[str, str]  # a tenant and a queue
 
@@ -208,6 +210,9 @@ class Credits:
         lane, horizon_ms = lane_of(index), self._time.horizon_ms(cluster_us)
         # A task that is still here so near its due time has not got a lease this way.
         left_ms = keys.time_ms_of(segments[0][0]) - cluster_us // 1000
+        if segments[0][0] in self._proposed:
+            # Its entry is still in flight. An offer would keep the tasks after it from the credit.
+            left_ms = max(left_ms, LOOK_AGAIN_MS)
         soon = {
             key: len(segment.members)
             for key, segment in segments
