@@ -99,6 +99,7 @@ def fill_tasks(client, address):
     client.submit("job", b"\xff", id="later", at=FAR, expires=FAR.replace(year=2201))
     client.submit("job", id="paused", at=FAR, labels={"team": "ops"}, priority="low")
     client.pause("paused")
+    client.submit("job", {"text": "x" * 5000}, id="large", at=FAR, headers={"request-id": "r7"})
     client.submit("job", id="waiting", depends_on=["later", "paused"])
     client.submit("job", id="cancelled", at=FAR)
     client.cancel("cancelled")
