@@ -233,7 +233,6 @@ class LogStore(RocksStore):
         options.set_write_buffer_size(LOG_MEMTABLE_BYTES)
         options.set_compression_type(rocksdict.DBCompressionType.lz4())
         super().__init__(path, options, create=create, wal=True)
-        self._synced: int | None = None  # the last sync's sequence number, until the store closes
         self._note = os.open(path / "SYNCED", os.O_RDWR | os.O_CREAT, 0o644)
         note = os.pread(self._note, self._NOTE.size, 0).ljust(self._NOTE.size, b"\0")
         synced, again = self._NOTE.unpack(note)
@@ -245,20 +244,9 @@ class LogStore(RocksStore):
         try:
             super().close()
         finally:
-            self._synced = None
             os.close(self._note)
 
     def _sync(self) -> None:
         written = self._db.latest_sequence_number()
         self._db.flush_wal(True)
-        self._synced = written
-
-    def _report(self, on_done: Callable[[Exception | None], None], error: Exception | None) -> None:
-        # The note is written on the event loop, as the log itself is. On the sync thread, every
-        # commit would have to wait for the interpreter's lock once more.
-        if error is None and (synced := self._synced) is not None:
-            try:
-                os.pwrite(self._note, self._NOTE.pack(synced, synced), 0)
-            except OSError as failure:
-                error = failure
-        super()._report(on_done, error)
+        os.pwrite(self._note, self._NOTE.pack(written, written), 0)
