@@ -52,9 +52,11 @@ class Replicas:
         self._identity = identity
         self._router = router
         self._announce = announce
+        self._is_announcing = False
         self._log_writer: LogWriter | None = None
         self._building: int | None = None  # the group whose empty replica is being created
         self._transfer_limit = TransferLimit(host.topology)
+        self._statuses: dict[int, ReplicaStatus] = {}  # as last announced
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
@@ -102,13 +104,21 @@ class Replicas:
             for group, replica in self._identity.replicas.items()
             if group not in self.groups
         }
-        return stopped | {group_id: self._status(group) for group_id, group in self.groups.items()}
+        # A quiet group's status is made again only at its beats, unless it may show a split.
+        known = self._statuses if self.groups and not self._host.topology.map.splits else {}
+        self._statuses = {
+            group_id: (group.quiet_until_us and known.get(group_id)) or self._status(group)
+            for group_id, group in self.groups.items()
+        }
+        return stopped | self._statuses
 
     def beat(self) -> None:
-        for group in list(self.groups.values()):
+        now_us = self._host.env.clock.monotonic_us()
+        for group in [each for each in self.groups.values() if each.quiet_until_us <= now_us]:
+            self._statuses.pop(group.id, None)
             group.beat()
-        for compaction in list(self.compactions.values()):
-            compaction.tick(len(self.groups))
+            if compaction := self.compactions.get(group.id):  # The beat may have stopped it.
+                compaction.tick(len(self.groups))
         self.splitter.tend_all(self.groups)
 
     def take_longest_sync_us(self) -> int:
@@ -206,7 +216,15 @@ class Replicas:
     def role_changed(self, group: Group) -> None:
         event = "leading" if group.duties else "no longer leading"
         log.info(event, group=group.id, term=group.replica.term)
-        self._announce()
+        # A failover changes many roles in one round, and each status lists every replica.
+        if not self._is_announcing:
+            self._is_announcing = True
+            asyncio.get_running_loop().call_soon(self._announce_roles)
+
+    def _announce_roles(self) -> None:
+        self._is_announcing = False
+        if self.groups:  # Otherwise the node has stopped, or has announced its failures.
+            self._announce()
 
     def marked(self, group: Group, mark: int) -> None:
         self.digests[group.id].begin(mark)
