@@ -43,6 +43,10 @@ WATCH_S = 0.25
 # Reports are gathered for this long while the worker holds more tasks, because a commit costs as
 # much as a hundred reports. The worker's slots are free meanwhile; only the receipts wait.
 GATHER_REPORTS_S = 0.04
+# Reports that went to more partitions than this are followed by a longer wait, in proportion, so
+# that batches do not shrink as partitions multiply.
+GATHER_PARTITIONS = 6
+LONGEST_GATHER_S = 0.16
 # The gateway stops reading while this many reports, or bytes of them, await their receipts.
 MAX_OPEN_REPORTS = 2 * limits.MAX_WORKER_TASKS
 MAX_OPEN_BYTES = 32 * limits.MIB
@@ -199,7 +203,8 @@ class WorkStream:
                     self._commit(tenant, self.leaser.by_partition[partition], reports)
                 )
             if self.leaser.leased:
-                await self._urgent_report.wait(GATHER_REPORTS_S)
+                spread = max(len({partition for _, partition in gathered}) / GATHER_PARTITIONS, 1)
+                await self._urgent_report.wait(min(GATHER_REPORTS_S * spread, LONGEST_GATHER_S))
 
     async def _commit(self, tenant: str, held: HeldLeases, reports: list[Report]) -> None:
         """Commits reports, retrying until each is accepted or refused for good."""
