@@ -53,11 +53,12 @@ async def test_a_task_on_credit_is_never_offered(rig):
     assert board.offers((0, 0, 0)) == before
 
 
+@pytest.mark.parametrize("gap_s", [0.02, 0.08])
 @on_cluster(partitions=1)
-async def test_results_share_the_entries_of_later_submissions(rig):
+async def test_results_share_the_entries_of_later_submissions(rig, gap_s):
     worker = await idle_worker(rig, finishes=True)
     before = commits(rig)
-    await trickle(rig, names(100))
+    await trickle(rig, names(100), gap_s)
     await asyncio.sleep(2 * results.LONGEST_WAIT_S)
     assert len(worker.receipts) == 100
     assert commits(rig) - before <= 105  # The first, the last, and any that a read hurries.
@@ -76,7 +77,7 @@ async def test_a_result_that_someone_waits_for_is_not_held(rig, waits_first):
     await asyncio.sleep(0.005)
     began_s = rig.loop.time()
     await wait
-    assert rig.loop.time() - began_s < results.LONGEST_WAIT_S / 3
+    assert rig.loop.time() - began_s < results.LONGEST_WAIT_S / 6
     assert await rig.state("t2") == "SUCCEEDED"
 
 
