@@ -16,7 +16,8 @@ def test_the_page_can_be_followed_from_top_to_bottom(tmp_path):
         status = ask("cluster status")
         groups = [status["catalog"], *status["partitions"]]
         roles = [sorted(replica["role"] for replica in group["replicas"]) for group in groups]
-        return not status["alarms"] and roles == [["follower", "follower", "leader"]] * 3
+        # The third node has the two partitions split into three, so that it can lead one.
+        return not status["alarms"] and roles == [["follower", "follower", "leader"]] * 4
 
     with Runbook(tmp_path, "recovery.md") as book:
         book.run("Backup and recovery")

@@ -18,7 +18,8 @@ def test_a_copy_stops_beside_its_original_and_is_rebuilt_in_its_place(tmp_path):
         old = shutil.copytree(zero.data_dir, tmp_path / "old")
         zero.process.send_signal(signal.SIGCONT)
 
-        join = one.command[-1].split(",")[1:]  # It is not told where the original is.
+        # The copy is not told where the original is.
+        join = one.command[one.command.index("--join") + 1].split(",")[1:]
         twin = LocalNode(shutil.copytree(old, tmp_path / "twin"), free_port(), join)
         twin.start()
         try:
