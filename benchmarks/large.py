@@ -1,6 +1,6 @@
-"""Counts the messages of a large virtual cluster: `python -m benchmarks.large [NODES PARTITIONS
-WORKERS...]`.
+"""Counts a large virtual cluster's messages: `python -m benchmarks.large NODES PARTITIONS WORKERS`.
 
+With several numbers of workers, it grows through them.
 It prints a row as each stage ends, so a run that is cut short still reports the earlier ones. The
 default size needs many gigabytes, since every worker attaches to every partition.
 """
@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from itertools import count
 from unittest.mock import patch
 
+from raftsched import limits
 from raftsched.node.messages import PeerCall, PeerMessage
 from raftsched.node.network.peers import Peers
 from raftsched.testing.virtual_cluster import Machine, VirtualCluster
@@ -109,7 +110,9 @@ async def measure(
         while (await messages_of(asyncio.sleep(0.2))).keys() & {"Attach", "RaftMessage"}:
             pass
 
-    await cluster.start(partitions)
+    # A real cluster gets past this limit by splitting, which would take most of the run.
+    with patch.object(limits, "MAX_PARTITIONS", partitions):
+        await cluster.start(partitions)
     for total in (0, *worker_counts):
         for number in range(len(workers), total):
             phase_s = cluster.random.uniform(0, HEARTBEAT_S)
