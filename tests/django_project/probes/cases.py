@@ -152,7 +152,7 @@ class Transactions(WithCluster, TransactionTestCase):
         assert self.cluster.client.get(tasks.echo.enqueue().id).state == "QUEUED"
 
     def test_only_what_commits_is_run(self):
-        for alias in self.databases:
+        for alias in sorted(self.databases):  # Django makes it a set.
             with transaction.atomic(alias):
                 kept = tasks.echo.enqueue(alias)
                 with suppress(KeyError), transaction.atomic(alias):
