@@ -163,8 +163,7 @@ def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[
             for workload in loads:
                 for event in workload.read_back(client, plan.settle_s):
                     cluster.recorder.record(event)
-            tasks |= {task.id for task in client.list()}
-            _read_finally(client, cluster.recorder, sorted(tasks), plan.settle_s)
+            read_all_finally(client, cluster.recorder, tasks, plan.settle_s)
             for digests in cluster.digests(timeout_s=60):
                 cluster.recorder.record(digests)
             for owners in cluster.owners(timeout_s=15):
@@ -172,6 +171,21 @@ def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[
         except Unavailable as error:
             cluster.recorder.incident(f"the healed cluster cannot be read: {error.message}")
     load.raise_failure()
+
+
+def read_all_finally(client: Client, recorder: Recorder, known: set[str], settle_s: float) -> None:
+    """Record the final state of these tasks, and of all others that the cluster lists.
+
+    A task may make children while it comes to rest, as a broadcast does for new workers. So the
+    cluster is listed again until it shows nothing new, or time is up.
+    """
+    read: set[str] = set()
+    deadline = time.monotonic() + settle_s
+    while unread := (known | {task.id for task in client.list()}) - read:
+        _read_finally(client, recorder, sorted(unread), settle_s)
+        read |= unread
+        if time.monotonic() > deadline:
+            return
 
 
 def _read_finally(client: Client, recorder: Recorder, tasks: list[str], settle_s: float) -> None:
