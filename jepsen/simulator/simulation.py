@@ -32,7 +32,7 @@ from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.splits import division
 from raftsched.core.tasks.records import FINISHED
 from raftsched.errors import Unavailable
-from raftsched.limits import SECOND_US
+from raftsched.limits import SECOND_US, SNAPSHOT_IDLE_US
 from raftsched.node.replication.old_copy_check import SERIAL_LEAP
 from raftsched.testing.virtual_cluster import Machine
 from raftsched.testing.virtual_loop import VirtualLoop
@@ -119,11 +119,15 @@ class Simulation:
         calm_in_s = RECOVERY_US / SECOND_US if world.chance(CALM_SHARE) else 0
         await clients.submit([clients.new_task(calm_in_s + n / 10) for n in range(2)], tries=20)
         await asyncio.sleep(calm_in_s + 0.2)
+        # A flipped bit is found only when its replica's turn for a check comes.
+        extra_s = world.shape.tuning.scrub_rest_s * len(world.map.placements)
+        if any(map(_is_being_backed_up, world.machines)):
+            # A split waits for a backup, even one that a fault has cut off, until that expires.
+            extra_s += SNAPSHOT_IDLE_US / SECOND_US
         await world.until(
             lambda: world.is_whole() and not world.map.planned_splits,
             "every split to finish, and every replica to be a voter and undamaged",
-            # A flipped bit is found only when its replica's turn for a check comes.
-            extra_s=world.shape.tuning.scrub_rest_s * len(world.map.placements),
+            extra_s=extra_s,
         )
         await world.until(lambda: all(s.done() for s in clients.scenarios), "clients")
         await self.recurring.read_back()
@@ -217,6 +221,14 @@ async def random_faults(simulation: Simulation, limited_share: float = LIMITED_S
             simulation.audit(world.any_machine())
     load.cancel()
     await asyncio.wait([*nemesis.lasting, *operating])
+
+
+def _is_being_backed_up(machine: Machine) -> bool:
+    if machine.node is None:
+        return False
+    replicas = machine.node.replicas
+    groups = replicas.groups.values()
+    return any(is_reading(group) for is_reading in replicas.splitter.readers for group in groups)
 
 
 def simulate(
