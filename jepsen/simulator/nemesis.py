@@ -110,7 +110,8 @@ class Nemesis:
         random = self._random
         # The square favours the small steps, which are the hard ones to notice.
         size_us = SMALLEST_STEP_US * (LARGEST_STEP_US / SMALLEST_STEP_US) ** random.random() ** 2
-        step_us = random.choice([-1, 1]) * int(
+        # Most steps go forward, since only a clock that is ahead can start a task early.
+        step_us = random.choice([-1, 1, 1, 1]) * int(
             LARGEST_STEP_US if random.random() < 0.1 else size_us
         )
         return self._faults.step_clock(random.choice(self._bad_clocks), step_us)

@@ -1,12 +1,8 @@
 """Each planted bug fails a run that is clean without it."""
 
-from itertools import count, islice
-from random import Random
-
 import pytest
 
 from jepsen.simulator import simulate
-from jepsen.simulator.shape import ELASTIC_SHARE, SPLITTING_SHARE, Shape
 from tests.jepsen.simulator import planted, schedules
 from tests.jepsen.simulator.schedules import FIVE, THREE
 
@@ -58,14 +54,6 @@ def test_a_directed_schedule_catches(plant, schedule, shape, symptom, monkeypatc
     assert finds(result, symptom), result.problems
 
 
-def seeds_for(plant):
-    seeds = count()
-    if plant is planted.fire_on_own_clock:  # No clock is ever set wrong where a group has one copy.
-        shapes = ((s, Shape.draw(Random(s), ELASTIC_SHARE, SPLITTING_SHARE)) for s in seeds)
-        seeds = (seed for seed, shape in shapes if shape.fewest_replicas > 1)
-    return islice(seeds, SEARCHED_SEEDS)
-
-
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -78,6 +66,6 @@ def seeds_for(plant):
 def test_random_seeds_catch(plant, symptom, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch)
-        seed = next((s for s in seeds_for(plant) if finds(simulate(s), symptom)), None)
+        seed = next((s for s in range(SEARCHED_SEEDS) if finds(simulate(s), symptom)), None)
     assert seed is not None
     assert simulate(seed).problems == []
