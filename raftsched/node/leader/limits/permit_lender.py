@@ -62,7 +62,9 @@ class PermitLender:
             ledger.clock_us += max(now_us - ledger.wall_us - AGREEMENT_US, 0)
         self._base_us = ledger.clock_us - host.env.clock.monotonic_us()
         self._wants: dict[int, list[Want]] = {}  # by partition, like the next two
-        self._heard_us = dict.fromkeys(partitions, ledger.clock_us)
+        # The committed ledger may show permits that have since come back. So every partition
+        # starts as silent, and those that seem to hold some are asked in the first round.
+        self._heard_us = dict.fromkeys(partitions, ledger.clock_us - SILENCE_US - 1)
         self._asked_us = dict.fromkeys(partitions, ledger.clock_us - ASK_EVERY_US)
         self._log_by_us: int | None = None
         self._callers: list[tuple[int, asyncio.Future[int]]] = []  # each with its partition

@@ -7,7 +7,8 @@ import pytest
 from raftsched.core.catalog.settings import Rate
 from raftsched.core.limits.permits.messages import PermitAccount, PermitLedger, PutLedger
 from raftsched.core.limits.permits.records import read_ledger
-from raftsched.limits import HOUR_US
+from raftsched.limits import HOUR_US, SECOND_US
+from raftsched.node.leader.limits.permit_lender import SILENCE_US
 from tests.node.leader.limits.rig import (
     FOREVER_S,
     Crew,
@@ -251,3 +252,20 @@ async def test_a_ledger_from_another_moment_heals(rig, claimed):
     await asyncio.sleep(4)
     await submit(rig, names(10, "later"))
     assert len(await crew.watch(3)) == 1
+
+
+@on_cluster()
+async def test_a_new_home_leader_asks_at_once_for_permits_that_its_ledger_shows_as_lent(rig):
+    """The ledger lags behind returns, and a borrower that holds nothing has no reason to report."""
+    home, away = home_of(rig), away_from_home(rig)
+    await set_queue(rig, max_running=2)
+    crew = Crew(rig, work_s=0.01)
+    await submit(rig, rig.ids_in(away))
+    await crew.starts(1)
+    await asyncio.sleep(3)
+    ledger = read_ledger(group_of(rig, home).store, "default")
+    ledger.accounts[away].unspent = {("default", ""): 2}
+    await group_of(rig, home).duties.proposals.commit(PutLedger("default", ledger))
+    rig.leader_of(home).kill()
+    await submit(rig, rig.ids_in(home))
+    assert len(await crew.watch(SILENCE_US / SECOND_US / 2)) == 1
