@@ -348,6 +348,8 @@ class NewTask(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     COMPARED_OPTIONS_FIELD_NUMBER: builtins.int
     OUTBOX_ROW_FIELD_NUMBER: builtins.int
+    MAX_DELAY_FIELD_NUMBER: builtins.int
+    SINGLETON_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant. Set it to make the submission safe to repeat; if empty, one is made.
     Ids that begin with the same `root~~` share a partition. A single `~` is reserved.
@@ -360,6 +362,10 @@ class NewTask(google.protobuf.message.Message):
     """What the task is about, such as a customer. The task's id becomes `key~~id`."""
     replace: builtins.bool
     """Overwrite a task with this id, or follow it with a new generation if it has started."""
+    singleton: builtins.bool
+    """Join the unfinished task with this id, whatever its content, or start a new generation if it
+    has finished. Not with replace, depends_on, shards or broadcast. Needs data format 2.
+    """
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Due at this instant. One in the past is due at once."""
@@ -400,6 +406,12 @@ class NewTask(google.protobuf.message.Message):
     def outbox_row(self) -> global___OutboxRow:
         """Set by a relay that delivers the task from an application's outbox. Needs data format 2."""
 
+    @property
+    def max_delay(self) -> google.protobuf.duration_pb2.Duration:
+        """With replace: the task is due at most this long after the first submission of its id that is
+        still waiting to start. Needs data format 2.
+        """
+
     def __init__(
         self,
         *,
@@ -417,9 +429,11 @@ class NewTask(google.protobuf.message.Message):
         trace: global___TraceContext | None = ...,
         compared_options: global___ComparedOptions | None = ...,
         outbox_row: global___OutboxRow | None = ...,
+        max_delay: google.protobuf.duration_pb2.Duration | None = ...,
+        singleton: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "options", b"options", "outbox_row", b"outbox_row", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "due", b"due", "expire_time", b"expire_time", "jitter", b"jitter", "max_delay", b"max_delay", "options", b"options", "outbox_row", b"outbox_row", "scheduled_time", b"scheduled_time", "trace", b"trace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "due", b"due", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "max_delay", b"max_delay", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "singleton", b"singleton", "trace", b"trace", "type", b"type"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["due", b"due"]) -> typing.Literal["scheduled_time", "delay"] | None: ...
 
 global___NewTask = NewTask

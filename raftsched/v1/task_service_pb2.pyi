@@ -28,7 +28,7 @@ class SubmitTaskRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant. Default: "default"."""
     request_id: builtins.str
-    """Makes a `replace` safe to repeat for ten minutes."""
+    """Makes a `replace` or a `singleton` safe to repeat for ten minutes."""
     submitter: builtins.str
     """Who is submitting, such as user@host. Default: the caller's address."""
     @property
@@ -86,7 +86,7 @@ class SubmitTasksRequest(google.protobuf.message.Message):
     tenant: builtins.str
     """The tenant. Default: "default"."""
     request_id: builtins.str
-    """Makes each `replace` safe to repeat for ten minutes."""
+    """Makes each `replace` and `singleton` safe to repeat for ten minutes."""
     submitter: builtins.str
     """Who is submitting, such as user@host. Default: the caller's address."""
     @property

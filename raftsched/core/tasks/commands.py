@@ -59,6 +59,8 @@ class Submission(Struct, array_like=True, omit_defaults=True, gc=False):
     own_jitter_us: int = 0  # the jitter that the task asked for, already added to `due_us`
     trace: bytes = b""
     outbox_row: OutboxRow | None = None
+    max_delay_us: int | None = None  # Since format 2, like the next.
+    singleton: bool = False
 
 
 class SubmitOutcome(Struct, array_like=True, tag="ok", gc=False):

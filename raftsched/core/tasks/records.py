@@ -121,6 +121,8 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     # While no worker has been able to bind its payload: when one first said so.
     mismatch_since_us: int = 0
     mismatch_until_us: int = 0  # From then on, a mismatch counts as a failure.
+    # With `max_delay`: when the first of the submissions that it stands for was made.
+    waiting_since_us: int = 0
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
@@ -205,7 +207,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0)))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0)))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -225,6 +227,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.apart_bytes
         or record.mismatch_since_us
         or record.mismatch_until_us
+        or record.waiting_since_us
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

@@ -1,6 +1,8 @@
-"""Applies `Submit`: stores new tasks, and repeats, replaces or refuses those whose id is taken."""
+"""Applies `Submit`: stores new tasks, and repeats, joins, replaces or refuses a taken id."""
 
 import hashlib
+
+from msgspec import msgpack
 
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
@@ -41,6 +43,9 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
                 continue
             if task.due_us < 0:
                 due_us = max(due_us - row.age_us, now_us)
+        elif task.singleton and (stored := txn.get(singleton_key(command, key, task))):
+            answers.append(msgpack.decode(stored, type=SubmitOutcome))
+            continue
         due_us += (jitter_us := task.jitter_us and _jitter_us(task, due_us))
         new = TaskRecord(
             encoded, task.payload, submitter, request, now_us, task.due_us, due_us, due_us
@@ -50,12 +55,16 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
         if task.linking is not None:
             new.links = admission.links_for(task.linking)
         old = txn.task(key)
+        if task.max_delay_us is not None:
+            _bound_delay(new, old, task.max_delay_us, now_us - (row.age_us if row else 0))
         if old is None:
             answers.append(_create(txn, key, new, spec, task.linking))
         elif old.is_outside(command.queues):
             answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
         elif old.links is not None and old.links.deletion:
             answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
+        elif task.singleton:
+            answers.append(_join_or_renew(txn, key, old, new))
         elif task.replace:
             is_repeat = replacement_key(command, key, task) in replaced
             refusal = admission.refusal_to_replace(task.id, old)
@@ -73,6 +82,9 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
             answers.append(SubmitOutcome(created, old.state_at(now_us), old.due_us))
         if row is not None:
             outbox_rows.remember(txn, command.tenant, task.id, row, answers[-1])
+        elif task.singleton and isinstance(answers[-1], SubmitOutcome):
+            # By the time of a repeat the task may have finished, and would be started again.
+            recent_requests.remember_answer(txn, singleton_key(command, key, task), answers[-1])
     return answers
 
 
@@ -107,7 +119,7 @@ def _is_plain_batch(txn: Transaction, command: Submit, task_keys: list[bytes]) -
             return False
         if task.expires_us or task.replace or task.jitter_us or task.own_jitter_us or task.linking:
             return False
-        if task.outbox_row is not None:
+        if task.outbox_row is not None or task.singleton:
             return False
     return len(set(task_keys)) == len(task_keys) and not any(map(txn.task, task_keys))
 
@@ -144,8 +156,7 @@ def _submit_plain_batch(
 
 def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> TaskRecord:
     """Replace a task, or if it has started, have the new one take over when it finishes."""
-    has_started = old.state is State.RUNNING or old.failures or old.lost_leases
-    if has_started and old.state not in FINISHED:
+    if _is_under_way(old):
         old.successor = new
         old.version += 1
         txn.changed[key] = old
@@ -158,6 +169,36 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
         lifecycle.take_out(txn, key, new, spec)
         lifecycle.pause(txn, key, new, spec)
     return new
+
+
+def _is_under_way(record: TaskRecord) -> bool:
+    """Whether the task has started and not finished, so that a replacement must wait for it."""
+    has_started = record.state is State.RUNNING or record.failures or record.lost_leases
+    return bool(has_started) and record.state not in FINISHED
+
+
+def _bound_delay(new: TaskRecord, old: TaskRecord | None, max_delay_us: int, sent_us: int) -> None:
+    """Make a replacement due no later than `max_delay_us` after the first one that still waits."""
+    if old is not None and _is_under_way(old):
+        old = old.successor
+    if old is not None and old.state not in FINISHED:
+        sent_us = min(sent_us, old.waiting_since_us or old.created_us)
+    new.waiting_since_us = sent_us = max(sent_us, 1)
+    if (excess_us := new.due_us - sent_us - max_delay_us) > 0:
+        new.first_due_us = new.due_us = new.due_us - excess_us
+        new.jitter_us = max(new.jitter_us - excess_us, 0)
+
+
+def _join_or_renew(
+    txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord
+) -> SubmitOutcome | Refusal:
+    """Submit a singleton whose id is taken."""
+    if old.state not in FINISHED:
+        return SubmitOutcome(False, old.state_at(txn.now_us), old.due_us)
+    if refusal := admission.refusal_to_replace(keys.id_of(key), old):
+        return refusal
+    _replace(txn, key, old, new)
+    return SubmitOutcome(True, new.state_at(txn.now_us), new.due_us)
 
 
 def _conflict(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> Refusal | None:
@@ -190,10 +231,20 @@ def _note_replacements(txn: Transaction, command: Submit, task_keys: list[bytes]
 
 def replacement_key(command: Submit, key: bytes, task: Submission) -> bytes:
     """The key under which a replacement is remembered, so that a repeat does not redo it."""
-    # One request may replace a task several times, in commands of their own.
+    return keys.request(key, _identity(command, task))
+
+
+def singleton_key(command: Submit, key: bytes, task: Submission) -> bytes:
+    """The key under which the answer to a singleton is remembered, for a repeat to get."""
+    # No request id begins with this byte, because it is not UTF-8.
+    return keys.request(key, b"\xfa" + _identity(command, task))
+
+
+def _identity(command: Submit, task: Submission) -> bytes:
+    # One request may submit an id several times, in commands of their own.
     numbers = b"%d %d %d " % (task.copy, task.due_us, task.expires_us)
     content = numbers + with_defaults(command.specs[task.spec], NO_DEFAULTS) + task.payload
-    return keys.request(key, command.request_id.encode() + _digest(content, size=8))
+    return command.request_id.encode() + _digest(content, size=8)
 
 
 def _digest(content: bytes, size: int) -> bytes:

@@ -76,6 +76,8 @@ class EncodedNewTask(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     COMPARED_OPTIONS_FIELD_NUMBER: builtins.int
     OUTBOX_ROW_FIELD_NUMBER: builtins.int
+    MAX_DELAY_FIELD_NUMBER: builtins.int
+    SINGLETON_FIELD_NUMBER: builtins.int
     id: builtins.str
     """As in NewTask."""
     type: builtins.str
@@ -102,6 +104,10 @@ class EncodedNewTask(google.protobuf.message.Message):
     """A ComparedOptions."""
     outbox_row: builtins.bytes
     """An OutboxRow."""
+    max_delay: builtins.bytes
+    """A Duration."""
+    singleton: builtins.bool
+    """As in NewTask."""
     @property
     def depends_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in NewTask."""
@@ -123,15 +129,19 @@ class EncodedNewTask(google.protobuf.message.Message):
         trace: builtins.bytes = ...,
         compared_options: builtins.bytes | None = ...,
         outbox_row: builtins.bytes = ...,
+        max_delay: builtins.bytes | None = ...,
+        singleton: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "expire_time", b"expire_time", "jitter", b"jitter", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "trace", b"trace", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_max_delay", b"_max_delay", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "expire_time", b"expire_time", "jitter", b"jitter", "max_delay", b"max_delay", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compared_options", b"_compared_options", "_expire_time", b"_expire_time", "_jitter", b"_jitter", "_max_delay", b"_max_delay", "_scheduled_time", b"_scheduled_time", "compared_options", b"compared_options", "delay", b"delay", "depends_on", b"depends_on", "expire_time", b"expire_time", "id", b"id", "jitter", b"jitter", "key", b"key", "max_delay", b"max_delay", "options", b"options", "outbox_row", b"outbox_row", "payload", b"payload", "replace", b"replace", "scheduled_time", b"scheduled_time", "singleton", b"singleton", "trace", b"trace", "type", b"type"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compared_options", b"_compared_options"]) -> typing.Literal["compared_options"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expire_time", b"_expire_time"]) -> typing.Literal["expire_time"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_jitter", b"_jitter"]) -> typing.Literal["jitter"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_delay", b"_max_delay"]) -> typing.Literal["max_delay"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_scheduled_time", b"_scheduled_time"]) -> typing.Literal["scheduled_time"] | None: ...
 
