@@ -56,8 +56,9 @@ class Clients:
     async def keep_busy(self, mean_gap_s: float) -> None:
         scenarios: list[Callable[[], Coroutine[Any, Any, None]]]
         scenarios = [self._batch, self._contested, self._paused, self._replaced, self._short_lived]
+        scenarios += [self._debounced, self._singleton]
         while True:
-            [scenario] = self._random.choices(scenarios, [3, 5, 1, 1, 1])
+            [scenario] = self._random.choices(scenarios, [3, 5, 1, 1, 1, 0.5, 0.5])
             self.scenarios.append(self._world.tasks.spawn(scenario()))
             await asyncio.sleep(self._world.delay_s(mean_gap_s))
 
@@ -82,10 +83,14 @@ class Clients:
         return task
 
     async def submit(
-        self, tasks: list[task_pb2.NewTask], at: Machine | None = None, tries: int = 3
+        self,
+        tasks: list[task_pb2.NewTask],
+        at: Machine | None = None,
+        tries: int = 3,
+        request_id: str = "",
     ) -> list[Answer]:
         began_us, request = self._world.now_us(), pb.SubmitTasksRequest(tasks=tasks)
-        request.request_id = self._request_id()
+        request.request_id = request_id or self._request_id()
         results: dict[str, pb.SubmitResult | RaftschedError] = {}
         doubted: set[str] = set()
         for _ in range(tries):
@@ -191,6 +196,36 @@ class Clients:
         is_replaced = last.replacement_pending or last.payload == task.payload
         if not is_replaced or last.generation > generations:
             world.incident(f"{task.id} lost a replacement, or had one twice")
+
+    async def _debounced(self) -> None:
+        """Each submission asks for an hour's delay, so only `max_delay` lets the task finish."""
+        task = self.new_task(0, EDITED)
+        task.replace = True
+        task.delay.FromSeconds(3600)
+        task.max_delay.FromMilliseconds(self._random.choice([0, 300, 1000]))
+        for _ in range(self._random.randint(2, 4)):
+            task.payload = _payload(next(self._numbers))
+            await self.submit([task], tries=_MANY_TRIES)
+            await self._world.idle(0, 0.5)
+        last = (await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))).task
+        if not (last.replacement_pending or last.payload == task.payload):
+            self._world.incident(f"{task.id} lost the last submission of a burst")
+
+    async def _singleton(self) -> None:
+        """Every call is made twice, as after a lost answer, and starts one generation at most."""
+        world, task, started = self._world, self.new_task(0, EDITED), 0
+        task.singleton = True
+        for _ in range(self._random.randint(2, 3)):
+            task.payload, request_id = _payload(next(self._numbers)), self._request_id()
+            first = len(world.events)
+            for _ in range(2):
+                await self.submit([task], tries=_MANY_TRIES, request_id=request_id)
+                await world.idle(0, 0.3)
+            calls = [each for each in world.events[first:] if isinstance(each, Call)]
+            started += any(call.created for call in calls if call.task == task.id)
+        last = (await self.call_until_answered("GetTask", pb.GetTaskRequest(id=task.id))).task
+        if last.generation != started:
+            world.incident(f"{started} calls started {last.generation} generations of {task.id}")
 
     async def _short_lived(self) -> None:
         task = self.new_task(self._due_in_s(), SHORT_LIVED)

@@ -70,7 +70,7 @@ class _Delivery:
             sent = stored.task.outbox_row
             sent.after = last_of_key.get(row.order_key, "")
             last_of_key[row.order_key] = sent.id
-            if count_age and stored.task.HasField("delay"):
+            if count_age and (stored.task.HasField("delay") or stored.task.HasField("max_delay")):
                 sent.age.FromMicroseconds(max(row.age_us, 0))
             if stored.tenant not in requests:
                 request = SubmitTasksRequest(tenant=stored.tenant, submitter=submitter())

@@ -89,6 +89,12 @@ submit_options = _together(
     click.option("--key", help="What the task is about, such as a customer."),
     click.option("--expires", type=TIME, help="No attempt starts after this time."),
     _switch("--replace", "Overwrite or follow the task with this id."),
+    click.option(
+        "--max-delay",
+        type=DURATION,
+        help="With --replace: be due at most this long after the first submission that waits.",
+    ),
+    _switch("--singleton", "Join the unfinished task with this id, or else start a new one."),
     click.option("--jitter", type=DURATION, help="Make it due later by up to this much."),
     depends_on_option,
     run_options,

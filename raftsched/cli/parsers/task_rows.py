@@ -77,8 +77,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "type": str,
     **dict.fromkeys(["id", "key"], _id),
     **dict.fromkeys(["at", "expires"], parse_time),
-    **dict.fromkeys(["delay", "jitter"], parse_duration),
-    "replace": parse_switch,
+    **dict.fromkeys(["delay", "max_delay", "jitter"], parse_duration),
+    **dict.fromkeys(["replace", "singleton"], parse_switch),
     "depends_on": _ids,
     **{
         name: _PARSER_OF_KIND[option.kind]

@@ -145,6 +145,13 @@ class SubmittedTask(Task):
         return self._receipt.results[self._index].created
 
     @property
+    def raw_payload(self) -> bytes:
+        sent = self._receipt.request.tasks[self._index]
+        if sent.singleton and not self.created:
+            raise left_out("payload", "it joined a task that was already there, so use get")
+        return sent.payload
+
+    @property
     def raw_result(self) -> bytes:
         self.raise_unless_succeeded()
         raise left_out("result", "use get or wait")

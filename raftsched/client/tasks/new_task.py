@@ -54,9 +54,11 @@ class NewTask:
         "id",
         "jitter",
         "key",
+        "max_delay",
         "options",
         "payload",
         "replace",
+        "singleton",
         "traceparent",
         "tracestate",
         "type",
@@ -73,6 +75,8 @@ class NewTask:
         delay: Seconds | None = None,
         expires: datetime | None = None,
         replace: bool = False,
+        max_delay: Seconds | None = None,
+        singleton: bool = False,
         jitter: Seconds | None = None,
         depends_on: Iterable[Id] | None = None,
         traceparent: str | None = None,
@@ -87,6 +91,8 @@ class NewTask:
         self.delay = delay
         self.expires = expires
         self.replace = replace
+        self.max_delay = max_delay
+        self.singleton = singleton
         self.jitter = jitter
         self.depends_on = depends_on
         self.traceparent = traceparent
@@ -224,6 +230,8 @@ def write(
         set_duration(message.jitter, task.jitter, "jitter")
     if task.replace:
         message.replace = flag_of(task.replace, "replace")
+    if task.singleton or task.max_delay is not None:
+        _write_repeat_rule(task, message)
     if task.depends_on is not None:
         size += _write_dependencies(id_texts(task.depends_on, "depends_on"), message)
     if task.traceparent is not None and (trace := tracing.parse(task.traceparent, task.tracestate)):
@@ -263,6 +271,22 @@ def _write_compared_options(call_options: RunOptions, message: task_pb2.NewTask)
     if call_options.get("backoff") is not None and not message.options.backoff:
         compared.names.append("max_attempts")  # "No backoff" is sent as one attempt.
     return compared.ByteSize()
+
+
+def _write_repeat_rule(task: NewTask, message: task_pb2.NewTask) -> None:
+    name = "singleton" if task.singleton else "max_delay"
+    if task.id is None:
+        raise InvalidArgument(f"{name} needs an id")
+    if task.singleton:
+        message.singleton = flag_of(task.singleton, "singleton")
+        if task.replace:
+            raise InvalidArgument("singleton and replace exclude each other; give one of them")
+    if task.max_delay is not None:
+        if not task.replace:
+            raise InvalidArgument("max_delay bounds a debounce, so it needs replace")
+        set_duration(message.max_delay, task.max_delay, "max_delay")
+    if task.depends_on or message.options.shards or message.options.broadcast:
+        raise InvalidArgument(f"{name} does not go with depends_on, shards or broadcast")
 
 
 def _write_dependencies(task_ids: list[str], message: task_pb2.NewTask) -> int:

@@ -15,7 +15,7 @@ from raftsched.core.tasks.commands import Submit
 from raftsched.core.tasks.outbox_rows import row_key
 from raftsched.core.tasks.records import FINISHED
 from raftsched.core.tasks.spec import decode_spec
-from raftsched.core.tasks.submit import replacement_key
+from raftsched.core.tasks.submit import replacement_key, singleton_key
 from raftsched.core.workflows.commands import PutWorkflows
 from raftsched.core.workflows.records import decode_workflow
 from raftsched.limits import TASK_OVERHEAD_BYTES
@@ -41,7 +41,10 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
     costs: list[QuotaCost | None] = []
     for key, task in zip(task_keys, command.tasks, strict=True):
         size = len(task.payload) + TASK_OVERHEAD_BYTES
-        if task.outbox_row and store.get(row_key(command.tenant, task.id, task.outbox_row.id)):
+        row = task.outbox_row
+        if (row and store.get(row_key(command.tenant, task.id, row.id))) or (
+            task.singleton and store.get(singleton_key(command, key, task))
+        ):
             costs.append(None)
         elif (old := records[key]) is None:
             children = decode_spec(command.specs[task.spec]).shards
@@ -52,7 +55,9 @@ def of_submit(store: WriteBack, command: Submit) -> list[QuotaCost | None]:
                 )
             size += children * TASK_OVERHEAD_BYTES
             costs.append(QuotaCost(1, 1 + children, size, new_lane(task.spec)))
-        elif task.replace and store.get(replacement_key(command, key, task)) is None:
+        elif (task.singleton and old.state in FINISHED) or (
+            task.replace and store.get(replacement_key(command, key, task)) is None
+        ):
             growth = max(size - old.stored_bytes, 0)
             costs.append(QuotaCost(1, int(old.state in FINISHED), growth, new_lane(task.spec)))
         else:

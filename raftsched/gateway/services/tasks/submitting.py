@@ -188,11 +188,36 @@ class _Parser:
             submission.trace = self._trace(trace)
         if queue_jitter_us and not task.HasField("jitter"):
             submission.jitter_us = _jitter_for(task_id, queue_jitter_us)
+        if task.singleton or task.HasField("max_delay"):
+            self._set_repeat_rule(submission, task, is_parent)
         if task.depends_on or self._run is not None:
             submission.linking, self.has_links = self._linking(task), True
         if row := task.outbox_row:
             submission.outbox_row = self._outbox_row(task_pb2.OutboxRow.FromString(row))
         return submission
+
+    def _set_repeat_rule(self, target: Submission, task: EncodedNewTask, is_parent: bool) -> None:
+        name = "singleton" if task.singleton else "max_delay"
+        if not task.id:
+            raise InvalidArgument(f"{name} needs an id")
+        if task.singleton and task.replace:
+            raise InvalidArgument("singleton and replace exclude each other; give one of them")
+        if task.HasField("max_delay"):
+            if not task.replace:
+                raise InvalidArgument("max_delay bounds a debounce, so it needs replace")
+            max_delay = Duration.FromString(task.max_delay)
+            target.max_delay_us = fields.duration_us(max_delay, "max_delay")
+        # A task with dependencies or children cannot give way to a new generation.
+        if is_parent or task.depends_on or self._run is not None:
+            raise InvalidArgument(
+                f"{name} does not go with depends_on, shards, broadcast or a workflow's run"
+            )
+        if self._node.peers.formats.in_use < 2:
+            raise FailedPrecondition(
+                f"{name} needs format 2, which the cluster uses once all its nodes are upgraded",
+                "UPGRADE_PENDING",
+            )
+        target.singleton = task.singleton
 
     def _outbox_row(self, row: task_pb2.OutboxRow) -> OutboxRow:
         if self._node.peers.formats.in_use < 2:
