@@ -4,6 +4,7 @@ import builtins
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial, update_wrapper
 from itertools import islice
@@ -204,9 +205,19 @@ class TaskOperations:
 
     def _submit(self, send: Callable[[NewTask], Steps[Task]], task: NewTask) -> Steps[Task]:
         # Hooks run before the coalescer takes its lock, since they may be slow or submit too.
+        if task.singleton:
+            send = partial(self._send_singleton, send)
         if self._nodes.codec is not None:
             return self._send_encoded(send, self._prepared(task))
         return send(self._prepared(task) if self.submit_hooks or tracing.is_on() else task)
+
+    def _send_singleton(self, send: Callable[[NewTask], Steps[Task]], task: NewTask) -> Steps[Task]:
+        """A singleton may join a task of other content, which the answer does not include."""
+        submitted = yield from send(task)
+        if not submitted.created:
+            with suppress(RaftschedError):  # The submission stands, even if this read fails.
+                return (yield from self.get(submitted.id))
+        return submitted
 
     def _send_encoded(self, send: Callable[[NewTask], Steps[Task]], task: NewTask) -> Steps[Task]:
         try:

@@ -65,6 +65,8 @@ class SubmitOptions(RunOptions, total=False):
     delay: Seconds | None
     expires: datetime | None
     replace: bool
+    max_delay: Seconds | None
+    singleton: bool
     depends_on: Iterable[Id] | None
     jitter: Seconds | None
     traceparent: str | None
