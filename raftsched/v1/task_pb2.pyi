@@ -160,7 +160,15 @@ class _OutcomeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     OUTCOME_LEASE_LOST: _Outcome.ValueType  # 7
     """The worker's heartbeats stopped, or the process running the handler died."""
     OUTCOME_CANCELLED: _Outcome.ValueType  # 8
-    """The task was cancelled while it ran. Workers report this only for a revoked lease."""
+    """The task was cancelled while it ran. Workers report this for a revoked lease, and for a durable
+    function that has been told of its cancel and has finished compensating.
+    """
+    OUTCOME_SUSPENDED: _Outcome.ValueType  # 9
+    """A durable function waits for the entries in `Report.waits_for`. No attempt is spent."""
+    OUTCOME_RESTARTED: _Outcome.ValueType  # 10
+    """A durable function starts afresh, as a new generation with `Report.next_payload` and an empty
+    journal. It keeps the signals that it has not received.
+    """
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """How an attempt ended."""
@@ -182,8 +190,52 @@ OUTCOME_RELEASED: Outcome.ValueType  # 6
 OUTCOME_LEASE_LOST: Outcome.ValueType  # 7
 """The worker's heartbeats stopped, or the process running the handler died."""
 OUTCOME_CANCELLED: Outcome.ValueType  # 8
-"""The task was cancelled while it ran. Workers report this only for a revoked lease."""
+"""The task was cancelled while it ran. Workers report this for a revoked lease, and for a durable
+function that has been told of its cancel and has finished compensating.
+"""
+OUTCOME_SUSPENDED: Outcome.ValueType  # 9
+"""A durable function waits for the entries in `Report.waits_for`. No attempt is spent."""
+OUTCOME_RESTARTED: Outcome.ValueType  # 10
+"""A durable function starts afresh, as a new generation with `Report.next_payload` and an empty
+journal. It keeps the signals that it has not received.
+"""
 global___Outcome = Outcome
+
+class _EntryKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _EntryKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_EntryKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ENTRY_KIND_UNSPECIFIED: _EntryKind.ValueType  # 0
+    """Not a kind."""
+    ENTRY_KIND_STEP: _EntryKind.ValueType  # 1
+    """A function that the handler ran."""
+    ENTRY_KIND_SLEEP: _EntryKind.ValueType  # 2
+    """A wait until some time."""
+    ENTRY_KIND_RECEIVE: _EntryKind.ValueType  # 3
+    """A wait for a signal."""
+    ENTRY_KIND_CHILD: _EntryKind.ValueType  # 4
+    """A task that the handler started."""
+    ENTRY_KIND_JOIN: _EntryKind.ValueType  # 5
+    """A wait for children."""
+
+class EntryKind(_EntryKind, metaclass=_EntryKindEnumTypeWrapper):
+    """What an entry of a durable function's journal records."""
+
+ENTRY_KIND_UNSPECIFIED: EntryKind.ValueType  # 0
+"""Not a kind."""
+ENTRY_KIND_STEP: EntryKind.ValueType  # 1
+"""A function that the handler ran."""
+ENTRY_KIND_SLEEP: EntryKind.ValueType  # 2
+"""A wait until some time."""
+ENTRY_KIND_RECEIVE: EntryKind.ValueType  # 3
+"""A wait for a signal."""
+ENTRY_KIND_CHILD: EntryKind.ValueType  # 4
+"""A task that the handler started."""
+ENTRY_KIND_JOIN: EntryKind.ValueType  # 5
+"""A wait for children."""
+global___EntryKind = EntryKind
 
 @typing.final
 class TaskOptions(google.protobuf.message.Message):
@@ -646,6 +698,77 @@ class RunDetails(google.protobuf.message.Message):
 global___RunDetails = RunDetails
 
 @typing.final
+class AwaitedEntry(google.protobuf.message.Message):
+    """A journal entry that a suspended task waits for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    WAKE_TIME_FIELD_NUMBER: builtins.int
+    position: builtins.int
+    """The entry's position."""
+    kind: global___EntryKind.ValueType
+    """Its kind."""
+    name: builtins.str
+    """Its name."""
+    @property
+    def wake_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the wait ends at the latest. Unset if it has no limit."""
+
+    def __init__(
+        self,
+        *,
+        position: builtins.int = ...,
+        kind: global___EntryKind.ValueType = ...,
+        name: builtins.str = ...,
+        wake_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["wake_time", b"wake_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "name", b"name", "position", b"position", "wake_time", b"wake_time"]) -> None: ...
+
+global___AwaitedEntry = AwaitedEntry
+
+@typing.final
+class JournalSummary(google.protobuf.message.Message):
+    """The state of a durable function. ReadJournal gives its entries."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    SIGNALS_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
+    CANCELLING_FIELD_NUMBER: builtins.int
+    UNFINISHED_CHILDREN_FIELD_NUMBER: builtins.int
+    entries: builtins.int
+    """How many entries its journal has."""
+    signals: builtins.int
+    """How many signals are in its mailbox."""
+    cancelling: builtins.bool
+    """It was cancelled, and ends once it has run its compensating steps."""
+    unfinished_children: builtins.int
+    """How many of the children that it started have not ended."""
+    @property
+    def waits_for(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AwaitedEntry]:
+        """Set while it is suspended. Its state is then SCHEDULED if a wait has a time limit, and otherwise
+        WAITING. Any one of them wakes it.
+        """
+
+    def __init__(
+        self,
+        *,
+        entries: builtins.int = ...,
+        signals: builtins.int = ...,
+        waits_for: collections.abc.Iterable[global___AwaitedEntry] | None = ...,
+        cancelling: builtins.bool = ...,
+        unfinished_children: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelling", b"cancelling", "entries", b"entries", "signals", b"signals", "unfinished_children", b"unfinished_children", "waits_for", b"waits_for"]) -> None: ...
+
+global___JournalSummary = JournalSummary
+
+@typing.final
 class Task(google.protobuf.message.Message):
     """A stored task."""
 
@@ -676,6 +799,7 @@ class Task(google.protobuf.message.Message):
     CHILDREN_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     RESULT_TOO_LARGE_FIELD_NUMBER: builtins.int
+    JOURNAL_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant."""
     tenant: builtins.str
@@ -746,6 +870,10 @@ class Task(google.protobuf.message.Message):
     def run(self) -> global___RunDetails:
         """Set if it is a workflow's run."""
 
+    @property
+    def journal(self) -> global___JournalSummary:
+        """Set if it has a journal or signals."""
+
     def __init__(
         self,
         *,
@@ -774,9 +902,10 @@ class Task(google.protobuf.message.Message):
         children: global___Progress | None = ...,
         run: global___RunDetails | None = ...,
         result_too_large: builtins.bool = ...,
+        journal: global___JournalSummary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "expire_time", b"expire_time", "finish_time", b"finish_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "depends_on", b"depends_on", "error", b"error", "expire_time", b"expire_time", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "key", b"key", "options", b"options", "parent", b"parent", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "result_too_large", b"result_too_large", "run", b"run", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "expire_time", b"expire_time", "finish_time", b"finish_time", "journal", b"journal", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "depends_on", b"depends_on", "error", b"error", "expire_time", b"expire_time", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "journal", b"journal", "key", b"key", "options", b"options", "parent", b"parent", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "result_too_large", b"result_too_large", "run", b"run", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
 
 global___Task = Task
 

@@ -456,6 +456,7 @@ class CancelTaskRequest(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
+    FORCE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     id: builtins.str
@@ -464,6 +465,8 @@ class CancelTaskRequest(google.protobuf.message.Message):
     """Makes the call safe to repeat for ten minutes."""
     expected_version: builtins.int
     """If not zero, the call is ABORTED unless the task has this version."""
+    force: builtins.bool
+    """End a task that has a journal at once. Without this it first runs its compensating steps."""
     def __init__(
         self,
         *,
@@ -471,8 +474,9 @@ class CancelTaskRequest(google.protobuf.message.Message):
         id: builtins.str = ...,
         request_id: builtins.str = ...,
         expected_version: builtins.int = ...,
+        force: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "force", b"force", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___CancelTaskRequest = CancelTaskRequest
 
@@ -675,6 +679,7 @@ class RetryTaskRequest(google.protobuf.message.Message):
     REQUEST_ID_FIELD_NUMBER: builtins.int
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
     FORCE_FIELD_NUMBER: builtins.int
+    FROM_STEP_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     id: builtins.str
@@ -685,6 +690,10 @@ class RetryTaskRequest(google.protobuf.message.Message):
     """If not zero, the call is ABORTED unless the task has this version."""
     force: builtins.bool
     """Retry a step even if another step of its run has already compensated for the failure."""
+    from_step: builtins.str
+    """Forget the journal from the first entry with this name on, so that those steps run again. The
+    task must have finished. `NAME#2` is the second entry with that name.
+    """
     def __init__(
         self,
         *,
@@ -693,8 +702,9 @@ class RetryTaskRequest(google.protobuf.message.Message):
         request_id: builtins.str = ...,
         expected_version: builtins.int = ...,
         force: builtins.bool = ...,
+        from_step: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "force", b"force", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expected_version", b"expected_version", "force", b"force", "from_step", b"from_step", "id", b"id", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___RetryTaskRequest = RetryTaskRequest
 

@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!raftsched/v1/worker_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xab\x01\n\x06Worker\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06queues\x18\x04 \x03(\t\x12\r\n\x05types\x18\x05 \x03(\t\x12\x31\n\x0elease_duration\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07tenants\x18\x07 \x03(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\"?\n\x05Lease\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"\xab\x04\n\nLeasedTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x12\x32\n\x0escheduled_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x07options\x18\t \x01(\x0b\x32\x19.raftsched.v1.TaskOptions\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x0e\n\x06inputs\x18\x0b \x01(\x0c\x12\x18\n\x10inputs_too_large\x18\x0c \x01(\x08\x12\x13\n\x0bshard_index\x18\r \x01(\x05\x12\x13\n\x0bshard_count\x18\x0e \x01(\x05\x12$\n\x03run\x18\x0f \x01(\x0b\x32\x17.raftsched.v1.LeasedRun\x12)\n\x05trace\x18\x10 \x01(\x0b\x32\x1a.raftsched.v1.TraceContext\x12,\n\x08\x64ue_time\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x04tick\x18\x12 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0binput_types\x18\x1e \x01(\x0c\"m\n\tLeasedRun\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08workflow\x18\x02 \x01(\t\x12\x0e\n\x06params\x18\x03 \x01(\x0c\x12\x32\n\x0escheduled_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xbb\x02\n\x06Report\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12&\n\x07outcome\x18\x03 \x01(\x0e\x32\x15.raftsched.v1.Outcome\x12\x0e\n\x06result\x18\x04 \x01(\x0c\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12)\n\x06snooze\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bretry_after\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x0b\n\x03log\x18\t \x01(\t\x12\x18\n\x10payload_mismatch\x18\n \x01(\x08\x12\x30\n\rmismatch_wait\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\"\xd9\x01\n\x06Update\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x15\n\x08progress\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10progress_message\x18\x05 \x01(\t\x12\x0b\n\x03log\x18\x06 \x01(\t\x12\x10\n\x08stopping\x18\x07 \x01(\x08\x12\x0e\n\x06holdup\x18\x08 \x01(\t\x12*\n\x07\x61waited\x18\t \x01(\x0b\x32\x19.raftsched.v1.AwaitedTaskB\x0b\n\t_progress\"F\n\x0b\x41waitedTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0e\n\x06queued\x18\x04 \x01(\x08\"H\n\tResources\x12\x11\n\tcpu_cores\x18\x01 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x12\n\ndeadlocked\x18\x03 \x01(\x08\"e\n\x07Receipt\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"l\n\nRevocation\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12&\n\x07outcome\x18\x03 \x01(\x0e\x32\x15.raftsched.v1.Outcome\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"g\n\x05Hello\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12\x15\n\rstream_number\x18\x02 \x01(\x03\x12!\n\x04held\x18\x03 \x03(\x0b\x32\x13.raftsched.v1.Lease\"=\n\x08\x43\x61pacity\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\x10\n\x08prefetch\x18\x02 \x01(\x05\x12\x10\n\x08reserved\x18\x03 \x01(\x05\"\xe8\x01\n\x0bWorkRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.raftsched.v1.Hello\x12(\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x16.raftsched.v1.Capacity\x12\x11\n\theartbeat\x18\x03 \x01(\x03\x12%\n\x07reports\x18\x04 \x03(\x0b\x32\x14.raftsched.v1.Report\x12%\n\x07updates\x18\x05 \x03(\x0b\x32\x14.raftsched.v1.Update\x12*\n\tresources\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.Resources\"D\n\x07Renewal\x12\x11\n\theartbeat\x18\x01 \x01(\x03\x12&\n\texclusive\x18\x02 \x03(\x0b\x32\x13.raftsched.v1.Lease\"\xd2\x01\n\x0cWorkResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.raftsched.v1.LeasedTask\x12\'\n\x08receipts\x18\x02 \x03(\x0b\x32\x15.raftsched.v1.Receipt\x12-\n\x0brevocations\x18\x03 \x03(\x0b\x32\x18.raftsched.v1.Revocation\x12\'\n\x08renewals\x18\x04 \x03(\x0b\x32\x15.raftsched.v1.Renewal\x12\x18\n\x10reports_may_wait\x18\x05 \x01(\x08\"u\n\x11LeaseTasksRequest\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12\x11\n\tmax_tasks\x18\x02 \x01(\x05\x12\'\n\x04wait\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"Q\n\x12LeaseTasksResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\'\n\x05tasks\x18\x02 \x03(\x0b\x32\x18.raftsched.v1.LeasedTask\"\x93\x01\n\x10HeartbeatRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12#\n\x06leases\x18\x03 \x03(\x0b\x32\x13.raftsched.v1.Lease\x12\x0f\n\x07tenants\x18\x04 \x03(\t\x12%\n\x07updates\x18\x05 \x03(\x0b\x32\x14.raftsched.v1.Update\"B\n\x11HeartbeatResponse\x12-\n\x0brevocations\x18\x01 \x03(\x0b\x32\x18.raftsched.v1.Revocation\"^\n\x14\x43ompleteTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.raftsched.v1.Report\x12\x0f\n\x07tenants\x18\x03 \x03(\t\"@\n\x15\x43ompleteTasksResponse\x12\'\n\x08receipts\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Receipt\"K\n\x12ListWorkersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xdd\x01\n\x0f\x43onnectedWorker\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12(\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x16.raftsched.v1.Capacity\x12\x0e\n\x06leased\x18\x03 \x01(\x05\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x30\n\x0c\x63onnect_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\tresources\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.Resources\"^\n\x13ListWorkersResponse\x12.\n\x07workers\x18\x01 \x03(\x0b\x32\x1d.raftsched.v1.ConnectedWorker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9f\x03\n\rWorkerService\x12\x41\n\x04Work\x12\x19.raftsched.v1.WorkRequest\x1a\x1a.raftsched.v1.WorkResponse(\x01\x30\x01\x12O\n\nLeaseTasks\x12\x1f.raftsched.v1.LeaseTasksRequest\x1a .raftsched.v1.LeaseTasksResponse\x12L\n\tHeartbeat\x12\x1e.raftsched.v1.HeartbeatRequest\x1a\x1f.raftsched.v1.HeartbeatResponse\x12X\n\rCompleteTasks\x12\".raftsched.v1.CompleteTasksRequest\x1a#.raftsched.v1.CompleteTasksResponse\x12R\n\x0bListWorkers\x12 .raftsched.v1.ListWorkersRequest\x1a!.raftsched.v1.ListWorkersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!raftsched/v1/worker_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xab\x01\n\x06Worker\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0e\n\x06queues\x18\x04 \x03(\t\x12\r\n\x05types\x18\x05 \x03(\t\x12\x31\n\x0elease_duration\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07tenants\x18\x07 \x03(\t\x12\x0c\n\x04host\x18\x08 \x01(\t\"?\n\x05Lease\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"\xdc\x04\n\nLeasedTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\x05\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x12\x32\n\x0escheduled_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x07options\x18\t \x01(\x0b\x32\x19.raftsched.v1.TaskOptions\x12\x0e\n\x06tenant\x18\n \x01(\t\x12\x0e\n\x06inputs\x18\x0b \x01(\x0c\x12\x18\n\x10inputs_too_large\x18\x0c \x01(\x08\x12\x13\n\x0bshard_index\x18\r \x01(\x05\x12\x13\n\x0bshard_count\x18\x0e \x01(\x05\x12$\n\x03run\x18\x0f \x01(\x0b\x32\x17.raftsched.v1.LeasedRun\x12)\n\x05trace\x18\x10 \x01(\x0b\x32\x1a.raftsched.v1.TraceContext\x12,\n\x08\x64ue_time\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x04tick\x18\x12 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x13\n\x0binput_types\x18\x1e \x01(\x0c\x12\x17\n\x0fjournal_entries\x18( \x01(\x05\x12\x16\n\x0e\x63\x61ncel_pending\x18) \x01(\x08\"m\n\tLeasedRun\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08workflow\x18\x02 \x01(\t\x12\x0e\n\x06params\x18\x03 \x01(\x0c\x12\x32\n\x0escheduled_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xe4\x02\n\x06Report\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12&\n\x07outcome\x18\x03 \x01(\x0e\x32\x15.raftsched.v1.Outcome\x12\x0e\n\x06result\x18\x04 \x01(\x0c\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12)\n\x06snooze\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bretry_after\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x0b\n\x03log\x18\t \x01(\t\x12\x18\n\x10payload_mismatch\x18\n \x01(\x08\x12\x30\n\rmismatch_wait\x18\x0b \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\twaits_for\x18( \x03(\x03\x12\x14\n\x0cnext_payload\x18) \x01(\x0c\"\xd9\x01\n\x06Update\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x15\n\x08progress\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10progress_message\x18\x05 \x01(\t\x12\x0b\n\x03log\x18\x06 \x01(\t\x12\x10\n\x08stopping\x18\x07 \x01(\x08\x12\x0e\n\x06holdup\x18\x08 \x01(\t\x12*\n\x07\x61waited\x18\t \x01(\x0b\x32\x19.raftsched.v1.AwaitedTaskB\x0b\n\t_progress\"F\n\x0b\x41waitedTask\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0e\n\x06queued\x18\x04 \x01(\x08\"H\n\tResources\x12\x11\n\tcpu_cores\x18\x01 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x12\n\ndeadlocked\x18\x03 \x01(\x08\"e\n\x07Receipt\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"l\n\nRevocation\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x03\x12&\n\x07outcome\x18\x03 \x01(\x0e\x32\x15.raftsched.v1.Outcome\x12\x0e\n\x06tenant\x18\x04 \x01(\t\"g\n\x05Hello\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12\x15\n\rstream_number\x18\x02 \x01(\x03\x12!\n\x04held\x18\x03 \x03(\x0b\x32\x13.raftsched.v1.Lease\"=\n\x08\x43\x61pacity\x12\r\n\x05slots\x18\x01 \x01(\x05\x12\x10\n\x08prefetch\x18\x02 \x01(\x05\x12\x10\n\x08reserved\x18\x03 \x01(\x05\"\xe8\x01\n\x0bWorkRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.raftsched.v1.Hello\x12(\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x16.raftsched.v1.Capacity\x12\x11\n\theartbeat\x18\x03 \x01(\x03\x12%\n\x07reports\x18\x04 \x03(\x0b\x32\x14.raftsched.v1.Report\x12%\n\x07updates\x18\x05 \x03(\x0b\x32\x14.raftsched.v1.Update\x12*\n\tresources\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.Resources\"D\n\x07Renewal\x12\x11\n\theartbeat\x18\x01 \x01(\x03\x12&\n\texclusive\x18\x02 \x03(\x0b\x32\x13.raftsched.v1.Lease\"\xd2\x01\n\x0cWorkResponse\x12\'\n\x05tasks\x18\x01 \x03(\x0b\x32\x18.raftsched.v1.LeasedTask\x12\'\n\x08receipts\x18\x02 \x03(\x0b\x32\x15.raftsched.v1.Receipt\x12-\n\x0brevocations\x18\x03 \x03(\x0b\x32\x18.raftsched.v1.Revocation\x12\'\n\x08renewals\x18\x04 \x03(\x0b\x32\x15.raftsched.v1.Renewal\x12\x18\n\x10reports_may_wait\x18\x05 \x01(\x08\"u\n\x11LeaseTasksRequest\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12\x11\n\tmax_tasks\x18\x02 \x01(\x05\x12\'\n\x04wait\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"Q\n\x12LeaseTasksResponse\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\'\n\x05tasks\x18\x02 \x03(\x0b\x32\x18.raftsched.v1.LeasedTask\"\x93\x01\n\x10HeartbeatRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12#\n\x06leases\x18\x03 \x03(\x0b\x32\x13.raftsched.v1.Lease\x12\x0f\n\x07tenants\x18\x04 \x03(\t\x12%\n\x07updates\x18\x05 \x03(\x0b\x32\x14.raftsched.v1.Update\"B\n\x11HeartbeatResponse\x12-\n\x0brevocations\x18\x01 \x03(\x0b\x32\x18.raftsched.v1.Revocation\"^\n\x14\x43ompleteTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.raftsched.v1.Report\x12\x0f\n\x07tenants\x18\x03 \x03(\t\"@\n\x15\x43ompleteTasksResponse\x12\'\n\x08receipts\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Receipt\"K\n\x12ListWorkersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"\xdd\x01\n\x0f\x43onnectedWorker\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.raftsched.v1.Worker\x12(\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x16.raftsched.v1.Capacity\x12\x0e\n\x06leased\x18\x03 \x01(\x05\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x30\n\x0c\x63onnect_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\tresources\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.Resources\"^\n\x13ListWorkersResponse\x12.\n\x07workers\x18\x01 \x03(\x0b\x32\x1d.raftsched.v1.ConnectedWorker\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\x9f\x03\n\rWorkerService\x12\x41\n\x04Work\x12\x19.raftsched.v1.WorkRequest\x1a\x1a.raftsched.v1.WorkResponse(\x01\x30\x01\x12O\n\nLeaseTasks\x12\x1f.raftsched.v1.LeaseTasksRequest\x1a .raftsched.v1.LeaseTasksResponse\x12L\n\tHeartbeat\x12\x1e.raftsched.v1.HeartbeatRequest\x1a\x1f.raftsched.v1.HeartbeatResponse\x12X\n\rCompleteTasks\x12\".raftsched.v1.CompleteTasksRequest\x1a#.raftsched.v1.CompleteTasksResponse\x12R\n\x0bListWorkers\x12 .raftsched.v1.ListWorkersRequest\x1a!.raftsched.v1.ListWorkersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,49 +40,49 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LEASE']._serialized_start=315
   _globals['_LEASE']._serialized_end=378
   _globals['_LEASEDTASK']._serialized_start=381
-  _globals['_LEASEDTASK']._serialized_end=936
-  _globals['_LEASEDRUN']._serialized_start=938
-  _globals['_LEASEDRUN']._serialized_end=1047
-  _globals['_REPORT']._serialized_start=1050
-  _globals['_REPORT']._serialized_end=1365
-  _globals['_UPDATE']._serialized_start=1368
-  _globals['_UPDATE']._serialized_end=1585
-  _globals['_AWAITEDTASK']._serialized_start=1587
-  _globals['_AWAITEDTASK']._serialized_end=1657
-  _globals['_RESOURCES']._serialized_start=1659
-  _globals['_RESOURCES']._serialized_end=1731
-  _globals['_RECEIPT']._serialized_start=1733
-  _globals['_RECEIPT']._serialized_end=1834
-  _globals['_REVOCATION']._serialized_start=1836
-  _globals['_REVOCATION']._serialized_end=1944
-  _globals['_HELLO']._serialized_start=1946
-  _globals['_HELLO']._serialized_end=2049
-  _globals['_CAPACITY']._serialized_start=2051
-  _globals['_CAPACITY']._serialized_end=2112
-  _globals['_WORKREQUEST']._serialized_start=2115
-  _globals['_WORKREQUEST']._serialized_end=2347
-  _globals['_RENEWAL']._serialized_start=2349
-  _globals['_RENEWAL']._serialized_end=2417
-  _globals['_WORKRESPONSE']._serialized_start=2420
-  _globals['_WORKRESPONSE']._serialized_end=2630
-  _globals['_LEASETASKSREQUEST']._serialized_start=2632
-  _globals['_LEASETASKSREQUEST']._serialized_end=2749
-  _globals['_LEASETASKSRESPONSE']._serialized_start=2751
-  _globals['_LEASETASKSRESPONSE']._serialized_end=2832
-  _globals['_HEARTBEATREQUEST']._serialized_start=2835
-  _globals['_HEARTBEATREQUEST']._serialized_end=2982
-  _globals['_HEARTBEATRESPONSE']._serialized_start=2984
-  _globals['_HEARTBEATRESPONSE']._serialized_end=3050
-  _globals['_COMPLETETASKSREQUEST']._serialized_start=3052
-  _globals['_COMPLETETASKSREQUEST']._serialized_end=3146
-  _globals['_COMPLETETASKSRESPONSE']._serialized_start=3148
-  _globals['_COMPLETETASKSRESPONSE']._serialized_end=3212
-  _globals['_LISTWORKERSREQUEST']._serialized_start=3214
-  _globals['_LISTWORKERSREQUEST']._serialized_end=3289
-  _globals['_CONNECTEDWORKER']._serialized_start=3292
-  _globals['_CONNECTEDWORKER']._serialized_end=3513
-  _globals['_LISTWORKERSRESPONSE']._serialized_start=3515
-  _globals['_LISTWORKERSRESPONSE']._serialized_end=3609
-  _globals['_WORKERSERVICE']._serialized_start=3612
-  _globals['_WORKERSERVICE']._serialized_end=4027
+  _globals['_LEASEDTASK']._serialized_end=985
+  _globals['_LEASEDRUN']._serialized_start=987
+  _globals['_LEASEDRUN']._serialized_end=1096
+  _globals['_REPORT']._serialized_start=1099
+  _globals['_REPORT']._serialized_end=1455
+  _globals['_UPDATE']._serialized_start=1458
+  _globals['_UPDATE']._serialized_end=1675
+  _globals['_AWAITEDTASK']._serialized_start=1677
+  _globals['_AWAITEDTASK']._serialized_end=1747
+  _globals['_RESOURCES']._serialized_start=1749
+  _globals['_RESOURCES']._serialized_end=1821
+  _globals['_RECEIPT']._serialized_start=1823
+  _globals['_RECEIPT']._serialized_end=1924
+  _globals['_REVOCATION']._serialized_start=1926
+  _globals['_REVOCATION']._serialized_end=2034
+  _globals['_HELLO']._serialized_start=2036
+  _globals['_HELLO']._serialized_end=2139
+  _globals['_CAPACITY']._serialized_start=2141
+  _globals['_CAPACITY']._serialized_end=2202
+  _globals['_WORKREQUEST']._serialized_start=2205
+  _globals['_WORKREQUEST']._serialized_end=2437
+  _globals['_RENEWAL']._serialized_start=2439
+  _globals['_RENEWAL']._serialized_end=2507
+  _globals['_WORKRESPONSE']._serialized_start=2510
+  _globals['_WORKRESPONSE']._serialized_end=2720
+  _globals['_LEASETASKSREQUEST']._serialized_start=2722
+  _globals['_LEASETASKSREQUEST']._serialized_end=2839
+  _globals['_LEASETASKSRESPONSE']._serialized_start=2841
+  _globals['_LEASETASKSRESPONSE']._serialized_end=2922
+  _globals['_HEARTBEATREQUEST']._serialized_start=2925
+  _globals['_HEARTBEATREQUEST']._serialized_end=3072
+  _globals['_HEARTBEATRESPONSE']._serialized_start=3074
+  _globals['_HEARTBEATRESPONSE']._serialized_end=3140
+  _globals['_COMPLETETASKSREQUEST']._serialized_start=3142
+  _globals['_COMPLETETASKSREQUEST']._serialized_end=3236
+  _globals['_COMPLETETASKSRESPONSE']._serialized_start=3238
+  _globals['_COMPLETETASKSRESPONSE']._serialized_end=3302
+  _globals['_LISTWORKERSREQUEST']._serialized_start=3304
+  _globals['_LISTWORKERSREQUEST']._serialized_end=3379
+  _globals['_CONNECTEDWORKER']._serialized_start=3382
+  _globals['_CONNECTEDWORKER']._serialized_end=3603
+  _globals['_LISTWORKERSRESPONSE']._serialized_start=3605
+  _globals['_LISTWORKERSRESPONSE']._serialized_end=3699
+  _globals['_WORKERSERVICE']._serialized_start=3702
+  _globals['_WORKERSERVICE']._serialized_end=4117
 # @@protoc_insertion_point(module_scope)

@@ -123,6 +123,8 @@ class LeasedTask(google.protobuf.message.Message):
     DUE_TIME_FIELD_NUMBER: builtins.int
     TICK_FIELD_NUMBER: builtins.int
     INPUT_TYPES_FIELD_NUMBER: builtins.int
+    JOURNAL_ENTRIES_FIELD_NUMBER: builtins.int
+    CANCEL_PENDING_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -150,6 +152,13 @@ class LeasedTask(google.protobuf.message.Message):
     input_types: builtins.bytes
     """A JSON object with the type of the task behind each of `inputs`. The type is in a list if the
     input has a result for each shard or copy. A workflow's run has no entry.
+    """
+    journal_entries: builtins.int
+    """How many entries its journal has. If none, there is nothing to read. See JournalService."""
+    cancel_pending: builtins.bool
+    """The task was cancelled, and its function has not been told. Tell it at the first entry that is
+    missing or PENDING. Write a step as `cancelled` without running it. Any other write is recorded
+    as CANCELLED by itself.
     """
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -203,9 +212,11 @@ class LeasedTask(google.protobuf.message.Message):
         due_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         tick: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         input_types: builtins.bytes = ...,
+        journal_entries: builtins.int = ...,
+        cancel_pending: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["due_time", b"due_time", "expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "tick", b"tick", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cancel_pending", b"cancel_pending", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "journal_entries", b"journal_entries", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 
@@ -259,6 +270,8 @@ class Report(google.protobuf.message.Message):
     LOG_FIELD_NUMBER: builtins.int
     PAYLOAD_MISMATCH_FIELD_NUMBER: builtins.int
     MISMATCH_WAIT_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
+    NEXT_PAYLOAD_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -277,6 +290,8 @@ class Report(google.protobuf.message.Message):
     """With OUTCOME_FAILED: the handler was not started, because the payload does not fit it. Another
     release of the worker may take it, so the task is offered again and no attempt is spent.
     """
+    next_payload: builtins.bytes
+    """With OUTCOME_RESTARTED: the payload of the next generation."""
     @property
     def snooze(self) -> google.protobuf.duration_pb2.Duration:
         """With OUTCOME_SNOOZED, how long until the task is due again."""
@@ -289,6 +304,12 @@ class Report(google.protobuf.message.Message):
     def mismatch_wait(self) -> google.protobuf.duration_pb2.Duration:
         """With `payload_mismatch`: how long after the task's first mismatch they begin to count as
         failures. Default: 15 minutes.
+        """
+
+    @property
+    def waits_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With OUTCOME_SUSPENDED: the positions of 1 to 100 journal entries. The task is due again as soon
+        as any of them is decided or, for a step, may be tried again. That may be at once.
         """
 
     def __init__(
@@ -305,9 +326,11 @@ class Report(google.protobuf.message.Message):
         log: builtins.str = ...,
         payload_mismatch: builtins.bool = ...,
         mismatch_wait: google.protobuf.duration_pb2.Duration | None = ...,
+        waits_for: collections.abc.Iterable[builtins.int] | None = ...,
+        next_payload: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["mismatch_wait", b"mismatch_wait", "retry_after", b"retry_after", "snooze", b"snooze"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "log", b"log", "mismatch_wait", b"mismatch_wait", "outcome", b"outcome", "payload_mismatch", b"payload_mismatch", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "fencing_token", b"fencing_token", "log", b"log", "mismatch_wait", b"mismatch_wait", "next_payload", b"next_payload", "outcome", b"outcome", "payload_mismatch", b"payload_mismatch", "result", b"result", "retry_after", b"retry_after", "snooze", b"snooze", "task_id", b"task_id", "tenant", b"tenant", "waits_for", b"waits_for"]) -> None: ...
 
 global___Report = Report
 
