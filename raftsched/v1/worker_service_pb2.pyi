@@ -122,6 +122,8 @@ class LeasedTask(google.protobuf.message.Message):
     TRACE_FIELD_NUMBER: builtins.int
     DUE_TIME_FIELD_NUMBER: builtins.int
     TICK_FIELD_NUMBER: builtins.int
+    FAILURES_FIELD_NUMBER: builtins.int
+    LOST_LEASES_FIELD_NUMBER: builtins.int
     INPUT_TYPES_FIELD_NUMBER: builtins.int
     JOURNAL_ENTRIES_FIELD_NUMBER: builtins.int
     CANCEL_PENDING_FIELD_NUMBER: builtins.int
@@ -149,6 +151,10 @@ class LeasedTask(google.protobuf.message.Message):
     """Which shard it is, from 0."""
     shard_count: builtins.int
     """How many shards there are. Zero unless it is a shard."""
+    failures: builtins.int
+    """How many of `options.max_attempts` it has used up."""
+    lost_leases: builtins.int
+    """How many of `options.max_lost_leases` it has used up."""
     input_types: builtins.bytes
     """A JSON object with the type of the task behind each of `inputs`. The type is in a list if the
     input has a result for each shard or copy. A workflow's run has no entry.
@@ -211,12 +217,14 @@ class LeasedTask(google.protobuf.message.Message):
         trace: raftsched.v1.task_pb2.TraceContext | None = ...,
         due_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         tick: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        failures: builtins.int = ...,
+        lost_leases: builtins.int = ...,
         input_types: builtins.bytes = ...,
         journal_entries: builtins.int = ...,
         cancel_pending: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["due_time", b"due_time", "expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "tick", b"tick", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cancel_pending", b"cancel_pending", "due_time", b"due_time", "expire_time", b"expire_time", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "journal_entries", b"journal_entries", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cancel_pending", b"cancel_pending", "due_time", b"due_time", "expire_time", b"expire_time", "failures", b"failures", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "journal_entries", b"journal_entries", "lost_leases", b"lost_leases", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 
@@ -349,6 +357,7 @@ class Update(google.protobuf.message.Message):
     STOPPING_FIELD_NUMBER: builtins.int
     HOLDUP_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
+    DEFERRED_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -368,6 +377,10 @@ class Update(google.protobuf.message.Message):
     """
     holdup: builtins.str
     """For people: why the attempt cannot end, or cannot go on. Past 1 KiB it is cut."""
+    deferred: builtins.bool
+    """It has waited in the worker for its batch, so its timeout ends later than the cluster would
+    think. The cluster then leaves the timeout to the worker. Say it as you would `stopping`.
+    """
     @property
     def awaited(self) -> global___AwaitedTask:
         """Set while its handler waits for another task."""
@@ -384,9 +397,10 @@ class Update(google.protobuf.message.Message):
         stopping: builtins.bool = ...,
         holdup: builtins.str = ...,
         awaited: global___AwaitedTask | None = ...,
+        deferred: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_progress", b"_progress", "awaited", b"awaited", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "awaited", b"awaited", "fencing_token", b"fencing_token", "holdup", b"holdup", "log", b"log", "progress", b"progress", "progress_message", b"progress_message", "stopping", b"stopping", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "awaited", b"awaited", "deferred", b"deferred", "fencing_token", b"fencing_token", "holdup", b"holdup", "log", b"log", "progress", b"progress", "progress_message", b"progress_message", "stopping", b"stopping", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___Update = Update
@@ -523,6 +537,7 @@ class Hello(google.protobuf.message.Message):
     WORKER_FIELD_NUMBER: builtins.int
     STREAM_NUMBER_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
+    HELD_ITEMS_FIELD_NUMBER: builtins.int
     stream_number: builtins.int
     """Counts this session's streams from 1, so that the newest wins."""
     @property
@@ -535,17 +550,50 @@ class Hello(google.protobuf.message.Message):
         sent again.
         """
 
+    @property
+    def held_items(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HeldItems]:
+        """The leases of batch types that it has not reported on. They go here in place of `held`."""
+
     def __init__(
         self,
         *,
         worker: global___Worker | None = ...,
         stream_number: builtins.int = ...,
         held: collections.abc.Iterable[global___Lease] | None = ...,
+        held_items: collections.abc.Iterable[global___HeldItems] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["held", b"held", "stream_number", b"stream_number", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held", b"held", "held_items", b"held_items", "stream_number", b"stream_number", "worker", b"worker"]) -> None: ...
 
 global___Hello = Hello
+
+@typing.final
+class HeldItems(google.protobuf.message.Message):
+    """Leases of one batch type in one queue."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
+    queue: builtins.str
+    """The queue."""
+    type: builtins.str
+    """The task type."""
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Lease]:
+        """The leases."""
+
+    def __init__(
+        self,
+        *,
+        queue: builtins.str = ...,
+        type: builtins.str = ...,
+        leases: collections.abc.Iterable[global___Lease] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "queue", b"queue", "type", b"type"]) -> None: ...
+
+global___HeldItems = HeldItems
 
 @typing.final
 class Capacity(google.protobuf.message.Message):
@@ -556,6 +604,8 @@ class Capacity(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     PREFETCH_FIELD_NUMBER: builtins.int
     RESERVED_FIELD_NUMBER: builtins.int
+    BATCH_TYPES_FIELD_NUMBER: builtins.int
+    BATCH_USAGE_FIELD_NUMBER: builtins.int
     slots: builtins.int
     """Tasks that it can run at once. Zero, with no prefetch, drains the worker: no task comes after
     the answer to its next heartbeat.
@@ -566,16 +616,94 @@ class Capacity(google.protobuf.message.Message):
     """
     reserved: builtins.int
     """How many of the slots are for critical tasks only."""
+    @property
+    def batch_types(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchType]:
+        """The types whose tasks it runs in batches. A batch, not each task in it, counts as one of
+        `slots` and `prefetch`.
+        """
+
+    @property
+    def batch_usage(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchUsage]:
+        """How it has grouped the tasks of those types. Any that this leaves out are taken to be in full
+        batches, and in one more that is still gathering.
+        """
+
     def __init__(
         self,
         *,
         slots: builtins.int = ...,
         prefetch: builtins.int = ...,
         reserved: builtins.int = ...,
+        batch_types: collections.abc.Iterable[global___BatchType] | None = ...,
+        batch_usage: collections.abc.Iterable[global___BatchUsage] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["prefetch", b"prefetch", "reserved", b"reserved", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_types", b"batch_types", "batch_usage", b"batch_usage", "prefetch", b"prefetch", "reserved", b"reserved", "slots", b"slots"]) -> None: ...
 
 global___Capacity = Capacity
+
+@typing.final
+class BatchType(google.protobuf.message.Message):
+    """A task type that a worker runs in batches. A batch has tasks of one tenant, queue and type."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: builtins.int
+    MAX_SIZE_FIELD_NUMBER: builtins.int
+    GATHERS_WITHOUT_SLOT_FIELD_NUMBER: builtins.int
+    type: builtins.str
+    """The task type."""
+    max_size: builtins.int
+    """The most tasks in a batch, from 1 to 5,000."""
+    gathers_without_slot: builtins.bool
+    """A batch that is not full takes no slot until `batch_usage` says so."""
+    def __init__(
+        self,
+        *,
+        type: builtins.str = ...,
+        max_size: builtins.int = ...,
+        gathers_without_slot: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gathers_without_slot", b"gathers_without_slot", "max_size", b"max_size", "type", b"type"]) -> None: ...
+
+global___BatchType = BatchType
+
+@typing.final
+class BatchUsage(google.protobuf.message.Message):
+    """The batches of one tenant, queue and type that take no more new tasks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    MAX_SIZE_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant. A worker of one tenant may leave it out."""
+    queue: builtins.str
+    """The queue."""
+    type: builtins.str
+    """The task type."""
+    tasks: builtins.int
+    """The tasks in those batches."""
+    slots: builtins.int
+    """The slots that those batches have or wait for."""
+    max_size: builtins.int
+    """If not zero, it replaces the type's `max_size`, as when large tasks fill a batch sooner."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        queue: builtins.str = ...,
+        type: builtins.str = ...,
+        tasks: builtins.int = ...,
+        slots: builtins.int = ...,
+        max_size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["max_size", b"max_size", "queue", b"queue", "slots", b"slots", "tasks", b"tasks", "tenant", b"tenant", "type", b"type"]) -> None: ...
+
+global___BatchUsage = BatchUsage
 
 @typing.final
 class WorkRequest(google.protobuf.message.Message):
@@ -901,10 +1029,13 @@ class ConnectedWorker(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     CONNECT_TIME_FIELD_NUMBER: builtins.int
     RESOURCES_FIELD_NUMBER: builtins.int
+    SLOTS_TAKEN_FIELD_NUMBER: builtins.int
     leased: builtins.int
     """How many it holds."""
     node: builtins.str
     """The address of the node that it is connected to."""
+    slots_taken: builtins.int
+    """Set if it has batch types: the slots that `leased` amounts to, with one for each batch."""
     @property
     def worker(self) -> global___Worker:
         """The worker."""
@@ -930,9 +1061,11 @@ class ConnectedWorker(google.protobuf.message.Message):
         node: builtins.str = ...,
         connect_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         resources: global___Resources | None = ...,
+        slots_taken: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "resources", b"resources", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["capacity", b"capacity", "connect_time", b"connect_time", "leased", b"leased", "node", b"node", "resources", b"resources", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_slots_taken", b"_slots_taken", "capacity", b"capacity", "connect_time", b"connect_time", "resources", b"resources", "slots_taken", b"slots_taken", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_slots_taken", b"_slots_taken", "capacity", b"capacity", "connect_time", b"connect_time", "leased", b"leased", "node", b"node", "resources", b"resources", "slots_taken", b"slots_taken", "worker", b"worker"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_slots_taken", b"_slots_taken"]) -> typing.Literal["slots_taken"] | None: ...
 
 global___ConnectedWorker = ConnectedWorker
 
