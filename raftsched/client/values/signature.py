@@ -128,10 +128,7 @@ class Signature:
         if annotation is inspect.Parameter.empty:
             return _UNTYPED
         try:
-            # Resolve each annotation alone, so that an undefined name affects only its argument.
-            holder = SimpleNamespace(__annotations__={"value": annotation})
-            hints = typing.get_type_hints(holder, _globals_of(self._function), include_extras=True)
-            resolved = hints["value"]
+            resolved = self._resolve(annotation)
             return Converter(resolved | None if is_optional else resolved)
         except NameError as error:
             raise Mismatch(
@@ -140,6 +137,12 @@ class Signature:
             ) from None
         except (TypeError, AttributeError, SyntaxError) as error:
             raise Mismatch(f"its annotation {annotation!r} cannot be used: {error}") from None
+
+    def _resolve(self, annotation: Any) -> Any:
+        # Resolve each annotation alone, so that an undefined name affects only its argument.
+        holder = SimpleNamespace(__annotations__={"value": annotation})
+        hints = typing.get_type_hints(holder, _globals_of(self._function), include_extras=True)
+        return hints["value"]
 
     def _advice(self, name: str, value: object) -> str:
         parameter = self.parameters.get(name) or self.parameters.get(self._rest)
