@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/alert_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x01\n\x05\x41lert\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07summary\x18\x05 \x01(\t\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x11ListAlertsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"9\n\x12ListAlertsResponse\x12#\n\x06\x61lerts\x18\x01 \x03(\x0b\x32\x13.raftsched.v1.Alert\"m\n\x07Webhook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06signed\x18\x03 \x01(\x08\x12\x13\n\x0bundelivered\x18\x04 \x01(\x03\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08rejected\x18\x06 \x01(\x03\"Z\n\x11PutWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bwebhook_url\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x14\n\x12PutWebhookResponse\"\x15\n\x13ListWebhooksRequest\"?\n\x14ListWebhooksResponse\x12\'\n\x08webhooks\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Webhook\"8\n\x14\x44\x65leteWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteWebhookResponse\")\n\x13TestWebhooksRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x16\n\x14TestWebhooksResponse2\xb8\x03\n\x0c\x41lertService\x12O\n\nListAlerts\x12\x1f.raftsched.v1.ListAlertsRequest\x1a .raftsched.v1.ListAlertsResponse\x12O\n\nPutWebhook\x12\x1f.raftsched.v1.PutWebhookRequest\x1a .raftsched.v1.PutWebhookResponse\x12U\n\x0cListWebhooks\x12!.raftsched.v1.ListWebhooksRequest\x1a\".raftsched.v1.ListWebhooksResponse\x12X\n\rDeleteWebhook\x12\".raftsched.v1.DeleteWebhookRequest\x1a#.raftsched.v1.DeleteWebhookResponse\x12U\n\x0cTestWebhooks\x12!.raftsched.v1.TestWebhooksRequest\x1a\".raftsched.v1.TestWebhooksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/alert_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x01\n\x05\x41lert\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0f\n\x07node_id\x18\x04 \x01(\t\x12\x0f\n\x07summary\x18\x05 \x01(\t\x12.\n\nstart_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"#\n\x11ListAlertsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\"9\n\x12ListAlertsResponse\x12#\n\x06\x61lerts\x18\x01 \x03(\x0b\x32\x13.raftsched.v1.Alert\"\xaa\x01\n\x07Webhook\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06signed\x18\x03 \x01(\x08\x12\x13\n\x0bundelivered\x18\x04 \x01(\x03\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x10\n\x08rejected\x18\x06 \x01(\x03\x12+\n\x06\x66ormat\x18\x07 \x01(\x0e\x32\x1b.raftsched.v1.WebhookFormat\x12\x0e\n\x06source\x18\x08 \x01(\t\"\xbd\x01\n\x11PutWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bwebhook_url\x18\x02 \x01(\t\x12\x0e\n\x06secret\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12+\n\x06\x66ormat\x18\x05 \x01(\x0e\x32\x1b.raftsched.v1.WebhookFormat\x12\x13\n\x0brouting_key\x18\x06 \x01(\t\x12\x0e\n\x06source\x18\x07 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x08 \x01(\x08\".\n\x12PutWebhookResponse\x12\x18\n\x10\x63hanged_settings\x18\x01 \x03(\t\"\x15\n\x13ListWebhooksRequest\"?\n\x14ListWebhooksResponse\x12\'\n\x08webhooks\x18\x01 \x03(\x0b\x32\x15.raftsched.v1.Webhook\"8\n\x14\x44\x65leteWebhookRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteWebhookResponse\")\n\x13TestWebhooksRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x16\n\x14TestWebhooksResponse*\xa6\x01\n\rWebhookFormat\x12\x1e\n\x1aWEBHOOK_FORMAT_UNSPECIFIED\x10\x00\x12\x1c\n\x18WEBHOOK_FORMAT_RAFTSCHED\x10\x01\x12\x18\n\x14WEBHOOK_FORMAT_SLACK\x10\x02\x12\x1c\n\x18WEBHOOK_FORMAT_PAGERDUTY\x10\x03\x12\x1f\n\x1bWEBHOOK_FORMAT_ALERTMANAGER\x10\x04\x32\xb8\x03\n\x0c\x41lertService\x12O\n\nListAlerts\x12\x1f.raftsched.v1.ListAlertsRequest\x1a .raftsched.v1.ListAlertsResponse\x12O\n\nPutWebhook\x12\x1f.raftsched.v1.PutWebhookRequest\x1a .raftsched.v1.PutWebhookResponse\x12U\n\x0cListWebhooks\x12!.raftsched.v1.ListWebhooksRequest\x1a\".raftsched.v1.ListWebhooksResponse\x12X\n\rDeleteWebhook\x12\".raftsched.v1.DeleteWebhookRequest\x1a#.raftsched.v1.DeleteWebhookResponse\x12U\n\x0cTestWebhooks\x12!.raftsched.v1.TestWebhooksRequest\x1a\".raftsched.v1.TestWebhooksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,30 +33,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.alert_service_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
+  _globals['_WEBHOOKFORMAT']._serialized_start=968
+  _globals['_WEBHOOKFORMAT']._serialized_end=1134
   _globals['_ALERT']._serialized_start=84
   _globals['_ALERT']._serialized_end=218
   _globals['_LISTALERTSREQUEST']._serialized_start=220
   _globals['_LISTALERTSREQUEST']._serialized_end=255
   _globals['_LISTALERTSRESPONSE']._serialized_start=257
   _globals['_LISTALERTSRESPONSE']._serialized_end=314
-  _globals['_WEBHOOK']._serialized_start=316
-  _globals['_WEBHOOK']._serialized_end=425
-  _globals['_PUTWEBHOOKREQUEST']._serialized_start=427
-  _globals['_PUTWEBHOOKREQUEST']._serialized_end=517
-  _globals['_PUTWEBHOOKRESPONSE']._serialized_start=519
-  _globals['_PUTWEBHOOKRESPONSE']._serialized_end=539
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=541
-  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=562
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=564
-  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=627
-  _globals['_DELETEWEBHOOKREQUEST']._serialized_start=629
-  _globals['_DELETEWEBHOOKREQUEST']._serialized_end=685
-  _globals['_DELETEWEBHOOKRESPONSE']._serialized_start=687
-  _globals['_DELETEWEBHOOKRESPONSE']._serialized_end=710
-  _globals['_TESTWEBHOOKSREQUEST']._serialized_start=712
-  _globals['_TESTWEBHOOKSREQUEST']._serialized_end=753
-  _globals['_TESTWEBHOOKSRESPONSE']._serialized_start=755
-  _globals['_TESTWEBHOOKSRESPONSE']._serialized_end=777
-  _globals['_ALERTSERVICE']._serialized_start=780
-  _globals['_ALERTSERVICE']._serialized_end=1220
+  _globals['_WEBHOOK']._serialized_start=317
+  _globals['_WEBHOOK']._serialized_end=487
+  _globals['_PUTWEBHOOKREQUEST']._serialized_start=490
+  _globals['_PUTWEBHOOKREQUEST']._serialized_end=679
+  _globals['_PUTWEBHOOKRESPONSE']._serialized_start=681
+  _globals['_PUTWEBHOOKRESPONSE']._serialized_end=727
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_start=729
+  _globals['_LISTWEBHOOKSREQUEST']._serialized_end=750
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_start=752
+  _globals['_LISTWEBHOOKSRESPONSE']._serialized_end=815
+  _globals['_DELETEWEBHOOKREQUEST']._serialized_start=817
+  _globals['_DELETEWEBHOOKREQUEST']._serialized_end=873
+  _globals['_DELETEWEBHOOKRESPONSE']._serialized_start=875
+  _globals['_DELETEWEBHOOKRESPONSE']._serialized_end=898
+  _globals['_TESTWEBHOOKSREQUEST']._serialized_start=900
+  _globals['_TESTWEBHOOKSREQUEST']._serialized_end=941
+  _globals['_TESTWEBHOOKSRESPONSE']._serialized_start=943
+  _globals['_TESTWEBHOOKSRESPONSE']._serialized_end=965
+  _globals['_ALERTSERVICE']._serialized_start=1137
+  _globals['_ALERTSERVICE']._serialized_end=1577
 # @@protoc_insertion_point(module_scope)

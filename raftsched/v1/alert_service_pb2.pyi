@@ -7,11 +7,50 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _WebhookFormat:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WebhookFormatEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WebhookFormat.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WEBHOOK_FORMAT_UNSPECIFIED: _WebhookFormat.ValueType  # 0
+    """The same as WEBHOOK_FORMAT_RAFTSCHED."""
+    WEBHOOK_FORMAT_RAFTSCHED: _WebhookFormat.ValueType  # 1
+    """The cluster's own JSON."""
+    WEBHOOK_FORMAT_SLACK: _WebhookFormat.ValueType  # 2
+    """A message for an incoming webhook of Slack."""
+    WEBHOOK_FORMAT_PAGERDUTY: _WebhookFormat.ValueType  # 3
+    """An event for PagerDuty's Events API v2."""
+    WEBHOOK_FORMAT_ALERTMANAGER: _WebhookFormat.ValueType  # 4
+    """Alerts for Alertmanager's API v2. Those that are firing are sent again every minute."""
+
+class WebhookFormat(_WebhookFormat, metaclass=_WebhookFormatEnumTypeWrapper):
+    """What a webhook's calls look like."""
+
+WEBHOOK_FORMAT_UNSPECIFIED: WebhookFormat.ValueType  # 0
+"""The same as WEBHOOK_FORMAT_RAFTSCHED."""
+WEBHOOK_FORMAT_RAFTSCHED: WebhookFormat.ValueType  # 1
+"""The cluster's own JSON."""
+WEBHOOK_FORMAT_SLACK: WebhookFormat.ValueType  # 2
+"""A message for an incoming webhook of Slack."""
+WEBHOOK_FORMAT_PAGERDUTY: WebhookFormat.ValueType  # 3
+"""An event for PagerDuty's Events API v2."""
+WEBHOOK_FORMAT_ALERTMANAGER: WebhookFormat.ValueType  # 4
+"""Alerts for Alertmanager's API v2. Those that are firing are sent again every minute."""
+global___WebhookFormat = WebhookFormat
 
 @typing.final
 class Alert(google.protobuf.message.Message):
@@ -106,6 +145,8 @@ class Webhook(google.protobuf.message.Message):
     UNDELIVERED_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     REJECTED_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     origin: builtins.str
@@ -118,6 +159,10 @@ class Webhook(google.protobuf.message.Message):
     """Why the latest call failed. Empty if it did not."""
     rejected: builtins.int
     """How many notifications were dropped because it rejected their content, since it was last set."""
+    format: global___WebhookFormat.ValueType
+    """What its calls look like."""
+    source: builtins.str
+    """What manages it, such as a file for `raftctl apply`."""
     def __init__(
         self,
         *,
@@ -127,8 +172,10 @@ class Webhook(google.protobuf.message.Message):
         undelivered: builtins.int = ...,
         error: builtins.str = ...,
         rejected: builtins.int = ...,
+        format: global___WebhookFormat.ValueType = ...,
+        source: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "name", b"name", "origin", b"origin", "rejected", b"rejected", "signed", b"signed", "undelivered", b"undelivered"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "format", b"format", "name", b"name", "origin", b"origin", "rejected", b"rejected", "signed", b"signed", "source", b"source", "undelivered", b"undelivered"]) -> None: ...
 
 global___Webhook = Webhook
 
@@ -142,6 +189,10 @@ class PutWebhookRequest(google.protobuf.message.Message):
     WEBHOOK_URL_FIELD_NUMBER: builtins.int
     SECRET_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    FORMAT_FIELD_NUMBER: builtins.int
+    ROUTING_KEY_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     webhook_url: builtins.str
@@ -150,6 +201,16 @@ class PutWebhookRequest(google.protobuf.message.Message):
     """If set, the key with which each call is signed."""
     request_id: builtins.str
     """Makes the call safe to repeat."""
+    format: global___WebhookFormat.ValueType
+    """What its calls look like."""
+    routing_key: builtins.str
+    """The integration key of a PagerDuty service. That format needs it, and no other takes it. It is
+    never shown.
+    """
+    source: builtins.str
+    """What manages it, such as a file for `raftctl apply`."""
+    dry_run: builtins.bool
+    """Checks the request and says what would change, but changes nothing."""
     def __init__(
         self,
         *,
@@ -157,20 +218,32 @@ class PutWebhookRequest(google.protobuf.message.Message):
         webhook_url: builtins.str = ...,
         secret: builtins.str = ...,
         request_id: builtins.str = ...,
+        format: global___WebhookFormat.ValueType = ...,
+        routing_key: builtins.str = ...,
+        source: builtins.str = ...,
+        dry_run: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "request_id", b"request_id", "secret", b"secret", "webhook_url", b"webhook_url"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "format", b"format", "name", b"name", "request_id", b"request_id", "routing_key", b"routing_key", "secret", b"secret", "source", b"source", "webhook_url", b"webhook_url"]) -> None: ...
 
 global___PutWebhookRequest = PutWebhookRequest
 
 @typing.final
 class PutWebhookResponse(google.protobuf.message.Message):
-    """Empty."""
+    """What a dry run found. It is empty otherwise."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    CHANGED_SETTINGS_FIELD_NUMBER: builtins.int
+    @property
+    def changed_settings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Which of url, secret, format, routing_key and source differ from those that are stored."""
+
     def __init__(
         self,
+        *,
+        changed_settings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changed_settings", b"changed_settings"]) -> None: ...
 
 global___PutWebhookResponse = PutWebhookResponse
 

@@ -74,8 +74,9 @@ class AlertServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutWebhook(self, request, context):
-        """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
-        alerts that are firing at once.
+        """Creates or replaces a webhook. If it is new, has a new format, or has rejected notifications,
+        it is sent the alerts that are firing at once. So is a Slack, PagerDuty or Alertmanager webhook
+        with a new URL or routing key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -31,8 +31,9 @@ class AlertServiceStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
-    alerts that are firing at once.
+    """Creates or replaces a webhook. If it is new, has a new format, or has rejected notifications,
+    it is sent the alerts that are firing at once. So is a Slack, PagerDuty or Alertmanager webhook
+    with a new URL or routing key.
     """
 
     ListWebhooks: grpc.UnaryUnaryMultiCallable[
@@ -66,8 +67,9 @@ class AlertServiceAsyncStub:
         raftsched.v1.alert_service_pb2.PutWebhookRequest,
         raftsched.v1.alert_service_pb2.PutWebhookResponse,
     ]
-    """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
-    alerts that are firing at once.
+    """Creates or replaces a webhook. If it is new, has a new format, or has rejected notifications,
+    it is sent the alerts that are firing at once. So is a Slack, PagerDuty or Alertmanager webhook
+    with a new URL or routing key.
     """
 
     ListWebhooks: grpc.aio.UnaryUnaryMultiCallable[
@@ -105,8 +107,9 @@ class AlertServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.alert_service_pb2.PutWebhookRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.alert_service_pb2.PutWebhookResponse, collections.abc.Awaitable[raftsched.v1.alert_service_pb2.PutWebhookResponse]]:
-        """Creates or replaces a webhook. If it is new, or has rejected notifications, it is sent the
-        alerts that are firing at once.
+        """Creates or replaces a webhook. If it is new, has a new format, or has rejected notifications,
+        it is sent the alerts that are firing at once. So is a Slack, PagerDuty or Alertmanager webhook
+        with a new URL or routing key.
         """
 
     @abc.abstractmethod
