@@ -64,6 +64,14 @@ class Backoff(StrEnum):
     EXPONENTIAL = auto()
 
 
+class Sort(StrEnum):
+    """The order of a list of tasks."""
+
+    ID = auto()
+    NEWEST = auto()
+    OLDEST = auto()
+
+
 # In the enums below, the members must stay in the order of their numbers in the proto files.
 
 

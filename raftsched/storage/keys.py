@@ -9,6 +9,7 @@ r"""The key layout of a replica's state store, and the functions that build and 
     !n KEY                             what is known of a linked task or a schedule since then
     !s                                 the latest split of this partition
     !x                                 a split that is committed, until the state has been divided
+    !i                                 how far older tasks have been entered under N, I and U
     t tenant \0 id                     a task's record
     l tenant \0 label \0 value \0 id   the label index
     x tenant \0 state id               the index of waiting, paused and failed tasks
@@ -38,6 +39,10 @@ r"""The key layout of a replica's state store, and the functions that build and 
     B tenant \0 minute queue           how many timers fall due in each second of that minute
     G tenant \0 rule                   how many schedules tick by a rule, into a queue
     H tenant \0 queue                  how long a queue's tasks take
+    N tenant \0 TIMELINE \0 second part
+                                       ids by time; see `core/finding/timelines.py`
+    I tenant \0 name \0 id             a keyed task, by its id without the key
+    U tenant \0 group                  how many dead letters a group has
     h INDEX                            an index's head
     INDEX bucket offset serial         a segment of an index: keys that share a millisecond
 
@@ -86,6 +91,7 @@ TOKEN_AT_LOSS = b"!t"
 LOST_STRETCH = b"!l"
 LAST_SPLIT = b"!s"
 SEALED = b"!x"
+INDEXING = b"!i"
 TASKS = b"t"
 SCHEDULES = b"s"
 HEADS = b"h"
@@ -109,6 +115,9 @@ COUNTS = b"c"
 HOLDINGS = b"z"
 LOGS = b"j"
 DEAD_LETTERS = b"u"
+TIMELINES = b"N"
+OWN_IDS = b"I"
+ERROR_GROUPS = b"U"
 DUE = b"B"
 RULES = b"G"
 RUN_TIMES = b"H"
@@ -222,8 +231,12 @@ def state_index(tenant: str, state: int) -> bytes:
     return f"x{tenant}\0{state:c}".encode()
 
 
+def own_id_index(tenant: str, own_id: str) -> bytes:
+    return f"I{tenant}\0{own_id}\0".encode()
+
+
 def listed(index: bytes, task_key: bytes) -> bytes:
-    """A task's entry in a label or state index."""
+    """A task's entry in an index by label, state or own id."""
     return index + task_key.partition(b"\0")[2]
 
 

@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fraftsched/v1/bulk_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xb8\x02\n\nTaskFilter\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.raftsched.v1.State\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0c\n\x04type\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.raftsched.v1.TaskFilter.LabelsEntry\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0e\n\x06parent\x18\x07 \x01(\t\x12\x11\n\tid_prefix\x18\x08 \x01(\t\x12)\n\x05since\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc4\x01\n\x12\x43hangeTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\toperation\x18\x02 \x01(\x0e\x32\x1b.raftsched.v1.BulkOperation\x12(\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x18.raftsched.v1.TaskFilter\x12\x0b\n\x03\x61ll\x18\x04 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x12\n\npage_token\x18\x07 \x01(\t\"\xf2\x01\n\x13\x43hangeTasksResponse\x12\x15\n\rchanged_count\x18\x01 \x01(\x05\x12\x15\n\rskipped_count\x18\x02 \x01(\x05\x12\x0b\n\x03ids\x18\x03 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x41\n\x08refusals\x18\x05 \x03(\x0b\x32/.raftsched.v1.ChangeTasksResponse.RefusalsEntry\x1a\x44\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error:\x02\x38\x01*\x7f\n\rBulkOperation\x12\x1e\n\x1a\x42ULK_OPERATION_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42ULK_OPERATION_CANCEL\x10\x01\x12\x18\n\x14\x42ULK_OPERATION_RETRY\x10\x02\x12\x19\n\x15\x42ULK_OPERATION_REPLAY\x10\x03\x32\x61\n\x0b\x42ulkService\x12R\n\x0b\x43hangeTasks\x12 .raftsched.v1.ChangeTasksRequest\x1a!.raftsched.v1.ChangeTasksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fraftsched/v1/bulk_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xf7\x04\n\nTaskFilter\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.raftsched.v1.State\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0c\n\x04type\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.raftsched.v1.TaskFilter.LabelsEntry\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0e\n\x06parent\x18\x07 \x01(\t\x12\x11\n\tid_prefix\x18\x08 \x01(\t\x12)\n\x05since\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\tsince_age\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tuntil_age\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\rcreated_since\x18\x11 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12.\n\rcreated_until\x18\x12 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12/\n\x0e\x66inished_since\x18\x13 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12/\n\x0e\x66inished_until\x18\x14 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12\x13\n\x0b\x65rror_group\x18\x15 \x01(\t\x12\n\n\x02id\x18\x16 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf4\x01\n\x12\x43hangeTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12.\n\toperation\x18\x02 \x01(\x0e\x32\x1b.raftsched.v1.BulkOperation\x12(\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x18.raftsched.v1.TaskFilter\x12\x0b\n\x03\x61ll\x18\x04 \x01(\x08\x12\x0f\n\x07\x64ry_run\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x12\n\npage_token\x18\x07 \x01(\t\x12.\n\nas_of_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xa2\x02\n\x13\x43hangeTasksResponse\x12\x15\n\rchanged_count\x18\x01 \x01(\x05\x12\x15\n\rskipped_count\x18\x02 \x01(\x05\x12\x0b\n\x03ids\x18\x03 \x03(\t\x12\x17\n\x0fnext_page_token\x18\x04 \x01(\t\x12\x41\n\x08refusals\x18\x05 \x03(\x0b\x32/.raftsched.v1.ChangeTasksResponse.RefusalsEntry\x12.\n\nas_of_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a\x44\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error:\x02\x38\x01*\x99\x01\n\rBulkOperation\x12\x1e\n\x1a\x42ULK_OPERATION_UNSPECIFIED\x10\x00\x12\x19\n\x15\x42ULK_OPERATION_CANCEL\x10\x01\x12\x18\n\x14\x42ULK_OPERATION_RETRY\x10\x02\x12\x19\n\x15\x42ULK_OPERATION_REPLAY\x10\x03\x12\x18\n\x14\x42ULK_OPERATION_PURGE\x10\x04\x32\x61\n\x0b\x42ulkService\x12R\n\x0b\x43hangeTasks\x12 .raftsched.v1.ChangeTasksRequest\x1a!.raftsched.v1.ChangeTasksResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,18 +39,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TASKFILTER_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._loaded_options = None
   _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._serialized_options = b'8\001'
-  _globals['_BULKOPERATION']._serialized_start=866
-  _globals['_BULKOPERATION']._serialized_end=993
-  _globals['_TASKFILTER']._serialized_start=108
-  _globals['_TASKFILTER']._serialized_end=420
-  _globals['_TASKFILTER_LABELSENTRY']._serialized_start=375
-  _globals['_TASKFILTER_LABELSENTRY']._serialized_end=420
-  _globals['_CHANGETASKSREQUEST']._serialized_start=423
-  _globals['_CHANGETASKSREQUEST']._serialized_end=619
-  _globals['_CHANGETASKSRESPONSE']._serialized_start=622
-  _globals['_CHANGETASKSRESPONSE']._serialized_end=864
-  _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._serialized_start=796
-  _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._serialized_end=864
-  _globals['_BULKSERVICE']._serialized_start=995
-  _globals['_BULKSERVICE']._serialized_end=1092
+  _globals['_BULKOPERATION']._serialized_start=1314
+  _globals['_BULKOPERATION']._serialized_end=1467
+  _globals['_TASKFILTER']._serialized_start=140
+  _globals['_TASKFILTER']._serialized_end=771
+  _globals['_TASKFILTER_LABELSENTRY']._serialized_start=726
+  _globals['_TASKFILTER_LABELSENTRY']._serialized_end=771
+  _globals['_CHANGETASKSREQUEST']._serialized_start=774
+  _globals['_CHANGETASKSREQUEST']._serialized_end=1018
+  _globals['_CHANGETASKSRESPONSE']._serialized_start=1021
+  _globals['_CHANGETASKSRESPONSE']._serialized_end=1311
+  _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._serialized_start=1243
+  _globals['_CHANGETASKSRESPONSE_REFUSALSENTRY']._serialized_end=1311
+  _globals['_BULKSERVICE']._serialized_start=1469
+  _globals['_BULKSERVICE']._serialized_end=1566
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
@@ -35,6 +36,8 @@ class _BulkOperationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     """As RetryTask. The filter must name a state, since a retry also runs a task that succeeded."""
     BULK_OPERATION_REPLAY: _BulkOperation.ValueType  # 3
     """As ReplayDeadLetters. Only tasks in STATE_FAILED match."""
+    BULK_OPERATION_PURGE: _BulkOperation.ValueType  # 4
+    """As PurgeDeadLetters, and likewise only for admins. Only tasks in STATE_FAILED match."""
 
 class BulkOperation(_BulkOperation, metaclass=_BulkOperationEnumTypeWrapper):
     """What to do to each task."""
@@ -47,6 +50,8 @@ BULK_OPERATION_RETRY: BulkOperation.ValueType  # 2
 """As RetryTask. The filter must name a state, since a retry also runs a task that succeeded."""
 BULK_OPERATION_REPLAY: BulkOperation.ValueType  # 3
 """As ReplayDeadLetters. Only tasks in STATE_FAILED match."""
+BULK_OPERATION_PURGE: BulkOperation.ValueType  # 4
+"""As PurgeDeadLetters, and likewise only for admins. Only tasks in STATE_FAILED match."""
 global___BulkOperation = BulkOperation
 
 @typing.final
@@ -80,6 +85,14 @@ class TaskFilter(google.protobuf.message.Message):
     ID_PREFIX_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
+    SINCE_AGE_FIELD_NUMBER: builtins.int
+    UNTIL_AGE_FIELD_NUMBER: builtins.int
+    CREATED_SINCE_FIELD_NUMBER: builtins.int
+    CREATED_UNTIL_FIELD_NUMBER: builtins.int
+    FINISHED_SINCE_FIELD_NUMBER: builtins.int
+    FINISHED_UNTIL_FIELD_NUMBER: builtins.int
+    ERROR_GROUP_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
     state: raftsched.v1.task_pb2.State.ValueType
     """Only tasks in this state."""
     queue: builtins.str
@@ -92,6 +105,10 @@ class TaskFilter(google.protobuf.message.Message):
     """Only the children that the server made for this id."""
     id_prefix: builtins.str
     """Only tasks whose ids begin with this."""
+    error_group: builtins.str
+    """Only the dead letters of this group, by its id in ListDeadLetterGroups."""
+    id: builtins.str
+    """Only the task with this id, and the tasks that were given this id under any key."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only tasks with all these labels."""
@@ -103,6 +120,30 @@ class TaskFilter(google.protobuf.message.Message):
     @property
     def until(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Only tasks due before this instant."""
+
+    @property
+    def since_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `since`: only tasks due at most this long ago."""
+
+    @property
+    def until_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `until`: only tasks due more than this long ago."""
+
+    @property
+    def created_since(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks made at or after this time."""
+
+    @property
+    def created_until(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks made before this time."""
+
+    @property
+    def finished_since(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks that finished at or after this time."""
+
+    @property
+    def finished_until(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks that finished before this time."""
 
     def __init__(
         self,
@@ -116,9 +157,17 @@ class TaskFilter(google.protobuf.message.Message):
         id_prefix: builtins.str = ...,
         since: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         until: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        since_age: google.protobuf.duration_pb2.Duration | None = ...,
+        until_age: google.protobuf.duration_pb2.Duration | None = ...,
+        created_since: raftsched.v1.task_pb2.TimeBound | None = ...,
+        created_until: raftsched.v1.task_pb2.TimeBound | None = ...,
+        finished_since: raftsched.v1.task_pb2.TimeBound | None = ...,
+        finished_until: raftsched.v1.task_pb2.TimeBound | None = ...,
+        error_group: builtins.str = ...,
+        id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "key", b"key", "labels", b"labels", "parent", b"parent", "queue", b"queue", "since", b"since", "state", b"state", "type", b"type", "until", b"until"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_since", b"created_since", "created_until", b"created_until", "finished_since", b"finished_since", "finished_until", b"finished_until", "since", b"since", "since_age", b"since_age", "until", b"until", "until_age", b"until_age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_since", b"created_since", "created_until", b"created_until", "error_group", b"error_group", "finished_since", b"finished_since", "finished_until", b"finished_until", "id", b"id", "id_prefix", b"id_prefix", "key", b"key", "labels", b"labels", "parent", b"parent", "queue", b"queue", "since", b"since", "since_age", b"since_age", "state", b"state", "type", b"type", "until", b"until", "until_age", b"until_age"]) -> None: ...
 
 global___TaskFilter = TaskFilter
 
@@ -135,6 +184,7 @@ class ChangeTasksRequest(google.protobuf.message.Message):
     DRY_RUN_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    AS_OF_TIME_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     operation: global___BulkOperation.ValueType
@@ -147,11 +197,18 @@ class ChangeTasksRequest(google.protobuf.message.Message):
     """Makes the first step safe to repeat for ten minutes. A page_token does so for the others."""
     page_token: builtins.str
     """The previous step's next_page_token. It does not expire. A dry run also accepts the token of a
-    real change.
+    real change. The token "first" means the same as none, except that release 0.1.0 refuses it.
+    Send it with the filter's fields from 15 on, which that release would ignore.
     """
     @property
     def filter(self) -> global___TaskFilter:
         """Which tasks. An empty filter is refused, unless `all` is set."""
+
+    @property
+    def as_of_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """The `as_of_time` of a dry run, to change only what it counted. Ages count from this time, and a
+        task does not match if it was made, finished or came into the filter's state after it.
+        """
 
     def __init__(
         self,
@@ -163,9 +220,10 @@ class ChangeTasksRequest(google.protobuf.message.Message):
         dry_run: builtins.bool = ...,
         request_id: builtins.str = ...,
         page_token: builtins.str = ...,
+        as_of_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["filter", b"filter"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all", b"all", "dry_run", b"dry_run", "filter", b"filter", "operation", b"operation", "page_token", b"page_token", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["as_of_time", b"as_of_time", "filter", b"filter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "as_of_time", b"as_of_time", "dry_run", b"dry_run", "filter", b"filter", "operation", b"operation", "page_token", b"page_token", "request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___ChangeTasksRequest = ChangeTasksRequest
 
@@ -198,6 +256,7 @@ class ChangeTasksResponse(google.protobuf.message.Message):
     IDS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    AS_OF_TIME_FIELD_NUMBER: builtins.int
     changed_count: builtins.int
     """How many tasks it changed, or in a dry run would have. A parent and its children count as one."""
     skipped_count: builtins.int
@@ -214,6 +273,10 @@ class ChangeTasksResponse(google.protobuf.message.Message):
     def refusals(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, raftsched.v1.task_pb2.Error]:
         """By id, why it refused a task that matched, or in a dry run would have."""
 
+    @property
+    def as_of_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """In a dry run, the time as of which it counts. Unset while the cluster is being upgraded."""
+
     def __init__(
         self,
         *,
@@ -222,7 +285,9 @@ class ChangeTasksResponse(google.protobuf.message.Message):
         ids: collections.abc.Iterable[builtins.str] | None = ...,
         next_page_token: builtins.str = ...,
         refusals: collections.abc.Mapping[builtins.str, raftsched.v1.task_pb2.Error] | None = ...,
+        as_of_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changed_count", b"changed_count", "ids", b"ids", "next_page_token", b"next_page_token", "refusals", b"refusals", "skipped_count", b"skipped_count"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["as_of_time", b"as_of_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["as_of_time", b"as_of_time", "changed_count", b"changed_count", "ids", b"ids", "next_page_token", b"next_page_token", "refusals", b"refusals", "skipped_count", b"skipped_count"]) -> None: ...
 
 global___ChangeTasksResponse = ChangeTasksResponse

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&raftsched/v1/dead_letter_service.proto\x12\x0craftsched.v1\x1a\x17raftsched/v1/task.proto\"B\n\x10\x44\x65\x61\x64LetterResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\"Z\n\x18ReplayDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"L\n\x19ReplayDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult\"J\n\x17PurgeDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"K\n\x18PurgeDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult2\xdc\x01\n\x11\x44\x65\x61\x64LetterService\x12\x64\n\x11ReplayDeadLetters\x12&.raftsched.v1.ReplayDeadLettersRequest\x1a\'.raftsched.v1.ReplayDeadLettersResponse\x12\x61\n\x10PurgeDeadLetters\x12%.raftsched.v1.PurgeDeadLettersRequest\x1a&.raftsched.v1.PurgeDeadLettersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&raftsched/v1/dead_letter_service.proto\x12\x0craftsched.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"B\n\x10\x44\x65\x61\x64LetterResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\"Z\n\x18ReplayDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"L\n\x19ReplayDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult\"J\n\x17PurgeDeadLettersRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"K\n\x18PurgeDeadLettersResponse\x12/\n\x07results\x18\x01 \x03(\x0b\x32\x1e.raftsched.v1.DeadLetterResult\"\xcd\x01\n\x0f\x44\x65\x61\x64LetterGroup\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x03\x12.\n\nfirst_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\tlast_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0clast_task_id\x18\x08 \x01(\t\"q\n\x1bListDeadLetterGroupsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\t\"f\n\x1cListDeadLetterGroupsResponse\x12-\n\x06groups\x18\x01 \x03(\x0b\x32\x1d.raftsched.v1.DeadLetterGroup\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2\xdc\x01\n\x11\x44\x65\x61\x64LetterService\x12\x64\n\x11ReplayDeadLetters\x12&.raftsched.v1.ReplayDeadLettersRequest\x1a\'.raftsched.v1.ReplayDeadLettersResponse\x12\x61\n\x10PurgeDeadLetters\x12%.raftsched.v1.PurgeDeadLettersRequest\x1a&.raftsched.v1.PurgeDeadLettersResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +34,22 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.dead_letter_se
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
-  _globals['_DEADLETTERRESULT']._serialized_start=81
-  _globals['_DEADLETTERRESULT']._serialized_end=147
-  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_start=149
-  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_end=239
-  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_start=241
-  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_end=317
-  _globals['_PURGEDEADLETTERSREQUEST']._serialized_start=319
-  _globals['_PURGEDEADLETTERSREQUEST']._serialized_end=393
-  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_start=395
-  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_end=470
-  _globals['_DEADLETTERSERVICE']._serialized_start=473
-  _globals['_DEADLETTERSERVICE']._serialized_end=693
+  _globals['_DEADLETTERRESULT']._serialized_start=114
+  _globals['_DEADLETTERRESULT']._serialized_end=180
+  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_start=182
+  _globals['_REPLAYDEADLETTERSREQUEST']._serialized_end=272
+  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_start=274
+  _globals['_REPLAYDEADLETTERSRESPONSE']._serialized_end=350
+  _globals['_PURGEDEADLETTERSREQUEST']._serialized_start=352
+  _globals['_PURGEDEADLETTERSREQUEST']._serialized_end=426
+  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_start=428
+  _globals['_PURGEDEADLETTERSRESPONSE']._serialized_end=503
+  _globals['_DEADLETTERGROUP']._serialized_start=506
+  _globals['_DEADLETTERGROUP']._serialized_end=711
+  _globals['_LISTDEADLETTERGROUPSREQUEST']._serialized_start=713
+  _globals['_LISTDEADLETTERGROUPSREQUEST']._serialized_end=826
+  _globals['_LISTDEADLETTERGROUPSRESPONSE']._serialized_start=828
+  _globals['_LISTDEADLETTERGROUPSRESPONSE']._serialized_end=930
+  _globals['_DEADLETTERSERVICE']._serialized_start=933
+  _globals['_DEADLETTERSERVICE']._serialized_end=1153
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import raftsched.v1.task_pb2
 import typing
 
@@ -137,3 +138,112 @@ class PurgeDeadLettersResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
 
 global___PurgeDeadLettersResponse = PurgeDeadLettersResponse
+
+@typing.final
+class DeadLetterGroup(google.protobuf.message.Message):
+    """The dead letters of one queue and type whose errors differ only in ids and numbers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    FIRST_TIME_FIELD_NUMBER: builtins.int
+    LAST_TIME_FIELD_NUMBER: builtins.int
+    LAST_TASK_ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Give this as `error_group` to list or change the group's tasks."""
+    queue: builtins.str
+    """Their queue."""
+    type: builtins.str
+    """Their type."""
+    error: builtins.str
+    """The first line of their errors, with * in place of each id or number."""
+    count: builtins.int
+    """How many they are."""
+    last_task_id: builtins.str
+    """The id of the latest."""
+    @property
+    def first_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the earliest of them failed."""
+
+    @property
+    def last_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the latest of them failed."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        queue: builtins.str = ...,
+        type: builtins.str = ...,
+        error: builtins.str = ...,
+        count: builtins.int = ...,
+        first_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        last_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        last_task_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["first_time", b"first_time", "last_time", b"last_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "error", b"error", "first_time", b"first_time", "id", b"id", "last_task_id", b"last_task_id", "last_time", b"last_time", "queue", b"queue", "type", b"type"]) -> None: ...
+
+global___DeadLetterGroup = DeadLetterGroup
+
+@typing.final
+class ListDeadLetterGroupsRequest(google.protobuf.message.Message):
+    """Which groups to list."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """The tenant. Default: "default"."""
+    queue: builtins.str
+    """Only groups of this queue."""
+    type: builtins.str
+    """Only groups of this type."""
+    page_size: builtins.int
+    """The most groups to return. Default: 100."""
+    page_token: builtins.str
+    """The previous page's next_page_token."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        queue: builtins.str = ...,
+        type: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "queue", b"queue", "tenant", b"tenant", "type", b"type"]) -> None: ...
+
+global___ListDeadLetterGroupsRequest = ListDeadLetterGroupsRequest
+
+@typing.final
+class ListDeadLetterGroupsResponse(google.protobuf.message.Message):
+    """One page of groups. A page examines a bounded number, so it may be short or even empty."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Fetches the next page. Empty on the last."""
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeadLetterGroup]:
+        """The groups, in the order of their ids."""
+
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[global___DeadLetterGroup] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListDeadLetterGroupsResponse = ListDeadLetterGroupsResponse

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class DeadLetterServiceStub(object):
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class DeadLetterServiceStub(object):
 
 
 class DeadLetterServiceServicer(object):
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
     """
 
     def ReplayDeadLetters(self, request, context):
@@ -87,7 +87,7 @@ def add_DeadLetterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DeadLetterService(object):
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
     """
 
     @staticmethod

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class DeadLetterServiceStub:
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     ReplayDeadLetters: grpc.UnaryUnaryMultiCallable[
@@ -34,7 +34,7 @@ class DeadLetterServiceStub:
     """Deletes dead letters for good."""
 
 class DeadLetterServiceAsyncStub:
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
 
     ReplayDeadLetters: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.dead_letter_service_pb2.ReplayDeadLettersRequest,
@@ -49,7 +49,7 @@ class DeadLetterServiceAsyncStub:
     """Deletes dead letters for good."""
 
 class DeadLetterServiceServicer(metaclass=abc.ABCMeta):
-    """Empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
+    """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
 
     @abc.abstractmethod
     def ReplayDeadLetters(

@@ -361,6 +361,8 @@ class Schedule(google.protobuf.message.Message):
     LAST_RUN_ID_FIELD_NUMBER: builtins.int
     BACKFILL_TIME_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    LAST_RUN_FIELD_NUMBER: builtins.int
+    LAST_SKIP_FIELD_NUMBER: builtins.int
     state: global___ScheduleState.ValueType
     """Whether it ticks."""
     pause_reason: builtins.str
@@ -401,6 +403,16 @@ class Schedule(google.protobuf.message.Message):
     def backfill_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """While a backfill has runs still to make, the instant up to which it has made them."""
 
+    @property
+    def last_run(self) -> global___LastRun:
+        """What became of its latest run, unless that has been swept. Only GetSchedule and ListSchedules
+        set this and `last_skip`.
+        """
+
+    @property
+    def last_skip(self) -> global___SkippedTicks:
+        """Its latest ticks, if they were skipped and no tick has had a run since."""
+
     def __init__(
         self,
         *,
@@ -419,11 +431,48 @@ class Schedule(google.protobuf.message.Message):
         last_run_id: builtins.str = ...,
         backfill_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         warning: builtins.str = ...,
+        last_run: global___LastRun | None = ...,
+        last_skip: global___SkippedTicks | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "failure_count", b"failure_count", "last_run_id", b"last_run_id", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time", "pause_reason", b"pause_reason", "run_count", b"run_count", "skip_count", b"skip_count", "state", b"state", "unfinished_count", b"unfinished_count", "version", b"version", "waiting_count", b"waiting_count", "warning", b"warning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "last_run", b"last_run", "last_skip", b"last_skip", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backfill_time", b"backfill_time", "create_time", b"create_time", "definition", b"definition", "failure_count", b"failure_count", "last_run", b"last_run", "last_run_id", b"last_run_id", "last_skip", b"last_skip", "next_run_time", b"next_run_time", "next_tick_time", b"next_tick_time", "pause_reason", b"pause_reason", "run_count", b"run_count", "skip_count", b"skip_count", "state", b"state", "unfinished_count", b"unfinished_count", "version", b"version", "waiting_count", b"waiting_count", "warning", b"warning"]) -> None: ...
 
 global___Schedule = Schedule
+
+@typing.final
+class LastRun(google.protobuf.message.Message):
+    """The outcome so far of a schedule's latest run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    TICK_TIME_FIELD_NUMBER: builtins.int
+    FINISH_TIME_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    state: raftsched.v1.task_pb2.State.ValueType
+    """The run's state."""
+    error: builtins.str
+    """The first line of its latest error, if it has one."""
+    @property
+    def tick_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Its tick, or when it was triggered."""
+
+    @property
+    def finish_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it finished, if it has."""
+
+    def __init__(
+        self,
+        *,
+        state: raftsched.v1.task_pb2.State.ValueType = ...,
+        tick_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        finish_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["finish_time", b"finish_time", "tick_time", b"tick_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "finish_time", b"finish_time", "state", b"state", "tick_time", b"tick_time"]) -> None: ...
+
+global___LastRun = LastRun
 
 @typing.final
 class SkippedTicks(google.protobuf.message.Message):
@@ -434,10 +483,16 @@ class SkippedTicks(google.protobuf.message.Message):
     LAST_TICK_TIME_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    EXPLANATION_FIELD_NUMBER: builtins.int
+    BLOCKING_RUN_ID_FIELD_NUMBER: builtins.int
     count: builtins.int
     """How many they are."""
     reason: global___SkipReason.ValueType
     """Why they did not run."""
+    explanation: builtins.str
+    """The reason in words."""
+    blocking_run_id: builtins.str
+    """The task id of the unfinished run that was in their way, if that is the reason."""
     @property
     def last_tick_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """The last of them."""
@@ -448,9 +503,11 @@ class SkippedTicks(google.protobuf.message.Message):
         last_tick_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         count: builtins.int = ...,
         reason: global___SkipReason.ValueType = ...,
+        explanation: builtins.str = ...,
+        blocking_run_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["last_tick_time", b"last_tick_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "last_tick_time", b"last_tick_time", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocking_run_id", b"blocking_run_id", "count", b"count", "explanation", b"explanation", "last_tick_time", b"last_tick_time", "reason", b"reason"]) -> None: ...
 
 global___SkippedTicks = SkippedTicks
 
@@ -746,6 +803,7 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     NEWEST_FIRST_FIELD_NUMBER: builtins.int
+    SINCE_AGE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     name: builtins.str
@@ -760,6 +818,10 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
     def since(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Only those with a tick at or after this instant."""
 
+    @property
+    def since_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `since`: only from this long ago."""
+
     def __init__(
         self,
         *,
@@ -769,9 +831,10 @@ class ListScheduleRunsRequest(google.protobuf.message.Message):
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         newest_first: builtins.bool = ...,
+        since_age: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["since", b"since", "since_age", b"since_age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "since_age", b"since_age", "tenant", b"tenant"]) -> None: ...
 
 global___ListScheduleRunsRequest = ListScheduleRunsRequest
 
@@ -1007,6 +1070,8 @@ class BackfillScheduleRequest(google.protobuf.message.Message):
     EXPECTED_VERSION_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
+    START_AGE_FIELD_NUMBER: builtins.int
+    END_AGE_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     name: builtins.str
@@ -1023,6 +1088,14 @@ class BackfillScheduleRequest(google.protobuf.message.Message):
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Its last instant, which must have passed. Default: now."""
 
+    @property
+    def start_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `start_time`: this long ago."""
+
+    @property
+    def end_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `end_time`: this long ago."""
+
     def __init__(
         self,
         *,
@@ -1032,9 +1105,11 @@ class BackfillScheduleRequest(google.protobuf.message.Message):
         expected_version: builtins.int = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        start_age: google.protobuf.duration_pb2.Duration | None = ...,
+        end_age: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["end_time", b"end_time", "expected_version", b"expected_version", "name", b"name", "request_id", b"request_id", "start_time", b"start_time", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end_age", b"end_age", "end_time", b"end_time", "start_age", b"start_age", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["end_age", b"end_age", "end_time", b"end_time", "expected_version", b"expected_version", "name", b"name", "request_id", b"request_id", "start_age", b"start_age", "start_time", b"start_time", "tenant", b"tenant"]) -> None: ...
 
 global___BackfillScheduleRequest = BackfillScheduleRequest
 

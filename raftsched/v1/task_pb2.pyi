@@ -941,3 +941,31 @@ class Error(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "retry_delay", b"retry_delay"]) -> None: ...
 
 global___Error = Error
+
+@typing.final
+class TimeBound(google.protobuf.message.Message):
+    """One end of a range of time, in a filter. One of the two is required."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """An instant."""
+
+    @property
+    def age(self) -> google.protobuf.duration_pb2.Duration:
+        """This long ago, by the cluster's clock. Later pages count from the same moment as the first."""
+
+    def __init__(
+        self,
+        *,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        age: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["age", b"age", "bound", b"bound", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "bound", b"bound", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["bound", b"bound"]) -> typing.Literal["time", "age"] | None: ...
+
+global___TimeBound = TimeBound

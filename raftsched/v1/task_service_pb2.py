@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fraftsched/v1/task_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"o\n\x11SubmitTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x04task\x18\x02 \x01(\x0b\x32\x15.raftsched.v1.NewTask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\"G\n\x12SubmitTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"q\n\x12SubmitTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12$\n\x05tasks\x18\x02 \x03(\x0b\x32\x15.raftsched.v1.NewTask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\"\xa7\x01\n\x0cSubmitResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.raftsched.v1.State\x12\x32\n\x0escheduled_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\"\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x13.raftsched.v1.Error\"U\n\x13SubmitTasksResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.raftsched.v1.SubmitResult\x12\x11\n\tforwarded\x18\x02 \x01(\x08\";\n\x0eGetTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05stale\x18\x03 \x01(\x08\"3\n\x0fGetTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"Q\n\x0fGetTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\r\n\x05stale\x18\x03 \x01(\x08\x12\x12\n\nstate_only\x18\x04 \x01(\x08\"a\n\x10GetTasksResponse\x12!\n\x05tasks\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Task\x12\x13\n\x0bmissing_ids\x18\x02 \x03(\t\x12\x15\n\rremaining_ids\x18\x03 \x03(\t\"\xa1\x03\n\x10ListTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.raftsched.v1.State\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0c\n\x04type\x18\x04 \x01(\t\x12:\n\x06labels\x18\x05 \x03(\x0b\x32*.raftsched.v1.ListTasksRequest.LabelsEntry\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0e\n\x06parent\x18\x07 \x01(\t\x12\x11\n\tid_prefix\x18\x08 \x01(\t\x12)\n\x05since\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x0b \x01(\x05\x12\x12\n\npage_token\x18\x0c \x01(\t\x12\r\n\x05stale\x18\r \x01(\x08\x12\x15\n\rwith_payloads\x18\x0e \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"O\n\x11ListTasksResponse\x12!\n\x05tasks\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"V\n\x0fWaitTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\'\n\x04wait\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"4\n\x10WaitTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"l\n\x11\x43\x61ncelTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\r\n\x05\x66orce\x18\n \x01(\x08\"6\n\x12\x43\x61ncelTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\\\n\x10PauseTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\"5\n\x11PauseTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"]\n\x11ResumeTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\"6\n\x12ResumeTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\xca\x01\n\x15RescheduleTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\x34\n\x0escheduled_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12*\n\x05\x64\x65lay\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x42\x05\n\x03\x64ue\":\n\x16RescheduleTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"~\n\x10RetryTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\r\n\x05\x66orce\x18\x05 \x01(\x08\x12\x11\n\tfrom_step\x18\n \x01(\t\"5\n\x11RetryTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\x14\n\x12GetLedSlotsRequest\"\'\n\tSlotRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\">\n\x13GetLedSlotsResponse\x12\'\n\x06ranges\x18\x01 \x03(\x0b\x32\x17.raftsched.v1.SlotRange2\xcd\x07\n\x0bTaskService\x12O\n\nSubmitTask\x12\x1f.raftsched.v1.SubmitTaskRequest\x1a .raftsched.v1.SubmitTaskResponse\x12R\n\x0bSubmitTasks\x12 .raftsched.v1.SubmitTasksRequest\x1a!.raftsched.v1.SubmitTasksResponse\x12\x46\n\x07GetTask\x12\x1c.raftsched.v1.GetTaskRequest\x1a\x1d.raftsched.v1.GetTaskResponse\x12I\n\x08GetTasks\x12\x1d.raftsched.v1.GetTasksRequest\x1a\x1e.raftsched.v1.GetTasksResponse\x12L\n\tListTasks\x12\x1e.raftsched.v1.ListTasksRequest\x1a\x1f.raftsched.v1.ListTasksResponse\x12I\n\x08WaitTask\x12\x1d.raftsched.v1.WaitTaskRequest\x1a\x1e.raftsched.v1.WaitTaskResponse\x12O\n\nCancelTask\x12\x1f.raftsched.v1.CancelTaskRequest\x1a .raftsched.v1.CancelTaskResponse\x12L\n\tPauseTask\x12\x1e.raftsched.v1.PauseTaskRequest\x1a\x1f.raftsched.v1.PauseTaskResponse\x12O\n\nResumeTask\x12\x1f.raftsched.v1.ResumeTaskRequest\x1a .raftsched.v1.ResumeTaskResponse\x12[\n\x0eRescheduleTask\x12#.raftsched.v1.RescheduleTaskRequest\x1a$.raftsched.v1.RescheduleTaskResponse\x12L\n\tRetryTask\x12\x1e.raftsched.v1.RetryTaskRequest\x1a\x1f.raftsched.v1.RetryTaskResponse\x12R\n\x0bGetLedSlots\x12 .raftsched.v1.GetLedSlotsRequest\x1a!.raftsched.v1.GetLedSlotsResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fraftsched/v1/task_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"o\n\x11SubmitTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x04task\x18\x02 \x01(\x0b\x32\x15.raftsched.v1.NewTask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\"G\n\x12SubmitTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"q\n\x12SubmitTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12$\n\x05tasks\x18\x02 \x03(\x0b\x32\x15.raftsched.v1.NewTask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x11\n\tsubmitter\x18\x04 \x01(\t\"\xa7\x01\n\x0cSubmitResult\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\x12\"\n\x05state\x18\x03 \x01(\x0e\x32\x13.raftsched.v1.State\x12\x32\n\x0escheduled_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\"\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x13.raftsched.v1.Error\"U\n\x13SubmitTasksResponse\x12+\n\x07results\x18\x01 \x03(\x0b\x32\x1a.raftsched.v1.SubmitResult\x12\x11\n\tforwarded\x18\x02 \x01(\x08\";\n\x0eGetTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\r\n\x05stale\x18\x03 \x01(\x08\"3\n\x0fGetTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"Q\n\x0fGetTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\r\n\x05stale\x18\x03 \x01(\x08\x12\x12\n\nstate_only\x18\x04 \x01(\x08\"a\n\x10GetTasksResponse\x12!\n\x05tasks\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Task\x12\x13\n\x0bmissing_ids\x18\x02 \x03(\t\x12\x15\n\rremaining_ids\x18\x03 \x03(\t\"\x82\x06\n\x10ListTasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\"\n\x05state\x18\x02 \x01(\x0e\x32\x13.raftsched.v1.State\x12\r\n\x05queue\x18\x03 \x01(\t\x12\x0c\n\x04type\x18\x04 \x01(\t\x12:\n\x06labels\x18\x05 \x03(\x0b\x32*.raftsched.v1.ListTasksRequest.LabelsEntry\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0e\n\x06parent\x18\x07 \x01(\t\x12\x11\n\tid_prefix\x18\x08 \x01(\t\x12)\n\x05since\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tpage_size\x18\x0b \x01(\x05\x12\x12\n\npage_token\x18\x0c \x01(\t\x12\r\n\x05stale\x18\r \x01(\x08\x12\x15\n\rwith_payloads\x18\x0e \x01(\x08\x12,\n\tsince_age\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tuntil_age\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\rcreated_since\x18\x11 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12.\n\rcreated_until\x18\x12 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12/\n\x0e\x66inished_since\x18\x13 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12/\n\x0e\x66inished_until\x18\x14 \x01(\x0b\x32\x17.raftsched.v1.TimeBound\x12\x13\n\x0b\x65rror_group\x18\x15 \x01(\t\x12\n\n\x02id\x18\x16 \x01(\t\x12 \n\x04sort\x18\x17 \x01(\x0e\x32\x12.raftsched.v1.Sort\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"q\n\x11ListTasksResponse\x12!\n\x05tasks\x18\x01 \x03(\x0b\x32\x12.raftsched.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12 \n\x04sort\x18\x03 \x01(\x0e\x32\x12.raftsched.v1.Sort\"V\n\x0fWaitTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\'\n\x04wait\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"4\n\x10WaitTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"l\n\x11\x43\x61ncelTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\r\n\x05\x66orce\x18\n \x01(\x08\"6\n\x12\x43\x61ncelTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\\\n\x10PauseTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\"5\n\x11PauseTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"]\n\x11ResumeTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\"6\n\x12ResumeTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\xca\x01\n\x15RescheduleTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\x34\n\x0escheduled_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x12*\n\x05\x64\x65lay\x18\x06 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x42\x05\n\x03\x64ue\":\n\x16RescheduleTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"~\n\x10RetryTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\r\n\x05\x66orce\x18\x05 \x01(\x08\x12\x11\n\tfrom_step\x18\n \x01(\t\"5\n\x11RetryTaskResponse\x12 \n\x04task\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\"\x14\n\x12GetLedSlotsRequest\"\'\n\tSlotRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\">\n\x13GetLedSlotsResponse\x12\'\n\x06ranges\x18\x01 \x03(\x0b\x32\x17.raftsched.v1.SlotRange*K\n\x04Sort\x12\x14\n\x10SORT_UNSPECIFIED\x10\x00\x12\x0b\n\x07SORT_ID\x10\x01\x12\x0f\n\x0bSORT_NEWEST\x10\x02\x12\x0f\n\x0bSORT_OLDEST\x10\x03\x32\xcd\x07\n\x0bTaskService\x12O\n\nSubmitTask\x12\x1f.raftsched.v1.SubmitTaskRequest\x1a .raftsched.v1.SubmitTaskResponse\x12R\n\x0bSubmitTasks\x12 .raftsched.v1.SubmitTasksRequest\x1a!.raftsched.v1.SubmitTasksResponse\x12\x46\n\x07GetTask\x12\x1c.raftsched.v1.GetTaskRequest\x1a\x1d.raftsched.v1.GetTaskResponse\x12I\n\x08GetTasks\x12\x1d.raftsched.v1.GetTasksRequest\x1a\x1e.raftsched.v1.GetTasksResponse\x12L\n\tListTasks\x12\x1e.raftsched.v1.ListTasksRequest\x1a\x1f.raftsched.v1.ListTasksResponse\x12I\n\x08WaitTask\x12\x1d.raftsched.v1.WaitTaskRequest\x1a\x1e.raftsched.v1.WaitTaskResponse\x12O\n\nCancelTask\x12\x1f.raftsched.v1.CancelTaskRequest\x1a .raftsched.v1.CancelTaskResponse\x12L\n\tPauseTask\x12\x1e.raftsched.v1.PauseTaskRequest\x1a\x1f.raftsched.v1.PauseTaskResponse\x12O\n\nResumeTask\x12\x1f.raftsched.v1.ResumeTaskRequest\x1a .raftsched.v1.ResumeTaskResponse\x12[\n\x0eRescheduleTask\x12#.raftsched.v1.RescheduleTaskRequest\x1a$.raftsched.v1.RescheduleTaskResponse\x12L\n\tRetryTask\x12\x1e.raftsched.v1.RetryTaskRequest\x1a\x1f.raftsched.v1.RetryTaskResponse\x12R\n\x0bGetLedSlots\x12 .raftsched.v1.GetLedSlotsRequest\x1a!.raftsched.v1.GetLedSlotsResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
   _globals['_LISTTASKSREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_SORT']._serialized_start=3064
+  _globals['_SORT']._serialized_end=3139
   _globals['_SUBMITTASKREQUEST']._serialized_start=139
   _globals['_SUBMITTASKREQUEST']._serialized_end=250
   _globals['_SUBMITTASKRESPONSE']._serialized_start=252
@@ -56,41 +58,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETTASKSRESPONSE']._serialized_start=894
   _globals['_GETTASKSRESPONSE']._serialized_end=991
   _globals['_LISTTASKSREQUEST']._serialized_start=994
-  _globals['_LISTTASKSREQUEST']._serialized_end=1411
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=1366
-  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=1411
-  _globals['_LISTTASKSRESPONSE']._serialized_start=1413
-  _globals['_LISTTASKSRESPONSE']._serialized_end=1492
-  _globals['_WAITTASKREQUEST']._serialized_start=1494
-  _globals['_WAITTASKREQUEST']._serialized_end=1580
-  _globals['_WAITTASKRESPONSE']._serialized_start=1582
-  _globals['_WAITTASKRESPONSE']._serialized_end=1634
-  _globals['_CANCELTASKREQUEST']._serialized_start=1636
-  _globals['_CANCELTASKREQUEST']._serialized_end=1744
-  _globals['_CANCELTASKRESPONSE']._serialized_start=1746
-  _globals['_CANCELTASKRESPONSE']._serialized_end=1800
-  _globals['_PAUSETASKREQUEST']._serialized_start=1802
-  _globals['_PAUSETASKREQUEST']._serialized_end=1894
-  _globals['_PAUSETASKRESPONSE']._serialized_start=1896
-  _globals['_PAUSETASKRESPONSE']._serialized_end=1949
-  _globals['_RESUMETASKREQUEST']._serialized_start=1951
-  _globals['_RESUMETASKREQUEST']._serialized_end=2044
-  _globals['_RESUMETASKRESPONSE']._serialized_start=2046
-  _globals['_RESUMETASKRESPONSE']._serialized_end=2100
-  _globals['_RESCHEDULETASKREQUEST']._serialized_start=2103
-  _globals['_RESCHEDULETASKREQUEST']._serialized_end=2305
-  _globals['_RESCHEDULETASKRESPONSE']._serialized_start=2307
-  _globals['_RESCHEDULETASKRESPONSE']._serialized_end=2365
-  _globals['_RETRYTASKREQUEST']._serialized_start=2367
-  _globals['_RETRYTASKREQUEST']._serialized_end=2493
-  _globals['_RETRYTASKRESPONSE']._serialized_start=2495
-  _globals['_RETRYTASKRESPONSE']._serialized_end=2548
-  _globals['_GETLEDSLOTSREQUEST']._serialized_start=2550
-  _globals['_GETLEDSLOTSREQUEST']._serialized_end=2570
-  _globals['_SLOTRANGE']._serialized_start=2572
-  _globals['_SLOTRANGE']._serialized_end=2611
-  _globals['_GETLEDSLOTSRESPONSE']._serialized_start=2613
-  _globals['_GETLEDSLOTSRESPONSE']._serialized_end=2675
-  _globals['_TASKSERVICE']._serialized_start=2678
-  _globals['_TASKSERVICE']._serialized_end=3651
+  _globals['_LISTTASKSREQUEST']._serialized_end=1764
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_start=1719
+  _globals['_LISTTASKSREQUEST_LABELSENTRY']._serialized_end=1764
+  _globals['_LISTTASKSRESPONSE']._serialized_start=1766
+  _globals['_LISTTASKSRESPONSE']._serialized_end=1879
+  _globals['_WAITTASKREQUEST']._serialized_start=1881
+  _globals['_WAITTASKREQUEST']._serialized_end=1967
+  _globals['_WAITTASKRESPONSE']._serialized_start=1969
+  _globals['_WAITTASKRESPONSE']._serialized_end=2021
+  _globals['_CANCELTASKREQUEST']._serialized_start=2023
+  _globals['_CANCELTASKREQUEST']._serialized_end=2131
+  _globals['_CANCELTASKRESPONSE']._serialized_start=2133
+  _globals['_CANCELTASKRESPONSE']._serialized_end=2187
+  _globals['_PAUSETASKREQUEST']._serialized_start=2189
+  _globals['_PAUSETASKREQUEST']._serialized_end=2281
+  _globals['_PAUSETASKRESPONSE']._serialized_start=2283
+  _globals['_PAUSETASKRESPONSE']._serialized_end=2336
+  _globals['_RESUMETASKREQUEST']._serialized_start=2338
+  _globals['_RESUMETASKREQUEST']._serialized_end=2431
+  _globals['_RESUMETASKRESPONSE']._serialized_start=2433
+  _globals['_RESUMETASKRESPONSE']._serialized_end=2487
+  _globals['_RESCHEDULETASKREQUEST']._serialized_start=2490
+  _globals['_RESCHEDULETASKREQUEST']._serialized_end=2692
+  _globals['_RESCHEDULETASKRESPONSE']._serialized_start=2694
+  _globals['_RESCHEDULETASKRESPONSE']._serialized_end=2752
+  _globals['_RETRYTASKREQUEST']._serialized_start=2754
+  _globals['_RETRYTASKREQUEST']._serialized_end=2880
+  _globals['_RETRYTASKRESPONSE']._serialized_start=2882
+  _globals['_RETRYTASKRESPONSE']._serialized_end=2935
+  _globals['_GETLEDSLOTSREQUEST']._serialized_start=2937
+  _globals['_GETLEDSLOTSREQUEST']._serialized_end=2957
+  _globals['_SLOTRANGE']._serialized_start=2959
+  _globals['_SLOTRANGE']._serialized_end=2998
+  _globals['_GETLEDSLOTSRESPONSE']._serialized_start=3000
+  _globals['_GETLEDSLOTSRESPONSE']._serialized_end=3062
+  _globals['_TASKSERVICE']._serialized_start=3142
+  _globals['_TASKSERVICE']._serialized_end=4115
 # @@protoc_insertion_point(module_scope)

@@ -8,12 +8,50 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import raftsched.v1.task_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Sort:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SortEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Sort.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SORT_UNSPECIFIED: _Sort.ValueType  # 0
+    """The request's default."""
+    SORT_ID: _Sort.ValueType  # 1
+    """By id. This uses no index by time, so it may examine every task."""
+    SORT_NEWEST: _Sort.ValueType  # 2
+    """The latest first."""
+    SORT_OLDEST: _Sort.ValueType  # 3
+    """The earliest first."""
+
+class Sort(_Sort, metaclass=_SortEnumTypeWrapper):
+    """The order of a list of tasks. The time that counts is the finish time if the request bounds it,
+    else the creation time if the request bounds that. With no such bound it is the finish time if
+    only finished tasks can match, and else the creation time.
+    """
+
+SORT_UNSPECIFIED: Sort.ValueType  # 0
+"""The request's default."""
+SORT_ID: Sort.ValueType  # 1
+"""By id. This uses no index by time, so it may examine every task."""
+SORT_NEWEST: Sort.ValueType  # 2
+"""The latest first."""
+SORT_OLDEST: Sort.ValueType  # 3
+"""The earliest first."""
+global___Sort = Sort
 
 @typing.final
 class SubmitTaskRequest(google.protobuf.message.Message):
@@ -315,6 +353,15 @@ class ListTasksRequest(google.protobuf.message.Message):
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     STALE_FIELD_NUMBER: builtins.int
     WITH_PAYLOADS_FIELD_NUMBER: builtins.int
+    SINCE_AGE_FIELD_NUMBER: builtins.int
+    UNTIL_AGE_FIELD_NUMBER: builtins.int
+    CREATED_SINCE_FIELD_NUMBER: builtins.int
+    CREATED_UNTIL_FIELD_NUMBER: builtins.int
+    FINISHED_SINCE_FIELD_NUMBER: builtins.int
+    FINISHED_UNTIL_FIELD_NUMBER: builtins.int
+    ERROR_GROUP_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    SORT_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The tenant. Default: "default"."""
     state: raftsched.v1.task_pb2.State.ValueType
@@ -337,6 +384,14 @@ class ListTasksRequest(google.protobuf.message.Message):
     """Accept answers from any replica, which may be behind but need no quorum."""
     with_payloads: builtins.bool
     """Include payloads and results."""
+    error_group: builtins.str
+    """Only the dead letters of this group, by its id in ListDeadLetterGroups."""
+    id: builtins.str
+    """Only the task with this id, and the tasks that were given this id under any key."""
+    sort: global___Sort.ValueType
+    """The order. Default: newest first with a filter on when tasks were made or finished, or with
+    error_group; otherwise by id.
+    """
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only tasks with all these labels."""
@@ -348,6 +403,30 @@ class ListTasksRequest(google.protobuf.message.Message):
     @property
     def until(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Only tasks due before this instant."""
+
+    @property
+    def since_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `since`: only tasks due at most this long ago."""
+
+    @property
+    def until_age(self) -> google.protobuf.duration_pb2.Duration:
+        """In place of `until`: only tasks due more than this long ago."""
+
+    @property
+    def created_since(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks made at or after this time."""
+
+    @property
+    def created_until(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks made before this time."""
+
+    @property
+    def finished_since(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks that finished at or after this time."""
+
+    @property
+    def finished_until(self) -> raftsched.v1.task_pb2.TimeBound:
+        """Only tasks that finished before this time."""
 
     def __init__(
         self,
@@ -366,9 +445,18 @@ class ListTasksRequest(google.protobuf.message.Message):
         page_token: builtins.str = ...,
         stale: builtins.bool = ...,
         with_payloads: builtins.bool = ...,
+        since_age: google.protobuf.duration_pb2.Duration | None = ...,
+        until_age: google.protobuf.duration_pb2.Duration | None = ...,
+        created_since: raftsched.v1.task_pb2.TimeBound | None = ...,
+        created_until: raftsched.v1.task_pb2.TimeBound | None = ...,
+        finished_since: raftsched.v1.task_pb2.TimeBound | None = ...,
+        finished_until: raftsched.v1.task_pb2.TimeBound | None = ...,
+        error_group: builtins.str = ...,
+        id: builtins.str = ...,
+        sort: global___Sort.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id_prefix", b"id_prefix", "key", b"key", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "parent", b"parent", "queue", b"queue", "since", b"since", "stale", b"stale", "state", b"state", "tenant", b"tenant", "type", b"type", "until", b"until", "with_payloads", b"with_payloads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["created_since", b"created_since", "created_until", b"created_until", "finished_since", b"finished_since", "finished_until", b"finished_until", "since", b"since", "since_age", b"since_age", "until", b"until", "until_age", b"until_age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["created_since", b"created_since", "created_until", b"created_until", "error_group", b"error_group", "finished_since", b"finished_since", "finished_until", b"finished_until", "id", b"id", "id_prefix", b"id_prefix", "key", b"key", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "parent", b"parent", "queue", b"queue", "since", b"since", "since_age", b"since_age", "sort", b"sort", "stale", b"stale", "state", b"state", "tenant", b"tenant", "type", b"type", "until", b"until", "until_age", b"until_age", "with_payloads", b"with_payloads"]) -> None: ...
 
 global___ListTasksRequest = ListTasksRequest
 
@@ -380,19 +468,23 @@ class ListTasksResponse(google.protobuf.message.Message):
 
     TASKS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    SORT_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Fetches the next page. Empty on the last."""
+    sort: global___Sort.ValueType
+    """That order. Release 0.1.0 leaves it unset, and ignores the request's fields from 15 on."""
     @property
     def tasks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[raftsched.v1.task_pb2.Task]:
-        """The tasks, in the order of their ids."""
+        """The tasks, in the order that was asked for."""
 
     def __init__(
         self,
         *,
         tasks: collections.abc.Iterable[raftsched.v1.task_pb2.Task] | None = ...,
         next_page_token: builtins.str = ...,
+        sort: global___Sort.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tasks", b"tasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "sort", b"sort", "tasks", b"tasks"]) -> None: ...
 
 global___ListTasksResponse = ListTasksResponse
 

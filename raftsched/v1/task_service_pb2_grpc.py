@@ -131,7 +131,8 @@ class TaskServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListTasks(self, request, context):
-        """Lists tasks in the order of their ids.
+        """Lists tasks by id or by time. While a partition is still indexing the tasks of an earlier
+        release, a request that needs that index is UNAVAILABLE with the reason INDEX_BUILDING.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

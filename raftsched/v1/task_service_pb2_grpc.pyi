@@ -51,7 +51,9 @@ class TaskServiceStub:
         raftsched.v1.task_service_pb2.ListTasksRequest,
         raftsched.v1.task_service_pb2.ListTasksResponse,
     ]
-    """Lists tasks in the order of their ids."""
+    """Lists tasks by id or by time. While a partition is still indexing the tasks of an earlier
+    release, a request that needs that index is UNAVAILABLE with the reason INDEX_BUILDING.
+    """
 
     WaitTask: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.task_service_pb2.WaitTaskRequest,
@@ -128,7 +130,9 @@ class TaskServiceAsyncStub:
         raftsched.v1.task_service_pb2.ListTasksRequest,
         raftsched.v1.task_service_pb2.ListTasksResponse,
     ]
-    """Lists tasks in the order of their ids."""
+    """Lists tasks by id or by time. While a partition is still indexing the tasks of an earlier
+    release, a request that needs that index is UNAVAILABLE with the reason INDEX_BUILDING.
+    """
 
     WaitTask: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.task_service_pb2.WaitTaskRequest,
@@ -215,7 +219,9 @@ class TaskServiceServicer(metaclass=abc.ABCMeta):
         request: raftsched.v1.task_service_pb2.ListTasksRequest,
         context: _ServicerContext,
     ) -> typing.Union[raftsched.v1.task_service_pb2.ListTasksResponse, collections.abc.Awaitable[raftsched.v1.task_service_pb2.ListTasksResponse]]:
-        """Lists tasks in the order of their ids."""
+        """Lists tasks by id or by time. While a partition is still indexing the tasks of an earlier
+        release, a request that needs that index is UNAVAILABLE with the reason INDEX_BUILDING.
+        """
 
     @abc.abstractmethod
     def WaitTask(
