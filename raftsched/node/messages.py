@@ -92,6 +92,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     workflow_context: bytes = b""  # an encoded WorkflowContext, if the task is linked to others
     scheduled_us: int = 0  # zero if it is the same as `due_us`
     tick_us: int = 0  # of a schedule's run
+    failures: int = 0
+    lost_leases: int = 0
 
     @property
     def size(self) -> int:
@@ -130,6 +132,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             record.lost_leases > 0 and record.is_kept_apart(),
             record.trace,
         )
+        if record.attempt > 1:
+            delivery.failures, delivery.lost_leases = record.failures, record.lost_leases
         if record.due_us != record.first_due_us or record.kept_due_us:
             delivery.scheduled_us = record.scheduled_us
         if record.incarnation:

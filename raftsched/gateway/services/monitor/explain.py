@@ -161,7 +161,7 @@ class Explainer:
             return Reason(
                 pb.WAIT_REASON_NO_WORKER, f"no worker serves type {spec.type} on queue {spec.queue}"
             )
-        if all(each.leased >= self._slots_of(each) for each in workers):
+        if all(_slots_taken(each) >= self._slots_of(each) for each in workers):
             slots = sum(map(self._slots_of, workers))
             if all(each.resources.deadlocked for each in workers):
                 return Reason(
@@ -210,6 +210,10 @@ class Explainer:
     def _slots_of(self, connected: ConnectedWorker) -> int:
         reserved = 0 if self._spec.priority is Priority.CRITICAL else connected.capacity.reserved
         return connected.capacity.slots - reserved
+
+
+def _slots_taken(connected: ConnectedWorker) -> int:
+    return connected.slots_taken if connected.HasField("slots_taken") else connected.leased
 
 
 def _with_ids(message: str, some: Sequence[str], count: int) -> str:

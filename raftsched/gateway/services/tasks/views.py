@@ -139,6 +139,9 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         shared = _shared_part(
             each.spec, each.due_us, each.scheduled_us, each.tick_us, each.expires_us, each.attempt
         )
+        if each.attempt > 1:
+            spent = worker_pb.LeasedTask(failures=each.failures, lost_leases=each.lost_leases)
+            shared += spent.SerializeToString()
         if each.trace:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
