@@ -5,10 +5,11 @@ add new fields last and with defaults. Log commands are defined in `core`, and r
 through its registry.
 """
 
+import zlib
 from enum import Enum
 from typing import NamedTuple
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, msgpack
 
 from raftsched import consensus
 from raftsched.consensus import ReplicaId, Watermark
@@ -71,9 +72,10 @@ class OfferUpdate(Struct, array_like=True):
 
 
 class WatchOffers(Request[OfferUpdate], tag="watch"):
-    """A long poll, which the leader answers once its offers differ from this version."""
+    """A long poll, which the leader answers once the gateway should hear of changed offers."""
 
     version: Version
+    is_full: bool = False  # Its workers could not take all that the last answer offered.
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -178,6 +180,41 @@ class Subscription(Struct, array_like=True):
         is_known = not self.types or task_type in self.types
         return is_known and tenant in self.tenants and queue in self.queues
 
+    @property
+    def checksum(self) -> int:
+        """A short name for it in statuses. A collision only misleads the choice of a gateway."""
+        return zlib.crc32(msgpack.encode(self))
+
+
+class Room(NamedTuple):
+    """How many more tasks some workers can take."""
+
+    slots: int
+    tasks: int  # with those that they can prefetch
+
+
+class OpenStream(Struct, array_like=True):
+    """A worker's stream, as its gateway describes it to the other nodes."""
+
+    session: bytes
+    lease_us: int
+    stream_number: int
+    stream_id: int  # random
+    subscription: Subscription  # It has no queue while the worker drains.
+
+
+class Introduce(Request[list[tuple[int, bytes]]], tag="introduce"):
+    """Tells all the leaders on a node of these streams, so that they need not attach to each.
+
+    The answer lists the partitions that may have leases for a session, each with that session.
+    """
+
+    streams: list[OpenStream]
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
 
 class Attach(Request[Attached], tag="attach"):
     """Reconciles a worker's tasks with its session's leases, and lets the gateway lease for it.
@@ -193,6 +230,7 @@ class Attach(Request[Attached], tag="attach"):
     max_tasks: int
     max_bytes: int
     subscription: Subscription | None = None  # None if the session will not be heard of again
+    stream_id: int = 0
 
 
 class Leases(Struct, array_like=True):
@@ -209,6 +247,8 @@ class Lease(Request[Leases | None], tag="lease"):
     wants: dict[bytes, int]  # counts by lane, most urgent first
     max_bytes: int
     known_offers: Version
+    # From format 2, a session that has no lease in the partition may attach in the same call.
+    attach: Attach | None = None
 
 
 class SetCredit(Request[int | None], tag="credit"):
@@ -354,7 +394,7 @@ LeaderRequest = (
 )
 CatalogRequest = CatalogWrite | Preview | AnyCatalogQuery
 GroupRequest = Mark | PreferLeader | GetDigest | ReadStale | PutChunk
-NodeRequest = GetMap | FoundCluster | GetWorkers | GetActivity | GetLive
+NodeRequest = GetMap | FoundCluster | GetWorkers | GetActivity | GetLive | Introduce
 
 
 class AsOfSplit(Request[Raw], tag="as-of-split"):
@@ -443,6 +483,7 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     echo_us: int | None = None  # `sent_us` of the last status from the recipient
     partitions: int = 0  # in its map. A higher number than one's own tells of a split.
     loads: dict[int, Load] = {}  # of the partitions that it leads
+    room: dict[int, Room] = {}  # of its waiting workers, by `Subscription.checksum`
 
 
 class RaftMessage(Struct, array_like=True, tag="raft"):
