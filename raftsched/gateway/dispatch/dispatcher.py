@@ -20,6 +20,7 @@ from typing import Protocol
 from raftsched.concurrency import Wakeup, Window
 from raftsched.core.api import Rotation, lane_of
 from raftsched.errors import Unavailable
+from raftsched.gateway.dispatch.batch_selection import BatchSelector
 from raftsched.gateway.dispatch.task_selection import (
     LaneCounts,
     Offer,
@@ -136,7 +137,8 @@ class Dispatcher:
             for index, offer in self._partitions[partition].offers.get(queue, {}).items()
             if not demand.types or offer.lane.type in demand.types
         ]
-        return TaskSelector(demand, self.policy, offers).select(rotation) if offers else {}
+        selector = TaskSelector if demand.batches is None else BatchSelector
+        return selector(demand, self.policy, offers).select(rotation) if offers else {}
 
     def partitions_with_tasks(self, queues: list[Queue], types: frozenset[str]) -> set[int]:
         """Those that offer tasks of these queues and types which no worker here has claimed."""

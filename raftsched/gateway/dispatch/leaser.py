@@ -19,6 +19,7 @@ from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.api import Outcome, Priority, WorkClass, decode_spec, lane_of
 from raftsched.errors import Unavailable
+from raftsched.gateway.dispatch.batches import BatchCount, BatchDemand, Kind, WorkerBatches
 from raftsched.gateway.dispatch.credit import WorkerCredit
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
@@ -87,6 +88,7 @@ class HeldLeases:
     limited: set[int] = field(default_factory=set)
     releasing: set[int] = field(default_factory=set)  # Their ends may make other tasks ready.
     stopping: set[int] = field(default_factory=set)  # told to stop, and still running
+    batched: dict[Kind, set[int]] = field(default_factory=dict)  # those of batch types
 
     @property
     def marks(self) -> tuple[set[int], ...]:
@@ -107,12 +109,14 @@ class HeldLeases:
             child.unreported[token] = self.unreported.pop(token)
             for ours, theirs in zip(self.marks, child.marks, strict=True):
                 theirs.update(ours.intersection([token]))
+            for kind in [kind for kind, tokens in self.batched.items() if token in tokens]:
+                child.batched.setdefault(kind, set()).add(token)
         else:
             child.reported[token] = self.reported.pop(token)
         self.unmark([token])
 
     def unmark(self, tokens: Collection[int]) -> None:
-        for marked in self.withheld, *self.marks:
+        for marked in self.withheld, *self.marks, *self.batched.values():
             if marked:
                 marked.difference_update(tokens)
 
@@ -140,6 +144,7 @@ class WorkerLeaser:
             p: HeldLeases(p, self._nonce(node)) for p in node.topology.map.partitions
         }
         self.slots = self.prefetch = self.reserved = 0
+        self.batches = WorkerBatches()
         self.is_draining = False
         self.is_backed_up = False  # The worker is slow to read its tasks, so it gets no more.
         self.gives_credit = False  # Only a stream can take tasks at any moment.
@@ -187,9 +192,20 @@ class WorkerLeaser:
         names = (name for each in self.by_partition.values() for name in each.unreported.values())
         return sum(own == tenant for own, _ in names)
 
+    def slots_taken_by(self, tenant: str) -> int:
+        """Like `leased_of`, with each batch counted as one."""
+        counts = self.batches.count([each.batched for each in self.by_partition.values()], [])
+        own = [count for kind, count in counts.items() if kind[0] == tenant]
+        return self.leased_of(tenant) - sum(each.tasks - each.slots for each in own)
+
     def hold(self, leases: Iterable[tuple[TaskName, int]]) -> None:
         for name, token in leases:
             self.by_partition[self._node.router.partition_of(*name)].unreported[token] = name
+
+    def hold_item(self, kind: Kind, name: TaskName, token: int) -> None:
+        held = self.by_partition[self._node.router.partition_of(*name)]
+        held.unreported[token] = name
+        held.batched.setdefault(kind, set()).add(token)
 
     def follow_splits(self) -> None:
         """Adds the map's new partitions, and files each lease under its task's present one."""
@@ -259,7 +275,9 @@ class WorkerLeaser:
         if self.is_backed_up:
             room = free_reserve = 0
         waiting_at = self._waiting_at()
-        if waiting_at and (room > 0 or free_reserve) and not self._claimed:
+        batches = self._batch_demand() if self.batches else None
+        has_room = room > 0 or free_reserve or (room == 0 and batches and batches.is_gathering)
+        if waiting_at and has_room and not self._claimed:
             all_held = self.by_partition.values()
             self._claimed = self._dispatcher.claim(
                 WorkerDemand(
@@ -270,6 +288,7 @@ class WorkerLeaser:
                     min(free_slots, room),
                     min(free_reserve, MAX_LEASE_TASKS),
                     any(each.alone for each in all_held),
+                    batches,
                 ),
                 self._rotation,
             )
@@ -277,7 +296,7 @@ class WorkerLeaser:
                 self.changed.notify()
                 waiting_at = self._waiting_at()
         self._adjust_credit(free_slots, waiting_at)
-        if not self._claimed and (room > 0 or free_reserve or self._credit.lent):
+        if not self._claimed and (has_room or self._credit.lent):
             self._dispatcher.wait_for_work(self, self._queues)
         else:
             self._dispatcher.stop_waiting(self, self._queues)
@@ -318,8 +337,24 @@ class WorkerLeaser:
             [len(each.unreported) + sum(each.wants.values()) for each in self.by_partition.values()]
         )
         taken += sum([sum(lanes.values()) for lanes in self._claimed.values()])
+        if self.batches:
+            taken -= sum([each.tasks - each.slots for each in self._count_batches().values()])
         free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
         return self.slots - taken - free_reserve, free_reserve
+
+    def _count_batches(self) -> dict[Kind, BatchCount]:
+        all_held = self.by_partition.values()
+        wanted = [*(each.wants for each in all_held), *self._claimed.values()]
+        return self.batches.count([each.batched for each in all_held], wanted)
+
+    def _batch_demand(self) -> BatchDemand:
+        # All that the worker holds, until it has the receipts, must fit in its next Hello.
+        room = limits.MAX_WORKER_TASKS - sum(
+            len(each.unreported) + len(each.reported) + sum(each.wants.values())
+            for each in self.by_partition.values()
+        )
+        max_tasks = 0 if self.is_backed_up or not self.slots else min(room, MAX_LEASE_TASKS)
+        return BatchDemand(self.batches, self._count_batches(), self.slots, max_tasks)
 
     def _waiting_at(self) -> set[int]:
         return self._dispatcher.partitions_with_tasks(self._queues, self.worker.types)
@@ -342,7 +377,10 @@ class WorkerLeaser:
         return sum(
             len(each.critical)
             + sum(
-                n for lane, n in each.wants.items() if lane_of(lane).priority == Priority.CRITICAL
+                n
+                for lane, n in each.wants.items()
+                if lane_of(lane).priority == Priority.CRITICAL
+                and lane_of(lane).type not in self.batches.types
             )
             for each in self.by_partition.values()
         )
@@ -373,7 +411,8 @@ class WorkerLeaser:
         else:
             held.exclusive = set(attached.exclusive).intersection(held.unreported)
             held.alone.update(set(attached.alone).intersection(held.unreported))
-            held.critical.update(set(attached.critical).intersection(held.unreported))
+            critical = set(attached.critical).difference(*held.batched.values())
+            held.critical.update(critical.intersection(held.unreported))
             for token, outcome in attached.ended.items():
                 self._end(held, token, outcome)
             self._take(held, attached.missing)
@@ -413,7 +452,8 @@ class WorkerLeaser:
                 spec = decode_spec(encoded)
                 missed[WorkClass(spec.tenant, spec.queue, spec.priority, spec.type)] -= count
             for work_class, count in missed.items():
-                self._rotation.refund(work_class, count)
+                if work_class.type not in self.batches.types:  # A whole batch took one turn.
+                    self._rotation.refund(work_class, count)
 
     def _call_ended(self, held: HeldLeases) -> None:
         held.is_busy = held.is_attaching = False
@@ -457,9 +497,16 @@ class WorkerLeaser:
         specs = {encoded: decode_spec(encoded) for encoded in {each.spec for each in tasks}}
         held.unreported.update({t.token: (specs[t.spec].tenant, t.id) for t in tasks})
         is_limited = self._dispatcher.policy.is_limited
+        critical = {e for e, s in specs.items() if s.priority is Priority.CRITICAL}
+        if kinds := {
+            e: (s.tenant, s.queue, s.type) for e, s in specs.items() if s.type in self.batches.types
+        }:
+            critical.difference_update(kinds)
+            for each in [each for each in tasks if each.spec in kinds]:
+                held.batched.setdefault(kinds[each.spec], set()).add(each.token)
         for marked, own in (
             (held.exclusive, {e for e, s in specs.items() if s.exclusive}),
-            (held.critical, {e for e, s in specs.items() if s.priority is Priority.CRITICAL}),
+            (held.critical, critical),
             (
                 held.limited,
                 {e for e, s in specs.items() if is_limited(s.tenant, s.queue, s.type)},

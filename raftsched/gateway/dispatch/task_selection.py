@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from raftsched.core.api import Handling, Lane, Priority, Rotation, WorkClass
+from raftsched.gateway.dispatch.batches import BatchDemand
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.messages import ReadyRange
 
@@ -33,6 +34,7 @@ class WorkerDemand:
     free_reserve: int  # further slots, for critical tasks only
     # It already holds a task with `Handling.ALONE`, and may not take another.
     holds_alone: bool
+    batches: BatchDemand | None = None  # If set, `BatchSelector` makes the selection.
 
 
 @dataclass(slots=True)
@@ -61,6 +63,7 @@ class TaskSelector:
         self._policy = policy
         self._demand = demand
         self._room = self._free_slots = 0
+        self._is_in_reserve = demand.free_reserve > 0  # The reserved slots are dealt first.
         self._holds_alone = demand.holds_alone
         self._wants: LaneCounts = {}
         self._ranges: defaultdict[WorkClass, list[tuple[int, int, bytes, Lane, ReadyRange]]] = (
@@ -79,11 +82,12 @@ class TaskSelector:
     def select(self, rotation: Rotation) -> LaneCounts:
         """Chooses tasks that fit the worker, and subtracts them from the unclaimed counts."""
         demand = self._demand
-        if demand.free_reserve > 0:
+        if self._is_in_reserve:
             self._room = self._free_slots = demand.free_reserve
             rotation.deal(
                 [p for p in self._ranges if p.priority == Priority.CRITICAL], self._take_share
             )
+            self._is_in_reserve = False
         self._room, self._free_slots = demand.room, demand.free_slots
         rotation.deal(self._ranges, self._take_share)
         return self._wants
