@@ -220,6 +220,7 @@ class ScheduleDefinition(google.protobuf.message.Message):
     CRON_FIELD_NUMBER: builtins.int
     EVERY_FIELD_NUMBER: builtins.int
     AFTER_EACH_FIELD_NUMBER: builtins.int
+    RRULE_FIELD_NUMBER: builtins.int
     TIME_ZONE_FIELD_NUMBER: builtins.int
     DIALECT_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
@@ -239,12 +240,17 @@ class ScheduleDefinition(google.protobuf.message.Message):
     OPTIONS_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     IS_WORKFLOW_FIELD_NUMBER: builtins.int
+    ROLL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique within the tenant: up to 128 letters, digits or _ . : / -"""
     cron: builtins.str
     """A cron expression, a macro such as "@daily", or "@every 90m"."""
+    rrule: builtins.str
+    """A recurrence rule of RFC 5545, such as "FREQ=WEEKLY;INTERVAL=2;BYDAY=TU". Its DTSTART is
+    start_time in time_zone, which a DTSTART line may set instead. Needs data format 2.
+    """
     time_zone: builtins.str
-    """An IANA zone, for cron, rates of whole days and excluded dates. Default: "UTC"."""
+    """An IANA zone, for cron, rrule, rates of whole days and excluded dates. Default: "UTC"."""
     dialect: builtins.str
     """"unix", "spring", "quartz" or "eventbridge". Default: inferred from the expression."""
     missing: builtins.str
@@ -268,6 +274,10 @@ class ScheduleDefinition(google.protobuf.message.Message):
     is_workflow: builtins.bool
     """Its type names a workflow, and its payload holds the parameters. Each run takes the latest
     version as it starts. Of the options, only labels and retention apply.
+    """
+    roll: builtins.str
+    """"back" or "forward" moves a tick on a Saturday, a Sunday or an excluded date to the nearest
+    other day in that direction, and needs data format 2. Default: "skip", which moves none.
     """
     @property
     def every(self) -> google.protobuf.duration_pb2.Duration:
@@ -314,6 +324,7 @@ class ScheduleDefinition(google.protobuf.message.Message):
         cron: builtins.str = ...,
         every: google.protobuf.duration_pb2.Duration | None = ...,
         after_each: google.protobuf.duration_pb2.Duration | None = ...,
+        rrule: builtins.str = ...,
         time_zone: builtins.str = ...,
         dialect: builtins.str = ...,
         missing: builtins.str = ...,
@@ -333,10 +344,11 @@ class ScheduleDefinition(google.protobuf.message.Message):
         options: raftsched.v1.task_pb2.TaskOptions | None = ...,
         source: builtins.str = ...,
         is_workflow: builtins.bool = ...,
+        roll: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "end_time", b"end_time", "every", b"every", "jitter", b"jitter", "misfire_grace", b"misfire_grace", "options", b"options", "rule", b"rule", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "dialect", b"dialect", "end_time", b"end_time", "every", b"every", "excluded_dates", b"excluded_dates", "is_workflow", b"is_workflow", "jitter", b"jitter", "max_runs", b"max_runs", "misfire", b"misfire", "misfire_grace", b"misfire_grace", "missing", b"missing", "name", b"name", "options", b"options", "overlap", b"overlap", "pause_after_failures", b"pause_after_failures", "payload", b"payload", "repeated", b"repeated", "rule", b"rule", "source", b"source", "start_time", b"start_time", "time_zone", b"time_zone", "type", b"type"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["rule", b"rule"]) -> typing.Literal["cron", "every", "after_each"] | None: ...
+    def HasField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "end_time", b"end_time", "every", b"every", "jitter", b"jitter", "misfire_grace", b"misfire_grace", "options", b"options", "rrule", b"rrule", "rule", b"rule", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after_each", b"after_each", "catch_up_window", b"catch_up_window", "cron", b"cron", "dialect", b"dialect", "end_time", b"end_time", "every", b"every", "excluded_dates", b"excluded_dates", "is_workflow", b"is_workflow", "jitter", b"jitter", "max_runs", b"max_runs", "misfire", b"misfire", "misfire_grace", b"misfire_grace", "missing", b"missing", "name", b"name", "options", b"options", "overlap", b"overlap", "pause_after_failures", b"pause_after_failures", "payload", b"payload", "repeated", b"repeated", "roll", b"roll", "rrule", b"rrule", "rule", b"rule", "source", b"source", "start_time", b"start_time", "time_zone", b"time_zone", "type", b"type"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["rule", b"rule"]) -> typing.Literal["cron", "every", "after_each", "rrule"] | None: ...
 
 global___ScheduleDefinition = ScheduleDefinition
 
