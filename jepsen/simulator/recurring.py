@@ -44,7 +44,9 @@ class Recurring:
         first_us += -first_us % every_us
         last_us = first_us + 4 * every_us
         definition = pb.ScheduleDefinition(name=name, type="pay", payload=b"1")
-        if every_us == SECOND_US:
+        if every_us == SECOND_US and world.chance(0.5):
+            definition.rrule = "FREQ=SECONDLY;COUNT=5"
+        elif every_us == SECOND_US:
             definition.cron = "* * * * * *"
         else:
             definition.every.FromMicroseconds(every_us)

@@ -9,23 +9,42 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Self, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Raw, Struct, msgpack, structs
 
 from raftsched import limits
 from raftsched.errors import InvalidArgument
 from raftsched.timing.cron_syntax import (
     Dialect,
     check_cron,
+    is_beyond_format_1,
     looks_like_eventbridge,
     parse_every_us,
     split_zone,
 )
-from raftsched.timing.rules import CronRule, LocalDaysRule, Missing, RateRule, Repeated
-from raftsched.timing.zones import is_known_zone, start_of_day_s, zone_name
+from raftsched.timing.rolling import Roll
+from raftsched.timing.rrule_syntax import split_start
+from raftsched.timing.rrule_times import (
+    RecurrenceRule,
+    check_rrule,
+    instant_s_of,
+    wall_s_at,
+    wall_s_of,
+)
+from raftsched.timing.rules import (
+    LocalDaysRule,
+    Missing,
+    Pattern,
+    RateRule,
+    Repeated,
+    WallClockRule,
+)
+from raftsched.timing.zones import DAY_S, is_known_zone, start_of_day_s, zone_name
 
-__all__ = ["Calendar", "Dialect", "Missing", "Repeated"]
+__all__ = ["Calendar", "Dialect", "Missing", "Repeated", "Roll"]
 
 Choice = TypeVar("Choice", bound=StrEnum)
+
+_FORMAT_1_FIELDS = 11
 
 
 class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -47,12 +66,17 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     excluded: tuple[date, ...] = ()
     missing: Missing = Missing.AUTO
     repeated: Repeated = Repeated.AUTO
+    # Format 2 added the rest: see `stored`.
+    rrule: RecurrenceRule | None = None
+    roll: Roll = Roll.SKIP
+    hashed_cron: str = ""  # The expression as it was given, if `cron` has values in place of its H.
 
     @classmethod
     def of(
         cls,
         *,
         cron: str | None = None,
+        rrule: str | None = None,
         every_us: int | None = None,
         after_each_us: int | None = None,
         zone: str | None = None,
@@ -62,10 +86,18 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         excluded: Iterable[date | str] = (),
         missing: str | None = None,
         repeated: str | None = None,
+        roll: str | None = None,
+        name: str | None = None,
     ) -> Self:
-        """Check a definition and put it in one form. A `CRON_TZ=` prefix overrides `zone`."""
-        if [cron, every_us, after_each_us].count(None) != 2:
-            raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
+        """Check a definition and put it in one form.
+
+        A `CRON_TZ=` prefix or a DTSTART line's TZID overrides `zone`. The schedule's `name` decides
+        the value of an H.
+        """
+        if [cron, rrule, every_us, after_each_us].count(None) != 3:
+            raise InvalidArgument(
+                "a schedule must have exactly one of cron, rrule, every and after_each"
+            )
         zone = zone_name(zone or "UTC")
         given_dialect = _choice(Dialect, dialect, "dialect") if dialect else None
         text = ""
@@ -73,11 +105,21 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             prefix, text = split_zone(cron)
             zone = prefix or zone
             every_us = parse_every_us(text)
-        is_cron = every_us is None and after_each_us is None
         _check_bounds(start_us, end_us)
-        text, told_dialect = check_cron(text, given_dialect) if is_cron else ("", None)
+        is_cron = cron is not None and every_us is None
+        text, plain, told_dialect = (
+            check_cron(text, given_dialect, name) if is_cron else ("", "", None)
+        )
+        recurrence, direction = None, _choice(Roll, roll or Roll.SKIP, "roll")
+        if direction is not Roll.SKIP and (after_each_us or (every_us or 0) % limits.DAY_US):
+            raise InvalidArgument("roll needs cron, rrule, or an every of whole days")
+        if start_us and (rrule is not None or (every_us and direction is not Roll.SKIP)):
+            start_us -= start_us % limits.SECOND_US  # It is a tick, and these have whole seconds.
+        if rrule is not None:
+            recurrence, zone, start_us = _recurrence(rrule, zone, start_us)
+            _check_bounds(start_us, end_us)
         calendar = cls(
-            cron=text,
+            cron=plain,
             dialect=told_dialect,
             zone=zone,
             every_us=_interval_us(every_us, "every"),
@@ -87,8 +129,25 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             excluded=_dates(excluded),
             missing=_choice(Missing, missing or Missing.AUTO, "missing"),
             repeated=_choice(Repeated, repeated or Repeated.AUTO, "repeated"),
+            rrule=recurrence,
+            roll=direction,
+            hashed_cron="" if text == plain else text,
         )
         return calendar.with_local_time(keeps=True)
+
+    def stored(self) -> Raw:
+        """Its encoding, which has the bytes of format 1 if it uses no later field.
+
+        Replicas on both releases must agree during an upgrade, and msgspec writes every field.
+        """
+        is_format_1 = not (self.rrule or self.rolls or self.hashed_cron)
+        return Raw(
+            msgpack.encode(structs.astuple(self)[:_FORMAT_1_FIELDS] if is_format_1 else self)
+        )
+
+    @property
+    def rolls(self) -> bool:
+        return self.roll is not Roll.SKIP
 
     @property
     def keeps_local_time(self) -> bool:
@@ -112,7 +171,8 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     @property
     def reads_zone(self) -> bool:
         """Whether the ticks depend on time-zone data, which can be missing or be updated."""
-        return self.zone != "UTC" and bool(self.cron or self.excluded or self.keeps_local_time)
+        is_local = self.cron or self.rrule or self.excluded or self.keeps_local_time
+        return self.zone != "UTC" and bool(is_local)
 
     @property
     def lacks_zone(self) -> bool:
@@ -127,6 +187,8 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     @property
     def since_format(self) -> int:
         """The first storage format whose nodes can read this calendar."""
+        if self.rrule or self.rolls or self.hashed_cron or is_beyond_format_1(self.cron):
+            return 2
         return 2 if self.dialect is Dialect.EVENTBRIDGE or self.keeps_local_time else 1
 
     def anchored_at(self, now_us: int) -> Self:
@@ -175,7 +237,7 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
             yield (after_us := tick_us)
 
     def count(self, after_us: int, until_us: int) -> int:
-        """How many ticks have after < tick <= until. The cost grows with months, not ticks."""
+        """How many ticks have after < tick <= until. The cost grows with time, not ticks."""
         earliest_us, stop_us = self._bounds_us()
         from_us, to_us = max(after_us + 1, earliest_us), min(until_us + 1, stop_us)
         if self.after_each_us or from_us >= to_us:
@@ -205,21 +267,38 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
         return jitter_us - jitter_us % limits.MILLISECOND_US
 
     def _period_us(self, tick_us: int) -> int | None:
-        if not self.cron:
+        if not (self.cron or self.rrule or self.rolls):
             return self.every_us or self.after_each_us
         following_us = self._rule().first_from(tick_us + 1)
         return None if following_us is None else following_us - tick_us
 
-    def _rule(self) -> CronRule | LocalDaysRule | RateRule:
-        if self.cron:
-            return CronRule(self.cron, self.dialect, self.zone, self.missing, self.repeated)
+    def _rule(self) -> WallClockRule | LocalDaysRule | RateRule:
         anchor_us = self.anchor_us if self.start_us is None else self.start_us
+        if self.cron or self.rrule or self.rolls:
+            return WallClockRule(self._pattern(anchor_us), self.zone, self.missing, self.repeated)
         if self.keeps_local_time:
             return LocalDaysRule(self.every_us, anchor_us, self.zone)
         return RateRule(self.every_us, anchor_us)
 
+    def _pattern(self, anchor_us: int) -> Pattern:
+        rule = self.rrule
+        if self.every_us:  # Only wall-clock times can roll, so the rate is written as a rule.
+            days = self.every_us // limits.DAY_US
+            first_s = wall_s_at(anchor_us // limits.SECOND_US, self.zone)
+            rule = RecurrenceRule(f"FREQ=DAILY;INTERVAL={days}", first_s)
+        elif rule and rule.until_s and not self.rolls:
+            # `_bounds_us` ends it at that instant, even if the clock shows that time twice.
+            rule = structs.replace(rule, last_wall_s=rule.until_s + DAY_S)
+        excluded = self.excluded if self.rolls else ()
+        return Pattern(rule or self.cron, self.dialect, self.roll, excluded)
+
     def _bounds_us(self) -> tuple[int, int]:
-        return self.start_us or 0, limits.LATEST_TIME_US if self.end_us is None else self.end_us + 1
+        stop_us = limits.LATEST_TIME_US if self.end_us is None else self.end_us + 1
+        if self.rrule and self.rrule.until_s and not self.rolls:
+            stop_us = min(stop_us, self.rrule.until_s * limits.SECOND_US + 1)
+        # A rule that counts from its start must not lose its first tick by rolling it back.
+        is_open = self.roll is Roll.BACK and not self.cron
+        return 0 if is_open else self.start_us or 0, stop_us
 
     def _excluded_span(self, instant_us: int) -> range | None:
         if not self.excluded:
@@ -239,6 +318,21 @@ def _spans(zone: str, dates: tuple[date, ...]) -> list[range]:
             start_us = spans.pop().start
         spans.append(range(start_us, start_of_day_s(zone, day + timedelta(1)) * limits.SECOND_US))
     return spans
+
+
+def _recurrence(
+    given: str, zone: str, start_us: int | None
+) -> tuple[RecurrenceRule, str, int | None]:
+    """The checked rule, and its zone and start, which a DTSTART line may set."""
+    text, line, line_zone = split_start(given)
+    zone = line_zone or zone
+    if line is None:
+        wall_s = None if start_us is None else wall_s_at(start_us // limits.SECOND_US, zone)
+        return check_rrule(text, wall_s, zone), zone, start_us
+    line_us = instant_s_of(line, zone) * limits.SECOND_US
+    if start_us not in (None, line_us):
+        raise InvalidArgument("rrule: its DTSTART differs from start; give only one of them")
+    return check_rrule(text, wall_s_of(line, zone), zone), zone, line_us
 
 
 def _choice(kind: type[Choice], value: str, field: str) -> Choice:

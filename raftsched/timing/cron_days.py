@@ -17,10 +17,10 @@ from raftsched.limits import MAX_CRON_SPECIAL_DAYS
 from raftsched.timing.cron_fields import DAY, CronField
 
 _FROM_END = re.compile(r"L(?:-([0-9]+))?(W?)")
+_BEFORE_LAST_WEEKDAY = re.compile(r"LW-([0-9]+)")
 _NEAREST = re.compile(r"([0-9]+)W")
 _NTH = re.compile(r"(\w+)#([0-9]+)")
 _LAST = re.compile(r"([0-9]|[A-Z]{3})L|L([0-9])")
-_LAST_SAFE_NEAREST = 28
 
 # A month's first weekday and its length.
 Shape = tuple[int, int]
@@ -34,6 +34,7 @@ class Days(NamedTuple):
 
     exact: tuple[int, ...]
     nearest: tuple[int, ...]
+    before_last_weekday: tuple[int, ...]  # each n of LW-n
     # As croniter spells them: 0 is Sunday, 5#2 the second Friday and L5 the last.
     weekdays: tuple[str, ...]
     # Whether a day needs to match only one of the two fields.
@@ -49,26 +50,30 @@ class Days(NamedTuple):
         return _chosen(self, monthrange(year, month))
 
 
-def _parse_days(terms: list[str]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _parse_days(terms: list[str]) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     plain: list[str] = []
     exact: set[int] = set()
     nearest: set[int] = set()
+    before_last: set[int] = set()
     for term in terms:
         if match := _FROM_END.fullmatch(term):
-            back = int(match[1] or 0)
-            if back >= DAY.high:
-                raise DAY.refusal("can be at most 30 days before the last", term)
-            (nearest if match[2] else exact).add(-back)
+            (nearest if match[2] else exact).add(-_days_back(match[1] or "0", term))
+        elif match := _BEFORE_LAST_WEEKDAY.fullmatch(term):
+            before_last.add(_days_back(match[1], term))
         elif match := _NEAREST.fullmatch(term):
-            day = DAY.value(match[1])
-            if day > _LAST_SAFE_NEAREST:
-                raise DAY.refusal("cannot be 29W to 31W, which some months lack: use LW", term)
-            nearest.add(day)
+            nearest.add(DAY.value(match[1]))
         else:
             plain.append(term)
-    if len(nearest) > MAX_CRON_SPECIAL_DAYS:
+    if len(nearest) + len(before_last) > MAX_CRON_SPECIAL_DAYS:
         raise DAY.refusal(f"can have {MAX_CRON_SPECIAL_DAYS} terms with W", ",".join(terms))
-    return tuple(sorted(exact.union(DAY.values(plain)))), tuple(sorted(nearest))
+    exact.update(DAY.values(plain))
+    return tuple(sorted(exact)), tuple(sorted(nearest)), tuple(sorted(before_last))
+
+
+def _days_back(count: str, term: str) -> int:
+    if int(count) >= DAY.high:
+        raise DAY.refusal("can be at most 30 days before the last", term)
+    return int(count)
 
 
 def _parse_weekdays(terms: list[str], field: CronField) -> tuple[str, ...]:
@@ -102,6 +107,9 @@ def _chosen(days: Days, shape: Shape) -> tuple[int, ...]:
     by_day = set(in_month(days.exact)).union(
         *(_matches(f"{day}W * *", shape) for day in in_month(days.nearest))
     )
+    for back in days.before_last_weekday:
+        # As in Quartz.NET, which has this term, it counts calendar days and stops at the first.
+        by_day.add(max(_matches(f"{length}W * *", shape)[0] - back, 1))
     if not by_day and not days.either:
         return ()
     by_weekday = {day for term in days.weekdays for day in _matches(f"* * {term}", shape)}

@@ -3,11 +3,13 @@
 import re
 import reprlib
 from dataclasses import dataclass
+from hashlib import blake2b
 
 from raftsched.errors import InvalidArgument
 
 _TERM = re.compile(r"(?:\*|(?P<first>\w+)(?:-(?P<last>\w+))?)(?:/(?P<step>[0-9]+))?", re.ASCII)
-_RANDOM = re.compile(r"[HR](?:[(/].*)?|.*~.*")
+_RANDOM = re.compile(r"R(?:[(/].*)?|.*~.*")
+_HASHED = re.compile(r"H(?:\((?P<range>\w+-\w+)\))?(?:/(?P<step>[0-9]+))?", re.ASCII)
 _MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
 _WEEKDAYS = "SUNDAY MONDAY TUESDAY WEDNESDAY THURSDAY FRIDAY SATURDAY"
 
@@ -25,6 +27,8 @@ class CronField:
     # Where `a/n` ends, if not at `high`.
     step_end: int = 0
     wraps: bool = True
+    # Where the range of a bare `H` ends, if not at `high`.
+    hash_end: int = 0
 
     def values(self, terms: list[str]) -> tuple[int, ...]:
         return tuple(sorted({value for term in set(terms) for value in self._expand(term)}))
@@ -39,13 +43,27 @@ class CronField:
         names = f" or {self.names[0][:3]} to {self.names[-1][:3]}" if self.names else ""
         raise self.refusal(f"must be from {self.low} to {highest}{names}", text)
 
+    def unhashed(self, term: str, seed: str) -> str:
+        """The values that Jenkins's H stands for with this seed. Any other term is unchanged."""
+        if not term.startswith("H"):
+            return term
+        if not (match := _HASHED.fullmatch(term)):
+            raise self.refusal("must write H as in H, H/15, H(0-29) or H(0-29)/10", term)
+        values = self._expand(match["range"] or f"{self.low}-{self.hash_end or self.high}")
+        if not 1 <= (step := int(match["step"] or 1)) <= len(values):
+            raise self.refusal(f"must have a step from 1 to {len(values)} after H", term)
+        step = len(values) if step == 1 else step  # Jenkins takes H/1 for H.
+        # Stored schedules keep their values, and putting one again must too: never change this.
+        digest = blake2b(f"{self.name} {seed}".encode(errors="replace"), digest_size=8).digest()
+        return ",".join(map(str, values[int.from_bytes(digest) % step :: step]))
+
     def refusal(self, rule: str, text: str) -> InvalidArgument:
         return InvalidArgument(f"cron: the {self.name} {rule}; got {reprlib.repr(text)}")
 
     def _expand(self, term: str) -> list[int]:
         if _RANDOM.fullmatch(term):
             raise self.refusal(
-                "cannot be random or hashed, since replicas would disagree: use jitter", term
+                "cannot be random, since replicas would disagree: use jitter or H", term
             )
         match = _TERM.fullmatch(term)
         if match is None:
@@ -71,7 +89,7 @@ class CronField:
 SECOND = CronField("second", 0, 59)
 MINUTE = CronField("minute", 0, 59)
 HOUR = CronField("hour", 0, 23)
-DAY = CronField("day of the month", 1, 31)
+DAY = CronField("day of the month", 1, 31, hash_end=28)
 MONTH = CronField("month", 1, 12, tuple(_MONTHS.split()))
 YEAR = CronField("year", 1970, 2199, wraps=False)
 UNIX_WEEKDAY = CronField("weekday", 0, 6, tuple(_WEEKDAYS.split()), has_alias=True)

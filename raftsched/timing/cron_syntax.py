@@ -63,6 +63,8 @@ _UNITS_US = {
 _ZONE_PREFIX = re.compile(r"""(?:CRON_)?TZ=(["']?)(\S*)\1(?: |$)""")
 _DURATION_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(ms|[smhdw]) ?")
 _AWS_WRAPPER = re.compile(r"(cron|rate) ?\((.*)\)", re.IGNORECASE)
+_HASH = re.compile(r"^(?!@).*(?<![^\s,(])H", re.IGNORECASE | re.DOTALL)
+_NEWER_DAY = re.compile(r"(?<![0-9-])0*(?:29|30|31)W|LW-", re.IGNORECASE)
 _WEEKDAY_NUMBER = re.compile(r"(?:^|[,L-])[0-9]")
 
 
@@ -88,8 +90,21 @@ def parse_every_us(text: str) -> int | None:
     return sum(int(Decimal(count) * _UNITS_US[unit]) for count, unit in parts)
 
 
-def check_cron(text: str, dialect: Dialect | None) -> tuple[str, Dialect]:
-    """Check a new expression, as `split_zone` leaves it. Returns the text and dialect to store."""
+def has_hash(text: str) -> bool:
+    """Whether the expression has an H, and so depends on its schedule's name."""
+    return _HASH.search(text) is not None
+
+
+def is_beyond_format_1(text: str) -> bool:
+    """Whether the expression has a day that release 0.1.0 cannot read."""
+    return _NEWER_DAY.search(text) is not None
+
+
+def check_cron(text: str, dialect: Dialect | None, name: str | None) -> tuple[str, str, Dialect]:
+    """Check a new expression, as `split_zone` leaves it.
+
+    Returns the text, the same with each H replaced by its values for this name, and the dialect.
+    """
     if wrapped := _AWS_WRAPPER.fullmatch(text):
         if wrapped[1].lower() == "rate":
             raise InvalidArgument("cron: write rate(...) with @every, as in @every 5m")
@@ -102,8 +117,22 @@ def check_cron(text: str, dialect: Dialect | None) -> tuple[str, Dialect]:
         words = text.upper().split()
         dialect = dialect or _detect_dialect(words)
         _check_question_marks(words, dialect)
-    parse_cron(text, dialect)
-    return text, dialect
+    plain = _unhashed(text, dialect, name) if has_hash(text) else text
+    parse_cron(plain, dialect)
+    return text, plain, dialect
+
+
+def _unhashed(text: str, dialect: Dialect, name: str | None) -> str:
+    if name is None:
+        raise InvalidArgument("cron: H needs the name of a schedule, which decides its value")
+    kinds = [fields.MINUTE, fields.HOUR, fields.DAY, fields.MONTH, _WEEKDAYS[dialect]]
+    if dialect not in _WITHOUT_SECONDS:
+        kinds.insert(0, fields.SECOND)
+    words = text.upper().split()
+    for position, kind in enumerate(kinds[: len(words)]):
+        terms = enumerate(words[position].split(","))
+        words[position] = ",".join(kind.unhashed(term, f"{place} {name}") for place, term in terms)
+    return " ".join(words)
 
 
 @lru_cache(maxsize=4096)

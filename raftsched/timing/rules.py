@@ -1,16 +1,20 @@
-"""The three rules for a schedule's ticks: cron in a zone, a fixed rate, and whole days in a zone.
+"""The three rules for a schedule's ticks: wall-clock times, a fixed rate, and whole local days.
 
 This is where daylight saving changes are handled. Times are Unix microseconds, and a range includes
 its start but not its end.
 """
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from raftsched.limits import LATEST_TIME_US, SECOND_US
-from raftsched.timing.cron_syntax import Cron, Dialect, parse_cron
+from raftsched.timing.cron_syntax import Dialect, parse_cron
+from raftsched.timing.day_times import DayTimes
+from raftsched.timing.rolling import Roll, RolledTimes
+from raftsched.timing.rrule_times import RecurrenceRule, RecurrenceTimes
+from raftsched.timing.wall_times import WallTimes, WallTimesByDay
 from raftsched.timing.zones import MAX_OFFSET_S, Stretch, load_zone, stretch_at
 
 # A rule may name nothing but times that its zone skips every year. So a search gives up after this
@@ -88,11 +92,40 @@ class LocalDaysRule(NamedTuple):
         return (anchor + number * self.every_us * _MICROSECOND - _EPOCH) // _MICROSECOND
 
 
-class CronRule(NamedTuple):
-    """Answers are cached, because many schedules share a rule and a tick."""
+class Pattern(NamedTuple):
+    """What names a rule's wall-clock times: a cron expression or a recurrence rule, and a roll."""
 
-    text: str
-    dialect: Dialect | None
+    rule: str | RecurrenceRule
+    dialect: Dialect | None = None
+    roll: Roll = Roll.SKIP
+    excluded: tuple[date, ...] = ()  # Only with a roll.
+
+
+class _Named(NamedTuple):
+    times: WallTimes | DayTimes
+    is_fixed: bool
+
+
+@lru_cache(maxsize=1024)
+def _named_by(pattern: Pattern) -> _Named:
+    times: DayTimes
+    if isinstance(pattern.rule, RecurrenceRule):
+        times = recurrence = RecurrenceTimes(pattern.rule)
+        is_fixed = recurrence.is_fixed
+    else:
+        cron = parse_cron(pattern.rule, pattern.dialect)
+        if pattern.roll is Roll.SKIP:
+            return _Named(cron.times, cron.is_fixed)
+        times, is_fixed = WallTimesByDay(cron.times), cron.is_fixed
+    if pattern.roll is not Roll.SKIP:
+        times = RolledTimes(times, pattern.roll, pattern.excluded)
+    return _Named(times, is_fixed)
+
+
+class WallClockRule(NamedTuple):
+    """A pattern in a zone. Answers are cached, because many schedules share a rule and a tick."""
+
+    pattern: Pattern
     zone: str
     missing: Missing
     repeated: Repeated
@@ -108,18 +141,18 @@ class CronRule(NamedTuple):
 
 
 @lru_cache(maxsize=16_384)
-def _first_from_us(rule: CronRule, start_s: int) -> int | None:
-    cron = parse_cron(rule.text, rule.dialect)
+def _first_from_us(rule: WallClockRule, start_s: int) -> int | None:
+    named = _named_by(rule.pattern)
     for _ in range(_MAX_STRETCHES):
         stretch = stretch_at(rule.zone, start_s)
-        if start_s == stretch.start_s and _makes_up_for_gap(rule, cron, stretch):
+        if start_s == stretch.start_s and _makes_up_for_gap(rule, named, stretch):
             return start_s * SECOND_US
-        if _counts(rule, cron, stretch):
-            wall_s = cron.times.first_from(start_s + stretch.offset_s)
+        if _counts(rule, named, stretch):
+            wall_s = named.times.first_from(start_s + stretch.offset_s)
             if wall_s is not None and wall_s - stretch.offset_s < stretch.end_s:
                 return (wall_s - stretch.offset_s) * SECOND_US
         # Whatever the offset is by then, no tick comes much before the next wall time.
-        wall_s = cron.times.first_from(stretch.end_s - MAX_OFFSET_S)
+        wall_s = named.times.first_from(stretch.end_s - MAX_OFFSET_S)
         if wall_s is None or stretch.end_s > _LATEST_S:
             break
         start_s = max(stretch.end_s, wall_s - MAX_OFFSET_S)
@@ -127,17 +160,17 @@ def _first_from_us(rule: CronRule, start_s: int) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _last_before_us(rule: CronRule, end_s: int) -> int | None:
-    cron = parse_cron(rule.text, rule.dialect)
+def _last_before_us(rule: WallClockRule, end_s: int) -> int | None:
+    named = _named_by(rule.pattern)
     for _ in range(_MAX_STRETCHES):
         stretch = stretch_at(rule.zone, end_s - 1)
-        if _counts(rule, cron, stretch):
-            wall_s = cron.times.last_before(end_s + stretch.offset_s)
+        if _counts(rule, named, stretch):
+            wall_s = named.times.last_before(end_s + stretch.offset_s)
             if wall_s is not None and wall_s - stretch.offset_s >= stretch.start_s:
                 return (wall_s - stretch.offset_s) * SECOND_US
-        if _makes_up_for_gap(rule, cron, stretch):
+        if _makes_up_for_gap(rule, named, stretch):
             return stretch.start_s * SECOND_US
-        wall_s = cron.times.last_before(stretch.start_s + MAX_OFFSET_S)
+        wall_s = named.times.last_before(stretch.start_s + MAX_OFFSET_S)
         if wall_s is None or stretch.start_s <= 0:
             break
         end_s = min(stretch.start_s, wall_s + MAX_OFFSET_S)
@@ -145,34 +178,34 @@ def _last_before_us(rule: CronRule, end_s: int) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _count_in(rule: CronRule, start_s: int, end_s: int) -> int:
-    cron = parse_cron(rule.text, rule.dialect)
+def _count_in(rule: WallClockRule, start_s: int, end_s: int) -> int:
+    named = _named_by(rule.pattern)
     total = 0
     while start_s < end_s:
         stretch = stretch_at(rule.zone, start_s)
-        if start_s == stretch.start_s and _makes_up_for_gap(rule, cron, stretch):
+        if start_s == stretch.start_s and _makes_up_for_gap(rule, named, stretch):
             total += 1
             start_s += 1  # this second is one tick, even if the rule names it too
-        if _counts(rule, cron, stretch):
+        if _counts(rule, named, stretch):
             stop_s = min(end_s, stretch.end_s)
-            total += cron.times.count_in(start_s + stretch.offset_s, stop_s + stretch.offset_s)
+            total += named.times.count_in(start_s + stretch.offset_s, stop_s + stretch.offset_s)
         start_s = stretch.end_s
     return total
 
 
-def _makes_up_for_gap(rule: CronRule, cron: Cron, stretch: Stretch) -> bool:
+def _makes_up_for_gap(rule: WallClockRule, named: _Named, stretch: Stretch) -> bool:
     """Whether the stretch begins with a tick that stands for times that were jumped over."""
-    runs = cron.is_fixed if rule.missing is Missing.AUTO else rule.missing is Missing.RUN
+    runs = named.is_fixed if rule.missing is Missing.AUTO else rule.missing is Missing.RUN
     wall_s = stretch.start_s + stretch.offset_s
-    return runs and stretch.gap_s > 0 and cron.times.count_in(wall_s - stretch.gap_s, wall_s) > 0
+    return runs and stretch.gap_s > 0 and named.times.count_in(wall_s - stretch.gap_s, wall_s) > 0
 
 
-def _counts(rule: CronRule, cron: Cron, stretch: Stretch) -> bool:
+def _counts(rule: WallClockRule, named: _Named, stretch: Stretch) -> bool:
     """Whether the times that the rule names are ticks in this stretch."""
     if stretch.pass_number == 1:
         return rule.repeated is not Repeated.SECOND
     if stretch.pass_number == 2 and rule.repeated is Repeated.AUTO:
-        return not cron.is_fixed
+        return not named.is_fixed
     return stretch.pass_number == 0 or rule.repeated is not Repeated.FIRST
 
 

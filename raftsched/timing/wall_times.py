@@ -10,6 +10,7 @@ from datetime import date
 from typing import NamedTuple
 
 from raftsched.timing.cron_days import Days
+from raftsched.timing.day_times import DayTimes, day_of, times_of
 from raftsched.timing.zones import DAY_S
 
 ALL_YEARS = range(1969, 9001)
@@ -63,6 +64,14 @@ class WallTimes(NamedTuple):
             total += self._before(end_s, eve, days) - self._before(start_s, eve, days)
         return total
 
+    def days_in(self, span: range) -> Iterator[int]:
+        """The days of the span that have times, in the span's order, which may be backwards."""
+        months = self._months_from if span.step > 0 else self._months_back_from
+        for eve, days in months(span.start):
+            if (eve + 1 >= span.stop) if span.step > 0 else (eve + 31 <= span.stop):
+                return
+            yield from (eve + day for day in days[:: span.step] if eve + day in span)
+
     @property
     def _per_day(self) -> int:
         return len(self.hours) * len(self.minutes) * len(self.seconds)
@@ -107,3 +116,19 @@ class WallTimes(NamedTuple):
     def _month(self, year: int, month: int) -> tuple[int, tuple[int, ...]]:
         """The day before the month, counted from the epoch, and the month's chosen days."""
         return date(year, month, 1).toordinal() - _EPOCH - 1, self.days.of_month(year, month)
+
+
+class WallTimesByDay(DayTimes):
+    """A cron expression's times, in the form in which they can be rolled."""
+
+    first_day, last_day = -1, day_of(date(ALL_YEARS[-1], 1, 1))
+
+    def __init__(self, times: WallTimes) -> None:
+        self._wall_times = times
+        self._times = times_of(times.hours, times.minutes, times.seconds)
+
+    def days(self, span: range) -> Iterator[int]:
+        return self._wall_times.days_in(span)
+
+    def times_on(self, day: int) -> int:
+        return self._times

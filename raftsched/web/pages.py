@@ -131,12 +131,19 @@ def _next_ticks(schedule: Schedule) -> list[Timestamp]:
     # `Calendar.of` cannot rebuild.
     if rule.HasField("after_each") or schedule.warning:
         return [schedule.next_tick_time]
+    # A recurrence rule, or a rate that rolls, counts from its own start and not from any tick.
+    start_us = rule.start_time.ToMicroseconds() if rule.HasField("start_time") else None
+    if rule.roll and rule.HasField("every") and start_us is None:
+        return [schedule.next_tick_time]
     calendar = Calendar.of(
+        name=rule.name,
         cron=rule.cron or None,
+        rrule=rule.rrule or None,
+        roll=rule.roll,
         every_us=rule.every.ToMicroseconds() or None,
         zone=rule.time_zone,
         dialect=rule.dialect,
-        start_us=first_us,
+        start_us=start_us if rule.rrule or rule.roll else first_us,
         end_us=rule.end_time.ToMicroseconds() or None,
         excluded=rule.excluded_dates,
         missing=rule.missing,

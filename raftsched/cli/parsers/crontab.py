@@ -134,8 +134,9 @@ class _Reader:
         # Some crons take a leading dash to mean that the job is not logged.
         rule, user, rest = self._columns(line.removeprefix("-"))
         stated_zone = self._environment.get("CRON_TZ")
+        # The importer names the schedule later. Any name will do to check an H.
         calendar = Calendar.of(
-            cron=rule, dialect=Dialect.UNIX, zone=stated_zone or self._default_zone
+            cron=rule, dialect=Dialect.UNIX, zone=stated_zone or self._default_zone, name=""
         )
         command, stdin = _split_input(rest)
         if user and command.startswith(("-", "|", "&", ";")):

@@ -18,11 +18,12 @@ from raftsched.v1.schedule_service_pb2 import ScheduleDefinition
 class ScheduleOptions(RunOptions, total=False):
     """The options of a schedule: when it ticks, plus the `RunOptions` of its runs.
 
-    Exactly one of `cron`, `every` and `after_each` is required.
+    Exactly one of `cron`, `rrule`, `every` and `after_each` is required.
     """
 
     workflow: str | None
     cron: str | None
+    rrule: str | None
     every: Seconds | None
     after_each: Seconds | None
     tz: str | None
@@ -33,6 +34,7 @@ class ScheduleOptions(RunOptions, total=False):
     end: datetime | None
     max_runs: int | None
     exclude: Iterable[date | str] | None
+    roll: str | None
     jitter: Seconds | None
     misfire: Misfire | str | None
     misfire_grace: Seconds | None
@@ -42,8 +44,8 @@ class ScheduleOptions(RunOptions, total=False):
     source: str | None
 
 
-RULES = "cron", "every", "after_each"
-TEXTS = "cron", "tz", "dialect", "missing", "repeated", "source"
+RULES = "cron", "rrule", "every", "after_each"
+TEXTS = "cron", "rrule", "tz", "dialect", "missing", "repeated", "roll", "source"
 DURATIONS = "every", "after_each", "jitter", "misfire_grace", "catch_up_window"
 INSTANTS = "start", "end"
 COUNTS = "max_runs", "pause_after_failures"
@@ -75,7 +77,7 @@ class NewSchedule:
 def definition_of(
     schedule: NewSchedule, known: TaskTypes = NO_TASK_TYPES, codec: Codec | None = None
 ) -> ScheduleDefinition:
-    """Validate a schedule and build its message. The cluster checks cron, zone and dates."""
+    """Validate a schedule and build its message. The cluster checks rule, zone and dates."""
     if not isinstance(schedule, NewSchedule):
         raise InvalidArgument(f"a schedule must be a NewSchedule; got {type(schedule).__name__}")
     given: dict[str, Any] = {k: v for k, v in schedule.options.items() if v is not None}
@@ -90,7 +92,9 @@ def definition_of(
         else:
             _set(message, option, value)
     if sum(rule in given for rule in RULES) != 1:
-        raise InvalidArgument("a schedule must have exactly one of cron, every and after_each")
+        raise InvalidArgument(
+            "a schedule must have exactly one of cron, rrule, every and after_each"
+        )
     if message.is_workflow:
         known = NO_TASK_TYPES  # A workflow may have the name of a task type.
     task = checked_template(schedule.type or workflow, schedule.payload, run_options, known, codec)

@@ -50,7 +50,7 @@ class ScheduleOperations:
     ) -> Steps[Schedule]:
         """Create a schedule, or replace its whole definition, and return it.
 
-        Give one of `cron`, `every` and `after_each`. Putting the same definition again changes
+        Give `cron`, `rrule`, `every` or `after_each`. Putting the same definition again changes
         nothing. With `workflow` in place of a type, each tick starts a run of that workflow whose
         parameters are `payload`.
         """

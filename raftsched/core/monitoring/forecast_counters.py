@@ -100,7 +100,8 @@ def rule_key(encoded: bytes, anchor_us: int) -> bytes:
     if calendar.every_us and not calendar.keeps_local_time:
         calendar = structs.replace(calendar, anchor_us=calendar.anchor_us % calendar.every_us)
     recurrence = Recurrence(spec.queue, calendar, definition.jitter_us, spec.shards or 1)
-    return keys.of_tenant(keys.RULES, spec.tenant) + msgpack.encode(recurrence)
+    encoded = msgpack.encode(structs.replace(recurrence, calendar=calendar.stored()))
+    return keys.of_tenant(keys.RULES, spec.tenant) + encoded
 
 
 def count_endings(

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from functools import lru_cache
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from raftsched import limits
 from raftsched.timing.calendar import Calendar
@@ -58,7 +58,7 @@ class StoredDefinition(Struct, array_like=True, omit_defaults=True, frozen=True)
         return self.source.startswith("crontab:")
 
     def encode(self) -> bytes:
-        return msgpack.encode(self)
+        return msgpack.encode(structs.replace(self, calendar=self.calendar.stored()))
 
 
 class Cursor(Struct, array_like=True, frozen=True, gc=False):

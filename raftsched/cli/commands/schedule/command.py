@@ -15,12 +15,12 @@ from raftsched.cli.commands.schedule.importing import import_
 from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
-from raftsched.cli.common.output import note, print_json_array, print_outcome, print_table
+from raftsched.cli.common.output import note, print_json_array, print_outcome, print_table, warn
 from raftsched.cli.common.parameters import DURATION, TIME
 from raftsched.cli.common.task_flags import run_options
 from raftsched.client.enums import Misfire, Overlap
 from raftsched.errors import InvalidArgument
-from raftsched.timing.calendar import Calendar, Dialect, Missing, Repeated
+from raftsched.timing.calendar import Calendar, Dialect, Missing, Repeated, Roll
 from raftsched.timing.zones import load_zone
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _one_of(flag: str, kind: Any, help: str) -> Callable[[Any], Any]:
 
 
 def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags that qualify a rule. They are named as the arguments of `Calendar.of`."""
+    """Adds the flags that qualify a rule."""
 
     options = [
         click.option("--tz", "zone", metavar="ZONE", help="An IANA time zone. Default: UTC."),
@@ -60,6 +60,13 @@ def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
             callback=lambda _, __, lists: [day for each in lists for day in each.split(",")],
             help="Dates in the zone that have no ticks, such as 2030-12-25.",
         ),
+        _one_of(
+            "--roll",
+            Roll,
+            "Move a tick from a weekend or an excluded date to a working day. Default: skip.",
+        ),
+        click.option("--start", type=TIME, help="No tick comes before this. A rule's DTSTART."),
+        click.option("--end", type=TIME, help="No tick comes after this."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -67,7 +74,9 @@ def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @schedule.command("next")
-@click.argument("expression", metavar="EXPR")
+@click.argument("expression", metavar="[EXPR]", required=False)
+@click.option("--rrule", metavar="RULE", help="In place of EXPR: a recurrence rule of RFC 5545.")
+@click.option("--name", help="The schedule's name, which decides the value of an H.")
 @calendar_options
 @click.option("--after", type=TIME, default="now", help="List the ticks after this. Default: now.")
 @click.option(
@@ -80,18 +89,34 @@ def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @pass_invocation
 def next_(
-    invocation: Invocation, /, expression: str, after: datetime, count: int, **qualifiers: Any
+    invocation: Invocation,
+    /,
+    expression: str | None,
+    rrule: str | None,
+    name: str | None,
+    after: datetime,
+    count: int,
+    **qualifiers: Any,
 ) -> None:
-    """List the next ticks of a cron expression, before jitter. This needs no cluster.
+    """List the next ticks of a cron expression or a rule, before jitter. This needs no cluster.
 
     Quote the expression, as in: raftctl schedule next '0 9 * * MON' --tz Europe/Paris
     """
+    if (expression is None) == (rrule is None):
+        raise click.UsageError("Give either a cron expression or --rrule.")
+    for bound in "start", "end":
+        time = qualifiers.pop(bound)
+        qualifiers[f"{bound}_us"] = time and (time - _EPOCH) // _MICROSECOND
     after_us = (after - _EPOCH) // _MICROSECOND
-    calendar = Calendar.of(cron=expression, **qualifiers).anchored_at(after_us)
+    calendar = Calendar.of(cron=expression, rrule=rrule, name=name or "", **qualifiers)
+    calendar = calendar.anchored_at(after_us)
+    if calendar.hashed_cron and name is None:
+        warn("H depends on the schedule's name, so these ticks are an example; give --name")
     ticks = [_EPOCH + tick * _MICROSECOND for tick in islice(calendar.ticks(after_us), count)]
     if not ticks:
+        kind, text = ("rrule", rrule) if rrule else ("cron", expression or "")
         raise InvalidArgument(
-            f"cron: {expression[:60]!r} never fires in {calendar.zone} after {after.isoformat()}"
+            f"{kind}: {text[:60]!r} never fires in {calendar.zone} after {after.isoformat()}"
         )
     if invocation.json:
         print_json_array(ticks)
@@ -111,11 +136,10 @@ def next_(
 @click.argument("task_type", metavar="[TYPE]", required=False)
 @click.option("--workflow", metavar="NAME", help="In place of TYPE. --payload has its parameters.")
 @click.option("--cron", metavar="EXPR", help="Tick by a cron expression.")
+@click.option("--rrule", metavar="RULE", help="Tick by a recurrence rule of RFC 5545.")
 @click.option("--every", type=DURATION, help="Tick at a fixed rate.")
 @click.option("--after-each", type=DURATION, help="Tick this long after each run has ended.")
 @calendar_options
-@click.option("--start", type=TIME, help="No tick comes before this.")
-@click.option("--end", type=TIME, help="No tick comes after this.")
 @click.option("--max-runs", type=int, help="Finish after this many runs.")
 @click.option("--jitter", type=DURATION, help="Default: a tenth of the period, at most 30s.")
 @_one_of("--misfire", Misfire, "For missed ticks. Default: once.")

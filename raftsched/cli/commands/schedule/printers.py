@@ -127,11 +127,17 @@ def print_runs(runs: Iterable["ScheduleRun"], as_json: bool) -> None:
 
 def _row(schedule: "Schedule") -> list[object]:
     settings = settings_of(schedule.definition)
-    rule = settings.get("cron") or next(
-        f"{kind} {format_cell(settings[kind])}"
-        for kind in ("every", "after_each")
-        if kind in settings
+    rule = (
+        settings.get("cron")
+        or settings.get("rrule")
+        or next(
+            f"{kind} {format_cell(settings[kind])}"
+            for kind in ("every", "after_each")
+            if kind in settings
+        )
     )
+    if "roll" in settings:
+        rule += f" (roll {settings['roll']})"
     return [
         schedule.name,
         f"{rule} (!)" if schedule.warning else rule,

@@ -15,6 +15,7 @@ from raftsched.core.api import (
     Refusal,
     ScheduleAction,
     ScheduleToPut,
+    decode_definition,
 )
 from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
 from raftsched.gateway import fields
@@ -42,6 +43,8 @@ _ChangeRequest = (
 # this many schedules, and each counts as this many extra bytes of a command.
 _PARSE_STEP = 50
 _PLAN_BYTES = 2 * limits.KIB
+# A new recurrence rule can take many times as long again.
+_RRULE_PLAN_BYTES = 32 * limits.KIB
 
 
 class ScheduleService:
@@ -74,7 +77,7 @@ class ScheduleService:
                 valid[given.name] = self._parse(tenant, given), result
             except InvalidArgument as error:
                 result.MergeFrom(pb.PutScheduleResult(error=views.error(Refusal.of(error))))
-            if number % _PARSE_STEP == 0:
+            if number % _PARSE_STEP == 0 or given.rrule:
                 await asyncio.sleep(0)
         schedules = [wanted for wanted, _ in valid.values()]
         answers = await self._put(tenant, request.request_id, schedules, call, request.dry_run)
@@ -199,7 +202,9 @@ class ScheduleService:
             return answers
 
         def size_of(wanted: ScheduleToPut) -> int:
-            return len(wanted.payload) + len(wanted.definition) + _PLAN_BYTES
+            is_rrule = decode_definition(wanted.definition).calendar.rrule is not None
+            plan_bytes = _RRULE_PLAN_BYTES if is_rrule else _PLAN_BYTES
+            return len(wanted.payload) + len(wanted.definition) + plan_bytes
 
         positions = positions_by_partition(node, tenant, [wanted.name for wanted in schedules])
         return await scatter(schedules, positions, size_of, send)

@@ -23,6 +23,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration, options_as_sent, run_spec, spec_for
 from raftsched.timing.calendar import Calendar
+from raftsched.timing.cron_syntax import has_hash
 from raftsched.v1 import schedule_service_pb2 as pb
 
 _MAX_COUNT = 2**53
@@ -36,7 +37,7 @@ def parse_schedule(tenant: str, given: pb.ScheduleDefinition, format_version: in
         )
     shared = pb.ScheduleDefinition()
     shared.CopyFrom(given)
-    shared.name, shared.payload = "", b""
+    shared.name, shared.payload = name if has_hash(given.cron) else "", b""
     serialized = shared.SerializeToString()
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     encoded = parse(tenant, serialized, format_version)
@@ -58,7 +59,7 @@ def _check_room_for_children(name: str) -> None:
 
 @lru_cache(1024)
 def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
-    """Encodes a definition that has no name or payload. It is cached, since many are alike."""
+    """Encodes a definition that has no payload, and a name only for an H. Many are alike."""
     given = pb.ScheduleDefinition.FromString(serialized)
     present = {field.name: value for field, value in given.ListFields()}
 
@@ -73,6 +74,7 @@ def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
 
     calendar = Calendar.of(
         cron=present.get("cron"),
+        rrule=present.get("rrule"),
         every_us=duration_us("every"),
         after_each_us=duration_us("after_each"),
         zone=given.time_zone,
@@ -82,6 +84,8 @@ def _parse(tenant: str, serialized: bytes, format_version: int) -> bytes:
         excluded=given.excluded_dates,
         missing=given.missing,
         repeated=given.repeated,
+        roll=given.roll,
+        name=given.name,
     )
     # Format 1 cannot keep a rate at its local time, so use a plain fixed rate.
     if format_version < 2:
@@ -108,13 +112,15 @@ def definition(name: str, encoded: bytes, payload: bytes = b"") -> pb.ScheduleDe
     calendar = stored.calendar
     return pb.ScheduleDefinition(
         name=name,
-        cron=calendar.cron or None,  # type: ignore[arg-type]
+        cron=calendar.hashed_cron or calendar.cron or None,  # type: ignore[arg-type]
+        rrule=calendar.rrule.text if calendar.rrule else None,  # type: ignore[arg-type]
         every=duration(calendar.every_us) if calendar.every_us else None,
         after_each=duration(calendar.after_each_us) if calendar.after_each_us else None,
         time_zone=calendar.zone,
         dialect=(calendar.cron and calendar.dialect) or "",
         missing=calendar.missing,
         repeated=calendar.repeated,
+        roll=calendar.roll if calendar.rolls else "",
         start_time=_bound(calendar.start_us),
         end_time=_bound(calendar.end_us),
         max_runs=stored.max_runs,
