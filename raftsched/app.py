@@ -238,8 +238,8 @@ class App:
     ) -> Callable[["TaskFunction[P, R]"], "TaskFunction[P, R]"]:
         """Run a task on a schedule. This decorator goes above `@app.task`.
 
-        Give one of `cron`, `every` and `after_each`. `name` is by default the task's, and `payload`
-        holds the handler's arguments. A worker creates or updates the schedule when it starts.
+        Give `cron`, `rrule`, `every` or `after_each`. `name` is by default the task's, and
+        `payload` holds the handler's arguments. A worker puts the schedule when it starts.
         """
         module = module_name(sys._getframe(1).f_globals)
 

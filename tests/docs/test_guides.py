@@ -15,9 +15,14 @@ PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 GUIDES = {
     "README.md": ["examples.demo", "pytest", "reminded user 7"],
     "docs/codecs.md": ["0002", "$raftsched.encoded", "5000000 letters"],
-    "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z"],
+    "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z", "2030-01-15T08:00:00Z"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
     "docs/guides/deploy-workers.md": ["writing page 2"],
+    "docs/guides/run-a-payroll.md": [
+        "Fri 2030-11-22 09:00",
+        "Tue 2030-12-24 09:00",
+        "paid 2030-12",
+    ],
     "docs/guides/use-with-fastapi.md": ["hello, Ada"],
     "docs/hooks.md": ["5 for request r-17"],
     "docs/monitoring.md": ["no worker", "No line has that text", "pager"],
