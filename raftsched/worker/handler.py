@@ -8,9 +8,19 @@ from functools import cached_property
 from typing import Any
 
 from raftsched import limits
+from raftsched.client.values.item_signature import ItemSignature
 from raftsched.client.values.signature import Signature
 from raftsched.errors import InvalidArgument
 from raftsched.worker.hooks import NO_HOOKS, Hooks
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """When a batch handler's batch is complete: at the first of these that it reaches."""
+
+    max_size: int
+    max_wait_s: float
+    max_bytes: int
 
 
 @dataclass(frozen=True)
@@ -28,13 +38,15 @@ class Handler:
     hooks: Hooks = field(default=NO_HOOKS, compare=False, repr=False)
     # The exceptions that are worth another attempt. None stands for all.
     retry_on: tuple[type[BaseException], ...] | None = None
+    # Set if the function takes a list of items, each of which is a task.
+    batch: BatchLimits | None = None
 
     def takes(self, name: str) -> bool:
         return self.signature.accepts(name) if self.fields is None else name in self.fields
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(self.name, self.function)
+        return (Signature if self.batch is None else ItemSignature)(self.name, self.function)
 
     @cached_property
     def is_async(self) -> bool:

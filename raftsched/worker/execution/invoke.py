@@ -79,19 +79,19 @@ def call(handler: Handler, context: Context) -> Ending:
     current.set(context)
     try:
         if not (hooks.middleware or tracing.is_on()):  # An empty stack would double the cost.
-            return _encode(_bind(handler, context)(), hooks.codec)
+            return encode_result(_bind(handler, context)(), hooks.codec)
         result = _SUPPRESSED
         with contextlib.ExitStack() as stack:
             middleware.enter(stack, hooks, context)
-            result = _encode(_bind(handler, context)(), hooks.codec)
+            result = encode_result(_bind(handler, context)(), hooks.codec)
         return result  # noqa: RET504
     except Snooze as snooze:
-        return _snoozed(context.leased, snooze)
+        return snooze_report(context.leased, snooze)
     except BaseException as error:
         on_main_thread = threading.current_thread() is threading.main_thread()
         if on_main_thread and isinstance(error, KeyboardInterrupt):
             raise  # a person's Ctrl-C, not the handler's doing
-        return _failure(context, error)
+        return failure_report(context, error)
 
 
 async def call_async(handler: Handler, context: Context) -> Ending:
@@ -100,18 +100,18 @@ async def call_async(handler: Handler, context: Context) -> Ending:
     previous = current.set(context)
     try:
         if not (hooks.middleware or tracing.is_on()):
-            return _encode(await _start(handler, context), hooks.codec)
+            return encode_result(await _start(handler, context), hooks.codec)
         result = _SUPPRESSED
         async with contextlib.AsyncExitStack() as stack:
             await middleware.enter_async(stack, hooks, context)
-            result = _encode(await _start(handler, context), hooks.codec)
+            result = encode_result(await _start(handler, context), hooks.codec)
         return result  # noqa: RET504
     except Snooze as snooze:
-        return _snoozed(context.leased, snooze)
+        return snooze_report(context.leased, snooze)
     except BaseException as error:
-        if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+        if isinstance(error, asyncio.CancelledError) and being_cancelled():
             raise
-        return _failure(context, error)
+        return failure_report(context, error)
     finally:
         current.reset(previous)
 
@@ -137,7 +137,7 @@ def as_report(context: Context, ending: Ending) -> Report:
     return ending
 
 
-class _Unusable(AttemptFailed):
+class Unusable(AttemptFailed):
     """The payload or the result is at fault, so a traceback would only mislead."""
 
     def __init__(self, message: str) -> None:
@@ -152,13 +152,15 @@ def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
     if content_type != limits.DEFAULT_CONTENT_TYPE and not payloads.is_json(content_type):
         return partial(
             handler.function,
-            _decoded(context, payload, "the payload") if codecs.is_encoded(payload) else payload,
+            decoded_payload(context, payload, "the payload")
+            if codecs.is_encoded(payload)
+            else payload,
         )
     members = _members_of(payload)
     if codecs.MARK in members:
-        members = _members_of(_decoded(context, payload, "the payload"))
+        members = _members_of(decoded_payload(context, payload, "the payload"))
     if task.HasField("run"):
-        params = _decoded(context, task.run.params, "the run's parameters")
+        params = decoded_payload(context, task.run.params, "the run's parameters")
         members = with_params(handler, members, _members_of(params))
     try:
         return partial(handler.function, **handler.signature.decode(members))
@@ -166,7 +168,7 @@ def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
         raise PayloadMismatch(str(error)) from None
 
 
-def _decoded(context: Context, data: bytes, what: str) -> bytes:
+def decoded_payload(context: Context, data: bytes, what: str) -> bytes:
     try:
         return context.decoded(data, what)
     except AttemptFailed as error:  # A worker of another release may have the key.
@@ -175,7 +177,7 @@ def _decoded(context: Context, data: bytes, what: str) -> bytes:
 
 def _start(handler: Handler, context: Context) -> Any:
     bound = _bind(handler, context)
-    return _call_wrapper(bound) if handler.has_plain_wrapper else bound()
+    return call_wrapper(bound) if handler.has_plain_wrapper else bound()
 
 
 def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
@@ -186,13 +188,13 @@ def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
         except msgspec.ValidationError:
             kind = type(payloads.decode(payload)).__name__
     except (ValueError, RecursionError) as error:
-        raise _Unusable(f"the payload is not valid JSON: {error}") from None
-    raise _Unusable(
+        raise Unusable(f"the payload is not valid JSON: {error}") from None
+    raise Unusable(
         f"the payload must be a JSON object, whose keys name the handler's arguments; got a {kind}"
     )
 
 
-async def _call_wrapper(bound: Callable[[], Any]) -> Any:
+async def call_wrapper(bound: Callable[[], Any]) -> Any:
     """Call an `async def` through a plain decorator.
 
     Most such decorators return the coroutine, but some block or run it with `asyncio.run`. So the
@@ -215,33 +217,33 @@ async def _call_wrapper(bound: Callable[[], Any]) -> Any:
     return await value
 
 
-def _encode(value: object, codec: codecs.Codec | None) -> bytes:
+def encode_result(value: object, codec: codecs.Codec | None) -> bytes:
     try:
         result = payloads.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         if inspect.iscoroutine(value):
             value.close()
-            raise _Unusable("the handler returned a coroutine: declare it `async def`") from None
-        raise _Unusable(f"the handler's result cannot be written as JSON: {error}") from None
+            raise Unusable("the handler returned a coroutine: declare it `async def`") from None
+        raise Unusable(f"the handler's result cannot be written as JSON: {error}") from None
     if codec is not None and value is not None:
         try:
             result = codecs.encode(codec, result)
         except Exception as error:
             raise AttemptFailed(f"the codec cannot encode the result: {error!r}") from error
     if len(result) > limits.MAX_RESULT_BYTES:
-        raise _Unusable(
+        raise Unusable(
             f"the handler's result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
         )
     return result
 
 
-def _snoozed(task: LeasedTask, snooze: Snooze) -> Report:
+def snooze_report(task: LeasedTask, snooze: Snooze) -> Report:
     report = report_of(task, OUTCOME_SNOOZED)
     report.snooze.FromTimedelta(snooze.delay)
     return report
 
 
-def _failure(context: Context, error: BaseException) -> Report:
+def failure_report(context: Context, error: BaseException) -> Report:
     report = _plain_failure(context, error)
     report.error = context.encoded(report.error, limits.MAX_ERROR_BYTES)
     return report
@@ -319,6 +321,6 @@ def _fit(error: str) -> str:
     return text.decode(errors="ignore")
 
 
-def _being_cancelled() -> bool:
+def being_cancelled() -> bool:
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
