@@ -26,6 +26,7 @@ from raftsched.errors import FailedPrecondition
 from raftsched.gateway.gateway import Gateway
 from raftsched.gateway.overload.port_probe import PortProbe
 from raftsched.gateway.transport import grpc_server
+from raftsched.gateway.transport.connect.endpoint import Endpoint
 from raftsched.gateway.transport.health import Health, add_never_ready
 from raftsched.gateway.transport.http_server import HttpServer
 from raftsched.gateway.transport.open_calls import OpenCalls
@@ -85,6 +86,7 @@ class ServerConfig:
     insecure: bool = False  # It may listen beyond loopback without TLS.
     http_listen: Address | None = None
     http_hosts: tuple[str, ...] = ()  # names by which it is reached, beside the advertised one
+    http_origins: tuple[str, ...] = ()  # of the web pages that may call the API
     log_as_json: bool = False
     if_removed: str = "fail"  # or "exit" or "idle", for a supervisor that would restart it
     sharing: Sharing | None = None
@@ -202,8 +204,11 @@ async def _serve(config: ServerConfig, clock: Clock, progress: Progress) -> None
             health.add_to(probed)
             await probed.start()
             cleanup.push_async_callback(probed.stop, None)
+        http = None
         if config.http_listen is not None:
-            http = HttpServer(node, gateway, (config.address.host, *config.http_hosts), web.mount)
+            api = Endpoint(gateway, calls, config.http_origins)
+            hosts = config.address.host, *config.http_hosts
+            http = HttpServer(node, gateway, api, hosts, web.mount)
             if sharing and own_http_listen:
                 await http.start(own_http_listen, shares.http // 2)
                 metrics = ServiceMetrics(sharing.http_listens, config.address.host, certificate)
@@ -225,6 +230,8 @@ async def _serve(config: ServerConfig, clock: Clock, progress: Progress) -> None
         await health.stop()
         # From here on clients take new calls elsewhere, while those under way go on.
         closing = asyncio.create_task(public.stop(GRACE_S))
+        if http is not None:
+            http.drain()
         gateway.workers.end_streams()
         await node.hand_over()
         calls.end_within(LAST_CALLS_S)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from raftsched.limits import MIB
 
 _F = TypeVar("_F", bound=Callable[..., None])
 MAX_PROCESSES = 64
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?")
 _SETTINGS = (
     "data_dir",
     "processes",
@@ -24,6 +26,7 @@ _SETTINGS = (
     "peer_listen",
     "http_listen",
     "http_host",
+    "http_origin",
     "log_format",
     "join",
     "advertise",
@@ -89,12 +92,17 @@ def _setting(flag: str, **traits: Any) -> Callable[[_F], _F]:
 @_setting(
     "--http-listen",
     metavar="HOST:PORT",
-    help="For the dashboard, metrics and probes. Default: two ports on.",
+    help="For the HTTP API, dashboard, metrics and probes. Default: two ports on.",
 )
 @_setting(
     "--http-host",
     metavar="NAME,...",
-    help="Further names by which browsers reach that without TLS.",
+    help="Further names by which that is reached without TLS.",
+)
+@_setting(
+    "--http-origin",
+    metavar="URL,...",
+    help="Sites whose pages may call the HTTP API, such as https://app.example.com.",
 )
 @_setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True)
 @_setting("--join", metavar="PEER,...", help="Other nodes' peer addresses; its own may be listed.")
@@ -138,6 +146,7 @@ def serve(
     peer_listen: str | None,
     http_listen: str | None,
     http_host: str | None,
+    http_origin: str | None,
     log_format: str,
     join: str | None,
     advertise: str | None,
@@ -198,12 +207,25 @@ def serve(
             insecure=insecure,
             http_listen=http,
             http_hosts=tuple((http_host or "").replace(",", " ").split()),
+            http_origins=tuple(map(_origin, (http_origin or "").replace(",", " ").split())),
             if_removed=if_removed,
             log_as_json=log_format == "json",
             min_free_bytes=None if min_free_mib is None else min_free_mib * MIB,
         ),
         processes,
     )
+
+
+def _origin(given: str) -> str:
+    """An origin as a browser writes it: in lower case, and without its scheme's usual port."""
+    if not (found := _ORIGIN.fullmatch(given.lower())):
+        raise InvalidArgument(
+            "--http-origin takes a scheme, a host and perhaps a port, such as"
+            f" https://app.example.com, with no path or wildcard; got {given!r}"
+        )
+    scheme, host, port = found.groups("")
+    is_usual = (scheme, port) in (("http", ":80"), ("https", ":443"))
+    return f"{scheme}://{host}{'' if is_usual else port}"
 
 
 def _beside(public: Address, ports_on: int, given: str | None, flag: str) -> Address:

@@ -9,22 +9,22 @@ from urllib.parse import unquote
 import grpc
 from google.protobuf import message_factory
 from google.protobuf.message import DecodeError, Message
-from google.rpc import error_details_pb2, status_pb2
+from google.rpc import status_pb2
 from grpc._cython.cygrpc import ExecuteBatchError  # type: ignore[import-not-found]
 from grpc_health.v1.health import SERVICE_NAME as HEALTH_SERVICE
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
 from raftsched.certificates import files
-from raftsched.errors import ERROR_DOMAIN, InvalidArgument, RaftschedError, Unavailable
+from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway, Method
 from raftsched.gateway.overload.admission import NEW_WORK
 from raftsched.gateway.overload.unread_answers import UnreadAnswers
+from raftsched.gateway.transport.failures import details_of, for_caller
 from raftsched.gateway.transport.health import Health
 from raftsched.gateway.transport.open_calls import OpenCalls
 from raftsched.limits import MAX_CALL_BYTES, MAX_UNTAKEN_US, SECOND_US
-from raftsched.log import log
 from raftsched.node.network.certificate import NodeCertificate
 
 OPTIONS = [
@@ -149,15 +149,12 @@ def _fail(context: Any, error: Exception) -> None:
 
     It avoids `context.abort`, whose exception keeps the request alive until a garbage collection.
     """
-    if not isinstance(error, RaftschedError):
-        log.error("a call failed", exc_info=error)
-        error = RaftschedError("the node failed to serve this call; see its log")
+    error = for_caller(error)
     if context.done():
         return
     status = status_pb2.Status(code=error.code, message=error.message)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=ERROR_DOMAIN))
-    if error.retry_after is not None:
-        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=error.retry_after))
+    for detail in details_of(error):
+        status.details.add().Pack(detail)
     ending = rpc_status.to_status(status)
     context.set_code(ending.code)
     context.set_details(ending.details)

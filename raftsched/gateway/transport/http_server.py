@@ -1,4 +1,4 @@
-"""A node's HTTP port: health probes, Prometheus metrics and the dashboard."""
+"""A node's HTTP port: health probes, Prometheus metrics, the API and the dashboard."""
 
 import ipaddress
 import ssl
@@ -15,6 +15,7 @@ from raftsched.addresses import Address
 from raftsched.errors import PermissionDenied, Unauthenticated, Unavailable
 from raftsched.gateway.call import Call, credential_in
 from raftsched.gateway.gateway import Gateway
+from raftsched.gateway.transport.connect.endpoint import Endpoint
 from raftsched.gateway.transport.health import Health
 from raftsched.gateway.transport.service_metrics import ServiceMetrics
 from raftsched.node.monitoring.metrics import Metrics
@@ -32,9 +33,12 @@ _PROBES = "/healthz", "/readyz"
 
 
 class HttpServer:
-    def __init__(self, node: Node, gateway: Gateway, hosts: Collection[str], mount: Mount) -> None:
+    def __init__(
+        self, node: Node, gateway: Gateway, api: Endpoint, hosts: Collection[str], mount: Mount
+    ) -> None:
         self._node = node
         self._gateway = gateway
+        self._api = api
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._metrics = Metrics(node)
         self._is_ready: Callable[[], bool] = lambda: (
@@ -46,8 +50,16 @@ class HttpServer:
         app.router.add_get("/healthz", self._liveness)
         app.router.add_get("/readyz", self._readiness)
         app.router.add_get("/metrics", self._scrape)
+        api.add_to(app)
         mount(app, self._serve)
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=LAST_REQUESTS_S)
+        self._runner = web.AppRunner(
+            app,
+            access_log=None,
+            shutdown_timeout=LAST_REQUESTS_S,
+            # A long poll whose caller has gone must not go on to lease a task.
+            handler_cancellation=True,
+            auto_decompress=False,  # The API does that itself, up to its limit.
+        )
 
     async def start(self, address: Address, max_connections: int) -> None:
         await self._runner.setup()
@@ -68,10 +80,17 @@ class HttpServer:
         self._listeners.append(listener)
         return listener
 
+    def drain(self) -> None:
+        """Refuses new calls of the API, and leaves a shared port to the other processes."""
+        self._api.drain()
+        for shared in self._listeners[1:]:
+            shared.close()
+
     async def stop(self) -> None:
         for listener in self._listeners:
             listener.close()
         await self._runner.cleanup()
+        self._api.close()
 
     def _tls(self) -> ssl.SSLContext | None:
         certificate = self._node.env.certificate

@@ -29,7 +29,7 @@ class OpenCalls:
         try:
             return await call
         except asyncio.CancelledError:
-            # A cancellation by gRPC, whose caller has gone, must go on.
+            # A cancellation by the server, whose caller has gone, must go on.
             if self._is_over and task.uncancel() == 0:
                 raise OutcomeUnknown("the node is stopping") from None
             raise
