@@ -110,6 +110,12 @@ def worker() -> None:
     help="Serve `http` tasks, and let them reach this host.",
 )
 @click.option(
+    "--http-secret-file",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="FILE",
+    help="Sign `http` tasks' requests with the Standard Webhooks secrets here, one on each line.",
+)
+@click.option(
     "--metrics-listen",
     metavar="HOST:PORT",
     help="Serve metrics and probes here. Each further process takes the next port.",
@@ -137,6 +143,7 @@ def run(
     allow_shell: bool,
     pass_env: tuple[str, ...],
     http_hosts: tuple[str, ...],
+    http_secret_file: Path | None,
     metrics_listen: str | None,
     log_format: str,
 ) -> None:
@@ -154,6 +161,13 @@ def run(
         raise click.UsageError("--pass-env is for shell tasks, so it needs --allow-shell.")
     if any(not name or "=" in name for name in pass_env):
         raise click.UsageError("--pass-env takes the name of a variable, without a value.")
+    if http_secret_file and not http_hosts:
+        raise click.UsageError("--http-secret-file is for http tasks, so it needs --allow-http.")
+    if http_secret_file and allow_shell:
+        raise click.UsageError(
+            "A shell task could read --http-secret-file. Serve --allow-shell from another worker,"
+            " under another account."
+        )
     if reload and processes is not None:
         raise click.UsageError("--reload runs one process, so leave out --processes.")
     if drain_timeout is None:
@@ -163,9 +177,15 @@ def run(
     for name, value in invocation.chosen_settings.items():
         os.environ[f"RAFTSCHED_{name.upper()}"] = value
     flags = {k: v for k, v in invocation.chosen_settings.items() if k in invocation.flags}
+    builtins = {
+        "allow_shell": allow_shell,
+        "pass_env": pass_env,
+        "http_hosts": http_hosts,
+        "http_secret_file": http_secret_file and http_secret_file.absolute(),
+    }
     make_worker = partial(
         _make_worker,
-        partial(_set_up, target, flags, allow_shell, pass_env, http_hosts, log_format),
+        partial(_set_up, target, flags, builtins, log_format),
         queues=queues or None,
         concurrency=concurrency,
         reserved=reserved,
@@ -242,20 +262,14 @@ def _load_handlers(set_up: Callable[[], "App"]) -> "dict[str, Handler]":
 
 
 def _set_up(
-    target: str | None,
-    flags: dict[str, str],
-    allow_shell: bool,
-    pass_env: tuple[str, ...],
-    http_hosts: tuple[str, ...],
-    log_format: str,
+    target: str | None, flags: dict[str, str], builtins: dict[str, Any], log_format: str
 ) -> "App":
     """Imports the app and sets up logging. Every process that runs handlers calls this first."""
     from raftsched.app import App
     from raftsched.worker.builtin import builtin_handlers
 
     app = App() if target is None else _import_app(target)
-    builtins = builtin_handlers(allow_shell=allow_shell, pass_env=pass_env, http_hosts=http_hosts)
-    for builtin in builtins:
+    for builtin in builtin_handlers(**builtins):
         handler = dataclasses.replace(builtin, hooks=app.hooks)
         if app.handlers.setdefault(handler.name, handler) is not handler:
             raise InvalidArgument(

@@ -18,12 +18,15 @@ from http.client import (
     HTTPResponse,
     HTTPSConnection,
 )
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
 import msgspec
 
 from raftsched import limits
+from raftsched.errors import InvalidArgument
+from raftsched.worker.builtin import signing
 from raftsched.worker.builtin.hosts import AllowedHosts, Origin
 from raftsched.worker.builtin.payloads import read_payload, refusal
 from raftsched.worker.handler import AttemptFailed
@@ -69,6 +72,7 @@ class _Request(NamedTuple):
     method: str
     headers: dict[str, str]  # names in title case
     body: bytes | None
+    is_for_first_origin: bool = True  # False once a redirect has led anywhere else.
 
 
 class _Answer(NamedTuple):
@@ -89,13 +93,16 @@ class _FinalResponse(HTTPResponse):
 
 
 class HttpHandler:
-    def __init__(self, hosts: Iterable[str]) -> None:
+    def __init__(self, hosts: Iterable[str], secret_file: Path | None = None) -> None:
         self._hosts = AllowedHosts(hosts)
+        self._signer = signing.Signer(secret_file) if secret_file else None
         self._tls = ssl.create_default_context()
 
     def __call__(self, /, *raw: bytes, **fields: Any) -> dict[str, object]:
         call = read_payload(HttpCall, raw, fields)
         url, request = call.url.strip(), _request_of(call)
+        if self._signer and (taken := request.headers.keys() & signing.HEADERS):
+            raise refusal(f"the header {min(taken)} is set by this worker, which signs requests")
         origin, target = self._hosts.locate(url)
         for _ in range(1 + limits.MAX_REDIRECTS):
             answer = self._send_request(origin, target, request, context())
@@ -121,7 +128,7 @@ class HttpHandler:
             else HTTPConnection(origin.host, origin.port, timeout=_CONNECT_TIMEOUT_S)
         )
         connection.response_class = _FinalResponse
-        headers = request.headers | _headers_of(attempt)
+        headers = request.headers | _headers_of(attempt) | self._signature(request, attempt)
         encoded = {name: value.encode() for name, value in headers.items()}
         try:
             connection.connect()
@@ -139,6 +146,15 @@ class HttpHandler:
             connection.close()
         text = _decode(body[: limits.MAX_CAPTURED_BYTES], response.msg.get_content_charset())
         return _Answer(response.status, response.msg, text, len(body) > limits.MAX_CAPTURED_BYTES)
+
+    def _signature(self, request: _Request, attempt: Context) -> dict[str, str]:
+        # A signature does not cover the URL, so another origin could replay it to the first.
+        if self._signer is None or not request.is_for_first_origin:
+            return {}
+        try:
+            return self._signer.headers_for(attempt.idempotency_key, request.body or b"")
+        except InvalidArgument as error:
+            raise AttemptFailed(f"the request cannot be signed: {error.message}") from None
 
 
 def _read_body(response: HTTPResponse) -> bytes:
@@ -179,14 +195,16 @@ def _headers_of(attempt: Context) -> dict[str, str]:
 
 
 def _redirected(request: _Request, status: int, *, same_origin: bool) -> _Request:
-    method, headers, body = request
+    method, headers, body, is_for_first_origin = request
+    is_for_first_origin &= same_origin
     if not same_origin:  # any other header may be a credential
         headers = {name: headers[name] for name in headers.keys() & {"Content-Type", "User-Agent"}}
     # Only 303 says that the request was acted on. Browsers also turn a POST into a GET after 301
     # and 302, but then its body would never be delivered.
     if status == 303 and method != "HEAD":
-        return _Request("GET", {k: v for k, v in headers.items() if k != "Content-Type"}, None)
-    return _Request(method, headers, body)
+        method, body = "GET", None
+        headers = {name: value for name, value in headers.items() if name != "Content-Type"}
+    return _Request(method, headers, body, is_for_first_origin)
 
 
 def _result_of(origin: Origin, answer: _Answer) -> dict[str, object]:

@@ -16,7 +16,7 @@ from raftsched.django.transactions import outbox_aliases, relay_for
 from raftsched.errors import RaftschedError
 
 # This worker runs only declared tasks, and prints no tables.
-_LEFT_OUT = ("allow_shell", "pass_env", "http_hosts", "output", "call_timeout")
+_LEFT_OUT = ("allow_shell", "pass_env", "http_hosts", "http_secret_file", "output", "call_timeout")
 _OPTIONS = [p for p in run.params if isinstance(p, click.Option) and p.name not in _LEFT_OUT]
 # Stopping waits for the relay's current call, which must not outlast a deploy's grace period.
 _RELAY_TIMEOUT_S = 5
