@@ -52,12 +52,23 @@ class Alert(Struct, frozen=True, omit_defaults=True):
         return self.tenant, self.subject, self.kind
 
 
+class WebhookFormat(StrEnum):
+    RAFTSCHED = auto()
+    SLACK = auto()
+    PAGERDUTY = auto()
+    ALERTMANAGER = auto()
+
+
 class Webhook(Struct, frozen=True, omit_defaults=True):
     url: str
     secret: str
     delivered: int = 0  # the number of the last notice that it is done with
     error: str = ""
     rejected: int = 0  # notices that were dropped since it was last set
+    # Since format 2.
+    format: WebhookFormat = WebhookFormat.RAFTSCHED
+    routing_key: str = ""
+    source: str = ""
 
 
 ALERTS = RecordKind("alert", Alert, cached=False)
@@ -94,14 +105,21 @@ class PutWebhook(CatalogCommand[None], tag="webhook.put"):
     secret: str
 
     def apply(self, edit: Edit) -> None:
-        old = edit.get(WEBHOOKS, (self.name,))
-        if old is None and edit.count(WEBHOOKS) >= limits.MAX_WEBHOOKS:
-            raise FailedPrecondition(f"a cluster may have at most {limits.MAX_WEBHOOKS} webhooks")
-        delivered = old.delivered if old else _last_number(edit)
-        edit.put(WEBHOOKS, (self.name,), Webhook(self.url, self.secret, delivered))
-        if old is None or old.rejected:  # It may not know of the alerts that are firing.
-            for _, alert in list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
-                _add_notice(edit, structs.replace(alert, only_for=self.name))
+        _put_webhook(edit, self.name, Webhook(self.url, self.secret))
+
+
+class SetWebhook(CatalogCommand[None], tag="webhook.set"):
+    """Like `PutWebhook`, for a webhook with settings that format 1 lacks."""
+
+    name: str
+    webhook: Webhook
+
+    @property
+    def since_format(self) -> int:
+        return 2
+
+    def apply(self, edit: Edit) -> None:
+        _put_webhook(edit, self.name, self.webhook)
 
 
 class DeleteWebhook(CatalogCommand[None], tag="webhook.delete"):
@@ -166,6 +184,25 @@ class ListWebhooks(CatalogQuery[list[tuple[str, Webhook, int]]], tag="webhook.li
 def notices_after(reader: Reader, number: int, most: int) -> list[tuple[int, Alert]]:
     found = islice(reader.scan(_NOTICES, (), _name(number)), most)
     return [(int(name), alert) for (name,), alert in found]
+
+
+def _put_webhook(edit: Edit, name: str, new: Webhook) -> None:
+    old = edit.get(WEBHOOKS, (name,))
+    if old is None and edit.count(WEBHOOKS) >= limits.MAX_WEBHOOKS:
+        raise FailedPrecondition(f"a cluster may have at most {limits.MAX_WEBHOOKS} webhooks")
+    delivered = old.delivered if old else _last_number(edit)
+    edit.put(WEBHOOKS, (name,), structs.replace(new, delivered=delivered))
+    # In these cases it may not know of the alerts that are firing.
+    if old is None or old.rejected or _receiver(old) != _receiver(new):
+        for _, alert in list(islice(edit.scan(ALERTS), limits.MAX_PAGE_SIZE)):
+            _add_notice(edit, structs.replace(alert, only_for=name))
+
+
+def _receiver(webhook: Webhook) -> tuple[str, ...]:
+    """What tells one receiver from another. In format 1, a new URL is not a new receiver."""
+    if webhook.format == WebhookFormat.RAFTSCHED:
+        return ()
+    return webhook.format, webhook.url, webhook.routing_key
 
 
 def _add_notice(edit: Edit, alert: Alert) -> None:

@@ -40,7 +40,7 @@ CATALOG_WAIT_S = 0.25
 RETRY_S = 0.25
 BATCH_SIZE = 100
 SHOWN_ITEMS = 10
-_LEFT_OUT = "tenant", "request_id", "secret", "webhook_url"
+_LEFT_OUT = "tenant", "request_id", "secret", "webhook_url", "routing_key"
 # The pending records of these calls stay on the node's disk. In the catalog, a backup would copy
 # them and a restore would erase them.
 _BACKUPS = "BackupService/"

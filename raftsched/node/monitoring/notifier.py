@@ -2,33 +2,29 @@
 
 import asyncio
 import hmac
-from datetime import UTC, datetime
-
-from msgspec import json
+from itertools import islice
 
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.catalog.alerts import (
+    ALERTS,
     WEBHOOKS,
-    Alert,
     NoteCall,
     NoteRejection,
     Webhook,
     notices_after,
 )
-from raftsched.core.catalog.records import Reader
+from raftsched.core.catalog.records import Reader, RecordName
 from raftsched.errors import InvalidArgument, Unavailable
-from raftsched.limits import MAX_KEPT_NOTICES, SECOND_US
+from raftsched.limits import MAX_KEPT_NOTICES
 from raftsched.log import log
+from raftsched.node.monitoring.webhook_formats import FORMATS, REPEAT_S, Delivery, Notices
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.node.replication.proposals import Proposals
 
-NOTICES_A_CALL = 100
 FIRST_RETRY_S = 1
 LONGEST_RETRY_S = 60
 SIGNATURE_HEADER = "Raftsched-Signature"
-
-Notices = list[tuple[int, Alert]]  # each with its number
 
 
 class Notifier:
@@ -51,10 +47,19 @@ class Notifier:
     async def _serve(self, name: str) -> None:
         retry_s, singly_through, rejected_through = FIRST_RETRY_S, 0, 0
         tried: set[int] = set()  # notices sent out of order since the last progress
+        loop = asyncio.get_running_loop()
+        repeat_at_s = loop.time()  # The leader before this one may have been gone for a while.
         while (webhook := self._reader().get(WEBHOOKS, (name,))) is not None:
-            most = 1 if webhook.delivered < singly_through else NOTICES_A_CALL
+            format = FORMATS[webhook.format]
+            most = 1 if webhook.delivered < singly_through else format.notices_a_call
             if not (notices := notices_after(self._reader(), webhook.delivered, most)):
-                await self.changed.wait()
+                if not format.needs_repeats:
+                    await self.changed.wait()
+                elif (left_s := repeat_at_s - loop.time()) > 0:
+                    await self.changed.wait(left_s)
+                else:
+                    repeat_at_s = loop.time() + REPEAT_S
+                    await self._repeat(name, webhook)
                 continue
             own, last = _only_for(name, notices), notices[-1][0]
             try:
@@ -88,6 +93,22 @@ class Notifier:
             retry_s = FIRST_RETRY_S
             tried.clear()
         self._served.remove(name)
+
+    async def _repeat(self, name: str, webhook: Webhook) -> None:
+        """Sends the firing alerts again, to a receiver that would otherwise let them expire."""
+        after: RecordName | None = None
+        most, error = FORMATS[webhook.format].notices_a_call, ""
+        while firing := list(islice(self._reader().scan(ALERTS, after=after), most)):
+            after = firing[-1][0]
+            try:
+                await call(self._group.host, webhook, [(0, alert) for _, alert in firing])
+            except InvalidArgument as rejection:
+                error = rejection.message
+            except Unavailable as failure:
+                error = failure.message
+                break
+        if after is not None and error != webhook.error:
+            await self._proposals.commit(NoteCall(name, 0, error))
 
     async def _takes_a_later_one(
         self, name: str, webhook: Webhook, after: int, tried: set[int]
@@ -124,7 +145,8 @@ class Notifier:
 
 async def call(host: Host, webhook: Webhook, notices: Notices) -> None:
     """Raises InvalidArgument if the webhook rejects them, and Unavailable if the call fails."""
-    body = _body(host.topology.map.cluster_id, notices)
+    delivery = Delivery(host.topology.map.cluster_id, webhook, notices, host.env.clock.wall_us())
+    body = FORMATS[webhook.format].body(delivery)
     headers = {"Content-Type": "application/json"}
     if webhook.secret:
         digest = hmac.digest(webhook.secret.encode(), body, "sha256")
@@ -134,28 +156,3 @@ async def call(host: Host, webhook: Webhook, notices: Notices) -> None:
 
 def _only_for(name: str, notices: Notices) -> Notices:
     return [(number, each) for number, each in notices if each.only_for in ("", name)]
-
-
-def _body(cluster_id: str, notices: Notices) -> bytes:
-    lines, alerts = [], []
-    for number, alert in notices:
-        status, is_of_queue = "resolved" if alert.is_resolved else "firing", bool(alert.tenant)
-        about = (
-            f" in queue {alert.subject} of tenant {alert.tenant}"
-            if is_of_queue
-            else alert.subject and f" on node {alert.subject}"
-        )
-        lines.append(f"[{status}] {alert.kind}{about}: {alert.summary}")
-        alerts.append(
-            {
-                "notice": number,
-                "status": status,
-                "kind": alert.kind,
-                "tenant": alert.tenant or None,
-                "queue": alert.subject if is_of_queue else None,
-                "node_id": None if is_of_queue else alert.subject or None,
-                "summary": alert.summary,
-                "start_time": datetime.fromtimestamp(alert.start_us // SECOND_US, UTC),
-            }
-        )
-    return json.encode({"cluster_id": cluster_id, "text": "\n".join(lines), "alerts": alerts})

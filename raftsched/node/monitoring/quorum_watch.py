@@ -18,6 +18,7 @@ from raftsched.limits import SECOND_US
 from raftsched.node.identity import node_name
 from raftsched.node.monitoring.alerter import CHECK_S
 from raftsched.node.monitoring.notifier import call
+from raftsched.node.monitoring.webhook_formats import FORMATS, REPEAT_S
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.host import Host
 from raftsched.storage.interface import StorageError
@@ -47,6 +48,8 @@ class QuorumWatch:
             speaker = min(topology.replicas(CATALOG), default=None)
             if checks >= LEADERLESS_CHECKS and speaker == topology.me:
                 await self._fire()
+            if self._told and checks % (REPEAT_S // CHECK_S) == 0:
+                await self._repeat()
 
     async def _fire(self) -> None:
         now_us, me = self._host.env.clock.wall_us(), node_name(self._host.topology.me)
@@ -54,6 +57,15 @@ class QuorumWatch:
         webhooks = self._webhooks()
         await asyncio.gather(
             *(self._tell(n, each, alert) for n, each in webhooks.items() if n not in self._told)
+        )
+
+    async def _repeat(self) -> None:
+        await asyncio.gather(
+            *(
+                self._tell(name, webhook, self._told[name])
+                for name, webhook in self._webhooks().items()
+                if name in self._told and FORMATS[webhook.format].needs_repeats
+            )
         )
 
     async def _resolve(self) -> None:
