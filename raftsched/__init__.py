@@ -30,6 +30,7 @@ _EXPORTS = {
         "State",
         "StepRule",
         "WaitReason",
+        "WebhookFormat",
     ],
     "client.transport.items": ["BatchError", "Refusal"],
     "client.cluster.membership": ["MovePlan"],
@@ -145,6 +146,7 @@ if TYPE_CHECKING:
     from raftsched.client.enums import State as State
     from raftsched.client.enums import StepRule as StepRule
     from raftsched.client.enums import WaitReason as WaitReason
+    from raftsched.client.enums import WebhookFormat as WebhookFormat
     from raftsched.client.monitoring.records import Alert as Alert
     from raftsched.client.monitoring.records import AttemptLog as AttemptLog
     from raftsched.client.monitoring.records import Explanation as Explanation

@@ -156,6 +156,15 @@ class WaitReason(StrEnum):
     DEADLOCK = auto()
 
 
+class WebhookFormat(StrEnum):
+    """What a webhook's calls look like."""
+
+    RAFTSCHED = auto()
+    SLACK = auto()
+    PAGERDUTY = auto()
+    ALERTMANAGER = auto()
+
+
 def member_at(kind: type[E], number: int) -> E | None:
     """The member with this proto number, or None if it is unset or from a later release."""
     return dict(enumerate(kind, 1)).get(number)

@@ -11,7 +11,10 @@ from raftsched.core.catalog.alerts import (
     ListAlerts,
     ListWebhooks,
     PutWebhook,
+    SetWebhook,
     TestWebhooks,
+    Webhook,
+    WebhookFormat,
 )
 from raftsched.core.catalog.apps import AppTraits, ReportRelease
 from raftsched.core.catalog.audit import (
