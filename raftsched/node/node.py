@@ -24,7 +24,7 @@ from raftsched.node.cluster.settings_follower import SettingsFollower
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
-from raftsched.node.leader.leasing.heard import HeardSessions
+from raftsched.node.leader.leasing.roster import Roster
 from raftsched.node.leader.partition_leader import PartitionLeader
 from raftsched.node.messages import PeerCall, PeerMessage, PeerReply, PeerStatus, RaftMessage
 from raftsched.node.monitoring.disk_watch import DiskWatch
@@ -69,7 +69,7 @@ class Node:
         self.settings = SettingsCache()
         jumps = JumpDetector(env.clock)
         self.pushes = Pushes(identity.node, peers)
-        heard = HeardSessions(env.clock)
+        roster = Roster(env.clock)
         self.host = Host(
             env,
             peers,
@@ -80,8 +80,8 @@ class Node:
             self.settings,
             Meters(env.clock),
             Rounds(peers),
-            Ticker(peers.clocks, heard.tick),
-            heard,
+            Ticker(peers.clocks, roster.tick),
+            roster,
         )
         self.live = LiveAttempts()
         self.catalog = CatalogCalls(self.host, self.router)
@@ -159,6 +159,8 @@ class Node:
                 return self.live.find(leases)
         if not self.peers.in_our_cluster(caller):
             raise Unavailable("the nodes are not in one cluster yet")
+        if isinstance(request, messages.Introduce):
+            return self.host.roster.introduce(caller, request.streams)
         if not is_checked and (addressed := self.replicas.groups.get(group_id)) is not None:
             require_own(group_id, addressed.last_split, request)
         if isinstance(request, messages.AsOfSplit):
@@ -231,7 +233,7 @@ class Node:
             case messages.Pushed():
                 self.pushes.receive(message)
             case messages.Heartbeats() if self.peers.in_our_cluster(sender):
-                self.host.heard.hear(message.sessions)
+                self.host.roster.hear(message.sessions)
             case PeerStatus():
                 self.host.status_heard_us[sender] = self.env.clock.monotonic_us()
                 self.topology.update(sender, message)

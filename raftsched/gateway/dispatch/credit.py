@@ -33,6 +33,7 @@ class _Account:
     attachment: int
     limit: int = 0  # The leader pushes no more than this.
     received: int = 0
+    was_given: bool = False
     is_calling: bool = False
     confirming: asyncio.TimerHandle | None = None
 
@@ -71,6 +72,10 @@ class WorkerCredit:
     def forget(self, partition: int) -> None:
         if account := self._accounts.pop(partition, None):
             self.lent -= account.limit - account.received
+
+    def was_given(self, partition: int) -> bool:
+        """Whether the leader has a record of credit, even if none is left."""
+        return partition in self._accounts and self._accounts[partition].was_given
 
     def write_off(self, partition: int) -> None:
         """Takes the room back from a leader that cannot be asked. Its pushes are now ignored."""
@@ -160,7 +165,7 @@ class WorkerCredit:
         limit = account.received + count
         self.lent += max(limit - account.limit, 0)
         account.limit = max(limit, account.limit)
-        account.is_calling, account.confirming = True, None
+        account.was_given, account.is_calling, account.confirming = True, True, None
         self._node.tasks.spawn(self._call(partition, account, limit))
 
     async def _call(self, partition: int, account: _Account, limit: int) -> None:

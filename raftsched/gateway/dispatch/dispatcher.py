@@ -21,6 +21,7 @@ from raftsched.concurrency import Wakeup, Window
 from raftsched.core.api import Rotation, lane_of
 from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.batch_selection import BatchSelector
+from raftsched.gateway.dispatch.introductions import Introductions
 from raftsched.gateway.dispatch.task_selection import (
     LaneCounts,
     Offer,
@@ -51,6 +52,8 @@ class WaitingWorker(Protocol):
     def detach(self, partition: int) -> None: ...
 
     def follow_splits(self) -> None: ...
+
+    def find_leader(self, partition: int) -> None: ...
 
     def lose_leader(self, partition: int) -> None: ...
 
@@ -83,16 +86,17 @@ class Dispatcher:
         self._wanted = Wakeup()
         self._rotations = lru_cache(MAX_ROTATIONS)(lambda *_: Rotation(self.policy.weight_of))
         self.policy = DispatchPolicy(node.settings)
+        self.introductions = Introductions(node, self._detach)
         self.attaching = asyncio.Semaphore(ATTACHING_AT_ONCE)
         self.reporting: defaultdict[int, Window] = defaultdict(lambda: Window(REPORTS_AT_ONCE))
         node.topology.on_split.append(self._follow_splits)
         node.pushes.receive = self._pass_on
 
     def join(self, worker: WaitingWorker) -> None:
-        for partition in self._node.topology.map.partitions:
+        for partition in () if self._workers else self._node.topology.map.partitions:
             if partition not in self._partitions:
                 self._begin_watching(partition)
-            elif not self._workers and self._partitions[partition].version == NO_VERSION:
+            elif self._partitions[partition].version == NO_VERSION:
                 # The partition was not watched while there were no workers.
                 self.down[partition] = self._loop.time()
         self._workers.setdefault(worker.session, []).append(worker)
@@ -113,9 +117,6 @@ class Dispatcher:
             self._waiting[queue].pop(worker, None)
             if not self._waiting[queue]:
                 del self._waiting[queue]
-
-    def down_since(self, partition: int) -> float | None:
-        return self.down.get(partition)
 
     @property
     def is_catching_up(self) -> bool:
@@ -185,6 +186,10 @@ class Dispatcher:
             for worker in workers:
                 worker.follow_splits()
 
+    def _detach(self, partition: int, session: bytes) -> None:
+        for worker in self._workers.get(session, ()):
+            worker.detach(partition)
+
     def _pass_on(self, pushed: Pushed) -> None:
         for worker in self._workers.get(pushed.session, ()):
             worker.take_pushed(pushed)
@@ -225,6 +230,7 @@ class Dispatcher:
                 known.forget()
                 term = 0
                 await self._wanted.wait()
+            leader = node.topology.leader_of(partition)
             try:
                 watched = await node.router.try_leader(partition, WatchOffers(known.version))
             except Unavailable:
@@ -236,17 +242,17 @@ class Dispatcher:
                 term = 0
                 await node.topology.changed.wait(RETRY_S)
                 continue
-            sessions = watched.detached
             # There is a new leader, or contact was lost. A notice to attach again may have been
-            # missed, so every session attaches again.
-            if watched.offers.version[0] != term:
+            # missed, so every session that may have leases there attaches again.
+            if leader is not None and watched.offers.version[0] != term:
                 term = watched.offers.version[0]
                 self.down.pop(partition, None)
-                sessions = list(self._workers)
                 known.forget()
-            for session in sessions:
-                for worker in self._workers.get(session, ()):
-                    worker.detach(partition)
+                self.introductions.repeat(leader)
+                for worker in chain.from_iterable(self._workers.values()):
+                    worker.find_leader(partition)
+            for session in watched.detached:
+                self._detach(partition, session)
             self.update(partition, watched.offers)
             if known.has_more:
                 # Yield, since a leader on this node answers without doing so.

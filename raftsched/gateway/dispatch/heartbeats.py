@@ -23,7 +23,7 @@ Renewed = Callable[[Leases], None]  # gets the exclusive leases that were renewe
 
 
 def _partitions_to_ask(leaser: WorkerLeaser) -> list[int]:
-    """Those where the worker runs a task. A draining worker needs every leader's answer."""
+    """Those where the worker runs a task. A draining worker needs answers wherever it attached."""
     return [
         partition
         for partition, held in leaser.by_partition.items()
@@ -61,13 +61,12 @@ class HeartbeatBatcher:
             await asyncio.sleep(SPACING_S)
 
     def _tell_all_nodes(self, sessions: list[bytes]) -> None:
-        self._node.host.heard.hear(sessions)
+        self._node.host.roster.hear(sessions)
         for node, status in self._node.topology.live():
             if status.replicas:
                 self._node.peers.send(node, Heartbeats(sessions))
 
     async def _renew(self, partition: int, safe: dict[WorkerLeaser, Leases]) -> None:
-        # A stream that has ended hears of no later split.
         all_held = {each: held for each in safe if (held := each.by_partition.get(partition))}
         sent = [(leaser.session, held.attachment) for leaser, held in all_held.items()]
         # While an attachment is unanswered, `held.exclusive` may include leases that have ended.

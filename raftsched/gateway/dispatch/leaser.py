@@ -2,7 +2,8 @@
 
 Before it leases from a partition, the session attaches to the leader: it lists the leases that it
 holds, and the leader answers with those that have ended or never arrived. It attaches again
-whenever the two may disagree, such as after a change of leader.
+whenever the two may disagree, such as after a change of leader. Where it has no lease there is
+nothing to compare, so it attaches only with its first request for tasks, in the same call.
 
 Only one call to each partition is under way at a time. An attachment therefore lists every lease
 that was delivered before it, and the leader can safely send the others again.
@@ -11,8 +12,8 @@ that was delivered before it, and the leader can safely send the others again.
 import asyncio
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 
 from raftsched import limits
@@ -22,13 +23,16 @@ from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.batches import BatchCount, BatchDemand, Kind, WorkerBatches
 from raftsched.gateway.dispatch.credit import WorkerCredit
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
+from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, nonce
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.task_selection import LaneCounts, WorkerDemand, work_class_of
+from raftsched.node.leader.leasing.roster import superseded
 from raftsched.node.messages import (
     Attach,
     Deliveries,
     Delivery,
     Lease,
+    OpenStream,
     Pushed,
     Subscription,
     TaskName,
@@ -38,6 +42,11 @@ from raftsched.node.node import Node
 
 MAX_LEASE_TASKS = 2000  # in one round
 RETRY_S = 0.05
+# In a cluster of up to this many partitions, a worker with room to give each one credit attaches to
+# all. In a larger one, a session with more records than this forgets the idle ones.
+FEW_PARTITIONS = 32
+
+_DRAINING = Subscription((), (), ())
 
 
 @dataclass(frozen=True)
@@ -65,62 +74,6 @@ class WorkerInfo:
         )
 
 
-@dataclass(slots=True)
-class HeldLeases:
-    """A session's leases in one partition, by fencing token."""
-
-    partition: int
-    # A random number that identifies the latest attachment.
-    attachment: int
-    is_attached: bool = False
-    # A call to the partition is under way.
-    is_busy: bool = False
-    is_attaching: bool = False
-    is_split: bool = False  # The partition has split since the stream began.
-    wants: dict[bytes, int] = field(default_factory=dict)  # counts by lane, in the call under way
-    unreported: dict[int, TaskName] = field(default_factory=dict)
-    reported: dict[int, TaskName] = field(default_factory=dict)  # until the report is committed
-    # Leased early, and kept here until they are due.
-    withheld: set[int] = field(default_factory=set)
-    exclusive: set[int] = field(default_factory=set)
-    alone: set[int] = field(default_factory=set)
-    critical: set[int] = field(default_factory=set)
-    limited: set[int] = field(default_factory=set)
-    releasing: set[int] = field(default_factory=set)  # Their ends may make other tasks ready.
-    stopping: set[int] = field(default_factory=set)  # told to stop, and still running
-    batched: dict[Kind, set[int]] = field(default_factory=dict)  # those of batch types
-
-    @property
-    def marks(self) -> tuple[set[int], ...]:
-        return (
-            self.stopping,
-            self.exclusive,
-            self.alone,
-            self.critical,
-            self.limited,
-            self.releasing,
-        )
-
-    def pass_on(self, token: int, child: "HeldLeases") -> None:
-        """Files a lease under the partition that a split has given its task to."""
-        if token in self.withheld:  # The worker never saw it, so the child will send it again.
-            del self.unreported[token]
-        elif token in self.unreported:
-            child.unreported[token] = self.unreported.pop(token)
-            for ours, theirs in zip(self.marks, child.marks, strict=True):
-                theirs.update(ours.intersection([token]))
-            for kind in [kind for kind, tokens in self.batched.items() if token in tokens]:
-                child.batched.setdefault(kind, set()).add(token)
-        else:
-            child.reported[token] = self.reported.pop(token)
-        self.unmark([token])
-
-    def unmark(self, tokens: Collection[int]) -> None:
-        for marked in self.withheld, *self.marks, *self.batched.values():
-            if marked:
-                marked.difference_update(tokens)
-
-
 class WorkerLeaser:
     """Keeps one worker supplied with tasks, for a stream or for one LeaseTasks call.
 
@@ -140,14 +93,11 @@ class WorkerLeaser:
     ) -> None:
         self.worker = worker
         self.session = worker.tenants.session(worker.session_id)
-        self.by_partition = {
-            p: HeldLeases(p, self._nonce(node)) for p in node.topology.map.partitions
-        }
+        self.by_partition = Holdings(node)
         self.slots = self.prefetch = self.reserved = 0
         self.batches = WorkerBatches()
         self.is_draining = False
         self.is_backed_up = False  # The worker is slow to read its tasks, so it gets no more.
-        self.gives_credit = False  # Only a stream can take tasks at any moment.
         self.changed = Wakeup()
         self._credit = WorkerCredit(
             node, self.session, worker.name, self.detach, self.changed.notify
@@ -156,6 +106,7 @@ class WorkerLeaser:
         self._clock = node.env.clock
         self._dispatcher = dispatcher
         self._stream_number = stream_number
+        self._stream_id = 0  # Only a stream has one, and can take tasks at any moment.
         self._tasks = tasks
         self._deliver = deliver
         self._revoke = revoke
@@ -170,11 +121,17 @@ class WorkerLeaser:
         self._release: asyncio.TimerHandle | None = None
         dispatcher.join(self)
 
+    def open_stream(self) -> None:
+        self._stream_id = nonce(self._node)
+        self._introduce()
+
     def close(self) -> None:
         self._dispatcher.leave(self, self._queues)
+        self._dispatcher.introductions.remove(self._stream_id)
         self._credit.close()
-        for partition, held in self.by_partition.items():
-            self._dispatcher.release_claim(partition, self._claimed.get(partition) or held.wants)
+        asked = {each.partition: each.wants for each in self.by_partition.values() if each.wants}
+        for partition, wants in (asked | self._claimed).items():
+            self._dispatcher.release_claim(partition, wants)
         if self._release is not None:
             self._release.cancel()
 
@@ -188,78 +145,53 @@ class WorkerLeaser:
         all_held = self.by_partition.values()
         return not (self._credit.lent or any(each.wants or each.withheld for each in all_held))
 
-    def leased_of(self, tenant: str) -> int:
-        names = (name for each in self.by_partition.values() for name in each.unreported.values())
-        return sum(own == tenant for own, _ in names)
-
     def slots_taken_by(self, tenant: str) -> int:
-        """Like `leased_of`, with each batch counted as one."""
+        """The tenant's leases, with each batch counted as one."""
         counts = self.batches.count([each.batched for each in self.by_partition.values()], [])
         own = [count for kind, count in counts.items() if kind[0] == tenant]
-        return self.leased_of(tenant) - sum(each.tasks - each.slots for each in own)
-
-    def hold(self, leases: Iterable[tuple[TaskName, int]]) -> None:
-        for name, token in leases:
-            self.by_partition[self._node.router.partition_of(*name)].unreported[token] = name
-
-    def hold_item(self, kind: Kind, name: TaskName, token: int) -> None:
-        held = self.by_partition[self._node.router.partition_of(*name)]
-        held.unreported[token] = name
-        held.batched.setdefault(kind, set()).add(token)
+        return self.by_partition.count_of(tenant) - sum(each.tasks - each.slots for each in own)
 
     def follow_splits(self) -> None:
-        """Adds the map's new partitions, and files each lease under its task's present one."""
-        cluster_map, known = self._node.topology.map, len(self.by_partition)
-        for child in cluster_map.partitions[known:]:
-            self.by_partition[child] = HeldLeases(child, self._nonce(self._node))
-        for parent in sorted(
-            {cluster_map.parents[each] for each in cluster_map.partitions[known:]}
-        ):
-            held = self.by_partition[parent]
-            held.is_split = True
-            for token, name in (held.reported | held.unreported).items():
-                if (owner := self._node.router.partition_of(*name)) != parent:
-                    held.pass_on(token, self.by_partition[owner])
-            self.detach(parent)
-
-    def settle_moved(self, name: TaskName, token: int) -> None:
-        """Forgets a lease that a split moved while its report was being committed."""
-        reported = self.by_partition[self._node.router.partition_of(*name)].reported
-        if reported.get(token) == name:
-            del reported[token]
-
-    def note_stopping(self, name: TaskName, token: int) -> None:
-        held = self.by_partition[self._node.router.partition_of(*name)]
-        if token in held.unreported:
-            held.stopping.add(token)
+        self.by_partition.follow_splits()
+        self.changed.notify()
 
     def set_draining(self, is_draining: bool) -> None:
-        """Attaches again on a change, so that leaders know whether to send it broadcasts."""
+        """Tells the leaders of a change, so that they know whether to send it broadcasts."""
         if is_draining != self.is_draining:
             self.is_draining = is_draining
+            self._introduce()
             for partition in self.by_partition:
                 self.detach(partition)
 
+    def require_latest(self) -> None:
+        if not self._node.host.roster.is_latest(self.session, self._stream_number):
+            raise superseded()
+
     @property
     def is_attached(self) -> bool:
-        """Whether every leader that can be reached has the session's current attachment."""
-        return all(
-            (each.is_attached and not each.is_attaching)
-            or self._dispatcher.down_since(each.partition) is not None
+        """Whether every leader that can be reached knows the session as it is now."""
+        return self._dispatcher.introductions.is_known(self._stream_id) and all(
+            (each.is_attached and not each.is_attaching) or each.partition in self._dispatcher.down
             for each in self.by_partition.values()
         )
 
     def detach(self, partition: int) -> None:
-        self.by_partition[partition].is_attached = False
+        self.by_partition.at(partition).is_attached = False
+        self.changed.notify()
+
+    def find_leader(self, partition: int) -> None:
+        """The partition has a new leader, or one that was out of touch."""
+        if (held := self.by_partition.get(partition)) and not self._forget_if_idle(held):
+            held.is_attached = False
         self.changed.notify()
 
     def lose_leader(self, partition: int) -> None:
         self._credit.write_off(partition)
 
     def take_pushed(self, pushed: Pushed) -> None:
-        held = self.by_partition[pushed.partition]
+        held = self.by_partition.get(pushed.partition)
         # An attachment that is under way does not list these tasks, and so will bring them.
-        if pushed.attachment == held.attachment and self._credit.accept(pushed):
+        if held and pushed.attachment == held.attachment and self._credit.accept(pushed):
             self._take(held, pushed.deliveries)
             self._flush()
 
@@ -278,16 +210,15 @@ class WorkerLeaser:
         batches = self._batch_demand() if self.batches else None
         has_room = room > 0 or free_reserve or (room == 0 and batches and batches.is_gathering)
         if waiting_at and has_room and not self._claimed:
-            all_held = self.by_partition.values()
             self._claimed = self._dispatcher.claim(
                 WorkerDemand(
                     self._queues,
                     self.worker.types,
-                    {each.partition for each in all_held if each.is_attached and not each.is_busy},
+                    set(filter(self._may_ask, waiting_at)),
                     room,
                     min(free_slots, room),
                     min(free_reserve, MAX_LEASE_TASKS),
-                    any(each.alone for each in all_held),
+                    any(each.alone for each in self.by_partition.values()),
                     batches,
                 ),
                 self._rotation,
@@ -306,21 +237,24 @@ class WorkerLeaser:
 
         Tasks that arrive within the timeout are delivered together, most urgent first.
         """
+        self._choose_partitions()
         calls = [
             self._start_attaching(held)
             for held in self.by_partition.values()
             if not (held.is_attached or held.is_busy or held.partition in self._claimed)
-            and self._dispatcher.down_since(held.partition) is None
+            and held.partition not in self._dispatcher.down
         ]
         is_attaching = bool(calls)
         if not is_attaching:
             self.claim_tasks()
         claimed, self._claimed = self._claimed, {}
         for partition, wants in claimed.items():
-            held = self.by_partition[partition]
+            is_first = partition not in self.by_partition
+            held = self.by_partition.at(partition)
             held.is_busy, held.wants = True, wants
+            held.is_attached |= is_first
             max_bytes = limits.ANSWER_BUDGET_BYTES // len(claimed)
-            calls.append(self._tasks.spawn(self._lease(held, max_bytes)))
+            calls.append(self._tasks.spawn(self._lease(held, max_bytes, is_first=is_first)))
         # If every task has a free slot, their order does not matter, and none need wait for others.
         has_slots = not is_attaching and self._free_slots()[0] > 0 and not self._waiting_at()
         if calls and not (has_slots and timeout_s is not None):
@@ -330,6 +264,48 @@ class WorkerLeaser:
             self._is_gathering = False
             self._flush()
         return bool(calls)
+
+    def _introduce(self) -> None:
+        if serves := self._subscription:
+            lease_us, number = self.worker.lease_us, self._stream_number
+            stream = OpenStream(self.session, lease_us, number, self._stream_id, serves)
+            self._dispatcher.introductions.add(stream)
+
+    @property
+    def _subscription(self) -> Subscription | None:
+        return _DRAINING if self.is_draining else self.worker.subscription
+
+    @property
+    def _attaches_everywhere(self) -> bool:
+        if self._node.peers.formats.in_use < 2:
+            return True
+        if not self._stream_id:  # An earlier LeaseTasks call may have lost its answer, anywhere.
+            return self.worker.has_stable_session
+        room = self.slots + self.prefetch
+        return len(self._node.topology.map.partitions) <= min(room, FEW_PARTITIONS)
+
+    def _choose_partitions(self) -> None:
+        """Adds the records of partitions to attach to, or forgets those that are not needed."""
+        if self._attaches_everywhere:
+            if len(self.by_partition) < len(partitions := self._node.topology.map.partitions):
+                for partition in partitions:
+                    self.by_partition.at(partition)
+        elif len(self.by_partition) > FEW_PARTITIONS:
+            for held in list(self.by_partition.values()):
+                self._forget_if_idle(held)
+
+    def _forget_if_idle(self, held: HeldLeases) -> bool:
+        if self._node.peers.formats.in_use < 2:
+            return False
+        if is_idle := held.is_idle and not self._credit.was_given(held.partition):
+            del self.by_partition[held.partition]
+            self._credit.forget(held.partition)
+        return is_idle
+
+    def _may_ask(self, partition: int) -> bool:
+        if held := self.by_partition.get(partition):
+            return held.is_attached and not held.is_busy
+        return not self._attaches_everywhere
 
     def _free_slots(self) -> tuple[int, int]:
         """The slots that no task, request or credit has taken: the ordinary, and the reserved."""
@@ -360,18 +336,20 @@ class WorkerLeaser:
         return self._dispatcher.partitions_with_tasks(self._queues, self.worker.types)
 
     def _may_lend(self) -> bool:
-        return self.gives_credit and not self.is_backed_up and self._node.peers.formats.in_use >= 2
+        is_ready = self._stream_id > 0 and not self.is_backed_up
+        return is_ready and self._node.peers.formats.in_use >= 2
 
     def _adjust_credit(self, free_slots: int, waiting_at: set[int]) -> None:
         """Lends room while no task waits for this worker, and recalls it for one that does."""
         credit, room = self._credit, free_slots + self.prefetch
         if waiting_at:
-            if credit.lent and not all(self.by_partition[each].is_busy for each in waiting_at):
+            records = map(self.by_partition.get, waiting_at)
+            if credit.lent and not all(held and held.is_busy for held in records):
                 credit.recall()
         elif room < 0 and credit.lent:
-            credit.shrink(room, len(self.by_partition))
+            credit.shrink(room, len(self._node.topology.map.partitions))
         elif free_slots + credit.lent > 0 and not self._claimed and self._may_lend():
-            credit.top_up(room, len(self.by_partition))
+            credit.top_up(room, len(self._node.topology.map.partitions))
 
     def _critical_taken(self) -> int:
         return sum(
@@ -389,22 +367,26 @@ class WorkerLeaser:
         held.is_busy = held.is_attaching = True
         return self._tasks.spawn(self._attach(held))
 
+    def _attach_request(self, held: HeldLeases) -> Attach:
+        return Attach(
+            self.session,
+            self.worker.lease_us,
+            self._stream_number,
+            held.attachment,
+            held.unreported | held.reported,
+            MAX_LEASE_TASKS,
+            limits.ANSWER_BUDGET_BYTES,
+            self._subscription,
+            self._stream_id,
+        )
+
     async def _attach(self, held: HeldLeases) -> None:
-        worker, is_done = self.worker, False
+        is_done = False
         try:
             async with self._dispatcher.attaching:
                 # Set before the call, so that a `detach` during the call is not lost.
-                held.attachment, held.is_attached = self._nonce(self._node), True
-                request = Attach(
-                    self.session,
-                    worker.lease_us,
-                    self._stream_number,
-                    held.attachment,
-                    held.unreported | held.reported,
-                    MAX_LEASE_TASKS,
-                    limits.ANSWER_BUDGET_BYTES,
-                    Subscription((), (), ()) if self.is_draining else worker.subscription,
-                )
+                held.attachment, held.is_attached = nonce(self._node), True
+                request = self._attach_request(held)
                 attached = await self._node.router.try_leader(held.partition, request)
         except Unavailable:
             await asyncio.sleep(RETRY_S)
@@ -426,9 +408,11 @@ class WorkerLeaser:
             self._credit.forget(held.partition)
         self._call_ended(held)
 
-    async def _lease(self, held: HeldLeases, max_bytes: int) -> None:
+    async def _lease(self, held: HeldLeases, max_bytes: int, *, is_first: bool) -> None:
         name, known = self.worker.name, self._dispatcher.version(held.partition)
         request = Lease(self.session, held.attachment, name, held.wants, max_bytes, known)
+        if is_first:
+            request.attach = self._attach_request(held)
         try:
             leases = await self._node.router.try_leader(held.partition, request)
         except Unavailable:
@@ -438,6 +422,8 @@ class WorkerLeaser:
             held.is_attached = False
             self._dispatcher.release_claim(held.partition, held.wants)
         else:
+            if is_first:
+                self._credit.open(held.partition, held.attachment)
             self._take(held, leases.deliveries)
             self._dispatcher.update(held.partition, leases.offers)
         self._call_ended(held)
@@ -478,7 +464,7 @@ class WorkerLeaser:
         cluster_us = max(deliveries.cluster_time_us, own_reading_us)
         now_us = self._clock.monotonic_us()
         tasks = deliveries.tasks
-        if held.is_split:
+        if held.partition in self.by_partition.split:
             # These may be from before a split, and the child's attachment brings its share again.
             owner = self._node.router.partition_of
             tasks = [t for t in tasks if owner(decode_spec(t.spec).tenant, t.id) == held.partition]
@@ -519,8 +505,8 @@ class WorkerLeaser:
         now_us, released = self._clock.monotonic_us(), []
         while self._withheld and self._withheld[0][0] <= now_us:
             _, partition, token, delivery = heapq.heappop(self._withheld)
-            if token in self.by_partition[partition].withheld:
-                self.by_partition[partition].withheld.remove(token)
+            if (held := self.by_partition.get(partition)) and token in held.withheld:
+                held.withheld.remove(token)
                 released.append(delivery)
         if self._release is not None:
             self._release.cancel()
@@ -541,7 +527,3 @@ class WorkerLeaser:
             if len(priorities) > 1:
                 due.sort(key=lambda each: priorities[each.spec])
             self._deliver(due)
-
-    @staticmethod
-    def _nonce(node: Node) -> int:
-        return node.env.random.getrandbits(62) + 1

@@ -16,7 +16,8 @@ from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.heartbeats import HeartbeatBatcher, Leases
-from raftsched.gateway.dispatch.leaser import HeldLeases, WorkerInfo, WorkerLeaser
+from raftsched.gateway.dispatch.holdings import HeldLeases
+from raftsched.gateway.dispatch.leaser import WorkerInfo, WorkerLeaser
 from raftsched.gateway.dispatch.reports import (
     commit_reports,
     parse_reports,
@@ -97,8 +98,8 @@ class WorkStream:
         self.leaser = WorkerLeaser(
             node, dispatcher, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
-        self.leaser.hold(held)
-        self.leaser.gives_credit = True
+        self.leaser.by_partition.hold(held)
+        self.leaser.open_stream()
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
         try:
@@ -161,7 +162,7 @@ class WorkStream:
             )
             for update in (each for each in request.updates if each.stopping):
                 name = leaser.worker.tenants.tenant_of(update.tenant), update.task_id
-                leaser.note_stopping(name, update.fencing_token)
+                leaser.by_partition.note_stopping(name, update.fencing_token)
         if request.HasField("resources"):
             used = request.resources  # A copy, so that the request's reports are not kept.
             self.resources = pb.Resources(
@@ -176,7 +177,7 @@ class WorkStream:
         positions = positions_by_partition(self._node, tenant, [report.id for report in reports])
         for partition, own_positions in positions.items():
             held, own = (
-                self.leaser.by_partition[partition],
+                self.leaser.by_partition.at(partition),
                 [reports[position] for position in own_positions],
             )
             tokens = {report.token: (tenant, report.id) for report in own}
@@ -200,7 +201,7 @@ class WorkStream:
             gathered, self._uncommitted = self._uncommitted, {}
             for (tenant, partition), reports in gathered.items():
                 self._tasks.spawn(
-                    self._commit(tenant, self.leaser.by_partition[partition], reports)
+                    self._commit(tenant, self.leaser.by_partition.at(partition), reports)
                 )
             if self.leaser.leased:
                 spread = max(len({partition for _, partition in gathered}) / GATHER_PARTITIONS, 1)
@@ -220,7 +221,7 @@ class WorkStream:
                     unsettled.append(report)
                 else:
                     if held.reported.pop(report.token, None) is None:
-                        self.leaser.settle_moved((tenant, report.id), report.token)
+                        self.leaser.by_partition.settle_moved((tenant, report.id), report.token)
                     self._receipts.append((tenant, report, views.error(refusal)))
             if len(self._receipts) > MAX_WAITING_RECEIPTS:
                 self._outgoing.notify()
@@ -323,12 +324,13 @@ class WorkStream:
             await asyncio.sleep(WATCH_S)
             now = self._loop.time()
             down_s = [now - max(since, self._opened_at) for since in self._dispatcher.down.values()]
-            are_all_down = len(down_s) == len(self.leaser.by_partition)
+            are_all_down = len(down_s) == len(self._node.topology.map.partitions)
             if (are_all_down and min(down_s) > ALL_DOWN_S) or max(down_s, default=0) > ONE_DOWN_S:
                 raise Unavailable("this node cannot reach a partition's leader", "NO_LEADER")
             # Otherwise a frozen worker would go on being leased tasks, and so never expire.
             if now - self._heard_at > lease_s * 3 / 4:
                 raise Unavailable("the worker's heartbeats have stopped", "NO_HEARTBEAT")
+            self.leaser.require_latest()
 
 
 def _size_of(reports: list[Report]) -> int:

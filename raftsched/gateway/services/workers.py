@@ -195,16 +195,10 @@ class WorkerService:
         Tasks that are on offer are still tried after that, but only up to `last_round`, since a
         round may wait for permits that never come.
         """
-        loop = asyncio.get_running_loop()
-
-        def downs() -> list[float]:
-            return [
-                t for t in map(self._dispatcher.down_since, leaser.by_partition) if t is not None
-            ]
-
+        loop, down = asyncio.get_running_loop(), self._dispatcher.down
         # A gateway that had no workers must hear from every leader first. Otherwise it would miss
         # the most urgent task, or some of the leases that a repeated call is owed.
-        while downs() and (left_s := max(downs()) + _LAST_LEASE_S - loop.time()) > 0.001:
+        while down and (left_s := max(down.values()) + _LAST_LEASE_S - loop.time()) > 0.001:
             await leaser.changed.wait(left_s)
         while self._dispatcher.is_catching_up:  # noqa: ASYNC110
             await asyncio.sleep(_PAGE_S)
@@ -215,7 +209,7 @@ class WorkerService:
             if leaser.leased or (was_busy and loop.time() < last_round):
                 continue
             left_s = until - loop.time()
-            if left_s < 0.001 and len(downs()) < len(leaser.by_partition):
+            if left_s < 0.001 and len(down) < len(self._node.topology.map.partitions):
                 return
             await leaser.changed.wait(max(left_s, 0.01))
         while not leaser.is_quiet:
@@ -234,7 +228,7 @@ class WorkerService:
 
     def _describe(self, stream: WorkStream, tenant: str) -> pb.ConnectedWorker:
         """Describes a worker to one tenant, without revealing the other tenants that it serves."""
-        leaser, worker = stream.leaser, stream.leaser.worker
+        leaser, worker, held = stream.leaser, stream.leaser.worker, stream.leaser.by_partition
         return pb.ConnectedWorker(
             worker=pb.Worker(
                 tenant=tenant,
@@ -248,7 +242,7 @@ class WorkerService:
             capacity=pb.Capacity(
                 slots=leaser.slots, prefetch=leaser.prefetch, reserved=leaser.reserved
             ),
-            leased=leaser.leased_of(tenant) if worker.tenants.is_shared else leaser.leased,
+            leased=held.count_of(tenant) if worker.tenants.is_shared else leaser.leased,
             node=self._node.env.address,
             resources=stream.resources,
             connect_time=views.timestamp(stream.connected_us),

@@ -99,7 +99,7 @@ class Credits:
         self._falling_due: dict[bytes, int] = {}  # each with its count
         self._proposed: set[bytes] = set()
         self.needs_entry: Callable[[], object] = lambda: None
-        sessions.on_detach = self._drop
+        sessions.on_detach, sessions.has_credit = self._drop, self._has_credit
         board.withhold = self._lease_when_due
 
     async def set(self, gateway: NodeId, request: SetCredit) -> int | None:
@@ -135,8 +135,14 @@ class Credits:
 
     async def settle(self, session: bytes) -> None:
         """Waits until no entry in flight can lease to the session, whose credit has ended."""
-        while any(each.session == session for shares in self._in_flight for each in shares):
+        while self._is_in_flight(session):
             await self._settled.wait()
+
+    def _has_credit(self, session: bytes) -> bool:
+        return session in self._credits or self._is_in_flight(session)
+
+    def _is_in_flight(self, session: bytes) -> bool:
+        return any(each.session == session for shares in self._in_flight for each in shares)
 
     def close(self) -> None:
         for session in list(self._credits):

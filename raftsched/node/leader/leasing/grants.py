@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 
 from raftsched.concurrency import Wakeup, reject, resolve
+from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.tasks.commands import Grant, GrantOrder, Leased
 from raftsched.errors import Unavailable
 from raftsched.limits import ANSWER_BUDGET_BYTES
@@ -48,8 +49,13 @@ class LeaseGranter:
         self._granting: list[_Waiting] = []
         self._asked = Wakeup()
 
-    async def lease(self, request: Lease) -> Leases | None:
+    async def lease(self, gateway: NodeId, request: Lease) -> Leases | None:
         """Returns the leases, or None if the worker's session must attach again."""
+        if request.attach is not None:
+            if self._sessions.may_hold_leases(request.session):
+                return None
+            # Leadership need not be confirmed first, since the grant's commit does that.
+            self._sessions.attach(gateway, request.attach)
         await self._limiter.prepare(request.wants)
         if early_s := self._board.wait_until_leasable_s(request.wants):
             await asyncio.sleep(early_s)

@@ -21,11 +21,12 @@ from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import first_segments, read_head, read_heads, read_segments
 from raftsched.core.tasks.commands import Reclaim
 from raftsched.core.tasks.records import Outcome
-from raftsched.errors import FailedPrecondition, Unavailable
+from raftsched.errors import Unavailable
 from raftsched.limits import LATEST_TIME_US, SECOND_US
 from raftsched.node.leader.leasing.offers import OfferBoard
+from raftsched.node.leader.leasing.roster import superseded
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Attach, Renew, Subscription
+from raftsched.node.messages import Attach, OpenStream, Renew, Subscription
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.node.ticker import TICK_US
@@ -47,6 +48,7 @@ class Session:
     # The worker has said that it is still stopping a handler, so no attempt times out until then.
     timeouts_paused_until_us: int = 0  # in lease time
     stream_number: int = 0
+    stream_id: int = 0
     attachment: int | None = None
     gateway: NodeId | None = None
     is_expiring: bool = False
@@ -62,43 +64,74 @@ class Sessions:
         self._time = time
         self._board = board
         self._clock = group.host.env.clock
+        self._roster = group.host.roster
         self._sessions: dict[bytes, Session] = {}
         self._checks: list[tuple[int, bytes]] = []  # a heap, one for each session
         self._check_due = Wakeup()
         self.on_detach: Callable[[bytes], None] = lambda _: None
+        self.has_credit: Callable[[bytes], bool] = lambda _: False
         # Lease time runs only while this leader runs and hears from a quorum.
         self._lease_time_us = 0
         self._ticked_us = self._clock.monotonic_us()
 
     def attach(self, gateway: NodeId, request: Attach) -> None:
+        if not self._roster.is_latest(request.session, request.stream_number):
+            raise superseded()
         session = self._sessions.get(request.session) or self._add(
             request.session, request.lease_us
         )
         if session.is_expiring:
             raise Unavailable("the session's leases are being reclaimed")
         if request.stream_number < session.stream_number:
-            raise FailedPrecondition("a newer stream has this session", "SUPERSEDED")
+            raise superseded()
         self.on_detach(request.session)
         session.lease_us, session.stream_number = request.lease_us, request.stream_number
         session.attachment, session.gateway = request.attachment, gateway
+        session.stream_id = request.stream_id
         session.heard_us, session.subscription = self._now_us(), request.subscription
+
+    def may_hold_leases(self, name: bytes) -> bool:
+        """If not, attaching has nothing to reconcile.
+
+        A `Grant` may still be in flight. The granter detaches the session again when that commits.
+        """
+        return self.has_credit(name) or read_head(self._group.store, name).count > 0
+
+    def meet(self, gateway: NodeId, stream: OpenStream) -> bool:
+        """Takes the session from any earlier stream. Returns whether this one must attach."""
+        name, session = stream.session, self._sessions.get(stream.session)
+        if session and session.attachment is not None and session.stream_id == stream.stream_id:
+            return False
+        must_attach = self.may_hold_leases(name)
+        if session and session.stream_number <= stream.stream_number:
+            if session.attachment is not None and session.gateway != gateway:
+                self.detach(name)
+            self.on_detach(name)
+            session.attachment, session.gateway = None, gateway
+        return must_attach
 
     def serving(self, tenant: str, queue: str, task_type: str) -> list[str]:
         """The addressees (see `keys.addressee`) of the sessions that serve this kind of task."""
+        names = [*self._sessions, *(stream.session for stream in self._roster.streams())]
         return [
             keys.addressee(name)
-            for name, each in self._sessions.items()
-            if each.subscription and each.subscription.has(tenant, queue, task_type)
-            if not each.is_expiring
+            for name in dict.fromkeys(names)
+            if (serves := self._subscription_of(name)) and serves.has(tenant, queue, task_type)
+            if not self._is_expiring(name)
         ]
 
     def has_left(self, name: bytes) -> bool:
-        return name not in self._sessions
+        return name not in self._sessions and self._roster.stream_of(name) is None
 
     def is_draining(self, name: bytes) -> bool:
         """Whether the worker takes no more tasks, which it shows by subscribing to no queue."""
-        session = self._sessions.get(name)
-        return bool(session and session.subscription and not session.subscription.queues)
+        serves = self._subscription_of(name)
+        return serves is not None and not serves.queues
+
+    def _subscription_of(self, name: bytes) -> Subscription | None:
+        """The roster lacks the workers that call LeaseTasks, and all workers in format 1."""
+        known = self._roster.stream_of(name) or self._sessions.get(name)
+        return known.subscription if known else None
 
     def attached(self, name: bytes, attachment: int) -> Session | None:
         session = self._sessions.get(name)
@@ -158,7 +191,7 @@ class Sessions:
         if not self._sessions:
             return
         host, base_us, ticked_us = self._group.host, self._lease_time_us, self._ticked_us
-        for name, at_us in host.heard.lately.items():
+        for name, at_us in self._roster.lately.items():
             if session := self._sessions.get(name):
                 # This is what `hear` would have recorded when the heartbeat arrived.
                 heard_us = base_us + min(at_us - ticked_us, 2 * TICK_US)
