@@ -59,6 +59,7 @@ class PartitionLeader(GroupReconciler):
         self._scheduler = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
         self.load_watch = LoadWatch(group)
+        group.host.roster.leaders[group.id] = self
         for duty in (
             *self._workflows.work(),
             self._scheduler.run(),
@@ -88,8 +89,15 @@ class PartitionLeader(GroupReconciler):
         self._workflows.observe(applied)
         self.load_watch.observe(applied)
 
+    def meet(self, gateway: NodeId, stream: messages.OpenStream) -> bool:
+        return self._sessions.meet(gateway, stream)
+
+    def worker_arrived(self) -> None:
+        self._workflows.worker_attached()
+
     def close(self) -> None:
         super().close()
+        del self.group.host.roster.leaders[self.group.id]
         self._granter.close()
         self._credits.close()
         self._limiter.close()
@@ -119,7 +127,7 @@ class PartitionLeader(GroupReconciler):
                     lambda part, tasks: self.proposals.commit(part, tasks=tasks),
                 )
             case messages.Lease():
-                return await self._granter.lease(request)
+                return await self._granter.lease(caller, request)
             case messages.WatchOffers():
                 return await self._board.watch(caller, request)
             case messages.Renew():
@@ -127,7 +135,7 @@ class PartitionLeader(GroupReconciler):
             case messages.Attach():
                 await self.proposals.confirm()
                 self._sessions.attach(caller, request)
-                self._workflows.worker_attached()
+                self.worker_arrived()
                 await self._credits.settle(request.session)
                 self.proposals.require_current()
                 return await reconcile_leases(self.group, self.proposals, self._time, request)
