@@ -159,6 +159,11 @@ class Context:
         return RunContext(run.id, run.workflow, params, run.scheduled_time.ToDatetime(UTC))
 
     @property
+    def items(self) -> list[Context]:
+        """In a batch handler, each item's context, in the list's order. Otherwise only this one."""
+        return [self]
+
+    @property
     def traceparent(self) -> str | None:
         """The submitter's W3C trace context, if it gave one."""
         return self.leased.trace.traceparent or None
