@@ -15,6 +15,7 @@ from raftsched.app import App
 from raftsched.django import declared, results
 from raftsched.django.framework import base, normalize_json, signals
 from raftsched.django.results import Call, Status
+from raftsched.worker.durable.exceptions import Suspended
 from raftsched.worker.execution.mismatch import PayloadMismatch
 from raftsched.worker.handler import Handler, PermanentError, Snooze
 from raftsched.worker.task_context import context
@@ -26,8 +27,20 @@ def add_handlers(app: App) -> None:
             raise ImproperlyConfigured(f"{name} is the name of both an @app.task and a @task")
         function = _handler_of(task)
         app.handlers[name] = Handler(
-            name, function, task.queue_name, app_handlers=app.handlers, hooks=app.hooks
+            name,
+            function,
+            task.queue_name,
+            app_handlers=app.handlers,
+            hooks=app.hooks,
+            payload_of=_payload_of,
         )
+
+
+def _payload_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    """The payload for `ctx.restart`, which keeps all of the present one but its arguments."""
+    ctx = context()
+    present = msgspec.json.decode(ctx.decoded(ctx.leased.payload, "the payload") or b"{}")
+    return present | {"args": normalize_json(args), "kwargs": normalize_json(kwargs)}
 
 
 def _handler_of(task: Any) -> Any:
@@ -40,8 +53,10 @@ def _handler_of(task: Any) -> Any:
         except Snooze:
             raise
         except Exception as error:
+            attempt.raise_if_unfinished()
             signals.task_finished.send(attempt.sender, task_result=attempt.failed(error))
             raise
+        attempt.raise_if_unfinished()
         # A receiver's exception must not have a finished task run again. Django logs it.
         signals.task_finished.send_robust(attempt.sender, task_result=attempt.succeeded(value))
         return value
@@ -54,8 +69,10 @@ def _handler_of(task: Any) -> Any:
         except Snooze:
             raise
         except Exception as error:
+            attempt.raise_if_unfinished()
             await signals.task_finished.asend(attempt.sender, task_result=attempt.failed(error))
             raise
+        attempt.raise_if_unfinished()
         result = attempt.succeeded(value)
         await signals.task_finished.asend_robust(attempt.sender, task_result=result)
         return value
@@ -89,6 +106,11 @@ class _Attempt:
         self.args = list(self.result.args)
         if task.takes_context:
             self.args.insert(0, base.TaskContext(task_result=self.result))
+
+    def raise_if_unfinished(self) -> None:
+        """A durable function may have swallowed its suspension, and Django must not hear of it."""
+        if (replay := context().replay) is not None and replay.will_run_again:
+            raise Suspended
 
     def succeeded(self, value: object) -> Any:
         result = replace(self.result, status=Status.SUCCESSFUL, finished_at=timezone.now())

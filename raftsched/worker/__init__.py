@@ -2,7 +2,8 @@
 
 `worker.py` is what users see, and `session.py` is the main loop: start there. It joins
 `connection/`, which talks to the cluster, to `execution/`, which runs handlers. `supervision/`
-deals with signals and child processes, and `builtin/` has the `shell` and `http` handlers.
+deals with signals and child processes, `durable/` has the calls of durable functions, and
+`builtin/` has the `shell` and `http` handlers.
 """
 
 from raftsched.worker.handler import Handler, PermanentError, Snooze

@@ -13,6 +13,8 @@ from raftsched.client.values.signature import Signature
 from raftsched.errors import InvalidArgument
 from raftsched.worker.hooks import NO_HOOKS, Hooks
 
+RetryOn = type[BaseException] | Iterable[type[BaseException]]
+
 
 @dataclass(frozen=True)
 class BatchLimits:
@@ -40,6 +42,8 @@ class Handler:
     retry_on: tuple[type[BaseException], ...] | None = None
     # Set if the function takes a list of items, each of which is a task.
     batch: BatchLimits | None = None
+    # Makes a payload of a call's `args` and `kwargs`, if the function's signature does not say how.
+    payload_of: Callable[[tuple[Any, ...], dict[str, Any]], object] | None = None
 
     def takes(self, name: str) -> bool:
         return self.signature.accepts(name) if self.fields is None else name in self.fields
@@ -51,11 +55,11 @@ class Handler:
     @cached_property
     def is_async(self) -> bool:
         """Whether it is an `async def`, with or without plain decorators round it."""
-        return _is_coroutine_function(inspect.unwrap(self.function, stop=_is_coroutine_function))
+        return is_coroutine_function(inspect.unwrap(self.function, stop=is_coroutine_function))
 
     @cached_property
     def has_plain_wrapper(self) -> bool:
-        return self.is_async and not _is_coroutine_function(self.function)
+        return self.is_async and not is_coroutine_function(self.function)
 
 
 def hooks_of(handlers: Iterable[Handler]) -> Hooks:
@@ -63,8 +67,25 @@ def hooks_of(handlers: Iterable[Handler]) -> Hooks:
     return next((each.hooks for each in handlers if each.hooks is not NO_HOOKS), NO_HOOKS)
 
 
-def _is_coroutine_function(function: Callable[..., Any]) -> bool:
+def is_coroutine_function(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def exception_classes(given: RetryOn) -> tuple[type[BaseException], ...]:
+    classes: Any = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise InvalidArgument(f"retry_on must be exception classes; got {given!r}")
+    return tuple(classes)
+
+
+def is_retried(error: BaseException, retry_on: tuple[type[BaseException], ...] | None) -> bool:
+    if isinstance(error, PermanentError):
+        return False
+    if retry_on is None:
+        return True
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(retry_on) is not None
+    return isinstance(error, retry_on)
 
 
 class PermanentError(Exception):

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from raftsched.client.tasks.new_task import SubmitHook
+from raftsched.client.tasks.task_type import TaskType
 from raftsched.client.values.codecs import Codec
 
 
@@ -47,6 +49,9 @@ class Hooks:
     codec: Codec | None = None
     lifespans: list[Hook] = field(default_factory=list)
     middleware: list[Hook] = field(default_factory=list)
+    # What the app applies to the tasks that it submits, for the children of its durable functions.
+    submit: list[SubmitHook] = field(default_factory=list)
+    task_types: dict[str, TaskType] = field(default_factory=dict)
 
     @property
     def needs_loop(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -15,9 +16,11 @@ from raftsched.client.enums import State
 from raftsched.client.tasks import caller
 from raftsched.client.values import codecs
 from raftsched.errors import FailedPrecondition, InvalidArgument
+from raftsched.worker.durable.calls import DurableCalls
+from raftsched.worker.durable.replay import running_step
 from raftsched.worker.execution.inputs import inputs_of
 from raftsched.worker.execution.notes import Awaited, Notes
-from raftsched.worker.handler import AttemptFailed, Handler, PermanentError
+from raftsched.worker.handler import AttemptFailed, PermanentError
 
 if TYPE_CHECKING:
     from contextvars import ContextVar
@@ -40,17 +43,18 @@ class RunContext:
     """When the run was first due; for a schedule's run, its tick."""
 
 
-class Context:
+class Context(DurableCalls):
     """The attempt that a handler is running. Get it with `raftsched.context()`.
 
-    It describes the task, takes progress reports, and says when the handler should stop.
+    It describes the task, takes progress reports, and says when the handler should stop. Its
+    `step`, `sleep`, `receive`, `start` and `join` make the handler a durable function.
     """
 
-    __slots__ = ("_cancelled", "_listeners", "draining", "handler", "leased", "notes")
+    __slots__ = ("_cancelled", "_listeners", "draining", "notes")
 
     def __init__(self, leased: LeasedTask) -> None:
         self.leased = leased
-        self.handler: Handler | None = None  # set when it is called
+        self.handler = self.journals = self.replay = self.async_task = None
         self.notes: Notes | None = None  # made on first use, by `open_notes`
         self.draining = False
         """Whether the worker is stopping. A long handler should save its work and Snooze."""
@@ -115,7 +119,12 @@ class Context:
 
     @property
     def idempotency_key(self) -> str:
-        """A key that is the same on every attempt. Pass it to other systems to drop duplicates."""
+        """A key that is the same on every attempt. Pass it to other systems to drop duplicates.
+
+        Within a step, it is a key of that step's own.
+        """
+        if (step := running_step.get()) is not None and step.context is self:
+            return step.idempotency_key
         return self.leased.idempotency_key
 
     @property
@@ -227,8 +236,6 @@ class Context:
 
     async def wait_cancelled_async(self, timeout: timedelta | float | None = None) -> bool:
         """Like `wait_cancelled`, for an `async def` handler."""
-        import asyncio  # slow to import, and already loaded if this runs
-
         told = asyncio.Event()
         loop = asyncio.get_running_loop()
         with self.on_cancel(lambda: loop.call_soon_threadsafe(told.set)):

@@ -52,7 +52,7 @@ async def run_async(steps: Steps[T]) -> T:
             step = next(steps)
         except StopIteration as end:
             return cast(T, end.value)
-        await (_done(step) if isinstance(step, Future) else asyncio.sleep(step))
+        await (done(step) if isinstance(step, Future) else asyncio.sleep(step))
 
 
 def run_in_background(steps: Steps[None]) -> None:
@@ -79,7 +79,7 @@ async def iterate_async(pages: Pages[T]) -> AsyncIterator[T]:
             yield item
 
 
-def _done(future: Future[Any]) -> asyncio.Future[None]:
+def done(future: Future[Any]) -> asyncio.Future[None]:
     """Wrap a future for this loop, so that cancelling one waiter leaves it to the others.
 
     Unlike `asyncio.wrap_future`, this wakes the loop once however many coroutines wait.

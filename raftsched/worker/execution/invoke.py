@@ -9,11 +9,8 @@ import contextvars
 import inspect
 import logging
 import threading
-import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import TracebackType
 from typing import Any
 
 import msgspec
@@ -30,11 +27,14 @@ from raftsched.v1.task_pb2 import (
     Outcome,
 )
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report
+from raftsched.worker.durable.exceptions import is_recorded
 from raftsched.worker.execution import middleware
 from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.mismatch import PayloadMismatch, is_mismatch
+from raftsched.worker.execution.plain_calls import call_wrapper
 from raftsched.worker.execution.run_params import with_params
-from raftsched.worker.handler import AttemptFailed, Handler, PermanentError, Snooze
+from raftsched.worker.execution.tracebacks import describe
+from raftsched.worker.handler import AttemptFailed, Handler, Snooze, is_retried
 from raftsched.worker.task_context import Context, current
 
 # How a call ended: a success is only its encoded result, which costs far less than a Report.
@@ -79,11 +79,11 @@ def call(handler: Handler, context: Context) -> Ending:
     current.set(context)
     try:
         if not (hooks.middleware or tracing.is_on()):  # An empty stack would double the cost.
-            return encode_result(_bind(handler, context)(), hooks.codec)
-        result = _SUPPRESSED
+            return _run(handler, context)
+        result: Ending = _SUPPRESSED
         with contextlib.ExitStack() as stack:
             middleware.enter(stack, hooks, context)
-            result = encode_result(_bind(handler, context)(), hooks.codec)
+            result = _run(handler, context)
         return result  # noqa: RET504
     except Snooze as snooze:
         return snooze_report(context.leased, snooze)
@@ -97,14 +97,15 @@ def call(handler: Handler, context: Context) -> Ending:
 async def call_async(handler: Handler, context: Context) -> Ending:
     """Await an `async def` handler. Raises only if the asyncio task that runs it is cancelled."""
     context.handler, hooks = handler, handler.hooks
+    context.async_task = asyncio.current_task()
     previous = current.set(context)
     try:
         if not (hooks.middleware or tracing.is_on()):
-            return encode_result(await _start(handler, context), hooks.codec)
-        result = _SUPPRESSED
+            return await _run_async(handler, context)
+        result: Ending = _SUPPRESSED
         async with contextlib.AsyncExitStack() as stack:
             await middleware.enter_async(stack, hooks, context)
-            result = encode_result(await _start(handler, context), hooks.codec)
+            result = await _run_async(handler, context)
         return result  # noqa: RET504
     except Snooze as snooze:
         return snooze_report(context.leased, snooze)
@@ -142,6 +143,31 @@ class Unusable(AttemptFailed):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, permanent=True)
+
+
+def _run(handler: Handler, context: Context) -> Ending:
+    """Call the handler. Middleware is outside this, so to it a suspension looks like a return."""
+    try:
+        value = _bind(handler, context)()
+    except BaseException as error:
+        if context.replay is None or (report := context.replay.finish(error)) is None:
+            raise
+        return report
+    if context.replay is not None and (report := context.replay.finish(None)) is not None:
+        return report
+    return encode_result(value, handler.hooks.codec)
+
+
+async def _run_async(handler: Handler, context: Context) -> Ending:
+    try:
+        value = await _start(handler, context)
+    except BaseException as error:
+        if context.replay is None or (report := await context.replay.finish_async(error)) is None:
+            raise
+        return report
+    if context.replay is not None and (report := await context.replay.finish_async(None)):
+        return report
+    return encode_result(value, handler.hooks.codec)
 
 
 def _bind(handler: Handler, context: Context) -> Callable[[], Any]:
@@ -194,29 +220,6 @@ def _members_of(payload: bytes) -> dict[str, msgspec.Raw]:
     )
 
 
-async def call_wrapper(bound: Callable[[], Any]) -> Any:
-    """Call an `async def` through a plain decorator.
-
-    Most such decorators return the coroutine, but some block or run it with `asyncio.run`. So the
-    decorator gets a thread, and only what it returns is awaited on the loop.
-    """
-    variables, thread = contextvars.copy_context(), ThreadPoolExecutor(1, "raftsched-handler")
-    running = asyncio.wrap_future(thread.submit(variables.run, bound))
-    thread.shutdown(wait=False)
-    try:
-        value = await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.wait([running])  # A thread cannot be stopped, so the attempt is not over.
-        if running.exception() is None and inspect.iscoroutine(unstarted := running.result()):
-            unstarted.close()
-        raise
-    if not inspect.isawaitable(value):
-        return value
-    for variable, setting in variables.items():  # The decorator may have set some.
-        variable.set(setting)
-    return await value
-
-
 def encode_result(value: object, codec: codecs.Codec | None) -> bytes:
     try:
         result = payloads.encode(value)
@@ -265,48 +268,26 @@ def _plain_failure(context: Context, error: BaseException) -> Report:
             report.retry_after.FromTimedelta(error.retry_after)
         return report
     outcome = OUTCOME_FAILED if _is_worth_retrying(context, error) else OUTCOME_FAILED_PERMANENTLY
-    report = report_of(task, outcome, described := _describe(error))
+    report = report_of(task, outcome, described := describe(error))
     if _CUT.decode() in report.error:  # The log has more room.
         context.open_notes().write(described + "\n")
     return report
 
 
 def _is_worth_retrying(context: Context, error: BaseException) -> bool:
-    if isinstance(error, PermanentError):
+    if is_recorded(error):
         return False
     retry_on = context.handler.retry_on if context.handler else None
-    if retry_on is None or context.cancelled:
-        return True
-    if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(retry_on) is not None
-    return isinstance(error, retry_on)
-
-
-def _own_frames(error: BaseException) -> TracebackType | None:
-    """The error's traceback, without this module's frames."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
-    return frames
+    return is_retried(error, None if context.cancelled else retry_on)
 
 
 def _log_failure(task: LeasedTask, error: BaseException) -> None:
     """Log at ERROR level with the exception, which is what error trackers listen for."""
     # `logging` lets a filter's exception through, and the attempt must still be reported.
     with contextlib.suppress(Exception):
-        cause = str(error) if isinstance(error, AttemptFailed) else _describe(error)
+        cause = str(error) if isinstance(error, AttemptFailed) else describe(error)
         first_line = _fit(cause).partition("\n")[0]
         logger.error("%s task %s failed: %s", task.type, task.id, first_line, exc_info=error)
-
-
-def _describe(error: BaseException) -> str:
-    """Format the exception's summary first, for lists that show one line, then its traceback."""
-    frames = _own_frames(error)
-    described = traceback.TracebackException(type(error), error, frames)
-    summary = "".join(described.format_exception_only()).rstrip()
-    if frames is None:
-        return summary
-    return f"{summary}\n\n{''.join(described.format()).rstrip()}"
 
 
 def _fit(error: str) -> str:

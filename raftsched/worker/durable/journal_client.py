@@ -1,0 +1,117 @@
+"""Reads and writes journals. The writes of all of a process's handlers share calls."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol, Self
+
+from raftsched import limits
+from raftsched.client.settings import Settings
+from raftsched.client.transport.base import Transport
+from raftsched.client.transport.channels import Credentials
+from raftsched.client.transport.failover import Nodes, Tries
+from raftsched.client.transport.grpc_transport import GrpcTransport
+from raftsched.client.transport.steps import Steps, result_of, run
+from raftsched.v1.journal_service_pb2 import (
+    JournalWrite,
+    ReadJournalRequest,
+    ReadJournalResponse,
+    WriteJournalRequest,
+    WriteResult,
+)
+
+MOST_WRITES = 500
+MOST_BYTES = limits.MAX_CALL_BYTES // 4
+
+_SERVICE = "/raftsched.v1.JournalService/"
+# Callers repeat a call for as long as their attempts last. This is how often they look.
+_CALL_TIMEOUT_S = 6.0
+# A batch waits this long for the one before it, so a partition that is down holds up no others.
+_PATIENCE_S = 0.05
+_MOST_SENDERS = 64
+
+
+class Journals(Protocol):
+    """Where an attempt's journal is kept."""
+
+    def read(self, request: ReadJournalRequest) -> Steps[ReadJournalResponse]: ...
+
+    def write(self, writes: list[JournalWrite], may_block: bool) -> Steps[Sequence[WriteResult]]:
+        """Send at most MOST_WRITES writes, of about MOST_BYTES, and return an answer to each."""
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.request = WriteJournalRequest()
+        self.tenants: set[str] = set()
+        self.size_bytes = 0
+        self.results: Future[Sequence[WriteResult]] = Future()
+
+    def has_room(self) -> bool:
+        return len(self.request.writes) < MOST_WRITES and self.size_bytes < MOST_BYTES
+
+
+class JournalClient:
+    """The cluster's journals. The writes that are made during one call go together in the next."""
+
+    def __init__(self, transports: Sequence[Transport]) -> None:
+        self._nodes = Nodes(transports, _CALL_TIMEOUT_S)
+        self._lock = threading.Lock()
+        self._unsent: _Batch | None = None
+        self._turn = threading.Lock()
+        self._senders = ThreadPoolExecutor(_MOST_SENDERS, "raftsched-journal")
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """Make a client. Nothing connects until the first call."""
+        credentials = Credentials(settings)
+        return cls([GrpcTransport(endpoint, credentials) for endpoint in settings.endpoints])
+
+    def read(self, request: ReadJournalRequest) -> Steps[ReadJournalResponse]:
+        tries = Tries(self._nodes).prefer_leader(request.tenant, request.id)
+        return self._nodes.read(_SERVICE + "ReadJournal", request, tries)
+
+    def write(self, writes: list[JournalWrite], may_block: bool) -> Steps[Sequence[WriteResult]]:
+        size_bytes = sum(write.ByteSize() for write in writes)
+        with self._lock:
+            batch, is_first = self._unsent, False
+            if batch is None or not batch.has_room():
+                batch = self._unsent = _Batch()
+                is_first = True
+            offset = len(batch.request.writes)
+            batch.request.writes.extend(writes)
+            batch.tenants.add(writes[0].tenant)
+            batch.size_bytes += size_bytes
+        if is_first and may_block:  # This saves two hand-offs between threads.
+            self._send(batch)
+        elif is_first:
+            self._senders.submit(self._send, batch)
+        return (yield from result_of(batch.results))[offset : offset + len(writes)]
+
+    def close(self) -> None:
+        self._nodes.close()
+        self._senders.shutdown(wait=False)
+
+    def _send(self, batch: _Batch) -> None:
+        has_turn = self._turn.acquire(timeout=_PATIENCE_S)
+        try:
+            with self._lock:
+                if self._unsent is batch:
+                    self._unsent = None
+            batch.results.set_result(run(self._call(batch)))
+        except Exception as error:
+            batch.results.set_exception(error)
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    def _call(self, batch: _Batch) -> Steps[Sequence[WriteResult]]:
+        request = batch.request
+        request.tenants.extend(batch.tenants)
+        tries = Tries(self._nodes, blocking=True)
+        tries.prefer_leader(request.writes[0].tenant, request.writes[0].task_id)
+        response = yield from self._nodes.write(_SERVICE + "WriteJournal", request, tries)
+        if len(request.writes) == 1:
+            tries.routes.note_answer(response.forwarded)
+        results: Sequence[WriteResult] = response.results
+        return results
