@@ -12,7 +12,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from raftsched.v1.journal_service_pb2 import JournalEntry
 from raftsched.worker.durable.exceptions import Suspended
@@ -80,7 +80,7 @@ class Branches:
         self.watch()
         await waiter
 
-    async def park(self, awaited: JournalEntry | None) -> NoReturn:
+    async def park(self, awaited: JournalEntry | None) -> None:
         """Wait to be unwound, because an entry is pending or the function has stopped."""
         if self._has_unwound:
             await asyncio.sleep(0)  # A function that swallows this in a loop must not hog the loop.
@@ -92,7 +92,6 @@ class Branches:
                 await waiter
             finally:
                 del self._parked[waiter]
-        raise Suspended
 
     def watch(self) -> None:
         """Something has happened, so look again once the loop has been quiet."""

@@ -16,8 +16,7 @@ from raftsched.client.tasks.task_type import Arguments, TaskType
 from raftsched.client.values.times import Seconds
 from raftsched.v1 import task_pb2
 from raftsched.worker.durable.exceptions import DurableError, Restart
-from raftsched.worker.durable.journal_client import Journals
-from raftsched.worker.durable.replay import Replay
+from raftsched.worker.durable.replay import Journals, Replay
 from raftsched.worker.durable.steps import TASK_POLICY, DurableStepOptions, Policy, Step
 from raftsched.worker.durable.waits import Child, Join, Receive, Sleep, Start, StartOne
 from raftsched.worker.handler import Handler, is_coroutine_function

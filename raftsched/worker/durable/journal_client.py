@@ -3,9 +3,8 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, Self
+from typing import Self
 
-from raftsched import limits
 from raftsched.client.settings import Settings
 from raftsched.client.transport.base import Transport
 from raftsched.client.transport.channels import Credentials
@@ -19,9 +18,7 @@ from raftsched.v1.journal_service_pb2 import (
     WriteJournalRequest,
     WriteResult,
 )
-
-MOST_WRITES = 500
-MOST_BYTES = limits.MAX_CALL_BYTES // 4
+from raftsched.worker.durable.replay import MOST_BYTES, MOST_WRITES
 
 _SERVICE = "/raftsched.v1.JournalService/"
 # Callers repeat a call for as long as their attempts last. This is how often they look.
@@ -29,15 +26,6 @@ _CALL_TIMEOUT_S = 6.0
 # A batch waits this long for the one before it, so a partition that is down holds up no others.
 _PATIENCE_S = 0.05
 _MOST_SENDERS = 64
-
-
-class Journals(Protocol):
-    """Where an attempt's journal is kept."""
-
-    def read(self, request: ReadJournalRequest) -> Steps[ReadJournalResponse]: ...
-
-    def write(self, writes: list[JournalWrite], may_block: bool) -> Steps[Sequence[WriteResult]]:
-        """Send at most MOST_WRITES writes, of about MOST_BYTES, and return an answer to each."""
 
 
 class _Batch:

@@ -11,7 +11,7 @@ import contextlib
 import re
 import reprlib
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -20,15 +20,13 @@ from time import sleep
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from raftsched import limits
-from raftsched.client.transport.items import item_error
 from raftsched.client.transport.steps import Steps, done, run_async, run_in_background
-from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError
+from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError, error_from
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
 from raftsched.v1.worker_service_pb2 import Report
 from raftsched.worker.durable.branches import NEW_WORK, Branches
 from raftsched.worker.durable.exceptions import Cancelled, DurableError, Restart, Suspended
-from raftsched.worker.durable.journal_client import Journals
 from raftsched.worker.execution.plain_calls import call_wrapper
 from raftsched.worker.handler import AttemptFailed, is_coroutine_function
 
@@ -41,10 +39,24 @@ T_co = TypeVar("T_co", covariant=True)
 # Like `Steps`, but it may also yield a function to call, and is then sent what that returned.
 Work: TypeAlias = Generator[Future[Any] | float | Callable[[], Any], Any, T]
 
+MOST_WRITES = 500
+MOST_BYTES = limits.MAX_CALL_BYTES // 4
+
 _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 1.0
 _QUOTA_WAIT = timedelta(seconds=1)
+
+
+class Journals(Protocol):
+    """Where an attempt's journal is kept."""
+
+    def read(self, request: pb.ReadJournalRequest) -> Steps[pb.ReadJournalResponse]: ...
+
+    def write(
+        self, writes: list[pb.JournalWrite], may_block: bool
+    ) -> Steps[Sequence[pb.WriteResult]]:
+        """Send at most MOST_WRITES writes, of about MOST_BYTES, and return an answer to each."""
 
 
 class Key(NamedTuple):
@@ -172,6 +184,7 @@ class Replay:
                     self.raise_if_stopped()
                     return self._outcome(operation, entry)
             await branches.park(pending)
+        raise Suspended
 
     def known(self, key: Key) -> pb.JournalEntry | None:
         """The key's entry, unless it is missing or a cancel must be recorded in its place."""
@@ -200,7 +213,10 @@ class Replay:
             errors = []
             for index, result in zip(unsent, results, strict=True):
                 if result.HasField("error"):
-                    errors.append(item_error(result.error))
+                    refusal, wait_us = result.error, result.error.retry_delay.ToMicroseconds()
+                    errors.append(
+                        error_from(refusal.code, refusal.reason, refusal.message, wait_us)
+                    )
                     continue
                 # A copy, since a part of an answer keeps all of it in memory.
                 entry = written[index] = pb.JournalEntry()

@@ -17,8 +17,7 @@ from raftsched.errors import AlreadyExists, InvalidArgument
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
 from raftsched.worker.durable.exceptions import recorded
-from raftsched.worker.durable.journal_client import MOST_BYTES, MOST_WRITES
-from raftsched.worker.durable.replay import Key, Replay, Work
+from raftsched.worker.durable.replay import MOST_BYTES, MOST_WRITES, Key, Replay, Work
 from raftsched.worker.durable.steps import converter_of, read_record
 
 T = TypeVar("T")
@@ -173,7 +172,7 @@ class Join:
                 )
         replay.refuse_within_step()
         if self._children:
-            # Named after a child, so that it needs no name of its own in a branch or after a deploy.
+            # It is named after a child, which is the same in any branch and after any deploy.
             first = self._children[0]
             self._name = f"{first.type[:200]}@{replay.entries[first._key].position}"
             self._key = replay.claim(task_pb2.ENTRY_KIND_JOIN, self._name)
