@@ -5,6 +5,7 @@ what needs the payload reads it. A record that format 1 stored with its payload 
 is until the task next changes.
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -41,6 +42,10 @@ def drop(txn: _Writer, key: bytes, record: TaskRecord) -> None:
     """Call this before a task is deleted, replaced or given another payload."""
     if record.apart_bytes:
         txn.put(keys.payload(key, record.generation), None)
+
+
+def digest(payload: bytes) -> bytes:
+    return hashlib.blake2b(payload, digest_size=16).digest()
 
 
 def whole(source: _Reader, key: bytes, record: TaskRecord) -> TaskRecord:

@@ -97,7 +97,34 @@ class RepeatedUpdate(DependencyUpdate, tag="repeat"):
     """An update from a dependency that may also have ended in history that its partition lost."""
 
 
-Message = WatchDependency | DependencyUpdate | RepeatedUpdate
+class ChildUpdate(DependencyUpdate, tag="child"):
+    """An update for the durable function that started the task. Since format 2, like the next."""
+
+    error: str = ""
+
+
+class ChildAction(IntEnum):
+    CANCEL = 1
+    FORCE_CANCEL = 2
+    RETRY = 3
+
+
+class ChildOrder(Struct, array_like=True, tag="order", gc=False):
+    """Passes a durable function's cancel or retry on to a task that it started."""
+
+    watch: WatchDependency
+    origin: str
+    action: ChildAction
+
+
+Message = WatchDependency | DependencyUpdate | RepeatedUpdate | ChildUpdate | ChildOrder
+
+
+def recipient_of(message: Message) -> bytes:
+    """The key of the task that a message is for."""
+    if isinstance(message, DependencyUpdate):
+        return message.dependent.key
+    return message.key if isinstance(message, WatchDependency) else message.watch.key
 
 
 class WorkKind(IntEnum):
@@ -113,6 +140,7 @@ class WorkKind(IntEnum):
     RETRY = 10
     DISMANTLE = 11
     WAIT = 12  # Does nothing, but the task is checked again when the job ends.
+    JOURNAL = 13  # see `durable/children.py`; since format 2
 
 
 class PendingWork(Struct, array_like=True, omit_defaults=True, gc=False):
