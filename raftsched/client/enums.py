@@ -45,6 +45,8 @@ class Outcome(StrEnum):
     RELEASED = "RELEASED"
     LEASE_LOST = "LEASE_LOST"
     CANCELLED = "CANCELLED"
+    SUSPENDED = "SUSPENDED"
+    RESTARTED = "RESTARTED"
 
 
 class Priority(StrEnum):
@@ -154,6 +156,29 @@ class WaitReason(StrEnum):
     ITS_TURN = auto()
     STILL_RUNNING = auto()
     DEADLOCK = auto()
+    SUSPENDED = auto()
+
+
+class EntryKind(StrEnum):
+    """What an entry of a durable function's journal records."""
+
+    STEP = auto()
+    SLEEP = auto()
+    RECEIVE = auto()
+    CHILD = auto()
+    JOIN = auto()
+
+
+class EntryStatus(StrEnum):
+    """How far a journal entry has come. STARTED and REFUSED are only for children."""
+
+    PENDING = "PENDING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    TIMED_OUT = "TIMED_OUT"
+    CANCELLED = "CANCELLED"
+    STARTED = "STARTED"
+    REFUSED = "REFUSED"
 
 
 class WebhookFormat(StrEnum):

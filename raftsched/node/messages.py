@@ -94,6 +94,8 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     workflow_context: bytes = b""  # an encoded WorkflowContext, if the task is linked to others
     scheduled_us: int = 0  # zero if it is the same as `due_us`
     tick_us: int = 0  # of a schedule's run
+    journal_entries: int = 0
+    is_cancel_pending: bool = False
     failures: int = 0
     lost_leases: int = 0
 
@@ -140,6 +142,9 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             delivery.scheduled_us = record.scheduled_us
         if record.incarnation:
             delivery.tick_us = record.sent_due_us
+        if record.durable is not None:
+            delivery.journal_entries = record.durable.entries
+            delivery.is_cancel_pending = record.durable.is_cancel_pending
         if record.links is not None:
             delivery.payload, delivery.workflow_context, delivery.scheduled_us = context_for_worker(
                 store, key, record

@@ -33,6 +33,13 @@ r"""The key layout of a replica's state store, and the functions that build and 
     i tenant \0 id \0 n place          what a task knows of one of its dependencies
     i tenant \0 id \0 d number         one of its dependents
     i tenant \0 id \0 r place task     present if that dependent has another root
+    i tenant \0 id \0 e position       an entry of its journal
+    i tenant \0 id \0 x kind count name
+                                       that entry's position
+    i tenant \0 id \0 c                which of the children in its journal have ended, and how
+    i tenant \0 id \0 f                which of their failures its function has been shown
+    i tenant \0 id \0 m                the signals in its mailbox
+    i tenant \0 id \0 s number         a signal's payload
     a tenant \0 id \0 place            present while a dependency with another root has not ended
     j tenant \0 id \0 token            an attempt's log
     u tenant \0 queue                  the arrivals among a queue's dead letters, while it has any
@@ -188,6 +195,30 @@ def dependent(task_key: bytes, number: int) -> bytes:
 
 def registration(task_key: bytes, dependent_key: bytes, position: int) -> bytes:
     return b"i%b\0r%b%b" % (task_key[1:], position.to_bytes(4), dependent_key)
+
+
+def journal_entry(task_key: bytes, position: int) -> bytes:
+    return b"i%b\0e%b" % (task_key[1:], position.to_bytes(8))
+
+
+def journal_name(task_key: bytes, kind: int, name: str, count: int) -> bytes:
+    return b"i%b\0x%c%b%b" % (task_key[1:], kind, count.to_bytes(4), name.encode())
+
+
+def started(task_key: bytes) -> bytes:
+    return b"i%b\0c" % task_key[1:]
+
+
+def shown_failures(task_key: bytes) -> bytes:
+    return b"i%b\0f" % task_key[1:]
+
+
+def mailbox(task_key: bytes) -> bytes:
+    return b"i%b\0m" % task_key[1:]
+
+
+def signal(task_key: bytes, number: int) -> bytes:
+    return b"i%b\0s%b" % (task_key[1:], number.to_bytes(8))
 
 
 def ask(task_key: bytes, position: int) -> bytes:

@@ -173,7 +173,6 @@ class StepWrite(google.protobuf.message.Message):
     ERROR_DETAILS_FIELD_NUMBER: builtins.int
     RETRY_AFTER_FIELD_NUMBER: builtins.int
     RUN_TIME_FIELD_NUMBER: builtins.int
-    CANCELLED_FIELD_NUMBER: builtins.int
     result: builtins.bytes
     """What it returned. One over the size limit is recorded as a final failure."""
     failed_tries: builtins.int
@@ -184,8 +183,6 @@ class StepWrite(google.protobuf.message.Message):
     """What went wrong. Cut to the size limit."""
     error_details: builtins.bytes
     """Anything that the worker needs to raise the failure again, up to 16 KiB."""
-    cancelled: builtins.bool
-    """The step was not run, because of `LeasedTask.cancel_pending`."""
     @property
     def retry_after(self) -> google.protobuf.duration_pb2.Duration:
         """The wait before the next try, which may be zero. If it is unset, the failure is final."""
@@ -203,10 +200,9 @@ class StepWrite(google.protobuf.message.Message):
         error_details: builtins.bytes = ...,
         retry_after: google.protobuf.duration_pb2.Duration | None = ...,
         run_time: google.protobuf.duration_pb2.Duration | None = ...,
-        cancelled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["retry_after", b"retry_after", "run_time", b"run_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "error", b"error", "error_details", b"error_details", "failed_tries", b"failed_tries", "result", b"result", "retry_after", b"retry_after", "run_time", b"run_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "error_details", b"error_details", "failed_tries", b"failed_tries", "result", b"result", "retry_after", b"retry_after", "run_time", b"run_time"]) -> None: ...
 
 global___StepWrite = StepWrite
 
@@ -322,6 +318,7 @@ class JournalWrite(google.protobuf.message.Message):
     RECEIVE_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     JOIN_FIELD_NUMBER: builtins.int
+    CANCELLED_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The task's tenant. Default: the request's."""
     task_id: builtins.str
@@ -332,6 +329,10 @@ class JournalWrite(google.protobuf.message.Message):
     """Up to 256 bytes without control characters. For a receive, the signal's name."""
     count: builtins.int
     """How many of this kind and name the function has reached before, in this attempt."""
+    cancelled: builtins.bool
+    """Record it as CANCELLED, unless it is decided already: the step was not run, and the child is
+    not to be started. Only for a task that is being cancelled. See `LeasedTask.cancel_pending`.
+    """
     @property
     def step(self) -> global___StepWrite:
         """A try of a step."""
@@ -365,9 +366,10 @@ class JournalWrite(google.protobuf.message.Message):
         receive: global___ReceiveWrite | None = ...,
         start: global___StartWrite | None = ...,
         join: global___JoinWrite | None = ...,
+        cancelled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["join", b"join", "kind", b"kind", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "sleep", "receive", "start", "join"] | None: ...
 
 global___JournalWrite = JournalWrite
@@ -443,6 +445,9 @@ class WriteJournalResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RESULTS_FIELD_NUMBER: builtins.int
+    FORWARDED_FIELD_NUMBER: builtins.int
+    forwarded: builtins.bool
+    """True if another node leads the first write's partition, as in SubmitTasksResponse."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WriteResult]:
         """One for each write, in the request's order."""
@@ -451,8 +456,9 @@ class WriteJournalResponse(google.protobuf.message.Message):
         self,
         *,
         results: collections.abc.Iterable[global___WriteResult] | None = ...,
+        forwarded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["forwarded", b"forwarded", "results", b"results"]) -> None: ...
 
 global___WriteJournalResponse = WriteJournalResponse
 
@@ -493,6 +499,31 @@ class ReadJournalRequest(google.protobuf.message.Message):
 global___ReadJournalRequest = ReadJournalRequest
 
 @typing.final
+class WaitingSignal(google.protobuf.message.Message):
+    """A signal that has not been received."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SEND_TIME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    @property
+    def send_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the cluster took it."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        send_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["send_time", b"send_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "send_time", b"send_time"]) -> None: ...
+
+global___WaitingSignal = WaitingSignal
+
+@typing.final
 class ReadJournalResponse(google.protobuf.message.Message):
     """One page of a journal."""
 
@@ -500,19 +531,25 @@ class ReadJournalResponse(google.protobuf.message.Message):
 
     ENTRIES_FIELD_NUMBER: builtins.int
     NEXT_POSITION_FIELD_NUMBER: builtins.int
+    SIGNALS_FIELD_NUMBER: builtins.int
     next_position: builtins.int
     """The `from_position` of the next page. Zero on the last."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JournalEntry]:
         """The entries, by position."""
 
+    @property
+    def signals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitingSignal]:
+        """The signals in the mailbox, oldest first. Only without `fencing_token` and `from_position`."""
+
     def __init__(
         self,
         *,
         entries: collections.abc.Iterable[global___JournalEntry] | None = ...,
         next_position: builtins.int = ...,
+        signals: collections.abc.Iterable[global___WaitingSignal] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "next_position", b"next_position"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "next_position", b"next_position", "signals", b"signals"]) -> None: ...
 
 global___ReadJournalResponse = ReadJournalResponse
 

@@ -62,6 +62,8 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Its handler was told to stop, by a timeout or a cancel, and is still running."""
     WAIT_REASON_DEADLOCK: _WaitReason.ValueType  # 15
     """The handlers in all of a worker's slots wait for tasks that need one of those slots."""
+    WAIT_REASON_SUSPENDED: _WaitReason.ValueType  # 16
+    """It is a durable function that sleeps, or waits for a signal, for children or to retry a step."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """Why a task is not running."""
@@ -100,6 +102,8 @@ WAIT_REASON_STILL_RUNNING: WaitReason.ValueType  # 14
 """Its handler was told to stop, by a timeout or a cancel, and is still running."""
 WAIT_REASON_DEADLOCK: WaitReason.ValueType  # 15
 """The handlers in all of a worker's slots wait for tasks that need one of those slots."""
+WAIT_REASON_SUSPENDED: WaitReason.ValueType  # 16
+"""It is a durable function that sleeps, or waits for a signal, for children or to retry a step."""
 global___WaitReason = WaitReason
 
 @typing.final

@@ -163,8 +163,8 @@ class LeasedTask(google.protobuf.message.Message):
     """How many entries its journal has. If none, there is nothing to read. See JournalService."""
     cancel_pending: builtins.bool
     """The task was cancelled, and its function has not been told. Tell it at the first entry that is
-    missing or PENDING. Write a step as `cancelled` without running it. Any other write is recorded
-    as CANCELLED by itself.
+    missing or PENDING. Write that one as `cancelled`, and any others that are open at that moment.
+    A write that is not a step's is recorded so in any case.
     """
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:

@@ -23,6 +23,7 @@ from raftsched.core.backup import lost_history, restore
 from raftsched.core.catalog import alerts, apps, audit, cluster_map, settings, tokens
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog import records as catalog_records
+from raftsched.core.durable import records as durable
 from raftsched.core.limits.keyed import records as keyed
 from raftsched.core.limits.permits import messages as permits
 from raftsched.core.machine import entry as machine
@@ -84,6 +85,9 @@ ROOTS = {
     "remote-dependency": workflows.WatchDependency,
     "outbox-message": workflows.Message,
     "pending-work": workflows.PendingWork,
+    "journal-entry": durable.Entry,
+    "started-children": durable.Started,
+    "waiting-signal": durable.WaitingSignal,
     "step-context": workflow_queries.WorkflowContext,
     "cluster-map": cluster_map.ClusterMap,
     "catalog-record": catalog_records._Stored,

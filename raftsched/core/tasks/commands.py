@@ -118,7 +118,13 @@ class ChangeTasks(PartitionWrite[list[TaskSnapshot | Refusal | None]], tag="chan
     due_us: int = 0  # As in Submission.
     show: bool = True
     queues: Queues = ()
-    force: bool = False  # Retry even though a step has run to compensate.
+    # Retry even though a step has run to compensate, or cancel without letting any run.
+    force: bool = False
+    from_step: str = ""  # for a retry: the first entry of the journal to forget
+
+    @property
+    def since_format(self) -> int:
+        return 2 if self.from_step else 1
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -127,13 +133,14 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     id: str
     token: int
     outcome: Outcome
-    result: bytes = b""
+    result: bytes = b""  # or the next payload, if it starts afresh
     error: str = ""
     snooze_us: int = 0
     retry_after_us: int = 0
     log: str = ""
     # Set on a failure if the payload did not fit the handler. Format 1 ignores it.
     mismatch_wait_us: int = 0
+    waits_for: tuple[int, ...] = ()  # positions in its journal, if it is suspended
 
 
 class Complete(PartitionWrite[list[int]], tag="complete"):

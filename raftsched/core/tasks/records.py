@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec import Raw, Struct, msgpack, structs
 
+from raftsched.core.durable.records import Durable
 from raftsched.core.tasks.spec import Handling, decode_spec
 from raftsched.core.workflows.links import Links
 from raftsched.storage import keys
@@ -47,6 +48,8 @@ class Outcome(IntEnum):
     RELEASED = 6
     LEASE_LOST = 7
     CANCELLED = 8
+    SUSPENDED = 9  # Since format 2, like the next.
+    RESTARTED = 10
 
 
 class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -123,6 +126,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     mismatch_until_us: int = 0  # From then on, a mismatch counts as a failure.
     # With `max_delay`: when the first of the submissions that it stands for was made.
     waiting_since_us: int = 0
+    durable: Durable | None = None  # if it has a journal or has been sent a signal
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
@@ -137,6 +141,16 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def has_children(self) -> bool:
         return self.links is not None and self.links.family is not None
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.durable is not None and bool(self.durable.waits)
+
+    @property
+    def has_unfinished_children(self) -> bool:
+        """Whether any of its steps, shards or copies has yet to end."""
+        family = self.links.family if self.links is not None else None
+        return family is not None and family.endings.unfinished > 0
 
     @property
     def may_release_others(self) -> bool:
@@ -207,7 +221,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0)))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None)))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -228,6 +242,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.mismatch_since_us
         or record.mismatch_until_us
         or record.waiting_since_us
+        or record.durable
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

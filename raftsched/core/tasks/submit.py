@@ -28,7 +28,7 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
     prefix, now_us, submitter = keys.tasks_of(command.tenant), txn.now_us, command.submitter
     task_keys = [prefix + task.id.encode() for task in command.tasks]
     txn.load(task_keys)
-    request = int.from_bytes(_digest(command.request_id.encode(), size=4))
+    request = request_digest(command.request_id)
     if _is_plain_batch(txn, command, task_keys):
         return _submit_plain_batch(txn, command, task_keys, request)
     specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
@@ -86,6 +86,11 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
             # By the time of a repeat the task may have finished, and would be started again.
             recent_requests.remember_answer(txn, singleton_key(command, key, task), answers[-1])
     return answers
+
+
+def request_digest(request_id: str) -> int:
+    """What a task's record keeps of the request that made it."""
+    return int.from_bytes(_digest(request_id.encode(), size=4))
 
 
 def _create(
@@ -174,7 +179,8 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
 def _is_under_way(record: TaskRecord) -> bool:
     """Whether the task has started and not finished, so that a replacement must wait for it."""
     has_started = record.state is State.RUNNING or record.failures or record.lost_leases
-    return bool(has_started) and record.state not in FINISHED
+    has_journal = record.durable is not None and record.durable.entries
+    return bool(has_started or has_journal) and record.state not in FINISHED
 
 
 def _bound_delay(new: TaskRecord, old: TaskRecord | None, max_delay_us: int, sent_us: int) -> None:
