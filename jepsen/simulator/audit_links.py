@@ -40,7 +40,7 @@ def audit_links(
         if record.stopping_below != stopping[key]:
             yield f"{name} counts {record.stopping_below} stopping below it, not {stopping[key]}"
         is_busy = record.stopping or record.stopping_below or links.pending_jobs
-        if record.is_winding_down and not is_busy:
+        if record.is_winding_down and not (is_busy or record.has_unfinished_children):
             yield f"{name} is winding down, and nothing will tell its schedule"
         if links.ending is not ending_of(record):
             yield f"{name} is {record.state.name}, and has told of {links.ending.name}"
@@ -58,7 +58,7 @@ def audit_links(
                 yield f"{name} is wrong about its dependencies"
         tally = part.endings if (part := links.family or links.join) else None
         top = _ancestry(key, linked)[-1]
-        is_idle = not owed[top] and record.state is State.WAITING
+        is_idle = not owed[top] and record.state is State.WAITING and not record.is_suspended
         is_held = stopping[top] and (family := linked[top].family) and key in family.held
         if is_idle and not is_held and tally and not tally.unfinished:
             yield f"{name} waits for nothing"

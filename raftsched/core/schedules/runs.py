@@ -4,6 +4,7 @@ A run is an ordinary task whose record names the schedule's incarnation.
 """
 
 from raftsched import limits
+from raftsched.core.durable import cancelling
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import cursors, run_names
 from raftsched.core.schedules.records import Overlap, ScheduleRecord, Schedules, decode_definition
@@ -99,8 +100,9 @@ def end(txn: Transaction, key: bytes, runs: list[bytes], state: State, why: str)
     still_listed = []
     tasks = txn.listed_tasks([keys.run(key, run) for run in runs])
     for run, (task_key, task) in zip(runs, tasks, strict=True):
-        # It is winding down, or this very command has made it as a dead letter.
-        if task.state in FINISHED:
+        # It is winding down, or this very command has made it as a dead letter, or it is a
+        # durable function that has yet to compensate.
+        if task.state in FINISHED or cancelling.lets_compensate(txn, task_key, task):
             still_listed.append(run)
             continue
         spec = decode_spec(task.spec)

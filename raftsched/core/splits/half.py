@@ -77,6 +77,7 @@ class Half:
             record = decode_record(value)
             self._tasks[record.spec, record.state] += sign
             size = record.stored_bytes + sum([each.log_bytes for each in record.attempts])
+            size += record.durable.stored_bytes if record.durable is not None else 0
             self._holdings[decode_spec(record.spec).tenant].stored_bytes += sign * size
             if record.stopping is not None:
                 self._stopping[record.stopping.spec] += sign

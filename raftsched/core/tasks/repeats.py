@@ -3,6 +3,7 @@
 from msgspec import Raw, json, structs
 
 from raftsched import limits
+from raftsched.core.tasks import payloads
 from raftsched.core.tasks.defaults import unset_fields
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import ChosenOptions, Spec, decode_spec
@@ -19,6 +20,8 @@ def is_repeat(old: TaskRecord, new: TaskRecord, format_version: int) -> bool:
         return False
     if old.payload == new.payload:
         return True
+    if old.durable is not None and old.durable.submitted_digest == payloads.digest(new.payload):
+        return True  # The function has since started afresh with another payload.
     is_json = all(_is_json(decode_spec(each.spec)) for each in (old, new))
     return format_version >= 2 and is_json and _is_same_json(old.payload, new.payload)
 

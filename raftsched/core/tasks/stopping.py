@@ -44,7 +44,8 @@ def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 def finish_winding_down(txn: Transaction, key: bytes, run: TaskRecord) -> None:
     """Tell its schedule that a finished run has ended, if nothing of it can still be running."""
     is_busy = run.stopping or run.stopping_below or (run.links and run.links.pending_jobs)
-    if run.is_winding_down and not is_busy:
+    # The steps of a cancelled run may still be compensating.
+    if run.is_winding_down and not (is_busy or run.has_unfinished_children):
         run.is_winding_down = False
         txn.changed[key] = run
         txn.moved_runs.append((key, run.incarnation, run.state))

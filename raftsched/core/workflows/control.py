@@ -1,6 +1,8 @@
 """Cancel, pause, resume, retry and purge for linked tasks, where they differ from plain ones."""
 
 from raftsched.core.backup import lost_history
+from raftsched.core.durable import cancelling, retries
+from raftsched.core.durable.journal import Journal
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import leases, lifecycle
 from raftsched.core.tasks.commands import ChangeTasks, Operation
@@ -15,10 +17,12 @@ from raftsched.storage import keys
 _RETRIED = State.FAILED, State.CANCELLED, State.EXPIRED
 
 
-def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord) -> bool:
+def change(
+    txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecord, from_position: int = 0
+) -> bool:
     """Apply an operation to a linked task, or return False if the usual table applies to it.
 
-    A refusal is raised before anything has changed.
+    A refusal is raised before anything has changed. `from_position` is as in `retries.rewind`.
     """
     links, operation, state = relatives.links_of(record), command.operation, record.state
     parent = relatives.stored(txn, keys.parent(key)) if links.depth else None
@@ -35,7 +39,7 @@ def change(txn: Transaction, command: ChangeTasks, key: bytes, record: TaskRecor
         return state not in FINISHED and (is_open or parent is not None)
     elif operation in (Operation.RETRY, Operation.REPLAY) and (is_open or state in FINISHED):
         _check_retry(txn, command, key, record)
-        _retry(txn, key, record)
+        _retry(txn, key, record, from_position)
     elif operation is Operation.RESUME and state is State.PAUSED:
         if parent is not None and parent.state is State.PAUSED:
             raise _refusal(command, key, f"{keys.id_of(keys.parent(key))!r} is paused")
@@ -78,9 +82,11 @@ def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: Tas
         raise _refusal(command, key, why, "COMPENSATED")
 
 
-def _retry(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+def _retry(txn: Transaction, key: bytes, record: TaskRecord, from_position: int = 0) -> None:
     links, spec = relatives.links_of(record), decode_spec(record.spec)
     if record.state in FINISHED:
+        if record.durable is not None:
+            retries.rewind(Journal(txn, key, record), record.state, from_position)
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.restart(txn, key, record)
         lost_history.note(txn, key, lost_history.Fact.RETRIED)
@@ -120,7 +126,7 @@ def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
 
 
 def _cancel(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    if record.state not in FINISHED:
+    if record.state not in FINISHED and not cancelling.lets_compensate(txn, key, record):
         spec = decode_spec(record.spec)
         leases.cancel_attempt(txn, key, record)
         lifecycle.take_out(txn, key, record, spec)

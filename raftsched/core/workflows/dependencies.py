@@ -9,14 +9,18 @@ from msgspec import json, msgpack
 
 from raftsched import ids
 from raftsched.core.backup import lost_history
+from raftsched.core.durable import waits
+from raftsched.core.durable.journal import Journal
+from raftsched.core.durable.records import FIRST_CHILD_PLACE
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.records import TaskRecord
 from raftsched.core.tasks.spec import ModeKind, decode_spec
 from raftsched.core.workflows import joins, relatives
-from raftsched.core.workflows.commands import Deliver, Delivered
+from raftsched.core.workflows.commands import Delivered
 from raftsched.core.workflows.links import Deletion, Ending, Links
 from raftsched.core.workflows.records import (
+    ChildUpdate,
     Dependency,
     DependencyUpdate,
     Dependent,
@@ -26,6 +30,7 @@ from raftsched.core.workflows.records import (
     WatchDependency,
     decode_dependency,
     decode_dependent,
+    recipient_of,
 )
 from raftsched.storage import keys
 
@@ -35,9 +40,9 @@ def link(txn: Transaction, dependent: Dependent, dependency_key: bytes) -> None:
     _store_dependency(txn, dependent, Dependency(keys.id_of(dependency_key)))
     watch = WatchDependency(dependency_key, dependent)
     if _shares_root(dependent.key, dependency_key):
-        _register(txn, watch)
+        register(txn, watch)
     else:
-        _add_to_outbox(txn, dependency_key, watch)
+        add_to_outbox(txn, watch)
 
 
 def link_step(txn: Transaction, job: PendingWork, step: TaskRecord) -> bool:
@@ -55,15 +60,6 @@ def notify(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
         dependent = decode_dependent(txn.get(keys.dependent(job.key, number)) or b"")
         _send_update(txn, job.key, _update_for(txn, job.key, record, dependent))
     return job.cursor == count
-
-
-@applies(Deliver)
-def deliver(txn: Transaction, command: Deliver) -> None:
-    for message in command.messages:
-        if isinstance(message, WatchDependency):
-            _register(txn, message)
-        else:
-            _apply_update(txn, message)
 
 
 @applies(Delivered)
@@ -87,7 +83,7 @@ def forget_dependency(txn: Transaction, key: bytes, position: int) -> None:
         txn.put(keys.ask(key, position), None)
 
 
-def _register(txn: Transaction, watch: WatchDependency) -> None:
+def register(txn: Transaction, watch: WatchDependency) -> None:
     """Subscribe a dependent to a task, and send it an update if it is behind."""
     key, dependent = watch.key, watch.dependent
     if (record := txn.fetch(key)) is None:
@@ -124,6 +120,8 @@ def _add_dependent(txn: Transaction, key: bytes, links: Links, dependent: Depend
 def _update_for(
     txn: Transaction, key: bytes, record: TaskRecord, dependent: Dependent
 ) -> DependencyUpdate:
+    if dependent.place >= FIRST_CHILD_PLACE:
+        return ChildUpdate(dependent, _state_of(txn, key, record), record.error)
     kind = RepeatedUpdate if lost_history.may_have_started(txn, key, record) else DependencyUpdate
     return kind(dependent, _state_of(txn, key, record))
 
@@ -150,14 +148,18 @@ def _result_type(record: TaskRecord) -> bytes:
 def _send_update(txn: Transaction, dependency_key: bytes, update: DependencyUpdate) -> None:
     txn.work.spend_bytes(len(update.dependency.result or b""))
     if _shares_root(dependency_key, update.dependent.key):
-        _apply_update(txn, update)
+        apply_update(txn, update)
     else:
-        _add_to_outbox(txn, update.dependent.key, update)
+        add_to_outbox(txn, update)
 
 
-def _apply_update(txn: Transaction, update: DependencyUpdate) -> None:
+def apply_update(txn: Transaction, update: DependencyUpdate) -> None:
     """Apply an update to a dependent, unless it has already seen that version or a later one."""
     key, position, new = update.dependent.key, update.dependent.place, update.dependency
+    if position >= FIRST_CHILD_PLACE:
+        if (parent := txn.fetch(key)) is not None and parent.durable is not None:
+            waits.note_child(Journal(txn, key, parent), update)
+        return
     if (stored := txn.get(keys.dependency(key, position))) is None:
         return
     old, record = decode_dependency(stored), relatives.stored(txn, key)
@@ -191,7 +193,8 @@ def _store_dependency(txn: Transaction, dependent: Dependent, dependency: Depend
         txn.put(keys.ask(key, position), watch)
 
 
-def _add_to_outbox(txn: Transaction, recipient_key: bytes, message: Message) -> None:
+def add_to_outbox(txn: Transaction, message: Message) -> None:
+    recipient_key = recipient_of(message)
     slot = ids.slot_of(keys.tenant_of(recipient_key), keys.id_of(recipient_key))
     encoded = message.encode() if isinstance(message, DependencyUpdate) else msgpack.encode(message)
     txn.expect_bytes(len(encoded))

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from msgspec import msgpack
 
+from raftsched.core.durable import children as started
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks import lifecycle, stopping
@@ -144,7 +145,9 @@ def _dismantle(txn: Transaction, job: PendingWork, record: TaskRecord) -> bool:
             child_key = relatives.child_key(txn, key, record, position - links.dependents - awaited)
             child = relatives.stored(txn, child_key)
             theirs = relatives.links_of(child)
-            if theirs.dependents or theirs.join or theirs.family:
+            if child.durable is not None:
+                lifecycle.drop_journal(txn, child_key, child)
+            if theirs.dependents or theirs.join or theirs.family or theirs.pending_jobs:
                 theirs.deletion = Deletion.DISMANTLING
                 relatives.add_job(txn, WorkKind.DISMANTLE, child_key, child)
             else:
@@ -172,5 +175,6 @@ _JOBS: dict[WorkKind, Callable[[Transaction, PendingWork, TaskRecord], bool]] = 
         [WorkKind.CANCEL, WorkKind.PAUSE, WorkKind.RESUME, WorkKind.RETRY], control.spread
     ),
     WorkKind.DISMANTLE: _dismantle,
+    WorkKind.JOURNAL: started.continue_work,
     WorkKind.WAIT: lambda txn, job, record: True,
 }

@@ -19,6 +19,7 @@ from raftsched.v1 import worker_service_pb2 as pb
 
 _OUTCOMES = {int(outcome): outcome for outcome in Outcome if outcome is not Outcome.RUNNING}
 _SUCCEEDED = Outcome.SUCCEEDED
+_DURABLE_OUTCOMES = Outcome.SUSPENDED, Outcome.RESTARTED
 _MAX_HOLDUP_BYTES = limits.KIB
 _STALE = Refusal.of(FailedPrecondition("the lease has ended", "STALE_TOKEN"))
 
@@ -36,6 +37,8 @@ def _parse(given: pb.Report) -> Report:
     if log := given.log:
         report.log = fields.truncate(log, limits.MAX_LOG_BYTES)
     if outcome is not _SUCCEEDED:
+        if outcome in _DURABLE_OUTCOMES:
+            return _with_durable_fields(report, given)
         report.error = fields.truncate(given.error, limits.MAX_ERROR_BYTES)
         report.snooze_us = fields.duration_us(given.snooze, "snooze")
         report.retry_after_us = fields.duration_us(given.retry_after, "retry_after")
@@ -49,6 +52,28 @@ def _parse(given: pb.Report) -> Report:
         report.outcome = Outcome.FAILED_PERMANENTLY
         report.error = f"the result is {len(result)} bytes; the limit is {limits.MAX_RESULT_BYTES}"
     return report
+
+
+def _with_durable_fields(report: Report, given: pb.Report) -> Report:
+    """Completes the report of a suspension or a fresh start, or makes it one of a failure."""
+    size, awaited = len(given.next_payload), len(given.waits_for)
+    if size > limits.MAX_PAYLOAD_BYTES:
+        report.error = f"the next payload is {size} bytes; the limit is {limits.MAX_PAYLOAD_BYTES}"
+    elif awaited > limits.MAX_AWAITED_ENTRIES:
+        report.error = f"it waits for {awaited} entries; the limit is {limits.MAX_AWAITED_ENTRIES}"
+    else:
+        report.result, report.waits_for = given.next_payload, tuple(sorted(set(given.waits_for)))
+        return report
+    report.outcome = Outcome.FAILED_PERMANENTLY
+    return report
+
+
+def _for_format_1(report: Report) -> Report:
+    """Release 0.1.0 could not read the outcomes of durable functions."""
+    if report.outcome not in _DURABLE_OUTCOMES:
+        return report
+    error = "a durable function needs format 2, which the cluster uses once all nodes are upgraded"
+    return Report(report.id, report.token, Outcome.FAILED_PERMANENTLY, error=error, log=report.log)
 
 
 def size_of(report: Report) -> int:
@@ -112,4 +137,6 @@ async def commit_reports(
                 answers[position] = _STALE
         return answers
 
+    if node.peers.formats.in_use < 2:
+        reports = [*map(_for_format_1, reports)]
     return await scatter(reports, positions, size_of, send)

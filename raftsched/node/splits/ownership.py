@@ -9,6 +9,8 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from raftsched.core.catalog.cluster_map import Split
+from raftsched.core.durable.commands import MakeChildren, SendSignal, WriteJournal
+from raftsched.core.durable.queries import ReadAwaitedChildren, ReadJournal
 from raftsched.core.limits.permits.messages import OpenAccount, ReportUse
 from raftsched.core.limits.usage import ListUsage
 from raftsched.core.monitoring.logs import ReadLogs
@@ -21,7 +23,7 @@ from raftsched.core.tasks.bulk import ChangeMatching
 from raftsched.core.tasks.commands import ChangeTasks, Complete, Submit
 from raftsched.core.workflows.commands import DeleteWorkflow, Deliver, PutWorkflows
 from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflows
-from raftsched.core.workflows.records import WatchDependency
+from raftsched.core.workflows.records import recipient_of
 from raftsched.errors import Unavailable
 from raftsched.ids import slot_of, slots_of
 from raftsched.node.leader.limits.quota_messages import Admit
@@ -47,12 +49,15 @@ BATCHES: dict[type, Batch] = {
     PutSchedules: Batch("schedules", attrgetter("name")),
     PutWorkflows: Batch("workflows", attrgetter("name")),
     Deliver: Batch("messages"),
+    WriteJournal: Batch("writes", attrgetter("id")),
+    MakeChildren: Batch("children", attrgetter("start.task.id")),
 }
 # Requests about one id or name. The empty one is a tenant's home.
 SINGLES: dict[type, Callable[[Any], str]] = {
     **dict.fromkeys([Wait, ReadLogs, ReadBlockers], attrgetter("id")),
     **dict.fromkeys([GetSchedule, ListRuns, ChangeSchedule], attrgetter("name")),
     **dict.fromkeys([GetWorkflow, DeleteWorkflow], attrgetter("name")),
+    **dict.fromkeys([ReadJournal, ReadAwaitedChildren, SendSignal], attrgetter("id")),
     GetGraph: attrgetter("run_id"),
     **dict.fromkeys([Admit, OpenAccount, ReportUse], lambda _: ""),
 }
@@ -73,11 +78,7 @@ WHOLES = frozenset(
 def slots_in(request: Any) -> list[int]:
     """The slot of each thing that the request names."""
     if isinstance(request, Deliver):
-        recipients = (
-            each.key if isinstance(each, WatchDependency) else each.dependent.key
-            for each in request.messages
-        )
-        return [slot_of_row(key) or 0 for key in recipients]
+        return [slot_of_row(recipient_of(each)) or 0 for each in request.messages]
     if isinstance(request, CompleteSoon):
         return slots_in(request.command)
     if isinstance(request, Attach):

@@ -1,0 +1,1 @@
+"""JournalService: the calls behind durable functions."""
