@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import msgpack, structs
 
 from jepsen.simulator.audit_counters import audit_counters
+from jepsen.simulator.audit_journals import audit_journals, rows_of_journals
 from jepsen.simulator.audit_limits import audit_limits
 from jepsen.simulator.audit_links import audit_links
 from raftsched.core.limits.keyed.records import NO_KEY
@@ -56,14 +57,19 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     }
     if wrong_sizes := [key for key, size in apart.items() if len(items.get(key, b"")) != size]:
         yield f"these payloads are missing or have another size: {wrong_sizes}"
+    journals = rows_of_journals(items, records)
+    yield from audit_journals(items, journals, records, pending_work)
     # Any other row beside a task must belong to its links.
+    owned = set(apart).union(*journals.values())
     yield from audit_links(
-        {k: v for k, v in items.items() if k not in apart}, records, pending_work
+        {k: v for k, v in items.items() if k not in owned}, records, pending_work
     )
     for key, record in records.items():
         spec = decode_spec(record.spec)
         if record.incarnation and (record.state not in FINISHED or record.is_winding_down):
-            runs[record.incarnation][key] = record.state_at(0)
+            runs[record.incarnation][key] = (
+                State.RUNNING if record.is_suspended else record.state_at(0)
+            )
         counts[keys.counts(spec.tenant, spec.queue)][record.state] += 1
         indexes = [keys.label_index(spec.tenant, *label) for label in spec.labels]
         if record.state in PARKED and not (
@@ -103,6 +109,7 @@ def _audit_holdings(
         held = tenants[spec.tenant]
         held.stored_bytes += record.payload_bytes + len(record.result) + TASK_OVERHEAD_BYTES
         held.stored_bytes += sum(attempt.log_bytes for attempt in record.attempts)
+        held.stored_bytes += record.durable.stored_bytes if record.durable else 0
         if record.state not in FINISHED:
             held.pending += 1
             lanes[spec.counts_key] += 1

@@ -32,6 +32,26 @@ from raftsched.core.catalog.records import CatalogCommand, RecordKind, RecordNam
 from raftsched.core.catalog.settings import QUEUES, TENANTS, TYPES, Defaults, Limits, Rate
 from raftsched.core.catalog.settings_commands import SetQueue, SetTenant, Settings, SetType
 from raftsched.core.catalog.tokens import TOKENS, CreateToken, ListTokens, RevokeToken, Token
+from raftsched.core.durable.commands import (
+    ORIGIN_DIGITS,
+    Action,
+    ConfirmChild,
+    JoinChildren,
+    JournalWrite,
+    MakeChildren,
+    Receive,
+    ReservedChild,
+    SendSignal,
+    Sleep,
+    StartChild,
+    StepTry,
+    WriteJournal,
+    Written,
+)
+from raftsched.core.durable.positions import Positions
+from raftsched.core.durable.queries import ReadAwaitedChildren, ReadJournal
+from raftsched.core.durable.records import AwaitedEntry, Durable, Entry, EntryKind, EntryStatus
+from raftsched.core.durable.writes import NO_ROOM
 from raftsched.core.limits.fairness import Rotation, WorkClass
 from raftsched.core.limits.usage import ListUsage
 from raftsched.core.machine.requests import Mark, Refusal, Request

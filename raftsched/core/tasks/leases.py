@@ -6,6 +6,8 @@ worker reports, by `reclaim` when its lease expires or it times out, or by `canc
 """
 
 from raftsched.core.backup import lost_history
+from raftsched.core.durable import reports, waits
+from raftsched.core.durable.journal import Journal
 from raftsched.core.limits.keyed import turns
 from raftsched.core.machine.requests import applies
 from raftsched.core.machine.transaction import Transaction
@@ -76,6 +78,8 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
         record.attempt += 1
         # A grant may be committed before the due time. The worker gets the task when it is due.
         started_us = now_us if now_us > record.due_us else record.due_us
+        if record.durable is not None:
+            waits.end_timed_waits(Journal(txn, key, record), started_us)
         attempts: tuple[Attempt, ...] = (
             Attempt(token, record.attempt, record.generation, worker, started_us),
         )
@@ -112,7 +116,7 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
         attempt.outcome, attempt.error = report.outcome, report.error
         if report.log:
             logs.keep(txn, key, attempt, report.log)
-        if report.outcome is _SUCCEEDED:
+        if report.outcome is _SUCCEEDED and not (record.durable and record.durable.is_cancelling):
             record.result = report.result
             txn.segments.members(record.segment).remove(key)
             succeeded.append((key, record))
@@ -121,7 +125,8 @@ def complete(txn: Transaction, command: Complete) -> list[int]:
             lifecycle.take_out(txn, key, record, spec)
             mismatches.apply_report(txn, record, report)
             txn.counters.did_not_succeed(spec, record)
-            _retry_or_fail(txn, key, record, spec, report.snooze_us, report.retry_after_us)
+            if not reports.apply(txn, key, record, spec, report):
+                _retry_or_fail(txn, key, record, spec, report.snooze_us, report.retry_after_us)
     for spec, tasks in lifecycle.by_spec(succeeded):
         txn.counters.succeeded(spec, tasks)
         lifecycle.taken_out(txn, tasks, spec)

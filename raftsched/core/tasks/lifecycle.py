@@ -2,7 +2,7 @@
 
     SCHEDULED, RETRYING   a timer until it fires, then its lane; and its start deadline
     RUNNING               its worker session's leases
-    WAITING               the state index, for its schedule, its dependencies or its children
+    WAITING               the state index, for its schedule, dependencies, children or a signal
     PAUSED                the state index; and its start deadline
     FAILED                the state index, until it is replayed or purged
     other finished ones   history, until it is swept; a child is kept by its parent instead
@@ -16,12 +16,14 @@ from itertools import groupby
 
 from raftsched import limits
 from raftsched.core.backup import lost_history
+from raftsched.core.durable import mailbox
+from raftsched.core.durable.journal import Journal
 from raftsched.core.limits.keyed.records import NO_KEY
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.monitoring import logs
 from raftsched.core.tasks import end_hooks, payloads, stopping
 from raftsched.core.tasks.end_hooks import Tasks
-from raftsched.core.tasks.records import PARKED, PENDING, State, TaskRecord
+from raftsched.core.tasks.records import FINISHED, PARKED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.core.workflows.links import Deletion
 from raftsched.storage import keys
@@ -87,6 +89,9 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
         size += record.links.extra_bytes
         if record.links.depth and _is_held_by_parent(txn, key, record, spec):
             return
+    if record.durable is not None and record.durable.waits and not record.durable.wake_us:
+        wait(txn, key, record, spec)  # It is suspended, and no time will wake it.
+        return
     if spec.at_most_once and lost_history.must_not_start(txn, key, record, spec):
         finish_in_doubt(txn, key, record, spec)
         return
@@ -198,7 +203,9 @@ def keep_scheduled_time(txn: Transaction, record: TaskRecord) -> None:
 
 def sweep(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Delete a task whose retention is over, unless a handler of it may still be running."""
-    if record.stopping or record.stopping_below or record.is_winding_down:
+    # The steps of a cancelled run may still be compensating.
+    is_busy = txn.format_version >= 2 and record.has_unfinished_children
+    if is_busy or record.stopping or record.stopping_below or record.is_winding_down:
         again_ms = ceil_ms(txn.now_us + _SWEEP_AGAIN_US)
         _settle_all(txn, [(key, record)], spec, record.state, keys.HISTORY, again_ms, b"")
     else:
@@ -207,12 +214,20 @@ def sweep(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
 
 def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Delete a task. A linked one is only marked, since unlinking it may take several entries."""
+    if record.durable is not None:
+        drop_journal(txn, key, record)
     if record.links is None:
         erase(txn, key, spec)
     else:
         record.links.deletion = Deletion.DOOMED
         txn.work.moved.append(key)
         _settle(txn, key, record, spec, record.state, b"")
+
+
+def drop_journal(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """Delete a task's mailbox and journal. A long journal leaves the task linked, with a job."""
+    mailbox.clear(journal := Journal(txn, key, record))
+    journal.clear()
 
 
 def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
@@ -235,6 +250,11 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
     new.generation, new.version, new.attempts = old.generation + 1, old.version, old.attempts
     new.stopping, new.stopping_below = old.stopping, old.stopping_below
     spec = decode_spec(new.spec)
+    if old.durable is not None:
+        if old.state in FINISHED:  # Otherwise the signals that it has not received carry over.
+            mailbox.clear(Journal(txn, key, old))
+        Journal(txn, key, old).clear()
+        new.durable, old.durable.submitted_digest = old.durable, b""
     if old.links is not None:
         new.links = old.links
         txn.work.moved.append(key)
@@ -265,6 +285,8 @@ def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: S
     """
     parent = txn.fetch(keys.parent(key))
     assert parent is not None
+    if parent.state is State.CANCELLED and record.durable is not None and record.durable.entries:
+        return False  # The cancel will reach it, or has, and it then runs to compensate.
     if parent.state is State.CANCELLED:
         finish(txn, key, record, spec, State.CANCELLED)
     elif parent.state is State.PAUSED:

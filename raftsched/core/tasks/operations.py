@@ -7,6 +7,8 @@ from collections.abc import Callable
 from copy import copy
 from enum import Enum
 
+from raftsched.core.durable import cancelling, retries, waits
+from raftsched.core.durable.journal import Journal
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
@@ -52,6 +54,16 @@ _ROWS = {
 EFFECTS = {state: dict(zip(Operation, row, strict=True)) for state, row in _ROWS.items()}
 
 
+def effect_on(record: TaskRecord, state: State, operation: Operation) -> Effect:
+    """Looks in the table. A suspended task can always be paused, and moved if it has a timer."""
+    if record.durable is not None and record.durable.waits:
+        if operation is Operation.RESCHEDULE and not record.durable.wake_us:
+            return NO
+        if state is State.WAITING:
+            state = State.SCHEDULED
+    return EFFECTS[state][operation]
+
+
 @applies(ChangeTasks)
 def change(txn: Transaction, command: ChangeTasks) -> list[TaskSnapshot | Refusal | None]:
     task_keys = [keys.task(command.tenant, task_id) for task_id in command.ids]
@@ -86,13 +98,16 @@ def change_one(txn: Transaction, command: ChangeTasks, key: bytes, task_id: str)
                 f"task {task_id!r} has version {record.version}, not {command.expected_version}"
             )
         )
+    state, verb = record.state_at(txn.now_us), command.operation.name.lower()
+    effect = effect_on(record, state, command.operation)
+    from_position = 0
     try:
-        if record.links is not None and control.change(txn, command, key, record):
+        if effect is AGAIN or command.from_step:
+            from_position = retries.plan(txn, command, key, record)
+        if record.links is not None and control.change(txn, command, key, record, from_position):
             return None
     except (FailedPrecondition, NotFound) as error:
         return Refusal.of(error)
-    state, verb = record.state_at(txn.now_us), command.operation.name.lower()
-    effect = EFFECTS[state][command.operation]
     due_us = resolve_due_us(command.due_us, txn.now_us)
     if effect is NO:
         return Refusal.of(FailedPrecondition(f"cannot {verb} task {task_id!r}: it is {state.name}"))
@@ -101,7 +116,13 @@ def change_one(txn: Transaction, command: ChangeTasks, key: bytes, task_id: str)
             FailedPrecondition(f"cannot {verb} task {task_id!r} past its start deadline")
         )
     if effect is CANCEL:
+        if cancelling.lets_compensate(txn, key, record, force=command.force):
+            return None
         leases.cancel_attempt(txn, key, record)
+    elif effect is MOVE and record.is_suspended:
+        waits.move(Journal(txn, key, record), due_us)
+    elif effect is AGAIN and record.durable is not None:
+        retries.rewind(Journal(txn, key, record), state, from_position)
     if effect is not SAME:
         lifecycle.take_out(txn, key, record, decode_spec(record.spec))
         _ACTIONS[effect](txn, key, record, due_us)

@@ -14,6 +14,7 @@ from raftsched.node import messages
 from raftsched.node.leader import sizing
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
+from raftsched.node.leader.journals import JournalKeeper, JournalRequest
 from raftsched.node.leader.leasing.attachment import reconcile_leases
 from raftsched.node.leader.leasing.credits import Credits
 from raftsched.node.leader.leasing.grants import LeaseGranter
@@ -58,6 +59,7 @@ class PartitionLeader(GroupReconciler):
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
         self._scheduler = Scheduler(group, proposals, time, self._quotas)
         self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
+        self._journals = JournalKeeper(group, proposals, time, self._quotas)
         self.load_watch = LoadWatch(group)
         group.host.roster.leaders[group.id] = self
         for duty in (
@@ -139,6 +141,8 @@ class PartitionLeader(GroupReconciler):
                 await self._credits.settle(request.session)
                 self.proposals.require_current()
                 return await reconcile_leases(self.group, self.proposals, self._time, request)
+            case _ if isinstance(request, JournalRequest):
+                return await self._journals.serve(request)
             case _:
                 answer = await self._serve_other(request)
         await self._time.hide_early_leases()

@@ -21,6 +21,7 @@ from raftsched.core.api import (
 )
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.whole import ask_all
+from raftsched.gateway.services.journal.explaining import describe_waits
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring.live_attempts import LiveAttempt
@@ -62,6 +63,9 @@ class Explainer:
         if self._record.stopping or (live and live.stopping):
             return self._still_running(live)
         match self._snapshot.state:
+            case State.WAITING | State.SCHEDULED if self._record.is_suspended:
+                waits = await describe_waits(self._node, self._snapshot, self._call, _format_time)
+                return Reason(pb.WAIT_REASON_SUSPENDED, *waits)
             case State.WAITING if links and links.join and links.join.is_held:
                 message = "it waits for its run to settle, and for any cancelled handler to stop"
                 return Reason(pb.WAIT_REASON_DEPENDENCY, message)

@@ -34,6 +34,7 @@ _ChangeRequest = (
 # A wait ends this long before the call's deadline, to leave time to read the task and answer.
 _FINAL_READ_S = 0.2
 _VIEW_STEP = 500
+_MAX_STEP_LABEL_BYTES = limits.MAX_ENTRY_NAME_BYTES + len("#2147483648")
 
 
 class TaskService:
@@ -191,7 +192,10 @@ class TaskService:
             tenant, request_id, operation, [request.id], request.expected_version, due_us
         )
         change.queues = call.access.queues
-        change.force = isinstance(request, pb.RetryTaskRequest) and request.force
+        if isinstance(request, pb.RetryTaskRequest | pb.CancelTaskRequest):
+            change.force = request.force
+        if isinstance(request, pb.RetryTaskRequest):
+            change.from_step = fields.text(request.from_step, "from_step", _MAX_STEP_LABEL_BYTES)
         [answer] = await router.ask(
             router.partition_of(tenant, request.id), change, call.deadline()
         )

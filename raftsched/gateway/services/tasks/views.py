@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched.core.api import (
     Attempt,
+    Durable,
     Ending,
     EndingCounts,
     Links,
@@ -99,7 +100,24 @@ def task(snapshot: TaskSnapshot, *, with_payloads: bool = True) -> pb.Task:
     )
     if record.links is not None or spec.mode is not None:
         _add_links(view, snapshot, spec)
+    if record.durable is not None:
+        view.journal.CopyFrom(_journal(record.durable, is_finished=record.finished_us > 0))
     return view
+
+
+def _journal(durable: Durable, *, is_finished: bool) -> pb.JournalSummary:
+    summary = pb.JournalSummary(
+        entries=durable.entries,
+        signals=durable.signals,
+        cancelling=durable.is_cancelling and not is_finished,
+        unfinished_children=durable.unfinished_children,
+    )
+    for wait in durable.waits:
+        kind, wake_time = pb.EntryKind.ValueType(wait.kind), timestamp(wait.wake_us)
+        summary.waits_for.add(
+            position=wait.position, kind=kind, name=wait.name, wake_time=wake_time
+        )
+    return summary
 
 
 def _payload(snapshot: TaskSnapshot) -> bytes:
@@ -145,6 +163,10 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         if each.trace:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
+        if each.journal_entries or each.is_cancel_pending:
+            shared += worker_pb.LeasedTask(
+                journal_entries=each.journal_entries, cancel_pending=each.is_cancel_pending
+            ).SerializeToString()
         if each.workflow_context:
             shared += _workflow_part(each.workflow_context)
         encoded.append(own.SerializeToString() + shared)
