@@ -6,7 +6,9 @@ OpenTelemetry.
 
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from raftsched import limits
 from raftsched.v1.task_pb2 import TraceContext
@@ -46,22 +48,34 @@ def current() -> TraceContext | None:
     return TraceContext(**headers) if headers else None
 
 
-def span_of(task: LeasedTask) -> AbstractContextManager[object]:
-    """Open a span for one attempt, as a child of the span that submitted the task."""
+def span_of(task: LeasedTask, items: Sequence[LeasedTask] = ()) -> AbstractContextManager[object]:
+    """Open a span for one attempt, as a child of the span that submitted the task.
+
+    A batch has many submitters, so its span has a link for each of its `items` instead.
+    """
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    headers = {"traceparent": task.trace.traceparent, "tracestate": task.trace.tracestate}
+    def submitter_of(each: LeasedTask) -> Any:
+        headers = {"traceparent": each.trace.traceparent, "tracestate": each.trace.tracestate}
+        return TraceContextTextMapPropagator().extract(headers)
+
+    traced = {each.trace.traceparent: each for each in items if each.trace.traceparent}
+    submitters = [trace.get_current_span(submitter_of(each)) for each in traced.values()]
+    named: dict[str, str | int] = {"messaging.message.id": task.id}
+    if items:
+        named = {"messaging.batch.message_count": len(items)}
     return trace.get_tracer("raftsched").start_as_current_span(
         f"process {task.type}",
-        TraceContextTextMapPropagator().extract(headers),
+        submitter_of(task),
         trace.SpanKind.CONSUMER,
         {
             "messaging.system": "raftsched",
             "messaging.operation.name": "process",
             "messaging.operation.type": "process",
             "messaging.destination.name": task.options.queue,
-            "messaging.message.id": task.id,
             "raftsched.attempt": task.attempt,
+            **named,
         },
+        [trace.Link(each.get_span_context()) for each in submitters],
     )

@@ -1,5 +1,6 @@
 """`context`, which lets a test call a handler as a plain function."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -33,6 +34,7 @@ def context(
     run: RunContext | None = None,
     draining: bool = False,
     cancelled: bool = False,
+    items: int | None = None,
 ) -> Iterator["FakeContext"]:
     """Within the block, `raftsched.context()` returns a context with these values.
 
@@ -40,7 +42,8 @@ def context(
             charge(order, amount)
 
     No cluster is involved. By default `scheduled_time` is now, `idempotency_key` follows from
-    `task_id`, and `fencing_token` from `attempt`.
+    `task_id`, and `fencing_token` from `attempt`. For a batch handler that reads
+    `context().items`, `items` is the length of its list. Their ids end in -0, -1 and so on.
     """
     if attempt < 1:
         raise InvalidArgument(f"attempt counts from 1; got {attempt}")
@@ -63,9 +66,17 @@ def context(
         if instant is not None:
             set_instant(getattr(leased, name), instant, name)
     fake = FakeContext(leased, headers or {}, inputs or {}, run)
-    fake.draining = draining
-    if cancelled:
-        fake.cancel()
+    if items is not None:
+        fake.given_items = []
+        for position in range(items):
+            item = copy.deepcopy(leased)
+            item.id += f"-{position}"
+            item.idempotency_key += f"-{position}"
+            fake.given_items.append(FakeContext(item, headers or {}, inputs or {}, run))
+    for each in fake, *fake.items:
+        each.draining = draining
+        if cancelled:
+            each.cancel()
     previous = current.set(fake)
     try:
         yield fake
@@ -88,7 +99,12 @@ class FakeContext(Context):
     ) -> None:
         super().__init__(leased)
         self.progress: list[tuple[float, str]] = []
+        self.given_items: list[Context] = [self]
         self._given_headers, self._given_inputs, self._given_run = headers, inputs, run
+
+    @property
+    def items(self) -> list[Context]:
+        return self.given_items
 
     @property
     def headers(self) -> dict[str, str]:

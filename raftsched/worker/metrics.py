@@ -29,6 +29,7 @@ _GAUGES = {
     "waiting": "Tasks that wait in it for a slot.",
     "ready": "1 if it has a stream and is not draining.",
 }
+_BATCH_SIZES = 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000
 
 
 class WorkerMetrics:
@@ -62,6 +63,16 @@ class WorkerMetrics:
             registry=registry,
             buckets=BOUNDS_S,
         )
+        self._batch_size = Histogram(
+            "raftsched_worker_batch_size",
+            "Items in each call of a batch handler.",
+            ["type"],
+            registry=registry,
+            buckets=_BATCH_SIZES,
+        )
+
+    def observe_batch(self, task_type: str, size: int) -> None:
+        self._batch_size.labels(task_type).observe(size)
 
     def observe(self, attempt: Attempt, ending: Ending) -> None:
         outcome = OUTCOME_SUCCEEDED if isinstance(ending, bytes) else ending.outcome

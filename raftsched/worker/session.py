@@ -13,15 +13,17 @@ from raftsched.addresses import Address
 from raftsched.client.settings import Settings
 from raftsched.errors import OutcomeUnknown
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_TIMED_OUT
-from raftsched.v1.worker_service_pb2 import LeasedTask, Worker, WorkRequest, WorkResponse
+from raftsched.v1.worker_service_pb2 import Capacity, LeasedTask, Worker, WorkRequest, WorkResponse
+from raftsched.worker.batching.batcher import Batch, Batcher, Item
 from raftsched.worker.connection.heartbeat_process import HeartbeatProcess, HeartbeatSettings
 from raftsched.worker.connection.link import Link
 from raftsched.worker.connection.pending_reports import PendingReports
 from raftsched.worker.connection.prefetch import Prefetch
 from raftsched.worker.connection.stream import SILENCE_TIMEOUT_S, Stream
 from raftsched.worker.connection.updates import ResourceMeter, update_of
+from raftsched.worker.durable.journal_client import JournalClient
 from raftsched.worker.execution.async_pool import AsyncPool
-from raftsched.worker.execution.attempt import NEVER, Attempt, Pool, seconds
+from raftsched.worker.execution.attempt import NEVER, Attempt, LeaseKey, Pool, seconds
 from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.deadlock import DeadlockWatch
 from raftsched.worker.execution.exclusive import ExclusiveGuard
@@ -69,6 +71,7 @@ class WorkerSession:
         self.resources = ResourceMeter()
         self._processes: ProcessPool | None = None
         self._settings = settings
+        self._journals = JournalClient.of(settings)
         self._worker = worker
         self._handlers = handlers
         self._loop = loop
@@ -84,6 +87,11 @@ class WorkerSession:
             else Executor(slots, self._prefetch, self.outbox.put)
         )
         self._executor.mismatch_wait = mismatch_wait
+        self._has_batches = any(each.batch for each in handlers.values())
+        self._batcher = Batcher(
+            handlers.values(), self._executor, self._launch, self.outbox.put_all
+        )
+        self._executor.end_batch = self._batcher.end
         self._guard = ExclusiveGuard(self._executor, self._lease_s)
         self._deadlocks = DeadlockWatch(worker, slots - reserved)
         self._link = Link(settings, worker, self)
@@ -116,6 +124,7 @@ class WorkerSession:
             self.resources.measure(self._pids())
             self._heartbeat_process = HeartbeatProcess(self._heartbeat_settings())
             cleanup.callback(self._heartbeat_process.close)
+            cleanup.callback(self._journals.close)
             self._open_pools(cleanup)
             cleanup.callback(self._executor.halt)
             self._link.open()
@@ -142,8 +151,21 @@ class WorkerSession:
     def capacity(self) -> tuple[int, int]:
         slots = self._executor.usable_slots
         # Reports stay held until their receipts, and all that is held must fit in a Hello.
-        room = limits.MAX_WORKER_TASKS - slots - self.outbox.unacknowledged
+        room = limits.MAX_WORKER_TASKS - slots - self.outbox.unacknowledged - self._batcher.count()
         return slots, max(0, min(self._prefetch.tasks, room)) if slots else 0
+
+    def batch_capacity(self) -> Capacity | None:
+        return self._batcher.capacity() if self._has_batches else None
+
+    def held_items(self) -> dict[tuple[str, str], set[LeaseKey]]:
+        held: dict[tuple[str, str], set[LeaseKey]] = {}
+        for item in self._batcher.items():
+            held.setdefault((item.queue, item.type), set()).add(item.key)
+        return held
+
+    def under_way(self) -> set[Attempt]:
+        plain = {each for each in self.running() if not isinstance(each, Batch)}
+        return plain.union(self._batcher.items())
 
     def backlog(self) -> int:
         return self._executor.backlog
@@ -158,7 +180,9 @@ class WorkerSession:
         if response.tasks and self._accept(response.tasks, now_s, response.reports_may_wait):
             stream.beat_now()
         for revocation in response.revocations:
-            self._executor.revoke((revocation.task_id, revocation.fencing_token, revocation.tenant))
+            key = revocation.task_id, revocation.fencing_token, revocation.tenant
+            self._executor.revoke(key)
+            self._batcher.revoke(key)
         self._executor.fill(now_s)
         if response.receipts:
             self.outbox.acknowledge(response.receipts)
@@ -168,12 +192,13 @@ class WorkerSession:
                 keys = [
                     (each.task_id, each.fencing_token, each.tenant) for each in renewal.exclusive
                 ]
-                self._guard.renew(keys, sent_s, time.monotonic())
+                self._guard.renew(self._batcher.with_batches(keys), sent_s, time.monotonic())
 
     def _accept(self, tasks: Iterable[LeasedTask], now_s: float, reports_may_wait: bool) -> bool:
         """Queue the tasks that are not held already. Return whether any of them is exclusive."""
         held, executor = self.outbox.held, self._executor
         any_exclusive = False
+        items: list[Item] = []
         for task in tasks:
             key = task.id, task.fencing_token, task.tenant
             if key in held:
@@ -186,25 +211,45 @@ class WorkerSession:
                 error = f"worker {self._worker.name} has no handler for type {task.type!r}"
                 self.outbox.put(key, report_of(task, OUTCOME_FAILED, error))
                 continue
+            if route[0].batch is not None:
+                items.append(Item(task, key, route[0], route[1], now_s))
+                continue
             attempt = Attempt(task, key, route[0], route[1], now_s)
+            attempt.journals = self._journals
             executor.accept(attempt)
             options = task.options
             if options.exclusive:
-                if self._processes and self._load_handlers and not attempt.handler.is_async:
-                    # A thread could not be stopped before the lease expires, but a process can.
-                    attempt.pool = self._processes
-                self._guard.hold_back(attempt)
+                self._hold_back(attempt)
                 any_exclusive = True
             elif task.attempt > 1:
                 executor.enqueue_retry(attempt, options.priority)
             else:
                 executor.enqueue(attempt, options.priority)
+        if items:
+            self._batcher.add(items, now_s)
         return any_exclusive
+
+    def _launch(self, batch: Batch) -> None:
+        """Queue a complete batch for a slot."""
+        self._executor.accept(batch)
+        if not batch.leased.options.exclusive:
+            self._executor.enqueue(batch, batch.leased.options.priority)
+            return
+        self._hold_back(batch)
+        if stream := self._link.stream:
+            stream.beat_now()
+
+    def _hold_back(self, attempt: Attempt) -> None:
+        if self._processes and self._load_handlers and not attempt.handler.is_async:
+            # A thread could not be stopped before the lease expires, but a process can.
+            attempt.pool = self._processes
+        self._guard.hold_back(attempt)
 
     def _tick(self, now_s: float, elapsed_s: float) -> None:
         self._prefetch.update(now_s, time.process_time(), self._executor.usable_slots)
         self._guard.tick(now_s, self._draining)
         self._executor.tick(now_s)
+        self._batcher.tick(now_s)
         self._note_stuck()
         self._deadlocks.check(self.running(), now_s)
         self.resources.measure(self._pids(), deadlocked=self._deadlocks.is_deadlocked)
@@ -245,16 +290,18 @@ class WorkerSession:
 
     def _hand_over_stuck(self) -> None:
         """Pass stuck attempts to the heartbeat process, to report once their handlers are gone."""
-        if reports := self._executor.give_up_stuck():
+        if stuck := self._executor.give_up_stuck():
+            reports = self._batcher.give_up(stuck)
             updates = [update_of(attempt, attempt.open_notes()) for attempt in reports]
             self.reporter_pid = self._heartbeat_process.hand_over(
                 WorkRequest(reports=reports.values(), updates=updates),
-                is_running=lambda: any(map(self._executor.is_live, reports)),
+                is_running=lambda: any(map(self._executor.is_live, stuck)),
             )
 
     def _drain(self) -> None:
         self._draining = True
         self._executor.drain()
+        self._batcher.drain()
         logger.info("worker %s is draining", self._worker.name)
         if stream := self._link.stream:
             stream.beat_now()
@@ -272,8 +319,10 @@ class WorkerSession:
         self._executor.cut_off(now_s)
 
     def _has_drained(self, now_s: float) -> bool:
-        unreported = self._executor.unreported
-        if unreported - {attempt.key for attempt in self.stuck}:
+        items = self._batcher.items()
+        unreported = self._executor.unreported.union(item.key for item in items)
+        stuck = {each.key for each in self.stuck} | {i.key for i in items if i.batch in self.stuck}
+        if unreported - stuck:
             self._idle_since_s = NEVER
             return False
         unacknowledged = len(self.outbox.held - unreported)
@@ -306,7 +355,9 @@ class WorkerSession:
         if coroutines:
             serve_by(AsyncPool(self._executor, self._loop), coroutines)
         if isolated or self._load_handlers:
-            self._processes = ProcessPool(self._executor, isolated, self._load_handlers)
+            self._processes = ProcessPool(
+                self._executor, isolated, self._settings, self._load_handlers
+            )
             serve_by(self._processes, isolated)
 
     def _pids(self) -> Iterator[int]:
@@ -320,6 +371,7 @@ class WorkerSession:
 
             metrics = WorkerMetrics(self._readings)
             self._executor.observe = metrics.observe
+            self._batcher.observe_size = metrics.observe_batch
             cleanup.enter_context(metrics.served_at(self._metrics_address))
 
     def _readings(self) -> dict[str, float]:

@@ -13,8 +13,9 @@ from raftsched.client.settings import Settings
 from raftsched.client.transport.channels import Credentials
 from raftsched.client.transport.grpc_transport import tls_failure_in
 from raftsched.errors import error_from
-from raftsched.v1.worker_service_pb2 import Hello, Lease, Worker, WorkResponse
+from raftsched.v1.worker_service_pb2 import HeldItems, Hello, Lease, Worker, WorkResponse
 from raftsched.worker.connection.stream import Source, Stream
+from raftsched.worker.execution.attempt import LeaseKey
 
 logger = logging.getLogger("raftsched.worker.link")
 
@@ -37,6 +38,9 @@ class Receiver(Source, Protocol):
     """The session as the link sees it: it feeds a stream and takes the responses."""
 
     def receive(self, stream: Stream, response: WorkResponse) -> None: ...
+
+    def held_items(self) -> dict[tuple[str, str], set[LeaseKey]]:
+        """The unreported items of batch handlers, by queue and type."""
 
 
 class Link:
@@ -101,11 +105,23 @@ class Link:
         # A worker with one tenant omits its name, so that the most leases it may hold fit in a
         # call.
         is_shared = bool(self._worker.tenants)
-        held = [
-            Lease(task_id=task_id, fencing_token=token, tenant=tenant if is_shared else "")
-            for task_id, token, tenant in outbox.held
-        ]
-        hello = Hello(worker=self._worker, stream_number=number, held=held)
+
+        def leases(keys: set[LeaseKey]) -> list[Lease]:
+            return [
+                Lease(task_id=task_id, fencing_token=token, tenant=tenant if is_shared else "")
+                for task_id, token, tenant in keys
+            ]
+
+        items = self._receiver.held_items()
+        hello = Hello(
+            worker=self._worker,
+            stream_number=number,
+            held=leases(outbox.held.difference(*items.values())),
+            held_items=[
+                HeldItems(queue=queue, type=task_type, leases=leases(keys))
+                for (queue, task_type), keys in items.items()
+            ],
+        )
         with self._lock:
             if self._closing.is_set():
                 return False

@@ -54,6 +54,10 @@ class PendingReports:
         if not self.wakeup.is_set():
             self.wakeup.set()
 
+    def put_all(self, endings: list[tuple[LeaseKey, Ending]]) -> None:
+        self._unsent.extend(endings)
+        self.wakeup.set()
+
     def take(self) -> WorkRequest:
         """Return a request with the next batch of reports, which may be empty."""
         request = WorkRequest()

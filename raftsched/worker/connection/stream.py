@@ -36,8 +36,11 @@ class Source(Protocol):
     def backlog(self) -> int:
         """How many tasks wait for a slot."""
 
-    def running(self) -> set[Attempt]:
-        """The attempts that have a slot."""
+    def batch_capacity(self) -> Capacity | None:
+        """The fields of its capacity that are about batches, if it has a batch handler."""
+
+    def under_way(self) -> set[Attempt]:
+        """The attempts whose notes go with heartbeats: those in slots, and the items of batches."""
 
 
 class Stream:
@@ -55,6 +58,7 @@ class Stream:
         self._lock = threading.Lock()  # once `_sending` is off, the outbox is left alone
         self._sending = True
         self._capacity: tuple[int, int] | None = None
+        self._batch_capacity: Capacity | None = None
         self._heartbeat_due_s = 0.0
         self._unanswered: dict[int, tuple[float, tuple[int, int]]] = {}
         self._silence_s = 0.0
@@ -87,8 +91,9 @@ class Stream:
         self._source.outbox.wakeup.set()
 
     def tick(self, elapsed_s: float) -> None:
-        if self._source.capacity() != self._capacity:
-            self._source.outbox.wakeup.set()
+        source = self._source
+        if source.capacity() != self._capacity or source.batch_capacity() != self._batch_capacity:
+            source.outbox.wakeup.set()
         if self._unanswered:
             self._silence_s += elapsed_s
         if self._silence_s > SILENCE_TIMEOUT_S:
@@ -147,19 +152,21 @@ class Stream:
 
     def _add_status(self, request: WorkRequest) -> bool:
         """Add the capacity if it has changed, and a heartbeat if one is due."""
-        capacity = self._source.capacity()
-        changed = capacity != self._capacity
+        capacity, batches = self._source.capacity(), self._source.batch_capacity()
+        changed = capacity != self._capacity or batches != self._batch_capacity
         if changed:
-            self._capacity = capacity
+            self._capacity, self._batch_capacity = capacity, batches
             slots, prefetch = capacity
             reserved = min(self._source.reserved, slots)
             request.capacity.CopyFrom(Capacity(slots=slots, prefetch=prefetch, reserved=reserved))
+            if batches is not None:
+                request.capacity.MergeFrom(batches)
         now_s = time.monotonic()
         if now_s < self._heartbeat_due_s:
             return changed
         request.heartbeat = next(self._source.heartbeat_numbers)
         if not request.HasField("hello"):
-            request.updates.extend(self._updates.changes(self._source.running()))
+            request.updates.extend(self._updates.changes(self._source.under_way()))
         request.MergeFrom(WorkRequest(resources=self._source.resources.latest))
         self._unanswered[request.heartbeat] = now_s, capacity
         self._heartbeat_due_s = now_s + self._source.heartbeat_interval_s

@@ -45,6 +45,7 @@ def update_of(context: Context, notes: Notes) -> Update:
         progress_message=context.encoded(notes.message, limits.MAX_PROGRESS_MESSAGE_BYTES),
         log=context.encoded(notes.output.text(), limits.MAX_LOG_BYTES),
         stopping=notes.stopping,
+        deferred=notes.deferred,
         holdup=notes.holdup,
         awaited=AwaitedTask(**awaited._asdict()) if awaited else None,
     )

@@ -7,6 +7,8 @@ import logging
 import time
 
 from raftsched.v1.task_pb2 import OUTCOME_FAILED
+from raftsched.worker.batching.calling import call_batch_async
+from raftsched.worker.batching.context import BatchContext
 from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import call_async, report_of
@@ -99,7 +101,10 @@ class AsyncPool(Pool):
             if tracker.begin(attempt):
                 self._running[attempt] = runner
                 try:
-                    ending = await call_async(attempt.handler, attempt)
+                    if isinstance(attempt, BatchContext):
+                        ending = await call_batch_async(attempt.handler, attempt)
+                    else:
+                        ending = await call_async(attempt.handler, attempt)
                 except asyncio.CancelledError:
                     ending = report_of(attempt.leased, OUTCOME_FAILED, "the handler was cancelled")
                     if not attempt.cancelled:

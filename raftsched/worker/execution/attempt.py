@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import time
 from collections import deque
 from typing import Protocol
 
@@ -69,6 +70,11 @@ class Attempt(Context):
     @property
     def grace_s(self) -> float:
         return seconds(self.leased.options.cancel_grace)
+
+    def is_in_time(self) -> bool:
+        """Whether its start deadline, if it has one, is still ahead."""
+        task = self.leased
+        return not task.HasField("expire_time") or time.time_ns() < task.expire_time.ToNanoseconds()
 
 
 class AttemptTracker(Protocol):

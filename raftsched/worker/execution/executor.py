@@ -63,6 +63,8 @@ class Executor:
         self._draining = False
         self.stuck: list[Attempt] = []  # still running after their grace, as of the last tick
         self.observe: Callable[[Attempt, Ending], None] | None = None  # told of each report
+        # Told of a batch's ending, which it reports for each item.
+        self.end_batch: Callable[[Attempt, Ending], None] = lambda *_: None
         self.mismatch_wait = timedelta(microseconds=limits.DEFAULT_MISMATCH_WAIT_US)
 
     @property
@@ -117,18 +119,17 @@ class Executor:
         attempt.started_s = now_s = time.monotonic()
         if attempt.stop_outcome or self._draining or now_s >= attempt.safe_until_s:
             return False
-        task = attempt.leased
-        return not task.HasField("expire_time") or time.time_ns() < task.expire_time.ToNanoseconds()
+        return attempt.is_in_time()
 
     def finish(self, attempt: Attempt, ending: Ending | None) -> None:
         now_s = time.monotonic()
         ran_s = now_s - attempt.started_s
         if ending is None:
-            ending = _unstarted_report(attempt)
+            ending = unstarted_report(attempt)
         elif attempt.stop_outcome:
-            ending = _stopped_report(attempt, attempt.stop_outcome)
+            ending = stopped_report(attempt, attempt.stop_outcome)
         elif ran_s > SHORTEST_TIMEOUT_S and ran_s > attempt.timeout_s:
-            ending = _stopped_report(attempt, OUTCOME_TIMED_OUT)
+            ending = stopped_report(attempt, OUTCOME_TIMED_OUT)
         elif type(ending) is Report and ending.payload_mismatch:
             ending.mismatch_wait.FromTimedelta(self.mismatch_wait)
         self._in_slots.remove(attempt)
@@ -153,7 +154,7 @@ class Executor:
                 attempt.stop_outcome = outcome
         attempt.cancel()
         if not attempt.started:
-            self._report(attempt, _unstarted_report(attempt))
+            self._report(attempt, unstarted_report(attempt))
 
     def drain(self) -> None:
         """Start nothing more. The next tick releases the waiting attempts to the cluster."""
@@ -193,7 +194,7 @@ class Executor:
     def give_up_stuck(self) -> dict[Attempt, Report]:
         """Return the reports of stuck attempts, for the caller to send once their handlers end."""
         return {
-            attempt: as_report(attempt, _stopped_report(attempt, attempt.stop_outcome))
+            attempt: as_report(attempt, stopped_report(attempt, attempt.stop_outcome))
             for attempt in self.stuck
             if self._unreported.pop(attempt.key, None)
         }
@@ -242,7 +243,7 @@ class Executor:
                 while self._draining or queue[0].since_s < cutoff_s:
                     attempt = queue.popleft()
                     self._prefetch.reset()
-                    self._report(attempt, _unstarted_report(attempt))
+                    self._report(attempt, unstarted_report(attempt))
             except IndexError:
                 continue
 
@@ -250,20 +251,23 @@ class Executor:
         """Send the report, unless one has been sent."""
         if self._unreported.pop(attempt.key, None) is None:
             return
-        if self.observe is not None:
-            self.observe(attempt, ending)
-        self._send(attempt.key, ending if attempt.notes is None else as_report(attempt, ending))
+        if attempt.handler.batch is not None:
+            self.end_batch(attempt, ending)
+        else:
+            if self.observe is not None:
+                self.observe(attempt, ending)
+            self._send(attempt.key, ending if attempt.notes is None else as_report(attempt, ending))
         # What a handler raises is logged where it is caught, with its traceback.
         if type(ending) is Report and ending.error and ending.outcome not in (*_RAISED, CUT_OFF):
-            logger.error("%s task %s failed: %s", attempt.type, attempt.task_id, ending.error)
+            logger.error("%s task %s failed: %s", attempt.type, attempt.leased.id, ending.error)
 
 
-def _unstarted_report(attempt: Attempt) -> Report:
+def unstarted_report(attempt: Attempt) -> Report:
     revoked = attempt.stop_outcome == OUTCOME_CANCELLED
     return report_of(attempt.leased, OUTCOME_CANCELLED if revoked else OUTCOME_RELEASED)
 
 
-def _stopped_report(attempt: Attempt, outcome: Outcome.ValueType) -> Report:
+def stopped_report(attempt: Attempt, outcome: Outcome.ValueType) -> Report:
     error = ""
     if outcome == OUTCOME_TIMED_OUT:
         error = f"the handler outran its timeout of {attempt.timeout_s:g} s"

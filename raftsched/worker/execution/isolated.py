@@ -23,16 +23,20 @@ from ctypes import c_double
 from multiprocessing.connection import Connection
 from typing import Any
 
+from raftsched.client.settings import Settings
 from raftsched.supervision import bind_to_parent
-from raftsched.v1.worker_service_pb2 import LeasedTask
+from raftsched.v1.worker_service_pb2 import LeasedTask, Report, WorkRequest, WorkResponse
 from raftsched.worker.application import module_name
+from raftsched.worker.batching.calling import run_batch
+from raftsched.worker.batching.context import BatchContext, report_for
+from raftsched.worker.durable.journal_client import JournalClient
 from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.attempt import NEVER
 from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.handler_loop import HandlerLoop
 from raftsched.worker.execution.invoke import run_sync
 from raftsched.worker.execution.relaying import Loaded, Relay, WorkerLogging
-from raftsched.worker.handler import Handler, hooks_of
+from raftsched.worker.handler import BatchLimits, Handler, hooks_of
 from raftsched.worker.hooks import NO_HOOKS, Hooks
 from raftsched.worker.supervision.signals import catching_stop_signals
 from raftsched.worker.task_context import Context
@@ -41,6 +45,8 @@ from raftsched.worker.task_context import Context
 CANCEL = b"\0cancel"
 DRAIN = b"\0drain"
 EXIT = b"\0exit"
+BATCH = b"\0batch"  # followed by a WorkResponse with the items, and answered with a WorkRequest
+CANCEL_ITEM = b"\0item"  # followed by its position
 
 # Sets a new process up and returns its handlers by name. It must be picklable.
 Loader = Callable[[], Mapping[str, Handler]]
@@ -56,19 +62,20 @@ class HandlerAddress:
     module: str
     qualified_name: str
     is_async: bool
+    batch: BatchLimits | None
 
     def load(self, name: str) -> Handler:
         found = operator.attrgetter(self.qualified_name)(importlib.import_module(self.module))
         if isinstance(handler := getattr(found, "handler", None), Handler):
             return handler
         if not self.is_async:
-            return Handler(name, found)
+            return Handler(name, found, batch=self.batch)
 
         @functools.wraps(found)
         async def await_found(*args: Any, **kwargs: Any) -> Any:
             return await found(*args, **kwargs)
 
-        return Handler(name, await_found)
+        return Handler(name, await_found, batch=self.batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +125,9 @@ def importer_of(handlers: Collection[Handler]) -> Loader:
 
 def _address_of(handler: Handler) -> HandlerAddress:
     function = handler.function
-    return HandlerAddress(function.__module__, function.__qualname__, handler.is_async)
+    return HandlerAddress(
+        function.__module__, function.__qualname__, handler.is_async, handler.batch
+    )
 
 
 def _import_handlers(
@@ -161,7 +170,11 @@ class _AppHandlers(UserDict[str, Handler]):
 
 
 def serve(
-    pipe: Connection, load_handlers: Loader, safe_until_s: c_double, logs: WorkerLogging
+    pipe: Connection,
+    load_handlers: Loader,
+    safe_until_s: c_double,
+    logs: WorkerLogging,
+    settings: Settings,
 ) -> None:
     """The child process's main function: load the handlers, then run tasks until told to exit."""
     bind_to_parent()
@@ -185,15 +198,32 @@ def serve(
         ).start()
         relay.send(Loaded())
         shared_loop = loop if hooks.needs_loop else None
+        journals = cleanup.enter_context(contextlib.closing(JournalClient.of(settings)))
         with capturing():
             while (context := contexts.get()) is not None:
-                context.notes = relay
-                report = run_sync(handlers[context.type], context.leased, context, shared_loop)
+                context.notes, context.journals = relay, journals
+                report = _run(handlers[context.type], context, shared_loop)
                 # This process may end by SIGKILL, which would lose what the handler printed.
                 with contextlib.suppress(OSError, ValueError):
                     sys.stdout.flush()
                 finished.set()
                 relay.end(context, report)
+
+
+def _run(handler: Handler, context: Context, loop: HandlerLoop | None) -> Report | WorkRequest:
+    if not isinstance(context, BatchContext):
+        return run_sync(handler, context.leased, context, loop)
+    run_batch(handler, context, loop)
+    # An item has no ending if it was cancelled before the call, and the worker knows that.
+    reports = (report_for(each, context.endings.get(each, Report())) for each in context.members)
+    return WorkRequest(reports=reports)
+
+
+def _context_in(message: bytes) -> Context:
+    if not message.startswith(BATCH):
+        return Context(LeasedTask.FromString(message))
+    tasks = WorkResponse.FromString(message.removeprefix(BATCH)).tasks
+    return BatchContext([Context(task) for task in tasks])
 
 
 def _listen(
@@ -220,12 +250,15 @@ def _listen(
             if message == EXIT:
                 contexts.put(None)
                 break
-            if message not in (CANCEL, DRAIN):
-                context = Context(LeasedTask.FromString(message))
+            if isinstance(context, BatchContext) and message.startswith(CANCEL_ITEM):
+                context.members[int(message.removeprefix(CANCEL_ITEM))].cancel()
+            elif message not in (CANCEL, DRAIN):
+                context = _context_in(message)
                 finished.clear()
                 contexts.put(context)
             elif context is not None and message == DRAIN:
-                context.draining = True
+                for each in context, *context.items:
+                    each.draining = True
             elif context is not None:
                 context.cancel()
     finally:

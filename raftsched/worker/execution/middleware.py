@@ -33,7 +33,7 @@ def _chain(hooks: Hooks) -> list[Hook]:
 
 def _trace(context: Context) -> Iterator[None]:
     """The built-in middleware, which gives each attempt a span."""
-    with tracing.span_of(context.leased):
+    with tracing.span_of(context.leased, [i.leased for i in context.items if i is not context]):
         try:
             yield
             return

@@ -19,6 +19,7 @@ class Transcript:
         self._kept = bytearray()
         self._lock = threading.RLock()
         self.dropped = 0
+        self.preface = ""
 
     def add(self, data: bytes) -> None:
         half = self._most_bytes // 2
@@ -32,7 +33,8 @@ class Transcript:
         half = self._most_bytes // 2
         with self._lock:
             cut = b"\n[%d bytes left out]\n" % self.dropped if self.dropped else b""
-            return (self._kept[:half] + cut + self._kept[half:]).decode(errors="replace")
+            kept = self._kept[:half] + cut + self._kept[half:]
+        return self.preface + kept.decode(errors="replace")
 
 
 class Awaited(NamedTuple):
@@ -52,6 +54,7 @@ class Notes:
         self.progress: float | None = None
         self.message = ""
         self.stopping = False  # The handler has been told to stop, and has not yet.
+        self.deferred = False  # It has waited for its batch, so its timeout ends later.
         self.holdup = ""  # why the attempt cannot end, or cannot go on
         self.awaited: Awaited | None = None
         self.revision = 0
@@ -70,6 +73,19 @@ class Notes:
         if not self.stopping:
             self.stopping = True
             self.revision += 1
+
+    def mark_deferred(self) -> None:
+        if not self.deferred:
+            self.deferred = True
+            self.revision += 1
+
+    def follow(self, batch: "Notes", output: Transcript) -> None:
+        """Make an item's notes say what its batch's do."""
+        self.output, self.holdup, self.awaited = output, batch.holdup, batch.awaited
+        self.stopping |= batch.stopping
+        if batch.progress is not None:
+            self.progress, self.message = batch.progress, batch.message
+        self.revision += 1
 
     def set_holdup(self, holdup: str) -> None:
         if holdup != self.holdup:

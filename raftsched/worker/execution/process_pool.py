@@ -13,16 +13,20 @@ from typing import NamedTuple
 import psutil
 
 from raftsched import limits
+from raftsched.client.settings import Settings
 from raftsched.supervision import describe_exit
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_LEASE_LOST
-from raftsched.v1.worker_service_pb2 import Report
+from raftsched.v1.worker_service_pb2 import Report, WorkRequest, WorkResponse
+from raftsched.worker.batching.calling import RAN
+from raftsched.worker.batching.context import BatchContext
 from raftsched.worker.execution import isolated
 from raftsched.worker.execution.attempt import NEVER, Attempt, AttemptTracker
-from raftsched.worker.execution.invoke import report_of
+from raftsched.worker.execution.invoke import Ending, report_of
 from raftsched.worker.execution.relaying import Ended, Loaded, Message, WorkerLogging
 from raftsched.worker.execution.thread_pool import ThreadPool
 from raftsched.worker.handler import Handler
 from raftsched.worker.supervision.signals import STOP_SIGNALS
+from raftsched.worker.task_context import Context
 
 logger = logging.getLogger("raftsched.worker.process_pool")
 
@@ -40,11 +44,13 @@ class ProcessPool(ThreadPool):
         self,
         tracker: AttemptTracker,
         handlers: Collection[Handler],
+        settings: Settings,
         load_handlers: isolated.Loader | None = None,
     ) -> None:
         """Each process calls `load_handlers`, or else imports the modules of the handlers."""
         super().__init__(tracker)
         self._load_handlers = load_handlers or isolated.importer_of(handlers)
+        self._settings = settings
         self._lock = threading.Lock()
         self._idle: list[_Process] = []
         self._borrowed: dict[Attempt, _Process] = {}
@@ -67,7 +73,7 @@ class ProcessPool(ThreadPool):
         for thread in [process.retire() for process in idle]:
             thread.join()
 
-    def _run(self, attempt: Attempt) -> Report | None:
+    def _run(self, attempt: Attempt) -> Ending | None:
         if attempt.cancelled:
             return None
         try:
@@ -94,7 +100,7 @@ class ProcessPool(ThreadPool):
                 if process.is_usable():
                     return process
                 self._borrowed.pop(attempt).discard()
-        process = _Process(self._load_handlers)
+        process = _Process(self._load_handlers, self._settings)
         with self._lock:
             self._borrowed[attempt] = process
             if self._closed:
@@ -150,11 +156,11 @@ class _Footprint(NamedTuple):
 class _Process:
     """The worker's handle on one child. Its methods raise EOFError or OSError if that dies."""
 
-    def __init__(self, load_handlers: isolated.Loader) -> None:
+    def __init__(self, load_handlers: isolated.Loader, settings: Settings) -> None:
         spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self._pipe, far_end = spawn.Pipe()
         self._safe_until_s = spawn.RawValue("d", NEVER)
-        arguments = far_end, load_handlers, self._safe_until_s, WorkerLogging.read()
+        arguments = far_end, load_handlers, self._safe_until_s, WorkerLogging.read(), settings
         self._process = spawn.Process(target=isolated.serve, args=arguments)
         with far_end:
             self._process.start()
@@ -177,10 +183,24 @@ class _Process:
                 self._ready = True
         return self._ready
 
-    def run(self, attempt: Attempt) -> Report:
+    def run(self, attempt: Attempt) -> Ending:
         self._safe_until_s.value = attempt.safe_until_s
-        self._pipe.send_bytes(attempt.leased.SerializeToString())
+        if not isinstance(attempt, BatchContext):
+            self._pipe.send_bytes(attempt.leased.SerializeToString())
+            return Report.FromString(self._follow(attempt, []))
+        if not (items := [each for each in attempt.members if not each.cancelled]):
+            return RAN
+        tasks = WorkResponse(tasks=[each.leased for each in items])
+        self._pipe.send_bytes(isolated.BATCH + tasks.SerializeToString())
+        reports = WorkRequest.FromString(self._follow(attempt, items)).reports
+        attempt.endings = dict(zip(items, reports, strict=True))
+        attempt.given = [i for i, r in zip(items, reports, strict=True) if not r.payload_mismatch]
+        return RAN
+
+    def _follow(self, attempt: Attempt, items: list[Context]) -> bytes:
+        """Pass on drains, cancels and renewals until the handler ends. Return how it did."""
         told = warned = False
+        untold = dict(enumerate(items))
         while not isinstance(message := self._receive(attempt), Ended):
             self._safe_until_s.value = attempt.safe_until_s
             if attempt.draining and not warned:
@@ -189,7 +209,11 @@ class _Process:
             if attempt.cancelled and not told:
                 self._pipe.send_bytes(isolated.CANCEL)
                 told = True
-        return Report.FromString(message.report)
+            for position in [position for position, each in untold.items() if each.cancelled]:
+                del untold[position]
+                if not told:
+                    self._pipe.send_bytes(isolated.CANCEL_ITEM + b"%d" % position)
+        return message.report
 
     def leak_after(self, attempt: Attempt) -> str | None:
         """Describe the memory or files that the process has leaked, if they exceed the limit.

@@ -10,7 +10,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from raftsched.v1.worker_service_pb2 import Report
+from raftsched.v1.worker_service_pb2 import Report, WorkRequest
 from raftsched.worker.execution.capture import loggers_reached_from, skip_current_record
 from raftsched.worker.execution.notes import Awaited, Notes
 from raftsched.worker.task_context import Context, current
@@ -27,7 +27,7 @@ class Loaded(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """The last message about an attempt, with its serialized Report."""
+    """The last message about an attempt, with its serialized Report or a batch's reports."""
 
     report: bytes
 
@@ -110,7 +110,7 @@ class Relay(Notes):
     def set_awaited(self, awaited: Awaited | None) -> None:
         self._send_soon(Waiting(awaited))
 
-    def end(self, attempt: Context, report: Report) -> None:
+    def end(self, attempt: Context, report: Report | WorkRequest) -> None:
         # A thread that the handler has left behind must not write to the next attempt's log.
         attempt.notes = Notes()
         with self._sending:

@@ -4,6 +4,8 @@ import contextvars
 import logging
 import threading
 
+from raftsched.worker.batching.calling import call_batch
+from raftsched.worker.batching.context import BatchContext
 from raftsched.worker.execution.attempt import Attempt, AttemptTracker, Pool
 from raftsched.worker.execution.invoke import Ending, call
 
@@ -46,6 +48,8 @@ class ThreadPool(Pool):
     def _run(self, attempt: Attempt) -> Ending | None:
         if not self._tracker.begin(attempt):
             return None
+        if isinstance(attempt, BatchContext):
+            return contextvars.Context().run(call_batch, attempt.handler, attempt)
         return contextvars.Context().run(call, attempt.handler, attempt)
 
     def _serve(self) -> None:
