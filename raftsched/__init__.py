@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _EXPORTS = {
-    "app": ["App", "Submitter", "TaskFunction"],
+    "app": ["App", "BatchFunction", "Submitter", "TaskFunction"],
     "client.access": ["AuditEntry", "Token"],
     "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.tasks.bulk_changes": ["BulkTally"],
@@ -108,6 +108,7 @@ if TYPE_CHECKING:
     from raftsched import outbox as outbox
     from raftsched import testing as testing
     from raftsched.app import App as App
+    from raftsched.app import BatchFunction as BatchFunction
     from raftsched.app import Submitter as Submitter
     from raftsched.app import TaskFunction as TaskFunction
     from raftsched.client.access import AuditEntry as AuditEntry

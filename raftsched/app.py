@@ -2,12 +2,12 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property, update_wrapper
 from types import SimpleNamespace
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -29,6 +29,7 @@ from raftsched.client.workflows.new_workflow import NewWorkflow, Step, StepOptio
 from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.worker import Handler
 from raftsched.worker.application import module_name
+from raftsched.worker.handler import BatchLimits
 from raftsched.worker.hooks import Hook, Hooks
 
 P = ParamSpec("P")
@@ -201,26 +202,90 @@ class App:
         """
 
         def register(function: Callable[P, R]) -> TaskFunction[P, R]:
-            task_type = function.__name__ if name is None else name
-            checked(NewTask(task_type, **options))  # Refuses a bad option at import.
-            if (taken := self.handlers.get(task_type)) is not None:
-                raise InvalidArgument(
-                    f"name {task_type!r} already has a handler in this app:"
-                    f" {_origin_of(taken.function)}. Give {_origin_of(function)} another name,"
-                    ' as in @app.task(name="...")'
-                )
-            old_names = self._checked_aliases(aliases, task_type)
+            task_type = self._checked_type(function, name, options)
             task_function = TaskFunction(self, task_type, function, options, isolate, retry_on)
-            self.handlers[task_type] = task_function.handler
-            self.task_types[task_type] = task_function
-            for alias in old_names:
-                self.handlers[alias] = replace(task_function.handler, name=alias)
-                self.task_types[alias] = TaskType(alias, task_function.signature, options, {})
+            self._register(task_function, aliases)
             return task_function
 
         if function is not None and not callable(function):
             raise TypeError(f"give the task's name by keyword: @app.task(name={function!r})")
         return register if function is None else register(function)
+
+    @overload
+    def batch(self, function: Callable[[list[T]], Any], /) -> "BatchFunction[T, Any]": ...
+
+    @overload
+    def batch(
+        self,
+        /,
+        max_size: int = ...,
+        max_wait: Seconds = ...,
+        *,
+        max_bytes: int = ...,
+        name: str | None = None,
+        aliases: Iterable[str] = (),
+        isolate: bool = False,
+        retry_on: RetryOn | None = None,
+        **options: Unpack[RunOptions],
+    ) -> "BatchDecorator": ...
+
+    def batch(
+        self,
+        /,
+        max_size: int | Callable[..., Any] = limits.DEFAULT_BATCH_SIZE,
+        max_wait: Seconds = limits.DEFAULT_BATCH_WAIT_US / limits.SECOND_US,
+        *,
+        max_bytes: int = limits.DEFAULT_BATCH_BYTES,
+        name: str | None = None,
+        aliases: Iterable[str] = (),
+        isolate: bool = False,
+        retry_on: RetryOn | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Any:
+        """Register a function that handles many tasks in one call, and return a `BatchFunction`.
+
+            @app.batch(max_size=500, max_wait=2)
+            def index(docs: list[Doc]) -> list[int | Exception] | None: ...
+
+            index.submit(doc)
+
+        Each item is an ordinary task. The function is called once `max_size` items or `max_bytes`
+        of payloads have gathered, or the first has waited for `max_wait`. It returns None, or a
+        result or an exception for each item. The other arguments are as for `task`.
+        """
+        # Without parentheses, the function is the first argument.
+        size = limits.DEFAULT_BATCH_SIZE if callable(max_size) else max_size
+        batch = _checked_batch(size, max_wait, max_bytes)
+
+        def register(function: Callable[..., Any]) -> BatchFunction[Any, Any]:
+            task_type = self._checked_type(function, name, options)
+            made: BatchFunction[Any, Any]
+            made = BatchFunction(self, task_type, function, options, isolate, retry_on, batch)
+            self._register(made, aliases)
+            return made
+
+        return register(max_size) if callable(max_size) else register
+
+    def _checked_type(
+        self, function: Callable[..., Any], name: str | None, options: RunOptions
+    ) -> str:
+        task_type = function.__name__ if name is None else name
+        checked(NewTask(task_type, **options))  # Refuses a bad option at import.
+        if (taken := self.handlers.get(task_type)) is not None:
+            raise InvalidArgument(
+                f"name {task_type!r} already has a handler in this app:"
+                f" {_origin_of(taken.function)}. Give {_origin_of(function)} another name,"
+                ' as in @app.task(name="...")'
+            )
+        return task_type
+
+    def _register(self, made: "TaskFunction[..., Any]", aliases: Iterable[str]) -> None:
+        old_names = self._checked_aliases(aliases, made.name)
+        self.handlers[made.name] = made.handler
+        self.task_types[made.name] = made
+        for alias in old_names:
+            self.handlers[alias] = replace(made.handler, name=alias)
+            self.task_types[alias] = TaskType(alias, made.signature, made.defaults, {})
 
     def _checked_aliases(self, aliases: Iterable[str], task_type: str) -> list[str]:
         names: list[str] = []
@@ -290,6 +355,19 @@ class App:
 def _origin_of(function: Callable[..., Any]) -> str:
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def _checked_batch(max_size: int, max_wait: Seconds, max_bytes: int) -> BatchLimits:
+    if type(max_size) is not int or not 1 <= max_size <= limits.MAX_BATCH_SIZE:
+        raise InvalidArgument(
+            f"max_size must be a whole number from 1 to {limits.MAX_BATCH_SIZE}; got {max_size!r}"
+        )
+    longest_s = limits.MAX_BATCH_WAIT_US // limits.SECOND_US
+    if (max_wait_s := seconds_of(max_wait, "max_wait")) > longest_s:
+        raise InvalidArgument(f"max_wait must be at most {longest_s} s; got {max_wait_s:g} s")
+    if type(max_bytes) is not int or max_bytes < 1:
+        raise InvalidArgument(f"max_bytes must be a whole number from 1; got {max_bytes!r}")
+    return BatchLimits(max_size, max_wait_s, max_bytes)
 
 
 def _exception_classes(given: RetryOn) -> tuple[type[BaseException], ...]:
@@ -390,6 +468,7 @@ class TaskFunction(Submitter[P], Generic[P, R]):
         options: RunOptions,
         isolate: bool = False,
         retry_on: RetryOn | None = None,
+        batch: BatchLimits | None = None,
     ) -> None:
         queue = options.get("queue") or limits.DEFAULT_QUEUE
         self.handler = Handler(
@@ -400,9 +479,13 @@ class TaskFunction(Submitter[P], Generic[P, R]):
             app.handlers,
             hooks=app.hooks,
             retry_on=None if retry_on is None else _exception_classes(retry_on),
+            batch=batch,
         )
         for parameter in self.handler.signature.parameters.values():
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+            if not batch and parameter.kind in (
+                parameter.POSITIONAL_ONLY,
+                parameter.VAR_POSITIONAL,
+            ):
                 raise TypeError(
                     f"{name}: a payload is passed by keyword, so {parameter} cannot be positional"
                 )
@@ -462,3 +545,28 @@ class TaskFunction(Submitter[P], Generic[P, R]):
         except Mismatch as error:
             message = f"the result of task {task.id}: {error}"
             raise FailedPrecondition(message, "RESULT_MISMATCH") from None
+
+
+class BatchFunction(TaskFunction[[T], R]):
+    """A function that `@app.batch` has registered.
+
+    `submit` takes one item, and `wait` returns one item's result. Calling it directly runs the
+    plain function, with a list.
+    """
+
+    def __call__(self, items: list[T], /) -> Any:  # type: ignore[override]
+        return self.handler.function(items)
+
+
+class BatchDecorator(Protocol):
+    """What `App.batch` returns. Its overloads give a type checker the type of one item's result."""
+
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], Coroutine[Any, Any, Sequence[R | Exception] | None]], /
+    ) -> BatchFunction[T, R]: ...
+
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], Sequence[R | Exception] | None], /
+    ) -> BatchFunction[T, R]: ...

@@ -22,18 +22,21 @@ from raftsched.client.values.rates import parse_rate
 from raftsched.client.values.times import Seconds, seconds_of
 from raftsched.core.machine.segments import first_segments
 from raftsched.errors import FailedPrecondition, InvalidArgument, RaftschedError
-from raftsched.limits import DEFAULT_CONCURRENCY, SECOND_US
+from raftsched.limits import ANSWER_BUDGET_BYTES, DEFAULT_CONCURRENCY, MAX_LEASE_US, SECOND_US
 from raftsched.node.environment import Tuning
 from raftsched.outbox.delivery import deliver_batch
 from raftsched.outbox.drivers import database_of
 from raftsched.outbox.table import Table
 from raftsched.storage import keys
+from raftsched.testing.batches import PendingBatches, reports_of
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY, OUTCOME_TIMED_OUT
 from raftsched.v1.task_service_pb2 import SubmitTaskResponse, SubmitTasksResponse, WaitTaskRequest
+from raftsched.worker.batching.calling import run_batch
+from raftsched.worker.batching.context import BatchContext
 from raftsched.worker.declarations import put_declared
 from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.capture import capturing
@@ -95,7 +98,6 @@ class _Running:
     session_id: str
     timeout_at: datetime | None
     awaited_id: str = ""
-    has_timed_out: bool = False
     calls: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
 
@@ -131,6 +133,7 @@ class AppCluster:
         self._machine = self._cluster.machines[0]
         self.client = Client(tenant=self._tenant, transport=_Transport(self))
         self.async_client = AsyncClient(tenant=self._tenant, transport=_Transport(self))
+        self._batches = PendingBatches(app.handlers, self.client)
 
     @property
     def now(self) -> datetime:
@@ -230,6 +233,7 @@ class AppCluster:
     def _steps(self, duration: Seconds) -> Iterator[None]:
         duration_us = round(seconds_of(duration, "duration") * SECOND_US)
         end_ms = ceil_ms(self._cluster.now_us() + duration_us)
+        self._complete(self._batches.drop_revoked())
         while True:
             has_run = False
             try:
@@ -252,35 +256,73 @@ class AppCluster:
 
     def _run_one_task(self) -> bool:
         self._raise_any_deadlock()
-        if not self._has_free_slot() or (leased := self._lease()) is None:
+        if not self._has_free_slot() or (found := self._next_to_run()) is None:
             return False
-        [task] = leased.tasks
-        timeout = task.options.timeout.ToTimedelta()
-        running = _Running(
-            Context(task), leased.session_id, self.now + timeout if timeout else None
-        )
+        context, session_id = found
+        timeout = context.leased.options.timeout.ToTimedelta()
+        running = _Running(context, session_id, self.now + timeout if timeout else None)
+        started = self.now
         self._running.append(running)
         try:
-            report = self._call_handler(running.context)
+            reports = self._call_handler(context)
         finally:
             running.calls.shutdown()
             self._running.pop()
-        if running.has_timed_out:
+        members = context.members if isinstance(context, BatchContext) else [context]
+        ran = self.now - started
+        self._complete([self._settle(*each, ran) for each in zip(members, reports, strict=True)])
+        self._raise_any_deadlock()
+        return True
+
+    def _next_to_run(self) -> tuple[Context, str] | None:
+        """The next task or complete batch, and its session. Items met on the way gather."""
+        while (batch := self._batches.take()) is None:
+            if (leased := self._lease()) is None:
+                self._batches.close_due(self._cluster.now_us())
+                return (batch, "") if (batch := self._batches.take()) else None
+            [task] = leased.tasks
+            if (limits := self._app.handlers[task.type].batch) is None:
+                return Context(task), leased.session_id
+            if leased.session_id == _LASTING_SESSION:  # That session can hold one task at a time.
+                return BatchContext([Context(task)]), leased.session_id
+            more = self._ask("", [task.options.queue], [task.type], limits.max_size).tasks
+            self._batches.add([task, *more], self._cluster.now_us())
+            self._note_refills()
+        return batch, ""
+
+    def _settle(self, context: Context, report: pb.Report, ran: timedelta) -> pb.Report:
+        """Apply a task's timeout to its report, and remember a failure."""
+        task = context.leased
+        if ran > (timeout := task.options.timeout.ToTimedelta()) > timedelta():
             error = f"the handler outran its timeout of {timeout.total_seconds():g} s"
             report, log = report_of(task, OUTCOME_TIMED_OUT, error), report.log
             report.log = log
         if report.outcome in _FAILURES:
-            error = running.context.decoded(report.error.encode(), "the error").decode()
+            error = context.decoded(report.error.encode(), "the error").decode()
             attempts = self._failures.setdefault((task.type, error), [])
             attempts.append(f"attempt {task.attempt} of task {task.id}")
         report.payload_mismatch = False  # No worker of another release will come.
-        complete = pb.CompleteTasksRequest(tenant=self._tenant, reports=[report])
-        self.call("/raftsched.v1.WorkerService/CompleteTasks", complete)
-        self._raise_any_deadlock()
-        return True
+        return report
 
-    def _call_handler(self, context: Context) -> pb.Report:
+    def _complete(self, reports: list[pb.Report]) -> None:
+        while reports:
+            request, size = pb.CompleteTasksRequest(tenant=self._tenant), 0
+            for report in reports:
+                request.reports.append(report)
+                if (size := size + report.ByteSize()) > ANSWER_BUDGET_BYTES:
+                    break
+            self.call("/raftsched.v1.WorkerService/CompleteTasks", request)
+            reports = reports[len(request.reports) :]
+
+    def _call_handler(self, context: Context) -> list[pb.Report]:
         handler = self._app.handlers[context.type]
+
+        def run(loop: HandlerLoop | None = None) -> list[pb.Report]:
+            if not isinstance(context, BatchContext):
+                return [run_sync(handler, context.leased, context, loop)]
+            run_batch(handler, context, loop)
+            return reports_of(context)
+
         with capturing():
             if handler.is_async and handler.hooks.needs_loop:
                 if not wait([self.handler_loop.start(asyncio.sleep(0))], _BLOCKED_LOOP_S).done:
@@ -289,11 +331,11 @@ class AppCluster:
                         " task. Use wait_async or an AsyncClient"
                     )
                     self._raise_any_deadlock()
-                return run_sync(handler, context.leased, context, self.handler_loop)
+                return run(self.handler_loop)
             if handler.is_async or len(self._running) % _HANDLERS_A_THREAD == 0:
                 with ThreadPoolExecutor(1) as thread:
-                    return thread.submit(run_sync, handler, context.leased, context).result()
-            return run_sync(handler, context.leased, context)
+                    return thread.submit(run).result()
+            return run()
 
     def _lease(self) -> pb.LeaseTasksResponse | None:
         queues = [queue.name for queue in self.client.queues() if queue.pending]
@@ -309,25 +351,34 @@ class AppCluster:
         if all(each.session_id != _LASTING_SESSION for each in self._running):
             asks.append((_LASTING_SESSION, every_type))
         for session_id, types in asks:
-            worker = pb.Worker(
-                tenant=self._tenant, name="test", session_id=session_id, queues=queues, types=types
-            )
-            request = pb.LeaseTasksRequest(worker=worker, wait=Duration())
-            leased: pb.LeaseTasksResponse = self.call(
-                "/raftsched.v1.WorkerService/LeaseTasks", request
-            )
-            if leased.tasks:
+            if (leased := self._ask(session_id, queues, types)).tasks:
                 return leased
         return None
+
+    def _ask(
+        self, session_id: str, queues: list[str], types: list[str], count: int = 1
+    ) -> pb.LeaseTasksResponse:
+        worker = pb.Worker(
+            tenant=self._tenant, name="test", session_id=session_id, queues=queues, types=types
+        )
+        if any(self._app.handlers[each].batch for each in types):
+            # Items gather without heartbeats. A leap of the clock does not age a lease this long.
+            worker.lease_duration.FromMicroseconds(MAX_LEASE_US)
+        request = pb.LeaseTasksRequest(worker=worker, max_tasks=count, wait=Duration())
+        leased: pb.LeaseTasksResponse = self.call("/raftsched.v1.WorkerService/LeaseTasks", request)
+        return leased
 
     def _heartbeat(self, waiting: _Running) -> None:
         """Keep a waiting handler's lease, and tell it of a cancel or a timeout."""
         context = waiting.context
-        heartbeat = pb.HeartbeatRequest(tenant=self._tenant, session_id=waiting.session_id)
-        heartbeat.leases.add(task_id=context.task_id, fencing_token=context.fencing_token)
-        is_revoked = self.call("/raftsched.v1.WorkerService/Heartbeat", heartbeat).revocations
-        waiting.has_timed_out = waiting.timeout_at is not None and self.now > waiting.timeout_at
-        if is_revoked or waiting.has_timed_out:
+        if isinstance(context, BatchContext):
+            self._batches.pass_on_cancels(context)
+        else:
+            heartbeat = pb.HeartbeatRequest(tenant=self._tenant, session_id=waiting.session_id)
+            heartbeat.leases.add(task_id=context.task_id, fencing_token=context.fencing_token)
+            if self.call("/raftsched.v1.WorkerService/Heartbeat", heartbeat).revocations:
+                context.cancel()
+        if waiting.timeout_at is not None and self.now > waiting.timeout_at:
             context.cancel()
 
     def _has_free_slot(self) -> bool:
@@ -399,7 +450,8 @@ class AppCluster:
         store = self._machine.node.replicas.running(_PARTITION).store
         firsts = [first_segments(store, index, end_ms, 1) for index in (keys.TIMERS, keys.TICKS)]
         timers_ms = [keys.time_ms_of(first[0]) for first in firsts if first]
-        next_ms = min([end_ms, *timers_ms, *self._refills_ms])
+        batches_ms = self._batches.closing_times_ms(self._cluster.now_us())
+        next_ms = min([end_ms, *timers_ms, *batches_ms, *self._refills_ms])
         self._refills_ms.discard(next_ms)
         self._loop.leap(max(next_ms * 1000 - self._cluster.now_us(), 1))
 
