@@ -5,6 +5,7 @@ searching its store, and the log command then changes the planned tasks that sti
 """
 
 from collections.abc import Iterator
+from functools import cache
 
 from msgspec import Struct, msgpack, structs
 
@@ -53,7 +54,8 @@ class ChangeMatching(PartitionWrite[BulkStep], tag="bulk"):
 
     @property
     def since_format(self) -> int:
-        return 1 if self.parents is None and not self.began_us else 2
+        is_newer = self.parents is not None or self.began_us or self.operation is Operation.PURGE
+        return 2 if is_newer else self.search.since_format
 
 
 def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
@@ -63,7 +65,9 @@ def plan(store: Store, command: ChangeMatching, now_us: int) -> BulkStep:
     page = queries.search(store, command.search, now_us)
     has_links = any(snapshot.record.links for snapshot in page.tasks)
     tasks = page.tasks
-    if has_links and command.parents is not None:
+    if has_links and command.search.sort is not queries.Sort.ID:
+        tasks = list(_without_children_by_time(_scratch(store, now_us), command, tasks))
+    elif has_links and command.parents is not None:
         tasks = list(_without_children(_scratch(store, now_us), command, tasks))
     ids = [snapshot.id for snapshot in tasks if _is_affected(command, snapshot)]
     planned = BulkStep(len(ids), len(tasks) - len(ids), page.examined_through, ids)
@@ -81,6 +85,8 @@ def change_matching(txn: Transaction, command: ChangeMatching) -> BulkStep:
     step = structs.replace(_carry_out(txn, command, command.plan), ids=[])
     if txn.format_version >= 2:
         step.time_us = txn.now_us
+        for parent in step.parents if command.search.sort is not queries.Sort.ID else ():
+            recent_requests.remember(txn, _changed_parent_key(command, parent))
         recent_requests.remember_answer(txn, request_key, step)
     else:
         recent_requests.remember_answer(
@@ -115,6 +121,35 @@ def _without_children(
             txn.load([key])
             if operations.change_one(txn, change, key, snapshot.id) is None:
                 parents.add(snapshot.id)
+
+
+def _without_children_by_time(
+    txn: Transaction, command: ChangeMatching, tasks: list[TaskSnapshot]
+) -> Iterator[TaskSnapshot]:
+    """Like `_without_children`, in an order that may put a parent anywhere among its children."""
+    search = command.search
+    change = ChangeTasks(search.tenant, command.job, command.operation, [])
+
+    @cache
+    def is_changed(key: bytes) -> bool:
+        """Whether the job has changed this parent, or will when it gets there."""
+        task_id, record = keys.id_of(key), relatives.stored(txn, key)
+        if recent_requests.recall(txn, _changed_parent_key(command, task_id)):
+            return True
+        parent = TaskSnapshot(task_id, record.state_at(txn.now_us), record)
+        return (
+            (command.dry_run or search.position_of(parent) > search.after)
+            and search.allows_id(task_id)
+            and queries.matches(search, parent)
+            and _is_affected(command, parent)
+            and operations.change_one(txn, change, key, task_id) is None
+        )
+
+    for snapshot in tasks:
+        key = keys.task(search.tenant, snapshot.id)
+        ancestry = relatives.ancestry(txn, key, snapshot.record) if snapshot.record.links else ()
+        if not any(is_changed(each) for each, _ in reversed([*ancestry][1:])):
+            yield snapshot
 
 
 def _carry_out(txn: Transaction, command: ChangeMatching, planned: BulkStep) -> BulkStep:
@@ -159,3 +194,8 @@ def _is_affected(command: ChangeMatching, snapshot: TaskSnapshot) -> bool:
 def _request_key(command: ChangeMatching) -> bytes:
     start = keys.task(command.search.tenant, command.search.after)
     return keys.request(start, b"bulk " + command.job.encode())
+
+
+def _changed_parent_key(command: ChangeMatching, parent_id: str) -> bytes:
+    parent_key = keys.task(command.search.tenant, parent_id)
+    return keys.request(parent_key, b"parent " + command.job.encode())

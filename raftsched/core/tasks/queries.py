@@ -1,21 +1,27 @@
 """Queries that get, search and count a partition's tasks. Each does a bounded amount of work."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from itertools import islice
+from operator import itemgetter
 from typing import assert_never
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
+from raftsched.core.finding import by_time
+from raftsched.core.finding.building import require_built
+from raftsched.core.finding.error_groups import group_of
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.limits.usage import ListUsage, list_usage
 from raftsched.core.machine.requests import Request
 from raftsched.core.machine.segments import read_heads
 from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import TaskSnapshot
-from raftsched.core.tasks.records import PARKED, Outcome, State, TaskRecord, decode_record
-from raftsched.core.tasks.spec import decode_spec, lane_of
-from raftsched.ids import CHILD
-from raftsched.limits import ANSWER_BUDGET_BYTES
+from raftsched.core.tasks.records import FINISHED, PARKED, Outcome, State, TaskRecord, decode_record
+from raftsched.core.tasks.spec import Spec, decode_spec, lane_of
+from raftsched.ids import CHILD, SHARED_ROOT
+from raftsched.limits import ANSWER_BUDGET_BYTES, LATEST_TIME_US
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -48,11 +54,22 @@ class CheckLeases(Request[list[Outcome | None]], tag="check"):
 
 class TaskPage(Struct, array_like=True):
     tasks: list[TaskSnapshot]
-    examined_through: str | None  # None when nothing is left
+    examined_through: str | None  # a position; None when nothing is left
+
+
+class Sort(IntEnum):
+    """The numbers are those of the public API."""
+
+    ID = 1
+    NEWEST = 2
+    OLDEST = 3
 
 
 class SearchTasks(Request[TaskPage], tag="search"):
-    """Reads one page of the tasks that match every filter given, in the order of their ids."""
+    """Reads one page of the tasks that match every filter given, from after a position.
+
+    In the order of ids, a task's position is its id. `finding/by_time.py` has the other orders.
+    """
 
     tenant: str
     limit: int
@@ -66,6 +83,53 @@ class SearchTasks(Request[TaskPage], tag="search"):
     parent: str = ""
     since_us: int | None = None
     until_us: int | None = None
+    # Format 2 added the rest. A bound of zero is none.
+    sort: Sort = Sort.ID
+    created_since_us: int = 0
+    created_until_us: int = 0
+    finished_since_us: int = 0
+    finished_until_us: int = 0
+    error_group: str = ""  # `state` is then FAILED.
+    id: str = ""  # a whole id, or a keyed task's id without its key
+    as_of_us: int = 0  # Tasks that came to match only after this do not count.
+
+    @property
+    def since_format(self) -> int:
+        return 1 if structs.astuple(self)[SEARCH_FIELDS_IN_FORMAT_1:] == _NEWER_DEFAULTS else 2
+
+    @property
+    def is_newest_first(self) -> bool:
+        return self.sort is Sort.NEWEST
+
+    @property
+    def is_by_finish(self) -> bool:
+        """Whether an order by time goes by when tasks finished, and not by when they were made."""
+        if self.finished_since_us or self.finished_until_us:
+            return True
+        return self.state in FINISHED and not (self.created_since_us or self.created_until_us)
+
+    def position_of(self, snapshot: TaskSnapshot) -> str:
+        if self.sort is Sort.ID:
+            return snapshot.id
+        return by_time.position_of(self, snapshot.id, snapshot.record)
+
+    def allows_id(self, task_id: str) -> bool:
+        return (
+            task_id.startswith(self.id_prefix)
+            and (not self.parent or CHILD not in task_id[len(self.parent) + 1 :])
+            and (not self.id or self.id in (task_id, task_id.partition(SHARED_ROOT)[2]))
+        )
+
+    def indexes_by_id(self) -> list[bytes]:
+        """The indexes of labels and states that list every task that matches."""
+        indexes = [keys.label_index(self.tenant, *label) for label in self.labels]
+        if self.state is not None and self.state in PARKED:
+            indexes.append(keys.state_index(self.tenant, self.state))
+        return indexes
+
+
+SEARCH_FIELDS_IN_FORMAT_1 = SearchTasks.__struct_fields__.index("sort")
+_NEWER_DEFAULTS = structs.astuple(SearchTasks("", 0))[SEARCH_FIELDS_IN_FORMAT_1:]
 
 
 class Counts(Struct, array_like=True):
@@ -145,8 +209,8 @@ def _ending(store: Store, query: CheckLeases, task_id: str, token: int) -> Outco
 
 def search(store: Store, query: SearchTasks, now_us: int) -> TaskPage:
     found: list[TaskSnapshot] = []
-    size = work = 0
-    for task_id, stored, cost in _candidates(store, query):
+    size, work = 0, 0.0
+    for position, task_id, stored, cost in _in_order(store, query):
         if stored is not None:
             record = decode_record(stored)
             snapshot = TaskSnapshot(task_id, record.state_at(now_us), record)
@@ -156,20 +220,43 @@ def search(store: Store, query: SearchTasks, now_us: int) -> TaskPage:
             size += len(stored)
         work += cost
         if len(found) == query.limit or work >= MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
-            return TaskPage(found, task_id)
+            return TaskPage(found, position)
     return TaskPage(found, None)
 
 
-def _candidates(store: Store, search: SearchTasks) -> Iterator[tuple[str, bytes | None, int]]:
+def _in_order(store: Store, search: SearchTasks) -> Iterable[by_time.Placed]:
+    if search.sort is not Sort.ID or search.id:
+        require_built(store)
+    if search.sort is Sort.ID:
+        return ((each[0], *each) for each in _candidates(store, search))
+    may_be_few = search.id or search.id_prefix or search.indexes_by_id()
+    if may_be_few and not (by_time.dead_letter_timelines(search) and not search.id):
+        by_id = _candidates(store, structs.replace(search, after=""))
+        if (few := by_time.sort_if_few(search, by_id)) is not None:
+            return few
+    return by_time.candidates(store, search)
+
+
+def _candidates(store: Store, search: SearchTasks) -> Iterator[by_time.Candidate]:
     """Yields ids in order, each with its record and the work that it took to reach it.
 
     An id comes without a record if the indexes have ruled it out. The search can still end its
     page there, which bounds the work of a page even when nothing matches.
     """
+    indexes = search.indexes_by_id()
+    if not search.id:
+        return _listed_in(store, search, indexes)
+    keyed = _listed_in(store, search, [keys.own_id_index(search.tenant, search.id), *indexes])
+    if search.id <= search.after or not search.allows_id(search.id):
+        return keyed
+    whole = search.id, store.get(keys.task(search.tenant, search.id)), 1
+    return heapq.merge([whole], keyed, key=itemgetter(0))
+
+
+def _listed_in(
+    store: Store, search: SearchTasks, indexes: list[bytes]
+) -> Iterator[by_time.Candidate]:
     records = keys.tasks_of(search.tenant)
-    indexes = [keys.label_index(search.tenant, *label) for label in search.labels]
-    if search.state is not None and search.state in PARKED:
-        indexes.append(keys.state_index(search.tenant, search.state))
     if not indexes:
         for task_id, stored in _scan(store, search, records, search.after.encode()):
             yield task_id.decode(), stored, 1
@@ -246,7 +333,38 @@ def matches(search: SearchTasks, snapshot: TaskSnapshot) -> bool:
         and (spec.keyed or not search.keyed_only)
         and (search.since_us is None or due_us >= search.since_us)
         and (search.until_us is None or due_us < search.until_us)
+        and _is_in_time(search, snapshot.record)
+        and (not search.id or search.id == snapshot.id or _has_own_id(spec, snapshot.record))
+        and (
+            not search.error_group
+            or search.error_group == group_of(spec.queue, spec.type, snapshot.record.error)
+        )
     )
+
+
+def _has_own_id(spec: Spec, record: TaskRecord) -> bool:
+    return spec.keyed and not (record.links and record.links.depth)
+
+
+def _is_in_time(search: SearchTasks, record: TaskRecord) -> bool:
+    if search.finished_since_us or search.finished_until_us:
+        since_us = search.finished_since_us or 1  # An unfinished task has zero.
+        if not since_us <= record.finished_us < (search.finished_until_us or LATEST_TIME_US):
+            return False
+    if search.as_of_us and _matches_since_us(search, record) > search.as_of_us:
+        return False
+    until_us = search.created_until_us or LATEST_TIME_US
+    return search.created_since_us <= record.created_us < until_us
+
+
+def _matches_since_us(search: SearchTasks, record: TaskRecord) -> int:
+    """When a task that is in the search's state came to match, as far as its record tells."""
+    entered_us = record.finished_us
+    if search.state is State.QUEUED:
+        entered_us = record.due_us
+    elif search.state in (State.RUNNING, State.RETRYING) and record.attempts:
+        entered_us = record.attempts[-1].ended_us or record.attempts[-1].started_us
+    return max(record.created_us, entered_us)
 
 
 def _count_queues(store: Store, query: CountQueues) -> dict[str, Counts]:
