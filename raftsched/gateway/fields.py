@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sized
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from raftsched import ids, limits
@@ -65,6 +66,18 @@ def time_us(value: Timestamp, field: str) -> int:
     if not 0 <= total_us < limits.LATEST_TIME_US or not 0 <= nanos < _NANOS:
         raise InvalidArgument(f"{field} must be a time in the years 1970 to 8999")
     return total_us or 1
+
+
+def time_or_age_us(
+    message: Message, time_field: str, age_field: str, now_us: int, path: str = ""
+) -> int:
+    """The time that either of two fields gives, or zero if neither is set."""
+    if not message.HasField(age_field):
+        is_set = message.HasField(time_field)
+        return time_us(getattr(message, time_field), path + time_field) if is_set else 0
+    if message.HasField(time_field):
+        raise InvalidArgument(f"{path}{time_field} and {path}{age_field} exclude each other")
+    return max(now_us - duration_us(getattr(message, age_field), path + age_field), 1)
 
 
 def wait_s(value: Duration | None) -> float:

@@ -1,13 +1,15 @@
-"""Client calls that cancel, retry or replay all the tasks that match filters."""
+"""Client calls that cancel, retry, replay or purge all the tasks that match filters."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Unpack
 
 from raftsched.client.enums import State
-from raftsched.client.tasks.filters import Filters, list_request
+from raftsched.client.tasks.filters import Filters, is_newer_than_first_release, list_request
 from raftsched.client.transport.failover import Nodes
 from raftsched.client.transport.steps import Steps
+from raftsched.client.values.times import optional_instant, set_instant
 from raftsched.ids import new_id
 from raftsched.v1 import bulk_service_pb2 as api
 
@@ -31,17 +33,21 @@ class BulkTally:
     """The skipped tasks that the cluster would not change, such as a run that has compensated."""
     reasons: tuple[str, ...] = ()
     """The reasons for some of the refusals. Each names its task."""
+    as_of: datetime | None = None
+    """In a dry run, when it counted. Pass this as `as_of` to change only the tasks it counted."""
 
 
 class BulkOptions(Filters, total=False):
     """The filters and options of a bulk change. With no filter, `all` must be true.
 
-    `on_progress` is called with the counts so far after each page of tasks.
+    `on_progress` is called with the counts so far after each page of tasks. With `as_of`, ages
+    count from that time, and tasks that have come to match since then are left alone.
     """
 
     all: bool
     dry_run: bool
     resume: str | None
+    as_of: datetime | None
     on_progress: Callable[[BulkTally], object]
 
 
@@ -65,6 +71,10 @@ class BulkOperations:
         """Replay every dead letter that matches."""
         return self._change_matching(api.BULK_OPERATION_REPLAY, None, options)
 
+    def purge_matching(self, **options: Unpack[BulkOptions]) -> Steps[BulkTally]:
+        """Delete every dead letter that matches."""
+        return self._change_matching(api.BULK_OPERATION_PURGE, None, options)
+
     def _change_matching(
         self, operation: api.BulkOperation.ValueType, state: Any, options: Mapping[str, Any]
     ) -> Steps[BulkTally]:
@@ -78,7 +88,12 @@ class BulkOperations:
             page_token=filters.pop("resume", None) or "",
             request_id=new_id(),
         )
-        request.filter.MergeFromString(list_request(state, filters).SerializeToString())
+        if (as_of := filters.pop("as_of", None)) is not None:
+            set_instant(request.as_of_time, as_of, "as_of")
+        listing = list_request(state, filters)
+        request.filter.MergeFromString(listing.SerializeToString())
+        if is_newer_than_first_release(listing):
+            request.page_token = request.page_token or "first"  # which that release refuses
         send = self._nodes.read if request.dry_run else self._nodes.write
         tally = BulkTally()
         while True:
@@ -92,6 +107,7 @@ class BulkOperations:
                 step.next_page_token or None,
                 tally.refused + len(reasons),
                 (*tally.reasons, *reasons)[:SAMPLE_IDS],
+                optional_instant(step, "as_of_time"),
             )
             if on_progress is not None:
                 on_progress(tally)

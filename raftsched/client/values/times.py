@@ -11,6 +11,8 @@ from raftsched import limits
 from raftsched.errors import InvalidArgument
 
 Seconds: TypeAlias = timedelta | float
+# A number is not an age here, since it could as well be a Unix time.
+TimeOrAge: TypeAlias = datetime | timedelta
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LATEST_DAY = limits.LATEST_TIME_US // limits.DAY_US
@@ -48,6 +50,18 @@ def set_instant(target: Timestamp, value: datetime, field: str) -> None:
         raise InvalidArgument(f"{field} must be in the years 1970 to 8999; got {value.isoformat()}")
     target.seconds = since_epoch.days * 86_400 + since_epoch.seconds
     target.nanos = since_epoch.microseconds * 1000
+
+
+def set_time_or_age(time: Timestamp, age: Duration, value: TimeOrAge, field: str) -> None:
+    """Set one of two fields. An age is sent as it is, so that the cluster's clock resolves it."""
+    if isinstance(value, timedelta):
+        set_duration(age, value, f"{field}, as an age,")
+    elif isinstance(value, datetime):
+        set_instant(time, value, field)
+    else:
+        raise InvalidArgument(
+            f"{field} must be a datetime, or an age as a timedelta; got {reprlib.repr(value)}"
+        )
 
 
 def instant_of(timestamp: Timestamp) -> datetime:
