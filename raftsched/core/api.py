@@ -52,6 +52,9 @@ from raftsched.core.durable.positions import Positions
 from raftsched.core.durable.queries import ReadAwaitedChildren, ReadJournal
 from raftsched.core.durable.records import AwaitedEntry, Durable, Entry, EntryKind, EntryStatus
 from raftsched.core.durable.writes import NO_ROOM
+from raftsched.core.finding.by_time import POSITION_DIGITS
+from raftsched.core.finding.error_groups import GROUP_ID
+from raftsched.core.finding.overview import ErrorGroup, ListErrorGroups, ListTenants, ReadTime
 from raftsched.core.limits.fairness import Rotation, WorkClass
 from raftsched.core.limits.usage import ListUsage
 from raftsched.core.machine.requests import Mark, Refusal, Request
@@ -103,14 +106,16 @@ from raftsched.core.tasks.defaults import (
     with_defaults,
 )
 from raftsched.core.tasks.queries import (
+    SEARCH_FIELDS_IN_FORMAT_1,
     CheckLeases,
     CountQueues,
     GetSnapshots,
     GetStates,
     SearchTasks,
+    Sort,
     TaskPage,
 )
-from raftsched.core.tasks.records import Attempt, Outcome, State
+from raftsched.core.tasks.records import FINISHED, Attempt, Outcome, State
 from raftsched.core.tasks.spec import (
     ChosenOptions,
     Handling,

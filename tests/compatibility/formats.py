@@ -24,6 +24,7 @@ from raftsched.core.catalog import alerts, apps, audit, cluster_map, settings, t
 from raftsched.core.catalog import machine as catalog
 from raftsched.core.catalog import records as catalog_records
 from raftsched.core.durable import records as durable
+from raftsched.core.finding import building
 from raftsched.core.limits.keyed import records as keyed
 from raftsched.core.limits.permits import messages as permits
 from raftsched.core.machine import entry as machine
@@ -101,6 +102,7 @@ ROOTS = {
     "alert": alerts.Alert,
     "webhook": alerts.Webhook,
     "app": apps.App,
+    "index-progress": building.IndexProgress,
     "lost-stretch": lost_history.LostStretch,
 }
 

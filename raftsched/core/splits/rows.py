@@ -3,6 +3,7 @@
 import re
 import zlib
 
+from raftsched.core.finding.timelines import STAMP_DIGITS
 from raftsched.core.workflows.records import decode_pending_work
 from raftsched.limits import SLOTS
 from raftsched.storage import keys
@@ -11,8 +12,10 @@ from raftsched.storage import keys
 BY_ID = frozenset(b"tqskfviaj")
 # Segments of indexes, whose members are sorted into the halves one by one.
 SEGMENTS = frozenset(b"TRKOJSCDE")
+# Rows of timelines, whose lines are sorted likewise.
+TIMELINES = frozenset(keys.TIMELINES)
 # Counters that each half adds up again from its own rows.
-RECOUNTED = frozenset(b"cwrzBG")
+RECOUNTED = frozenset(b"UcwrzBG")
 # Rows for each queue, which follow from those counters, and are written at the end.
 BY_QUEUE = frozenset(b"uHp")
 # What both halves need: the last token and log entry, defaults, and what is known of a loss.
@@ -33,7 +36,7 @@ def slot_of_row(key: bytes) -> int | None:
         return slot_of_row(key.removeprefix(_SINCE_LOSS))
     tenant, _, rest = key[1:].partition(b"\0")
     match key[:1]:
-        case b"l":
+        case b"l" | keys.OWN_IDS:
             task_id = rest.rpartition(b"\0")[2]
         case b"x":
             task_id = rest[1:]
@@ -58,6 +61,10 @@ def is_bulk_step(key: bytes) -> bool:
 def slot_of_member(segment_key: bytes, member: bytes) -> int | None:
     is_job = segment_key.startswith(keys.PENDING_WORK)
     return slot_of_row(decode_pending_work(member).key if is_job else member)
+
+
+def slot_of_line(timeline_row: bytes, line: bytes) -> int:
+    return _slot(timeline_row[1 : timeline_row.index(0) + 1] + line[STAMP_DIGITS:])
 
 
 def root_of_row(key: bytes) -> bytes:
