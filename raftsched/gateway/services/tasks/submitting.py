@@ -61,7 +61,7 @@ async def submit(
     tenant = fields.tenant(request.tenant)
     submitter = fields.text(request.submitter, "submitter", limits.MAX_NAME_BYTES) or call.caller
     this_request = request_id_for(node, request.request_id)
-    parser, deadline = _Parser(node, call.access, tenant, run), call.deadline()
+    parser, deadline = TaskParser(node, call.access, tenant, run), call.deadline()
     await node.settings_loaded(deadline)
     refused: list[tuple[int, str, Refusal]] = []
     valid: list[Submission] = []
@@ -133,7 +133,7 @@ def _own_jitter_us(task_id: str, allowed_us: int, sent_due_us: int, expires_us: 
     return _jitter_for(task_id, allowed_us)
 
 
-class _Parser:
+class TaskParser:
     """Turns one call's tasks into `Submission`s, and caches what they have in common."""
 
     def __init__(self, node: Node, access: Access, tenant: str, run: NewLinks | None) -> None:
