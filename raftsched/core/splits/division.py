@@ -11,6 +11,7 @@ from contextlib import suppress
 from msgspec import ValidationError, msgpack, structs
 
 from raftsched.core.catalog.cluster_map import Split
+from raftsched.core.finding import timelines
 from raftsched.core.limits.keyed.records import KeyedQueue, decode_queue, decode_state
 from raftsched.core.machine.segments import read_head
 from raftsched.core.machine.write_back import WriteBack
@@ -101,6 +102,9 @@ class Division:
         if kind in rows.SEGMENTS:
             for half, part in zip(self._halves, self._divide_segment(key, value), strict=True):
                 half.put(key, part, is_new=is_new)
+        elif kind in rows.TIMELINES:
+            for half, part in zip(self._halves, self._divide_lines(key, value), strict=True):
+                half.put(key, part, is_new=is_new)
         elif kind == _HEAD:
             for half in self._halves:
                 half.touch_head(key[1:])
@@ -127,6 +131,12 @@ class Division:
             msgpack.encode(structs.replace(segment, members=members)) if members else None
             for members in (lower, upper)
         ]
+
+    def _divide_lines(self, key: bytes, value: bytes | None) -> list[bytes | None]:
+        parts: tuple[list[bytes], list[bytes]] = [], []
+        for line in (value or b"").splitlines():
+            parts[rows.slot_of_line(key, line) >= self._split.middle_slot].append(line)
+        return [*map(timelines.row_of, parts)]
 
     def _drop_empty_turns(self, half: Half, row: bytes) -> None:
         """Takes a lane of tasks without a key out of line, if the other half got all of them."""

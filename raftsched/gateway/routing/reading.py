@@ -5,9 +5,8 @@ import heapq
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from raftsched import ids, limits
-from raftsched.core.api import ClusterMap, Request, SearchTasks, State, TaskPage, TaskSnapshot
-from raftsched.errors import InvalidArgument
+from raftsched import ids
+from raftsched.core.api import ClusterMap, Request, SearchTasks, TaskPage, TaskSnapshot
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
 from raftsched.gateway.routing.whole import ask_whole, by_one_map
@@ -49,25 +48,26 @@ async def read_many(
 
 
 async def read_page(
-    node: Node, request: pb.ListTasksRequest, deadline: float
+    node: Node, search: SearchTasks, deadline: float, *, stale: bool
 ) -> tuple[list[TaskSnapshot], str | None]:
-    """Returns the matching tasks in id order, and the id up to which every partition has looked."""
-    search = search_for(request)
-    if search is None:
-        return [], None
+    """Returns the matching tasks in order, and the position that every partition has reached."""
+    node.peers.formats.require(search)
 
     def ask(by: ClusterMap) -> Awaitable[list[TaskPage]]:
         partitions = partitions_to_search(by, search)
         return gather_or_cancel(
-            [ask_whole(node, by, p, search, deadline, stale=request.stale) for p in partitions]
+            [ask_whole(node, by, p, search, deadline, stale=stale) for p in partitions]
         )
 
     pages = await by_one_map(node, ask, deadline)
     through = min((p.examined_through for p in pages if p.examined_through), default=None)
-    merged = heapq.merge(*(page.tasks for page in pages), key=lambda snapshot: snapshot.id)
-    found = [snapshot for snapshot in merged if through is None or snapshot.id <= through]
-    if len(found) > search.limit:
-        return found[: search.limit], found[search.limit - 1].id
+    position_of, found = search.position_of, list[TaskSnapshot]()
+    for snapshot in heapq.merge(*(page.tasks for page in pages), key=position_of):
+        if through is not None and position_of(snapshot) > through:
+            break
+        if len(found) == search.limit:
+            return found, position_of(found[-1])
+        found.append(snapshot)
     return found, through
 
 
@@ -75,33 +75,3 @@ def partitions_to_search(cluster_map: ClusterMap, search: SearchTasks) -> list[i
     if ids.CHILD in search.id_prefix:
         return [cluster_map.partition_of_slot[ids.slot_of(search.tenant, search.id_prefix)]]
     return list(cluster_map.partitions)
-
-
-def search_for(request: pb.ListTasksRequest) -> SearchTasks | None:
-    """Validates the filters. Returns None if they imply id prefixes that exclude each other."""
-    prefixes = [fields.text(request.id_prefix, "id_prefix", limits.MAX_ID_BYTES)]
-    if request.key:
-        prefixes.append(ids.keyed_id(request.key, ""))
-    if request.parent:
-        ids.check_id(request.parent, "parent")
-        prefixes.append(request.parent + ids.CHILD)
-    search = SearchTasks(
-        fields.tenant(request.tenant),
-        fields.page_size(request.page_size),
-        fields.page_start(request.page_token),
-        id_prefix=max(prefixes, key=len),
-        queue=request.queue and fields.name(request.queue, "queue"),
-        type=request.type and fields.name(request.type, "type"),
-        labels=fields.labels(request.labels),
-        keyed_only=bool(request.key),
-        parent=request.parent,
-    )
-    if request.state:
-        search.state = State(fields.number(request.state, "state", 0, max(State)))
-    if request.HasField("since"):
-        search.since_us = fields.time_us(request.since, "since")
-    if request.HasField("until"):
-        search.until_us = fields.time_us(request.until, "until")
-    if search.since_us and search.until_us and search.since_us > search.until_us:
-        raise InvalidArgument("since must not be after until")
-    return search if all(map(search.id_prefix.startswith, prefixes)) else None

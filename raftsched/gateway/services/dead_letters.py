@@ -1,11 +1,22 @@
-"""DeadLetterService: replays or purges failed tasks, given their ids."""
+"""DeadLetterService: counts failed tasks by their errors, and replays or purges them by id."""
+
+from collections import defaultdict
 
 from raftsched import ids, limits
-from raftsched.core.api import ChangeTasks, Operation, Refusal, TaskSnapshot
+from raftsched.core.api import (
+    ChangeTasks,
+    ErrorGroup,
+    ListErrorGroups,
+    Operation,
+    Refusal,
+    TaskSnapshot,
+)
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
+from raftsched.gateway.routing.listing import merged_page
 from raftsched.gateway.routing.scatter import positions_by_partition, scatter
+from raftsched.gateway.routing.whole import ask_all
 from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import dead_letter_service_pb2 as dead_pb
@@ -14,6 +25,27 @@ from raftsched.v1 import dead_letter_service_pb2 as dead_pb
 class DeadLetterService:
     def __init__(self, node: Node) -> None:
         self._node = node
+
+    async def list_dead_letter_groups(
+        self, request: dead_pb.ListDeadLetterGroupsRequest, call: Call
+    ) -> dead_pb.ListDeadLetterGroupsResponse:
+        queue = request.queue and fields.name(request.queue, "queue")
+        task_type = request.type and fields.name(request.type, "type")
+        size = fields.page_size(request.page_size)
+        query = ListErrorGroups(
+            fields.tenant(request.tenant), fields.page_start(request.page_token)
+        )
+        self._node.peers.formats.require(query)
+        pages = await ask_all(self._node, query, call.deadline())
+        parts: defaultdict[str, list[ErrorGroup]] = defaultdict(list)
+        for page in pages:
+            for group_id, part in page.groups.items():
+                is_asked = queue in ("", part.queue) and task_type in ("", part.type)
+                if is_asked and call.access.has_queue(part.queue):
+                    parts[group_id].append(part)
+        through = min((p.examined_through for p in pages if p.examined_through), default=None)
+        groups, token = merged_page([(sorted(parts.items()), through)], size, _group)
+        return dead_pb.ListDeadLetterGroupsResponse(groups=groups, next_page_token=token)
 
     async def replay_dead_letters(
         self, request: dead_pb.ReplayDeadLettersRequest, call: Call
@@ -58,3 +90,17 @@ class DeadLetterService:
             )
             for task_id, answer in zip(task_ids, answers, strict=True)
         ]
+
+
+def _group(group_id: str, parts: list[ErrorGroup]) -> dead_pb.DeadLetterGroup:
+    latest = max(parts, key=lambda part: part.last_us)
+    return dead_pb.DeadLetterGroup(
+        id=group_id,
+        queue=latest.queue,
+        type=latest.type,
+        error=latest.pattern,
+        count=sum(part.count for part in parts),
+        first_time=views.timestamp(min(part.first_us for part in parts)),
+        last_time=views.timestamp(latest.last_us),
+        last_task_id=latest.last_id,
+    )

@@ -4,7 +4,7 @@ from datetime import date, timedelta
 from functools import reduce
 
 from raftsched import limits
-from raftsched.core.api import TENANTS, ListUsage, SetTenant, Usage, add_counters
+from raftsched.core.api import TENANTS, ListTenants, ListUsage, SetTenant, Usage, add_counters
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
@@ -24,6 +24,19 @@ class TenantService:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._store = SettingsStore(node, TENANTS, SetTenant, TENANT_FIELDS)
+
+    async def list_tenants(
+        self, request: pb.ListTenantsRequest, call: Call
+    ) -> pb.ListTenantsResponse:
+        size, after = fields.page_size(request.page_size), fields.page_start(request.page_token)
+        is_visible = dict.fromkeys(call.access.tenants, True)
+        if not is_visible:
+            is_visible = await self._tenants(ListTenants(after, size, call.access.queues), call)
+        names = sorted(name for name in is_visible if name > after)[:size]
+        return pb.ListTenantsResponse(
+            tenants=[name for name in names if is_visible[name]],
+            next_page_token=fields.page_token(names[-1] if len(names) == size else None),
+        )
 
     async def get_tenant_settings(
         self, request: pb.GetTenantSettingsRequest, call: Call
@@ -67,6 +80,17 @@ class TenantService:
     ) -> pb.ListClusterUsageResponse:
         rows, token = await self._usage("", request, call)
         return pb.ListClusterUsageResponse(usage=rows, next_page_token=token)
+
+    async def _tenants(self, query: ListTenants, call: Call) -> dict[str, bool]:
+        """A caller that is limited to some queues sees only the tenants with tasks in those."""
+        node, deadline = self._node, call.deadline()
+        node.peers.formats.require(query)
+        await node.settings.loaded(deadline)
+        is_visible = {name: not query.queues for (name,) in node.settings.of(TENANTS)}
+        for found in await ask_all(node, query, deadline):
+            for name, has_queue in found.items():
+                is_visible[name] = has_queue or not query.queues or is_visible.get(name, False)
+        return is_visible
 
     async def _usage(
         self, tenant: str, request: pb.ListUsageRequest | pb.ListClusterUsageRequest, call: Call
