@@ -14,6 +14,7 @@ _EXPORTS = {
     "client.access": ["AuditEntry", "Token"],
     "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.tasks.bulk_changes": ["BulkTally"],
+    "client.tasks.finding": ["DeadLetterGroup"],
     "client.clients": ["AsyncClient", "Client"],
     "client.encryption": ["Encryption"],
     "client.values.codecs": ["Codec"],
@@ -27,6 +28,7 @@ _EXPORTS = {
         "RunCause",
         "ScheduleState",
         "SkipReason",
+        "Sort",
         "State",
         "StepRule",
         "WaitReason",
@@ -144,6 +146,7 @@ if TYPE_CHECKING:
     from raftsched.client.enums import RunCause as RunCause
     from raftsched.client.enums import ScheduleState as ScheduleState
     from raftsched.client.enums import SkipReason as SkipReason
+    from raftsched.client.enums import Sort as Sort
     from raftsched.client.enums import State as State
     from raftsched.client.enums import StepRule as StepRule
     from raftsched.client.enums import WaitReason as WaitReason
@@ -161,6 +164,7 @@ if TYPE_CHECKING:
     from raftsched.client.schedules.records import Schedule as Schedule
     from raftsched.client.schedules.records import ScheduleRun as ScheduleRun
     from raftsched.client.tasks.bulk_changes import BulkTally as BulkTally
+    from raftsched.client.tasks.finding import DeadLetterGroup as DeadLetterGroup
     from raftsched.client.tasks.new_task import NewTask as NewTask
     from raftsched.client.tasks.options import RunOptions as RunOptions
     from raftsched.client.tasks.options import SubmitOptions as SubmitOptions

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import msgpack, structs
 
 from jepsen.simulator.audit_counters import audit_counters
+from jepsen.simulator.audit_finding import audit_finding
 from jepsen.simulator.audit_journals import audit_journals, rows_of_journals
 from jepsen.simulator.audit_limits import audit_limits
 from jepsen.simulator.audit_links import audit_links
@@ -52,6 +53,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
         for c in each.members
     ]
     yield from audit_counters(items, segments)
+    yield from audit_finding(items, records)
     apart = {
         keys.payload(k, r.generation): r.apart_bytes for k, r in records.items() if r.apart_bytes
     }

@@ -19,6 +19,7 @@ from raftsched.client.monitoring.operations import MonitorOperations
 from raftsched.client.schedules.operations import ScheduleOperations
 from raftsched.client.settings import FileName, Settings
 from raftsched.client.tasks.bulk_changes import BulkOperations
+from raftsched.client.tasks.finding import FindingOperations
 from raftsched.client.tasks.new_task import SubmitHook
 from raftsched.client.tasks.operations import TaskOperations
 from raftsched.client.tasks.task_type import TaskTypes
@@ -43,6 +44,7 @@ DEFAULT_TIMEOUT_S = 15.0
 class Operations(
     TaskOperations,
     BulkOperations,
+    FindingOperations,
     RecoveryOperations,
     AccessOperations,
     MembershipOperations,
@@ -218,6 +220,9 @@ class Client(BaseClient):
     cancel_matching = _blocking(Operations.cancel_matching)
     retry_matching = _blocking(Operations.retry_matching)
     replay_matching = _blocking(Operations.replay_matching)
+    purge_matching = _blocking(Operations.purge_matching)
+    dead_letter_summary = _blocking(Operations.dead_letter_summary)
+    tenants = _iterator(Operations.tenants)
     back_up = _blocking(Operations.back_up)
     restore = _blocking(Operations.restore)
     plan_recovery = _blocking(Operations.plan_recovery)
@@ -319,6 +324,9 @@ class AsyncClient(BaseClient):
     cancel_matching = _awaitable(Operations.cancel_matching)
     retry_matching = _awaitable(Operations.retry_matching)
     replay_matching = _awaitable(Operations.replay_matching)
+    purge_matching = _awaitable(Operations.purge_matching)
+    dead_letter_summary = _awaitable(Operations.dead_letter_summary)
+    tenants = _async_iterator(Operations.tenants)
     back_up = _awaitable(Operations.back_up)
     restore = _awaitable(Operations.restore)
     plan_recovery = _awaitable(Operations.plan_recovery)

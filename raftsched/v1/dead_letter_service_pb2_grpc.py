@@ -35,6 +35,11 @@ class DeadLetterServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.ListDeadLetterGroups = channel.unary_unary(
+                '/raftsched.v1.DeadLetterService/ListDeadLetterGroups',
+                request_serializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsResponse.FromString,
+                _registered_method=True)
         self.ReplayDeadLetters = channel.unary_unary(
                 '/raftsched.v1.DeadLetterService/ReplayDeadLetters',
                 request_serializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ReplayDeadLettersRequest.SerializeToString,
@@ -50,6 +55,13 @@ class DeadLetterServiceStub(object):
 class DeadLetterServiceServicer(object):
     """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
     """
+
+    def ListDeadLetterGroups(self, request, context):
+        """Counts the dead letters by queue, type and error. Like ListTasks, it may be INDEX_BUILDING.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ReplayDeadLetters(self, request, context):
         """Runs dead letters again, with fresh attempts and the same idempotency keys.
@@ -68,6 +80,11 @@ class DeadLetterServiceServicer(object):
 
 def add_DeadLetterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListDeadLetterGroups': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListDeadLetterGroups,
+                    request_deserializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsResponse.SerializeToString,
+            ),
             'ReplayDeadLetters': grpc.unary_unary_rpc_method_handler(
                     servicer.ReplayDeadLetters,
                     request_deserializer=raftsched_dot_v1_dot_dead__letter__service__pb2.ReplayDeadLettersRequest.FromString,
@@ -89,6 +106,33 @@ def add_DeadLetterServiceServicer_to_server(servicer, server):
 class DeadLetterService(object):
     """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED.
     """
+
+    @staticmethod
+    def ListDeadLetterGroups(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raftsched.v1.DeadLetterService/ListDeadLetterGroups',
+            raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsRequest.SerializeToString,
+            raftsched_dot_v1_dot_dead__letter__service__pb2.ListDeadLetterGroupsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ReplayDeadLetters(request,

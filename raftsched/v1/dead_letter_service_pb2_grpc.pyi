@@ -21,6 +21,12 @@ class DeadLetterServiceStub:
     """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    ListDeadLetterGroups: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsRequest,
+        raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsResponse,
+    ]
+    """Counts the dead letters by queue, type and error. Like ListTasks, it may be INDEX_BUILDING."""
+
     ReplayDeadLetters: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.dead_letter_service_pb2.ReplayDeadLettersRequest,
         raftsched.v1.dead_letter_service_pb2.ReplayDeadLettersResponse,
@@ -36,6 +42,12 @@ class DeadLetterServiceStub:
 class DeadLetterServiceAsyncStub:
     """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
 
+    ListDeadLetterGroups: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsRequest,
+        raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsResponse,
+    ]
+    """Counts the dead letters by queue, type and error. Like ListTasks, it may be INDEX_BUILDING."""
+
     ReplayDeadLetters: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.dead_letter_service_pb2.ReplayDeadLettersRequest,
         raftsched.v1.dead_letter_service_pb2.ReplayDeadLettersResponse,
@@ -50,6 +62,14 @@ class DeadLetterServiceAsyncStub:
 
 class DeadLetterServiceServicer(metaclass=abc.ABCMeta):
     """Summarises and empties the dead-letter queue. To read it, list the tasks in STATE_FAILED."""
+
+    @abc.abstractmethod
+    def ListDeadLetterGroups(
+        self,
+        request: raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsResponse, collections.abc.Awaitable[raftsched.v1.dead_letter_service_pb2.ListDeadLetterGroupsResponse]]:
+        """Counts the dead letters by queue, type and error. Like ListTasks, it may be INDEX_BUILDING."""
 
     @abc.abstractmethod
     def ReplayDeadLetters(

@@ -35,6 +35,11 @@ class TenantServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.ListTenants = channel.unary_unary(
+                '/raftsched.v1.TenantService/ListTenants',
+                request_serializer=raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsRequest.SerializeToString,
+                response_deserializer=raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsResponse.FromString,
+                _registered_method=True)
         self.GetTenantSettings = channel.unary_unary(
                 '/raftsched.v1.TenantService/GetTenantSettings',
                 request_serializer=raftsched_dot_v1_dot_tenant__service__pb2.GetTenantSettingsRequest.SerializeToString,
@@ -70,6 +75,14 @@ class TenantServiceStub(object):
 class TenantServiceServicer(object):
     """Sets tenants' limits and quotas, and tells what they use. A tenant appears on first use.
     """
+
+    def ListTenants(self, request, context):
+        """Lists the tenants that the caller may see. For a token that names tenants, they are those.
+        Otherwise they are the ones that store anything or have settings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def GetTenantSettings(self, request, context):
         """Reads one tenant's settings. A tenant for which nothing is set has the defaults.
@@ -116,6 +129,11 @@ class TenantServiceServicer(object):
 
 def add_TenantServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'ListTenants': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTenants,
+                    request_deserializer=raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsRequest.FromString,
+                    response_serializer=raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsResponse.SerializeToString,
+            ),
             'GetTenantSettings': grpc.unary_unary_rpc_method_handler(
                     servicer.GetTenantSettings,
                     request_deserializer=raftsched_dot_v1_dot_tenant__service__pb2.GetTenantSettingsRequest.FromString,
@@ -157,6 +175,33 @@ def add_TenantServiceServicer_to_server(servicer, server):
 class TenantService(object):
     """Sets tenants' limits and quotas, and tells what they use. A tenant appears on first use.
     """
+
+    @staticmethod
+    def ListTenants(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raftsched.v1.TenantService/ListTenants',
+            raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsRequest.SerializeToString,
+            raftsched_dot_v1_dot_tenant__service__pb2.ListTenantsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def GetTenantSettings(request,

@@ -21,6 +21,14 @@ class TenantServiceStub:
     """Sets tenants' limits and quotas, and tells what they use. A tenant appears on first use."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    ListTenants: grpc.UnaryUnaryMultiCallable[
+        raftsched.v1.tenant_service_pb2.ListTenantsRequest,
+        raftsched.v1.tenant_service_pb2.ListTenantsResponse,
+    ]
+    """Lists the tenants that the caller may see. For a token that names tenants, they are those.
+    Otherwise they are the ones that store anything or have settings.
+    """
+
     GetTenantSettings: grpc.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.GetTenantSettingsRequest,
         raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse,
@@ -60,6 +68,14 @@ class TenantServiceStub:
 class TenantServiceAsyncStub:
     """Sets tenants' limits and quotas, and tells what they use. A tenant appears on first use."""
 
+    ListTenants: grpc.aio.UnaryUnaryMultiCallable[
+        raftsched.v1.tenant_service_pb2.ListTenantsRequest,
+        raftsched.v1.tenant_service_pb2.ListTenantsResponse,
+    ]
+    """Lists the tenants that the caller may see. For a token that names tenants, they are those.
+    Otherwise they are the ones that store anything or have settings.
+    """
+
     GetTenantSettings: grpc.aio.UnaryUnaryMultiCallable[
         raftsched.v1.tenant_service_pb2.GetTenantSettingsRequest,
         raftsched.v1.tenant_service_pb2.GetTenantSettingsResponse,
@@ -98,6 +114,16 @@ class TenantServiceAsyncStub:
 
 class TenantServiceServicer(metaclass=abc.ABCMeta):
     """Sets tenants' limits and quotas, and tells what they use. A tenant appears on first use."""
+
+    @abc.abstractmethod
+    def ListTenants(
+        self,
+        request: raftsched.v1.tenant_service_pb2.ListTenantsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[raftsched.v1.tenant_service_pb2.ListTenantsResponse, collections.abc.Awaitable[raftsched.v1.tenant_service_pb2.ListTenantsResponse]]:
+        """Lists the tenants that the caller may see. For a token that names tenants, they are those.
+        Otherwise they are the ones that store anything or have settings.
+        """
 
     @abc.abstractmethod
     def GetTenantSettings(

@@ -11,12 +11,12 @@ from itertools import islice
 from typing import Any, TypeVar, Unpack
 
 from raftsched import limits, tracing
-from raftsched.client.enums import State
+from raftsched.client.enums import Sort, State, member_of, wire_name
 from raftsched.client.tasks import submit_many, waiting
 from raftsched.client.tasks.batch import Batch, submitter
 from raftsched.client.tasks.coalescer import Coalescer
 from raftsched.client.tasks.encoded_repeats import with_stored_payload
-from raftsched.client.tasks.filters import Filters, list_request
+from raftsched.client.tasks.filters import Filters, is_newer_than_first_release, list_request
 from raftsched.client.tasks.new_task import NewTask, SubmitHook, prepared, stamp_trace
 from raftsched.client.tasks.options import Id, SubmitOptions, id_of, id_texts
 from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
@@ -27,7 +27,13 @@ from raftsched.client.transport.items import ItemizedCall, Refusal, raise_for_re
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps, collect
 from raftsched.client.values.times import Seconds, seconds_of, set_duration, set_instant
-from raftsched.errors import AlreadyExists, InvalidArgument, RaftschedError, Unavailable
+from raftsched.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    RaftschedError,
+    Unavailable,
+)
 from raftsched.ids import new_id
 from raftsched.v1 import dead_letter_service_pb2 as dead_letter_api
 from raftsched.v1 import task_pb2
@@ -118,17 +124,31 @@ class TaskOperations:
         self,
         *,
         state: State | str | None = None,
+        sort: Sort | str | None = None,
         with_payloads: bool = False,
         stale: bool = False,
         page_size: int = limits.MAX_PAGE_SIZE,
         **filters: Unpack[Filters],
     ) -> Pages[Task]:
-        """Iterate over the matching tasks in the order of their ids, fetching pages as needed."""
+        """Iterate over the matching tasks, fetching pages as needed.
+
+        `sort` is "id", "newest" or "oldest". The default is "newest" with a filter on when tasks
+        were made or finished, or with `error_group`, and otherwise "id".
+        """
         request = list_request(state, filters)
         request.tenant, request.page_size = self._tenant, page_size
         request.with_payloads, request.stale = with_payloads, stale
+        if sort is not None:
+            request.sort = task_api.Sort.Value(wire_name(member_of(Sort, sort, "sort")))
         kind = StoredTask if with_payloads else ListedTask
-        return pages(self._nodes, _TASKS + "ListTasks", request, lambda page: map(kind, page.tasks))
+
+        def tasks_of(page: task_api.ListTasksResponse) -> Iterable[Task]:
+            if not page.sort and is_newer_than_first_release(request):
+                message = "this node's release does not know these filters; upgrade it"
+                raise FailedPrecondition(message, "UPGRADE_PENDING")
+            return map(kind, page.tasks)
+
+        return pages(self._nodes, _TASKS + "ListTasks", request, tasks_of)
 
     def wait(self, id: Id, timeout: Seconds | None = None) -> Steps[Task]:
         """Wait until the task has finished, in any state, and return it.
@@ -181,10 +201,14 @@ class TaskOperations:
         return self._change("RescheduleTask", request, id, expected_version)
 
     def dead_letters(
-        self, *, with_payloads: bool = False, **filters: Unpack[Filters]
+        self,
+        *,
+        sort: Sort | str | None = None,
+        with_payloads: bool = False,
+        **filters: Unpack[Filters],
     ) -> Pages[Task]:
         """Iterate over the tasks in the dead-letter queue."""
-        return self.list(state=State.FAILED, with_payloads=with_payloads, **filters)
+        return self.list(state=State.FAILED, sort=sort, with_payloads=with_payloads, **filters)
 
     def replay_dead_letters(
         self, ids: Iterable[Id], *, force: bool = False

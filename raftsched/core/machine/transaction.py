@@ -5,6 +5,7 @@ from itertools import filterfalse
 
 from msgspec import Struct, msgpack
 
+from raftsched.core.finding.edits import IndexEdits
 from raftsched.core.limits.keyed.edits import KeyEdits
 from raftsched.core.machine.segments import SegmentEdits
 from raftsched.core.machine.write_back import Rows, WriteBack
@@ -55,6 +56,7 @@ class Transaction:
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
         self.counters = CounterEdits(now_us)
+        self.finding = IndexEdits(store, self._other)
         # Sessions that lost a lease without reporting on it, and must be told.
         self.revoked_from: list[bytes] = []
         self.schedules = ScheduleEdits(store)
@@ -109,6 +111,7 @@ class Transaction:
         if self.segments.timers:
             count_timers(changes, self._store, self.segments.timers)
         self.schedules.write_to(changes)
+        self.finding.write()
         self.counters.write_to(changes, self._store, self.count_changes)
         changes[keys.COUNTERS] = Serials(self.token, self.segments.serial, self.now_us)
         return changes

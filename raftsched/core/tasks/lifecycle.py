@@ -76,6 +76,8 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
     counts = txn.count_changes[spec.counts_key]
     for key, record in tasks:
         counts[record.state] -= 1
+        if record.finished_us:
+            txn.finding.left_finished(spec, key, record)
         if record.deadline_segment:
             txn.segments.members(record.deadline_segment).remove(key)
             record.deadline_segment = b""
@@ -116,7 +118,7 @@ def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int | None) 
     elif due_us is not None:
         _settle_all(txn, tasks, spec, _SCHEDULED, *_index_for(txn, spec.lane, due_us))
     else:
-        txn.counters.made(spec, tasks)
+        _count_as_made(txn, tasks, spec)
         add, lane = txn.segments.add, spec.lane
         for key, record in tasks:
             index, time_ms, tag = _index_for(txn, lane, record.due_us)
@@ -237,6 +239,7 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
     if record.stopping:
         stopping.end(txn, key, record)
     txn.counters.deleted(spec.tenant, record)
+    txn.finding.deleted(spec, key, record)
     index_labels(txn, key, spec, listed=False)
     payloads.drop(txn, key, record)
     logs.drop(txn, key, record.attempts)
@@ -259,6 +262,7 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
         new.links = old.links
         txn.work.moved.append(key)
     txn.counters.deleted(spec.tenant, old)
+    txn.finding.deleted(decode_spec(old.spec), key, old)
     payloads.drop(txn, key, old)
     index_labels(txn, key, decode_spec(old.spec), listed=False)
     index_labels(txn, key, spec, listed=True)
@@ -328,15 +332,22 @@ def _park(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: S
     _settle(txn, key, record, spec, state, b"")
 
 
+def _count_as_made(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
+    txn.counters.made(spec, tasks)
+    txn.finding.made(spec, tasks)
+
+
 def _settle(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, segment: bytes
 ) -> None:
     """Finish a move: set the task's state and segment, count it and mark it as changed."""
     if not record.stored_bytes:
-        txn.counters.made(spec, [(key, record)])
+        _count_as_made(txn, [(key, record)], spec)
     record.state, record.segment = state, segment
     record.version += 1
     txn.count_changes[spec.counts_key][state] += 1
+    if record.finished_us:
+        txn.finding.finished(spec, [(key, record)])
     txn.changed[key] = record
 
 
@@ -356,11 +367,13 @@ def _settle_all(
             _settle(txn, key, record, spec, state, txn.segments.add(index, time_ms, tag, key, size))
         return
     if not tasks[0][1].stored_bytes:
-        txn.counters.made(spec, tasks)
+        _count_as_made(txn, tasks, spec)
     size = len(tasks[0][1].spec) + max([len(each.payload) + len(each.result) for _, each in tasks])
     segments = txn.segments.add_all(index, time_ms, tag, [key for key, _ in tasks], size)
     for (_, record), segment in zip(tasks, segments, strict=True):
         record.state, record.segment = state, segment
         record.version += 1
     txn.count_changes[spec.counts_key][state] += len(tasks)
+    if tasks[0][1].finished_us:
+        txn.finding.finished(spec, tasks)
     txn.changed.update(tasks)

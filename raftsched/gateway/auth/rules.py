@@ -85,6 +85,7 @@ RULES = {
     "TaskService/RescheduleTask": AccessRule(PRODUCERS, QUEUES),
     "TaskService/RetryTask": AccessRule(PRODUCERS, QUEUES),
     "TaskService/GetLedSlots": AccessRule(EVERYONE, CALLER),
+    "DeadLetterService/ListDeadLetterGroups": AccessRule(READERS, QUEUES),
     "DeadLetterService/ReplayDeadLetters": AccessRule(PRODUCERS, QUEUES),
     "DeadLetterService/PurgeDeadLetters": AccessRule(ADMIN, QUEUES, audited=True),
     "ScheduleService/PutSchedule": AccessRule(PRODUCERS, TENANT, audited=True),
@@ -124,6 +125,7 @@ RULES = {
     "AlertService/ListWebhooks": AccessRule(ADMIN, CLUSTER),
     "AlertService/DeleteWebhook": AccessRule(ADMIN, CLUSTER, audited=True),
     "AlertService/TestWebhooks": AccessRule(ADMIN, CLUSTER, audited=True),
+    # The service also requires an admin for a purge.
     "BulkService/ChangeTasks": AccessRule(
         PRODUCERS, TENANT, audited=True, changed=lambda step: step.changed_count > 0
     ),
@@ -156,6 +158,8 @@ RULES = {
     "TypeService/GetTypeSettings": AccessRule(READERS, TENANT),
     "TypeService/ListTypeSettings": AccessRule(READERS, TENANT),
     "TypeService/UpdateTypeSettings": AccessRule(ADMIN, TENANT, audited=True),
+    # The service lists only what the caller's token covers.
+    "TenantService/ListTenants": AccessRule(READERS, CALLER),
     "TenantService/GetTenantSettings": AccessRule(READERS, TENANT),
     "TenantService/GetHoldings": AccessRule(READERS, TENANT),
     "TenantService/ListUsage": AccessRule(READERS, TENANT),

@@ -14,6 +14,7 @@ from raftsched.node import messages
 from raftsched.node.leader import sizing
 from raftsched.node.leader.admission import admit_new_work, admit_other_write
 from raftsched.node.leader.firing import Firing
+from raftsched.node.leader.indexing import build_indexes
 from raftsched.node.leader.journals import JournalKeeper, JournalRequest
 from raftsched.node.leader.leasing.attachment import reconcile_leases
 from raftsched.node.leader.leasing.credits import Credits
@@ -71,6 +72,7 @@ class PartitionLeader(GroupReconciler):
             self._granter.run(),
             keep_sweeping(group, proposals, time),
             review_tasks(group, proposals),
+            build_indexes(group, proposals),
             self.load_watch.run(),
         ):
             self.tasks.spawn(duty)

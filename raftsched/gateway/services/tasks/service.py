@@ -16,7 +16,7 @@ from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavaila
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
-from raftsched.gateway.routing import reading
+from raftsched.gateway.routing import reading, searches
 from raftsched.gateway.services.tasks import submitting, views
 from raftsched.node.messages import Wait
 from raftsched.node.node import Node
@@ -117,14 +117,20 @@ class TaskService:
         return response
 
     async def list_tasks(self, request: pb.ListTasksRequest, call: Call) -> pb.ListTasksResponse:
-        found, through = await reading.read_page(self._node, request, call.deadline())
-        response, room = pb.ListTasksResponse(), limits.ANSWER_BUDGET_BYTES
+        now_us, after = searches.page_start(request, self._node.env.clock.wall_us())
+        response = pb.ListTasksResponse(sort=pb.Sort.ValueType(searches.sort_of(request)))
+        if (search := searches.search_for(request, now_us)) is None:
+            return response
+        search.after, room = after, limits.ANSWER_BUDGET_BYTES
+        found, through = await reading.read_page(
+            self._node, search, call.deadline(), stale=request.stale
+        )
         for snapshot in (each for each in found if not each.record.is_outside(call.access.queues)):
             response.tasks.append(task := views.task(snapshot, with_payloads=request.with_payloads))
             if (room := room - task.ByteSize()) <= 0:
-                through = snapshot.id
+                through = search.position_of(snapshot)
                 break
-        response.next_page_token = fields.page_token(through)
+        response.next_page_token = searches.page_token(request, now_us, through)
         return response
 
     async def wait_task(self, request: pb.WaitTaskRequest, call: Call) -> pb.WaitTaskResponse:
