@@ -19,10 +19,22 @@ class Ending(IntEnum):
     SKIPPED = 5  # because something went wrong
     UNNEEDED = 6  # skipped, though nothing went wrong
     GONE = 7
+    # Format 2 added the rest. Such a task is SKIPPED, and its record's `tolerated` says which.
+    HANDLED = 8  # failed, and another step deals with that
+    ALLOWED = 9  # failed, and its dependents run all the same
+    BYPASSED = 10  # skipped because of a handled failure
+
+    @property
+    def is_tolerated(self) -> bool:
+        """Whether something went wrong that the workflow provides for."""
+        return self > Ending.GONE
 
     @property
     def is_failure(self) -> bool:
-        return self not in (Ending.NONE, Ending.SUCCEEDED, Ending.UNNEEDED)
+        """Whether it fails the task's parent."""
+        return (
+            self not in (Ending.NONE, Ending.SUCCEEDED, Ending.UNNEEDED) and not self.is_tolerated
+        )
 
 
 class StepRule(IntEnum):
@@ -52,11 +64,14 @@ class Deletion(IntEnum):
 class EndingCounts(Struct, array_like=True, gc=False):
     """How many of some tasks have each ending. Those that are not made yet count as NONE."""
 
-    counts: list[int]
+    counts: list[int]  # It has the length of format 1 until a tolerated ending is counted.
 
     @staticmethod
     def of(size: int) -> "EndingCounts":
-        return EndingCounts([size] + [0] * max(Ending))
+        return EndingCounts([size] + [0] * Ending.GONE)
+
+    def count(self, *endings: Ending) -> int:
+        return sum(self.counts[each] for each in endings if each < len(self.counts))
 
     @property
     def size(self) -> int:
@@ -72,9 +87,14 @@ class EndingCounts(Struct, array_like=True, gc=False):
 
     @property
     def failures(self) -> int:
-        return self.size - self.unfinished - self.succeeded - self.counts[Ending.UNNEEDED]
+        return sum(self.counts[Ending.FAILED : Ending.UNNEEDED]) + self.counts[Ending.GONE]
+
+    @property
+    def tolerated(self) -> int:
+        return sum(self.counts[Ending.HANDLED :])
 
     def move(self, old: Ending, new: Ending) -> None:
+        self.counts += [0] * (new + 1 - len(self.counts))
         self.counts[old] -= 1
         self.counts[new] += 1
 
@@ -89,6 +109,10 @@ class Join(Struct, array_like=True, omit_defaults=True, gc=False):
     stage: Stage = Stage.WAITING
     failed_dependency: int = 0  # the position of a dependency that failed, if any did
     is_held: bool = False
+
+    @property
+    def follows_handled_failure(self) -> bool:
+        return self.endings.count(Ending.HANDLED, Ending.BYPASSED) > 0
 
 
 class Children(Struct, array_like=True, omit_defaults=True, gc=False):
