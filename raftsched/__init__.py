@@ -30,6 +30,7 @@ _EXPORTS = {
         "SkipReason",
         "Sort",
         "State",
+        "StepFailure",
         "StepRule",
         "WaitReason",
         "WebhookFormat",
@@ -148,6 +149,7 @@ if TYPE_CHECKING:
     from raftsched.client.enums import SkipReason as SkipReason
     from raftsched.client.enums import Sort as Sort
     from raftsched.client.enums import State as State
+    from raftsched.client.enums import StepFailure as StepFailure
     from raftsched.client.enums import StepRule as StepRule
     from raftsched.client.enums import WaitReason as WaitReason
     from raftsched.client.enums import WebhookFormat as WebhookFormat

@@ -138,6 +138,14 @@ class StepRule(StrEnum):
     ANY_FAILED = auto()
 
 
+class StepFailure(StrEnum):
+    """What it means for a run when a step fails for good."""
+
+    FATAL = auto()
+    HANDLED = auto()
+    ALLOWED = auto()
+
+
 class WaitReason(StrEnum):
     """Why a task is not running."""
 

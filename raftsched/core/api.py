@@ -124,6 +124,7 @@ from raftsched.core.tasks.spec import (
     ModeKind,
     Priority,
     Spec,
+    StepFailure,
     decode_spec,
     lane_of,
 )

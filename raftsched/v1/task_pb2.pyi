@@ -638,8 +638,9 @@ class Progress(google.protobuf.message.Message):
     CANCELLED_FIELD_NUMBER: builtins.int
     EXPIRED_FIELD_NUMBER: builtins.int
     SKIPPED_FIELD_NUMBER: builtins.int
+    TOLERATED_FIELD_NUMBER: builtins.int
     total: builtins.int
-    """How many there are. The other counts add up to this."""
+    """How many there are. The counts from unfinished to skipped add up to this."""
     unfinished: builtins.int
     """Those that have not finished."""
     succeeded: builtins.int
@@ -652,6 +653,8 @@ class Progress(google.protobuf.message.Message):
     """Those whose start deadline passed."""
     skipped: builtins.int
     """Those that were skipped."""
+    tolerated: builtins.int
+    """How many of the skipped ones failed, with a failure that their workflow handles or allows."""
     def __init__(
         self,
         *,
@@ -662,8 +665,9 @@ class Progress(google.protobuf.message.Message):
         cancelled: builtins.int = ...,
         expired: builtins.int = ...,
         skipped: builtins.int = ...,
+        tolerated: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "skipped", b"skipped", "succeeded", b"succeeded", "total", b"total", "unfinished", b"unfinished"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "expired", b"expired", "failed", b"failed", "skipped", b"skipped", "succeeded", b"succeeded", "tolerated", b"tolerated", "total", b"total", "unfinished", b"unfinished"]) -> None: ...
 
 global___Progress = Progress
 
@@ -799,6 +803,7 @@ class Task(google.protobuf.message.Message):
     CHILDREN_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     RESULT_TOO_LARGE_FIELD_NUMBER: builtins.int
+    FAILURE_TOLERATED_FIELD_NUMBER: builtins.int
     JOURNAL_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Unique within the tenant."""
@@ -830,6 +835,8 @@ class Task(google.protobuf.message.Message):
     """The task that it is a step, a shard or a copy of."""
     result_too_large: builtins.bool
     """It succeeded, but its children's results were too large to join into one."""
+    failure_tolerated: builtins.bool
+    """It is SKIPPED because it failed, and its workflow handles or allows that. `error` has the cause."""
     @property
     def options(self) -> global___TaskOptions:
         """Its options, with the defaults filled in."""
@@ -902,10 +909,11 @@ class Task(google.protobuf.message.Message):
         children: global___Progress | None = ...,
         run: global___RunDetails | None = ...,
         result_too_large: builtins.bool = ...,
+        failure_tolerated: builtins.bool = ...,
         journal: global___JournalSummary | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "expire_time", b"expire_time", "finish_time", b"finish_time", "journal", b"journal", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "depends_on", b"depends_on", "error", b"error", "expire_time", b"expire_time", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "journal", b"journal", "key", b"key", "options", b"options", "parent", b"parent", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "result_too_large", b"result_too_large", "run", b"run", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "children", b"children", "create_time", b"create_time", "dependencies", b"dependencies", "depends_on", b"depends_on", "error", b"error", "expire_time", b"expire_time", "failure_tolerated", b"failure_tolerated", "finish_time", b"finish_time", "generation", b"generation", "id", b"id", "idempotency_key", b"idempotency_key", "journal", b"journal", "key", b"key", "options", b"options", "parent", b"parent", "payload", b"payload", "replacement_pending", b"replacement_pending", "result", b"result", "result_too_large", b"result_too_large", "run", b"run", "scheduled_time", b"scheduled_time", "state", b"state", "submitter", b"submitter", "tenant", b"tenant", "type", b"type", "version", b"version"]) -> None: ...
 
 global___Task = Task
 

@@ -28,7 +28,7 @@ from raftsched.v1 import schedule_service_pb2 as raftsched_dot_v1_dot_schedule__
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#raftsched/v1/workflow_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a#raftsched/v1/schedule_service.proto\x1a\x17raftsched/v1/task.proto\"\xc3\x01\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.raftsched.v1.TaskOptions\x12\x12\n\ndepends_on\x18\x05 \x03(\t\x12$\n\x04rule\x18\x06 \x01(\x0e\x32\x16.raftsched.v1.StepRule\x12(\n\x05\x64\x65lay\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\"}\n\x12WorkflowDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05steps\x18\x02 \x03(\x0b\x32\x12.raftsched.v1.Step\x12\x12\n\non_success\x18\x03 \x03(\t\x12\x12\n\non_failure\x18\x04 \x03(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\"\x96\x01\n\x08Workflow\x12\x34\n\ndefinition\x18\x01 \x01(\x0b\x32 .raftsched.v1.WorkflowDefinition\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x12\n\nstep_count\x18\x03 \x01(\x05\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9b\x01\n\x13PutWorkflowsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x35\n\x0b\x64\x65\x66initions\x18\x02 \x03(\x0b\x32 .raftsched.v1.WorkflowDefinition\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12\x18\n\x10\x65xpected_version\x18\x05 \x01(\x03\"\x86\x01\n\x11PutWorkflowResult\x12\'\n\x06\x65\x66\x66\x65\x63t\x18\x01 \x01(\x0e\x32\x17.raftsched.v1.PutEffect\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x13\n\x0b\x61\x64\x64\x65\x64_bytes\x18\x04 \x01(\x03\"H\n\x14PutWorkflowsResponse\x12\x30\n\x07results\x18\x01 \x03(\x0b\x32\x1f.raftsched.v1.PutWorkflowResult\"2\n\x12GetWorkflowRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"?\n\x13GetWorkflowResponse\x12(\n\x08workflow\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.Workflow\"r\n\x14ListWorkflowsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0bname_prefix\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\t\"[\n\x15ListWorkflowsResponse\x12)\n\tworkflows\x18\x01 \x03(\x0b\x32\x16.raftsched.v1.Workflow\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"s\n\x15\x44\x65leteWorkflowRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\x0e\n\x06reason\x18\x05 \x01(\t\"\x18\n\x16\x44\x65leteWorkflowResponse\"\x97\x01\n\x17StartWorkflowRunRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\"\n\x03run\x18\x02 \x01(\x0b\x32\x15.raftsched.v1.NewTask\x12!\n\x05steps\x18\x03 \x03(\x0b\x32\x12.raftsched.v1.Step\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x11\n\tsubmitter\x18\x05 \x01(\t\"L\n\x18StartWorkflowRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"3\n\x15GetWorkflowRunRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"o\n\x16GetWorkflowRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x34\n\ndefinition\x18\x02 \x01(\x0b\x32 .raftsched.v1.WorkflowDefinition*t\n\x08StepRule\x12\x19\n\x15STEP_RULE_UNSPECIFIED\x10\x00\x12\x1b\n\x17STEP_RULE_ALL_SUCCEEDED\x10\x01\x12\x16\n\x12STEP_RULE_ALL_DONE\x10\x02\x12\x18\n\x14STEP_RULE_ANY_FAILED\x10\x03\x32\xb3\x04\n\x0fWorkflowService\x12U\n\x0cPutWorkflows\x12!.raftsched.v1.PutWorkflowsRequest\x1a\".raftsched.v1.PutWorkflowsResponse\x12R\n\x0bGetWorkflow\x12 .raftsched.v1.GetWorkflowRequest\x1a!.raftsched.v1.GetWorkflowResponse\x12X\n\rListWorkflows\x12\".raftsched.v1.ListWorkflowsRequest\x1a#.raftsched.v1.ListWorkflowsResponse\x12[\n\x0e\x44\x65leteWorkflow\x12#.raftsched.v1.DeleteWorkflowRequest\x1a$.raftsched.v1.DeleteWorkflowResponse\x12\x61\n\x10StartWorkflowRun\x12%.raftsched.v1.StartWorkflowRunRequest\x1a&.raftsched.v1.StartWorkflowRunResponse\x12[\n\x0eGetWorkflowRun\x12#.raftsched.v1.GetWorkflowRunRequest\x1a$.raftsched.v1.GetWorkflowRunResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#raftsched/v1/workflow_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a#raftsched/v1/schedule_service.proto\x1a\x17raftsched/v1/task.proto\"\xef\x01\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12*\n\x07options\x18\x04 \x01(\x0b\x32\x19.raftsched.v1.TaskOptions\x12\x12\n\ndepends_on\x18\x05 \x03(\t\x12$\n\x04rule\x18\x06 \x01(\x0e\x32\x16.raftsched.v1.StepRule\x12(\n\x05\x64\x65lay\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12*\n\x07\x66\x61ilure\x18\x08 \x01(\x0e\x32\x19.raftsched.v1.StepFailure\"}\n\x12WorkflowDefinition\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05steps\x18\x02 \x03(\x0b\x32\x12.raftsched.v1.Step\x12\x12\n\non_success\x18\x03 \x03(\t\x12\x12\n\non_failure\x18\x04 \x03(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\"\x96\x01\n\x08Workflow\x12\x34\n\ndefinition\x18\x01 \x01(\x0b\x32 .raftsched.v1.WorkflowDefinition\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x12\n\nstep_count\x18\x03 \x01(\x05\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9b\x01\n\x13PutWorkflowsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x35\n\x0b\x64\x65\x66initions\x18\x02 \x03(\x0b\x32 .raftsched.v1.WorkflowDefinition\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x12\x18\n\x10\x65xpected_version\x18\x05 \x01(\x03\"\x86\x01\n\x11PutWorkflowResult\x12\'\n\x06\x65\x66\x66\x65\x63t\x18\x01 \x01(\x0e\x32\x17.raftsched.v1.PutEffect\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x13\n\x0b\x61\x64\x64\x65\x64_bytes\x18\x04 \x01(\x03\"H\n\x14PutWorkflowsResponse\x12\x30\n\x07results\x18\x01 \x03(\x0b\x32\x1f.raftsched.v1.PutWorkflowResult\"2\n\x12GetWorkflowRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"?\n\x13GetWorkflowResponse\x12(\n\x08workflow\x18\x01 \x01(\x0b\x32\x16.raftsched.v1.Workflow\"r\n\x14ListWorkflowsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x13\n\x0bname_prefix\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x11\n\tpage_size\x18\x04 \x01(\x05\x12\x12\n\npage_token\x18\x05 \x01(\t\"[\n\x15ListWorkflowsResponse\x12)\n\tworkflows\x18\x01 \x03(\x0b\x32\x16.raftsched.v1.Workflow\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"s\n\x15\x44\x65leteWorkflowRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x04 \x01(\x03\x12\x0e\n\x06reason\x18\x05 \x01(\t\"\x18\n\x16\x44\x65leteWorkflowResponse\"\x97\x01\n\x17StartWorkflowRunRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\"\n\x03run\x18\x02 \x01(\x0b\x32\x15.raftsched.v1.NewTask\x12!\n\x05steps\x18\x03 \x03(\x0b\x32\x12.raftsched.v1.Step\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x11\n\tsubmitter\x18\x05 \x01(\t\"L\n\x18StartWorkflowRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x0f\n\x07\x63reated\x18\x02 \x01(\x08\"3\n\x15GetWorkflowRunRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\"o\n\x16GetWorkflowRunResponse\x12\x1f\n\x03run\x18\x01 \x01(\x0b\x32\x12.raftsched.v1.Task\x12\x34\n\ndefinition\x18\x02 \x01(\x0b\x32 .raftsched.v1.WorkflowDefinition*t\n\x08StepRule\x12\x19\n\x15STEP_RULE_UNSPECIFIED\x10\x00\x12\x1b\n\x17STEP_RULE_ALL_SUCCEEDED\x10\x01\x12\x16\n\x12STEP_RULE_ALL_DONE\x10\x02\x12\x18\n\x14STEP_RULE_ANY_FAILED\x10\x03*w\n\x0bStepFailure\x12\x1c\n\x18STEP_FAILURE_UNSPECIFIED\x10\x00\x12\x16\n\x12STEP_FAILURE_FATAL\x10\x01\x12\x18\n\x14STEP_FAILURE_HANDLED\x10\x02\x12\x18\n\x14STEP_FAILURE_ALLOWED\x10\x03\x32\xb3\x04\n\x0fWorkflowService\x12U\n\x0cPutWorkflows\x12!.raftsched.v1.PutWorkflowsRequest\x1a\".raftsched.v1.PutWorkflowsResponse\x12R\n\x0bGetWorkflow\x12 .raftsched.v1.GetWorkflowRequest\x1a!.raftsched.v1.GetWorkflowResponse\x12X\n\rListWorkflows\x12\".raftsched.v1.ListWorkflowsRequest\x1a#.raftsched.v1.ListWorkflowsResponse\x12[\n\x0e\x44\x65leteWorkflow\x12#.raftsched.v1.DeleteWorkflowRequest\x1a$.raftsched.v1.DeleteWorkflowResponse\x12\x61\n\x10StartWorkflowRun\x12%.raftsched.v1.StartWorkflowRunRequest\x1a&.raftsched.v1.StartWorkflowRunResponse\x12[\n\x0eGetWorkflowRun\x12#.raftsched.v1.GetWorkflowRunRequest\x1a$.raftsched.v1.GetWorkflowRunResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,40 +36,42 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.workflow_servi
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
-  _globals['_STEPRULE']._serialized_start=1894
-  _globals['_STEPRULE']._serialized_end=2010
+  _globals['_STEPRULE']._serialized_start=1938
+  _globals['_STEPRULE']._serialized_end=2054
+  _globals['_STEPFAILURE']._serialized_start=2056
+  _globals['_STEPFAILURE']._serialized_end=2175
   _globals['_STEP']._serialized_start=181
-  _globals['_STEP']._serialized_end=376
-  _globals['_WORKFLOWDEFINITION']._serialized_start=378
-  _globals['_WORKFLOWDEFINITION']._serialized_end=503
-  _globals['_WORKFLOW']._serialized_start=506
-  _globals['_WORKFLOW']._serialized_end=656
-  _globals['_PUTWORKFLOWSREQUEST']._serialized_start=659
-  _globals['_PUTWORKFLOWSREQUEST']._serialized_end=814
-  _globals['_PUTWORKFLOWRESULT']._serialized_start=817
-  _globals['_PUTWORKFLOWRESULT']._serialized_end=951
-  _globals['_PUTWORKFLOWSRESPONSE']._serialized_start=953
-  _globals['_PUTWORKFLOWSRESPONSE']._serialized_end=1025
-  _globals['_GETWORKFLOWREQUEST']._serialized_start=1027
-  _globals['_GETWORKFLOWREQUEST']._serialized_end=1077
-  _globals['_GETWORKFLOWRESPONSE']._serialized_start=1079
-  _globals['_GETWORKFLOWRESPONSE']._serialized_end=1142
-  _globals['_LISTWORKFLOWSREQUEST']._serialized_start=1144
-  _globals['_LISTWORKFLOWSREQUEST']._serialized_end=1258
-  _globals['_LISTWORKFLOWSRESPONSE']._serialized_start=1260
-  _globals['_LISTWORKFLOWSRESPONSE']._serialized_end=1351
-  _globals['_DELETEWORKFLOWREQUEST']._serialized_start=1353
-  _globals['_DELETEWORKFLOWREQUEST']._serialized_end=1468
-  _globals['_DELETEWORKFLOWRESPONSE']._serialized_start=1470
-  _globals['_DELETEWORKFLOWRESPONSE']._serialized_end=1494
-  _globals['_STARTWORKFLOWRUNREQUEST']._serialized_start=1497
-  _globals['_STARTWORKFLOWRUNREQUEST']._serialized_end=1648
-  _globals['_STARTWORKFLOWRUNRESPONSE']._serialized_start=1650
-  _globals['_STARTWORKFLOWRUNRESPONSE']._serialized_end=1726
-  _globals['_GETWORKFLOWRUNREQUEST']._serialized_start=1728
-  _globals['_GETWORKFLOWRUNREQUEST']._serialized_end=1779
-  _globals['_GETWORKFLOWRUNRESPONSE']._serialized_start=1781
-  _globals['_GETWORKFLOWRUNRESPONSE']._serialized_end=1892
-  _globals['_WORKFLOWSERVICE']._serialized_start=2013
-  _globals['_WORKFLOWSERVICE']._serialized_end=2576
+  _globals['_STEP']._serialized_end=420
+  _globals['_WORKFLOWDEFINITION']._serialized_start=422
+  _globals['_WORKFLOWDEFINITION']._serialized_end=547
+  _globals['_WORKFLOW']._serialized_start=550
+  _globals['_WORKFLOW']._serialized_end=700
+  _globals['_PUTWORKFLOWSREQUEST']._serialized_start=703
+  _globals['_PUTWORKFLOWSREQUEST']._serialized_end=858
+  _globals['_PUTWORKFLOWRESULT']._serialized_start=861
+  _globals['_PUTWORKFLOWRESULT']._serialized_end=995
+  _globals['_PUTWORKFLOWSRESPONSE']._serialized_start=997
+  _globals['_PUTWORKFLOWSRESPONSE']._serialized_end=1069
+  _globals['_GETWORKFLOWREQUEST']._serialized_start=1071
+  _globals['_GETWORKFLOWREQUEST']._serialized_end=1121
+  _globals['_GETWORKFLOWRESPONSE']._serialized_start=1123
+  _globals['_GETWORKFLOWRESPONSE']._serialized_end=1186
+  _globals['_LISTWORKFLOWSREQUEST']._serialized_start=1188
+  _globals['_LISTWORKFLOWSREQUEST']._serialized_end=1302
+  _globals['_LISTWORKFLOWSRESPONSE']._serialized_start=1304
+  _globals['_LISTWORKFLOWSRESPONSE']._serialized_end=1395
+  _globals['_DELETEWORKFLOWREQUEST']._serialized_start=1397
+  _globals['_DELETEWORKFLOWREQUEST']._serialized_end=1512
+  _globals['_DELETEWORKFLOWRESPONSE']._serialized_start=1514
+  _globals['_DELETEWORKFLOWRESPONSE']._serialized_end=1538
+  _globals['_STARTWORKFLOWRUNREQUEST']._serialized_start=1541
+  _globals['_STARTWORKFLOWRUNREQUEST']._serialized_end=1692
+  _globals['_STARTWORKFLOWRUNRESPONSE']._serialized_start=1694
+  _globals['_STARTWORKFLOWRUNRESPONSE']._serialized_end=1770
+  _globals['_GETWORKFLOWRUNREQUEST']._serialized_start=1772
+  _globals['_GETWORKFLOWRUNREQUEST']._serialized_end=1823
+  _globals['_GETWORKFLOWRUNRESPONSE']._serialized_start=1825
+  _globals['_GETWORKFLOWRUNRESPONSE']._serialized_end=1936
+  _globals['_WORKFLOWSERVICE']._serialized_start=2178
+  _globals['_WORKFLOWSERVICE']._serialized_end=2741
 # @@protoc_insertion_point(module_scope)

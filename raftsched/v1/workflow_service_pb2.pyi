@@ -55,6 +55,38 @@ step. For compensating.
 """
 global___StepRule = StepRule
 
+class _StepFailure:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _StepFailureEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_StepFailure.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    STEP_FAILURE_UNSPECIFIED: _StepFailure.ValueType  # 0
+    """The default, which is fatal."""
+    STEP_FAILURE_FATAL: _StepFailure.ValueType  # 1
+    """The step is a dead letter, and the run fails."""
+    STEP_FAILURE_HANDLED: _StepFailure.ValueType  # 2
+    """An any_failed step after it deals with it. The step ends SKIPPED, as do those that need it to
+    succeed, and none of them fails the run.
+    """
+    STEP_FAILURE_ALLOWED: _StepFailure.ValueType  # 3
+    """The step ends SKIPPED without failing the run, and those that need it to succeed run anyway."""
+
+class StepFailure(_StepFailure, metaclass=_StepFailureEnumTypeWrapper):
+    """What it means when a step fails for good. Being cancelled or expiring always fails the run."""
+
+STEP_FAILURE_UNSPECIFIED: StepFailure.ValueType  # 0
+"""The default, which is fatal."""
+STEP_FAILURE_FATAL: StepFailure.ValueType  # 1
+"""The step is a dead letter, and the run fails."""
+STEP_FAILURE_HANDLED: StepFailure.ValueType  # 2
+"""An any_failed step after it deals with it. The step ends SKIPPED, as do those that need it to
+succeed, and none of them fails the run.
+"""
+STEP_FAILURE_ALLOWED: StepFailure.ValueType  # 3
+"""The step ends SKIPPED without failing the run, and those that need it to succeed run anyway."""
+global___StepFailure = StepFailure
+
 @typing.final
 class Step(google.protobuf.message.Message):
     """One task of a workflow."""
@@ -68,6 +100,7 @@ class Step(google.protobuf.message.Message):
     DEPENDS_ON_FIELD_NUMBER: builtins.int
     RULE_FIELD_NUMBER: builtins.int
     DELAY_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique within the workflow: up to 64 letters, digits or _ . : / - beginning with a letter or _."""
     type: builtins.str
@@ -76,6 +109,8 @@ class Step(google.protobuf.message.Message):
     """Passed to the handler untouched."""
     rule: global___StepRule.ValueType
     """When it runs."""
+    failure: global___StepFailure.ValueType
+    """What its failure means. Anything but fatal needs data format 2."""
     @property
     def options(self) -> raftsched.v1.task_pb2.TaskOptions:
         """How the task is run. Its retention is the run's."""
@@ -98,9 +133,10 @@ class Step(google.protobuf.message.Message):
         depends_on: collections.abc.Iterable[builtins.str] | None = ...,
         rule: global___StepRule.ValueType = ...,
         delay: google.protobuf.duration_pb2.Duration | None = ...,
+        failure: global___StepFailure.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delay", b"delay", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "name", b"name", "options", b"options", "payload", b"payload", "rule", b"rule", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["delay", b"delay", "depends_on", b"depends_on", "failure", b"failure", "name", b"name", "options", b"options", "payload", b"payload", "rule", b"rule", "type", b"type"]) -> None: ...
 
 global___Step = Step
 

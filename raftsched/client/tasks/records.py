@@ -99,6 +99,8 @@ class Progress:
     cancelled: int
     expired: int
     skipped: int
+    tolerated: int = 0
+    """How many of the skipped ones had a failure that their workflow handles or allows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +210,11 @@ class Task:
     @property
     def replacement_pending(self) -> bool:
         return self._message.replacement_pending
+
+    @property
+    def failure_tolerated(self) -> bool:
+        """Whether it is SKIPPED because it failed, and its workflow handles or allows that."""
+        return self._message.failure_tolerated
 
     @property
     def parent(self) -> str | None:

@@ -24,8 +24,8 @@ from raftsched.core.monitoring import logs
 from raftsched.core.tasks import end_hooks, payloads, stopping
 from raftsched.core.tasks.end_hooks import Tasks
 from raftsched.core.tasks.records import FINISHED, PARKED, PENDING, State, TaskRecord
-from raftsched.core.tasks.spec import Spec, decode_spec
-from raftsched.core.workflows.links import Deletion
+from raftsched.core.tasks.spec import Spec, StepFailure, decode_spec
+from raftsched.core.workflows.links import Deletion, Ending
 from raftsched.storage import keys
 from raftsched.timing.clock import ceil_ms
 
@@ -36,7 +36,7 @@ _SWEEP_AGAIN_US = 10 * limits.SECOND_US
 _NEVER_MS = limits.LATEST_TIME_US // 1000
 
 # Looking up an enum's member costs as much as a call.
-_SCHEDULED, _RETRYING = State.SCHEDULED, State.RETRYING
+_SCHEDULED, _RETRYING, _FATAL = State.SCHEDULED, State.RETRYING, StepFailure.FATAL
 
 
 MISSED_DEADLINE = "its start deadline passed"
@@ -148,12 +148,21 @@ def pause(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
 def finish(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
 ) -> None:
+    """End one task. A failure that its workflow handles or allows makes no dead letter."""
+    if (
+        spec.failure is not _FATAL
+        and state is State.FAILED
+        and _is_tolerated(txn, key, record, spec)
+    ):
+        record.tolerated = Ending[spec.failure.name]
+        state, error = State.SKIPPED, f"{spec.failure.name.lower()} failure: {error}"
     finish_all(txn, [(key, record)], spec, state, error)
 
 
 def finish_in_doubt(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Make a dead letter of an at-most-once task that may have started in lost history."""
-    finish(txn, key, record, spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
+    # Someone must look into it, even if it is a step that may fail.
+    finish_all(txn, [(key, record)], spec, State.FAILED, lost_history.MAY_HAVE_STARTED)
     if record.incarnation and record.state is State.FAILED and not record.is_winding_down:
         # No handler failed, so it does not count towards pausing its schedule.
         txn.moved_runs[-1] = key, record.incarnation, State.SKIPPED
@@ -192,6 +201,7 @@ def restart(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     keep_scheduled_time(txn, record)
     record.failures = record.lost_leases = record.finished_us = 0
     record.mismatch_since_us = record.mismatch_until_us = 0
+    record.tolerated = Ending.NONE
     record.result, record.error, record.deadline_waived = b"", "", True
     txn.counters.resized(decode_spec(record.spec).tenant, record)
     end_hooks.restarted(txn, key, record)
@@ -280,6 +290,19 @@ def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> by
     shared = _shared_lane(record, spec)
     is_by_key = spec.mode is None and txn.keyed.has_limits(spec)
     return _key_lane(shared, key, spec) if is_by_key else shared
+
+
+def _is_tolerated(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
+    """A step that goes again after its run has compensated has nothing left to handle its failure.
+
+    That is because no step is released twice. Only a restart waives a deadline.
+    """
+    is_step = record.links is not None and record.links.depth == 1
+    if spec.failure is StepFailure.ALLOWED or not (is_step and record.deadline_waived):
+        return True
+    run = txn.fetch(keys.parent(key))
+    assert run is not None and run.links is not None and run.links.family is not None
+    return not run.links.family.compensation
 
 
 def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:

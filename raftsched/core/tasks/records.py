@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, msgpack, structs
 
 from raftsched.core.durable.records import Durable
 from raftsched.core.tasks.spec import Handling, decode_spec
-from raftsched.core.workflows.links import Links
+from raftsched.core.workflows.links import Ending, Links
 from raftsched.storage import keys
 
 
@@ -127,6 +127,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     # With `max_delay`: when the first of the submissions that it stands for was made.
     waiting_since_us: int = 0
     durable: Durable | None = None  # if it has a journal or has been sent a signal
+    tolerated: Ending = Ending.NONE  # Set if it is SKIPPED for a failure that its workflow expects.
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
@@ -221,7 +222,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None)))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None, 0)))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -243,6 +244,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.mismatch_until_us
         or record.waiting_since_us
         or record.durable
+        or record.tolerated
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

@@ -38,6 +38,14 @@ class ModeKind(IntEnum):
     COPY = 4  # One worker's copy of a broadcast.
 
 
+class StepFailure(IntEnum):
+    """What it means for a run if this step or shard fails. The numbers are those of the API."""
+
+    FATAL = 1
+    HANDLED = 2
+    ALLOWED = 3
+
+
 class Mode(Struct, array_like=True, omit_defaults=True, frozen=True):
     """Marks a task as a parent or as a copy of a broadcast; see `core/workflows`."""
 
@@ -117,6 +125,7 @@ class Spec(Struct, array_like=True, dict=True):
     # Format 1 lacks the fields from here on.
     compared: ChosenOptions | None = None  # None if a repeat must match every option.
     headers: tuple[tuple[str, str], ...] = ()  # A repeat need not match these.
+    failure: StepFailure = StepFailure.FATAL
 
     def encode(self) -> bytes:
         """A spec that uses nothing newer than format 1 is encoded exactly as in format 1."""

@@ -194,6 +194,7 @@ def _add_links(view: pb.Task, snapshot: TaskSnapshot, spec: Spec) -> None:
     links = snapshot.record.links or Links()
     view.parent = snapshot.id.rpartition(CHILD)[0] if links.depth else ""
     view.result_too_large = links.is_result_lost
+    view.failure_tolerated = snapshot.record.tolerated in (Ending.HANDLED, Ending.ALLOWED)
     if links.join is not None:
         view.depends_on.extend(links.join.ids)
         view.dependencies.CopyFrom(_progress(links.join.endings))
@@ -237,5 +238,6 @@ def _progress(endings: EndingCounts) -> pb.Progress:
         failed=counts[Ending.FAILED] + counts[Ending.GONE],
         cancelled=counts[Ending.CANCELLED],
         expired=counts[Ending.EXPIRED],
-        skipped=counts[Ending.SKIPPED] + counts[Ending.UNNEEDED],
+        skipped=counts[Ending.SKIPPED] + counts[Ending.UNNEEDED] + endings.tolerated,
+        tolerated=endings.count(Ending.HANDLED, Ending.ALLOWED),
     )
