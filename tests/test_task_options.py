@@ -38,7 +38,7 @@ SAMPLES = {
     Kind.LABELS: {"team": "billing"},
     Kind.HEADERS: {"request-id": "r1"},
 }
-FIELDS_THAT_ARE_NOT_OPTIONS = {"tenant", "type", "keyed", "unset", "compared"}
+FIELDS_THAT_ARE_NOT_OPTIONS = {"tenant", "type", "keyed", "unset", "compared", "failure"}
 
 
 def assert_same_names(declared, where, expected=OPTIONS):

@@ -6,7 +6,7 @@ from jepsen.checkers.fencing import SETBACKS
 from jepsen.checkers.index import Index, TaskEvents
 from jepsen.checkers.verdict import Finding
 from jepsen.history import Answer, Planned
-from raftsched.client.enums import Outcome, State, StepRule
+from raftsched.client.enums import Outcome, State, StepFailure, StepRule
 
 
 def parents_first(index: Index) -> Finding:
@@ -16,7 +16,9 @@ def parents_first(index: Index) -> Finding:
         starts_us = [s.at_us for _, events in _workers_tasks(index, task) for s in events.starts]
         for dependency in plan.depends_on if starts_us else ():
             finding.judged += 1
-            must_succeed = plan.rule is StepRule.ALL_SUCCEEDED
+            must_succeed = plan.rule is StepRule.ALL_SUCCEEDED and not _is_allowed(
+                index, dependency
+            )
             if not _had_ended(index, dependency, min(starts_us), must_succeed):
                 finding.problems.append(f"{task} started before {dependency} had let it")
     return finding
@@ -36,9 +38,15 @@ def none_stranded(index: Index) -> Finding:
             finding.problems.append(f"{task} was refused, and exists")
         elif not events.state.finished:
             finding.problems.append(f"{task} is still {events.state}")
-        elif (events.state is State.SKIPPED) == _is_met(index, plan):
+        elif events.state is State.FAILED and plan.failure is not StepFailure.FATAL:
+            finding.problems.append(
+                f"{task} is a dead letter, though its failure is {plan.failure}"
+            )
+        elif (
+            was_released := events.state is not State.SKIPPED or _is_tolerated(index, task)
+        ) != _is_met(index, plan):
             finding.problems.append(f"{task} is {events.state}, against its rule {plan.rule}")
-        elif events.state is not State.SKIPPED:
+        elif was_released:
             finding.problems += _against_children(index, plan, events)
     return finding
 
@@ -87,20 +95,53 @@ def _had_won(events: TaskEvents, by_us: int) -> bool:
 def _is_met(index: Index, plan: Planned) -> bool:
     if plan.rule is StepRule.ANY_FAILED:
         return any(_went_wrong(index, each) for each in plan.depends_on)
-    states = [_state_of(index, each) for each in plan.depends_on]
-    return plan.rule is StepRule.ALL_DONE or all(state is State.SUCCEEDED for state in states)
+    return plan.rule is StepRule.ALL_DONE or all(
+        _state_of(index, each) is State.SUCCEEDED or _is_allowed(index, each)
+        for each in plan.depends_on
+    )
+
+
+def _is_tolerated(index: Index, task: str) -> bool:
+    """Whether a step or a shard ran and failed, and its workflow handles or allows that."""
+    plan = index.planned.get(task) or index.planned.get(task.rpartition("~")[0])
+    if plan is None or plan.failure is StepFailure.FATAL:
+        return False
+    if _state_of(index, task) is not State.SKIPPED:
+        return False
+    if children := index.children.get(task):
+        return any(_is_tolerated(index, child) for child in children)
+    # A copy whose worker left may have had a setback too, so the attempts alone cannot tell.
+    final = index.members[task].final
+    return bool(index.members[task].attempts) and final is not None and final.failure_tolerated
+
+
+def _is_allowed(index: Index, task: str) -> bool:
+    return _is_tolerated(index, task) and index.planned[task].failure is StepFailure.ALLOWED
+
+
+def _fails_run(index: Index, task: str) -> bool:
+    if (state := _state_of(index, task)) is not State.SKIPPED:
+        return state is not State.SUCCEEDED
+    plan = None if _is_tolerated(index, task) else index.planned.get(task)
+    return plan is not None and any(_fails_run(index, each) for each in plan.depends_on)
 
 
 def _went_wrong(index: Index, task: str) -> bool:
     if (state := _state_of(index, task)) is not State.SKIPPED:
         return state is not State.SUCCEEDED
+    if _is_tolerated(index, task):
+        return True
     plan = index.planned.get(task)
-    return plan is not None and any(_went_wrong(index, each) for each in plan.depends_on)
+    return plan is not None and any(
+        _went_wrong(index, each) and not _is_allowed(index, each) for each in plan.depends_on
+    )
 
 
 def _against_children(index: Index, plan: Planned, events: TaskEvents) -> Iterator[str]:
     task, children = plan.task, index.children.get(plan.task, [])
     states = [_state_of(index, child) for child in children]
+    is_run = any(child in index.planned for child in children)  # Shards are not planned.
+    counts = _fails_run if is_run else _went_wrong
     if not (plan.children or plan.broadcast):
         if events.state is State.SUCCEEDED and not events.starts:
             yield f"{task} is SUCCEEDED, and never ran"
@@ -108,7 +149,7 @@ def _against_children(index: Index, plan: Planned, events: TaskEvents) -> Iterat
         yield f"{task} has {len(children)} children, not {plan.children or 'at least one'}"
     elif not all(state is not None and state.finished for state in states):
         yield f"{task} is {events.state} before its children have finished"
-    elif (events.state is State.SUCCEEDED) == any(_went_wrong(index, each) for each in children):
+    elif (events.state is State.SUCCEEDED) == any(counts(index, each) for each in children):
         yield f"{task} is {events.state}, and its children are {', '.join(map(str, states))}"
 
 

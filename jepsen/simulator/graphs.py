@@ -64,6 +64,7 @@ class Graphs:
             step.MergeFrom(
                 pb.Step(rule=pb.StepRule.Value(wire_name(vertex.rule)), options=_options(vertex))
             )
+            step.failure = pb.StepFailure.Value(wire_name(vertex.failure))
             step.depends_on.extend(vertex.depends_on)
         await world.idle(0, 1)
         await self._call_or_raise("StartWorkflowRun", request, "Workflow")

@@ -47,7 +47,14 @@ class Graphs(Workload):
         # After a retry, a clean-up step may rightly have run before what it depends on ran again.
         graph = draw_graph(session.random, MOST_VERTICES, with_rules=not may_retry)
         steps = [
-            Step(v.name, work.name, depends_on=v.depends_on, rule=v.rule, **_options(session, v))
+            Step(
+                v.name,
+                work.name,
+                depends_on=v.depends_on,
+                rule=v.rule,
+                failure=v.failure,
+                **_options(session, v),
+            )
             for v in graph
         ]
         is_registered = session.random.random() < 0.5

@@ -23,12 +23,13 @@ from raftsched.task_options import OPTIONS, Kind
 KIND = "workflow"
 
 _WORKFLOW_KEYS = "name", "steps", "on_success", "on_failure"
-_STEP_KEYS = sorted({*TASK_KEYS, "name", "depends_on", "rule", "delay"})
+_STEP_KEYS = sorted({*TASK_KEYS, "name", "depends_on", "rule", "failure", "delay"})
 # A diff leaves out a step's settings that have these values. An option with a queue default is
 # not among them, since a step that sets it to the built-in default still overrides its queue.
 _DEFAULTS = {
     "payload": "{}",
     "rule": "all_succeeded",
+    "failure": "fatal",
     **{
         name: timedelta(microseconds=option.default)
         if option.kind is Kind.DURATION
@@ -136,7 +137,8 @@ def _flat(workflow: NewWorkflow) -> dict[str, str]:
     flat: dict[str, object] = {"on_success": workflow.on_success, "on_failure": workflow.on_failure}
     flat |= {"source": workflow.source} if workflow.source else {}
     for step in workflow.steps:
-        given = {name: getattr(step, name) for name in ("type", "depends_on", "rule", "delay")}
+        names = "type", "depends_on", "rule", "failure", "delay"
+        given = {name: getattr(step, name) for name in names}
         payload = step_message(step).payload.decode(errors="replace")
         for name, value in (given | {"payload": payload, **step.options}).items():
             if value != _DEFAULTS.get(name):
@@ -167,7 +169,7 @@ def _step(file: YamlFile, node: Node) -> Step:
     given: dict[str, Any] = {}
     for key, value in file.fields(node, "a step", _STEP_KEYS).items():
         with file.at(value, key):
-            if key in ("name", "rule"):
+            if key in ("name", "rule", "failure"):
                 given[key] = text_of(value)
             else:
                 given[key] = _names(value) if key == "depends_on" else task_option(file, key, value)

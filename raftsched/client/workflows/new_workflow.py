@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import Unpack
 
-from raftsched.client.enums import StepRule, member_of, wire_name
+from raftsched.client.enums import StepFailure, StepRule, member_of, wire_name
 from raftsched.client.tasks.new_task import checked_template
 from raftsched.client.tasks.options import RunOptions, name_of, texts_of
 from raftsched.client.tasks.task_type import NO_TASK_TYPES, TaskType, TaskTypes
@@ -19,6 +19,7 @@ class StepOptions(RunOptions, total=False):
 
     depends_on: "Iterable[str | Step] | None"
     rule: StepRule | str | None
+    failure: StepFailure | str | None
     delay: Seconds | None
 
 
@@ -27,10 +28,21 @@ class Step:
 
     `type` is a task type's name or a task function, by default the step's `name`. The step runs
     `delay` after the steps in `depends_on` have ended in the way that `rule` requires. By default
-    they must all have succeeded.
+    they must all have succeeded. If its `failure` is `handled` or `allowed`, failing makes no dead
+    letter and does not fail the run.
     """
 
-    __slots__ = ("declared", "delay", "depends_on", "name", "options", "payload", "rule", "type")
+    __slots__ = (
+        "declared",
+        "delay",
+        "depends_on",
+        "failure",
+        "name",
+        "options",
+        "payload",
+        "rule",
+        "type",
+    )
 
     def __init__(
         self,
@@ -40,6 +52,7 @@ class Step:
         *,
         depends_on: "Iterable[str | Step] | None" = None,
         rule: StepRule | str | None = None,
+        failure: StepFailure | str | None = None,
         delay: Seconds | None = None,
         **options: Unpack[RunOptions],
     ) -> None:
@@ -54,6 +67,7 @@ class Step:
             each.name if isinstance(each, Step) else each for each in depends_on or ()
         ]
         self.rule = rule or StepRule.ALL_SUCCEEDED
+        self.failure = failure or StepFailure.FATAL
         self.delay = delay
         self.options = options
 
@@ -114,6 +128,9 @@ def step_message(
             depends_on=[name_of(name, "each of depends_on") for name in step.depends_on],
             rule=pb.StepRule.Value(wire_name(member_of(StepRule, step.rule, "rule"))),
         )
+        # The default is left unset, since an app's release is known by a digest of these messages.
+        if (failure := member_of(StepFailure, step.failure, "failure")) is not StepFailure.FATAL:
+            message.failure = pb.StepFailure.Value(wire_name(failure))
         if unknown := step.options.keys() - RunOptions.__optional_keys__:
             names = ", ".join(StepOptions.__annotations__)
             raise InvalidArgument(f"there is no option {min(unknown)!r}; the options are {names}")

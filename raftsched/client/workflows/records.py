@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from raftsched.client.enums import PutEffect, StepRule
+from raftsched.client.enums import PutEffect, StepFailure, StepRule
 from raftsched.client.tasks.records import StoredTask, Task
 from raftsched.client.values.times import instant_of
 from raftsched.client.workflows.new_workflow import NewWorkflow, Step
@@ -88,6 +88,7 @@ def _read_step(message: pb.Step) -> Step:
         message.payload,
         depends_on=message.depends_on,
         rule=list(StepRule)[message.rule - 1],
+        failure=list(StepFailure)[max(message.failure, 1) - 1],
         delay=message.delay.ToTimedelta() if message.HasField("delay") else None,
         **options,
     )

@@ -23,7 +23,7 @@ def is_ready(record: TaskRecord) -> bool:
     family = relatives.links_of(record).family
     if family is None or family.endings.unfinished:
         return False
-    is_unserved = not (family.endings.succeeded or family.endings.failures)
+    is_unserved = family.endings.counts[Ending.UNNEEDED] == family.endings.size
     return record.state is State.WAITING or (record.state is State.PAUSED and not is_unserved)
 
 
@@ -34,8 +34,10 @@ def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
         return True  # Something has changed. The parent is checked again once its jobs are done.
     spec = decode_spec(parent.spec)
     assert spec.mode is not None
+    # A run outlives a tolerated failure. A step whose shards have one has that failure itself.
+    has_failed = endings.failures or (endings.tolerated and links.run is None)
     results, fits = JsonBuilder(job.gathered), True
-    for position in () if endings.failures else txn.work.positions(job, endings.size):
+    for position in () if has_failed else txn.work.positions(job, endings.size):
         step = relatives.graph_of(txn, key).step(position) if links.run else None
         if step is not None and not step.is_last:
             continue
@@ -45,17 +47,20 @@ def collect(txn: Transaction, job: PendingWork, parent: TaskRecord) -> bool:
         name = step.name if step else None
         if child.state is State.SUCCEEDED and not (fits := results.add(result, name)):
             break
-    if fits and not endings.failures and job.cursor < endings.size:
+    if fits and not has_failed and job.cursor < endings.size:
         job.gathered = bytes(results)
         return False
     lifecycle.take_out(txn, key, parent, spec)
     if endings.failures:
         has_expired = endings.counts[Ending.EXPIRED] == endings.failures
         state = State.EXPIRED if has_expired else State.FAILED
-        lifecycle.finish(
-            txn, key, parent, spec, state, _summary(endings, _CHILDREN[spec.mode.kind])
-        )
-    elif endings.succeeded:
+        # No step's `failure` covers these children, which were cancelled or are dead letters.
+        error = _summary(endings, _CHILDREN[spec.mode.kind])
+        lifecycle.finish_all(txn, [(key, parent)], spec, state, error)
+    elif has_failed:
+        error = f"of its {endings.size} {_CHILDREN[spec.mode.kind]}, {endings.tolerated} failed"
+        lifecycle.finish(txn, key, parent, spec, State.FAILED, error)
+    elif endings.succeeded or endings.tolerated:
         parent.result = results.within(b"{}" if links.run else b"[]") if fits else b""
         links.is_result_lost = not fits
         txn.counters.resized(spec.tenant, parent)

@@ -29,6 +29,14 @@ class Verdict(Enum):
     RELEASE = auto()
     SKIP = auto()
     UNNEEDED = auto()
+    BYPASS = auto()  # Skip it because of a handled failure.
+
+
+_VERDICT_OF_SKIP = {
+    Ending.SKIPPED: Verdict.SKIP,
+    Ending.UNNEEDED: Verdict.UNNEEDED,
+    Ending.BYPASSED: Verdict.BYPASS,
+}
 
 
 def verdict_on(join: Join) -> Verdict:
@@ -37,10 +45,12 @@ def verdict_on(join: Join) -> Verdict:
         return Verdict.SKIP
     if endings.unfinished:
         return Verdict.WAIT
+    if join.rule is StepRule.ALL_SUCCEEDED and join.follows_handled_failure:
+        return Verdict.BYPASS
     is_met = {
-        StepRule.ALL_SUCCEEDED: endings.succeeded == endings.size,
+        StepRule.ALL_SUCCEEDED: endings.count(Ending.SUCCEEDED, Ending.ALLOWED) == endings.size,
         StepRule.ALL_DONE: True,
-        StepRule.ANY_FAILED: endings.failures > 0,
+        StepRule.ANY_FAILED: endings.failures + endings.tolerated > 0,
     }
     return Verdict.RELEASE if is_met[join.rule] else Verdict.UNNEEDED
 
@@ -72,7 +82,7 @@ def evaluate(
         return
     verdict, spec = verdict_on(join), decode_spec(record.spec)
     if record.state is State.SKIPPED:
-        if verdict is (Verdict.UNNEEDED if links.is_unneeded else Verdict.SKIP):
+        if verdict is _VERDICT_OF_SKIP[relatives.ending_of(record)]:
             return
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.restart(txn, key, record)
@@ -80,8 +90,9 @@ def evaluate(
     if links.depth and relatives.stored(txn, keys.parent(key)).state is State.CANCELLED:
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.finish(txn, key, record, spec, State.CANCELLED)
-    elif verdict in (Verdict.SKIP, Verdict.UNNEEDED):
+    elif verdict in _VERDICT_OF_SKIP.values():
         links.is_unneeded = verdict is Verdict.UNNEEDED
+        record.tolerated = Ending.BYPASSED if verdict is Verdict.BYPASS else Ending.NONE
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.finish(txn, key, record, spec, State.SKIPPED, _cause(txn, key, record))
     elif verdict is Verdict.RELEASE and (is_run_idle or join.rule is StepRule.ALL_SUCCEEDED):
@@ -145,7 +156,10 @@ def _release(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     join = relatives.join_of(record)
     join.stage = Stage.GATHERING
     if join.rule is StepRule.ANY_FAILED:
-        relatives.family_of(relatives.stored(txn, keys.parent(key))).compensation = keys.id_of(key)
+        family = relatives.family_of(relatives.stored(txn, keys.parent(key)))
+        # One that follows a fatal failure stays on record, since it restricts more retries.
+        if join.endings.failures or (join.follows_handled_failure and not family.compensation):
+            family.compensation = keys.id_of(key)
     relatives.add_job(txn, WorkKind.GATHER, key, record)
 
 
@@ -153,6 +167,8 @@ def _cause(txn: Transaction, key: bytes, record: TaskRecord) -> str:
     join = relatives.join_of(record)
     if join.rule is StepRule.ANY_FAILED:
         return "none of its dependencies failed"
+    if record.tolerated:
+        return "a step before it had a handled failure"
     if not join.endings.failures:
         return "a dependency was not needed"
     dependency = _read_dependency(txn, key, join.failed_dependency)

@@ -37,6 +37,8 @@ def join_of(record: TaskRecord) -> Join:
 
 
 def ending_of(record: TaskRecord) -> Ending:
+    if record.tolerated:
+        return record.tolerated
     if record.state is State.SKIPPED and record.links is not None and record.links.is_unneeded:
         return Ending.UNNEEDED
     return _ENDINGS.get(record.state, Ending.NONE)

@@ -105,6 +105,7 @@ def task_json(task: "Task") -> dict[str, Any]:
     names = ["id", "state", "tenant", "type", "key", "scheduled_time", "expire_time"]
     names += ["create_time", "finish_time", "submitter", "version", "generation"]
     names += ["parent", "children", "depends_on", "dependencies", "run", "result_too_large"]
+    names += ["failure_tolerated"]
     names += ["replacement_pending", "idempotency_key", "error", "attempts"]
     return {name: getattr(task, name) for name in names} | in_seconds(task.options)
 
@@ -137,6 +138,8 @@ def progress_of(progress: "Progress | None") -> str | None:
         (getattr(progress, name), name) for name in ("failed", "cancelled", "expired", "skipped")
     )
     rest = "".join(f", {count} {name}" for count, name in others if count)
+    if progress.tolerated:
+        rest += f" ({progress.tolerated} with a tolerated failure)"
     return f"{progress.succeeded} of {progress.total} succeeded{rest}"
 
 

@@ -148,13 +148,13 @@ def _times_of(task: "Task") -> tuple[datetime | None, timedelta | None]:
 def _state_json(task: "Task | None") -> dict[str, Any]:
     if task is None:
         return {"state": State.WAITING}
-    names = ["id", "state", "finish_time", "error", "children"]
+    names = ["id", "state", "finish_time", "error", "failure_tolerated", "children"]
     return {name: getattr(task, name) for name in names} | {"start_time": _times_of(task)[0]}
 
 
 def _step_json(step: "Step") -> dict[str, Any]:
     delay_s = step.delay.total_seconds() if isinstance(step.delay, timedelta) else 0
-    names = ["name", "type", "depends_on", "rule"]
+    names = ["name", "type", "depends_on", "rule", "failure"]
     modes = {mode: step.options.get(mode) for mode in ("shards", "broadcast") if step.options}
     return {name: getattr(step, name) for name in names} | {"delay_s": delay_s} | modes
 

@@ -6,10 +6,10 @@ import reprlib
 from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, msgpack, structs
 
 from raftsched import limits
-from raftsched.core.api import Graph, Step, StepRule, decode_graph, decode_spec
+from raftsched.core.api import Graph, Step, StepFailure, StepRule, decode_graph, decode_spec
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
 from raftsched.gateway.services.tasks.specs import duration, options_as_sent, spec_for
@@ -43,7 +43,10 @@ async def graph_for(tenant: str, given: pb.WorkflowDefinition) -> bytes:
             await asyncio.sleep(0)
     specs: dict[bytes, int] = {}
     encoded_steps = []
-    for name in await _in_order({name: step for name, (step, _) in steps.items()}):
+    names = await _in_order({name: step for name, (step, _) in steps.items()})
+    if any(each.failure == pb.STEP_FAILURE_HANDLED for each in given.steps):
+        await _check_handlers(given, names)
+    for name in names:
         step, spec = steps[name]
         step.spec = specs.setdefault(spec, len(specs))
         encoded_steps.append(Raw(msgpack.encode(step)))
@@ -69,13 +72,15 @@ async def definition(name: str, encoded: bytes, *, in_full: bool) -> pb.Workflow
     )
     for position in range(len(graph.steps)):
         step = graph.step(position)
+        spec = decode_spec(graph.specs[step.spec])
         view.steps.add(
             name=step.name,
-            type=decode_spec(graph.specs[step.spec]).type,
+            type=spec.type,
             payload=step.payload if in_full else b"",
             options=options_as_sent(graph.specs[step.spec]) if in_full else None,
             depends_on=step.depends_on,
             rule=int(step.rule),
+            failure=int(spec.failure),
             delay=duration(step.delay_us) if step.delay_us else None,
         )
         if position and position % _STEPS_PER_YIELD == 0:
@@ -102,7 +107,30 @@ def _parse_step(tenant: str, given: pb.Step) -> tuple[Step, bytes]:
     )
     options = given.options.SerializeToString(deterministic=True)
     spec = spec_for(tenant, given.type or given.name, options, keyed=False)
+    if fields.number(given.failure, "failure", 0, max(StepFailure)) > StepFailure.FATAL:
+        spec = structs.replace(decode_spec(spec), failure=StepFailure(given.failure)).encode()
     return Step(given.name, 0, payload, depends_on, True, rule, delay_us), spec
+
+
+async def _check_handlers(given: pb.WorkflowDefinition, in_order: list[str]) -> None:
+    """Refuses a handled failure that would release no step whose own failure counts."""
+    steps = {each.name: each for each in given.steps}
+    handled: set[str] = set()
+    for number, name in enumerate(reversed(in_order), 1):
+        step = steps[name]
+        if step.failure == pb.STEP_FAILURE_HANDLED and name not in handled:
+            raise InvalidArgument(
+                f"step {name!r}: failure is handled, so an any_failed step must come after it, and"
+                " that step's own failure must not be allowed"
+            )
+        if step.rule == pb.STEP_RULE_ANY_FAILED:
+            passes_on = step.failure != pb.STEP_FAILURE_ALLOWED
+        else:  # A step that is skipped passes the failure on to whatever handles its own.
+            passes_on = step.rule != pb.STEP_RULE_ALL_DONE and name in handled
+        if passes_on:
+            handled.update(step.depends_on)
+        if number % _STEPS_PER_YIELD == 0:
+            await asyncio.sleep(0)
 
 
 async def _in_order(steps: dict[str, Step]) -> list[str]:

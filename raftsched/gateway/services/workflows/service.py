@@ -5,7 +5,7 @@ A run is a task that carries a copy of its workflow's graph, so it is submitted 
 
 import asyncio
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from raftsched import ids, limits
 from raftsched.core.api import (
@@ -26,7 +26,13 @@ from raftsched.core.api import (
     version_for_run,
     workflow_not_found,
 )
-from raftsched.errors import InvalidArgument, NotFound, OutcomeUnknown, Unavailable
+from raftsched.errors import (
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    OutcomeUnknown,
+    Unavailable,
+)
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
@@ -51,9 +57,15 @@ class WorkflowService:
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    def _check_headers(self, steps: Iterable[pb.Step]) -> None:
+    def _check_format(self, steps: Sequence[pb.Step]) -> None:
         has_headers = any(step.options.headers for step in steps)
-        fields.headers_allowed(has_headers, self._node.peers.formats.in_use)
+        fields.headers_allowed(has_headers, in_use := self._node.peers.formats.in_use)
+        if in_use < 2 and any(step.failure > pb.STEP_FAILURE_FATAL for step in steps):
+            raise FailedPrecondition(
+                "a step's failure needs format 2, which the cluster uses once all its nodes are"
+                " upgraded",
+                "UPGRADE_PENDING",
+            )
 
     async def put_workflows(
         self, request: pb.PutWorkflowsRequest, call: Call
@@ -72,7 +84,7 @@ class WorkflowService:
                 if fields.name(given.name, "name") in valid:
                     raise InvalidArgument(f"name {given.name!r} is given twice")
                 source = fields.text(given.source, "source", limits.MAX_ID_BYTES)
-                self._check_headers(given.steps)
+                self._check_format(given.steps)
                 graph = await graphs.graph_for(tenant, given)
                 valid[given.name] = (
                     WorkflowToPut(given.name, graph, source, request.expected_version),
@@ -164,7 +176,7 @@ class WorkflowService:
         await self._node.settings_loaded(call.deadline())
         queues = self._node.settings.of(QUEUES)
         if request.steps:
-            self._check_headers(request.steps)
+            self._check_format(request.steps)
             graph = await graphs.graph_for(tenant, pb.WorkflowDefinition(steps=request.steps))
             digest = hashlib.blake2b(graph, digest_size=16).digest()
             linking = NewLinks(workflow_version=version_for_run(0, graph, queues), digest=digest)
