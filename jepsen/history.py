@@ -11,7 +11,7 @@ from typing import Self
 from msgspec import DecodeError, Struct, json
 
 from jepsen.random_graphs import Vertex
-from raftsched.client.enums import Outcome, RunCause, State, StepRule
+from raftsched.client.enums import Outcome, RunCause, State, StepFailure, StepRule
 from raftsched.client.schedules.records import ScheduleRun
 from raftsched.client.tasks.records import Task
 from raftsched.errors import (
@@ -131,12 +131,13 @@ class Final(_Event, frozen=True):
     seen: Seen | None
     attempts: tuple[Attempt, ...] = ()
     result: str = ""
+    failure_tolerated: bool = False
 
     @classmethod
     def of(cls, task: Task, at_us: int) -> Self:
         attempts = tuple(Attempt(each.fencing_token, each.outcome) for each in task.attempts)
         result = task.raw_result.decode(errors="replace") if task.state is State.SUCCEEDED else ""
-        return cls(task.id, at_us, Seen.of(task), attempts, result)
+        return cls(task.id, at_us, Seen.of(task), attempts, result, task.failure_tolerated)
 
 
 class Fault(_Event, frozen=True):
@@ -309,13 +310,13 @@ class Planned(_Event, frozen=True):
     children: int = 0
     broadcast: bool = False
     may_retry: bool = False  # A client retries this run.
+    failure: StepFailure = StepFailure.FATAL
 
     @classmethod
     def of(cls, vertex: Vertex, prefix: str, answer: Answer) -> Self:
         depends_on = tuple(prefix + each for each in vertex.depends_on)
-        return cls(
-            prefix + vertex.name, answer, depends_on, vertex.rule, vertex.shards, vertex.broadcast
-        )
+        shape = vertex.rule, vertex.shards, vertex.broadcast
+        return cls(prefix + vertex.name, answer, depends_on, *shape, failure=vertex.failure)
 
     @classmethod
     def of_run(cls, run: str, graph: list[Vertex], answer: Answer, may_retry: bool) -> list[Self]:

@@ -293,12 +293,13 @@ def lane_for(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> by
 
 
 def _is_tolerated(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bool:
-    """A step that goes again after its run has compensated has nothing left to handle its failure.
-
-    That is because no step is released twice. Only a restart waives a deadline.
-    """
-    is_step = record.links is not None and record.links.depth == 1
-    if spec.failure is StepFailure.ALLOWED or not (is_step and record.deadline_waived):
+    """Whether a step's or a shard's `failure` covers this failure."""
+    if record.durable is not None and record.durable.is_cancelling:
+        return False  # It was cancelled, and then failed to undo its work.
+    # No step is released twice. So one that goes again after its run has compensated may have
+    # nothing left to handle its failure. A step has a version once it has ended for the first time.
+    is_repeated_step = record.links is not None and record.links.depth == 1 and record.links.version
+    if spec.failure is StepFailure.ALLOWED or not is_repeated_step:
         return True
     run = txn.fetch(keys.parent(key))
     assert run is not None and run.links is not None and run.links.family is not None
