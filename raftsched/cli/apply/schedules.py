@@ -33,7 +33,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(INSTANTS, parse_time),
     **dict.fromkeys(COUNTS, parse_whole_number),
 }
-SECTIONS = "tenants", "queues", "types", "workflows", "schedules"
+SECTIONS = "tenants", "queues", "types", "workflows", "schedules", "webhooks"
 _SCHEDULE_KEYS = sorted([*_PARSERS, "exclude", "task", "params"])
 TASK_KEYS = sorted(["type", "payload", *(name for name in OPTIONS if OPTIONS[name].in_cli)])
 # The cluster's error messages use these words for keys that a file spells differently.

@@ -4,6 +4,7 @@ import click
 
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.output import print_json_array, print_outcome, print_table
+from raftsched.client.enums import WebhookFormat
 
 
 @click.group(cls=Group)
@@ -30,7 +31,20 @@ def webhook() -> None:
 
 @webhook.command("set")
 @click.argument("name")
-@click.argument("url")
+@click.argument("url", envvar="RAFTSCHED_WEBHOOK_URL")
+@click.option(
+    "--format",
+    type=click.Choice([each.value for each in WebhookFormat], case_sensitive=False),
+    default=WebhookFormat.RAFTSCHED.value,
+    show_default=True,
+    help="What the calls look like.",
+)
+@click.option(
+    "--routing-key",
+    envvar="RAFTSCHED_WEBHOOK_ROUTING_KEY",
+    show_envvar=True,
+    help="For pagerduty: the service's integration key.",
+)
 @click.option(
     "--secret",
     envvar="RAFTSCHED_WEBHOOK_SECRET",
@@ -38,9 +52,23 @@ def webhook() -> None:
     help="The key with which each call is signed.",
 )
 @pass_invocation
-def set_(invocation: Invocation, /, name: str, url: str, secret: str | None) -> None:
-    """Create or replace a webhook."""
-    invocation.client.put_webhook(name, url, secret=secret)
+def set_(
+    invocation: Invocation,
+    /,
+    name: str,
+    url: str,
+    format: str,
+    routing_key: str | None,
+    secret: str | None,
+) -> None:
+    """Create or replace a webhook.
+
+    A URL that is a secret, as Slack's are, may be given in RAFTSCHED_WEBHOOK_URL instead.
+    """
+    source = click.get_current_context().get_parameter_source("routing_key")
+    if format != WebhookFormat.PAGERDUTY and source is click.core.ParameterSource.ENVIRONMENT:
+        routing_key = None  # It was exported for another webhook.
+    invocation.client.put_webhook(name, url, secret=secret, format=format, routing_key=routing_key)
     print_outcome(invocation.json, f"Webhook {name} is set.", name=name)
 
 
@@ -52,8 +80,8 @@ def list_webhooks(invocation: Invocation) -> None:
     if invocation.json:
         print_json_array(webhooks)
     else:
-        rows = ([w.name, w.origin, w.signed, w.undelivered, w.rejected, w.error] for w in webhooks)
-        print_table(["name", "origin", "signed", "undelivered", "rejected", "error"], rows)
+        headings = ["name", "format", "origin", "signed", "undelivered", "rejected", "error"]
+        print_table(headings, ([getattr(w, each) for each in headings] for w in webhooks))
 
 
 @webhook.command()

@@ -40,13 +40,14 @@ def apply(
     dry_run: bool,
     set_name: str | None,
 ) -> None:
-    """Create or update the tenants, queues, types, workflows and schedules in a file.
+    """Create or update the tenants, queues, types, workflows, schedules and webhooks in a file.
 
     The same file twice changes nothing. The whole file is checked first, so one with an error
     changes nothing either.
     """
     from raftsched.cli.apply.schedules import SECTIONS, read_schedules
     from raftsched.cli.apply.settings import KINDS, SettingsList
+    from raftsched.cli.apply.webhooks import WebhookList
     from raftsched.cli.apply.workflows import WorkflowList
     from raftsched.cli.parsers.yaml_file import YamlFile
 
@@ -59,11 +60,13 @@ def apply(
         )
     source, content = f"apply:{set_name}", file.read(limits.MAX_APPLY_BYTES + 1)
     given = YamlFile(content, getattr(file, "name", "<stdin>"), SECTIONS)
-    settings: list[SettingsList | WorkflowList] = [
+    settings: list[SettingsList | WorkflowList | WebhookList] = [
         SettingsList(given, key, source) for key in KINDS if key in given.sections
     ]
     if "workflows" in given.sections:
         settings.append(WorkflowList(given, source))
+    if "webhooks" in given.sections:
+        settings.append(WebhookList(given, source))
     entries = read_schedules(given, source)
     if prune and not given.sections:
         raise Failure(

@@ -1,5 +1,6 @@
 """Client calls for explanations, attempt logs, forecasts, alerts and webhooks."""
 
+from raftsched.client.enums import WebhookFormat, member_of, wire_name
 from raftsched.client.monitoring.records import Alert, AttemptLog, Explanation, Forecast, Webhook
 from raftsched.client.tasks.options import Id, id_of, name_of, text_of
 from raftsched.client.transport.failover import Nodes, Tries
@@ -64,18 +65,34 @@ class MonitorOperations:
         response = yield from self._nodes.read(_ALERTS + "ListAlerts", request)
         return [Alert.of(alert) for alert in response.alerts]
 
-    def put_webhook(self, name: str, url: str, *, secret: str | None = None) -> Steps[None]:
+    def put_webhook(
+        self,
+        name: str,
+        url: str,
+        *,
+        secret: str | None = None,
+        format: WebhookFormat | str = WebhookFormat.RAFTSCHED,
+        routing_key: str | None = None,
+        source: str | None = None,
+        dry_run: bool = False,
+    ) -> Steps[list[str]]:
         """Create or replace a webhook, so that all of the cluster's alerts are posted to `url`.
 
-        With a `secret`, each request is signed.
+        With a `secret`, each request is signed. The format `pagerduty` needs a `routing_key`.
+        A dry run returns the names of the settings that would change.
         """
         request = alert_api.PutWebhookRequest(
             name=name_of(name, "name"),
             webhook_url=text_of(url, "url"),
             secret=text_of(secret or "", "secret"),
+            format=wire_name(member_of(WebhookFormat, format, "format")),
+            routing_key=text_of(routing_key or "", "routing_key"),
+            source=text_of(source or "", "source"),
+            dry_run=dry_run,
             request_id=new_id(),
         )
-        yield from self._nodes.write(_ALERTS + "PutWebhook", request)
+        response = yield from self._nodes.write(_ALERTS + "PutWebhook", request)
+        return list(response.changed_settings)
 
     def webhooks(self) -> Steps[list[Webhook]]:
         """Return the webhooks, each with the state of its deliveries."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Self
 
-from raftsched.client.enums import WaitReason, member_at
+from raftsched.client.enums import WaitReason, WebhookFormat, member_at
 from raftsched.client.tasks.records import Attempt, StoredTask, Task
 from raftsched.client.values.times import instant_of
 from raftsched.v1 import alert_service_pb2 as alert_api
@@ -148,8 +148,18 @@ class Webhook:
     undelivered: int
     error: str | None
     rejected: int = 0  # notices that were dropped because it would not take them
+    format: WebhookFormat | None = WebhookFormat.RAFTSCHED  # None if it is from a later release
+    source: str | None = None
 
     @classmethod
     def of(cls, hook: alert_api.Webhook) -> Self:
-        error = hook.error or None
-        return cls(hook.name, hook.origin, hook.signed, hook.undelivered, error, hook.rejected)
+        return cls(
+            hook.name,
+            hook.origin,
+            hook.signed,
+            hook.undelivered,
+            hook.error or None,
+            hook.rejected,
+            member_at(WebhookFormat, hook.format or alert_api.WEBHOOK_FORMAT_RAFTSCHED),
+            hook.source or None,
+        )

@@ -10,7 +10,10 @@ from raftsched.core.api import (
     ListAlerts,
     ListWebhooks,
     PutWebhook,
+    SetWebhook,
     TestWebhooks,
+    Webhook,
+    WebhookFormat,
 )
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
@@ -19,6 +22,15 @@ from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.services.tasks import views
 from raftsched.node.node import Node
 from raftsched.v1 import alert_service_pb2 as pb
+
+_WIRE_FORMATS = {
+    WebhookFormat.RAFTSCHED: pb.WEBHOOK_FORMAT_RAFTSCHED,
+    WebhookFormat.SLACK: pb.WEBHOOK_FORMAT_SLACK,
+    WebhookFormat.PAGERDUTY: pb.WEBHOOK_FORMAT_PAGERDUTY,
+    WebhookFormat.ALERTMANAGER: pb.WEBHOOK_FORMAT_ALERTMANAGER,
+}
+_FORMATS = {wire: each for each, wire in _WIRE_FORMATS.items()}
+_SETTINGS = "url", "secret", "format", "routing_key", "source"
 
 
 class AlertService:
@@ -44,15 +56,16 @@ class AlertService:
         return response
 
     async def put_webhook(self, request: pb.PutWebhookRequest, call: Call) -> pb.PutWebhookResponse:
-        url = fields.text(request.webhook_url, "webhook_url", limits.MAX_URL_BYTES)
-        if not _origin_of(url):
-            raise InvalidArgument("webhook_url must be an http or https URL with a host")
-        secret = fields.text(request.secret, "secret", limits.MAX_ID_BYTES)
-        await self._write(
-            PutWebhook(fields.name(request.name, "name"), url, secret),
-            request.request_id,
-            call,
-        )
+        name, new = fields.name(request.name, "name"), _webhook_of(request)
+        fits_format_1 = new == Webhook(new.url, new.secret)
+        command = PutWebhook(name, new.url, new.secret) if fits_format_1 else SetWebhook(name, new)
+        if request.dry_run:
+            self._node.peers.formats.require(command)
+            stored = await self._node.catalog.read(ListWebhooks(), call.deadline())
+            old = next((each for other, each, _ in stored if other == name), Webhook("", ""))
+            changed = (key for key in _SETTINGS if getattr(old, key) != getattr(new, key))
+            return pb.PutWebhookResponse(changed_settings=changed)
+        await self._write(command, request.request_id, call)
         return pb.PutWebhookResponse()
 
     async def list_webhooks(
@@ -68,6 +81,8 @@ class AlertService:
                     undelivered=undelivered,
                     error=each.error,
                     rejected=each.rejected,
+                    format=_WIRE_FORMATS[each.format],
+                    source=each.source,
                 )
                 for name, each, undelivered in found
             )
@@ -90,6 +105,29 @@ class AlertService:
     async def _write(self, command: CatalogCommand[None], given_id: str, call: Call) -> None:
         request_id = request_id_for(self._node, given_id)
         await self._node.catalog.write(command, call.deadline(), request_id=request_id)
+
+
+def _webhook_of(request: pb.PutWebhookRequest) -> Webhook:
+    """No error quotes a value, since most of them are secrets."""
+    url = fields.text(request.webhook_url, "webhook_url", limits.MAX_URL_BYTES)
+    if not _origin_of(url):
+        raise InvalidArgument("webhook_url must be an http or https URL with a host")
+    if (format := _FORMATS.get(request.format or pb.WEBHOOK_FORMAT_RAFTSCHED)) is None:
+        raise InvalidArgument(f"format must be one of {', '.join(WebhookFormat)}")
+    routing_key = fields.text(request.routing_key, "routing_key", limits.MAX_ID_BYTES).strip()
+    if format == WebhookFormat.PAGERDUTY and not routing_key:
+        raise InvalidArgument("the format pagerduty needs a routing_key")
+    if format != WebhookFormat.PAGERDUTY and routing_key:
+        raise InvalidArgument("routing_key is only for the format pagerduty")
+    if format == WebhookFormat.ALERTMANAGER and (parts := urlsplit(url)).path in ("", "/"):
+        url = parts._replace(path="/api/v2/alerts").geturl()
+    return Webhook(
+        url,
+        fields.text(request.secret, "secret", limits.MAX_ID_BYTES),
+        format=format,
+        routing_key=routing_key,
+        source=fields.text(request.source, "source", limits.MAX_ID_BYTES),
+    )
 
 
 def _origin_of(url: str) -> str:
