@@ -103,6 +103,14 @@ _EXPORTS = {
     ],
     "tokens": ["Role"],
     "worker": ["Context", "PermanentError", "RunContext", "Snooze", "Worker", "context"],
+    "worker.durable.exceptions": [
+        "Cancelled",
+        "DurableError",
+        "Restart",
+        "StepFailed",
+        "Suspended",
+    ],
+    "worker.durable.waits": ["Child"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -214,6 +222,12 @@ if TYPE_CHECKING:
     from raftsched.worker import Snooze as Snooze
     from raftsched.worker import Worker as Worker
     from raftsched.worker import context as context
+    from raftsched.worker.durable.exceptions import Cancelled as Cancelled
+    from raftsched.worker.durable.exceptions import DurableError as DurableError
+    from raftsched.worker.durable.exceptions import Restart as Restart
+    from raftsched.worker.durable.exceptions import StepFailed as StepFailed
+    from raftsched.worker.durable.exceptions import Suspended as Suspended
+    from raftsched.worker.durable.waits import Child as Child
 else:
     __all__ = sorted(_HOMES)
 

@@ -15,7 +15,7 @@ from raftsched import limits
 from raftsched.client.clients import DEFAULT_TIMEOUT_S, BaseClient, Client
 from raftsched.client.schedules.new_schedule import NewSchedule, ScheduleOptions, definition_of
 from raftsched.client.settings import FileName, Settings
-from raftsched.client.tasks.new_task import NewTask, SubmitHook, checked
+from raftsched.client.tasks.new_task import NewTask, checked
 from raftsched.client.tasks.options import Id, RunOptions, SubmitOptions, name_of
 from raftsched.client.tasks.records import Task
 from raftsched.client.tasks.task_type import Arguments, TaskType, merged
@@ -29,15 +29,13 @@ from raftsched.client.workflows.new_workflow import NewWorkflow, Step, StepOptio
 from raftsched.errors import FailedPrecondition, InvalidArgument
 from raftsched.worker import Handler
 from raftsched.worker.application import module_name
-from raftsched.worker.handler import BatchLimits
+from raftsched.worker.handler import BatchLimits, RetryOn, exception_classes
 from raftsched.worker.hooks import Hook, Hooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-RetryOn = type[BaseException] | Iterable[type[BaseException]]
 
 
 class AppState(SimpleNamespace):
@@ -99,8 +97,7 @@ class App:
         self.task_types: dict[str, TaskType] = {}
         self.declared_in: dict[tuple[str, str], str] = {}  # the module, by kind and name
         self.state = AppState()
-        self.hooks = Hooks(self.module, codec)
-        self._submit_hooks: list[SubmitHook] = []
+        self.hooks = Hooks(self.module, codec, task_types=self.task_types)
         self._timeout = timeout
         self._given_settings = (endpoints, tenant, token, tls_ca)
         self._borrowed_client: Client | None = None
@@ -118,7 +115,7 @@ class App:
     @cached_property
     def _own_client(self) -> Client:
         client = Client(**self.settings.arguments, timeout=self._timeout, codec=self.hooks.codec)
-        client.operations.submit_hooks = self._submit_hooks
+        client.operations.submit_hooks = self.hooks.submit
         client.operations.task_types = self.task_types
         return client
 
@@ -134,7 +131,7 @@ class App:
 
     def applied_to(self, client: BaseClient) -> AbstractContextManager[None]:
         """Within the block, `client` uses this app's task options, submit hooks and codec."""
-        return client.operations.acting_for(self.task_types, self._submit_hooks, self.hooks.codec)
+        return client.operations.acting_for(self.task_types, self.hooks.submit, self.hooks.codec)
 
     def lifespan(self, function: F, /) -> F:
         """Register a generator, `def` or `async def`, to run once in each process with handlers.
@@ -162,7 +159,7 @@ class App:
         kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if not callable(function) or any(is_kind(function) for is_kind in kinds):
             raise TypeError("@app.on_submit takes a plain `def`, without `async` or `yield`")
-        self._submit_hooks.append(function)
+        self.hooks.submit.append(function)
         return function
 
     @overload
@@ -370,13 +367,6 @@ def _checked_batch(max_size: int, max_wait: Seconds, max_bytes: int) -> BatchLim
     return BatchLimits(max_size, max_wait_s, max_bytes)
 
 
-def _exception_classes(given: RetryOn) -> tuple[type[BaseException], ...]:
-    classes: Any = tuple(given) if isinstance(given, Iterable) else (given,)
-    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
-        raise InvalidArgument(f"retry_on must be exception classes; got {given!r}")
-    return tuple(classes)
-
-
 class Submitter(TaskType, Generic[P]):
     """Submits tasks of one type with one set of options. `TaskFunction.options` returns one."""
 
@@ -478,7 +468,7 @@ class TaskFunction(Submitter[P], Generic[P, R]):
             isolate,
             app.handlers,
             hooks=app.hooks,
-            retry_on=None if retry_on is None else _exception_classes(retry_on),
+            retry_on=None if retry_on is None else exception_classes(retry_on),
             batch=batch,
         )
         for parameter in self.handler.signature.parameters.values():

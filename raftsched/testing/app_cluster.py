@@ -29,15 +29,23 @@ from raftsched.outbox.drivers import database_of
 from raftsched.outbox.table import Table
 from raftsched.storage import keys
 from raftsched.testing.batches import PendingBatches, reports_of
+from raftsched.testing.crash_points import CrashPoints, WatchedContext, lost
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
 from raftsched.v1 import worker_service_pb2 as pb
+from raftsched.v1.journal_service_pb2 import WriteJournalResponse
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY, OUTCOME_TIMED_OUT
-from raftsched.v1.task_service_pb2 import SubmitTaskResponse, SubmitTasksResponse, WaitTaskRequest
+from raftsched.v1.task_service_pb2 import (
+    CancelTaskRequest,
+    SubmitTaskResponse,
+    SubmitTasksResponse,
+    WaitTaskRequest,
+)
 from raftsched.worker.batching.calling import run_batch
 from raftsched.worker.batching.context import BatchContext
 from raftsched.worker.declarations import put_declared
+from raftsched.worker.durable.journal_client import JournalClient
 from raftsched.worker.execution import lifespans
 from raftsched.worker.execution.capture import capturing
 from raftsched.worker.execution.handler_loop import HandlerLoop
@@ -134,6 +142,8 @@ class AppCluster:
         self.client = Client(tenant=self._tenant, transport=_Transport(self))
         self.async_client = AsyncClient(tenant=self._tenant, transport=_Transport(self))
         self._batches = PendingBatches(app.handlers, self.client)
+        self._journals = JournalClient([_Transport(self)])
+        self._points: CrashPoints | None = None
 
     @property
     def now(self) -> datetime:
@@ -187,7 +197,12 @@ class AppCluster:
             raise FailedPrecondition("; ".join(f"{row.task_id}: {row.error}" for row in failed))
         return delivered
 
+    def watch(self, points: CrashPoints) -> None:
+        """For `explore`: note each point at which the worker could die, and die at one."""
+        self._points = points
+
     def close(self) -> None:
+        self._journals.close()
         self.handler_loop.close()
         self._run(self._stop())
         self._loop_thread.submit(self._loop.dispose).result()
@@ -203,6 +218,12 @@ class AppCluster:
         elif isinstance(response, SubmitTasksResponse):
             accepted = (each.id for each in response.results if not each.HasField("error"))
             self._submitted_ids.update(dict.fromkeys(accepted))
+        elif isinstance(response, WriteJournalResponse):
+            children = (each.entry.child_id for each in response.results)
+            self._submitted_ids.update(dict.fromkeys(filter(None, children)))
+        elif isinstance(request, CancelTaskRequest):
+            for each in self._running:
+                self._heartbeat(each)
         return response
 
     def send(self, method: str, request: Message) -> Future[Any]:
@@ -270,7 +291,12 @@ class AppCluster:
             self._running.pop()
         members = context.members if isinstance(context, BatchContext) else [context]
         ran = self.now - started
-        self._complete([self._settle(*each, ran) for each in zip(members, reports, strict=True)])
+        if has_died := isinstance(context, WatchedContext) and context.has_died:
+            reports = [lost(context.leased)]
+        reports = [self._settle(*each, ran) for each in zip(members, reports, strict=True)]
+        if self._points is not None and not has_died:
+            reports = self._points.reports_after_handler([m.leased for m in members], reports)
+        self._complete(reports)
         self._raise_any_deadlock()
         return True
 
@@ -282,7 +308,8 @@ class AppCluster:
                 return (batch, "") if (batch := self._batches.take()) else None
             [task] = leased.tasks
             if (limits := self._app.handlers[task.type].batch) is None:
-                return Context(task), leased.session_id
+                context = WatchedContext(task, self._journals, self._points, self._note_failure)
+                return context, leased.session_id
             if leased.session_id == _LASTING_SESSION:  # That session can hold one task at a time.
                 return BatchContext([Context(task)]), leased.session_id
             more = self._ask("", [task.options.queue], [task.type], limits.max_size).tasks
@@ -298,11 +325,14 @@ class AppCluster:
             report, log = report_of(task, OUTCOME_TIMED_OUT, error), report.log
             report.log = log
         if report.outcome in _FAILURES:
-            error = context.decoded(report.error.encode(), "the error").decode()
-            attempts = self._failures.setdefault((task.type, error), [])
-            attempts.append(f"attempt {task.attempt} of task {task.id}")
+            self._note_failure(context, f"attempt {task.attempt}", report.error)
         report.payload_mismatch = False  # No worker of another release will come.
         return report
+
+    def _note_failure(self, context: Context, what: str, error: str) -> None:
+        error = context.decoded(error.encode(), "the error").decode()
+        attempts = self._failures.setdefault((context.type, error), [])
+        attempts.append(f"{what} of task {context.task_id}")
 
     def _complete(self, reports: list[pb.Report]) -> None:
         while reports:
