@@ -76,7 +76,7 @@ def _ancestry(key: bytes, linked: Mapping[bytes, Links]) -> list[bytes]:
 
 def _adds_up(tally: EndingCounts, endings: list[Ending]) -> bool:
     """Whether the counts match. Tasks that do not exist yet count as unfinished."""
-    return all(tally.counts[each] == endings.count(each) for each in Ending if each)
+    return all(tally.count(each) == endings.count(each) for each in Ending if each)
 
 
 def _keys_beside(

@@ -9,7 +9,7 @@ from raftsched.core.tasks.commands import ChangeTasks, Operation
 from raftsched.core.tasks.records import FINISHED, PENDING, State, TaskRecord
 from raftsched.core.tasks.spec import decode_spec
 from raftsched.core.workflows import joins, relatives
-from raftsched.core.workflows.links import Stage, StepRule
+from raftsched.core.workflows.links import Ending, Stage, StepRule
 from raftsched.core.workflows.records import PendingWork, WorkKind
 from raftsched.errors import FailedPrecondition, NotFound
 from raftsched.storage import keys
@@ -71,13 +71,25 @@ def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: Tas
         if parent.state is State.CANCELLED:
             raise _refusal(command, key, f"{keys.id_of(parent_key)!r} was cancelled; retry that")
     if links.family and record.state not in _RETRIED and not links.family.endings.failures:
-        raise _refusal(command, key, "no part of it has failed")
+        if not links.family.endings.tolerated:
+            raise _refusal(command, key, "no part of it has failed")
+        if links.run is not None:
+            raise _refusal(command, key, "its failures are handled or allowed; retry such a step")
     if links.join and links.join.stage is Stage.WAITING and record.state is State.SKIPPED:
         raise _refusal(command, key, f"{record.error}; it goes again when a dependency does")
     family = relatives.links_of(ancestry[-1][1]).family
     ancestry_joins = [relatives.links_of(each).join for _, each in ancestry]
     compensates = any(join and join.rule is StepRule.ANY_FAILED for join in ancestry_joins)
-    if family and family.compensation and not (command.force or compensates):
+    if not (family and family.compensation) or command.force or compensates:
+        return
+    join = relatives.join_of(relatives.stored(txn, keys.task(command.tenant, family.compensation)))
+    # Retrying what is still failed redoes nothing that a step has undone after a handled failure.
+    is_only_handling = join.follows_handled_failure and not join.endings.failures
+    if (
+        not is_only_handling
+        or record.state is State.SUCCEEDED
+        or record.tolerated is Ending.HANDLED
+    ):
         why = f"{family.compensation!r} has run to compensate; to go on all the same, use force"
         raise _refusal(command, key, why, "COMPENSATED")
 
@@ -121,7 +133,9 @@ def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
             links.join.stage, links.inputs = Stage.WAITING, b""
     elif child.state is State.PAUSED:  # left from before a cancel
         _resume(txn, key, child)
-    if child.state in _RETRIED or (links.family is not None and child.state not in FINISHED):
+    # A step's retry covers its shards whatever their failure means, but a run's does not.
+    has_failed = child.state in _RETRIED or (child.tolerated and links.borrows)
+    if has_failed or (links.family is not None and child.state not in FINISHED):
         _retry(txn, key, child)
 
 

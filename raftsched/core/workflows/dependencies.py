@@ -5,7 +5,7 @@ all others go through the outbox, even within this partition, so that the result
 which partition owns which slots.
 """
 
-from msgspec import json, msgpack
+from msgspec import json, msgpack, structs
 
 from raftsched import ids
 from raftsched.core.backup import lost_history
@@ -163,6 +163,10 @@ def apply_update(txn: Transaction, update: DependencyUpdate) -> None:
     if (stored := txn.get(keys.dependency(key, position))) is None:
         return
     old, record = decode_dependency(stored), relatives.stored(txn, key)
+    if new.ending.is_tolerated and not relatives.links_of(record).depth:
+        # Only the steps of its own run tolerate a failure.
+        ending = Ending.SKIPPED if new.ending is Ending.BYPASSED else Ending.FAILED
+        new = structs.replace(new, ending=ending)
     # The id may belong to a later task by now, with other dependencies.
     if (
         old.id == new.id
