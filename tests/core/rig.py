@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 
 from msgspec import msgpack
 
+from jepsen.simulator.audit_finding import audit_finding
+from raftsched.core.finding.building import IndexProgress
 from raftsched.core.machine import partition
 from raftsched.core.machine.entry import encode_batch
 from raftsched.core.machine.segments import first_segments, read_heads, read_segments
@@ -72,6 +74,7 @@ class Partition:
         self.store = WriteBack(found(MemoryDisk().open_state(1, create=True)))
         self.now_us = START_US
         self._requests = 0
+        self.store.write({keys.INDEXING: msgpack.encode(IndexProgress(b""))})
 
     def apply(self, *commands):
         answers = apply_entry(self.store, entry_of(self.now_us, commands))
@@ -149,9 +152,11 @@ def check_indexes(store):
                 places[member].append(key)
     assert sizes == {index: head.count for index, head in heads.items()}
 
+    records = {key: decode_record(value) for key, value in rows[keys.TASKS].items()}
+    assert list(audit_finding(dict(store.freeze()), records)) == []
+
     parked, labelled, counts, apart = set(), set(), Counter(), {}
-    for key, value in rows[keys.TASKS].items():
-        record = decode_record(value)
+    for key, record in records.items():
         spec, listed = decode_spec(record.spec), places.pop(key, [])
         counts[keys.counts(spec.tenant, spec.queue), record.state] += 1
         labelled |= {keys.listed(keys.label_index(spec.tenant, *each), key) for each in spec.labels}

@@ -5,6 +5,7 @@ from operator import add
 
 from msgspec import msgpack, structs
 
+from raftsched.core.finding import timelines
 from raftsched.core.machine.segments import Head, Segment, read_head
 from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.forecast_counters import Rule, count_rules, count_timers, rule_of
@@ -41,6 +42,8 @@ class Half:
                 self._count(key, old, -1)
             if value is not None:
                 self._count(key, value, +1)
+        elif key[0] in rows.TIMELINES and (count_key := timelines.count_key(key)):
+            self._error_groups[count_key] += (value or b"").count(b"\n") - (old or b"").count(b"\n")
 
     def touch_head(self, index: bytes) -> None:
         self._members[index] += 0
@@ -70,6 +73,7 @@ class Half:
         self._rules: Counter[Rule | None] = Counter()
         self._tasks: Counter[tuple[bytes, State]] = Counter()  # by spec and state
         self._stopping: Counter[bytes] = Counter()  # by spec
+        self._error_groups: Counter[bytes] = Counter()  # by the key of their counts
         self._holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
 
     def _count(self, key: bytes, value: bytes, sign: int) -> None:
@@ -96,9 +100,9 @@ class Half:
                 self._timers.append((key, segment.tag, growth))
 
     def _counters(self) -> dict[bytes, list[int]]:
-        """The growth of the counters of queues, lanes, running tasks and tenants."""
+        """The growth of the counters of queues, lanes, running tasks, error groups and tenants."""
         by_state: defaultdict[bytes, list[int]] = defaultdict(no_counts)
-        single: Counter[bytes] = Counter()
+        single = self._error_groups.copy()
         for (encoded, state), growth in self._tasks.items():
             spec = decode_spec(encoded)
             by_state[keys.counts(spec.tenant, spec.queue)][state] += growth

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from raftsched.core.catalog.cluster_map import Split
 from raftsched.core.durable.commands import MakeChildren, SendSignal, WriteJournal
 from raftsched.core.durable.queries import ReadAwaitedChildren, ReadJournal
+from raftsched.core.finding.overview import ListErrorGroups, ListTenants
 from raftsched.core.limits.permits.messages import OpenAccount, ReportUse
 from raftsched.core.limits.usage import ListUsage
 from raftsched.core.monitoring.logs import ReadLogs
@@ -67,6 +68,8 @@ WHOLES = frozenset(
         queries.SearchTasks,
         queries.CountQueues,
         ListUsage,
+        ListErrorGroups,
+        ListTenants,
         ListSchedules,
         ListWorkflows,
         ChangeMatching,

@@ -4,6 +4,7 @@ from raftsched import limits
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US, HOUR_US, SECOND_US
+from raftsched.storage import keys
 from tests.core.rig import START_US
 
 
@@ -121,7 +122,8 @@ def test_a_sweep_leaves_nothing_but_the_counters_and_dead_letters(partition):
     partition.advance(30 * DAY_US - 1000)
     assert partition.state() is State.CANCELLED
     partition.advance(1000)
-    assert [key[:1] for key, _ in partition.store.freeze()] == [b"n", b"y"]  # and the usage
+    left = [key for key, _ in partition.store.freeze() if key != keys.INDEXING]
+    assert [key[:1] for key in left] == [b"n", b"y"]  # and the usage
     partition.submit()
     partition.run(Outcome.FAILED_PERMANENTLY)
     partition.advance(1000 * DAY_US)

@@ -77,7 +77,11 @@ async def test_an_admin_of_one_tenant_makes_no_call_about_another_or_the_cluster
     allowed = [
         n for n, m in UNARY.items() if await refusal_of(rig, m, token) is not PermissionDenied
     ]
-    assert allowed == ["AccessService/GetCaller", "TaskService/GetLedSlots"]
+    assert allowed == [
+        "AccessService/GetCaller",
+        "TaskService/GetLedSlots",
+        "TenantService/ListTenants",
+    ]
     with pytest.raises(PermissionDenied, match="is for tenant a, not 'b'"):
         await rig.call("LeaseTasks", token=token, worker={"tenants": ["a", "b"]})
     worker = Worker(rig, token=token, tenant="b")

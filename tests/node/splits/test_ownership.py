@@ -12,7 +12,7 @@ from raftsched.storage import keys
 # These are about a session or the partition as it is, or only add up for monitoring.
 NAME_NO_SLOT = {
     *("WatchOffers", "Lease", "Renew", "SetCredit", "Lent", "GetQuotaAccount"),
-    *("ReadCounters", "ReadHolders", "ReadBacklogs", "ReadDeadLetters"),
+    *("ReadCounters", "ReadHolders", "ReadBacklogs", "ReadDeadLetters", "ReadTime"),
 }
 
 
@@ -27,7 +27,7 @@ def test_every_kind_of_key_has_a_rule():
     layout = keys.__doc__.partition("The catalog's store")[0]
     kinds = set("".join(re.findall(r"^    (\S)[ !a-z]", layout, re.MULTILINE)).encode())
     sets = rows.BY_ID, rows.SEGMENTS, rows.RECOUNTED, rows.BY_QUEUE, rows.SHARED, rows.PARENTS
-    assert kinds == set(b"lxobh").union(*sets)
+    assert kinds == set(b"lxobhI").union(*sets, rows.TIMELINES)
 
 
 def test_a_row_has_the_slot_of_its_task():
@@ -37,6 +37,7 @@ def test_a_row_has_the_slot_of_its_task():
         *(task, keys.request(task, b"a\0~b"), keys.log(task, 126), keys.since_loss(task)),
         keys.listed(keys.label_index("acme", "a", "b~c"), task),
         keys.listed(keys.state_index("acme", 6), task),
+        keys.listed(keys.own_id_index("acme", "id~step"), task),
         keys.key_state("acme", "q", "kéy"),
         keys.key_lane(lane, "kéy"),
         keys.schedule("acme", "kéy"),
