@@ -65,13 +65,13 @@ class Alert(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     kind: builtins.str
-    """One of dead_letters, late, failure_rate, node_lost, clock_skew, low_disk, slow_node and
-    damaged_replica.
+    """One of dead_letters, held_keys, late, failure_rate, node_lost, clock_skew, low_disk, slow_node
+    and damaged_replica.
     """
     tenant: builtins.str
-    """The tenant, for dead_letters, late and failure_rate."""
+    """The tenant, for dead_letters, held_keys, late and failure_rate."""
     queue: builtins.str
-    """The queue, for dead_letters, late and failure_rate."""
+    """The queue, for dead_letters, held_keys, late and failure_rate."""
     node_id: builtins.str
     """The node, for the other kinds."""
     summary: builtins.str

@@ -64,6 +64,10 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """The handlers in all of a worker's slots wait for tasks that need one of those slots."""
     WAIT_REASON_SUSPENDED: _WaitReason.ValueType  # 16
     """It is a durable function that sleeps, or waits for a signal, for children or to retry a step."""
+    WAIT_REASON_EARLIER_TASK: _WaitReason.ValueType  # 17
+    """Its queue is ordered, and the task in `blockers` comes first among those with its key."""
+    WAIT_REASON_KEY_HELD: _WaitReason.ValueType  # 18
+    """Its queue is ordered, and the dead letter in `blockers` holds its key."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """Why a task is not running."""
@@ -104,6 +108,10 @@ WAIT_REASON_DEADLOCK: WaitReason.ValueType  # 15
 """The handlers in all of a worker's slots wait for tasks that need one of those slots."""
 WAIT_REASON_SUSPENDED: WaitReason.ValueType  # 16
 """It is a durable function that sleeps, or waits for a signal, for children or to retry a step."""
+WAIT_REASON_EARLIER_TASK: WaitReason.ValueType  # 17
+"""Its queue is ordered, and the task in `blockers` comes first among those with its key."""
+WAIT_REASON_KEY_HELD: WaitReason.ValueType  # 18
+"""Its queue is ordered, and the dead letter in `blockers` holds its key."""
 global___WaitReason = WaitReason
 
 @typing.final

@@ -27,7 +27,7 @@ from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mas
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/queue_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x17raftsched/v1/task.proto\"O\n\x04Rate\x12\r\n\x05\x63ount\x18\x01 \x01(\x03\x12)\n\x06period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x62urst\x18\x03 \x01(\x03\"\xa1\x05\n\rQueueSettings\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x13\n\x0bmax_running\x18\x04 \x01(\x03\x12 \n\x04rate\x18\x05 \x01(\x0b\x32\x12.raftsched.v1.Rate\x12\x0e\n\x06weight\x18\x06 \x01(\x05\x12\x17\n\x0fkey_max_running\x18\x07 \x01(\x03\x12$\n\x08key_rate\x18\x08 \x01(\x0b\x32\x12.raftsched.v1.Rate\x12\x0e\n\x06paused\x18\t \x01(\x08\x12\x19\n\x0cmax_attempts\x18\n \x01(\x05H\x00\x88\x01\x01\x12&\n\x07\x62\x61\x63koff\x18\x0b \x01(\x0e\x32\x15.raftsched.v1.Backoff\x12.\n\x0bretry_delay\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fmax_retry_delay\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x0cretry_jitter\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12*\n\x07timeout\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tretention\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x06jitter\x18\x11 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0flateness_budget\x18\x12 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x0e\x66\x61ilure_budget\x18\x13 \x01(\x01H\x02\x88\x01\x01\x42\x0f\n\r_max_attemptsB\x0f\n\r_retry_jitterB\x11\n\x0f_failure_budget\"7\n\x17GetQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"I\n\x18GetQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings\"Q\n\x18ListQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"c\n\x19ListQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x03(\x0b\x32\x1b.raftsched.v1.QueueSettings\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xd9\x01\n\x1aUpdateQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12-\n\x08settings\x18\x03 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x06 \x01(\x03\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\"L\n\x1bUpdateQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings2\xc3\x02\n\x0cQueueService\x12\x61\n\x10GetQueueSettings\x12%.raftsched.v1.GetQueueSettingsRequest\x1a&.raftsched.v1.GetQueueSettingsResponse\x12\x64\n\x11ListQueueSettings\x12&.raftsched.v1.ListQueueSettingsRequest\x1a\'.raftsched.v1.ListQueueSettingsResponse\x12j\n\x13UpdateQueueSettings\x12(.raftsched.v1.UpdateQueueSettingsRequest\x1a).raftsched.v1.UpdateQueueSettingsResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n raftsched/v1/queue_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x17raftsched/v1/task.proto\"O\n\x04Rate\x12\r\n\x05\x63ount\x18\x01 \x01(\x03\x12)\n\x06period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05\x62urst\x18\x03 \x01(\x03\"\xe6\x05\n\rQueueSettings\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x13\n\x0bmax_running\x18\x04 \x01(\x03\x12 \n\x04rate\x18\x05 \x01(\x0b\x32\x12.raftsched.v1.Rate\x12\x0e\n\x06weight\x18\x06 \x01(\x05\x12\x17\n\x0fkey_max_running\x18\x07 \x01(\x03\x12$\n\x08key_rate\x18\x08 \x01(\x0b\x32\x12.raftsched.v1.Rate\x12\x0e\n\x06paused\x18\t \x01(\x08\x12\x19\n\x0cmax_attempts\x18\n \x01(\x05H\x00\x88\x01\x01\x12&\n\x07\x62\x61\x63koff\x18\x0b \x01(\x0e\x32\x15.raftsched.v1.Backoff\x12.\n\x0bretry_delay\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0fmax_retry_delay\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x19\n\x0cretry_jitter\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12*\n\x07timeout\x18\x0f \x01(\x0b\x32\x19.google.protobuf.Duration\x12,\n\tretention\x18\x10 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x06jitter\x18\x11 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x32\n\x0flateness_budget\x18\x12 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1b\n\x0e\x66\x61ilure_budget\x18\x13 \x01(\x01H\x02\x88\x01\x01\x12\x0f\n\x07ordered\x18\x14 \x01(\x08\x12\x32\n\x0eon_dead_letter\x18\x15 \x01(\x0e\x32\x1a.raftsched.v1.OnDeadLetterB\x0f\n\r_max_attemptsB\x0f\n\r_retry_jitterB\x11\n\x0f_failure_budget\"7\n\x17GetQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"I\n\x18GetQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings\"Q\n\x18ListQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"c\n\x19ListQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x03(\x0b\x32\x1b.raftsched.v1.QueueSettings\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xd9\x01\n\x1aUpdateQueueSettingsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12-\n\x08settings\x18\x03 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings\x12/\n\x0bupdate_mask\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x18\n\x10\x65xpected_version\x18\x06 \x01(\x03\x12\x0f\n\x07\x64ry_run\x18\x07 \x01(\x08\"L\n\x1bUpdateQueueSettingsResponse\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.raftsched.v1.QueueSettings*d\n\x0cOnDeadLetter\x12\x1e\n\x1aON_DEAD_LETTER_UNSPECIFIED\x10\x00\x12\x17\n\x13ON_DEAD_LETTER_HOLD\x10\x01\x12\x1b\n\x17ON_DEAD_LETTER_CONTINUE\x10\x02\x32\xc3\x02\n\x0cQueueService\x12\x61\n\x10GetQueueSettings\x12%.raftsched.v1.GetQueueSettingsRequest\x1a&.raftsched.v1.GetQueueSettingsResponse\x12\x64\n\x11ListQueueSettings\x12&.raftsched.v1.ListQueueSettingsRequest\x1a\'.raftsched.v1.ListQueueSettingsResponse\x12j\n\x13UpdateQueueSettings\x12(.raftsched.v1.UpdateQueueSettingsRequest\x1a).raftsched.v1.UpdateQueueSettingsResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +35,24 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.queue_service_
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
+  _globals['_ONDEADLETTER']._serialized_start=1581
+  _globals['_ONDEADLETTER']._serialized_end=1681
   _globals['_RATE']._serialized_start=141
   _globals['_RATE']._serialized_end=220
   _globals['_QUEUESETTINGS']._serialized_start=223
-  _globals['_QUEUESETTINGS']._serialized_end=896
-  _globals['_GETQUEUESETTINGSREQUEST']._serialized_start=898
-  _globals['_GETQUEUESETTINGSREQUEST']._serialized_end=953
-  _globals['_GETQUEUESETTINGSRESPONSE']._serialized_start=955
-  _globals['_GETQUEUESETTINGSRESPONSE']._serialized_end=1028
-  _globals['_LISTQUEUESETTINGSREQUEST']._serialized_start=1030
-  _globals['_LISTQUEUESETTINGSREQUEST']._serialized_end=1111
-  _globals['_LISTQUEUESETTINGSRESPONSE']._serialized_start=1113
-  _globals['_LISTQUEUESETTINGSRESPONSE']._serialized_end=1212
-  _globals['_UPDATEQUEUESETTINGSREQUEST']._serialized_start=1215
-  _globals['_UPDATEQUEUESETTINGSREQUEST']._serialized_end=1432
-  _globals['_UPDATEQUEUESETTINGSRESPONSE']._serialized_start=1434
-  _globals['_UPDATEQUEUESETTINGSRESPONSE']._serialized_end=1510
-  _globals['_QUEUESERVICE']._serialized_start=1513
-  _globals['_QUEUESERVICE']._serialized_end=1836
+  _globals['_QUEUESETTINGS']._serialized_end=965
+  _globals['_GETQUEUESETTINGSREQUEST']._serialized_start=967
+  _globals['_GETQUEUESETTINGSREQUEST']._serialized_end=1022
+  _globals['_GETQUEUESETTINGSRESPONSE']._serialized_start=1024
+  _globals['_GETQUEUESETTINGSRESPONSE']._serialized_end=1097
+  _globals['_LISTQUEUESETTINGSREQUEST']._serialized_start=1099
+  _globals['_LISTQUEUESETTINGSREQUEST']._serialized_end=1180
+  _globals['_LISTQUEUESETTINGSRESPONSE']._serialized_start=1182
+  _globals['_LISTQUEUESETTINGSRESPONSE']._serialized_end=1281
+  _globals['_UPDATEQUEUESETTINGSREQUEST']._serialized_start=1284
+  _globals['_UPDATEQUEUESETTINGSREQUEST']._serialized_end=1501
+  _globals['_UPDATEQUEUESETTINGSRESPONSE']._serialized_start=1503
+  _globals['_UPDATEQUEUESETTINGSRESPONSE']._serialized_end=1579
+  _globals['_QUEUESERVICE']._serialized_start=1684
+  _globals['_QUEUESERVICE']._serialized_end=2007
 # @@protoc_insertion_point(module_scope)

@@ -9,11 +9,42 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.field_mask_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import raftsched.v1.task_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _OnDeadLetter:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _OnDeadLetterEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_OnDeadLetter.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ON_DEAD_LETTER_UNSPECIFIED: _OnDeadLetter.ValueType  # 0
+    """The same as HOLD."""
+    ON_DEAD_LETTER_HOLD: _OnDeadLetter.ValueType  # 1
+    """Its later tasks wait until the dead letter is replayed, purged or replaced."""
+    ON_DEAD_LETTER_CONTINUE: _OnDeadLetter.ValueType  # 2
+    """Its later tasks go on."""
+
+class OnDeadLetter(_OnDeadLetter, metaclass=_OnDeadLetterEnumTypeWrapper):
+    """What happens to a key in an ordered queue when one of its tasks becomes a dead letter."""
+
+ON_DEAD_LETTER_UNSPECIFIED: OnDeadLetter.ValueType  # 0
+"""The same as HOLD."""
+ON_DEAD_LETTER_HOLD: OnDeadLetter.ValueType  # 1
+"""Its later tasks wait until the dead letter is replayed, purged or replaced."""
+ON_DEAD_LETTER_CONTINUE: OnDeadLetter.ValueType  # 2
+"""Its later tasks go on."""
+global___OnDeadLetter = OnDeadLetter
 
 @typing.final
 class Rate(google.protobuf.message.Message):
@@ -69,6 +100,8 @@ class QueueSettings(google.protobuf.message.Message):
     JITTER_FIELD_NUMBER: builtins.int
     LATENESS_BUDGET_FIELD_NUMBER: builtins.int
     FAILURE_BUDGET_FIELD_NUMBER: builtins.int
+    ORDERED_FIELD_NUMBER: builtins.int
+    ON_DEAD_LETTER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue. Output only."""
     version: builtins.int
@@ -93,6 +126,10 @@ class QueueSettings(google.protobuf.message.Message):
     """The default for TaskOptions.retry_jitter."""
     failure_budget: builtins.float
     """The share of its attempts that may fail without an alert, from 0 to 1. Default: 0.1."""
+    ordered: builtins.bool
+    """The tasks of each key start one at a time, in the order in which they were accepted."""
+    on_dead_letter: global___OnDeadLetter.ValueType
+    """What a dead letter does to the later tasks of its key, if the queue is ordered. Default: hold."""
     @property
     def rate(self) -> global___Rate:
         """How fast tasks start."""
@@ -147,9 +184,11 @@ class QueueSettings(google.protobuf.message.Message):
         jitter: google.protobuf.duration_pb2.Duration | None = ...,
         lateness_budget: google.protobuf.duration_pb2.Duration | None = ...,
         failure_budget: builtins.float | None = ...,
+        ordered: builtins.bool = ...,
+        on_dead_letter: global___OnDeadLetter.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_failure_budget", b"_failure_budget", "_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "failure_budget", b"failure_budget", "jitter", b"jitter", "key_rate", b"key_rate", "lateness_budget", b"lateness_budget", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_failure_budget", b"_failure_budget", "_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "backoff", b"backoff", "failure_budget", b"failure_budget", "jitter", b"jitter", "key_max_running", b"key_max_running", "key_rate", b"key_rate", "lateness_budget", b"lateness_budget", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "max_running", b"max_running", "name", b"name", "paused", b"paused", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "source", b"source", "timeout", b"timeout", "version", b"version", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_failure_budget", b"_failure_budget", "_max_attempts", b"_max_attempts", "_retry_jitter", b"_retry_jitter", "backoff", b"backoff", "failure_budget", b"failure_budget", "jitter", b"jitter", "key_max_running", b"key_max_running", "key_rate", b"key_rate", "lateness_budget", b"lateness_budget", "max_attempts", b"max_attempts", "max_retry_delay", b"max_retry_delay", "max_running", b"max_running", "name", b"name", "on_dead_letter", b"on_dead_letter", "ordered", b"ordered", "paused", b"paused", "rate", b"rate", "retention", b"retention", "retry_delay", b"retry_delay", "retry_jitter", b"retry_jitter", "source", b"source", "timeout", b"timeout", "version", b"version", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_failure_budget", b"_failure_budget"]) -> typing.Literal["failure_budget"] | None: ...
     @typing.overload

@@ -190,19 +190,27 @@ class SubmitTasksResponse(google.protobuf.message.Message):
 
     RESULTS_FIELD_NUMBER: builtins.int
     FORWARDED_FIELD_NUMBER: builtins.int
+    ORDERED_QUEUES_FIELD_NUMBER: builtins.int
     forwarded: builtins.bool
     """True if another node leads the first task's partition. GetLedSlots helps to save that hop."""
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SubmitResult]:
         """One for each task, in the request's order."""
 
+    @property
+    def ordered_queues(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ordered queues that tasks with a key were sent to. To keep such tasks in order, send the
+        next call with the same key only after this one has succeeded.
+        """
+
     def __init__(
         self,
         *,
         results: collections.abc.Iterable[global___SubmitResult] | None = ...,
         forwarded: builtins.bool = ...,
+        ordered_queues: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["forwarded", b"forwarded", "results", b"results"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["forwarded", b"forwarded", "ordered_queues", b"ordered_queues", "results", b"results"]) -> None: ...
 
 global___SubmitTasksResponse = SubmitTasksResponse
 
