@@ -20,6 +20,7 @@ _EXPORTS = {
     "client.values.codecs": ["Codec"],
     "client.enums": [
         "Backoff",
+        "OnDeadLetter",
         "Misfire",
         "Outcome",
         "Overlap",
@@ -148,6 +149,7 @@ if TYPE_CHECKING:
     from raftsched.client.encryption import Encryption as Encryption
     from raftsched.client.enums import Backoff as Backoff
     from raftsched.client.enums import Misfire as Misfire
+    from raftsched.client.enums import OnDeadLetter as OnDeadLetter
     from raftsched.client.enums import Outcome as Outcome
     from raftsched.client.enums import Overlap as Overlap
     from raftsched.client.enums import Priority as Priority

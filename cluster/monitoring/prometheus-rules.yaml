@@ -14,6 +14,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Queue {{ $labels.queue }} has new dead letters. See `raftctl dlq list`.
+      - alert: RaftschedHeldKeys
+        expr: sum by (tenant, queue) (raftsched_held_keys) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Dead letters hold keys of queue {{ $labels.queue }}. Replay, purge or replace them.
       - alert: RaftschedLate
         expr: >
           sum by (tenant, queue) (rate(raftsched_late_starts_total[5m]))

@@ -10,6 +10,7 @@ from jepsen.simulator.audit_finding import audit_finding
 from jepsen.simulator.audit_journals import audit_journals, rows_of_journals
 from jepsen.simulator.audit_limits import audit_limits
 from jepsen.simulator.audit_links import audit_links
+from jepsen.simulator.audit_order import audit_order
 from raftsched.core.limits.keyed.records import NO_KEY
 from raftsched.core.machine.segments import Head, Segment
 from raftsched.core.schedules.records import ScheduleRecord, decode_schedule
@@ -22,7 +23,8 @@ from raftsched.storage import keys
 
 _BY_TIME = keys.TIMERS, keys.TICKS, keys.DEADLINES, keys.HISTORY
 _OF_MESSAGES = keys.PENDING_WORK, keys.OUTBOX
-_INDEXES = *_BY_TIME, *_OF_MESSAGES, keys.OPENINGS, keys.READY, keys.KEY_LANES, keys.SESSIONS
+_OF_DUE_TASKS = keys.OPENINGS, keys.READY, keys.KEY_LANES, keys.BEHIND
+_INDEXES = *_BY_TIME, *_OF_MESSAGES, *_OF_DUE_TASKS, keys.SESSIONS
 _LISTS, _COUNTS, _SWEPT, _SCHEDULES = (b"l", b"x"), b"c", (b"q", b"k"), b"s"
 _HOLDINGS = b"w", b"z"
 
@@ -54,6 +56,7 @@ def audit(items: Mapping[bytes, bytes]) -> Iterator[str]:
     ]
     yield from audit_counters(items, segments)
     yield from audit_finding(items, records)
+    yield from audit_order(items, records, segments)
     apart = {
         keys.payload(k, r.generation): r.apart_bytes for k, r in records.items() if r.apart_bytes
     }
@@ -173,6 +176,7 @@ def _is_filed_well(task_key: bytes, record: TaskRecord, found: list[bytes]) -> b
     if record.state in PENDING:
         shared = (spec := decode_spec(record.spec)).lane_after(record.lost_leases)
         own = keys.key_lane(shared, keys.root_of(task_key) if spec.keyed else NO_KEY)
-        return homes in ([keys.moved(record.segment, each)] for each in (keys.TIMERS, shared, own))
+        indexes = keys.TIMERS, shared, own, keys.behind(spec.tenant, spec.queue)
+        return homes in ([keys.moved(record.segment, each)] for each in indexes)
     index = keys.SESSIONS if record.state is State.RUNNING else keys.HISTORY
     return homes == [record.segment] and record.segment.startswith(index)

@@ -77,6 +77,13 @@ class Sort(StrEnum):
 # In the enums below, the members must stay in the order of their numbers in the proto files.
 
 
+class OnDeadLetter(StrEnum):
+    """Whether a dead letter in an ordered queue holds up the later tasks of its key."""
+
+    HOLD = auto()
+    CONTINUE = auto()
+
+
 class ScheduleState(StrEnum):
     """Whether a schedule is making runs."""
 
@@ -165,6 +172,8 @@ class WaitReason(StrEnum):
     STILL_RUNNING = auto()
     DEADLOCK = auto()
     SUSPENDED = auto()
+    EARLIER_TASK = auto()
+    KEY_HELD = auto()
 
 
 class EntryKind(StrEnum):

@@ -29,7 +29,15 @@ from raftsched.core.catalog.audit import (
 from raftsched.core.catalog.cluster_map import CATALOG, ClusterMap, ClusterPolicy, NodeId, Placement
 from raftsched.core.catalog.machine import CatalogWrite
 from raftsched.core.catalog.records import CatalogCommand, RecordKind, RecordName
-from raftsched.core.catalog.settings import QUEUES, TENANTS, TYPES, Defaults, Limits, Rate
+from raftsched.core.catalog.settings import (
+    QUEUES,
+    TENANTS,
+    TYPES,
+    Defaults,
+    Limits,
+    QueueSettings,
+    Rate,
+)
 from raftsched.core.catalog.settings_commands import SetQueue, SetTenant, Settings, SetType
 from raftsched.core.catalog.tokens import TOKENS, CreateToken, ListTokens, RevokeToken, Token
 from raftsched.core.durable.commands import (
@@ -67,6 +75,8 @@ from raftsched.core.monitoring.queries import (
     ReadHolders,
 )
 from raftsched.core.monitoring.queue_scans import Backlog
+from raftsched.core.ordering.edits import is_subject as is_subject_to_order
+from raftsched.core.ordering.queries import KeyFront, ReadKeyFront
 from raftsched.core.schedules.commands import (
     ChangeResult,
     ChangeSchedule,

@@ -20,6 +20,10 @@ r"""The key layout of a replica's state store, and the functions that build and 
     o tenant                           the permits that are lent out, in the tenant's home partition
     p tenant \0 queue                  a copy of a queue's key limits
     b tenant \0 queue \0 key           what a key has running, its bucket and its turns
+    V tenant \0 queue                  a copy of a queue's `ordered` setting
+    Q tenant \0 queue \0 key ~         a key's head in an ordered queue, and how many tasks it has
+    P tenant \0 queue \0 key ~ rank id a task's place in its key's order
+    W tenant \0 queue \0 key ~         the dead letter that holds a key
     z tenant                           what a tenant holds, as its quotas count it
     y day tenant                       what it used on a day
     d tenant \0 queue                  a copy of a queue's defaults, for the runs of schedules
@@ -64,6 +68,7 @@ where INDEX is one of
                                        a line: the names of such lanes, by when their turns come
     R tenant \0 queue \0 type \0 ~ addressee \0 priority handling
                                        the copies of broadcasts that are for one worker
+    L tenant \0 queue \0               tasks that are due, and behind others in their key's order
     O tenant \0 queue \0 type \0 kind   parents that are due to make their children
     J                                  pending work on graphs that did not fit in its log entry
     M slot                             the outbox: dependency messages for that slot's tasks
@@ -131,6 +136,11 @@ RUN_TIMES = b"H"
 RUNNING = b"r"
 KEYED_QUEUES = b"p"
 KEY_STATES = b"b"
+ORDERED_QUEUES = b"V"
+KEY_ORDERS = b"Q"
+PLACES = b"P"
+HELD_KEYS = b"W"
+BEHIND = b"L"
 LINE = "~"  # This stands in place of a key, which never holds the character.
 
 CACHED_RECORDS = b"e"
@@ -306,6 +316,10 @@ def pending(tenant: str, queue: str, task_type: str, priority: int) -> bytes:
     return f"w{tenant}\0{queue}\0{task_type}\0{priority:c}".encode()
 
 
+def pending_in(tenant: str, queue: str) -> bytes:
+    return f"w{tenant}\0{queue}\0".encode()
+
+
 def parts_of_pending(key: bytes) -> tuple[str, str, str]:
     tenant, queue, task_type, _ = key[1:].decode().split("\0")
     return tenant, queue, task_type
@@ -339,6 +353,31 @@ def parts_of_keyed_queue(key: bytes) -> tuple[str, str]:
 
 def key_state(tenant: str, queue: str, key: str) -> bytes:
     return f"b{tenant}\0{queue}\0{key}".encode()
+
+
+def of_queue(space: bytes, tenant: str, queue: str) -> bytes:
+    return space + f"{tenant}\0{queue}\0".encode()
+
+
+def ordered_queue(tenant: str, queue: str) -> bytes:
+    return f"V{tenant}\0{queue}".encode()
+
+
+def key_order(tenant: str, queue: str, key: str) -> bytes:
+    """It ends as the key does in a task's id, so that keys sort as their tasks do."""
+    return f"Q{tenant}\0{queue}\0{key}~".encode()
+
+
+def places(tenant: str, queue: str, key: str) -> bytes:
+    return f"P{tenant}\0{queue}\0{key}~".encode()
+
+
+def held_key(tenant: str, queue: str, key: str) -> bytes:
+    return f"W{tenant}\0{queue}\0{key}~".encode()
+
+
+def behind(tenant: str, queue: str) -> bytes:
+    return f"L{tenant}\0{queue}\0".encode()
 
 
 def holdings(tenant: str) -> bytes:

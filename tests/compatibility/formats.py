@@ -36,6 +36,7 @@ from raftsched.core.machine import (
     transaction,
 )
 from raftsched.core.monitoring import forecast_counters
+from raftsched.core.ordering import records as ordering
 from raftsched.core.schedules import records as schedules
 from raftsched.core.tasks import commands, records, spec
 from raftsched.core.tasks import counters as task_counters
@@ -72,6 +73,8 @@ ROOTS = {
     "permit-ledger": permits.PermitLedger,
     "keyed-queue": keyed.KeyedQueue,
     "key-state": keyed.KeyState,
+    "ordered-queue": ordering.OrderedQueue,
+    "key-order": ordering.KeyOrder,
     "recurrence": forecast_counters.Recurrence,
     "run-times": forecast_counters.RunTimes,
     "dead-letter-arrivals": forecast_counters.DeadLetterArrivals,

@@ -17,7 +17,7 @@ from raftsched.errors import InvalidArgument
 
 KINDS = {"tenants": TENANT, "queues": QUEUE, "types": TYPE}  # by the key of their list
 
-_UNSET = {"weight": 1, "paused": False}
+_UNSET = {"weight": 1, "paused": False, "ordered": False, "on_dead_letter": "hold"}
 
 
 @dataclass

@@ -16,7 +16,7 @@ from raftsched.cli.common.output import (
     print_table,
 )
 from raftsched.cli.common.parameters import Parsed
-from raftsched.cli.common.setting_kinds import QUEUE, SettingKind
+from raftsched.cli.common.setting_kinds import QUEUE, SWITCH, Setting, SettingKind
 
 _CLEARED = object()  # Stands for the value `none`, since click uses None for a missing flag.
 _DURATIONS = {name for name, setting in QUEUE.settings.items() if setting.metavar == "duration"}
@@ -34,14 +34,7 @@ def add_set_and_reset(group: click.Group, kind: SettingKind) -> None:
     def reset(invocation: Invocation, /, name: str) -> None:
         print_settings(invocation, update(invocation, kind)(name, **cleared(kind)))
 
-    flags: list[click.Parameter] = [
-        click.Option(
-            ["--" + option.replace("_", "-")],
-            type=Parsed(setting.metavar, partial(_unless_none, setting.parse)),
-            help=setting.help,
-        )
-        for option, setting in kind.settings.items()
-    ]
+    flags = [_flag(name.replace("_", "-"), setting) for name, setting in kind.settings.items()]
     group.command(
         "set",
         params=[click.Argument(["name"]), *flags],
@@ -53,6 +46,13 @@ def add_set_and_reset(group: click.Group, kind: SettingKind) -> None:
         params=[click.Argument(["name"])],
         help=f"Clear all that `set` can set for a {kind.name}. Its tasks stay.",
     )(reset)
+
+
+def _flag(name: str, setting: Setting) -> click.Parameter:
+    if setting.metavar == SWITCH:
+        return click.Option([f"--{name}/--no-{name}"], default=None, help=setting.help)
+    parsed = Parsed(setting.metavar, partial(_unless_none, setting.parse))
+    return click.Option([f"--{name}"], type=parsed, help=setting.help)
 
 
 def update(invocation: Invocation, kind: SettingKind) -> Callable[..., Any]:

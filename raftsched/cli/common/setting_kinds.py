@@ -10,6 +10,8 @@ from raftsched.cli.common.parameters import (
     parse_whole_number,
 )
 
+SWITCH = "true|false"
+
 
 class Setting(NamedTuple):
     metavar: str
@@ -54,6 +56,12 @@ QUEUE = SettingKind(
         "key_max_running": _count("The most tasks with one key that run at once."),
         "key_rate": _rate("How fast tasks with one key start."),
         "key_burst": _burst("--key-rate"),
+        "ordered": Setting(SWITCH, parse_switch, "Start each key's tasks one at a time, in order."),
+        "on_dead_letter": Setting(
+            "hold|continue",
+            str,
+            "With --ordered: whether a dead letter holds its key. Default: hold.",
+        ),
         "max_attempts": _count("The default for its tasks, as are the next seven."),
         "backoff": Setting("fixed|exponential", str, "How the wait to retry changes."),
         "retry_delay": _duration("The first wait to retry."),
@@ -79,4 +87,4 @@ TENANT = SettingKind(
     },
 )
 # `paused` is not in QUEUE, since it has its own commands and `reset` leaves it alone.
-PAUSED = Setting("true|false", parse_switch, "")
+PAUSED = Setting(SWITCH, parse_switch, "")

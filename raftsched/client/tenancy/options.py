@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from raftsched import limits
-from raftsched.client.enums import Backoff
+from raftsched.client.enums import Backoff, OnDeadLetter, member_of
 from raftsched.client.tasks.options import (
     RunOptions,
     flag_of,
@@ -38,6 +38,8 @@ class QueueOptions(TypeOptions, total=False):
     key_rate: str | None
     key_burst: int | None
     paused: bool | None
+    ordered: bool | None
+    on_dead_letter: OnDeadLetter | str | None
     max_attempts: int | None
     backoff: Backoff | str | None
     retry_delay: Seconds | None
@@ -108,8 +110,10 @@ def _write(settings: Any, name: str, value: Any) -> None:
         set_duration(getattr(settings, name), value, name)
     elif name == "failure_budget":
         settings.failure_budget = fraction_of(value, name)
-    elif name == "paused":
-        settings.paused = flag_of(value, name)
+    elif name in ("paused", "ordered"):
+        setattr(settings, name, flag_of(value, name))
+    elif name == "on_dead_letter":
+        settings.on_dead_letter = f"ON_DEAD_LETTER_{member_of(OnDeadLetter, value, name).name}"
     elif name == "source":
         settings.source = text_of(value, name)
     else:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from google.protobuf.duration_pb2 import Duration
 
-from raftsched.client.enums import Backoff
+from raftsched.client.enums import Backoff, OnDeadLetter, member_at
 from raftsched.client.values.rates import format_rate
 from raftsched.v1 import queue_service_pb2, task_pb2, tenant_service_pb2
 
@@ -23,7 +23,8 @@ class _Settings:
 
     @classmethod
     def of(cls, message: Any) -> Self:
-        values: dict[str, Any] = {"version": 0, "paused": False}
+        values: dict[str, Any] = {"version": 0, "paused": False, "ordered": False}
+        values["on_dead_letter"] = OnDeadLetter.HOLD
         for field, value in message.ListFields():
             if isinstance(value, queue_service_pb2.Rate):
                 values[field.name.replace("rate", "burst")] = value.burst
@@ -32,6 +33,8 @@ class _Settings:
                 value = value.ToTimedelta()
             elif field.name == "backoff":
                 value = Backoff.FIXED if value == task_pb2.BACKOFF_FIXED else Backoff.EXPONENTIAL
+            elif field.name == "on_dead_letter":
+                value = member_at(OnDeadLetter, value)
             values[field.name] = value
         known: list[Any] = [values.get(field.name) for field in fields(cls)]
         return cls(*known)
@@ -60,6 +63,8 @@ class QueueSettings(_Settings):
     jitter: timedelta | None
     lateness_budget: timedelta | None
     failure_budget: float | None
+    ordered: bool = False
+    on_dead_letter: OnDeadLetter = OnDeadLetter.HOLD
 
 
 @dataclass(frozen=True, slots=True)

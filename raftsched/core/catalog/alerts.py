@@ -34,6 +34,7 @@ class AlertKind(StrEnum):
     # Since format 2.
     SLOW_NODE = auto()
     DAMAGED_REPLICA = auto()
+    HELD_KEYS = auto()
 
 
 class Alert(Struct, frozen=True, omit_defaults=True):

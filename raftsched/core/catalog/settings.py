@@ -67,6 +67,9 @@ class QueueSettings(Struct, frozen=True, omit_defaults=True):
     source: str = ""
     lateness_budget_us: int | None = None
     failure_budget: float | None = None
+    # Since format 2.
+    ordered: bool = False
+    passes_dead_letters: bool = False  # In an ordered queue, a dead letter does not hold its key.
 
 
 class TypeSettings(Struct, frozen=True, omit_defaults=True):

@@ -22,6 +22,8 @@ from raftsched.errors import FailedPrecondition, InvalidArgument, VersionConflic
 
 Settings = TypeVar("Settings", TenantSettings, QueueSettings, TypeSettings)
 
+_SINCE_FORMAT_2 = frozenset({"ordered", "passes_dead_letters"})  # of a queue's settings
+
 
 class SetTenant(CatalogCommand[tuple[TenantSettings, int]], tag="tenant.set"):
     name: RecordName
@@ -38,6 +40,17 @@ class SetQueue(CatalogCommand[tuple[QueueSettings, int]], tag="queue.set"):
     settings: QueueSettings
     fields: list[str] | None = None
     expected_version: int = 0
+
+    @property
+    def since_format(self) -> int:
+        is_set = self.settings.ordered or self.settings.passes_dead_letters
+        return 2 if is_set or not _SINCE_FORMAT_2.isdisjoint(self.fields or ()) else 1
+
+    def for_format(self, format_version: int) -> "SetQueue":
+        """Without the fields that an older format lacks, where there is nothing to clear."""
+        if format_version >= 2 or self.fields is None:
+            return self
+        return structs.replace(self, fields=[f for f in self.fields if f not in _SINCE_FORMAT_2])
 
     def apply(self, edit: Edit) -> tuple[QueueSettings, int]:
         settings, version = _set(edit, QUEUES, self.settings, self)

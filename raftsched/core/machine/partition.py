@@ -19,6 +19,7 @@ from raftsched.core.machine.registry import AnyGroupCommand, AnyPartitionCommand
 from raftsched.core.machine.requests import APPLIERS, PartitionCommand
 from raftsched.core.machine.transaction import Serials, Transaction
 from raftsched.core.machine.write_back import WriteBack
+from raftsched.core.ordering import places
 from raftsched.core.schedules import runs
 from raftsched.core.workflows import pending_work
 from raftsched.storage import keys
@@ -63,6 +64,8 @@ def _transact(txn: Transaction, batch: list[Any]) -> Applied:
         answers.append(applier(txn, command) if applier else None)
         if txn.moved_runs or txn.work.moved or txn.work.jobs:
             _follow_up(txn)
+        while txn.order.moved:
+            places.follow(txn)
     if txn.work.jobs:
         pending_work.store_remaining(txn)
     return Applied(

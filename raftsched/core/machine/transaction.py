@@ -10,6 +10,7 @@ from raftsched.core.limits.keyed.edits import KeyEdits
 from raftsched.core.machine.segments import SegmentEdits
 from raftsched.core.machine.write_back import Rows, WriteBack
 from raftsched.core.monitoring.forecast_counters import count_timers
+from raftsched.core.ordering.edits import OrderEdits
 from raftsched.core.schedules.edits import ScheduleEdits
 from raftsched.core.tasks import payloads
 from raftsched.core.tasks.counters import CounterEdits, no_counts
@@ -53,6 +54,7 @@ class Transaction:
         self.token = serials.token
         self.segments = SegmentEdits(store, serials.segment_serial)
         self.keyed = KeyEdits(store, self.segments)
+        self.order = OrderEdits(store, now_us)
         self.changed: dict[bytes, TaskRecord | None] = {}
         self.count_changes: defaultdict[bytes, list[int]] = defaultdict(no_counts)
         self.counters = CounterEdits(now_us)
@@ -93,6 +95,9 @@ class Transaction:
     def get(self, key: bytes) -> bytes | None:
         return self._other[key] if key in self._other else self._store.get(key)
 
+    def has_deleted(self, key: bytes) -> bool:
+        return self._other.get(key, b"") is None
+
     def put(self, key: bytes, value: bytes | None) -> None:
         self._other[key] = value
 
@@ -106,6 +111,7 @@ class Transaction:
         changes: Rows = self._other
         if self.format_version >= 2:
             payloads.set_apart(self, self.changed)
+        self.order.write(self.put)
         self.keyed.write(self.put, self.now_us)
         self.segments.write_to(changes)
         if self.segments.timers:

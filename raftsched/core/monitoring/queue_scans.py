@@ -49,7 +49,7 @@ class ReadBacklogs(Inspection[QueuePage[Backlog]], tag="backlogs"):
         prefix = keys.HEADS + (keys.lanes_of(self.tenant) if self.tenant else keys.READY)
         found, cost = [], 0
         previous = self.place.after and Lane.of(self.place.after.removeprefix(keys.HEADS))[:2]
-        for place, stored in _rows(store, prefix, self.place):
+        for place, stored in queue_rows(store, prefix, self.place):
             index, head = place.after.removeprefix(keys.HEADS), msgpack.decode(stored, type=Head)
             lane, first = Lane.of(index), head.floor
             if store.get(first) is None:
@@ -76,7 +76,7 @@ class ReadDeadLetters(Inspection[QueuePage[DeadLetters]], tag="arrivals"):
 
     def answer(self, store: Store, now_us: int) -> QueuePage[DeadLetters]:
         found = []
-        for place, stored in _rows(store, keys.DEAD_LETTERS, self.place):
+        for place, stored in queue_rows(store, keys.DEAD_LETTERS, self.place):
             name, arrivals = (
                 keys.tenant_and_queue(place.after),
                 msgpack.decode(stored, type=DeadLetterArrivals),
@@ -89,7 +89,9 @@ class ReadDeadLetters(Inspection[QueuePage[DeadLetters]], tag="arrivals"):
         return QueuePage(found)
 
 
-def _rows(store: Store, prefix: bytes, place: QueueCursor) -> Iterator[tuple[QueueCursor, bytes]]:
+def queue_rows(
+    store: Store, prefix: bytes, place: QueueCursor
+) -> Iterator[tuple[QueueCursor, bytes]]:
     """Scan from a cursor.
 
     A tenant with too many rows is cut short, so it cannot crowd out others.

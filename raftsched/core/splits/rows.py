@@ -11,15 +11,15 @@ from raftsched.storage import keys
 # Rows that are copied by their slot. Each begins with a tenant and an id or a name.
 BY_ID = frozenset(b"tqskfviaj")
 # Segments of indexes, whose members are sorted into the halves one by one.
-SEGMENTS = frozenset(b"TRKOJSCDE")
+SEGMENTS = frozenset(b"TRKLOJSCDE")
 # Rows of timelines, whose lines are sorted likewise.
 TIMELINES = frozenset(keys.TIMELINES)
 # Counters that each half adds up again from its own rows.
 RECOUNTED = frozenset(b"UcwrzBG")
 # Rows for each queue, which follow from those counters, and are written at the end.
 BY_QUEUE = frozenset(b"uHp")
-# What both halves need: the last token and log entry, defaults, and what is known of a loss.
-SHARED = frozenset(b"mnd!")
+# What both halves need: the last token and log entry, settings, and what is known of a loss.
+SHARED = frozenset(b"mndV!")
 # What must not be counted or sent twice stays with the parent: past usage, and the outbox.
 PARENTS = frozenset(b"yM")
 
@@ -46,6 +46,8 @@ def slot_of_row(key: bytes) -> int | None:
             task_id = rest.split(b"\0")[1 if key.startswith(keys.KEY_STATES) else 2]
             if not task_id:  # The tasks without a key share these, whatever their slots.
                 return None
+        case keys.KEY_ORDERS | keys.PLACES | keys.HELD_KEYS:
+            task_id = rest.partition(b"\0")[2]
         case _ if key[0] in SHARED:
             return None
         case _:

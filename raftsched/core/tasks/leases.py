@@ -56,12 +56,25 @@ def _start(
     leased: list[Leased] = []
     for spec, tasks in lifecycle.by_spec(txn.listed_tasks(task_keys)):
         lifecycle.taken_out(txn, tasks, spec)
+        if spec.keyed and txn.order.queue(spec.tenant, spec.queue).unsorted:
+            tasks = _without_unsorted(txn, tasks, spec)
         started = _begin_attempts(txn, tasks, spec, order.worker)
         lifecycle.lease(txn, started, spec, order.session, order.lease_us)
         if by_turn:
             turns.count_started(txn, started, spec)
         leased += started
     return leased
+
+
+def _without_unsorted(txn: Transaction, tasks: Tasks, spec: Spec) -> Tasks:
+    """Put back the tasks of a newly ordered queue that may have earlier ones in front of them."""
+    kept = []
+    for key, record in tasks:
+        if txn.order.is_unsorted(key, record, spec):
+            lifecycle.enqueue(txn, key, record, spec)
+        else:
+            kept.append((key, record))
+    return kept
 
 
 def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> Tasks:

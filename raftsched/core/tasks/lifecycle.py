@@ -9,7 +9,8 @@
 
 A move is `take_out`, then exactly one of `enqueue`, `lease`, `wait`, `pause`, `finish` or
 `delete`. A task whose cancelled attempt is still `stopping` is also listed in that worker's
-session, and gets no timer or lane until the attempt has stopped.
+session, and gets no timer or lane until the attempt has stopped. In an ordered queue, a task gets
+its timer or lane from `core/ordering` once the command is done.
 """
 
 from itertools import groupby
@@ -57,18 +58,24 @@ def by_spec(tasks: Tasks) -> list[tuple[Spec, Tasks]]:
 def take_out(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Remove a task from wherever its state keeps it."""
     if record.segment:
-        members = txn.segments.members(record.segment)
-        if not members and record.state in PENDING:
-            # Its timer has fired, into the lane that it was set for.
-            shared = _shared_lane(record, spec)
-            members = txn.segments.members(keys.moved(record.segment, shared))
-            if not members:
-                own = _key_lane(shared, key, spec)
-                members = txn.segments.members(keys.moved(record.segment, own))
-        members.remove(key)
-    else:
+        txn.segments.members(segment_of(txn, key, record, spec)).remove(key)
+    elif record.state not in PENDING:
         txn.put(keys.listed(keys.state_index(spec.tenant, record.state), key), None)
     taken_out(txn, [(key, record)], spec)
+
+
+def segment_of(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> bytes:
+    """The segment that lists a task now. If its timer has fired, the record names the timer."""
+    if txn.segments.members(record.segment) or record.state not in PENDING:
+        return record.segment
+    shared = _shared_lane(record, spec)
+    if txn.segments.members(fired := keys.moved(record.segment, shared)):
+        return fired
+    if record.rank:
+        behind = keys.behind(spec.tenant, spec.queue)
+        if txn.segments.members(fired := keys.moved(record.segment, behind)):
+            return fired
+    return keys.moved(record.segment, _key_lane(shared, key, spec))
 
 
 def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
@@ -86,11 +93,9 @@ def taken_out(txn: Transaction, tasks: Tasks, spec: Spec) -> None:
 
 def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None:
     """Have a task run at its due time."""
-    due_us, size = record.due_us, record.payload_bytes + len(record.spec)
-    if record.links is not None:
-        size += record.links.extra_bytes
-        if record.links.depth and _is_held_by_parent(txn, key, record, spec):
-            return
+    due_us, links = record.due_us, record.links
+    if links is not None and links.depth and _is_held_by_parent(txn, key, record, spec):
+        return
     if record.durable is not None and record.durable.waits and not record.durable.wake_us:
         wait(txn, key, record, spec)  # It is suspended, and no time will wake it.
         return
@@ -102,17 +107,28 @@ def enqueue(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> Non
             finish(txn, key, record, spec, State.EXPIRED, MISSED_DEADLINE)
             return
         _watch_deadline(txn, key, record)
-    segment = b""
-    if record.stopping is None:
-        index, time_ms, tag = _index_for(txn, lane_for(txn, key, record, spec), due_us)
-        segment = txn.segments.add(index, time_ms, tag, key, size)
+    segment, is_ordered = b"", spec.keyed and txn.order.note(key, record, spec)
+    if record.stopping is None and not is_ordered:
+        segment = list_as_due(txn, key, record, lane_for(txn, key, record, spec), due_us)
     state = _RETRYING if record.failures or record.lost_leases else _SCHEDULED
     _settle(txn, key, record, spec, state, segment)
 
 
+def list_as_due(
+    txn: Transaction, key: bytes, record: TaskRecord, lane: bytes, due_us: int
+) -> bytes:
+    """List a task in a lane, or under a timer that will move it there. Returns its segment."""
+    size = record.payload_bytes + len(record.spec)
+    if record.links is not None:
+        size += record.links.extra_bytes
+    index, time_ms, tag = _index_for(txn, lane, due_us)
+    return txn.segments.add(index, time_ms, tag, key, size)
+
+
 def enqueue_new(txn: Transaction, tasks: Tasks, spec: Spec, due_us: int | None) -> None:
     """Like `enqueue`, for new tasks without start deadlines. `due_us` is None if theirs differ."""
-    if txn.keyed.has_limits(spec) or (spec.at_most_once and lost_history.stretch_in(txn)):
+    is_by_key = txn.keyed.has_limits(spec) or (spec.keyed and txn.order.is_ordered(spec))
+    if is_by_key or (spec.at_most_once and lost_history.stretch_in(txn)):
         for key, record in tasks:
             enqueue(txn, key, record, spec)
     elif due_us is not None:
@@ -172,6 +188,8 @@ def finish_all(txn: Transaction, tasks: Tasks, spec: Spec, state: State, error: 
     """End tasks in a final state. One that has a replacement waiting gives way to it instead."""
     ended: Tasks = []
     finished, now_us = [], txn.now_us
+    if spec.keyed:
+        txn.order.note_all(tasks, spec)
     for task in tasks:
         key, record = task
         if record.successor is None:
@@ -232,6 +250,7 @@ def delete(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec) -> None
         erase(txn, key, spec)
     else:
         record.links.deletion = Deletion.DOOMED
+        txn.order.note_deleted(key, record, spec)
         txn.work.moved.append(key)
         _settle(txn, key, record, spec, record.state, b"")
 
@@ -250,6 +269,8 @@ def erase(txn: Transaction, key: bytes, spec: Spec) -> None:
         stopping.end(txn, key, record)
     txn.counters.deleted(spec.tenant, record)
     txn.finding.deleted(spec, key, record)
+    if record.rank:
+        txn.order.note_deleted(key, record, spec)
     index_labels(txn, key, spec, listed=False)
     payloads.drop(txn, key, record)
     logs.drop(txn, key, record.attempts)
@@ -271,6 +292,7 @@ def supersede(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) ->
     if old.links is not None:
         new.links = old.links
         txn.work.moved.append(key)
+    txn.order.hand_over(key, old, new)
     txn.counters.deleted(spec.tenant, old)
     txn.finding.deleted(decode_spec(old.spec), key, old)
     payloads.drop(txn, key, old)
@@ -323,6 +345,8 @@ def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: S
 
 
 def _set_aside(txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State) -> None:
+    if spec.keyed:
+        txn.order.note(key, record, spec)
     if not record.has_children:  # A parent that has children has started.
         _watch_deadline(txn, key, record)
     _park(txn, key, record, spec, state)

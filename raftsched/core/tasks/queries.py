@@ -15,7 +15,7 @@ from raftsched.core.finding.error_groups import group_of
 from raftsched.core.limits.keyed.records import read_queue
 from raftsched.core.limits.usage import ListUsage, list_usage
 from raftsched.core.machine.requests import Request
-from raftsched.core.machine.segments import read_heads
+from raftsched.core.machine.segments import read_head, read_heads
 from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.records import FINISHED, PARKED, Outcome, State, TaskRecord, decode_record
@@ -376,5 +376,6 @@ def _count_queues(store: Store, query: CountQueues) -> dict[str, Counts]:
         lanes = read_heads(store, keys.lanes_of(query.tenant, queue))
         shared = sum(head.count for index, head in lanes if not lane_of(index).is_line)
         by_key = read_queue(store, query.tenant, queue).ready
-        counts[queue] = Counts(msgpack.decode(stored), shared + by_key)
+        behind = read_head(store, keys.behind(query.tenant, queue)).count
+        counts[queue] = Counts(msgpack.decode(stored), shared + by_key + behind)
     return counts

@@ -128,6 +128,7 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     waiting_since_us: int = 0
     durable: Durable | None = None  # if it has a journal or has been sent a signal
     tolerated: Ending = Ending.NONE  # Set if it is SKIPPED for a failure that its workflow expects.
+    rank: bytes = b""  # In an ordered queue, when it was accepted; see `core/ordering`.
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
@@ -155,8 +156,8 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def may_release_others(self) -> bool:
-        """Whether its end can make a dependent, a schedule's next run or a replacement ready."""
-        return self.links is not None or self.incarnation != 0 or self.successor is not None
+        """Whether its end can make a dependent, a replacement, or the next run or task ready."""
+        return bool(self.links is not None or self.incarnation or self.successor or self.rank)
 
     @property
     def session(self) -> bytes:
@@ -222,7 +223,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None, 0)))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None, 0, b"")))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -245,6 +246,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.waiting_since_us
         or record.durable
         or record.tolerated
+        or record.rank
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

@@ -5,6 +5,7 @@ the attempt or loses its lease, the task stays listed in that worker's session, 
 
 - the attempt counts against its limits,
 - a retry or a replacement of the task is given to no worker,
+- in an ordered queue, no other task with its key starts,
 - no step of its run is released to clean up after a failure, and
 - a schedule counts the run as unfinished, so that its overlap rule holds.
 """
@@ -31,8 +32,8 @@ def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     stopping, record.stopping = record.stopping, None
     assert stopping is not None
     txn.segments.members(stopping.segment).remove(key)
+    txn.order.note_stopping(key, record, spec := decode_spec(stopping.spec))
     if stopping.counts_for_key:
-        spec = decode_spec(stopping.spec)
         txn.keyed.state(spec.tenant, spec.queue, keys.root_of(key)).running -= 1
     _count(txn, key, record, stopping, -1)
     *_, (top_key, top) = relatives.ancestry(txn, key, record)
@@ -42,10 +43,14 @@ def end(txn: Transaction, key: bytes, record: TaskRecord) -> None:
 
 
 def finish_winding_down(txn: Transaction, key: bytes, run: TaskRecord) -> None:
-    """Tell its schedule that a finished run has ended, if nothing of it can still be running."""
+    """Tell a finished task's schedule or key if nothing of the task can still be running."""
     is_busy = run.stopping or run.stopping_below or (run.links and run.links.pending_jobs)
     # The steps of a cancelled run may still be compensating.
-    if run.is_winding_down and not (is_busy or run.has_unfinished_children):
+    if is_busy or run.has_unfinished_children:
+        return
+    if run.rank and run.has_children:
+        txn.order.note(key, run, decode_spec(run.spec))
+    if run.is_winding_down:
         run.is_winding_down = False
         txn.changed[key] = run
         txn.moved_runs.append((key, run.incarnation, run.state))

@@ -23,7 +23,8 @@ def start(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """Like `enqueue`. A parent that is due and needs nothing from the leader opens at once."""
     spec = decode_spec(record.spec)
     lifecycle.enqueue(txn, key, record, spec)
-    is_due = record.state in PENDING and record.due_us <= txn.now_us
+    # It has no segment yet if its queue is ordered, and then the leader opens it in its turn.
+    is_due = record.state in PENDING and record.due_us <= txn.now_us and bool(record.segment)
     if is_due and spec.mode is not None and spec.mode.kind in (ModeKind.SHARDED, ModeKind.RUN):
         _open(txn, key, record, Open([]))
 
@@ -56,6 +57,9 @@ def _open(txn: Transaction, key: bytes, record: TaskRecord, command: Open) -> No
     lifecycle.take_out(txn, key, record, spec)
     if record.misses_deadline(txn.now_us):
         lifecycle.finish(txn, key, record, spec, State.EXPIRED, lifecycle.MISSED_DEADLINE)
+        return
+    if txn.order.is_unsorted(key, record, spec):
+        lifecycle.enqueue(txn, key, record, spec)
         return
     size = spec.mode.shards
     if spec.mode.kind is ModeKind.BROADCAST:

@@ -491,6 +491,10 @@ class WorkerLeaser:
             for each in [each for each in tasks if each.spec in kinds]:
                 held.batched.setdefault(kinds[each.spec], set()).add(each.token)
         for marked, own in (
+            (
+                held.releasing,
+                {e for e, s in specs.items() if self._dispatcher.policy.is_ordered(s)},
+            ),
             (held.exclusive, {e for e, s in specs.items() if s.exclusive}),
             (held.critical, critical),
             (

@@ -279,12 +279,13 @@ class WorkStream:
             self._written.notify()
 
     def _may_reports_wait(self) -> bool:
-        """Whether there are tasks to send, and no limit or workflow waits for their ends."""
-        specs = map(decode_spec, {each.spec for each in self._deliveries})
+        """Whether there are tasks to send, and no limit, workflow or key waits for their ends."""
+        specs = [*map(decode_spec, {each.spec for each in self._deliveries})]
         is_limited = self._dispatcher.policy.is_limited
         return bool(self._deliveries) and not (
             any(each.workflow_context for each in self._deliveries)
             or any(is_limited(spec.tenant, spec.queue, spec.type) for spec in specs)
+            or any(map(self._dispatcher.policy.is_ordered, specs))
         )
 
     def _next_tasks(self) -> EncodedTasks:

@@ -14,6 +14,7 @@ from raftsched.core.catalog.settings import (
 )
 from raftsched.core.limits.fairness import Path
 from raftsched.core.limits.permits.messages import Flow, Scope, scopes_of
+from raftsched.core.tasks.spec import Spec
 from raftsched.limits import DEFAULT_LATENESS_BUDGET_US
 from raftsched.node.cluster.settings_cache import SettingsCache
 
@@ -51,6 +52,10 @@ class DispatchPolicy:
             or self.limits_on(tenant, ("", ""))
             or self.limits_on(tenant, ("", task_type))
         )
+
+    def is_ordered(self, spec: Spec) -> bool:
+        """Whether the next task of a key may be waiting for the end of a task with this spec."""
+        return spec.keyed and self.queue(spec.tenant, spec.queue).ordered
 
     def is_unhindered(self, tenant: str, queue: str) -> bool:
         """Whether no pause and no limit applies to the queue. Some of its types may have limits."""

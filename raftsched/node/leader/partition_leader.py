@@ -26,6 +26,7 @@ from raftsched.node.leader.limits.key_limits import KeyLimitSync
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.limits.quota_messages import Admit, GetQuotaAccount
 from raftsched.node.leader.limits.quotas import QuotaEnforcer
+from raftsched.node.leader.ordering import OrderSync
 from raftsched.node.leader.schedules.scheduler import Scheduler
 from raftsched.node.leader.sweeping import keep_sweeping
 from raftsched.node.leader.time import LeaderTime
@@ -50,6 +51,7 @@ class PartitionLeader(GroupReconciler):
         self._board = OfferBoard(group, proposals, time, limiter)
         limiter.offer_again, limiter.offer_tenant_again = self._board.refresh, self._offer_again
         self._key_limits = KeyLimitSync(group, proposals, self._offer_again)
+        self._order = OrderSync(group, proposals, self._offer_again)
         self._sessions = Sessions(group, proposals, time, self._board)
         self._granter = LeaseGranter(group, proposals, time, self._board, self._sessions, limiter)
         self._waiters = Waiters(proposals, self._read_one)
@@ -114,6 +116,7 @@ class PartitionLeader(GroupReconciler):
                 admit_new_work(self.group, self.proposals)
                 if any(task.due_us < 0 for task in request.tasks):
                     await self._time.require_agreement()
+                await self._order.prepare(request)
                 self._results.note_submission()
                 answer: object = await self._quotas.submit(request)
             case messages.CompleteSoon():
@@ -191,6 +194,7 @@ class PartitionLeader(GroupReconciler):
     async def _begin_offering(self) -> None:
         await self._limiter.open()
         self.tasks.spawn(self._key_limits.run())
+        self.tasks.spawn(self._order.run())
         self.tasks.spawn(self._limiter.report_running())
         await self._board.load()
 

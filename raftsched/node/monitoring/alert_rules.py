@@ -7,6 +7,7 @@ from raftsched import limits
 from raftsched.core.catalog.alerts import AlertKind
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog
+from raftsched.core.ordering.queries import OrderSummary
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.identity import node_name
@@ -44,6 +45,16 @@ def of_queues(
                 (*name, AlertKind.FAILURE_RATE),
                 f"{activity.failed} of {attempts} attempts failed",
             )
+
+
+def of_ordered_queues(summaries: Mapping[QueueName, OrderSummary]) -> Iterator[Found]:
+    for name, each in summaries.items():
+        if each.held_keys == 1:
+            yield (*name, AlertKind.HELD_KEYS), f"the dead letter {each.dead_letter} holds its key"
+        elif each.held_keys:
+            count = f"{each.held_keys}{' or more' * each.is_capped}"
+            summary = f"{count} dead letters hold their keys, such as {each.dead_letter}"
+            yield (*name, AlertKind.HELD_KEYS), summary
 
 
 def of_nodes(topology: Topology) -> Iterator[Found]:

@@ -8,13 +8,21 @@ from msgspec import structs
 
 from raftsched.core.catalog.alerts import ALERTS, Alert, AlertKind, GiveNotice
 from raftsched.core.catalog.records import Reader, RecordName
+from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.monitoring.forecast_counters import DeadLetterArrivals
 from raftsched.core.monitoring.queue_scans import ReadBacklogs, ReadDeadLetters
+from raftsched.core.ordering.queries import ReadOrderSummaries
 from raftsched.limits import MINUTE_US
 from raftsched.log import log
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.monitoring import alert_rules
-from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, Survey, total_backlogs
+from raftsched.node.monitoring.cluster_reader import (
+    ClusterReader,
+    Findings,
+    Survey,
+    total_backlogs,
+    total_order_summaries,
+)
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 
@@ -56,10 +64,11 @@ class Alerter:
 
     async def _check(self) -> list[Alert]:
         reader, topology = self._reader, self._host.topology
-        node_activity, backlogs, arrivals = await asyncio.gather(
+        node_activity, backlogs, arrivals, orders = await asyncio.gather(
             reader.total_activity(),
             self._survey(ReadBacklogs()),
             self._survey(ReadDeadLetters()),
+            self._survey_ordered_queues(),
         )
         found: dict[RecordName, str] = dict(alert_rules.of_nodes(topology))
         found.update(
@@ -67,6 +76,7 @@ class Alerter:
                 DispatchPolicy(self._host.settings), node_activity.recent, total_backlogs(backlogs)
             )
         )
+        found.update(alert_rules.of_ordered_queues(total_order_summaries(orders)))
         now_us = self._host.env.clock.wall_us()
         stored = dict(Reader(self._group.store, now_us).scan(ALERTS))
         earlier = {name: each for name, each in self._summaries.items() if name in stored}
@@ -76,10 +86,15 @@ class Alerter:
         dead = {
             name[:2]: stored.pop(name) for name in list(stored) if name[2] == AlertKind.DEAD_LETTERS
         }
-        if len(backlogs) < len(topology.map.partitions):
+        if min(len(backlogs), len(orders)) < len(topology.map.partitions):
             # A silent partition must not resolve a queue's alert.
             found = {name: "" for name in stored if name[0]} | found
         return [*self._changes(stored, found, now_us), *_of_dead_letters(dead, arrivals, now_us)]
+
+    async def _survey_ordered_queues(self) -> dict[int, Findings]:
+        if any(queue.ordered for queue in self._host.settings.of(QUEUES).values()):
+            return await self._survey(ReadOrderSummaries())
+        return {partition: [] for partition in self._host.topology.map.partitions}
 
     async def _survey(self, asked: Survey) -> dict[int, Findings]:
         """Asks each partition, unless it had nothing to report and has applied nothing since.

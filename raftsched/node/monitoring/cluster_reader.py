@@ -11,6 +11,7 @@ from msgspec import structs
 from raftsched.core.machine.requests import Answer, Request
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
+from raftsched.core.ordering.queries import OrderSummary, ReadOrderSummaries
 from raftsched.errors import Unavailable
 from raftsched.node.messages import GetActivity
 from raftsched.node.monitoring.meters import NodeActivity
@@ -19,7 +20,7 @@ from raftsched.node.replication.host import Host
 
 TIMEOUT_S = 1
 
-Survey = ReadBacklogs | ReadDeadLetters
+Survey = ReadBacklogs | ReadDeadLetters | ReadOrderSummaries
 Findings = list[tuple[QueueName, Any]]
 
 
@@ -41,6 +42,14 @@ def total_backlogs(by_partition: Mapping[int, Findings]) -> dict[QueueName, Back
     for found in by_partition.values():
         for name, backlog in found:
             total[name].add(backlog)
+    return total
+
+
+def total_order_summaries(by_partition: Mapping[int, Findings]) -> dict[QueueName, OrderSummary]:
+    total: defaultdict[QueueName, OrderSummary] = defaultdict(OrderSummary)
+    for _, found in sorted(by_partition.items()):
+        for name, summary in found:
+            total[name].add(summary)
     return total
 
 
@@ -67,6 +76,9 @@ class ClusterReader:
         answers: dict[int, Findings] = {}
 
         async def ask(partition: int) -> None:
+            if asked.since_format > self._host.peers.formats.in_use:
+                answers[partition] = []  # What it asks about cannot be stored yet.
+                return
             with suppress(Unavailable):
                 answers[partition] = await survey(self._router, partition, asked, TIMEOUT_S)
 

@@ -22,12 +22,18 @@ from raftsched.buckets import BOUNDS_S
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.monitoring.activity import Histogram, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
+from raftsched.core.ordering.queries import OrderSummary, ReadOrderSummaries
 from raftsched.core.tasks.records import State
 from raftsched.errors import RaftschedError
 from raftsched.limits import SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.identity import node_name, node_of
-from raftsched.node.monitoring.cluster_reader import ClusterReader, Findings, total_backlogs
+from raftsched.node.monitoring.cluster_reader import (
+    ClusterReader,
+    Findings,
+    total_backlogs,
+    total_order_summaries,
+)
 from raftsched.node.monitoring.fleet_forecast import FleetForecast, SlotsNeeded
 from raftsched.node.monitoring.meters import OTHER
 from raftsched.node.node import Node
@@ -52,6 +58,7 @@ class Metrics:
         self._slots_needed: SlotsNeeded | None = None
         self._backlogs: dict[QueueName, Backlog] = {}
         self._dead_letters: dict[int, Findings] = {}
+        self._orders: dict[QueueName, OrderSummary] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -59,10 +66,12 @@ class Metrics:
     async def exposition(self) -> bytes:
         led = {each.id for each in self._node.replicas.groups.values() if each.duties}
         needed = await self._forecast.latest() if CATALOG in led else None
-        backlogs, self._dead_letters = await asyncio.gather(
+        backlogs, self._dead_letters, orders = await asyncio.gather(
             self._reader.from_partitions(ReadBacklogs(), sorted(led - {CATALOG})),
             self._reader.from_partitions(ReadDeadLetters(), sorted(led - {CATALOG})),
+            self._reader.from_partitions(ReadOrderSummaries(), sorted(led - {CATALOG})),
         )
+        self._orders = total_order_summaries(orders)
         self._slots_needed, self._backlogs = needed, total_backlogs(backlogs)
         return generate_latest(self._registry)
 
@@ -104,6 +113,11 @@ class Metrics:
                 # its age is left out, or it would look stuck.
                 backlog = Backlog(backlog.queued)
             backlogs[label].add(backlog)
+        held: Counter[QueueName] = Counter()
+        for name, summary in self._orders.items():
+            backlogs[label_of(name)].add(Backlog(summary.behind))
+            held[label_of(name)] += summary.held_keys
+        yield _gauge("held_keys", "Keys of an ordered queue that dead letters hold.", held, *_QUEUE)
         for name, backlog in backlogs.items():
             counts[*name, "queued"] = backlog.queued
             # The two were read a moment apart.

@@ -16,6 +16,7 @@ from raftsched.core.limits.permits.messages import OpenAccount, ReportUse
 from raftsched.core.limits.usage import ListUsage
 from raftsched.core.monitoring.logs import ReadLogs
 from raftsched.core.monitoring.queries import ReadBlockers
+from raftsched.core.ordering.queries import ReadKeyFront
 from raftsched.core.schedules.commands import ChangeSchedule, PutSchedules
 from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
 from raftsched.core.splits.rows import slot_of_row
@@ -55,7 +56,7 @@ BATCHES: dict[type, Batch] = {
 }
 # Requests about one id or name. The empty one is a tenant's home.
 SINGLES: dict[type, Callable[[Any], str]] = {
-    **dict.fromkeys([Wait, ReadLogs, ReadBlockers], attrgetter("id")),
+    **dict.fromkeys([Wait, ReadLogs, ReadKeyFront, ReadBlockers], attrgetter("id")),
     **dict.fromkeys([GetSchedule, ListRuns, ChangeSchedule], attrgetter("name")),
     **dict.fromkeys([GetWorkflow, DeleteWorkflow], attrgetter("name")),
     **dict.fromkeys([ReadJournal, ReadAwaitedChildren, SendSignal], attrgetter("id")),

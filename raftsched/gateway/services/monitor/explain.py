@@ -7,6 +7,7 @@ from typing import NamedTuple
 from raftsched import ids
 from raftsched.core.api import (
     MAX_BLOCKERS_LISTED,
+    KeyFront,
     LimitHolders,
     Limits,
     ModeKind,
@@ -15,9 +16,11 @@ from raftsched.core.api import (
     Rate,
     ReadBlockers,
     ReadHolders,
+    ReadKeyFront,
     State,
     TaskSnapshot,
     decode_spec,
+    is_subject_to_order,
 )
 from raftsched.gateway.call import Call
 from raftsched.gateway.routing.whole import ask_all
@@ -30,6 +33,8 @@ from raftsched.v1 import monitor_service_pb2 as pb
 from raftsched.v1.worker_service_pb2 import ConnectedWorker
 
 ListWorkers = Callable[[str, Call], Awaitable[list[ConnectedWorker]]]
+
+_TO_FREE_A_KEY = "replay, purge or replace it"
 
 
 class Reason(NamedTuple):
@@ -78,7 +83,9 @@ class Explainer:
             case State.SCHEDULED | State.RETRYING:
                 return self._time()
             case State.QUEUED:
-                return await self._queued()
+                return await self._key_order() or await self._queued()
+            case State.FAILED if self._is_ordered():
+                return await self._holding()
             case State.RUNNING if links and links.family:
                 endings = links.family.endings
                 return Reason(
@@ -143,6 +150,44 @@ class Explainer:
                 pb.WAIT_REASON_JITTER, f"its time has come, and jitter puts it off until {due}"
             )
         return Reason(pb.WAIT_REASON_NOT_DUE, f"it is not due until {due}")
+
+    def _is_ordered(self) -> bool:
+        return self._policy.is_ordered(self._spec) and is_subject_to_order(self._record, self._spec)
+
+    async def _front(self) -> KeyFront:
+        router, spec, task_id = self._node.router, self._spec, self._snapshot.id
+        partition = router.partition_of(spec.tenant, task_id)
+        query = ReadKeyFront(spec.tenant, spec.queue, task_id)
+        return await router.ask(partition, query, self._call.deadline())
+
+    async def _key_order(self) -> Reason | None:
+        """What keeps a due task from being the next of its key to start, if anything does."""
+        if not self._is_ordered():
+            return None
+        front, key = await self._front(), ids.root_of(self._snapshot.id)
+        if not front.is_sorted:
+            message = f"queue {self._spec.queue} has become ordered, and its tasks are being sorted"
+            return Reason(pb.WAIT_REASON_ITS_TURN, message)
+        if front.head_state is State.FAILED:
+            message = f"key {key} is held by the dead letter {front.head}: {_TO_FREE_A_KEY}"
+            return Reason(pb.WAIT_REASON_KEY_HELD, message, [front.head])
+        if front.head_state is not None and front.head != self._snapshot.id:
+            state = front.head_state.name
+            if front.head_state in (State.SCHEDULED, State.RETRYING):
+                state += f" until {_format_time(front.head_due_us)}"
+            message = f"it is behind {front.head}, the first of the {front.size} tasks of key {key}"
+            return Reason(pb.WAIT_REASON_EARLIER_TASK, f"{message}, which is {state}", [front.head])
+        if running := front.out_of_turn:
+            message = f"it is next for key {key}, once these have stopped: {', '.join(running)}"
+            return Reason(pb.WAIT_REASON_EARLIER_TASK, message, running)
+        return None
+
+    async def _holding(self) -> Reason:
+        if (front := await self._front()).head != self._snapshot.id:
+            return Reason()
+        key, behind = ids.root_of(front.head), front.size - 1
+        message = f"it holds key {key}, with {behind} task{'s' * (behind != 1)} behind it"
+        return Reason(pb.WAIT_REASON_KEY_HELD, f"{message}: {_TO_FREE_A_KEY}", [front.head])
 
     async def _queued(self) -> Reason:
         """Why a task that is due has not started: a pause, a limit, or a lack of workers."""

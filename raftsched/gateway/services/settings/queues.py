@@ -1,6 +1,6 @@
 """QueueService: reads and changes a queue's limits and defaults, and pauses it."""
 
-from raftsched.core.api import QUEUES, SetQueue
+from raftsched.core.api import QUEUES, QueueSettings, RecordName, SetQueue
 from raftsched.gateway import fields
 from raftsched.gateway.call import Call
 from raftsched.gateway.services.settings.store import SettingsStore, name_in
@@ -11,7 +11,8 @@ from raftsched.v1 import queue_service_pb2 as pb
 
 class QueueService:
     def __init__(self, node: Node) -> None:
-        self._store = SettingsStore(node, QUEUES, SetQueue, QUEUE_FIELDS)
+        self._node = node
+        self._store = SettingsStore(node, QUEUES, self._command, QUEUE_FIELDS)
 
     async def get_queue_settings(
         self, request: pb.GetQueueSettingsRequest, call: Call
@@ -34,3 +35,11 @@ class QueueService:
         call.access.require_queue(request.name)
         view = await self._store.update(name_in(request), request, call)
         return pb.UpdateQueueSettingsResponse(settings=pb.QueueSettings(**view))
+
+    def _command(
+        self, name: RecordName, settings: QueueSettings, paths: list[str], version: int
+    ) -> SetQueue:
+        formats = self._node.peers.formats
+        command = SetQueue(name, settings, paths, version).for_format(formats.in_use)
+        formats.require(command)  # A dry run is refused too.
+        return command

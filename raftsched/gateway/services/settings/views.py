@@ -91,6 +91,12 @@ QUEUE_FIELDS = TYPE_FIELDS | {
     "key_max_running": _count("key_limits.max_running", limits.MAX_LIMIT),
     "key_rate": _rate("key_limits.rate"),
     "paused": SettingField("paused", lambda value, _: value),
+    "ordered": SettingField("ordered", lambda value, _: value),
+    "on_dead_letter": SettingField(
+        "passes_dead_letters",
+        lambda value, name: fields.number(value, name, 1, 2) == pb.ON_DEAD_LETTER_CONTINUE,
+        lambda passes: pb.ON_DEAD_LETTER_CONTINUE if passes else pb.ON_DEAD_LETTER_HOLD,
+    ),
     "max_attempts": _count("defaults.max_attempts", limits.MAX_ATTEMPTS, least=1),
     "backoff": SettingField(
         "defaults.doubling_backoff",

@@ -12,6 +12,7 @@ from raftsched.core.catalog.records import RecordName
 from raftsched.core.limits.keyed.records import UNLIMITED, read_queue
 from raftsched.core.limits.permits.messages import Lent, OpenAccount, PermitRequest
 from raftsched.core.machine.entry import Applied
+from raftsched.core.ordering.records import read_ordered_queue
 from raftsched.core.tasks.commands import Leased
 from raftsched.core.tasks.spec import Lane, decode_spec, lane_of
 from raftsched.errors import Unavailable
@@ -164,9 +165,16 @@ class LaneLimiter:
     def _is_shut(self, lane: Lane) -> bool:
         if not self.is_open or (queue := self._policy.queue(lane.tenant, lane.queue)).paused:
             return True
+        if queue.ordered and not self._is_order_in_force(lane):
+            return True
         if lane.is_line:  # Applying a grant goes by the limits in the log.
             return read_queue(self._group.store, lane.tenant, lane.queue).limits != queue.key_limits
         return bool(queue.key_limits) and not lane.key  # Its tasks are about to be sorted by key.
+
+    def _is_order_in_force(self, lane: Lane) -> bool:
+        """Whether the log has the queue's `ordered`, or a later setting than this node knows."""
+        stored = read_ordered_queue(self._group.store, lane.tenant, lane.queue)
+        return stored.is_ordered or stored.is_newer_than(self._settings.version)
 
     def _report(self, running_keys: Iterable[bytes]) -> None:
         for tenant, queue, task_type in map(keys.parts_of_running, running_keys):
