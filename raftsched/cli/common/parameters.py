@@ -86,7 +86,7 @@ def parse_switch(text: str) -> bool:
 def parse_label(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise ValueError(f"{reprlib.repr(text)} is not a label; write it as NAME=VALUE")
+        raise ValueError(f"{reprlib.repr(text)} has no equals sign; write it as NAME=VALUE")
     return name.strip(), value
 
 
@@ -94,7 +94,7 @@ def labels_of(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     labels: dict[str, str] = {}
     for name, value in pairs:
         if labels.setdefault(name, value) != value:
-            raise ValueError(f"the label {reprlib.repr(name)} has two values")
+            raise ValueError(f"{reprlib.repr(name)} has two values")
     return labels
 
 
