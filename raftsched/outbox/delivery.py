@@ -37,7 +37,7 @@ class Outcome:
     read: int = 0
     delivered: int = 0
     # The last error that was no fault of a row's own, and that may pass.
-    trouble: RaftschedError | None = None
+    transient_error: RaftschedError | None = None
 
 
 def deliver_batch(table: Table, client: BaseClient, *, count_age: bool = True) -> Outcome:
@@ -102,7 +102,7 @@ class _Delivery:
                 self._refuse(row, f"{error.reason}: {error.message}")
             else:
                 self._failures[f"{error.reason}: {error.message}", False].append(row.position)
-                self._outcome.trouble = error
+                self._outcome.transient_error = error
 
     def record(self) -> Outcome:
         for (error, refused), positions in self._failures.items():

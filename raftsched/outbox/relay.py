@@ -34,7 +34,7 @@ class Relay:
         self._client = client
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self.run, name="raftsched-outbox", daemon=True)
-        self._trouble = ""
+        self._failure_reason = ""
         self._resume_at_s = 0.0
 
     def __enter__(self) -> Self:
@@ -65,17 +65,17 @@ class Relay:
         Raises the error of the database or the cluster if that keeps a row from being delivered
         or refused.
         """
-        delivered, trouble = 0, None
+        delivered, error = 0, None
         with self._link() as link:
             link.listen()
             link.table.resume_postponed()
             while (outcome := deliver_batch(link.table, self._client)).read:
                 delivered += outcome.delivered
-                trouble = outcome.trouble or trouble
-                if isinstance(outcome.trouble, Unavailable) and not outcome.delivered:
+                error = outcome.transient_error or error
+                if isinstance(outcome.transient_error, Unavailable) and not outcome.delivered:
                     break
-        if trouble is not None:
-            raise trouble
+        if error is not None:
+            raise error
         return delivered
 
     def failed_rows(self) -> list[FailedRow]:
@@ -104,23 +104,23 @@ class Relay:
         """Deliver one batch. Returns how long to wait for new rows before the next turn."""
         outcome = deliver_batch(table, self._client)
         has_postponed = table.has_postponed()
-        if outcome.trouble or not has_postponed:
-            self._report(outcome.trouble)
+        if outcome.transient_error or not has_postponed:
+            self._report(outcome.transient_error)
         # Postponed rows go again only once the others have had a try, so that they starve none.
         if has_postponed and outcome.read < BATCH_ROWS and time.monotonic() >= self._resume_at_s:
             table.resume_postponed()
             self._resume_at_s = time.monotonic() + RETRY_S
             return 0
-        if outcome.read and (outcome.delivered or not outcome.trouble):
+        if outcome.read and (outcome.delivered or not outcome.transient_error):
             return 0
         return RETRY_S if has_postponed else IDLE_S
 
     def _report(self, error: RaftschedError | None) -> None:
-        """Log when a kind of trouble begins, and when it ends."""
-        trouble = "" if error is None else error.reason
-        if trouble == self._trouble:
+        """Log when a kind of failure begins, and when it ends."""
+        reason = "" if error is None else error.reason
+        if reason == self._failure_reason:
             return
-        self._trouble = trouble
+        self._failure_reason = reason
         if error is None:
             logger.info("The outbox is being delivered again")
         else:
