@@ -10,6 +10,7 @@ import json
 import re
 import reprlib
 from functools import cache
+from itertools import islice
 from typing import Any, NoReturn
 
 from google.protobuf import json_format
@@ -21,6 +22,8 @@ from raftsched.errors import InvalidArgument
 
 _BASE64 = re.compile(r"([A-Za-z0-9+/_-]*+)={0,2}")
 _INTEGER = re.compile(r"-?[0-9]{1,20}(\.0+)?([eE]\+?[0-9]{1,2})?")
+# A string, which is skipped, or the punctuation that comes before a value.
+_BEFORE_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(,|[\[{](?!\s*+[\]}]))', re.DOTALL)
 # The messages that JSON writes as strings.
 _TEXT_FORMS = {
     "google.protobuf.Duration": (
@@ -38,11 +41,12 @@ _SHOWN_CHARACTERS = 300
 
 def parse(body: bytes, request: Message) -> None:
     """Fills in `request`, or raises InvalidArgument."""
+    _limit_values(text := _text_of(body))
     try:
-        content = json.loads(_text_of(body), object_pairs_hook=_object, parse_constant=_constant)
-        _Checker().message(content, request.DESCRIPTOR, "")
+        content = json.loads(text, object_pairs_hook=_object, parse_constant=_constant)
+        _check_message(content, request.DESCRIPTOR, "")
         json_format.ParseDict(content, request)
-    except InvalidArgument:
+    except InvalidArgument:  # It is a ValueError too.
         raise
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
@@ -66,6 +70,14 @@ def _text_of(body: bytes) -> str:
         raise InvalidArgument(f"the body is not UTF-8, at byte {error.start}") from None
 
 
+def _limit_values(text: str) -> None:
+    """Counts before parsing, since the parser keeps other threads from running until it is done."""
+    if len(text) > limits.MAX_JSON_VALUES:
+        values = (found for found in _BEFORE_VALUE.finditer(text) if found[1])
+        if next(islice(values, limits.MAX_JSON_VALUES, None), None):
+            raise InvalidArgument(f"a request may have at most {limits.MAX_JSON_VALUES} values")
+
+
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     found: dict[str, object] = {}
     for name, value in pairs:
@@ -79,55 +91,44 @@ def _constant(name: str) -> NoReturn:
     raise InvalidArgument(f"the body is not JSON, which has no {name}")
 
 
-class _Checker:
+def _check_message(content: object, described: Descriptor, path: str) -> None:
     """Checks names and kinds of values. Ranges are left to the library and to the services."""
+    where = path or "the request"
+    if not isinstance(content, dict):
+        raise InvalidArgument(f"{where} must be an object")
+    fields, seen = _fields_of(described), set()
+    for name, value in content.items():
+        if (field := fields.get(name)) is None:
+            hint = _hint(name, [each.json_name for each in described.fields])
+            raise InvalidArgument(f"{where} has no field {reprlib.repr(name)}; {hint}")
+        if field.number in seen:
+            raise InvalidArgument(f"{where} has both {field.name} and {field.json_name}")
+        seen.add(field.number)
+        if value is not None:
+            _check_field(value, field, f"{path}.{name}" if path else name)
 
-    def __init__(self) -> None:
-        self._values = 0
 
-    def message(self, content: object, described: Descriptor, path: str) -> None:
-        where = path or "the request"
+def _check_field(content: object, field: Any, path: str) -> None:
+    if field.message_type and field.message_type.GetOptions().map_entry:
         if not isinstance(content, dict):
-            raise InvalidArgument(f"{where} must be an object")
-        fields, seen = _fields_of(described), set()
-        for name, value in content.items():
-            if (field := fields.get(name)) is None:
-                hint = _hint(name, [each.json_name for each in described.fields])
-                raise InvalidArgument(f"{where} has no field {reprlib.repr(name)}; {hint}")
-            if field.number in seen:
-                raise InvalidArgument(f"{where} has both {field.name} and {field.json_name}")
-            seen.add(field.number)
-            self._count(1)
-            if value is not None:
-                self._field(value, field, f"{path}.{name}" if path else name)
+            raise InvalidArgument(f"{path} must be an object")
+        for key, value in content.items():
+            place = f"{path}[{reprlib.repr(key)}]"
+            _check_value(value, field.message_type.fields_by_name["value"], place)
+    elif field.default_value == []:  # Older releases of protobuf lack `is_repeated`.
+        if not isinstance(content, list):
+            raise InvalidArgument(f"{path} must be an array")
+        for index, value in enumerate(content):
+            _check_value(value, field, f"{path}[{index}]")
+    else:
+        _check_value(content, field, path)
 
-    def _field(self, content: object, field: Any, path: str) -> None:
-        if field.message_type and field.message_type.GetOptions().map_entry:
-            if not isinstance(content, dict):
-                raise InvalidArgument(f"{path} must be an object")
-            self._count(len(content))
-            for key, value in content.items():
-                place = f"{path}[{reprlib.repr(key)}]"
-                self._value(value, field.message_type.fields_by_name["value"], place)
-        elif field.default_value == []:  # Older releases of protobuf lack `is_repeated`.
-            if not isinstance(content, list):
-                raise InvalidArgument(f"{path} must be an array")
-            self._count(len(content))
-            for index, value in enumerate(content):
-                self._value(value, field, f"{path}[{index}]")
-        else:
-            self._value(content, field, path)
 
-    def _value(self, value: object, field: Any, path: str) -> None:
-        if field.message_type and field.message_type.full_name not in _TEXT_FORMS:
-            self.message(value, field.message_type, path)
-        elif wanted := _wanted_instead(value, field):
-            raise InvalidArgument(f"{path} must be {wanted}")
-
-    def _count(self, values: int) -> None:
-        self._values += values
-        if self._values > limits.MAX_JSON_VALUES:
-            raise InvalidArgument(f"a request may have at most {limits.MAX_JSON_VALUES} values")
+def _check_value(value: object, field: Any, path: str) -> None:
+    if field.message_type and field.message_type.full_name not in _TEXT_FORMS:
+        _check_message(value, field.message_type, path)
+    elif wanted := _wanted_instead(value, field):
+        raise InvalidArgument(f"{path} must be {wanted}")
 
 
 def _wanted_instead(value: object, field: Any) -> str:
