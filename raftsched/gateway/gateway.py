@@ -19,6 +19,7 @@ from raftsched.gateway.services.backup import BackupService
 from raftsched.gateway.services.bulk import BulkService
 from raftsched.gateway.services.cluster import ClusterService
 from raftsched.gateway.services.dead_letters import DeadLetterService
+from raftsched.gateway.services.journal.service import JournalService
 from raftsched.gateway.services.membership import MembershipService
 from raftsched.gateway.services.monitor.service import MonitorService
 from raftsched.gateway.services.recovery import RecoveryService
@@ -38,6 +39,7 @@ from raftsched.v1 import (
     bulk_service_pb2,
     cluster_service_pb2,
     dead_letter_service_pb2,
+    journal_service_pb2,
     membership_service_pb2,
     monitor_service_pb2,
     queue_service_pb2,
@@ -69,6 +71,7 @@ class Gateway:
         services = {
             task_service_pb2: TaskService(node),
             dead_letter_service_pb2: DeadLetterService(node),
+            journal_service_pb2: JournalService(node),
             schedule_service_pb2: ScheduleService(node),
             workflow_service_pb2: WorkflowService(node),
             app_service_pb2: AppService(node),

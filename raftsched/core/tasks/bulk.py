@@ -183,7 +183,10 @@ def _is_affected(command: ChangeMatching, snapshot: TaskSnapshot) -> bool:
     A task that has run again since the job began is left alone, because this job may have caused
     that: a job can be resumed long after the answers to its steps have been forgotten.
     """
-    effect, record = operations.EFFECTS[snapshot.state][command.operation], snapshot.record
+    record = snapshot.record
+    effect = operations.effect_on(record, snapshot.state, command.operation)
+    if effect is operations.CANCEL and record.durable is not None and record.durable.is_cancelling:
+        return False
     if command.began_us and effect is operations.AGAIN:
         return not (record.deadline_waived and record.finished_us > command.began_us)
     if command.began_us and effect is operations.NOW:

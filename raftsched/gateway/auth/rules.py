@@ -109,6 +109,11 @@ RULES = {
     ),
     "WorkerService/Heartbeat": AccessRule(WORKERS, QUEUES, tenants=_worker_tenants),
     "WorkerService/CompleteTasks": AccessRule(WORKERS, QUEUES, tenants=_worker_tenants),
+    # Starting a child also takes the role that submitting it would, which the service checks.
+    "JournalService/WriteJournal": AccessRule(WORKERS, QUEUES, tenants=_worker_tenants),
+    # A caller that may not read tasks must hold the task's lease, which the service checks.
+    "JournalService/ReadJournal": AccessRule(EVERYONE, QUEUES),
+    "JournalService/SignalTask": AccessRule(PRODUCERS, QUEUES),
     "WorkflowService/PutWorkflows": AccessRule(PRODUCERS, TENANT, audited=True, changed=_any_put),
     "WorkflowService/GetWorkflow": AccessRule(READERS, TENANT),
     "WorkflowService/ListWorkflows": AccessRule(READERS, TENANT),

@@ -30,6 +30,7 @@ NEW_WORK = frozenset(
         "BackfillSchedule",
         "PutWorkflows",
         "StartWorkflowRun",
+        "SignalTask",
     }
 )
 _CALL_ITEMS = 10  # What a call costs by itself, as a number of items.
@@ -84,7 +85,9 @@ def _budget_of(method: MethodDescriptor) -> tuple[str, Callable[[], int], Callab
     if method.name not in NEW_WORK and (method.client_streaming or "wait" in fields):
         return f"{method.name} calls", lambda: limits.MAX_WAITING_CALLS, lambda _: 1
     lists = [
-        name for name in ("tasks", "definitions", "ids", "reports", "leases") if name in fields
+        name
+        for name in ("tasks", "definitions", "ids", "reports", "leases", "writes")
+        if name in fields
     ]
     is_paged = "page_size" in fields
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.durable.commands import MakeChildren, SendSignal, StartChild, WriteJournal
 from raftsched.core.machine.requests import Request
 from raftsched.core.machine.segments import Segment
 from raftsched.core.schedules.commands import Tick
@@ -293,8 +294,11 @@ class Credits:
         if isinstance(command, Complete) and len(command.reports) <= MAX_BATCH:
             prefix = keys.tasks_of(command.tenant)
             ended = self._group.store.records([prefix + r.id.encode() for r in command.reports])
-            return any(record.may_release_others for record in ended.values() if record)
-        return isinstance(command, Tick | Open | Advance | Deliver)
+            # A durable function that suspends or starts afresh may be ready again at once.
+            return any(each.may_release_others or each.durable for each in ended.values() if each)
+        if isinstance(command, WriteJournal):
+            return any(isinstance(write.action, StartChild) for write in command.writes)
+        return isinstance(command, Tick | Open | Advance | Deliver | SendSignal | MakeChildren)
 
     def _share_released(self, shares: _Shares) -> None:
         """Sets aside credit of one worker of each kind, for tasks whose lanes are not known yet."""
