@@ -68,6 +68,8 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Its queue is ordered, and the task in `blockers` comes first among those with its key."""
     WAIT_REASON_KEY_HELD: _WaitReason.ValueType  # 18
     """Its queue is ordered, and the dead letter in `blockers` holds its key."""
+    WAIT_REASON_BATCH: _WaitReason.ValueType  # 19
+    """It is leased, and waits in its worker for its batch to fill or to get a slot."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """Why a task is not running."""
@@ -112,6 +114,8 @@ WAIT_REASON_EARLIER_TASK: WaitReason.ValueType  # 17
 """Its queue is ordered, and the task in `blockers` comes first among those with its key."""
 WAIT_REASON_KEY_HELD: WaitReason.ValueType  # 18
 """Its queue is ordered, and the dead letter in `blockers` holds its key."""
+WAIT_REASON_BATCH: WaitReason.ValueType  # 19
+"""It is leased, and waits in its worker for its batch to fill or to get a slot."""
 global___WaitReason = WaitReason
 
 @typing.final

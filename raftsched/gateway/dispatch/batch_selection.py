@@ -6,8 +6,8 @@ sort of work starves the other. To fill a batch that has begun takes neither.
 
 from collections import Counter
 
-from raftsched.core.api import Handling, Rotation, WorkClass
-from raftsched.gateway.dispatch.batches import Kind
+from raftsched.core.api import Handling, Priority, Rotation, WorkClass
+from raftsched.gateway.dispatch.holdings import Kind
 from raftsched.gateway.dispatch.task_selection import (
     MAX_PARTITIONS_PER_ROUND,
     LaneCounts,
@@ -26,8 +26,22 @@ class BatchSelector(TaskSelector):
         self._lacking = Counter({kind: n.lacking for kind, n in self._batching.counts.items()})
         if self._demand.room >= 0:  # Otherwise the worker already has more than it can run.
             for work_class in sorted(self._ranges, key=lambda each: each.priority):
-                self._fill(work_class)
+                self._fill_begun(work_class)
         return super().select(rotation)
+
+    def _fill_begun(self, work_class: WorkClass) -> None:
+        """Fills a batch from an earlier selection, which may take its slot only once it is full."""
+        kind, demand = _kind_of(work_class), self._demand
+        if not self._lacking[kind]:
+            return
+        self._fill(work_class)
+        if self._lacking[kind] or not self._batching.batches.types[kind[2]].gathers_without_slot:
+            return
+        self._slots[kind] += 1
+        if work_class.priority == Priority.CRITICAL and demand.free_reserve:
+            demand.free_reserve -= 1
+        else:
+            demand.room, demand.free_slots = demand.room - 1, demand.free_slots - 1
 
     def _take_share(self, work_class: WorkClass) -> int | None:
         if work_class.type not in self._batching.batches.types:
@@ -53,10 +67,10 @@ class BatchSelector(TaskSelector):
         return 1
 
     def _may_begin(self, kind: Kind) -> bool:
-        if self._is_in_reserve:
-            # A batch in a reserved slot is counted among the ordinary ones, so the reserve still
-            # looks free. Without this rule it would be filled again and again.
-            return not self._slots[kind]
+        # A batch that could not be filled waits, unless its kind would then have none at all.
+        room = self._batching.room - (self._batching.max_tasks - self._left)
+        if self._slots[kind] and room < self._batching.batches.max_size(kind):
+            return False
         # Prefetch is measured in small tasks, so it is allowed only one batch beyond the slots.
         return self._slots[kind] <= self._batching.slots
 
