@@ -174,6 +174,7 @@ class WaitReason(StrEnum):
     SUSPENDED = auto()
     EARLIER_TASK = auto()
     KEY_HELD = auto()
+    BATCH = auto()
 
 
 class EntryKind(StrEnum):

@@ -221,15 +221,26 @@ def list_(invocation: Invocation) -> None:
     if invocation.json:
         print_json_array(workers)
         return
-    headings = "name host queues types slots leased cpu memory node connected"
+    headings = "name host queues types slots busy leased cpu memory node connected"
     print_table(headings.split(), map(_row, workers))
 
 
 def _row(w: "WorkerStatus") -> list[object]:
     cpu = None if w.cpu_cores is None else f"{w.cpu_cores:.0%}"
     memory = w.memory_bytes and f"{w.memory_bytes / MIB:.0f}MiB"
-    served = [w.name, w.host, w.queues, w.types or "(all)"]
-    return [*served, w.slots, w.leased, cpu, memory, w.node, w.connect_time]
+    sizes = w.batch_sizes
+    types = [f"{each}[{sizes[each]}]" if each in sizes else each for each in w.types]
+    served = [w.name, w.host, w.queues, types or "(all)"]
+    return [
+        *served,
+        w.slots,
+        min(w.slots_taken, w.slots),
+        w.leased,
+        cpu,
+        memory,
+        w.node,
+        w.connect_time,
+    ]
 
 
 def _ports(first: str | None, count: int) -> list[str | None]:

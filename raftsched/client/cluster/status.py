@@ -1,6 +1,6 @@
 """The records that describe a cluster, its nodes, its queues and its workers."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -161,7 +161,7 @@ class Split:
 
     @classmethod
     def of(cls, split: cluster_service_pb2.Split) -> Self:
-        return cls(*(getattr(split, field.name) for field in fields(cls)))
+        return cls(*(getattr(split, each.name) for each in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,7 +245,7 @@ class QueueStatus:
 
     @classmethod
     def of(cls, counts: cluster_service_pb2.QueueCounts) -> Self:
-        return cls(*(getattr(counts, field.name) for field in fields(cls)))
+        return cls(*(getattr(counts, each.name) for each in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,6 +265,10 @@ class WorkerStatus:
     host: str
     cpu_cores: float | None
     memory_bytes: int | None
+    slots_taken: int = 0
+    """`leased`, with each batch counted as one. Prefetching can make it more than `slots`."""
+    batch_sizes: dict[str, int] = field(default_factory=dict)
+    """The `max_size` of each type that it runs in batches."""
 
     @classmethod
     def of(cls, connected: worker_service_pb2.ConnectedWorker) -> Self:
@@ -283,6 +287,10 @@ class WorkerStatus:
             host=worker.host,
             cpu_cores=connected.resources.cpu_cores if has_told else None,
             memory_bytes=connected.resources.memory_bytes if has_told else None,
+            slots_taken=connected.slots_taken
+            if connected.HasField("slots_taken")
+            else connected.leased,
+            batch_sizes={each.type: each.max_size for each in connected.capacity.batch_types},
         )
 
     def serves(self, queue: str, task_type: str) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from raftsched.gateway.dispatch.batches import Kind
 from raftsched.node.messages import TaskName
 from raftsched.node.node import Node
+
+# A tenant, a queue and a type. Only tasks of one kind share a batch.
+Kind = tuple[str, str, str]
 
 
 @dataclass(slots=True)

@@ -20,7 +20,7 @@ from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.api import Outcome, Priority, WorkClass, decode_spec, lane_of
 from raftsched.errors import Unavailable
-from raftsched.gateway.dispatch.batches import BatchCount, BatchDemand, Kind, WorkerBatches
+from raftsched.gateway.dispatch.batches import WorkerBatches
 from raftsched.gateway.dispatch.credit import WorkerCredit
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, nonce
@@ -95,7 +95,7 @@ class WorkerLeaser:
         self.session = worker.tenants.session(worker.session_id)
         self.by_partition = Holdings(node)
         self.slots = self.prefetch = self.reserved = 0
-        self.batches = WorkerBatches()
+        self.batches = WorkerBatches(self.by_partition)
         self.is_draining = False
         self.is_backed_up = False  # The worker is slow to read its tasks, so it gets no more.
         self.changed = Wakeup()
@@ -144,12 +144,6 @@ class WorkerLeaser:
         """Whether no task can be on its way, and none is being kept until it is due."""
         all_held = self.by_partition.values()
         return not (self._credit.lent or any(each.wants or each.withheld for each in all_held))
-
-    def slots_taken_by(self, tenant: str) -> int:
-        """The tenant's leases, with each batch counted as one."""
-        counts = self.batches.count([each.batched for each in self.by_partition.values()], [])
-        own = [count for kind, count in counts.items() if kind[0] == tenant]
-        return self.by_partition.count_of(tenant) - sum(each.tasks - each.slots for each in own)
 
     def follow_splits(self) -> None:
         self.by_partition.follow_splits()
@@ -207,7 +201,10 @@ class WorkerLeaser:
         if self.is_backed_up:
             room = free_reserve = 0
         waiting_at = self._waiting_at()
-        batches = self._batch_demand() if self.batches else None
+        batches = None
+        if self.batches:
+            most = 0 if self.is_backed_up or not self.slots else MAX_LEASE_TASKS
+            batches = self.batches.demand(self._claimed, self.slots, most)
         has_room = room > 0 or free_reserve or (room == 0 and batches and batches.is_gathering)
         if waiting_at and has_room and not self._claimed:
             self._claimed = self._dispatcher.claim(
@@ -314,23 +311,9 @@ class WorkerLeaser:
         )
         taken += sum([sum(lanes.values()) for lanes in self._claimed.values()])
         if self.batches:
-            taken -= sum([each.tasks - each.slots for each in self._count_batches().values()])
+            taken -= self.batches.tasks_without_slots(self._claimed)
         free_reserve = max(self.reserved - self._critical_taken(), 0) if self.reserved else 0
         return self.slots - taken - free_reserve, free_reserve
-
-    def _count_batches(self) -> dict[Kind, BatchCount]:
-        all_held = self.by_partition.values()
-        wanted = [*(each.wants for each in all_held), *self._claimed.values()]
-        return self.batches.count([each.batched for each in all_held], wanted)
-
-    def _batch_demand(self) -> BatchDemand:
-        # All that the worker holds, until it has the receipts, must fit in its next Hello.
-        room = limits.MAX_WORKER_TASKS - sum(
-            len(each.unreported) + len(each.reported) + sum(each.wants.values())
-            for each in self.by_partition.values()
-        )
-        max_tasks = 0 if self.is_backed_up or not self.slots else min(room, MAX_LEASE_TASKS)
-        return BatchDemand(self.batches, self._count_batches(), self.slots, max_tasks)
 
     def _waiting_at(self) -> set[int]:
         return self._dispatcher.partitions_with_tasks(self._queues, self.worker.types)
@@ -352,16 +335,12 @@ class WorkerLeaser:
             credit.top_up(room, len(self._node.topology.map.partitions))
 
     def _critical_taken(self) -> int:
-        return sum(
+        tasks = sum(
             len(each.critical)
-            + sum(
-                n
-                for lane, n in each.wants.items()
-                if lane_of(lane).priority == Priority.CRITICAL
-                and lane_of(lane).type not in self.batches.types
-            )
+            + sum(n for i, n in each.wants.items() if lane_of(i).priority == Priority.CRITICAL)
             for each in self.by_partition.values()
         )
+        return tasks - self.batches.critical_without_slots() if self.batches else tasks
 
     def _start_attaching(self, held: HeldLeases) -> "asyncio.Task[None]":
         held.is_busy = held.is_attaching = True
@@ -393,8 +372,7 @@ class WorkerLeaser:
         else:
             held.exclusive = set(attached.exclusive).intersection(held.unreported)
             held.alone.update(set(attached.alone).intersection(held.unreported))
-            critical = set(attached.critical).difference(*held.batched.values())
-            held.critical.update(critical.intersection(held.unreported))
+            held.critical.update(set(attached.critical).intersection(held.unreported))
             for token, outcome in attached.ended.items():
                 self._end(held, token, outcome)
             self._take(held, attached.missing)
@@ -483,20 +461,15 @@ class WorkerLeaser:
         specs = {encoded: decode_spec(encoded) for encoded in {each.spec for each in tasks}}
         held.unreported.update({t.token: (specs[t.spec].tenant, t.id) for t in tasks})
         is_limited = self._dispatcher.policy.is_limited
-        critical = {e for e, s in specs.items() if s.priority is Priority.CRITICAL}
-        if kinds := {
-            e: (s.tenant, s.queue, s.type) for e, s in specs.items() if s.type in self.batches.types
-        }:
-            critical.difference_update(kinds)
-            for each in [each for each in tasks if each.spec in kinds]:
-                held.batched.setdefault(kinds[each.spec], set()).add(each.token)
+        if self.batches:
+            self.batches.mark(held, tasks)
         for marked, own in (
             (
                 held.releasing,
                 {e for e, s in specs.items() if self._dispatcher.policy.is_ordered(s)},
             ),
             (held.exclusive, {e for e, s in specs.items() if s.exclusive}),
-            (held.critical, critical),
+            (held.critical, {e for e, s in specs.items() if s.priority is Priority.CRITICAL}),
             (
                 held.limited,
                 {e for e, s in specs.items() if is_limited(s.tenant, s.queue, s.type)},

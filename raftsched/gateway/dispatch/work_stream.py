@@ -74,6 +74,11 @@ class WorkStream:
     ) -> None:
         tenant_of = worker.tenants.tenant_of
         held = [((tenant_of(each.tenant), each.task_id), each.fencing_token) for each in hello.held]
+        items = [
+            (tenant_of(lease.tenant), each.queue or limits.DEFAULT_QUEUE, each.type, lease)
+            for each in hello.held_items
+            for lease in each.leases
+        ]
         self._node = node
         self._dispatcher = dispatcher
         self._heartbeats = heartbeats
@@ -99,6 +104,9 @@ class WorkStream:
             node, dispatcher, worker, hello.stream_number, self._tasks, self._deliver, self._revoke
         )
         self.leaser.by_partition.hold(held)
+        for tenant, queue, task_type, lease in items:
+            kind, name = (tenant, queue, task_type), (tenant, lease.task_id)
+            self.leaser.by_partition.hold_item(kind, name, lease.fencing_token)
         self.leaser.open_stream()
 
     async def serve(self, first: pb.WorkRequest, receive: Receive, send: Send) -> None:
@@ -148,6 +156,7 @@ class WorkStream:
                 request.capacity.prefetch, "prefetch", 0, most - leaser.slots
             )
             leaser.reserved = fields.number(request.capacity.reserved, "reserved", 0, leaser.slots)
+            leaser.batches.update(request.capacity, leaser.worker.tenants)
             leaser.set_draining(leaser.slots + leaser.prefetch == 0)
             leaser.changed.notify()
         if request.reports:
@@ -160,7 +169,7 @@ class WorkStream:
             record_updates(
                 self._node, leaser.worker.tenants, leaser.worker.session_id, request.updates
             )
-            for update in (each for each in request.updates if each.stopping):
+            for update in (each for each in request.updates if each.stopping or each.deferred):
                 name = leaser.worker.tenants.tenant_of(update.tenant), update.task_id
                 leaser.by_partition.note_stopping(name, update.fencing_token)
         if request.HasField("resources"):
@@ -223,6 +232,8 @@ class WorkStream:
                     if held.reported.pop(report.token, None) is None:
                         self.leaser.by_partition.settle_moved((tenant, report.id), report.token)
                     self._receipts.append((tenant, report, views.error(refusal)))
+            if self.leaser.batches:  # Batches may have taken all the tasks that a worker may hold.
+                self.leaser.changed.notify()
             if len(self._receipts) > MAX_WAITING_RECEIPTS:
                 self._outgoing.notify()
             elif self._receipts and self._receipts_due is None:

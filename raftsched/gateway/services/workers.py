@@ -54,6 +54,8 @@ class WorkerService:
         if first is None or not first.HasField("hello"):
             raise InvalidArgument("the first message must have hello")
         fields.batch(first.hello.held, "held", 4 * limits.MAX_WORKER_TASKS)
+        items = [lease for each in first.hello.held_items for lease in each.leases]
+        fields.batch(items, "held_items", 4 * limits.MAX_WORKER_TASKS)
         worker = _parse_worker(first.hello.worker, call, default_session="")
         stream = WorkStream(self._node, self._dispatcher, self._heartbeats, worker, first.hello)
         self._streams[stream] = None
@@ -98,7 +100,7 @@ class WorkerService:
             tenant = served.tenant_of(lease.tenant)
             own = held.setdefault(node.router.partition_of(tenant, lease.task_id), {})
             own.setdefault(tenant, []).append((lease.task_id, lease.fencing_token))
-        stopping = (session,) if any(update.stopping for update in request.updates) else ()
+        stopping = (session,) if any(u.stopping or u.deferred for u in request.updates) else ()
         response = pb.HeartbeatResponse()
 
         async def check(partition: int, tenant: str, leases: list[tuple[str, int]]) -> None:
@@ -240,9 +242,13 @@ class WorkerService:
                 lease_duration=duration(worker.lease_us),
             ),
             capacity=pb.Capacity(
-                slots=leaser.slots, prefetch=leaser.prefetch, reserved=leaser.reserved
+                slots=leaser.slots,
+                prefetch=leaser.prefetch,
+                reserved=leaser.reserved,
+                batch_types=leaser.batches.describe(),
             ),
             leased=held.count_of(tenant) if worker.tenants.is_shared else leaser.leased,
+            slots_taken=leaser.batches.slots_taken_by(tenant) if leaser.batches else None,
             node=self._node.env.address,
             resources=stream.resources,
             connect_time=views.timestamp(stream.connected_us),

@@ -100,6 +100,8 @@ class Explainer:
                     message = f"{message}, and {live.holdup}"
                 kind = pb.WAIT_REASON_DEADLOCK if live.holdup else pb.WAIT_REASON_DEPENDENCY
                 return Reason(kind, message, named)
+            case State.RUNNING if live and live.holdup and await self._is_run_in_batches():
+                return Reason(pb.WAIT_REASON_BATCH, live.holdup)
             case State.CANCELLED if self._record.stopping_below:
                 message = f"{self._record.stopping_below} of its handlers may still be running"
                 return Reason(pb.WAIT_REASON_STILL_RUNNING, message)
@@ -249,6 +251,10 @@ class Explainer:
         parts = await ask_all(self._node, query, self._call.deadline())
         named = sorted(task_id for part in parts for task_id in part.ids)
         return LimitHolders(sum(part.count for part in parts), named[:MAX_BLOCKERS_LISTED])
+
+    async def _is_run_in_batches(self) -> bool:
+        workers = await self._list_workers(self._spec.tenant, self._call)
+        return any(each.type == self._spec.type for w in workers for each in w.capacity.batch_types)
 
     def _is_for(self, connected: ConnectedWorker) -> bool:
         worker, spec = connected.worker, self._spec
