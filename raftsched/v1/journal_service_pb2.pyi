@@ -267,7 +267,7 @@ class StartWrite(google.protobuf.message.Message):
     @property
     def task(self) -> raftsched.v1.task_pb2.NewTask:
         """The child. Without an id it gets one, and without a key too it is in its parent's partition.
-        Not with `replace`, `depends_on` or `outbox_row`.
+        Not with `replace`, `singleton`, `depends_on` or `outbox_row`.
         """
 
     def __init__(

@@ -127,6 +127,7 @@ class LeasedTask(google.protobuf.message.Message):
     INPUT_TYPES_FIELD_NUMBER: builtins.int
     JOURNAL_ENTRIES_FIELD_NUMBER: builtins.int
     CANCEL_PENDING_FIELD_NUMBER: builtins.int
+    JOURNAL_REWINDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The task's id."""
     fencing_token: builtins.int
@@ -165,6 +166,10 @@ class LeasedTask(google.protobuf.message.Message):
     """The task was cancelled, and its function has not been told. Tell it at the first entry that is
     missing or PENDING. Write that one as `cancelled`, and any others that are open at that moment.
     A write that is not a step's is recorded so in any case.
+    """
+    journal_rewinds: builtins.int
+    """How often a retry has made it do recorded steps again. Unless it is zero, make it a part of each
+    step's idempotency key, or the system that the step calls would ignore the new run.
     """
     @property
     def scheduled_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -222,9 +227,10 @@ class LeasedTask(google.protobuf.message.Message):
         input_types: builtins.bytes = ...,
         journal_entries: builtins.int = ...,
         cancel_pending: builtins.bool = ...,
+        journal_rewinds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["due_time", b"due_time", "expire_time", b"expire_time", "options", b"options", "run", b"run", "scheduled_time", b"scheduled_time", "tick", b"tick", "trace", b"trace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cancel_pending", b"cancel_pending", "due_time", b"due_time", "expire_time", b"expire_time", "failures", b"failures", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "journal_entries", b"journal_entries", "lost_leases", b"lost_leases", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "cancel_pending", b"cancel_pending", "due_time", b"due_time", "expire_time", b"expire_time", "failures", b"failures", "fencing_token", b"fencing_token", "id", b"id", "idempotency_key", b"idempotency_key", "input_types", b"input_types", "inputs", b"inputs", "inputs_too_large", b"inputs_too_large", "journal_entries", b"journal_entries", "journal_rewinds", b"journal_rewinds", "lost_leases", b"lost_leases", "options", b"options", "payload", b"payload", "run", b"run", "scheduled_time", b"scheduled_time", "shard_count", b"shard_count", "shard_index", b"shard_index", "tenant", b"tenant", "tick", b"tick", "trace", b"trace", "type", b"type"]) -> None: ...
 
 global___LeasedTask = LeasedTask
 

@@ -79,6 +79,9 @@ def move(journal: Journal, due_us: int) -> None:
     for wait in journal.durable.waits:
         if 0 < wait.wake_us <= through_us and (entry := journal.at(wait.position)):
             entry.wake_us = wait.wake_us = due_us
+            # A signal that came too late for the old timeout must not be overtaken by a newer one.
+            if entry.kind is EntryKind.RECEIVE and settle(journal, entry, journal.txn.now_us):
+                journal.durable.waits = ()
             journal.update(entry)
 
 

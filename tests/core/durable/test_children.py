@@ -7,7 +7,9 @@ from raftsched.core.durable.commands import ConfirmChild, StepTry
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US
+from raftsched.storage import keys
 from tests.core.durable.rig import Functions, child
+from tests.core.rig import plan_grant
 
 anywhere = pytest.mark.parametrize("id", ["t~~near", "far"])
 
@@ -159,6 +161,21 @@ def test_a_cancel_that_overtakes_a_start_leaves_no_child(f):
     f.make(reserved, start)
     assert f.write("child", ConfirmChild(None)).reason == "STALE_TOKEN"
     assert f.state("far") is None
+
+
+def test_the_end_of_one_of_10_000_children_writes_little():
+    f = Functions()
+    f.begin()
+    f.is_audited = False
+    starts = [("child", count, child()) for count in range(10_000)]
+    entries = [each for at in range(0, 10_000, 200) for each in f.write_all(starts[at : at + 200])]
+    f.suspend(f.join(entries))
+    [[[(key, record)]]] = f.apply(plan_grant(f.store, f.now_us // 1000, 1))
+    before = dict(f.store.freeze())
+    assert f.report(record.attempts[-1].token, Outcome.SUCCEEDED, keys.id_of(key))
+    written = [value for key, value in f.store.freeze() if before.get(key) != value]
+    assert sum(map(len, written)) < 5000
+    assert (f.state(), f.record().durable.unfinished_children) == (State.WAITING, 9999)
 
 
 def test_many_children_are_cancelled_in_bounded_steps_even_if_the_task_is_swept():

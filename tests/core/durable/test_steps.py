@@ -11,6 +11,7 @@ from raftsched.core.durable.queries import ReadJournal
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US, SECOND_US
+from raftsched.storage import keys
 from tests.core.durable.rig import Functions
 from tests.core.rig import TENANT
 
@@ -129,6 +130,17 @@ def test_starting_afresh_forgets_the_journal_and_keeps_the_unreceived_signals():
     assert f.receive("news").result == b"a"
     assert f.submit(payload=b"0" * 5000).created is False
     assert f.submit(payload=b"other").reason == "ALREADY_EXISTS"
+
+
+def test_a_function_may_start_afresh_with_a_large_payload(f):
+    f.step("s")
+    f.end(Outcome.RESTARTED, result=b"1" * 5000)
+    assert f.record().payload == f.store.get(keys.payload(keys.task(TENANT, "t"), 2)) == b"1" * 5000
+
+
+def test_a_task_that_makes_no_durable_call_stores_nothing_more(f):
+    f.end()
+    assert (f.record().durable, f.rows_beside_tasks()) == (None, [])
 
 
 def test_a_replacement_waits_for_a_sleeping_function_and_gets_its_own_journal(f):

@@ -124,6 +124,31 @@ def test_a_reschedule_moves_the_end_of_the_wait(f, delay_us):
     assert (f.lease_all(), f.journal()[0]) == (["t"], "sleep SUCCEEDED")
 
 
+def test_a_signal_that_was_too_late_is_first_once_the_timeout_is_moved(f):
+    f.suspend(f.receive("a", HOUR_US))
+    f.change(Operation.PAUSE)
+    f.advance(DAY_US)
+    f.signal("a", b"1")
+    f.change(Operation.RESCHEDULE, due_us=-HOUR_US)
+    f.signal("a", b"2")
+    assert (f.entries()[0].result, f.record().durable.signals) == (b"1", 1)
+
+
+def test_a_sleeping_task_is_indexed_exactly_like_a_pending_one(f):
+    """A leader holds only indexes in memory, so a sleeper then costs it no more."""
+
+    def indexes(partition):
+        rows = partition.store.freeze()
+        kinds = keys.TIMERS, keys.READY, keys.SESSIONS, keys.DEADLINES, keys.PENDING_WORK, keys.ASKS
+        return [(key[:1], len(value)) for key, value in rows if key.startswith(kinds)]
+
+    f.step("a", b"x" * 1000)
+    f.suspend(f.sleep(DAY_US))
+    plain = Functions()
+    plain.submit(due_us=-DAY_US)
+    assert indexes(f) == indexes(plain) != []
+
+
 def test_a_wait_without_a_limit_cannot_be_rescheduled(f):
     f.suspend(f.receive("a"))
     assert f.change(Operation.RESCHEDULE).reason == "WRONG_STATE"
