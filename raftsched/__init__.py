@@ -15,11 +15,14 @@ _EXPORTS = {
     "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.tasks.bulk_changes": ["BulkTally"],
     "client.tasks.finding": ["DeadLetterGroup"],
+    "client.tasks.journals": ["JournalEntry", "WaitingSignal"],
     "client.clients": ["AsyncClient", "Client"],
     "client.encryption": ["Encryption"],
     "client.values.codecs": ["Codec"],
     "client.enums": [
         "Backoff",
+        "EntryKind",
+        "EntryStatus",
         "OnDeadLetter",
         "Misfire",
         "Outcome",
@@ -69,6 +72,8 @@ _EXPORTS = {
     ],
     "client.tasks.records": [
         "Attempt",
+        "AwaitedEntry",
+        "JournalSummary",
         "Progress",
         "RunDetails",
         "Task",
@@ -148,6 +153,8 @@ if TYPE_CHECKING:
     from raftsched.client.cluster.status import WorkerStatus as WorkerStatus
     from raftsched.client.encryption import Encryption as Encryption
     from raftsched.client.enums import Backoff as Backoff
+    from raftsched.client.enums import EntryKind as EntryKind
+    from raftsched.client.enums import EntryStatus as EntryStatus
     from raftsched.client.enums import Misfire as Misfire
     from raftsched.client.enums import OnDeadLetter as OnDeadLetter
     from raftsched.client.enums import Outcome as Outcome
@@ -177,10 +184,14 @@ if TYPE_CHECKING:
     from raftsched.client.schedules.records import ScheduleRun as ScheduleRun
     from raftsched.client.tasks.bulk_changes import BulkTally as BulkTally
     from raftsched.client.tasks.finding import DeadLetterGroup as DeadLetterGroup
+    from raftsched.client.tasks.journals import JournalEntry as JournalEntry
+    from raftsched.client.tasks.journals import WaitingSignal as WaitingSignal
     from raftsched.client.tasks.new_task import NewTask as NewTask
     from raftsched.client.tasks.options import RunOptions as RunOptions
     from raftsched.client.tasks.options import SubmitOptions as SubmitOptions
     from raftsched.client.tasks.records import Attempt as Attempt
+    from raftsched.client.tasks.records import AwaitedEntry as AwaitedEntry
+    from raftsched.client.tasks.records import JournalSummary as JournalSummary
     from raftsched.client.tasks.records import Progress as Progress
     from raftsched.client.tasks.records import RunDetails as RunDetails
     from raftsched.client.tasks.records import Task as Task

@@ -20,6 +20,7 @@ from raftsched.client.schedules.operations import ScheduleOperations
 from raftsched.client.settings import FileName, Settings
 from raftsched.client.tasks.bulk_changes import BulkOperations
 from raftsched.client.tasks.finding import FindingOperations
+from raftsched.client.tasks.journals import JournalOperations
 from raftsched.client.tasks.new_task import SubmitHook
 from raftsched.client.tasks.operations import TaskOperations
 from raftsched.client.tasks.task_type import TaskTypes
@@ -45,6 +46,7 @@ class Operations(
     TaskOperations,
     BulkOperations,
     FindingOperations,
+    JournalOperations,
     RecoveryOperations,
     AccessOperations,
     MembershipOperations,
@@ -170,6 +172,9 @@ class Client(BaseClient):
     resume = _blocking(Operations.resume)
     retry = _blocking(Operations.retry)
     reschedule = _blocking(Operations.reschedule)
+    signal = _blocking(Operations.signal)
+    journal = _iterator(Operations.journal)
+    waiting_signals = _blocking(Operations.waiting_signals)
     dead_letters = _iterator(Operations.dead_letters)
     replay_dead_letters = _blocking(Operations.replay_dead_letters)
     purge_dead_letters = _blocking(Operations.purge_dead_letters)
@@ -274,6 +279,9 @@ class AsyncClient(BaseClient):
     resume = _awaitable(Operations.resume)
     retry = _awaitable(Operations.retry)
     reschedule = _awaitable(Operations.reschedule)
+    signal = _awaitable(Operations.signal)
+    journal = _async_iterator(Operations.journal)
+    waiting_signals = _awaitable(Operations.waiting_signals)
     dead_letters = _async_iterator(Operations.dead_letters)
     replay_dead_letters = _awaitable(Operations.replay_dead_letters)
     purge_dead_letters = _awaitable(Operations.purge_dead_letters)

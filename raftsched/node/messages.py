@@ -98,6 +98,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
     is_cancel_pending: bool = False
     failures: int = 0
     lost_leases: int = 0
+    journal_rewinds: int = 0
 
     @property
     def size(self) -> int:
@@ -144,6 +145,7 @@ class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
             delivery.tick_us = record.sent_due_us
         if record.durable is not None:
             delivery.journal_entries = record.durable.entries
+            delivery.journal_rewinds = record.durable.rewinds
             delivery.is_cancel_pending = record.durable.is_cancel_pending
         if record.links is not None:
             delivery.payload, delivery.workflow_context, delivery.scheduled_us = context_for_worker(

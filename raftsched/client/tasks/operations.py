@@ -17,6 +17,7 @@ from raftsched.client.tasks.batch import Batch, submitter
 from raftsched.client.tasks.coalescer import Coalescer
 from raftsched.client.tasks.encoded_repeats import with_stored_payload
 from raftsched.client.tasks.filters import Filters, is_newer_than_first_release, list_request
+from raftsched.client.tasks.journals import entry_name
 from raftsched.client.tasks.new_task import NewTask, SubmitHook, prepared, stamp_trace
 from raftsched.client.tasks.options import Id, SubmitOptions, id_of, id_texts
 from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
@@ -159,9 +160,15 @@ class TaskOperations:
         timeout_s = None if timeout is None else seconds_of(timeout, "timeout")
         return waiting.wait(self._nodes, request, timeout_s)
 
-    def cancel(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
-        """Cancel a task. A running handler is told to stop, and its result is discarded."""
-        return self._change("CancelTask", task_api.CancelTaskRequest(), id, expected_version)
+    def cancel(
+        self, id: Id, *, expected_version: int | None = None, force: bool = False
+    ) -> Steps[Task]:
+        """Cancel a task. A running handler is told to stop, and its result is discarded.
+
+        A durable function first runs its compensating steps, unless `force` ends it at once.
+        """
+        request = task_api.CancelTaskRequest(force=force)
+        return self._change("CancelTask", request, id, expected_version)
 
     def pause(self, id: Id, *, expected_version: int | None = None) -> Steps[Task]:
         """Keep a task from starting until `resume` is called. It must not be running."""
@@ -172,14 +179,22 @@ class TaskOperations:
         return self._change("ResumeTask", task_api.ResumeTaskRequest(), id, expected_version)
 
     def retry(
-        self, id: Id, *, expected_version: int | None = None, force: bool = False
+        self,
+        id: Id,
+        *,
+        expected_version: int | None = None,
+        force: bool = False,
+        from_step: str | None = None,
     ) -> Steps[Task]:
         """Run a finished task again with fresh attempts, or end a retrying task's backoff now.
 
         A parent continues from its failed children. If a compensation has already run, that needs
-        `force`.
+        `force`. With `from_step`, the label of an entry in its journal, a durable function does
+        that and all later ones again.
         """
         request = task_api.RetryTaskRequest(force=force)
+        if from_step is not None:
+            request.from_step = entry_name(from_step, "from_step")
         return self._change("RetryTask", request, id, expected_version)
 
     def reschedule(

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from raftsched import limits
-from raftsched.client.enums import Outcome, Priority, State, wire_name
+from raftsched.client.enums import EntryKind, Outcome, Priority, State, wire_name
 from raftsched.client.tasks.options import RunOptions, options_in
 from raftsched.client.values import codecs, payloads
 from raftsched.client.values.times import instant_of, optional_instant
@@ -13,6 +13,7 @@ from raftsched.errors import FailedPrecondition, RaftschedError
 from raftsched.v1 import task_pb2
 
 STATES = {task_pb2.State.Value(wire_name(state)): state for state in State}
+ENTRY_KINDS = {task_pb2.EntryKind.Value(wire_name(kind)): kind for kind in EntryKind}
 _OUTCOMES = {task_pb2.Outcome.Value(wire_name(outcome)): outcome for outcome in Outcome}
 _PRIORITIES = {task_pb2.Priority.Value(wire_name(priority)): priority for priority in Priority}
 
@@ -113,6 +114,45 @@ class RunDetails:
     """The runs that its end has started."""
     compensation: str | None
     """A step that has run because another failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitedEntry:
+    """A journal entry that a suspended task waits for, at most until `wake_time`."""
+
+    position: int
+    kind: EntryKind
+    name: str
+    wake_time: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class JournalSummary:
+    """The state of a durable function. `Client.journal` gives its entries."""
+
+    entries: int
+    signals: int
+    """How many signals it has not received."""
+    waits_for: list[AwaitedEntry]
+    """Empty unless it is suspended. Any one of them wakes it."""
+    cancelling: bool
+    """It was cancelled, and ends once it has run its compensating steps."""
+    unfinished_children: int
+
+    @classmethod
+    def of(cls, summary: task_pb2.JournalSummary) -> Self:
+        waits = [
+            AwaitedEntry(
+                each.position,
+                ENTRY_KINDS[each.kind],
+                each.name,
+                optional_instant(each, "wake_time"),
+            )
+            for each in summary.waits_for
+        ]
+        return cls(
+            summary.entries, summary.signals, waits, summary.cancelling, summary.unfinished_children
+        )
 
 
 class Task:
@@ -242,6 +282,12 @@ class Task:
         return RunDetails(run.version or None, list(run.followers), run.compensation or None)
 
     @property
+    def journal(self) -> JournalSummary | None:
+        """None unless it has made a durable call or has been sent a signal."""
+        message = self._message
+        return JournalSummary.of(message.journal) if message.HasField("journal") else None
+
+    @property
     def result_too_large(self) -> bool:
         """Its children's results are too large together, so it has none of its own."""
         return self._message.result_too_large
@@ -277,7 +323,7 @@ class Task:
     @property
     def result(self) -> Any:
         """What the handler returned. Raises a TaskError unless the task has succeeded."""
-        return _decoded(_readable(self.raw_result, "result"))
+        return value_of(self.raw_result, "result")
 
     def raise_unless_succeeded(self) -> None:
         if self.state is not State.SUCCEEDED:
@@ -318,6 +364,11 @@ class ListedTask(StoredTask):
 
 def left_out(field: str, fix: str) -> FailedPrecondition:
     return FailedPrecondition(f"this answer left out the task's {field}; {fix}", "LEFT_OUT")
+
+
+def value_of(data: bytes, field: str) -> Any:
+    """The value of stored JSON, or else the bytes themselves."""
+    return _decoded(_readable(data, field))
 
 
 def _progress(message: Any, field: str) -> Progress | None:

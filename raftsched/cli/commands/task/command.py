@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from raftsched import limits
-from raftsched.cli.commands.task import printers
+from raftsched.cli.commands.task import journal_printers, printers
 from raftsched.cli.common.bulk_changes import change_matching, is_by_filter
 from raftsched.cli.common.exits import Failure
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
-from raftsched.cli.common.output import warn
-from raftsched.cli.common.parameters import DURATION
+from raftsched.cli.common.output import note, print_outcome, printable, warn
+from raftsched.cli.common.parameters import DURATION, JSON
 from raftsched.cli.common.task_flags import (
     bulk_options,
     due_options,
@@ -117,7 +117,37 @@ def get(invocation: Invocation, id: str, stale: bool) -> None:
 @pass_invocation
 def describe(invocation: Invocation, id: str) -> None:
     """Show all about a task: its options, its timeline, and why it waits or how far it has got."""
-    printers.print_description(invocation.client.explain(id), invocation.json)
+    client = invocation.client
+    explained = client.explain(id)
+    summary = explained.task.journal
+    entries = client.journal(id) if summary and summary.entries else ()
+    signals = client.waiting_signals(id) if summary and summary.signals else []
+    if invocation.json:
+        listed = [*map(journal_printers.entry_json, entries)]
+        printers.print_description(explained, True, entries=listed, waiting_signals=signals)
+    else:
+        printers.print_description(explained, False)
+        journal_printers.print_overview(entries, signals)
+
+
+@task.command()
+@_id_argument
+@pass_invocation
+def journal(invocation: Invocation, id: str) -> None:
+    """List a durable function's steps, sleeps, signals and children."""
+    journal_printers.print_entries(invocation.client.journal(id), invocation.json)
+
+
+@task.command()
+@_id_argument
+@click.argument("name")
+@click.option("--payload", type=JSON, help="What the function receives, as JSON. Default: null.")
+@click.option("--signal-id", help="Makes the command safe to repeat for 30 days.")
+@pass_invocation
+def signal(invocation: Invocation, /, id: str, name: str, **options: Any) -> None:
+    """Send a task the signal NAME. It waits there until the function receives it."""
+    invocation.client.signal(id, name, **options)
+    print_outcome(invocation.json, printable(f"Sent {name} to task {id}."), id=id, name=name)
 
 
 @task.command()
@@ -139,6 +169,7 @@ def wait(invocation: Invocation, id: str, timeout: timedelta | None) -> None:
 
 @task.command()
 @_one_or_many
+@click.option("--force", is_flag=True, help="Let a durable function run no compensating steps.")
 @pass_invocation
 def cancel(invocation: Invocation, /, **arguments: Any) -> None:
     """End a task, or all that match. A running handler is told, and its result is refused."""
@@ -166,6 +197,11 @@ def resume(invocation: Invocation, /, **arguments: Any) -> None:
 @task.command()
 @_one_or_many
 @force_option
+@click.option(
+    "--from-step",
+    metavar="ENTRY",
+    help="Run a durable function again from this entry of its journal, such as ship or ship#2.",
+)
 @pass_invocation
 def retry(invocation: Invocation, /, **arguments: Any) -> None:
     """Run a finished task again, or cut a retry's wait short; or all that match."""
@@ -208,13 +244,19 @@ def _change(
     id: str | None,
     expected_version: int | None,
     yes: bool,
-    force: bool = False,
+    force: bool,
+    from_step: str | None = None,
     **options: Any,
 ) -> None:
     if not is_by_filter(id is not None, options):
-        forced = {"force": True} if force else {}
-        changed = getattr(invocation.client, verb)(id, expected_version=expected_version, **forced)
+        change = getattr(invocation.client, verb)
+        start = {} if from_step is None else {"from_step": from_step}
+        changed = change(id, expected_version=expected_version, force=force, **start)
         printers.print_task(changed, invocation.json)
+        if verb == "cancel" and changed.journal and changed.journal.cancelling:
+            note("It ends once it has run its compensating steps; --force ends it at once.")
+    elif from_step is not None:
+        raise click.UsageError("--from-step goes with an id.")
     elif expected_version or force:
         raise click.UsageError(f"{'--force' if force else '--expected-version'} goes with an id.")
     else:

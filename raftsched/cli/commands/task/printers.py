@@ -60,11 +60,12 @@ def print_finished(task: "Task", as_json: bool, **extra: object) -> None:
         print_task(task, as_json)
 
 
-def print_description(explained: "Explanation", as_json: bool) -> None:
+def print_description(explained: "Explanation", as_json: bool, **extra: object) -> None:
     task = explained.task
     if as_json:
         names = ["reason", "message", "blockers", "progress", "progress_message"]
-        print_json(task_json(task) | bodies_json(task) | {n: getattr(explained, n) for n in names})
+        explanation = {name: getattr(explained, name) for name in names}
+        print_json(task_json(task) | bodies_json(task) | explanation | extra)
         return
     progress = None
     if explained.progress is not None:
@@ -75,6 +76,7 @@ def print_description(explained: "Explanation", as_json: bool) -> None:
         "type": task.type,
         "state": task.state,
         "waits because": explained.message,
+        "cancelling": (task.journal and task.journal.cancelling) or None,
         "progress": progress,
         "error": task.error and headline(task.error),
         "key": task.key,
@@ -105,7 +107,7 @@ def task_json(task: "Task") -> dict[str, Any]:
     names = ["id", "state", "tenant", "type", "key", "scheduled_time", "expire_time"]
     names += ["create_time", "finish_time", "submitter", "version", "generation"]
     names += ["parent", "children", "depends_on", "dependencies", "run", "result_too_large"]
-    names += ["failure_tolerated"]
+    names += ["failure_tolerated", "journal"]
     names += ["replacement_pending", "idempotency_key", "error", "attempts"]
     return {name: getattr(task, name) for name in names} | in_seconds(task.options)
 

@@ -74,8 +74,10 @@ class WriteParser:
     def _start(self, write: pb.JournalWrite) -> StartChild:
         RULES["TaskService/SubmitTask"].check_caller(self._access, "WriteJournal to start a child")
         task = EncodedNewTask.FromString(write.start.task.SerializeToString())
-        if task.replace or task.depends_on or task.outbox_row:
-            raise InvalidArgument("a child may have none of replace, depends_on and outbox_row")
+        if task.replace or task.singleton or task.depends_on or task.outbox_row:
+            raise InvalidArgument(
+                "a child may have none of replace, singleton, depends_on and outbox_row"
+            )
         if not (has_own_id := bool(task.id)):
             task.id = _stand_in_id(write, has_key=bool(task.key))
         submission = self._tasks.parse(task, 0)

@@ -163,9 +163,11 @@ def leased_tasks(deliveries: Iterable[Delivery]) -> list[bytes]:
         if each.trace:
             trace = pb.TraceContext.FromString(each.trace)
             shared += worker_pb.LeasedTask(trace=trace).SerializeToString()
-        if each.journal_entries or each.is_cancel_pending:
+        if each.journal_entries or each.is_cancel_pending or each.journal_rewinds:
             shared += worker_pb.LeasedTask(
-                journal_entries=each.journal_entries, cancel_pending=each.is_cancel_pending
+                journal_entries=each.journal_entries,
+                cancel_pending=each.is_cancel_pending,
+                journal_rewinds=each.journal_rewinds,
             ).SerializeToString()
         if each.workflow_context:
             shared += _workflow_part(each.workflow_context)
