@@ -183,11 +183,11 @@ def test_a_connect_client_runs_a_task_and_reads_an_error(site, tenant, codec):
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("jq")), reason="needs curl and jq")
 def test_a_worker_of_curl_leases_and_completes(node, site):
     with raftsched.Client(node.address) as client:
-        good = client.submit("greet", {"name": 'Zoë "$(x)" \\n'}, id="it's/é")
+        good = client.submit("greet", {"name": (name := 'Zoë "$(x)" \\n' * 10_000)}, id="it's/é")
         bad = client.submit("greet", {})
         variables = os.environ | {"RAFTSCHED_URL": site.url}
         subprocess.run([ROOT / "examples/curl_worker.sh", "2"], env=variables, check=True)
-        assert client.get(good.id).result == 'hello, Zoë "$(x)" \\n'
+        assert client.get(good.id).result == f"hello, {name}"
         assert client.get(bad.id).state == "FAILED"
         assert "has no name" in client.get(bad.id).error
 
@@ -200,7 +200,7 @@ def test_every_unary_call_is_served_and_needs_a_token(secured):
             assert site.call(name, {}).refusal == (501, "unimplemented")
             continue
         assert site.call(name, {}).refusal == (401, "unauthenticated"), name
-        expected = 200 if name == "AccessService/GetCaller" else 403
+        expected = 200 if name in ("AccessService/GetCaller", "TaskService/GetLedSlots") else 403
         assert site.call(name, {}, Authorization=worker).status == expected, name
 
 
