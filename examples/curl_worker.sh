@@ -16,7 +16,7 @@ call() {
 
 # The handler: reads a payload, and writes a result.
 greet() {
-    jq --compact-output '"hello, " + (.name // error("the payload has no name"))'
+    jq --slurp --compact-output '"hello, " + (first.name // error("the payload has no name"))'
 }
 
 while [ "$left" -ne 0 ]; do
@@ -28,13 +28,16 @@ while [ "$left" -ne 0 ]; do
     task=$(printf '%s' "$leased" | jq '.tasks[]')
     [ -n "$task" ] || continue
 
+    # The output goes through pipes, since it may be longer than an argument can be.
     if output=$(printf '%s' "$task" | jq --join-output '.payload | @base64d' | greet 2>&1); then
-        ending='{outcome: "OUTCOME_SUCCEEDED", result: ($output | @base64)}'
+        ending=$(printf '%s' "$output" |
+            jq '{outcome: "OUTCOME_SUCCEEDED", result: (tojson | @base64)}')
     else
-        ending='{outcome: "OUTCOME_FAILED_PERMANENTLY", error: $output}'
+        ending=$(printf '%s' "$output" |
+            jq --raw-input --slurp '{outcome: "OUTCOME_FAILED_PERMANENTLY", error: .}')
     fi
-    report=$(printf '%s' "$task" |
-        jq --arg output "$output" "{reports: [{taskId: .id, fencingToken} + $ending]}")
+    report=$(printf '%s' "$task" "$ending" |
+        jq --slurp '{reports: [(first | {taskId: .id, fencingToken}) + last]}')
 
     # The call succeeds even if its report is refused. Code 14 is UNAVAILABLE.
     while

@@ -87,6 +87,22 @@ def test_pagerduty_gets_the_events_that_its_own_library_sends():
     assert [fired, resolved] == hook.bodies
 
 
+@pytest.mark.parametrize("kind", AlertKind)
+def test_every_kind_of_alert_keeps_the_rules_of_pagerdutys_schema(kind):
+    """These are the rules for /enqueue in the OpenAPI description of Events v2."""
+    optional = {"timestamp", "component", "group", "class", "custom_details"}
+    for tenant, subject in ("acme", "email"), ("", "n3"), ("", ""):
+        alert = structs.replace(LATE, kind=kind, tenant=tenant, subject=subject)
+        event = json.loads(body_of("pagerduty", alert))
+        payload = event.pop("payload")
+        assert event.keys() - {"client", "dedup_key"} == {"routing_key", "event_action"}
+        assert payload.keys() - optional == {"summary", "severity", "source"}
+        assert payload["severity"] in ("critical", "error", "warning", "info")
+        assert datetime.fromisoformat(payload["timestamp"]).tzinfo
+        assert isinstance(payload.pop("custom_details"), dict)
+        assert all(isinstance(each, str) and each for each in (*event.values(), *payload.values()))
+
+
 def test_a_dedup_key_belongs_to_one_alert_of_one_cluster():
     def key(cluster="c1", **changes):
         event = json.loads(body_of("pagerduty", structs.replace(LATE, **changes), cluster=cluster))
