@@ -51,6 +51,7 @@ MISTAKES = {
     task('"options": {"maxAttempts": 99999999999}'): "out of range",
     task('"options": {"maxAttempts": %s}' % ("9" * 5000)): "digits",
     task('"options": {"priority": "high"}'): "one of PRIORITY_UNSPECIFIED, ",
+    task(r'"options": {"priority": "\ud800"}'): "priority must be one of",
     task('"options": {"priority": true}'): "one of",
     task('"options": {"labels": {"a": 1}}'): "labels['a'] must be a string",
 }

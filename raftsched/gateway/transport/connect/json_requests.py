@@ -146,7 +146,8 @@ def _wanted_instead(value: object, field: Any) -> str:
         case FieldDescriptor.CPPTYPE_BOOL:
             fits, wanted = isinstance(value, bool), "true or false"
         case FieldDescriptor.CPPTYPE_ENUM:
-            names = field.enum_type.values_by_name
+            # The library's own mapping fails on a key with half of a surrogate pair.
+            names = list(field.enum_type.values_by_name)
             fits = type(value) is int or (isinstance(value, str) and value in names)
             wanted = "" if fits else f"one of {', '.join(names)}"
         case FieldDescriptor.CPPTYPE_DOUBLE | FieldDescriptor.CPPTYPE_FLOAT:
