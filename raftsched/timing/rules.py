@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from raftsched.limits import LATEST_TIME_US, SECOND_US
+from raftsched.limits import DAY_US, LATEST_TIME_US, SECOND_US
 from raftsched.timing.cron_syntax import Dialect, parse_cron
 from raftsched.timing.day_times import DayTimes
 from raftsched.timing.rolling import Roll, RolledTimes
@@ -75,7 +75,11 @@ class LocalDaysRule(NamedTuple):
         return self._tick_us(self._first_number_from(end_us) - 1)
 
     def count_in(self, start_us: int, end_us: int) -> int:
-        return self._first_number_from(end_us) - self._first_number_from(start_us)
+        first, end = self._first_number_from(start_us), self._first_number_from(end_us)
+        if self.every_us > DAY_US or first == end:
+            return end - first
+        # When a zone leaves out a whole date, as Samoa did in 2011, two days' ticks become one.
+        return round((self._tick_us(end - 1) - self._tick_us(first)) / DAY_US) + 1
 
     def _first_number_from(self, start_us: int) -> int:
         number = (start_us - self.anchor_us) // self.every_us - 1

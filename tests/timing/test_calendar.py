@@ -119,3 +119,12 @@ def test_jitter_is_the_same_at_each_tick_and_can_be_off():
 def test_a_bad_definition_is_refused(definition, reason):
     with pytest.raises(InvalidArgument, match=reason):
         Calendar.of(**definition)
+
+
+def test_a_daily_rate_counts_no_tick_for_a_date_that_its_zone_left_out():
+    start_us = us("2011-12-26T12:00Z")  # Samoa had no 30 December.
+    calendar = Calendar.of(every_us=DAY_US, zone="Pacific/Apia", start_us=start_us)
+    for first in range(8):
+        for last in range(first, 8):
+            span = start_us + first * DAY_US, start_us + last * DAY_US
+            assert calendar.count(*span) == len(list(calendar.ticks(*span))) == last - first

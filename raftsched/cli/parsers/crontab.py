@@ -88,6 +88,11 @@ def read_crontab(content: bytes, *, system: bool = False, zone: str = "UTC") -> 
     return reader.crontab
 
 
+def shown(word: str) -> str:
+    """A word of the file for a message: short, and with escapes for what cannot be printed."""
+    return reprlib.repr(word)[1:-1]
+
+
 class _Reader:
     def __init__(self, system: bool, default_zone: str) -> None:
         self.crontab = Crontab()
@@ -127,7 +132,7 @@ class _Reader:
         if value and name in _WITHOUT_EFFECT:
             self._warn(number, _WITHOUT_EFFECT[name])
         elif re.search(r"\$[A-Za-z_{(]", value):
-            self._warn(number, f"as under cron, the $ in {name} is text and is not expanded")
+            self._warn(number, f"as under cron, the $ in {shown(name)} is text and is not expanded")
 
     def _job(self, number: int, line: str) -> CronJob:
         _check_text(line)
@@ -140,7 +145,7 @@ class _Reader:
         )
         command, stdin = _split_input(rest)
         if user and command.startswith(("-", "|", "&", ";")):
-            raise InvalidArgument(f"a system crontab must name an account before {user}")
+            raise InvalidArgument(f"a system crontab must name an account before {shown(user)}")
         if not command:
             raise InvalidArgument("the line has no command")
         if command.split()[0] in ("*", "?"):
@@ -148,7 +153,9 @@ class _Reader:
         if re.search(r"(?<!\\)\\$", rest):
             raise InvalidArgument("the line ends with \\, but cron does not join lines")
         for name, line_number in self._unreadable.items():
-            raise InvalidArgument(f"it depends on {name}, which line {line_number} fails to set")
+            raise InvalidArgument(
+                f"it depends on {shown(name)}, which line {line_number} fails to set"
+            )
         if stdin and re.search(r"""\+["']?$""", command):
             self._warn(number, "as under cron, the command ends at the first %; write \\% for a %")
         name = self._name(command, [rule.lower(), stated_zone or "", user or "", command, stdin])

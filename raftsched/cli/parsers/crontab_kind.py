@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from raftsched.cli.parsers.crontab import ACCOUNT, CronJob
+from raftsched.cli.parsers.crontab import ACCOUNT, CronJob, shown
 from raftsched.errors import InvalidArgument
 
 # The file may come from another host, so these count whether or not this one has them.
@@ -80,8 +80,8 @@ def check_is_user_crontab(jobs: Sequence[CronJob], path: Path | None) -> None:
         looks_like_one = all_can and start.is_program_next and not start.is_program
         if start.is_account or looks_like_one or (is_system_file and start.can_be_account):
             raise InvalidArgument(
-                f"line {start.job.line}: {start.word} may be an account, as in a system crontab."
-                " If it is, give --system; if it is the command, give --no-system"
+                f"line {start.job.line}: {shown(start.word)} may be an account, as in a system"
+                " crontab. If it is, give --system; if it is the command, give --no-system"
             )
 
 
@@ -101,8 +101,8 @@ def check_is_system_crontab(jobs: Sequence[CronJob]) -> None:
             )
         if is_command:
             raise InvalidArgument(
-                f"line {start.job.line}: {start.word} is a command, where a system crontab names"
-                " an account. For a user's crontab, leave out --system"
+                f"line {start.job.line}: {shown(start.word)} is a command, where a system crontab"
+                " names an account. For a user's crontab, leave out --system"
             )
 
 

@@ -193,11 +193,22 @@ def _read_manifest(directory: Path) -> tuple[Backup, dict[str, str]]:
                 "NEWER_FORMAT",
             )
         backup = json.decode(content, type=Backup)
-    except (MsgspecError, UnicodeDecodeError) as error:
+    except (MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise _damaged(directory / MANIFEST, str(error)) from None
     if [group.id for group in backup.groups] != list(range(max(len(backup.groups), 2))):
         raise _damaged(directory / MANIFEST, "it does not list the catalog and each partition")
+    if not (0 <= backup.state_format < 2**31 and all(map(_is_in_range, backup.groups))):
+        raise _damaged(directory / MANIFEST, "a format, a slot or a time is out of range")
     return backup, sums
+
+
+def _is_in_range(group: BackedUpGroup) -> bool:
+    """A restore sends the time last, and must not find it wrong after it has loaded everything."""
+    return (
+        0 <= group.first_slot < limits.SLOTS
+        and group.take_time.tzinfo is not None
+        and 0 <= group.take_time.timestamp() < limits.LATEST_TIME_US // limits.SECOND_US
+    )
 
 
 def _read_small(path: Path) -> bytes:

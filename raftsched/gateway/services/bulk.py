@@ -196,7 +196,7 @@ def _filters_of(listing: ListTasksRequest, search: SearchTasks) -> object:
 def _parse_cursor(token: str, sort: Sort) -> _Cursor:
     try:
         cursor = msgpack.decode(base64.urlsafe_b64decode(token), type=_Cursor)
-    except (ValueError, MsgspecError):
+    except (ValueError, MsgspecError, RecursionError):
         raise InvalidArgument("page_token is not one that a step returned") from None
     fields.name(cursor.job, "page_token")
     for end_slot, after, _ in (cursor.end_slot, cursor.after, []), *cursor.split_off:

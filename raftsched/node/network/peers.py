@@ -388,7 +388,7 @@ class Peers:
             raise InvalidArgument("a frame was damaged on its way")
         try:
             frame = _decode_frame(memoryview(encoded)[:-4])
-        except (MsgspecError, UnicodeDecodeError) as error:
+        except (MsgspecError, UnicodeDecodeError, RecursionError) as error:
             raise InvalidArgument(f"frame: {error}") from error
         self._check(peer.greeting, frame.cluster_id)
         if peer.receiver is not None and peer.receiver is not receiver:

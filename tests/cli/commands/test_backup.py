@@ -56,6 +56,22 @@ def test_a_file_that_was_already_wrong_when_it_was_summed_is_found(raftctl, back
     assert "group-1.gz is damaged" in raftctl("cluster verify-backup", backup, code=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (b'Z"', b'"'),
+        (b'"take_time": "2', b'"take_time": "9'),
+        (b'"first_slot": 0', b'"first_slot": 4294967296'),
+        (b'"state_format": ', b'"state_format": -'),
+        (b'"groups"', b'"more": ' + b"[" * 100_000),
+    ],
+    ids=["no zone", "year", "slot", "format", "nesting"],
+)
+def test_a_manifest_that_could_not_be_restored_is_refused_first(raftctl, backup, right, wrong):
+    rewrite(backup, "manifest.json", (backup / "manifest.json").read_bytes().replace(right, wrong))
+    assert "manifest.json is damaged" in raftctl("cluster verify-backup", backup, code=1).stderr
+
+
 def test_checksums_that_an_editor_saved_and_stray_files_do_no_harm(raftctl, backup):
     sums = backup / "SHA256SUMS"
     sums.write_bytes(b"\xef\xbb\xbf" + sums.read_bytes().replace(b"\n", b"\r\n").rstrip())

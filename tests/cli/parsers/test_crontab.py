@@ -110,3 +110,9 @@ def test_what_cron_reads_unexpectedly_gets_a_warning(text, warning):
 def test_what_is_no_crontab_is_refused_whole(content):
     with pytest.raises(InvalidArgument, match="a crontab must"):
         read_crontab(content)
+
+
+def test_a_message_shortens_and_escapes_the_word_that_it_quotes():
+    read = read_crontab(b"A\xff\x1b" + b"B" * 5000 + b"=1\n* * * * * true\n")
+    message = read.refused[1].message
+    assert message.startswith("it depends on A") and message.isprintable() and len(message) < 100

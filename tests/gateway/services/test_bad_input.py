@@ -2,7 +2,7 @@ import math
 from random import Random
 
 import pytest
-from google.protobuf import message_factory
+from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
 from raftsched import limits
@@ -179,6 +179,7 @@ async def test_no_request_stops_a_partition(rig, seed):
             assert not error.retryable, request
             continue
         served.add(method)
+        json_format.MessageToDict(answer)  # It refuses times and durations that JSON cannot have.
         if method == "LeaseTasks":
             tokens += [task.fencing_token for task in answer.tasks]
     assert len(served) >= len(methods) - 2 and len(tokens) > 3, set(methods) - served

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 
 import pytest
 
@@ -134,6 +135,9 @@ async def test_a_task_that_stops_matching_before_the_step_commits_is_left_alone(
 async def test_a_request_that_may_not_mean_what_it_says_is_refused(rig):
     await rig.submit_all(f"t{n}" for n in range(30))
     token = (await steps(rig, CANCEL, all=True, dry_run=True))[0].next_page_token
+    # The decoder skips items that follow those it knows, unless they are nested too deeply.
+    known = b"\xa0\xa0\0\xa0\x90\0\0\x90\0\0"
+    deep = base64.urlsafe_b64encode(b"\x9b" + known + b"\x91" * 100_000).decode()
     for message, fields in [
         ("operation must be", {"all": True}),
         ("filter is empty", {"operation": CANCEL}),
@@ -144,6 +148,7 @@ async def test_a_request_that_may_not_mean_what_it_says_is_refused(rig):
             {"operation": CANCEL, "all": 1, "page_token": token},
         ),
         ("not one that a step returned", {"operation": CANCEL, "all": True, "page_token": "é"}),
+        ("not one that a step returned", {"operation": CANCEL, "all": True, "page_token": deep}),
     ]:
         with pytest.raises(InvalidArgument, match=message):
             await rig.call("ChangeTasks", **fields)
