@@ -344,8 +344,12 @@ class QueueActivity(google.protobuf.message.Message):
     RECENT_FIELD_NUMBER: builtins.int
     OLDEST_AGE_FIELD_NUMBER: builtins.int
     LATENESS_BUDGET_FIELD_NUMBER: builtins.int
+    HELD_KEYS_FIELD_NUMBER: builtins.int
+    HELD_BY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The queue's name."""
+    held_keys: builtins.int
+    """In an ordered queue, how many keys dead letters hold. Each partition counts up to 1,000."""
     @property
     def recent(self) -> global___Activity:
         """In about the last five minutes."""
@@ -358,6 +362,10 @@ class QueueActivity(google.protobuf.message.Message):
     def lateness_budget(self) -> google.protobuf.duration_pb2.Duration:
         """The queue's lateness budget, or the default."""
 
+    @property
+    def held_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of up to ten of those dead letters."""
+
     def __init__(
         self,
         *,
@@ -365,9 +373,11 @@ class QueueActivity(google.protobuf.message.Message):
         recent: global___Activity | None = ...,
         oldest_age: google.protobuf.duration_pb2.Duration | None = ...,
         lateness_budget: google.protobuf.duration_pb2.Duration | None = ...,
+        held_keys: builtins.int = ...,
+        held_by: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lateness_budget", b"lateness_budget", "oldest_age", b"oldest_age", "recent", b"recent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["lateness_budget", b"lateness_budget", "name", b"name", "oldest_age", b"oldest_age", "recent", b"recent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held_by", b"held_by", "held_keys", b"held_keys", "lateness_budget", b"lateness_budget", "name", b"name", "oldest_age", b"oldest_age", "recent", b"recent"]) -> None: ...
 
 global___QueueActivity = QueueActivity
 
@@ -408,7 +418,7 @@ class GetActivityResponse(google.protobuf.message.Message):
 
     @property
     def queues(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___QueueActivity]:
-        """The queues that had activity or have due tasks, by name."""
+        """The queues that had activity, or have due tasks or held keys, by name."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from raftsched.core.monitoring.queue_scans import PAGE_ROWS, QueueCursor, QueueP
 from raftsched.core.ordering.records import KeyOrder, decode_order, read_ordered_queue
 from raftsched.core.tasks.records import State, decode_record
 from raftsched.ids import root_of
-from raftsched.limits import MAX_COUNTED_HELD_KEYS
+from raftsched.limits import MAX_COUNTED_HELD_KEYS, MAX_LISTED_HELD_KEYS
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 
@@ -54,19 +54,20 @@ class ReadKeyFront(Inspection[KeyFront], tag="order.front"):
 class OrderSummary(Struct, array_like=True):
     behind: int = 0  # tasks that are due, and wait for earlier ones
     held_keys: int = 0
-    dead_letter: str = ""  # one that holds a key
+    dead_letters: list[str] = []  # the first few of those that hold keys
     is_capped: bool = False  # More keys may be held than were counted.
 
     def add(self, other: "OrderSummary") -> None:
         self.behind += other.behind
         self.held_keys += other.held_keys
-        self.dead_letter = self.dead_letter or other.dead_letter
+        self.dead_letters = (self.dead_letters + other.dead_letters)[:MAX_LISTED_HELD_KEYS]
         self.is_capped |= other.is_capped
 
 
 class ReadOrderSummaries(Inspection[QueuePage[OrderSummary]], tag="order.summaries"):
     """Reports on the ordered queues in which tasks are behind or keys are held."""
 
+    tenant: str = ""  # Empty for all tenants.
     place: QueueCursor = QueueCursor()
 
     @property
@@ -75,14 +76,15 @@ class ReadOrderSummaries(Inspection[QueuePage[OrderSummary]], tag="order.summari
 
     def answer(self, store: Store, now_us: int) -> QueuePage[OrderSummary]:
         found, cost = [], 0
-        for place, _ in queue_rows(store, keys.ORDERED_QUEUES, self.place):
+        queues = keys.ordered_queue(self.tenant, "") if self.tenant else keys.ORDERED_QUEUES
+        for place, _ in queue_rows(store, queues, self.place):
             name = keys.tenant_and_queue(place.after)
             prefix = keys.of_queue(keys.HELD_KEYS, *name)
             held = list(islice(store.scan(prefix, keys.end_of(prefix)), MAX_COUNTED_HELD_KEYS))
             if (behind := read_head(store, keys.behind(*name)).count) or held:
-                dead_letter = held[0][1].decode() if held else ""
+                listed = [task_id.decode() for _, task_id in held[:MAX_LISTED_HELD_KEYS]]
                 is_capped = len(held) == MAX_COUNTED_HELD_KEYS
-                found.append((name, OrderSummary(behind, len(held), dead_letter, is_capped)))
+                found.append((name, OrderSummary(behind, len(held), listed, is_capped)))
             if (cost := cost + _SCAN_ROWS + len(held)) >= PAGE_ROWS:
                 return QueuePage(found, place)
         return QueuePage(found)

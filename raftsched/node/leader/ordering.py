@@ -51,14 +51,15 @@ class OrderSync:
         self._unsettled: dict[QueueName, bytes] = {}
         self._wakeup = Wakeup()
 
-    async def prepare(self, command: Submit) -> None:
-        """Returns once the log knows of any order that these tasks are to keep."""
+    async def prepare(self, command: Submit) -> set[str]:
+        """Returns the ids of the tasks that are to keep an order, once the log knows of it."""
         for spec in map(decode_spec, command.specs):
             if spec.keyed:
                 if not self._settings.is_loaded:
                     await self._settings.loaded(asyncio.get_running_loop().time() + LOADING_S)
                 if self._policy.queue(spec.tenant, spec.queue).ordered:
                     await self._copy_setting(spec.tenant, spec.queue)
+        return self._policy.ordered_ids(command.specs, command.tasks)
 
     async def run(self) -> None:
         stop_listening = self._settings.listen(self._settings_changed)
@@ -105,7 +106,7 @@ class OrderSync:
     async def _copy_setting(self, tenant: str, name: str) -> None:
         wanted, version = self._policy.queue(tenant, name), self._settings.version
         setting = wanted.ordered, wanted.ordered and wanted.passes_dead_letters
-        stored = self._group.store.decoded(keys.ordered_queue(tenant, name), bytes)
+        stored = self._group.store.decoded(keys.ordered_queue(tenant, name), bytes)  # cached
         queue = OrderedQueue() if stored is None else decode_queue(stored)
         if (queue.is_ordered, queue.passes_dead_letters) == setting or queue.is_newer_than(version):
             return

@@ -11,9 +11,10 @@ from raftsched.core.ordering import commands
 from raftsched.core.ordering.commands import ReviewPlaces, SetOrder, SortBacklog, is_backlog
 from raftsched.core.ordering.records import OrderedQueue, read_ordered_queue
 from raftsched.core.tasks.commands import ChangeTasks, NewLinks, Operation, Submission, Submit
-from raftsched.core.tasks.records import FINISHED, Outcome, State, decode_record
+from raftsched.core.tasks.records import FINISHED, Outcome, State, decode_record, encode_record
 from raftsched.core.tasks.spec import Mode, ModeKind, Priority, Spec
 from raftsched.core.workflows.commands import Advance, Open
+from raftsched.core.workflows.links import Deletion
 from raftsched.limits import SECOND_US
 from raftsched.storage import keys
 from tests.core.rig import TENANT, Partition, apply_entry, entry_of, plan_grant
@@ -293,6 +294,18 @@ def test_shards_run_together_within_their_parents_turn():
         assert p.start() == []
         p.end(shard, Outcome.CANCELLED)
     assert p.drain() == ["a3"]
+
+
+def test_no_task_of_a_call_overtakes_one_whose_id_is_still_being_deleted():
+    p = Ordered()
+    p.add("a1")
+    p.add("a2", after=["a1"])
+    p.do(Operation.CANCEL, "a2")
+    record = decode_record(p.store.get(key := keys.task(TENANT, full("a2"))))
+    record.links.deletion = Deletion.DOOMED  # as between the entries of a long deletion
+    p.store.write({key: encode_record(record)}, {key: record})
+    [answers] = apply_entry(p.store, entry_of(p.now_us, [p.adding("a3", "a2", "a4", "b1")]))
+    assert [getattr(each, "reason", "") for each in answers] == ["", *["UNAVAILABLE"] * 2, ""]
 
 
 def test_a_backlog_is_sorted_by_acceptance_and_a_call_keeps_its_order():
