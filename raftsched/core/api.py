@@ -76,7 +76,8 @@ from raftsched.core.monitoring.queries import (
 )
 from raftsched.core.monitoring.queue_scans import Backlog
 from raftsched.core.ordering.edits import is_subject as is_subject_to_order
-from raftsched.core.ordering.queries import KeyFront, ReadKeyFront
+from raftsched.core.ordering.queries import KeyFront, OrderSummary, ReadKeyFront
+from raftsched.core.ordering.refusals import RefusedKeys
 from raftsched.core.schedules.commands import (
     ChangeResult,
     ChangeSchedule,

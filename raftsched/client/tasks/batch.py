@@ -18,6 +18,7 @@ from raftsched.client.transport.failover import Tries
 from raftsched.client.transport.items import ItemizedCall
 from raftsched.client.transport.steps import Steps
 from raftsched.client.values.codecs import Codec
+from raftsched.errors import RaftschedError
 from raftsched.v1 import task_pb2
 from raftsched.v1.task_service_pb2 import SubmitResult, SubmitTasksRequest
 
@@ -49,7 +50,8 @@ class Batch(ItemizedCall):
         self.count = 0
         self.full = False
         self.chosen_ids: set[str] = set()
-        self._has_keys = False
+        self.keys: dict[int, tuple[str, str]] = {}  # by index: a task's queue and its key
+        self.ordered_queues: set[str] = set()  # as the cluster's answers have named them
         self._bytes = 0
         self._tasks = request.tasks
 
@@ -65,12 +67,17 @@ class Batch(ItemizedCall):
         if task.id is not None:
             self.chosen_ids.add(message.id)
         if task.key is not None:
-            self._has_keys = True
+            self.keys[index] = message.options.queue or limits.DEFAULT_QUEUE, message.key
         if task.depends_on is not None:
             self.chosen_ids.update(message.depends_on)
         self.count = index + 1
         self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
         return index
+
+    def withhold(self, errors: dict[int, RaftschedError]) -> None:
+        """Refuse the tasks at these indexes, so that `send` leaves them out."""
+        self.errors.update(errors)
+        self.results = [SubmitResult() for _ in range(self.count)]
 
     def task(self, index: int) -> Steps[Task]:
         """Wait for one task's answer."""
@@ -93,10 +100,12 @@ class Batch(ItemizedCall):
 
     @property
     def _has_one_leader(self) -> bool:
-        return self.count == 1 or not (self.chosen_ids or self._has_keys)
+        return self.count == 1 or not (self.chosen_ids or self.keys)
 
     def _ask(self, tries: Tries, request: Any) -> Steps[Any]:
         response = yield from super()._ask(tries, request)
+        if self.keys:
+            self.ordered_queues.update(response.ordered_queues)
         if self._has_one_leader:
             tries.routes.note_answer(response.forwarded)
         return response

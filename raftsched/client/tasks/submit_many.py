@@ -9,7 +9,7 @@ from raftsched.client.tasks.records import Task
 from raftsched.client.transport.failover import Nodes, Tries
 from raftsched.client.transport.items import Refusal
 from raftsched.client.transport.steps import Pages, Steps, run_in_background
-from raftsched.errors import InvalidArgument, Unavailable
+from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError, Unavailable
 
 CALLS_IN_FLIGHT = 4
 
@@ -63,6 +63,47 @@ class _Chunk:
         return outcomes
 
 
+class _KeyOrder:
+    """Keeps the order of each key's tasks from one batch to the next, in ordered queues.
+
+    A queue is taken to be ordered until an answer shows that it is not.
+    """
+
+    def __init__(self) -> None:
+        self._unordered_queues: set[str] = set()
+        # By queue and key: why a task that may be sent again was not stored.
+        self._errors: dict[tuple[str, str], RaftschedError] = {}
+
+    def must_follow(self, batch: Batch, earlier: Batch) -> bool:
+        own = {each for each in batch.keys.values() if each[0] not in self._unordered_queues}
+        return bool(own) and not own.isdisjoint(earlier.keys.values())
+
+    def note_answers(self, batch: Batch) -> None:
+        for index, (queue, key) in batch.keys.items():
+            error = batch.errors.get(index)
+            if isinstance(error, QuotaExceeded | None) and queue not in batch.ordered_queues:
+                self._unordered_queues.add(queue)
+            elif isinstance(error, QuotaExceeded | Unavailable):
+                self._errors.setdefault((queue, key), error)
+
+    def withhold_followers(self, batch: Batch) -> None:
+        """Refuse the tasks that would overtake one that was not stored."""
+        errors = {
+            index: _error_for_follower(error)
+            for index, name in batch.keys.items()
+            if (error := self._errors.get(name)) and name[0] not in self._unordered_queues
+        }
+        if errors:
+            batch.withhold(errors)
+
+
+def _error_for_follower(earlier: RaftschedError) -> RaftschedError:
+    message = f"it was not sent, since an earlier task of its key failed: {earlier.message}"
+    if isinstance(earlier, QuotaExceeded):
+        return QuotaExceeded(message, earlier.reason, earlier.retry_after_us)
+    return Unavailable(message)
+
+
 def submit_each(
     nodes: Nodes,
     new_batch: Callable[[], Batch],
@@ -79,6 +120,20 @@ def submit_each(
     taken = 0
     lost_cluster = False
     fault: Exception | None = None
+    order = _KeyOrder()
+
+    def must_follow(batch: Batch, earlier: Batch) -> bool:
+        """Tasks that name one id take effect in order, and so do those of an ordered key."""
+        shares_id = not batch.chosen_ids.isdisjoint(earlier.chosen_ids)
+        return shares_id or order.must_follow(batch, earlier)
+
+    def finish_oldest() -> Pages[Task | Refusal]:
+        nonlocal lost_cluster
+        yield in_flight[0].outcomes()
+        oldest = in_flight.popleft()
+        lost_cluster |= oldest.lost_cluster
+        order.note_answers(oldest.batch)
+
     while fault is None and not lost_cluster:
         chunk = _Chunk(new_batch(), taken)
         try:
@@ -88,18 +143,15 @@ def submit_each(
         if not len(chunk):
             break
         taken += len(chunk)
-        # Tasks that name the same id must take effect in order, so their calls cannot overlap.
-        chosen_ids = chunk.batch.chosen_ids
-        while any(not chosen_ids.isdisjoint(other.batch.chosen_ids) for other in in_flight):
-            yield in_flight[0].outcomes()
-            lost_cluster |= in_flight.popleft().lost_cluster
+        while any(must_follow(chunk.batch, other.batch) for other in in_flight):
+            yield from finish_oldest()
+        order.withhold_followers(chunk.batch)
         if chunk.batch.count:
             run_in_background(chunk.batch.send(Tries(nodes)))
         in_flight.append(chunk)
         yield _yield_to_loop()
         if len(in_flight) == CALLS_IN_FLIGHT:
-            yield in_flight[0].outcomes()
-            lost_cluster |= in_flight.popleft().lost_cluster
+            yield from finish_oldest()
     while in_flight:
         yield in_flight.popleft().outcomes()
     if fault is not None:

@@ -90,8 +90,10 @@ class ItemizedCall:
 
     def send(self, tries: Tries) -> Steps[None]:
         indexes: Sequence[int] = range(len(getattr(self.request, self._field)))
+        if self.errors:  # These items were refused before they could be sent.
+            indexes = [index for index in indexes if index not in self.errors]
         try:
-            while failed := (yield from self._send_once(tries, indexes)):
+            while indexes and (failed := (yield from self._send_once(tries, indexes))):
                 tries.leave_node()
                 self._publish(failed)
                 if not (yield from tries.prepare_next()):

@@ -43,6 +43,7 @@ class WorkflowRunOptions(TypedDict, total=False):
 
     id: Id | None
     key: Id | None
+    queue: str | None  # of the run itself, for order by key. Its steps have their own.
     at: datetime | None
     delay: Seconds | None
     expires: datetime | None

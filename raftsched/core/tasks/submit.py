@@ -7,6 +7,7 @@ from msgspec import msgpack
 from raftsched.core.machine import recent_requests
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
+from raftsched.core.ordering.refusals import RefusedKeys
 from raftsched.core.tasks import lifecycle, outbox_rows, payloads, repeats
 from raftsched.core.tasks.commands import (
     NewLinks,
@@ -34,7 +35,12 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
     specs = [(encoded, decode_spec(encoded)) for encoded in command.specs]
     replaced = _note_replacements(txn, command, task_keys)
     answers: list[SubmitOutcome | Refusal] = []
+    ordered = [txn.order.is_ordered(spec) for _, spec in specs]
+    refused = RefusedKeys({task.id for task in command.tasks if ordered[task.spec]})
     for key, task in zip(task_keys, command.tasks, strict=True):
+        if ordered[task.spec] and (refusal := refused.refusal_for(task.id)):
+            answers.append(refusal)
+            continue
         encoded, spec = specs[task.spec]
         due_us = resolve_due_us(task.due_us, now_us)
         if (row := task.outbox_row) is not None:
@@ -63,6 +69,7 @@ def submit(txn: Transaction, command: Submit) -> list[SubmitOutcome | Refusal]:
             answers.append(Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue")))
         elif old.links is not None and old.links.deletion:
             answers.append(Refusal.of(Unavailable(f"task {task.id!r} is still being deleted")))
+            refused.note(task.id, answers[-1])
         elif task.singleton:
             answers.append(_join_or_renew(txn, key, old, new))
         elif task.replace:

@@ -14,7 +14,8 @@ from raftsched.core.catalog.settings import (
 )
 from raftsched.core.limits.fairness import Path
 from raftsched.core.limits.permits.messages import Flow, Scope, scopes_of
-from raftsched.core.tasks.spec import Spec
+from raftsched.core.tasks.commands import Submission
+from raftsched.core.tasks.spec import Spec, decode_spec
 from raftsched.limits import DEFAULT_LATENESS_BUDGET_US
 from raftsched.node.cluster.settings_cache import SettingsCache
 
@@ -56,6 +57,11 @@ class DispatchPolicy:
     def is_ordered(self, spec: Spec) -> bool:
         """Whether the next task of a key may be waiting for the end of a task with this spec."""
         return spec.keyed and self.queue(spec.tenant, spec.queue).ordered
+
+    def ordered_ids(self, specs: list[bytes], tasks: list[Submission]) -> set[str]:
+        """The ids of the submitted tasks that must keep their order."""
+        ordered = [self.is_ordered(decode_spec(each)) for each in specs]
+        return {task.id for task in tasks if ordered[task.spec]} if any(ordered) else set()
 
     def is_unhindered(self, tenant: str, queue: str) -> bool:
         """Whether no pause and no limit applies to the queue. Some of its types may have limits."""

@@ -116,9 +116,9 @@ class PartitionLeader(GroupReconciler):
                 admit_new_work(self.group, self.proposals)
                 if any(task.due_us < 0 for task in request.tasks):
                     await self._time.require_agreement()
-                await self._order.prepare(request)
+                ordered_ids = await self._order.prepare(request)
                 self._results.note_submission()
-                answer: object = await self._quotas.submit(request)
+                answer: object = await self._quotas.submit(request, ordered_ids)
             case messages.CompleteSoon():
                 admit_other_write(self.group, self.proposals)
                 return await sizing.commit_reports(

@@ -50,10 +50,11 @@ def of_queues(
 def of_ordered_queues(summaries: Mapping[QueueName, OrderSummary]) -> Iterator[Found]:
     for name, each in summaries.items():
         if each.held_keys == 1:
-            yield (*name, AlertKind.HELD_KEYS), f"the dead letter {each.dead_letter} holds its key"
+            summary = f"the dead letter {each.dead_letters[0]} holds its key"
+            yield (*name, AlertKind.HELD_KEYS), summary
         elif each.held_keys:
             count = f"{each.held_keys}{' or more' * each.is_capped}"
-            summary = f"{count} dead letters hold their keys, such as {each.dead_letter}"
+            summary = f"{count} dead letters hold their keys, such as {each.dead_letters[0]}"
             yield (*name, AlertKind.HELD_KEYS), summary
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from raftsched.core.catalog.settings import QUEUES
 from raftsched.core.machine.requests import Answer, Request
 from raftsched.core.monitoring.activity import Activity, QueueName
 from raftsched.core.monitoring.queue_scans import Backlog, ReadBacklogs, ReadDeadLetters
@@ -95,6 +96,12 @@ class ClusterReader:
             for name, activity in node_activity.recent.items():
                 total.recent[name].add(activity)
         return total
+
+    async def order_summaries(self, tenant: str) -> dict[QueueName, OrderSummary]:
+        queues = self._host.settings.of(QUEUES)
+        if not any(name[0] == tenant and queue.ordered for name, queue in queues.items()):
+            return {}
+        return total_order_summaries(await self.from_partitions(ReadOrderSummaries(tenant)))
 
     async def backlogs(self, tenant: str = "") -> dict[QueueName, Backlog]:
         return total_backlogs(await self.from_partitions(ReadBacklogs(tenant)))

@@ -32,6 +32,7 @@ tests:
       - {series: 'raftsched_attempts_total{queue="q",outcome="succeeded"}', values: 0+800x30}
       - {series: 'raftsched_skipped_ticks_total{queue="q"}', values: 0+1x30}
       - {series: 'raftsched_leader{group="1",instance="a"}', values: 0x30}
+      - {series: 'raftsched_held_keys{queue="q"}', values: 1x30}
       - {series: raftsched_elections_won_total, values: 0+3x30}
       - {series: raftsched_replication_lag_entries, values: 5000x30}
       - {series: raftsched_unreachable_nodes, values: 1x30}
@@ -49,7 +50,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 30m
-        exp_samples: [{value: 16}]
+        exp_samples: [{value: 17}]
 
   - name: a first dead letter or skipped tick is noticed, although its counter never was zero
     interval: 1m

@@ -9,6 +9,7 @@ from raftsched.core.api import (
     Activity,
     Backlog,
     GetSnapshots,
+    OrderSummary,
     ReadLogs,
     State,
     TaskSnapshot,
@@ -107,8 +108,9 @@ class MonitorService:
     ) -> pb.GetActivityResponse:
         tenant, step_us = fields.tenant(request.tenant), HISTORY_STEP_S * SECOND_US
         await self._node.settings_loaded(call.deadline())
-        activity, backlogs = await asyncio.gather(
-            self._cluster_reader.total_activity(tenant), self._cluster_reader.backlogs(tenant)
+        reader = self._cluster_reader
+        activity, backlogs, orders = await asyncio.gather(
+            reader.total_activity(tenant), reader.backlogs(tenant), reader.order_summaries(tenant)
         )
         response, now = (
             pb.GetActivityResponse(step=duration(step_us)),
@@ -116,12 +118,15 @@ class MonitorService:
         )
         for step in range(now - HISTORY_STEPS, now):
             response.history.append(_view(activity.history.get(step, Activity()), step * step_us))
-        for name in sorted({*activity.recent, *backlogs}):
+        for name in sorted({*activity.recent, *backlogs, *orders}):
+            order = orders.get(name, OrderSummary())
             response.queues.add(
                 name=name[1],
                 recent=_view(activity.recent.get(name, Activity())),
                 oldest_age=duration(backlogs.get(name, Backlog()).oldest_age_us),
                 lateness_budget=duration(self._policy.lateness_budget_us(*name)),
+                held_keys=order.held_keys,
+                held_by=order.dead_letters,
             )
         return response
 

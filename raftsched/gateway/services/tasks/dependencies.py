@@ -8,7 +8,15 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from raftsched import ids, limits
-from raftsched.core.api import GetStates, NewLinks, Refusal, State, Submission, SubmitOutcome
+from raftsched.core.api import (
+    GetStates,
+    NewLinks,
+    Refusal,
+    RefusedKeys,
+    State,
+    Submission,
+    SubmitOutcome,
+)
 from raftsched.errors import InvalidArgument, Unavailable
 from raftsched.gateway import fields
 from raftsched.gateway.routing.scatter import COMMAND_BYTES, positions_by_partition, scatter
@@ -43,6 +51,7 @@ async def submit_in_waves(
     node: Node,
     tenant: str,
     tasks: list[Submission],
+    ordered_ids: set[str],
     send: Callable[[list[Submission]], Awaitable[Answers]],
     deadline: float,
 ) -> Answers:
@@ -50,7 +59,8 @@ async def submit_in_waves(
     answers: dict[int, SubmitOutcome | Refusal] = {}
     # By dependency: why it cannot be used, or None if it can.
     faults: dict[str, Refusal | None] = {}
-    for positions in _waves(tasks):
+    refused_keys = RefusedKeys(ordered_ids)
+    for positions in _waves(tasks, ordered_ids):
         unknown = {
             each: None
             for p in positions
@@ -59,10 +69,13 @@ async def submit_in_waves(
         }
         faults |= await _look_up(node, tenant, list(unknown), deadline)
         for position in positions:
-            if (linking := tasks[position].linking) is not None:
+            if refusal := refused_keys.refusal_for(tasks[position].id):
+                answers[position] = refusal
+            elif (linking := tasks[position].linking) is not None:
                 fault = next(filter(None, map(faults.get, linking.depends_on)), None)
                 if fault is not None and fault.error().retryable:
                     answers[position] = fault
+                    refused_keys.note(tasks[position].id, fault)
                 # Send the refusal along instead of refusing here. If the task is a repeat, it no
                 # longer needs its dependencies, and only its partition can tell.
                 linking.refusal = linking.refusal or fault
@@ -70,6 +83,7 @@ async def submit_in_waves(
         answers.update(zip(ready, await send([tasks[position] for position in ready]), strict=True))
         for position in positions:
             task_id, answer = tasks[position].id, answers[position]
+            refused_keys.note(task_id, answer)
             if isinstance(answer, SubmitOutcome):
                 faults[task_id] = None
             elif answer.error().retryable:
@@ -78,12 +92,14 @@ async def submit_in_waves(
     return [answers[position] for position in range(len(tasks))]
 
 
-def _waves(tasks: list[Submission]) -> list[list[int]]:
+def _waves(tasks: list[Submission], ordered_ids: set[str]) -> list[list[int]]:
     """Groups the tasks' positions into rounds.
 
-    Tasks whose ids share a root go to one partition, in order, so they can share a round.
+    Tasks whose ids share a root go to one partition, in order, so they can share a round. A task
+    of an ordered queue goes no sooner than the one before it with the same key.
     """
     wave_of: dict[str, int] = {}
+    wave_of_key: dict[str, int] = {}
     waves: defaultdict[int, list[int]] = defaultdict(list)
     for position, task in enumerate(tasks):
         depends_on, far = (
@@ -91,7 +107,11 @@ def _waves(tasks: list[Submission]) -> list[list[int]]:
             set(_remote_dependencies(task)),
         )
         earlier = [wave_of[each] + (each in far) for each in depends_on if each in wave_of]
-        wave_of[task.id] = wave = max([wave_of.get(task.id, 0), *earlier])
+        wave = max([wave_of.get(task.id, 0), *earlier])
+        if task.id in ordered_ids:
+            key = ids.root_of(task.id)
+            wave = wave_of_key[key] = max(wave, wave_of_key.get(key, 0))
+        wave_of[task.id] = wave
         waves[wave].append(position)
     return [waves[wave] for wave in sorted(waves)]
 

@@ -60,7 +60,11 @@ class TaskService:
     ) -> pb.SubmitTasksResponse:
         response = pb.SubmitTasksResponse()
         add, errors = response.results.add, []
-        for task_id, stored in await submitting.submit(self._node, call, request):
+        ordered: set[str] = set()
+        results = await submitting.submit(self._node, call, request, ordered_queues=ordered)
+        if ordered:
+            response.ordered_queues.extend(sorted(ordered))
+        for task_id, stored in results:
             if isinstance(stored, Refusal):
                 errors.append(add(id=task_id, error=views.error(stored)).error)
             else:

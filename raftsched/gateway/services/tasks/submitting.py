@@ -6,6 +6,8 @@ distinct spec is parsed once, and a command carries it once.
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from hashlib import blake2b
 
 from google.protobuf.duration_pb2 import Duration
@@ -18,6 +20,7 @@ from raftsched.core.api import (
     NewLinks,
     OutboxRow,
     Refusal,
+    RefusedKeys,
     Submission,
     Submit,
     SubmitOutcome,
@@ -38,6 +41,7 @@ from raftsched.gateway.services.tasks.specs import (
     with_compared_options,
 )
 from raftsched.internal.v1.encoded_pb2 import EncodedNewTask, EncodedSubmissions
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.node import Node
 from raftsched.v1 import task_pb2
 from raftsched.v1 import task_service_pb2 as service_pb
@@ -53,8 +57,12 @@ async def submit(
     call: Call,
     request: service_pb.SubmitTaskRequest | service_pb.SubmitTasksRequest,
     run: NewLinks | None = None,
+    ordered_queues: set[str] | None = None,
 ) -> list[tuple[str, SubmitOutcome | Refusal]]:
-    """Returns each task's full id and its result. With `run`, the one task is a workflow's run."""
+    """Returns each task's full id and its result. With `run`, the one task is a workflow's run.
+
+    The queues that order any of the tasks are added to `ordered_queues`.
+    """
     # Parse again with nested messages left as bytes, which can serve as cache keys.
     tasks = EncodedSubmissions.FromString(request.SerializeToString()).tasks
     fields.batch(tasks, "tasks")
@@ -75,7 +83,9 @@ async def submit(
             refused.append((position, shown, Refusal.of(error)))
         if position % COMMAND_ITEMS == 0 and position:
             await asyncio.sleep(0)
-    specs = list(parser.specs)
+    specs, policy = list(parser.specs), DispatchPolicy(node.settings)
+    if (ordered_ids := policy.ordered_ids(specs, valid)) and ordered_queues is not None:
+        ordered_queues.update(s.queue for s in map(decode_spec, specs) if policy.is_ordered(s))
 
     async def send(partition: int, chunk: list[Submission]) -> list[SubmitOutcome | Refusal]:
         used = _specs_used(chunk, specs)
@@ -88,13 +98,22 @@ async def submit(
 
     async def send_all(wave: list[Submission]) -> list[SubmitOutcome | Refusal]:
         positions = positions_by_partition(node, tenant, [task.id for task in wave])
-        return await scatter(wave, positions, size_of, send)
+        refused_keys = RefusedKeys(ordered_ids)
+
+        async def send_in_order(
+            partition: int, chunk: list[Submission]
+        ) -> Sequence[SubmitOutcome | Refusal]:
+            return await refused_keys.send(chunk, partial(send, partition))
+
+        return await scatter(wave, positions, size_of, send_in_order if ordered_ids else send)
 
     task_ids = [task.id for task in valid]
     if len(set(task_ids)) < len(task_ids):
         _number_copies(valid)
     if parser.has_links:
-        answers = await dependencies.submit_in_waves(node, tenant, valid, send_all, deadline)
+        answers = await dependencies.submit_in_waves(
+            node, tenant, valid, ordered_ids, send_all, deadline
+        )
     else:
         answers = await send_all(valid)
     results: list[tuple[str, SubmitOutcome | Refusal]] = list(zip(task_ids, answers, strict=True))

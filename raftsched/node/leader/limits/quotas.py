@@ -19,7 +19,8 @@ from raftsched.core.catalog import settings
 from raftsched.core.limits import usage
 from raftsched.core.limits.quota_costs import QuotaCost, of_submit
 from raftsched.core.machine.requests import Mark, Refusal
-from raftsched.core.tasks.commands import Submit, SubmitOutcome
+from raftsched.core.ordering.refusals import Answers, RefusedKeys
+from raftsched.core.tasks.commands import Submission, Submit
 from raftsched.core.tasks.counters import Holdings, add_counters
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 from raftsched.node.leader import sizing
@@ -66,15 +67,28 @@ class QuotaEnforcer:
         self._tenants: WeakValueDictionary[str, _Tenant] = WeakValueDictionary()
         self._ledgers: dict[str, QuotaLedger] = {}  # of the tenants whose home this is
 
-    async def submit(self, command: Submit) -> Sequence[SubmitOutcome | Refusal]:
-        def admit_part(part: slice, worth: int) -> Awaitable[Sequence[SubmitOutcome | Refusal]]:
+    async def submit(self, command: Submit, ordered_ids: set[str]) -> Answers:
+        refused_keys = RefusedKeys(ordered_ids)
+
+        def keep_order(tasks: list[Submission], refusals: dict[int, Refusal]) -> None:
+            """Refuses the tasks that fit, if an earlier one of their key does not."""
+            over_quota = RefusedKeys(ordered_ids)
+            for position, task in enumerate(tasks):
+                if refusal := refusals.get(position) or over_quota.refusal_for(task.id):
+                    over_quota.note(task.id, refusals.setdefault(position, refusal))
+
+        def admit_part(part: slice, worth: int) -> Awaitable[Answers]:
+            return refused_keys.send(command.tasks[part], partial(admit_tasks, worth))
+
+        def admit_tasks(worth: int, part: list[Submission]) -> Awaitable[Answers]:
             return self.admit(
                 command.tenant,
-                command.tasks[part],
+                part,
                 lambda tasks: of_submit(self._group.store, structs.replace(command, tasks=tasks)),
                 lambda tasks: self._proposals.commit(
                     structs.replace(command, tasks=tasks), tasks=worth
                 ),
+                keep_order if ordered_ids else None,
             )
 
         ids = [task.id for task in command.tasks]
@@ -88,6 +102,7 @@ class QuotaEnforcer:
         items: list[Item],
         costs_of: Callable[[list[Item]], list[QuotaCost | None]],
         commit: Callable[[list[Item]], Awaitable[Sequence[Result]]],
+        refuse_more: Callable[[list[Item], dict[int, Refusal]], None] | None = None,
     ) -> Sequence[Result | Refusal]:
         """Commit the items that fit. Answers for each of them, in order."""
         cache = self._host.settings
@@ -99,6 +114,8 @@ class QuotaEnforcer:
             return await commit(items)
         state = self._tenants.setdefault(tenant, _Tenant())
         refusals, grant = await self._ask(tenant, state, quotas, costs)
+        if refusals and refuse_more:
+            refuse_more(items, refusals)
         answers: dict[int, Result | Refusal] = {**refusals}
 
         async def commit_positions(positions: list[int]) -> None:
