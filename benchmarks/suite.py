@@ -18,6 +18,7 @@ from benchmarks.trials.holding import holding
 from benchmarks.trials.levelling import levelling
 from benchmarks.trials.maintenance import catch_up, rolling_restart
 from benchmarks.trials.nodes import NODE_COUNTS, nodes
+from benchmarks.trials.ordering import ordered, ordered_memory, unordered_memory
 from benchmarks.trials.outbox import outbox
 from benchmarks.trials.overload import overload
 from benchmarks.trials.recurring import recurring
@@ -54,9 +55,12 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "rolling-restart": rolling_restart,
     "distant": distant,
     "limits": limits,
+    "ordered": ordered,
     "outbox": outbox,
     "overload": overload,
     "keys": many_keys,
+    "ordered-memory": ordered_memory,
+    "unordered-memory": unordered_memory,
     "catch-up": catch_up,
     "splitting": splitting,
     "holding": holding,

@@ -289,6 +289,14 @@ class Probe(_Event, frozen=True):
     tasks: tuple[str, ...]
 
 
+class Ordered(_Event, frozen=True):
+    """A task of an ordered queue. One client sends a key's tasks, in the order of `position`."""
+
+    task: str
+    key: str
+    position: int
+
+
 class Restored(_Event, frozen=True):
     """What a second cluster held after a backup of this one was restored into it."""
 
@@ -324,7 +332,7 @@ class Planned(_Event, frozen=True):
         return [cls(run, answer, children=len(graph), may_retry=may_retry), *steps]
 
 
-_OfTasks = Call | Start | Receipt | Final | Posting | Planned
+_OfTasks = Call | Start | Receipt | Final | Posting | Planned | Ordered
 _OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
 _OfCluster = Fault | Incident | Digests | Owners | Restored

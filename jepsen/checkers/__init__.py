@@ -15,6 +15,7 @@ from jepsen.checkers import (
     ledger,
     limits,
     linearizable,
+    ordering,
     ownership,
     restores,
     schedules,
@@ -46,6 +47,8 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "never_above_limit": limits.never_above_limit,
     "within_rate": limits.within_rate,
     "no_permit_leaked": limits.no_permit_leaked,
+    "in_order": ordering.in_order,
+    "one_at_a_time": ordering.one_at_a_time,
     "restores_complete": restores.restores_complete,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
@@ -55,6 +58,7 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
 }
 OF_SCHEDULES = "one_per_tick", "no_overlap"
 OF_GRAPHS = "parents_first", "none_stranded", "released_once"
+OF_ORDER = "in_order", "one_at_a_time"
 OF_LIMITS = "never_above_limit", "within_rate", "no_permit_leaked"
 
 
@@ -66,6 +70,7 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
     subjects = {
         OF_SCHEDULES: index.declared,
         OF_GRAPHS: index.planned,
+        OF_ORDER: index.ordered,
         OF_LIMITS: index.limits,
         ("restores_complete",): index.restores,
         ("one_owner",): index.owners,

@@ -20,6 +20,7 @@ from jepsen.history import (
     Leased,
     Limit,
     Listed,
+    Ordered,
     Owners,
     Planned,
     Posting,
@@ -49,6 +50,7 @@ class TaskEvents:
     final: Final | None = None
     scopes: tuple[str, ...] = ()
     leases: list[Leased] = field(default_factory=list)
+    position: int | None = None  # Among the tasks of its key, if its queue is ordered.
 
     @property
     def state(self) -> State | None:
@@ -87,8 +89,11 @@ class Index:
         self.probes: list[Probe] = []
         self.restores: list[Restored] = []
         self.planned: dict[str, Planned] = {}
+        self.ordered: dict[str, list[str]] = defaultdict(list)  # Each key's tasks, by position.
         for event in events:
             self._add(event)
+        for tasks in self.ordered.values():
+            tasks.sort(key=lambda task: self.by_task[task].position or 0)
         for known in self.by_task.values():
             known.starts.sort(key=attrgetter("at_us"))
         members = [task for task in self.by_task if root_of(task) in self.planned]
@@ -152,6 +157,9 @@ class Index:
                 self.by_task[event.task].scopes = event.scopes
             case Leased():
                 self.by_task[event.task].leases.append(event)
+            case Ordered():
+                self.by_task[event.task].position = event.position
+                self.ordered[event.key].append(event.task)
             case Probe():
                 self.probes.append(event)
             case Restored():

@@ -39,10 +39,10 @@ def waits(index: Index) -> Iterator[tuple[str, int, int]]:
     """Each task, when it was ready and when it started.
 
     A start after a lost lease is left out, since no client knows when that task became ready.
-    So is a task under a limit, which is there to make it wait.
+    So is a task under a limit or in an ordered queue, which are there to make it wait.
     """
     for task, events in index.by_task.items():
-        if events.is_neglected or events.scopes:
+        if events.is_neglected or events.scopes or events.position is not None:
             continue
         for start in events.starts:
             earlier = [each for each in events.attempts if each.token < start.token]

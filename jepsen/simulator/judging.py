@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_SCHEDULES, check
+from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_ORDER, OF_SCHEDULES, check
 from jepsen.history import Event, Setup
 from jepsen.simulator.clients import EDITED, GRAPH, PLAIN, RECURRING
 from raftsched.limits import SECOND_US
@@ -25,6 +25,7 @@ _CHECKERS_BY_KIND = {
         "tokens_grow",
         "stale_refused",
         "all_finish",
+        *OF_ORDER,
     ),
 }
 

@@ -20,6 +20,7 @@ from jepsen.simulator.judging import RECOVERY_US, judge
 from jepsen.simulator.limited import Limited
 from jepsen.simulator.nemesis import Nemesis
 from jepsen.simulator.operator import Operator
+from jepsen.simulator.ordered import OrderedKeys
 from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.restores import Restores
 from jepsen.simulator.shape import ELASTIC_SHARE, SPLITTING_SHARE, Shape
@@ -49,6 +50,7 @@ SCENARIO_GAP_S = 0.45
 CALM_SHARE = 0.15  # The share of runs that go on until lateness can be judged.
 RECURRING_SHARE = 0.25  # The share of runs with a recurring schedule.
 LIMITED_SHARE = 0.2  # The share with a queue that has limits.
+ORDERED_SHARE = 0.15  # The share with an ordered queue.
 RESTORED_SHARE = 0.08  # The share with a backup and a restore.
 GRAPHS_SHARE = 0.2  # The share with a workflow, and tasks that depend on each other.
 BACKLOG_SLOTS = 50
@@ -76,6 +78,7 @@ class Simulation:
         self.clients = Clients(world, self.invariants)
         self.recurring = Recurring(world, self.clients)
         self.limited = Limited(world, self.clients)
+        self.ordered = OrderedKeys(world, self.clients)
         self.restores = Restores(world, self.clients)
         self.graphs = Graphs(world, self.clients)
         self.faults = Faults(world)
@@ -132,6 +135,7 @@ class Simulation:
         await world.until(lambda: all(s.done() for s in clients.scenarios), "clients")
         await self.recurring.read_back()
         await self.limited.read_back()
+        await self.ordered.read_back()
         await self.graphs.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
@@ -187,10 +191,16 @@ class Simulation:
 Schedule = Callable[[Simulation], Awaitable[None]]
 
 
-async def random_faults(simulation: Simulation, limited_share: float = LIMITED_SHARE) -> None:
+async def random_faults(
+    simulation: Simulation,
+    limited_share: float = LIMITED_SHARE,
+    ordered_share: float = ORDERED_SHARE,
+) -> None:
     world, pool = simulation.world, simulation.pool
     if world.chance(limited_share):
         await simulation.limited.begin()
+    if world.chance(ordered_share):
+        await simulation.ordered.begin()
     pool.add_worker()
     if world.chance(0.5):
         pool.add_worker()

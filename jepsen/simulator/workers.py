@@ -20,6 +20,7 @@ from raftsched.v1 import worker_service_pb2 as pb
 # As long as the SDK's worker waits for the answer to a heartbeat.
 SILENCE_US = 5 * SECOND_US // 4
 LIMITED_QUEUE = "limited"
+ORDERED_QUEUE = "ordered"
 SLOW_LABEL = "slow"  # Such a task takes a while, and succeeds.
 _SLOW_S = 2.5
 _OUTCOME_WEIGHTS = {
@@ -56,7 +57,8 @@ class Worker(ABC):
         self.held: dict[Key, None] = {}
         self._world = world
         self._ledger = ledger
-        self._described = pb.Worker(session_id=name, name=name, queues=["default", LIMITED_QUEUE])
+        queues = "default", LIMITED_QUEUE, ORDERED_QUEUE
+        self._described = pb.Worker(session_id=name, name=name, queues=queues)
         self._described.lease_duration.FromMilliseconds(int(1000 * world.shape.lease_s))
         self._slots = world.random.randint(3, 6)
         self._free_slots = asyncio.Semaphore(self._slots)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from jepsen.workloads.builtin import Ledger, Register, Timers
 from jepsen.workloads.graphs import Graphs
 from jepsen.workloads.limited import Limited
+from jepsen.workloads.ordered import OrderedKeys
 from jepsen.workloads.recurring import Schedules
 from jepsen.workloads.stragglers import Stragglers
 from jepsen.workloads.workload import Tasks, Workload
@@ -15,7 +16,8 @@ from jepsen.workloads.workload import Tasks, Workload
 __all__ = ["WORKLOADS", "Tasks", "Workload", "choose"]
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    kind.name: kind for kind in (Timers, Register, Ledger, Stragglers, Schedules, Limited, Graphs)
+    kind.name: kind
+    for kind in (Timers, Register, Ledger, Stragglers, Schedules, Limited, OrderedKeys, Graphs)
 }
 
 

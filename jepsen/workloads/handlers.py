@@ -37,6 +37,13 @@ async def limited_work(duration_s: float) -> int:
     return _token_after(failures=0)
 
 
+# A dead letter would hold its key for the rest of the run.
+@app.task(queue="ordered", retry_delay=0.2, max_retry_delay=1, max_attempts=99, max_lost_leases=99)
+async def ordered_work(duration_s: float, failures: int) -> int:
+    await asyncio.sleep(duration_s)
+    return _token_after(failures)
+
+
 def _token_after(failures: int) -> int:
     context = raftsched.context()
     if context.attempt <= failures:

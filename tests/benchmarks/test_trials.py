@@ -12,6 +12,7 @@ from benchmarks.trials.holder import Holder
 from benchmarks.trials.holding import holding
 from benchmarks.trials.maintenance import catch_up, rolling_restart
 from benchmarks.trials.nodes import nodes
+from benchmarks.trials.ordering import ordered, ordered_memory
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.soak import soak
 from benchmarks.trials.splitting import splitting
@@ -55,6 +56,13 @@ def test_no_step_of_a_chain_between_distant_nodes_takes_less_than_a_round_trip(t
         rows = figures_of(distant(Trial(cluster, scale=0.0001, lead=0.5)))
     assert rows["distant-lateness"]["tasks"] == 5
     assert rows["distant-chain"]["step_ms"] >= rows["distant-chain"]["round_trip_ms"] == 80
+
+
+def test_an_ordered_queue_is_measured_beside_one_that_is_not(trial):
+    rows = figures_of(ordered(trial)) | figures_of(ordered_memory(trial))
+    keys = {name: row["keys"] for name, row in rows.items()}
+    assert keys == {"unordered": 2, "ordered": 2, "ordered-one-key": 1, "ordered-memory": 100}
+    assert rows["ordered-one-key"]["commits_a_task"] >= 1
 
 
 def test_a_soak_runs_all_that_it_submits(trial):
