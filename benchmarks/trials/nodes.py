@@ -64,7 +64,7 @@ def nodes(trial: Trial) -> Rows:
     with ExitStack() as stack:
         producers, workers = [], []
         for number, node in enumerate(cluster.nodes):
-            client = stack.enter_context(Client(node.address))
+            client = stack.enter_context(Client(node.address, timeout=PATIENCE_S))
             producers.append(sdk_roles.SdkProducer(client, options))
             variables = {**Settings((node.address,)).variables, LOG_VARIABLE: str(log_path)}
             workers.append(BenchProcess(f"worker{number}", command, variables, cluster.directory))

@@ -75,7 +75,7 @@ class WatchOffers(Request[OfferUpdate], tag="watch"):
     """A long poll, which the leader answers once the gateway should hear of changed offers."""
 
     version: Version
-    is_full: bool = False  # Its workers could not take all that the last answer offered.
+    declined: tuple[bytes, ...] = ()  # lanes of the last answer with tasks that it has no room for
 
 
 class Delivery(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -490,7 +490,7 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     echo_us: int | None = None  # `sent_us` of the last status from the recipient
     partitions: int = 0  # in its map. A higher number than one's own tells of a split.
     loads: dict[int, Load] = {}  # of the partitions that it leads
-    room: dict[int, Room] = {}  # of its waiting workers, by `Subscription.checksum`
+    room: dict[int, Room] = {}  # of its workers, by `Subscription.checksum`
 
 
 class RaftMessage(Struct, array_like=True, tag="raft"):

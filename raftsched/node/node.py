@@ -17,6 +17,7 @@ from raftsched.log import log
 from raftsched.node import messages
 from raftsched.node.cluster.catalog_calls import CatalogCalls
 from raftsched.node.cluster.catalog_leader import CatalogLeader
+from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.cluster.formation import Formation
 from raftsched.node.cluster.readiness import Readiness
 from raftsched.node.cluster.settings_cache import SettingsCache
@@ -24,6 +25,7 @@ from raftsched.node.cluster.settings_follower import SettingsFollower
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
+from raftsched.node.leader.leasing.rooms import Rooms
 from raftsched.node.leader.leasing.roster import Roster
 from raftsched.node.leader.partition_leader import PartitionLeader
 from raftsched.node.messages import PeerCall, PeerMessage, PeerReply, PeerStatus, RaftMessage
@@ -82,6 +84,7 @@ class Node:
             Rounds(peers),
             Ticker(peers.clocks, roster.tick),
             roster,
+            Rooms(roster, DispatchPolicy(self.settings)),
         )
         self.live = LiveAttempts()
         self.catalog = CatalogCalls(self.host, self.router)
@@ -319,6 +322,7 @@ class Node:
             for group in self.replicas.groups.values()
             if isinstance(group.duties, PartitionLeader)
         }
+        status.room = dict(self.host.rooms.own)
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")

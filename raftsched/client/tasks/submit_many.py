@@ -12,6 +12,9 @@ from raftsched.client.transport.steps import Pages, Steps, run_in_background
 from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError, Unavailable
 
 CALLS_IN_FLIGHT = 4
+# A full batch gets this much more of the client's timeout before its node counts as silent. Bulk
+# calls queue at a busy cluster, and sending them again would only make it busier.
+FULL_BATCH_SHARE = 0.2
 
 
 Prepare = Callable[[NewTask], NewTask]
@@ -147,7 +150,8 @@ def submit_each(
             yield from finish_oldest()
         order.withhold_followers(chunk.batch)
         if chunk.batch.count:
-            run_in_background(chunk.batch.send(Tries(nodes)))
+            hold_s = FULL_BATCH_SHARE * nodes.timeout_s * chunk.batch.count / MAX_TASKS
+            run_in_background(chunk.batch.send(Tries(nodes, hold_s=hold_s)))
         in_flight.append(chunk)
         yield _yield_to_loop()
         if len(in_flight) == CALLS_IN_FLIGHT:

@@ -5,8 +5,9 @@ tasks that are interchangeable to a worker (see `Lane`). The dispatcher keeps a 
 queue's offers change, its waiting workers claim tasks, starting with the one that has waited
 longest. A worker that gains room claims for itself, and waits only if it finds nothing.
 
-A claim only lowers this gateway's copy of the counts. Other gateways see the same offers, and the
-leader decides between them when it grants the leases.
+The node's status says how much room its workers have, and leaders offer new tasks first to
+gateways with room; see `node/leader/leasing/watchers.py`. A claim only lowers this gateway's copy
+of the counts. If others claim the same tasks, the leader decides when it grants the leases.
 """
 
 import asyncio
@@ -68,8 +69,8 @@ class _PartitionOffers:
     offers: dict[Queue, dict[bytes, Offer]] = field(default_factory=dict)
     has_more: bool = False  # The leader has more offers than it has sent so far.
 
-    def forget(self) -> None:
-        self.version, self.offers, self.has_more = NO_VERSION, {}, False
+    def offer(self, index: bytes) -> Offer | None:
+        return self.offers.get(lane_of(index).audience, {}).get(index)
 
 
 class Dispatcher:
@@ -79,6 +80,7 @@ class Dispatcher:
         self._node = node
         self._loop = asyncio.get_running_loop()
         self._partitions: dict[int, _PartitionOffers] = {}
+        self._offering: dict[int, _PartitionOffers] = {}  # those of them that have any offer
         self.down: dict[int, float] = {}  # partitions whose leaders do not answer, and since when
         self._workers: dict[bytes, list[WaitingWorker]] = {}  # by session
         # For each queue, its workers in the order in which they began to wait.
@@ -145,8 +147,7 @@ class Dispatcher:
         """Those that offer tasks of these queues and types which no worker here has claimed."""
         return {
             partition
-            for partition, known in self._partitions.items()
-            if known.offers
+            for partition, known in self._offering.items()
             for queue in queues
             for offer in known.offers.get(queue, {}).values()
             if offer.unclaimed[-1].count and (not types or offer.lane.type in types)
@@ -160,8 +161,7 @@ class Dispatcher:
 
         Nothing changed at the leader, so it will send no update that would undo the claim.
         """
-        known = self._partitions[partition].offers
-        offers = {index: known.get(lane_of(index).audience, {}).get(index) for index in lanes}
+        offers = {index: self._partitions[partition].offer(index) for index in lanes}
         self._put(partition, {index: offer.offered for index, offer in offers.items() if offer})
 
     def update(self, partition: int, offers: Offers) -> None:
@@ -169,9 +169,20 @@ class Dispatcher:
         known = self._partitions[partition]
         if offers.since <= known.version < offers.version:
             if offers.since == NO_VERSION:
-                known.forget()
+                self._forget(partition)
             known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
+
+    def _forget(self, partition: int) -> None:
+        known = self._partitions[partition]
+        known.version, known.offers, known.has_more = NO_VERSION, {}, False
+        self._offering.pop(partition, None)
+
+    def _has_no_room_for(self, offer: Offer | None) -> bool:
+        if offer is None or not offer.unclaimed[-1].count:
+            return False
+        rooms = self._node.host.rooms
+        return not rooms.for_lane(rooms.own, offer.lane).tasks
 
     def _begin_watching(self, partition: int) -> None:
         self._partitions[partition] = _PartitionOffers()
@@ -207,6 +218,10 @@ class Dispatcher:
             elif known.get(queue, {}).pop(index, None) and not known[queue]:
                 del known[queue]
             changed[queue] = None
+        if known:
+            self._offering[partition] = self._partitions[partition]
+        else:
+            self._offering.pop(partition, None)
         # An emptied lane counts too: a worker may have been keeping a slot for it.
         for queue in changed:
             self._offer_to_waiting_workers(queue, known)
@@ -224,21 +239,24 @@ class Dispatcher:
         """Long-polls a partition's leader for changes to its offers, while there are workers."""
         known, node = self._partitions[partition], self._node
         term = 0
+        declined: tuple[bytes, ...] = ()
         await node.settings.loaded()
         while True:
             if not self._workers:
-                known.forget()
+                self._forget(partition)
                 term = 0
                 await self._wanted.wait()
             leader = node.topology.leader_of(partition)
+            # Out of touch, it asks for all the offers, so that the leader answers at once.
+            watch = WatchOffers(known.version, declined) if term else WatchOffers(NO_VERSION)
             try:
-                watched = await node.router.try_leader(partition, WatchOffers(known.version))
+                watched = await node.router.try_leader(partition, watch)
             except Unavailable:
                 if partition not in self.down:
                     self.down[partition] = self._loop.time()
                     for worker in chain.from_iterable(self._workers.values()):
                         worker.lose_leader(partition)
-                known.forget()
+                self._forget(partition)
                 term = 0
                 await node.topology.changed.wait(RETRY_S)
                 continue
@@ -247,13 +265,16 @@ class Dispatcher:
             if leader is not None and watched.offers.version[0] != term:
                 term = watched.offers.version[0]
                 self.down.pop(partition, None)
-                known.forget()
+                self._forget(partition)
                 self.introductions.repeat(leader)
                 for worker in chain.from_iterable(self._workers.values()):
                     worker.find_leader(partition)
             for session in watched.detached:
                 self._detach(partition, session)
             self.update(partition, watched.offers)
+            declined = tuple(
+                index for index in watched.offers.lanes if self._has_no_room_for(known.offer(index))
+            )
             if known.has_more:
                 # Yield, since a leader on this node answers without doing so.
                 await asyncio.sleep(0)

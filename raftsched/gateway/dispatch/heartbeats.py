@@ -17,17 +17,24 @@ from raftsched.node.node import Node
 # heartbeats.
 RENEW_TIMEOUT_S = 0.25
 SPACING_S = 0.02
+# Leaders say when a session must attach again. In case such a notice was missed, one in this many
+# of a worker's heartbeats also asks each partition where it runs a task.
+CHECK_EVERY_BEATS = 10
 
 Leases = list[tuple[TaskName, int]]  # each with its fencing token
 Renewed = Callable[[Leases], None]  # gets the exclusive leases that were renewed
 
 
 def _partitions_to_ask(leaser: WorkerLeaser) -> list[int]:
-    """Those where the worker runs a task. A draining worker needs answers wherever it attached."""
+    """Those that must answer for an exclusive task, hear of a stopping one, or see a drain end."""
+    is_checking = leaser.beats % CHECK_EVERY_BEATS == 0
     return [
         partition
         for partition, held in leaser.by_partition.items()
-        if held.unreported or leaser.is_draining
+        if leaser.is_draining
+        or held.exclusive
+        or held.stopping
+        or (is_checking and held.unreported)
     ]
 
 
@@ -40,6 +47,7 @@ class HeartbeatBatcher:
 
     def beat(self, leaser: WorkerLeaser, renewed: Renewed) -> None:
         """Queues a heartbeat. `renewed` is called once the leaders have answered or timed out."""
+        leaser.beats += 1
         self._waiting[leaser] = renewed
         self._beaten.notify()
 

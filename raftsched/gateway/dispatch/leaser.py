@@ -26,6 +26,7 @@ from raftsched.gateway.dispatch.dispatcher import Dispatcher
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, nonce
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.task_selection import LaneCounts, WorkerDemand, work_class_of
+from raftsched.node.leader.leasing.rooms import NO_ROOM
 from raftsched.node.leader.leasing.roster import superseded
 from raftsched.node.messages import (
     Attach,
@@ -34,6 +35,7 @@ from raftsched.node.messages import (
     Lease,
     OpenStream,
     Pushed,
+    Room,
     Subscription,
     TaskName,
     addressee,
@@ -96,6 +98,7 @@ class WorkerLeaser:
         self.by_partition = Holdings(node)
         self.slots = self.prefetch = self.reserved = 0
         self.batches = WorkerBatches(self.by_partition)
+        self.beats = 0  # the heartbeats so far
         self.is_draining = False
         self.is_backed_up = False  # The worker is slow to read its tasks, so it gets no more.
         self.changed = Wakeup()
@@ -107,6 +110,8 @@ class WorkerLeaser:
         self._dispatcher = dispatcher
         self._stream_number = stream_number
         self._stream_id = 0  # Only a stream has one, and can take tasks at any moment.
+        self._checksum = 0  # of a stream's subscription
+        self._room = NO_ROOM  # as the node's status counts it
         self._tasks = tasks
         self._deliver = deliver
         self._revoke = revoke
@@ -123,12 +128,15 @@ class WorkerLeaser:
 
     def open_stream(self) -> None:
         self._stream_id = nonce(self._node)
+        self._checksum = serves.checksum if (serves := self.worker.subscription) else 0
         self._introduce()
 
     def close(self) -> None:
         self._dispatcher.leave(self, self._queues)
         self._dispatcher.introductions.remove(self._stream_id)
         self._credit.close()
+        self._show_room(0, 0)
+        self._checksum = 0
         asked = {each.partition: each.wants for each in self.by_partition.values() if each.wants}
         for partition, wants in (asked | self._claimed).items():
             self._dispatcher.release_claim(partition, wants)
@@ -200,7 +208,7 @@ class WorkerLeaser:
         room = min(free_slots + self.prefetch, MAX_LEASE_TASKS)
         if self.is_backed_up:
             room = free_reserve = 0
-        waiting_at = self._waiting_at()
+        waiting_at, lent, claimed = self._waiting_at(), self._credit.lent, 0
         batches = None
         if self.batches:
             most = 0 if self.is_backed_up or not self.slots else MAX_LEASE_TASKS
@@ -223,6 +231,9 @@ class WorkerLeaser:
             if self._claimed:
                 self.changed.notify()
                 waiting_at = self._waiting_at()
+                claimed = sum([sum(lanes.values()) for lanes in self._claimed.values()])
+        # Credit is room too, since it is recalled for tasks that are offered.
+        self._show_room(free_slots + lent - claimed, room + lent - claimed)
         self._adjust_credit(free_slots, waiting_at)
         if not self._claimed and (has_room or self._credit.lent):
             self._dispatcher.wait_for_work(self, self._queues)
@@ -261,6 +272,12 @@ class WorkerLeaser:
             self._is_gathering = False
             self._flush()
         return bool(calls)
+
+    def _show_room(self, slots: int, tasks: int) -> None:
+        room = Room(min(max(slots, 0), tasks), tasks) if tasks > 0 else NO_ROOM
+        if self._checksum and room != self._room:
+            self._node.host.rooms.change(self._checksum, self._room, room)
+            self._room = room
 
     def _introduce(self) -> None:
         if serves := self._subscription:

@@ -6,6 +6,7 @@ from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.node.cluster.settings_cache import SettingsCache
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
+from raftsched.node.leader.leasing.rooms import Rooms
 from raftsched.node.leader.leasing.roster import Roster
 from raftsched.node.monitoring.meters import Meters
 from raftsched.node.network.calls import Calls
@@ -29,6 +30,7 @@ class Host:
     rounds: Rounds
     ticker: Ticker
     roster: Roster
+    rooms: Rooms
     # When each peer's latest status came, by the monotonic clock.
     status_heard_us: dict[NodeId, int] = field(default_factory=dict)
     # The zones of stored schedules that this node's tzdata has been found to lack.

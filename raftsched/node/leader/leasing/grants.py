@@ -7,7 +7,7 @@ from raftsched.concurrency import Wakeup, reject, resolve
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.tasks.commands import Grant, GrantOrder, Leased
 from raftsched.errors import Unavailable
-from raftsched.limits import ANSWER_BUDGET_BYTES
+from raftsched.limits import ANSWER_BUDGET_BYTES, SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.leasing.grant_plan import GrantPlan
 from raftsched.node.leader.leasing.lateness import measure_starts
@@ -22,7 +22,7 @@ from raftsched.node.replication.proposals import Proposals
 GRANT_TASKS = 1000  # An entry stops growing here.
 NO_TIME_RETRY_S = 0.05
 
-_Waiting = tuple[Lease, "asyncio.Future[Leases | None]"]
+_Waiting = tuple[NodeId, Lease, "asyncio.Future[Leases | None]"]
 
 
 class LeaseGranter:
@@ -48,6 +48,7 @@ class LeaseGranter:
         self._waiting: deque[_Waiting] = deque()
         self._granting: list[_Waiting] = []
         self._asked = Wakeup()
+        board.watchers.count_asked = self._count_asked
 
     async def lease(self, gateway: NodeId, request: Lease) -> Leases | None:
         """Returns the leases, or None if the worker's session must attach again."""
@@ -61,12 +62,12 @@ class LeaseGranter:
             await asyncio.sleep(early_s)
         self._proposals.require_current()
         answer: asyncio.Future[Leases | None] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, answer))
+        self._waiting.append((gateway, request, answer))
         self._asked.notify()
         return await answer
 
     def close(self) -> None:
-        for _, answer in (*self._granting, *self._waiting):
+        for *_, answer in (*self._granting, *self._waiting):
             reject(answer, Unavailable("the leader changed", "NO_LEADER"))
 
     async def run(self) -> None:
@@ -86,28 +87,35 @@ class LeaseGranter:
             self._limiter.granted(granted)
             # The cluster time is advanced by the commit's duration. That is safe without a new
             # reading, because it is only used to time the rest of the tasks' lead.
-            cluster_us += self._clock.monotonic_us() - planned_us
+            took_us = self._clock.monotonic_us() - planned_us
+            cluster_us += took_us
+            self._board.watchers.grant_s = took_us / SECOND_US
             self._time.note_leases(granted, cluster_us)
             self._group.host.meters.add(measure_starts(granted, cluster_us, self._policy))
-            self._board.refresh(lane for request, _ in self._granting for lane in request.wants)
-            for (request, answer), leased in zip(self._granting, granted, strict=True):
-                resolve(answer, self._answer(request, leased, cluster_us))
+            self._board.refresh(lane for _, request, _ in self._granting for lane in request.wants)
+            for (gateway, request, answer), leased in zip(self._granting, granted, strict=True):
+                resolve(answer, self._answer(gateway, request, leased, cluster_us))
             self._granting = []
+
+    def _count_asked(self, lane: bytes) -> int:
+        return sum(each.wants.get(lane, 0) for _, each, _ in (*self._granting, *self._waiting))
 
     def _plan(self, cluster_us: int) -> list[GrantOrder]:
         plan, orders = GrantPlan(self._group.store, self._limiter, cluster_us), []
         while self._waiting and plan.tasks < GRANT_TASKS and plan.size < ANSWER_BUDGET_BYTES:
-            request, answer = self._waiting.popleft()
+            gateway, request, answer = self._waiting.popleft()
             session = self._sessions.attached(request.session, request.attachment)
             if session is None or answer.done():
                 resolve(answer, None)
                 continue
             self._sessions.hear(request.session)
-            self._granting.append((request, answer))
+            self._granting.append((gateway, request, answer))
             orders.append(plan.order(request, session.lease_us))
         return orders
 
-    def _answer(self, request: Lease, leased: list[Leased], cluster_us: int) -> Leases | None:
+    def _answer(
+        self, gateway: NodeId, request: Lease, leased: list[Leased], cluster_us: int
+    ) -> Leases | None:
         if self._sessions.attached(request.session, request.attachment) is None:
             # Whoever attached meanwhile has not seen these leases.
             self._sessions.detach(request.session)
@@ -115,4 +123,5 @@ class LeaseGranter:
         store = self._group.store
         tasks = Delivery.all_of(store, leased)
         deliveries = Deliveries(cluster_us, self._group.voter_nodes, tasks)
-        return Leases(deliveries, self._board.offers(request.known_offers))
+        offers = self._board.offers_for(gateway, request.known_offers, with_leases=True)
+        return Leases(deliveries, offers)

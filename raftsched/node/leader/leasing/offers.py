@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.segments import Segment, read_heads
 from raftsched.core.tasks.spec import lane_of
+from raftsched.errors import Unavailable
 from raftsched.node.leader.leasing import lane_heads
+from raftsched.node.leader.leasing.watchers import Watchers
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
 from raftsched.node.messages import (
@@ -28,7 +29,6 @@ from raftsched.storage import keys
 
 LOAD_STEP = 500
 LANES_AN_ANSWER = 200
-LONGEST_WATCH_S = 30
 # Cluster time can leap, so no lane is left alone for longer than this.
 LONGEST_WAIT_MS = 500
 # Empty lanes are forgotten once they exceed both this number and half of all lanes. Gateways then
@@ -54,7 +54,7 @@ class OfferBoard:
         self._not_yet_due: dict[bytes, asyncio.TimerHandle] = {}
         self._detached: defaultdict[NodeId, dict[bytes, None]] = defaultdict(dict)
         self._filled: defaultdict[tuple[str, str], dict[bytes, None]] = defaultdict(dict)
-        self.changed = Wakeup()
+        self.watchers = Watchers(group, time, self._count_ready)
         self.is_loaded = False
         # Given a lane's first segments, says for how many milliseconds not to offer them.
         self.withhold: Callable[[bytes, list[tuple[bytes, Segment]], int], int] = lambda *_: 0
@@ -72,7 +72,7 @@ class OfferBoard:
     def close(self) -> None:
         for timer in self._not_yet_due.values():
             timer.cancel()
-        self.changed.notify()
+        self.watchers.close()
 
     def observe(self, applied: Applied) -> None:
         lanes = [
@@ -90,6 +90,7 @@ class OfferBoard:
                 del self._latest[lane := self._emptied.pop()]
                 self._heads.pop(lane, None)
             self._era += 1
+            self.watchers.tell_all()
 
     def has_ready(self, audience: tuple[str, str], types: tuple[str, ...]) -> bool:
         """Whether tasks of these types are on offer to this `Lane.audience`."""
@@ -125,11 +126,11 @@ class OfferBoard:
 
     def tell_detached(self, gateway: NodeId, session: bytes) -> None:
         self._detached[gateway][session] = None
-        self.changed.notify()
+        self.watchers.tell(gateway)
 
     def offers(self, since: Version) -> Offers:
-        term, era, through = latest = self._version
-        if not (term, era, 0) <= since <= latest:
+        term, era, through = self._version
+        if not self._can_continue_from(since):
             since = NO_VERSION
         lanes: dict[bytes, list[ReadyRange]] = {}
         for position in range(bisect_left(self._changes, (since[2] + 1,)), len(self._changes)):
@@ -142,10 +143,23 @@ class OfferBoard:
         return Offers(since, (term, era, through), lanes, has_more=through < self._last_change)
 
     async def watch(self, gateway: NodeId, watch: WatchOffers) -> OfferUpdate:
-        if watch.version == self._version and not self._detached[gateway]:
-            await self.changed.wait(LONGEST_WATCH_S)
-            self._proposals.require_current()
-        return OfferUpdate(self.offers(watch.version), list(self._detached.pop(gateway, ())))
+        is_behind = not self._can_continue_from(watch.version)
+        if not await self.watchers.wait(gateway, watch, is_behind=is_behind):
+            raise Unavailable("a newer poll has taken this one's place")
+        self._proposals.require_current()
+        offers = self.offers_for(gateway, watch.version, with_leases=False)
+        return OfferUpdate(offers, list(self._detached.pop(gateway, ())))
+
+    def offers_for(self, gateway: NodeId, since: Version, *, with_leases: bool) -> Offers:
+        offers = self.offers(since)
+        self.watchers.note_sent(gateway, offers, with_leases=with_leases)
+        return offers
+
+    def _can_continue_from(self, since: Version) -> bool:
+        return (self._proposals.term, self._era, 0) <= since <= self._version
+
+    def _count_ready(self, lane: bytes) -> int:
+        return sum(ready.count for ready in self._head(lane)) if lane in self._latest else 0
 
     @property
     def _version(self) -> Version:
@@ -167,7 +181,7 @@ class OfferBoard:
     def _publish(self, lanes: list[bytes]) -> None:
         # A lane is normally read when a gateway asks. But a distant gateway that is told of no
         # change is away for a round trip, and would be late for the next one.
-        reads_at_once, before = self._time.round_trip_us() > 0, self._last_change
+        reads_at_once, changed = self._time.round_trip_us() > 0, []
         for lane in lanes:
             if timer := self._not_yet_due.pop(lane, None):
                 timer.cancel()
@@ -177,10 +191,11 @@ class OfferBoard:
             self._latest.pop(lane, None)
             self._latest[lane] = self._last_change = self._last_change + 1
             self._changes.append((self._last_change, lane))
+            changed.append(lane)
         if len(self._changes) > 2 * len(self._latest) + LANES_AN_ANSWER:
             self._changes = [(change, lane) for lane, change in self._latest.items()]
-        if self._last_change != before:
-            self.changed.notify()
+        if changed:
+            self.watchers.note_change(changed, self._version)
 
     def _head(self, lane: bytes) -> list[ReadyRange]:
         if lane not in self._heads:
