@@ -274,6 +274,41 @@ def test_limits_count_items(app):
     assert calls == [4, 4, 2]
 
 
+def test_a_rate_counts_items(app):
+    calls = []
+    note = app.batch(100, 2.5, name="note")(lambda items: calls.append(len(items)))
+    with testing.cluster(app) as cluster:
+        app.client.set_queue("default", rate="1/s", burst=1)
+        submit_all(app, note, range(6))
+        cluster.advance(10)
+    assert calls == [3, 3]
+
+
+@pytest.mark.parametrize("setting", [{"key_max_running": 1}, {"ordered": True}])
+def test_a_batch_has_one_item_of_each_key_that_runs_one_at_a_time(app, setting):
+    calls = []
+    note = app.batch(name="note")(lambda items: calls.append(sorted(items)))
+    with testing.cluster(app) as cluster:
+        app.client.set_queue("default", **setting)
+        for item in "a1", "a2", "b1", "a3", "b2":
+            note.options(key=item[0]).submit(item)
+        cluster.advance(10)
+    assert calls == [["a1", "b1"], ["a2", "b2"], ["a3"]]
+
+
+@pytest.mark.parametrize("of_item", [False, True])
+def test_a_durable_call_is_refused(app, of_item):
+    @app.batch(max_wait=0)
+    def steps(numbers: list[int]) -> None:
+        context = raftsched.context()
+        (context.items[0] if of_item else context).step("one", int)
+
+    with testing.cluster(app) as cluster:
+        task = steps.submit(1)
+        cluster.advance(60)
+        assert "cannot be used in a batch handler" in app.client.get(task.id).error
+
+
 def test_middleware_runs_once_round_a_batch_and_sees_what_its_items_share(app):
     seen = []
 

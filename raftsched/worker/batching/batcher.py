@@ -14,7 +14,7 @@ from dataclasses import replace
 from raftsched.v1.task_pb2 import OUTCOME_CANCELLED, OUTCOME_RELEASED, OUTCOME_TIMED_OUT, Outcome
 from raftsched.v1.worker_service_pb2 import BatchType, BatchUsage, Capacity, LeasedTask, Report
 from raftsched.worker.batching.context import BatchContext, report_for
-from raftsched.worker.batching.gathering import Gatherer, Group, Kind, kind_of
+from raftsched.worker.batching.gathering import Gatherer, Group, Kind, kind_of, retry_size
 from raftsched.worker.execution.attempt import NEVER, Attempt, LeaseKey, Pool
 from raftsched.worker.execution.executor import (
     SHORTEST_TIMEOUT_S,
@@ -58,7 +58,7 @@ class Batch(BatchContext, Attempt):
         Attempt.__init__(self, self.leased, key, first.handler, first.pool, now_s)
         self.kind = group.kind
         self.notes = Notes()  # made now, since two threads would each make their own
-        self.is_retry = group.retry_size > 0
+        self.retry_size = group.retry_size
         self.unreported = dict.fromkeys(self.members)
         self.shown_revision = -1  # of its notes, when they were last copied to its items
         for item in self.members:
@@ -96,9 +96,11 @@ class Batcher:
         self._items: dict[LeaseKey, Item] = {}  # all that are unreported
         self._behind: list[Item] = []  # retries whose earlier attempts are still running here
         self._batches: set[Batch] = set()  # closed, and not yet ended
-        self._to_requeue: list[Batch] = []
         # Types whose last batch found no slot. The next one keeps its slot while it gathers.
         self._passed_over: set[str] = set()
+        # The retries that come for one slot make many small batches, and some may find no slot.
+        # The worker then asks for batches of their size, until new items of that kind come again.
+        self._retry_sizes: dict[Kind, int] = {}
         self._capacity: Capacity | None = None  # None after any change
         self._reviewed_s = 0.0
         self._draining = False
@@ -155,7 +157,7 @@ class Batcher:
 
     def tick(self, now_s: float) -> None:
         with self._lock:
-            closed, self._to_requeue = self._to_requeue, []
+            closed: list[Batch] = []
             if self._behind:
                 busy = set() if self._draining else self._started_tasks()
                 ready = [item for item in self._behind if item.key[::2] not in busy]
@@ -177,10 +179,9 @@ class Batcher:
         is_released = type(ending) is Report and ending.outcome == OUTCOME_RELEASED
         with self._lock:
             if is_released and not (batch.started or batch.stop_outcome or self._draining):
-                if self._has_its_turn_soon(batch):
-                    self._to_requeue.append(batch)
-                    return
                 self._passed_over.add(batch.type)
+                if batch.retry_size:
+                    self._retry_sizes[batch.kind] = batch.retry_size
             elif not is_released:
                 self._passed_over.discard(batch.type)
             self._batches.discard(batch)
@@ -215,6 +216,10 @@ class Batcher:
             assert limits is not None
             if item.handler.name in self._passed_over:
                 limits = replace(limits, max_wait_s=min(limits.max_wait_s, _HURRIED_WAIT_S))
+            if self._retry_sizes and (kind := kind_of(item)) in self._retry_sizes:
+                self._retry_sizes[kind] = retry_size(item.leased, limits.max_size)
+                if not self._retry_sizes[kind]:
+                    del self._retry_sizes[kind]
             closed += self._gatherer.add(item, limits, now_s, unix_s)
         return [self._close(group, now_s) for group in closed]
 
@@ -233,18 +238,6 @@ class Batcher:
     def _started_tasks(self) -> set[tuple[str, str]]:
         """The ids and tenants of the items whose handlers are running."""
         return {i.key[::2] for batch in self._batches if batch.started for i in batch.unreported}
-
-    def _has_its_turn_soon(self, batch: Batch) -> bool:
-        """Whether a batch that has waited long for a slot should stay all the same.
-
-        The retries that came for one slot are split into many batches. If those were handed back
-        each second, they would all come again each time that a slot was free.
-        """
-        return (
-            batch.is_retry
-            and not batch.leased.options.exclusive
-            and any(each.started and each.kind == batch.kind for each in self._batches)
-        )
 
     def _stop(self, item: Item, outcome: Outcome.ValueType) -> None:
         """Stop one item. Its batch is told to stop only when no item of it is wanted any more."""
@@ -340,10 +333,13 @@ class Batcher:
         for batch in self._batches:
             tasks[batch.kind] += len(batch.unreported)
             slots[batch.kind] += 1
+        fitting, retry_sizes = self._gatherer.fitting, dict(self._retry_sizes)
         for group in self._gatherer:
             if group.retry_size:
                 tasks[group.kind] += len(group.item_bytes)
-        fitting = self._gatherer.fitting
+            else:  # The gateway counts this group by the size that it is told.
+                retry_sizes.pop(group.kind, None)
+        sizes = fitting | {kind: min(n, fitting.get(kind, n)) for kind, n in retry_sizes.items()}
         capacity = Capacity()
         capacity.batch_types.extend(
             BatchType(type=name, max_size=size, gathers_without_slot=name not in self._passed_over)
@@ -356,9 +352,9 @@ class Batcher:
                 type=kind[2],
                 tasks=tasks[kind],
                 slots=slots[kind],
-                max_size=fitting.get(kind, 0),
+                max_size=sizes.get(kind, 0),
             )
-            for kind in sorted({*tasks, *fitting})
+            for kind in sorted({*tasks, *sizes})
         )
         return capacity
 

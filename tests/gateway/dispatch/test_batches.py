@@ -7,9 +7,10 @@ import pytest
 
 from raftsched import limits
 from raftsched.errors import InvalidArgument
+from raftsched.gateway.dispatch.batches import WorkerBatches
 from raftsched.v1 import monitor_service_pb2 as monitor
 from raftsched.v1.worker_service_pb2 import WorkRequest
-from tests.gateway.rig import Worker, lease_of, on_cluster, report_on, seconds
+from tests.gateway.rig import Worker, lease_of, on_cluster, report_on, seconds, state_name
 
 
 class BatchWorker(Worker):
@@ -38,6 +39,14 @@ class BatchWorker(Worker):
         """What it holds, by type, once nothing more is on its way."""
         await asyncio.sleep(1)
         return Counter(task.type for task in self.tasks[self._done :])
+
+    async def ids_held(self):
+        """The ids of what it holds once something has come, or none if nothing does."""
+        for _ in range(50):
+            await asyncio.sleep(0.02)
+            if held := self.ids[self._done :]:
+                return held
+        return []
 
     def finish_all(self):
         self.say(reports=[report_on(task) for task in self.tasks[self._done :]])
@@ -215,6 +224,44 @@ async def test_a_lease_says_what_its_task_has_used_up_and_a_last_one_comes_alone
     spent = [(task.failures, task.lost_leases) for task in worker.tasks[::5]]
     assert spent == [(0, 0), (1, 0), (1, 1), (1, 1), (1, 2)]
     assert len(worker.tasks) == 21
+
+
+@on_cluster(nodes=1, partitions=2)
+async def test_an_item_that_crashes_its_worker_is_the_only_dead_letter_of_500(rig):
+    await submit(rig, 500)
+    crashes = 0
+    for session in range(4):
+        worker = BatchWorker(rig, 500, session=f"w{session}", lease_duration=seconds(1))
+        while (held := await worker.ids_held()) and "i137" not in held:
+            worker.finish_all()
+        crashes += bool(held)
+        worker.kill()
+        await asyncio.sleep(3)
+    states = {task.id: state_name(task) for task in await rig.list_all(page_size=500)}
+    assert (crashes, states.pop("i137")) == (3, "FAILED")
+    assert Counter(states.values()) == {"SUCCEEDED": 499}
+
+
+@on_cluster()
+async def test_limits_count_items_and_a_batch_has_one_slot_for_many_keys(rig):
+    settings = {"max_running": 40, "key_max_running": 1}
+    await rig.call("UpdateQueueSettings", name="default", settings=settings)
+    tasks = [{"id": f"i{n}", "type": "item", "key": f"k{n % 60}"} for n in range(120)]
+    await rig.call("SubmitTasks", tasks=tasks)
+    worker = BatchWorker(rig, slots=1)
+    assert await worker.holds() == {"item": 40}
+    assert len({each.partition("~")[0] for each in worker.ids}) == 40
+
+
+@on_cluster()
+async def test_a_worker_without_batch_types_needs_no_counting_of_batches(rig, monkeypatch):
+    for name in "mark", "_counts_of":
+        monkeypatch.delattr(WorkerBatches, name)
+    await submit(rig, 30)
+    worker = Worker(rig, finishes=True)
+    await worker.gets(30)
+    [listed] = (await rig.call("ListWorkers")).workers
+    assert not listed.HasField("slots_taken")
 
 
 @on_cluster()
