@@ -15,6 +15,7 @@ from raftsched.errors import OutcomeUnknown
 from raftsched.v1.task_pb2 import OUTCOME_FAILED, OUTCOME_TIMED_OUT
 from raftsched.v1.worker_service_pb2 import Capacity, LeasedTask, Worker, WorkRequest, WorkResponse
 from raftsched.worker.batching.batcher import Batch, Batcher, Item
+from raftsched.worker.batching.limit_warnings import checking_limits
 from raftsched.worker.connection.heartbeat_process import HeartbeatProcess, HeartbeatSettings
 from raftsched.worker.connection.link import Link
 from raftsched.worker.connection.pending_reports import PendingReports
@@ -126,6 +127,8 @@ class WorkerSession:
             cleanup.callback(self._heartbeat_process.close)
             cleanup.callback(self._journals.close)
             self._open_pools(cleanup)
+            if self._has_batches:
+                cleanup.enter_context(checking_limits(self._settings, self._worker, self._handlers))
             cleanup.callback(self._executor.halt)
             self._link.open()
             # The link closes first: an interrupted handler must not be reported as failed.
