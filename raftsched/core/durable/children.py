@@ -17,6 +17,7 @@ from raftsched.core.durable.positions import Positions
 from raftsched.core.durable.records import Child, Entry, EntryStatus
 from raftsched.core.machine.requests import Refusal, applies
 from raftsched.core.machine.transaction import Transaction
+from raftsched.core.ordering.children import refusal_of_child
 from raftsched.core.tasks import operations, outbox_rows, submit
 from raftsched.core.tasks.commands import (
     ChangeTasks,
@@ -51,7 +52,8 @@ def start(journal: Journal, entry: Entry, action: StartChild, queues: Queues) ->
     if ids.root_of(child_id) == ids.root_of(parent_id):
         action = structs.replace(action, task=structs.replace(action.task, id=child_id))
         command = action.as_submit(keys.tenant_of(journal.key), parent_id, origin, queues)
-        [answer] = submit.submit(journal.txn, command)
+        stuck = refusal_of_child(journal.txn, journal.key, journal.record, action.spec)
+        [answer] = [stuck] if stuck else submit.submit(journal.txn, command)
         if isinstance(answer, Refusal):
             if answer.error().retryable:
                 return answer
