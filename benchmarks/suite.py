@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.results import Run
 from benchmarks.systems import CONTENDERS, Setup
+from benchmarks.trials.batching import batching
 from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
@@ -49,6 +50,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
     "idle-256": idle_partitions,
     "chain": chain,
+    "batching": batching,
     "scaling": scaling,
     **{f"nodes-{count}": nodes for count in NODE_COUNTS},
     "failover": failover,

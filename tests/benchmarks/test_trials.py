@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 import raftsched
+from benchmarks.trials.batching import batching
 from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
@@ -49,6 +50,12 @@ def test_idle_nodes_are_measured(trial):
 def test_each_number_of_workers_gets_its_herd(trial):
     rows = figures_of(scaling(trial, worker_counts=[2]))
     assert {name: row["tasks"] for name, row in rows.items()} == {"workers-2": 8}
+
+
+def test_a_backlog_is_cleared_singly_and_in_batches(trial):
+    sizes = {name: round(row["mean_size"]) for name, row in figures_of(batching(trial)).items()}
+    assert (sizes["batching-single"], sizes["batching-single-20ms"]) == (1, 1)
+    assert min(sizes["batching-batch"], sizes["batching-batch-20ms"]) > 1
 
 
 def test_no_step_of_a_chain_between_distant_nodes_takes_less_than_a_round_trip(tmp_path):

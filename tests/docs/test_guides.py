@@ -14,6 +14,7 @@ PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 # What each page's blocks must print, in this order.
 GUIDES = {
     "README.md": ["examples.demo", "pytest", "reminded user 7"],
+    "docs/batches.md": ["5 words"],
     "docs/codecs.md": ["0002", "$raftsched.encoded", "5000000 letters"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z", "2030-01-15T08:00:00Z"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],

@@ -18,7 +18,8 @@ REMINDER = "docs/guides/send-a-reminder.md"
 CRONTAB = "docs/guides/replace-a-crontab.md"
 PARTNER = "docs/guides/limit-api-calls.md"
 TRANSACTION = "docs/guides/submit-with-a-transaction.md"
-WALKTHROUGHS = {TUTORIAL, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
+BULK = "docs/guides/index-in-bulk.md"
+WALKTHROUGHS = {BULK, TUTORIAL, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
 
 # What differs from run to run: times, generated ids, ports and measured durations.
 VARYING = re.compile(r"\d[\d-]+T[\d:]+(Z|-\w+)|\b[0-9a-f]{8,}\b|:\d{4,5}\b|\b\d+ms\b|\d+\.\d s\b")
