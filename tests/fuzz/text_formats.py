@@ -110,7 +110,7 @@ def check_is_user_crontab(jobs):
 
 
 def quantities():
-    durations = "90", "500ms", "1h 30m", "2.5d", "1w", "1,50E+03"
+    durations = "90", "500ms", "1h 30m", "2.5d", "1w", "1,50E+03", "3d ago", "+90m"
     times = "now", "2030-01-31T09:00:00Z", "2030/01/31 09:00 UTC", "0001-01-01T00:00:00.5+14:00"
     rates = "100/s", "0.5 per 1.5 minutes", "1/10s", "7/30d"
     return [each.encode() for each in (*durations, *times, *rates, "10GiB", "1.5 MB", "yes")]

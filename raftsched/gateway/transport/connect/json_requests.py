@@ -91,7 +91,7 @@ def _constant(name: str) -> NoReturn:
     raise InvalidArgument(f"the body is not JSON, which has no {name}")
 
 
-def _check_message(content: object, described: Descriptor, path: str) -> None:
+def _check_message(content: object, described: Any, path: str) -> None:
     """Checks names and kinds of values. Ranges are left to the library and to the services."""
     where = path or "the request"
     if not isinstance(content, dict):
