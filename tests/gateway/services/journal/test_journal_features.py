@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.gateway.rig import DAY_S, HOUR_S, Worker, on_cluster, seconds
 from tests.gateway.services.journal.rig import begin, lease_one, status_of, suspend, write
 from tests.node.recovery.rig import assert_sound
@@ -74,6 +76,21 @@ async def test_the_cancel_of_a_parent_lets_its_shard_compensate(rig):
     await fall_asleep(rig, shard)
     await rig.call("CancelTask", id="t")
     await compensate(rig, await lease_one(rig, shard.id))
+    await assert_sound(rig)
+
+
+@pytest.mark.parametrize("forces", [[True], [False, True]])
+@on_cluster(nodes=1, partitions=1)
+async def test_a_forced_cancel_of_a_run_ends_the_shards_of_its_steps_at_once(rig, forces):
+    step = {"name": "a", "type": "job", "options": {"shards": 2}}
+    await rig.call("StartWorkflowRun", run={"id": "run", "type": "w"}, steps=[step])
+    shards = [(await rig.lease(wait_s=5))[0] for _ in range(2)]
+    for shard in shards:
+        await fall_asleep(rig, shard)
+    for force in forces:
+        await rig.call("CancelTask", id="run", force=force)
+        await asyncio.sleep(1)
+        assert {await rig.state(each.id) for each in shards} == {"CANCELLED" if force else "QUEUED"}
     await assert_sound(rig)
 
 
