@@ -1,5 +1,7 @@
 """Cancel, pause, resume, retry and purge for linked tasks, where they differ from plain ones."""
 
+from collections.abc import Callable
+
 from raftsched.core.backup import lost_history
 from raftsched.core.durable import cancelling, retries
 from raftsched.core.durable.journal import Journal
@@ -49,6 +51,8 @@ def change(
     elif operation is Operation.RESCHEDULE and is_open:
         raise _refusal(command, key, "it has started")
     else:
+        if operation is Operation.CANCEL and command.force and txn.format_version >= 2:
+            _force_children(txn, key, record)
         return False
     return True
 
@@ -139,8 +143,21 @@ def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
         _retry(txn, key, child)
 
 
-def _cancel(txn: Transaction, key: bytes, record: TaskRecord) -> None:
-    if record.state not in FINISHED and not cancelling.lets_compensate(txn, key, record):
+def _force_children(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    """For a parent that is or will now be cancelled: let none of its children compensate."""
+    if record.has_unfinished_children and record.state not in FINISHED - {State.CANCELLED}:
+        relatives.add_job(txn, WorkKind.FORCE_CANCEL, key, record)
+
+
+def _force_cancel(txn: Transaction, key: bytes, record: TaskRecord) -> None:
+    _force_children(txn, key, record)
+    _cancel(txn, key, record, force=True)
+
+
+def _cancel(txn: Transaction, key: bytes, record: TaskRecord, *, force: bool = False) -> None:
+    if record.state in FINISHED:
+        return
+    if not cancelling.lets_compensate(txn, key, record, force=force):
         spec = decode_spec(record.spec)
         leases.cancel_attempt(txn, key, record)
         lifecycle.take_out(txn, key, record, spec)
@@ -173,8 +190,9 @@ def _refusal(command: ChangeTasks, key: bytes, why: str, reason: str = "") -> Fa
     return FailedPrecondition(f"cannot {verb} task {keys.id_of(key)!r}: {why}", reason)
 
 
-_SPREAD = {
+_SPREAD: dict[WorkKind, tuple[Callable[[Transaction, bytes, TaskRecord], None], set[State]]] = {
     WorkKind.CANCEL: (_cancel, {State.CANCELLED}),
+    WorkKind.FORCE_CANCEL: (_force_cancel, {State.CANCELLED}),
     WorkKind.PAUSE: (_pause, {State.PAUSED}),
     WorkKind.RESUME: (_resume, {State.WAITING}),
     WorkKind.RETRY: (_retry_child, {State.WAITING, State.PAUSED}),

@@ -172,7 +172,8 @@ _JOBS: dict[WorkKind, Callable[[Transaction, PendingWork, TaskRecord], bool]] = 
     WorkKind.GATHER: joins.gather,
     WorkKind.COLLECT: closing.collect,
     **dict.fromkeys(
-        [WorkKind.CANCEL, WorkKind.PAUSE, WorkKind.RESUME, WorkKind.RETRY], control.spread
+        [WorkKind.CANCEL, WorkKind.FORCE_CANCEL, WorkKind.PAUSE, WorkKind.RESUME, WorkKind.RETRY],
+        control.spread,
     ),
     WorkKind.DISMANTLE: _dismantle,
     WorkKind.JOURNAL: started.continue_work,

@@ -141,6 +141,7 @@ class WorkKind(IntEnum):
     DISMANTLE = 11
     WAIT = 12  # Does nothing, but the task is checked again when the job ends.
     JOURNAL = 13  # see `durable/children.py`; since format 2
+    FORCE_CANCEL = 14  # Like CANCEL, but no child compensates; since format 2.
 
 
 class PendingWork(Struct, array_like=True, omit_defaults=True, gc=False):
