@@ -145,7 +145,7 @@ def _retry_child(txn: Transaction, key: bytes, child: TaskRecord) -> None:
 
 def _force_children(txn: Transaction, key: bytes, record: TaskRecord) -> None:
     """For a parent that is or will now be cancelled: let none of its children compensate."""
-    if record.has_unfinished_children and record.state not in FINISHED - {State.CANCELLED}:
+    if record.has_children and record.state not in FINISHED - {State.CANCELLED}:
         relatives.add_job(txn, WorkKind.FORCE_CANCEL, key, record)
 
 
