@@ -1,57 +1,10 @@
 """The HTTP port, without a browser."""
 
-import html
-import http.client
-import re
-import ssl
-from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
-from urllib.parse import urlencode, urlsplit
-
 import pytest
 
 import raftsched
-from raftsched.certificates.authority import Authority
-from raftsched.certificates.bundle import Holder
-from raftsched.local_cluster import LocalNode, free_port
-
-PAGES = [
-    "/",
-    "/queues",
-    "/tasks",
-    "/dead-letters",
-    "/schedules",
-    "/workflows",
-    "/workers",
-    "/cluster",
-]
-
-
-class Answer(NamedTuple):
-    status: int
-    text: str
-    headers: http.client.HTTPMessage
-
-
-def fetch(site, path, form=None, tls=None, **headers):
-    host = urlsplit(site).netloc
-    connection = (
-        http.client.HTTPSConnection(host, context=tls) if tls else http.client.HTTPConnection(host)
-    )
-    if form is not None:
-        headers = {"Content-Type": "application/x-www-form-urlencoded", "Origin": site} | headers
-    sent = {name: value for name, value in headers.items() if value}
-    connection.request("GET" if form is None else "POST", path, form and urlencode(form), sent)
-    with connection.getresponse() as answer:
-        got = Answer(answer.status, answer.read().decode(), answer.headers)
-    connection.close()
-    return got
-
-
-def form_in(page, action):
-    """The fields of the page's first button for this action."""
-    form = re.search(rf'<form [^>]*data-key="{action} .*?</form>', page.text, re.DOTALL)[0]
-    return {n: html.unescape(v) for n, v in re.findall(r'name="(\w+)" value="(.*?)"', form)}
+from raftsched.errors import OutcomeUnknown
+from tests.web.rig import PAGES, fetch, fields_of, form_in, links_in, text_of
 
 
 def cancel(site, client, id, **more):
@@ -84,7 +37,8 @@ def test_a_name_that_another_site_points_here_is_refused(site, path):
 @pytest.mark.parametrize("back", ["//evil.test", "https://evil.test/", "/\\evil.test", "/\r\nA: b"])
 def test_a_button_leads_back_only_to_the_dashboard(site, client, back):
     client.submit("job", id="t")
-    assert cancel(site, client, "t", back=back).headers["Location"] == "/?done=cancel&done_to=t"
+    home = f"/?tenant={client.settings.tenant}&done=cancel&done_to=t"
+    assert cancel(site, client, "t", back=back).headers["Location"] == home
 
 
 @pytest.mark.parametrize(
@@ -98,6 +52,14 @@ def test_a_button_leads_back_only_to_the_dashboard(site, client, back):
         ("/tasks?state=sleepy", 400),
         ("/tasks?page=%FF", 400),
         ("/tasks?label=%00", 400),
+        ("/tasks?sort=best", 400),
+        ("/tasks?finished_since=99999999999999d", 400),
+        ("/tasks?finished_since=0001-01-01&zone=Asia/Tokyo", 400),
+        ("/tasks?finished_since=1960-01-01", 400),
+        ("/tasks?finished_since=2030-01-01&zone=Mars", 400),
+        ("/dead-letters?error_group=x", 400),
+        ("/bulk?operation=burn&queue=q", 400),
+        ("/bulk?operation=cancel", 400),
         ("/queues?tenant=a%20b", 400),
     ],
 )
@@ -107,68 +69,60 @@ def test_a_bad_address_gets_a_page_that_says_so(site, path, status):
     assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
 
 
-@pytest.fixture(scope="module")
-def secured(tmp_path_factory):
-    """A node with TLS. Yields an operator's client, and `fetch` for its dashboard."""
-    directory, now, day = tmp_path_factory.mktemp("secured"), datetime.now(UTC), timedelta(days=1)
-    authority = Authority.create(now, day)
-    for holder in Holder.NODE, Holder.OPERATOR:
-        authority.issue(holder, "one", ["127.0.0.1"], now, day).write(directory / holder.name)
-    node = LocalNode(directory / "node", port := free_port(), [f"127.0.0.1:{port + 1}"])
-    node.command += ["--tls-dir", str(directory / "NODE")]
-    tls = ssl.create_default_context(cafile=directory / "NODE" / "ca.crt")
-    site = node.dashboard_url.replace("http", "https")
-    node.start()
-    try:
-        node.wait_until_serving()
-        assert fetch(site, "/readyz", tls=tls).status == 503
-        with raftsched.Client(node.address, operator_cert=directory / "OPERATOR") as client:
-            client.init_cluster()
-            yield client, lambda path, form=None, **more: fetch(site, path, form, tls, **more)
-    finally:
-        node.stop()
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [("/tasks", "created_since"), ("/dead-letters", "label"), ("/logs?id=a~", "search")],
+)
+def test_a_refused_search_keeps_what_was_typed(visit, path, name):
+    page = visit(f"{path}{'&' if '?' in path else '?'}{name}=%22yesterday%22")
+    assert page.status == 400 and 'role="alert"' in page.text
+    assert fields_of(page.text)[name] == '"yesterday"'
 
 
-def sign_in(visit, token):
-    cookie = visit("/sign-in", {"token": token.secret}).headers["Set-Cookie"]
-    assert all(flag in cookie for flag in ("HttpOnly", "SameSite=Strict", "Secure"))
-    return cookie.partition(";")[0]
+def test_every_link_and_form_keeps_the_tenant(visit, client, worker):
+    steps = [raftsched.Step("one", "job", {"fails": True}, labels={"a": "b"})]
+    client.put_workflow("flow", steps)
+    client.wait(client.run_workflow("flow", id="run").id, timeout=60)
+    client.put_schedule("s", "job", cron="@yearly")
+    client.trigger_schedule("s")
+    tenant = client.settings.tenant
+    details = (
+        "/task?id=run",
+        "/task?id=run~one",
+        "/task?id=gone",
+        "/logs?id=run",
+        "/schedule?name=s",
+    )
+    for path in *PAGES, *details, "/workflow?name=flow", "/bulk?operation=replay&state=failed":
+        page = visit(path)
+        assert [link for link in links_in(page) if f"tenant={tenant}" not in link] == [], path
+        assert all(tenant in form.partition("</form>")[0] for form in page.text.split("<form")[1:])
 
 
-def test_without_a_token_only_the_probes_answer(secured):
-    _, visit = secured
-    assert {visit(path).status for path in [*PAGES, "/metrics"]} == {401}
-    assert visit("/sign-in", {"token": "guess"}).status == 401
-    assert visit("/do", {"action": "pause-queue", "target": "default"}).status == 401
-    assert visit("/healthz").status == 200
+def test_the_tenants_are_listed_with_what_they_hold(site, visit, client):
+    client.submit("job", delay=600)
+    page, home = visit("/tenants"), f"/?tenant={client.settings.tenant}"
+    while "shown now" not in page.text:
+        page = fetch(
+            site, next(link for link in links_in(page) if "page=" in link and "/tenants" in link)
+        )
+    assert f"{client.settings.tenant} shown now 1 0" in text_of(page) and home in links_in(page)
 
 
-def test_a_viewer_sees_its_own_tenant_and_changes_nothing_until_it_is_revoked(secured):
-    client, visit = secured
-    client.submit("job", id="mine")
-    cookie = sign_in(visit, client.create_token("viewer", "viewer", tenants="default"))
-    page = visit("/task?id=mine", Cookie=cookie)
-    assert page.status == 200 and "Cancel" not in page.text
-    producer = sign_in(visit, client.create_token("producer", "producer", tenants="default"))
-    form = form_in(visit("/task?id=mine", Cookie=producer), "cancel")
-    assert visit("/do", form, Cookie=cookie).status == 403
-    assert visit("/tasks?tenant=other", Cookie=cookie).status == 403
-    assert visit("/", Cookie=cookie).status == 200
-    client.revoke_token("viewer")
-    assert visit("/tasks", Cookie=cookie).status == 401
+def test_an_action_whose_answer_was_lost_is_offered_again_and_made_once(relay, client):
+    def lose_the_answer(request, send):
+        del relay.hooks["RetryTask"]
+        send()
+        raise OutcomeUnknown("the leader stopped answering")
 
-
-def test_what_an_admin_does_here_is_audited(secured):
-    client, visit = secured
-    cookie = sign_in(visit, client.create_token("boss", "admin", tenants=None))
-    form = {"action": "pause-queue", "target": "q", "version": 0}
-    assert visit("/do", form, Cookie=cookie).status == 303
-    [entry] = client.audit_entries(last=1)
-    assert "boss" in entry.actor and entry.call.endswith("UpdateQueueSettings")
-
-
-def test_metrics_are_for_a_token_that_covers_all_tenants(secured):
-    client, visit = secured
-    for name, tenants, status in ("all", None, 200), ("one", "default", 403):
-        token = client.create_token(name, "viewer", tenants=tenants)
-        assert visit("/metrics", Authorization=f"Bearer {token.secret}").status == status
+    client.cancel(client.submit("job", id="t").id)
+    relay.hooks["RetryTask"], query = lose_the_answer, f"?tenant={client.settings.tenant}"
+    page = fetch(
+        relay.site, f"/do{query}", form_in(fetch(relay.site, f"/task{query}&id=t"), "retry")
+    )
+    assert page.status == 503 and "It may or may not have happened" in page.text
+    client.cancel("t")
+    assert (
+        fetch(relay.site, f"/do{query}", fields_of(page.text.partition("<main")[2])).status == 303
+    )
+    assert client.get("t").state is raftsched.State.CANCELLED

@@ -4,16 +4,7 @@ import pytest
 
 import raftsched
 from raftsched import State
-from tests.web.test_requests import fetch, form_in
-
-
-@pytest.fixture
-def visit(site, client):
-    def visit(path, form=None):
-        tenant = f"{'&' if '?' in path else '?'}tenant={client.settings.tenant}"
-        return fetch(site, path + tenant, form)
-
-    return visit
+from tests.web.rig import form_in
 
 
 @pytest.fixture
@@ -95,7 +86,10 @@ def test_a_schedule_that_has_changed_is_not_triggered(visit, client, change):
 def test_a_search_or_a_later_page_does_not_deny_the_dead_letters(visit, client, runs):
     assert "No dead letters" in visit("/dead-letters").text
     client.wait(client.submit("job", id="t").id, timeout=60)
-    for query, said in ("queue=other", "Nothing matches"), ("page=eg==", "No more dead letters"):
+    for query, said in (
+        ("queue=other", "Nothing matches"),
+        ("sort=id&page=eg==", "No more dead letters"),
+    ):
         text = visit(f"/dead-letters?{query}").text
         assert said in text and "No dead letters" not in text
 

@@ -4,18 +4,18 @@ import asyncio
 from collections import Counter
 from typing import Any
 
-from raftsched import limits
-from raftsched.v1.cluster_service_pb2 import QueueCounts
 from raftsched.v1.monitor_service_pb2 import GetActivityResponse, GetForecastResponse
 from raftsched.web.charts import Chart
+from raftsched.web.pages.status import firing
 from raftsched.web.rendering import format_count, format_seconds, seconds_of
-from raftsched.web.visit import MOST_PAGES, Visit, has_failed, or_error
+from raftsched.web.visit import Visit, has_failed, or_error
 
 HORIZONS_S = {"1h": 3600, "6h": 6 * 3600, "24h": 24 * 3600}
 # A forecast is cached, since it costs more than the rest of the page and changes more slowly.
 FORECAST_LIFE_S = 15
 _MOST_FORECASTS = 32
 _RATE_STEPS = 6
+_COUNTED = "pending", "queued", "running", "paused", "failed"
 
 
 class Overview:
@@ -24,18 +24,16 @@ class Overview:
 
     async def show(self, visit: Visit) -> dict[str, Any]:
         horizon = visit.given("horizon") if visit.given("horizon") in HORIZONS_S else "1h"
-        queues, has_more_queues = await _all_queues(visit)
+        queues, has_more_queues = await visit.all_of("ClusterService/ListQueues", "queues")
         paused = frozenset(queue.name for queue in queues if queue.is_paused)
         activity, alerts, forecast = await asyncio.gather(
             or_error(visit.call("MonitorService/GetActivity")),
-            or_error(visit.call("AlertService/ListAlerts")),
+            or_error(firing(visit)),
             self._forecast(visit, horizon, paused),
         )
         counts: Counter[str] = Counter()
         for queue in queues:
-            counts.update(
-                {name: getattr(queue, name) for name in ("pending", "queued", "running", "failed")}
-            )
+            counts.update({name: getattr(queue, name) for name in _COUNTED})
         page = {
             "counts": counts,
             "is_new": not queues,
@@ -63,20 +61,6 @@ class Overview:
         return forecast
 
 
-async def _all_queues(visit: Visit) -> tuple[list[QueueCounts], bool]:
-    """Returns the tenant's queues, and whether there are more than one request may read."""
-    queues: list[QueueCounts] = []
-    token = ""
-    for _ in range(MOST_PAGES):
-        page = await visit.call(
-            "ClusterService/ListQueues", page_size=limits.MAX_PAGE_SIZE, page_token=token
-        )
-        queues += page.queues
-        if not (token := page.next_page_token):
-            break
-    return queues, bool(token)
-
-
 def _of_activity(activity: GetActivityResponse, paused: frozenset[str]) -> dict[str, Any]:
     history, step_s = activity.history, seconds_of(activity.step)
     start_s = history[0].start_time.seconds
@@ -102,7 +86,13 @@ def _of_activity(activity: GetActivityResponse, paused: frozenset[str]) -> dict[
         "most_overdue": max(overdue, key=lambda queue: seconds_of(queue.oldest_age), default=None),
         "throughput": Chart(rates, start_s, step_s, format_count),
         "lateness": Chart(
-            lateness, start_s, step_s, format_seconds, least_top=0.004, shows_zeros=True
+            lateness,
+            start_s,
+            step_s,
+            format_seconds,
+            least_top=0.004,
+            units=(1, 60, 3600, 86_400),
+            shows_zeros=True,
         ),
         "rate": sum(rates["succeeded"][-_RATE_STEPS:]) / _RATE_STEPS,
         "p99": max(
@@ -119,4 +109,4 @@ def _of_forecast(forecast: GetForecastResponse, horizon_s: int) -> Chart:
         one_off[position] += step.tasks - step.recurring
         recurring[position] += step.recurring
     series = {"recurring": recurring, "one-off": one_off}
-    return Chart(series, start_s, step_s, format_count, width=1160, is_stacked=True)
+    return Chart(series, start_s, step_s, format_count, most_labels=12, is_stacked=True)
