@@ -90,7 +90,9 @@ class WatchedContext(Context):
     def read(self, request: ReadJournalRequest) -> Steps[ReadJournalResponse]:
         return self._cluster_journals.read(request)
 
-    def write(self, writes: list[JournalWrite], may_block: bool) -> Steps[Sequence[WriteResult]]:
+    def write(
+        self, writes: list[JournalWrite], may_block: bool, is_repeat: bool
+    ) -> Steps[Sequence[WriteResult]]:
         for write in writes:
             if write.step.failed_tries:
                 try_ = f"try {write.step.failed_tries} of step {write.name!r}"
@@ -99,7 +101,7 @@ class WatchedContext(Context):
                 self.has_died = self._points.dies_after_step(self.leased, write.name)
         if self.has_died:
             raise FailedPrecondition(_DEATH, "STALE_TOKEN")
-        return self._cluster_journals.write(writes, may_block)
+        return self._cluster_journals.write(writes, may_block, is_repeat)
 
     def _may_block(self, loop: asyncio.AbstractEventLoop) -> bool:
         return loop is self._tests_loop

@@ -9,6 +9,26 @@ from raftsched.client.values import payloads
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
 from raftsched.v1.worker_service_pb2 import Report
+from raftsched.worker.durable.exceptions import Suspended
+from raftsched.worker.durable.replay import Replay
+
+_KINDS: dict[str | None, task_pb2.EntryKind.ValueType] = {
+    "step": task_pb2.ENTRY_KIND_STEP,
+    "sleep": task_pb2.ENTRY_KIND_SLEEP,
+    "receive": task_pb2.ENTRY_KIND_RECEIVE,
+    "start": task_pb2.ENTRY_KIND_CHILD,
+    "join": task_pb2.ENTRY_KIND_JOIN,
+}
+
+
+class FakeReplay(Replay):
+    """No later attempt will come, so a cancel is raised in this one, which may then compensate."""
+
+    def raise_if_stopped(self) -> None:
+        if self.context.cancelled and not self._was_cancelled:
+            self.cancel_pending = True
+        if self._has_stopped:
+            raise Suspended
 
 
 class FakeJournal:
@@ -35,34 +55,36 @@ class FakeJournal:
         return pb.ReadJournalResponse(entries=entries)
 
     def write(
-        self, writes: list[pb.JournalWrite], may_block: bool
+        self, writes: list[pb.JournalWrite], may_block: bool, is_repeat: bool
     ) -> Steps[Sequence[pb.WriteResult]]:
         yield from ()
         return [pb.WriteResult(entry=self._decide(write)) for write in writes]
 
     def _decide(self, write: pb.JournalWrite) -> pb.JournalEntry:
         entry = pb.JournalEntry(
+            kind=_KINDS[write.WhichOneof("kind")],
             name=write.name,
             count=write.count,
             position=len(self._entries) + 1,
             status=pb.ENTRY_STATUS_SUCCEEDED,
         )
         self._entries.append(entry)
-        if write.HasField("step"):
+        if write.cancelled:
+            entry.status = pb.ENTRY_STATUS_CANCELLED
+        elif write.HasField("step"):
             self._step(entry, write.step)
         elif write.HasField("sleep"):
-            entry.kind, sleep = task_pb2.ENTRY_KIND_SLEEP, write.sleep
+            sleep = write.sleep
             is_instant = sleep.HasField("wake_time")
             until = sleep.wake_time.ToDatetime(UTC) if is_instant else sleep.duration.ToTimedelta()
             self.sleeps.append(until)
         elif write.HasField("receive"):
             self._receive(entry, write.receive)
         elif write.HasField("start"):
-            entry.kind, entry.status = task_pb2.ENTRY_KIND_CHILD, pb.ENTRY_STATUS_STARTED
+            entry.status = pb.ENTRY_STATUS_STARTED
             entry.child_id = write.start.task.id or f"{self._task_id}~~{entry.position}"
             self._unjoined[entry.position] = write.start.task
         else:
-            entry.kind = task_pb2.ENTRY_KIND_JOIN
             for position in write.join.children:
                 if (task := self._unjoined.pop(position, None)) is not None:
                     self._end_child(self._entries[position - 1], task)
@@ -70,7 +92,7 @@ class FakeJournal:
 
     def _step(self, entry: pb.JournalEntry, step: pb.StepWrite) -> None:
         self.steps.append(entry.name)
-        entry.kind, entry.result = task_pb2.ENTRY_KIND_STEP, step.result
+        entry.result = step.result
         if step.failed_tries:
             is_final = not step.HasField("retry_after")
             entry.status = pb.ENTRY_STATUS_FAILED if is_final else pb.ENTRY_STATUS_PENDING
@@ -78,7 +100,6 @@ class FakeJournal:
             entry.error_details = step.error_details
 
     def _receive(self, entry: pb.JournalEntry, receive: pb.ReceiveWrite) -> None:
-        entry.kind = task_pb2.ENTRY_KIND_RECEIVE
         if waiting := self._signals.get(entry.name):
             entry.result = waiting.popleft()
         elif receive.HasField("timeout"):

@@ -11,19 +11,28 @@ import contextvars
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from raftsched.v1.journal_service_pb2 import JournalEntry
+from raftsched.v1.journal_service_pb2 import ENTRY_STATUS_PENDING, JournalEntry
+from raftsched.v1.task_pb2 import ENTRY_KIND_CHILD
 from raftsched.worker.durable.exceptions import Suspended
 
+# When a result came, in nanoseconds, and its entry's position, since one commit may decide several.
+Order = tuple[float, int]
 # Work that is not in the journal comes after all that is.
-NEW_WORK = math.inf
+NEW_WORK: Order = math.inf, 0
 
 # asyncio cannot say whether a task is about to go on. A result takes up to three turns of the loop
 # to pass through one `gather` and start the next, so this many quiet turns allow for nesting.
 _TURNS_TO_SETTLE = 10
 _TURNS_TO_SUSPEND = 30
+
+
+def order_of(entry: JournalEntry) -> Order:
+    """Where a decided entry comes among the results that its function is given."""
+    came = entry.start_time if entry.kind == ENTRY_KIND_CHILD else entry.end_time
+    return came.seconds * 10**9 + came.nanos, entry.position
 
 
 class Branches:
@@ -41,7 +50,9 @@ class Branches:
         self._suspend = suspend
         self._open_calls = 0
         self._working: set[asyncio.Task[Any]] = set()
-        self._queue: list[tuple[float, int, asyncio.Future[None]]] = []  # a heap
+        self._open_writes = 0
+        self._to_replay: list[Order] | None = None  # the earliest is last
+        self._queue: list[tuple[Order, int, asyncio.Future[None]]] = []  # a heap
         self._arrivals = itertools.count()
         self._parked: dict[asyncio.Future[None], JournalEntry | None] = {}
         self._main_waits_on: asyncio.Future[None] | None = None
@@ -71,14 +82,34 @@ class Branches:
             self._working.discard(task)
             self.watch()
 
-    async def turn(self, order: float) -> None:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Enclose a wait for the cluster. Its answer may belong before those that have come."""
+        self._open_writes += 1
+        try:
+            yield
+        finally:
+            self._open_writes -= 1
+            self.watch()
+
+    def expect(self, entries: Mapping[Any, JournalEntry]) -> None:
+        """Note the results that the attempt began with. Only the first call counts."""
+        if self._to_replay is None:
+            decided = (each for each in [*entries.values()] if each.status != ENTRY_STATUS_PENDING)
+            self._to_replay = sorted(map(order_of, decided), reverse=True)
+
+    async def turn(self, order: Order) -> None:
         """Wait until the branches whose results came earlier have gone as far as they can."""
-        if self._open_calls == 1 and asyncio.current_task() is self._main:
-            return
-        waiter = self._new_waiter()
-        heapq.heappush(self._queue, (order, next(self._arrivals), waiter))
-        self.watch()
-        await waiter
+        to_replay = self._to_replay or []
+        # An earlier result may be for a branch that asyncio has not started yet.
+        is_next = not to_replay or to_replay[-1] >= order
+        if not (is_next and self._open_calls == 1 and asyncio.current_task() is self._main):
+            waiter = self._new_waiter()
+            heapq.heappush(self._queue, (order, next(self._arrivals), waiter))
+            self.watch()
+            await waiter
+        while to_replay and to_replay[-1] <= order:
+            to_replay.pop()
 
     async def park(self, awaited: JournalEntry | None) -> None:
         """Wait to be unwound, because an entry is pending or the function has stopped."""
@@ -121,6 +152,8 @@ class Branches:
         self._is_watching = False
         self._quiet_turns += 1
         can_go_on = bool(self._queue) and not self._has_stopped()
+        if can_go_on and self._open_writes and self._queue[0][0] != NEW_WORK:
+            return  # The end of the write will have this look again.
         if self._quiet_turns < (_TURNS_TO_SETTLE if can_go_on else _TURNS_TO_SUSPEND):
             self._is_watching = True
             self.loop.call_soon(self._look)

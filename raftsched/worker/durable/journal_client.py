@@ -39,14 +39,22 @@ class _Batch:
         return len(self.request.writes) < MOST_WRITES and self.size_bytes < MOST_BYTES
 
 
+class _Lane:
+    """Batches that are sent one after another."""
+
+    def __init__(self) -> None:
+        self.unsent: _Batch | None = None
+        self.turn = threading.Lock()
+
+
 class JournalClient:
     """The cluster's journals. The writes that are made during one call go together in the next."""
 
     def __init__(self, transports: Sequence[Transport]) -> None:
         self._nodes = Nodes(transports, _CALL_TIMEOUT_S)
         self._lock = threading.Lock()
-        self._unsent: _Batch | None = None
-        self._turn = threading.Lock()
+        # Repeats are apart, or those for a partition that is down would hold up every batch.
+        self._first_sends, self._repeats = _Lane(), _Lane()
         self._senders = ThreadPoolExecutor(_MOST_SENDERS, "raftsched-journal")
 
     @classmethod
@@ -59,39 +67,42 @@ class JournalClient:
         tries = Tries(self._nodes).prefer_leader(request.tenant, request.id)
         return self._nodes.read(_SERVICE + "ReadJournal", request, tries)
 
-    def write(self, writes: list[JournalWrite], may_block: bool) -> Steps[Sequence[WriteResult]]:
+    def write(
+        self, writes: list[JournalWrite], may_block: bool, is_repeat: bool
+    ) -> Steps[Sequence[WriteResult]]:
+        lane = self._repeats if is_repeat else self._first_sends
         size_bytes = sum(write.ByteSize() for write in writes)
         with self._lock:
-            batch, is_first = self._unsent, False
+            batch, is_first = lane.unsent, False
             if batch is None or not batch.has_room():
-                batch = self._unsent = _Batch()
+                batch = lane.unsent = _Batch()
                 is_first = True
             offset = len(batch.request.writes)
             batch.request.writes.extend(writes)
             batch.tenants.add(writes[0].tenant)
             batch.size_bytes += size_bytes
         if is_first and may_block:  # This saves two hand-offs between threads.
-            self._send(batch)
+            self._send(lane, batch)
         elif is_first:
-            self._senders.submit(self._send, batch)
+            self._senders.submit(self._send, lane, batch)
         return (yield from result_of(batch.results))[offset : offset + len(writes)]
 
     def close(self) -> None:
         self._nodes.close()
         self._senders.shutdown(wait=False)
 
-    def _send(self, batch: _Batch) -> None:
-        has_turn = self._turn.acquire(timeout=_PATIENCE_S)
+    def _send(self, lane: _Lane, batch: _Batch) -> None:
+        has_turn = lane.turn.acquire(timeout=_PATIENCE_S)
         try:
             with self._lock:
-                if self._unsent is batch:
-                    self._unsent = None
+                if lane.unsent is batch:
+                    lane.unsent = None
             batch.results.set_result(run(self._call(batch)))
         except Exception as error:
             batch.results.set_exception(error)
         finally:
             if has_turn:
-                self._turn.release()
+                lane.turn.release()
 
     def _call(self, batch: _Batch) -> Steps[Sequence[WriteResult]]:
         request = batch.request

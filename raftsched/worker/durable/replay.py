@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import re
 import reprlib
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from time import sleep
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from raftsched import limits
 from raftsched.client.transport.steps import Steps, done, run_async, run_in_background
@@ -25,19 +25,16 @@ from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError, err
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
 from raftsched.v1.worker_service_pb2 import Report
-from raftsched.worker.durable.branches import NEW_WORK, Branches
+from raftsched.worker.durable.branches import NEW_WORK, Branches, order_of
+from raftsched.worker.durable.driving import Work, drive, drive_async
 from raftsched.worker.durable.exceptions import Cancelled, DurableError, Restart, Suspended
-from raftsched.worker.execution.plain_calls import call_wrapper
-from raftsched.worker.handler import AttemptFailed, is_coroutine_function
+from raftsched.worker.handler import AttemptFailed
 
 if TYPE_CHECKING:
     from raftsched.worker.task_context import Context
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-
-# Like `Steps`, but it may also yield a function to call, and is then sent what that returned.
-Work: TypeAlias = Generator[Future[Any] | float | Callable[[], Any], Any, T]
 
 MOST_WRITES = 500
 MOST_BYTES = limits.MAX_CALL_BYTES // 4
@@ -54,7 +51,7 @@ class Journals(Protocol):
     def read(self, request: pb.ReadJournalRequest) -> Steps[pb.ReadJournalResponse]: ...
 
     def write(
-        self, writes: list[pb.JournalWrite], may_block: bool
+        self, writes: list[pb.JournalWrite], may_block: bool, is_repeat: bool
     ) -> Steps[Sequence[pb.WriteResult]]:
         """Send at most MOST_WRITES writes, of about MOST_BYTES, and return an answer to each."""
 
@@ -156,11 +153,11 @@ class Replay:
     def run(self, operation: Operation[T]) -> T:
         """Perform a call on this thread."""
         if not self._is_loaded:
-            _drive(self._load())
+            drive(self._load())
         self.raise_if_stopped()
         if (entry := operation.recorded()) is None:
             with self._busy():
-                entry = _drive(operation.perform(may_block=True))
+                entry = drive(operation.perform(may_block=True))
         if entry.status == pb.ENTRY_STATUS_PENDING:
             self._suspend([entry])
         self.raise_if_stopped()
@@ -178,9 +175,7 @@ class Replay:
                 if entry.status == pb.ENTRY_STATUS_PENDING:
                     pending = entry
                 else:
-                    is_start = entry.kind == task_pb2.ENTRY_KIND_CHILD
-                    came = entry.start_time if is_start else entry.end_time
-                    await branches.turn(came.seconds * 10**9 + came.nanos)
+                    await branches.turn(order_of(entry))
                     self.raise_if_stopped()
                     return self._outcome(operation, entry)
             await branches.park(pending)
@@ -206,10 +201,12 @@ class Replay:
     def write(self, writes: list[pb.JournalWrite], may_block: bool) -> Steps[list[pb.JournalEntry]]:
         """Record entries, and return them as the cluster has them. This waits out an outage."""
         written: dict[int, pb.JournalEntry] = {}
+        sends = itertools.count()
 
         def send_the_rest() -> Steps[None]:
             unsent = [index for index in range(len(writes)) if index not in written]
-            results = yield from self._journals.write([writes[i] for i in unsent], may_block)
+            rest, is_repeat = [writes[index] for index in unsent], next(sends) > 0
+            results = yield from self._journals.write(rest, may_block, is_repeat)
             errors = []
             for index, result in zip(unsent, results, strict=True):
                 if result.HasField("error"):
@@ -299,11 +296,12 @@ class Replay:
             with branches.working():
                 await run_async(self._load())
         self.raise_if_stopped()
+        branches.expect(self.entries)
         entry = operation.recorded()
         if entry is None:
             await branches.turn(NEW_WORK)
             with branches.working(), self._busy():
-                return await _drive_async(operation.perform(may_block=False))
+                return await drive_async(operation.perform(may_block=False), branches.writing)
         return entry
 
     def _outcome(self, operation: Operation[T], entry: pb.JournalEntry) -> T:
@@ -427,45 +425,3 @@ class Replay:
             outcome=outcome,
             **fields,
         )
-
-
-def _drive(work: Work[T]) -> T:
-    resume: Callable[[Any], Any] = work.send
-    value: Any = None
-    while True:
-        try:
-            need = resume(value)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        try:
-            resume, value = work.send, None
-            if isinstance(need, Future):
-                need.exception()
-            elif callable(need):
-                value = need()
-            else:
-                sleep(need)
-        except BaseException as error:
-            resume, value = work.throw, error
-
-
-async def _drive_async(work: Work[T]) -> T:
-    resume: Callable[[Any], Any] = work.send
-    value: Any = None
-    while True:
-        try:
-            need = resume(value)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-        try:
-            resume, value = work.send, None
-            if isinstance(need, Future):
-                await done(need)
-            elif callable(need):
-                value = await (need() if is_coroutine_function(need) else call_wrapper(need))
-            else:
-                await asyncio.sleep(need)
-        except BaseException as error:
-            resume, value = work.throw, error

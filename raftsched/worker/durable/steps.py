@@ -1,5 +1,6 @@
 """`Step`: runs a function under a retry policy, and records its result or its final failure."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -8,11 +9,12 @@ import time
 import typing
 import uuid
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, Generic, TypedDict, TypeVar
 
-from raftsched import limits
+from raftsched import limits, tracing
+from raftsched.client.tasks import caller
 from raftsched.client.tasks.options import options_message
 from raftsched.client.values import codecs, payloads
 from raftsched.client.values.conversion import Converter
@@ -23,8 +25,9 @@ from raftsched.timing.backoff import retry_delay_us
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1.task_pb2 import BACKOFF_FIXED, ENTRY_KIND_STEP, TaskOptions
 from raftsched.worker.durable import exceptions
+from raftsched.worker.durable.driving import Work
 from raftsched.worker.durable.exceptions import DurableError
-from raftsched.worker.durable.replay import Replay, RunningStep, Work, running_step
+from raftsched.worker.durable.replay import Replay, RunningStep, running_step
 from raftsched.worker.execution.mismatch import PayloadMismatch
 from raftsched.worker.execution.tracebacks import describe
 from raftsched.worker.handler import (
@@ -127,18 +130,23 @@ class Step(Generic[T]):
     def _try(self, write: pb.StepWrite, failed_tries: int) -> Work[None]:
         """Run the function once, and fill in the write."""
         context, (_, name, earlier) = self._replay.context, self._key
-        key = str(uuid.uuid5(_KEY_NAMESPACE, f"{context.idempotency_key} {earlier} {name}"))
+        # An operator who retries from a step wants its effect again, so a rewind changes the key.
+        task_key = f"{context.idempotency_key} {context.leased.journal_rewinds}"
+        key = str(uuid.uuid5(_KEY_NAMESPACE, f"{task_key} {earlier} {name}"))
         step, value, failure = RunningStep(context, name, key), None, None
         started_s = time.monotonic()
-        previous = running_step.set(step)
+        # On a thread that the handler made, `context()` would not be set.
+        outer_context, outer_step = caller.current.set(context), running_step.set(step)
         try:
-            value = yield self._call
+            with _span_of(name, failed_tries + 1) if tracing.is_on() else contextlib.nullcontext():
+                value = yield self._call
         except Snooze:
             raise
         except Exception as error:
             failure = error
         finally:
-            running_step.reset(previous)
+            running_step.reset(outer_step)
+            caller.current.reset(outer_context)
         set_duration(write.run_time, time.monotonic() - started_s, "run_time")
         if step.made_nested_call and isinstance(failure, DurableError):
             raise failure
@@ -226,6 +234,17 @@ def read_record(replay: Replay, data: bytes, what: str, decode: Callable[[bytes]
     # The task of a mismatch is offered again, but this one's handler has begun.
     kind = AttemptFailed if replay.context.leased.options.at_most_once else PayloadMismatch
     raise replay.fail(kind(message))
+
+
+@contextlib.contextmanager
+def _span_of(name: str, try_number: int) -> Iterator[None]:
+    with tracing.span_of_step(name, try_number):
+        try:
+            yield
+            return
+        except Snooze as raised:  # It is raised outside the span, since it is not an error.
+            snooze = raised
+    raise snooze
 
 
 def _is_due(entry: pb.JournalEntry) -> bool:

@@ -16,8 +16,9 @@ from raftsched.client.values.times import Seconds, set_duration, set_instant
 from raftsched.errors import AlreadyExists, InvalidArgument
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
+from raftsched.worker.durable.driving import Work
 from raftsched.worker.durable.exceptions import recorded
-from raftsched.worker.durable.replay import MOST_BYTES, MOST_WRITES, Key, Replay, Work
+from raftsched.worker.durable.replay import MOST_BYTES, MOST_WRITES, Key, Replay
 from raftsched.worker.durable.steps import converter_of, read_record
 
 T = TypeVar("T")
@@ -228,9 +229,8 @@ class Join:
         def decode(data: bytes) -> Any:
             if child._signature is not None:
                 return child._signature.decode_result(msgspec.Raw(data or b"null"))
-            with contextlib.suppress(
-                ValueError
-            ):  # A worker in another language may send any bytes.
+            # A worker in another language may send any bytes.
+            with contextlib.suppress(ValueError):
                 return payloads.decode(data)
             return data
 
