@@ -79,3 +79,13 @@ def span_of(task: LeasedTask, items: Sequence[LeasedTask] = ()) -> AbstractConte
         },
         [trace.Link(each.get_span_context()) for each in submitters],
     )
+
+
+def span_of_step(name: str, try_number: int) -> AbstractContextManager[object]:
+    """Open a span for one try of a durable function's step, inside its attempt's."""
+    from opentelemetry import trace
+
+    attributes = {"raftsched.try": try_number}
+    return trace.get_tracer("raftsched").start_as_current_span(
+        f"step {name}", attributes=attributes
+    )

@@ -5,7 +5,8 @@ import { fileURLToPath } from "node:url";
 import grpc from "@grpc/grpc-js";
 import { loadSync } from "@grpc/proto-loader";
 
-const protos = loadSync(["raftsched/v1/task_service.proto", "raftsched/v1/worker_service.proto"], {
+const files = ["task", "worker", "journal"].map((name) => `raftsched/v1/${name}_service.proto`);
+const protos = loadSync(files, {
   includeDirs: [fileURLToPath(new URL("../../proto", import.meta.url))],
   longs: Number, // A fencing token is below 2^53.
   enums: String,

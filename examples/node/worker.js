@@ -3,15 +3,33 @@
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { api, mayRepeat, stubsOf, tenant } from "./cluster.js";
+import { Cancelled, Durable, TimedOut, encode } from "./durable.js";
 
 const SLOTS = 16;
 const HEARTBEAT_MS = 1000;
 const SILENCE_MS = 3000;
 
 const handlers = {
-  async square({ n }, signal) {
+  async square({ n }, { signal }) {
     await sleep(200, null, { signal });
     return n * n;
+  },
+
+  // A durable function. It runs from the top after each wait, but a recorded step does not.
+  async order({ sides }, durable) {
+    await durable.step("charge", (key) => console.log(`charged with the key ${key}`));
+    try {
+      await durable.sleep(0.1);
+      if (await durable.receive("approval", 3600)) {
+        const children = [];
+        for (const n of sides) children.push(await durable.start("square", { n }));
+        return await durable.join(children);
+      }
+    } catch (error) {
+      if (!(error instanceof Cancelled || error instanceof TimedOut)) throw error;
+    }
+    await durable.step("refund", (key) => console.log(`refunded with the key ${key}`));
+    return [];
   },
 };
 
@@ -27,14 +45,17 @@ async function run(task) {
   const attempt = { lease, stop: new AbortController() };
   held.set(keyOf(lease), attempt);
   console.log(`started ${task.id}`);
+  const durable = new Durable(task, attempt.stop.signal);
+  let ending;
   try {
-    const result = await handlers[task.type](JSON.parse(task.payload), attempt.stop.signal);
-    const encoded = Buffer.from(JSON.stringify(result ?? null));
-    attempt.report = { ...lease, outcome: "OUTCOME_SUCCEEDED", result: encoded };
+    await durable.load();
+    const result = await handlers[task.type](JSON.parse(task.payload), durable);
+    ending = { outcome: "OUTCOME_SUCCEEDED", result: encode(result) };
   } catch (error) {
-    const outcome = attempt.stop.signal.aborted ? "OUTCOME_CANCELLED" : "OUTCOME_FAILED";
-    attempt.report = { ...lease, outcome, error: String(error) };
+    const isCancelled = attempt.stop.signal.aborted || error instanceof Cancelled;
+    ending = { outcome: isCancelled ? "OUTCOME_CANCELLED" : "OUTCOME_FAILED", error: String(error) };
   }
+  attempt.report = { ...lease, ...(durable.ending ?? ending) };
   stream?.write({ reports: [attempt.report] });
 }
 

@@ -1,12 +1,15 @@
 """Middleware that looks after Django's database connections round each attempt."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import close_old_connections, connections, reset_queries
 
 from raftsched.app import App
+from raftsched.worker.execution.plain_calls import plain_step_caller
 from raftsched.worker.hooks import Hook
 from raftsched.worker.task_context import Context
 
@@ -53,11 +56,12 @@ def middleware_for(app: App, scope: Scope) -> list[Hook]:
         # As for an ASGI request, the attempt's queries get a thread, and so connections, of their
         # own. Otherwise one attempt would close the connection that another is using.
         async with ThreadSensitiveContext():
-            stack = ExitStack()
+            stack, previous = ExitStack(), plain_step_caller.set(_call_on_attempts_thread)
             try:
                 await sync_to_async(lambda: stack.enter_context(scope(True)))()
                 yield
             finally:
+                plain_step_caller.reset(previous)
                 await sync_to_async(stack.close)()
 
     hooks = [Hook.of(django_connections, "middleware", "ctx")]
@@ -65,6 +69,12 @@ def middleware_for(app: App, scope: Scope) -> list[Hook]:
     if any(handler.is_async for handler in app.handlers.values()):
         hooks.append(Hook.of(django_async_connections, "middleware", "ctx"))
     return hooks
+
+
+async def _call_on_attempts_thread(step: Callable[[], Any]) -> Any:
+    """On any other thread, a step's queries would open a connection that nothing closes."""
+    value = await sync_to_async(step)()
+    return await value if inspect.isawaitable(value) else value
 
 
 def _is_async(context: Context) -> bool:

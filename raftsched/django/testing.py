@@ -1,11 +1,11 @@
 """A test cluster for a Django project, which works inside a `TestCase`'s transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
 
-from django.db import connections
+from django.db import connections, transaction
 
 from raftsched import testing
 from raftsched.client.tasks.records import Task
@@ -14,6 +14,7 @@ from raftsched.django.connections import middleware_for
 from raftsched.django.discovery import load_app
 from raftsched.django.transactions import create_outbox, outbox_aliases
 from raftsched.limits import DEFAULT_CONCURRENCY
+from raftsched.testing.exploring import explore_on
 
 
 @contextmanager
@@ -43,6 +44,31 @@ def cluster(
             app.hooks.middleware.insert(0, hook)
             stack.callback(app.hooks.middleware.remove, hook)
         yield running
+
+
+def explore(
+    scenario: Callable[["DjangoCluster"], object],
+    *,
+    reset: Callable[[], object] | None = None,
+    only: str | None = None,
+    start: datetime | None = None,
+    concurrency: int = DEFAULT_CONCURRENCY,
+) -> list[str]:
+    """Like `raftsched.testing.explore`, for all of the project's tasks.
+
+    What a run writes to the databases of the outbox is rolled back before the next.
+    """
+
+    @contextmanager
+    def rolled_back(at: datetime) -> Iterator[DjangoCluster]:
+        with ExitStack() as stack:
+            running = stack.enter_context(cluster(start=at, concurrency=concurrency))
+            for alias in outbox_aliases():
+                stack.enter_context(transaction.atomic(alias))
+                stack.callback(transaction.set_rollback, True, alias)
+            yield running
+
+    return explore_on(rolled_back, scenario, reset, only, start)
 
 
 class DjangoCluster:

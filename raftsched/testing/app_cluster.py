@@ -30,6 +30,7 @@ from raftsched.outbox.table import Table
 from raftsched.storage import keys
 from raftsched.testing.batches import PendingBatches, reports_of
 from raftsched.testing.crash_points import CrashPoints, WatchedContext, lost
+from raftsched.testing.failures import Failures
 from raftsched.testing.virtual_cluster import VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.timing.clock import ceil_ms
@@ -64,7 +65,6 @@ _HANDLERS_A_THREAD = 16
 # If the handlers' loop gets no turn for this long, a waiting handler is blocking it.
 _BLOCKED_LOOP_S = 5
 _FAILURES = OUTCOME_FAILED, OUTCOME_FAILED_PERMANENTLY, OUTCOME_TIMED_OUT
-_MOST_FAILURES_SHOWN = 5
 
 
 @contextmanager
@@ -130,7 +130,7 @@ class AppCluster:
         self._running: list[_Running] = []  # Each but the last is waiting.
         self._deadlock = ""
         self._submitted_ids: dict[str, None] = {}  # an ordered set
-        self._failures: dict[tuple[str, str], list[str]] = {}  # attempts, by task type and error
+        self._failures = Failures()
         self._tenant = app.settings.tenant
         self._loop = VirtualLoop()
         self._refills_ms: set[int] = set()
@@ -170,15 +170,7 @@ class AppCluster:
 
     def describe_failures(self) -> str:
         """The error and traceback of each distinct failure of a handler so far, or ""."""
-        parts = [
-            f"The handler of {task_type} failed in {attempts[0]}"
-            + (f", and {len(attempts) - 1} more like it" if len(attempts) > 1 else "")
-            + f":\n{error}"
-            for (task_type, error), attempts in self._failures.items()
-        ]
-        if (more := len(parts) - _MOST_FAILURES_SHOWN) > 0:
-            parts[_MOST_FAILURES_SHOWN:] = [f"Other failures that are not shown: {more}"]
-        return "\n\n".join(parts)
+        return self._failures.describe()
 
     def relay(self, connection: object) -> int:
         """Deliver the outbox's rows that a blocking connection can see, and return how many.
@@ -308,7 +300,7 @@ class AppCluster:
                 return (batch, "") if (batch := self._batches.take()) else None
             [task] = leased.tasks
             if (limits := self._app.handlers[task.type].batch) is None:
-                context = WatchedContext(task, self._journals, self._points, self._note_failure)
+                context = WatchedContext(task, self._journals, self._points, self._failures.note)
                 return context, leased.session_id
             if leased.session_id == _LASTING_SESSION:  # That session can hold one task at a time.
                 return BatchContext([Context(task)]), leased.session_id
@@ -325,14 +317,9 @@ class AppCluster:
             report, log = report_of(task, OUTCOME_TIMED_OUT, error), report.log
             report.log = log
         if report.outcome in _FAILURES:
-            self._note_failure(context, f"attempt {task.attempt}", report.error)
+            self._failures.note(context, f"attempt {task.attempt}", report.error)
         report.payload_mismatch = False  # No worker of another release will come.
         return report
-
-    def _note_failure(self, context: Context, what: str, error: str) -> None:
-        error = context.decoded(error.encode(), "the error").decode()
-        attempts = self._failures.setdefault((context.type, error), [])
-        attempts.append(f"{what} of task {context.task_id}")
 
     def _complete(self, reports: list[pb.Report]) -> None:
         while reports:
@@ -490,6 +477,8 @@ class AppCluster:
 
 
 class _Transport:
+    longest_poll_s = timedelta(days=30).total_seconds()
+
     def __init__(self, target: AppCluster) -> None:
         self._target = target
 

@@ -17,6 +17,7 @@ GUIDES = {
     "docs/batches.md": ["5 words"],
     "docs/codecs.md": ["0002", "$raftsched.encoded", "5000000 letters"],
     "docs/cron.md": ["09:00", "2030-01-25T12:00:00Z", "2030-01-15T08:00:00Z"],
+    "docs/durable-functions.md": ["['ab-0', 'ab-1']"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
     "docs/guides/deploy-workers.md": ["writing page 2"],
     "docs/guides/run-a-payroll.md": [

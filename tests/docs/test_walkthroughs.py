@@ -1,6 +1,7 @@
 """The tutorial and docs/guides/: their commands print what they show, and their own tests pass."""
 
 import importlib
+import itertools
 import re
 import sys
 from datetime import timedelta
@@ -19,7 +20,8 @@ CRONTAB = "docs/guides/replace-a-crontab.md"
 PARTNER = "docs/guides/limit-api-calls.md"
 TRANSACTION = "docs/guides/submit-with-a-transaction.md"
 BULK = "docs/guides/index-in-bulk.md"
-WALKTHROUGHS = {BULK, TUTORIAL, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
+ORDER = "docs/guides/take-an-order.md"
+WALKTHROUGHS = {BULK, TUTORIAL, ORDER, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
 
 # What differs from run to run: times, generated ids, ports and measured durations.
 VARYING = re.compile(r"\d[\d-]+T[\d:]+(Z|-\w+)|\b[0-9a-f]{8,}\b|:\d{4,5}\b|\b\d+ms\b|\d+\.\d s\b")
@@ -94,7 +96,12 @@ def module_of(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("page", "name"),
-    [(PAYMENT, "test_payments"), (REMINDER, "test_reminders"), (TRANSACTION, "test_shop")],
+    [
+        (PAYMENT, "test_payments"),
+        (REMINDER, "test_reminders"),
+        (TRANSACTION, "test_shop"),
+        (ORDER, "test_orders"),
+    ],
 )
 def test_the_test_in_a_guide_passes(page, name, module_of):
     [test] = [f for key, f in vars(module_of(page, name)).items() if key.startswith("test_")]
@@ -107,6 +114,14 @@ def test_an_order_is_not_charged_another_amount(module_of):
         payments.pay(41, "visa", 500)
         with pytest.raises(raftsched.AlreadyExists):
             payments.pay(41, "visa", 600)
+
+
+def test_explore_finds_the_double_charge_that_the_guide_says(module_of, monkeypatch):
+    tests, keys = module_of(ORDER, "test_orders"), itertools.count()
+    charge = tests.bank.charge
+    monkeypatch.setattr(tests.bank, "charge", lambda *paid, **_: charge(*paid, next(keys)))
+    with pytest.raises(raftsched.testing.CrashFailure, match="dies at fulfil:step:charge"):
+        tests.test_only_an_approved_order_is_paid_for_and_only_once()
 
 
 def test_reminders_go_wrong_only_as_the_guide_says(module_of):

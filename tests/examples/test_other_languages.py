@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 
 import raftsched
 from raftsched.local_cluster import LocalCluster
-from tests.processes.rig import ROOT
+from tests.processes.rig import ROOT, until
 
 EXAMPLES = ROOT / "examples"
 COUNT = 150
@@ -28,8 +29,8 @@ def programs_in(language, directory):
 
 
 @contextmanager
-def running(command, endpoints):
-    variables = os.environ | {"RAFTSCHED_ENDPOINTS": endpoints, "RAFTSCHED_TENANT": "default"}
+def running(command, endpoints, tenant="default"):
+    variables = os.environ | {"RAFTSCHED_ENDPOINTS": endpoints, "RAFTSCHED_TENANT": tenant}
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -67,3 +68,24 @@ def test_grpcurl_takes_a_task_through_its_life(endpoints):
     with raftsched.Client(endpoints, tenant="default") as client:
         [task] = client.list(type="greet", with_payloads=True)
     assert (task.payload, task.result) == ({"name": "world"}, "hello, world")
+
+
+def test_nodes_durable_function_is_approved_refused_and_cancelled(endpoints, tmp_path):
+    _, worker_command = programs_in("node", tmp_path)
+    tenant = f"node-{uuid.uuid4().hex}"
+    with (
+        raftsched.Client(endpoints, tenant=tenant) as client,
+        running(worker_command, endpoints, tenant) as worker,
+        running(["node", EXAMPLES / "node" / "order.js"], endpoints, tenant) as order,
+    ):
+        refused, cancelled = (client.submit("order", {"sides": [1]}) for _ in range(2))
+        client.signal(refused.id, "approval", False)
+        until(lambda: "approval" in [each.name for each in client.journal(cancelled.id)])
+        client.cancel(cancelled.id)
+        printed = order.communicate(timeout=60)[0]
+        assert printed == "charge, sleep, approval, square, square, join: [9,16]\n"
+        assert client.wait(refused.id, 60).result == []
+        assert client.wait(cancelled.id, 60).state is raftsched.State.CANCELLED
+        worker.kill()
+        effects = [line.split() for line in worker.stdout if not line.startswith("started")]
+    assert sorted(each[0] for each in effects) == ["charged"] * 3 + ["refunded"] * 2

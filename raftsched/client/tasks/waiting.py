@@ -24,8 +24,10 @@ EARLY_ANSWER_PAUSE_S = 0.001
 def wait(nodes: Nodes, request: WaitTaskRequest, timeout_s: float | None) -> Steps[Task]:
     """Poll until the task finishes. In a handler that is told to stop, raise CancelledError."""
     if (handler := caller.current.get(None)) is None:
-        return (yield from _poll(nodes, request, timeout_s, lambda task: None))
-    polls = _poll(nodes, request, timeout_s, handler.note_awaited)
+        # The test cluster asks for long polls, or a wait of a month would take 300,000 of them.
+        longest_s = getattr(nodes.transports[0], "longest_poll_s", LONGEST_POLL_S)
+        return (yield from _poll(nodes, request, timeout_s, longest_s, lambda task: None))
+    polls = _poll(nodes, request, timeout_s, LONGEST_POLL_S, handler.note_awaited)
     try:
         while not handler.cancelled:
             try:
@@ -59,6 +61,7 @@ def _poll(
     nodes: Nodes,
     request: WaitTaskRequest,
     timeout_s: float | None,
+    longest_poll_s: float,
     note_unfinished: Callable[[Task], None],
 ) -> Steps[Task]:
     remaining_s = math.inf if timeout_s is None else timeout_s
@@ -88,4 +91,4 @@ def _poll(
             raise TimeoutError(f"task {task.id} is still {task.state} after {timeout_s:g} s")
         if elapsed_s < hold_s:
             yield EARLY_ANSWER_PAUSE_S
-        poll_s = min(2 * poll_s, LONGEST_POLL_S)
+        poll_s = min(2 * poll_s, longest_poll_s)

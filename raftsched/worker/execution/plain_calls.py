@@ -3,9 +3,14 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+# Middleware may set this to take the place of `call_wrapper` for an attempt's steps.
+plain_step_caller: contextvars.ContextVar[Callable[[Callable[[], Any]], Awaitable[Any]]] = (
+    contextvars.ContextVar("raftsched.plain_step_caller")
+)
 
 
 async def call_wrapper(bound: Callable[[], Any]) -> Any:

@@ -133,6 +133,40 @@ class Running(WithCluster, TestCase):
         assert seen == [(Backend, status) for status in statuses]
 
 
+class Durable(WithCluster, TestCase):
+    def test_steps_use_the_attempts_connection_and_only_the_end_is_signalled(self):
+        ends = []
+
+        def note(task_result, **_):
+            ends.append(task_result.status)
+
+        signals.task_finished.connect(note)
+        self.addCleanup(signals.task_finished.disconnect, note)
+        for task in tasks.add_order_durably, tasks.add_order_durably_async:
+            result = self.finished(task.enqueue(task.name))
+            assert (result.status, result.errors) == ("READY", [])
+            self.finished(result, after=61)
+            assert result.return_value == Order.objects.get(email=task.name).pk
+            assert result.errors == []
+        assert ends == ["SUCCESSFUL"] * 2
+
+
+class Exploring(TestCase):
+    def test_a_step_that_is_not_safe_to_repeat_is_found_and_each_run_is_rolled_back(self):
+        def scenario_of(task):
+            def scenario(cluster):
+                assert not Order.objects.exists()
+                task.enqueue("ada@example.com")
+                cluster.advance(3600)
+                assert Order.objects.count() == 1
+
+            return scenario
+
+        assert len(testing.explore(scenario_of(tasks.add_order_durably_async))) == 3
+        with self.assertRaisesMessage(raftsched.testing.CrashFailure, "durably:step:add"):
+            testing.explore(scenario_of(tasks.add_order_durably))
+
+
 @override_settings(RAFTSCHED={"APP": "probes.cases.encrypting_app"})
 class Encrypted(WithCluster, TestCase):
     def test_the_apps_codec_applies(self):

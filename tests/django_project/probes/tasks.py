@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from django.db import transaction
@@ -47,6 +48,25 @@ def return_a_set():
 def enqueue_another():
     with transaction.atomic():
         return add_order.enqueue("later@example.com").id
+
+
+@task
+def add_order_durably(email, is_fresh=False):
+    ctx = raftsched.context()
+    if not is_fresh:
+        ctx.restart(email, is_fresh=True)
+    pk = ctx.step("add", lambda: Order.objects.create(email=email).pk)
+    with suppress(BaseException):
+        ctx.sleep(60)
+    return pk
+
+
+@task
+async def add_order_durably_async(email):
+    ctx = raftsched.context()
+    pk = await ctx.step_async("add", lambda: Order.objects.get_or_create(email=email)[0].pk)
+    await ctx.sleep_async(60)
+    return pk
 
 
 @task
