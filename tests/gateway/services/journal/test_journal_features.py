@@ -95,6 +95,22 @@ async def test_a_forced_cancel_of_a_run_ends_the_shards_of_its_steps_at_once(rig
 
 
 @on_cluster(nodes=1, partitions=1)
+async def test_a_cancelled_run_is_kept_until_the_shards_of_its_steps_have_compensated(rig):
+    run = {"id": "run", "type": "w", "options": {"retention": seconds(1)}}
+    step = {"name": "a", "type": "job", "options": {"shards": 1}}
+    await rig.call("StartWorkflowRun", run=run, steps=[step])
+    [shard] = await rig.lease(wait_s=5)
+    await fall_asleep(rig, shard)
+    await rig.call("CancelTask", id="run")
+    await rig.skip(HOUR_S)
+    await asyncio.sleep(30)
+    await assert_sound(rig)
+    await compensate(rig, await lease_one(rig, shard.id))
+    await asyncio.sleep(30)
+    assert await rig.list_all() == []
+
+
+@on_cluster(nodes=1, partitions=1)
 async def test_a_run_that_its_schedule_replaces_compensates(rig):
     schedule = {"name": "s", "type": "job", "every": seconds(HOUR_S), "overlap": "OVERLAP_REPLACE"}
     await rig.call("PutSchedule", definition=schedule | {"jitter": seconds(0)})
