@@ -31,6 +31,13 @@ def audit_links(
     stopping = Counter(
         _ancestry(key, linked)[-1] for key in linked if linked[key].depth and records[key].stopping
     )
+    cancelled_with_unfinished = [
+        key
+        for key, links in linked.items()
+        if links.depth and links.ending is Ending.CANCELLED and Ending.NONE in endings.get(key, ())
+    ]
+    # Format 1 does not count them, so a count may be too low but never too high.
+    below = Counter([*cancelled_with_unfinished, *map(keys.parent, cancelled_with_unfinished)])
     unowned = {key for key in items if key.startswith(keys.BESIDE_TASKS)}
     for key, links in linked.items():
         name, record = keys.id_of(key), records[key]
@@ -48,6 +55,8 @@ def audit_links(
             if not links.pending_jobs:
                 yield f"{name} is doomed, and nothing will delete it"
             continue
+        if not 0 <= record.unfinished_below <= below[key]:
+            yield f"{name} counts {record.unfinished_below} unfinished below it, not {below[key]}"
         if links.family and not _adds_up(links.family.endings, endings[key]):
             yield f"{name} is wrong about its children, which are {endings[key]}"
         if links.join:

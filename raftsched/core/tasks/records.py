@@ -129,6 +129,8 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     durable: Durable | None = None  # if it has a journal or has been sent a signal
     tolerated: Ending = Ending.NONE  # Set if it is SKIPPED for a failure that its workflow expects.
     rank: bytes = b""  # In an ordered queue, when it was accepted; see `core/ordering`.
+    # In a run: how many cancelled steps have unfinished shards or copies. In such a step: 1.
+    unfinished_below: int = 0
 
     def state_at(self, now_us: int) -> State:
         """The state that users see. QUEUED follows from the time, since timers change no record."""
@@ -150,9 +152,9 @@ class TaskRecord(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def has_unfinished_children(self) -> bool:
-        """Whether any of its steps, shards or copies has yet to end."""
+        """Whether any of its steps, shards or copies has yet to end, at any depth."""
         family = self.links.family if self.links is not None else None
-        return family is not None and family.endings.unfinished > 0
+        return family is not None and family.endings.unfinished + self.unfinished_below > 0
 
     @property
     def may_release_others(self) -> bool:
@@ -223,7 +225,7 @@ decode_record = msgpack.Decoder(TaskRecord).decode
 
 _encode = msgpack.Encoder().encode
 _FORMAT_1_HEADER = b"\xdc\x00\x1d"  # an array of 29 fields
-_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None, 0, b"")))
+_ADDED_DEFAULTS = b"".join(map(_encode, (0, None, 0, False, 0, 0, 0, 0, None, 0, b"", 0)))
 _FORMAT_1_FIELDS = slice(len(_FORMAT_1_HEADER), -len(_ADDED_DEFAULTS))
 
 
@@ -247,6 +249,7 @@ def encode_record(record: TaskRecord) -> bytes:
         or record.durable
         or record.tolerated
         or record.rank
+        or record.unfinished_below
     ):
         return _encode(record)
     return _FORMAT_1_HEADER + _encode(record)[_FORMAT_1_FIELDS]

@@ -103,7 +103,27 @@ def _note_ending(txn: Transaction, key: bytes) -> list[bytes]:
         lifecycle.take_out(txn, parent_key, parent, decode_spec(parent.spec))
         lifecycle.restart(txn, parent_key, parent)
         control.reopen(txn, parent_key, parent)
-    return [parent_key]
+    step = (key, record) if links.depth == 1 else (parent_key, parent)
+    return [parent_key, *_note_unfinished_below(txn, *step)]
+
+
+def _note_unfinished_below(txn: Transaction, key: bytes, step: TaskRecord) -> list[bytes]:
+    """Tell a run whether a cancelled step's shards go on, as those that compensate do.
+
+    Until they end, the run is not swept and keeps its place in a schedule or an ordered queue.
+    Returns the run's key if that has changed.
+    """
+    links = relatives.links_of(step)
+    if links.family is None or not links.depth or txn.format_version < 2:
+        return []
+    below = int(links.ending is Ending.CANCELLED and links.family.endings.unfinished > 0)
+    if below == step.unfinished_below:
+        return []
+    run_key = keys.parent(key)
+    run = txn.changed[run_key] = relatives.stored(txn, run_key)
+    run.unfinished_below += below - step.unfinished_below
+    step.unfinished_below = below
+    return [run_key]
 
 
 def _check_when_idle(txn: Transaction, key: bytes, record: TaskRecord) -> None:
