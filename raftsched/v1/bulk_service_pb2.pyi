@@ -207,7 +207,8 @@ class ChangeTasksRequest(google.protobuf.message.Message):
     @property
     def as_of_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """The `as_of_time` of a dry run, to change only what it counted. Ages count from this time, and a
-        task does not match if it was made, finished or came into the filter's state after it.
+        task does not match if it was made or finished after it. Nor does one that only then became
+        QUEUED, RUNNING or RETRYING, if the filter names that state.
         """
 
     def __init__(

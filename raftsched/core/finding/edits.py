@@ -1,7 +1,8 @@
 """One log entry's changes to the timelines, the error groups' counts and the index of own ids."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import compress
 
 from msgspec import msgpack
 
@@ -16,6 +17,7 @@ from raftsched.storage import keys
 _Tasks = Sequence[tuple[bytes, TaskRecord]]
 _Place = tuple[bytes, int]  # a timeline and a time
 _FAILED = State.FAILED  # Looking up an enum's member costs as much as a call.
+_SEPARATOR = SHARED_ROOT.encode()
 
 _decode_count = msgpack.Decoder(tuple[int]).decode
 
@@ -33,20 +35,20 @@ class IndexEdits:
         # Tasks that are known not to be listed yet, so that they can simply be appended.
         self._added: dict[_Place, list[bytes]] = {}
         # Whether each task is to be listed, whatever is stored. These come after `_added`.
-        self._edited: dict[_Place, dict[bytes, bool]] = {}
+        self._edited: defaultdict[_Place, dict[bytes, bool]] = defaultdict(dict)
 
     def made(self, spec: Spec, tasks: _Tasks) -> None:
         """Enter new tasks, all made at the same time."""
         if self.is_on:
             self._add((timelines.created(spec.tenant), tasks[0][1].created_us), tasks)
             if spec.keyed:
-                self._set_own_ids(spec, tasks, b"")
+                self._set_own_ids(tasks, b"")
 
     def deleted(self, spec: Spec, key: bytes, record: TaskRecord) -> None:
         if self.is_on:
-            self._edit((timelines.created(spec.tenant), record.created_us), key, False)
+            self._edited[timelines.created(spec.tenant), record.created_us][key] = False
             if spec.keyed:
-                self._set_own_ids(spec, [(key, record)], None)
+                self._set_own_ids([(key, record)], None)
 
     def finished(self, spec: Spec, tasks: _Tasks) -> None:
         """Enter tasks that have finished together. Dead letters must come one at a time."""
@@ -58,15 +60,15 @@ class IndexEdits:
     def left_finished(self, spec: Spec, key: bytes, record: TaskRecord) -> None:
         if self.is_on:
             for timeline in _timelines_of_finished(spec, key, record):
-                self._edit((timeline, record.finished_us), key, False)
+                self._edited[timeline, record.finished_us][key] = False
 
     def ensure(self, spec: Spec, key: bytes, record: TaskRecord) -> None:
         """Enter a stored task wherever it is not listed already."""
-        self._edit((timelines.created(spec.tenant), record.created_us), key, True)
+        self._edited[timelines.created(spec.tenant), record.created_us][key] = True
         if spec.keyed:
-            self._set_own_ids(spec, [(key, record)], b"")
+            self._set_own_ids([(key, record)], b"")
         for timeline in _timelines_of_finished(spec, key, record):
-            self._edit((timeline, record.finished_us), key, True)
+            self._edited[timeline, record.finished_us][key] = True
 
     def write(self) -> None:
         for (timeline, time_us), task_keys in self._added.items():
@@ -81,57 +83,48 @@ class IndexEdits:
         else:
             self._added.setdefault(place, []).extend([key for key, _ in tasks])
 
-    def _edit(self, place: _Place, key: bytes, is_listed: bool) -> None:
-        if (edits := self._edited.get(place)) is None:
-            edits = self._edited[place] = {}
-        edits[key] = is_listed
-
-    def _set_own_ids(self, spec: Spec, tasks: _Tasks, value: bytes | None) -> None:
+    def _set_own_ids(self, tasks: _Tasks, value: bytes | None) -> None:
         """Writes the keys of `keys.own_id_index`, without decoding each id to do so."""
-        rows, start = self._rows, len(keys.tasks_of(spec.tenant))
-        prefix, separator = keys.of_tenant(keys.OWN_IDS, spec.tenant), SHARED_ROOT.encode()
         for key, record in tasks:
             if record.links is None or not record.links.depth:  # A shard has no id of its own.
-                rows[b"%b%b\0%b" % (prefix, key.partition(separator)[2], key[start:])] = value
+                tenant, _, task_id = key[1:].partition(b"\0")
+                own_id = task_id.partition(_SEPARATOR)[2]
+                self._rows[b"%b%b\0%b\0%b" % (keys.OWN_IDS, tenant, own_id, task_id)] = value
 
-    def _append(self, timeline: bytes, time_us: int, lines: bytes) -> None:
+    def _append(self, timeline: bytes, time_us: int, lines: bytes) -> int:
+        """Returns the size of the row that it wrote."""
         row = self._read(key := timelines.shared_row(timeline, time_us))
         if len(row) + len(lines) > timelines.SHARED_ROW_BYTES:
             row = self._read(key := timelines.exact_row(timeline, time_us))
         self._rows[key] = row + lines
+        return len(row) + len(lines)
 
     def _write_edited(self) -> None:
         # A sweep removes many tasks from the same rows, so each row is taken apart only once.
         listed: dict[bytes, dict[bytes, None]] = {}
-        missing: defaultdict[_Place, list[bytes]] = defaultdict(list)
+        missing: dict[_Place, bytes] = {}
         shrunk: dict[bytes, None] = {}
-
-        def row_with(line: bytes, rows: tuple[bytes, bytes]) -> bytes | None:
-            for row in rows:
-                if row not in listed:
-                    listed[row] = dict.fromkeys(self._read(row).splitlines())
-                if line in listed[row]:
-                    return row
-            return None
-
         for place, edits in self._edited.items():
-            rows, growth = (timelines.shared_row(*place), timelines.exact_row(*place)), 0
             lines = timelines.lines(place[1], list(edits)).splitlines()
-            for line, is_listed in zip(lines, edits.values(), strict=True):
-                row = row_with(line, rows)
-                if row is None and is_listed:
-                    missing[place].append(line + b"\n")
-                    growth += 1
-                elif row is not None and not is_listed:
-                    del listed[row][line]
-                    shrunk[row] = None
-                    growth -= 1
-            self._count(place[0], growth)
+            wanted, unseen, removed = list(compress(lines, edits.values())), set(lines), 0
+            for row in timelines.shared_row(*place), timelines.exact_row(*place):
+                if (held := listed.get(row)) is None:
+                    held = listed[row] = dict.fromkeys(self._read(row).splitlines())
+                seen = held.keys() & unseen
+                if unwanted := seen.difference(wanted):
+                    for line in unwanted:
+                        del held[line]
+                    removed, shrunk[row] = removed + len(unwanted), None
+                if not (unseen := unseen - seen):
+                    break
+            if added := [line + b"\n" for line in wanted if line in unseen]:
+                missing[place] = b"".join(added)
+            self._count(place[0], len(added) - removed)
         for row in shrunk:
             self._rows[row] = kept = timelines.row_of(listed[row])
             self._store.expect_bytes(len(kept or b""))
-        for place, lines in missing.items():
-            self._append(*place, b"".join(lines))
+        for place, text in missing.items():
+            self._store.expect_bytes(self._append(*place, text))
 
     def _count(self, timeline: bytes, growth: int) -> None:
         if growth and (key := timelines.count_key(timeline)):
@@ -143,12 +136,13 @@ class IndexEdits:
         return (self._rows[key] if key in self._rows else self._store.get(key)) or b""
 
 
-def _timelines_of_finished(spec: Spec, key: bytes, record: TaskRecord) -> Iterator[bytes]:
-    if record.state in FINISHED:
-        yield timelines.finished(spec.tenant, record.state)
-    if record.state is _FAILED:
-        yield timelines.of_group(spec.tenant, group_of(spec.queue, spec.type, record.error))
-        if spec.keyed:
-            yield timelines.of_key(spec.tenant, keys.root_of(key))
-        for label in spec.labels:
-            yield timelines.of_label(spec.tenant, *label)
+def _timelines_of_finished(spec: Spec, key: bytes, record: TaskRecord) -> list[bytes]:
+    tenant, state = spec.tenant, record.state
+    if state is not _FAILED:
+        return [timelines.finished(tenant, state)] if state in FINISHED else []
+    return [
+        timelines.finished(tenant, state),
+        timelines.of_group(tenant, group_of(spec.queue, spec.type, record.error)),
+        *([timelines.of_key(tenant, keys.root_of(key))] if spec.keyed else []),
+        *(timelines.of_label(tenant, *label) for label in spec.labels),
+    ]

@@ -12,9 +12,14 @@ GROUP_ID = re.compile(r"[0-9a-f]{16}")
 
 # The name of an exception may have digits, as in `Http404` or `S3Error`.
 _EXCEPTION = re.compile(r"(?:[A-Za-z_]\w*\.)*[A-Z]\w*(?:: |$)", re.ASCII)
+# What a codec has encoded differs for each task, even if their errors are the same.
+_ENCODED = re.compile(r'\{"\$raftsched\.encoded":"[A-Za-z0-9+/=]*(?:"\})?')
 _VARIABLE = re.compile(
     r"""
-      (?<![\w.+-]) [\w.+-]+ @ [\w-]+ (?:\.[\w-]+)+                 # an email address
+      # A status tells one fault from another, as in "HTTP 429" or "exit code 137", so it stays.
+      (?P<status> \b (?i: http (?:\ error)? | status | code | errno | answered | signal )
+                  [ :=]{1,2} \d{1,3} (?! [\w-] | \.\d ) )
+    | (?<![\w.+-]) [\w.+-]+ @ [\w-]+ (?:\.[\w-]+)+                 # an email address
     | (?<![\w-]) (?:
           [\w-]* \d [\w-]*                                         # any word with a digit
         | (?: [a-f]{8,} | [A-F]{8,} ) (?![\w-])                    # hex that happens to have none
@@ -30,8 +35,9 @@ _SEVERAL = re.compile(r"\*(?:[.,:/+ ]{1,2}\*)+")
 def pattern_of(error: str) -> str:
     """The error's first line, with `*` in place of each id or number."""
     line = error.lstrip(" \t\r\n").partition("\n")[0].rstrip(" \t\r")
+    line = _ENCODED.sub("[encoded]", line)
     start = found.end() if (found := _EXCEPTION.match(line)) else 0
-    rest = _SEVERAL.sub("*", _VARIABLE.sub("*", line[start:]))
+    rest = _SEVERAL.sub("*", _VARIABLE.sub(lambda each: each["status"] or "*", line[start:]))
     return (line[:start] + rest)[:MAX_PATTERN_CHARACTERS]
 
 

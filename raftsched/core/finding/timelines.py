@@ -14,6 +14,7 @@ to its row in two reads, and its record need not grow to name the row.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby
 
 from raftsched.limits import KIB, SECOND_US
@@ -27,10 +28,12 @@ _SECOND_BYTES, _PART_BYTES = 5, 3
 _SHARED_PART = bytes(_PART_BYTES)
 
 
+@lru_cache(maxsize=1024)
 def created(tenant: str) -> bytes:
     return f"N{tenant}\0c\0".encode()
 
 
+@lru_cache(maxsize=1024)
 def finished(tenant: str, state: int) -> bytes:
     return f"N{tenant}\0f{state:c}\0".encode()
 
