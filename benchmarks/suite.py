@@ -14,6 +14,7 @@ from benchmarks.trials.batching import batching
 from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
+from benchmarks.trials.finding import finding
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holding import holding
 from benchmarks.trials.levelling import levelling
@@ -69,6 +70,7 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "soak": soak,
     "levelling": levelling,
     "workflows": workflows,
+    "finding": finding,
     "growth": growth,
     "recurring": recurring,
 }

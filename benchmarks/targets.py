@@ -173,6 +173,8 @@ TARGETS = [
         )
         for what, figure in (("disk", "disk_mb"), ("memory", "rss_mb"))
     ),
+    Target("finding, a customer's failures, ms", Figure("finding", "customer_max_ms"), "<", 1000),
+    Target("finding, wrong answers", Figure("finding", "wrong_answers"), "<=", 0),
     Target("1m keys, peak MB", Figure("keys-1m", "peak_rss_mb"), "<", 400),
     Target("5m schedules, peak MB", Figure("schedules-5m", "peak_rss_mb"), "<", 400),
     _beside("pending-1m", "5m schedules, MB", Figure("schedules-5m", "rss_mb"), "<=", 1.25),

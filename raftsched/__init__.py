@@ -55,7 +55,13 @@ _EXPORTS = {
     "client.workflows.new_workflow": ["NewWorkflow", "Step", "StepOptions"],
     "client.tasks.options": ["RunOptions", "SubmitOptions"],
     "client.cluster.recovery": ["LostGroup", "LostNode", "RecoveryPlan"],
-    "client.schedules.records": ["PutScheduleResult", "Schedule", "ScheduleRun"],
+    "client.schedules.records": [
+        "LastRun",
+        "LastSkip",
+        "PutScheduleResult",
+        "Schedule",
+        "ScheduleRun",
+    ],
     "client.cluster.status": [
         "ClusterPolicy",
         "ClusterStatus",
@@ -179,6 +185,8 @@ if TYPE_CHECKING:
     from raftsched.client.monitoring.records import Webhook as Webhook
     from raftsched.client.schedules.new_schedule import NewSchedule as NewSchedule
     from raftsched.client.schedules.new_schedule import ScheduleOptions as ScheduleOptions
+    from raftsched.client.schedules.records import LastRun as LastRun
+    from raftsched.client.schedules.records import LastSkip as LastSkip
     from raftsched.client.schedules.records import PutScheduleResult as PutScheduleResult
     from raftsched.client.schedules.records import Schedule as Schedule
     from raftsched.client.schedules.records import ScheduleRun as ScheduleRun

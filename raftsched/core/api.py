@@ -86,12 +86,13 @@ from raftsched.core.schedules.commands import (
     ScheduleAction,
     ScheduleToPut,
 )
-from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules
+from raftsched.core.schedules.queries import GetSchedule, ListRuns, ListSchedules, SchedulePage
 from raftsched.core.schedules.records import (
     Misfire,
     Overlap,
     ScheduleRecord,
     SkippedTicks,
+    SkipReason,
     StoredDefinition,
     decode_definition,
 )

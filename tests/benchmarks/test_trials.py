@@ -8,6 +8,7 @@ from benchmarks.trials.batching import batching
 from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
 from benchmarks.trials.failover import failover
+from benchmarks.trials.finding import finding
 from benchmarks.trials.growth import growth
 from benchmarks.trials.holder import Holder
 from benchmarks.trials.holding import holding
@@ -82,6 +83,13 @@ def test_a_growing_cluster_is_surveyed_at_each_size(trial):
     assert rows.pop("dashboard-10m")["slowest_page_ms"] > 0
     pending = {name: row["pending"] for name, row in rows.items()}
     assert pending == {"pending-1m": 100, "backlog-5m": 600, "pending-10m": 1000}
+
+
+def test_a_history_that_was_built_offline_is_searched(tmp_path):
+    with LocalCluster(tmp_path, nodes=1, partitions=1) as cluster:
+        row = figures_of(finding(Trial(cluster, scale=0.0001)))["finding"]
+    assert (row["tasks"], row["dead_letters"]) == (1000, 65)
+    assert (row["found_a_customer"], row["wrong_answers"]) == (5, 0)
 
 
 def test_schedules_are_measured_as_a_herd_and_at_rest(trial):

@@ -1,5 +1,6 @@
-"""`raftctl dlq`: lists, replays and purges dead letters, which are the tasks in state FAILED."""
+"""`raftctl dlq`: summarises, lists, replays and purges dead letters, the tasks in state FAILED."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, islice
@@ -8,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from raftsched.cli.commands.task.command import list_tasks
-from raftsched.cli.common.bulk_changes import change_matching, is_by_filter
+from raftsched.cli.common.bulk_changes import change_matching, is_by_filter, report
 from raftsched.cli.common.exits import Exit, require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
-from raftsched.cli.common.output import note, print_json, progress
+from raftsched.cli.common.output import note, print_json, print_json_array, print_table, progress
 from raftsched.cli.common.task_flags import (
     bulk_options,
-    filter_options,
     force_option,
     list_options,
 )
@@ -28,19 +28,39 @@ if TYPE_CHECKING:
 IDS_PER_STEP = 1000
 
 _ids_argument = click.argument("ids", metavar="[ID]...", nargs=-1)
-_all_option = click.option("--all", "everything", is_flag=True, help="All of the tenant's.")
+_yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 @click.group(cls=Group)
 def dlq() -> None:
-    """List, replay and purge dead letters: the tasks in state FAILED."""
+    """Summarise, list, replay and purge dead letters: the tasks in state FAILED."""
+
+
+@dlq.command()
+@click.option("--queue", help="Only in this queue.")
+@click.option("--type", help="Only of this type.")
+@click.option("--limit", type=click.IntRange(min=1), help="Only this many of the largest groups.")
+@pass_invocation
+def summary(invocation: Invocation, /, limit: int | None, **filters: Any) -> None:
+    """Count dead letters by queue, type and error, the largest group first.
+
+    To list, replay or purge a group, give its id as --error-group.
+    """
+    groups = invocation.client.dead_letter_summary(**filters)[:limit]
+    if invocation.json:
+        print_json_array(groups)
+    else:
+        rows = (
+            [g.id, g.count, g.queue, g.type, g.first_time, g.last_time, g.error] for g in groups
+        )
+        print_table(["group", "count", "queue", "type", "first", "last", "error"], rows)
 
 
 @dlq.command("list")
 @list_options
 @pass_invocation
 def list_(invocation: Invocation, /, **arguments: Any) -> None:
-    """List dead letters in the order of their ids."""
+    """List dead letters by id or by time."""
     list_tasks(invocation, state=State.FAILED, **arguments)
 
 
@@ -48,8 +68,11 @@ def list_(invocation: Invocation, /, **arguments: Any) -> None:
 @_ids_argument
 @bulk_options
 @force_option
+@_yes_option
 @pass_invocation
-def replay(invocation: Invocation, /, ids: tuple[str, ...], force: bool, **options: Any) -> None:
+def replay(
+    invocation: Invocation, /, ids: tuple[str, ...], force: bool, yes: bool, **options: Any
+) -> None:
     """Run dead letters again, with fresh attempts, and revive what was skipped because of them."""
     if not is_by_filter(bool(ids), options):
         operation = partial(invocation.client.replay_dead_letters, force=force)
@@ -57,22 +80,43 @@ def replay(invocation: Invocation, /, ids: tuple[str, ...], force: bool, **optio
     elif force:
         raise click.UsageError("--force goes with ids.")
     else:
-        change_matching(invocation, "replay", "dead letter", options)
+        # A command line that release 0.1.0 took must not begin to wait for an answer.
+        ask = not yes and sys.stdin.isatty() and _has_newer_filter(options)
+        change_matching(invocation, "replay", "dead letter", options, ask=ask)
 
 
 @dlq.command()
 @_ids_argument
-@filter_options
-@_all_option
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@bulk_options
+@_yes_option
 @pass_invocation
-def purge(
-    invocation: Invocation, /, ids: tuple[str, ...], everything: bool, yes: bool, **filters: Any
+def purge(invocation: Invocation, /, ids: tuple[str, ...], yes: bool, **options: Any) -> None:
+    """Delete dead letters for good. A run's steps and a task's shards go with it."""
+    is_by_filter(bool(ids), options)
+    # A task that is replayed and fails again can leave a group or a range of time. So with such a
+    # filter the cluster must check each task as it deletes it.
+    if _has_newer_filter(options) or options["resume"]:
+        change_matching(invocation, "purge", "dead letter", options, ask=not yes)
+    elif options["dry_run"]:
+        _rehearse_purge_by_id(invocation, _filters_in(options))
+    else:
+        _purge_by_id(invocation, ids, _filters_in(options), yes)
+
+
+def _filters_in(options: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if k not in ("all", "dry_run", "resume")}
+
+
+def _has_newer_filter(options: dict[str, Any]) -> bool:
+    from raftsched.client.tasks.filters import is_newer_than_first_release, list_request
+
+    return is_newer_than_first_release(list_request(None, _filters_in(options)))
+
+
+def _purge_by_id(
+    invocation: Invocation, ids: tuple[str, ...], filters: dict[str, Any], yes: bool
 ) -> None:
-    """Delete dead letters for good."""
-    filtered = any(value is not None for value in filters.values())
-    if [bool(ids), filtered, everything].count(True) != 1:
-        raise click.UsageError("Give ids, or filters, or --all.")
+    """Unlike a bulk change, this works in format 1 and with a token for only some queues."""
     client, deletion = invocation.client, _Deletion()
     if ids:
         found = client.get_many(ids)
@@ -91,6 +135,19 @@ def purge(
     _apply(invocation, client.purge_dead_letters, chosen, "purged", deletion.parts)
 
 
+def _rehearse_purge_by_id(invocation: Invocation, filters: dict[str, Any]) -> None:
+    from raftsched.client.tasks.bulk_changes import SAMPLE_IDS, BulkTally
+
+    deletion, sample, refused = _Deletion(), list[str](), 0
+    for task_id in deletion.ids_to_send(invocation.client.dead_letters(**filters)):
+        if task_id == deletion.latest:
+            sample += [task_id][: SAMPLE_IDS - len(sample)]
+        else:
+            refused += 1
+    counts = BulkTally(deletion.count, refused, tuple(sample), refused=refused)
+    report(invocation, counts, "purge", "dead letter", dry_run=True)
+
+
 class _Deletion:
     """Counts what a purge will delete.
 
@@ -99,6 +156,7 @@ class _Deletion:
 
     def __init__(self) -> None:
         self.count = 0
+        self.latest = ""  # the id of the last task that can be deleted by itself
         # For each topmost parent, how many of the chosen dead letters go with it.
         self.parts: dict[str, int] = {}
 
@@ -109,7 +167,7 @@ class _Deletion:
         """
         for task in tasks:
             if task.state is State.FAILED and task.parent is None:
-                self.count += 1
+                self.count, self.latest = self.count + 1, task.id
                 if task.children is not None:
                     self.parts[task.id] = 0
             elif task.state is State.FAILED and (top := self._chosen_parent(task.id)):

@@ -46,10 +46,16 @@ add_set_and_reset(tenant, TENANT)
 
 
 @tenant.command("list")
+@click.option("--all", "everyone", is_flag=True, help="Name every tenant that you may see.")
 @pass_invocation
-def list_(invocation: Invocation) -> None:
-    """List the tenants for which anything is set. `usage --all` has those that are in use."""
-    print_list(invocation, TENANT, invocation.client.tenant_settings())
+def list_(invocation: Invocation, /, everyone: bool) -> None:
+    """List the tenants for which anything is set, with their settings."""
+    if not everyone:
+        print_list(invocation, TENANT, invocation.client.tenant_settings())
+    elif invocation.json:
+        print_json_array({"name": name} for name in invocation.client.tenants())
+    else:
+        print_table(["name"], ([name] for name in invocation.client.tenants()))
 
 
 @tenant.command()

@@ -1,4 +1,4 @@
-"""What `task cancel`, `task retry` and `dlq replay` do when they are given filters."""
+"""What `task cancel`, `task retry`, `dlq replay` and `dlq purge` do when they are given filters."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from raftsched.cli.common.output import note, print_json, printable, progress
 if TYPE_CHECKING:
     from raftsched.client.tasks.bulk_changes import BulkTally
 
-_PAST = {"cancel": "cancelled", "retry": "retried", "replay": "replayed"}
+_PAST = {"cancel": "cancelled", "retry": "retried", "replay": "replayed", "purge": "purged"}
 
 
 def is_by_filter(has_ids: bool, options: dict[str, Any]) -> bool:
@@ -20,7 +20,7 @@ def is_by_filter(has_ids: bool, options: dict[str, Any]) -> bool:
 
     `options` has the filters and the flags of `task_options.bulk_options`.
     """
-    given = {name for name, value in options.items() if value not in (None, False)}
+    given = {name for name, value in options.items() if value is not None and value is not False}
     if [has_ids, bool(given - {"all", "dry_run", "resume"}), "all" in given].count(True) != 1:
         raise click.UsageError("Give ids, or filters, or --all.")
     if has_ids and given:
@@ -45,14 +45,25 @@ def change_matching(
     elif counted.changed:
         those = f"{_count(counted.changed, noun)} of tenant {invocation.settings.tenant}"
         require_consent(f"{verb.capitalize()} {those}?", "Nothing was changed.")
-        counts = _run(change, options, _PAST[verb].capitalize(), counted.changed)
+        # Tasks that come to match while the user is being asked are left alone.
+        as_counted = options | {"as_of": counted.as_of}
+        counts = _run(change, as_counted, _PAST[verb].capitalize(), counted.changed)
     else:
         counts = counted
+    report(invocation, counts, verb, noun, dry_run)
+
+
+def report(
+    invocation: Invocation, counts: "BulkTally", verb: str, noun: str, dry_run: bool
+) -> None:
+    """Prints the counts, and ends the command with an error if any task was refused."""
     for reason in counts.reasons:
         note(reason)
     if invocation.json:
         refused = {"refused": counts.refused} if counts.refused else {}
         sample = {"dry_run": True, "sample": counts.sample} if dry_run else {}
+        if verb == "purge":  # A purge prints the same keys however its tasks were chosen.
+            refused = {"refused": counts.refused, "unknown": 0}
         print_json({_PAST[verb]: counts.changed, "skipped": counts.skipped} | refused | sample)
     else:
         _print_counts(counts, verb, noun, dry_run)

@@ -9,10 +9,13 @@ from typing import Any
 
 import click
 
+from raftsched.cli.common.output import format_cell, warn
+
 _UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[smhdw]) ?")
 _DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
+_RELATIVE = re.compile(rf"(\+)?({_DURATION.pattern})(?(1)|(?:ago)?)")
 _SCIENTIFIC = re.compile(r"[0-9](?:[.,][0-9]{1,18})?[eE][-+]?[0-9]{1,2}")
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,2})?) ?(?:([kmgt])(i?)b|b)?")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[/.-][0-9]{1,2}[/.-][0-9]{2,4}\b")
@@ -53,6 +56,41 @@ def parse_time(text: str) -> datetime:
             f" or add an offset as in {time.isoformat()}+01:00"
         )
     return time
+
+
+def parse_time_or_age(text: str) -> datetime | timedelta:
+    """A time, an age such as `1h` or `1h ago`, or a time from now such as `+1h`.
+
+    An age needs a unit, since a bare number could as well be a Unix time.
+    """
+    if not (relative := _RELATIVE.fullmatch(text.strip())):
+        try:
+            return parse_time(text)
+        except ValueError as error:
+            raise ValueError(f"{error}, or as an age like 1h") from None
+    duration = parse_duration(relative[2])
+    return _from_now(duration, text) if relative[1] else duration
+
+
+def _parse_instant(text: str) -> datetime:
+    """Like `parse_time_or_age`, for a call that takes no age. This host's clock resolves one."""
+    parsed = parse_time_or_age(text)
+    return _from_now(-parsed, text) if isinstance(parsed, timedelta) else parsed
+
+
+def _parse_coming_instant(text: str) -> datetime:
+    """For a time that is usually in the future, where `1h` may be meant as `+1h`."""
+    time, spelled = _parse_instant(text), text.strip()
+    if _DURATION.fullmatch(spelled):
+        warn(f"{spelled} means that long ago, {format_cell(time)}; for the future write +{spelled}")
+    return time
+
+
+def _from_now(duration: timedelta, text: str) -> datetime:
+    try:
+        return datetime.now(UTC) + duration
+    except OverflowError:
+        raise ValueError(f"{reprlib.repr(text)} is too far from now") from None
 
 
 def parse_size(text: str) -> int:
@@ -144,6 +182,8 @@ def header_option(help: str) -> Callable[[Any], Any]:
 
 
 DURATION = Parsed("duration", parse_duration)
-TIME = Parsed("time", parse_time)
+TIME = Parsed("time", _parse_instant)
+COMING_TIME = Parsed("time", _parse_coming_instant)
+TIME_OR_AGE = Parsed("time", parse_time_or_age)  # The cluster's clock resolves an age.
 LABEL = Parsed("name=value", parse_label)
 JSON = Parsed("json", parse_json)

@@ -7,8 +7,15 @@ from typing import Any, TypeVar
 import click
 
 from raftsched.cli.common.output import format_duration
-from raftsched.cli.common.parameters import DURATION, JSON, TIME, header_option, label_option
-from raftsched.client.enums import State
+from raftsched.cli.common.parameters import (
+    COMING_TIME,
+    DURATION,
+    JSON,
+    TIME_OR_AGE,
+    header_option,
+    label_option,
+)
+from raftsched.client.enums import Sort, State
 from raftsched.task_options import OPTIONS, Kind, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,7 +64,7 @@ def _flag_for(option: Option) -> Callable[[Any], Any]:
 
 
 due_options = _together(
-    click.option("--at", type=TIME, help="When it is due, such as 2030-01-31T09:00:00Z."),
+    click.option("--at", type=COMING_TIME, help="When it is due, such as 2030-01-31T09:00:00Z."),
     click.option("--in", "delay", type=DURATION, help="How long until it is due, such as 90s."),
 )
 
@@ -87,7 +94,7 @@ submit_options = _together(
     due_options,
     click.option("--id", help="Makes the submission safe to repeat. Default: a new id."),
     click.option("--key", help="What the task is about, such as a customer."),
-    click.option("--expires", type=TIME, help="No attempt starts after this time."),
+    click.option("--expires", type=COMING_TIME, help="No attempt starts after this time."),
     _switch("--replace", "Overwrite or follow the task with this id."),
     click.option(
         "--max-delay",
@@ -108,12 +115,23 @@ filter_options = _together(
     click.option("--key", help="Only with this key."),
     click.option("--parent", metavar="ID", help="Only the children of this task."),
     click.option("--id-prefix", help="Only with ids that begin with this."),
-    click.option("--since", type=TIME, help="Only due at or after this time."),
-    click.option("--until", type=TIME, help="Only due before this time."),
+    click.option("--id", metavar="ID", help="Only with this id, under any key or none."),
+    click.option("--error-group", metavar="GROUP", help="Only this group of `dlq summary`."),
+    click.option("--since", type=TIME_OR_AGE, help="Only due at or after this time or age, as 1h."),
+    click.option("--until", type=TIME_OR_AGE, help="Only due before this."),
+    click.option("--created-since", type=TIME_OR_AGE, help="Only made at or after this."),
+    click.option("--created-until", type=TIME_OR_AGE, help="Only made before this."),
+    click.option("--finished-since", type=TIME_OR_AGE, help="Only finished at or after this."),
+    click.option("--finished-until", type=TIME_OR_AGE, help="Only finished before this."),
 )
 
 list_options = _together(
     filter_options,
+    click.option(
+        "--sort",
+        type=_choice(Sort),
+        help="Default: newest with --created-*, --finished-* or --error-group, and otherwise id.",
+    ),
     click.option("--limit", type=click.IntRange(min=1), help="Stop after this many."),
     click.option("--with-payloads", is_flag=True, help="Include payloads and results."),
     click.option("--stale", is_flag=True, help="Needs no quorum, but may be behind."),

@@ -1,7 +1,6 @@
 """Client calls that create, read and change schedules."""
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime
 from typing import Any, TypeVar, Unpack
 
 from raftsched import limits
@@ -21,7 +20,7 @@ from raftsched.client.transport.items import item_error
 from raftsched.client.transport.paging import pages
 from raftsched.client.transport.steps import Pages, Steps
 from raftsched.client.values.codecs import Codec
-from raftsched.client.values.times import set_instant
+from raftsched.client.values.times import TimeOrAge, set_time_or_age
 from raftsched.client.workflows.records import PutWorkflowResult
 from raftsched.errors import InvalidArgument, OutcomeUnknown, RaftschedError
 from raftsched.ids import new_id
@@ -99,7 +98,7 @@ class ScheduleOperations:
         return pages(self._nodes, method, request, lambda page: map(Schedule.of, page.schedules))
 
     def schedule_runs(
-        self, name: str, *, since: datetime | None = None, newest_first: bool = False
+        self, name: str, *, since: TimeOrAge | None = None, newest_first: bool = False
     ) -> Pages[ScheduleRun]:
         """Iterate over a schedule's runs and skipped ticks, by default oldest first."""
         request = pb.ListScheduleRunsRequest(
@@ -107,7 +106,7 @@ class ScheduleOperations:
         )
         request.newest_first = newest_first
         if since is not None:
-            set_instant(request.since, since, "since")
+            set_time_or_age(request.since, request.since_age, since, "since")
         method = _SCHEDULES + "ListScheduleRuns"
         return pages(self._nodes, method, request, lambda page: map(ScheduleRun.of, page.runs))
 
@@ -136,13 +135,13 @@ class ScheduleOperations:
         return str(response.task_id)
 
     def backfill_schedule(
-        self, name: str, start: datetime, end: datetime | None = None
+        self, name: str, start: TimeOrAge, end: TimeOrAge | None = None
     ) -> Steps[int]:
         """Run every tick from `start` to `end`, by default now, and return how many there are."""
         request = pb.BackfillScheduleRequest()
-        set_instant(request.start_time, start, "start")
+        set_time_or_age(request.start_time, request.start_age, start, "start")
         if end is not None:
-            set_instant(request.end_time, end, "end")
+            set_time_or_age(request.end_time, request.end_age, end, "end")
         return int((yield from self._act("BackfillSchedule", request, name)).tick_count)
 
     def stop_backfill(self, name: str) -> Steps[Schedule]:

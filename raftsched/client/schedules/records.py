@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
-from raftsched.client.enums import Misfire, Overlap, PutEffect, RunCause, ScheduleState, SkipReason
+from raftsched.client.enums import (
+    Misfire,
+    Overlap,
+    PutEffect,
+    RunCause,
+    ScheduleState,
+    SkipReason,
+    State,
+)
 from raftsched.client.schedules.new_schedule import (
     COUNTS,
     DURATIONS,
@@ -13,12 +21,44 @@ from raftsched.client.schedules.new_schedule import (
     TEXTS,
     NewSchedule,
 )
-from raftsched.client.tasks.records import ListedTask, StoredTask, Task
+from raftsched.client.tasks.records import STATES, ListedTask, StoredTask, Task
 from raftsched.client.values import payloads
 from raftsched.client.values.times import instant_of
 from raftsched.errors import RaftschedError
 from raftsched.v1 import schedule_service_pb2 as pb
 from raftsched.v1 import task_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class LastRun:
+    """The outcome so far of a schedule's latest run."""
+
+    state: State
+    tick_time: datetime
+    finish_time: datetime | None
+    error: str | None  # its first line
+
+    @classmethod
+    def of(cls, run: pb.LastRun) -> Self:
+        times = instant_of(run.tick_time), _instant(run, "finish_time")
+        # The cluster cannot shorten an error that a codec has encoded.
+        return cls(STATES[run.state], *times, run.error.partition("\n")[0] or None)
+
+
+@dataclass(frozen=True, slots=True)
+class LastSkip:
+    """A schedule's latest ticks, which were all skipped for one reason."""
+
+    last_tick_time: datetime
+    count: int
+    reason: SkipReason
+    explanation: str
+    blocking_run_id: str | None  # the unfinished run that was in their way
+
+    @classmethod
+    def of(cls, skip: pb.SkippedTicks) -> Self:
+        reason, blocker = list(SkipReason)[skip.reason - 1], skip.blocking_run_id or None
+        return cls(instant_of(skip.last_tick_time), skip.count, reason, skip.explanation, blocker)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +81,9 @@ class Schedule:
     last_run_id: str | None
     backfill_time: datetime | None  # how far an unfinished backfill has got
     warning: str | None = None  # why it probably does not tick as its author meant
+    # Only `get_schedule` and `schedules` set these two.
+    last_run: LastRun | None = None
+    last_skip: LastSkip | None = None  # None once a later tick has had a run
 
     @property
     def payload(self) -> Any:
@@ -66,6 +109,8 @@ class Schedule:
             last_run_id=schedule.last_run_id or None,
             backfill_time=_instant(schedule, "backfill_time"),
             warning=schedule.warning or None,
+            last_run=LastRun.of(schedule.last_run) if schedule.HasField("last_run") else None,
+            last_skip=LastSkip.of(schedule.last_skip) if schedule.HasField("last_skip") else None,
         )
 
 
@@ -79,14 +124,17 @@ class ScheduleRun:
     cause: RunCause
     task: Task | None
     skip_reason: SkipReason | None
+    skip_explanation: str | None = None
+    blocking_run_id: str | None = None  # the unfinished run that was in the skipped ticks' way
 
     @classmethod
     def of(cls, run: pb.ScheduleRun) -> Self:
-        tick, cause, skipped = instant_of(run.tick_time), list(RunCause)[run.cause - 1], run.skipped
+        tick, cause = instant_of(run.tick_time), list(RunCause)[run.cause - 1]
         if run.HasField("task"):
             return cls(tick, tick, 1, cause, ListedTask(run.task), None)
-        reason = list(SkipReason)[skipped.reason - 1]
-        return cls(tick, instant_of(skipped.last_tick_time), skipped.count, cause, None, reason)
+        skip = LastSkip.of(run.skipped)
+        why = skip.reason, skip.explanation or None, skip.blocking_run_id
+        return cls(tick, skip.last_tick_time, skip.count, cause, None, *why)
 
 
 @dataclass(frozen=True, slots=True)

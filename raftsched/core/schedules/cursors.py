@@ -1,6 +1,6 @@
 """Keeps each schedule in the index of ticks under its next tick, and records skipped ticks."""
 
-from msgspec import msgpack
+from msgspec import structs
 
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.schedules import run_names
@@ -77,17 +77,18 @@ def _starts_delay(txn: Transaction, schedule: ScheduleRecord, definition: Stored
 
 
 def record_skip(txn: Transaction, key: bytes, schedule: ScheduleRecord, skip: SkippedTicks) -> None:
-    """Record skipped ticks, merging them with the previous skip if that has the same reason."""
+    """Record skipped ticks, merging them with the previous skip if that has the same cause."""
     spec = decode_spec(decode_definition(schedule.definition).spec)
     schedule.skipped += skip.count
     txn.counters.activity[spec.tenant, spec.queue].skipped_ticks += skip.count
     stored = txn.get(schedule.open_skip) if schedule.open_skip else None
-    if stored is not None and (earlier := decode_skip(stored)).reason is skip.reason:
+    earlier = None if stored is None else decode_skip(stored)
+    if earlier and (earlier.reason, earlier.blocking_run) == (skip.reason, skip.blocking_run):
         txn.segments.members(earlier.segment).remove(schedule.open_skip)
         txn.put(schedule.open_skip, None)
-        skip = SkippedTicks(earlier.first_us, skip.last_us, earlier.count + skip.count, skip.reason)
+        skip = structs.replace(skip, first_us=earlier.first_us, count=earlier.count + skip.count)
     skip_key = keys.skip(key, run_names.name_of(skip.last_us, schedule.incarnation))
     sweep_ms = ceil_ms(txn.now_us + spec.retention_us)
     skip.segment = txn.segments.add(keys.HISTORY, sweep_ms, b"", skip_key, 0)
-    txn.put(skip_key, msgpack.encode(skip))
+    txn.put(skip_key, skip.encode())
     schedule.open_skip = skip_key

@@ -17,7 +17,7 @@ from raftsched.core.schedules.records import (
 from raftsched.core.tasks import payloads
 from raftsched.core.tasks.commands import TaskSnapshot
 from raftsched.core.tasks.queries import MAX_EXAMINED, scan_children
-from raftsched.core.tasks.records import decode_record
+from raftsched.core.tasks.records import State, decode_record
 from raftsched.limits import ANSWER_BUDGET_BYTES
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
@@ -28,9 +28,19 @@ class GetSchedule(Request[ScheduleRecord | None], tag="schedule"):
     name: str
 
 
+class LastRun(Struct, array_like=True):
+    state: State
+    tick_us: int
+    finished_us: int
+    error: str  # its first line
+
+
 class SchedulePage(Struct, array_like=True):
     schedules: list[tuple[str, ScheduleRecord]]
     examined_through: str | None  # None when nothing is left
+    # These are by name, and lack what has been swept. Release 0.1.0 sends neither.
+    last_runs: dict[str, LastRun] = {}
+    last_skips: dict[str, SkippedTicks] = {}
 
 
 class ListSchedules(Request[SchedulePage], tag="schedules"):
@@ -69,19 +79,32 @@ def read_schedule(store: Store, key: bytes) -> ScheduleRecord | None:
     return None if stored is None else decode_schedule(stored)
 
 
-def list_schedules(store: Store, query: ListSchedules) -> SchedulePage:
+def list_schedules(store: Store, query: ListSchedules, now_us: int) -> SchedulePage:
     prefix = keys.schedule(query.tenant, query.name_prefix)
     start = max(prefix, keys.schedule(query.tenant, query.after + "\0"))
-    found, size = [], 0
+    page, size = SchedulePage([], None), 0
     for examined, (key, stored) in enumerate(store.scan(start, max(start, keys.end_of(prefix))), 1):
         name, schedule = keys.id_of(key), decode_schedule(stored)
         source = decode_definition(schedule.definition).source
         if query.source in ("", source, source.partition(":")[0] + ":"):
-            found.append((name, schedule))
+            page.schedules.append((name, schedule))
+            if schedule.last_run and (run := store.get(keys.run(key, schedule.last_run))):
+                page.last_runs[name] = _last_run(run, now_us)
+                size += len(run)
+            if schedule.open_skip and (skip := store.get(schedule.open_skip)):
+                page.last_skips[name] = decode_skip(skip)
         size += len(stored)
-        if len(found) == query.limit or examined == MAX_EXAMINED or size >= ANSWER_BUDGET_BYTES:
-            return SchedulePage(found, name)
-    return SchedulePage(found, None)
+        is_full = len(page.schedules) == query.limit or size >= ANSWER_BUDGET_BYTES
+        if is_full or examined == MAX_EXAMINED:
+            page.examined_through = name
+            break
+    return page
+
+
+def _last_run(stored: bytes, now_us: int) -> LastRun:
+    run = decode_record(stored)
+    error = run.error.partition("\n")[0]
+    return LastRun(run.state_at(now_us), run.sent_due_us, run.finished_us, error)
 
 
 def list_runs(store: Store, query: ListRuns, now_us: int) -> RunPage:

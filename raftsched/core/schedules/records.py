@@ -78,6 +78,11 @@ class SkippedTicks(Struct, array_like=True, omit_defaults=True, gc=False):
     count: int
     reason: SkipReason
     segment: bytes = b""  # where history lists it
+    blocking_run: bytes = b""  # the unfinished run that was in their way; never set in format 1
+
+    def encode(self) -> bytes:
+        """Leaves out an unset `blocking_run`, so that format 1 stores the bytes that 0.1.0 does."""
+        return msgpack.encode(self if self.blocking_run else structs.astuple(self)[:-1])
 
 
 class Backfill(Struct, array_like=True, gc=False):

@@ -67,8 +67,8 @@ def cancel_replaced(txn: Transaction, key: bytes, schedule: ScheduleRecord) -> b
     return bool(schedule.started)
 
 
-def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_us: int) -> bool:
-    """Whether an earlier tick's run is due by then and still waits for a worker.
+def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_us: int) -> bytes:
+    """An earlier tick's run that is due by then and still waits for a worker, if there is one.
 
     If several do, as release 0.1.0 allowed, all but the oldest are skipped.
     """
@@ -84,7 +84,7 @@ def keep_one_queued(txn: Transaction, key: bytes, schedule: ScheduleRecord, by_u
     if extra := queued[1:]:
         end(txn, key, extra, State.SKIPPED, "an earlier run was still waiting for a worker")
         schedule.started = [run for run in schedule.started if run not in extra]
-    return bool(queued)
+    return queued[0] if queued else b""
 
 
 def pause(txn: Transaction, key: bytes, schedule: ScheduleRecord, because: str) -> None:

@@ -76,17 +76,16 @@ def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
         if (
             is_cron_job
             and txn.format_version >= 2
-            and runs.keep_one_queued(txn, key, schedule, due_us)
+            and (queued := runs.keep_one_queued(txn, key, schedule, due_us))
         ):
-            cursors.record_skip(
-                txn, key, schedule, SkippedTicks(tick_us, tick_us, 1, SkipReason.BACKLOG)
-            )
+            cursors.record_skip(txn, key, schedule, _skip(txn, tick_us, SkipReason.BACKLOG, queued))
             continue
         waits = False
         if schedule.is_busy and definition.overlap is not Overlap.ALLOW:
             waits = move.is_catching_up or definition.overlap is Overlap.QUEUE
             if reason := _reason_to_skip(schedule, definition.overlap, waits):
-                cursors.record_skip(txn, key, schedule, SkippedTicks(tick_us, tick_us, 1, reason))
+                [oldest] = schedule.started[:1] or schedule.waiting[:1] or [b""]
+                cursors.record_skip(txn, key, schedule, _skip(txn, tick_us, reason, oldest))
                 continue
             if not waits:
                 waits = runs.cancel_replaced(txn, key, schedule)
@@ -99,6 +98,11 @@ def _move(txn: Transaction, move: DueTicks, schedule: ScheduleRecord) -> None:
             break
     if schedule.backfill is not None:
         _backfill(txn, move, schedule, definition.overlap)
+
+
+def _skip(txn: Transaction, tick_us: int, reason: SkipReason, blocking_run: bytes) -> SkippedTicks:
+    named = blocking_run if txn.format_version >= 2 else b""
+    return SkippedTicks(tick_us, tick_us, 1, reason, blocking_run=named)
 
 
 def _reason_to_skip(schedule: ScheduleRecord, overlap: Overlap, waits: bool) -> SkipReason | None:

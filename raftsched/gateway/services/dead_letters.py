@@ -93,7 +93,7 @@ class DeadLetterService:
 
 
 def _group(group_id: str, parts: list[ErrorGroup]) -> dead_pb.DeadLetterGroup:
-    latest = max(parts, key=lambda part: part.last_us)
+    latest = min(parts, key=lambda part: (-part.last_us, part.last_id))
     return dead_pb.DeadLetterGroup(
         id=group_id,
         queue=latest.queue,

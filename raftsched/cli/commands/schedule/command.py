@@ -16,7 +16,7 @@ from raftsched.cli.common.exits import require_consent
 from raftsched.cli.common.invocation import Group, Invocation, pass_invocation
 from raftsched.cli.common.logs import add_logs
 from raftsched.cli.common.output import note, print_json_array, print_outcome, print_table, warn
-from raftsched.cli.common.parameters import DURATION, TIME
+from raftsched.cli.common.parameters import COMING_TIME, DURATION, TIME, TIME_OR_AGE
 from raftsched.cli.common.task_flags import run_options
 from raftsched.client.enums import Misfire, Overlap
 from raftsched.errors import InvalidArgument
@@ -25,6 +25,7 @@ from raftsched.timing.zones import load_zone
 
 if TYPE_CHECKING:
     from raftsched.client.schedules.records import ScheduleRun
+    from raftsched.client.values.times import TimeOrAge
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -65,8 +66,10 @@ def calendar_options(command: Callable[..., None]) -> Callable[..., None]:
             Roll,
             "Move a tick from a weekend or an excluded date to a working day. Default: skip.",
         ),
-        click.option("--start", type=TIME, help="No tick comes before this. A rule's DTSTART."),
-        click.option("--end", type=TIME, help="No tick comes after this."),
+        click.option(
+            "--start", type=COMING_TIME, help="No tick comes before this. A rule's DTSTART."
+        ),
+        click.option("--end", type=COMING_TIME, help="No tick comes after this."),
     ]
     for option in reversed(options):
         command = option(command)
@@ -164,7 +167,7 @@ def create(invocation: Invocation, /, name: str, task_type: str | None, **option
 @click.option("--limit", type=click.IntRange(min=1), help="Stop after this many.")
 @pass_invocation
 def list_(invocation: Invocation, /, prefix: str | None, limit: int | None) -> None:
-    """List schedules in the order of their names. The next run includes its jitter."""
+    """List schedules by name, with their last runs. The next run includes its jitter."""
     schedules = islice(invocation.client.schedules(prefix=prefix), limit)
     printers.print_schedules(schedules, invocation.json)
 
@@ -183,21 +186,23 @@ def describe(invocation: Invocation, /, name: str) -> None:
 
 @schedule.command()
 @click.argument("name")
-@click.option("--since", type=TIME, help="Only from this tick on.")
+@click.option("--since", type=TIME_OR_AGE, help="Only from this tick on.")
 @click.option("--last", type=click.IntRange(min=1), help="Only this many, from the end.")
 @pass_invocation
-def runs(invocation: Invocation, /, name: str, since: datetime | None, last: int | None) -> None:
+def runs(invocation: Invocation, /, name: str, since: "TimeOrAge | None", last: int | None) -> None:
     """List a schedule's runs, and the ticks that it skipped with the reason, oldest first."""
     read = partial(invocation.client.schedule_runs, name)
-    found = _last_runs(read, since or _EPOCH, last) if last else read(since=since)
+    found = _last_runs(read, since, last) if last else read(since=since)
     printers.print_runs(found, invocation.json)
 
 
 def _last_runs(
-    read: Callable[..., Iterable["ScheduleRun"]], since: datetime, count: int
+    read: Callable[..., Iterable["ScheduleRun"]], since: "TimeOrAge | None", count: int
 ) -> "deque[ScheduleRun]":
     """The last `count` runs. It reads a growing window, to avoid reading a long history whole."""
-    now, span = datetime.now(UTC), timedelta(minutes=1)
+    if isinstance(since, timedelta):
+        return deque(read(since=since), count)
+    now, span, since = datetime.now(UTC), timedelta(minutes=1), since or _EPOCH
     while True:
         start = max(since, now - span)
         found = deque(read(since=start), count)
@@ -234,17 +239,22 @@ def trigger(invocation: Invocation, /, name: str) -> None:
 
 @schedule.command()
 @click.argument("name")
-@click.option("--start", "--from", type=TIME, help="The range's first instant.")
-@click.option("--end", "--to", type=TIME, help="Its last instant. Default: now.")
+@click.option("--start", "--from", type=TIME_OR_AGE, help="The range's first instant.")
+@click.option("--end", "--to", type=TIME_OR_AGE, help="Its last instant. Default: now.")
 @click.option("--stop", is_flag=True, help="End the backfill that is under way.")
 @pass_invocation
 def backfill(
-    invocation: Invocation, /, name: str, start: datetime | None, end: datetime | None, stop: bool
+    invocation: Invocation,
+    /,
+    name: str,
+    start: "TimeOrAge | None",
+    end: "TimeOrAge | None",
+    stop: bool,
 ) -> None:
     """Run every tick of a past range, whether or not it has run before."""
-    if stop and not (start or end):
+    if stop and start is None and end is None:
         printers.print_schedule(invocation.client.stop_backfill(name), invocation.json)
-    elif start and not stop:
+    elif start is not None and not stop:
         count = invocation.client.backfill_schedule(name, start, end)
         print_outcome(invocation.json, f"Ticks to backfill: {count}.", name=name, tick_count=count)
     else:

@@ -6,8 +6,9 @@ from dataclasses import fields
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from raftsched.cli.commands.task.printers import SHOWN_CHARACTERS, task_json
+from raftsched.cli.commands.task.printers import SHOWN_CHARACTERS, cut, task_json
 from raftsched.cli.common.output import (
+    as_json_data,
     format_cell,
     in_seconds,
     print_fields,
@@ -22,15 +23,6 @@ if TYPE_CHECKING:
     from raftsched.client.schedules.records import Schedule, ScheduleRun
 
 _HEADINGS = ["name", "rule", "zone", "type", "state", "next run", "jitter", "runs", "skipped"]
-_WHY_SKIPPED = {
-    "misfire": "missed, and dropped by the misfire rule",
-    "too_old": "missed by more than the catch-up window",
-    "overlap": "an earlier run was unfinished",
-    "backlog": "earlier runs were still waiting",
-    "paused": "the schedule was paused",
-    "updated": "the schedule's times were changed",
-    "deleted": "the schedule was deleted",
-}
 
 
 def settings_of(definition: "NewSchedule") -> dict[str, Any]:
@@ -63,8 +55,11 @@ def flat_settings(definition: "NewSchedule") -> dict[str, str]:
 
 
 def schedule_json(schedule: "Schedule") -> dict[str, Any]:
-    status = {field.name: getattr(schedule, field.name) for field in fields(schedule)}
-    del status["definition"]
+    status = {
+        field.name: as_json_data(getattr(schedule, field.name))
+        for field in fields(schedule)
+        if field.name != "definition"
+    }
     settings = settings_of(schedule.definition)
     return status | in_seconds(settings) | {"task": in_seconds(settings["task"])}
 
@@ -90,12 +85,14 @@ def print_schedules(schedules: Iterable["Schedule"], as_json: bool) -> None:
     if as_json:
         print_json_array(map(schedule_json, listed()))
     else:
-        print_table(_HEADINGS, map(_row, listed()))
+        rows = ([*_row(each), *_last_run(each)] for each in listed())
+        print_table([*_HEADINGS, "last run", "outcome", "detail"], rows)
     for warning in warnings:
         warn(warning)
 
 
 def print_description(schedule: "Schedule") -> None:
+    last = schedule.last_run
     facts: dict[str, object] = {
         "name": schedule.name,
         "state": schedule.state,
@@ -110,6 +107,10 @@ def print_description(schedule: "Schedule") -> None:
         "waiting runs": schedule.waiting_count,
         "failures in a row": schedule.failure_count,
         "last run": schedule.last_run_id,
+        "last outcome": last and last.state,
+        "last finished": last and last.finish_time,
+        "last error": last and last.error,
+        "latest ticks": _latest_skip(schedule),
         "backfilled up to": schedule.backfill_time,
         "version": schedule.version,
         "created": schedule.create_time,
@@ -151,6 +152,22 @@ def _row(schedule: "Schedule") -> list[object]:
     ]
 
 
+def _last_run(schedule: "Schedule") -> list[object]:
+    if (last := schedule.last_run) is None:
+        return [None, None, _latest_skip(schedule)]
+    return [last.tick_time, last.state, _latest_skip(schedule) or cut(last.error or "", 80)]
+
+
+def _latest_skip(schedule: "Schedule") -> str | None:
+    if (skip := schedule.last_skip) is None:
+        return None
+    return f"{skip.count} skipped: {_why_skipped(skip.explanation, skip.blocking_run_id)}"
+
+
+def _why_skipped(explanation: str, blocking_run_id: str | None) -> str:
+    return f"{explanation}: {blocking_run_id}" if blocking_run_id else explanation
+
+
 def _next_run(schedule: "Schedule") -> datetime | str | None:
     if schedule.state == "ACTIVE" and schedule.next_run_time is None:
         return "after this run"
@@ -175,7 +192,9 @@ def _run_row(run: "ScheduleRun") -> list[object]:
     if run.task is not None:
         error = (run.task.error or "").partition("\n")[0][:100]
         return [run.tick_time, run.cause, run.task.state, run.task.id, error]
-    detail = f"{run.skip_reason}: {_WHY_SKIPPED[str(run.skip_reason)]}"
+    detail = str(run.skip_reason)
+    if run.skip_explanation:
+        detail += f": {_why_skipped(run.skip_explanation, run.blocking_run_id)}"
     if run.count > 1:
         detail += f" ({run.count} ticks, up to {format_cell(run.last_tick_time)})"
     return [run.tick_time, run.cause, "SKIPPED", None, detail]

@@ -1,6 +1,7 @@
 """The `raftctl task` group and its subcommands, which submit, inspect and change tasks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -23,10 +24,13 @@ from raftsched.cli.common.task_flags import (
     state_option,
     submit_options,
 )
-from raftsched.errors import RaftschedError
+from raftsched.client.enums import Sort
+from raftsched.errors import NotFound, RaftschedError
 
 if TYPE_CHECKING:
     from raftsched.client.clients import Client
+
+_SUGGESTED_IDS = 5
 
 _id_argument = click.argument("id")
 _stale_option = click.option("--stale", is_flag=True, help="Needs no quorum, but may be behind.")
@@ -41,7 +45,7 @@ _version_option = click.option(
 def _one_or_many(command: Any) -> Any:
     consent = click.option("-y", "--yes", is_flag=True, help="With filters: do not ask first.")
     options = _version_option(state_option(bulk_options(consent(command))))
-    return click.argument("id", required=False)(options)
+    return click.argument("task_id", metavar="[ID]", required=False)(options)
 
 
 @click.group(cls=Group)
@@ -109,7 +113,8 @@ def submit(
 @pass_invocation
 def get(invocation: Invocation, id: str, stale: bool) -> None:
     """Show a task."""
-    printers.print_task(invocation.client.get(id, stale=stale), invocation.json)
+    with _naming_keyed_tasks(invocation.client, id):
+        printers.print_task(invocation.client.get(id, stale=stale), invocation.json)
 
 
 @task.command()
@@ -118,7 +123,8 @@ def get(invocation: Invocation, id: str, stale: bool) -> None:
 def describe(invocation: Invocation, id: str) -> None:
     """Show all about a task: its options, its timeline, and why it waits or how far it has got."""
     client = invocation.client
-    explained = client.explain(id)
+    with _naming_keyed_tasks(client, id):
+        explained = client.explain(id)
     summary = explained.task.journal
     entries = client.journal(id) if summary and summary.entries else ()
     signals = client.waiting_signals(id) if summary and summary.signals else []
@@ -228,30 +234,39 @@ def reschedule(
 @list_options
 @pass_invocation
 def list_(invocation: Invocation, /, **arguments: Any) -> None:
-    """List tasks in the order of their ids."""
+    """List tasks by id or by time.
+
+    For example: raftctl task list --state failed --finished-since 1h --sort newest
+    """
     list_tasks(invocation, **arguments)
 
 
 def list_tasks(invocation: Invocation, limit: int | None, **arguments: Any) -> None:
     page_size = min(limit or limits.MAX_PAGE_SIZE, limits.MAX_PAGE_SIZE)
     tasks = islice(invocation.client.list(page_size=page_size, **arguments), limit)
-    printers.print_tasks(tasks, invocation.json, arguments["with_payloads"])
+    printers.print_tasks(tasks, invocation.json, arguments["with_payloads"], _is_by_time(arguments))
+
+
+def _is_by_time(arguments: dict[str, Any]) -> bool:
+    bounds = (value for name, value in arguments.items() if name.endswith(("_since", "_until")))
+    is_sorted = arguments["sort"] not in (None, Sort.ID) or arguments["error_group"] is not None
+    return is_sorted or any(bound is not None for bound in bounds)
 
 
 def _change(
     invocation: Invocation,
     verb: str,
-    id: str | None,
+    task_id: str | None,
     expected_version: int | None,
     yes: bool,
     force: bool,
     from_step: str | None = None,
     **options: Any,
 ) -> None:
-    if not is_by_filter(id is not None, options):
+    if not is_by_filter(task_id is not None, options):
         change = getattr(invocation.client, verb)
         start = {} if from_step is None else {"from_step": from_step}
-        changed = change(id, expected_version=expected_version, force=force, **start)
+        changed = change(task_id, expected_version=expected_version, force=force, **start)
         printers.print_task(changed, invocation.json)
         if verb == "cancel" and changed.journal and changed.journal.cancelling:
             note("It ends once it has run its compensating steps; --force ends it at once.")
@@ -261,6 +276,18 @@ def _change(
         raise click.UsageError(f"{'--force' if force else '--expected-version'} goes with an id.")
     else:
         change_matching(invocation, verb, "task", options, ask=not yes)
+
+
+@contextmanager
+def _naming_keyed_tasks(client: "Client", task_id: str) -> Iterator[None]:
+    """If there is no such task, names those that were given this id under a key."""
+    try:
+        yield
+    except NotFound as error:
+        with suppress(RaftschedError):  # This is only advice, and must not hide the real answer.
+            if keyed := [each.id for each in islice(client.list(id=task_id), _SUGGESTED_IDS)]:
+                raise Failure(f"{error.message}; with a key, there is {', '.join(keyed)}") from None
+        raise
 
 
 def _warn_unless_served(client: "Client", kinds: Iterable[tuple[str, str]]) -> None:

@@ -32,14 +32,20 @@ def print_task(task: "Task", as_json: bool) -> None:
         print_table(_HEADINGS, [_row(task)])
 
 
-def print_tasks(tasks: Iterable["Task"], as_json: bool, with_payloads: bool = False) -> None:
+def print_tasks(
+    tasks: Iterable["Task"], as_json: bool, with_payloads: bool = False, with_times: bool = False
+) -> None:
     if as_json:
         print_json_array(task_json(t) | (bodies_json(t) if with_payloads else {}) for t in tasks)
-    elif with_payloads:
-        rows = ([*_row(task), shown(task.raw_payload)] for task in tasks)
-        print_table([*_HEADINGS, "payload"], rows)
-    else:
-        print_table(_HEADINGS, map(_row, tasks))
+        return
+
+    def row(task: "Task") -> list[object]:
+        *cells, error = _row(task)
+        cells += [task.create_time, task.finish_time] if with_times else []
+        return [*cells, error, shown(task.raw_payload)] if with_payloads else [*cells, error]
+
+    headings = [*_HEADINGS[:-1], *(["created", "finished"] if with_times else []), "error"]
+    print_table([*headings, "payload"] if with_payloads else headings, map(row, tasks))
 
 
 def print_submitted(task: "Task", as_json: bool) -> None:

@@ -1,12 +1,13 @@
 """ScheduleService's calls. A schedule lives in the partition that its name hashes to."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
-from raftsched import limits
+from raftsched import ids, limits
 from raftsched.core.api import (
     ChangeResult,
     ChangeSchedule,
+    ClusterMap,
     GetSchedule,
     ListRuns,
     ListSchedules,
@@ -14,6 +15,7 @@ from raftsched.core.api import (
     PutSchedules,
     Refusal,
     ScheduleAction,
+    SchedulePage,
     ScheduleToPut,
     decode_definition,
 )
@@ -23,7 +25,7 @@ from raftsched.gateway.call import Call
 from raftsched.gateway.request_ids import request_id_for
 from raftsched.gateway.routing.listing import merged_page
 from raftsched.gateway.routing.scatter import positions_by_partition, scatter
-from raftsched.gateway.routing.whole import ask_all
+from raftsched.gateway.routing.whole import ask_all, ask_whole, by_one_map
 from raftsched.gateway.services import quotas
 from raftsched.gateway.services.schedules import views as schedule_views
 from raftsched.gateway.services.tasks import views
@@ -103,7 +105,18 @@ class ScheduleService:
         self, request: pb.GetScheduleRequest, call: Call
     ) -> pb.GetScheduleResponse:
         tenant, name = fields.tenant(request.tenant), fields.name(request.name, "name")
-        return pb.GetScheduleResponse(schedule=await self._get(tenant, name, call))
+        node, deadline = self._node, call.deadline()
+        # Only a page has room for the last run. A name comes first among those it begins.
+        query = ListSchedules(tenant, 1, name_prefix=name)
+
+        def ask(by: ClusterMap) -> Awaitable[SchedulePage]:
+            partition = by.partition_of_slot[ids.slot_of(tenant, name)]
+            return ask_whole(node, by, partition, query, deadline)
+
+        page = await by_one_map(node, ask, deadline)
+        if (record := dict(page.schedules).get(name)) is None:
+            raise NotFound(f"there is no schedule {name!r}")
+        return pb.GetScheduleResponse(schedule=schedule_views.listed_schedule(name, record, page))
 
     async def list_schedules(
         self, request: pb.ListSchedulesRequest, call: Call
@@ -116,8 +129,13 @@ class ScheduleService:
             fields.text(request.source, "source", limits.MAX_ID_BYTES),
         )
         pages = await ask_all(self._node, query, call.deadline())
-        found = [(page.schedules, page.examined_through) for page in pages]
-        listed, token = merged_page(found, query.limit, schedule_views.schedule)
+        found = [
+            ([(name, (record, page)) for name, record in page.schedules], page.examined_through)
+            for page in pages
+        ]
+        listed, token = merged_page(
+            found, query.limit, lambda name, each: schedule_views.listed_schedule(name, *each)
+        )
         return pb.ListSchedulesResponse(schedules=listed, next_page_token=token)
 
     async def list_schedule_runs(
@@ -128,14 +146,14 @@ class ScheduleService:
             fields.name(request.name, "name"),
             fields.page_size(request.page_size),
             fields.page_start(request.page_token),
-            fields.time_us(request.since, "since") if request.HasField("since") else 0,
+            fields.time_or_age_us(request, "since", "since_age", self._node.env.clock.wall_us()),
             request.newest_first,
         )
         router = self._node.router
         partition = router.partition_of(query.tenant, query.name)
         page = await router.ask(partition, query, call.deadline())
         return pb.ListScheduleRunsResponse(
-            runs=[schedule_views.run(*pair) for pair in page.runs],
+            runs=[schedule_views.run(query.name, *pair) for pair in page.runs],
             next_page_token=fields.page_token(page.examined_through),
         )
 
@@ -168,10 +186,10 @@ class ScheduleService:
     async def backfill_schedule(
         self, request: pb.BackfillScheduleRequest, call: Call
     ) -> pb.BackfillScheduleResponse:
-        if not request.HasField("start_time"):
-            raise InvalidArgument("start_time is required")
-        start_us = fields.time_us(request.start_time, "start_time")
-        end_us = fields.time_us(request.end_time, "end_time") if request.HasField("end_time") else 0
+        now_us = self._node.env.clock.wall_us()
+        if not (start_us := fields.time_or_age_us(request, "start_time", "start_age", now_us)):
+            raise InvalidArgument("start_time is required, or else start_age")
+        end_us = fields.time_or_age_us(request, "end_time", "end_age", now_us)
         done = await self._change(ScheduleAction.BACKFILL, request, call, start_us, end_us)
         return pb.BackfillScheduleResponse(tick_count=done.ticks)
 

@@ -9,9 +9,11 @@ from raftsched import ids, limits
 from raftsched.core.api import (
     Misfire,
     Overlap,
+    SchedulePage,
     ScheduleRecord,
     ScheduleToPut,
     SkippedTicks,
+    SkipReason,
     StoredDefinition,
     TaskSnapshot,
     decode_definition,
@@ -25,8 +27,18 @@ from raftsched.gateway.services.tasks.specs import duration, options_as_sent, ru
 from raftsched.timing.calendar import Calendar
 from raftsched.timing.cron_syntax import has_hash
 from raftsched.v1 import schedule_service_pb2 as pb
+from raftsched.v1 import task_pb2
 
 _MAX_COUNT = 2**53
+_WHY_SKIPPED = {
+    SkipReason.MISFIRE: "missed, and dropped by the misfire rule",
+    SkipReason.TOO_OLD: "missed by more than the catch-up window",
+    SkipReason.OVERLAP: "an earlier run was unfinished",
+    SkipReason.BACKLOG: "earlier runs were still waiting",
+    SkipReason.PAUSED: "the schedule was paused",
+    SkipReason.UPDATED: "the schedule's times were changed",
+    SkipReason.DELETED: "the schedule was deleted",
+}
 
 
 def parse_schedule(tenant: str, given: pb.ScheduleDefinition, format_version: int) -> ScheduleToPut:
@@ -164,6 +176,23 @@ def schedule(name: str, record: ScheduleRecord) -> pb.Schedule:
     return view
 
 
+def listed_schedule(name: str, record: ScheduleRecord, page: SchedulePage) -> pb.Schedule:
+    """A schedule of this page, with what became of its latest run and ticks."""
+    view = schedule(name, record)
+    if (last := page.last_runs.get(name)) is not None:
+        view.last_run.CopyFrom(
+            pb.LastRun(
+                state=task_pb2.State.ValueType(last.state),
+                tick_time=views.timestamp(last.tick_us),
+                finish_time=views.timestamp(last.finished_us),
+                error=last.error,
+            )
+        )
+    if (skip := page.last_skips.get(name)) is not None:
+        view.last_skip.CopyFrom(_skipped(name, skip))
+    return view
+
+
 def _warning(calendar: Calendar) -> str:
     if calendar.is_probably_misread:
         return (
@@ -177,7 +206,7 @@ def _warning(calendar: Calendar) -> str:
     return ""
 
 
-def run(snapshot: TaskSnapshot | None, skip: SkippedTicks | None) -> pb.ScheduleRun:
+def run(name: str, snapshot: TaskSnapshot | None, skip: SkippedTicks | None) -> pb.ScheduleRun:
     if snapshot is not None:
         cause = run_cause_of(snapshot.id.partition(ids.CHILD)[2].encode())
         return pb.ScheduleRun(
@@ -186,13 +215,20 @@ def run(snapshot: TaskSnapshot | None, skip: SkippedTicks | None) -> pb.Schedule
             task=views.task(snapshot, with_payloads=False),
         )
     assert skip is not None
-    skipped = pb.SkippedTicks(
+    return pb.ScheduleRun(
+        tick_time=views.timestamp(skip.first_us),
+        cause=pb.RUN_CAUSE_TICK,
+        skipped=_skipped(name, skip),
+    )
+
+
+def _skipped(name: str, skip: SkippedTicks) -> pb.SkippedTicks:
+    return pb.SkippedTicks(
         last_tick_time=views.timestamp(skip.last_us),
         count=skip.count,
         reason=pb.SkipReason.ValueType(skip.reason),
-    )
-    return pb.ScheduleRun(
-        tick_time=views.timestamp(skip.first_us), cause=pb.RUN_CAUSE_TICK, skipped=skipped
+        explanation=_WHY_SKIPPED[skip.reason],
+        blocking_run_id=name + ids.CHILD + skip.blocking_run.decode() if skip.blocking_run else "",
     )
 
 

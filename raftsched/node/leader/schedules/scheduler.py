@@ -115,7 +115,7 @@ class Scheduler:
             case queries.GetSchedule():
                 return queries.read_schedule(store, keys.schedule(request.tenant, request.name))
             case queries.ListSchedules():
-                return queries.list_schedules(store, request)
+                return queries.list_schedules(store, request, self._time.stamp_us())
             case queries.ListRuns():
                 return self._list_runs(request)
         return None
