@@ -10,7 +10,6 @@ import time
 
 import raftsched
 from benchmarks.trials.trial import Rows, Trial, wait_until
-from raftsched.app import TaskFunction
 from raftsched.bench.processes import BenchProcess, cpu_s
 from raftsched.bench.workloads import Measurement
 from raftsched.client.settings import Settings
@@ -68,7 +67,10 @@ def batching(trial: Trial) -> Rows:
 
 
 def _clear_backlog(
-    client: raftsched.Client, worker: BenchProcess, handler: TaskFunction[..., object], count: int
+    client: raftsched.Client,
+    worker: BenchProcess,
+    handler: raftsched.Submitter[[int]],
+    count: int,
 ) -> Measurement:
     def is_clear() -> bool:
         worker.check()
