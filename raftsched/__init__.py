@@ -10,7 +10,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _EXPORTS = {
-    "app": ["App", "BatchFunction", "Submitter", "TaskFunction"],
+    "app": ["App"],
+    "task_functions": ["BatchFunction", "Submitter", "TaskFunction"],
     "client.access": ["AuditEntry", "Token"],
     "client.backup.files": ["BackedUpGroup", "Backup", "verify_backup"],
     "client.tasks.bulk_changes": ["BulkTally"],
@@ -131,9 +132,6 @@ if TYPE_CHECKING:
     from raftsched import outbox as outbox
     from raftsched import testing as testing
     from raftsched.app import App as App
-    from raftsched.app import BatchFunction as BatchFunction
-    from raftsched.app import Submitter as Submitter
-    from raftsched.app import TaskFunction as TaskFunction
     from raftsched.client.access import AuditEntry as AuditEntry
     from raftsched.client.access import Token as Token
     from raftsched.client.backup.files import BackedUpGroup as BackedUpGroup
@@ -236,6 +234,9 @@ if TYPE_CHECKING:
     from raftsched.errors import Unauthenticated as Unauthenticated
     from raftsched.errors import Unavailable as Unavailable
     from raftsched.errors import VersionConflict as VersionConflict
+    from raftsched.task_functions import BatchFunction as BatchFunction
+    from raftsched.task_functions import Submitter as Submitter
+    from raftsched.task_functions import TaskFunction as TaskFunction
     from raftsched.tokens import Role as Role
     from raftsched.worker import Context as Context
     from raftsched.worker import PermanentError as PermanentError

@@ -2,7 +2,7 @@
 
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from django.apps import apps
 from django.conf import settings
@@ -10,7 +10,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.utils.module_loading import import_string, module_has_submodule
 
-from raftsched.app import App, TaskFunction
+from raftsched.app import App
+from raftsched.task_functions import TaskFunction
 
 _KEYS = ("APP", "IMPORTS", "OUTBOX_DATABASES")
 _DEFAULT_APP = App()
@@ -48,7 +49,7 @@ def get_app() -> App:
         return named
     # `isinstance` would evaluate Django's lazy objects.
     found: set[App] = {each for each in members if issubclass(type(each), App)}
-    found |= {each._app for each in members if type(each) is TaskFunction}
+    found |= {cast(App, each._app) for each in members if issubclass(type(each), TaskFunction)}
     if len(found) > 1:
         raise ImproperlyConfigured(
             "A worker serves one raftsched.App, and there are Apps in"

@@ -10,10 +10,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from raftsched import limits
-from raftsched.app import Submitter
 from raftsched.client.tasks.new_task import NewTask
 from raftsched.client.values.times import set_instant
 from raftsched.errors import InvalidArgument
+from raftsched.task_functions import Submitter
 from raftsched.testing.fake_journal import FakeJournal, FakeReplay
 from raftsched.v1 import task_pb2
 from raftsched.v1.worker_service_pb2 import LeasedTask, Report

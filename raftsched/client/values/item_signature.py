@@ -26,7 +26,8 @@ class ItemSignature(Signature):
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         super().__init__(name, function)
-        first, *others = [*self.parameters.values()] or [None]
+        parameters = iter(self.parameters.values())
+        first, others = next(parameters, None), list(parameters)
         if (
             first is None
             or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
@@ -60,7 +61,7 @@ class ItemSignature(Signature):
         """Convert a payload to an item. Raises Mismatch, or DecodeError if it is not JSON."""
         try:
             return self._converter(self._parameter).decode(payload)
-        except (Mismatch, ValueError, RecursionError) as error:
+        except (Mismatch, msgspec.DecodeError, ValueError, RecursionError) as error:
             if type(error) is msgspec.DecodeError:
                 raise
             raise Mismatch(f"the item does not fit {self._name}: {error}") from None

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from unittest import mock
 
 from asgiref.sync import async_to_sync
 from django.core.exceptions import ImproperlyConfigured
@@ -209,6 +210,15 @@ class Settings(TestCase):
         for options in {"endpoints": "x"}, {"max_attempts": -1}, {"follow_transaction": "no"}:
             with self.assertRaisesMessage(ImproperlyConfigured, next(iter(options))):
                 Backend("default", {"OPTIONS": options})
+
+    def test_an_imported_batch_function_leads_to_its_app(self):
+        app = raftsched.App()
+        members = [app.batch(name="index")(lambda items: None)]
+        with (
+            override_settings(RAFTSCHED={}),
+            mock.patch("raftsched.django.project.task_modules_members", return_value=members),
+        ):
+            self.assertIs(get_app(), app)
 
     def test_a_bad_setting_is_named(self):
         for given, message in [
