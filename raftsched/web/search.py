@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
 from raftsched import limits
-from raftsched.durations import duration_of, is_duration
+from raftsched.durations import DURATION_PATTERN, duration_of
 from raftsched.errors import FailedPrecondition, InvalidArgument, Unavailable
 from raftsched.timing.zones import load_zone
 from raftsched.v1.task_pb2 import State, Task
@@ -128,7 +128,7 @@ class Search:
         """An age such as 1h, or a time, which is returned in UTC."""
         text, zone = self.get(name), self.zone or "UTC"
         try:
-            if is_duration(spelled := text.lower().removesuffix(" ago")):
+            if DURATION_PATTERN.fullmatch(spelled := text.lower().removesuffix(" ago")):
                 age = duration_of(spelled)
                 if age <= timedelta(microseconds=limits.MAX_DURATION_US):
                     return age

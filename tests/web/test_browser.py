@@ -249,9 +249,9 @@ def test_a_large_graph_opens_at_what_failed_and_zooms_and_pans(page, client, wor
     page.locator("#graph").press("+")
     assert (zoomed := failed.bounding_box())["width"] > width * 1.3
 
-    with page.expect_response(re.compile("/task")) as refresh:
-        page.clock.fast_forward(3000)
-    refresh.value.finished()
+    page.locator("#children").evaluate("part => part.dataset.stale = true")
+    page.clock.fast_forward(15_000)
+    expect(page.locator("[data-stale]")).to_have_count(0)
     assert failed.bounding_box() == zoomed
     page.get_by_role("link", name="Step part150 failed").click()
     expect(page.locator("h1 .id")).to_have_text("run~part150")
