@@ -10,12 +10,10 @@ from typing import Any
 import click
 
 from raftsched.cli.common.output import format_cell, warn
+from raftsched.durations import DURATION_PATTERN, duration_of
 
-_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[smhdw]) ?")
-_DURATION = re.compile(rf"(?:{_DURATION_PART.pattern})+")
-_RELATIVE = re.compile(rf"(\+)?({_DURATION.pattern})(?(1)|(?:ago)?)")
+_RELATIVE = re.compile(rf"(\+)?({DURATION_PATTERN.pattern})(?(1)|(?:ago)?)")
 _SCIENTIFIC = re.compile(r"[0-9](?:[.,][0-9]{1,18})?[eE][-+]?[0-9]{1,2}")
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,2})?) ?(?:([kmgt])(i?)b|b)?")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[/.-][0-9]{1,2}[/.-][0-9]{2,4}\b")
@@ -26,15 +24,11 @@ def parse_duration(text: str) -> timedelta:
     spelled = _without_exponent(text.strip())
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
-    if not _DURATION.fullmatch(spelled):
+    if not DURATION_PATTERN.fullmatch(spelled):
         raise ValueError(
             f"{reprlib.repr(text)} is not a duration; write it like 500ms, 90s, 5m, 1h30m or 2d"
         )
-    parts = _DURATION_PART.findall(spelled)
-    try:
-        return timedelta(seconds=sum(float(count) * _UNIT_SECONDS[unit] for count, unit in parts))
-    except OverflowError:
-        raise ValueError(f"{reprlib.repr(text)} is too long a duration") from None
+    return duration_of(spelled)
 
 
 def parse_time(text: str) -> datetime:
@@ -81,7 +75,7 @@ def _parse_instant(text: str) -> datetime:
 def _parse_coming_instant(text: str) -> datetime:
     """For a time that is usually in the future, where `1h` may be meant as `+1h`."""
     time, spelled = _parse_instant(text), text.strip()
-    if _DURATION.fullmatch(spelled):
+    if DURATION_PATTERN.fullmatch(spelled):
         warn(f"{spelled} means that long ago, {format_cell(time)}; for the future write +{spelled}")
     return time
 
