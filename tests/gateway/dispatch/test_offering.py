@@ -114,3 +114,13 @@ async def test_a_worker_that_leaves_takes_its_room_with_it(rig):
     leaving.kill()
     await asyncio.sleep(1)
     assert list(rooms.own.values()) == [Room(3, 7)]
+
+
+@on_cluster(partitions=6)
+async def test_in_a_herd_the_gateways_begin_at_different_leaders(rig):
+    ids = [each for partition in range(1, 7) for each in rig.ids_in(partition, 5)]
+    await rig.submit_all(ids, scheduled_time=rig.after(-1))
+    await asyncio.sleep(5)
+    for machine in rig.machines:
+        [task] = await rig.lease(via=machine)
+        assert rig.leader_of(machine.node.router.partition_of("default", task.id)) is machine
