@@ -1,11 +1,11 @@
 """Counts a large virtual cluster's messages: `python -m benchmarks.large NODES PARTITIONS WORKERS`.
 
 With several numbers of workers, it grows through them.
-It prints a row as each stage ends, so a run that is cut short still reports the earlier ones. The
-default size needs many gigabytes, since every worker attaches to every partition.
+It prints a row as each stage ends, so a run that is cut short still reports the earlier ones.
 """
 
 import asyncio
+import gc
 import json
 import sys
 import time
@@ -15,16 +15,20 @@ from contextlib import contextmanager
 from itertools import count
 from unittest.mock import patch
 
+import psutil
+
 from raftsched import limits
 from raftsched.node.messages import PeerCall, PeerMessage
+from raftsched.node.monitoring.alerter import CHECK_S
 from raftsched.node.network.peers import Peers
 from raftsched.testing.virtual_cluster import Machine, VirtualCluster
 from raftsched.testing.virtual_loop import VirtualLoop
 from raftsched.v1 import task_pb2, task_service_pb2
 from raftsched.v1 import worker_service_pb2 as pb
 
-DEFAULT_SIZE = 100, 1024, 200, 2000
+DEFAULT_SIZE = 100, 1024, 2000
 HEARTBEAT_S = 1
+IDLE_S = 0.9  # a whole number of the periods of statuses
 TASKS = 200  # submitted one at a time, within a second
 
 Row = dict[str, object]
@@ -107,31 +111,40 @@ async def measure(
 
     async def settle() -> None:
         """Waits until no worker attaches and no group sends anything."""
-        while (await messages_of(asyncio.sleep(0.2))).keys() & {"Attach", "RaftMessage"}:
+        busy = {"Attach", "Introduce", "WatchOffers", "RaftMessage"}
+        while (await messages_of(asyncio.sleep(0.3))).keys() & busy:
             pass
 
     # A real cluster gets past this limit by splitting, which would take most of the run.
     with patch.object(limits, "MAX_PARTITIONS", partitions):
         await cluster.start(partitions)
+    await asyncio.sleep(CHECK_S + 1)  # The alert rules read each partition once.
     for total in (0, *worker_counts):
         for number in range(len(workers), total):
             phase_s = cluster.random.uniform(0, HEARTBEAT_S)
             workers.append(Worker(cluster.machines[number % nodes], number, phase_s))
         await settle()
-        idle = await messages_of(asyncio.sleep(1))
-        report({"workers": total, "in_an_idle_second": idle.total(), "by_type": dict(idle)})
+        idle = await messages_of(asyncio.sleep(IDLE_S))
+        by_type = {name: round(number / IDLE_S) for name, number in idle.items()}
+        report({"workers": total, "in_an_idle_second": sum(by_type.values()), "by_type": by_type})
         if workers:
+            began_s = cluster.loop.time()
             busy = await messages_of(run_tasks())
-            del busy["PeerStatus"], busy["Heartbeats"]  # They are sent with or without tasks.
-            by_type = {name: number / TASKS for name, number in busy.items()}
-            report({"workers": total, "for_a_task": busy.total() / TASKS, "by_type": by_type})
+            took_s = cluster.loop.time() - began_s
+            # Tasks make these more frequent, but each pair of nodes has a bounded number a second.
+            periodic = busy.pop("PeerStatus", 0) + busy.pop("Heartbeats", 0)
+            report({"workers": total, "periodic_in_a_busy_second": round(periodic / took_s)})
+            each_task = {name: number / TASKS for name, number in busy.items()}
+            report({"workers": total, "for_a_task": busy.total() / TASKS, "by_type": each_task})
     cluster.stop()
 
 
 def main(nodes: int, partitions: int, *worker_counts: int) -> None:
     def report(row: Row) -> None:
-        print(json.dumps(row | {"cpu_s": round(time.process_time())}), flush=True)
+        memory_mb = psutil.Process().memory_info().rss // 10**6
+        print(json.dumps(row | {"cpu_s": round(time.process_time()), "mb": memory_mb}), flush=True)
 
+    gc.set_threshold(50_000, 20, 100)  # as in a real node
     loop = VirtualLoop()
     loop.run_until_complete(measure(nodes, partitions, worker_counts, report))
     loop.dispose()

@@ -26,7 +26,7 @@ from raftsched.client.settings import Settings
 
 NODE_COUNTS = (3, 6, 9, 12)
 TASKS = 120_000
-THROTTLED_TASKS = 24_000
+THROTTLED_TASKS = 48_000
 WARM_UP_TASKS = 1200
 SHARE = 0.1  # of a core, for each node
 

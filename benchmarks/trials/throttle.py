@@ -20,6 +20,7 @@ def throttle(share: float, processes: list[psutil.Process]) -> None:
         return times.user + times.system
 
     allowed_s, at_s = {each: used_s(each) for each in processes}, time.monotonic()
+    stopped: set[psutil.Process] = set()
     try:
         print(flush=True)
         while not select.select([sys.stdin], [], [], STEP_S)[0]:
@@ -27,9 +28,11 @@ def throttle(share: float, processes: list[psutil.Process]) -> None:
             for process in processes:
                 now_s, earned_s = used_s(process), share * (at_s - before_s)
                 allowed_s[process] = min(allowed_s[process] + earned_s, now_s + MOST_SAVED_S)
-                if now_s > allowed_s[process]:
+                if now_s > allowed_s[process] and process not in stopped:
+                    stopped.add(process)
                     process.suspend()
-                else:
+                elif now_s <= allowed_s[process] and process in stopped:
+                    stopped.remove(process)
                     process.resume()
     finally:
         for process in processes:

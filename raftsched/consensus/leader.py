@@ -89,8 +89,8 @@ class Leadership:
         )
 
     def note_contact(self, peer: ReplicaId, at: float) -> None:
-        progress = self.peers[peer]
-        progress.answered_at = max(progress.answered_at, at)
+        if (progress := self.peers.get(peer)) is not None:
+            progress.answered_at = max(progress.answered_at, at)
 
     def adopt_membership(self) -> None:
         """Starts to replicate to, and count, the members that the log's newest membership names."""

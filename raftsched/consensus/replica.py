@@ -102,6 +102,8 @@ class Replica:
         self._leadership: Leadership | None = None
         self._applied_index = applied.index
         self.is_holding = False  # See `hold`.
+        # The host is in touch with all the peers, and will call `note_contact` when that ends.
+        self.is_quiet = False
         self._closed_term = -1  # See `propose_last`.
         self._in_batches = in_batches
         self._due_index = 0  # A follower puts off applying the entries after this one.
@@ -304,7 +306,9 @@ class Replica:
         """Whether `replica` has answered this leader within an election timeout."""
         if self._leadership is None:
             return False
-        return replica == self.me or self._leadership.is_responsive(replica)
+        if replica == self.me or (self.is_quiet and replica in self._leadership.peers):
+            return True
+        return self._leadership.is_responsive(replica)
 
     # Hastening an election
 

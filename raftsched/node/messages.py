@@ -462,12 +462,12 @@ class Load(Struct, array_like=True, gc=False):
 
 
 class PeerStatus(Struct, array_like=True, tag="status"):
-    """Sent to every peer at each heartbeat, and at once when a leadership changes."""
+    """Sent to the peers at each heartbeat, and at once when a leadership changes."""
 
     map_version: int
     replicas: dict[int, ReplicaStatus]  # by group
     peer_addresses: list[str]
-    clocks_ahead_us: dict[NodeId, int]  # each peer's clock is at least this far ahead
+    clocks_ahead_us: dict[NodeId, int]  # how far ahead, at least; a peer gets only its own
     clock_skewed: bool
     clock_jumped: bool
     is_leaving: bool
@@ -491,6 +491,10 @@ class PeerStatus(Struct, array_like=True, tag="status"):
     partitions: int = 0  # in its map. A higher number than one's own tells of a split.
     loads: dict[int, Load] = {}  # of the partitions that it leads
     room: dict[int, Room] = {}  # of its workers, by `Subscription.checksum`
+    heard: list[bytes] = []  # as in `Heartbeats`, for the sessions that can wait for a status
+    # If set, the status has only the rows that differ from the one with this `sent_us`, and no
+    # addresses. See `cluster/statuses.py`.
+    base_us: int | None = None
 
 
 class RaftMessage(Struct, array_like=True, tag="raft"):

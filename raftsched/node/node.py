@@ -22,6 +22,7 @@ from raftsched.node.cluster.formation import Formation
 from raftsched.node.cluster.readiness import Readiness
 from raftsched.node.cluster.settings_cache import SettingsCache
 from raftsched.node.cluster.settings_follower import SettingsFollower
+from raftsched.node.cluster.statuses import StatusExchange
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
@@ -67,6 +68,7 @@ class Node:
         self.peers = peers = Peers(env, identity, self.tasks)
         self.calls = Calls(identity.node, env.random.getrandbits(60), peers, self.serve, self.tasks)
         self.topology = Topology(identity, peers)
+        self.statuses = StatusExchange(env, peers, self.topology)
         self.router = Router(self.topology, self.calls)
         self.settings = SettingsCache()
         jumps = JumpDetector(env.clock)
@@ -238,16 +240,22 @@ class Node:
             case messages.Heartbeats() if self.peers.in_our_cluster(sender):
                 self.host.roster.hear(message.sessions)
             case PeerStatus():
-                self.host.status_heard_us[sender] = self.env.clock.monotonic_us()
-                self.topology.update(sender, message)
-                had_heard = self._old_copy_check.has_heard(sender)
-                self._old_copy_check.hear(sender, message)
-                if not had_heard and self._old_copy_check.has_heard(sender):
-                    self._announce()  # The peer waits for this before it takes our Raft messages.
-                # A new node that was pointed at two clusters must not introduce them.
-                if self.peers.in_our_cluster(sender) or not self.identity.cluster_id:
-                    for address in message.peer_addresses:
-                        self.peers.dial(address)
+                self._on_status(sender, message)
+
+    def _on_status(self, sender: NodeId, status: PeerStatus) -> None:
+        self.statuses.complete(sender, status)
+        self.topology.update(sender, status)
+        self.host.status_heard_us[sender] = self.env.clock.monotonic_us()
+        had_heard = self._old_copy_check.has_heard(sender)
+        self._old_copy_check.hear(sender, status)
+        if not had_heard and self._old_copy_check.has_heard(sender):
+            self._announce(to=sender)  # The peer waits for this before it takes our Raft messages.
+        is_member = self.peers.in_our_cluster(sender)
+        if is_member and status.heard:
+            self.host.roster.hear(status.heard)
+        # A new node that was pointed at two clusters must not introduce them.
+        if is_member or not self.identity.cluster_id:
+            self.peers.dial_all(status.peer_addresses)
 
     def _on_break(self, node: NodeId) -> None:
         self.calls.give_up_on(node)
@@ -270,12 +278,12 @@ class Node:
             if not was_stalled:
                 self._give_up_on_silent_peers()
             # The groups' rounds come next, so the status shares a frame with their heartbeats.
-            self._announce()
+            self._announce(is_routine=True)
 
     def _give_up_on_silent_peers(self) -> None:
         self.peers.drop_silent_links()
         for node in self.peers.forget_departed():
-            self.topology.statuses.pop(node, None)
+            self.statuses.forget(node)
             self.host.status_heard_us.pop(node, None)
             self._old_copy_check.forget(node)
         for node in self.peers.known:
@@ -293,8 +301,8 @@ class Node:
                 log.critical("cannot use the data directory", cause=error.message)
                 await asyncio.sleep(AFTER_DISK_FAILURE_S)
 
-    def _announce(self) -> None:
-        """Sends this node's status, with its replicas and alarms, to every peer."""
+    def _announce(self, to: NodeId | None = None, *, is_routine: bool = False) -> None:
+        """Sends this node's status, with its replicas and alarms, to its peers or to one."""
         peers, topology = self.peers, self.topology
         reached = [peer for node, peer in peers.known.items() if peers.is_reachable(node)]
         clocks_ahead_us = topology.clocks_ahead_us()
@@ -317,24 +325,14 @@ class Node:
         status.is_disk_in_doubt = self._slowness.is_disk_in_doubt
         if (cluster_map := self.identity.cluster_map) is not None:
             status.partitions = len(cluster_map.partitions)
-        status.loads = {
-            group.id: group.duties.load_watch.load
-            for group in self.replicas.groups.values()
-            if isinstance(group.duties, PartitionLeader)
-        }
+        status.loads = self.replicas.beats.loads.rows
         status.room = dict(self.host.rooms.own)
         status.sent_us = self.env.clock.monotonic_us()
         if status.slowness:
             status.alarms.append(f"{status.slowness}, so it hands over its leaderships")
         status.alarms += filter(None, [self.replicas.splitter.alarm])
         status.alarms += filter(None, [self._old_copy_check.alarm, *peers.copy_alarms()])
-        status.alarms += [
-            f"replica of {group_name(group.id)} is damaged: {group.damage}"
-            for group in self.replicas.groups.values()
-            if group.damage
-        ]
-        if any(group.is_restoring for group in self.replicas.groups.values()):
-            status.alarms.append("replicas are being restored; `cluster restore` resumes that")
+        status.alarms += self.replicas.beats.alarms()
         for zone in sorted(self.host.missing_zones):
             status.alarms.append(f"tzdata has no zone {zone}, so those schedules wait; update it")
         if (certificate := self.env.certificate) is not None:
@@ -343,22 +341,21 @@ class Node:
         before = topology.statuses.get(topology.me, status)
         if (before.clock_skewed, before.clock_jumped) != (status.clock_skewed, status.clock_jumped):
             log.warning("clock alarm", skewed=status.clock_skewed, jumped=status.clock_jumped)
-        topology.update(topology.me, status)
-        watermarks = self._old_copy_check.own_watermarks()
-        for node in peers.known:
-            peers.send(node, self._addressed(status, node, watermarks))
+        self.statuses.note_own(status, is_routine=is_routine or to is not None)
+        for node in filter(self.statuses.is_due, peers.known) if to is None else [to]:
+            self.statuses.send(node, self._addressed(status, node))
 
-    def _addressed(
-        self, status: PeerStatus, node: NodeId, watermarks: messages.Watermarks
-    ) -> PeerStatus:
+    def _addressed(self, status: PeerStatus, node: NodeId) -> PeerStatus:
         """The status, with the parts that are for that node alone."""
         theirs, duplicate = self.topology.statuses.get(node), self.peers.duplicate_address_of(node)
+        ahead_us = status.clocks_ahead_us.get(node)
         return structs.replace(
             status,
             peer_addresses=[*status.peer_addresses, duplicate]
             if duplicate
             else status.peer_addresses,
-            watermarks=self._old_copy_check.watermarks_for(node, watermarks),
+            clocks_ahead_us={} if ahead_us is None else {node: ahead_us},
+            watermarks=self._old_copy_check.watermarks_for(node),
             your_watermarks=self._old_copy_check.memory_of(node),
             echo_us=theirs.sent_us if theirs else None,
         )

@@ -1,6 +1,7 @@
 """One timer for the periodic checks of all of a node's leaders, so that idle ones set none."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,8 @@ class Ticker:
         self._listeners: dict[Callable[[], None], None] = {first_listener: None}
         # At the last tick, no group's cluster time was later than this.
         self.latest_us = 0
+        self._alarms: dict[Wakeup, float] = {}  # each with its time
+        self._soonest_us = math.inf  # No alarm is before this.
 
     async def run(self) -> None:
         while True:
@@ -24,6 +27,11 @@ class Ticker:
             self.latest_us = self._clocks.latest_us()
             for listener in self._listeners:
                 listener()
+            if self.latest_us >= self._soonest_us:
+                self._soonest_us = min(self._alarms.values(), default=math.inf)
+                for wakeup, due_us in self._alarms.items():
+                    if due_us <= self.latest_us:
+                        wakeup.notify()
 
     @contextmanager
     def calling(self, listener: Callable[[], None]) -> Iterator[None]:
@@ -34,8 +42,17 @@ class Ticker:
         finally:
             del self._listeners[listener]
 
-    async def until(self, condition: Callable[[], bool], wakeup: Wakeup | None = None) -> None:
-        """Waits for a tick at which the condition holds, or for `wakeup`."""
-        woken = wakeup or Wakeup()
+    async def until_time(self, due_us: float, wakeup: Wakeup) -> None:
+        """Waits for `wakeup`, or for a tick at which some clock has reached that time."""
+        self._alarms[wakeup] = due_us
+        self._soonest_us = min(self._soonest_us, due_us)
+        try:
+            await wakeup.wait()
+        finally:
+            del self._alarms[wakeup]
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Waits for a tick at which the condition holds."""
+        woken = Wakeup()
         with self.calling(lambda: woken.notify() if condition() else None):
             await woken.wait()

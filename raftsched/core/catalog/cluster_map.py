@@ -135,6 +135,14 @@ class ClusterMap(Struct, dict=True):
         return owners
 
     @cached_property
+    def groups_by_holder(self) -> dict[NodeId, set[int]]:
+        groups: dict[NodeId, set[int]] = {}
+        for each in self.placements:
+            for node in each.holders:
+                groups.setdefault(node, set()).add(each.group)
+        return groups
+
+    @cached_property
     def planned_splits(self) -> tuple[Split, ...]:
         """The splits that are yet to happen. They happen one at a time, in this order."""
         return tuple(each for each in self.splits or () if each.child >= len(self.placements))

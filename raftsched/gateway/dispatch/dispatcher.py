@@ -135,7 +135,7 @@ class Dispatcher:
         """Selects ready tasks for one worker, and marks them as taken in this gateway's offers."""
         offers = [
             (partition, index, offer)
-            for partition in sorted(demand.partitions)
+            for partition in sorted(demand.partitions, key=self._rank)
             for queue in demand.queues
             for index, offer in self._partitions[partition].offers.get(queue, {}).items()
             if not demand.types or offer.lane.type in demand.types
@@ -172,6 +172,15 @@ class Dispatcher:
                 self._forget(partition)
             known.version, known.has_more = offers.version, offers.has_more
             self._put(partition, offers.lanes)
+
+    def _rank(self, partition: int) -> tuple[bool, int]:
+        """Orders the partitions whose tasks are equally urgent, as in a herd.
+
+        Each gateway has its own order, or all would queue at one leader while the others idled.
+        """
+        topology = self._node.topology
+        is_remote = topology.leader_of(partition) != topology.me
+        return is_remote, (partition + topology.me) % len(self._partitions)
 
     def _forget(self, partition: int) -> None:
         known = self._partitions[partition]

@@ -1,7 +1,8 @@
 """Passes workers' heartbeats on to the partitions' leaders, which renew their leases.
 
-Heartbeats that arrive together share one message to each node, which tells all its leaders. Only a
-partition that must also answer for a session is called, since that costs it a round of pings.
+Heartbeats that arrive together share one message to each node where the workers may have leases,
+which tells all its leaders. Other nodes hear of them with the next status. Only a partition that
+must also answer for a session is called, since that costs it a round of pings.
 """
 
 import asyncio
@@ -58,7 +59,7 @@ class HeartbeatBatcher:
             beats, self._waiting = self._waiting, {}
             safe: dict[WorkerLeaser, Leases] = {leaser: [] for leaser in beats}
             if self._node.peers.formats.in_use >= 2:
-                self._tell_all_nodes([leaser.session for leaser in beats])
+                self._tell_all_nodes(list(beats))
                 asked = sorted({each for leaser in beats for each in _partitions_to_ask(leaser)})
             else:
                 asked = list(self._node.topology.map.partitions)
@@ -68,11 +69,16 @@ class HeartbeatBatcher:
                 renewed(safe[leaser])
             await asyncio.sleep(SPACING_S)
 
-    def _tell_all_nodes(self, sessions: list[bytes]) -> None:
-        self._node.host.roster.hear(sessions)
-        for node, status in self._node.topology.live():
-            if status.replicas:
-                self._node.peers.send(node, Heartbeats(sessions))
+    def _tell_all_nodes(self, leasers: list[WorkerLeaser]) -> None:
+        node, sessions = self._node, [leaser.session for leaser in leasers]
+        node.host.roster.hear(sessions)
+        partitions = {each for leaser in leasers for each in leaser.by_partition}
+        leaders = set(map(node.topology.leader_of, partitions))
+        for peer, status in node.topology.live():
+            if peer in leaders:
+                node.peers.send(peer, Heartbeats(sessions))
+            elif status.replicas and peer != node.topology.me:
+                node.statuses.pass_on(peer, sessions)
 
     async def _renew(self, partition: int, safe: dict[WorkerLeaser, Leases]) -> None:
         all_held = {each: held for each in safe if (held := each.by_partition.get(partition))}

@@ -211,11 +211,16 @@ class WorkerService:
             if leaser.leased or (was_busy and loop.time() < last_round):
                 continue
             left_s = until - loop.time()
-            if left_s < 0.001 and len(down) < len(self._node.topology.map.partitions):
+            if left_s < 0.001 and self._reaches_a_leader():
                 return
             await leaser.changed.wait(max(left_s, 0.01))
         while not leaser.is_quiet:
             await leaser.changed.wait()
+
+    def _reaches_a_leader(self) -> bool:
+        """A node that is cut off must not say that there are no tasks, even while it leads."""
+        topology, down = self._node.topology, self._dispatcher.down
+        return any(p not in down and topology.may_have_quorum(p) for p in topology.map.partitions)
 
     def _own_workers(self, request: GetWorkers) -> list[bytes]:
         streams = {

@@ -115,7 +115,7 @@ class Formation:
                         return
         if (group := self._replicas.groups.get(CATALOG)) is None:
             return
-        if (cluster_map := read_map(group.store)) and cluster_map.version > version:
+        if (cluster_map := group.cached(read_map)) and cluster_map.version > version:
             await self.adopt(cluster_map)
 
     @property

@@ -45,7 +45,7 @@ class PlacementController:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(CHECK_S)
-            stored, ours = read_map(self._group.store), self._topology.map
+            stored, ours = self._group.cached(read_map), self._topology.map
             assert stored is not None, "a leader has a whole state"
             if ours.version > stored.version:  # A recovery gave the nodes a newer map.
                 await self._proposals.commit(ReplaceMap(stored.version, ours))

@@ -12,6 +12,7 @@ from raftsched.concurrency import Wakeup
 from raftsched.core.catalog.changes import ReadChanges, ReadRecords
 from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.core.catalog.records import NO_VERSION, Reader, Version
+from raftsched.core.machine.write_back import WriteBack
 from raftsched.errors import RaftschedError, Unavailable
 from raftsched.log import log
 from raftsched.node.identity import Identity
@@ -23,6 +24,10 @@ from raftsched.storage.interface import StorageError
 FETCH_S = 10
 RETRY_S = 0.1
 AFTER_DISK_FAILURE_S = 2
+
+
+def _read_version(store: WriteBack) -> Version:
+    return Reader(store, 0).version
 
 
 class SettingsFollower:
@@ -89,7 +94,7 @@ class SettingsFollower:
         group = self._replicas.groups.get(CATALOG)
         if group is not None and not group.is_restoring and (ours != NO_VERSION or group.duties):
             try:
-                if (version := Reader(group.store, 0).version) > ours:
+                if (version := group.cached(_read_version)) > ours:
                     sources.insert(0, (topology.me, version))
             except StorageError as error:
                 group.fail(error)

@@ -1,5 +1,6 @@
 """This node's view of the cluster: which nodes are up, who leads, and whose clock is off."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from raftsched.concurrency import Wakeup
@@ -19,6 +20,10 @@ class Topology:
         self.statuses: dict[NodeId, PeerStatus] = {}  # the latest of each node, this one included
         self.changed = Wakeup()
         self.on_split: list[Callable[[], None]] = []  # Called as soon as the map has grown.
+        # Called with the groups whose rows are about to change in a peer's status.
+        self.before_change: Callable[[list[int]], None] = lambda _: None
+        # For each group, the nodes whose statuses say that they lead it, each with its term.
+        self._claims: defaultdict[int, dict[NodeId, int]] = defaultdict(dict)
 
     @property
     def map(self) -> ClusterMap:
@@ -29,11 +34,20 @@ class Topology:
         return self._identity.cluster_map
 
     def update(self, node: NodeId, status: PeerStatus) -> None:
+        before = self.statuses.get(node)
+        changed = self._note_replicas(node, before.replicas if before else {}, status.replicas)
         self.statuses[node] = status
         ours = self._identity.cluster_map
         if ours and status.partitions >= len(ours.placements) and self._peers.in_our_cluster(node):
             self.grow_to(status.partitions)
-        self.changed.notify()
+        # This node's own status comes at every heartbeat, so waiters soon see any other change.
+        if changed or node == self.me or not before or _versions(before) != _versions(status):
+            self.changed.notify()
+
+    def forget(self, node: NodeId) -> None:
+        if status := self.statuses.get(node):
+            self._note_replicas(node, status.replicas, {})
+            del self.statuses[node]
 
     def take(self, cluster_map: ClusterMap) -> None:
         """Takes a newer map, which may not show all the splits that this node has heard of."""
@@ -72,11 +86,9 @@ class Topology:
 
     def leader_of(self, group: int) -> NodeId | None:
         claims = [
-            (replica.term, node)
-            for node, status in self.statuses.items()
-            if (replica := status.replicas.get(group)) is not None
-            and replica.role is ReplicaRole.LEADER
-            and self._is_live(node)
+            (term, node)
+            for node, term in self._claims.get(group, {}).items()
+            if self._is_live(node)
         ]
         return max(claims)[1] if claims else None
 
@@ -99,5 +111,26 @@ class Topology:
         )
         return 2 * far > len(members)
 
+    def _note_replicas(
+        self, node: NodeId, old: dict[int, ReplicaStatus], new: dict[int, ReplicaStatus]
+    ) -> bool:
+        """Returns whether any of the node's replicas has changed."""
+        if new is old:
+            return False
+        changed = [g for g, row in new.items() if row is not (was := old.get(g)) and row != was]
+        changed += sorted(old.keys() - new.keys())
+        if node != self.me:
+            self.before_change(changed)
+        for group in changed:
+            if (row := new.get(group)) and row.role is ReplicaRole.LEADER:
+                self._claims[group][node] = row.term
+            else:
+                self._claims[group].pop(node, None)
+        return bool(changed)
+
     def _is_live(self, node: NodeId) -> bool:
         return self._peers.is_reachable(node) and self._peers.in_our_cluster(node)
+
+
+def _versions(status: PeerStatus) -> tuple[int, tuple[int, int]]:
+    return status.map_version, status.settings_version

@@ -78,7 +78,7 @@ class Firing:
         if (next_ms is not None and next_ms - horizon_ms < NEAR_MS) or ticker.latest_us >= near_us:
             await self._wakeup.wait(wait_ms / 1000)
         else:
-            await ticker.until(lambda: ticker.latest_us >= near_us, self._wakeup)
+            await ticker.until_time(near_us, self._wakeup)
 
     def _load(self, wheel: TimingWheel, horizon_ms: int) -> bool:
         """Adds the next stored timers to the wheel. Returns whether there may be more to load."""

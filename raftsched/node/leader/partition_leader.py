@@ -61,7 +61,9 @@ class PartitionLeader(GroupReconciler):
         self._results = ResultSharing(group, proposals, self._waiters)
         self._quotas = QuotaEnforcer(group, proposals, self.tasks)
         self._scheduler = Scheduler(group, proposals, time, self._quotas)
-        self._workflows = WorkflowDuties(group, proposals, time, self._sessions, self._quotas)
+        self._workflows = WorkflowDuties(
+            group, proposals, time, self._sessions, self._quotas, self.tasks
+        )
         self._journals = JournalKeeper(group, proposals, time, self._quotas)
         self.load_watch = LoadWatch(group)
         group.host.roster.leaders[group.id] = self

@@ -41,4 +41,4 @@ async def _wait_for_more(group: Group) -> None:
     ]
     due_us = min(map(keys.time_ms_of, firsts), default=math.inf) * 1000 - SECOND_US
     if ticker.latest_us < due_us:
-        await ticker.until(lambda: group.position.index != applied or ticker.latest_us >= due_us)
+        await ticker.until_time(due_us, group.advanced)

@@ -11,6 +11,7 @@ from statistics import median_low
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.limits import MILLISECOND_US, MINUTE_US, SECOND_US
 from raftsched.log import log
+from raftsched.node.cluster.statuses import shares_a_group
 from raftsched.node.identity import Identity
 from raftsched.node.messages import Delays, PeerStatus
 from raftsched.node.replication.host import Host
@@ -84,13 +85,15 @@ class Slowness:
         }
 
     def _links_us(self, now_us: int, others: dict[NodeId, PeerStatus]) -> int:
-        """The round trip to the nearer half of the others, which is what a commit waits for."""
+        """The round trip to the nearer half of its groups' other nodes, as a commit takes."""
+        own = self._topology.statuses[self._topology.me]
         # An echoed timestamp waits up to a heartbeat at each end, which is subtracted. One from
         # before this process started is ignored.
         round_trips_us = [
             max(now_us - status.echo_us - 2 * self._heartbeat_us, 0)
             for status in others.values()
             if status.echo_us is not None and self._started_us <= status.echo_us <= now_us
+            if shares_a_group(own, status)
         ]
         return median_low(round_trips_us or [0])
 

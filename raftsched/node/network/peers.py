@@ -8,6 +8,7 @@ import asyncio
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from msgspec import MsgspecError, Raw, msgpack
 
@@ -130,6 +131,10 @@ class Peers:
         if peer_address not in self._dialled:
             self._dialled[peer_address] = Wakeup()
             self._tasks.spawn(self._keep_dialling(peer_address))
+
+    def dial_all(self, peer_addresses: list[str]) -> None:
+        for address in filterfalse(self._dialled.__contains__, peer_addresses):
+            self.dial(address)
 
     def accept(self, greeting: Greeting) -> LinkReceiver:
         self._check(greeting, greeting.cluster_id)

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar, cast
 
 from msgspec import msgpack
 
-from raftsched.concurrency import Tasks
+from raftsched.concurrency import Tasks, Wakeup
 from raftsched.consensus import (
     Ballot,
     Effects,
@@ -25,7 +25,6 @@ from raftsched.core.catalog.cluster_map import CATALOG, NodeId
 from raftsched.core.machine.entry import Applied, Machine
 from raftsched.core.machine.write_back import WriteBack
 from raftsched.core.splits.commands import read_split
-from raftsched.limits import SECOND_US
 from raftsched.log import log
 from raftsched.node.identity import node_of
 from raftsched.node.messages import RaftMessage, ReplicaRole, ReplicaStatus
@@ -37,6 +36,7 @@ from raftsched.storage import keys
 from raftsched.storage.interface import StorageError, Store
 from raftsched.storage.raft_log import RaftLog
 
+T = TypeVar("T")
 PeerWatermarks = dict[NodeId, tuple[ReplicaId, Watermark]]
 
 
@@ -58,6 +58,8 @@ class Owner(Protocol):
     def lead(self, group: "Group") -> Duties: ...
 
     def role_changed(self, group: "Group") -> None: ...
+
+    def woke(self, group: "Group") -> None: ...
 
     def marked(self, group: "Group", mark: int) -> None: ...
 
@@ -103,12 +105,13 @@ class Group:
         )
         self._loop = asyncio.get_running_loop()
         self._is_closed = False
+        self._cache: dict[object, tuple[Position, object]] = {}
         self._effects: Effects | None = None  # of the round that is under way
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at: float | None = None
-        # While the group is quiet, the monotonic time until which it needs no beat. Otherwise zero.
-        self.quiet_until_us = 0
-        self._election_us = host.env.tuning.timeouts.election_s * SECOND_US
+        self.quiet_peers: list[ReplicaId] = []  # whose statuses keep it quiet, while it is
+        self.woke = Wakeup()
+        self.advanced = Wakeup()  # It has applied entries.
         entries = [Entry(*stored) for stored in self._log.read_entries()]
         # The log is trimmed only up to durable state, so this state has lost what it once held.
         if entries and entries[0].index > self.position.index:
@@ -138,6 +141,13 @@ class Group:
     @property
     def voter_nodes(self) -> list[NodeId]:
         return sorted({node_of(voter) for voter in self.replica.membership.voters})
+
+    def cached(self, read: Callable[[WriteBack], T]) -> T:
+        """What `read` finds in the state. It is called again only once the state has changed."""
+        position, found = self._cache.get(read, (None, None))
+        if position is not self.position:
+            self._cache[read] = self.position, (found := read(self.store))
+        return cast(T, found)
 
     def status(self) -> ReplicaStatus:
         replica = self.replica
@@ -171,7 +181,7 @@ class Group:
         # A replica that was rebuilt must not answer for the one before it.
         if raft.recipient != self.replica.me:
             return
-        self.quiet_until_us = 0
+        self.end_quiet()
         try:
             self.replica.receive(raft.sender, raft.message)
         except Exception as error:
@@ -180,12 +190,22 @@ class Group:
             self.wake()
 
     def beat(self) -> None:
-        now_us = self.host.env.clock.monotonic_us()
-        fresh_since_us = now_us - round(quiet.FRESH * self._election_us)
-        if quiet.hear_statuses(self.host, self.id, self.replica, fresh_since_us):
-            self.quiet_until_us = now_us + round(quiet.REST * self._election_us)
+        """Lets an awake group go quiet, or else has it send its own heartbeats."""
+        host = self.host
+        peers, are_all = quiet.level_peers(host, self.id, self.replica)
+        quiet.note_contacts(host, self.replica, peers)
+        if are_all and all(quiet.is_in_touch(host, node_of(peer)) for peer in peers):
+            self.replica.is_quiet, self.quiet_peers = True, peers
         else:
             self._call_and_wake(self.replica.beat)
+
+    def end_quiet(self) -> None:
+        """It must be called before the replica gets any input, or a peer's row for it changes."""
+        if self.replica.is_quiet:
+            self.replica.is_quiet = False
+            quiet.note_contacts(self.host, self.replica, self.quiet_peers)
+            self._owner.woke(self)
+            self.woke.notify()
 
     def drain(self) -> None:
         try:
@@ -199,7 +219,7 @@ class Group:
             self._call_and_wake(self.replica.suspect, leader)
 
     def wake(self) -> None:
-        self.quiet_until_us = 0
+        self.end_quiet()
         self.host.rounds.wake(self)
 
     def begin_round(self) -> None:
@@ -231,6 +251,7 @@ class Group:
         self.store.close()
 
     def _call_and_wake(self, method: Callable[..., None], *arguments: object) -> None:
+        self.end_quiet()
         try:
             method(*arguments)
         except Exception as error:
@@ -238,7 +259,7 @@ class Group:
         self.wake()
 
     def _step(self) -> Effects:
-        self.quiet_until_us = 0
+        self.end_quiet()
         self._resign_if_deposed()
         while self.duties and self.duties.proposals.can_propose:
             self.duties.proposals.propose(self.duties.stamp_us())
@@ -258,6 +279,8 @@ class Group:
             if self.sealed_by is not None:
                 self._hold_for_split()
                 break
+        if effects.committed:
+            self.advanced.notify()
         if self.duties is not None and self.is_restoring != was_restoring:
             # A restore has begun or ended, so other duties take over. They need a new term, because
             # the term identifies all that a leader keeps in memory.

@@ -92,30 +92,17 @@ class GroupReconciler:
         """Whether the group is quiet, and has just the members and leader that the map asks for."""
         placement, own = self._placement, self._topology.statuses[self._topology.me]
         return (
-            self.group.quiet_until_us > 0
+            self.group.replica.is_quiet
             and not (own.clock_skewed or own.slowness or self.group.damage)
             and placement.nodes[0] == self._topology.me
             and fulfils(self.group.replica.membership, placement)
         )
 
     async def _rest(self) -> None:
-        """Waits for a change. A follower that fails or is rebuilt ends the group's quiet."""
-        group, topology = self.group, self._topology
-        cluster_map, index = topology.map, group.position.index
-
-        def has_changed() -> bool:
-            own = topology.statuses[topology.me]
-            return bool(
-                not group.quiet_until_us
-                or group.position.index != index
-                or topology.map is not cluster_map
-                or own.clock_skewed
-                or own.slowness
-                or group.damage
-            )
-
-        self._applied_lately = index, index
-        await group.host.ticker.until(has_changed)
+        """Waits for the group's quiet to end, as it does on any change that matters here."""
+        self._applied_lately = (self.group.position.index,) * 2
+        await self.group.woke.wait()
+        await asyncio.sleep(CHECK_S / 5)  # The call that woke the group goes first.
 
     def _reconcile_membership(self) -> None:
         replica, placement = self.group.replica, self._placement

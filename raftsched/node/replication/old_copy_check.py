@@ -68,17 +68,10 @@ class OldCopyCheck:
             self._beats_to_wait = 0
         return sender in self._memories and self._is_cleared(sender)
 
-    def own_watermarks(self) -> Watermarks:
-        return {
-            group.id: (group.replica.me, watermark)
-            for group in self._replicas.groups.values()
-            if (watermark := group.replica.durable_watermark) is not None
-        }
-
     def has_heard(self, node: NodeId) -> bool:
         return node in self._memories
 
-    def watermarks_for(self, node: NodeId, own: Watermarks) -> Watermarks | None:
+    def watermarks_for(self, node: NodeId) -> Watermarks | None:
         """The watermarks to send to a peer.
 
         None are sent until the peer has said what it remembers, since they would overwrite that
@@ -88,7 +81,11 @@ class OldCopyCheck:
             return None
         # A node that is no member may be forgotten, and its next memory taken for its first.
         cluster_map = self._identity.cluster_map
-        return own if cluster_map and node in cluster_map.nodes else {}
+        return (
+            self._replicas.beats.watermarks.rows
+            if cluster_map and node in cluster_map.nodes
+            else {}
+        )
 
     def memory_of(self, node: NodeId) -> Watermarks | None:
         """The watermarks remembered of that node, to send to it, or None if it has been told."""
@@ -125,11 +122,11 @@ class OldCopyCheck:
 
     def _remember(self, node: NodeId, watermarks: Watermarks) -> bool:
         """Store what has risen. Returns False if any has fallen."""
-        if watermarks == self._last_sound.get(node):  # An idle node repeats itself.
+        if watermarks is (last := self._last_sound.get(node, {})):  # An idle node repeats itself.
             return True
         is_sound = True
         for group_id, now in watermarks.items():
-            if (group := self._replicas.groups.get(group_id)) is not None:
+            if now is not last.get(group_id) and (group := self._replicas.groups.get(group_id)):
                 before = group.peer_watermarks.get(node)
                 if before is None or now > before:
                     group.record_watermark(node, now)

@@ -21,6 +21,7 @@ from raftsched.node.leader.partition_leader import PartitionLeader
 from raftsched.node.messages import ReplicaRole, ReplicaStatus
 from raftsched.node.network.router import Router, group_name
 from raftsched.node.recovery.restorer import Restorer
+from raftsched.node.replication.beats import Beats
 from raftsched.node.replication.compaction import Compaction
 from raftsched.node.replication.digests import Digests
 from raftsched.node.replication.group import Duties, Group
@@ -56,7 +57,7 @@ class Replicas:
         self._log_writer: LogWriter | None = None
         self._building: int | None = None  # the group whose empty replica is being created
         self._transfer_limit = TransferLimit(host.topology)
-        self._statuses: dict[int, ReplicaStatus] = {}  # as last announced
+        self.beats = Beats(host, self._status)
         self.groups: dict[int, Group] = {}
         self.compactions: dict[int, Compaction] = {}
         self.digests: dict[int, Digests] = {}
@@ -99,27 +100,29 @@ class Replicas:
         return self.groups[group]
 
     def statuses(self) -> dict[int, ReplicaStatus]:
+        self.beats.refresh(even_quiet=self._may_be_splitting)
+        running, replicas = self.beats.statuses.rows, self._identity.replicas
+        if len(running) == len(replicas):
+            return running
         stopped = {
             group: ReplicaStatus(replica, ReplicaRole.STOPPED, 0, 0)
-            for group, replica in self._identity.replicas.items()
-            if group not in self.groups
+            for group, replica in replicas.items()
+            if group not in running
         }
-        # A quiet group's status is made again only at its beats, unless it may show a split.
-        known = self._statuses if self.groups and not self._host.topology.map.splits else {}
-        self._statuses = {
-            group_id: (group.quiet_until_us and known.get(group_id)) or self._status(group)
-            for group_id, group in self.groups.items()
-        }
-        return stopped | self._statuses
+        return stopped | running
 
     def beat(self) -> None:
-        now_us = self._host.env.clock.monotonic_us()
-        for group in [each for each in self.groups.values() if each.quiet_until_us <= now_us]:
-            self._statuses.pop(group.id, None)
-            group.beat()
+        due = self.beats.beat()
+        for group in due:
             if compaction := self.compactions.get(group.id):  # The beat may have stopped it.
                 compaction.tick(len(self.groups))
-        self.splitter.tend_all(self.groups)
+        running = {each.id: each for each in due if each.id in self.groups}
+        self.splitter.tend_all(self.groups if self._may_be_splitting else running)
+
+    @property
+    def _may_be_splitting(self) -> bool:
+        """A group may prepare a split while it is quiet."""
+        return bool(self.groups and self._host.topology.map.planned_splits) or self.splitter.is_busy
 
     def take_longest_sync_us(self) -> int:
         return self._log_writer.take_longest_sync_us() if self._log_writer else 0
@@ -156,6 +159,9 @@ class Replicas:
     async def repair(self) -> None:
         """Delete what has moved away. Give each group that lacks a replica here an empty one."""
         identity = self._identity
+        placed = self._host.topology.map.groups_by_holder.get(identity.node, set())
+        if self.groups.keys() == placed == identity.replicas.keys() and not self.failures:
+            return
         await self._create_missed_children()
         self._delete_moved()
         if short := [group for group, error in self.failures.items() if is_shortage(error)]:
@@ -225,6 +231,9 @@ class Replicas:
         self._is_announcing = False
         if self.groups:  # Otherwise the node has stopped, or has announced its failures.
             self._announce()
+
+    def woke(self, group: Group) -> None:
+        self.beats.note_awake(group)
 
     def marked(self, group: Group, mark: int) -> None:
         self.digests[group.id].begin(mark)
@@ -405,11 +414,13 @@ class Replicas:
             Compaction(group, self._transfer_limit),
         )
         self.digests[group_id] = Digests(group)
+        self.beats.note_awake(group)
         if self._host.topology.map.placements[group_id].nodes[0] == self._identity.node:
             group.replica.campaign_soon()
         self.on_start(group)
 
     def _stop(self, group: int) -> None:
+        self.beats.remove(self.groups[group])
         del self.digests[group]
         self.compactions.pop(group).discard_incoming()
         with suppress(StorageError):  # Closing flushes, which a failed disk may refuse.

@@ -53,6 +53,8 @@ class LoadWatch:
             load = Load(self.load.last_child, size, hot_key)
             if size <= limit:
                 self.load, scanned_bytes = load, 0
+                if not self._writes and self._group.replica.is_quiet:
+                    await self._group.woke.wait()  # A new limit ends the quiet too.
                 continue
             if abs(size - scanned_bytes) > limit // 4 or loop.time() > scanned_at + RESCAN_S:
                 largest = await self._largest_key()

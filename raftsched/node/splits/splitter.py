@@ -68,6 +68,10 @@ class Splitter:
         # Each says whether something is reading a frozen view of a replica's state.
         self.readers: list[Callable[[Group], bool]] = []
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._work or self.alarm)
+
     def tend_all(self, groups: Mapping[int, Group]) -> None:
         """Begins what is due. Only one replica copies at a time, unless another is sealed."""
         self.alarm = ""

@@ -131,6 +131,17 @@ def test_a_wait_on_virtual_time_asks_for_exactly_its_timeout():
     assert sum(request.wait.seconds for request in transport.requests) == 300
 
 
+def test_a_full_bulk_call_waits_longer_than_a_small_one_before_it_is_sent_again():
+    class Timing(InstantTransport):
+        def send(self, method, request, timeout_s):
+            waits_s.append(round(timeout_s, 1))
+            return super().send(method, request, timeout_s)
+
+    waits_s = []
+    list(raftsched.Client(transport=Timing()).submit_each(NewTask("t") for _ in range(1001)))
+    assert waits_s == [5, 2]
+
+
 def test_a_closed_client_sends_nothing():
     transport = InstantTransport()
     with raftsched.Client(transport=transport) as client:

@@ -9,6 +9,7 @@ from raftsched.core.catalog import changes
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.catalog.settings import QUEUES, QueueSettings
 from raftsched.core.catalog.settings_commands import SetQueue
+from raftsched.core.machine.requests import Mark
 from raftsched.errors import Unavailable, VersionConflict
 from tests.gateway.rig import on_cluster
 
@@ -127,4 +128,5 @@ async def test_a_new_epoch_takes_a_copy_back_to_what_the_catalog_holds(rig):
     before = dict(store.freeze())
     await weigh(rig, "lost", 3)
     store.write(dict.fromkeys(dict(store.freeze())) | before | changes.new_epoch(rig.now_us()))
+    await machine.node.router.try_leader(CATALOG, Mark())  # A state changes only with an entry.
     await rig.until(lambda: weights(machine) == {"kept": 2})

@@ -32,7 +32,7 @@ def replicas_of(rig, group):
 
 async def quiet_leader(rig, phase_s=0):
     await asyncio.sleep(4 + phase_s)
-    assert all(group.quiet_until_us for group in replicas_of(rig, 1))
+    assert all(group.replica.is_quiet for group in replicas_of(rig, 1))
     return rig.leader_of(1)
 
 

@@ -167,9 +167,8 @@ async def test_a_planned_split_needs_no_catalog(rig):
     await rig.call("SplitPartition", partition=chosen.group)
     await rig.until(lambda: all(m.node.topology.map.planned_splits for m in rig.machines))
     for machine in rig.machines:
-        if group := machine.node.replicas.groups.get(CATALOG):
-            group.close()
-            del machine.node.replicas.groups[CATALOG], machine.node.replicas.compactions[CATALOG]
+        if CATALOG in machine.node.replicas.groups:
+            machine.node.replicas._stop(CATALOG)
     assert len(map_of(rig).partitions) == 5
     await grown(rig, 6)
     assert len((await rig.call("GetTasks", ids=ids)).tasks) == len(ids)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from itertools import islice
 
 from raftsched import ids
-from raftsched.concurrency import Wakeup
+from raftsched.concurrency import Tasks
 from raftsched.core.machine.segments import MAX_SEGMENT_BYTES, read_segments
 from raftsched.core.workflows.commands import Deliver, Delivered
 from raftsched.core.workflows.records import Message, decode_message, decode_watch
@@ -29,23 +29,25 @@ ASK_AGAIN_S = 60
 
 
 class DependencyRelay:
-    def __init__(self, group: Group, proposals: Proposals, router: Router) -> None:
+    def __init__(self, group: Group, proposals: Proposals, router: Router, tasks: Tasks) -> None:
         self._group = group
         self._proposals = proposals
         self._router = router
         # The outbox indexes that may hold messages, by the partition that they are for.
-        self._unsent: defaultdict[int, dict[bytes, None]] = defaultdict(dict)
-        self._has_messages = Wakeup()
+        self._unsent: dict[int, dict[bytes, None]] = {}
+        self._tasks = tasks
 
     def note(self, index: bytes) -> None:
-        self._unsent[self._owner_of(keys.slot_of_outbox(index))][index] = None
-        self._has_messages.notify()
+        """Each partition is served separately, so that one without a leader holds up no other."""
+        if (partition := self._owner_of(keys.slot_of_outbox(index))) not in self._unsent:
+            self._unsent[partition] = {}
+            self._tasks.spawn(self._serve(partition))
+        self._unsent[partition][index] = None
 
     async def run(self) -> None:
-        """Serves each partition separately, so that one without a leader holds up no other."""
+        """Takes up the messages that earlier leaders left."""
         async for index in indexes_in(self._group.store, keys.OUTBOX):
             self.note(index)
-        await self._serve_after(0)
 
     async def ask_again(self) -> None:
         while True:
@@ -60,19 +62,14 @@ class DependencyRelay:
                 await asyncio.sleep(ASKING_PAUSE_S)
             await asyncio.sleep(ASK_AGAIN_S if is_heard else TIMEOUT_S)
 
-    async def _serve_after(self, served: int) -> None:
-        """Serves the partitions beyond that many, including those that later splits make."""
-        while not (partitions := self._group.host.topology.map.partitions[served:]):
-            await self._has_messages.wait()
-        await asyncio.gather(*map(self._serve, partitions), self._serve_after(partitions[-1]))
-
     async def _serve(self, partition: int) -> None:
-        unsent = self._unsent[partition]
+        """Runs only while there are messages, or idle leaders would cost partitions squared."""
         while True:
-            segments, messages = self._next_batch(unsent)
+            segments, messages = self._next_batch(self._unsent[partition])
             if not messages:
-                await self._has_messages.wait()
-            elif await self._send(partition, messages):
+                del self._unsent[partition]
+                return
+            if await self._send(partition, messages):
                 await self._proposals.commit(Delivered(segments))
             else:
                 await asyncio.sleep(RETRY_S)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
-from raftsched.concurrency import Wakeup
+from raftsched.concurrency import Tasks, Wakeup
 from raftsched.core.limits import quota_costs
 from raftsched.core.machine.entry import Applied
 from raftsched.core.machine.requests import Refusal
@@ -43,12 +43,13 @@ class WorkflowDuties:
         time: LeaderTime,
         sessions: Sessions,
         quotas: QuotaEnforcer,
+        tasks: Tasks,
     ) -> None:
         self._quotas = quotas
         router = Router(group.host.topology, group.host.calls)
         self._group = group
         self._proposals = proposals
-        self._relay = DependencyRelay(group, proposals, router)
+        self._relay = DependencyRelay(group, proposals, router, tasks)
         self._openings = ParentOpener(group, proposals, time, sessions, router)
         self._departures = DepartedWorkers(group, proposals, sessions)
         self._more_work = Wakeup()
