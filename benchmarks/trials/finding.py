@@ -25,6 +25,7 @@ from benchmarks.trials.trial import Rows, Trial
 from raftsched import Client, ids
 from raftsched.bench.rig import Figures
 from raftsched.bench.workloads import Measurement
+from raftsched.core.finding.building import IndexProgress, IndexTasks
 from raftsched.core.machine import partition as machine
 from raftsched.core.machine.entry import encode_batch
 from raftsched.core.machine.segments import read_segments
@@ -141,6 +142,8 @@ def _run_history(store: WriteBack, slots: range, entries: int, end_us: int) -> C
         store.write(applied.changes, applied.tasks)
         return applied.answers
 
+    # The entry that began the indexes may be in the Raft log and not yet in the store.
+    apply(end_us - HISTORY_US, IndexTasks([], IndexProgress(b"")))
     customers = [f"c{number}" for number in range(CUSTOMERS)]
     specs = {each: Spec(_TENANT, "job", labels=(("customer", each),)) for each in customers}
     # Like the SDK's, these ids sort by time, and those of a batch share a root.
