@@ -60,6 +60,10 @@ def test_it_gives_the_same_answers_and_finishes_its_work(version, source, tmp_pa
             client.restore(sample / "backup", keep_tokens=True)
         for question, old in answers_in(sample, version).items():
             assert cut_to(ask(node.address, question), old) == old, question
+        stored_ids = {task.id for task in client.list()}
+        assert stored_ids and stored_ids <= {task.id for task in client.list(sort="newest")}
+        grouped = sum(group.count for group in client.dead_letter_summary())
+        assert grouped == len(list(client.dead_letters()))
         with worker_of(node.address, "busy"):
             assert client.wait("wide", timeout=60).result == list(range(300))
             assert client.wait("everywhere", timeout=60).result == [0]

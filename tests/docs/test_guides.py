@@ -20,6 +20,14 @@ GUIDES = {
     "docs/durable-functions.md": ["['ab-0', 'ab-1']"],
     "docs/fairness.md": ["100/s", "reminded 1", "reminded 2"],
     "docs/guides/deploy-workers.md": ["writing page 2"],
+    "docs/guides/handle-an-incident.md": [
+        "ConnectionError: the bank refused order *",
+        "ada~~order-4",
+        "Would replay 3 dead letters",
+        "Replayed 3 dead letters",
+        "SUCCEEDED",
+        "Purged 1 dead letter",
+    ],
     "docs/guides/run-a-payroll.md": [
         "Fri 2030-11-22 09:00",
         "Tue 2030-12-24 09:00",

@@ -3,6 +3,8 @@
 import base64
 import re
 
+from google.protobuf.message import Message
+
 from raftsched import ids, limits
 from raftsched.core.api import FINISHED, GROUP_ID, POSITION_DIGITS, SearchTasks, Sort, State
 from raftsched.errors import InvalidArgument
@@ -19,14 +21,14 @@ _FULL_MARK = "."
 
 
 def sort_of(request: ListTasksRequest) -> Sort:
-    is_by_time = request.error_group or any(map(request.HasField, _BOUNDS))
+    is_by_time = request.error_group or bool(_given(request, _BOUNDS))
     default = Sort.NEWEST if is_by_time else Sort.ID
     return Sort(fields.number(request.sort, "sort", 0, max(Sort)) or default)
 
 
 def has_age(request: ListTasksRequest) -> bool:
     bounds = (getattr(request, name) for name in _BOUNDS)
-    return any(map(request.HasField, _AGES)) or any(each.HasField("age") for each in bounds)
+    return bool(_given(request, _AGES)) or any(each.HasField("age") for each in bounds)
 
 
 def search_for(request: ListTasksRequest, now_us: int) -> SearchTasks | None:
@@ -55,7 +57,7 @@ def search_for(request: ListTasksRequest, now_us: int) -> SearchTasks | None:
         error_group=request.error_group,
         id=request.id,
     )
-    for name in filter(request.HasField, _BOUNDS):
+    for name in _given(request, _BOUNDS):
         bound = getattr(request, name)
         if not (time_us := fields.time_or_age_us(bound, "time", "age", now_us, f"{name}.")):
             raise InvalidArgument(f"{name} needs a time or an age")
@@ -95,6 +97,10 @@ def checked_position(position: str, sort: Sort) -> str:
             raise InvalidArgument("page_token must be a next_page_token from this call")
         return fields.text(position, "page_token", POSITION_DIGITS + limits.MAX_ID_BYTES)
     return fields.text(position, "page_token", limits.MAX_ID_BYTES)
+
+
+def _given(request: Message, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if request.HasField(name)]
 
 
 def _needs_full_token(request: ListTasksRequest) -> bool:
