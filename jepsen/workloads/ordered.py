@@ -30,6 +30,7 @@ class OrderedKeys(Workload):
     def step(self, session: Session) -> None:
         random = session.random
         key = random.choice(KEYS)
+        session.submit(ordered_work.new_task(0, 0), due_in_us(0))  # With no key, it must not wait.
         for _ in range(random.randint(1, 5)):
             name = f"entry{(position := next(self._positions))}"
             session.recorder.record(Ordered(ids.keyed_id(key, name), key, position))

@@ -154,6 +154,12 @@ def test_raftctl_sets_and_clears_them(raftctl, client):
     assert after("queue reset ledger") == (False, "hold")
 
 
+def test_raftctl_gives_a_run_its_key_and_queue(raftctl, client):
+    client.put_workflow("w", [Step("job")])
+    raftctl("workflow run w --id 1 --key a --queue ledger")
+    assert client.get("a~~1").queue == "ledger"
+
+
 def test_a_file_sets_and_clears_them(raftctl, client):
     def apply(settings):
         printed = raftctl("apply -f -", stdin=f"queues: [{{name: ledger, {settings}}}]").stdout
