@@ -109,6 +109,11 @@ TARGETS = [
     Target("state reads /s", Figure("reads", "per_s"), ">=", 50_000),
     Target("idle node, % of a core", Figure("idle", "cpu_percent"), "<", 5),
     _beside("workers-1", "8 workers /s", Figure("workers-8", "per_s"), ">=", 8 * 0.9),
+    _beside("unordered", "ordered queue /s", Figure("ordered", "per_s"), ">=", 0.5),
+    Target(
+        "one ordered key, commits a task", Figure("ordered-one-key", "commits_a_task"), "<", 1.05
+    ),
+    _beside("unordered-memory", "ordered keys, MB", Figure("ordered-memory", "rss_mb"), "<=", 1.1),
     Target("gap after kill -9, s", Figure("kill", "gap_s"), "<", 1),
     Target("gap after a silent cut, s", Figure("silent-cut", "gap_s"), "<", 3),
     Target("rolling restart, latest ms", Figure("rolling-restart", "late_max_ms"), "<", 1000),

@@ -89,7 +89,7 @@ def node_on(directory, module="raftsched"):
 def fill_settings(client):
     client.set_tenant("shop", weight=2, max_pending=1000, submit_rate="1000/s")
     client.set_type("job", weight=3)
-    client.set_queue("default", retention=CENTURY, timeout=0)
+    client.set_queue("default", retention=CENTURY, timeout=0, ordered=True)
     client.set_queue("limited", max_running=5, key_max_running=1, timeout=0, retention=CENTURY)
     client.create_token("reader", "viewer", tenants="shop")
     client.put_webhook("pager", "http://127.0.0.1:1/hook", secret="sesame")
@@ -114,6 +114,8 @@ def fill_tasks(client, address):
     with worker_of(address, "shop"):
         client.wait(client.submit("job", id="done").id)
         client.wait(client.submit("job", {"fails": True}, id="dead").id)
+        client.wait(client.submit("job", {"fails": True}, id="head", key="held").id)
+        client.submit("job", id="behind", key="held")
         client.wait(client.run_workflow("billing", id="run", retention=CENTURY).id)
 
 

@@ -37,6 +37,7 @@ GUIDES = {
     "docs/hooks.md": ["5 for request r-17"],
     "docs/http.md": ["STATE_SCHEDULED", '{"user_id":7}', "remind-7", "did you mean maxAttempts?"],
     "docs/monitoring.md": ["no worker", "No line has that text", "pager", "would be created"],
+    "docs/ordering.md": ["it is behind alice~~1", "would be updated"],
     "docs/python.md": ["sent to 7"],
     "docs/raftctl.md": ["remind-7", "SCHEDULED", "Submitted 1", "Submitted 1"],
     "docs/schedules.md": ["weekly-report", "backup", "weekly-report"],

@@ -21,7 +21,8 @@ PARTNER = "docs/guides/limit-api-calls.md"
 TRANSACTION = "docs/guides/submit-with-a-transaction.md"
 BULK = "docs/guides/index-in-bulk.md"
 ORDER = "docs/guides/take-an-order.md"
-WALKTHROUGHS = {BULK, TUTORIAL, ORDER, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
+LEDGER = "docs/guides/keep-a-ledger.md"
+WALKTHROUGHS = {LEDGER, BULK, TUTORIAL, ORDER, PAYMENT, REMINDER, CRONTAB, PARTNER, TRANSACTION}
 
 # What differs from run to run: times, generated ids, ports and measured durations.
 VARYING = re.compile(r"\d[\d-]+T[\d:]+(Z|-\w+)|\b[0-9a-f]{8,}\b|:\d{4,5}\b|\b\d+ms\b|\d+\.\d s\b")

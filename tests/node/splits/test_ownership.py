@@ -13,6 +13,7 @@ from raftsched.storage import keys
 NAME_NO_SLOT = {
     *("WatchOffers", "Lease", "Renew", "SetCredit", "Lent", "GetQuotaAccount"),
     *("ReadCounters", "ReadHolders", "ReadBacklogs", "ReadDeadLetters", "ReadTime"),
+    "ReadOrderSummaries",
 }
 
 
@@ -27,7 +28,7 @@ def test_every_kind_of_key_has_a_rule():
     layout = keys.__doc__.partition("The catalog's store")[0]
     kinds = set("".join(re.findall(r"^    (\S)[ !a-z]", layout, re.MULTILINE)).encode())
     sets = rows.BY_ID, rows.SEGMENTS, rows.RECOUNTED, rows.BY_QUEUE, rows.SHARED, rows.PARENTS
-    assert kinds == set(b"lxobhI").union(*sets, rows.TIMELINES)
+    assert kinds == set(b"lxobhIPQW").union(*sets, rows.TIMELINES)
 
 
 def test_a_row_has_the_slot_of_its_task():
@@ -40,6 +41,8 @@ def test_a_row_has_the_slot_of_its_task():
         keys.listed(keys.own_id_index("acme", "id~step"), task),
         keys.key_state("acme", "q", "kéy"),
         keys.key_lane(lane, "kéy"),
+        *(keys.key_order("acme", "q", "kéy"), keys.held_key("acme", "q", "kéy")),
+        keys.places("acme", "q", "kéy") + b"\0~\xff" + task_id.encode(),
         keys.schedule("acme", "kéy"),
     ]
     assert {rows.slot_of_row(key) for key in named} == {slot_of("acme", task_id)}

@@ -53,6 +53,7 @@ add_logs(workflow, "RUN", "Show or search what a run's steps have logged.")
     help="Run NAME as this YAML file has it, without registering it.",
 )
 @due_options
+@click.option("--key", help="What the run is about, such as a customer.")
 @click.option("--queue", help="The run's own queue, for order by key. Its steps keep theirs.")
 @depends_on_option
 @label_option("A tag to list runs by. Repeatable.")
