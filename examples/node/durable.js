@@ -36,6 +36,7 @@ export class Durable {
   async step(name, run) {
     const { idempotencyKey, journalRewinds } = this.#task;
     const entry = await this.#entry("STEP", name, async (count, failedTries) => {
+      if (!this.#entries.size) await this.#write({ begin: {} });
       try {
         const key = `${idempotencyKey} ${journalRewinds} ${count} ${name}`;
         return { step: { result: encode(await run(key)) } };
@@ -103,7 +104,7 @@ export class Durable {
         .results;
       if (!error) {
         if (resultAsWritten) entry.result = write.step.result;
-        this.#entries.set(keyOf(entry), entry);
+        if (entry) this.#entries.set(keyOf(entry), entry);
         return entry;
       }
       if (!mayRepeat(error) || this.signal.aborted) this.#fail(error);

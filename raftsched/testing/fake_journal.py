@@ -24,6 +24,9 @@ _KINDS: dict[str | None, task_pb2.EntryKind.ValueType] = {
 class FakeReplay(Replay):
     """No later attempt will come, so a cancel is raised in this one, which may then compensate."""
 
+    def begin(self, may_block: bool) -> Steps[None]:
+        yield from ()
+
     def raise_if_stopped(self) -> None:
         if self.context.cancelled and not self._was_cancelled:
             self.cancel_pending = True

@@ -303,6 +303,21 @@ class JoinWrite(google.protobuf.message.Message):
 global___JoinWrite = JoinWrite
 
 @typing.final
+class BeginWrite(google.protobuf.message.Message):
+    """Says that the function is about to run its first step, so that a cancel from now on lets it
+    compensate. Send it, and wait for its answer, if the journal is empty. It makes no entry, so
+    the write needs no name, and its answer has none.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___BeginWrite = BeginWrite
+
+@typing.final
 class JournalWrite(google.protobuf.message.Message):
     """One entry to record."""
 
@@ -318,6 +333,7 @@ class JournalWrite(google.protobuf.message.Message):
     RECEIVE_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     JOIN_FIELD_NUMBER: builtins.int
+    BEGIN_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The task's tenant. Default: the request's."""
@@ -353,6 +369,10 @@ class JournalWrite(google.protobuf.message.Message):
     def join(self) -> global___JoinWrite:
         """A wait for children."""
 
+    @property
+    def begin(self) -> global___BeginWrite:
+        """The notice of a first step."""
+
     def __init__(
         self,
         *,
@@ -366,11 +386,12 @@ class JournalWrite(google.protobuf.message.Message):
         receive: global___ReceiveWrite | None = ...,
         start: global___StartWrite | None = ...,
         join: global___JoinWrite | None = ...,
+        begin: global___BeginWrite | None = ...,
         cancelled: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["join", b"join", "kind", b"kind", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "sleep", "receive", "start", "join"] | None: ...
+    def HasField(self, field_name: typing.Literal["begin", b"begin", "join", b"join", "kind", b"kind", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begin", b"begin", "cancelled", b"cancelled", "count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "sleep", "receive", "start", "join", "begin"] | None: ...
 
 global___JournalWrite = JournalWrite
 

@@ -101,6 +101,9 @@ class Replay:
         self._counts: dict[tuple[int, str], tuple[int, object]] = {}  # with who makes the calls
         self._loading: Future[None] | None = None
         self._is_loaded = not context.leased.journal_entries
+        self._beginning: Future[None] | None = None
+        # An at-most-once task never compensates, so the cluster need not know that it has begun.
+        self._has_begun = not self._is_loaded or context.leased.options.at_most_once
         self._branches: Branches | None = None
         self._was_cancelled = False
         self._has_stopped = False
@@ -198,6 +201,29 @@ class Replay:
             cancelled=self.cancel_pending,
         )
 
+    def begin(self, may_block: bool) -> Steps[None]:
+        """Before a first step, tell the cluster that a cancel must let the function compensate.
+
+        Steps that start together share one write.
+        """
+        while not self._has_begun:
+            with self._lock:
+                is_first = self._beginning is None or self._beginning.done()
+                if is_first:
+                    self._beginning = Future()
+                beginning = self._beginning
+            assert beginning is not None
+            if is_first:
+                write = self.new_write(Key(task_pb2.ENTRY_KIND_STEP, "", 0))
+                write.begin.SetInParent()
+                try:
+                    yield from self.write([write], may_block)
+                finally:
+                    beginning.set_result(None)
+            else:
+                yield beginning
+            self.raise_if_stopped()
+
     def write(self, writes: list[pb.JournalWrite], may_block: bool) -> Steps[list[pb.JournalEntry]]:
         """Record entries, and return them as the cluster has them. This waits out an outage."""
         written: dict[int, pb.JournalEntry] = {}
@@ -220,7 +246,9 @@ class Replay:
                 entry.CopyFrom(result.entry)
                 if result.result_as_written:
                     entry.result = writes[index].step.result
-                self.entries[Key(entry.kind, entry.name, entry.count)] = entry
+                if result.HasField("entry"):
+                    self.entries[Key(entry.kind, entry.name, entry.count)] = entry
+                self._has_begun = True
             if errors:
                 raise min(errors, key=lambda error: error.retryable)
 

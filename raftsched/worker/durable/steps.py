@@ -113,6 +113,7 @@ class Step(Generic[T]):
             write = replay.new_write(self._key)
             write.step.SetInParent()
             if not write.cancelled:
+                yield from replay.begin(may_block)
                 yield from self._try(write.step, entry.failed_tries if entry else 0)
             [entry] = yield from replay.write([write], may_block)
             if not _is_due(entry):

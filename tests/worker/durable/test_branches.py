@@ -193,14 +193,21 @@ def test_a_race_has_the_same_winner_on_every_replay(app, cluster, winner):
 
 
 def test_steps_that_outlive_a_failure_are_recorded(app, cluster, slowly, ran):
+    began = asyncio.Event()
+
+    async def slow():
+        began.set()
+        await slowly("step", 2000)
+
     async def fail_once():
-        await slowly("outside", 100)
-        if context().attempt == 1 and ran.count("outside") == 1:
+        await began.wait()
+        ran.append("outside")
+        if context().attempt == 1:
             raise ConnectionError
 
     @app.task
     async def job():
-        await asyncio.gather(context().step_async("slow", slowly, "step", 2000), fail_once())
+        await asyncio.gather(context().step_async("slow", slow), fail_once())
 
     assert end_of(cluster, job).state is State.SUCCEEDED
     assert ran == ["outside", "step", "outside"]
@@ -267,7 +274,7 @@ def test_steps_that_one_commit_records_are_replayed_in_the_order_that_they_came(
     @app.task
     async def job():
         ctx = context()
-        steps = [ctx.step_async("part", slowly, n, 3 - n) for n in range(4)]
+        steps = [ctx.step_async("part", slowly, n, 100 * (3 - n)) for n in range(4)]
         finished = asyncio.as_completed([asyncio.create_task(step) for step in steps])
         seen.append([await each for each in finished])
         await ctx.sleep_async(DAY)
@@ -286,6 +293,7 @@ def test_a_replay_waits_for_a_branch_that_has_not_started_if_its_result_came_fir
         async def take(name, turns):
             order.append(await context().step_async(name, slowly, name, turns))
 
+        await context().step_async("read the journal", int)
         seen.append(order := [])
         branch = asyncio.create_task(take("fast", 0))
         await take("slow", 200)

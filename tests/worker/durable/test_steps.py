@@ -459,7 +459,7 @@ def test_a_write_whose_answer_is_lost_is_sent_again_without_its_step(
     def lose_two_answers(self, writes, may_block, is_repeat):
         repeats.append(is_repeat)
         results = yield from write(self, writes, may_block, is_repeat)
-        if len(repeats) <= 2:
+        if 2 <= len(repeats) <= 3:  # The first write comes before the step.
             raise OutcomeUnknown("no answer")
         return results
 
@@ -467,7 +467,7 @@ def test_a_write_whose_answer_is_lost_is_sent_again_without_its_step(
     job = app.task(name="job")(lambda: context().step("a", lambda: ran.append(1) or "kept"))
     task = end_of(cluster, job)
     assert (task.result, len(task.attempts), ran) == ("kept", 1, [1])
-    assert repeats == [False, True, True]
+    assert repeats == [False, False, True, True]
 
 
 def test_a_full_journal_is_a_dead_letter_whatever_is_caught(app, cluster, monkeypatch):

@@ -145,7 +145,6 @@ def test_a_step_that_was_running_at_a_cancel_is_recorded_and_no_other_begins(app
 
     @app.task
     def job():
-        context().step("reserve", int)
         receipt = context().step("charge", charge)
         try:
             context().sleep(0)
@@ -155,6 +154,50 @@ def test_a_step_that_was_running_at_a_cancel_is_recorded_and_no_other_begins(app
 
     assert end_of(cluster, job).state is State.CANCELLED
     assert ran == ["charge", "refund receipt"]
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_first_step_that_a_cancel_stops_can_be_compensated(app, cluster, ran, is_restarted):
+    def charge():
+        cluster.client.cancel(context().task_id)
+        raise InterruptedError
+
+    @app.task
+    def job(restarts: bool = is_restarted):
+        if restarts:
+            context().step("earlier", int)
+            context().restart(False)
+        try:
+            context().step("charge", charge)
+        except raftsched.Cancelled:
+            context().step("refund", ran.append, "refund")
+
+    assert (end_of(cluster, job).state, ran) == (State.CANCELLED, ["refund"])
+
+
+def test_a_first_step_does_not_start_after_a_cancel_that_its_worker_has_not_heard_of(
+    app, cluster, ran, monkeypatch
+):
+    monkeypatch.setattr(cluster, "_heartbeat", lambda running: None)
+
+    @app.task
+    def job():
+        cluster.client.cancel(context().task_id)
+        context().step("charge", ran.append, "charge")
+
+    assert (end_of(cluster, job).state, ran) == (State.CANCELLED, [])
+
+
+def test_first_steps_that_start_together_announce_themselves_once(app, cluster, monkeypatch):
+    @app.task
+    async def job():
+        await asyncio.gather(*(context().step_async("part", asyncio.sleep, 0) for _ in range(5)))
+
+    sent, call = [], cluster.call
+    monkeypatch.setattr(cluster, "call", lambda m, r: sent.append(r) or call(m, r))
+    assert end_of(cluster, job).state is State.SUCCEEDED
+    kinds = [write.WhichOneof("kind") for each in sent for write in getattr(each, "writes", ())]
+    assert kinds == ["begin"] + ["step"] * 5
 
 
 def test_a_restart_has_new_arguments_and_keys_an_empty_journal_and_the_mailbox(app, cluster, ran):
