@@ -43,6 +43,7 @@ from raftsched.core.catalog.tokens import TOKENS, CreateToken, ListTokens, Revok
 from raftsched.core.durable.commands import (
     ORIGIN_DIGITS,
     Action,
+    Begin,
     ConfirmChild,
     JoinChildren,
     JournalWrite,

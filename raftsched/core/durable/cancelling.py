@@ -15,7 +15,7 @@ def lets_compensate(
     txn: Transaction, key: bytes, record: TaskRecord, *, force: bool = False
 ) -> bool:
     """Begin to cancel an unfinished task. If this returns False, the caller must end the task."""
-    if record.durable is None or not record.durable.entries:
+    if record.durable is None or not record.durable.is_under_way:
         return False
     journal, spec = Journal(txn, key, record), decode_spec(record.spec)
     durable = journal.durable

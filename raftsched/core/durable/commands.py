@@ -11,6 +11,10 @@ from raftsched.core.tasks.commands import Queues, Submission, Submit
 ORIGIN_DIGITS = 24
 
 
+class Begin(Struct, array_like=True, tag="begin", gc=False):
+    """Comes before a first step, which may need compensating before it has an entry."""
+
+
 class StepTry(Struct, array_like=True, tag="step", gc=False):
     run_us: int
     result: bytes = b""
@@ -49,7 +53,7 @@ class JoinChildren(Struct, array_like=True, tag="join", gc=False):
     children: Positions
 
 
-Action = StepTry | Sleep | Receive | StartChild | ConfirmChild | JoinChildren
+Action = Begin | StepTry | Sleep | Receive | StartChild | ConfirmChild | JoinChildren
 
 
 class JournalWrite(Struct, array_like=True, gc=False):
@@ -62,7 +66,7 @@ class JournalWrite(Struct, array_like=True, gc=False):
 
 
 class Written(Struct, array_like=True, tag="ok", gc=False):
-    entry: Entry
+    entry: Entry  # For a `Begin`, a blank one at position zero.
     is_result_as_written: bool = False  # It is then left out of the entry.
 
 

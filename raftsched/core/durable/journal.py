@@ -145,6 +145,7 @@ class Journal:
             durable.dropped.append((position, durable.end))
         if position == durable.first:
             durable.first, durable.entries, durable.entry_bytes = durable.end, 0, 0
+            durable.has_begun = False
         if durable.cancelled_at >= position:
             durable.cancelled_at = 0
         started = self.started()

@@ -90,6 +90,12 @@ class Durable(Struct, array_like=True, gc=False):
     cancelled_at: int = 0  # the position of the first entry that told the function so
     rewinds: int = 0  # how often it has been retried from an earlier point
     submitted_digest: bytes = b""  # of its first payload, once it has started afresh with another
+    has_begun: bool = False  # Its first step may have run, even if there is no entry.
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the function may have had effects that a cancel must let it compensate for."""
+        return self.has_begun or self.entries > 0
 
     @property
     def is_cancel_pending(self) -> bool:

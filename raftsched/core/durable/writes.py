@@ -5,6 +5,7 @@ from msgspec import structs
 from raftsched import limits
 from raftsched.core.durable import children, waits
 from raftsched.core.durable.commands import (
+    Begin,
     ConfirmChild,
     JoinChildren,
     JournalWrite,
@@ -52,6 +53,10 @@ def write_journal(txn: Transaction, command: WriteJournal) -> list[Written | Ref
         record = txn.task(key)
         if record is None or not _may_write(record, write) or record.is_outside(command.queues):
             answers.append(STALE)
+        elif isinstance(write.action, Begin):
+            Journal(txn, key, record).durable.has_begun = True
+            txn.changed[key] = record
+            answers.append(Written(Entry(0, EntryKind.STEP, "", 0, write.token, 0)))
         elif room <= 0:
             answers.append(NO_ROOM)
         elif isinstance(entry := _write(Journal(txn, key, record), write, command.queues), Refusal):

@@ -335,7 +335,7 @@ def _is_held_by_parent(txn: Transaction, key: bytes, record: TaskRecord, spec: S
     """
     parent = txn.fetch(keys.parent(key))
     assert parent is not None
-    if parent.state is State.CANCELLED and record.durable is not None and record.durable.entries:
+    if parent.state is State.CANCELLED and record.durable and record.durable.is_under_way:
         return False  # The cancel will reach it, or has, and it then runs to compensate.
     if parent.state is State.CANCELLED:
         finish(txn, key, record, spec, State.CANCELLED)

@@ -186,7 +186,7 @@ def _replace(txn: Transaction, key: bytes, old: TaskRecord, new: TaskRecord) -> 
 def _is_under_way(record: TaskRecord) -> bool:
     """Whether the task has started and not finished, so that a replacement must wait for it."""
     has_started = record.state is State.RUNNING or record.failures or record.lost_leases
-    has_journal = record.durable is not None and record.durable.entries
+    has_journal = record.durable is not None and record.durable.is_under_way
     return bool(has_started or has_journal) and record.state not in FINISHED
 
 

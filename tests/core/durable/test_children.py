@@ -3,7 +3,7 @@
 import pytest
 
 from raftsched import limits
-from raftsched.core.durable.commands import ConfirmChild, StepTry
+from raftsched.core.durable.commands import Begin, ConfirmChild, StepTry
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US
@@ -135,6 +135,21 @@ def test_a_cancelled_attempt_records_the_step_that_was_running_and_begins_nothin
 
 def test_only_a_task_that_is_being_cancelled_records_a_cancel(f):
     assert f.write("a", StepTry(0), is_cancelled=True).reason == "INVALID_ARGUMENT"
+
+
+def test_a_task_that_has_begun_may_record_its_first_step_and_compensate(f):
+    f.write("", Begin())
+    assert f.entries() == []
+    assert f.change(Operation.CANCEL).state is not State.CANCELLED
+    assert f.write("", Begin()).reason == "STALE_TOKEN"
+    f.step("first", b"done")
+    assert [each.result for each in f.entries()] == [b"done"]
+
+
+def test_a_task_that_has_started_afresh_has_not_begun(f):
+    f.write("", Begin())
+    f.end(Outcome.RESTARTED)
+    assert f.change(Operation.CANCEL).state is State.CANCELLED
 
 
 def test_a_task_without_entries_is_cancelled_at_once(f):

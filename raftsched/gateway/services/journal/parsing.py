@@ -6,6 +6,7 @@ from raftsched import ids, limits
 from raftsched.core.api import (
     ORIGIN_DIGITS,
     Action,
+    Begin,
     JoinChildren,
     JournalWrite,
     Positions,
@@ -55,6 +56,8 @@ class WriteParser:
 
     def _action(self, write: pb.JournalWrite) -> Action:
         match write.WhichOneof("kind"):
+            case "begin":
+                return Begin()
             case "step":
                 return _step(write.step)
             case "sleep" if write.sleep.HasField("wake_time"):
@@ -69,7 +72,7 @@ class WriteParser:
                 return self._start(write)
             case "join":
                 return _join(write.join)
-        raise InvalidArgument("a write must be one of step, sleep, receive, start and join")
+        raise InvalidArgument("a write must be one of step, sleep, receive, start, join and begin")
 
     def _start(self, write: pb.JournalWrite) -> StartChild:
         RULES["TaskService/SubmitTask"].check_caller(self._access, "WriteJournal to start a child")

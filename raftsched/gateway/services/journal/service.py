@@ -126,7 +126,8 @@ def _results(answers: list[Written | Refusal]) -> pb.WriteJournalResponse:
             errors.append(response.results.add(error=error).error)
         else:
             result = response.results.add(result_as_written=answer.is_result_as_written)
-            _describe(answer.entry, result.entry)
+            if answer.entry.position:
+                _describe(answer.entry, result.entry)
             room -= result.ByteSize()
     if errors:
         views.trim_errors(response, errors)
