@@ -20,7 +20,7 @@ RELEASED = Path(__file__).with_name("released")
 # Public only to other modules of the package.
 INTERNAL = re.compile(
     r".*\.(of|default_reason|REASON_PREFIX)|Context\.(open_notes|notes|leased|cancel|on_cancel)"
-    r"|(Context|Submitter|TaskFunction|Task) (requires|takes) .*"
+    r"|(Context|Submitter|TaskFunction|BatchFunction|Task|testing\.FakeContext) (requires|takes) .*"
 )
 
 
@@ -75,8 +75,11 @@ def command_line(command=main, path="raftctl"):
     context = click.Context(command)
     required = [each.name for each in command.params if each.required]
     yield f"{path} requires ({', '.join(required)})"
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
     for each in command.params:
-        for flag in [*each.opts, *each.secondary_opts]:
+        # A script relies on an argument's place, and never sees its name.
+        place = [f"argument {arguments.index(each) + 1}"] if each in arguments else []
+        for flag in place or [*each.opts, *each.secondary_opts]:
             yield f"{path} {flag}"
             yield from (f"{path} {flag} {choice}" for choice in getattr(each.type, "choices", ()))
         if each.envvar:
@@ -91,6 +94,21 @@ SURFACES = {"python": python, "raftctl": command_line, "formats": formats}
 
 def released(name):
     return set((RELEASED / f"{name}.txt").read_text().splitlines())
+
+
+def relaxed(lines, current):
+    """The lines that list required parameters, where fewer of them are required now."""
+    today = {name: needed for _, name, needed in _requirements(current)}
+    return {
+        line
+        for line, name, needed in _requirements(lines)
+        if name in today and today[name] < needed
+    }
+
+
+def _requirements(lines):
+    found = (re.fullmatch(r"(.+) requires \((.*)\)", line) for line in lines)
+    return [(each[0], each[1], set(re.findall(r"\w+", each[2]))) for each in found if each]
 
 
 if __name__ == "__main__":
