@@ -16,6 +16,7 @@ from raftsched.errors import InvalidArgument
 from raftsched.timing.cron_syntax import (
     Dialect,
     check_cron,
+    has_hash,
     is_beyond_format_1,
     looks_like_eventbridge,
     parse_every_us,
@@ -70,6 +71,8 @@ class Calendar(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fals
     rrule: RecurrenceRule | None = None
     roll: Roll = Roll.SKIP
     hashed_cron: str = ""  # The expression as it was given, if `cron` has values in place of its H.
+
+    depends_on_name = staticmethod(has_hash)
 
     @classmethod
     def of(

@@ -85,7 +85,9 @@ class MonitorOperations:
             name=name_of(name, "name"),
             webhook_url=text_of(url, "url"),
             secret=text_of(secret or "", "secret"),
-            format=wire_name(member_of(WebhookFormat, format, "format")),
+            format=alert_api.WebhookFormat.Value(
+                wire_name(member_of(WebhookFormat, format, "format"))
+            ),
             routing_key=text_of(routing_key or "", "routing_key"),
             source=text_of(source or "", "source"),
             dry_run=dry_run,

@@ -25,7 +25,6 @@ from raftsched.gateway import fields
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration, options_as_sent, run_spec, spec_for
 from raftsched.timing.calendar import Calendar
-from raftsched.timing.cron_syntax import has_hash
 from raftsched.v1 import schedule_service_pb2 as pb
 from raftsched.v1 import task_pb2
 
@@ -49,7 +48,7 @@ def parse_schedule(tenant: str, given: pb.ScheduleDefinition, format_version: in
         )
     shared = pb.ScheduleDefinition()
     shared.CopyFrom(given)
-    shared.name, shared.payload = name if has_hash(given.cron) else "", b""
+    shared.name, shared.payload = name if Calendar.depends_on_name(given.cron) else "", b""
     serialized = shared.SerializeToString()
     parse = _parse if len(serialized) < 8 * limits.KIB else _parse.__wrapped__
     encoded = parse(tenant, serialized, format_version)
