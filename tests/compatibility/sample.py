@@ -7,10 +7,11 @@ Run that once for each new format. What the tenant `shop` holds never changes by
 import json
 import os
 import shlex
+import sqlite3
 import tarfile
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest import mock
@@ -19,7 +20,7 @@ import grpc
 from click.testing import CliRunner
 
 import raftsched
-from raftsched import Step
+from raftsched import Step, outbox
 from raftsched.cli import main
 from raftsched.local_cluster import LocalNode, free_port
 from raftsched.storage.interface import FORMAT_VERSION
@@ -36,13 +37,17 @@ QUESTIONS = [
     "task list --label team=ops",
     "task get keyed~~running",
     "task logs done",
+    "task journal suspended",
     "dlq list",
+    "dlq summary",
     "schedule list",
     "schedule describe yearly",
+    "schedule describe payroll",
     "schedule runs finished",
     "workflow list",
     "workflow describe billing",
     "workflow describe run",
+    "workflow describe tolerant",
     "queue list",
     "queue describe limited",
     "type describe job",
@@ -93,6 +98,7 @@ def fill_settings(client):
     client.set_queue("limited", max_running=5, key_max_running=1, timeout=0, retention=CENTURY)
     client.create_token("reader", "viewer", tenants="shop")
     client.put_webhook("pager", "http://127.0.0.1:1/hook", secret="sesame")
+    client.put_webhook("duty", "http://127.0.0.1:1/hook", format="pagerduty", routing_key="k" * 32)
 
 
 def fill_tasks(client, address):
@@ -100,6 +106,7 @@ def fill_tasks(client, address):
     client.submit("job", id="paused", at=FAR, labels={"team": "ops"}, priority="low")
     client.pause("paused")
     client.submit("job", {"text": "x" * 5000}, id="large", at=FAR, headers={"request-id": "r7"})
+    client.submit("job", id="debounced", replace=True, at=FAR, max_delay=CENTURY)
     client.submit("job", id="waiting", depends_on=["later", "paused"])
     client.submit("job", id="cancelled", at=FAR)
     client.cancel("cancelled")
@@ -111,16 +118,51 @@ def fill_tasks(client, address):
         WorkerServiceStub(channel).LeaseTasks(LeaseTasksRequest(worker=holder | {"name": "holder"}))
     steps = [Step("charge", "job", shards=2), Step("report", "job", depends_on="charge")]
     client.put_workflow("billing", steps)
+    optional = [Step("extra", "job", {"fails": True}, failure="allowed")]
     with worker_of(address, "shop"):
         client.wait(client.submit("job", id="done").id)
         client.wait(client.submit("job", {"fails": True}, id="dead").id)
         client.wait(client.submit("job", {"fails": True}, id="head", key="held").id)
         client.submit("job", id="behind", key="held")
         client.wait(client.run_workflow("billing", id="run", retention=CENTURY).id)
+        client.wait(client.run_workflow("try", steps=optional, id="tolerant", retention=CENTURY).id)
+
+
+def fill_from_an_app(client, address, database):
+    app = raftsched.App(address, tenant="shop", name="store")
+
+    @app.schedule("declared", cron="H H * * *", start=FAR)
+    @app.task
+    def decline() -> None:
+        raise raftsched.PermanentError("declined")
+
+    @app.task
+    def fulfil() -> None:
+        ctx = raftsched.context()
+        ctx.step("charge", str, 7)
+        ctx.sleep(0.01)
+        ctx.receive("first", int)
+        with suppress(raftsched.TaskError):
+            ctx.join([ctx.start(decline.options(id="child").new_task())])
+        ctx.receive("never", int, timeout=CENTURY)
+
+    with closing(sqlite3.connect(database)) as connection, connection:
+        outbox.create_table(connection)
+        fulfil.options(id="suspended").submit_in(connection)
+    outbox.Relay(f"sqlite:///{database}", client).run_once()
+    client.signal("suspended", "first", 1)
+    client.signal("suspended", "unread", 2)
+    with raftsched.Worker(app, name="worker"):
+        until(lambda: "never" in [entry.name for entry in client.journal("suspended")])
+        until(lambda: client.get("suspended").state is not raftsched.State.RUNNING)
+        until(lambda: "declared" in [each.name for each in client.schedules()])
 
 
 def fill_schedules(client):
     client.put_schedule("yearly", "job", cron="0 9 1 1 *", tz="Europe/Paris", start=FAR)
+    client.put_schedule(
+        "payroll", "job", rrule="FREQ=MONTHLY;BYMONTHDAY=-1", roll="back", start=FAR
+    )
     end = client.get_schedule("yearly").create_time + timedelta(seconds=4)
     client.put_schedule("finished", "unserved", every=1, end=end, jitter=0, retention=CENTURY)
     until(lambda: client.get_schedule("finished").state is raftsched.ScheduleState.FINISHED)
@@ -146,6 +188,9 @@ def write(directory):
             fill_settings(client)
             fill_tasks(client, node.address)
             fill_schedules(client)
+            fill_from_an_app(client, node.address, directory / "shop.db")
+            client.split_partition(1)
+            until(lambda: len(client.cluster_status().partitions) == 3)
             until(lambda: {"dead_letters", "late"} <= {alert.kind for alert in client.alerts()})
         answers = {question: ask(node.address, question) for question in QUESTIONS}
     for hook in answers["alert webhook list"]:

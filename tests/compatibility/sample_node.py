@@ -5,6 +5,7 @@ import time
 
 from raftsched import server
 from raftsched.cli import main
+from raftsched.node.leader.workflows.dependency_relay import DependencyRelay
 from raftsched.node.leader.workflows.duties import WorkflowDuties
 
 
@@ -17,4 +18,5 @@ if __name__ == "__main__":
     server.SystemClock = PastClock
     if os.environ.get("LEAVE_PENDING_WORK"):
         WorkflowDuties.work = lambda duties: [duties._openings.run()]
+        DependencyRelay.note = lambda relay, index: None
     main()

@@ -15,6 +15,7 @@ from raftsched.storage.interface import FORMAT_VERSION, KNOWN_FORMATS
 from tests.compatibility import log_sample
 from tests.compatibility.sample import ask, node_on, worker_of
 from tests.compatibility.surface import RELEASED
+from tests.processes.rig import until
 
 
 def unpacked(version, directory):
@@ -60,6 +61,7 @@ def test_it_gives_the_same_answers_and_finishes_its_work(version, source, tmp_pa
             client.restore(sample / "backup", keep_tokens=True)
         for question, old in answers_in(sample, version).items():
             assert cut_to(ask(node.address, question), old) == old, question
+        until(lambda: client.cluster_status().format_version == FORMAT_VERSION)
         stored_ids = {task.id for task in client.list()}
         assert stored_ids and stored_ids <= {task.id for task in client.list(sort="newest")}
         grouped = sum(group.count for group in client.dead_letter_summary())
@@ -79,7 +81,7 @@ def test_the_sample_of_this_format_has_every_kind_of_key(tmp_path):
     backup = unpacked(FORMAT_VERSION, tmp_path) / "backup"
     of_partitions, of_catalog = keys.__doc__.split("The catalog's store")
     # The last are about a replica or its cluster, so they are in the data directory alone.
-    for groups, layout, not_backed_up in ([1, 2], of_partitions, "m!"), ([0], of_catalog, "go"):
+    for groups, layout, not_backed_up in ([1, 2, 3], of_partitions, "m!"), ([0], of_catalog, "go"):
         held = {chr(key[0]) for group in groups for key in stored_in(backup, group)}
         assert (
             set(re.findall(r"^    (\S)[ ,]", layout, re.MULTILINE)) - set(not_backed_up) - held
