@@ -108,6 +108,9 @@ TARGETS = [
     _against("bullmq", "lateness, p99 ms", Figure("lateness", "late_p99_ms"), "<=", 1),
     Target("state reads /s", Figure("reads", "per_s"), ">=", 50_000),
     Target("idle node, % of a core", Figure("idle", "cpu_percent"), "<", 5),
+    Target("256 idle partitions, % of a core", Figure("idle-256", "cpu_percent"), "<=", 3),
+    _beside("nodes-3", "9 nodes' busiest CPU", Figure("nodes-9", "busiest_cpu_us"), "<=", 1 / 2.25),
+    _beside("nodes-3-throttled", "9 nodes /s", Figure("nodes-9-throttled", "per_s"), ">=", 2.25),
     _beside("workers-1", "8 workers /s", Figure("workers-8", "per_s"), ">=", 8 * 0.9),
     _beside("unordered", "ordered queue /s", Figure("ordered", "per_s"), ">=", 0.5),
     Target(

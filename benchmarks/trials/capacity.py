@@ -11,6 +11,8 @@ from benchmarks.trials.holder import Holder
 from benchmarks.trials.trial import Rows, Trial
 from raftsched.bench.processes import cpu_s
 from raftsched.bench.workloads import Load, Measurement, herd
+from raftsched.limits import SECOND_US
+from raftsched.node.replication.compaction import FLUSH_INTERVAL_US
 
 IDLE_S = 10
 IDLE_WORKERS = 30
@@ -43,7 +45,8 @@ def idle_partitions(trial: Trial) -> Rows:
         return percent
 
     trial.wait_until_balanced()
-    time.sleep(trial.scale * SETTLE_S)
+    # Each replica flushes what `init` wrote, once, which is no part of being idle.
+    time.sleep(trial.scale * (FLUSH_INTERVAL_US / SECOND_US + SETTLE_S))
     files = max(psutil.Process(pid).num_fds() for pid in _pids(trial))
     figures = {"cpu_percent": _cpu_percent(trial), "open_files": files} | trial.memory()
     figures["with_workers_cpu_percent"] = asyncio.run(with_workers())

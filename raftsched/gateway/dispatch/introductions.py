@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from raftsched.core.catalog.cluster_map import NodeId
+from raftsched.core.api import NodeId
 from raftsched.errors import Unavailable
 from raftsched.node.messages import Introduce, OpenStream
 from raftsched.node.node import Node

@@ -10,11 +10,9 @@ that was delivered before it, and the leader can safely send the others again.
 """
 
 import asyncio
-import heapq
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from raftsched import limits
 from raftsched.concurrency import Tasks, Wakeup
@@ -23,6 +21,7 @@ from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.batches import WorkerBatches
 from raftsched.gateway.dispatch.credit import WorkerCredit
 from raftsched.gateway.dispatch.dispatcher import Dispatcher
+from raftsched.gateway.dispatch.due_tasks import DueTasks
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, nonce
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.task_selection import LaneCounts, WorkerDemand, work_class_of
@@ -106,14 +105,12 @@ class WorkerLeaser:
             node, self.session, worker.name, self.detach, self.changed.notify
         )
         self._node = node
-        self._clock = node.env.clock
         self._dispatcher = dispatcher
         self._stream_number = stream_number
         self._stream_id = 0  # Only a stream has one, and can take tasks at any moment.
         self._checksum = 0  # of a stream's subscription
         self._room = NO_ROOM  # as the node's status counts it
         self._tasks = tasks
-        self._deliver = deliver
         self._revoke = revoke
         self._queues = [(name, queue) for name in worker.tenants.names for queue in worker.queues]
         self._rotation = dispatcher.rotation(tuple(self._queues), worker.types)
@@ -121,9 +118,7 @@ class WorkerLeaser:
         self._queues.append(("", addressee(self.session)))
         self._claimed: LaneCounts = {}
         self._is_gathering = False
-        self._due: list[Delivery] = []
-        self._withheld: list[tuple[int, int, int, Delivery]] = []  # a heap, by monotonic time
-        self._release: asyncio.TimerHandle | None = None
+        self._outgoing = DueTasks(node, self.by_partition, deliver, self.changed)
         dispatcher.join(self)
 
     def open_stream(self) -> None:
@@ -140,8 +135,7 @@ class WorkerLeaser:
         asked = {each.partition: each.wants for each in self.by_partition.values() if each.wants}
         for partition, wants in (asked | self._claimed).items():
             self._dispatcher.release_claim(partition, wants)
-        if self._release is not None:
-            self._release.cancel()
+        self._outgoing.close()
 
     @property
     def leased(self) -> int:
@@ -195,7 +189,7 @@ class WorkerLeaser:
         # An attachment that is under way does not list these tasks, and so will bring them.
         if held and pushed.attachment == held.attachment and self._credit.accept(pushed):
             self._take(held, pushed.deliveries)
-            self._flush()
+            self._outgoing.flush()
 
     def expect_released(self, partition: int) -> None:
         """Gives credit to a partition that is about to get a result which may release a task."""
@@ -270,7 +264,7 @@ class WorkerLeaser:
             self._is_gathering = True
             await asyncio.wait(calls, timeout=timeout_s)
             self._is_gathering = False
-            self._flush()
+            self._outgoing.flush()
         return bool(calls)
 
     def _show_room(self, slots: int, tasks: int) -> None:
@@ -440,7 +434,7 @@ class WorkerLeaser:
         held.is_busy = held.is_attaching = False
         held.wants = {}
         if not self._is_gathering:
-            self._flush()
+            self._outgoing.flush()
         self.changed.notify()
 
     def _end(self, held: HeldLeases, token: int, outcome: Outcome) -> None:
@@ -453,11 +447,7 @@ class WorkerLeaser:
             self._revoke(held.unreported[token], token, outcome)
 
     def _take(self, held: HeldLeases, deliveries: Deliveries) -> None:
-        """Records new leases. Tasks that are not yet due are withheld until they are."""
-        # The leader's reading of cluster time is behind by however long its answer took to arrive.
-        own_reading_us = self._node.peers.clocks.cluster_time_us(deliveries.voters) or 0
-        cluster_us = max(deliveries.cluster_time_us, own_reading_us)
-        now_us = self._clock.monotonic_us()
+        """Records new leases, and queues their tasks for the worker."""
         tasks = deliveries.tasks
         if held.partition in self.by_partition.split:
             # These may be from before a split, and the child's attachment brings its share again.
@@ -466,13 +456,7 @@ class WorkerLeaser:
         held.alone.update([each.token for each in tasks if each.alone])
         held.releasing.update([t.token for t in tasks if t.workflow_context or t.tick_us])
         self._mark(held, tasks)
-        self._due += [each for each in tasks if each.due_us <= cluster_us]
-        for each in [each for each in tasks if each.due_us > cluster_us]:
-            held.withheld.add(each.token)
-            release_us = now_us + each.due_us - cluster_us
-            heapq.heappush(self._withheld, (release_us, held.partition, each.token, each))
-        if held.withheld:
-            self._release_due()
+        self._outgoing.add(held, tasks, deliveries)
 
     def _mark(self, held: HeldLeases, tasks: list[Delivery]) -> None:
         specs = {encoded: decode_spec(encoded) for encoded in {each.spec for each in tasks}}
@@ -494,30 +478,3 @@ class WorkerLeaser:
         ):
             if own:
                 marked.update(each.token for each in tasks if each.spec in own)
-
-    def _release_due(self) -> None:
-        now_us, released = self._clock.monotonic_us(), []
-        while self._withheld and self._withheld[0][0] <= now_us:
-            _, partition, token, delivery = heapq.heappop(self._withheld)
-            if (held := self.by_partition.get(partition)) and token in held.withheld:
-                held.withheld.remove(token)
-                released.append(delivery)
-        if self._release is not None:
-            self._release.cancel()
-        if self._withheld:
-            # The loop's timers count whole milliseconds.
-            wait_s = max(self._withheld[0][0] - now_us, 1000) / limits.SECOND_US
-            self._release = asyncio.get_running_loop().call_later(wait_s, self._release_due)
-        if released:
-            self._deliver(released)
-            self.changed.notify()
-
-    def _flush(self) -> None:
-        """Delivers the tasks that are due, by priority and then by due time."""
-        if self._due:
-            due, self._due = self._due, []
-            due.sort(key=attrgetter("due_us"))
-            priorities = {spec: decode_spec(spec).priority for spec in {each.spec for each in due}}
-            if len(priorities) > 1:
-                due.sort(key=lambda each: priorities[each.spec])
-            self._deliver(due)

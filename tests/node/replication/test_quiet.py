@@ -9,7 +9,7 @@ from raftsched.node.messages import PeerCall, RaftMessage
 from raftsched.node.network.peers import Peers
 from tests.gateway.rig import HOUR_S, Worker, on_cluster, seconds
 
-# Faults come at each point between two of a quiet group's looks at the statuses.
+# Faults come at different points between two heartbeats.
 PHASES_S = [0, 0.13, 0.26, 0.39]
 
 
