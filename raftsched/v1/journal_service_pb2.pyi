@@ -47,7 +47,7 @@ class _EntryStatusEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     ENTRY_STATUS_STARTED: _EntryStatus.ValueType  # 6
     """The child exists and has not ended. The entry becomes SUCCEEDED or FAILED when it does."""
     ENTRY_STATUS_REFUSED: _EntryStatus.ValueType  # 7
-    """The child was not made, because its id belongs to a task with other content."""
+    """The child was not made. The entry's `refusal_reason` and `error` say why."""
 
 class EntryStatus(_EntryStatus, metaclass=_EntryStatusEnumTypeWrapper):
     """How far a journal entry has come."""
@@ -71,7 +71,7 @@ compensation, and work as usual.
 ENTRY_STATUS_STARTED: EntryStatus.ValueType  # 6
 """The child exists and has not ended. The entry becomes SUCCEEDED or FAILED when it does."""
 ENTRY_STATUS_REFUSED: EntryStatus.ValueType  # 7
-"""The child was not made, because its id belongs to a task with other content."""
+"""The child was not made. The entry's `refusal_reason` and `error` say why."""
 global___EntryStatus = EntryStatus
 
 @typing.final
@@ -96,6 +96,7 @@ class JournalEntry(google.protobuf.message.Message):
     CHILD_STATE_FIELD_NUMBER: builtins.int
     CHILD_COUNT_FIELD_NUMBER: builtins.int
     FENCING_TOKEN_FIELD_NUMBER: builtins.int
+    REFUSAL_REASON_FIELD_NUMBER: builtins.int
     kind: raftsched.v1.task_pb2.EntryKind.ValueType
     """What it records."""
     name: builtins.str
@@ -122,6 +123,10 @@ class JournalEntry(google.protobuf.message.Message):
     """How many children the join is for."""
     fencing_token: builtins.int
     """The fencing token of the attempt that last wrote it."""
+    refusal_reason: builtins.str
+    """If the child was refused: ALREADY_EXISTS if its id belongs to another task, or DEADLOCK if it
+    would wait behind its parent in an ordered queue.
+    """
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it began."""
@@ -155,9 +160,10 @@ class JournalEntry(google.protobuf.message.Message):
         child_state: raftsched.v1.task_pb2.State.ValueType = ...,
         child_count: builtins.int = ...,
         fencing_token: builtins.int = ...,
+        refusal_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end_time", b"end_time", "start_time", b"start_time", "wake_time", b"wake_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["child_count", b"child_count", "child_id", b"child_id", "child_state", b"child_state", "count", b"count", "end_time", b"end_time", "error", b"error", "error_details", b"error_details", "failed_tries", b"failed_tries", "fencing_token", b"fencing_token", "kind", b"kind", "name", b"name", "position", b"position", "result", b"result", "start_time", b"start_time", "status", b"status", "wake_time", b"wake_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child_count", b"child_count", "child_id", b"child_id", "child_state", b"child_state", "count", b"count", "end_time", b"end_time", "error", b"error", "error_details", b"error_details", "failed_tries", b"failed_tries", "fencing_token", b"fencing_token", "kind", b"kind", "name", b"name", "position", b"position", "refusal_reason", b"refusal_reason", "result", b"result", "start_time", b"start_time", "status", b"status", "wake_time", b"wake_time"]) -> None: ...
 
 global___JournalEntry = JournalEntry
 
