@@ -19,7 +19,9 @@ def lets_compensate(
         return False
     journal, spec = Journal(txn, key, record), decode_spec(record.spec)
     durable = journal.durable
+    record.successor = None
     if durable.is_cancelling and not force:
+        txn.changed[key] = record
         return True
     durable.waits = ()
     if durable.unfinished_children:
@@ -34,10 +36,11 @@ def lets_compensate(
         journal.add_job()
     if force or spec.at_most_once:
         return False
-    durable.is_cancelling, record.successor = True, None
+    durable.is_cancelling = True
     leases.cancel_attempt(txn, key, record)
     lifecycle.take_out(txn, key, record, spec)
     lifecycle.keep_scheduled_time(txn, record)
+    record.deadline_waived = True  # It has started, even if its first step has no entry yet.
     record.due_us, record.failures, record.lost_leases, record.error = txn.now_us, 0, 0, ""
     lifecycle.enqueue(txn, key, record, spec)
     return True

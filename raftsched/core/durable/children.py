@@ -11,7 +11,13 @@ import hashlib
 from msgspec import msgpack, structs
 
 from raftsched import ids
-from raftsched.core.durable.commands import ORIGIN_DIGITS, MakeChildren, ReservedChild, StartChild
+from raftsched.core.durable.commands import (
+    ORIGIN_DIGITS,
+    MakeChildren,
+    ReservedChild,
+    StartChild,
+    submitter_for,
+)
 from raftsched.core.durable.journal import Journal, place_of
 from raftsched.core.durable.positions import Positions
 from raftsched.core.durable.records import Child, Entry, EntryStatus
@@ -53,11 +59,10 @@ def start(journal: Journal, entry: Entry, action: StartChild, queues: Queues) ->
         action = structs.replace(action, task=structs.replace(action.task, id=child_id))
         command = action.as_submit(keys.tenant_of(journal.key), parent_id, origin, queues)
         stuck = refusal_of_child(journal.txn, journal.key, journal.record, action.spec)
-        [answer] = [stuck] if stuck else submit.submit(journal.txn, command)
-        if isinstance(answer, Refusal):
-            if answer.error().retryable:
-                return answer
-            _refuse(journal, entry, answer)
+        if refusal := stuck or _make(journal.txn, command):
+            if refusal.error().retryable:
+                return refusal
+            _refuse(journal, entry, refusal)
             return None
         entry.status = EntryStatus.STARTED
     started, own = journal.started(), Positions.of([entry.position])
@@ -77,8 +82,7 @@ def submit_of(command: MakeChildren, child: ReservedChild) -> Submit:
 def make_children(txn: Transaction, command: MakeChildren) -> list[Refusal | None]:
     answers: list[Refusal | None] = []
     for child in command.children:
-        [answer] = submit.submit(txn, submit_of(command, child))
-        answers.append(answer if isinstance(answer, Refusal) else None)
+        answers.append(_make(txn, submit_of(command, child)))
         if answers[-1] is None:
             parent = Dependent(keys.task(command.tenant, child.parent_id), place_of(child.position))
             child_key = keys.task(command.tenant, child.start.task.id)
@@ -130,7 +134,11 @@ def carry_out(txn: Transaction, order: ChildOrder) -> None:
     key, tenant = order.watch.key, keys.tenant_of(order.watch.key)
     record, task_id = txn.fetch(key), keys.id_of(key)
     # A task that was there before its parent started it, or has been replaced, belongs to others.
-    is_own = record is not None and record.request == submit.request_digest(order.origin)
+    maker = (
+        submitter_for(keys.id_of(order.watch.dependent.key)),
+        submit.request_digest(order.origin),
+    )
+    is_own = record is not None and (record.submitter, record.request) == maker
     if order.action is ChildAction.RETRY:
         if is_own and record is not None and record.state in _RETRIED:
             request_id = f"{order.origin} {order.watch.version}"
@@ -144,6 +152,22 @@ def carry_out(txn: Transaction, order: ChildOrder) -> None:
         # The cancel may have overtaken `MakeChildren`, which must then make nothing.
         never_made = SubmitOutcome(False, State.CANCELLED, 0)
         outbox_rows.remember(txn, tenant, task_id, OutboxRow(order.origin, "", 0), never_made)
+
+
+def _make(txn: Transaction, command: Submit) -> Refusal | None:
+    """Make a child, or find the task that has its id and content."""
+    [answer], [task] = submit.submit(txn, command), command.tasks
+    if isinstance(answer, Refusal):
+        return answer
+    if (record := txn.task(key := keys.task(command.tenant, task.id))) is None:
+        return None
+    # A repeat is answered from memory, and the id may belong to another task by now.
+    if record.is_outside(command.queues):
+        return Refusal.of(AlreadyExists(f"task {task.id!r} is in another queue"))
+    # The same parent made it before a retry or a fresh start, so this start takes it over.
+    if record.submitter == command.submitter:
+        record.request, txn.changed[key] = submit.request_digest(command.request_id), record
+    return None
 
 
 def _answer_retry(txn: Transaction, order: ChildOrder) -> None:
@@ -194,6 +218,8 @@ def _refuse(journal: Journal, entry: Entry, refusal: Refusal) -> None:
     # A submission's refusal goes on to suggest `replace`, which a child cannot use.
     entry.error = refusal.message.rpartition("; use replace")[0] if is_taken else ""
     entry.error = entry.error or refusal.message
+    assert entry.child is not None
+    entry.child.refusal_reason = refusal.reason
     journal.decide(entry, EntryStatus.REFUSED)
 
 

@@ -11,6 +11,10 @@ from raftsched.core.tasks.commands import Queues, Submission, Submit
 ORIGIN_DIGITS = 24
 
 
+def submitter_for(parent_id: str) -> str:
+    return f"task {parent_id}"
+
+
 class Begin(Struct, array_like=True, tag="begin", gc=False):
     """Comes before a first step, which may need compensating before it has an entry."""
 
@@ -40,7 +44,7 @@ class StartChild(Struct, array_like=True, tag="start", gc=False):
     has_own_id: bool  # Otherwise its origin replaces the end of its id.
 
     def as_submit(self, tenant: str, parent_id: str, origin: str, queues: Queues) -> Submit:
-        return Submit(tenant, f"task {parent_id}", origin, [self.spec], [self.task], queues)
+        return Submit(tenant, submitter_for(parent_id), origin, [self.spec], [self.task], queues)
 
 
 class ConfirmChild(Struct, array_like=True, tag="confirm", gc=False):

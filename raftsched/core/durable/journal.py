@@ -26,6 +26,8 @@ from raftsched.storage import keys
 
 _encode = msgpack.Encoder().encode
 _NONE_STARTED = _encode(Started())
+# This keeps a task's record small, however many of its steps fail together.
+_MAX_LAST_FAILURES = 250
 
 
 def place_of(position: int) -> int:
@@ -73,10 +75,13 @@ class Journal:
         self.txn.put_large(keys.journal_entry(self.key, entry.position), encoded := _encode(entry))
         durable.entry_bytes += len(encoded)
         self._grow(len(encoded))
+        self._forget_caught_failures(entry)
+        self._note_failure(entry)
 
     def update(self, entry: Entry) -> None:
         row_key = keys.journal_entry(self.key, entry.position)
         self.durable.entry_bytes += self.put(row_key, _encode(entry))
+        self._note_failure(entry)
 
     def decide(self, entry: Entry, status: EntryStatus, now_us: int = 0) -> None:
         """Give an entry its final status. The caller stores it."""
@@ -148,6 +153,7 @@ class Journal:
             durable.has_begun = False
         if durable.cancelled_at >= position:
             durable.cancelled_at = 0
+        durable.last_failures = {p: us for p, us in durable.last_failures.items() if p < position}
         started = self.started()
         started.made, started.failed = started.made.below(position), started.failed.below(position)
         started.unfinished = started.unfinished.below(position)
@@ -182,6 +188,24 @@ class Journal:
             self.record.links = Links()
             self.txn.work.moved.append(self.key)
         relatives.add_job(self.txn, WorkKind.JOURNAL, self.key, self.record)
+
+    def _forget_caught_failures(self, new: Entry) -> None:
+        """The function has gone on from the failures that came before it began this entry."""
+        if not (failures := self.durable.last_failures):
+            return
+        # Several branches may each be told of the cancel, which is not yet compensating for it.
+        told_at = self.durable.cancelled_at if new.status is EntryStatus.CANCELLED else 0
+        for position, ended_us in list(failures.items()):
+            if 0 < ended_us <= new.started_us and not 0 < told_at <= position:
+                del failures[position]
+
+    def _note_failure(self, entry: Entry) -> None:
+        failures = self.durable.last_failures
+        failures.pop(entry.position, None)
+        if entry.is_failure:
+            failures[entry.position] = entry.ended_us
+            if len(failures) > _MAX_LAST_FAILURES:
+                del failures[next(iter(failures))]
 
     def _grow(self, size: int) -> None:
         self.durable.stored_bytes += size

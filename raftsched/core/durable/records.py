@@ -41,6 +41,7 @@ class Child(Struct, array_like=True, gc=False):
     origin: str  # Names this start, so that it happens once and controls no task but its own.
     version: int = 0  # of the child's ending, as in `Links`
     ending: Ending = Ending.NONE
+    refusal_reason: str = ""  # if it was not made
 
 
 class Entry(Struct, array_like=True, gc=False):
@@ -61,6 +62,15 @@ class Entry(Struct, array_like=True, gc=False):
     wake_us: int = 0
     child: Child | None = None
     joined: Positions | None = None
+
+    @property
+    def is_failure(self) -> bool:
+        """Whether a retry of the task may have to forget it. A failed child is retried instead."""
+        if self.status is EntryStatus.PENDING:
+            return self.failed_tries > 0
+        if self.status is EntryStatus.FAILED:
+            return self.kind is not EntryKind.CHILD
+        return self.status in (EntryStatus.REFUSED, EntryStatus.CANCELLED)
 
 
 class AwaitedEntry(Struct, array_like=True, gc=False):
@@ -91,6 +101,9 @@ class Durable(Struct, array_like=True, gc=False):
     rewinds: int = 0  # how often it has been retried from an earlier point
     submitted_digest: bytes = b""  # of its first payload, once it has started afresh with another
     has_begun: bool = False  # Its first step may have run, even if there is no entry.
+    # The failures and the cancel after which the function has begun nothing more. Each position
+    # has the time of its failure, or zero if its step is to be tried again.
+    last_failures: dict[int, int] = field(default_factory=dict)
 
     @property
     def is_under_way(self) -> bool:

@@ -6,15 +6,13 @@ again. A failure that ended the task is forgotten, since replaying it would only
 
 from raftsched.core.durable.journal import Journal
 from raftsched.core.durable.positions import Positions
-from raftsched.core.durable.records import Entry, EntryKind, EntryStatus
+from raftsched.core.durable.records import EntryKind, EntryStatus
 from raftsched.core.machine.transaction import Transaction
 from raftsched.core.tasks.commands import ChangeTasks
 from raftsched.core.tasks.records import FINISHED, State, TaskRecord
 from raftsched.errors import FailedPrecondition
 from raftsched.storage import keys
 
-# Only this many of the last entries are searched for the failures that ended a task.
-_LAST_ENTRIES = 250
 _MAX_COUNT_DIGITS = 9
 
 
@@ -66,36 +64,15 @@ def _position_of(journal: Journal, label: str) -> int:
     return 0
 
 
-def _last_failures(journal: Journal) -> list[Entry]:
-    """The failures, and any cancel, after which the function began nothing more."""
-    durable, found, begun_us = journal.durable, [], 0
-    for position in range(durable.end - 1, max(durable.first, durable.end - _LAST_ENTRIES) - 1, -1):
-        if (entry := journal.at(position)) is None:
-            continue
-        if _is_failure(entry) and (not entry.ended_us or entry.ended_us > begun_us):
-            found.append(entry)
-        if entry.status is not EntryStatus.CANCELLED:
-            begun_us = max(begun_us, entry.started_us)
-    return found
-
-
-def _is_failure(entry: Entry) -> bool:
-    if entry.status is EntryStatus.PENDING:
-        return entry.failed_tries > 0
-    if entry.status is EntryStatus.FAILED:
-        return entry.kind is not EntryKind.CHILD  # A failed child is retried instead.
-    return entry.status in (EntryStatus.REFUSED, EntryStatus.CANCELLED)
-
-
 def _has_compensated(journal: Journal) -> bool:
     told_at = journal.durable.cancelled_at
-    return bool(told_at) and all(entry.position != told_at for entry in _last_failures(journal))
+    return bool(told_at) and told_at not in journal.durable.last_failures
 
 
 def _forget_last_failures(journal: Journal) -> None:
-    durable, forgotten = journal.durable, set()
-    for entry in _last_failures(journal):
-        forgotten.add(entry.position)
+    durable = journal.durable
+    forgotten, durable.last_failures = durable.last_failures, {}
+    for entry in filter(None, map(journal.at, forgotten)):
         if entry.status is EntryStatus.CANCELLED and (entry.child or entry.wake_us):
             # The wait goes on to the time that was recorded, and the start is completed.
             entry.status, entry.ended_us = EntryStatus.PENDING, 0

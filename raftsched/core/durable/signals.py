@@ -27,7 +27,9 @@ def send_signal(txn: Transaction, command: SendSignal) -> Refusal | None:
     by_request, by_id = memory_keys(command)
     if remembered := recent_requests.recall(txn, by_request):
         return remembered.refusal
-    if by_id and txn.get(by_id) is not None:
+    record = txn.fetch(keys.task(command.tenant, command.id))
+    is_hidden = record is not None and record.is_outside(command.queues)
+    if by_id and not is_hidden and txn.get(by_id) is not None:
         return None
     refusal = _deliver(txn, command)
     if by_id and refusal is None:

@@ -186,7 +186,7 @@ def _is_affected(command: ChangeMatching, snapshot: TaskSnapshot) -> bool:
     record = snapshot.record
     effect = operations.effect_on(record, snapshot.state, command.operation)
     if effect is operations.CANCEL and record.durable is not None and record.durable.is_cancelling:
-        return False
+        return record.successor is not None
     if command.began_us and effect is operations.AGAIN:
         return not (record.deadline_waived and record.finished_us > command.began_us)
     if command.began_us and effect is operations.NOW:

@@ -165,6 +165,8 @@ def finish(
     txn: Transaction, key: bytes, record: TaskRecord, spec: Spec, state: State, error: str = ""
 ) -> None:
     """End one task. A failure that its workflow handles or allows makes no dead letter."""
+    if record.durable is not None:
+        record.durable.waits = ()  # Nothing may wake a task that has ended.
     if (
         spec.failure is not _FATAL
         and state is State.FAILED

@@ -35,6 +35,8 @@ def change(
     elif operation is Operation.PURGE and parent is not None and state is State.FAILED:
         *_, (root_key, _) = relatives.ancestry(txn, key, record)
         raise _refusal(command, key, f"it is kept as long as {keys.id_of(root_key)!r} is")
+    elif operation is Operation.PURGE and state is State.FAILED and record.unfinished_below:
+        raise _refusal(command, key, "the shards or copies of a step are still compensating")
     elif operation is Operation.REPLAY and state is not State.FAILED:
         # Replaying a dead letter also restarts its relatives, which the same call may name. That is
         # not an error.
@@ -101,15 +103,18 @@ def _check_retry(txn: Transaction, command: ChangeTasks, key: bytes, record: Tas
 def _retry(txn: Transaction, key: bytes, record: TaskRecord, from_position: int = 0) -> None:
     links, spec = relatives.links_of(record), decode_spec(record.spec)
     if record.state in FINISHED:
+        waits_again = links.join is not None and links.join.stage is not Stage.RELEASED
         if record.durable is not None:
+            # A cleanup step that waits again will have new work to clean up after.
+            from_position = record.durable.first if waits_again else from_position
             retries.rewind(Journal(txn, key, record), record.state, from_position)
         lifecycle.take_out(txn, key, record, spec)
         lifecycle.restart(txn, key, record)
         lost_history.note(txn, key, lost_history.Fact.RETRIED)
         if links.family is not None:
             reopen(txn, key, record)
-        elif links.join is not None and links.join.stage is not Stage.RELEASED:
-            links.join.stage = Stage.WAITING
+        elif waits_again:
+            relatives.join_of(record).stage = Stage.WAITING
             lifecycle.wait(txn, key, record, spec)
             joins.evaluate(txn, key, record)
         else:

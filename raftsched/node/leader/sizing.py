@@ -11,7 +11,7 @@ from msgspec import structs
 
 from raftsched.core.machine.write_back import SCAN_FROM_KEYS
 from raftsched.core.tasks.commands import ChangeTasks, Complete
-from raftsched.core.tasks.records import TaskRecord
+from raftsched.core.tasks.records import Outcome, TaskRecord
 from raftsched.errors import OutcomeUnknown, Unavailable
 from raftsched.limits import KIB, MIB
 from raftsched.node.replication.group import Group
@@ -40,7 +40,9 @@ async def commit_reports(
         return [part.start + position for position in stale]
 
     ids = [report.id for report in command.reports]
-    return await commit_in_parts(group, command.tenant, ids, commit_part, reads_payloads=False)
+    # A function that starts afresh keeps a digest of the payload that it had.
+    restarts = Outcome.RESTARTED in [report.outcome for report in command.reports]
+    return await commit_in_parts(group, command.tenant, ids, commit_part, reads_payloads=restarts)
 
 
 async def commit_in_parts(

@@ -156,7 +156,8 @@ class DurableCalls(StepRunner):
     def start(self, task: NewTask, *, name: str | None = None) -> Child:
         """Submit a task as a child, exactly once. `name` is by default the child's type.
 
-        Raises AlreadyExists if the child's id belongs to a task with other content.
+        Raises AlreadyExists if the child's id belongs to a task with other content, and
+        FailedPrecondition if it would wait behind this task in an ordered queue.
         """
         replay = self._blocking("start")
         return cast(Child, replay.run(StartOne(replay, [task], name)))

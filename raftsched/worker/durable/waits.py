@@ -13,7 +13,7 @@ from raftsched.client.tasks.records import StoredTask, TaskError
 from raftsched.client.values import payloads
 from raftsched.client.values.signature import Mismatch, Signature
 from raftsched.client.values.times import Seconds, set_duration, set_instant
-from raftsched.errors import AlreadyExists, InvalidArgument
+from raftsched.errors import AlreadyExists, FailedPrecondition, InvalidArgument
 from raftsched.v1 import journal_service_pb2 as pb
 from raftsched.v1 import task_pb2
 from raftsched.worker.durable.driving import Work
@@ -128,7 +128,9 @@ class Start:
         for key, task in self._tasks.items():
             entry = self._replay.entries[key]
             if entry.status == pb.ENTRY_STATUS_REFUSED:
-                raise recorded(AlreadyExists(entry.error))
+                is_taken = entry.refusal_reason == AlreadyExists.default_reason
+                kind = AlreadyExists if is_taken else FailedPrecondition
+                raise recorded(kind(entry.error, entry.refusal_reason))
             children.append(Child(entry.child_id, task.type, key, self._signature_of(task)))
         return children
 

@@ -95,11 +95,11 @@ class Functions(Partition):
         joined = Positions.of([each.position for each in children])
         return self.write("join", JoinChildren(joined), count, **options)
 
-    def make(self, entry, start, parent_id="t"):
+    def make(self, entry, start, parent_id="t", queues=()):
         row = OutboxRow(entry.child.origin, "", 0)
         task = structs.replace(start.task, id=entry.child.id, outbox_row=row)
         reserved = ReservedChild(parent_id, entry.position, structs.replace(start, task=task))
-        return self.apply(MakeChildren(TENANT, [reserved]))[0][0]
+        return self.apply(MakeChildren(TENANT, [reserved], queues))[0][0]
 
     def start(self, start=None, count=0, id="t"):
         start = start or child()

@@ -5,8 +5,9 @@ import random
 import pytest
 from msgspec import structs
 
+from raftsched.core.durable import journal
 from raftsched.core.durable.commands import StepTry
-from raftsched.core.durable.records import Entry
+from raftsched.core.durable.records import Entry, decode_entry
 from raftsched.core.tasks.commands import Operation
 from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US, HOUR_US, SECOND_US
@@ -79,6 +80,41 @@ def test_a_retry_undoes_a_cancel_that_nothing_compensated(f):
         structs.replace(sleep, token=f.tokens["t"]),
         False,
     )
+
+
+@pytest.mark.parametrize("is_asleep", [False, True])
+def test_a_retry_of_a_cancelled_task_keeps_a_failure_that_it_had_caught(f, is_asleep):
+    f.fail("charge")
+    if is_asleep:
+        f.suspend(f.sleep(DAY_US))
+    f.change(Operation.CANCEL)
+    f.lose_leases()
+    f.lease_all()
+    f.sleep(DAY_US, is_cancelled=True)
+    f.end(Outcome.CANCELLED)
+    f.change(Operation.RETRY)
+    assert f.journal() == ["charge FAILED"] + ["sleep PENDING"] * is_asleep
+
+
+def test_a_second_replay_keeps_a_failure_that_the_first_kept(f):
+    f.fail("card")
+    f.fail("invoice")
+    for _ in range(2):
+        f.end(Outcome.FAILED_PERMANENTLY)
+        f.change(Operation.REPLAY)
+        f.lease_all()
+        assert f.journal() == ["card FAILED"]
+
+
+def test_a_replay_reads_only_the_failure_however_many_steps_ran_beside_it(f, monkeypatch):
+    f.fail("slow", retry_after_us=0)
+    f.write_all([("s", count, StepTry(0)) for count in range(300)])
+    f.fail("slow", failed_tries=2)
+    f.end(Outcome.FAILED_PERMANENTLY)
+    read = []
+    monkeypatch.setattr(journal, "decode_entry", lambda row: read.append(row) or decode_entry(row))
+    f.change(Operation.REPLAY)
+    assert (f.journal(), len(set(read))) == (["s SUCCEEDED"] * 300, 1)
 
 
 def test_a_retry_after_compensation_needs_a_step_or_force(f):

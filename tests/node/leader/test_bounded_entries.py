@@ -135,6 +135,15 @@ async def test_changes_of_large_tasks_do_not_share_one_entry(rig, named):
 
 
 @on_cluster(nodes=1, partitions=1)
+async def test_fresh_starts_of_large_tasks_are_applied_in_steps(rig, named):
+    await rig.submit_all(LARGE_IDS, payload=LARGE)
+    reports = [report_on(task, "RESTARTED") for task in await rig.lease(len(LARGE_IDS))]
+    named.clear()
+    await rig.call("CompleteTasks", reports=reports)
+    assert (sum(named.values()), max(named.values())) == (len(LARGE_IDS), 3)
+
+
+@on_cluster(nodes=1, partitions=1)
 async def test_small_reports_over_large_results_are_applied_in_steps(rig, named):
     await rig.submit_all(LARGE_IDS)
     *finished, running = await rig.lease(len(LARGE_IDS))

@@ -70,6 +70,18 @@ def test_a_child_whose_id_is_taken_is_refused_on_every_replay(app, cluster, ship
     assert ran == [1]
 
 
+def test_a_child_that_would_wait_behind_its_parent_is_refused_with_that_cause(app, cluster, ship):
+    @app.task(queue="warehouse")
+    def job():
+        with pytest.raises(raftsched.FailedPrecondition, match="ordered queue") as refused:
+            context().start(ship.options(key="c7").new_task(1))
+        context().sleep(1)
+        return refused.value.reason
+
+    cluster.client.set_queue("warehouse", ordered=True)
+    assert job.wait(job.options(key="c7").submit(), 60) == "DEADLOCK"
+
+
 def test_a_deploy_may_add_a_child_to_a_join(app, cluster, ship, ran):
     def release(count):
         def job():

@@ -149,7 +149,7 @@ def _describe(entry: Entry, view: pb.JournalEntry) -> None:
         view.error, view.error_details = entry.error, entry.error_details
         view.failed_tries = entry.failed_tries
     if entry.child is not None:
-        view.child_id = entry.child.id
+        view.child_id, view.refusal_reason = entry.child.id, entry.child.refusal_reason
         view.child_state = task_pb2.State.ValueType(_CHILD_STATES.get(entry.child.ending, 0))
     if entry.joined is not None:
         view.child_count = len(entry.joined)
