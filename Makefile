@@ -66,11 +66,11 @@ clean:
 .PHONY: bench
 
 build/bench/installed: pyproject.toml benchmarks/requirements.txt benchmarks/package.json
-	@command -v npm >/dev/null || { echo "BullMQ needs Node.js and npm; install them" >&2; exit 1; }
+	@command -v npm >/dev/null || { echo "BullMQ and Restate need Node.js and npm; install them" >&2; exit 1; }
 	$(PYTHON) -m venv build/bench/venv
 	build/bench/venv/bin/pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	cp benchmarks/package.json build/bench/
-	npm install --prefix build/bench --no-package-lock --no-audit --no-fund --loglevel=error
+	npm install --prefix build/bench --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error
 	touch $@
 
 # For a part of it: make bench ARGS="herd --rounds 1"

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from benchmarks.durable.workloads import ENGINES
 from benchmarks.peers import servers
 from benchmarks.report import note_run, print_results
 from benchmarks.results import Results
@@ -17,10 +18,11 @@ from raftsched.cli.common.output import print_json
 from raftsched.errors import RaftschedError
 
 WORKLOADS = [*COMPARISONS, *TRIALS]
+SYSTEMS = list(dict.fromkeys([*CONTENDERS, *ENGINES]))
 
 
 def _systems(context: click.Context, option: click.Parameter, text: str) -> list[str]:
-    choice = click.Choice(list(CONTENDERS))
+    choice = click.Choice(SYSTEMS)
     return [choice.convert(name, option, context) for name in text.replace(",", " ").split()]
 
 
@@ -30,8 +32,9 @@ def _systems(context: click.Context, option: click.Parameter, text: str) -> list
     "--systems",
     default="",
     callback=_systems,
-    help=f"To compare: some of {','.join(CONTENDERS)}. raftsched-1 has one node, not three."
-    " pgqueuer-3 has a Postgres with two standbys.",
+    help=f"To compare: some of {','.join(SYSTEMS)}. raftsched-1 has one node, not three."
+    " pgqueuer-3 has a Postgres with two standbys. The last three are only for durable,"
+    " where raftsched-def has plain functions in place of coroutines.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Of each comparison and fault.")
 @click.option(
@@ -65,9 +68,8 @@ def main(workloads: tuple[str, ...], path: Path | None, output: str, **choices: 
     path = path or servers.BUILD / f"results-{datetime.now(UTC):%Y%m%dT%H%M%S}.json"
     results = Results(path, suite.scale)
     try:
-        for server in {CONTENDERS[system].server for _, system in suite.pairs()}:
-            if server is not None:
-                servers.locate(server)
+        for server in suite.servers():
+            servers.locate(server)
     except RaftschedError as error:
         raise Failure.of(error) from error
     try:

@@ -13,7 +13,7 @@ from benchmarks.targets import Verdict, verdicts
 from raftsched.bench.rig import Figures
 
 # These figures are summed over all runs, void ones included, so that no median hides a fault.
-FAULTS = ("missing", "early", "repeated", "lost_leases", "elections")
+FAULTS = ("missing", "early", "repeated", "wrong", "lost_leases", "elections")
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from benchmarks.durable.workloads import ENGINES, Engine, durable
 from benchmarks.results import Run
-from benchmarks.systems import CONTENDERS, Setup
+from benchmarks.systems import CONTENDERS, Contender, Setup
 from benchmarks.trials.batching import batching
 from benchmarks.trials.capacity import idle, idle_partitions, scaling
 from benchmarks.trials.distant import DistantCluster, distant
@@ -25,6 +26,7 @@ from benchmarks.trials.outbox import outbox
 from benchmarks.trials.overload import overload
 from benchmarks.trials.recurring import recurring
 from benchmarks.trials.sharing import limits, many_keys
+from benchmarks.trials.sleeping import pending, replay, sleeping
 from benchmarks.trials.soak import soak
 from benchmarks.trials.splitting import splitting
 from benchmarks.trials.trial import Rows, Trial
@@ -45,12 +47,14 @@ COMPARISONS = {
     "single-submit": ("raftsched", "pgqueuer"),
     "lateness": ("raftsched", "bullmq", "celery"),
     "reads": ("raftsched",),
+    "durable": ("raftsched", "dbos", "raftsched-def", "restate"),
 }
 # The workloads for raftsched alone. The longest come last.
 TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "idle": idle,
     "idle-256": idle_partitions,
     "chain": chain,
+    "replay": replay,
     "batching": batching,
     "scaling": scaling,
     **{f"nodes-{count}": nodes for count in NODE_COUNTS},
@@ -71,6 +75,8 @@ TRIALS: dict[str, Callable[[Trial], Rows]] = {
     "levelling": levelling,
     "workflows": workflows,
     "finding": finding,
+    "pending": pending,
+    "sleeping": sleeping,
     "growth": growth,
     "recurring": recurring,
 }
@@ -82,6 +88,10 @@ _CLUSTERS: dict[str, Callable[[Path], LocalCluster]] = {
 }
 _EVERYDAY = ("everyday", "everyday-peak")
 _FULL_SIZE = (*_EVERYDAY, "lateness", "single-submit")  # even for a slow system
+
+
+def _systems_for(workload: str) -> Mapping[str, Contender | Engine]:
+    return ENGINES if workload == "durable" else CONTENDERS
 
 
 @dataclass(frozen=True)
@@ -104,8 +114,14 @@ class Suite:
             for workload in self.workloads
             if workload in COMPARISONS
             for system in self.systems or COMPARISONS[workload]
-            if workload != "reads" or CONTENDERS[system].server is None
+            if system in _systems_for(workload)
+            and (workload != "reads" or CONTENDERS[system].server is None)
         ]
+
+    def servers(self) -> set[str]:
+        """The other systems' programs that the comparisons need."""
+        needed = (_systems_for(workload)[system].server for workload, system in self.pairs())
+        return set(filter(None, needed))
 
     def run(self) -> Iterator[Run]:
         runs_so_far: Counter[tuple[str, str]] = Counter()
@@ -125,9 +141,9 @@ class Suite:
                 # A void run gets a second try, with more time to submit.
                 for lead in (1, 2):
                     compare = partial(self._compare, workload, system, lead)
-                    *_, (_, measured) = self._attempt(workload, compare)
-                    yield system, workload, measured
-                    if measured.void is None:
+                    rows = list(self._attempt(workload, compare))
+                    yield from ((system, row, measured) for row, measured in rows)
+                    if all(measured.void is None for _, measured in rows):
                         break
         for workload in self.workloads:
             if workload in TRIALS:
@@ -135,6 +151,10 @@ class Suite:
                     yield "raftsched", row, measured
 
     def _compare(self, workload: str, system: str, lead: float, directory: Path) -> Rows:
+        if workload == "durable":
+            with ENGINES[system].start(directory) as running:
+                yield from durable(running, directory, self.scale)
+            return
         (measure, usual_tasks), contender = WORKLOADS[workload], CONTENDERS[system]
         share = 1 if workload in _FULL_SIZE else contender.share
         tasks = self.tasks or max(1, round(usual_tasks * share * self.scale))

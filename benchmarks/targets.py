@@ -66,7 +66,7 @@ def _beside(row: str, name: str, figure: Figure, relation: str, bound: float) ->
 
 
 def verdicts(medians: Medians) -> list[Verdict]:
-    """Judge the targets whose workloads ran, and check that no task was early or missing."""
+    """Judge the targets whose workloads ran. Check that no task was early, missing or wrong."""
     judged = [target.judge(medians) for target in TARGETS if target.applies(medians)]
     ours = [
         figures
@@ -74,7 +74,7 @@ def verdicts(medians: Medians) -> list[Verdict]:
         for system, figures in systems.items()
         if system.startswith("raftsched")
     ]
-    for fault in ("early", "missing"):
+    for fault in ("early", "missing", "wrong"):
         if counts := [figures[fault] for figures in ours if fault in figures]:
             name, total = f"{fault} tasks in all runs", sum(counts)
             judged.append(Verdict(name, total, None, None, "<= 0", "missed" if total else "met"))
@@ -106,6 +106,21 @@ TARGETS = [
     ),
     _against("pgqueuer", "one submit, p50 ms", Figure("single-submit", "call_p50_ms"), "<=", 3),
     _against("bullmq", "lateness, p99 ms", Figure("lateness", "late_p99_ms"), "<=", 1),
+    *(
+        _against("dbos", f"{what} ({style})", Figure(row, figure, system), relation, bound)
+        for system, style in (("raftsched", "async def"), ("raftsched-def", "def"))
+        for what, row, figure, relation, bound in (
+            ("functions /s, 256 at once", "durable-256", "per_s", ">=", 2),
+            ("functions /s, 1,000 at once", "durable-1000", "per_s", ">=", 2),
+            ("a step, p50 ms", "durable-step", "step_p50_ms", "<=", 1.5),
+        )
+    ),
+    Target("replay of 1,000 steps, reads", Figure("replay", "reads"), "<=", 1),
+    Target("replay, steps run again", Figure("replay", "repeated"), "<=", 0),
+    *(
+        _beside("pending", f"1m sleeping, {what}", Figure("sleeping", figure), "<=", 1)
+        for what, figure in (("MB", "rss_100%_mb"), ("MB after a restart", "restarted_rss_mb"))
+    ),
     Target("state reads /s", Figure("reads", "per_s"), ">=", 50_000),
     Target("idle node, % of a core", Figure("idle", "cpu_percent"), "<", 5),
     Target("256 idle partitions, % of a core", Figure("idle-256", "cpu_percent"), "<=", 3),
