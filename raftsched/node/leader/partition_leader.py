@@ -1,5 +1,6 @@
 """A partition's leader, which starts its background duties and routes requests to them."""
 
+import asyncio
 from typing import cast
 
 from msgspec import structs
@@ -37,6 +38,7 @@ from raftsched.node.replication.group import Group
 from raftsched.node.replication.group_reconciler import GroupReconciler
 from raftsched.node.splits.load import LoadWatch
 from raftsched.storage import keys
+from raftsched.storage.interface import StorageError
 
 
 class PartitionLeader(GroupReconciler):
@@ -98,7 +100,12 @@ class PartitionLeader(GroupReconciler):
         self.load_watch.observe(applied)
 
     def meet(self, gateway: NodeId, stream: messages.OpenStream) -> bool:
-        return self._sessions.meet(gateway, stream)
+        try:
+            return self._sessions.meet(gateway, stream)
+        except StorageError as error:
+            # Not at once, since the roster is going through the leaders and the others must answer.
+            asyncio.get_running_loop().call_soon(self.group.fail, error)
+            return True
 
     def worker_arrived(self) -> None:
         self._workflows.worker_attached()

@@ -208,10 +208,7 @@ class Group:
             self.woke.notify()
 
     def drain(self) -> None:
-        try:
-            self.store.drain()
-        except Exception as error:
-            self.fail(error)
+        self.guard(self.store.drain)
 
     def suspect(self, node: NodeId) -> None:
         leader = self.replica.leader
@@ -242,6 +239,13 @@ class Group:
         if not self._is_closed:
             self._owner.failed(self, error)
 
+    def guard(self, callback: Callable[..., None], *arguments: object) -> None:
+        """Runs a callback that no task watches. An error, such as damage, stops the replica."""
+        try:
+            callback(*arguments)
+        except Exception as error:
+            self.fail(error)
+
     def close(self) -> None:
         self._is_closed = True
         self._resign()
@@ -252,10 +256,7 @@ class Group:
 
     def _call_and_wake(self, method: Callable[..., None], *arguments: object) -> None:
         self.end_quiet()
-        try:
-            method(*arguments)
-        except Exception as error:
-            self.fail(error)
+        self.guard(method, *arguments)
         self.wake()
 
     def _step(self) -> Effects:

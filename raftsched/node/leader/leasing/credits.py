@@ -191,7 +191,7 @@ class Credits:
         self._limiter.granting_unlimited(granted)
         self._in_flight.append(shares)
         base_us = cluster_us - self._host.env.clock.monotonic_us()
-        granted.add_done_callback(partial(self._push_all, shares, base_us))
+        granted.add_done_callback(partial(self._group.guard, self._push_all, shares, base_us))
         if segments:
             self._proposed.update(segments)
             granted.add_done_callback(lambda _: self._proposed.difference_update(segments))

@@ -224,4 +224,6 @@ class OfferBoard:
 
     def _look_again(self, lane: bytes, wait_ms: int) -> None:
         loop = asyncio.get_running_loop()
-        self._not_yet_due[lane] = loop.call_later(wait_ms / 1000, self.refresh, [lane])
+        self._not_yet_due[lane] = loop.call_later(
+            wait_ms / 1000, self._group.guard, self.refresh, [lane]
+        )
