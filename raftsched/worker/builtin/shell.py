@@ -37,6 +37,7 @@ _CRON_PATH = "/usr/bin:/bin"
 # A service manager signals processes one by one, so the worker may get its SIGTERM this long after
 # a command does.
 _SIGNAL_SPREAD_S = 0.25
+_DRAIN_POLL_S = 0.01
 
 
 class ShellCommand(Struct, forbid_unknown_fields=True):
@@ -86,6 +87,7 @@ class ShellHandler:
             cause = "it was killed by a SIGTERM that was sent to all of the worker's processes"
             if not attempt.leased.options.at_most_once:
                 _log.warning("task %s runs again: %s", attempt.task_id, cause)
+                await _until_draining(attempt)
                 raise Snooze(0)  # The command is not at fault, so no attempt is spent.
         streams = {"stdout": stdout.text(), "stderr": stderr.text()}
         output = "".join(f"\n\n{name}:\n{text.rstrip()}" for name, text in streams.items() if text)
@@ -99,6 +101,12 @@ async def _was_terminated_with_worker(exit_code: int | None) -> bool:
     if not was_terminated():
         await asyncio.sleep(_SIGNAL_SPREAD_S)
     return was_terminated()
+
+
+async def _until_draining(attempt: Context) -> None:
+    """Until its main loop acts on the signal, this worker would start the command again itself."""
+    while was_terminated() and not (attempt.draining or attempt.cancelled):  # noqa: ASYNC110
+        await asyncio.sleep(_DRAIN_POLL_S)
 
 
 class _Observer(asyncio.SubprocessProtocol):

@@ -39,6 +39,14 @@ app.task(name="on_thread")(add_up)
 app.task(name="isolated", isolate=True)(add_up)
 """
 
+# Its main loop is slow to notice a signal, as it is on a busy machine.
+SLOW_TO_NOTICE = """
+from raftsched.worker import session
+from tests.worker.handlers import app
+
+session.TICK_S = 0.4
+"""
+
 
 def outcomes(app, task):
     return [attempt.outcome for attempt in app.client.get(task.id).attempts]
@@ -88,10 +96,12 @@ def test_sighup_stays_ignored_under_nohup():
 @both_ways
 def test_sigterm_to_every_process_costs_no_task_an_attempt(app, tmp_path, flags):
     def job(name):
-        return {"command": f"echo $$ > {name}~; mv {name}~ {name}; exec sleep 600", "cwd": here}
+        note_start = f"echo {name} >> starts; echo $$ > {name}~; mv {name}~ {name}"
+        return {"command": f"{note_start}; exec sleep 600", "cwd": here}
 
     here, gate = str(tmp_path), tmp_path / "gate"
-    with worker_process(app.settings, "--allow-shell", *flags) as process:
+    (tmp_path / "slow.py").write_text(SLOW_TO_NOTICE)
+    with worker_process(app.settings, "--allow-shell", *flags, app=["slow"], cwd=here) as process:
         handler = app.client.submit("isolated_gated", {"started": f"{here}/a", "gate": str(gate)})
         command = app.client.submit("shell", job("b"), max_attempts=1)
         once = app.client.submit("shell", job("c"), at_most_once=True)
@@ -104,6 +114,7 @@ def test_sigterm_to_every_process_costs_no_task_an_attempt(app, tmp_path, flags)
         gate.touch()
         assert process.wait(30) == 0
     assert outcomes(app, handler) == [Outcome.SUCCEEDED]
+    assert sorted((tmp_path / "starts").read_text().split()) == ["b", "c"]
     assert not app.client.get(command.id).state.finished
     assert Outcome.FAILED not in outcomes(app, command)
     once = app.client.get(once.id)
