@@ -40,8 +40,7 @@ def create_outbox(connection: Any) -> None:
 def submit_with_transaction(client: Client, task: NewTask) -> str:
     """Submit the task if this thread's transaction commits, or now if it has none."""
     for alias in outbox_aliases():
-        connection = connections[alias]
-        if connection.connection is not None and not connection.get_autocommit():
+        if _is_in_transaction(connection := connections[alias]):
             return outbox.submit_in(connection, client, task)
     for connection in connections.all(initialized_only=True):
         if connection.in_atomic_block:
@@ -50,6 +49,12 @@ def submit_with_transaction(client: Client, task: NewTask) -> str:
             connection.on_commit(partial(submit_now, client, task))
             return task.id
     return submit_now(client, task)
+
+
+def _is_in_transaction(connection: Any) -> bool:
+    if connection.connection is None:  # Asking it would open it.
+        return not connection.settings_dict["AUTOCOMMIT"]
+    return not connection.get_autocommit()
 
 
 def submit_now(client: Client, task: NewTask) -> str:

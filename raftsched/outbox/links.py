@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -97,10 +98,11 @@ class Link:
         self._execute = database.execute
         self._is_sqlite = database.dialect == SQLITE
         self._seen_version = None
-        if self._is_sqlite:
-            connection.isolation_level = None
-        else:
+        # The connection may have been opened with the application's own settings. With those, a
+        # relay could keep SQLite locked, or make serializable transactions on Postgres fail.
+        if not self._is_sqlite or sys.version_info >= (3, 12):
             connection.autocommit = True
+        connection.isolation_level = None
 
     def listen(self) -> None:
         """Prepare to deliver. Commits from now on end a `wait`."""

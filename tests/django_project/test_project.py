@@ -88,7 +88,7 @@ def server(postgres):  # noqa: F811
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
 def test_djangos_runner_passes_the_cases(project, database, request):
     project.use_probes(request.getfixturevalue("server") if database == "postgres" else None)
-    assert "Ran 26 tests" in project.manage("test", "shop", "probes.cases")
+    assert "Ran 27 tests" in project.manage("test", "shop", "probes.cases")
 
 
 def test_the_example_runs_as_its_guide_says(project):

@@ -1,9 +1,12 @@
 """Each committed row takes effect once and in its key's order, or is kept with its error."""
 
 import json
+import sqlite3
+import sys
 from concurrent.futures import Future
 from datetime import timedelta
 
+import psycopg
 import pytest
 
 import raftsched
@@ -243,3 +246,40 @@ def test_each_row_goes_to_its_own_tenant(shop, cluster, relay):
     for tenant in ("a", "b"):
         client = raftsched.Client(tenant=tenant, transport=Through(cluster, lambda call: call()))
         assert json.loads(client.get("same").raw_payload) == {"of": tenant}
+
+
+def test_a_relay_on_a_serializable_connection_aborts_none_of_the_apps_transactions(
+    pg_shop, cluster, note
+):
+    def connect():
+        connection = pg_shop.connect()
+        connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        return connection
+
+    def sell_meanwhile(call):
+        """The sale can be put before the price change, so both may commit."""
+        try:
+            with connect() as sale, connect() as price_change:
+                sale.execute("SELECT * FROM prices")
+                price_change.execute("UPDATE prices SET cents = 2")
+                price_change.commit()
+                sold.set_result(note.submit_in(sale, 2))
+        except psycopg.Error as error:
+            sold.set_exception(error)
+        relay.stop()
+        return call()
+
+    pg_shop.execute("CREATE TABLE prices AS SELECT 1 AS cents")
+    pg_shop.commit(note, 1)
+    sold = Future()
+    relay = Relay(connect, raftsched.Client(transport=Through(cluster, sell_meanwhile)))
+    relay.run()
+    assert pg_shop.execute("SELECT task_id FROM raftsched_outbox") == [(sold.result(),)]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sqlite3 has no autocommit attribute yet")
+def test_a_relay_commits_on_a_sqlite_connection_without_autocommit(sqlite_shop, cluster, note):
+    path = sqlite_shop.url.removeprefix("sqlite:///")
+    sqlite_shop.commit(note, 1)
+    assert Relay(lambda: sqlite3.connect(path, autocommit=False), cluster.client).run_once() == 1
+    assert sqlite_shop.rows() == 0

@@ -6,7 +6,7 @@ from unittest import mock
 
 from asgiref.sync import async_to_sync
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.test import TestCase, TransactionTestCase, override_settings
 from shop.models import Order
 
@@ -197,6 +197,15 @@ class Transactions(WithCluster, TransactionTestCase):
             assert self.finished(kept).status == "SUCCESSFUL"
             self.assertRaises(TaskResultDoesNotExist, lost.refresh)
         assert tasks.ran == [("default",), ("other",)]
+
+    def test_without_autocommit_a_transaction_is_followed_before_its_first_query(self):
+        unopened = connection.copy()
+        unopened.settings_dict["AUTOCOMMIT"] = False
+        with mock.patch.object(connections._connections, "default", unopened):
+            lost = tasks.echo.enqueue()
+            transaction.rollback()
+            unopened.close()
+        self.assertRaises(TaskResultDoesNotExist, lost.refresh)
 
     def test_a_backend_can_ignore_the_transaction(self):
         with transaction.atomic():
