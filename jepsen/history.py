@@ -10,9 +10,19 @@ from typing import Self
 
 from msgspec import DecodeError, Struct, json
 
+from jepsen.random_functions import ORIGIN_LABEL, Operation
 from jepsen.random_graphs import Vertex
-from raftsched.client.enums import Outcome, RunCause, State, StepFailure, StepRule
+from raftsched.client.enums import (
+    EntryKind,
+    EntryStatus,
+    Outcome,
+    RunCause,
+    State,
+    StepFailure,
+    StepRule,
+)
 from raftsched.client.schedules.records import ScheduleRun
+from raftsched.client.tasks.journals import JournalEntry
 from raftsched.client.tasks.records import Task
 from raftsched.errors import (
     AlreadyExists,
@@ -297,6 +307,106 @@ class Ordered(_Event, frozen=True):
     position: int
 
 
+class Repeated(_Event, frozen=True):
+    """One of a client's submissions of a debounced task or a singleton, which returns `value`."""
+
+    task: str
+    value: str
+    began_us: int
+    answer: Answer
+    joined: bool = False  # The singleton was unfinished, so this changed nothing.
+
+
+class Launched(_Event, frozen=True):
+    """A call that submitted a durable function."""
+
+    task: str
+    answer: Answer
+
+
+class Place(Struct, frozen=True, gc=False, array_like=True, order=True):
+    """Names an entry of a journal. `round` is how often the function had started afresh."""
+
+    round: int
+    kind: EntryKind
+    name: str
+    count: int
+
+    @classmethod
+    def of(cls, entry: Operation | JournalEntry, round: int) -> Self:
+        return cls(round, entry.kind, entry.name, entry.count)
+
+    def of_joined(self, child: str) -> "Place":
+        """The part of a join that concerns one of its children."""
+        return Place(self.round, self.kind, child, self.count)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}#{self.count + 1} of round {self.round}"
+
+
+class Tried(_Event, frozen=True):
+    """A step's code ran to its end, or an attempt reached a sleep or a receive."""
+
+    task: str
+    token: int
+    place: Place
+    at_us: int
+    value: str = ""  # What this run of the step returned or raised. No other run has the same.
+    until_us: int = 0  # The end that this attempt would give the wait.
+
+
+class Decided(_Event, frozen=True):
+    """How a durable call ended, as an attempt was told. For a client's read, `token` is zero."""
+
+    task: str
+    token: int
+    place: Place
+    at_us: int
+    status: EntryStatus
+    value: str = ""  # A step's value, a signal's, a started child's id or a joined one's result.
+
+    @staticmethod
+    def outcome_of(entry: JournalEntry) -> tuple[EntryStatus, str]:
+        if entry.status in (EntryStatus.CANCELLED, EntryStatus.REFUSED):
+            return entry.status, ""
+        if entry.kind is EntryKind.CHILD:
+            return EntryStatus.STARTED, entry.child_id or ""
+        if entry.status is EntryStatus.FAILED:  # The value ends the step's traceback.
+            return entry.status, (entry.error or "").strip().rpartition(" ")[2]
+        return entry.status, entry.raw_result.decode()
+
+
+class Signalled(_Event, frozen=True):
+    """A call that sent a signal. Calls with the same `value` are repeats of one signal."""
+
+    task: str
+    name: str
+    value: str
+    began_us: int
+    ended_us: int
+    answer: Answer
+
+
+class Journal(_Event, frozen=True):
+    """A function's decided entries, but for joins, and the names of the signals in its mailbox."""
+
+    task: str
+    round: int
+    entries: tuple[Decided, ...] = ()
+    waiting: tuple[str, ...] = ()
+    origin: str = ""  # For a child, the start that made it.
+
+    @classmethod
+    def of(cls, task: Task, entries: Iterable[JournalEntry], waiting: Iterable[str]) -> Self:
+        round = task.generation - 1
+        decided = tuple(
+            Decided(task.id, 0, Place.of(entry, round), 0, *Decided.outcome_of(entry))
+            for entry in entries
+            if entry.status is not EntryStatus.PENDING and entry.kind is not EntryKind.JOIN
+        )
+        return cls(task.id, round, decided, tuple(waiting), task.labels.get(ORIGIN_LABEL, ""))
+
+
 class Restored(_Event, frozen=True):
     """What a second cluster held after a backup of this one was restored into it."""
 
@@ -306,6 +416,7 @@ class Restored(_Event, frozen=True):
     unfinished: tuple[str, ...]
     lowest_token: int  # The lowest fencing token that the second cluster gave out.
     leased: tuple[str, ...] = ()  # The restored tasks that it gave to a worker.
+    journals: tuple[Journal, ...] = ()
 
 
 class Planned(_Event, frozen=True):
@@ -332,11 +443,12 @@ class Planned(_Event, frozen=True):
         return [cls(run, answer, children=len(graph), may_retry=may_retry), *steps]
 
 
-_OfTasks = Call | Start | Receipt | Final | Posting | Planned | Ordered
+_OfTasks = Call | Start | Receipt | Final | Posting | Planned | Ordered | Repeated
+_OfFunctions = Launched | Tried | Decided | Signalled | Journal
 _OfLimits = Limit | Under | Leased | Probe
 _OfSchedules = Declared | Requested | Listed
 _OfCluster = Fault | Incident | Digests | Owners | Restored
-Event = Setup | _OfTasks | _OfSchedules | _OfLimits | _OfCluster | Balance
+Event = Setup | _OfTasks | _OfFunctions | _OfSchedules | _OfLimits | _OfCluster | Balance
 
 _decode = json.Decoder(Event).decode
 

@@ -11,12 +11,14 @@ from jepsen.checkers import (
     durability,
     faults,
     fencing,
+    functions,
     graphs,
     ledger,
     limits,
     linearizable,
     ordering,
     ownership,
+    repeats,
     restores,
     schedules,
     timing,
@@ -49,6 +51,14 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
     "no_permit_leaked": limits.no_permit_leaked,
     "in_order": ordering.in_order,
     "one_at_a_time": ordering.one_at_a_time,
+    "repeats_merge": repeats.repeats_merge,
+    "steps_stand": functions.steps_stand,
+    "stale_records_nothing": functions.stale_records_nothing,
+    "sleeps_last": functions.sleeps_last,
+    "signals_once": functions.signals_once,
+    "signals_in_order": functions.signals_in_order,
+    "children_once": functions.children_once,
+    "functions_finish": functions.functions_finish,
     "restores_complete": restores.restores_complete,
     "all_finish": convergence.all_finish,
     "replicas_agree": convergence.replicas_agree,
@@ -59,6 +69,10 @@ CHECKERS: dict[str, Callable[[Index], Finding]] = {
 OF_SCHEDULES = "one_per_tick", "no_overlap"
 OF_GRAPHS = "parents_first", "none_stranded", "released_once"
 OF_ORDER = "in_order", "one_at_a_time"
+OF_FUNCTIONS = (
+    *("steps_stand", "stale_records_nothing", "sleeps_last", "signals_once", "signals_in_order"),
+    *("children_once", "functions_finish"),
+)
 OF_LIMITS = "never_above_limit", "within_rate", "no_permit_leaked"
 
 
@@ -71,6 +85,8 @@ def check(events: Iterable[Event]) -> dict[str, Finding]:
         OF_SCHEDULES: index.declared,
         OF_GRAPHS: index.planned,
         OF_ORDER: index.ordered,
+        OF_FUNCTIONS: index.launched,
+        ("repeats_merge",): index.repeated,
         OF_LIMITS: index.limits,
         ("restores_complete",): index.restores,
         ("one_owner",): index.owners,

@@ -17,5 +17,5 @@ def faults_took_effect(index: Index) -> Finding:
 
 def no_incidents(index: Index) -> Finding:
     """No process died unexpectedly, hit a bug or failed to recover."""
-    tasks = len(index.by_task) + len(index.runs)
+    tasks = len(index.by_task) + len(index.runs) + len(index.functions) + len(index.repeated)
     return Finding(tasks, [incident.what for incident in index.incidents])

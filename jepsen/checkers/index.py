@@ -11,12 +11,15 @@ from jepsen.history import (
     Attempt,
     Balance,
     Call,
+    Decided,
     Declared,
     Digests,
     Event,
     Fault,
     Final,
     Incident,
+    Journal,
+    Launched,
     Leased,
     Limit,
     Listed,
@@ -26,14 +29,18 @@ from jepsen.history import (
     Posting,
     Probe,
     Receipt,
+    Repeated,
     Requested,
     Restored,
     Setup,
+    Signalled,
     Start,
+    Tried,
     Under,
     Verb,
 )
-from raftsched.client.enums import State
+from jepsen.random_functions import family_of
+from raftsched.client.enums import Outcome, State
 from raftsched.ids import CHILD, SHARED_ROOT, root_of
 from raftsched.limits import MAX_RECORDED_ATTEMPTS
 
@@ -51,6 +58,12 @@ class TaskEvents:
     scopes: tuple[str, ...] = ()
     leases: list[Leased] = field(default_factory=list)
     position: int | None = None  # Among the tasks of its key, if its queue is ordered.
+    repeats: list[Repeated] = field(default_factory=list)
+    # The rest are only for durable functions.
+    tried: list[Tried] = field(default_factory=list)
+    decided: list[Decided] = field(default_factory=list)
+    signalled: list[Signalled] = field(default_factory=list)
+    journal: Journal | None = None
 
     @property
     def state(self) -> State | None:
@@ -59,6 +72,11 @@ class TaskEvents:
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return self.final.attempts if self.final else ()
+
+    @property
+    def successes(self) -> set[int]:
+        """The tokens under which a result was accepted."""
+        return {r.token for r in self.receipts if r.accepted and r.outcome is Outcome.SUCCEEDED}
 
     @property
     def is_neglected(self) -> bool:
@@ -72,7 +90,11 @@ class TaskEvents:
 
 
 class Index:
-    """A history, arranged for look-up. Tasks of graphs and runs of schedules are kept apart."""
+    """A history, arranged for look-up.
+
+    `by_task` has the plain tasks. Those of graphs, schedules and durable functions are kept apart,
+    and so are those that are submitted again and again.
+    """
 
     def __init__(self, events: Iterable[Event]) -> None:
         self.setup = Setup()
@@ -90,12 +112,17 @@ class Index:
         self.restores: list[Restored] = []
         self.planned: dict[str, Planned] = {}
         self.ordered: dict[str, list[str]] = defaultdict(list)  # Each key's tasks, by position.
+        self.launched: dict[str, Answer] = {}
         for event in events:
             self._add(event)
         for tasks in self.ordered.values():
             tasks.sort(key=lambda task: self.by_task[task].position or 0)
         for known in self.by_task.values():
             known.starts.sort(key=attrgetter("at_us"))
+        functions = [task for task in self.by_task if family_of(task) in self.launched]
+        self.functions = {task: self.by_task.pop(task) for task in functions}
+        repeated = [task for task, known in self.by_task.items() if known.repeats]
+        self.repeated = {task: self.by_task.pop(task) for task in repeated}
         members = [task for task in self.by_task if root_of(task) in self.planned]
         self.members = {task: self.by_task.pop(task) for task in members}  # The tasks of graphs.
         self.children: dict[str, list[str]] = defaultdict(list)
@@ -160,6 +187,20 @@ class Index:
             case Ordered():
                 self.by_task[event.task].position = event.position
                 self.ordered[event.key].append(event.task)
+            case Repeated():
+                self.by_task[event.task].repeats.append(event)
+            case Launched():
+                self.by_task.setdefault(event.task, TaskEvents())
+                if self.launched.get(event.task) is not Answer.OK:
+                    self.launched[event.task] = event.answer
+            case Tried():
+                self.by_task[event.task].tried.append(event)
+            case Decided():
+                self.by_task[event.task].decided.append(event)
+            case Signalled():
+                self.by_task[event.task].signalled.append(event)
+            case Journal():
+                self.by_task[event.task].journal = event
             case Probe():
                 self.probes.append(event)
             case Restored():

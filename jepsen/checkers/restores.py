@@ -2,7 +2,8 @@
 
 from jepsen.checkers.index import Index
 from jepsen.checkers.verdict import Finding
-from jepsen.history import Answer
+from jepsen.history import Answer, Journal, Restored
+from raftsched.client.enums import EntryKind, EntryStatus
 
 
 def restores_complete(index: Index) -> Finding:
@@ -33,4 +34,33 @@ def restores_complete(index: Index) -> Finding:
                 for start in events.starts
                 if start.at_us < restored.restore_began_us and start.token >= restored.lowest_token
             ]
+        _compare_journals(index, restored, finding)
     return finding
+
+
+def _compare_journals(index: Index, restored: Restored, finding: Finding) -> None:
+    journals, began_us = {each.task: each for each in restored.journals}, restored.backup_began_us
+    for task, events in index.functions.items():
+        journal = journals.get(task) or Journal(task, round=0)
+        kept = {(each.place, each.status, each.value) for each in journal.entries}
+        for seen in events.decided:
+            is_current = seen.place.round >= journal.round and seen.place.kind is not EntryKind.JOIN
+            if is_current and seen.at_us < began_us:
+                finding.judged += 1
+                if (seen.place, seen.status, seen.value) not in kept:
+                    finding.problems.append(
+                        f"{task}: {seen.place} came before a backup that lacks it"
+                    )
+        earlier = [each for each in events.decided if each.place.round < journal.round]
+        received = {
+            each.value
+            for each in (*earlier, *journal.entries)
+            if each.place.kind is EntryKind.RECEIVE and each.status is EntryStatus.SUCCEEDED
+        }
+        acknowledged = {
+            call.value
+            for call in events.signalled
+            if call.answer is Answer.OK and call.ended_us < began_us
+        }
+        if len(acknowledged - received) > len(journal.waiting):
+            finding.problems.append(f"{task} had a signal before a backup that lacks it")

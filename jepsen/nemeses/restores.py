@@ -9,6 +9,7 @@ from jepsen.history import Restored
 from jepsen.nemeses.nemesis import Injection, Nemesis, Target
 from jepsen.recorder import now_us
 from jepsen.rig.cluster import client_of
+from jepsen.workloads.functions import read_journals
 from raftsched.client.backup.files import Backup
 from raftsched.client.clients import Client
 from raftsched.client.transport.channels import Credentials
@@ -49,12 +50,13 @@ def _back_up_and_restore(injection: Injection) -> None:
             tasks = list(client.list())
             finished = tuple(task.id for task in tasks if task.state.finished)
             unfinished = tuple(task.id for task in tasks if not task.state.finished)
+            journals = tuple(read_journals(client))
             client.submit(_PROBE, queue=_PROBE)
             token = _lease(client, [_PROBE])[0].fencing_token
             leased = tuple(task.id for task in _lease(client, sorted({t.queue for t in tasks})))
             if not client.verify_cluster().consistent:
                 injection.cluster.recorder.incident("the replicas of a restored cluster differ")
-    restored = Restored(began_us, restore_began_us, finished, unfinished, token, leased)
+    restored = Restored(began_us, restore_began_us, finished, unfinished, token, leased, journals)
     injection.cluster.recorder.record(restored)
     injection.evidence = f"{len(tasks)} tasks were restored"
 

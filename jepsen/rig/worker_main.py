@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,10 @@ from raftsched.worker.handler import Handler
 
 def _recording_starts(handler: Handler, recorder: Recorder, worker: str) -> Handler:
     def note() -> Callable[..., Any]:
-        at_us, task = now_us(), raftsched.context().leased
-        due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
-        recorder.record(Start(task.id, task.fencing_token, at_us, due_us, worker))
+        at_us, context = now_us(), raftsched.context()
+        for task in (each.leased for each in (context.items if handler.batch else [context])):
+            due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
+            recorder.record(Start(task.id, task.fencing_token, at_us, due_us, worker))
         return handler.function
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -37,7 +40,8 @@ def _recording_starts(handler: Handler, recorder: Recorder, worker: str) -> Hand
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         return await note()(*args, **kwargs)
 
-    return Handler(handler.name, call_async if handler.is_async else call, handler.queue)
+    recording = wraps(handler.function)(call_async if handler.is_async else call)
+    return replace(handler, function=recording, isolate=False)
 
 
 def _record_receipts(recorder: Recorder) -> None:

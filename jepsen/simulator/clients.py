@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from jepsen.history import Answer, Call, Seen, Verb
 from jepsen.simulator.invariants import Invariants
+from jepsen.simulator.moments import Moment
 from jepsen.simulator.world import World
 from raftsched.client.tasks.records import StoredTask
 from raftsched.core.tasks.payloads import APART_FROM_BYTES
@@ -55,12 +56,26 @@ class Clients:
 
     async def keep_busy(self, mean_gap_s: float) -> None:
         scenarios: list[Callable[[], Coroutine[Any, Any, None]]]
-        scenarios = [self._batch, self._contested, self._paused, self._replaced, self._short_lived]
-        scenarios += [self._debounced, self._singleton]
+        scenarios = [self._batch, self._contested, self._paused, self._short_lived]
+        scenarios += [self._replaced, self._debounced, self._singleton]
+        weights = [3, 5, 1, 1] + [2.5 if "repeats" in self._world.mix else 0] * 3
         while True:
-            [scenario] = self._random.choices(scenarios, [3, 5, 1, 1, 1, 0.5, 0.5])
+            [scenario] = self._random.choices(scenarios, weights)
             self.scenarios.append(self._world.tasks.spawn(scenario()))
             await asyncio.sleep(self._world.delay_s(mean_gap_s))
+
+    async def read_after_elections(self, until_us: int) -> None:
+        """Write through each new leader, and read from every node. One may think it still leads."""
+        world = self._world
+
+        async def write_and_read(leader: Machine) -> None:
+            task = self.new_task(self._due_in_s())
+            await self.submit([task], leader, tries=1)
+            await world.idle(0.001, 0.01)  # Calls that touch in time may take effect in any order.
+            await asyncio.gather(*(self.get(task.id, machine) for machine in world.machines))
+
+        while leader := await world.machine_at(Moment.ELECTION, until_us):
+            self.scenarios.append(world.tasks.spawn(write_and_read(leader)))
 
     def new_task(self, due_in_s: float, kind: str = PLAIN) -> task_pb2.NewTask:
         random, number = self._random, next(self._numbers)

@@ -53,6 +53,12 @@ class Faults:
         return self.cut(kind, both_ways(machines, self.others(machines)))
 
     @contextmanager
+    def unplug(self, machine: Machine) -> Iterator[None]:
+        """Isolate a machine and break its links, so that the others elect a leader at once."""
+        with self.isolate([machine], "unplugged"), self.reset_links(machine):
+            yield
+
+    @contextmanager
     def reset_links(self, machine: Machine) -> Iterator[None]:
         with self.noted("link reset", [machine]) as evidence:
             evidence += [

@@ -1,7 +1,7 @@
 """Checks, all through a simulation, the safety rules that only show inside nodes and disks.
 
-A term has one leader, a slot has one owner, replicas apply the same entries, and whatever is
-applied or acknowledged is durable on a majority.
+A term has one leader, who counts only answers from that term. A slot has one owner, replicas apply
+the same entries, and whatever is applied or acknowledged is durable on a majority.
 """
 
 from collections.abc import Callable
@@ -26,6 +26,7 @@ class Invariants:
         self._world = world
         self.ownership = Ownership(world)
         self._leaders: dict[tuple[int, int], ReplicaId] = {}  # Keyed by group and term.
+        self._terms: dict[tuple[int, ReplicaId], int] = {}  # The highest that each replica has had.
         self._applied_terms: dict[tuple[int, int], int] = {}  # Keyed by group and log index.
         # Each replica's position when it was last checked.
         self._positions: dict[Group, Position] = {}
@@ -47,6 +48,8 @@ class Invariants:
             ):
                 self._world.incident(f"damage has spread to {machine.name}")
             for group in replicas.groups.values():
+                member = group.id, group.replica.me
+                self._terms[member] = max(self._terms.get(member, 0), group.replica.term)
                 if group.replica.is_leader:
                     self._leading.append(group)
                     self._only_leader(group)
@@ -57,6 +60,7 @@ class Invariants:
     def check_leaders(self) -> None:
         """Run the part of `check` that is worth doing for every network frame."""
         for group in self._leading:
+            self._check_answers(group)
             if self._positions[group] is not group.position:
                 self._check_applied(group)
 
@@ -83,6 +87,16 @@ class Invariants:
             self._world.totals["elections won"] += 1
         if self._leaders.setdefault((group.id, term), me) != me:
             self._world.incident(f"group {group.id} has two leaders in term {term}")
+
+    def _check_answers(self, group: Group) -> None:
+        """A follower syncs a new term before it answers in it, and `check` sees every sync."""
+        leader = group.replica
+        for peer in leader.membership.voters:
+            is_behind = self._terms.get((group.id, peer), 0) < leader.term
+            if is_behind and peer != leader.me and leader.match_index(peer):
+                self._world.incident(
+                    f"group {group.id} counts an answer from before term {leader.term}"
+                )
 
     def _check_applied(self, group: Group) -> None:
         self._positions[group] = group.position

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_ORDER, OF_SCHEDULES, check
+from jepsen.checkers import CHECKERS, OF_FUNCTIONS, OF_GRAPHS, OF_ORDER, OF_SCHEDULES, check
 from jepsen.history import Event, Setup
 from jepsen.simulator.clients import EDITED, GRAPH, PLAIN, RECURRING
+from jepsen.simulator.function_attempts import FUNCTION
 from raftsched.limits import SECOND_US
 
 RECOVERY_US = 3 * SECOND_US
@@ -13,8 +14,11 @@ RECOVERY_US = 3 * SECOND_US
 _CHECKERS_BY_KIND = {
     # One run may well have a fault that misses. The totals count only those that took effect.
     PLAIN: tuple(
-        name for name in CHECKERS if name not in ("faults_took_effect", *OF_SCHEDULES, *OF_GRAPHS)
+        name
+        for name in CHECKERS
+        if name not in ("faults_took_effect", *OF_SCHEDULES, *OF_GRAPHS, *OF_FUNCTIONS)
     ),
+    FUNCTION: (*OF_FUNCTIONS, "restores_complete"),
     GRAPH: OF_GRAPHS,
     RECURRING: OF_SCHEDULES,
     # The other checkers' model of a task has neither pauses nor generations.

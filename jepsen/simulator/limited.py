@@ -32,10 +32,10 @@ class Limited:
         world, random = self._world, self._world.random
         settings = pb.QueueSettings(max_running=random.randint(1, MOST_RUNNING))
         if world.chance(0.6):
-            _set_rate(settings.rate, random.choice([4, 10]), random.choice([1, 3]))
+            _set_rate(settings.rate, random.choice([2, 4, 10]), random.choice([1, 3]))
         if world.chance(0.6):
             settings.key_max_running = random.randint(0, 2)
-            _set_rate(settings.key_rate, random.choice([3, 20]), random.choice([1, 2]))
+            _set_rate(settings.key_rate, random.choice([1, 3, 20]), random.choice([1, 2]))
         self._settings = settings
         self._first_call = await self._update()
         await asyncio.sleep(0.5)

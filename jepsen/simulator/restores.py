@@ -10,6 +10,7 @@ from jepsen.history import Restored
 from jepsen.simulator.audit import audit
 from jepsen.simulator.backups import Backup
 from jepsen.simulator.clients import Clients
+from jepsen.simulator.functions import Functions
 from jepsen.simulator.world import PATIENCE_S, World
 from raftsched.core.catalog.cluster_map import CATALOG
 from raftsched.core.tasks.records import FINISHED
@@ -22,7 +23,8 @@ from raftsched.v1.worker_service_pb2 import LeaseTasksRequest, Worker
 
 
 class Restores:
-    def __init__(self, world: World, clients: Clients) -> None:
+    def __init__(self, world: World, clients: Clients, functions: Functions) -> None:
+        self._functions = functions
         self._world = world
         self._clients = clients
         self._backup: Backup | None = None
@@ -54,7 +56,7 @@ class Restores:
             return await call(f"BackupService/{method}", request)
 
         try:
-            async with asyncio.timeout(2 * PATIENCE_S):
+            async with asyncio.timeout(3 * PATIENCE_S):
                 for machine in second.machines:
                     machine.start()
                 slots = self._backup.first_slots
@@ -69,6 +71,8 @@ class Restores:
                 )
                 probe = LeaseTasksRequest(worker=Worker(types=["p"], session_id="probe"))
                 [leased] = (await call("WorkerService/LeaseTasks", probe)).tasks
+                journals = tuple(await self._functions.read_journals(call))
+                await self._functions.finish_restored(call)
                 queues = sorted({task.options.queue for task in tasks})
                 greedy = LeaseTasksRequest(worker=Worker(queues=queues), max_tasks=1000)
                 again = (await call("WorkerService/LeaseTasks", greedy)).tasks
@@ -82,7 +86,9 @@ class Restores:
         rest = tuple(task.id for task in tasks if task.state not in FINISHED)
         started = tuple(task.id for task in again)
         world.events.append(
-            Restored(self._began_us, began_us, finished, rest, leased.fencing_token, started)
+            Restored(
+                self._began_us, began_us, finished, rest, leased.fencing_token, started, journals
+            )
         )
         world.totals["backups restored"] += 1
 

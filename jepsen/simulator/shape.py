@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field
 from random import Random
 
+from jepsen.simulator.mix import Mix
 from raftsched.consensus import Timeouts
 from raftsched.core.splits.division import STEP_ROWS
 from raftsched.limits import KIB
 from raftsched.node.environment import Tuning
-
-ELASTIC_SHARE = 0.1
-SPLITTING_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -31,24 +29,22 @@ class Shape:
         return self.elastic_down_to or self.replicas
 
     @staticmethod
-    def draw(
-        random: Random,
-        elastic_share: float = ELASTIC_SHARE,
-        splitting_share: float = SPLITTING_SHARE,
-    ) -> "Shape":
+    def draw(random: Random, mix: Mix) -> "Shape":
         nodes, replicas = random.choices([(1, 1), (3, 3), (5, 3), (5, 5)], [1.5, 7, 0.5, 1])[0]
         # Runs are cheaper when there are few heartbeats per election timeout.
         timeouts = random.choices(
             [Timeouts(0.25, 0.6), Timeouts(0.2, 0.5), Timeouts()], [6, 4, 0.5]
         )
+        # These features have work to do between partitions.
+        is_spread = any(feature in mix for feature in ("functions", "limits", "graphs"))
         return Shape(
             nodes,
             replicas,
-            partitions=random.choice([1, 1, 1, 2]),
+            partitions=random.choice([1, 2, 2] if is_spread else [1, 1, 1, 2]),
             elastic_down_to=(
-                min(replicas, random.choice([1, 3, 3])) if random.random() < elastic_share else None
+                min(replicas, random.choice([1, 3, 3])) if "membership" in mix else None
             ),
-            splits_up_to=random.randint(3, 5) if random.random() < splitting_share else 0,
+            splits_up_to=random.randint(3, 5) if "splits" in mix else 0,
             split_step_rows=random.choice([1, 5, STEP_ROWS]),
             network_delay_s=random.choice([0.0002, 0.002, 0.015]),
             sync_delay_s=random.choice([0.0005, 0.005, 0.025]),

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import traceback
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -14,16 +14,18 @@ from jepsen.history import Digests, Event, Final, line_of
 from jepsen.simulator.audit import audit
 from jepsen.simulator.clients import PLAIN, SHORT_LIVED, Clients
 from jepsen.simulator.faults import Faults
+from jepsen.simulator.functions import Functions
 from jepsen.simulator.graphs import Graphs
 from jepsen.simulator.invariants import Invariants
 from jepsen.simulator.judging import RECOVERY_US, judge
 from jepsen.simulator.limited import Limited
+from jepsen.simulator.mix import Mix
 from jepsen.simulator.nemesis import Nemesis
 from jepsen.simulator.operator import Operator
 from jepsen.simulator.ordered import OrderedKeys
 from jepsen.simulator.recurring import Recurring
 from jepsen.simulator.restores import Restores
-from jepsen.simulator.shape import ELASTIC_SHARE, SPLITTING_SHARE, Shape
+from jepsen.simulator.shape import Shape
 from jepsen.simulator.splits import keep_splitting
 from jepsen.simulator.worker_pool import WorkerPool
 from jepsen.simulator.workers import UnaryWorker
@@ -46,22 +48,19 @@ SPLITTING_FAULTS_S = 7
 LONG_SHARE = 0.04
 FAULT_GAP_S = 0.4
 ELASTIC_FAULT_GAP_S = 1.2  # A move needs a few seconds of quorum.
-SCENARIO_GAP_S = 0.45
+SCENARIO_GAPS_S = 0.25, 0.45, 0.9
 CALM_SHARE = 0.15  # The share of runs that go on until lateness can be judged.
-RECURRING_SHARE = 0.25  # The share of runs with a recurring schedule.
-LIMITED_SHARE = 0.2  # The share with a queue that has limits.
-ORDERED_SHARE = 0.15  # The share with an ordered queue.
-RESTORED_SHARE = 0.08  # The share with a backup and a restore.
-GRAPHS_SHARE = 0.2  # The share with a workflow, and tasks that depend on each other.
 BACKLOG_SLOTS = 50
 LONGEST_RUN_S = 300
 MAX_TURNS_AT_ONCE = 20_000
+NO_MIX = Mix((), ())
 
 
 @dataclass(frozen=True)
 class Result:
     seed: int
     shape: Shape
+    mix: Mix
     problems: list[str]
     totals: Counter[str]
     events: list[Event]
@@ -72,14 +71,15 @@ class Result:
 class Simulation:
     """The cluster, clients, workers and faults of one run, for a `Schedule` to drive."""
 
-    def __init__(self, shape: Shape, random: Random) -> None:
-        self.world = world = World(shape, random)
+    def __init__(self, shape: Shape, random: Random, mix: Mix = NO_MIX) -> None:
+        self.world = world = World(shape, random, mix)
         self.invariants = Invariants(world)
         self.clients = Clients(world, self.invariants)
         self.recurring = Recurring(world, self.clients)
         self.limited = Limited(world, self.clients)
         self.ordered = OrderedKeys(world, self.clients)
-        self.restores = Restores(world, self.clients)
+        self.functions = Functions(world, self.clients)
+        self.restores = Restores(world, self.clients, self.functions)
         self.graphs = Graphs(world, self.clients)
         self.faults = Faults(world)
         self.pool = WorkerPool(world, self.faults)
@@ -128,6 +128,9 @@ class Simulation:
             # A split waits for a backup, even one that a fault has cut off, until that expires.
             extra_s += SNAPSHOT_IDLE_US / SECOND_US
         await world.until(
+            lambda: not world.keeps_old_copy(), "every old copy to be replaced", extra_s=extra_s
+        )
+        await world.until(
             lambda: world.is_whole() and not world.map.planned_splits,
             "every split to finish, and every replica to be a voter and undamaged",
             extra_s=extra_s,
@@ -137,6 +140,7 @@ class Simulation:
         await self.limited.read_back()
         await self.ordered.read_back()
         await self.graphs.read_back()
+        await self.functions.read_back()
         await self._read_finished_tasks()
         await world.until(world.is_at_rest, "every link and replica to catch up")
         await self._verify()
@@ -191,46 +195,58 @@ class Simulation:
 Schedule = Callable[[Simulation], Awaitable[None]]
 
 
-async def random_faults(
-    simulation: Simulation,
-    limited_share: float = LIMITED_SHARE,
-    ordered_share: float = ORDERED_SHARE,
-) -> None:
-    world, pool = simulation.world, simulation.pool
-    if world.chance(limited_share):
+async def random_faults(simulation: Simulation) -> None:
+    """The schedule of a random seed: the load and the faults that its mix names."""
+    world, faults = simulation.world, simulation.faults
+    await _begin_features(simulation)
+    load = world.tasks.spawn(simulation.clients.keep_busy(world.random.choice(SCENARIO_GAPS_S)))
+    faults_s, fault_gap_s = LONG_FAULTS_S if world.chance(LONG_SHARE) else FAULTS_S, FAULT_GAP_S
+    if world.shape.elastic_down_to:
+        faults_s, fault_gap_s = LONG_FAULTS_S, ELASTIC_FAULT_GAP_S
+    if world.shape.splits_up_to:
+        faults_s = max(faults_s, SPLITTING_FAULTS_S)
+        # A split needs a moment of quorum, and should not have to wait for the healing.
+        fault_gap_s = max(fault_gap_s, world.random.choice([FAULT_GAP_S, ELASTIC_FAULT_GAP_S]))
+    until_us = world.now_us() + faults_s * SECOND_US
+    nemesis = Nemesis(world, faults, simulation.pool)
+    actors = [nemesis.aim_at(moment, until_us) for moment in world.mix.aims]
+    if world.shape.elastic_down_to:
+        actors.append(Operator(world, faults).work_until(until_us))
+    if world.shape.splits_up_to:
+        actors.append(keep_splitting(world, faults, until_us))
+    if "readers" in world.mix:
+        actors.append(simulation.clients.read_after_elections(until_us))
+    acting = [world.tasks.spawn(actor) for actor in actors]
+    world.moments.are_counted = True
+    while world.now_us() < until_us:
+        nemesis.strike()
+        await asyncio.sleep(world.delay_s(fault_gap_s))
+        if world.chance(0.25):
+            simulation.audit(world.any_machine())
+    world.moments.are_counted = False
+    load.cancel()
+    await asyncio.wait([*nemesis.lasting, *acting])
+
+
+async def _begin_features(simulation: Simulation) -> None:
+    world, pool, mix = simulation.world, simulation.pool, simulation.world.mix
+    if "limits" in mix:
         await simulation.limited.begin()
-    if world.chance(ordered_share):
+    if "order" in mix:
         await simulation.ordered.begin()
     pool.add_worker()
     if world.chance(0.5):
         pool.add_worker()
     if world.chance(0.3):
         pool.add_worker(UnaryWorker)
-    load = world.tasks.spawn(simulation.clients.keep_busy(SCENARIO_GAP_S))
-    if world.chance(RECURRING_SHARE):
+    if "schedules" in mix:
         simulation.recurring.begin()
-    if world.chance(RESTORED_SHARE):
+    if "restore" in mix:
         simulation.restores.begin()
-    if world.chance(GRAPHS_SHARE):
+    if "graphs" in mix:
         simulation.graphs.begin()
-    nemesis = Nemesis(world, simulation.faults, pool)
-    faults_s = LONG_FAULTS_S if world.chance(LONG_SHARE) else FAULTS_S
-    until_us, fault_gap_s, operating = world.now_us() + faults_s * SECOND_US, FAULT_GAP_S, []
-    if world.shape.elastic_down_to:
-        until_us, fault_gap_s = world.now_us() + LONG_FAULTS_S * SECOND_US, ELASTIC_FAULT_GAP_S
-        operating.append(world.tasks.spawn(Operator(world, simulation.faults).work_until(until_us)))
-    if world.shape.splits_up_to:
-        until_us = max(until_us, world.now_us() + SPLITTING_FAULTS_S * SECOND_US)
-        # A split needs a moment of quorum, and should not have to wait for the healing.
-        fault_gap_s = max(fault_gap_s, world.random.choice([FAULT_GAP_S, ELASTIC_FAULT_GAP_S]))
-        operating.append(world.tasks.spawn(keep_splitting(world, simulation.faults, until_us)))
-    while world.now_us() < until_us:
-        nemesis.strike()
-        await asyncio.sleep(world.delay_s(fault_gap_s))
-        if world.chance(0.25):
-            simulation.audit(world.any_machine())
-    load.cancel()
-    await asyncio.wait([*nemesis.lasting, *operating])
+    if "functions" in mix:
+        simulation.functions.begin()
 
 
 def _is_being_backed_up(machine: Machine) -> bool:
@@ -245,14 +261,15 @@ def simulate(
     seed: int,
     schedule: Schedule = random_faults,
     shape: Shape | None = None,
-    elastic_share: float = ELASTIC_SHARE,
-    splitting_share: float = SPLITTING_SHARE,
+    always: Collection[str] = (),
 ) -> Result:
+    """Run a seed. `always` names features and faults to have, whatever the seed would choose."""
+    mix = Mix.of(seed, always)
     random, loop = Random(seed), VirtualLoop(MAX_TURNS_AT_ONCE)
-    shape = shape or Shape.draw(random, elastic_share, splitting_share)
+    shape = shape or Shape.draw(random, mix)
 
     async def prepare() -> Simulation:
-        return Simulation(shape, random)
+        return Simulation(shape, random, mix)
 
     def note_unhandled(_: object, context: dict[str, Any]) -> None:
         world.crashed(context.get("exception") or RuntimeError(context["message"]))
@@ -261,7 +278,7 @@ def simulate(
     world = simulation.world
     loop.set_exception_handler(note_unhandled)
     try:
-        with patch.object(division, "STEP_ROWS", shape.split_step_rows):
+        with patch.object(division, "STEP_ROWS", shape.split_step_rows), world.moments.watching():
             loop.run_until_complete(simulation.run(schedule))
     except RuntimeError as error:
         world.incident(str(error))
@@ -270,4 +287,4 @@ def simulate(
     digest = hashlib.blake2b(b"".join(map(line_of, world.events)), digest_size=8)
     digest.update(random.randbytes(8))
     problems = judge(world.events, world.totals)
-    return Result(seed, shape, problems, +world.totals, world.events, digest.hexdigest())
+    return Result(seed, shape, mix, problems, +world.totals, world.events, digest.hexdigest())

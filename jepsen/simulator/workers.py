@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from jepsen.history import Balance, Posting, Receipt, Start
+from jepsen.simulator.function_attempts import FUNCTION, FunctionAttempt, Surroundings
 from jepsen.simulator.world import World
 from raftsched.client.enums import Outcome
 from raftsched.concurrency import Tasks
@@ -39,6 +40,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.rows: dict[str, Posting] = {}
+        self.last_leases: dict[str, pb.LeasedTask] = {}  # Of each durable function.
 
     def post(self, task: pb.LeasedTask) -> None:
         key, token = task.idempotency_key, task.fencing_token
@@ -91,7 +93,55 @@ class Worker(ABC):
         await asyncio.sleep(duration_s)
         await self._awake.wait()
 
+    async def _ask(
+        self, method: str, request: Message, timeout_s: float, service: str = "Worker"
+    ) -> Any:
+        """The answer, or None if this try got none."""
+        world = self._world
+        await self._awake.wait()
+        with suppress(Unavailable):
+            return await world.call(
+                world.any_machine(), f"{service}Service/{method}", request, timeout_s
+            )
+        await self._sleep(0.1)
+        return None
+
+    async def _ask_journal(self, method: str, request: Message) -> Any:
+        """Some calls are given up midway, as if their connection had broken."""
+        world, shape = self._world, self._world.shape
+        commit_s = 2 * shape.network_delay_s + shape.sync_delay_s
+        # A start may take three commits, and is the call that can be left half done.
+        is_start = any(write.HasField("start") for write in getattr(request, "writes", ()))
+        is_cut = world.chance(0.5 if is_start else 0.1)
+        timeout_s = world.random.uniform(0.5, 3) * commit_s if is_cut else 1
+        return await self._ask(method, request, timeout_s, "Journal")
+
     async def _attempt(self, task: pb.LeasedTask) -> pb.Report:
+        report = await (self._run_function if task.type == FUNCTION else self._run_plain)(task)
+        self._reports[task.id, task.fencing_token] = report, self._world.now_us()
+        return report
+
+    async def _run_function(self, task: pb.LeasedTask) -> pb.Report:
+        """It never checks whether its lease was revoked, so only the cluster can stop it."""
+        world, key = self._world, (task.id, task.fencing_token)
+        here = Surroundings(
+            world.random, world.events, world.now_us, self._sleep, self._ask_journal
+        )
+        async with self._free_slots:
+            await self._awake.wait()
+            self._note_start(task)
+            earlier = self._ledger.last_leases.get(task.id, task)
+            self._ledger.last_leases[task.id] = task
+            if earlier.fencing_token < task.fencing_token and world.chance(0.3):
+                await self._sleep(0.001)
+                await FunctionAttempt(earlier, here).write_late()
+            report = await FunctionAttempt(task, here).run()
+            # Signals and the ends of children race a suspension that is on its way.
+            await self._sleep(world.random.choice([0, 0, 0.4]) * world.random.random())
+        report.outcome = self._revoked.pop(key, report.outcome)
+        return report
+
+    async def _run_plain(self, task: pb.LeasedTask) -> pb.Report:
         world, key = self._world, (task.id, task.fencing_token)
         [outcome] = world.random.choices([*_OUTCOME_WEIGHTS], [*_OUTCOME_WEIGHTS.values()])
         work_s = world.random.choice([0.002, 0.1, 0.8]) * world.random.random()
@@ -100,9 +150,7 @@ class Worker(ABC):
         async with self._free_slots:
             await self._awake.wait()
             if outcome != task_pb2.OUTCOME_RELEASED and key not in self._revoked:
-                due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
-                world.events.append(Start(*key, world.now_us(), due_us, self.name))
-                world.totals["handlers started"] += 1
+                self._note_start(task)
                 self._ledger.post(task)
                 await self._sleep(work_s)
                 # Half of the handlers never check whether their lease was revoked.
@@ -117,8 +165,13 @@ class Worker(ABC):
             report.outcome, report.payload_mismatch = task_pb2.OUTCOME_FAILED, True
             report.mismatch_wait.FromMilliseconds(400 * (task.fencing_token % 3))
             world.totals["payloads that did not fit"] += 1
-        self._reports[key] = report, world.now_us()
         return report
+
+    def _note_start(self, task: pb.LeasedTask) -> None:
+        world = self._world
+        due_us = task.due_time.ToMicroseconds() or task.scheduled_time.ToMicroseconds()
+        world.events.append(Start(task.id, task.fencing_token, world.now_us(), due_us, self.name))
+        world.totals["handlers started"] += 1
 
     def _note_revocation(self, revocation: pb.Revocation) -> None:
         self._revoked[revocation.task_id, revocation.fencing_token] = revocation.outcome
@@ -270,14 +323,3 @@ class UnaryWorker(Worker):
                 self._note_receipt(response.receipts[0])
                 return
             await self._sleep(0.05)
-
-    async def _ask(self, method: str, request: Message, timeout_s: float) -> Any:
-        """The answer, or None if this try got none."""
-        world = self._world
-        await self._awake.wait()
-        with suppress(Unavailable):
-            return await world.call(
-                world.any_machine(), f"WorkerService/{method}", request, timeout_s
-            )
-        await self._sleep(0.1)
-        return None

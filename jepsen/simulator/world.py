@@ -9,6 +9,8 @@ from typing import Any
 from google.protobuf.message import Message
 
 from jepsen.history import Event, Incident
+from jepsen.simulator.mix import Mix
+from jepsen.simulator.moments import Moment, Moments
 from jepsen.simulator.shape import Shape
 from raftsched.concurrency import Tasks, Wakeup
 from raftsched.consensus import Membership, ReplicaId
@@ -24,11 +26,13 @@ _LONGEST_DELAY_MEANS = 4
 
 
 class World:
-    def __init__(self, shape: Shape, random: Random) -> None:
+    def __init__(self, shape: Shape, random: Random, mix: Mix) -> None:
         self.shape = shape
+        self.mix = mix
         self.random = random
         self.events: list[Event] = []
         self.totals: Counter[str] = Counter()
+        self.moments = Moments(self.totals)
         self.tasks = Tasks(self.crashed)
         # The last machine whose disk was made to lose data that it had synced.
         self.damaged: Machine | None = None
@@ -127,6 +131,16 @@ class World:
         return len(positions) == len(self.map.placements) and all(
             node.peers.is_reachable(other.identity.node) for node in nodes for other in nodes
         )
+
+    def keeps_old_copy(self) -> bool:
+        members = (group.position.membership.voters for _, group in self.groups())
+        return any(map(self.outdated_replicas.intersection, members))
+
+    async def machine_at(self, moment: Moment, until_us: int) -> Machine | None:
+        """The next machine to reach the moment, or None if none does in time."""
+        node = await self.moments.next(moment, (until_us - self.now_us()) / SECOND_US)
+        self.refresh_map()
+        return None if node is None else self.machine_of[node]
 
     def any_machine(self) -> Machine:
         return self.random.choice(self.machines)

@@ -5,11 +5,13 @@ Start at `workload.py` for the interface, and at `builtin.py` for simple example
 
 from collections.abc import Callable, Iterable
 
-from jepsen.workloads.builtin import Ledger, Register, Timers
+from jepsen.workloads.builtin import Batches, Ledger, Register, Timers
+from jepsen.workloads.functions import Functions
 from jepsen.workloads.graphs import Graphs
 from jepsen.workloads.limited import Limited
 from jepsen.workloads.ordered import OrderedKeys
 from jepsen.workloads.recurring import Schedules
+from jepsen.workloads.repeats import Repeats
 from jepsen.workloads.stragglers import Stragglers
 from jepsen.workloads.workload import Tasks, Workload
 
@@ -17,7 +19,10 @@ __all__ = ["WORKLOADS", "Tasks", "Workload", "choose"]
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     kind.name: kind
-    for kind in (Timers, Register, Ledger, Stragglers, Schedules, Limited, OrderedKeys, Graphs)
+    for kind in (
+        *(Timers, Register, Ledger, Stragglers, Schedules, Limited, OrderedKeys, Graphs),
+        *(Batches, Repeats, Functions),
+    )
 }
 
 

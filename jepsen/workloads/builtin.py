@@ -1,4 +1,4 @@
-"""The basic workloads: timers, racing calls on the same tasks, and payments."""
+"""The basic workloads: timers, batches, racing calls on the same tasks, and payments."""
 
 import time
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from random import Random
 
 from jepsen.history import Event
 from jepsen.workloads import ledger_database
-from jepsen.workloads.handlers import pay, work
+from jepsen.workloads.handlers import batched_work, pay, work
 from jepsen.workloads.session import Session, due_in_us
 from jepsen.workloads.workload import Workload
 
@@ -33,6 +33,19 @@ class Timers(Workload):
         submitter = work.options(at_most_once=random.random() < 0.2)
         task = submitter.new_task(_duration_s(random), _failures(random))
         session.submit(task, due_in_us(random.uniform(-0.5, 4)))
+
+
+class Batches(Workload):
+    """Bursts of items for a batch handler. Some fail, while the rest of their batch succeeds."""
+
+    name = "batches"
+    threads = 1
+    steps_per_s = 1
+
+    def step(self, session: Session) -> None:
+        random, due_us = session.random, due_in_us(session.random.uniform(0, 1))
+        for _ in range(random.randint(1, 12)):
+            session.submit(batched_work.new_task(_failures(random)), due_us)
 
 
 class Register(Workload):

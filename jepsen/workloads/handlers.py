@@ -1,4 +1,4 @@
-"""The handlers of the built-in workloads. Each returns its token, to show whose result was kept."""
+"""The handlers of the built-in workloads. Most return their token, to show whose result won."""
 
 import asyncio
 import os
@@ -42,6 +42,21 @@ async def limited_work(duration_s: float) -> int:
 async def ordered_work(duration_s: float, failures: int) -> int:
     await asyncio.sleep(duration_s)
     return _token_after(failures)
+
+
+@app.batch(max_size=8, max_wait=0.1, retry_delay=0.2, max_attempts=6, max_lost_leases=10)
+def batched_work(failures: list[int]) -> list[int | Exception]:
+    time.sleep(0.05)
+    return [
+        PlannedFailure() if item.attempt <= planned else item.fencing_token
+        for item, planned in zip(raftsched.context().items, failures, strict=True)
+    ]
+
+
+@app.task(max_lost_leases=99)
+async def echo(value: int, duration_s: float) -> int:
+    await asyncio.sleep(duration_s)
+    return value
 
 
 def _token_after(failures: int) -> int:

@@ -63,7 +63,12 @@ class Session:
         self.tasks.add(task_id)
         began_us, answer, stored = self.call(
             lambda client: client.submit(
-                task.type, task.payload, id=task.id, key=task.key, at=task.at, **task.options
+                task.declared or task.type,
+                task.payload,
+                id=task.id,
+                key=task.key,
+                at=task.at,
+                **task.options,
             )
         )
         self.recorder.record(

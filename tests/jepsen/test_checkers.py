@@ -1,6 +1,6 @@
 import pytest
 
-from jepsen.checkers import CHECKERS, OF_GRAPHS, OF_LIMITS, OF_ORDER, check, overall
+from jepsen.checkers import CHECKERS, OF_FUNCTIONS, OF_GRAPHS, OF_LIMITS, OF_ORDER, check, overall
 from jepsen.history import Balance, Final, Incident, Owners, Posting, Setup
 from tests.jepsen.histories import (
     FAILED,
@@ -142,7 +142,14 @@ ALLOWED = {
 
 
 # The others have test files of their own.
-GENERAL = CHECKERS.keys() - {*OF_GRAPHS, *OF_LIMITS, *OF_ORDER, "restores_complete"}
+GENERAL = CHECKERS.keys() - {
+    *OF_GRAPHS,
+    *OF_LIMITS,
+    *OF_ORDER,
+    *OF_FUNCTIONS,
+    "repeats_merge",
+    "restores_complete",
+}
 
 
 def test_a_good_history_is_valid_by_every_checker_in_any_order():

@@ -1,38 +1,48 @@
 """Each planted bug fails a run that is clean without it."""
 
+from itertools import chain
+
 import pytest
+from click.testing import CliRunner
 
 from jepsen.simulator import simulate
-from tests.jepsen.simulator import planted, schedules
+from jepsen.simulator.command import main
+from jepsen.simulator.mix import Mix
+from jepsen.simulator.planted import BUGS, replication
+from jepsen.simulator.planted.search import catching_seeds, seeds_with_symptom
+from tests.jepsen.simulator import schedules
 from tests.jepsen.simulator.schedules import FIVE, THREE
+from tests.jepsen.simulator.test_random_seeds import SEEDS
 
-SEARCHED_SEEDS = 60
+# The search ends at the first catch. So many seeds keep it from failing by bad luck, when a change
+# to the code has reshuffled them.
+SEARCHED_SEEDS = 1000
 
 DIRECTED = [
-    (planted.no_fsync, schedules.power_fails_everywhere_after_an_answer, THREE, "nothing_lost"),
-    (planted.no_term_on_replies, schedules.replies_arrive_two_terms_late, FIVE, "only 2 of 5"),
+    (replication.no_fsync, schedules.power_fails_everywhere_after_an_answer, THREE, "nothing_lost"),
+    (replication.no_term_on_replies, schedules.replies_arrive_two_terms_late, FIVE, "only 2 of 5"),
     (
-        planted.token_not_checked,
+        replication.token_not_checked,
         schedules.frozen_worker_reports_while_its_successor_runs,
         THREE,
         "stale_refused",
     ),
     (
-        planted.no_old_copy_check,
+        replication.no_old_copy_check,
         schedules.old_copy_meets_the_replica_that_missed_a_task,
         THREE,
         "applied two entries",
     ),
-    (planted.fire_on_own_clock, schedules.leaders_clock_leaps_a_month, THREE, "never_early"),
-    (planted.reply_before_commit, schedules.cut_off_leader_takes_a_task, THREE, "nothing_lost"),
+    (replication.fire_on_own_clock, schedules.leaders_clock_leaps_a_month, THREE, "never_early"),
+    (replication.reply_before_commit, schedules.cut_off_leader_takes_a_task, THREE, "nothing_lost"),
     (
-        planted.lost_push_not_resent,
+        replication.lost_push_not_resent,
         schedules.leader_dies_between_a_lease_on_credit_and_its_worker,
         THREE,
         "all_finish",
     ),
     (
-        planted.stale_read,
+        replication.stale_read,
         schedules.deposed_leader_is_asked_for_a_cancelled_task,
         THREE,
         "linearizable",
@@ -45,27 +55,29 @@ def finds(result, symptom):
 
 
 @pytest.mark.parametrize(
-    ("plant", "schedule", "shape", "symptom"), DIRECTED, ids=[row[0].__name__ for row in DIRECTED]
+    ("bug", "schedule", "shape", "symptom"), DIRECTED, ids=[row[0].name for row in DIRECTED]
 )
-def test_a_directed_schedule_catches(plant, schedule, shape, symptom, monkeypatch):
+def test_a_directed_schedule_catches(bug, schedule, shape, symptom):
     assert simulate(0, schedule, shape).problems == []
-    plant(monkeypatch)
-    result = simulate(0, schedule, shape)
+    with bug.planted():
+        result = simulate(0, schedule, shape)
     assert finds(result, symptom), result.problems
 
 
-@pytest.mark.parametrize(
-    ("plant", "symptom"),
-    [
-        (planted.no_fsync, "is durable on only"),
-        (planted.fire_on_own_clock, "never_early"),
-        (planted.skips_not_recorded, "one_per_tick"),
-        (planted.reply_before_commit, "is durable on only"),
-    ],
-)
-def test_random_seeds_catch(plant, symptom, monkeypatch):
-    with monkeypatch.context() as patch:
-        plant(patch)
-        seed = next((s for s in range(SEARCHED_SEEDS) if finds(simulate(s), symptom)), None)
-    assert seed is not None
-    assert simulate(seed).problems == []
+@pytest.mark.parametrize("name", BUGS)
+def test_random_seeds_catch(name):
+    # test_random_seeds.py shows that the first seeds are clean, so only later ones are run twice.
+    seeds = chain(
+        seeds_with_symptom(BUGS[name], range(SEEDS)),
+        catching_seeds(BUGS[name], range(SEEDS, SEARCHED_SEEDS)),
+    )
+    assert next(seeds, None) is not None
+
+
+def test_the_command_reports_catches_and_fails_on_a_miss():
+    lacking = next(seed for seed in range(SEEDS) if "splits" not in Mix.of(seed))
+    bugs = "--planted=no_fsync", "--planted=the_parent_keeps_its_slots"
+    result = CliRunner().invoke(main, [*bugs, f"--first={lacking}", "--seeds=1", "--jobs=1"])
+    assert "| The log is not fsynced. | 1 | 1 |" in result.output
+    assert "| Both halves of a split claim a slot. | not within 1 | - |" in result.output
+    assert result.exit_code == 1

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 
 import jepsen
+from jepsen.checkers import CHECKERS
 from jepsen.simulator import Shape, simulate
+from jepsen.simulator.mix import FAULTS, FEATURES, Mix
+from jepsen.simulator.moments import Moment
 from raftsched.node.network.pushes import Pushes
 
 SEEDS = 200
@@ -36,6 +39,26 @@ def test_seeds_are_clean(first):
         totals += result.totals
     for exercised in ("faults: power loss", "checkpoints installed", "judged: linearizable"):
         assert totals[exercised], exercised
+
+
+def test_a_few_seeds_with_every_feature_reach_every_moment_and_every_checker():
+    wanted = {f"reached: {moment}" for moment in Moment} | {f"judged: {name}" for name in CHECKERS}
+    # These are the harness's, and lateness is judged only in the few runs that wait for calm.
+    wanted -= {f"judged: {name}" for name in ("faults_took_effect", "repeats_merge", "on_time")}
+    wanted |= {"struck: election", "splits", "dead letters that held a key"}
+    for seed in range(20):
+        result = simulate(seed, always=FEATURES.keys() - {"membership"})
+        assert result.problems == [], seed
+        if not (wanted := wanted - result.totals.keys()):
+            break
+    assert not wanted
+
+
+def test_each_feature_and_fault_is_left_out_of_many_seeds_and_each_moment_is_aimed_at():
+    mixes = [Mix.of(seed) for seed in range(SEEDS)]
+    for part in FEATURES | FAULTS:
+        assert 5 < sum(part in mix for mix in mixes) < 0.75 * SEEDS, part
+    assert {aim for mix in mixes for aim in mix.aims} == set(Moment)
 
 
 @pytest.mark.parametrize("network_delay_s", [0.001, 0.04])
