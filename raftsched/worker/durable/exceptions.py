@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import traceback
+from types import MemberDescriptorType
 from typing import Any, TypeVar
 
 import msgspec
@@ -56,6 +57,13 @@ class StepFailed(Exception):
     def __str__(self) -> str:
         return self._message
 
+    def __getattr__(self, name: str) -> Any:
+        # This also hides the original class's `__getattr__`, which may need what was not recorded.
+        raise AttributeError(
+            f"the failure of step {vars(self).get('step')!r} has no attribute {name!r}. Only those"
+            " that are plain JSON are recorded, so read any other inside the step"
+        )
+
 
 class _Description(msgspec.Struct, omit_defaults=True):
     """A step's exception, as its entry's `error_details`."""
@@ -83,11 +91,7 @@ def describe(error: Exception) -> bytes:
     classes = [_path_of(kind) for kind in type(error).__mro__]
     short = _Description(classes, message.decode(errors="ignore"))
     with contextlib.suppress(TypeError, ValueError, RecursionError):
-        attributes = {
-            name: value
-            for name, value in vars(error).items()
-            if not name.startswith("_") and is_plain(value)
-        }
+        attributes = _plain_attributes(error)
         args = list(error.args) if all(map(is_plain, error.args)) else []
         whole = payloads.encode(_Description(classes, short.message, args, attributes))
         if len(whole) <= _MOST_DESCRIPTION_BYTES:
@@ -101,12 +105,27 @@ def rebuild(step: str, tries: int, error: str, details: bytes) -> StepFailed:
         description = msgspec.json.decode(details, type=_Description)
     except ValueError:  # The cluster, or a worker in another language, recorded the failure.
         description = _Description(message=error)
-    failure = _instance_of(_known_classes(description.classes))
+    failure = _instance_of(_known_classes(description.classes), description.attributes)
     vars(failure).update(description.attributes, step=step, tries=tries)
     failure.args = tuple(description.args) or (description.message,)
     failure._message = description.message
     failure.add_note(f"Step {step!r} failed for good on try {tries}:\n{error}")
     return recorded(failure)
+
+
+def _plain_attributes(error: Exception) -> dict[str, Any]:
+    # Those of a class with slots or written in C, such as an OSError's `errno`, are not in `vars`.
+    in_slots = {
+        name: getattr(error, name, NotImplemented)
+        for kind in type(error).__mro__
+        for name, member in vars(kind).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+    return {
+        name: value
+        for name, value in (in_slots | vars(error)).items()
+        if not name.startswith("_") and is_plain(value)
+    }
 
 
 def _known_classes(paths: list[str]) -> list[type[Exception]]:
@@ -121,12 +140,13 @@ def _known_classes(paths: list[str]) -> list[type[Exception]]:
     return found[:-1]
 
 
-def _instance_of(classes: list[type[Exception]]) -> StepFailed:
+def _instance_of(classes: list[type[Exception]], attributes: dict[str, Any]) -> StepFailed:
     for kind in classes:
         # A class may refuse subclasses, or instances without arguments. Its base then stands in.
         with contextlib.suppress(Exception):
             names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-            both: Any = type(kind.__name__, (StepFailed, kind), names)
+            # The attributes hide the class's slots, which are empty and may be read-only.
+            both: Any = type(kind.__name__, (StepFailed, kind), attributes | names)
             failure: StepFailed = both.__new__(both)
             traceback.format_exception_only(failure)  # It must be printable without its __init__.
             return failure
