@@ -46,6 +46,10 @@ def yaml_errors(name: str, content: bytes) -> Iterator[None]:
         line = error.problem_mark.line + 1
         is_bare = any(re.search(rb":\s+[*@]", s) for s in content.splitlines()[line - 1 : line])
         hint = "; quote a value that begins with * or @" if is_bare else ""
+        # Text that was copied from a page may have one, and YAML notices up to a line later.
+        for number, text in list(enumerate(content.splitlines()[:line], 1))[-2:]:
+            if "\N{NO-BREAK SPACE}".encode() in text:
+                hint = f"; line {number} has a no-break space, which YAML does not take as a space"
         raise InvalidArgument(f"{name}, line {line}: {error.problem}{hint}") from None
     except YAMLError as error:
         raise InvalidArgument(f"{name}: {str(error).splitlines()[0]}") from None
