@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import re
 import reprlib
+import shlex
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -106,6 +107,7 @@ class Replay:
         self._has_begun = not self._is_loaded or context.leased.options.at_most_once
         self._branches: Branches | None = None
         self._was_cancelled = False
+        self._last_raised: tuple[Exception, pb.JournalEntry] | None = None
         self._has_stopped = False
         self._ending: Report | Exception | None = None
         self._busy_calls = 0
@@ -134,11 +136,12 @@ class Replay:
             self._counts[kind, name] = count + 1, owner
         if owner is not caller:
             noun = task_pb2.EntryKind.Name(kind).removeprefix("ENTRY_KIND_").lower()
+            is_optional = kind in (task_pb2.ENTRY_KIND_SLEEP, task_pb2.ENTRY_KIND_CHILD)
             raise self.fail(
                 DurableError(
                     f"the {noun} name {name!r} is used by more than one thread or asyncio task, so"
                     " a replay could swap their results. Give each a name of its own, as in"
-                    f' f"{name}-{{index}}"'
+                    f' {"name=" * is_optional}f"{name}-{{index}}"'
                 )
             )
         return Key(kind, name, count)
@@ -336,7 +339,11 @@ class Replay:
         if entry.status == pb.ENTRY_STATUS_CANCELLED:
             self.cancel_pending, self._was_cancelled = False, True
             raise Cancelled(f"task {self.context.task_id} was cancelled")
-        return operation.outcome(entry)
+        try:
+            return operation.outcome(entry)
+        except Exception as error:
+            self._last_raised = error, entry
+            raise
 
     def _load(self) -> Steps[None]:
         """Read the whole journal. Calls that are made meanwhile wait for the same read."""
@@ -437,12 +444,30 @@ class Replay:
         if isinstance(raised, BaseExceptionGroup):
             raised = raised.split((Cancelled, Restart))[1] or raised.exceptions[0]
         if raised is not None and not isinstance(raised, Cancelled | Restart):
+            self._say_how_to_retry(raised)
             return None
         if self._was_cancelled:
             return self._report(task_pb2.OUTCOME_CANCELLED)
         if self.next_payload is not None:
             return self._report(task_pb2.OUTCOME_RESTARTED, next_payload=self.next_payload)
         return None
+
+    def _say_how_to_retry(self, raised: BaseException) -> None:
+        """A replay forgets neither a receive, nor a failure that a clean-up step came after."""
+        if self._last_raised is None or self._last_raised[0] not in (raised, raised.__cause__):
+            return
+        entry = self._last_raised[1]
+        ended_ns = entry.end_time.ToNanoseconds()
+        if entry.kind == task_pb2.ENTRY_KIND_RECEIVE or any(
+            each.position > entry.position and each.start_time.ToNanoseconds() >= ended_ns
+            for each in self.entries.values()
+        ):
+            label = f"{entry.name}#{entry.count + 1}" if entry.count else entry.name
+            command = ["raftctl", "task", "retry", self.context.task_id, "--from-step", label]
+            raised.add_note(
+                "A replay gets this again from the journal. To repeat the call and all later ones:"
+                f" {shlex.join(command)}"
+            )
 
     def _report(self, outcome: task_pb2.Outcome.ValueType, **fields: Any) -> Report:
         leased = self.context.leased

@@ -101,6 +101,17 @@ def test_a_name_that_two_branches_share_is_refused_before_a_result_is_swapped(ap
     assert set(got) == {(1, 1)}
 
 
+def test_branches_that_share_a_default_name_are_told_how_to_give_one(app, cluster):
+    async def branch():
+        await context().sleep_async(DAY)
+
+    @app.task
+    async def job():
+        await asyncio.gather(branch(), branch())
+
+    assert 'as in name=f"sleep-{index}"' in end_of(cluster, job).error
+
+
 async def gather(*calls):
     await asyncio.gather(*calls)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial
 from itertools import pairwise
+from urllib.error import HTTPError
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -278,6 +280,49 @@ def test_any_exception_can_be_recorded(app, cluster, error, caught_as):
     assert end_of(cluster, job).result is True
 
 
+class Slotted(Exception):
+    __slots__ = ("code", "never_set")
+
+    def __init__(self, code):
+        self.code = code
+
+
+@pytest.mark.parametrize(
+    ("error", "attributes"),
+    [
+        (OSError(errno.ENOSPC, "full", "a.txt"), {"errno": errno.ENOSPC, "filename": "a.txt"}),
+        (HTTPError("http://a.test", 404, "gone", {}, None), {"code": 404, "reason": "gone"}),
+        (ImportError("no", name="yaml"), {"name": "yaml"}),
+        (Slotted(7), {"code": 7}),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_failure_keeps_the_attributes_that_callers_branch_on(app, cluster, error, attributes):
+    def fail():
+        raise error
+
+    @app.task(max_attempts=1)
+    def job():
+        try:
+            context().step("fail", fail)
+        except type(error) as caught:
+            return {name: getattr(caught, name) for name in attributes}
+
+    assert end_of(cluster, job).result == attributes
+
+
+def test_reading_an_attribute_that_was_not_recorded_says_why_it_is_missing(app, cluster, ran):
+    @app.task(max_attempts=1)
+    def job():
+        try:
+            context().step("charge", decline, ran)
+        except Declined as error:
+            error.socket.close()
+
+    error = end_of(cluster, job).error
+    assert "step 'charge' has no attribute 'socket'. Only those that are plain JSON" in error
+
+
 def test_a_dead_letter_goes_on_from_its_failed_step(app, cluster, ran):
     @app.task(max_attempts=1)
     def job():
@@ -288,6 +333,41 @@ def test_a_dead_letter_goes_on_from_its_failed_step(app, cluster, ran):
     cluster.client.replay_dead_letters([task.id])
     assert cluster.client.wait(task.id, 60).state is State.SUCCEEDED
     assert ran == ["reserve", "charge"]
+
+
+def test_a_replay_does_not_go_on_with_work_that_has_been_refunded(app, cluster, ran):
+    @app.task(max_attempts=1)
+    def job():
+        try:
+            context().step("charge", decline, ran)
+        except Declined:
+            context().step("refund", ran.append, "refund")
+            raise
+
+    task = end_of(cluster, job)
+    cluster.client.replay_dead_letters([task.id])
+    assert cluster.client.wait(task.id, 60).state is State.FAILED
+    assert ran == ["charge", "refund"]
+
+
+@pytest.mark.parametrize("yields", [0, 3, 100])
+def test_a_replay_repeats_a_failed_step_that_others_ran_beside(app, cluster, ran, yields):
+    async def charge():
+        return "charge" in ran or decline(ran)
+
+    async def other():
+        for _ in range(yields):
+            await asyncio.sleep(0)
+
+    @app.task(max_attempts=1)
+    async def job():
+        ctx = context()
+        await asyncio.gather(ctx.step_async("charge", charge), ctx.step_async("other", other))
+
+    task = end_of(cluster, job)
+    assert task.state is State.FAILED
+    cluster.client.replay_dead_letters([task.id])
+    assert cluster.client.wait(task.id, 60).state is State.SUCCEEDED
 
 
 def test_a_snooze_in_a_step_spends_no_try(app, cluster, ran):

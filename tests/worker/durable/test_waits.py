@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import shlex
 from datetime import timedelta
 
 import pytest
@@ -103,6 +104,42 @@ def test_an_uncaught_timeout_is_not_retried(app, cluster):
     task = end_of(cluster, app.task(name="job")(lambda: context().receive("go", timeout=1)))
     assert task.error.startswith("TimeoutError: no signal 'go'")
     assert [each.outcome for each in task.attempts][-1] is Outcome.FAILED_PERMANENTLY
+
+
+@pytest.mark.parametrize("call", ["receive", "step", "join"])
+def test_a_dead_letter_that_a_replay_cannot_mend_says_how_to_retry_it(app, cluster, ran, call):
+    @app.task(max_attempts=1)
+    def work():
+        assert "mended" in ran
+
+    @app.task(max_attempts=1)
+    def job():
+        ctx = context()
+        if call == "receive":
+            return ctx.receive("go", timeout=DAY)
+        ctx.step("the work", int)
+        try:
+            if call == "step":
+                ctx.step("the work", work)
+            else:
+                ctx.join([ctx.start(work.new_task())])
+        finally:
+            ctx.step("clean up", int)
+
+    task = end_of(cluster, job)
+    ran.append("mended")
+    cluster.client.replay_dead_letters([task.id])
+    task = cluster.client.wait(task.id, 60)
+    task_id, flag, label = shlex.split(task.error.split("raftctl task retry ")[1].splitlines()[0])
+    assert (task_id, flag) == (task.id, "--from-step")
+    cluster.client.retry(task_id, from_step=label)
+    cluster.client.signal(task_id, "go")
+    assert cluster.client.wait(task_id, 60).state is State.SUCCEEDED
+
+
+def test_a_dead_letter_that_a_replay_mends_has_no_such_advice(app, cluster, ran):
+    task = end_of(cluster, app.task(name="job")(lambda: context().step("charge", decline, ran)))
+    assert task.state is State.FAILED and "--from-step" not in task.error
 
 
 @pytest.mark.parametrize(
