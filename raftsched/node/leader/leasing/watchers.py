@@ -127,7 +127,7 @@ class Watchers:
         self._changed.update(dict.fromkeys(lanes))
         self._version = version
         if self._next_step is None:
-            self._next_step = self._loop.call_soon(self._guard, self._step)
+            self._next_step = self._loop.call_soon(self._group.guard, self._step)
 
     def tell(self, gateway: NodeId) -> None:
         if watcher := self._watchers.get(gateway):
@@ -151,13 +151,6 @@ class Watchers:
             self._watchers.pop(departed).tell()
         watcher = self._watchers[gateway] = _Watcher()
         return watcher
-
-    def _guard(self, callback: Callable[[], None]) -> None:
-        """Reading a lane may find damage, which stops the replica as in any other duty."""
-        try:
-            callback()
-        except Exception as error:
-            self._group.fail(error)
 
     def _step(self) -> None:
         changed, self._changed, self._next_step = self._changed, {}, None
@@ -205,7 +198,7 @@ class Watchers:
         if search.timer is None:
             patience_s = min(max(2 * self.grant_s, SHORTEST_PATIENCE_S), LONGEST_PATIENCE_S)
             time_out = partial(self._time_out, lane, search)
-            search.timer = self._loop.call_later(patience_s, self._guard, time_out)
+            search.timer = self._loop.call_later(patience_s, self._group.guard, time_out)
         if (unasked := self._count_ready(lane) - self.count_asked(lane)) <= 0:
             return
         chosen: set[NodeId] = set()
