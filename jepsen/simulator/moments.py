@@ -35,7 +35,11 @@ class Moment(StrEnum):
     CHILD = "child in another partition"  # Its parent has reserved it.
 
 
-_OF_COMMANDS = {Tick: Moment.TICK, SendSignal: Moment.SIGNAL, MakeChildren: Moment.CHILD}
+_OF_COMMANDS: dict[type, Moment] = {
+    Tick: Moment.TICK,
+    SendSignal: Moment.SIGNAL,
+    MakeChildren: Moment.CHILD,
+}
 
 
 class Moments:

@@ -125,7 +125,7 @@ def _write_late(task: str, session: Session) -> Answer:
     if stored is None or len(stored.attempts) < 2:
         return answer
     token, value = stored.attempts[-2].fencing_token, str(session.random.getrandbits(48))
-    place = Place(stored.generation - 1, EntryKind.STEP, "late", 0)
+    place = Place((stored.generation or 1) - 1, EntryKind.STEP, "late", 0)
     session.recorder.record(Tried(task, token, place, now_us(), value))
     step = StepWrite(result=value.encode())
     write = JournalWrite(task_id=task, fencing_token=token, name=place.name, step=step)
