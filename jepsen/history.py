@@ -398,7 +398,7 @@ class Journal(_Event, frozen=True):
 
     @classmethod
     def of(cls, task: Task, entries: Iterable[JournalEntry], waiting: Iterable[str]) -> Self:
-        round = task.generation - 1
+        round = (task.generation or 1) - 1
         decided = tuple(
             Decided(task.id, 0, Place.of(entry, round), 0, *Decided.outcome_of(entry))
             for entry in entries

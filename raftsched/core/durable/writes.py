@@ -106,7 +106,8 @@ def _write(journal: Journal, write: JournalWrite, queues: Queues) -> Entry | Ref
     else:
         if stored is None:
             _begin_wait(entry, action, now_us)
-        waits.settle(journal, entry, now_us)
+        if journal.durable.is_cancel_pending or not _may_be_early(entry, now_us):
+            waits.settle(journal, entry, now_us)
     (journal.add if stored is None else journal.update)(entry)
     if stored is None and entry.status is EntryStatus.STARTED:
         children.watch(journal, entry)  # The child may have ended already, which changes the entry.
@@ -168,6 +169,16 @@ def _begin_wait(entry: Entry, action: object, now_us: int) -> None:
             entry.wake_us = now_us + timeout_us
         case JoinChildren(joined):
             entry.joined = joined
+
+
+def _may_be_early(wait: Entry, now_us: int) -> bool:
+    """Whether a wait may seem to be over only because the leader's clock is a little ahead.
+
+    The function would go on as soon as it was told so. It suspends instead, and its next lease
+    waits for a majority of the clocks. A wait of no length cannot end early.
+    """
+    has_just_ended = wait.wake_us > 0 and 0 <= now_us - wait.wake_us < limits.MAX_CLOCK_SKEW_US
+    return has_just_ended and wait.wake_us != wait.started_us
 
 
 def _note_progress(journal: Journal, entry: Entry, *, is_new: bool) -> None:
