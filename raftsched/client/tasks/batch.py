@@ -49,6 +49,7 @@ class Batch(ItemizedCall):
         super().__init__("/raftsched.v1.TaskService/SubmitTasks", request, "tasks")
         self.count = 0
         self.full = False
+        self.has_dependencies = False
         self.chosen_ids: set[str] = set()
         self.keys: dict[int, tuple[str, str]] = {}  # by index: a task's queue and its key
         self.ordered_queues: set[str] = set()  # as the cluster's answers have named them
@@ -69,10 +70,19 @@ class Batch(ItemizedCall):
         if task.key is not None:
             self.keys[index] = message.options.queue or limits.DEFAULT_QUEUE, message.key
         if task.depends_on is not None:
+            self.has_dependencies = True
             self.chosen_ids.update(message.depends_on)
         self.count = index + 1
         self.full = self.count == MAX_TASKS or self._bytes >= FULL_BYTES
         return index
+
+    def add_from(self, other: "Batch", index: int) -> None:
+        """Copy a task that has no dependencies from a batch that will not be sent."""
+        self._tasks.append(message := other._tasks[index])
+        self.chosen_ids.add(message.id)
+        if index in other.keys:
+            self.keys[self.count] = other.keys[index]
+        self.count += 1
 
     def withhold(self, errors: dict[int, RaftschedError]) -> None:
         """Refuse the tasks at these indexes, so that `send` leaves them out."""
@@ -94,19 +104,19 @@ class Batch(ItemizedCall):
         return Receipt(self.request, self.results, self._codec)
 
     def send(self, tries: Tries) -> Steps[None]:
-        if self._has_one_leader:
+        if self.has_one_leader:
             tries.prefer_leader(self.request.tenant, self._tasks[0].id)
         return super().send(tries)
 
     @property
-    def _has_one_leader(self) -> bool:
+    def has_one_leader(self) -> bool:
         return self.count == 1 or not (self.chosen_ids or self.keys)
 
     def _ask(self, tries: Tries, request: Any) -> Steps[Any]:
         response = yield from super()._ask(tries, request)
         if self.keys:
             self.ordered_queues.update(response.ordered_queues)
-        if self._has_one_leader:
+        if self.has_one_leader:
             tries.routes.note_answer(response.forwarded)
         return response
 

@@ -1,69 +1,17 @@
 """Submits a stream of tasks of any length, with several batches in flight at a time."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
-from raftsched.client.tasks.batch import MAX_TASKS, Batch, SubmittedTask
+from raftsched.client.tasks.batch import MAX_TASKS, Batch
+from raftsched.client.tasks.chunks import MAX_BATCHES, Chunk, Prepare
 from raftsched.client.tasks.new_task import NewTask
 from raftsched.client.tasks.records import Task
 from raftsched.client.transport.failover import Nodes, Tries
 from raftsched.client.transport.items import Refusal
 from raftsched.client.transport.steps import Pages, Steps, run_in_background
-from raftsched.errors import InvalidArgument, QuotaExceeded, RaftschedError, Unavailable
-
-CALLS_IN_FLIGHT = 4
-# A full batch gets this much more of the client's timeout before its node counts as silent. Bulk
-# calls queue at a busy cluster, and sending them again would only make it busier.
-FULL_BATCH_SHARE = 0.2
-
-
-Prepare = Callable[[NewTask], NewTask]
-
-
-class _Chunk:
-    """Consecutive items of the input: one batch, and the invalid items that were left out of it."""
-
-    def __init__(self, batch: Batch, start: int) -> None:
-        self.batch = batch
-        self.start = start
-        self.invalid: list[Refusal] = []
-
-    def __len__(self) -> int:
-        return self.batch.count + len(self.invalid)
-
-    @property
-    def lost_cluster(self) -> bool:
-        return any(isinstance(error, Unavailable) for error in list(self.batch.errors.values()))
-
-    def fill(self, tasks: Iterator[NewTask], prepare: Prepare | None) -> None:
-        batch = self.batch
-        for task in tasks:
-            try:
-                batch.add(task if prepare is None else prepare(task))
-            except InvalidArgument as error:
-                self.invalid.append(
-                    Refusal(self.start + len(self), getattr(task, "id", None), error)
-                )
-                if len(self.invalid) == MAX_TASKS:
-                    return
-            if batch.full:
-                return
-
-    def outcomes(self) -> Steps[list[Task | Refusal]]:
-        batch = self.batch
-        outcomes: list[Task | Refusal] = []
-        if batch.count:
-            yield from batch.settled()
-            receipt = batch.receipt
-            outcomes = [SubmittedTask(receipt, index) for index in range(batch.count)]
-        for refusal in self.invalid:
-            outcomes.insert(refusal.index - self.start, refusal)
-        if batch.errors:
-            places = [place for place, outcome in enumerate(outcomes) if isinstance(outcome, Task)]
-            for index, error in batch.errors.items():
-                task_id = batch.request.tasks[index].id
-                outcomes[places[index]] = Refusal(self.start + places[index], task_id, error)
-        return outcomes
+from raftsched.errors import QuotaExceeded, RaftschedError, Unavailable
 
 
 class _KeyOrder:
@@ -107,6 +55,66 @@ def _error_for_follower(earlier: RaftschedError) -> RaftschedError:
     return Unavailable(message)
 
 
+class _Sender:
+    """Sends chunks' batches in order, and yields each chunk's outcomes after its last answer."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self.outage: Unavailable | None = None  # why a batch was given up, if one was
+        self._nodes = nodes
+        self._window = nodes.bulk_window
+        self._order = _KeyOrder()
+        self._unsent: deque[tuple[Batch, Chunk]] = deque()
+        self._in_flight: deque[tuple[Batch, Chunk]] = deque()
+
+    def add(self, chunk: Chunk) -> None:
+        chunk.sort()
+        self._unsent.extend((batch, chunk) for batch in chunk.batches)
+
+    def send(self, keep: int) -> Pages[Task | Refusal]:
+        """Send all but the last `keep` batches, and wait until there is room for another."""
+        while len(self._unsent) > keep:
+            batch, _ = self._unsent[0]
+            while any(self._must_follow(batch, earlier) for earlier, _ in self._in_flight):
+                yield self._finish_oldest()
+            if self.outage is None:
+                self._order.withhold_followers(batch)
+            else:
+                why = f"it was not sent, since an earlier call failed: {self.outage.message}"
+                batch.withhold(dict.fromkeys(range(batch.count), Unavailable(why)))
+            if batch.count:
+                run_in_background(self._call(batch))
+            self._in_flight.append(self._unsent.popleft())
+            yield _yield_to_loop()
+            while len(self._in_flight) >= self._window.calls:
+                yield self._finish_oldest()
+
+    def finish(self) -> Pages[Task | Refusal]:
+        yield from self.send(keep=0)
+        while self._in_flight:
+            yield self._finish_oldest()
+
+    def _must_follow(self, batch: Batch, earlier: Batch) -> bool:
+        """Tasks that name one id take effect in order, and so do those of an ordered key."""
+        shares_id = not batch.chosen_ids.isdisjoint(earlier.chosen_ids)
+        return shares_id or self._order.must_follow(batch, earlier)
+
+    def _call(self, batch: Batch) -> Steps[None]:
+        began_s = time.monotonic()
+        hold_s = self._window.hold_s * batch.count / MAX_TASKS
+        yield from batch.send(Tries(self._nodes, hold_s=hold_s))
+        self._window.note_call(time.monotonic() - began_s)
+
+    def _finish_oldest(self) -> Steps[list[Task | Refusal]]:
+        batch, chunk = self._in_flight.popleft()
+        if batch.count:
+            yield from batch.settled()
+        for error in batch.errors.values():
+            if self.outage is None and isinstance(error, Unavailable):
+                self.outage = error
+        self._order.note_answers(batch)
+        return chunk.outcomes() if batch is chunk.batches[-1] else []
+
+
 def submit_each(
     nodes: Nodes,
     new_batch: Callable[[], Batch],
@@ -118,46 +126,26 @@ def submit_each(
     It stops taking items once the cluster is unreachable. If `tasks` raises, the earlier items are
     still submitted and their outcomes yielded.
     """
-    remaining = iter(tasks)
-    in_flight: deque[_Chunk] = deque()
-    taken = 0
-    lost_cluster = False
+    remaining, sender, chunk = iter(tasks), _Sender(nodes), Chunk(new_batch, 0)
     fault: Exception | None = None
-    order = _KeyOrder()
-
-    def must_follow(batch: Batch, earlier: Batch) -> bool:
-        """Tasks that name one id take effect in order, and so do those of an ordered key."""
-        shares_id = not batch.chosen_ids.isdisjoint(earlier.chosen_ids)
-        return shares_id or order.must_follow(batch, earlier)
-
-    def finish_oldest() -> Pages[Task | Refusal]:
-        nonlocal lost_cluster
-        yield in_flight[0].outcomes()
-        oldest = in_flight.popleft()
-        lost_cluster |= oldest.lost_cluster
-        order.note_answers(oldest.batch)
-
-    while fault is None and not lost_cluster:
-        chunk = _Chunk(new_batch(), taken)
+    while sender.outage is None:
         try:
-            chunk.fill(remaining, prepare)
+            if not chunk.read_batch(remaining, prepare):
+                break
         except Exception as error:
             fault = error
-        if not len(chunk):
             break
-        taken += len(chunk)
-        while any(must_follow(chunk.batch, other.batch) for other in in_flight):
-            yield from finish_oldest()
-        order.withhold_followers(chunk.batch)
-        if chunk.batch.count:
-            hold_s = FULL_BATCH_SHARE * nodes.timeout_s * chunk.batch.count / MAX_TASKS
-            run_in_background(chunk.batch.send(Tries(nodes, hold_s=hold_s)))
-        in_flight.append(chunk)
-        yield _yield_to_loop()
-        if len(in_flight) == CALLS_IN_FLIGHT:
-            yield from finish_oldest()
-    while in_flight:
-        yield in_flight.popleft().outcomes()
+        is_growing = chunk.is_worth_growing
+        if chunk.is_full or not is_growing:
+            sender.add(chunk)
+            chunk = Chunk(new_batch, chunk.end)
+        else:
+            yield _yield_to_loop()
+        # One batch of a chunk goes out for each that is read of the next, so that the client and
+        # the cluster work at the same time.
+        yield from sender.send(keep=MAX_BATCHES - 1 - len(chunk.batches) if is_growing else 0)
+    sender.add(chunk)
+    yield from sender.finish()
     if fault is not None:
         raise fault
 

@@ -11,6 +11,7 @@ from raftsched.client.transport.base import Transport
 from raftsched.client.transport.grpc_transport import GrpcTransport
 from raftsched.client.transport.routes import Routes
 from raftsched.client.transport.steps import Steps, result_of
+from raftsched.client.transport.window import BulkWindow
 from raftsched.errors import OutcomeUnknown, RaftschedError, Unavailable
 
 FIRST_SEND_TIMEOUT_S = 2.0
@@ -31,6 +32,7 @@ class Nodes:
         self.transports = transports
         self.timeout_s = timeout_s
         self.routes = Routes(transports)
+        self.bulk_window = BulkWindow(timeout_s)
         self.current = 0
         self.closed = False
 

@@ -6,6 +6,7 @@ import pytest
 
 import raftsched
 from raftsched import NewTask, ids, limits
+from raftsched.client.tasks import chunks
 from tests.client.scripted import HeldTransport, InstantTransport, accept, fail_with
 
 
@@ -126,7 +127,8 @@ def test_refusals_keep_their_places_among_the_accepted():
     assert [t.payload for t in caught.value.accepted] == [i for i in range(1500) if i not in bad]
 
 
-def test_calls_overlap_unless_they_share_an_id():
+def test_calls_overlap_unless_they_share_an_id(monkeypatch):
+    monkeypatch.setattr(chunks, "SLOW_INPUT_S", 0)  # Sorting would put both in one call.
     transport = HeldTransport()
     tasks = [NewTask("t", id=str(i)) for i in [*range(2000), 0]]
     with ThreadPoolExecutor(1) as pool:
