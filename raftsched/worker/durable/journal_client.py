@@ -1,6 +1,7 @@
 """Reads and writes journals. The writes of all of a process's handlers share calls."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
@@ -23,8 +24,11 @@ from raftsched.worker.durable.replay import MOST_BYTES, MOST_WRITES
 _SERVICE = "/raftsched.v1.JournalService/"
 # Callers repeat a call for as long as their attempts last. This is how often they look.
 _CALL_TIMEOUT_S = 6.0
-# A batch waits this long for the one before it, so a partition that is down holds up no others.
+# A batch waits only so long for the one before it, so a partition that is down holds up no others.
+# Between these bounds, it waits for twice as long as the last successful call took.
 _PATIENCE_S = 0.05
+_MOST_PATIENCE_S = 0.5
+_MOST_GATHERING_S = 0.05
 _MOST_SENDERS = 64
 
 
@@ -33,6 +37,7 @@ class _Batch:
         self.request = WriteJournalRequest()
         self.tenants: set[str] = set()
         self.size_bytes = 0
+        self.writers = 0
         self.results: Future[Sequence[WriteResult]] = Future()
 
     def has_room(self) -> bool:
@@ -40,11 +45,36 @@ class _Batch:
 
 
 class _Lane:
-    """Batches that are sent one after another."""
+    """Batches that are sent one after another.
+
+    A call costs the cluster a commit in each of its partitions, however few writes it has. Handlers
+    with short steps write again as soon as they are answered, so the next batch gives them a moment
+    to join it. Otherwise they would form two groups that take turns, and need twice the commits.
+    """
 
     def __init__(self) -> None:
         self.unsent: _Batch | None = None
         self.turn = threading.Lock()
+        self.patience_s = _PATIENCE_S
+        self._awaited_writers = 0
+        self._gathered = threading.Event()
+        self._gather_until_s = 0.0
+
+    def note_writer(self) -> None:
+        self._awaited_writers -= 1
+        if self._awaited_writers == 0:
+            self._gathered.set()
+
+    def note_call(self, writers: int, took_s: float) -> None:
+        """A cluster that is slow but answers is busy, and more calls would slow it further."""
+        self.patience_s = max(min(2 * took_s, _MOST_PATIENCE_S), _PATIENCE_S)
+        # Some of the writers have made their last step.
+        self._awaited_writers = writers - writers // 4
+        self._gather_until_s = time.monotonic() + min(took_s / 2, _MOST_GATHERING_S)
+        self._gathered.clear()
+
+    def gather(self) -> None:
+        self._gathered.wait(max(self._gather_until_s - time.monotonic(), 0))
 
 
 class JournalClient:
@@ -81,6 +111,8 @@ class JournalClient:
             batch.request.writes.extend(writes)
             batch.tenants.add(writes[0].tenant)
             batch.size_bytes += size_bytes
+            batch.writers += 1
+            lane.note_writer()
         if is_first and may_block:  # This saves two hand-offs between threads.
             self._send(lane, batch)
         elif is_first:
@@ -92,12 +124,19 @@ class JournalClient:
         self._senders.shutdown(wait=False)
 
     def _send(self, lane: _Lane, batch: _Batch) -> None:
-        has_turn = lane.turn.acquire(timeout=_PATIENCE_S)
+        has_turn = lane.turn.acquire(timeout=lane.patience_s)
         try:
+            if has_turn and batch.has_room():
+                lane.gather()
             with self._lock:
                 if lane.unsent is batch:
                     lane.unsent = None
-            batch.results.set_result(run(self._call(batch)))
+            start_s = time.monotonic()
+            results = run(self._call(batch))
+            if not any(result.HasField("error") for result in results):
+                with self._lock:
+                    lane.note_call(batch.writers, time.monotonic() - start_s)
+            batch.results.set_result(results)
         except Exception as error:
             batch.results.set_exception(error)
         finally:

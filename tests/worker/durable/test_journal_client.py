@@ -3,6 +3,7 @@
 import queue
 from concurrent.futures import Future
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -69,3 +70,30 @@ def test_a_repeat_that_gets_no_answer_holds_up_no_new_write(transport, begin):
     transport.next_call()[1]()
     assert end() == ["new"]
     answer_the_repeat()
+
+
+def test_the_next_call_waits_for_the_handlers_that_were_just_answered(
+    transport, begin, monkeypatch
+):
+    now_s = [0]
+    monkeypatch.setattr(journal_client, "time", SimpleNamespace(monotonic=lambda: now_s[0]))
+    monkeypatch.setattr(journal_client, "_MOST_GATHERING_S", 60)
+    end = begin("a1")
+    _, answer = transport.next_call()
+    begin("b1")
+    now_s[0] = 120
+    answer()
+    assert end() == ["a1"]
+    with pytest.raises(queue.Empty):
+        transport.calls.get(timeout=0.05)
+    begin("a2")
+    names, answer = transport.next_call()
+    answer()
+    assert names == ["b1", "a2"]
+
+
+@pytest.mark.parametrize(("took_s", "patience_s"), [(0.003, 0.05), (0.1, 0.2), (5, 0.5)])
+def test_a_batch_waits_longer_for_a_busy_cluster_but_not_for_long(took_s, patience_s):
+    lane = journal_client._Lane()
+    lane.note_call(1, took_s)
+    assert lane.patience_s == patience_s
