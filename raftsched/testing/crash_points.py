@@ -2,11 +2,8 @@
 
 import asyncio
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-
-from google.protobuf.duration_pb2 import Duration
 
 from raftsched.client.transport.steps import Steps
 from raftsched.errors import FailedPrecondition
@@ -89,7 +86,6 @@ class WatchedContext(Context):
         self._points = points
         self._note_failure = note_failure
         self._tests_loop = asyncio._get_running_loop()
-        self._answered_s = 0.0  # when a write was last answered, by the real clock
 
     def read(self, request: ReadJournalRequest) -> Steps[ReadJournalResponse]:
         return self._cluster_journals.read(request)
@@ -99,7 +95,7 @@ class WatchedContext(Context):
     ) -> Steps[Sequence[WriteResult]]:
         for write in writes:
             if write.step.HasField("run_time"):
-                self._make_virtual(write.step.run_time)
+                write.step.ClearField("run_time")  # A step takes no virtual time.
             if write.step.failed_tries:
                 try_ = f"try {write.step.failed_tries} of step {write.name!r}"
                 self._note_failure(self, try_, write.step.error)
@@ -107,18 +103,7 @@ class WatchedContext(Context):
                 self.has_died = self._points.dies_after_step(self.leased, write.name)
         if self.has_died:
             raise FailedPrecondition(_DEATH, "STALE_TOKEN")
-        results = yield from self._cluster_journals.write(writes, may_block, is_repeat)
-        self._answered_s = time.monotonic()
-        return results
-
-    def _make_virtual(self, run_time: Duration) -> None:
-        """A step takes no virtual time, or a microsecond if it ran beside another call.
-
-        The cluster goes by a step's start to tell whether the function went on from a failure, so
-        a refund must not seem to have begun before the failure that it follows.
-        """
-        started_s = time.monotonic() - run_time.ToNanoseconds() / 1e9
-        run_time.FromMicroseconds(int(started_s < self._answered_s))
+        return self._cluster_journals.write(writes, may_block, is_repeat)
 
     def _may_block(self, loop: asyncio.AbstractEventLoop) -> bool:
         return loop is self._tests_loop

@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from raftsched.v1 import task_pb2 as raftsched_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"raftsched/v1/journal_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xe8\x03\n\x0cJournalEntry\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.raftsched.v1.EntryKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x03\x12)\n\x06status\x18\x05 \x01(\x0e\x32\x19.raftsched.v1.EntryStatus\x12\x0e\n\x06result\x18\x06 \x01(\x0c\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x15\n\rerror_details\x18\x08 \x01(\x0c\x12\x14\n\x0c\x66\x61iled_tries\x18\t \x01(\x05\x12.\n\nstart_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\twake_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x63hild_id\x18\r \x01(\t\x12(\n\x0b\x63hild_state\x18\x0e \x01(\x0e\x32\x13.raftsched.v1.State\x12\x13\n\x0b\x63hild_count\x18\x0f \x01(\x05\x12\x15\n\rfencing_token\x18\x10 \x01(\x03\x12\x16\n\x0erefusal_reason\x18\x11 \x01(\t\"\xb4\x01\n\tStepWrite\x12\x0e\n\x06result\x18\x01 \x01(\x0c\x12\x14\n\x0c\x66\x61iled_tries\x18\x02 \x01(\x05\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\rerror_details\x18\x04 \x01(\x0c\x12.\n\x0bretry_after\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"s\n\nSleepWrite\x12-\n\x08\x64uration\x18\x01 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12/\n\twake_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x05\n\x03\x65nd\":\n\x0cReceiveWrite\x12*\n\x07timeout\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"1\n\nStartWrite\x12#\n\x04task\x18\x01 \x01(\x0b\x32\x15.raftsched.v1.NewTask\"\x1d\n\tJoinWrite\x12\x10\n\x08\x63hildren\x18\x01 \x03(\x03\"\x0c\n\nBeginWrite\"\x80\x03\n\x0cJournalWrite\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rfencing_token\x18\x03 \x01(\x03\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x05\x12\'\n\x04step\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.StepWriteH\x00\x12)\n\x05sleep\x18\x07 \x01(\x0b\x32\x18.raftsched.v1.SleepWriteH\x00\x12-\n\x07receive\x18\x08 \x01(\x0b\x32\x1a.raftsched.v1.ReceiveWriteH\x00\x12)\n\x05start\x18\t \x01(\x0b\x32\x18.raftsched.v1.StartWriteH\x00\x12\'\n\x04join\x18\n \x01(\x0b\x32\x17.raftsched.v1.JoinWriteH\x00\x12)\n\x05\x62\x65gin\x18\x0c \x01(\x0b\x32\x18.raftsched.v1.BeginWriteH\x00\x12\x11\n\tcancelled\x18\x0b \x01(\x08\x42\x06\n\x04kind\"b\n\x13WriteJournalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12*\n\x06writes\x18\x02 \x03(\x0b\x32\x1a.raftsched.v1.JournalWrite\x12\x0f\n\x07tenants\x18\x03 \x03(\t\"w\n\x0bWriteResult\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1a.raftsched.v1.JournalEntry\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x19\n\x11result_as_written\x18\x03 \x01(\x08\"U\n\x14WriteJournalResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.raftsched.v1.WriteResult\x12\x11\n\tforwarded\x18\x02 \x01(\x08\"q\n\x12ReadJournalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x15\n\rfencing_token\x18\x03 \x01(\x03\x12\x15\n\rfrom_position\x18\x04 \x01(\x03\x12\x11\n\tpage_size\x18\x05 \x01(\x05\"L\n\rWaitingSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tsend_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x87\x01\n\x13ReadJournalResponse\x12+\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.raftsched.v1.JournalEntry\x12\x15\n\rnext_position\x18\x02 \x01(\x03\x12,\n\x07signals\x18\x03 \x03(\x0b\x32\x1b.raftsched.v1.WaitingSignal\"u\n\x11SignalTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x11\n\tsignal_id\x18\x06 \x01(\t\"\x14\n\x12SignalTaskResponse*\xe6\x01\n\x0b\x45ntryStatus\x12\x1c\n\x18\x45NTRY_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45NTRY_STATUS_PENDING\x10\x01\x12\x1a\n\x16\x45NTRY_STATUS_SUCCEEDED\x10\x02\x12\x17\n\x13\x45NTRY_STATUS_FAILED\x10\x03\x12\x1a\n\x16\x45NTRY_STATUS_TIMED_OUT\x10\x04\x12\x1a\n\x16\x45NTRY_STATUS_CANCELLED\x10\x05\x12\x18\n\x14\x45NTRY_STATUS_STARTED\x10\x06\x12\x18\n\x14\x45NTRY_STATUS_REFUSED\x10\x07\x32\x8c\x02\n\x0eJournalService\x12U\n\x0cWriteJournal\x12!.raftsched.v1.WriteJournalRequest\x1a\".raftsched.v1.WriteJournalResponse\x12R\n\x0bReadJournal\x12 .raftsched.v1.ReadJournalRequest\x1a!.raftsched.v1.ReadJournalResponse\x12O\n\nSignalTask\x12\x1f.raftsched.v1.SignalTaskRequest\x1a .raftsched.v1.SignalTaskResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"raftsched/v1/journal_service.proto\x12\x0craftsched.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17raftsched/v1/task.proto\"\xe8\x03\n\x0cJournalEntry\x12%\n\x04kind\x18\x01 \x01(\x0e\x32\x17.raftsched.v1.EntryKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x03\x12)\n\x06status\x18\x05 \x01(\x0e\x32\x19.raftsched.v1.EntryStatus\x12\x0e\n\x06result\x18\x06 \x01(\x0c\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12\x15\n\rerror_details\x18\x08 \x01(\x0c\x12\x14\n\x0c\x66\x61iled_tries\x18\t \x01(\x05\x12.\n\nstart_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12-\n\twake_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08\x63hild_id\x18\r \x01(\t\x12(\n\x0b\x63hild_state\x18\x0e \x01(\x0e\x32\x13.raftsched.v1.State\x12\x13\n\x0b\x63hild_count\x18\x0f \x01(\x05\x12\x15\n\rfencing_token\x18\x10 \x01(\x03\x12\x16\n\x0erefusal_reason\x18\x11 \x01(\t\"\xb4\x01\n\tStepWrite\x12\x0e\n\x06result\x18\x01 \x01(\x0c\x12\x14\n\x0c\x66\x61iled_tries\x18\x02 \x01(\x05\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x15\n\rerror_details\x18\x04 \x01(\x0c\x12.\n\x0bretry_after\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08run_time\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"s\n\nSleepWrite\x12-\n\x08\x64uration\x18\x01 \x01(\x0b\x32\x19.google.protobuf.DurationH\x00\x12/\n\twake_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x05\n\x03\x65nd\":\n\x0cReceiveWrite\x12*\n\x07timeout\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\"1\n\nStartWrite\x12#\n\x04task\x18\x01 \x01(\x0b\x32\x15.raftsched.v1.NewTask\"\x1d\n\tJoinWrite\x12\x10\n\x08\x63hildren\x18\x01 \x03(\x03\"\x0c\n\nBeginWrite\"\"\n\rKnownFailures\x12\x11\n\tpositions\x18\x01 \x03(\x03\"\xb5\x03\n\x0cJournalWrite\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x15\n\rfencing_token\x18\x03 \x01(\x03\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x05\x12\'\n\x04step\x18\x06 \x01(\x0b\x32\x17.raftsched.v1.StepWriteH\x00\x12)\n\x05sleep\x18\x07 \x01(\x0b\x32\x18.raftsched.v1.SleepWriteH\x00\x12-\n\x07receive\x18\x08 \x01(\x0b\x32\x1a.raftsched.v1.ReceiveWriteH\x00\x12)\n\x05start\x18\t \x01(\x0b\x32\x18.raftsched.v1.StartWriteH\x00\x12\'\n\x04join\x18\n \x01(\x0b\x32\x17.raftsched.v1.JoinWriteH\x00\x12)\n\x05\x62\x65gin\x18\x0c \x01(\x0b\x32\x18.raftsched.v1.BeginWriteH\x00\x12\x11\n\tcancelled\x18\x0b \x01(\x08\x12\x33\n\x0eknown_failures\x18\r \x01(\x0b\x32\x1b.raftsched.v1.KnownFailuresB\x06\n\x04kind\"b\n\x13WriteJournalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12*\n\x06writes\x18\x02 \x03(\x0b\x32\x1a.raftsched.v1.JournalWrite\x12\x0f\n\x07tenants\x18\x03 \x03(\t\"w\n\x0bWriteResult\x12)\n\x05\x65ntry\x18\x01 \x01(\x0b\x32\x1a.raftsched.v1.JournalEntry\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.raftsched.v1.Error\x12\x19\n\x11result_as_written\x18\x03 \x01(\x08\"U\n\x14WriteJournalResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.raftsched.v1.WriteResult\x12\x11\n\tforwarded\x18\x02 \x01(\x08\"q\n\x12ReadJournalRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x15\n\rfencing_token\x18\x03 \x01(\x03\x12\x15\n\rfrom_position\x18\x04 \x01(\x03\x12\x11\n\tpage_size\x18\x05 \x01(\x05\"L\n\rWaitingSignal\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\tsend_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x87\x01\n\x13ReadJournalResponse\x12+\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1a.raftsched.v1.JournalEntry\x12\x15\n\rnext_position\x18\x02 \x01(\x03\x12,\n\x07signals\x18\x03 \x03(\x0b\x32\x1b.raftsched.v1.WaitingSignal\"u\n\x11SignalTaskRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x11\n\tsignal_id\x18\x06 \x01(\t\"\x14\n\x12SignalTaskResponse*\xe6\x01\n\x0b\x45ntryStatus\x12\x1c\n\x18\x45NTRY_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45NTRY_STATUS_PENDING\x10\x01\x12\x1a\n\x16\x45NTRY_STATUS_SUCCEEDED\x10\x02\x12\x17\n\x13\x45NTRY_STATUS_FAILED\x10\x03\x12\x1a\n\x16\x45NTRY_STATUS_TIMED_OUT\x10\x04\x12\x1a\n\x16\x45NTRY_STATUS_CANCELLED\x10\x05\x12\x18\n\x14\x45NTRY_STATUS_STARTED\x10\x06\x12\x18\n\x14\x45NTRY_STATUS_REFUSED\x10\x07\x32\x8c\x02\n\x0eJournalService\x12U\n\x0cWriteJournal\x12!.raftsched.v1.WriteJournalRequest\x1a\".raftsched.v1.WriteJournalResponse\x12R\n\x0bReadJournal\x12 .raftsched.v1.ReadJournalRequest\x1a!.raftsched.v1.ReadJournalResponse\x12O\n\nSignalTask\x12\x1f.raftsched.v1.SignalTaskRequest\x1a .raftsched.v1.SignalTaskResponseB*\n\x0craftsched.v1P\x01Z\x18raftsched/v1;raftschedv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'raftsched.v1.journal_servic
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\014raftsched.v1P\001Z\030raftsched/v1;raftschedv1'
-  _globals['_ENTRYSTATUS']._serialized_start=2257
-  _globals['_ENTRYSTATUS']._serialized_end=2487
+  _globals['_ENTRYSTATUS']._serialized_start=2346
+  _globals['_ENTRYSTATUS']._serialized_end=2576
   _globals['_JOURNALENTRY']._serialized_start=143
   _globals['_JOURNALENTRY']._serialized_end=631
   _globals['_STEPWRITE']._serialized_start=634
@@ -51,24 +51,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINWRITE']._serialized_end=1073
   _globals['_BEGINWRITE']._serialized_start=1075
   _globals['_BEGINWRITE']._serialized_end=1087
-  _globals['_JOURNALWRITE']._serialized_start=1090
-  _globals['_JOURNALWRITE']._serialized_end=1474
-  _globals['_WRITEJOURNALREQUEST']._serialized_start=1476
-  _globals['_WRITEJOURNALREQUEST']._serialized_end=1574
-  _globals['_WRITERESULT']._serialized_start=1576
-  _globals['_WRITERESULT']._serialized_end=1695
-  _globals['_WRITEJOURNALRESPONSE']._serialized_start=1697
-  _globals['_WRITEJOURNALRESPONSE']._serialized_end=1782
-  _globals['_READJOURNALREQUEST']._serialized_start=1784
-  _globals['_READJOURNALREQUEST']._serialized_end=1897
-  _globals['_WAITINGSIGNAL']._serialized_start=1899
-  _globals['_WAITINGSIGNAL']._serialized_end=1975
-  _globals['_READJOURNALRESPONSE']._serialized_start=1978
-  _globals['_READJOURNALRESPONSE']._serialized_end=2113
-  _globals['_SIGNALTASKREQUEST']._serialized_start=2115
-  _globals['_SIGNALTASKREQUEST']._serialized_end=2232
-  _globals['_SIGNALTASKRESPONSE']._serialized_start=2234
-  _globals['_SIGNALTASKRESPONSE']._serialized_end=2254
-  _globals['_JOURNALSERVICE']._serialized_start=2490
-  _globals['_JOURNALSERVICE']._serialized_end=2758
+  _globals['_KNOWNFAILURES']._serialized_start=1089
+  _globals['_KNOWNFAILURES']._serialized_end=1123
+  _globals['_JOURNALWRITE']._serialized_start=1126
+  _globals['_JOURNALWRITE']._serialized_end=1563
+  _globals['_WRITEJOURNALREQUEST']._serialized_start=1565
+  _globals['_WRITEJOURNALREQUEST']._serialized_end=1663
+  _globals['_WRITERESULT']._serialized_start=1665
+  _globals['_WRITERESULT']._serialized_end=1784
+  _globals['_WRITEJOURNALRESPONSE']._serialized_start=1786
+  _globals['_WRITEJOURNALRESPONSE']._serialized_end=1871
+  _globals['_READJOURNALREQUEST']._serialized_start=1873
+  _globals['_READJOURNALREQUEST']._serialized_end=1986
+  _globals['_WAITINGSIGNAL']._serialized_start=1988
+  _globals['_WAITINGSIGNAL']._serialized_end=2064
+  _globals['_READJOURNALRESPONSE']._serialized_start=2067
+  _globals['_READJOURNALRESPONSE']._serialized_end=2202
+  _globals['_SIGNALTASKREQUEST']._serialized_start=2204
+  _globals['_SIGNALTASKREQUEST']._serialized_end=2321
+  _globals['_SIGNALTASKRESPONSE']._serialized_start=2323
+  _globals['_SIGNALTASKRESPONSE']._serialized_end=2343
+  _globals['_JOURNALSERVICE']._serialized_start=2579
+  _globals['_JOURNALSERVICE']._serialized_end=2847
 # @@protoc_insertion_point(module_scope)

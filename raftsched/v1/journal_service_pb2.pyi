@@ -324,6 +324,26 @@ class BeginWrite(google.protobuf.message.Message):
 global___BeginWrite = BeginWrite
 
 @typing.final
+class KnownFailures(google.protobuf.message.Message):
+    """The FAILED, REFUSED and CANCELLED entries that a worker knew of at some moment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POSITIONS_FIELD_NUMBER: builtins.int
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Their positions. Up to 250, so keep the latest."""
+
+    def __init__(
+        self,
+        *,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["positions", b"positions"]) -> None: ...
+
+global___KnownFailures = KnownFailures
+
+@typing.final
 class JournalWrite(google.protobuf.message.Message):
     """One entry to record."""
 
@@ -341,6 +361,7 @@ class JournalWrite(google.protobuf.message.Message):
     JOIN_FIELD_NUMBER: builtins.int
     BEGIN_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
+    KNOWN_FAILURES_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """The task's tenant. Default: the request's."""
     task_id: builtins.str
@@ -379,6 +400,13 @@ class JournalWrite(google.protobuf.message.Message):
     def begin(self) -> global___BeginWrite:
         """The notice of a first step."""
 
+    @property
+    def known_failures(self) -> global___KnownFailures:
+        """What the worker knew when the function made this call. The function has gone on from those
+        failures, so a retry of the task keeps them. Unset means all that the journal has, which is
+        right for a function that makes one call at a time.
+        """
+
     def __init__(
         self,
         *,
@@ -394,9 +422,10 @@ class JournalWrite(google.protobuf.message.Message):
         join: global___JoinWrite | None = ...,
         begin: global___BeginWrite | None = ...,
         cancelled: builtins.bool = ...,
+        known_failures: global___KnownFailures | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["begin", b"begin", "join", b"join", "kind", b"kind", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["begin", b"begin", "cancelled", b"cancelled", "count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["begin", b"begin", "join", b"join", "kind", b"kind", "known_failures", b"known_failures", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["begin", b"begin", "cancelled", b"cancelled", "count", b"count", "fencing_token", b"fencing_token", "join", b"join", "kind", b"kind", "known_failures", b"known_failures", "name", b"name", "receive", b"receive", "sleep", b"sleep", "start", b"start", "step", b"step", "task_id", b"task_id", "tenant", b"tenant"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["step", "sleep", "receive", "start", "join", "begin"] | None: ...
 
 global___JournalWrite = JournalWrite

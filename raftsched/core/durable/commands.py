@@ -67,6 +67,7 @@ class JournalWrite(Struct, array_like=True, gc=False):
     count: int
     action: Action
     is_cancelled: bool = False  # The function is told of its cancel here, and the action is void.
+    known_failures: list[int] | None = None  # as of the call, by position; None means all
 
 
 class Written(Struct, array_like=True, tag="ok", gc=False):

@@ -6,6 +6,7 @@ name and count to that position, so a write is one lookup.
 
 from msgspec import msgpack
 
+from raftsched import limits
 from raftsched.core.durable.records import (
     FIRST_CHILD_PLACE,
     Durable,
@@ -26,8 +27,6 @@ from raftsched.storage import keys
 
 _encode = msgpack.Encoder().encode
 _NONE_STARTED = _encode(Started())
-# This keeps a task's record small, however many of its steps fail together.
-_MAX_LAST_FAILURES = 250
 
 
 def place_of(position: int) -> int:
@@ -75,7 +74,6 @@ class Journal:
         self.txn.put_large(keys.journal_entry(self.key, entry.position), encoded := _encode(entry))
         durable.entry_bytes += len(encoded)
         self._grow(len(encoded))
-        self._forget_caught_failures(entry)
         self._note_failure(entry)
 
     def update(self, entry: Entry) -> None:
@@ -153,7 +151,9 @@ class Journal:
             durable.has_begun = False
         if durable.cancelled_at >= position:
             durable.cancelled_at = 0
-        durable.last_failures = {p: us for p, us in durable.last_failures.items() if p < position}
+        durable.last_failures = {
+            each: is_final for each, is_final in durable.last_failures.items() if each < position
+        }
         started = self.started()
         started.made, started.failed = started.made.below(position), started.failed.below(position)
         started.unfinished = started.unfinished.below(position)
@@ -189,22 +189,26 @@ class Journal:
             self.txn.work.moved.append(self.key)
         relatives.add_job(self.txn, WorkKind.JOURNAL, self.key, self.record)
 
-    def _forget_caught_failures(self, new: Entry) -> None:
-        """The function has gone on from the failures that came before it began this entry."""
+    def go_on_from(self, known: list[int] | None, *, is_cancel: bool) -> None:
+        """Note that the function made a new call after these failures, or after all with None.
+
+        The worker names them, because clocks cannot tell whether a refund followed a failure.
+        """
         if not (failures := self.durable.last_failures):
             return
         # Several branches may each be told of the cancel, which is not yet compensating for it.
-        told_at = self.durable.cancelled_at if new.status is EntryStatus.CANCELLED else 0
-        for position, ended_us in list(failures.items()):
-            if 0 < ended_us <= new.started_us and not 0 < told_at <= position:
+        told_at = self.durable.cancelled_at if is_cancel else 0
+        for position in list(failures) if known is None else known:
+            if failures.get(position) and not 0 < told_at <= position:
                 del failures[position]
 
     def _note_failure(self, entry: Entry) -> None:
         failures = self.durable.last_failures
         failures.pop(entry.position, None)
         if entry.is_failure:
-            failures[entry.position] = entry.ended_us
-            if len(failures) > _MAX_LAST_FAILURES:
+            failures[entry.position] = entry.status is not EntryStatus.PENDING
+            # This keeps a task's record small, however many of its steps fail together.
+            if len(failures) > limits.MAX_LAST_FAILURES:
                 del failures[next(iter(failures))]
 
     def _grow(self, size: int) -> None:

@@ -102,8 +102,8 @@ class Durable(Struct, array_like=True, gc=False):
     submitted_digest: bytes = b""  # of its first payload, once it has started afresh with another
     has_begun: bool = False  # Its first step may have run, even if there is no entry.
     # The failures and the cancel after which the function has begun nothing more. Each position
-    # has the time of its failure, or zero if its step is to be tried again.
-    last_failures: dict[int, int] = field(default_factory=dict)
+    # has whether its failure is final, or its step is to be tried again.
+    last_failures: dict[int, bool] = field(default_factory=dict)
 
     @property
     def is_under_way(self) -> bool:

@@ -108,7 +108,11 @@ def _write(journal: Journal, write: JournalWrite, queues: Queues) -> Entry | Ref
             _begin_wait(entry, action, now_us)
         if journal.durable.is_cancel_pending or not _may_be_early(entry, now_us):
             waits.settle(journal, entry, now_us)
-    (journal.add if stored is None else journal.update)(entry)
+    if stored is None:
+        journal.go_on_from(write.known_failures, is_cancel=entry.status is EntryStatus.CANCELLED)
+        journal.add(entry)
+    else:
+        journal.update(entry)
     if stored is None and entry.status is EntryStatus.STARTED:
         children.watch(journal, entry)  # The child may have ended already, which changes the entry.
     _note_progress(journal, entry, is_new=stored is None)

@@ -44,6 +44,7 @@ _NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 1.0
 _QUOTA_WAIT = timedelta(seconds=1)
+_FAILURES = pb.ENTRY_STATUS_FAILED, pb.ENTRY_STATUS_REFUSED, pb.ENTRY_STATUS_CANCELLED
 
 
 class Journals(Protocol):
@@ -100,6 +101,8 @@ class Replay:
         self._journals = journals
         self._lock = threading.RLock()
         self._counts: dict[tuple[int, str], tuple[int, object]] = {}  # with who makes the calls
+        self._failures: tuple[int, ...] = ()  # the positions of the latest that it knows of
+        self._failures_at_call: dict[Key, tuple[int, ...]] = {}
         self._loading: Future[None] | None = None
         self._is_loaded = not context.leased.journal_entries
         self._beginning: Future[None] | None = None
@@ -144,7 +147,10 @@ class Replay:
                     f' {"name=" * is_optional}f"{name}-{{index}}"'
                 )
             )
-        return Key(kind, name, count)
+        key = Key(kind, name, count)
+        if self._failures:
+            self._failures_at_call[key] = self._failures
+        return key
 
     def refuse_within_step(self) -> None:
         if (step := running_step.get()) is not None and step.context is self.context:
@@ -202,6 +208,7 @@ class Replay:
             name=key.name,
             count=key.earlier,
             cancelled=self.cancel_pending,
+            known_failures=pb.KnownFailures(positions=self._failures_at_call.get(key)),
         )
 
     def begin(self, may_block: bool) -> Steps[None]:
@@ -250,7 +257,7 @@ class Replay:
                 if result.result_as_written:
                     entry.result = writes[index].step.result
                 if result.HasField("entry"):
-                    self.entries[Key(entry.kind, entry.name, entry.count)] = entry
+                    self._keep(entry)
                 self._has_begun = True
             if errors:
                 raise min(errors, key=lambda error: error.retryable)
@@ -279,7 +286,8 @@ class Replay:
                 page = yield from self._persistently(lambda: self._journals.read(request))
             except RaftschedError as error:
                 raise self._refused(error) from None
-            self.entries.update((Key(e.kind, e.name, e.count), e) for e in page.entries)
+            for entry in page.entries:
+                self._keep(entry)
             if not page.next_position or (last is not None and page.next_position > last):
                 return
             request.from_position = page.next_position
@@ -334,6 +342,13 @@ class Replay:
             with branches.working(), self._busy():
                 return await drive_async(operation.perform(may_block=False), branches.writing)
         return entry
+
+    def _keep(self, entry: pb.JournalEntry) -> None:
+        self.entries[Key(entry.kind, entry.name, entry.count)] = entry
+        # A child's failure reaches the function only through a join, which has its own entry.
+        if entry.status in _FAILURES and not entry.child_state:
+            with self._lock:
+                self._failures = (*self._failures, entry.position)[-limits.MAX_LAST_FAILURES :]
 
     def _outcome(self, operation: Operation[T], entry: pb.JournalEntry) -> T:
         if entry.status == pb.ENTRY_STATUS_CANCELLED:
@@ -457,10 +472,9 @@ class Replay:
         if self._last_raised is None or self._last_raised[0] not in (raised, raised.__cause__):
             return
         entry = self._last_raised[1]
-        ended_ns = entry.end_time.ToNanoseconds()
         if entry.kind == task_pb2.ENTRY_KIND_RECEIVE or any(
-            each.position > entry.position and each.start_time.ToNanoseconds() >= ended_ns
-            for each in self.entries.values()
+            each.position > entry.position and entry.position in self._failures_at_call.get(key, ())
+            for key, each in self.entries.items()
         ):
             label = f"{entry.name}#{entry.count + 1}" if entry.count else entry.name
             command = ["raftctl", "task", "retry", self.context.task_id, "--from-step", label]

@@ -94,7 +94,6 @@ class Step(Generic[T]):
         self._replay = replay
         self._call = call
         self._policy = policy
-        self._started_s = 0.0
         self._key = replay.claim(ENTRY_KIND_STEP, name)
         try:
             self._converter = _result_converter(call.func, policy.returns)
@@ -103,9 +102,6 @@ class Step(Generic[T]):
             raise replay.fail(DurableError(f"step {name!r}: {error}. {advice}")) from None
 
     def recorded(self) -> pb.JournalEntry | None:
-        # The step starts now, even if it waits for its turn. Otherwise one that runs beside a step
-        # that fails at once would seem to follow that failure, which a retry would then keep.
-        self._started_s = time.monotonic()
         entry = self._replay.known(self._key)
         return None if entry is None or _is_due(entry) else entry
 
@@ -122,7 +118,6 @@ class Step(Generic[T]):
             [entry] = yield from replay.write([write], may_block)
             if not _is_due(entry):
                 return entry
-            self._started_s = time.monotonic()
 
     def outcome(self, entry: pb.JournalEntry) -> T:
         what = f"the recorded result of step {entry.name!r}"
@@ -140,6 +135,7 @@ class Step(Generic[T]):
         task_key = f"{context.idempotency_key} {context.leased.journal_rewinds}"
         key = str(uuid.uuid5(_KEY_NAMESPACE, f"{task_key} {earlier} {name}"))
         step, value, failure = RunningStep(context, name, key), None, None
+        started_s = time.monotonic()
         # On a thread that the handler made, `context()` would not be set.
         outer_context, outer_step = caller.current.set(context), running_step.set(step)
         try:
@@ -152,7 +148,7 @@ class Step(Generic[T]):
         finally:
             running_step.reset(outer_step)
             caller.current.reset(outer_context)
-        set_duration(write.run_time, time.monotonic() - self._started_s, "run_time")
+        set_duration(write.run_time, time.monotonic() - started_s, "run_time")
         if step.made_nested_call and isinstance(failure, DurableError):
             raise failure
         # A step that was told to stop may do so by raising, which says nothing about the step.

@@ -68,9 +68,9 @@ class Functions(Partition):
     def end(self, outcome=Outcome.SUCCEEDED, id="t", **fields):
         assert self.report(self.tokens[id], outcome, id, **fields)
 
-    def write_all(self, named_actions, id="t", token=0, is_cancelled=False):
+    def write_all(self, named_actions, id="t", token=0, is_cancelled=False, known=None):
         writes = [
-            JournalWrite(id, token or self.tokens[id], name, count, action, is_cancelled)
+            JournalWrite(id, token or self.tokens[id], name, count, action, is_cancelled, known)
             for name, count, action in named_actions
         ]
         [answers] = self.apply(WriteJournal(TENANT, writes))

@@ -16,12 +16,21 @@ from tests.core.durable.rig import Functions, child
 
 def test_a_replay_forgets_the_failure_that_ended_the_task_and_keeps_one_that_was_caught(f):
     f.step("charge")
-    f.fail("ship")
+    caught = f.fail("ship")
     f.fail("refund")
-    f.write("beside it", StepTry(SECOND_US))
+    f.write("beside it", StepTry(0), known=[caught.position])
     f.end(Outcome.FAILED_PERMANENTLY)
     f.change(Operation.REPLAY)
     assert f.journal() == ["charge SUCCEEDED", "ship FAILED", "beside it SUCCEEDED"]
+
+
+def test_a_refund_keeps_its_failure_though_the_clocks_say_that_it_began_earlier(f):
+    failed = f.fail("ship")
+    refund = f.write("refund", StepTry(SECOND_US), known=[failed.position])
+    assert refund.started_us < failed.ended_us
+    f.end(Outcome.FAILED_PERMANENTLY)
+    f.change(Operation.REPLAY)
+    assert f.journal() == ["ship FAILED", "refund SUCCEEDED"]
 
 
 def test_a_task_that_succeeded_runs_again_from_the_top_with_new_children(f):

@@ -50,8 +50,17 @@ class WriteParser:
         if write.count < 0:
             raise InvalidArgument(f"count must not be negative; got {write.count}")
         action = self._action(write)
+        known = write.known_failures.positions
+        if len(known) > limits.MAX_LAST_FAILURES:
+            raise InvalidArgument(f"known_failures may name at most {limits.MAX_LAST_FAILURES}")
         return JournalWrite(
-            write.task_id, write.fencing_token, name, write.count, action, write.cancelled
+            write.task_id,
+            write.fencing_token,
+            name,
+            write.count,
+            action,
+            write.cancelled,
+            list(known) if write.HasField("known_failures") else None,
         )
 
     def _action(self, write: pb.JournalWrite) -> Action:
