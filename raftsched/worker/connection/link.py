@@ -30,6 +30,9 @@ _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 0.5
 # A stream that lasted this long has shown that the cluster is up.
 _HEALTHY_S = 1.0
+# A worker that comes back this soon to a node that fell silent has found no better one, so it gives
+# the node longer. Each new stream repeats the open reports, which makes a slow cluster slower.
+_SLOW_NODE_MEMORY_S = 30.0
 _CLOSE_WAIT_S = 0.25
 _REPEAT_LOG_S = 60
 
@@ -59,6 +62,7 @@ class Link:
         self._receiver = receiver
         # By endpoint: what was wrong with its TLS, if anything, and when that was logged.
         self._logged_failures: dict[str, tuple[str, float]] = {}
+        self._slow_until_s: dict[str, float] = {}  # by endpoint
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="raftsched-link", daemon=True)
@@ -125,7 +129,9 @@ class Link:
         with self._lock:
             if self._closing.is_set():
                 return False
-            stream = self.stream = Stream(self._credentials, endpoint, hello, self._receiver)
+            slow_until_s = self._slow_until_s.get(endpoint, 0.0)
+            stream = Stream(self._credentials, endpoint, hello, self._receiver, slow_until_s)
+            self.stream = stream
         answered = False
         cause = "the node ended the stream"
         try:
@@ -143,6 +149,8 @@ class Link:
         finally:
             self.stream = None
             stream.close()
+        if answered and stream.fell_silent:
+            self._slow_until_s[endpoint] = time.monotonic() + _SLOW_NODE_MEMORY_S
         if not self._closing.is_set():
             self._log_disconnect(endpoint, cause)
         return answered

@@ -14,6 +14,9 @@ from raftsched.worker.execution.attempt import Attempt
 
 # A node answers a heartbeat within about a second. After a longer silence, the stream is closed.
 SILENCE_TIMEOUT_S = 1.25
+# A node that may only be slow gets this share of the lease period instead, up to a limit.
+SLOW_NODE_LEASE_SHARE = 1 / 3
+SLOW_NODE_TIMEOUT_S = 5.0
 # While more tasks wait than reports do, the worker is in no hurry and lets a batch grow this long.
 _LINGER_S = 0.005
 # Reports are sent this far apart while nothing seems to wait for them. A message and its receipt
@@ -47,14 +50,23 @@ class Stream:
     """A bidirectional Work call.
 
     gRPC's own thread sends, by pulling from `_requests`. The link's thread reads `responses`.
+    Until `slow_until_s`, by the monotonic clock, the node is given longer to answer.
     """
 
     def __init__(
-        self, credentials: Credentials, endpoint: str, hello: Hello, source: Source
+        self,
+        credentials: Credentials,
+        endpoint: str,
+        hello: Hello,
+        source: Source,
+        slow_until_s: float,
     ) -> None:
         self.fell_silent = False
         self.confirmed_capacity: tuple[int, int] | None = None  # the node is known to have it
         self._source = source
+        self._slow_until_s = slow_until_s
+        lease_s = hello.worker.lease_duration.ToTimedelta().total_seconds()
+        self._slow_timeout_s = min(SLOW_NODE_LEASE_SHARE * lease_s, SLOW_NODE_TIMEOUT_S)
         self._lock = threading.Lock()  # once `_sending` is off, the outbox is left alone
         self._sending = True
         self._capacity: tuple[int, int] | None = None
@@ -96,7 +108,10 @@ class Stream:
             source.outbox.wakeup.set()
         if self._unanswered:
             self._silence_s += elapsed_s
-        if self._silence_s > SILENCE_TIMEOUT_S:
+        is_excused = (
+            self._silence_s <= self._slow_timeout_s and time.monotonic() < self._slow_until_s
+        )
+        if self._silence_s > SILENCE_TIMEOUT_S and not is_excused:
             self.fell_silent = True
             self.cancel()
 
