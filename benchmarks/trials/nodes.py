@@ -28,6 +28,7 @@ NODE_COUNTS = (3, 6, 9, 12)
 TASKS = 120_000
 THROTTLED_TASKS = 48_000
 WARM_UP_TASKS = 1200
+SETTLING_S = 2.5  # Writes that the nodes have put off are made within this time, and count too.
 SHARE = 0.1  # of a core, for each node
 
 
@@ -48,13 +49,14 @@ def nodes(trial: Trial) -> Rows:
         runs.wait_for_lines(PATIENCE_S, lambda _: None)
         wait_until(lambda: not producers[0].count_unfinished(), "the last results")
         elapsed_s = time.monotonic() - start_s
+        time.sleep(SETTLING_S)
         used_s = [cpu_s(pid) - earlier_s for pid, earlier_s in zip(pids, before_s, strict=True)]
         runs.read()
         figures = {
             "per_s": count / elapsed_s,
             "busiest_cpu_us": max(used_s) / count * 1e6,
             "all_cpu_us": sum(used_s) / count * 1e6,
-            "busiest_cpu_percent": max(used_s) / elapsed_s * 100,
+            "busiest_cpu_percent": max(used_s) / (elapsed_s + SETTLING_S) * 100,
         }
         return judged(runs.counts() | figures)
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from msgspec import msgpack
 
-from raftsched.core.tasks.records import State, TaskRecord, decode_record, encode_record
+from raftsched.core.tasks.records import PENDING, State, TaskRecord, decode_record, encode_record
 from raftsched.limits import MIB
 from raftsched.storage import keys
 from raftsched.storage.interface import Changes, Store
@@ -23,6 +23,7 @@ SCAN_FROM_KEYS = 50
 MAX_HELD_KEYS = 6000
 MAX_EXPECTED_KEYS = 2 * MAX_HELD_KEYS
 MAX_HELD_BYTES = 2 * MIB  # of payloads and results
+BACKLOG_SHARE = 0.25
 
 Records = Mapping[bytes, TaskRecord | None]  # None is a task that is not there
 
@@ -151,6 +152,16 @@ class WriteBack:
     def expect_bytes(self, size: int) -> None:
         """Count a large value of the next write towards the cache's size limit."""
         self._held_bytes += size
+
+    def holds_backlog(self, now_us: int, most_records: int) -> bool:
+        """Whether it has at most this many records, and a good part of them wait for a worker."""
+        if not 0 < len(self._records) <= most_records:
+            return False
+        waiting = sum(
+            record is not None and record.state in PENDING and record.due_us <= now_us
+            for record in self._records.values()
+        )
+        return waiting >= BACKLOG_SHARE * len(self._records)
 
     def drain(self) -> None:
         """Write everything that is cached to the store."""

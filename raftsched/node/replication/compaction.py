@@ -21,7 +21,10 @@ TRANSFER_ALLOWANCE = 16
 MAX_USUAL_LOG_BYTES = 8 * MIB
 # What was applied since the last flush is applied again after a crash.
 FLUSH_INTERVAL_US = 30 * SECOND_US
+# Draining the write cache this often keeps each pause short, and frees an idle group's memory.
 DRAIN_INTERVAL_US = 2 * SECOND_US
+# A node's groups may keep this many records between them for longer, while they have a backlog.
+BACKLOG_RECORDS = 48_000
 STALLED_TRANSFER_US = 30 * SECOND_US
 # The check of a checkpoint's content counts as stalled only if it is slower than this.
 SLOWEST_CHECK_BYTES_PER_S = MIB
@@ -43,7 +46,7 @@ class Compaction:
         self._sending: set[ReplicaId] = set()
         self._is_flushing = False
         self._fullness = 0.0  # of the log, as a multiple of its usual size
-        self._flushed_index = group.position.index
+        self._flushed_index = self._checked_index = group.position.index
         self._flushed_us = self._drained_us = self._env.clock.monotonic_us()
         self._incoming: IncomingCheckpoint | None = None
         self._expected = (0, 0)  # transfer, chunk number
@@ -64,7 +67,7 @@ class Compaction:
                 group.tasks.spawn(self._flush_then_trim(trim_index))
         if now_us - self._drained_us > DRAIN_INTERVAL_US:
             self._drained_us = now_us
-            group.drain()
+            self._drain_unless_backlogged(groups)
         if now_us > self._stalled_at_us:
             self.discard_incoming()
 
@@ -98,6 +101,17 @@ class Compaction:
             self._incoming.discard()
             self._incoming = None
             self.received_bytes = self.expected_bytes = 0
+
+    def _drain_unless_backlogged(self, groups: int) -> None:
+        """Tasks that wait for a worker will soon change again, so writing them now is wasted.
+
+        A cache that fills up is still drained, and so is every cache at a flush.
+        """
+        group, now_us = self._group, self._env.clock.wall_us()
+        is_busy = group.position.index > self._checked_index
+        self._checked_index = group.position.index
+        if not (is_busy and group.store.holds_backlog(now_us, BACKLOG_RECORDS // groups)):
+            group.drain()
 
     def _install(self, incoming: IncomingCheckpoint, position: Position) -> None:
         group = self._group
