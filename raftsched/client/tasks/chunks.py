@@ -100,5 +100,5 @@ class Chunk:
         if batch.count < MAX_TASKS or batch.has_dependencies or batch.has_one_leader:
             return False
         # Sorting may put all the largest tasks in one call, so the whole chunk must fit in one.
-        self._bytes += batch.request.ByteSize()
+        self._bytes += int(batch.request.ByteSize())
         return self._bytes < MAX_GROWING_BYTES
