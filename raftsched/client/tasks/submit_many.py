@@ -31,6 +31,8 @@ class _KeyOrder:
 
     def note_answers(self, batch: Batch) -> None:
         for index, (queue, key) in batch.keys.items():
+            if (queue, key) in self._errors:
+                continue  # The task may have been withheld, and then no answer speaks of its queue.
             error = batch.errors.get(index)
             if isinstance(error, QuotaExceeded | None) and queue not in batch.ordered_queues:
                 self._unordered_queues.add(queue)

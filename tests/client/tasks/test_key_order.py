@@ -78,6 +78,13 @@ def test_no_task_is_sent_after_one_of_its_ordered_key_that_a_quota_refused(is_or
     assert ("a3" in types_in(transport.requests)[1]) != is_ordered
 
 
+def test_a_batch_that_was_withheld_whole_does_not_show_its_queue_to_be_unordered():
+    full = QuotaExceeded("it is full", "QUOTA_MAX_PENDING")
+    transport = InstantTransport(lambda request: answer_for(request, True, a2=full))
+    list(raftsched.Client(transport=transport).submit_each(tasks("a1", "a2", "a3", "a4", "a5")))
+    assert types_in(transport.requests) == [["a1", "a2"]]
+
+
 def test_no_task_is_sent_after_one_of_its_key_whose_outcome_is_unknown():
     def answer(request):
         raise raftsched.OutcomeUnknown("no answer")
