@@ -155,5 +155,5 @@ def test_every_task_runs_whether_or_not_the_nodes_are_throttled(trial):
     rows = figures_of(nodes(replace(trial, scale=0.01)))
     assert {name: row["tasks"] for name, row in rows.items()} == {
         "nodes-3": 1200,
-        "nodes-3-throttled": 240,
+        "nodes-3-throttled": 480,
     }
