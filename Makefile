@@ -88,4 +88,4 @@ simulate: install
 jepsen: install
 	GRPC_VERBOSITY=ERROR $(BIN)/python -m jepsen run --workload $(or $(WORKLOAD),all) \
 		--faults $(or $(FAULTS),all) --nodes $(or $(NODES),3) --duration $(or $(DURATION),60) \
-		$(if $(SEED),--seed $(SEED)) $(if $(TLS),--tls)
+		$(if $(SEED),--seed $(SEED)) $(if $(TLS),--tls) $(if $(FROM),--upgrade-from $(FROM))

@@ -42,6 +42,11 @@ def main() -> None:
 @click.option("--seed", type=int, help="Fixes the order of the faults. Default: a random one.")
 @click.option("--out", type=click.Path(path_type=Path), help="Default: a new one in build/jepsen.")
 @click.option("--tls", is_flag=True, help="Use TLS and a token everywhere.")
+@click.option(
+    "--upgrade-from",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A checkout of an earlier release. The nodes start on it, and are upgraded under load.",
+)
 def run(
     workload: str,
     faults: str,
@@ -50,6 +55,7 @@ def run(
     seed: int | None,
     out: Path | None,
     tls: bool,
+    upgrade_from: Path | None,
 ) -> None:
     """Start a cluster and workers, strike them with faults, and judge what happened."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X")
@@ -57,7 +63,9 @@ def run(
         signal.signal(stop_signal, _interrupt_once)
     seed = random.randrange(1_000_000) if seed is None else seed
     directory = out or Path("build/jepsen", f"{time.strftime('%Y%m%d-%H%M%S')}-{seed}")
-    plan = runner.Plan(_names(workload), _names(faults), nodes, duration, seed, tls=tls)
+    plan = runner.Plan(
+        _names(workload), _names(faults), nodes, duration, seed, tls=tls, upgrade_from=upgrade_from
+    )
     logging.info("seed %d, in %s", seed, directory)
     _conclude(lambda: runner.run(plan, directory))
 

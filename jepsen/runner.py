@@ -19,11 +19,13 @@ from jepsen.recorder import Recorder, join_parts, now_us
 from jepsen.rig.cluster import DISKS, Cluster, client_of
 from jepsen.rig.processes import wait_for
 from jepsen.rig.volumes import Ext4Volume, Volume, VolumeError
+from jepsen.upgrade import upgrade_nodes
 from jepsen.workloads import Workload
 from jepsen.workloads.load import Load
 from raftsched.client.clients import Client
 from raftsched.errors import Unavailable
 from raftsched.limits import HOUR_US
+from raftsched.storage.interface import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +53,8 @@ class Plan:
     concurrency: int = 200  # The slots of each worker.
     settle_s: float = 60  # How long the last tasks have to finish.
     tls: bool = False  # Use TLS and tokens, between the nodes too.
+    # A checkout of an earlier release. The nodes start on it, and are upgraded in the first half.
+    upgrade_from: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ def run(plan: Plan, directory: Path) -> Result:
         raise ValueError(f"nodes must be 3 or 5; got {plan.nodes}")
     if not loads or plan.workers < 1:
         raise ValueError("a run needs a workload and a worker")
+    if plan.upgrade_from and not (plan.upgrade_from / "jepsen/rig/node_main.py").is_file():
+        raise ValueError(f"{plan.upgrade_from} is not a checkout of a release")
     directory = directory.resolve()
     directory.mkdir(parents=True, exist_ok=True)
     if any(directory.iterdir()):
@@ -84,7 +90,7 @@ def run(plan: Plan, directory: Path) -> Result:
             workload.prepare(directory)
         if plan.tls:
             cluster.secrets.make_certificates(directory / DISKS / "certificates")
-        cluster.start_nodes(plan.nodes, volume)
+        cluster.start_nodes(plan.nodes, volume, plan.upgrade_from)
         cluster.start_workers(plan.workers, sorted({each.app for each in loads}), plan.concurrency)
         _exercise(plan, cluster, loads, possible)
         for worker in cluster.workers:
@@ -141,6 +147,8 @@ def _setup(
         f"{', '.join(each.name for each in loads)} under faults {', '.join(plan.faults)};"
         f" {plan.nodes} nodes, {plan.duration_s:g} s, seed {plan.seed}{', over TLS' * plan.tls}"
     )
+    if plan.upgrade_from:
+        title += ", with a rolling upgrade"
     if skipped := [fault.kind for fault in faults if fault not in possible]:
         title += f"; skipped {', '.join(skipped)}"
     exercised = {name for workload in loads for name in workload.exercises}
@@ -153,10 +161,20 @@ def _setup(
 def _exercise(plan: Plan, cluster: Cluster, loads: list[Workload], faults: list[Nemesis]) -> None:
     random = Random(plan.seed)
     with closing(Load(cluster, loads, random)) as load, client_of(cluster.nodes, 15) as client:
-        for event in (event for workload in loads for event in workload.configure(client)):
-            cluster.recorder.record(event)
-        load.start()
-        deadline = time.monotonic() + plan.duration_s
+
+        def start(workloads: list[Workload]) -> None:
+            for event in (event for workload in workloads for event in workload.configure(client)):
+                cluster.recorder.record(event)
+            load.start(workloads)
+
+        duration_s, rest = plan.duration_s, loads
+        if plan.upgrade_from:
+            start([each for each in loads if each.format_version < FORMAT_VERSION])
+            rest = [each for each in loads if each.format_version == FORMAT_VERSION]
+            duration_s /= 2
+            upgrade_nodes(duration_s, cluster, faults, random, load.raise_failure)
+        start(rest)
+        deadline = time.monotonic() + duration_s
         strike_until(deadline, cluster, faults, random, between_rounds=load.raise_failure)
         tasks = load.wind_down()
         try:

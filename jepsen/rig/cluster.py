@@ -89,7 +89,7 @@ class Cluster:
         self._ports: dict[str, int] = {}
         cleanup.callback(self.proxies.close)
 
-    def start_nodes(self, count: int, volume: type[Volume] | None) -> None:
+    def start_nodes(self, count: int, volume: type[Volume] | None, release: Path | None) -> None:
         first = free_port(count + 1)
         self._ports = {f"node{n + 1}": first + n * PORT_SPACING for n in range(count)}
         join = [f"{LOOPBACK}:{port + 1}" for port in self._ports.values()]
@@ -116,6 +116,8 @@ class Cluster:
             self._cleanup.callback(node.kill)
             self.nodes.append(node)
         self.spare = self.nodes.pop()
+        for node in self.nodes:
+            node.release = release
         self._start_or_fail(self.nodes)
         with client_of(self.nodes[:1], START_S) as client:
             client.init_cluster(partitions=PARTITIONS, replicas=count)

@@ -42,6 +42,7 @@ class Process:
         self.name = arguments.name
         self.log_path = directory / f"{self.name}.log"
         self.log_path.touch()
+        self.release: Path | None = None  # A checkout to run from, in place of this one.
         self._command = [sys.executable, "-m", module, json.encode(arguments).decode()]
         self._recorder = recorder
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAFTSCHED_")}
@@ -71,6 +72,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                cwd=self.release,  # `python -m` imports from there first.
                 env=self._environment,
                 start_new_session=True,
             )

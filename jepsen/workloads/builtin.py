@@ -39,6 +39,7 @@ class Batches(Workload):
     """Bursts of items for a batch handler. Some fail, while the rest of their batch succeeds."""
 
     name = "batches"
+    format_version = 2
     threads = 1
     steps_per_s = 1
 

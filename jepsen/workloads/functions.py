@@ -40,6 +40,7 @@ _Action = Callable[[Session], Answer]  # Makes one call about a function, and re
 
 class Functions(Workload):
     name = "functions"
+    format_version = 2
     app = "jepsen.workloads.function_handlers:app"
     threads = 1
     steps_per_s = 10

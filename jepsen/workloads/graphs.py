@@ -20,6 +20,7 @@ class Graphs(Workload):
     steps_per_s = 2
     submits_tasks = False
     exercises = ("parents_first", "none_stranded", "released_once")
+    format_version = 2
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

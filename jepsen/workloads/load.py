@@ -24,10 +24,11 @@ class Load:
             name, own_random = f"{workload.name}{number}", Random(random.getrandbits(64))
             self._sessions.append(Session(name, cluster.nodes, cluster.recorder, own_random))
 
-    def start(self) -> None:
-        """This is not in `__init__`, so that `close` still runs if Ctrl-C comes halfway."""
+    def start(self, workloads: Sequence[Workload]) -> None:
+        """Start some of the workloads. All must have been started before `wind_down`."""
         for number, workload in enumerate(self._drivers):
-            self._futures.append(self._threads.submit(self._drive, workload, number))
+            if workload in workloads:
+                self._futures.append(self._threads.submit(self._drive, workload, number))
 
     def wind_down(self) -> set[str]:
         """Stop submitting, and return the ids of all submitted tasks."""

@@ -19,6 +19,7 @@ class OrderedKeys(Workload):
     threads = 1  # The order of one thread's calls is known.
     steps_per_s = 2
     exercises = OF_ORDER
+    format_version = 2
 
     def __init__(self) -> None:
         self._positions = count()

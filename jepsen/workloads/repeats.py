@@ -17,6 +17,7 @@ class Repeats(Workload):
     steps_per_s = 5
     submits_tasks = False
     exercises = ("repeats_merge",)
+    format_version = 2
 
     def __init__(self) -> None:
         self._values = count()

@@ -21,6 +21,7 @@ class Workload(ABC):
     # The checkers that this workload exists to exercise. They must find something to judge.
     exercises: tuple[str, ...] = ()
     submits_tasks: bool = True  # Whether it submits plain tasks, which the general checkers judge.
+    format_version: int = 1  # The oldest data format that has all the features that it uses.
 
     @abstractmethod
     def step(self, session: Session) -> None:

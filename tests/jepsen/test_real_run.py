@@ -1,8 +1,13 @@
+import shutil
+from pathlib import Path
+
 import psutil
 
+import jepsen
 from jepsen import history
 from jepsen.checkers import CHECKERS
 from jepsen.history import Fault, Final
+from jepsen.rig.arguments import SERVING
 from jepsen.runner import Plan, recheck, run
 from jepsen.workloads import Tasks
 from tests.jepsen.shop import ship
@@ -31,3 +36,18 @@ def test_a_workload_that_submits_no_task_is_judged_by_its_own_checkers(tmp_path)
 
     assert result.verdict == "valid", result.findings
     assert {"one_per_tick", "no_overlap", "no_incidents"} <= set(result.findings)
+
+
+def test_an_upgrade_moves_every_node_off_the_other_checkout(tmp_path):
+    release = tmp_path / "release"
+    shutil.copytree(Path(jepsen.__file__).parent, release / "jepsen")
+    main = release / "jepsen/rig/node_main.py"
+    main.write_text(f"print('the earlier release', flush=True)\n{main.read_text()}")
+    plan = Plan(["schedules", "repeats"], [], duration_s=4, seed=1, upgrade_from=release)
+
+    result = run(plan, tmp_path / "run")
+
+    assert result.verdict == "valid", result.findings
+    logs = [(tmp_path / f"run/node{number}.log").read_text() for number in (1, 2, 3)]
+    starts = [(log.count("the earlier release"), log.count(SERVING)) for log in logs]
+    assert starts == [(1, 2)] * 3
