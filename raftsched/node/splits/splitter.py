@@ -187,6 +187,9 @@ class Splitter:
             is_short = self._is_short_of_space and group.sealed_by is None
             return is_short or group.store is not work.whole
 
+        def is_sealed() -> bool:
+            return group.sealed_by is not None and self._has_in_map(split)
+
         while not division.is_complete:
             if is_void():
                 return False
@@ -198,7 +201,7 @@ class Splitter:
             await asyncio.sleep(0 if is_awaited else rest_s)
         flushing = group.tasks.spawn(_flush(*stores, work.whole))
         flush_at = loop.time() + FLUSH_S
-        while not (is_void() or (group.sealed_by and self._has_in_map(split))):
+        while not (is_void() or is_sealed()):
             division.step()
             # Flushing ahead leaves little for the flush that the partition has to wait for.
             if flushing.done():
@@ -210,7 +213,8 @@ class Splitter:
                     flush_at = loop.time() + FLUSH_S
             await self._sealed.wait(FOLLOW_S)
         await flushing
-        return not is_void()
+        # A disk alarm that ended the loop may have cleared by now, and that is no seal.
+        return is_sealed() and not is_void()
 
     def _has_in_map(self, split: Split) -> bool:
         return split in (self._topology.map.splits or ())

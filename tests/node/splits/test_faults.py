@@ -7,6 +7,7 @@ import pytest
 from raftsched.core.splits import division
 from raftsched.limits import DEFAULT_MIN_FREE_BYTES
 from raftsched.node.environment import Tuning
+from raftsched.node.splits import splitter
 from raftsched.storage import memory
 from raftsched.storage.interface import StorageError
 from tests.gateway.rig import HOUR_S, on_cluster, seconds
@@ -189,6 +190,30 @@ async def test_a_split_waits_for_room_and_refuses_no_work_meanwhile(rig):
     await rig.submit("more")
     machine.disk.free_bytes = free_bytes
     await grown(rig, 2)
+
+
+@on_cluster(partitions=1)
+async def test_a_disk_alarm_that_clears_during_a_flush_causes_no_cut(rig, monkeypatch):
+    await rig.submit_all(IDS, delay=seconds(HOUR_S))
+    follower, flush, may_flush = rig.other_than(rig.leader_of(1)), splitter._flush, asyncio.Event()
+
+    async def slow_flush(*arguments):
+        await may_flush.wait()
+        await flush(*arguments)
+
+    monkeypatch.setattr(splitter, "_flush", slow_flush)
+    await rig.call("SplitPartition", partition=1)
+    await asyncio.sleep(2)
+    free_bytes, follower.disk.free_bytes = follower.disk.free_bytes, 0
+    await asyncio.sleep(2)
+    follower.disk.free_bytes = free_bytes
+    await asyncio.sleep(2)
+    may_flush.set()
+    await rig.until(lambda: group_of(follower).last_split, within_s=30)
+    await asyncio.sleep(3)
+    assert all(group_of(machine).last_split for machine in rig.machines)
+    await grown(rig, 2)
+    await assert_whole(rig)
 
 
 @on_cluster(partitions=1)
