@@ -172,7 +172,7 @@ class Splitter:
                 return
             division.finish(msgpack.encode(Position(1, 0, group.position.membership)))
             # The whole is flushed too, on its own thread, so that closing it takes no time.
-            await _flush(*stores, work.whole)
+            await _flush(group, stores)
             opened.close()
             if group.store is work.whole:
                 self._cut(group, split, *drafts)
@@ -199,7 +199,7 @@ class Splitter:
             rest_s = max(REST_FACTOR * (loop.time() - began), SHORTEST_REST_S)
             is_awaited = group.sealed_by is not None and not self._further_on(group)
             await asyncio.sleep(0 if is_awaited else rest_s)
-        flushing = group.tasks.spawn(_flush(*stores, work.whole))
+        flushing = group.tasks.spawn(_flush(group, stores))
         flush_at = loop.time() + FLUSH_S
         while not (is_void() or is_sealed()):
             division.step()
@@ -209,7 +209,7 @@ class Splitter:
                 if self._may_seal(group, split):
                     self._seal(group, split)
                 elif loop.time() >= flush_at:
-                    flushing = group.tasks.spawn(_flush(*stores, work.whole))
+                    flushing = group.tasks.spawn(_flush(group, stores))
                     flush_at = loop.time() + FLUSH_S
             await self._sealed.wait(FOLLOW_S)
         await flushing
@@ -260,8 +260,12 @@ class Splitter:
         log.info("split", group=group.id, child=split.child, at_slot=split.middle_slot)
 
 
-async def _flush(*stores: Store) -> None:
-    await asyncio.gather(*(store.sync() for store in stores))
+async def _flush(group: Group, halves: list[Store]) -> None:
+    async def flush_whole() -> None:
+        # The store is looked up only now, since a checkpoint may have closed the one being copied.
+        await group.store.sync()
+
+    await asyncio.gather(*(half.sync() for half in halves), flush_whole())
 
 
 def _close(store: Store) -> None:

@@ -216,6 +216,32 @@ async def test_a_disk_alarm_that_clears_during_a_flush_causes_no_cut(rig, monkey
     await assert_whole(rig)
 
 
+@on_cluster(partitions=1, tuning=SHORT_LOG)
+async def test_a_checkpoint_that_ends_a_copy_does_not_stop_the_replica(rig, monkeypatch):
+    await rig.submit_all(IDS, delay=seconds(HOUR_S))
+    leader = rig.leader_of(1)
+    follower = rig.other_than(leader)
+    group, store = group_of(follower), follower.disk.stores[1]
+    # As with RocksDB, the store cannot be synced once it is closed.
+    monkeypatch.setattr(store, "close", lambda: setattr(store, "fails_next_sync", True))
+    # The copy takes one step, and the checkpoint arrives during the rest that follows it.
+    monkeypatch.setattr(division, "STEP_ROWS", 1000)
+    monkeypatch.setattr(splitter, "SHORTEST_REST_S", 20)
+    await rig.call("SplitPartition", partition=1)
+    await asyncio.sleep(1)
+    later = [f"u{number}" for number in range(60)]
+    with monkeypatch.context() as patch:
+        patch.setattr(group, "receive", lambda _: None)
+        for each in later:
+            await rig.submit(each, leader)
+        await asyncio.sleep(3)
+    await rig.until(lambda: follower.disk.stores[1] is not store, within_s=10)
+    monkeypatch.setattr(splitter, "SHORTEST_REST_S", 0.001)
+    await grown(rig, 2)
+    await assert_whole(rig, IDS + later)
+    assert group_of(follower) is group
+
+
 @on_cluster(partitions=1)
 async def test_a_replica_that_is_still_copying_does_not_keep_the_lead(rig, monkeypatch):
     await rig.submit_all(IDS, delay=seconds(HOUR_S))
