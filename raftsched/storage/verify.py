@@ -54,15 +54,16 @@ def _open(path: str) -> Any:
     options = rocksdict.Options(raw_mode=True)
     options.set_block_based_table_factory(table)
     options.set_max_open_files(-1)
+    # Even to read, rocksdict makes the directory and writes a file in it. If the node had just
+    # moved the store aside, that would be in the way of its replacement.
+    os.chdir(path)
     for _ in range(_OPEN_TRIES):
-        files = set(Path(path).iterdir())
+        files = set(Path().iterdir())
         try:
             read_only = rocksdict.AccessType.read_only()
-            # rocksdict encodes a path as UTF-8, whatever the locale by which Python decoded it.
-            spelled = os.fsencode(path).decode()
-            return rocksdict.Rdict(spelled, options, {"default": options}, read_only)
+            return rocksdict.Rdict(".", options, {"default": options}, read_only)
         except Exception:
-            if files == set(Path(path).iterdir()):
+            if files == set(Path().iterdir()):
                 raise
     sys.exit(f"{path} changes too fast to be opened")
 

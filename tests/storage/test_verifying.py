@@ -2,12 +2,14 @@
 
 import asyncio
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from random import Random
 
 import pytest
+import rocksdict
 
 from raftsched.errors import Unavailable
+from raftsched.storage import verify
 from raftsched.storage.interface import StorageError
 
 ITEMS = {b"%04d" % number: Random(number).randbytes(1000) for number in range(500)}
@@ -79,3 +81,19 @@ def test_a_store_opens_after_a_reader_died_while_rewriting_rocksdicts_settings(d
     directory.open_state(1, create=True).close()
     (tmp_path / "state/1/rocksdict-config.json").write_bytes(b"")
     directory.open_state(1, create=False).close()
+
+
+def test_a_reader_leaves_nothing_in_place_of_a_store_that_moves(directory, tmp_path, monkeypatch):
+    directory.open_state(1, create=True).close()
+    path, open_store = tmp_path / "state/1", rocksdict.Rdict
+
+    def move_then_open(*arguments):
+        if not (replaced := path.with_suffix(".replaced")).exists():
+            path.rename(replaced)  # Installing a checkpoint begins like this.
+        return open_store(*arguments)
+
+    monkeypatch.chdir(tmp_path)  # This undoes the reader's own change of directory afterwards.
+    monkeypatch.setattr(rocksdict, "Rdict", move_then_open)
+    with suppress(Exception):  # Nobody heeds what it finds in a store that was replaced.
+        verify._read(str(path), paced=False)
+    assert [each.name for each in path.parent.iterdir()] == ["1.replaced"]
