@@ -57,7 +57,13 @@ async def test_a_role_makes_the_calls_of_its_rows_and_no_other(rig, tmp_path, ro
     await secure(rig, tmp_path)
     token = await token_for(rig, role)
 
-    denied = {n for n, m in UNARY.items() if await refusal_of(rig, m, token) is PermissionDenied}
+    # A worker reads a journal with its lease's token, and everyone else reads it without one.
+    fields = {"JournalService/ReadJournal": {"fencing_token": int(role == "worker")}}
+    denied = {
+        name
+        for name, method in UNARY.items()
+        if await refusal_of(rig, method, token, **fields.get(name, {})) is PermissionDenied
+    }
     assert denied == {name for name in UNARY if role not in rules.RULES[name].roles}
 
 
