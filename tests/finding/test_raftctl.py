@@ -90,14 +90,14 @@ def test_a_group_is_counted_listed_and_purged(raftctl, cluster, fail, monkeypatc
 
 
 @pytest.mark.usefixtures("fail")
-def test_a_replay_by_time_asks_only_at_a_terminal(raftctl, monkeypatch):
+def test_a_replay_by_filter_asks_only_at_a_terminal(raftctl, monkeypatch):
     assert raftctl.json("dlq replay --finished-until 1h")["replayed"] == 1
     monkeypatch.setattr(
         "click.testing._NamedTextIOWrapper.isatty", lambda self: self.name == "<stdin>"
     )
     asked = raftctl("dlq replay --finished-since 1h", stdin="n\n", code=1)
     assert "Replay 3 dead letters" in asked.stderr
-    assert raftctl.json("dlq replay --id-prefix a")["replayed"] == 1
+    assert "Replay 1 dead letter " in raftctl("dlq replay --id-prefix a", stdin="y\n").stderr
     assert raftctl.json("dlq replay --finished-since 1h --yes")["replayed"] == 2
 
 

@@ -80,8 +80,7 @@ def replay(
     elif force:
         raise click.UsageError("--force goes with ids.")
     else:
-        # A command line that release 0.1.0 took must not begin to wait for an answer.
-        ask = not yes and sys.stdin.isatty() and _has_newer_filter(options)
+        ask = not yes and sys.stdin.isatty()
         change_matching(invocation, "replay", "dead letter", options, ask=ask)
 
 
