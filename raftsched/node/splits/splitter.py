@@ -180,12 +180,13 @@ class Splitter:
     async def _copy_until_sealed(
         self, group: Group, work: _Work, division: Division, stores: list[Store]
     ) -> bool:
-        """Returns False if the work is void: a checkpoint has come, or the disk is too full."""
+        """Returns False if the work is void, as after a checkpoint or on a disk that is full."""
         loop, split = asyncio.get_running_loop(), work.split
 
         def is_void() -> bool:
             is_short = self._is_short_of_space and group.sealed_by is None
-            return is_short or group.store is not work.whole
+            is_another_sealed = group.sealed_by not in (None, split)
+            return is_short or is_another_sealed or group.store is not work.whole
 
         def is_sealed() -> bool:
             return group.sealed_by is not None and self._has_in_map(split)
