@@ -28,7 +28,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/python -m examples.demo
 
+# The tests start thousands of processes. Where PYTHONDONTWRITEBYTECODE is set, as in many images,
+# each would otherwise compile the source again.
 test: install
+	$(BIN)/python -m compileall -q raftsched jepsen benchmarks examples
 	$(BIN)/pytest -q -n 2 -rsfE
 
 lint: .venv/lint-installed .venv-proto/installed

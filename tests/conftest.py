@@ -1,6 +1,14 @@
+import gc
+
 import pytest
 
 from raftsched.local_cluster import LocalCluster
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking all the collected tests again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
