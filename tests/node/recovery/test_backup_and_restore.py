@@ -114,7 +114,7 @@ async def test_tokens_go_on_above_those_given_out_after_the_backup(rig, founded_
     for _ in range(2):  # The same backup twice: the second restore is above the first too.
         async with new_cluster(partitions=1) as new:
             await backup.restore(new.send)
-            later = [task.fencing_token for task in await new.lease(20)]
+            later = [task.fencing_token for task in await new.lease(20, wait_s=1)]
         assert min(later) > max(tokens)
         tokens = later
 
