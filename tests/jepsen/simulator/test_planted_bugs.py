@@ -1,13 +1,15 @@
 """Each planted bug fails a run that is clean without it."""
 
 from itertools import chain
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+import jepsen
 from jepsen.simulator import simulate
 from jepsen.simulator.command import main
-from jepsen.simulator.mix import Mix
+from jepsen.simulator.mix import FEATURES, Mix
 from jepsen.simulator.planted import BUGS, replication
 from jepsen.simulator.planted.search import catching_seeds, seeds_with_symptom
 from tests.jepsen.simulator import schedules
@@ -66,12 +68,22 @@ def test_a_directed_schedule_catches(bug, schedule, shape, symptom):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_random_seeds_catch(name):
+    def cost(seed):
+        """Each feature takes time, and those that lengthen a run take most."""
+        features = FEATURES.keys() & Mix.of(seed).parts
+        return len(features) + 3 * len(features & {"splits", "membership"})
+
     # test_random_seeds.py shows that the first seeds are clean, so only later ones are run twice.
     seeds = chain(
-        seeds_with_symptom(BUGS[name], range(SEEDS)),
+        seeds_with_symptom(BUGS[name], sorted(range(SEEDS), key=cost)),
         catching_seeds(BUGS[name], range(SEEDS, SEARCHED_SEEDS)),
     )
     assert next(seeds, None) is not None
+
+
+def test_the_docs_list_every_bug():
+    page = (Path(jepsen.__file__).parent.parent / "docs/testing.md").read_text()
+    assert [bug.name for bug in BUGS.values() if f"| {bug.description} |" not in page] == []
 
 
 def test_the_command_reports_catches_and_fails_on_a_miss():
