@@ -3,11 +3,13 @@ BIN := .venv/bin
 # The generator's version sets the floor for protobuf and grpcio, so an older one is kept apart.
 GENERATOR := .venv-proto/bin
 RELEASED_PROTO := tests/compatibility/released/proto.binpb
+PYTEST := $(BIN)/pytest -q -n 2 -rsfE
+LONG_TESTS := tests/jepsen tests/docs tests/examples tests/benchmarks
 PROTOS := $(shell find proto -name '*.proto' | sort)
 protoc = PATH="$(CURDIR)/$(GENERATOR):$$PATH" $(GENERATOR)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: install demo test lint freeze format generate verify-generated clean
+.PHONY: install demo compile test test-long lint freeze format generate verify-generated clean
 
 install: .venv/installed
 
@@ -30,9 +32,14 @@ demo: install
 
 # The tests start thousands of processes. Where PYTHONDONTWRITEBYTECODE is set, as in many images,
 # each would otherwise compile the source again.
-test: install
+compile: install
 	$(BIN)/python -m compileall -q raftsched jepsen benchmarks examples
-	$(BIN)/pytest -q -n 2 -rsfE
+
+test: compile
+	$(PYTEST) $(addprefix --ignore=,$(LONG_TESTS))
+
+test-long: compile
+	$(PYTEST) $(LONG_TESTS)
 
 lint: .venv/lint-installed .venv-proto/installed
 	$(BIN)/ruff check .
