@@ -9,6 +9,7 @@ The file imports nothing of raftsched, so that the process starts in a few milli
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -84,6 +85,7 @@ def _read(path: str, *, paced: bool) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the node was killed, end without a word.
     try:
         _read(sys.argv[1], paced=sys.argv[2] == "paced")
     except Exception as error:

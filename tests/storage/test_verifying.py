@@ -1,6 +1,8 @@
 """Reading all of a store's files, to find damage that its user has not met."""
 
 import asyncio
+import os
+import subprocess
 import sys
 from contextlib import closing, suppress
 from random import Random
@@ -97,3 +99,11 @@ def test_a_reader_leaves_nothing_in_place_of_a_store_that_moves(directory, tmp_p
     with suppress(Exception):  # Nobody heeds what it finds in a store that was replaced.
         verify._read(str(path), paced=False)
     assert [each.name for each in path.parent.iterdir()] == ["1.replaced"]
+
+
+def test_a_reader_whose_node_has_died_logs_no_traceback(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-P", verify.__file__, str(tmp_path / "gone"), "paced"]
+    with open(writing, "wb") as pipe:
+        assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
