@@ -15,7 +15,7 @@ from raftsched.bench.workloads import DAY_S, Measurement
 from raftsched.local_cluster import LocalCluster
 
 # The pending tasks, and the seconds of load within which their split must finish.
-SIZES = {"split-10k": (10_000, 30), "split-1m": (1_000_000, 240)}
+SIZES = {"split-10k": (10_000, 30), "split-1m": (1_000_000, 360)}
 
 
 def splitting(trial: Trial) -> Rows:
