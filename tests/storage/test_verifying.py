@@ -105,5 +105,5 @@ def test_a_reader_whose_node_has_died_logs_no_traceback(tmp_path):
     reading, writing = os.pipe()
     os.close(reading)
     command = [sys.executable, "-P", verify.__file__, str(tmp_path / "gone"), "paced"]
-    with open(writing, "wb") as pipe:
+    with os.fdopen(writing, "wb") as pipe:
         assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
