@@ -12,6 +12,7 @@ from jepsen.workloads.session import Session, due_in_us, instant
 from jepsen.workloads.workload import Workload
 from raftsched import Client, Misfire, NotFound, Overlap, RunCause, ScheduleOptions, ScheduleState
 from raftsched.limits import SECOND_US
+from raftsched.timing.cluster_time import AGREEMENT_US
 
 # Each rule, with the time between its ticks.
 RULES = [
@@ -110,6 +111,7 @@ def _backfill(session: Session, name: str, options: ScheduleOptions) -> None:
     assert start is not None
     first_us = round(start.timestamp() * SECOND_US)
     last_us = first_us + SECOND_US
-    if now_us() > last_us + SECOND_US:
+    # The cluster's time may follow a clock that is a little behind.
+    if now_us() > last_us + AGREEMENT_US + SECOND_US:
         answer = session.call(lambda c: c.backfill_schedule(name, start, instant(last_us)))[1]
         session.recorder.record(Requested(name, answer, RunCause.BACKFILL, first_us, last_us))
