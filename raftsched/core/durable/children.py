@@ -82,11 +82,17 @@ def submit_of(command: MakeChildren, child: ReservedChild) -> Submit:
 def make_children(txn: Transaction, command: MakeChildren) -> list[Refusal | None]:
     answers: list[Refusal | None] = []
     for child in command.children:
-        answers.append(_make(txn, submit_of(command, child)))
+        submission, child_id = submit_of(command, child), child.start.task.id
+        origin = submission.request_id
+        is_cancelled = _has_row(txn, command.tenant, child_id, _early_cancel(origin))
+        is_repeat = _has_row(txn, command.tenant, child_id, origin)
+        answers.append(_make(txn, submission))
         if answers[-1] is None:
             parent = Dependent(keys.task(command.tenant, child.parent_id), place_of(child.position))
-            child_key = keys.task(command.tenant, child.start.task.id)
-            dependencies.register(txn, WatchDependency(child_key, parent))
+            watch = WatchDependency(keys.task(command.tenant, child_id), parent)
+            if is_cancelled and not is_repeat:
+                carry_out(txn, ChildOrder(watch, origin, ChildAction.CANCEL))
+            dependencies.register(txn, watch)
     return answers
 
 
@@ -148,10 +154,21 @@ def carry_out(txn: Transaction, order: ChildOrder) -> None:
         cancel = ChangeTasks(tenant, "", Operation.CANCEL, [task_id])
         cancel.force = order.action is ChildAction.FORCE_CANCEL
         operations.change_one(txn, cancel, key, task_id)
-    elif txn.get(outbox_rows.row_key(tenant, task_id, order.origin)) is None:
-        # The cancel may have overtaken `MakeChildren`, which must then make nothing.
-        never_made = SubmitOutcome(False, State.CANCELLED, 0)
-        outbox_rows.remember(txn, tenant, task_id, OutboxRow(order.origin, "", 0), never_made)
+    else:
+        # The cancel may have overtaken `MakeChildren`, which must then cancel what it makes.
+        row = OutboxRow(_early_cancel(order.origin), "", 0)
+        if not any(_has_row(txn, tenant, task_id, each) for each in (order.origin, row.id)):
+            outbox_rows.remember(
+                txn, tenant, task_id, row, SubmitOutcome(False, State.CANCELLED, 0)
+            )
+
+
+def _early_cancel(origin: str) -> str:
+    return f"cancel {origin}"
+
+
+def _has_row(txn: Transaction, tenant: str, task_id: str, row_id: str) -> bool:
+    return txn.get(outbox_rows.row_key(tenant, task_id, row_id)) is not None
 
 
 def _make(txn: Transaction, command: Submit) -> Refusal | None:

@@ -5,7 +5,8 @@ import pytest
 from raftsched import limits
 from raftsched.core.durable.commands import Begin, ConfirmChild, StepTry
 from raftsched.core.tasks.commands import Operation
-from raftsched.core.tasks.records import Outcome, State
+from raftsched.core.tasks.records import FINISHED, Outcome, State
+from raftsched.core.workflows.links import Ending
 from raftsched.limits import DAY_US
 from raftsched.storage import keys
 from tests.core.durable.rig import Functions, child
@@ -169,13 +170,22 @@ def test_force_ends_a_function_and_its_children_without_compensation(f, force, s
     assert f.state() is f.state("far") is state
 
 
-def test_a_cancel_that_overtakes_a_start_leaves_no_child(f):
+def test_a_cancel_that_overtakes_a_start_leaves_a_cancelled_child_that_a_retry_runs(f):
     reserved = f.write("child", start := child("far"))
     f.change(Operation.CANCEL, force=True)
     f.deliver()
     f.make(reserved, start)
     assert f.write("child", ConfirmChild(None)).reason == "STALE_TOKEN"
-    assert f.state("far") is None
+    f.deliver()
+    assert (f.state("far"), f.record("far").attempts) == (State.CANCELLED, ())
+    assert f.entries()[0].child.ending is Ending.CANCELLED
+
+    f.report(f.record().attempts[-1].token, Outcome.CANCELLED, "t")
+    f.change(Operation.RETRY)
+    f.run_jobs()
+    f.deliver()
+    f.make(reserved, start)  # A late repeat must not cancel it again.
+    assert f.state("far") not in FINISHED and f.journal() == ["child STARTED"]
 
 
 def test_the_end_of_one_of_10_000_children_writes_little():
