@@ -1,15 +1,19 @@
 """A node that does only what a test tells it to, for the faults that a real one will not stage."""
 
+import itertools
 import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 
 from raftsched.v1 import worker_service_pb2 as pb
 from raftsched.v1 import worker_service_pb2_grpc
 from raftsched.v1.task_pb2 import TaskOptions
+from raftsched.worker.connection.pending_reports import PendingReports
+from raftsched.worker.connection.updates import ResourceMeter
 
 
 def until(condition, timeout_s=30):
@@ -132,3 +136,19 @@ class ScriptedNode(worker_service_pb2_grpc.WorkerServiceServicer):
                 ]
             )
         stream.requests.append(request)
+
+
+def idle_session(answered):
+    """What a link needs of a session with no tasks. Streams that answer join `answered`."""
+    return SimpleNamespace(
+        outbox=PendingReports(lambda _: None),
+        resources=ResourceMeter(),
+        reserved=0,
+        heartbeat_interval_s=1,
+        heartbeat_numbers=itertools.count(1),
+        capacity=lambda: (1, 0),
+        batch_capacity=lambda: None,
+        under_way=set,
+        held_items=dict,
+        receive=lambda stream, _: answered.append(stream),
+    )

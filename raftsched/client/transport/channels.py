@@ -26,6 +26,9 @@ CHANNEL_OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.max_reconnect_backoff_ms", 500),
     # Despite its name, this is how long one attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", 1500),
+    # gRPC would resend a call that a stopping node did not take. If it then cannot connect, a
+    # stream's read may never return, even after a cancel. We retry on another node anyway.
+    ("grpc.enable_retries", 0),
     # A new channel gets a new connection, rather than sharing one that may be dead.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", limits.MAX_CALL_BYTES),

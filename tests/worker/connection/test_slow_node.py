@@ -1,32 +1,12 @@
 """A worker gives a node longer to answer if it has had to come back to it after a silence."""
 
-import itertools
-from types import SimpleNamespace
-
 import pytest
 
 from raftsched.client.settings import Settings
 from raftsched.v1.worker_service_pb2 import Worker
 from raftsched.worker.connection import link as link_module
 from raftsched.worker.connection.link import Link
-from raftsched.worker.connection.pending_reports import PendingReports
-from raftsched.worker.connection.updates import ResourceMeter
-from tests.worker.scripted import until
-
-
-def idle_session(answered):
-    return SimpleNamespace(
-        outbox=PendingReports(lambda _: None),
-        resources=ResourceMeter(),
-        reserved=0,
-        heartbeat_interval_s=1,
-        heartbeat_numbers=itertools.count(1),
-        capacity=lambda: (1, 0),
-        batch_capacity=lambda: None,
-        under_way=set,
-        held_items=dict,
-        receive=lambda stream, _: answered.append(stream),
-    )
+from tests.worker.scripted import idle_session, until
 
 
 def silence_borne_s(stream):
