@@ -132,8 +132,10 @@ class Faults:
                 evidence.append("it took over")
 
         with self.noted("leadership transfer", [machine]) as evidence:
-            if machine.node and machine is not self._world.cluster.leader_of(partition):
-                self._world.tasks.spawn(ask(node_name(machine.node.identity.node)))
+            # A node that has not heard of a split would rightly refuse its new partition's number.
+            node, leader = machine.node, self._world.cluster.leader_of(partition)
+            if node and machine is not leader and partition in node.topology.map.partitions:
+                self._world.tasks.spawn(ask(node_name(node.identity.node)))
             yield
 
     @contextmanager

@@ -33,7 +33,7 @@ class MemoryStore:
     def __init__(self, items: dict[bytes, bytes], sync_delay_s: Callable[[], float]) -> None:
         self._sync_delay_s = sync_delay_s
         self.durable = items
-        self.fails_next_sync = self.has_failed = False
+        self.fails_next_sync = self.has_failed = self.is_closed = False
         # Simulated damage, which only a check of the whole store finds.
         self.damage: str | None = None
         self._unsynced: list[Changes] = []
@@ -70,6 +70,8 @@ class MemoryStore:
         self._writes += 1
 
     async def sync(self) -> None:
+        if self.is_closed:
+            raise StorageError("the store is closed")
         covered = self._writes
         await asyncio.sleep(self._sync_delay_s())
         if self.fails_next_sync:
@@ -89,6 +91,7 @@ class MemoryStore:
         self._syncing = asyncio.create_task(sync())
 
     def close(self) -> None:
+        self.is_closed = True
         if self._syncing is not None:
             self._syncing.cancel()
 
@@ -173,6 +176,7 @@ class MemoryDisk:
             raise StorageError(f"store {group} is missing")
         # RocksDB makes whatever it recovers durable.
         self.stores[group].lose_unsynced(surviving_share=1)
+        self.stores[group].is_closed = False
         return self.stores[group]
 
     def put_state(self, group: int, items: dict[bytes, bytes]) -> MemoryStore:

@@ -1,7 +1,7 @@
 """Trims a group's Raft log, and sends a checkpoint to a replica that is too far behind it."""
 
 import asyncio
-from collections.abc import Awaitable
+import itertools
 
 from raftsched.consensus import Position, ReplicaId
 from raftsched.core.machine.write_back import WriteBack
@@ -13,7 +13,7 @@ from raftsched.node.messages import PutChunk
 from raftsched.node.replication.group import Group, decode_position
 from raftsched.node.replication.transfer_limit import TransferLimit
 from raftsched.storage import keys
-from raftsched.storage.interface import Checkpoint, IncomingCheckpoint, StorageError
+from raftsched.storage.interface import Checkpoint, Chunk, IncomingCheckpoint, StorageError
 
 # How many times its usual size a log may grow for a slow follower, and during a transfer.
 LAGGING_ALLOWANCE = 4
@@ -163,11 +163,9 @@ class Compaction:
                 group.store.drain()
                 checkpoint = self._env.disk.checkpoint(group.id)
                 log.info("sending a checkpoint", group=group.id, node=node_name(node_of(peer)))
-                checking = group.tasks.spawn(self._is_sound(checkpoint))
                 try:
-                    await self._stream(checkpoint, peer, checking)
+                    await self._stream(checkpoint, peer)
                 finally:
-                    checking.cancel()
                     checkpoint.discard()
         # The peer needs a moment to tell the leader where it now stands, and then the entries that
         # were written during the transfer. To trim those would call for another checkpoint.
@@ -197,28 +195,45 @@ class Compaction:
             self._group.note_damage(damage)
         return not damage
 
-    async def _stream(
-        self, checkpoint: Checkpoint, peer: ReplicaId, is_sound: Awaitable[bool]
-    ) -> None:
+    async def _stream(self, checkpoint: Checkpoint, peer: ReplicaId) -> None:
         """One chunk at a time, each awaited, so that a slow peer costs one chunk of memory."""
-        group, transfer, number = self._group, self._env.random.getrandbits(62), 0
-        while group.replica.is_leader and group.replica.membership.includes(peer):
-            chunk = await checkpoint.next_chunk()
-            # The check runs beside the transfer, and the recipient installs nothing before the end.
-            if group.damage or (chunk is None and not await is_sound):
-                return
+        transfer, numbers = self._env.random.getrandbits(62), itertools.count()
+
+        async def put(chunk: Chunk | None) -> bool:
             # A transfer ignores the rate limit once the log is filling up. If the log had to be
             # trimmed past the checkpoint, this transfer would be wasted, and so would the next.
             is_urgent = self._fullness > TRANSFER_ALLOWANCE / 2
-            put = PutChunk(peer, transfer, number, chunk, checkpoint.total_bytes, is_urgent)
-            try:
-                async with asyncio.timeout(_timeout_us(put) / SECOND_US):
-                    await group.host.calls.ask(node_of(peer), group.id, put)
-            except (RaftschedError, TimeoutError) as error:
-                log.warning("checkpoint not taken", group=group.id, cause=str(error) or "no answer")
-                return
-            if chunk is None:
-                return
-            if not is_urgent:
-                await self._transfer_limit.spend(len(chunk.data))
-            number += 1
+            return await self._is_taken(
+                PutChunk(peer, transfer, next(numbers), chunk, checkpoint.total_bytes, is_urgent)
+            )
+
+        # A peer may refuse the first chunk many times, and each check starts a process.
+        if not await put(await checkpoint.next_chunk()):
+            return
+        # The check runs beside the transfer, and the recipient installs nothing before the end.
+        is_sound = self._group.tasks.spawn(self._is_sound(checkpoint))
+        try:
+            while (chunk := await checkpoint.next_chunk()) is not None:
+                if not await put(chunk):
+                    return
+            if await is_sound:
+                await put(None)
+        finally:
+            is_sound.cancel()
+
+    async def _is_taken(self, put: PutChunk) -> bool:
+        """Sends a chunk, unless the transfer has become pointless or unsafe."""
+        group, peer = self._group, put.recipient
+        if group.damage or not (
+            group.replica.is_leader and group.replica.membership.includes(peer)
+        ):
+            return False
+        try:
+            async with asyncio.timeout(_timeout_us(put) / SECOND_US):
+                await group.host.calls.ask(node_of(peer), group.id, put)
+        except (RaftschedError, TimeoutError) as error:
+            log.warning("checkpoint not taken", group=group.id, cause=str(error) or "no answer")
+            return False
+        if put.chunk is not None and not put.is_urgent:
+            await self._transfer_limit.spend(len(put.chunk.data))
+        return True

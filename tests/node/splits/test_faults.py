@@ -3,11 +3,14 @@
 import asyncio
 
 import pytest
+from msgspec.structs import replace
 
 from raftsched.core.splits import division
+from raftsched.errors import Unavailable
 from raftsched.limits import DEFAULT_MIN_FREE_BYTES
 from raftsched.node.environment import Tuning
 from raftsched.node.splits import splitter
+from raftsched.node.splits.children import Children
 from raftsched.storage import memory
 from raftsched.storage.interface import StorageError
 from tests.gateway.rig import HOUR_S, on_cluster, seconds
@@ -222,8 +225,6 @@ async def test_a_checkpoint_that_ends_a_copy_does_not_stop_the_replica(rig, monk
     leader = rig.leader_of(1)
     follower = rig.other_than(leader)
     group, store = group_of(follower), follower.disk.stores[1]
-    # As with RocksDB, the store cannot be synced once it is closed.
-    monkeypatch.setattr(store, "close", lambda: setattr(store, "fails_next_sync", True))
     # The copy takes one step, and the checkpoint arrives during the rest that follows it.
     monkeypatch.setattr(division, "STEP_ROWS", 1000)
     monkeypatch.setattr(splitter, "SHORTEST_REST_S", 20)
@@ -240,6 +241,49 @@ async def test_a_checkpoint_that_ends_a_copy_does_not_stop_the_replica(rig, monk
     await grown(rig, 2)
     await assert_whole(rig, IDS + later)
     assert group_of(follower) is group
+
+
+@on_cluster(partitions=1)
+async def test_halves_that_were_copied_for_one_split_are_not_used_for_another(rig, monkeypatch):
+    await rig.submit_all(IDS, delay=seconds(HOUR_S))
+    follower = rig.other_than(rig.leader_of(1), rig.leader_of(0))
+    group, own_splitter = group_of(follower), follower.node.replicas.splitter
+    next_split = own_splitter._next_split
+
+    def a_different_split(group):
+        planned = next_split(group)
+        return planned and replace(planned, middle_slot=planned.middle_slot // 2)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(own_splitter, "_next_split", a_different_split)
+        await split(rig, 1)
+    await assert_whole(rig)
+    assert group_of(follower) is group
+
+
+@on_cluster(partitions=1, tuning=SHORT_LOG)
+async def test_a_refused_checkpoint_is_not_checked_for_damage(rig, monkeypatch):
+    absent, checked, refused = rig.other_than(rig.leader_of(1), rig.leader_of(0)), [], []
+
+    async def find_damage(checkpoint):
+        checked.append(checkpoint)
+
+    def refuse(_, group):
+        refused.append(group)
+        raise Unavailable("its child must arrive first")
+
+    absent.kill()
+    await asyncio.sleep(3)
+    for each in IDS:
+        await insist(rig, each)
+    monkeypatch.setattr(memory._Outgoing, "find_damage", find_damage)
+    with monkeypatch.context() as patch:
+        patch.setattr(Children, "before_checkpoint", refuse)
+        absent.start()
+        await rig.until(lambda: len(refused) >= 3, within_s=30)
+        assert not checked
+    await rig.until(lambda: absent.disk.checkpoints_installed, within_s=30)
+    assert checked
 
 
 @on_cluster(partitions=1)
