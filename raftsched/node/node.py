@@ -26,6 +26,7 @@ from raftsched.node.cluster.statuses import StatusExchange
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
 from raftsched.node.identity import load_identity, node_of
+from raftsched.node.leader.leasing.messages import Heartbeats, Introduce, Pushed
 from raftsched.node.leader.leasing.rooms import Rooms
 from raftsched.node.leader.leasing.roster import Roster
 from raftsched.node.leader.partition_leader import PartitionLeader
@@ -164,7 +165,7 @@ class Node:
                 return self.live.find(leases)
         if not self.peers.in_our_cluster(caller):
             raise Unavailable("the nodes are not in one cluster yet")
-        if isinstance(request, messages.Introduce):
+        if isinstance(request, Introduce):
             return self.host.roster.introduce(caller, request.streams)
         if not is_checked and (addressed := self.replicas.groups.get(group_id)) is not None:
             require_own(group_id, addressed.last_split, request)
@@ -235,9 +236,9 @@ class Node:
                 self.calls.on_call(sender, message)
             case PeerReply():
                 self.calls.on_reply(sender, message)
-            case messages.Pushed():
+            case Pushed():
                 self.pushes.receive(message)
-            case messages.Heartbeats() if self.peers.in_our_cluster(sender):
+            case Heartbeats() if self.peers.in_our_cluster(sender):
                 self.host.roster.hear(message.sessions)
             case PeerStatus():
                 self._on_status(sender, message)

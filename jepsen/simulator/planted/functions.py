@@ -9,7 +9,7 @@ from raftsched.core.durable.records import Entry, EntryKind, EntryStatus
 from raftsched.core.splits.division import Division
 from raftsched.core.tasks.records import State
 from raftsched.core.workflows.records import ChildAction
-from raftsched.node.messages import Delivery
+from raftsched.node.leader.leasing.messages import Delivery
 
 
 @bug("ran again after it was recorded", "functions")

@@ -16,7 +16,7 @@ from raftsched.core.api import Priority, decode_spec, lane_of
 from raftsched.gateway import fields
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, Kind
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
-from raftsched.node.messages import Delivery
+from raftsched.node.leader.leasing.messages import Delivery
 from raftsched.v1 import worker_service_pb2 as pb
 
 _Claimed = Mapping[int, Mapping[bytes, int]]  # tasks about to be asked for, by partition and lane

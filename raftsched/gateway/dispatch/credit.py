@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from raftsched.errors import Unavailable
-from raftsched.node.messages import Pushed, SetCredit
+from raftsched.node.leader.leasing.messages import Pushed, SetCredit
 from raftsched.node.node import Node
 
 MAX_CREDIT = 32  # at each partition

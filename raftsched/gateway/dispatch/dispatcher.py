@@ -31,7 +31,14 @@ from raftsched.gateway.dispatch.task_selection import (
     WorkerDemand,
 )
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
-from raftsched.node.messages import NO_VERSION, Offers, Pushed, ReadyRange, Version, WatchOffers
+from raftsched.node.leader.leasing.messages import (
+    NO_VERSION,
+    Offers,
+    Pushed,
+    ReadyRange,
+    Version,
+    WatchOffers,
+)
 from raftsched.node.node import Node
 
 MAX_ROTATIONS = 1024

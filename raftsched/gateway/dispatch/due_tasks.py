@@ -9,7 +9,7 @@ from raftsched import limits
 from raftsched.concurrency import Wakeup
 from raftsched.core.api import decode_spec
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings
-from raftsched.node.messages import Deliveries, Delivery
+from raftsched.node.leader.leasing.messages import Deliveries, Delivery
 from raftsched.node.node import Node
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from raftsched.concurrency import Wakeup
 from raftsched.errors import Unavailable
 from raftsched.gateway.dispatch.leaser import WorkerLeaser
-from raftsched.node.messages import Heartbeats, Renew, TaskName
+from raftsched.node.leader.leasing.messages import Heartbeats, Renew, TaskName
 from raftsched.node.node import Node
 
 # Wait this long for the leaders, so that a slow one delays neither the answers nor later

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from raftsched.node.messages import TaskName
+from raftsched.node.leader.leasing.messages import TaskName
 from raftsched.node.node import Node
 
 # A tenant, a queue and a type. Only tasks of one kind share a batch.

@@ -10,7 +10,7 @@ from itertools import islice
 
 from raftsched.core.api import NodeId
 from raftsched.errors import Unavailable
-from raftsched.node.messages import Introduce, OpenStream
+from raftsched.node.leader.leasing.messages import Introduce, OpenStream
 from raftsched.node.node import Node
 
 STREAMS_A_CALL = 32

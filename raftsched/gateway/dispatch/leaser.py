@@ -25,9 +25,7 @@ from raftsched.gateway.dispatch.due_tasks import DueTasks
 from raftsched.gateway.dispatch.holdings import HeldLeases, Holdings, nonce
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.dispatch.task_selection import LaneCounts, WorkerDemand, work_class_of
-from raftsched.node.leader.leasing.rooms import NO_ROOM
-from raftsched.node.leader.leasing.roster import superseded
-from raftsched.node.messages import (
+from raftsched.node.leader.leasing.messages import (
     Attach,
     Deliveries,
     Delivery,
@@ -39,6 +37,8 @@ from raftsched.node.messages import (
     TaskName,
     addressee,
 )
+from raftsched.node.leader.leasing.rooms import NO_ROOM
+from raftsched.node.leader.leasing.roster import superseded
 from raftsched.node.node import Node
 
 MAX_LEASE_TASKS = 2000  # in one round

@@ -12,7 +12,7 @@ from raftsched.gateway import fields
 from raftsched.gateway.call import LEADER_TIMEOUT_S
 from raftsched.gateway.dispatch.served_tenants import ServedTenants
 from raftsched.gateway.routing.scatter import scatter
-from raftsched.node.messages import CompleteSoon
+from raftsched.node.leader.leasing.messages import CompleteSoon
 from raftsched.node.monitoring.live_attempts import LiveAttempt
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb

@@ -8,7 +8,7 @@ from typing import Any
 from raftsched import limits
 from raftsched.errors import InvalidArgument
 from raftsched.gateway import fields
-from raftsched.node.messages import session_name
+from raftsched.node.leader.leasing.messages import session_name
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from operator import itemgetter
 from raftsched.core.api import Handling, Lane, Priority, Rotation, WorkClass
 from raftsched.gateway.dispatch.batches import BatchDemand
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
-from raftsched.node.messages import ReadyRange
+from raftsched.node.leader.leasing.messages import ReadyRange
 
 MAX_PARTITIONS_PER_ROUND = 8
 

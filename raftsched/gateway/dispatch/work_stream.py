@@ -27,7 +27,7 @@ from raftsched.gateway.dispatch.reports import (
 from raftsched.gateway.routing.scatter import positions_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.internal.v1.encoded_pb2 import EncodedTasks
-from raftsched.node.messages import Delivery, TaskName
+from raftsched.node.leader.leasing.messages import Delivery, TaskName
 from raftsched.node.node import Node
 from raftsched.v1 import task_pb2
 from raftsched.v1 import worker_service_pb2 as pb

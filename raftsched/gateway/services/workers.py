@@ -26,7 +26,8 @@ from raftsched.gateway.request_ids import random_id
 from raftsched.gateway.routing.scatter import gather_or_cancel, positions_by_partition
 from raftsched.gateway.services.tasks import views
 from raftsched.gateway.services.tasks.specs import duration
-from raftsched.node.messages import Delivery, GetWorkers, Renew
+from raftsched.node.leader.leasing.messages import Delivery, Renew
+from raftsched.node.messages import GetWorkers
 from raftsched.node.node import Node
 from raftsched.v1 import worker_service_pb2 as pb
 

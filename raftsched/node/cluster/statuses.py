@@ -14,7 +14,8 @@ from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.errors import InvalidArgument
 from raftsched.node.cluster.topology import Topology
 from raftsched.node.environment import Environment
-from raftsched.node.messages import PeerStatus, Room
+from raftsched.node.leader.leasing.messages import Room
+from raftsched.node.messages import PeerStatus
 from raftsched.node.network.peers import Peers
 
 Row = TypeVar("Row")

@@ -20,6 +20,15 @@ from raftsched.node.leader.journals import JournalKeeper, JournalRequest
 from raftsched.node.leader.leasing.attachment import reconcile_leases
 from raftsched.node.leader.leasing.credits import Credits
 from raftsched.node.leader.leasing.grants import LeaseGranter
+from raftsched.node.leader.leasing.messages import (
+    Attach,
+    CompleteSoon,
+    Lease,
+    OpenStream,
+    Renew,
+    SetCredit,
+    WatchOffers,
+)
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.results import ResultSharing
 from raftsched.node.leader.leasing.sessions import Sessions
@@ -99,7 +108,7 @@ class PartitionLeader(GroupReconciler):
         self._workflows.observe(applied)
         self.load_watch.observe(applied)
 
-    def meet(self, gateway: NodeId, stream: messages.OpenStream) -> bool:
+    def meet(self, gateway: NodeId, stream: OpenStream) -> bool:
         try:
             return self._sessions.meet(gateway, stream)
         except StorageError as error:
@@ -128,12 +137,12 @@ class PartitionLeader(GroupReconciler):
                 ordered_ids = await self._order.prepare(request)
                 self._results.note_submission()
                 answer: object = await self._quotas.submit(request, ordered_ids)
-            case messages.CompleteSoon():
+            case CompleteSoon():
                 admit_other_write(self.group, self.proposals)
                 return await sizing.commit_reports(
                     self.group, request.command, self._results.commit
                 )
-            case messages.SetCredit():
+            case SetCredit():
                 return await self._credits.set(caller, request)
             case Complete():
                 admit_other_write(self.group, self.proposals)
@@ -142,13 +151,13 @@ class PartitionLeader(GroupReconciler):
                     request,
                     lambda part, tasks: self.proposals.commit(part, tasks=tasks),
                 )
-            case messages.Lease():
+            case Lease():
                 return await self._granter.lease(caller, request)
-            case messages.WatchOffers():
+            case WatchOffers():
                 return await self._board.watch(caller, request)
-            case messages.Renew():
+            case Renew():
                 return await self._sessions.renew(request)
-            case messages.Attach():
+            case Attach():
                 await self.proposals.confirm()
                 self._sessions.attach(caller, request)
                 self.worker_arrived()

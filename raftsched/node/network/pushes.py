@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raftsched.core.catalog.cluster_map import NodeId
-from raftsched.node.messages import Pushed
+from raftsched.node.leader.leasing.messages import Pushed
 from raftsched.node.network.peers import Peers
 
 

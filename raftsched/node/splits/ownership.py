@@ -28,8 +28,9 @@ from raftsched.core.workflows.queries import GetGraph, GetWorkflow, ListWorkflow
 from raftsched.core.workflows.records import recipient_of
 from raftsched.errors import Unavailable
 from raftsched.ids import slot_of, slots_of
+from raftsched.node.leader.leasing.messages import Attach, CompleteSoon
 from raftsched.node.leader.limits.quota_messages import Admit
-from raftsched.node.messages import AsOfSplit, Attach, CompleteSoon, ReadStale, Wait
+from raftsched.node.messages import AsOfSplit, ReadStale, Wait
 from raftsched.node.recovery.messages import OpenSnapshot
 
 WRONG_PARTITION = "WRONG_PARTITION"

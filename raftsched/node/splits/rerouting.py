@@ -13,7 +13,7 @@ from raftsched.core.tasks.commands import Complete
 from raftsched.core.workflows.commands import Deliver
 from raftsched.errors import OutcomeUnknown, RaftschedError
 from raftsched.node.cluster.topology import Topology
-from raftsched.node.messages import CompleteSoon
+from raftsched.node.leader.leasing.messages import CompleteSoon
 from raftsched.node.splits.ownership import BATCHES, SINGLES, slots_in
 
 POLL_S = 0.05

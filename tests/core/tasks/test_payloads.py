@@ -18,7 +18,7 @@ from raftsched.limits import (
     SECOND_US,
     TASK_OVERHEAD_BYTES,
 )
-from raftsched.node.messages import Delivery
+from raftsched.node.leader.leasing.messages import Delivery
 from raftsched.storage import keys
 from tests.core.rig import TENANT, apply_entry, plan_grant, submission
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from benchmarks.large import counting
+from raftsched.node.leader.leasing.messages import Room
 from raftsched.node.leader.leasing.watchers import MAX_MISSES, SHORTEST_PATIENCE_S
-from raftsched.node.messages import Room
 from tests.gateway.rig import Worker, on_cluster
 
 on_wide_cluster = on_cluster(nodes=7, partitions=4)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from raftsched.node.messages import Delivery
+from raftsched.node.leader.leasing.messages import Delivery
 from raftsched.storage.interface import StorageError
 from tests.gateway.rig import Worker, on_cluster, seconds
 

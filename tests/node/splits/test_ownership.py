@@ -6,6 +6,7 @@ from typing import get_args
 from raftsched.core.splits import rows
 from raftsched.ids import slot_of
 from raftsched.node import messages
+from raftsched.node.leader.leasing.messages import Attach, CompleteSoon
 from raftsched.node.splits import ownership
 from raftsched.storage import keys
 
@@ -19,7 +20,7 @@ NAME_NO_SLOT = {
 
 def test_every_request_to_a_leader_says_which_slots_it_is_about():
     checked = {*ownership.BATCHES, *ownership.SINGLES, *ownership.WHOLES}
-    checked |= {messages.Attach, messages.CompleteSoon}
+    checked |= {Attach, CompleteSoon}
     others = {kind.__name__ for kind in set(get_args(messages.LeaderRequest)) - checked}
     assert others == NAME_NO_SLOT
 

@@ -11,7 +11,7 @@ import pytest
 import raftsched
 from raftsched import State, context
 from raftsched.testing.crash_points import WatchedContext
-from tests.worker.durable.test_steps import DAY, RECEIPT, Receipt, end_of
+from tests.worker.durable.rig import DAY, RECEIPT, Receipt, end_of
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,7 @@ from raftsched.core.api import (
 from raftsched.gateway.services.tasks.specs import duration, options_of
 from raftsched.ids import CHILD, root_of
 from raftsched.limits import MAX_CALL_BYTES, SECOND_US
-from raftsched.node.messages import Delivery, TaskName
+from raftsched.node.leader.leasing.messages import Delivery, TaskName
 from raftsched.v1 import task_pb2 as pb
 from raftsched.v1 import worker_service_pb2 as worker_pb
 from raftsched.v1.task_service_pb2 import SubmitResult

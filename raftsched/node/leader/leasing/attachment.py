@@ -13,8 +13,8 @@ from raftsched.core.tasks.commands import Complete, Report
 from raftsched.core.tasks.records import Outcome, State, TaskRecord, decode_record
 from raftsched.core.tasks.spec import Priority, decode_spec
 from raftsched.errors import Unavailable
+from raftsched.node.leader.leasing.messages import Attach, Attached, Deliveries, Delivery
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Attach, Attached, Deliveries, Delivery
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys

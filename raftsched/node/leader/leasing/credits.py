@@ -26,11 +26,11 @@ from raftsched.core.tasks.spec import Handling, Lane, decode_spec, lane_of
 from raftsched.core.workflows.commands import Advance, Deliver, Open
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.leasing.lateness import measure_starts
+from raftsched.node.leader.leasing.messages import Deliveries, Delivery, Pushed, SetCredit
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Deliveries, Delivery, Pushed, SetCredit
 from raftsched.node.replication.group import Group
 from raftsched.storage import keys
 

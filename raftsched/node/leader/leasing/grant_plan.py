@@ -6,8 +6,8 @@ from raftsched.core.machine.segments import Segment, read_segments
 from raftsched.core.tasks.commands import GrantOrder, KeyRound
 from raftsched.core.tasks.spec import lane_of
 from raftsched.limits import DELIVERY_OVERHEAD_BYTES, KIB
+from raftsched.node.leader.leasing.messages import Lease
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
-from raftsched.node.messages import Lease
 from raftsched.storage.interface import Store
 
 # The bytes that a round over keys may use for each task wanted. With larger tasks it starts fewer

@@ -11,11 +11,11 @@ from raftsched.limits import ANSWER_BUDGET_BYTES, SECOND_US
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
 from raftsched.node.leader.leasing.grant_plan import GrantPlan
 from raftsched.node.leader.leasing.lateness import measure_starts
+from raftsched.node.leader.leasing.messages import Deliveries, Delivery, Lease, Leases
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.sessions import Sessions
 from raftsched.node.leader.limits.lane_limiter import LaneLimiter
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Deliveries, Delivery, Lease, Leases
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 

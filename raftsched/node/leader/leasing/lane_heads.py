@@ -6,7 +6,7 @@ from raftsched.core.limits.keyed.turns import startable
 from raftsched.core.machine.segments import Segment, read_head, read_segments
 from raftsched.core.tasks.spec import lane_of
 from raftsched.limits import LATEST_TIME_US
-from raftsched.node.messages import ReadyRange
+from raftsched.node.leader.leasing.messages import ReadyRange
 from raftsched.storage import keys
 from raftsched.storage.interface import Store
 

@@ -12,10 +12,7 @@ from raftsched.core.machine.segments import Segment, read_heads
 from raftsched.core.tasks.spec import lane_of
 from raftsched.errors import Unavailable
 from raftsched.node.leader.leasing import lane_heads
-from raftsched.node.leader.leasing.watchers import Watchers
-from raftsched.node.leader.limits.lane_limiter import LaneLimiter
-from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import (
+from raftsched.node.leader.leasing.messages import (
     NO_VERSION,
     Offers,
     OfferUpdate,
@@ -23,6 +20,9 @@ from raftsched.node.messages import (
     Version,
     WatchOffers,
 )
+from raftsched.node.leader.leasing.watchers import Watchers
+from raftsched.node.leader.limits.lane_limiter import LaneLimiter
+from raftsched.node.leader.time import LeaderTime
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.storage import keys

@@ -2,8 +2,8 @@
 
 from raftsched.core.tasks.spec import Handling, Lane
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
+from raftsched.node.leader.leasing.messages import Room
 from raftsched.node.leader.leasing.roster import Roster
-from raftsched.node.messages import Room
 
 NO_ROOM = Room(0, 0)
 

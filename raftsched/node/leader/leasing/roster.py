@@ -12,7 +12,7 @@ from typing import Protocol
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.errors import FailedPrecondition
 from raftsched.limits import MINUTE_US
-from raftsched.node.messages import OpenStream, Subscription
+from raftsched.node.leader.leasing.messages import OpenStream, Subscription
 from raftsched.node.ticker import TICK_US
 from raftsched.timing.clock import Clock
 

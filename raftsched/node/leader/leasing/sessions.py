@@ -23,10 +23,10 @@ from raftsched.core.tasks.commands import Reclaim
 from raftsched.core.tasks.records import Outcome
 from raftsched.errors import Unavailable
 from raftsched.limits import LATEST_TIME_US, SECOND_US
+from raftsched.node.leader.leasing.messages import Attach, OpenStream, Renew, Subscription
 from raftsched.node.leader.leasing.offers import OfferBoard
 from raftsched.node.leader.leasing.roster import superseded
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import Attach, OpenStream, Renew, Subscription
 from raftsched.node.replication.group import Group
 from raftsched.node.replication.proposals import Proposals
 from raftsched.node.ticker import TICK_US

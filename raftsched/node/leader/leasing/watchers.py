@@ -20,8 +20,8 @@ from raftsched.concurrency import resolve
 from raftsched.core.catalog.cluster_map import NodeId
 from raftsched.core.tasks.spec import Lane, lane_of
 from raftsched.node.cluster.dispatch_policy import DispatchPolicy
+from raftsched.node.leader.leasing.messages import NO_VERSION, Offers, Room, Version, WatchOffers
 from raftsched.node.leader.time import LeaderTime
-from raftsched.node.messages import NO_VERSION, Offers, Room, Version, WatchOffers
 from raftsched.node.replication.group import Group
 
 LONGEST_WATCH_S = 300

@@ -6,7 +6,7 @@ import pytest
 
 from raftsched.errors import InvalidArgument
 from raftsched.node.leader.leasing import offers
-from raftsched.node.messages import NO_VERSION
+from raftsched.node.leader.leasing.messages import NO_VERSION
 from tests.gateway.rig import lease_of, outcome_name
 from tests.node.leader.limits.rig import (
     FOREVER_S,
