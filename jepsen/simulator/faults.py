@@ -134,7 +134,8 @@ class Faults:
         with self.noted("leadership transfer", [machine]) as evidence:
             # A node that has not heard of a split would rightly refuse its new partition's number.
             node, leader = machine.node, self._world.cluster.leader_of(partition)
-            if node and machine is not leader and partition in node.topology.map.partitions:
+            its_map = node.identity.cluster_map if node else None
+            if node and its_map and partition in its_map.partitions and machine is not leader:
                 self._world.tasks.spawn(ask(node_name(node.identity.node)))
             yield
 

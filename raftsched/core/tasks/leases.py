@@ -89,6 +89,8 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
             continue
         token += 1
         record.attempt += 1
+        if record.durable is not None and record.attempts:
+            _keep_early_start(record)
         # A grant may be committed before the due time. The worker gets the task when it is due.
         started_us = now_us if now_us > record.due_us else record.due_us
         if record.durable is not None:
@@ -103,6 +105,16 @@ def _begin_attempts(txn: Transaction, tasks: Tasks, spec: Spec, worker: str) -> 
         started.append(task)
     txn.token = token
     return started
+
+
+def _keep_early_start(record: TaskRecord) -> None:
+    """If the last attempt was revoked before its start, the next may start no sooner.
+
+    That attempt's grant has already ended the waits that last until then.
+    """
+    last = record.attempts[-1]
+    if last.ended_us < last.started_us:
+        record.due_us = max(record.due_us, last.started_us)
 
 
 @applies(Complete)

@@ -8,7 +8,7 @@ from raftsched.core.tasks.records import Outcome, State
 from raftsched.limits import DAY_US, HOUR_US, MAX_RECORDED_ATTEMPTS, SECOND_US
 from raftsched.storage import keys
 from tests.core.durable.rig import Functions
-from tests.core.rig import START_US
+from tests.core.rig import START_US, plan_grant
 
 
 def test_a_sleep_ends_at_the_time_of_its_first_write_and_spends_no_attempt(f):
@@ -20,6 +20,21 @@ def test_a_sleep_ends_at_the_time_of_its_first_write_and_spends_no_attempt(f):
     f.advance(23 * HOUR_US)
     assert f.lease_all() == ["t"]
     assert (f.journal(), f.record().attempt) == (["sleep SUCCEEDED"], 1)
+
+
+@pytest.mark.parametrize("is_forced", [False, True], ids=["cancelled", "forced and retried"])
+def test_a_sleep_that_an_early_lease_ended_lasts_though_that_lease_is_revoked(f, is_forced):
+    f.suspend(sleep := f.sleep(SECOND_US))
+    f.advance(SECOND_US)
+    f.now_us = sleep.wake_us - 40_000  # A leader fires and leases this far ahead.
+    f.apply(plan_grant(f.store, sleep.wake_us // 1000 + 1, 1))
+    assert f.journal() == ["sleep SUCCEEDED"]
+    f.change(Operation.CANCEL, force=is_forced)
+    f.lose_leases()
+    if is_forced:
+        f.change(Operation.RETRY)
+    assert f.lease_all() == ["t"]
+    assert f.now_us < f.record().due_us == sleep.wake_us
 
 
 def test_history_and_logs_stay_bounded_over_many_suspensions(f):
