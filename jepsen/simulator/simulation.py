@@ -90,6 +90,7 @@ class Simulation:
             async with asyncio.timeout(LONGEST_RUN_S):
                 await world.form()
                 world.on_sync, world.on_frame = self.invariants.check, self.invariants.check_leaders
+                self.invariants.check()  # A fault may stop a replica before its next sync.
                 await schedule(self)
                 await self._converge()
         except Exception as error:

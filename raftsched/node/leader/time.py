@@ -26,7 +26,8 @@ class LeaderTime:
         self._host = group.host
         self._clock = group.host.env.clock
         self._coasting_base_us = read_serials(group.store).stamp_us - self._clock.monotonic_us()
-        self.lead_us = group.host.env.tuning.lead_us
+        # Horizons are rounded up to a millisecond, which must not take a lease past the lead.
+        self.lead_us = max(group.host.env.tuning.lead_us - MILLISECOND_US, 0)
         self._round_trip_us = self._measure_at_us = 0
         self._leases_show_at_us = 0  # by the monotonic clock
 

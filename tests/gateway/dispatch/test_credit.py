@@ -302,7 +302,7 @@ async def test_no_lease_shows_ahead_of_the_lead_when_the_network_quickens(rig):
     rig.network.delay_s = lambda: 0.001
     while await rig.state("t", leader) != "RUNNING":
         pass
-    assert due.ToMicroseconds() - rig.now_us() <= rig.tuning.lead_us + 1000
+    assert due.ToMicroseconds() - rig.now_us() <= rig.tuning.lead_us
 
 
 @pytest.mark.parametrize("drift_ms", [0, 2])

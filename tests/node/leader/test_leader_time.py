@@ -23,6 +23,19 @@ def assert_on_time(worker, within_ms=20):
     assert 0 <= min(worker.lateness_us()) <= max(worker.lateness_us()) < within_ms * 1000
 
 
+@pytest.mark.parametrize("offset_us", [0, 250, 500, 750])
+@on_cluster(nodes=1, partitions=1)
+async def test_rounding_to_milliseconds_takes_no_lease_past_the_lead(rig, offset_us):
+    Worker(rig)
+    await asyncio.sleep(1 + offset_us / SECOND_US)
+    due = rig.after(0)
+    due.FromMilliseconds(due.ToMilliseconds() + 51)
+    await rig.submit("t", scheduled_time=due)
+    while await rig.state("t") != "RUNNING":  # noqa: ASYNC110
+        await asyncio.sleep(0.0001)
+    assert due.ToMicroseconds() - rig.now_us() <= rig.tuning.lead_us
+
+
 @on_cluster(nodes=1)
 async def test_a_task_years_ahead_survives_a_restart_and_starts_on_time(rig):
     due = rig.after(5 * 365 * DAY_S)
