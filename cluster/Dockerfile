@@ -1,6 +1,6 @@
 # The image of a node, which also serves for raftctl and workers. From the repository's root:
 #
-#   docker build -f cluster/Dockerfile -t raftsched:0.1.0 .
+#   docker build -f cluster/Dockerfile -t raftsched:0.2.0 .
 
 FROM python:3.12-slim AS build
 WORKDIR /source

@@ -87,7 +87,7 @@ spec:
       containers:
         - name: node
           # Built from cluster/Dockerfile, and pushed to a registry of yours.
-          image: raftsched:0.1.0
+          image: raftsched:0.2.0
           args:
             - serve
             - --data-dir=/var/lib/raftsched

@@ -89,8 +89,9 @@ def test_the_sample_of_this_format_has_every_kind_of_key(tmp_path):
         )
 
 
-def test_entries_of_format_1_lead_to_the_same_bytes_as_in_its_release():
-    logs = log_sample.read(1)
+@pytest.mark.parametrize("version", KNOWN_FORMATS)
+def test_its_entries_lead_to_the_same_bytes_as_in_its_release(version):
+    logs = log_sample.read(version)
     assert logs
     for log in logs:
         for (entry, _, checksum), released in zip(
