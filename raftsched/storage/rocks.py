@@ -183,6 +183,10 @@ class StateStore(RocksStore):
         # Indexes and filters grow with the data, so they must compete for the bounded cache.
         table.set_cache_index_and_filter_blocks(True)
         table.set_pin_l0_filter_and_index_blocks_in_cache(True)
+        # They are cached in small parts. A file's whole index and filter can take a megabyte, which
+        # is more than a shard of the cache holds, and each lookup would then read them again.
+        table.set_index_type(rocksdict.BlockBasedIndexType.two_level_index_search())
+        table.set_partition_filters(True)
         options = rocksdict.Options(raw_mode=True)
         options.set_block_based_table_factory(table)
         options.set_compression_type(rocksdict.DBCompressionType.lz4())
