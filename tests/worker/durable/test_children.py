@@ -4,7 +4,7 @@ import pytest
 
 import raftsched
 from raftsched import State, context
-from tests.worker.durable.test_steps import DAY, RECEIPT, Receipt, deploy, end_of
+from tests.worker.durable.rig import DAY, RECEIPT, Receipt, deploy, end_of
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 
 import raftsched
 from raftsched import Outcome, State, context
-from tests.worker.durable.test_steps import DAY, RECEIPT, Receipt, decline, deploy, end_of
+from tests.worker.durable.rig import DAY, RECEIPT, Receipt, decline, deploy, end_of
 
 
 def test_sleeps_end_on_time_and_spend_no_attempt(app, cluster):
